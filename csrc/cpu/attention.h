@@ -1,0 +1,288 @@
+// Attention in tiles, with an online softmax. All arithmetic is fp32.
+//
+// Score tiles are held as [key][query]. A vector's lanes are then queries, and the softmax needs no
+// sums across lanes, which would dominate at the short lengths that encoders see.
+#pragma once
+
+#include "dropout.h"
+#include "microkernel.h"
+
+namespace ehat {
+namespace {
+
+constexpr Index kBlock = 96;  // queries or keys in a tile
+constexpr int kSmallRows = 6, kSmallVectors = kLanes == 16 ? 4 : 2;
+
+// c[rows][cols] (+)= a * b, on buffers that are padded to whole register tiles.
+__attribute__((noinline)) void multiply_small(const TileOperands whole, Index rows, Index cols) {
+  for (Index col = 0; col < cols; col += kSmallVectors * kLanes) {
+    for (Index row = 0; row < rows; row += kSmallRows) {
+      TileOperands tile = whole;
+      tile.a += row * tile.a_row;
+      tile.b += col;
+      tile.c += row * tile.c_row + col;
+      multiply_tile<Fp32Dot, kSmallRows, kSmallVectors>(tile, ceil_div(cols - col, kLanes));
+    }
+  }
+}
+
+// One head of one sequence.
+struct Head {
+  Head(const Attention& problem, Index task)
+      : p(problem),
+        sequence(task / p.heads),
+        index(task % p.heads),
+        size(p.q.matrix.cols / p.heads),
+        stride(round_up(size, kLanes)),
+        dropout(p.dropout, index) {
+    const bool packed = !p.query_offsets.empty();
+    query_start = packed ? p.query_offsets[sequence] : 0;
+    key_start = packed ? p.key_offsets[sequence] : 0;
+    queries = packed ? p.query_offsets[sequence + 1] - query_start : p.q.matrix.rows;
+    keys = packed ? p.key_offsets[sequence + 1] - key_start : p.k.matrix.rows;
+    first_row = packed ? query_start : sequence * queries;
+  }
+
+  Matrix query_rows(const Batch& batch, Index first, Index count) const {
+    return cut(batch, query_start + first, count);
+  }
+  Matrix key_rows(const Batch& batch, Index first, Index count) const {
+    return cut(batch, key_start + first, count);
+  }
+  float* maxima(Index query) const { return p.stats + 2 * index * p.stats_stride + first_row + query; }
+  float* inverse_sums(Index query) const { return maxima(query) + p.stats_stride; }
+
+  bool is_real(Index key) const {
+    return !p.key_mask || p.key_mask[sequence * p.key_mask_stride + key_start + key];
+  }
+
+  // The keys that some query of a block reaches. The last query stands at the last key.
+  std::pair<Index, Index> keys_seen(Index query, Index count) const {
+    const Index position = query + keys - queries;
+    return {std::max<Index>(position - p.reach_back, 0),
+            std::min(position + count + p.reach_ahead, keys)};
+  }
+
+  // The scores of one key for the queries from `query` on: -inf for those that do not see it.
+  EHAT_INLINE Vec masked(Vec scores, Index query, Index key) const {
+    if (!is_real(key)) return splat(-kInfinity);
+    const Index own_lane = key - (keys - queries) - query;
+    const Index low = own_lane - p.reach_ahead, high = own_lane + p.reach_back;
+    if (low <= 0 && high >= kLanes) return scores;
+    const auto lane = [](Index i) { return static_cast<int>(std::clamp<Index>(i, -1, kLanes)); };
+    scores = lane_numbers() < lane(low) ? splat(-kInfinity) : scores;
+    return lane_numbers() > lane(high) ? splat(-kInfinity) : scores;
+  }
+
+  // Masked keys become zeros, since a weight of zero would not cancel a NaN in them.
+  void load_keys(const Batch& batch, Index first, Index count, float factor, float* target) const {
+    const Matrix rows = key_rows(batch, first, count);
+    for (Index key = 0; key < count; ++key, target += stride) {
+      if (is_real(first + key)) {
+        load_row(rows, key, target, factor);
+      } else {
+        std::fill_n(target, stride, 0.f);
+      }
+    }
+  }
+
+  // tile[key][query] = keys[key] . queries[query], for queries from load_transposed.
+  void dot(const float* keys, Index key_count, const float* queries, Index query_count,
+           float* tile) const {
+    constexpr Index kRun = 64;  // short sums round less, and the softmax magnifies their errors
+    for (Index i = 0; i < size; i += kRun) {
+      multiply_small({keys + i, stride, 1, queries + i * kBlock, kBlock, tile, kBlock,
+                      std::min(kRun, size - i), i > 0},
+                     key_count, query_count);
+    }
+  }
+
+  const Attention& p;
+  const Index sequence, index, size, stride;
+  const DropoutMask dropout;
+  Index query_start, key_start, queries, keys;
+  Index first_row;  // of the batch, counted over all sequences
+
+ private:
+  Matrix cut(const Batch& batch, Index first, Index count) const {
+    Matrix rows = batch.matrix.block(first, index * size, count, size);
+    rows.data += sequence * batch.batch_stride * size_of(rows.dtype);
+    return rows;
+  }
+};
+
+void load_transposed(const Matrix& rows, float* target) {
+  pack<Fp32Dot, Along::lines>(
+      rows, [=](Index line, Index word) { return target + word * kBlock + line; }, kBlock);
+}
+
+// Turns a tile of scores into unnormalised weights and updates each query's running maximum and
+// sum. `rescale` receives the factor by which earlier tiles' results shrink.
+void soften(const Head& head, Index query, Index queries, Index key, Index keys, float* tile,
+            float* maxima, float* sums, float* rescale) {
+  const DropoutMask dropout = head.dropout;
+  for (Index q = 0; q < queries; q += kLanes) {
+    Vec maximum = load(maxima + q);
+    for (Index k = 0; k < keys; ++k) {
+      const Vec scores = head.masked(load(tile + k * kBlock + q), query + q, key + k);
+      store(tile + k * kBlock + q, scores);
+      maximum = scores > maximum ? scores : maximum;
+    }
+    const Vec shrink = exp_nonpositive(load(maxima + q) - maximum);
+    const Bits row_keys = dropout.row_keys(counting_from(head.first_row + query + q));
+    Vec sum = load(sums + q) * shrink;
+    for (Index k = 0; k < keys; ++k) {
+      const Vec weights = exp_nonpositive(load(tile + k * kBlock + q) - maximum);
+      sum += weights;
+      store(tile + k * kBlock + q, weights * dropout.factors(row_keys, same_in_lanes(key + k)));
+    }
+    store(maxima + q, maximum);
+    store(sums + q, sum);
+    store(rescale + q, shrink);
+  }
+}
+
+void attend(const Head& head, Index query) {
+  const Attention& p = head.p;
+  const Index queries = std::min(kBlock, head.queries - query);
+  const Index stride = head.stride, block = kBlock * stride;
+  float* const q = scratch(4 * block + kBlock * kBlock);
+  float *const k = q + block, *const v = k + block, *const out = v + block;
+  float* const tile = out + block;
+  float maxima[kBlock], sums[kBlock] = {}, rescale[kBlock];
+  // A finite start keeps -inf - -inf out of rows that have seen no key yet.
+  std::fill_n(maxima, kBlock, std::numeric_limits<float>::lowest());
+
+  load_transposed(head.query_rows(p.q, query, queries), q);
+  const auto [first, last] = head.keys_seen(query, queries);
+  if (first >= last) std::fill_n(out, block, 0.f);
+  for (Index key = first; key < last; key += kBlock) {
+    const Index keys = std::min(kBlock, last - key);
+    head.load_keys(p.k, key, keys, p.scale, k);
+    head.load_keys(p.v, key, keys, 1, v);
+    head.dot(k, keys, q, queries, tile);
+    soften(head, query, queries, key, keys, tile, maxima, sums, rescale);
+    for (Index row = 0; key > first && row < queries; ++row) {
+      for (Index i = row * stride; i < (row + 1) * stride; i += kLanes)
+        store(out + i, load(out + i) * rescale[row]);
+    }
+    multiply_small({tile, 1, kBlock, v, stride, out, stride, keys, key > first}, queries, stride);
+  }
+  const Matrix result = head.query_rows(p.out, query, queries);
+  for (Index row = 0; row < queries; ++row) {
+    const float inverse = sums[row] == 0 ? 0 : 1 / sums[row];
+    *head.maxima(query + row) = maxima[row];
+    *head.inverse_sums(query + row) = inverse;
+    store_row(result, row, out + row * stride, inverse);
+  }
+}
+
+void attention_forward(const Attention& p, int threads) {
+  // With few heads in the batch, each one's query blocks are dealt out among several tasks.
+  const Index heads = p.sequences * p.heads;
+  const Index shares = ceil_div(2 * threads, std::max<Index>(heads, 1));
+  parallel_for(heads * shares, threads, [&](Index task) {
+    const Head head(p, task / shares);
+    for (Index query = task % shares * kBlock; query < head.queries; query += shares * kBlock)
+      attend(head, query);
+  });
+}
+
+// Turns scores into the weights that forward used, and their gradients into those of the scores.
+// `means` holds each query's weight gradients, averaged under its weights. If it is null the tile
+// has all the keys, and gives that average itself, with rounding errors that cancel.
+void differentiate_softmax(const Head& head, Index query, Index queries, Index key, Index keys,
+                           const float* means, float* scores, float* grads) {
+  const DropoutMask dropout = head.dropout;
+  for (Index q = 0; q < queries; q += kLanes) {
+    const auto stat = [&](const float* values) { return reinterpret_cast<const char*>(values); };
+    const Vec maximum = read<Vec>(stat(head.maxima(query + q)), queries - q);
+    const Vec inverse = read<Vec>(stat(head.inverse_sums(query + q)), queries - q);
+    const Bits row_keys = dropout.row_keys(counting_from(head.first_row + query + q));
+    Vec weights[kBlock], mean{};
+    for (Index k = 0, at = q; k < keys; ++k, at += kBlock) {
+      const Vec masked = head.masked(load(scores + at), query + q, key + k);
+      const Vec kept = dropout.factors(row_keys, same_in_lanes(key + k));
+      const Vec grad = load(grads + at) * kept;
+      weights[k] = exp_nonpositive(masked - maximum) * inverse;
+      mean += weights[k] * grad;
+      store(scores + at, weights[k] * kept);
+      store(grads + at, grad);
+    }
+    if (means) mean = load(means + q);
+    for (Index k = 0, at = q; k < keys; ++k, at += kBlock)
+      store(grads + at, weights[k] * (load(grads + at) - mean));
+  }
+}
+
+// One task does a whole head, so that the sums over blocks have a fixed order.
+void differentiate_head(const Head& head, const AttentionGrads& grads) {
+  const Attention& p = head.p;
+  const Index stride = head.stride, block = kBlock * stride;
+  // Register tiles run past the last key of a block. They add zeros there.
+  const Index all_keys = (head.keys + kSmallRows) * stride;
+  float* const q = scratch(7 * block + 2 * kBlock * kBlock + 2 * all_keys);
+  float *const q_t = q + block, *const out_grad = q_t + block, *const out_grad_t = out_grad + block;
+  float *const k = out_grad_t + block, *const v = k + block, *const q_grad = v + block;
+  float *const weights = q_grad + block, *const score_grads = weights + kBlock * kBlock;
+  float *const k_grad = score_grads + kBlock * kBlock, *const v_grad = k_grad + all_keys;
+  std::fill_n(k_grad, 2 * all_keys, 0.f);
+
+  for (Index query = 0; query < head.queries; query += kBlock) {
+    const Index queries = std::min(kBlock, head.queries - query);
+    const Matrix q_rows = head.query_rows(p.q, query, queries);
+    const Matrix out_rows = head.query_rows(p.out, query, queries);
+    const Matrix out_grad_rows = head.query_rows(grads.out, query, queries);
+    const auto [first, last] = head.keys_seen(query, queries);
+    const bool one_tile = last - first <= kBlock;
+    float means[kBlock] = {};
+    for (Index row = 0; row < queries; ++row) {
+      load_row(q_rows, row, q + row * stride);
+      load_row(out_grad_rows, row, out_grad + row * stride);
+      if (one_tile) continue;
+      Vec sum{};
+      for (Index col = 0; col < head.size; col += kLanes)
+        sum += load(out_rows, row, col) * load(out_grad + row * stride + col);
+      means[row] = sum_lanes(sum);
+    }
+    load_transposed(q_rows, q_t);
+    load_transposed(out_grad_rows, out_grad_t);
+
+    if (first >= last) std::fill_n(q_grad, block, 0.f);
+    for (Index key = first; key < last; key += kBlock) {
+      const Index keys = std::min(kBlock, last - key);
+      head.load_keys(p.k, key, keys, p.scale, k);
+      head.load_keys(p.v, key, keys, 1, v);
+      head.dot(k, keys, q_t, queries, weights);
+      head.dot(v, keys, out_grad_t, queries, score_grads);
+      differentiate_softmax(head, query, queries, key, keys, one_tile ? nullptr : means, weights, score_grads);
+      const Index spare = (round_up(keys, kSmallRows) - keys) * kBlock;
+      std::fill_n(weights + keys * kBlock, spare, 0.f);
+      std::fill_n(score_grads + keys * kBlock, spare, 0.f);
+      multiply_small(
+          {weights, kBlock, 1, out_grad, stride, v_grad + key * stride, stride, queries, true}, keys,
+          stride);
+      multiply_small(
+          {score_grads, kBlock, 1, q, stride, k_grad + key * stride, stride, queries, true}, keys,
+          stride);
+      multiply_small({score_grads, 1, kBlock, k, stride, q_grad, stride, keys, key > first},
+                     queries, stride);
+    }
+    const Matrix q_grad_rows = head.query_rows(grads.q, query, queries);
+    for (Index row = 0; row < queries; ++row) store_row(q_grad_rows, row, q_grad + row * stride);
+  }
+  const Matrix k_grad_rows = head.key_rows(grads.k, 0, head.keys);
+  const Matrix v_grad_rows = head.key_rows(grads.v, 0, head.keys);
+  for (Index key = 0; key < head.keys; ++key) {
+    store_row(k_grad_rows, key, k_grad + key * stride, p.scale);
+    store_row(v_grad_rows, key, v_grad + key * stride);
+  }
+}
+
+void attention_backward(const Attention& p, const AttentionGrads& grads, int threads) {
+  parallel_for(p.sequences * p.heads, threads,
+               [&](Index task) { differentiate_head(Head(p, task), grads); });
+}
+
+}  // namespace
+}  // namespace ehat

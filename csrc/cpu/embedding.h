@@ -1,0 +1,46 @@
+#pragma once
+
+#include "storage.h"
+
+namespace ehat {
+namespace {
+
+void embedding_forward(const std::vector<Index>& ids, const Matrix& table, const Matrix& out,
+                       int threads) {
+  for_row_runs(out, threads, [&](Index first, Index last) {
+    for (Index row = first; row < last; ++row) {
+      for (Index col = 0; col < out.cols; col += kLanes)
+        store(out, row, col, load(table, ids[row], col));
+    }
+  });
+}
+
+// Writes every row of table_grad once. Repeats of an id are summed in fp32, in their batch order.
+void embedding_backward(const std::vector<Index>& ids, const Matrix& grad, const Matrix& table_grad,
+                        Index padding_id, int threads) {
+  std::vector<std::pair<Index, Index>> uses;  // (id, row of grad)
+  for (Index row = 0; row < grad.rows; ++row) {
+    if (ids[row] != padding_id) uses.emplace_back(ids[row], row);
+  }
+  std::sort(uses.begin(), uses.end());
+  const Index padded = round_up(table_grad.cols, kLanes);
+  for_row_runs(table_grad, threads, [&](Index first, Index last) {
+    float* const sum = scratch(padded);
+    auto use = std::lower_bound(uses.begin(), uses.end(), std::pair<Index, Index>(first, 0));
+    for (Index id = first; id < last; ++id) {
+      if (use == uses.end() || use->first != id) {
+        std::memset(table_grad.at(id, 0), 0, table_grad.cols * size_of(table_grad.dtype));
+        continue;
+      }
+      std::fill_n(sum, padded, 0.f);
+      for (; use != uses.end() && use->first == id; ++use) {
+        for (Index col = 0; col < grad.cols; col += kLanes)
+          store(sum + col, load(sum + col) + load(grad, use->second, col));
+      }
+      store_row(table_grad, id, sum);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace ehat

@@ -1,0 +1,108 @@
+// LayerNorm with dropout and the residual. A row stays in L1, so backward recomputes the statistics.
+#pragma once
+
+#include "dropout.h"
+
+namespace ehat {
+namespace {
+
+// Centres a zero-padded row in place and returns 1 / deviation. The second pass removes the
+// rounding error of the first mean, which matters when the mean dwarfs the deviation.
+EHAT_INLINE float centre(float* row, Index width, float eps) {
+  Vec sum{}, squares{};
+  for (Index col = 0; col < width; col += kLanes) sum += load(row + col);
+  for (int pass = 0; pass < 2; ++pass) {
+    const float mean = sum_lanes(sum) / width;
+    sum = squares = Vec{};
+    for (Index col = 0; col < width; col += kLanes) {
+      const Vec centred = first_lanes(load(row + col) - mean, width - col);
+      store(row + col, centred);
+      sum += centred;
+      squares += centred * centred;
+    }
+  }
+  return 1 / std::sqrt(sum_lanes(squares) / width + eps);
+}
+
+EHAT_INLINE void load_or_fill(const Matrix& vector, Index padded, float fill, float* target) {
+  if (vector) return load_row(vector, 0, target);
+  std::fill_n(target, padded, fill);
+}
+
+void normalise_rows(const LayerNorm p, Index first, Index last) {
+  const Index width = p.x.cols, padded = round_up(width, kLanes);
+  float* const values = scratch(3 * padded);
+  float *const weight = values + padded, *const bias = weight + padded;
+  load_or_fill(p.weight, padded, 1, weight);
+  load_or_fill(p.bias, padded, 0, bias);
+  const DropoutMask mask(p.dropout);
+  for (Index row = first; row < last; ++row) {
+    const Bits key = mask.row_keys(same_in_lanes(row));
+    for (Index col = 0; col < width; col += kLanes) {
+      Vec total = load(p.x, row, col) * mask.factors(key, counting_from(col));
+      if (p.residual) total += load(p.residual, row, col);
+      store(values + col, total);
+    }
+    if (p.total) store_row(p.total, row, values);
+    const float scale = centre(values, width, p.eps);
+    for (Index col = 0; col < width; col += kLanes)
+      store(p.out, row, col, load(values + col) * scale * load(weight + col) + load(bias + col));
+  }
+}
+
+void layer_norm_forward(const LayerNorm& p, int threads) {
+  for_row_runs(p.x, threads, [&](Index first, Index last) { normalise_rows(p, first, last); });
+}
+
+// Writes the input gradients of some rows, and adds their share of the parameter gradients.
+void differentiate_rows(const LayerNormGrads p, Index first, Index last, float* weight_grad,
+                        float* bias_grad) {
+  const Index width = p.total.cols, padded = round_up(width, kLanes);
+  float* const normed = scratch(3 * padded);
+  float *const weight = normed + padded, *const normed_grad = weight + padded;
+  load_or_fill(p.weight, padded, 1, weight);
+  const DropoutMask mask(p.dropout);
+  for (Index row = first; row < last; ++row) {
+    load_row(p.total, row, normed);
+    const float scale = centre(normed, width, p.eps);
+    Vec sum{}, dot{};
+    for (Index col = 0; col < width; col += kLanes) {
+      const Vec grad = load(p.grad, row, col), value = load(normed + col) * scale;
+      const Vec weighted = grad * load(weight + col);
+      store(normed + col, value);
+      store(normed_grad + col, weighted);
+      store(weight_grad + col, load(weight_grad + col) + grad * value);
+      store(bias_grad + col, load(bias_grad + col) + grad);
+      sum += weighted;
+      dot += weighted * value;
+    }
+    const float mean = sum_lanes(sum) / width, projection = sum_lanes(dot) / width;
+    const Bits key = mask.row_keys(same_in_lanes(row));
+    for (Index col = 0; col < width; col += kLanes) {
+      const Vec grad = (load(normed_grad + col) - mean - load(normed + col) * projection) * scale;
+      if (p.residual_grad) store(p.residual_grad, row, col, grad);
+      store(p.x_grad, row, col, grad * mask.factors(key, counting_from(col)));
+    }
+  }
+}
+
+void layer_norm_backward(const LayerNormGrads& p, int threads) {
+  // The rows are cut by their count alone, so the sums do not depend on the thread count.
+  const Index rows = p.total.rows, padded = round_up(p.total.cols, kLanes);
+  const Index parts = std::clamp<Index>(rows / 64, 1, 64), run = ceil_div(rows, parts);
+  std::vector<float> partial(parts * 2 * padded);
+  float* const sums = partial.data();
+  parallel_for(parts, threads, [&](Index part) {
+    float* own = sums + part * 2 * padded;
+    differentiate_rows(p, part * run, std::min(rows, (part + 1) * run), own, own + padded);
+  });
+  for (Index part = 1; part < parts; ++part) {
+    for (Index col = 0; col < 2 * padded; col += kLanes)
+      store(sums + col, load(sums + col) + load(sums + part * 2 * padded + col));
+  }
+  if (p.weight_grad) store_row(p.weight_grad, 0, sums);
+  if (p.bias_grad) store_row(p.bias_grad, 0, sums + padded);
+}
+
+}  // namespace
+}  // namespace ehat

@@ -1,0 +1,159 @@
+// The matrix product behind all three passes of a sliced linear layer.
+//
+// Each task owns a rectangle of the output and walks the whole depth in fixed steps, so the result
+// does not depend on the thread count. Per step, the right operand is packed to stay in L2 while
+// strips of the left one pass through L1.
+#pragma once
+
+#include "activation.h"
+#include "microkernel.h"
+
+namespace ehat {
+namespace {
+
+#if EHAT_LANES == 16 || defined(__aarch64__)
+constexpr int kTileRows = 8, kTileVectors = 3;  // 24 sums in 32 registers
+#else
+constexpr int kTileRows = 6, kTileVectors = 2;  // 12 sums in 16 registers
+#endif
+constexpr Index kPanelCols = kTileVectors * kLanes;
+constexpr Index kStepWords = 384;
+constexpr Index kLeftStride = kStepWords + 16;  // not a power of two, to spread over cache sets
+constexpr Index kLeftRows = 96;
+
+// These two bound a thread's workspace, at about 5 MiB.
+constexpr Index kMaxTaskRows = 1152, kMaxTaskCols = 768;
+
+struct Rectangle {
+  Index row, col, rows, cols;
+};
+
+// Applies the epilogue to finished sums and writes them out.
+void finish(const Matmul& p, const Rectangle r, const float* sums, Index sums_stride) {
+  const auto part = [&](const Matrix& m) { return m ? m.block(r.row, r.col, r.rows, r.cols) : m; };
+  const Matrix out = part(p.out), slope = part(p.slope);
+  const Matrix multiplier = part(p.multiplier), addend = part(p.addend);
+  const Activation activation = p.activation;
+  float bias[kMaxTaskCols] = {};
+  if (p.bias) load_row(p.bias.block(0, r.col, 1, r.cols), 0, bias);
+  for (Index row = 0; row < r.rows; ++row) {
+    for (Index col = 0; col < r.cols; col += kLanes) {
+      Vec value = load(sums + row * sums_stride + col) + load(bias + col);
+      if (activation != Activation::none) {
+        const Activated activated = activate(value, activation);
+        value = activated.value;
+        if (slope) store(slope, row, col, activated.slope);
+      }
+      if (multiplier) value *= load(multiplier, row, col);
+      if (addend) value += load(addend, row, col);
+      store(out, row, col, value);
+    }
+  }
+}
+
+template <class Dot>
+__attribute__((noinline)) void multiply_packed(const float* left, const float* right,
+                                               Index panel_size, float* sums, Index sums_stride,
+                                               Index rows, Index cols, Index words,
+                                               bool accumulate) {
+  for (Index row = 0; row < rows; row += kTileRows) {
+    for (Index col = 0; col < cols; col += kPanelCols) {
+      multiply_tile<Dot, kTileRows, kTileVectors>(
+          {left + row * kLeftStride, kLeftStride, 1, right + col / kPanelCols * panel_size,
+           kPanelCols, sums + row * sums_stride + col, sums_stride, words, accumulate},
+          ceil_div(cols - col, kLanes));
+    }
+  }
+}
+
+template <class Dot>
+void add_row_sums(const float* left, Index rows, Index words, float* totals) {
+  for (Index row = 0; row < rows; ++row) {
+    Vec sum{};
+    for (Index word = 0; word < words; word += kLanes)
+      sum = Dot::add(sum, load(left + row * kLeftStride + word), splat(Dot::kOnes));
+    totals[row] += sum_lanes(sum);
+  }
+}
+
+// The depth is cut into equal steps, so that the last one is not a stub.
+template <class Dot>
+Index step_words(Index depth) {
+  const Index words = std::max<Index>(ceil_div(depth, Dot::kPerWord), 1);
+  return round_up(ceil_div(words, ceil_div(words, kStepWords)), kLanes);
+}
+
+template <class Dot>
+void multiply_rectangle(const Matmul& p, const Rectangle r) {
+  const Index depth = p.left[0].cols, step = step_words<Dot>(depth) * Dot::kPerWord;
+  const Index steps_per_term = std::max<Index>(ceil_div(depth, step), 1);
+  const Index steps = steps_per_term * static_cast<Index>(p.left.size());
+  const Index panel_size = step / Dot::kPerWord * kPanelCols;
+  const Index right_size = ceil_div(r.cols, kPanelCols) * panel_size;
+  const Index sums_stride = round_up(r.cols, kLanes) | 16;
+  const Index sums_rows = steps > 1 ? round_up(r.rows, kTileRows) : kLeftRows;
+  float* const left = scratch(kLeftRows * kLeftStride + right_size + sums_rows * sums_stride);
+  float* const right = left + kLeftRows * kLeftStride;
+  const auto left_at = [=](Index line, Index word) { return left + line * kLeftStride + word; };
+  const auto right_at = [=](Index line, Index word) {
+    return right + line / kPanelCols * panel_size + word * kPanelCols + line % kPanelCols;
+  };
+  const bool sum_left = p.left_sums && r.col == 0;
+  float left_sums[kMaxTaskRows] = {};
+
+  for (Index s = 0; s < steps; ++s) {
+    const Index term = s / steps_per_term, start = s % steps_per_term * step;
+    const Index count = std::min(step, depth - start), words = ceil_div(count, Dot::kPerWord);
+    pack<Dot, Along::lines>(p.right[term].block(r.col, start, r.cols, count), right_at, kPanelCols);
+    for (Index row = 0; row < r.rows; row += kLeftRows) {
+      const Index rows = std::min(kLeftRows, r.rows - row);
+      float* sums = right + right_size + (steps > 1 ? row * sums_stride : 0);
+      pack<Dot, Along::depth>(p.left[term].block(r.row + row, start, rows, count), left_at,
+                              kLeftStride);
+      multiply_packed<Dot>(left, right, panel_size, sums, sums_stride, rows, r.cols, words, s > 0);
+      if (sum_left) add_row_sums<Dot>(left, rows, words, left_sums + row);
+      if (s == steps - 1) finish(p, {r.row + row, r.col, rows, r.cols}, sums, sums_stride);
+    }
+  }
+  if (sum_left) store_row(p.left_sums.block(0, r.row, 1, r.rows), 0, left_sums);
+}
+
+template <class Dot>
+void multiply(const Matmul& p, int threads) {
+  const Index rows = p.out.rows, cols = p.out.cols, depth = p.left[0].cols;
+  if (rows == 0 || (cols == 0 && !p.left_sums)) return;
+  constexpr double kWorkPerThread = 1 << 18;  // less is done before another thread has woken
+  const double work = static_cast<double>(std::max(rows, kLanes)) * cols * depth;
+  threads = static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
+
+  const Index cols_in_l2 = l2_cache_bytes() * 5 / 8 / (4 * step_words<Dot>(depth));
+  const Index max_cols = std::clamp(cols_in_l2 / kPanelCols * kPanelCols, kPanelCols, kMaxTaskCols);
+  const Index min_down = ceil_div(rows, kMaxTaskRows);
+  const Index min_across = std::max<Index>(ceil_div(cols, max_cols), 1);
+
+  // Of the grids that give each thread as many tasks, take the one that packs the least.
+  Index down = 0, across = 0, least = std::numeric_limits<Index>::max();
+  for (Index d = min_down; d < min_down + threads; ++d) {
+    const Index a = round_up(min_across, threads / std::gcd<Index>(d, threads));
+    const Index packed = rows * a + cols * d;
+    if (packed < least) least = packed, down = d, across = a;
+  }
+  const Index task_rows = round_up(ceil_div(rows, down), kTileRows);
+  const Index task_cols = round_up(ceil_div(cols, across), kLanes);
+  parallel_for(down * across, threads, [&](Index task) {
+    const Index row = task / across * task_rows, col = task % across * task_cols;
+    if (row >= rows || (col >= cols && task % across > 0)) return;
+    multiply_rectangle<Dot>(
+        p, {row, col, std::min(task_rows, rows - row), std::min(task_cols, cols - col)});
+  });
+}
+
+void matmul(const Matmul& p, int threads) {
+#ifdef EHAT_BF16_DOT
+  if (p.bf16_inputs) return multiply<Bf16Dot>(p, threads);
+#endif
+  multiply<Fp32Dot>(p, threads);
+}
+
+}  // namespace
+}  // namespace ehat

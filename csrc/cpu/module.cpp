@@ -1,0 +1,145 @@
+// Python bindings. They take addresses, so this module is private: ehat_kernels.backends.cpu checks
+// every view against its tensor, and every id and offset against its limit, just before each call.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <tuple>
+
+#include "api.h"
+
+namespace py = pybind11;
+using namespace ehat;
+
+namespace pybind11::detail {
+
+// (address, dtype, rows, columns, row stride, column stride), or None
+template <>
+struct type_caster<Matrix> {
+  PYBIND11_TYPE_CASTER(Matrix, const_name("Matrix"));
+  bool load(handle source, bool) {
+    if (source.is_none()) return true;
+    const auto [address, dtype, rows, cols, row_stride, col_stride] =
+        source.cast<std::tuple<std::uintptr_t, int, Index, Index, Index, Index>>();
+    value = {reinterpret_cast<char*>(address), DType(dtype), rows, cols, row_stride, col_stride};
+    return true;
+  }
+};
+
+// (matrix, batch stride)
+template <>
+struct type_caster<Batch> {
+  PYBIND11_TYPE_CASTER(Batch, const_name("Batch"));
+  bool load(handle source, bool) {
+    std::tie(value.matrix, value.batch_stride) = source.cast<std::pair<Matrix, Index>>();
+    return true;
+  }
+};
+
+// (rate, seed)
+template <>
+struct type_caster<Dropout> {
+  PYBIND11_TYPE_CASTER(Dropout, const_name("Dropout"));
+  bool load(handle source, bool) {
+    std::tie(value.rate, value.seed) = source.cast<std::pair<float, std::uint64_t>>();
+    return true;
+  }
+};
+
+}  // namespace pybind11::detail
+
+namespace {
+
+// The instruction sets that this processor has, best first.
+py::dict instruction_sets() {
+  py::dict sets;
+  const auto add = [&](const char* name, const Kernels& kernels) {
+    sets[name] = py::cast(&kernels, py::return_value_policy::reference);
+  };
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512bf16")) add("avx512_bf16", kAvx512Bf16Kernels);
+  if (avx512) add("avx512", kAvx512Kernels);
+  if (avx2) add("avx2", kAvx2Kernels);
+  add("sse2", kBaselineKernels);
+#elif defined(__aarch64__)
+  add("neon", kBaselineKernels);
+#else
+  add("portable", kBaselineKernels);
+#endif
+  return sets;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu, m) {
+  using Indices = std::vector<Index>;
+  using Matrices = std::vector<Matrix>;
+  const py::call_guard<py::gil_scoped_release> no_gil;
+
+  py::class_<Attention>(m, "Attention")
+      .def(py::init([](Batch q, Batch k, Batch v, Batch out, std::uintptr_t stats,
+                       Index stats_stride, Index sequences, Index heads, Indices query_offsets,
+                       Indices key_offsets, std::uintptr_t key_mask, Index key_mask_stride,
+                       Index reach_back, Index reach_ahead, float scale, Dropout dropout) {
+        return Attention{q, k, v, out, reinterpret_cast<float*>(stats), stats_stride, sequences,
+                         heads, std::move(query_offsets), std::move(key_offsets),
+                         reinterpret_cast<const std::uint8_t*>(key_mask), key_mask_stride,
+                         reach_back, reach_ahead, scale, dropout};
+      }));
+
+  py::class_<Kernels>(m, "Kernels")
+      .def("matmul",
+           [](const Kernels& k, Matrices left, Matrices right, Matrix out, Matrix bias,
+              Matrix multiplier, Matrix addend, int activation, Matrix slope, Matrix left_sums,
+              bool bf16_inputs, int threads) {
+             k.matmul({std::move(left), std::move(right), out, bias, multiplier, addend,
+                       Activation(activation), slope, left_sums, bf16_inputs}, threads);
+           }, no_gil)
+      .def("attention_forward",
+           [](const Kernels& k, const Attention& p, int threads) { k.attention_forward(p, threads); },
+           no_gil)
+      .def("attention_backward",
+           [](const Kernels& k, const Attention& p, Batch out_grad, Batch q_grad, Batch k_grad,
+              Batch v_grad, int threads) {
+             k.attention_backward(p, {out_grad, q_grad, k_grad, v_grad}, threads);
+           }, no_gil)
+      .def("layer_norm_forward",
+           [](const Kernels& k, Matrix x, Matrix residual, Matrix weight, Matrix bias, Matrix total,
+              Matrix out, float eps, Dropout dropout, int threads) {
+             k.layer_norm_forward({x, residual, weight, bias, total, out, eps, dropout}, threads);
+           }, no_gil)
+      .def("layer_norm_backward",
+           [](const Kernels& k, Matrix grad, Matrix total, Matrix weight, Matrix x_grad,
+              Matrix residual_grad, Matrix weight_grad, Matrix bias_grad, float eps,
+              Dropout dropout, int threads) {
+             k.layer_norm_backward({grad, total, weight, x_grad, residual_grad, weight_grad,
+                                    bias_grad, eps, dropout}, threads);
+           }, no_gil)
+      .def("embedding_forward",
+           [](const Kernels& k, const Indices& ids, Matrix table, Matrix out, int threads) {
+             k.embedding_forward(ids, table, out, threads);
+           }, no_gil)
+      .def("embedding_backward",
+           [](const Kernels& k, const Indices& ids, Matrix grad, Matrix table_grad,
+              Index padding_id, int threads) {
+             k.embedding_backward(ids, grad, table_grad, padding_id, threads);
+           }, no_gil)
+      .def("dropout",
+           [](const Kernels& k, Matrix x, Matrix out, Dropout dropout, int threads) {
+             k.dropout(x, out, dropout, threads);
+           }, no_gil)
+      .def("adamw",
+           [](const Kernels& k, Matrix param, Matrix grad, Matrix exp_avg, Matrix exp_avg_sq,
+              double step, double lr, double beta1, double beta2, double eps, double weight_decay,
+              double grad_scale, bool active_only, int threads) {
+             k.adamw({param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay,
+                      grad_scale, active_only}, threads);
+           }, no_gil)
+      .def("peak_flops",
+           [](const Kernels& k, bool bf16, int threads) { return k.peak_flops(bf16, threads); },
+           no_gil);
+
+  m.def("instruction_sets", instruction_sets);
+}

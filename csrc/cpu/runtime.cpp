@@ -1,0 +1,43 @@
+#include "runtime.h"
+
+#include <unistd.h>
+
+#include <exception>
+
+namespace ehat {
+
+void parallel_for(Index count, [[maybe_unused]] int threads,
+                  const std::function<void(Index)>& task) {
+  std::exception_ptr failure;
+#pragma omp parallel for schedule(dynamic) num_threads(threads) if (count > 1 && threads > 1)
+  for (Index i = 0; i < count; ++i) {
+    try {
+      task(i);
+    } catch (...) {
+#pragma omp critical(ehat_failure)
+      if (!failure) failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+}
+
+float* scratch(Index floats) {
+  struct alignas(64) Line {
+    float values[16];
+  };
+  thread_local std::vector<Line> lines;
+  const auto needed = static_cast<std::size_t>(ceil_div(floats, 16));
+  if (lines.size() < needed) lines = std::vector<Line>(needed);
+  return reinterpret_cast<float*>(lines.data());
+}
+
+Index l2_cache_bytes() {
+  constexpr Index kTypical = 512 << 10;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const Index reported = sysconf(_SC_LEVEL2_CACHE_SIZE);
+  if (reported > 0) return reported;
+#endif
+  return kTypical;
+}
+
+}  // namespace ehat

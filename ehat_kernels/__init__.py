@@ -1,0 +1,33 @@
+"""Kernels that read only the active block of a super weight. Names outside `__all__` are private."""
+
+from .backends import BackendError, use_backend
+from .nn import SlicedEmbedding, SlicedLayerNorm, SlicedLinear, SlicedMultiheadAttention
+from .ops.attention import attention
+from .ops.dropout import dropout
+from .ops.embedding import sliced_embedding
+from .ops.feed_forward import sliced_feed_forward
+from .ops.layer_norm import AddNorm, sliced_layer_norm
+from .ops.linear import sliced_linear, sliced_qkv
+from .ops.multi_head_attention import sliced_multi_head_attention
+from .optim import SlicedAdamW
+from .size import Size
+
+__all__ = [
+    "AddNorm",
+    "BackendError",
+    "Size",
+    "SlicedAdamW",
+    "SlicedEmbedding",
+    "SlicedLayerNorm",
+    "SlicedLinear",
+    "SlicedMultiheadAttention",
+    "attention",
+    "dropout",
+    "sliced_embedding",
+    "sliced_feed_forward",
+    "sliced_layer_norm",
+    "sliced_linear",
+    "sliced_multi_head_attention",
+    "sliced_qkv",
+    "use_backend",
+]

@@ -1,0 +1,321 @@
+"""The C++ kernels. They trust their arguments, so each view is checked here, just before the call:
+a tensor may have been swapped or resized since its forward pass."""
+
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..size import read
+from . import host
+from .interface import (
+    ACTIVATIONS,
+    AdamWSlot,
+    AdamWSpec,
+    AttentionSpec,
+    Dropout,
+    EmbeddingSpec,
+    LinearSpec,
+    NormSpec,
+)
+
+_native = import_module("ehat_kernels._cpu")
+INSTRUCTION_SETS: dict[str, Any] = _native.instruction_sets()
+
+_DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_View = tuple[int, int, int, int, int, int]
+
+
+def _address(x: Tensor, *extent: int) -> int:
+    """The address of a tensor that is about to be used up to `extent`."""
+    address, shape = x.data_ptr(), x.shape
+    if (
+        not x.is_cpu
+        or len(shape) != len(extent)
+        or any(have < need for have, need in zip(shape, extent, strict=True))
+        or (address == 0 and all(extent))
+    ):
+        raise ValueError(
+            f"a kernel needs {list(extent)} elements in CPU memory from a tensor of shape "
+            f"{list(shape)} on {x.device}: it has changed since the forward pass, or has no storage"
+        )
+    return address
+
+
+def _matrix(x: Tensor | None, rows: int, cols: int) -> _View | None:
+    if x is None:
+        return None
+    address, (row_stride, col_stride) = _address(x, rows, cols), x.stride()
+    return address, _DTYPE_CODES[x.dtype], rows, cols, row_stride, col_stride
+
+
+def _transposed(x: Tensor, rows: int, cols: int) -> _View:
+    address, (row_stride, col_stride) = _address(x, rows, cols), x.stride()
+    return address, _DTYPE_CODES[x.dtype], cols, rows, col_stride, row_stride
+
+
+def _vector(x: Tensor | None, length: int) -> _View | None:
+    if x is None:
+        return None
+    return _address(x, length), _DTYPE_CODES[x.dtype], 1, length, 0, x.stride(0)
+
+
+def _batch(x: Tensor, shape: tuple[int, int, int], packed: bool) -> tuple[_View, int]:
+    address, (batch_stride, row_stride, col_stride) = _address(x, *shape), x.stride()
+    view = address, _DTYPE_CODES[x.dtype], shape[1], shape[2], row_stride, col_stride
+    return view, 0 if packed else batch_stride
+
+
+def _attention(
+    spec: AttentionSpec, qkv: Sequence[Tensor], out: Tensor, stats: Tensor
+) -> tuple[Any, list[tuple[int, int, int]]]:
+    """The native problem, and the shapes in use of the queries, keys and values."""
+    heads, width, scale = host.read_heads(spec)
+    batch, queries, keys = out.size(0), out.size(1), read(spec.key_length)
+    shapes = [(batch, queries, width), (batch, keys, width), (batch, keys, width)]
+    sequences, query_offsets, key_offsets = batch, [], []
+    if spec.query_offsets is not None and spec.key_offsets is not None:
+        query_offsets = host.read_offsets(spec.query_offsets, queries)
+        key_offsets = host.read_offsets(spec.key_offsets, keys)
+        sequences = min(len(query_offsets), len(key_offsets)) - 1
+    packed, mask = bool(query_offsets), spec.key_mask
+    problem = _native.Attention(
+        *(_batch(x, shape, packed) for x, shape in zip(qkv, shapes, strict=True)),
+        _batch(out, shapes[0], packed),
+        _address(stats, heads, 2, batch * queries),
+        stats.size(2),
+        sequences,
+        heads,
+        query_offsets,
+        key_offsets,
+        0 if mask is None else _address(mask, batch, keys),
+        0 if mask is None or packed else mask.size(1),
+        spec.reach_back,
+        spec.reach_ahead,
+        scale,
+        host.read_dropout(spec.dropout),
+    )
+    return problem, shapes
+
+
+def _ids(ids: Tensor, rows: int, table: Tensor) -> list[int]:
+    _address(ids, rows)
+    host.check_ids(ids[:rows], len(table))
+    return ids[:rows].tolist()
+
+
+def zero_outside(grad: Tensor | None, *block: int) -> None:
+    """Zeroes a parameter's gradient outside its leading block."""
+    for dim, size in enumerate(block):
+        if grad is not None and size < grad.size(dim):
+            grad.narrow(dim, size, grad.size(dim) - size).zero_()
+            grad = grad.narrow(dim, 0, size)
+
+
+def linear_sizes(spec: LinearSpec) -> tuple[int, int, int]:
+    return read(spec.rows), read(spec.out_features), read(spec.in_features)
+
+
+class CpuKernels:
+    def __init__(self, instruction_set: str | None = None) -> None:
+        self.instruction_set = instruction_set or next(iter(INSTRUCTION_SETS))
+        if self.instruction_set not in INSTRUCTION_SETS:
+            raise LookupError(
+                f"this processor has {', '.join(INSTRUCTION_SETS)}, but not {instruction_set}"
+            )
+        self._native = INSTRUCTION_SETS[self.instruction_set]
+
+    def peak_flops(self, dtype: torch.dtype) -> float:
+        """Times multiply-adds on registers, on all of torch's threads."""
+        return float(self._native.peak_flops(dtype == torch.bfloat16, torch.get_num_threads()))
+
+    def _matmul(
+        self,
+        spec: LinearSpec,
+        left: Sequence[_View | None],
+        right: Sequence[_View | None],
+        out: _View | None,
+        *,
+        bias: _View | None = None,
+        multiplier: _View | None = None,
+        addend: _View | None = None,
+        activation: str | None = None,
+        slope: _View | None = None,
+        left_sums: _View | None = None,
+    ) -> None:
+        epilogue = bias, multiplier, addend, ACTIVATIONS.index(activation), slope, left_sums
+        bf16 = spec.dtype == torch.bfloat16
+        self._native.matmul(left, right, out, *epilogue, bf16, torch.get_num_threads())
+
+    def linear_forward(
+        self,
+        spec: LinearSpec,
+        x: Tensor,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor | None],
+        outs: Sequence[Tensor],
+        slope: Tensor | None,
+    ) -> None:
+        m, n, k = linear_sizes(spec)
+        for weight, bias, out in zip(weights, biases, outs, strict=True):
+            self._matmul(
+                spec,
+                [_matrix(x, m, k)],
+                [_matrix(weight, n, k)],
+                _matrix(out, m, n),
+                bias=_vector(bias, n),
+                activation=spec.activation,
+                slope=_matrix(slope, m, n),
+            )
+
+    def linear_input_grad(
+        self,
+        spec: LinearSpec,
+        grads: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        x_grad: Tensor,
+        multiplier: Tensor | None,
+        addend: Tensor | None,
+    ) -> None:
+        m, n, k = linear_sizes(spec)
+        self._matmul(
+            spec,
+            [_matrix(grad, m, n) for grad in grads],
+            [_transposed(weight, n, k) for weight in weights],
+            _matrix(x_grad, m, k),
+            multiplier=_matrix(multiplier, m, k),
+            addend=_matrix(addend, m, k),
+        )
+
+    def linear_parameter_grads(
+        self,
+        spec: LinearSpec,
+        grads: Sequence[Tensor],
+        x: Tensor,
+        weight_grads: Sequence[Tensor],
+        bias_grads: Sequence[Tensor | None],
+    ) -> None:
+        m, n, k = linear_sizes(spec)
+        for grad, weight_grad, bias_grad in zip(grads, weight_grads, bias_grads, strict=True):
+            self._matmul(
+                spec,
+                [_transposed(grad, m, n)],
+                [_transposed(x, m, k)],
+                _matrix(weight_grad, n, k),
+                left_sums=_vector(bias_grad, n),
+            )
+            zero_outside(weight_grad, n, k)
+            zero_outside(bias_grad, n)
+
+    def attention_forward(
+        self, spec: AttentionSpec, qkv: Sequence[Tensor], out: Tensor, stats: Tensor
+    ) -> None:
+        problem, _ = _attention(spec, qkv, out, stats)
+        self._native.attention_forward(problem, torch.get_num_threads())
+
+    def attention_backward(
+        self,
+        spec: AttentionSpec,
+        qkv: Sequence[Tensor],
+        out: Tensor,
+        stats: Tensor,
+        grad: Tensor,
+        qkv_grads: Sequence[Tensor],
+    ) -> None:
+        problem, shapes = _attention(spec, qkv, out, stats)
+        packed = spec.query_offsets is not None
+        self._native.attention_backward(
+            problem,
+            _batch(grad, shapes[0], packed),
+            *(_batch(x, shape, packed) for x, shape in zip(qkv_grads, shapes, strict=True)),
+            torch.get_num_threads(),
+        )
+
+    def layer_norm_forward(
+        self,
+        spec: NormSpec,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        total: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        rows, width = read(spec.rows), read(spec.width)
+        self._native.layer_norm_forward(
+            *(_matrix(t, rows, width) for t in (x, residual)),
+            *(_vector(t, width) for t in (weight, bias)),
+            *(_matrix(t, rows, width) for t in (total, out)),
+            spec.eps,
+            host.read_dropout(spec.dropout),
+            torch.get_num_threads(),
+        )
+
+    def layer_norm_backward(
+        self,
+        spec: NormSpec,
+        grad: Tensor,
+        total: Tensor,
+        weight: Tensor | None,
+        input_grads: tuple[Tensor, Tensor | None],
+        parameter_grads: tuple[Tensor | None, Tensor | None],
+    ) -> None:
+        rows, width = read(spec.rows), read(spec.width)
+        self._native.layer_norm_backward(
+            *(_matrix(t, rows, width) for t in (grad, total)),
+            _vector(weight, width),
+            *(_matrix(t, rows, width) for t in input_grads),
+            *(_vector(t, width) for t in parameter_grads),
+            spec.eps,
+            host.read_dropout(spec.dropout),
+            torch.get_num_threads(),
+        )
+        for parameter_grad in parameter_grads:
+            zero_outside(parameter_grad, width)
+
+    def embedding_forward(
+        self, spec: EmbeddingSpec, ids: Tensor, weight: Tensor, out: Tensor
+    ) -> None:
+        rows, width = read(spec.rows), read(spec.width)
+        self._native.embedding_forward(
+            _ids(ids, rows, weight),
+            _matrix(weight, len(weight), width),
+            _matrix(out, rows, width),
+            torch.get_num_threads(),
+        )
+
+    def embedding_backward(
+        self, spec: EmbeddingSpec, ids: Tensor, grad: Tensor, weight_grad: Tensor
+    ) -> None:
+        rows, width = read(spec.rows), read(spec.width)
+        _address(weight_grad, 0, width)
+        self._native.embedding_backward(
+            _ids(ids, rows, weight_grad),
+            _matrix(grad, rows, width),
+            _matrix(weight_grad, *weight_grad.shape),
+            -1 if spec.padding_idx is None else spec.padding_idx,
+            torch.get_num_threads(),
+        )
+
+    def dropout(self, dropout: Dropout, x: Tensor, out: Tensor) -> None:
+        self._native.dropout(
+            *(_matrix(t, *out.shape) for t in (x, out)),
+            host.read_dropout(dropout),
+            torch.get_num_threads(),
+        )
+
+    def adamw(self, spec: AdamWSpec, slots: Sequence[AdamWSlot]) -> None:
+        if spec.found_inf is not None and spec.found_inf:
+            return
+        grad_scale = 1.0 if spec.grad_scale is None else float(spec.grad_scale)
+        settings = float(spec.lr), *spec.betas, spec.eps, spec.weight_decay, grad_scale
+        for *tensors, step in slots:
+            self._native.adamw(
+                *(_vector(t.view(-1), tensors[0].numel()) for t in tensors),
+                float(step),
+                *settings,
+                spec.active_only,
+                torch.get_num_threads(),
+            )

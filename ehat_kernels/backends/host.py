@@ -1,0 +1,57 @@
+"""Reads device values on the host and checks them, for back ends that may wait for the device."""
+
+from itertools import pairwise
+
+from torch import Tensor
+
+from ..size import read
+from .interface import AttentionSpec, Dropout
+
+
+def bad_id_message(bad_id: int, table_rows: int) -> str:
+    return f"id {bad_id} is out of range: the table has {table_rows} rows (0 to {table_rows - 1})"
+
+
+def check_ids(ids: Tensor, table_rows: int) -> None:
+    if ids.numel():
+        for extreme in map(int, ids.aminmax()):
+            if not 0 <= extreme < table_rows:
+                raise IndexError(bad_id_message(extreme, table_rows))
+
+
+def read_offsets(offsets: Tensor, rows: int) -> list[int]:
+    values: list[int] = offsets.tolist()
+    if values[0] != 0:
+        raise ValueError(f"offsets must start at 0, not {values[0]}")
+    for earlier, later in pairwise(values):
+        if later < earlier:
+            raise ValueError(f"offsets must not decrease, but {later} follows {earlier}")
+    if values[-1] > rows:
+        raise ValueError(f"offsets end at {values[-1]}, but there are only {rows} rows")
+    return values
+
+
+def check_heads(heads: int, width: int) -> None:
+    if heads < 1 or width < heads or width % heads:
+        raise ValueError(f"{heads} heads do not divide the width {width}")
+
+
+def read_heads(spec: AttentionSpec) -> tuple[int, int, float]:
+    """The number of heads, their joint width and the scores' scale."""
+    heads, width = read(spec.heads), read(spec.width)
+    check_heads(heads, width)
+    return heads, width, (width // heads) ** -0.5 if spec.scale is None else float(spec.scale)
+
+
+def check_rate(rate: float) -> float:
+    if not 0 <= rate <= 1:
+        raise ValueError(f"a dropout rate must be between 0 and 1, not {rate}")
+    return rate
+
+
+def read_dropout(dropout: Dropout | None) -> tuple[float, int]:
+    """The rate and the seed."""
+    if dropout is None:
+        return 0.0, 0
+    counter = 0 if dropout.counter is None else int(dropout.counter)
+    return check_rate(float(dropout.rate)), dropout.seed + counter

@@ -1,0 +1,148 @@
+"""The `torch` back end: plain slicing with autograd. It defines the right answer on any device."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..size import SizeLike, capacity, read
+from . import host
+from .interface import (
+    AdamWSlot,
+    AdamWSpec,
+    AttentionSpec,
+    Dropout,
+    EmbeddingSpec,
+    LinearSpec,
+    NormSpec,
+)
+
+ACTIVATION_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
+
+
+def _at_capacity(x: Tensor, rows: SizeLike, width: SizeLike) -> Tensor:
+    padding = (0, capacity(width) - x.size(-1), 0, capacity(rows) - x.size(-2))
+    return F.pad(x, padding) if any(padding) else x
+
+
+def _block(x: Tensor, rows: int, width: int) -> Tensor:
+    return x if x.shape == (rows, width) else x[:rows, :width]
+
+
+def linear(spec: LinearSpec, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows, n, k = read(spec.rows), read(spec.out_features), read(spec.in_features)
+    out = F.linear(
+        _block(x, rows, k).to(spec.dtype),
+        weight[:n, :k].to(spec.dtype),
+        None if bias is None else bias[:n].to(spec.dtype),
+    )
+    if spec.activation is not None:
+        out = ACTIVATION_FUNCTIONS[spec.activation](out)
+    return _at_capacity(out, spec.rows, spec.out_features)
+
+
+def dropout(spec: Dropout | None, x: Tensor) -> Tensor:
+    if spec is None:
+        return x
+    rate, seed = host.read_dropout(spec)
+    generator = torch.Generator(x.device).manual_seed(seed)
+    kept = torch.empty_like(x).bernoulli_(1 - rate, generator=generator)
+    return x * (kept.div_(1 - rate) if rate < 1 else kept)
+
+
+def attention_dropout(spec: AttentionSpec, weights: Tensor) -> Tensor:
+    return dropout(spec.dropout, weights)
+
+
+def layer_norm(
+    spec: NormSpec, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    rows, width = read(spec.rows), read(spec.width)
+    total = dropout(spec.dropout, _block(x, rows, width))
+    if residual is not None:
+        total = total + _block(residual, rows, width)
+    if weight is not None and weight.dtype != total.dtype:
+        total = total.float()
+    weight, bias = (None if p is None else p[:width].to(total.dtype) for p in (weight, bias))
+    out = F.layer_norm(total, (width,), weight, bias, spec.eps)
+    return _at_capacity(out.to(spec.dtype), spec.rows, spec.width)
+
+
+def embedding(spec: EmbeddingSpec, ids: Tensor, weight: Tensor) -> Tensor:
+    ids = ids[: read(spec.rows)]
+    host.check_ids(ids, len(weight))
+    out = F.embedding(ids, weight[:, : read(spec.width)], spec.padding_idx)
+    return _at_capacity(out, spec.rows, spec.width)
+
+
+def _real_slots(offsets: Tensor, rows: int) -> Tensor:
+    """Which slots of the padded batch hold a row of the packed one."""
+    host.read_offsets(offsets, rows)
+    lengths = offsets.diff()
+    longest = int(lengths.max()) if len(lengths) else 0
+    return torch.arange(longest, device=offsets.device) < lengths[:, None]
+
+
+def _unpack(packed: Tensor, slots: Tensor) -> Tensor:
+    padded = packed.new_zeros(*slots.shape, *packed.shape[2:])
+    return padded.index_put((slots,), packed[0, : int(slots.sum())])
+
+
+def attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    heads, width, scale = host.read_heads(spec)
+    rows, keys = q.size(1), read(spec.key_length)
+    q, k, v = q[..., :width], k[:, :keys, :width], v[:, :keys, :width]
+    real_queries = q.new_ones(q.shape[:2], dtype=torch.bool)
+    real_keys = k.new_ones(k.shape[:2], dtype=torch.bool)
+    key_mask = real_keys if spec.key_mask is None else spec.key_mask[:, :keys]
+    if spec.query_offsets is not None and spec.key_offsets is not None:
+        real_queries = _real_slots(spec.query_offsets, rows)
+        real_keys = _real_slots(spec.key_offsets, keys)
+        q = _unpack(q, real_queries)
+        k, v, key_mask = (_unpack(x, real_keys) for x in (k, v, key_mask))
+
+    # The last query of a sequence stands at its last key.
+    position = real_queries.cumsum(1) + (real_keys.sum(1) - real_queries.sum(1))[:, None]
+    behind = position[:, :, None] - real_keys.cumsum(1)[:, None, :]
+    visible = (behind <= spec.reach_back) & (-behind <= spec.reach_ahead) & key_mask[:, None, :]
+    seen, sees = visible.any(1)[..., None], visible.any(2, keepdim=True)
+    k, v = k.where(seen, 0), v.where(seen, 0)  # a weight of zero would not cancel a NaN
+
+    q, k, v = (x.unflatten(2, (heads, width // heads)).transpose(1, 2) for x in (q, k, v))
+    mask = (visible | ~sees)[:, None]
+    if spec.dropout is None:
+        out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    else:  # what SDPA does, spelled out so that the mask is ours
+        precise = torch.promote_types(q.dtype, torch.float32)
+        with torch.autocast(q.device.type, enabled=False):
+            scores = q.to(precise) @ (k.to(precise) * scale).mT
+            weights = attention_dropout(spec, scores.where(mask, -torch.inf).softmax(-1))
+            out = (weights @ v.to(precise)).to(q.dtype)
+    out = out.transpose(1, 2).flatten(2).where(sees, 0)
+    if spec.query_offsets is not None:
+        out = out[real_queries][None]
+    return _at_capacity(out, rows, spec.width)
+
+
+def adamw(spec: AdamWSpec, slots: Sequence[AdamWSlot]) -> None:
+    if spec.found_inf is not None and spec.found_inf:
+        return
+    lr, (beta1, beta2) = float(spec.lr), spec.betas
+    for slot in slots:
+        precise = torch.promote_types(slot.param.dtype, torch.float32)
+        param, grad, avg, avg_sq, step = (x.to(precise) for x in slot)
+        if spec.grad_scale is not None:
+            grad = grad / spec.grad_scale
+        avg = avg.lerp(grad, 1 - beta1)
+        avg_sq = avg_sq * beta2 + grad * grad * (1 - beta2)
+        denominator = (avg_sq / (1 - beta2 ** float(step))).sqrt() + spec.eps
+        param = param * (1 - lr * spec.weight_decay)
+        param = param - lr / (1 - beta1 ** float(step)) * avg / denominator
+        for old, new in (slot.param, param), (slot.exp_avg, avg), (slot.exp_avg_sq, avg_sq):
+            old.copy_(new.where(grad != 0, old) if spec.active_only else new)

@@ -1,0 +1,146 @@
+"""AdamW for many tensors in one launch, from a table of their addresses."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import accumulate
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..interface import AdamWSlot, AdamWSpec
+from .common import load, scalar, store
+from .launch import DTYPES, ceil_div, kernel, launch, scalar_args
+
+_TENSORS = 256  # per launch
+_BLOCK = 4096
+
+_in_graphs: list[Tensor] = []  # a graph reads its tables for as long as it is replayed
+
+
+@triton.jit
+def _update(
+    tensors: tl.tuple,
+    offsets: tl.tensor,
+    inside: tl.tensor,
+    rule: tl.tuple,
+    ACTIVE_ONLY: tl.constexpr,
+) -> None:
+    params, grads, avgs, avg_sqs = tensors
+    unscale, gain1, beta2, gain2, decay, step_size, correction2, eps = rule
+    grad = load(grads + offsets, inside) * unscale
+    if ACTIVE_ONLY:
+        inside &= grad != 0
+    avg = load(avgs + offsets, inside)
+    avg += (grad - avg) * gain1
+    avg_sq = load(avg_sqs + offsets, inside) * beta2 + grad * grad * gain2
+    change = step_size * avg / (tl.sqrt_rn(avg_sq) * correction2 + eps)
+    store(params + offsets, load(params + offsets, inside) * decay - change, inside)
+    store(avgs + offsets, avg, inside)
+    store(avg_sqs + offsets, avg_sq, inside)
+
+
+@triton.jit
+def _address(entry: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    pointer = tl.load(entry).to(tl.pointer_type(DTYPE))
+    if ALIGNED:
+        pointer = tl.multiple_of(pointer, 16)
+    return pointer
+
+
+@kernel
+def adamw_kernel(
+    table: tl.tensor,
+    count: tl.int32,
+    lr: tl.float32,
+    lr_at: tl.tensor,
+    gain1: tl.float32,
+    log_beta1: tl.float32,
+    beta2: tl.float32,
+    gain2: tl.float32,
+    log_beta2: tl.float32,
+    eps: tl.float32,
+    weight_decay: tl.float32,
+    grad_scale_at: tl.tensor,
+    found_inf_at: tl.tensor,
+    ACTIVE_ONLY: tl.constexpr,
+    ALIGNED: tl.constexpr,
+    DTYPE: tl.constexpr,
+    TENSORS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """The table's rows hold each tensor's first program, its length and its five addresses."""
+    if found_inf_at is not None:  # noqa: SIM102 (one test is made at compile time)
+        if tl.load(found_inf_at) != 0:
+            return
+    numbers, program = tl.arange(0, TENSORS), tl.program_id(0)
+    firsts = tl.load(table + numbers, numbers < count, other=2**31)
+    entry = table + tl.sum((firsts <= program).to(tl.int32)) - 1
+    start, length = (program - tl.load(entry)) * BLOCK, tl.load(entry + count)
+    tensors = (
+        _address(entry + 2 * count, DTYPE, ALIGNED),
+        _address(entry + 3 * count, DTYPE, ALIGNED),
+        _address(entry + 4 * count, DTYPE, ALIGNED),
+        _address(entry + 5 * count, DTYPE, ALIGNED),
+    )
+    # In fp32, 1 - beta^step would lose half of its digits in the first steps.
+    step = tl.load(_address(entry + 6 * count, tl.float32, False)).to(tl.float64)
+    bias1 = (1 - tl.exp(step * log_beta1)).to(tl.float32)
+    bias2 = (1 - tl.exp(step * log_beta2)).to(tl.float32)
+    lr = scalar(lr, lr_at)
+    unscale, decay = 1 / scalar(1.0, grad_scale_at), 1 - lr * weight_decay
+    rule = (unscale, gain1, beta2, gain2, decay, lr / bias1, 1 / tl.sqrt_rn(bias2), eps)
+    offsets = start + tl.arange(0, BLOCK)
+    if start + BLOCK <= length:  # a mask of unknown alignment would rule out vector loads
+        _update(tensors, offsets, tl.full((BLOCK,), True, tl.int1), rule, ACTIVE_ONLY)
+    else:
+        _update(tensors, offsets, offsets < length, rule, ACTIVE_ONLY)
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+@lru_cache(maxsize=64)
+def _table(entries: tuple[tuple[int, ...], ...], device: torch.device) -> tuple[Tensor, int, bool]:
+    """The table, the number of programs, and whether all tensors start on 16 bytes.
+
+    The key is the tensors' present addresses, so storage that was swapped gets a new table.
+    """
+    if _is_capturing(device):
+        raise RuntimeError(
+            "before capturing SlicedAdamW.step, run it once with the same gradient tensors: "
+            "use zero_grad(set_to_none=False)"
+        )
+    *firsts, programs = accumulate((ceil_div(entry[0], _BLOCK) for entry in entries), initial=0)
+    rows = [firsts, *zip(*entries, strict=True)]
+    table = torch.tensor(rows, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+    is_aligned = all(address % 16 == 0 for entry in entries for address in entry[1:5])
+    return table.to(device, non_blocking=True), programs, is_aligned
+
+
+def adamw(spec: AdamWSpec, slots: Sequence[AdamWSlot]) -> None:
+    param, (beta1, beta2) = slots[0].param, spec.betas
+    log_beta1, log_beta2 = (math.log(beta) if beta else -1e30 for beta in spec.betas)
+    for first in range(0, len(slots), _TENSORS):
+        batch = slots[first : first + _TENSORS]
+        entries = tuple((slot.param.numel(), *map(Tensor.data_ptr, slot)) for slot in batch)
+        table, programs, is_aligned = _table(entries, param.device)
+        if _is_capturing(param.device):
+            _in_graphs.append(table)
+        launch(
+            adamw_kernel,
+            programs,
+            param.device,
+            *(table, len(batch), *scalar_args(spec.lr)),
+            *(1 - beta1, log_beta1, beta2, 1 - beta2, log_beta2, spec.eps, spec.weight_decay),
+            *(spec.grad_scale, spec.found_inf),
+            ACTIVE_ONLY=spec.active_only,
+            ALIGNED=is_aligned,
+            DTYPE=DTYPES[param.dtype],
+            TENSORS=_TENSORS,
+            BLOCK=_BLOCK,
+            num_warps=8,
+        )

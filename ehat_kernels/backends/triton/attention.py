@@ -1,0 +1,195 @@
+"""Deals attention out among programs.
+
+A program owns a block of rows and one fixed-size chunk of one head's channels, and loops over all
+of the head's chunks for the scores. Wide heads so repeat that product, but one compiled kernel
+serves every head size, and none outgrows shared memory.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...size import capacity
+from ..interface import AttentionSpec
+from .attention_passes import forward, key_value_grads, query_grad
+from .common import active, scalar
+from .dropout import mask_key
+from .launch import (
+    DTYPES,
+    ceil_div,
+    dot_precision,
+    dropout_args,
+    kernel,
+    launch,
+    scalar_args,
+    size_args,
+    unit_stride,
+)
+
+FORWARD, QUERY_GRAD, KEY_VALUE_GRADS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+
+@triton.jit
+def _extent(offsets_at: tl.tensor, number: tl.tensor, rows: tl.tensor) -> tl.tuple:
+    """A sequence's first row and its length, clamped to the rows that exist."""
+    if offsets_at is not None:
+        first = tl.minimum(tl.maximum(tl.load(offsets_at + number), 0), rows).to(tl.int32)
+        end = tl.minimum(tl.maximum(tl.load(offsets_at + number + 1), first), rows).to(tl.int32)
+    else:
+        first, end = rows * 0, rows
+    return first.to(tl.int64), end - first
+
+
+@kernel
+def attention_kernel(
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    out: tl.tensor,
+    stats: tl.tensor,
+    grad: tl.tensor,
+    means: tl.tensor,
+    grads: tl.tuple,
+    q_batch: tl.int64,
+    q_row: tl.int64,
+    k_batch: tl.int64,
+    k_row: tl.int64,
+    v_batch: tl.int64,
+    v_row: tl.int64,
+    query_offsets_at: tl.tensor,
+    key_offsets_at: tl.tensor,
+    key_mask_at: tl.tensor,
+    all_queries: tl.int64,
+    query_rows: tl.int32,
+    key_rows: tl.int32,
+    key_rows_at: tl.tensor,
+    heads: tl.int32,
+    heads_at: tl.tensor,
+    width: tl.int32,
+    width_at: tl.tensor,
+    back: tl.int32,
+    ahead: tl.int32,
+    scale: tl.float32,
+    scale_at: tl.tensor,
+    rate: tl.float32,
+    rate_at: tl.tensor,
+    seed: tl.int64,
+    counter_at: tl.tensor,
+    chunk_slots: tl.int32,
+    shares: tl.int32,
+    PASS: tl.constexpr,
+    SCALED: tl.constexpr,
+    DROPOUT: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Finds a program's sequence, head and chunk, and runs one pass on its share of the blocks."""
+    program = tl.program_id(0)
+    share, slot = program % shares, program // shares % chunk_slots
+    number = (program // shares // chunk_slots).to(tl.int64)
+    heads = active(heads, heads_at)
+    size = active(width, width_at) // tl.maximum(heads, 1)
+    chunks = tl.cdiv(size, BLOCK)
+    if slot >= heads * chunks:
+        return
+    index = slot // chunks
+    query, queries = _extent(query_offsets_at, number, query_rows)
+    key, keys = _extent(key_offsets_at, number, active(key_rows, key_rows_at))
+    batch = number if query_offsets_at is None else number * 0
+    first_row, first_key, col = batch * query_rows + query, batch * key_rows + key, index * size
+
+    inputs = (
+        (q + batch * q_batch + query * q_row + col, q_row),
+        (k + batch * k_batch + key * k_row + col, k_row),
+        (v + batch * v_batch + key * v_row + col, v_row),
+    )
+    # Everything but q, k and v is contiguous.
+    at_query, at_key = first_row * width + col, first_key * width + col
+    MASKED: tl.constexpr = key_mask_at is not None
+    sequence = (queries, keys, first_row, key_mask_at + first_key if MASKED else 0, back, ahead)
+    scale = scalar(scale, scale_at) if SCALED else 1 / tl.sqrt_rn(size.to(tl.float32))
+    dropout = mask_key(rate, rate_at, seed, counter_at, index) if DROPOUT else 0
+    stats += 2 * index.to(tl.int64) * all_queries + first_row
+    head = (size, slot % chunks * BLOCK, scale, stats, all_queries, dropout)
+    if PASS != FORWARD:
+        means += index.to(tl.int64) * all_queries + first_row
+
+    for start in range(share * BLOCK, keys if PASS == KEY_VALUE_GRADS else queries, shares * BLOCK):
+        if PASS == FORWARD:
+            forward(
+                inputs, (out + at_query, width),
+                start, sequence, head, MASKED, DROPOUT, DTYPE, PRECISION, BLOCK,
+            )  # fmt: skip
+        elif PASS == QUERY_GRAD:
+            query_grad(
+                inputs, (out + at_query, width), (grad + at_query, width),
+                (grads[0] + at_query, width), means,
+                start, sequence, head, MASKED, DROPOUT, DTYPE, PRECISION, BLOCK,
+            )  # fmt: skip
+        else:
+            key_value_grads(
+                inputs, (grad + at_query, width),
+                (grads[1] + at_key, width), (grads[2] + at_key, width), means,
+                start, sequence, head, MASKED, DROPOUT, DTYPE, PRECISION, BLOCK,
+            )  # fmt: skip
+
+
+def _launch(which: Any, spec: AttentionSpec, qkv: Sequence[Tensor], *tensors: Any) -> None:
+    q, k, v = map(unit_stride, qkv)
+    (batch, query_rows, width), heads = q.shape, capacity(spec.heads)
+    block = 32 if q.dtype == torch.float32 else 64
+    if isinstance(spec.heads, int) and isinstance(spec.width, int):
+        chunk_slots = heads * ceil_div(width // heads, block)
+    else:  # each head ends in at most one partial chunk
+        chunk_slots = heads + (width - 1) // block
+    # A sequence gets programs for the mean length. Those of a longer one take several blocks.
+    sequences = batch if spec.query_offsets is None else spec.query_offsets.size(0) - 1
+    rows = batch * (k.size(1) if which is KEY_VALUE_GRADS else query_rows)
+    shares = ceil_div(rows, max(sequences, 1) * block)
+    launch(
+        attention_kernel,
+        sequences * chunk_slots * shares,
+        q.device,
+        *(q, k, v, *tensors, *q.stride()[:2], *k.stride()[:2], *v.stride()[:2]),
+        *(spec.query_offsets, spec.key_offsets, spec.key_mask, batch * query_rows, query_rows),
+        *(*size_args(spec.key_length), *size_args(spec.heads), *size_args(spec.width)),
+        *(
+            spec.reach_back,
+            spec.reach_ahead,
+            *scalar_args(1.0 if spec.scale is None else spec.scale),
+        ),
+        *(*dropout_args(spec.dropout), chunk_slots, shares),
+        PASS=which.value,
+        SCALED=spec.scale is not None,
+        DROPOUT=spec.dropout is not None,
+        DTYPE=DTYPES[q.dtype],
+        PRECISION=dot_precision(q.dtype),
+        BLOCK=block,
+        num_warps=4,
+        num_stages=1,
+    )
+
+
+def attention_forward(
+    spec: AttentionSpec, qkv: Sequence[Tensor], out: Tensor, stats: Tensor
+) -> None:
+    _launch(FORWARD, spec, qkv, out, stats, None, None, None)
+
+
+def attention_backward(
+    spec: AttentionSpec,
+    qkv: Sequence[Tensor],
+    out: Tensor,
+    stats: Tensor,
+    grad: Tensor,
+    qkv_grads: Sequence[Tensor],
+) -> None:
+    means = stats.new_empty((stats.size(0), stats.size(2)))
+    tensors = out.contiguous(), stats.contiguous(), grad.contiguous(), means, tuple(qkv_grads)
+    _launch(QUERY_GRAD, spec, qkv, *tensors)
+    _launch(KEY_VALUE_GRADS, spec, qkv, *tensors)

@@ -1,0 +1,217 @@
+"""Attention's forward and backward passes over one block of rows, with an online softmax."""
+
+import triton
+import triton.language as tl
+
+from .common import load, operand, store
+from .dropout import factors
+
+# The passes share these tuples:
+#   a matrix: (pointer to the head's first element in this sequence, row stride)
+#   sequence: (queries, keys, first row in the batch, key mask or None, reach back, reach ahead)
+#   head:     (size, this program's first channel, scale, statistics, their stride, dropout key)
+
+
+@triton.jit
+def _tile(matrix: tl.tuple, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
+    return matrix[0] + rows[:, None].to(tl.int64) * matrix[1] + cols[None, :]
+
+
+@triton.jit
+def _read(
+    matrix: tl.tuple, rows: tl.tensor, real: tl.tensor, cols: tl.tensor, size: tl.tensor
+) -> tl.tensor:
+    """Masked keys read as zeros, since a weight of zero would not cancel a NaN in them."""
+    values = tl.load(_tile(matrix, rows, cols), real[:, None] & (cols < size)[None, :], other=0.0)
+    return operand(values, matrix[0].dtype.element_ty)
+
+
+@triton.jit
+def _dots(
+    a: tl.tuple,
+    a_rows: tl.tensor,
+    a_real: tl.tensor,
+    b: tl.tuple,
+    b_rows: tl.tensor,
+    b_real: tl.tensor,
+    size: tl.tensor,
+    PRECISION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """a @ b.T over all of the head's channels."""
+    sums = tl.zeros((BLOCK, BLOCK), tl.float32)
+    for start in range(0, size, BLOCK):
+        cols = start + tl.arange(0, BLOCK)
+        left, right = _read(a, a_rows, a_real, cols, size), _read(b, b_rows, b_real, cols, size)
+        sums = tl.dot(left, tl.trans(right), sums, input_precision=PRECISION)
+    return sums
+
+
+@triton.jit
+def _real_keys(
+    sequence: tl.tuple, keys: tl.tensor, end: tl.tensor, MASKED: tl.constexpr
+) -> tl.tensor:
+    real = keys < end
+    if MASKED:
+        real &= tl.load(sequence[3] + keys, real, other=0) != 0
+    return real
+
+
+@triton.jit
+def _in_reach(sequence: tl.tuple, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    behind = queries + (sequence[1] - sequence[0]) - keys  # the last query stands at the last key
+    return (behind <= sequence[4]) & (-behind <= sequence[5])
+
+
+@triton.jit
+def _span(
+    first: tl.tensor, last: tl.tensor, before: tl.tensor, after: tl.tensor, end: tl.tensor
+) -> tl.tuple:
+    """[first - before, last + after) within [0, end), in an order that cannot overflow."""
+    return first - tl.minimum(before, first), last + tl.minimum(after, end - last)
+
+
+@triton.jit
+def forward(
+    inputs: tl.tuple,
+    out: tl.tuple,
+    start: tl.tensor,
+    sequence: tl.tuple,
+    head: tl.tuple,
+    MASKED: tl.constexpr,
+    DROPOUT: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    q, k, v = inputs
+    query_count, key_count, first_row, _, back, ahead = sequence
+    size, channel, scale, stats, stats_stride, dropout = head
+    queries, cols = start + tl.arange(0, BLOCK), channel + tl.arange(0, BLOCK)
+    real_queries, shift = queries < query_count, key_count - query_count
+    first, end = _span(start + shift, start + shift + BLOCK, back, ahead, key_count)
+    # A finite start keeps -inf - -inf out of rows that have seen no key yet.
+    maxima = tl.full((BLOCK,), -3.4e38, tl.float32)
+    sums, mixed = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK, BLOCK), tl.float32)
+    for key in range(first, end, BLOCK):
+        keys = key + tl.arange(0, BLOCK)
+        real_keys = _real_keys(sequence, keys, end, MASKED)
+        scores = _dots(q, queries, real_queries, k, keys, real_keys, size, PRECISION, BLOCK)
+        visible = real_keys[None, :] & _in_reach(sequence, queries[:, None], keys[None, :])
+        scores = tl.where(visible, scores * scale, float("-inf"))
+        new_maxima = tl.maximum(maxima, tl.max(scores, 1))
+        weights, shrink = tl.exp(scores - new_maxima[:, None]), tl.exp(maxima - new_maxima)
+        maxima, sums = new_maxima, sums * shrink + tl.sum(weights, 1)
+        if DROPOUT:
+            weights *= factors(dropout, first_row + queries[:, None], keys[None, :])
+        values = _read(v, keys, real_keys, cols, size)
+        mixed *= shrink[:, None]
+        mixed = tl.dot(operand(weights, DTYPE), values, mixed, input_precision=PRECISION)
+    inverses = tl.where(sums == 0, 0.0, 1 / tl.where(sums == 0, 1.0, sums))
+    inside = real_queries[:, None] & (cols < size)[None, :]
+    store(_tile(out, queries, cols), mixed * inverses[:, None], inside)
+    if channel == 0:
+        tl.store(stats + queries, maxima, real_queries)
+        tl.store(stats + stats_stride + queries, inverses, real_queries)
+
+
+@triton.jit
+def query_grad(
+    inputs: tl.tuple,
+    out: tl.tuple,
+    grad: tl.tuple,
+    q_grad: tl.tuple,
+    means: tl.tensor,
+    start: tl.tensor,
+    sequence: tl.tuple,
+    head: tl.tuple,
+    MASKED: tl.constexpr,
+    DROPOUT: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Also leaves in `means` each query's weight gradients, averaged under its weights."""
+    q, k, v = inputs
+    query_count, key_count, first_row, _, back, ahead = sequence
+    size, channel, scale, stats, stats_stride, dropout = head
+    queries, cols = start + tl.arange(0, BLOCK), channel + tl.arange(0, BLOCK)
+    real_queries, shift = queries < query_count, key_count - query_count
+    mean = tl.zeros((BLOCK,), tl.float32)
+    for chunk in range(0, size, BLOCK):
+        channels = chunk + tl.arange(0, BLOCK)
+        outs = _read(out, queries, real_queries, channels, size).to(tl.float32)
+        mean += tl.sum(outs * _read(grad, queries, real_queries, channels, size).to(tl.float32), 1)
+
+    maxima = load(stats + queries, real_queries)
+    inverses = load(stats + stats_stride + queries, real_queries)
+    first, end = _span(start + shift, start + shift + BLOCK, back, ahead, key_count)
+    sums = tl.zeros((BLOCK, BLOCK), tl.float32)
+    for key in range(first, end, BLOCK):
+        keys = key + tl.arange(0, BLOCK)
+        real_keys = _real_keys(sequence, keys, end, MASKED)
+        scores = _dots(q, queries, real_queries, k, keys, real_keys, size, PRECISION, BLOCK)
+        visible = real_keys[None, :] & _in_reach(sequence, queries[:, None], keys[None, :])
+        scores = tl.where(visible, scores * scale, float("-inf"))
+        weights = tl.exp(scores - maxima[:, None]) * inverses[:, None]
+        grads = _dots(grad, queries, real_queries, v, keys, real_keys, size, PRECISION, BLOCK)
+        if DROPOUT:
+            grads *= factors(dropout, first_row + queries[:, None], keys[None, :])
+        if end - first <= BLOCK:  # free of the output's rounding, which few keys cannot average out
+            mean = tl.sum(weights * grads, 1)
+        grads = operand(weights * (grads - mean[:, None]), DTYPE)
+        sums = tl.dot(grads, _read(k, keys, real_keys, cols, size), sums, input_precision=PRECISION)
+    if channel == 0:
+        tl.store(means + queries, mean, real_queries)
+    store(
+        _tile(q_grad, queries, cols), sums * scale, real_queries[:, None] & (cols < size)[None, :]
+    )
+
+
+@triton.jit
+def key_value_grads(
+    inputs: tl.tuple,
+    grad: tl.tuple,
+    k_grad: tl.tuple,
+    v_grad: tl.tuple,
+    means: tl.tensor,
+    start: tl.tensor,
+    sequence: tl.tuple,
+    head: tl.tuple,
+    MASKED: tl.constexpr,
+    DROPOUT: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Computes its scores as [key][query]: on Hopper, some Triton versions miscompile a dot whose
+    operand is another dot's transposed result."""
+    q, k, v = inputs
+    query_count, key_count, first_row, _, back, ahead = sequence
+    size, channel, scale, stats, stats_stride, dropout = head
+    keys, cols = start + tl.arange(0, BLOCK), channel + tl.arange(0, BLOCK)
+    shift = key_count - query_count
+    real_keys = _real_keys(sequence, keys, key_count, MASKED) & (shift - keys <= back)
+    first, end = _span(start - shift, start - shift + BLOCK, ahead, back, query_count)
+    k_sums, v_sums = tl.zeros((BLOCK, BLOCK), tl.float32), tl.zeros((BLOCK, BLOCK), tl.float32)
+    for query in range(first, end, BLOCK):
+        queries = query + tl.arange(0, BLOCK)
+        real_queries = queries < end
+        scores = _dots(k, keys, real_keys, q, queries, real_queries, size, PRECISION, BLOCK)
+        visible = real_keys[:, None] & _in_reach(sequence, queries[None, :], keys[:, None])
+        scores = tl.where(visible, scores * scale, float("-inf"))
+        weights = tl.exp(scores - load(stats + queries, real_queries)[None, :])
+        weights *= load(stats + stats_stride + queries, real_queries)[None, :]
+        grads = _dots(v, keys, real_keys, grad, queries, real_queries, size, PRECISION, BLOCK)
+        kept = weights
+        if DROPOUT:
+            mask = factors(dropout, first_row + queries[None, :], keys[:, None])
+            kept, grads = weights * mask, grads * mask
+        grads = weights * (grads - load(means + queries, real_queries)[None, :])
+        out_grads = _read(grad, queries, real_queries, cols, size)
+        v_sums = tl.dot(operand(kept, DTYPE), out_grads, v_sums, input_precision=PRECISION)
+        q_values = _read(q, queries, real_queries, cols, size)
+        k_sums = tl.dot(operand(grads, DTYPE), q_values, k_sums, input_precision=PRECISION)
+    inside = (keys < key_count)[:, None] & (cols < size)[None, :]
+    store(_tile(k_grad, keys, cols), k_sums * scale, inside)
+    store(_tile(v_grad, keys, cols), v_sums, inside)

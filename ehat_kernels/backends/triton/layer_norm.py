@@ -1,0 +1,196 @@
+"""LayerNorm with dropout and the residual. A program holds a row in registers."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..interface import NormSpec
+from .common import active, aligned, load, store
+from .dropout import factors, mask_key
+from .launch import alignment, ceil_div, dropout_args, kernel, launch, size_args
+
+_MAX_PARTS = 256  # of a parameter's gradient, each summed by one program
+
+
+@triton.jit
+def _normalise(x: tl.tensor, inside: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tuple:
+    """The normalised row and 1 / deviation. Centring twice removes the first mean's rounding
+    error, which matters when the mean dwarfs the deviation."""
+    x = tl.where(inside, x - tl.sum(x) / width, 0.0)
+    x = tl.where(inside, x - tl.sum(x) / width, 0.0)
+    scale = 1 / tl.sqrt(tl.sum(x * x) / width + eps)
+    return x * scale, scale
+
+
+@kernel
+def layer_norm_forward_kernel(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    total: tl.tensor,
+    out: tl.tensor,
+    eps: tl.float32,
+    m: tl.int32,
+    m_at: tl.tensor,
+    n: tl.int32,
+    n_at: tl.tensor,
+    rate: tl.float32,
+    rate_at: tl.tensor,
+    seed: tl.int64,
+    counter_at: tl.tensor,
+    DROPOUT: tl.constexpr,
+    ALIGN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    row, cols = tl.program_id(0), tl.arange(0, BLOCK)
+    if row >= active(m, m_at):
+        return
+    width = aligned(active(n, n_at), ALIGN)
+    offsets, inside = row.to(tl.int64) * aligned(n, ALIGN) + cols, cols < width
+    values = load(x + offsets, inside)
+    if DROPOUT:
+        values *= factors(mask_key(rate, rate_at, seed, counter_at, 0), row, cols)
+    if residual is not None:
+        values += load(residual + offsets, inside)
+    if total is not None:
+        store(total + offsets, values, inside)
+    values, _ = _normalise(values, inside, width, eps)
+    if weight is not None:
+        values *= load(weight + cols, inside)
+    if bias is not None:
+        values += load(bias + cols, inside)
+    store(out + offsets, values, inside)
+
+
+@kernel
+def layer_norm_backward_kernel(
+    grad: tl.tensor,
+    total: tl.tensor,
+    weight: tl.tensor,
+    x_grad: tl.tensor,
+    residual_grad: tl.tensor,
+    parts: tl.tensor,
+    eps: tl.float32,
+    m: tl.int32,
+    m_at: tl.tensor,
+    n: tl.int32,
+    n_at: tl.tensor,
+    rate: tl.float32,
+    rate_at: tl.tensor,
+    seed: tl.int64,
+    counter_at: tl.tensor,
+    DROPOUT: tl.constexpr,
+    ALIGN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    part, cols = tl.program_id(0), tl.arange(0, BLOCK)
+    width = aligned(active(n, n_at), ALIGN)
+    inside = cols < width
+    if weight is not None:
+        gains = load(weight + cols, inside)
+    if DROPOUT:
+        key = mask_key(rate, rate_at, seed, counter_at, 0)
+    weight_grad, bias_grad = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+    for i in range(part, active(m, m_at), tl.num_programs(0)):
+        row = tl.cast(i, tl.int64)
+        offsets = row * aligned(n, ALIGN) + cols
+        normed, scale = _normalise(load(total + offsets, inside), inside, width, eps)
+        grads = load(grad + offsets, inside)
+        weight_grad += grads * normed
+        bias_grad += grads
+        if weight is not None:
+            grads *= gains
+        grads = (grads - (tl.sum(grads) + normed * tl.sum(grads * normed)) / width) * scale
+        if residual_grad is not None:
+            store(residual_grad + offsets, grads, inside)
+        if DROPOUT:
+            grads *= factors(key, row, cols)
+        store(x_grad + offsets, grads, inside)
+    tl.store(parts + 2 * part * BLOCK + cols, weight_grad)
+    tl.store(parts + (2 * part + 1) * BLOCK + cols, bias_grad)
+
+
+@kernel
+def layer_norm_sum_kernel(
+    parts: tl.tensor,
+    weight_grad: tl.tensor,
+    bias_grad: tl.tensor,
+    weight_length: tl.int32,
+    bias_length: tl.int32,
+    part_count: tl.int32,
+    part_width: tl.int32,
+    n: tl.int32,
+    n_at: tl.tensor,
+    PARTS: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    cols, rows = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, PARTS)[:, None]
+    pointers = parts + 2 * rows * part_width + cols[None, :]
+    inside = (rows < part_count) & (cols < active(n, n_at))[None, :]
+    if weight_grad is not None:
+        store(weight_grad + cols, tl.sum(load(pointers, inside), 0), cols < weight_length)
+    if bias_grad is not None:
+        store(bias_grad + cols, tl.sum(load(pointers + part_width, inside), 0), cols < bias_length)
+
+
+def _dense(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.contiguous()
+
+
+def _arguments(spec: NormSpec) -> tuple[Any, ...]:
+    return spec.eps, *size_args(spec.rows), *size_args(spec.width), *dropout_args(spec.dropout)
+
+
+def _options(spec: NormSpec, width: int, weight: Tensor | None) -> dict[str, Any]:
+    # The block fits the super width, so that a narrower subnet compiles nothing.
+    widest = width if weight is None else min(weight.size(0), 2**15)
+    block = max(1 << (widest - 1).bit_length(), 128)
+    return {
+        "DROPOUT": spec.dropout is not None,
+        "ALIGN": alignment(spec.width),
+        "BLOCK": block,
+        "num_warps": min(max(block // 256, 1), 16),
+    }
+
+
+def layer_norm_forward(
+    spec: NormSpec,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    total: Tensor | None,
+    out: Tensor,
+) -> None:
+    tensors = *map(_dense, (x, residual, weight, bias)), total, out
+    options = _options(spec, x.size(1), weight)
+    launch(layer_norm_forward_kernel, x.size(0), x.device, *tensors, *_arguments(spec), **options)
+
+
+def layer_norm_backward(
+    spec: NormSpec,
+    grad: Tensor,
+    total: Tensor,
+    weight: Tensor | None,
+    input_grads: tuple[Tensor, Tensor | None],
+    parameter_grads: tuple[Tensor | None, Tensor | None],
+) -> None:
+    device, options = grad.device, _options(spec, grad.size(1), weight)
+    count, part_width = min(max(grad.size(0), 1), _MAX_PARTS), options["BLOCK"]
+    parts = torch.empty((count, 2, part_width), dtype=torch.float32, device=device)
+    tensors = *map(_dense, (grad, total, weight)), *input_grads, parts
+    launch(layer_norm_backward_kernel, count, device, *tensors, *_arguments(spec), **options)
+    lengths = [0 if g is None else g.size(0) for g in parameter_grads]
+    launch(
+        layer_norm_sum_kernel,
+        ceil_div(max(lengths), 32),
+        device,
+        *(parts, *parameter_grads, *lengths, count, part_width, *size_args(spec.width)),
+        PARTS=_MAX_PARTS,
+        BLOCK=32,
+        num_warps=8,
+    )

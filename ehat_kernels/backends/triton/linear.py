@@ -1,0 +1,270 @@
+"""The three products of a sliced linear layer. Up to three weights share a launch.
+
+`m`, `n` and `k` are the capacities of the rows, the output features and the input features.
+"""
+
+from collections.abc import Sequence
+
+import triton.language as tl
+from torch import Tensor
+
+from ..interface import LinearSpec
+from .common import active, aligned, load, store
+from .launch import alignment, ceil_div, kernel, launch, size_args, unit_stride
+from .matmul import DEPTH, LINES, NEITHER, activate, pick, product
+from .tiles import FEW_ROWS, matmul_options
+
+
+@kernel
+def linear_forward_kernel(
+    x: tl.tensor,
+    weights: tl.tuple,
+    biases: tl.tuple,
+    outs: tl.tuple,
+    slope: tl.tensor,
+    x_stride: tl.int64,
+    weight_n_stride: tl.int64,
+    weight_k_stride: tl.int64,
+    bias_stride: tl.int64,
+    m: tl.int32,
+    m_at: tl.tensor,
+    n: tl.int32,
+    n_at: tl.tensor,
+    k: tl.int32,
+    k_at: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    UNIT: tl.constexpr,
+    ALIGN: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    rows, cols, depth = active(m, m_at), active(n, n_at), active(k, k_at)
+    # Tiles are numbered over the active block, so the programs with nothing to do come last.
+    across = tl.maximum(tl.cdiv(cols, COLS), 1)
+    tile, which = tl.program_id(0) // len(weights), tl.program_id(0) % len(weights)
+    if tile >= tl.cdiv(rows, ROWS) * across:
+        return
+    row, col = tile // across * ROWS, tile % across * COLS
+    sizes = depth | cols | x_stride | (weight_n_stride if UNIT == DEPTH else weight_k_stride)
+    a = (x, x_stride, 1, row, rows)
+    b = (pick(weights, which), weight_n_stride, weight_k_stride, col, cols)
+    sums = tl.zeros((ROWS, COLS), tl.float32)
+    sums = product(sums, a, b, depth, sizes, DEPTH, UNIT, ALIGN, DTYPE, PRECISION, STEP)
+
+    i, j = row + tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLS)[None, :]
+    offsets = i.to(tl.int64) * aligned(n, ALIGN) + j
+    inside = (i < rows) & (j < aligned(cols, ALIGN))
+    if biases is not None:
+        sums += load(pick(biases, which) + j.to(tl.int64) * bias_stride, j < cols)
+    if ACTIVATION is not None:
+        sums, slopes = activate(sums, ACTIVATION)
+        if slope is not None:
+            store(slope + offsets, slopes, inside)
+    store(pick(outs, which) + offsets, sums, inside)
+
+
+@kernel
+def linear_input_grad_kernel(
+    grads: tl.tuple,
+    weights: tl.tuple,
+    x_grad: tl.tensor,
+    multiplier: tl.tensor,
+    addend: tl.tensor,
+    weight_n_stride: tl.int64,
+    weight_k_stride: tl.int64,
+    m: tl.int32,
+    m_at: tl.tensor,
+    n: tl.int32,
+    n_at: tl.tensor,
+    k: tl.int32,
+    k_at: tl.tensor,
+    UNIT: tl.constexpr,
+    ALIGN: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    rows, cols, depth = active(m, m_at), active(k, k_at), active(n, n_at)
+    across = tl.maximum(tl.cdiv(cols, COLS), 1)
+    tile = tl.program_id(0)
+    if tile >= tl.cdiv(rows, ROWS) * across:
+        return
+    row, col = tile // across * ROWS, tile % across * COLS
+    sizes = depth | cols | n | (weight_k_stride if UNIT == DEPTH else weight_n_stride)
+    sums = tl.zeros((ROWS, COLS), tl.float32)
+    for which in range(len(weights)):
+        a = (pick(grads, which), n, 1, row, rows)
+        b = (pick(weights, which), weight_k_stride, weight_n_stride, col, cols)
+        sums = product(sums, a, b, depth, sizes, DEPTH, UNIT, ALIGN, DTYPE, PRECISION, STEP)
+
+    i, j = row + tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLS)[None, :]
+    offsets = i.to(tl.int64) * aligned(k, ALIGN) + j
+    inside = (i < rows) & (j < aligned(cols, ALIGN))
+    if multiplier is not None:
+        sums *= load(multiplier + offsets, inside)
+    if addend is not None:
+        sums += load(addend + offsets, inside)
+    store(x_grad + offsets, sums, inside)
+
+
+@kernel
+def linear_parameter_grads_kernel(
+    grads: tl.tuple,
+    x: tl.tensor,
+    weight_grads: tl.tuple,
+    bias_grads: tl.tuple,
+    x_stride: tl.int64,
+    height: tl.int32,
+    width: tl.int32,
+    bias_length: tl.int32,
+    m: tl.int32,
+    m_at: tl.tensor,
+    n: tl.int32,
+    n_at: tl.tensor,
+    k: tl.int32,
+    k_at: tl.tensor,
+    ALIGN: tl.constexpr,
+    DTYPE: tl.constexpr,
+    PRECISION: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    STEP: tl.constexpr,
+) -> None:
+    """Tiles cover the whole super weight. The programs before them sum the bias's gradient."""
+    rows, cols, depth = active(n, n_at), active(k, k_at), active(m, m_at)
+    which = tl.program_id(0) % len(grads)
+    tile = tl.program_id(0) // len(grads) - tl.cdiv(bias_length, ROWS)
+    grad = pick(grads, which)
+    if tile < 0:
+        if bias_grads is not None:
+            first = (-tile - 1) * ROWS
+            features = first + tl.arange(0, ROWS)
+            totals = tl.zeros((STEP, ROWS), tl.float32)
+            for start in range(0, tl.where(first < rows, depth, 0), STEP):
+                steps = start + tl.arange(0, STEP)[:, None]
+                pointers = grad + steps.to(tl.int64) * aligned(n, ALIGN) + features[None, :]
+                totals += load(
+                    pointers, (steps < depth) & (features < aligned(rows, ALIGN))[None, :]
+                )
+            store(pick(bias_grads, which) + features, tl.sum(totals, 0), features < bias_length)
+        return
+
+    across = tl.cdiv(width, COLS)
+    row, col = tile // across * ROWS, tile % across * COLS
+    depth = tl.where((row < rows) & (col < cols), depth, 0)
+    a, b = (grad, 1, n, row, rows), (x, 1, x_stride, col, cols)
+    sizes = rows | cols | n | x_stride
+    sums = tl.zeros((ROWS, COLS), tl.float32)
+    sums = product(sums, a, b, depth, sizes, LINES, LINES, ALIGN, DTYPE, PRECISION, STEP)
+
+    i, j = row + tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLS)[None, :]
+    width = aligned(width, ALIGN)
+    sums = tl.where((i < rows) & (j < cols), sums, 0.0)
+    store(pick(weight_grads, which) + i.to(tl.int64) * width + j, sums, (i < height) & (j < width))
+
+
+def _sizes(spec: LinearSpec) -> tuple[int | Tensor | None, ...]:
+    return *size_args(spec.rows), *size_args(spec.out_features), *size_args(spec.in_features)
+
+
+def _alike(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether one set of strides and one dtype describe them all."""
+    if len(tensors) == 1:
+        return True
+    return len({None if t is None else (t.shape, t.stride(), t.dtype) for t in tensors}) == 1
+
+
+def _layout(line_stride: int, depth_stride: int) -> tuple[int, int]:
+    """Which stride of a weight is 1, and the other one."""
+    if depth_stride == 1:
+        return DEPTH.value, line_stride
+    return (LINES.value, depth_stride) if line_stride == 1 else (NEITHER.value, 1)
+
+
+def linear_forward(
+    spec: LinearSpec,
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    outs: Sequence[Tensor],
+    slope: Tensor | None,
+) -> None:
+    if not (_alike(weights) and _alike(biases)):
+        for weight, bias, out in zip(weights, biases, outs, strict=True):
+            linear_forward(spec, x, [weight], [bias], [out], slope)
+        return
+    x, weight, bias, (m, n) = unit_stride(x), weights[0], biases[0], outs[0].shape
+    unit, other_stride = _layout(*weight.stride())
+    options = matmul_options(spec.dtype, x.dtype, weight.dtype, m <= FEW_ROWS)
+    launch(
+        linear_forward_kernel,
+        ceil_div(m, options["ROWS"]) * ceil_div(n, options["COLS"]) * len(weights),
+        x.device,
+        *(x, tuple(weights), None if bias is None else tuple(biases), tuple(outs), slope),
+        *(x.stride(0), *weight.stride(), 0 if bias is None else bias.stride(0), *_sizes(spec)),
+        ACTIVATION=spec.activation,
+        UNIT=unit,
+        ALIGN=alignment(spec.out_features, spec.in_features, x.stride(0), other_stride),
+        **options,
+    )
+
+
+def linear_input_grad(
+    spec: LinearSpec,
+    grads: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    x_grad: Tensor,
+    multiplier: Tensor | None,
+    addend: Tensor | None,
+) -> None:
+    if not _alike(weights):
+        for grad, weight in zip(grads, weights, strict=True):
+            linear_input_grad(spec, [grad], [weight], x_grad, multiplier, addend)
+            addend = x_grad.clone()
+        return
+    weight, (m, k) = weights[0], x_grad.shape
+    unit, other_stride = _layout(weight.stride(1), weight.stride(0))
+    options = matmul_options(spec.dtype, spec.dtype, weight.dtype, m <= FEW_ROWS)
+    launch(
+        linear_input_grad_kernel,
+        ceil_div(m, options["ROWS"]) * ceil_div(k, options["COLS"]),
+        x_grad.device,
+        *(tuple(g.contiguous() for g in grads), tuple(weights), x_grad, multiplier, addend),
+        *(*weight.stride(), *_sizes(spec)),
+        UNIT=unit,
+        ALIGN=alignment(spec.out_features, spec.in_features, other_stride),
+        **options,
+    )
+
+
+def linear_parameter_grads(
+    spec: LinearSpec,
+    grads: Sequence[Tensor],
+    x: Tensor,
+    weight_grads: Sequence[Tensor],
+    bias_grads: Sequence[Tensor | None],
+) -> None:
+    if not (_alike(weight_grads) and _alike(bias_grads)):
+        for grad, weight_grad, bias_grad in zip(grads, weight_grads, bias_grads, strict=True):
+            linear_parameter_grads(spec, [grad], x, [weight_grad], [bias_grad])
+        return
+    x, (height, width) = unit_stride(x), weight_grads[0].shape
+    bias_length = 0 if bias_grads[0] is None else bias_grads[0].size(0)
+    small = height * width * len(grads) < 2**20
+    options = matmul_options(spec.dtype, spec.dtype, x.dtype, small)
+    tiles = ceil_div(height, options["ROWS"]) * ceil_div(width, options["COLS"])
+    launch(
+        linear_parameter_grads_kernel,
+        (tiles + ceil_div(bias_length, options["ROWS"])) * len(grads),
+        x.device,
+        *(tuple(g.contiguous() for g in grads), x, tuple(weight_grads)),
+        None if bias_grads[0] is None else tuple(bias_grads),
+        *(x.stride(0), height, width, bias_length, *_sizes(spec)),
+        ALIGN=alignment(spec.out_features, spec.in_features, x.stride(0), width),
+        **options,
+    )

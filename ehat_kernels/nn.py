@@ -1,0 +1,123 @@
+"""Drop-in twins of `torch.nn` modules. Each takes its active sizes per call and keeps no state."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .ops.attention import attention
+from .ops.embedding import sliced_embedding
+from .ops.layer_norm import sliced_layer_norm
+from .ops.linear import sliced_linear
+from .ops.multi_head_attention import sliced_multi_head_attention
+from .size import SizeLike
+
+
+class SlicedLinear(nn.Linear):
+    """`nn.Linear` on the input's width. Keywords go to `sliced_linear`."""
+
+    def forward(
+        self, input: Tensor, out_features: SizeLike | None = None, **options: Any
+    ) -> Tensor:
+        return sliced_linear(input, self.weight, self.bias, out_features, **options)
+
+
+class SlicedLayerNorm(nn.LayerNorm):
+    """`nn.LayerNorm` over the input's last dimension. Keywords go to `sliced_layer_norm`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if len(self.normalized_shape) != 1:
+            raise ValueError(f"normalized_shape must be 1 dimension, not {self.normalized_shape}")
+
+    def forward(self, input: Tensor, *, dropout: float | Tensor = 0.0, **options: Any) -> Tensor:
+        dropout = dropout if self.training else 0.0
+        return sliced_layer_norm(
+            input, self.weight, self.bias, self.eps, dropout=dropout, **options
+        )
+
+
+class SlicedEmbedding(nn.Embedding):
+    """`nn.Embedding` cut to `width` columns. Keywords go to `sliced_embedding`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.max_norm is not None or self.scale_grad_by_freq or self.sparse:
+            raise ValueError("SlicedEmbedding has no max_norm, scale_grad_by_freq or sparse")
+
+    def forward(self, input: Tensor, width: SizeLike | None = None, **options: Any) -> Tensor:
+        return sliced_embedding(input, self.weight, width, padding_idx=self.padding_idx, **options)
+
+
+class SlicedMultiheadAttention(nn.MultiheadAttention):
+    """`nn.MultiheadAttention` on the query's width, regrouped into `num_heads` heads.
+
+    With `head_size` it keeps that many heads of that size instead. It never forms the attention
+    weights, so it returns None for them and takes `attn_mask` only as a hint beside `is_causal`.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.bias_k is not None or self.add_zero_attn:
+            raise ValueError("SlicedMultiheadAttention has no add_bias_kv or add_zero_attn")
+
+    def forward(  # type: ignore[override]
+        self,
+        query: Tensor,
+        key: Tensor | None = None,
+        value: Tensor | None = None,
+        key_padding_mask: Tensor | None = None,
+        need_weights: bool = False,
+        attn_mask: Tensor | None = None,
+        average_attn_weights: bool = True,
+        is_causal: bool = False,
+        *,
+        num_heads: int | None = None,
+        head_size: int | None = None,
+    ) -> tuple[Tensor, None]:
+        if need_weights:
+            raise ValueError("need_weights must be False: the attention weights are never formed")
+        if attn_mask is not None and not is_causal:
+            raise ValueError("attn_mask is not supported; use key_padding_mask and is_causal")
+        if key_padding_mask is not None and key_padding_mask.dtype != torch.bool:
+            raise TypeError(f"key_padding_mask must be boolean, not {key_padding_mask.dtype}")
+        key = query if key is None else key
+        value = key if value is None else value
+        x, keys, values = (self._batch_first(t) for t in (query, key, value))
+        if is_causal and x.size(1) != keys.size(1):
+            # torch would align the first query with the first key; the kernels align the last.
+            raise ValueError(f"is_causal needs equal lengths, not {x.size(1)} and {keys.size(1)}")
+
+        weights, biases = self._projections()
+        heads = self.num_heads if num_heads is None else num_heads
+        options: dict[str, Any] = {
+            "key_mask": None if key_padding_mask is None else ~torch.atleast_2d(key_padding_mask),
+            "causal": is_causal,
+            "dropout": self.dropout if self.training else 0.0,
+        }
+        if key is value:
+            memory = None if key is query else keys
+            out = sliced_multi_head_attention(
+                x, weights, biases, heads, memory=memory, head_size=head_size, **options
+            )
+        else:
+            inner = x.size(-1) if head_size is None else heads * head_size
+            q, k, v = map(sliced_linear, (x, keys, values), weights, biases, [inner] * 3)
+            mixed = attention(q, k, v, heads, **options)
+            out = sliced_linear(mixed, weights[3], biases[3], x.size(-1))
+        if query.dim() == 2:
+            return out.squeeze(0), None
+        return (out if self.batch_first else out.transpose(0, 1).contiguous()), None
+
+    def _batch_first(self, x: Tensor) -> Tensor:
+        if x.dim() == 2:
+            return x[None]
+        return x if self.batch_first else x.transpose(0, 1)
+
+    def _projections(self) -> tuple[list[Tensor], list[Tensor | None]]:
+        if self.in_proj_weight is None:
+            weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
+        else:
+            weights = list(self.in_proj_weight.chunk(3))
+        biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
+        return [*weights, self.out_proj.weight], [*biases, self.out_proj.bias]

@@ -1,0 +1,66 @@
+"""Dropout whose mask is recomputed from a seed instead of stored."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .. import backends
+from ..backends import host
+from ..backends import reference
+from ..backends.interface import Dropout, Kernels
+from .checks import active_input, check_scalar, compute_dtype, with_batch_shape
+from .memory import empty_like
+
+_SEEDS = 2**61
+
+
+def dropout(x: Tensor, rate: float | Tensor) -> Tensor:
+    """`F.dropout(x, rate)`, with a rate that may be a float32 on the device."""
+    compute_dtype({"x": x})
+    kernels = backends.select(x.device, x.dtype)
+    spec = draw(rate, x.device)
+    if spec is None:
+        return x
+    x, _, _, batch_shape = active_input("x", x, None, None)
+    out = reference.dropout(spec, x) if kernels is None else _Dropout.apply(kernels, spec, x)
+    return with_batch_shape(out, batch_shape)
+
+
+def draw(rate: float | Tensor, device: torch.device) -> Dropout | None:
+    """A fresh mask, which follows `torch.manual_seed` and differs between ranks."""
+    rate = check_scalar("dropout", rate, device)
+    if not isinstance(rate, Tensor) and host.check_rate(rate) == 0:
+        return None
+    distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+    seed = torch.distributed.get_rank() * 0x9E3779B97F4A7C15 if distributed else 0
+    counter = None
+    if isinstance(rate, Tensor) or (
+        device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    ):
+        # A graph would replay a seed from the host for ever. Torch advances this one.
+        counter = torch.randint(_SEEDS, (), device=device)
+    else:
+        seed += int(torch.randint(_SEEDS, (), device="cpu"))
+    # The high bit makes every seed a 64-bit argument, so that Triton compiles one variant.
+    return Dropout(rate, seed % _SEEDS + _SEEDS, counter)
+
+
+def _apply(kernels: Kernels, spec: Dropout, x: Tensor) -> Tensor:
+    out = empty_like(x)
+    kernels.dropout(spec, x, out)
+    return out
+
+
+class _Dropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: Kernels, spec: Dropout, x: Tensor) -> Tensor:
+        ctx.call = kernels, spec
+        return _apply(kernels, spec, x)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kernels, spec = ctx.call
+        return None, None, _apply(kernels, spec, grad)

@@ -1,0 +1,77 @@
+"""Lookups in the leading columns of an embedding table."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .. import backends
+from ..backends import host
+from ..backends import reference
+from ..backends.interface import EmbeddingSpec, Kernels
+from ..size import Size, SizeLike, capacity
+from .checks import check_device, check_dims, check_size, compute_dtype, leading, with_batch_shape
+from .memory import empty, empty_like
+
+
+def sliced_embedding(
+    ids: Tensor,
+    weight: Tensor,
+    width: SizeLike | None = None,
+    *,
+    padding_idx: int | None = None,
+    rows: SizeLike | None = None,
+) -> Tensor:
+    """`F.embedding(ids, weight[:, :width], padding_idx)`. `rows` counts the leading 1-D `ids`.
+
+    An id out of range raises `IndexError`. Checking on a GPU would stall it, so there the kernel
+    clamps the id and a later lookup raises.
+    """
+    compute_dtype({"weight": weight})
+    check_dims("weight", weight, 2)
+    check_device("weight", weight, ids.device)
+    if ids.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"ids must be int64 or int32, not {ids.dtype}")
+    if rows is not None:
+        check_dims("ids, when their rows are given,", ids, 1)
+    table_rows, device = weight.size(0), weight.device
+    if table_rows == 0:
+        raise ValueError("the table must have at least 1 row, not 0")
+    if padding_idx is not None:
+        if not -table_rows <= padding_idx < table_rows:
+            raise IndexError(f"padding_idx: {host.bad_id_message(padding_idx, table_rows)}")
+        padding_idx %= table_rows
+    width = check_size("width", width, weight.size(1), "the table", device)
+    rows = check_size("rows", rows, ids.numel(), "the number of ids", device)
+    batch_shape = (capacity(rows),) if ids.dim() == 1 else ids.shape
+    ids = leading(ids.reshape(-1), 0, rows)
+    if ids.is_cpu and not isinstance(rows, Size):
+        host.check_ids(ids, table_rows)
+
+    spec = EmbeddingSpec(rows, width, padding_idx)
+    kernels = backends.select(device, weight.dtype)
+    if kernels is None:
+        return with_batch_shape(reference.embedding(spec, ids, weight), batch_shape)
+    return with_batch_shape(_Embedding.apply(kernels, spec, ids, weight), batch_shape)
+
+
+class _Embedding(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, kernels: Kernels, spec: EmbeddingSpec, ids: Tensor, weight: Tensor
+    ) -> Tensor:
+        out = empty((ids.size(0), capacity(spec.width)), weight.dtype, weight.device)
+        kernels.embedding_forward(spec, ids, weight, out)
+        ctx.call = kernels, spec
+        ctx.save_for_backward(ids, weight)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kernels, spec = ctx.call
+        ids, weight = ctx.saved_tensors
+        weight_grad = empty_like(weight)
+        kernels.embedding_backward(spec, ids, grad, weight_grad)
+        return None, None, None, weight_grad

@@ -1,0 +1,87 @@
+"""A transformer's feed-forward sublayer, as one autograd node."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .. import backends
+from ..backends import reference
+from ..backends.interface import Kernels, LinearSpec
+from ..size import SizeLike
+from . import linear
+from .checks import active_input, compute_dtype, with_batch_shape
+from .layer_norm import AddNorm
+from .sublayer import Ending, norm_parameters
+
+
+def sliced_feed_forward(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None] | None = None,
+    ffn_size: SizeLike | None = None,
+    *,
+    activation: str | None = "gelu",
+    add_norm: AddNorm | None = None,
+    width: SizeLike | None = None,
+    rows: SizeLike | None = None,
+) -> Tensor:
+    """Two sliced linears, out to `ffn_size` with an activation and back to the width of `x`."""
+    biases = linear.check_counts(weights, biases, 2)
+    norm = norm_parameters(add_norm)
+    named = linear.named_parameters(("first ", "second "), weights, biases)
+    dtype = compute_dtype({"x": x, **named, **norm})
+    x, rows, width, batch_shape = active_input("x", x, rows, width)
+    outer = "width", width
+    ffn_size = linear.check_block("first ", weights[0], biases[0], ("ffn_size", ffn_size), outer)
+    linear.check_block("second ", weights[1], biases[1], outer, ("ffn_size", ffn_size))
+
+    expand = LinearSpec(rows, width, ffn_size, dtype, linear.check_activation(activation))
+    ending = Ending.plan(LinearSpec(rows, ffn_size, width, dtype), add_norm, x)
+    closing: list[Any] = [weights[1], biases[1], *norm.values()]
+    kernels = backends.select(x.device, dtype)
+    if kernels is None:
+        out = ending.reference(x, reference.linear(expand, x, weights[0], biases[0]), closing)
+    else:
+        call = kernels, expand, ending, torch.is_grad_enabled()
+        out = _FeedForward.apply(call, x, weights[0], biases[0], *closing)
+    return with_batch_shape(out, batch_shape)
+
+
+class _FeedForward(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        call: tuple[Kernels, LinearSpec, Ending, bool],
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        *closing: Tensor,
+    ) -> Tensor:
+        ctx.call = kernels, expand, ending, for_backward = call
+        (inner,), slope = linear.forward_pass(kernels, expand, x, [weight], [bias], for_backward)
+        out, total = ending.forward(kernels, x, inner, closing, for_backward)
+        ctx.save_for_backward(x, inner, slope, total, weight, bias, *closing)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kernels, expand, ending, _ = ctx.call
+        x, inner, slope, total, weight, bias, *closing = ctx.saved_tensors
+        inner_grad, residual_grad, closing_grads = ending.backward(
+            kernels, grad, x, inner, total, closing, slope
+        )
+        x_grad, weight_grads, bias_grads = linear.backward_pass(
+            kernels,
+            expand,
+            [inner_grad],
+            x,
+            [weight],
+            [bias],
+            for_input=x.requires_grad,
+            addend=residual_grad,
+        )
+        return None, x_grad, *weight_grads, *bias_grads, *closing_grads

@@ -1,0 +1,135 @@
+"""LayerNorm over the leading channels, fused with dropout and the residual."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .. import backends
+from ..backends import reference
+from ..backends.interface import Kernels, NormSpec
+from ..size import SizeLike
+from .checks import (
+    active_input,
+    check_dims,
+    check_size,
+    compute_dtype,
+    is_autocast,
+    with_batch_shape,
+)
+from .dropout import draw
+from .memory import empty_like, grad_buffer
+
+MAX_WIDTH = 2**15  # a GPU holds a row in registers
+
+
+class AddNorm(NamedTuple):
+    """Ends a sublayer `f` as `layer_norm(x + dropout(f(x)))`, inside the same autograd node."""
+
+    weight: Tensor | None
+    bias: Tensor | None
+    eps: float = 1e-5
+    dropout: float | Tensor = 0.0
+
+
+def sliced_layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    residual: Tensor | None = None,
+    dropout: float | Tensor = 0.0,
+    width: SizeLike | None = None,
+    rows: SizeLike | None = None,
+) -> Tensor:
+    """The norm of `dropout(x) + residual` over `x.size(-1)` channels, or the first `width`."""
+    compute_dtype({"x": x, "residual": residual, "weight": weight, "bias": bias})
+    dtype = x.dtype
+    if residual is not None:
+        if residual.shape != x.shape:
+            raise ValueError(f"residual is {list(residual.shape)}, but x is {list(x.shape)}")
+        dtype = torch.promote_types(dtype, residual.dtype)
+        residual = active_input("residual", residual, rows, width)[0]
+    x, rows, width, batch_shape = active_input("x", x, rows, width)
+    spec = make_spec(AddNorm(weight, bias, eps, dropout), rows, width, dtype, x.device)
+    kernels = backends.select(x.device, x.dtype)
+    if kernels is None:
+        out = reference.layer_norm(spec, x, residual, weight, bias)
+    elif torch.is_grad_enabled():
+        out = _LayerNorm.apply(kernels, spec, x, residual, weight, bias)
+    else:
+        out, _ = forward_pass(kernels, spec, x, residual, weight, bias, False)
+    return with_batch_shape(out, batch_shape)
+
+
+def make_spec(
+    norm: AddNorm, rows: SizeLike, width: SizeLike, dtype: torch.dtype, device: torch.device
+) -> NormSpec:
+    check_size("width", width, MAX_WIDTH, "LayerNorm", device, least=1)
+    for name, parameter in ("the norm's weight", norm.weight), ("the norm's bias", norm.bias):
+        if parameter is not None:
+            check_dims(name, parameter, 1)
+            check_size("width", width, parameter.size(0), name, device)
+    if device.type == "cuda" and is_autocast(device):
+        dtype = torch.promote_types(dtype, torch.float32)  # as autocast treats F.layer_norm there
+    return NormSpec(rows, width, float(norm.eps), draw(norm.dropout, device), dtype)
+
+
+def forward_pass(
+    kernels: Kernels,
+    spec: NormSpec,
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    for_backward: bool,
+) -> tuple[Tensor, Tensor]:
+    """The output, and the sum that was normalised if a backward pass will need it."""
+    out = empty_like(x, spec.dtype)
+    is_sum = residual is not None or spec.dropout is not None
+    total = empty_like(out) if for_backward and is_sum else None
+    kernels.layer_norm_forward(spec, x, residual, weight, bias, total, out)
+    return out, x if total is None else total
+
+
+def backward_pass(
+    kernels: Kernels,
+    spec: NormSpec,
+    grad: Tensor,
+    total: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    x_dtype: torch.dtype,
+    residual_dtype: torch.dtype | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """The gradients of x, the residual, the weight and the bias."""
+    residual_grad = None if residual_dtype is None else empty_like(total, residual_dtype)
+    input_grads = empty_like(total, x_dtype), residual_grad
+    parameter_grads = grad_buffer(weight), grad_buffer(bias)
+    kernels.layer_norm_backward(spec, grad, total, weight, input_grads, parameter_grads)
+    return *input_grads, *parameter_grads
+
+
+class _LayerNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        kernels: Kernels,
+        spec: NormSpec,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+    ) -> Tensor:
+        out, total = forward_pass(kernels, spec, x, residual, weight, bias, True)
+        ctx.call = kernels, spec, x.dtype, None if residual is None else residual.dtype
+        ctx.save_for_backward(total, weight, bias)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kernels, spec, *dtypes = ctx.call
+        return None, None, *backward_pass(kernels, spec, grad, *ctx.saved_tensors, *dtypes)

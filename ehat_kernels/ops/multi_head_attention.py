@@ -1,0 +1,207 @@
+"""A transformer's attention sublayer with its projections, as one autograd node."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .. import backends
+from ..backends import reference
+from ..backends.interface import AttentionSpec, Kernels, LinearSpec
+from ..size import Size, SizeLike
+from . import attention, linear
+from .checks import active_input, check_dims, compute_dtype, with_batch_shape
+from .layer_norm import AddNorm
+from .sublayer import Ending, norm_parameters
+
+_LABELS = ("query ", "key ", "value ", "output ")
+
+
+def sliced_multi_head_attention(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None] | None,
+    num_heads: SizeLike,
+    *,
+    memory: Tensor | None = None,
+    head_size: SizeLike | None = None,
+    attention_width: SizeLike | None = None,
+    offsets: Tensor | None = None,
+    key_offsets: Tensor | None = None,
+    key_mask: Tensor | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    scale: float | Tensor | None = None,
+    dropout: float | Tensor = 0.0,
+    add_norm: AddNorm | None = None,
+    width: SizeLike | None = None,
+    rows: SizeLike | None = None,
+    memory_width: SizeLike | None = None,
+    memory_rows: SizeLike | None = None,
+) -> Tensor:
+    """`attention` between sliced projections: query, key, value and output, in that order.
+
+    Keys and values come from `memory`, or else from `x`. The heads fill `attention_width`
+    channels: by default the width of `x`, or `num_heads * head_size`. In a packed batch, rows
+    after the last sequence give zeros. Giving `rows` (and `memory_rows`) promises that the offsets
+    end there, and saves a GPU the launches that would find out.
+    """
+    biases = linear.check_counts(weights, biases, 4)
+    norm = norm_parameters(add_norm)
+    named = linear.named_parameters(_LABELS, weights, biases)
+    dtype = compute_dtype({"x": x, "memory": memory, **named, **norm})
+    attention.check_batches({"x": x} if memory is None else {"x": x, "memory": memory}, offsets)
+    if memory is None and key_offsets is not None:
+        raise ValueError("key_offsets need a memory")
+    rows_given, memory_rows_given = rows is not None, memory_rows is not None
+    x, rows, width, queries = active_input("x", x, rows, width)
+    if memory is None:
+        memory_rows, memory_width, keys = rows, width, queries
+    else:
+        memory, memory_rows, memory_width, keys = active_input(
+            "memory", memory, memory_rows, memory_width, "memory_width"
+        )
+
+    check_dims("query weight", weights[0], 2)
+    limit = weights[0].size(0)
+    joint = attention.joint_width(num_heads, head_size, attention_width, limit, x.device)
+    inner = "the heads' width", width if joint is None else joint
+    sources = ("width", width), *[("width" if memory is None else "memory_width", memory_width)] * 2
+    for label, weight, bias, source in zip(_LABELS, weights, biases, sources, strict=False):
+        inner_width = linear.check_block(label, weight, bias, inner, source)
+    linear.check_block("output ", weights[3], biases[3], ("width", width), inner)
+    spec = attention.make_spec(
+        queries,
+        keys,
+        x.device,
+        num_heads,
+        inner_width,
+        offsets=offsets,
+        key_offsets=key_offsets,
+        key_length=None,
+        key_mask=key_mask,
+        causal=causal,
+        window=window,
+        scale=scale,
+        dropout=dropout,
+    )
+
+    x, rows, used = _skip_unused_rows(x, rows, rows_given, spec.query_offsets)
+    if memory is not None:
+        memory, memory_rows, _ = _skip_unused_rows(
+            memory, memory_rows, memory_rows_given, spec.key_offsets
+        )
+    plan = _Plan(
+        LinearSpec(rows, width, inner_width, dtype),
+        LinearSpec(rows if memory is None else memory_rows, memory_width, inner_width, dtype),
+        [shape if offsets is None else (1, *shape) for shape in (queries, keys, keys)],
+        spec,
+        Ending.plan(LinearSpec(rows, inner_width, width, dtype), add_norm, x),
+        torch.is_grad_enabled(),
+    )
+    parameters: list[Any] = [*weights[:3], *biases[:3], weights[3], biases[3], *norm.values()]
+    kernels = backends.select(x.device, dtype)
+    if kernels is None:
+        out = _reference(plan, x, x if memory is None else memory, parameters)
+    else:
+        out = _MultiHeadAttention.apply(kernels, plan, x, memory, *parameters)
+    return with_batch_shape(out if used is None else out.where(used, 0), queries)
+
+
+def _skip_unused_rows(
+    x: Tensor, rows: SizeLike, given: bool, offsets: Tensor | None
+) -> tuple[Tensor, SizeLike, Tensor | None]:
+    """Keeps rows after the last sequence out of the projections, and so out of the gradients.
+
+    Returns the input, the rows to project, and which rows are in use unless all are.
+    """
+    if offsets is None or (given and (isinstance(rows, Size) or not offsets.is_cpu)):
+        return x, rows, None
+    if attention.covers(offsets, x.size(0)):
+        return x, rows, None
+    used = (torch.arange(x.size(0), device=x.device) < offsets[-1])[:, None]
+    return x.where(used, 0), Size(offsets[-1].int(), x.size(0)), used
+
+
+class _Plan(NamedTuple):
+    query: LinearSpec
+    key_value: LinearSpec
+    batch_shapes: list[tuple[int, ...]]
+    attention: AttentionSpec
+    ending: Ending
+    for_backward: bool
+
+    def batched(self, matrices: Sequence[Tensor]) -> list[Tensor]:
+        pairs = zip(matrices, self.batch_shapes, strict=False)
+        return [x.view(*shape, x.size(1)) for x, shape in pairs]
+
+    def projections(
+        self, x: Tensor, memory: Tensor | None
+    ) -> list[tuple[LinearSpec, Tensor, slice]]:
+        """The linear calls that make q, k and v: their specs, inputs and weights."""
+        if memory is None:
+            return [(self.query, x, slice(0, 3))]
+        return [(self.query, x, slice(0, 1)), (self.key_value, memory, slice(1, 3))]
+
+
+def _reference(plan: _Plan, x: Tensor, memory: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+    q = reference.linear(plan.query, x, parameters[0], parameters[3])
+    k, v = (
+        reference.linear(plan.key_value, memory, parameters[i], parameters[i + 3]) for i in (1, 2)
+    )
+    mixed = reference.attention(plan.attention, *plan.batched([q, k, v]))
+    return plan.ending.reference(x, mixed.flatten(0, 1), parameters[6:])
+
+
+class _MultiHeadAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        kernels: Kernels,
+        plan: _Plan,
+        x: Tensor,
+        memory: Tensor | None,
+        *parameters: Tensor,
+    ) -> Tensor:
+        weights, biases, closing = parameters[:3], parameters[3:6], parameters[6:]
+        qkv = []
+        for spec, source, part in plan.projections(x, memory):
+            qkv += linear.forward_pass(kernels, spec, source, weights[part], biases[part])[0]
+        qkv = plan.batched(qkv)
+        mixed, stats = attention.forward_pass(kernels, plan.attention, qkv)
+        out, total = plan.ending.forward(
+            kernels, x, mixed.flatten(0, 1), closing, plan.for_backward
+        )
+        ctx.call = kernels, plan
+        ctx.save_for_backward(x, memory, mixed, stats, total, *qkv, *parameters)
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kernels, plan = ctx.call
+        x, memory, mixed, stats, total, *rest = ctx.saved_tensors
+        qkv, weights, biases, closing = rest[:3], rest[3:6], rest[6:9], rest[9:]
+        mixed_grad, residual_grad, closing_grads = plan.ending.backward(
+            kernels, grad, x, mixed.flatten(0, 1), total, closing
+        )
+        qkv_grads = attention.backward_pass(
+            kernels, plan.attention, mixed_grad.view_as(mixed), qkv, mixed, stats
+        )
+        input_grads: list[Tensor | None] = [None, None]
+        weight_grads: list[Tensor | None] = [None] * 3
+        bias_grads: list[Tensor | None] = [None] * 3
+        for i, (spec, source, part) in enumerate(plan.projections(x, memory)):
+            input_grads[i], weight_grads[part], bias_grads[part] = linear.backward_pass(
+                kernels,
+                spec,
+                [g.flatten(0, 1) for g in qkv_grads[part]],
+                source,
+                weights[part],
+                biases[part],
+                for_input=source.requires_grad,
+                addend=residual_grad if i == 0 else None,
+            )
+        return None, None, *input_grads, *weight_grads, *bias_grads, *closing_grads

@@ -1,0 +1,80 @@
+"""Builds the extensions with ninja. They do not link against torch, so one build serves any torch."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pybind11
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).resolve().parent
+CXX = os.environ.get("CXX", "c++")
+NVCC = shutil.which(os.environ.get("NVCC", "nvcc"))
+
+HOST_FLAGS = ["-fPIC", "-fvisibility=hidden", "-Wall", "-Wextra"]
+CPU_FLAGS = ["-ffp-contract=fast", "-fno-math-errno"]
+# Apple's compiler has no OpenMP; the kernels then run on one thread.
+OPENMP = ["-Wno-unknown-pragmas"] if sys.platform == "darwin" else ["-fopenmp"]
+LINK_FLAGS = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
+# Machine code for three families of cards, and PTX that the driver compiles for later ones.
+CUDA_TARGETS = [
+    "-gencode=arch=compute_80,code=sm_80",
+    "-gencode=arch=compute_90,code=[sm_90,compute_90]",
+]
+
+
+def commands(extension: Extension) -> tuple[list[str], list[str]]:
+    """The compile and link commands, without their files."""
+    strict = os.environ.get("EHAT_WERROR") == "1"
+    host = HOST_FLAGS + ["-Werror"] * strict
+    common = ["-std=c++17", "-O3"]
+    for folder in (pybind11.get_include(), sysconfig.get_path("include")):
+        common += ["-isystem", folder]
+    if extension.name.endswith("_cuda"):
+        assert NVCC is not None
+        device = CUDA_TARGETS + ["-Werror=all-warnings"] * strict
+        return [NVCC, *common, *device, "-Xcompiler", ",".join(host)], [NVCC, *CUDA_TARGETS]
+    compiler, extra = shlex.split(CXX), shlex.split(os.environ.get("CXXFLAGS", ""))
+    return (
+        [*compiler, *common, *host, *CPU_FLAGS, *OPENMP, *extra],
+        [*compiler, *OPENMP, *LINK_FLAGS, *extra],
+    )
+
+
+def escaped(path: Path) -> str:
+    return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+
+
+class NinjaBuild(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        compile_command, link_command = commands(extension)
+        objects = {f"{Path(source).name}.o": ROOT / source for source in extension.sources}
+        target = Path(self.get_ext_fullpath(extension.name)).resolve()
+        lines = [
+            "rule compile",
+            f"  command = {shlex.join(compile_command)} -MMD -MF $out.d -c $in -o $out",
+            "  depfile = $out.d",
+            "  description = compile $in",
+            "rule link",
+            f"  command = {shlex.join(link_command)} -shared $in -o $out",
+            "  description = link $out",
+            *(f"build {name}: compile {escaped(source)}" for name, source in objects.items()),
+            f"build {escaped(target)}: link {' '.join(objects)}",
+        ]
+        folder = Path(self.build_temp, extension.name)
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "build.ninja").write_text("\n".join(lines) + "\n")
+        subprocess.run(["ninja", "-C", str(folder)], check=True)
+
+
+def extension(name: str, pattern: str) -> Extension:
+    sources = sorted(str(path.relative_to(ROOT)) for path in (ROOT / "csrc" / name).glob(pattern))
+    return Extension(f"ehat_kernels._{name}", sources)
+
+
+setup(ext_modules=[extension("cpu", "*.cpp")], cmdclass={"build_ext": NinjaBuild})

@@ -1,0 +1,69 @@
+from importlib.util import find_spec
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+import ehat_kernels as ek
+
+from .support.backends import ALL_BACKENDS, DTYPES, FAMILIES, HAS_GPU, KERNEL_BACKENDS
+from .support.interpreter import patch_language_once_per_launch
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+if not HAS_GPU and find_spec("triton"):
+    patch_language_once_per_launch()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=ALL_BACKENDS)
+def backend(request):
+    """The reference, each of this processor's instruction sets, and the GPU back ends."""
+    with ek.use_backend(request.param.name):
+        yield request.param
+
+
+@pytest.fixture(params=KERNEL_BACKENDS)
+def kernels(request):
+    """Every back end but the reference."""
+    with ek.use_backend(request.param.name):
+        yield request.param
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    """Every back end, with only the best instruction set."""
+    with ek.use_backend(request.param.name):
+        yield request.param
+
+
+@pytest.fixture(params=DTYPES, ids=["fp32", "bf16", "fp16"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture
+def shared():
+    """Finds real data and golden outputs, which live beside the checkout."""
+
+    def find(name):
+        if not (SHARED / name).exists():
+            pytest.skip(f"../shared/{name} is absent")
+        return SHARED / name
+
+    return find

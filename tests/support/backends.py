@@ -1,0 +1,77 @@
+"""The back ends that this machine can test."""
+
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from ehat_kernels import Size
+from ehat_kernels.backends.cpu import INSTRUCTION_SETS
+from ehat_kernels.check.compare import compare
+
+HAS_GPU = torch.cuda.is_available()
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+class Backend(NamedTuple):
+    name: str
+    device: str
+
+    @property
+    def is_interpreted(self):
+        return self == ("triton", "cpu")
+
+    def randn(self, *shape, dtype=torch.float32, scale=1.0):
+        return (torch.randn(shape) * scale).to(self.device, dtype)
+
+    def tensor(self, values, dtype=None):
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def size(self, value, capacity, multiple=1):
+        return Size(self.tensor(value, torch.int32), capacity, multiple)
+
+    def compare(self, op, autocast=None, **inputs):
+        return compare(op, inputs, self.name, autocast)
+
+
+def _param(name, device="cpu", marks=()):
+    marks = [*marks, pytest.mark.gpu] if device == "cuda" else marks
+    return pytest.param(Backend(name, device), id=name.replace(":", "-"), marks=marks)
+
+
+needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
+TRITON = _param("triton", "cuda" if HAS_GPU else "cpu", [needs_triton])
+KERNEL_BACKENDS = [*(_param(f"cpu:{name}") for name in INSTRUCTION_SETS), TRITON]
+ALL_BACKENDS = [_param("torch"), *KERNEL_BACKENDS]
+FAMILIES = [_param("torch"), _param("cpu"), TRITON]
+
+
+def poison_outside(x, *block):
+    """A copy of `x` with NaN everywhere but in its leading block."""
+    inside = tuple(map(slice, block))
+    poisoned = torch.full_like(x, torch.nan)
+    poisoned[inside] = x[inside]
+    return poisoned
+
+
+def is_zero_outside(x, *block):
+    x = x.clone()
+    x[tuple(map(slice, block))] = 0
+    return bool((x == 0).all())
+
+
+def restride(x, layout):
+    """The same values under other strides, with NaN in the gaps."""
+    if layout == "transposed":
+        return x.transpose(0, -1).contiguous().transpose(0, -1)
+    if layout == "stepped":
+        return x.new_full([2 * n for n in x.shape], torch.nan)[
+            (slice(0, None, 2),) * x.dim()
+        ].copy_(x)
+    if layout == "offset":
+        return x.new_full([n + 3 for n in x.shape], torch.nan)[(slice(1, -2),) * x.dim()].copy_(x)
+    return x
+
+
+LAYOUTS = ["contiguous", "transposed", "stepped", "offset"]
