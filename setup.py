@@ -21,7 +21,7 @@ CPU_FLAGS = ["-ffp-contract=fast", "-fno-math-errno"]
 # Apple's compiler has no OpenMP; the kernels then run on one thread.
 OPENMP = ["-Wno-unknown-pragmas"] if sys.platform == "darwin" else ["-fopenmp"]
 LINK_FLAGS = ["-undefined", "dynamic_lookup"] if sys.platform == "darwin" else []
-# Machine code for three families of cards, and PTX that the driver compiles for later ones.
+# Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for later ones.
 CUDA_TARGETS = [
     "-gencode=arch=compute_80,code=sm_80",
     "-gencode=arch=compute_90,code=[sm_90,compute_90]",
@@ -77,4 +77,7 @@ def extension(name: str, pattern: str) -> Extension:
     return Extension(f"ehat_kernels._{name}", sources)
 
 
-setup(ext_modules=[extension("cpu", "*.cpp")], cmdclass={"build_ext": NinjaBuild})
+extensions = [extension("cpu", "*.cpp")]
+if NVCC is not None:
+    extensions.append(extension("cuda", "*.cu"))
+setup(ext_modules=extensions, cmdclass={"build_ext": NinjaBuild})

@@ -1,6 +1,6 @@
 """Kernels that read only the active block of a super weight. Names outside `__all__` are private."""
 
-from .backends import BackendError, use_backend
+from .backends import BackendError, active_backend, use_backend
 from .nn import SlicedEmbedding, SlicedLayerNorm, SlicedLinear, SlicedMultiheadAttention
 from .ops.attention import attention
 from .ops.dropout import dropout
@@ -21,6 +21,7 @@ __all__ = [
     "SlicedLayerNorm",
     "SlicedLinear",
     "SlicedMultiheadAttention",
+    "active_backend",
     "attention",
     "dropout",
     "sliced_embedding",

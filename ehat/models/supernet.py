@@ -38,7 +38,7 @@ class Supernet(PreTrainedModel):
         self._default_subnet = body.full_subnet
 
     @classmethod
-    def from_pretrained(cls, name_or_path: PathLike, **kwargs: Any) -> Self:
+    def from_pretrained(cls, name_or_path: PathLike, **kwargs: Any) -> Any:
         """Loads a Hugging Face checkpoint, with the keywords of `transformers`."""
         if kwargs.get("config") is None:
             kwargs.pop("config", None)
@@ -112,6 +112,7 @@ class Supernet(PreTrainedModel):
         return subnet
 
     def _sizes(self, subnet: Subnet | Sizes | None) -> Sizes:
+        """What the forward pass needs, in the model's present mode."""
         if isinstance(subnet, Sizes):
             return subnet
         rates = self.body.dropout_rates() if self.training else DropoutRates()

@@ -9,11 +9,10 @@ from functools import cache
 
 import torch
 
-from .interface import Kernels
+from .interface import DTYPE_CODES, Kernels
 
-NAMES = ("auto", "torch", "cpu", "triton")
-KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_BEST_FIRST = {"cpu": ("cpu",), "cuda": ("triton",)}
+NAMES = ("auto", "torch", "cpu", "triton", "cuda")
+_BEST_FIRST = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 
 _chosen: ContextVar[str | None] = ContextVar("ehat_backend", default=None)
 
@@ -24,7 +23,7 @@ class BackendError(RuntimeError):
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Runs this thread's ops on `torch`, `cpu`, `triton` or `auto`, whatever `EHAT_BACKEND` says.
+    """Runs this thread's ops on `torch`, `cpu`, `triton`, `cuda` or `auto`, whatever `EHAT_BACKEND` says.
 
     `cpu:avx2` and the like pin an instruction set. A backward pass uses its forward's back end.
     """
@@ -39,7 +38,19 @@ def use_backend(name: str) -> Iterator[None]:
 
 def select(device: torch.device, dtype: torch.dtype) -> Kernels | None:
     """The kernels for a call, or None for the reference."""
-    return _select(_chosen.get() or os.environ.get("EHAT_BACKEND") or "auto", device.type, dtype)
+    return _select(_asked_for(), device.type, dtype)
+
+
+def active_backend(device: torch.device | str) -> str:
+    """The name of the back end that would now serve float32 and 16-bit calls on a device."""
+    device = torch.device(device)
+    if select(device, torch.float32) is None:
+        return "torch"
+    return _best(device.type) if _asked_for() == "auto" else _asked_for()
+
+
+def _asked_for() -> str:
+    return _chosen.get() or os.environ.get("EHAT_BACKEND") or "auto"
 
 
 @cache
@@ -55,6 +66,10 @@ def load(name: str) -> tuple[Kernels, str]:
             from . import triton
 
             return triton, triton.device_type()
+        if name == "cuda":
+            from . import cuda
+
+            return cuda, cuda.device_type()
     except (ImportError, LookupError) as error:
         raise BackendError(f"the {name} back end cannot run here: {error}") from error
     raise BackendError(f"there is no back end {name!r}; choose one of {', '.join(NAMES)}")
@@ -62,33 +77,32 @@ def load(name: str) -> tuple[Kernels, str]:
 
 @cache
 def _select(name: str, device_type: str, dtype: torch.dtype) -> Kernels | None:
+    if name == "auto":
+        name = _best(device_type) if dtype in DTYPE_CODES else "torch"
+        if name == "cpu":
+            from . import amx
+
+            if amx.has_amx():
+                return amx.AmxKernels()
     if name == "torch":
         return None
-    if name == "auto":
-        return _best(device_type) if dtype in KERNEL_DTYPES else None
     kernels, served = load(name)
     if device_type != served:
         raise BackendError(f"the {name} back end runs on {served} tensors, not on {device_type}")
-    if dtype not in KERNEL_DTYPES:
+    if dtype not in DTYPE_CODES:
         raise BackendError(f"the {name} back end runs float32, bfloat16 and float16, not {dtype}")
     return kernels
 
 
 @cache
-def _best(device_type: str) -> Kernels | None:
+def _best(device_type: str) -> str:
     failure = None
     for name in _BEST_FIRST.get(device_type, ()):
         try:
-            kernels, served = load(name)
+            if load(name)[1] == device_type:
+                return name
         except BackendError as error:
             failure = error
-            continue
-        if name == "cpu":
-            from .amx import AmxKernels, has_amx
-
-            return AmxKernels() if has_amx() else kernels
-        if served == device_type:
-            return kernels
     if failure is not None:
         warnings.warn(f"eHAT falls back to plain PyTorch, because {failure}", stacklevel=2)
-    return None
+    return "torch"

@@ -12,6 +12,7 @@ from ..size import read
 from . import host
 from .interface import (
     ACTIVATIONS,
+    DTYPE_CODES,
     AdamWSlot,
     AdamWSpec,
     AttentionSpec,
@@ -24,7 +25,6 @@ from .interface import (
 _native = import_module("ehat_kernels._cpu")
 INSTRUCTION_SETS: dict[str, Any] = _native.instruction_sets()
 
-_DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 _View = tuple[int, int, int, int, int, int]
 
 
@@ -48,23 +48,23 @@ def _matrix(x: Tensor | None, rows: int, cols: int) -> _View | None:
     if x is None:
         return None
     address, (row_stride, col_stride) = _address(x, rows, cols), x.stride()
-    return address, _DTYPE_CODES[x.dtype], rows, cols, row_stride, col_stride
+    return address, DTYPE_CODES[x.dtype], rows, cols, row_stride, col_stride
 
 
 def _transposed(x: Tensor, rows: int, cols: int) -> _View:
     address, (row_stride, col_stride) = _address(x, rows, cols), x.stride()
-    return address, _DTYPE_CODES[x.dtype], cols, rows, col_stride, row_stride
+    return address, DTYPE_CODES[x.dtype], cols, rows, col_stride, row_stride
 
 
 def _vector(x: Tensor | None, length: int) -> _View | None:
     if x is None:
         return None
-    return _address(x, length), _DTYPE_CODES[x.dtype], 1, length, 0, x.stride(0)
+    return _address(x, length), DTYPE_CODES[x.dtype], 1, length, 0, x.stride(0)
 
 
 def _batch(x: Tensor, shape: tuple[int, int, int], packed: bool) -> tuple[_View, int]:
     address, (batch_stride, row_stride, col_stride) = _address(x, *shape), x.stride()
-    view = address, _DTYPE_CODES[x.dtype], shape[1], shape[2], row_stride, col_stride
+    view = address, DTYPE_CODES[x.dtype], shape[1], shape[2], row_stride, col_stride
     return view, 0 if packed else batch_stride
 
 

@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import backends
-from ..backends import host
-from ..backends import reference
+from ..backends import host, reference
 from ..backends.interface import Dropout, Kernels
 from .checks import active_input, check_scalar, compute_dtype, with_batch_shape
 from .memory import empty_like

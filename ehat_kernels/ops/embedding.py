@@ -7,8 +7,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from .. import backends
-from ..backends import host
-from ..backends import reference
+from ..backends import host, reference
 from ..backends.interface import EmbeddingSpec, Kernels
 from ..size import Size, SizeLike, capacity
 from .checks import check_device, check_dims, check_size, compute_dtype, leading, with_batch_shape

@@ -175,7 +175,6 @@ def test_cpu_results_do_not_depend_on_the_thread_count(dtype):
 @pytest.mark.parametrize("rows", [amx.MIN_ROWS - 1, amx.MIN_ROWS])
 def test_only_auto_hands_bf16_to_torch_on_amx(monkeypatch, rows):
     monkeypatch.setattr(amx, "has_amx", lambda: True)
-    monkeypatch.setattr(backends, "_best", backends._best.__wrapped__)
     monkeypatch.setattr(backends, "_select", backends._select.__wrapped__)
     inputs = {"x": torch.randn(rows, 12), "up": torch.randn(24, 16), "down": torch.randn(16, 24)}
     inputs["bias"] = torch.randn(24)

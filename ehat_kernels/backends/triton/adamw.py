@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..interface import AdamWSlot, AdamWSpec
 from .common import load, scalar, store
-from .launch import DTYPES, ceil_div, kernel, launch, scalar_args
+from .launch import DTYPES, address, ceil_div, kernel, launch, scalar_args
 
 _TENSORS = 256  # per launch
 _BLOCK = 4096
@@ -43,7 +43,7 @@ def _update(
 
 
 @triton.jit
-def _address(entry: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+def _pointer(entry: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
     pointer = tl.load(entry).to(tl.pointer_type(DTYPE))
     if ALIGNED:
         pointer = tl.multiple_of(pointer, 16)
@@ -55,7 +55,7 @@ def adamw_kernel(
     table: tl.tensor,
     count: tl.int32,
     lr: tl.float32,
-    lr_at: tl.tensor,
+    lr_at: tl.int64,
     gain1: tl.float32,
     log_beta1: tl.float32,
     beta2: tl.float32,
@@ -63,8 +63,8 @@ def adamw_kernel(
     log_beta2: tl.float32,
     eps: tl.float32,
     weight_decay: tl.float32,
-    grad_scale_at: tl.tensor,
-    found_inf_at: tl.tensor,
+    grad_scale_at: tl.int64,
+    found_inf_at: tl.int64,
     ACTIVE_ONLY: tl.constexpr,
     ALIGNED: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -72,21 +72,20 @@ def adamw_kernel(
     BLOCK: tl.constexpr,
 ) -> None:
     """The table's rows hold each tensor's first program, its length and its five addresses."""
-    if found_inf_at is not None:  # noqa: SIM102 (one test is made at compile time)
-        if tl.load(found_inf_at) != 0:
-            return
+    if scalar(0.0, found_inf_at) != 0:
+        return
     numbers, program = tl.arange(0, TENSORS), tl.program_id(0)
     firsts = tl.load(table + numbers, numbers < count, other=2**31)
     entry = table + tl.sum((firsts <= program).to(tl.int32)) - 1
     start, length = (program - tl.load(entry)) * BLOCK, tl.load(entry + count)
     tensors = (
-        _address(entry + 2 * count, DTYPE, ALIGNED),
-        _address(entry + 3 * count, DTYPE, ALIGNED),
-        _address(entry + 4 * count, DTYPE, ALIGNED),
-        _address(entry + 5 * count, DTYPE, ALIGNED),
+        _pointer(entry + 2 * count, DTYPE, ALIGNED),
+        _pointer(entry + 3 * count, DTYPE, ALIGNED),
+        _pointer(entry + 4 * count, DTYPE, ALIGNED),
+        _pointer(entry + 5 * count, DTYPE, ALIGNED),
     )
     # In fp32, 1 - beta^step would lose half of its digits in the first steps.
-    step = tl.load(_address(entry + 6 * count, tl.float32, False)).to(tl.float64)
+    step = tl.load(_pointer(entry + 6 * count, tl.float32, False)).to(tl.float64)
     bias1 = (1 - tl.exp(step * log_beta1)).to(tl.float32)
     bias2 = (1 - tl.exp(step * log_beta2)).to(tl.float32)
     lr = scalar(lr, lr_at)
@@ -136,7 +135,7 @@ def adamw(spec: AdamWSpec, slots: Sequence[AdamWSlot]) -> None:
             param.device,
             *(table, len(batch), *scalar_args(spec.lr)),
             *(1 - beta1, log_beta1, beta2, 1 - beta2, log_beta2, spec.eps, spec.weight_decay),
-            *(spec.grad_scale, spec.found_inf),
+            *(address(spec.grad_scale), address(spec.found_inf)),
             ACTIVE_ONLY=spec.active_only,
             ALIGNED=is_aligned,
             DTYPE=DTYPES[param.dtype],

@@ -34,11 +34,11 @@ FORWARD, QUERY_GRAD, KEY_VALUE_GRADS = tl.constexpr(0), tl.constexpr(1), tl.cons
 
 
 @triton.jit
-def _extent(offsets_at: tl.tensor, number: tl.tensor, rows: tl.tensor) -> tl.tuple:
+def _extent(offsets: tl.tensor, number: tl.tensor, rows: tl.tensor) -> tl.tuple:
     """A sequence's first row and its length, clamped to the rows that exist."""
-    if offsets_at is not None:
-        first = tl.minimum(tl.maximum(tl.load(offsets_at + number), 0), rows).to(tl.int32)
-        end = tl.minimum(tl.maximum(tl.load(offsets_at + number + 1), first), rows).to(tl.int32)
+    if offsets is not None:
+        first = tl.minimum(tl.maximum(tl.load(offsets + number), 0), rows).to(tl.int32)
+        end = tl.minimum(tl.maximum(tl.load(offsets + number + 1), first), rows).to(tl.int32)
     else:
         first, end = rows * 0, rows
     return first.to(tl.int64), end - first
@@ -60,25 +60,25 @@ def attention_kernel(
     k_row: tl.int64,
     v_batch: tl.int64,
     v_row: tl.int64,
-    query_offsets_at: tl.tensor,
-    key_offsets_at: tl.tensor,
-    key_mask_at: tl.tensor,
+    query_offsets: tl.tensor,
+    key_offsets: tl.tensor,
+    key_mask: tl.tensor,
     all_queries: tl.int64,
     query_rows: tl.int32,
     key_rows: tl.int32,
-    key_rows_at: tl.tensor,
+    key_rows_at: tl.int64,
     heads: tl.int32,
-    heads_at: tl.tensor,
+    heads_at: tl.int64,
     width: tl.int32,
-    width_at: tl.tensor,
+    width_at: tl.int64,
     back: tl.int32,
     ahead: tl.int32,
     scale: tl.float32,
-    scale_at: tl.tensor,
+    scale_at: tl.int64,
     rate: tl.float32,
-    rate_at: tl.tensor,
+    rate_at: tl.int64,
     seed: tl.int64,
-    counter_at: tl.tensor,
+    counter_at: tl.int64,
     chunk_slots: tl.int32,
     shares: tl.int32,
     PASS: tl.constexpr,
@@ -98,9 +98,9 @@ def attention_kernel(
     if slot >= heads * chunks:
         return
     index = slot // chunks
-    query, queries = _extent(query_offsets_at, number, query_rows)
-    key, keys = _extent(key_offsets_at, number, active(key_rows, key_rows_at))
-    batch = number if query_offsets_at is None else number * 0
+    query, queries = _extent(query_offsets, number, query_rows)
+    key, keys = _extent(key_offsets, number, active(key_rows, key_rows_at))
+    batch = number if query_offsets is None else number * 0
     first_row, first_key, col = batch * query_rows + query, batch * key_rows + key, index * size
 
     inputs = (
@@ -110,8 +110,8 @@ def attention_kernel(
     )
     # Everything but q, k and v is contiguous.
     at_query, at_key = first_row * width + col, first_key * width + col
-    MASKED: tl.constexpr = key_mask_at is not None
-    sequence = (queries, keys, first_row, key_mask_at + first_key if MASKED else 0, back, ahead)
+    MASKED: tl.constexpr = key_mask is not None
+    sequence = (queries, keys, first_row, key_mask + first_key if MASKED else 0, back, ahead)
     scale = scalar(scale, scale_at) if SCALED else 1 / tl.sqrt_rn(size.to(tl.float32))
     dropout = mask_key(rate, rate_at, seed, counter_at, index) if DROPOUT else 0
     stats += 2 * index.to(tl.int64) * all_queries + first_row

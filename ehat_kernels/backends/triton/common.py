@@ -10,18 +10,21 @@ EMULATE_BF16 = tl.constexpr(INTERPRETED)
 
 
 @triton.jit
+def fetch(address: tl.tensor, DTYPE: tl.constexpr, default: tl.tensor) -> tl.tensor:
+    """The scalar at an address, or the default if that is 0."""
+    pointer = address.to(tl.int64).to(tl.pointer_type(DTYPE))
+    return tl.load(pointer, address != 0, other=default)
+
+
+@triton.jit
 def active(size: tl.tensor, size_at: tl.tensor) -> tl.tensor:
     """A size in use. One from device memory is clamped to its capacity."""
-    if size_at is not None:
-        size = tl.minimum(tl.maximum(tl.load(size_at), 0), size)
-    return size
+    return tl.minimum(tl.maximum(fetch(size_at, tl.int32, size), 0), size)
 
 
 @triton.jit
 def scalar(value: tl.tensor, value_at: tl.tensor) -> tl.tensor:
-    if value_at is not None:
-        value = tl.load(value_at)
-    return tl.cast(value, tl.float32)
+    return fetch(value_at, tl.float32, value)
 
 
 @triton.jit
@@ -33,7 +36,7 @@ def aligned(n: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
 @triton.jit
 def operand(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """`x` rounded to DTYPE, ready for `tl.dot`."""
-    if EMULATE_BF16 and DTYPE == tl.bfloat16:
+    if EMULATE_BF16 and tl.bfloat16 == DTYPE:
         x = x.to(tl.float32)
         bits = x.to(tl.uint32, bitcast=True)
         nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16

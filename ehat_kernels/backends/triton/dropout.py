@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..interface import Dropout
-from .common import load, scalar, store
+from .common import fetch, load, scalar, store
 from .launch import ceil_div, dropout_args, kernel, launch
 
 
@@ -22,8 +22,7 @@ def mask_key(
 ) -> tl.tuple:
     """What `factors` needs to know of a mask."""
     rate = scalar(rate, rate_at)
-    if counter_at is not None:
-        seed += tl.load(counter_at)
+    seed += fetch(counter_at, tl.int64, 0)
     high = (seed >> 32).to(tl.uint32) + tl.cast(stream, tl.uint32) * 0x9E3779B9
     boost = tl.where(rate < 1, 1 / tl.maximum(1 - rate, 1e-30), 0.0)
     return seed.to(tl.uint32), high, (rate * 16777216.0).to(tl.int32), boost
@@ -46,9 +45,9 @@ def dropout_kernel(
     col_stride: tl.int64,
     width: tl.int32,
     rate: tl.float32,
-    rate_at: tl.tensor,
+    rate_at: tl.int64,
     seed: tl.int64,
-    counter_at: tl.tensor,
+    counter_at: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
     blocks = tl.cdiv(width, BLOCK)

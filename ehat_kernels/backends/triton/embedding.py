@@ -17,7 +17,7 @@ _BLOCK = 512
 
 @kernel
 def embedding_forward_kernel(
-    ids_at: tl.tensor,
+    ids: tl.tensor,
     table: tl.tensor,
     out: tl.tensor,
     fault: tl.tensor,
@@ -25,15 +25,15 @@ def embedding_forward_kernel(
     row_stride: tl.int64,
     col_stride: tl.int64,
     m: tl.int32,
-    m_at: tl.tensor,
+    m_at: tl.int64,
     n: tl.int32,
-    n_at: tl.tensor,
+    n_at: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
     row, width = tl.program_id(0).to(tl.int64), active(n, n_at)
     if row >= active(m, m_at):
         return
-    wanted = tl.load(ids_at + row).to(tl.int64)
+    wanted = tl.load(ids + row).to(tl.int64)
     found = tl.minimum(tl.maximum(wanted, 0), table_rows - 1)
     if found != wanted:
         tl.store(fault, wanted)
@@ -46,22 +46,22 @@ def embedding_forward_kernel(
 
 @kernel
 def embedding_backward_kernel(
-    ids_at: tl.tensor,
+    ids: tl.tensor,
     grad: tl.tensor,
     sums: tl.tensor,
     table_rows: tl.int64,
     table_width: tl.int64,
     padding_id: tl.int64,
     m: tl.int32,
-    m_at: tl.tensor,
+    m_at: tl.int64,
     n: tl.int32,
-    n_at: tl.tensor,
+    n_at: tl.int64,
     BLOCK: tl.constexpr,
 ) -> None:
     row, width = tl.program_id(0).to(tl.int64), active(n, n_at)
     if row >= active(m, m_at):
         return
-    target = tl.load(ids_at + row).to(tl.int64)
+    target = tl.load(ids + row).to(tl.int64)
     if (target != padding_id) & (target >= 0) & (target < table_rows):
         for start in range(0, width, BLOCK):
             cols = start + tl.arange(0, BLOCK)

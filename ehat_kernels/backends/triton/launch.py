@@ -26,14 +26,13 @@ def device_type() -> str:
 
 
 def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, without a new compilation for each class of size or address.
-
-    Integers are not specialised, nor are the addresses of small device values, named `*_at`.
-    """
+    """`triton.jit`, without a new compilation for each class of integer, or for each alignment of
+    the small index arrays."""
     fixed = [
         name
         for name, parameter in inspect.signature(function).parameters.items()
-        if name.endswith("_at") or any(parameter.annotation is t for t in (tl.int32, tl.int64))
+        if name.endswith(("ids", "offsets", "mask"))
+        or any(parameter.annotation is t for t in (tl.int32, tl.int64))
     ]
     return triton.jit(function, do_not_specialize=fixed)
 
@@ -53,20 +52,26 @@ def ceil_div(n: int, step: int) -> int:
     return -(-n // step)
 
 
-def size_args(size: SizeLike) -> tuple[int, Tensor | None]:
+def address(scalar: Tensor | None) -> int:
+    """A device scalar goes to a kernel as a plain number, 0 if absent. One compiled variant then
+    serves host and device values alike, and the launch has no tensor to inspect."""
+    return 0 if scalar is None else scalar.data_ptr()
+
+
+def size_args(size: SizeLike) -> tuple[int, int]:
     """The two arguments that `active` takes."""
-    return (size.capacity, size.value) if isinstance(size, Size) else (size, None)
+    return (size.capacity, size.value.data_ptr()) if isinstance(size, Size) else (size, 0)
 
 
-def scalar_args(value: float | Tensor) -> tuple[float, Tensor | None]:
+def scalar_args(value: float | Tensor) -> tuple[float, int]:
     """The two arguments that `scalar` takes."""
-    return (0.0, value) if isinstance(value, Tensor) else (value, None)
+    return (0.0, value.data_ptr()) if isinstance(value, Tensor) else (value, 0)
 
 
-def dropout_args(dropout: Dropout | None) -> tuple[float, Tensor | None, int, Tensor | None]:
+def dropout_args(dropout: Dropout | None) -> tuple[float, int, int, int]:
     if dropout is None:
-        return 0.0, None, 0, None
-    return *scalar_args(dropout.rate), dropout.seed, dropout.counter
+        return 0.0, 0, 0, 0
+    return *scalar_args(dropout.rate), dropout.seed, address(dropout.counter)
 
 
 def alignment(*sizes: SizeLike) -> int:

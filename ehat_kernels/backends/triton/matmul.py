@@ -83,7 +83,7 @@ def product(
     16-bit loads are twice as wide when 8 divides those too. Choosing here, not at compile time,
     gives each subnet its widest loads from one compiled kernel and one graph.
     """
-    if ALIGN == 4 and DTYPE != tl.float32:
+    if ALIGN == 4 and tl.float32 != DTYPE:
         if sizes & 7 == 0:
             sums = _loop(sums, a, b, depth, A_UNIT, B_UNIT, 8, DTYPE, PRECISION, STEP)
         else:

@@ -1,0 +1,54 @@
+"""The baseline: what a competent user writes in plain PyTorch."""
+
+import torch
+import torch.nn.functional as F
+
+
+def linear(x, weight, bias, out_features):
+    return F.linear(x, weight[:out_features, : x.size(-1)], bias[:out_features])
+
+
+def layer_norm(x, weight, bias, eps):
+    width = x.size(-1)
+    return F.layer_norm(x, (width,), weight[:width], bias[:width], eps)
+
+
+def attention(q, k, v, heads, mask, dropout):
+    q, k, v = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v))
+    mixed = F.scaled_dot_product_attention(q, k, v, mask[:, None, None], dropout_p=dropout)
+    return mixed.transpose(1, 2).flatten(2)
+
+
+def bert_loss(model, subnet, input_ids, attention_mask, token_type_ids, labels):
+    """Slices the parameters of a Hugging Face `BertForSequenceClassification`, on a padded batch."""
+    config, hidden, mask = model.config, subnet.hidden_size, attention_mask.bool()
+    rate = config.hidden_dropout_prob * model.training
+    attention_rate = (
+        config.attention_probs_dropout_prob * model.training / config.num_attention_heads
+    )
+    hidden_rate = rate * hidden / config.hidden_size
+
+    def dense(module, x, out_features):
+        return linear(x, module.weight, module.bias, out_features)
+
+    def norm(module, x):
+        return layer_norm(x, module.weight, module.bias, module.eps)
+
+    tables = model.bert.embeddings
+    # Slicing after the lookup spares backward a second table-sized tensor.
+    x = tables.word_embeddings(input_ids)[..., :hidden]
+    x = x + tables.token_type_embeddings(token_type_ids)[..., :hidden]
+    x = x + tables.position_embeddings.weight[: input_ids.size(1), :hidden]
+    x = F.dropout(norm(tables.LayerNorm, x), hidden_rate)
+    for number, heads, width, ffn_size in subnet.layer_shapes():
+        layer = model.bert.encoder.layer[number]
+        own, output = layer.attention.self, layer.attention.output
+        q, k, v = (dense(module, x, width) for module in (own.query, own.key, own.value))
+        mixed = dense(output.dense, attention(q, k, v, heads, mask, attention_rate * heads), hidden)
+        x = norm(output.LayerNorm, x + F.dropout(mixed, hidden_rate))
+        y = dense(layer.output.dense, F.gelu(dense(layer.intermediate.dense, x, ffn_size)), hidden)
+        x = norm(
+            layer.output.LayerNorm, x + F.dropout(y, rate * ffn_size / config.intermediate_size)
+        )
+    pooled = F.dropout(torch.tanh(dense(model.bert.pooler.dense, x[:, 0], hidden)), hidden_rate)
+    return F.cross_entropy(dense(model.classifier, pooled, config.num_labels), labels)

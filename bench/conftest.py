@@ -1,0 +1,75 @@
+import statistics
+
+import pytest
+import torch
+
+from .machine import DTYPES, ON_GPU, peak_flops, seconds, why_unfair
+from .plugin import RESULTS
+
+
+@pytest.fixture(params=DTYPES)
+def dtype(request):
+    torch.manual_seed(0)
+    if reason := why_unfair(DTYPES[request.param]):
+        pytest.skip(reason)
+    return DTYPES[request.param]
+
+
+@pytest.fixture
+def rehearsal(request):
+    return request.config.getoption("rehearse")
+
+
+@pytest.fixture
+def report(request, benchmark):
+    """Adds a row to the closing table, and to pytest-benchmark's JSON."""
+
+    def add(unit, values, case="", **more):
+        name = request.node.name.removeprefix("test_").replace("[", " ").removesuffix("]")
+        gain = values["baseline"] / values["ehat"]
+        row = {
+            "case": f"{name} {case}".strip(),
+            "unit": unit,
+            "values": values,
+            "gain": gain,
+            **more,
+        }
+        benchmark.extra_info.setdefault("rows", []).append(row)
+        request.config.stash.setdefault(RESULTS, []).append(row)
+
+    return add
+
+
+@pytest.fixture
+def race(benchmark, report, rehearsal):
+    """Times several sides in turn, round after round, so that drift hits them alike.
+
+    Each side is called with the round's number; round 0 warms up. `calls` says how many of the
+    measured operation a side makes per round, and `flops` the useful work of one.
+    """
+
+    def run(sides, rounds, dtype, flops=None, average=statistics.median, calls=1):
+        rounds = 2 if rehearsal else rounds
+        times, peaks = {name: [] for name in sides}, []
+
+        def time_side(name):
+            times[name].append(seconds(sides[name], len(times[name])) / calls)
+
+        def time_rivals():
+            if flops and (not ON_GPU or len(peaks) < 3):
+                peaks.append(peak_flops(dtype))
+            for name in sides:
+                if name != "ehat":
+                    time_side(name)
+
+        benchmark.pedantic(
+            lambda: time_side("ehat"), setup=time_rivals, rounds=rounds, warmup_rounds=1
+        )
+        typical = {name: average(values[1:]) for name, values in times.items()}
+        more = {}
+        if flops:
+            shares = {name: flops / typical[name] / max(peaks) for name in ("baseline", "ehat")}
+            more = {"share_of_peak": shares, "peak_gflops": max(peaks) / 1e9}
+        report("ms", {name: 1e3 * value for name, value in typical.items()}, **more)
+
+    return run

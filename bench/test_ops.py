@@ -1,0 +1,155 @@
+"""Each op on one MRPC batch. The baseline gets it padded; eHAT's two back ends get it packed."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import ehat_kernels as ek
+from ehat.training.capture import CudaRecorder
+
+from . import baseline
+from .machine import DEVICE, ON_GPU
+from .workload import draw_lengths, padding_mask
+
+LENGTHS = draw_lengths(random.Random(0))
+MASK = padding_mask(LENGTHS).to(DEVICE)
+TOKENS = int(LENGTHS.sum())
+OFFSETS = F.pad(LENGTHS.cumsum(0), (1, 0)).int().to(DEVICE)
+CALLS = 20 if ON_GPU else 1  # per round, so that a GPU's queue fills
+
+passes = pytest.mark.parametrize("passes", ["forward", "forward+backward"])
+
+
+def randn(*shape, dtype=torch.float32):
+    return torch.randn(shape, dtype=dtype, device=DEVICE, requires_grad=True)
+
+
+def batches(count, width, dtype):
+    """Padded tensors, and their real rows."""
+    padded = [randn(*MASK.shape, width, dtype=dtype) for _ in range(count)]
+    return padded, [x.detach()[MASK].requires_grad_() for x in padded]
+
+
+def side(op, inputs, dtype, passes, backend="auto"):
+    leaves, out_grad = [x for x in inputs if x.requires_grad], []
+
+    def run(_):
+        for _ in range(CALLS):
+            with (
+                ek.use_backend(backend),
+                torch.set_grad_enabled(passes != "forward"),
+                torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32),
+            ):
+                out = op(*inputs)
+            if passes != "forward":
+                out_grad[:] = out_grad or [torch.randn_like(out)]
+                torch.autograd.grad(out, leaves, out_grad)
+
+    return run
+
+
+@pytest.fixture
+def race_op(race, dtype, passes):
+    def run(plain, padded, ours, packed, forward_flops=None):
+        sides = {
+            "baseline": side(plain, padded, dtype, passes),
+            "torch": side(ours, packed, dtype, passes, "torch"),
+            "ehat": side(ours, packed, dtype, passes),
+        }
+        flops = forward_flops and forward_flops * (1 if passes == "forward" else 3)
+        race(sides, 9, dtype, flops, calls=CALLS)
+
+    return run
+
+
+@passes
+@pytest.mark.parametrize(("k", "n"), [(360, 360), (540, 2048), (3072, 768)])
+def test_linear(race_op, dtype, k, n):
+    parameters = randn(3072 if n > 768 else 768, 3072 if k > 768 else 768), randn(3072)
+    padded, packed = batches(1, k, dtype)
+    race_op(
+        lambda *inputs: baseline.linear(*inputs, n),
+        [*padded, *parameters],
+        lambda *inputs: ek.sliced_linear(*inputs, n),
+        [*packed, *parameters],
+        2 * TOKENS * k * n,
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 16, TOKENS])
+@pytest.mark.parametrize(("k", "n"), [(540, 2048), (768, 3072)])
+def test_library_matmul(race, dtype, k, n, rows):
+    """No padding and no cast: only the library's matmul against ours, on the same view."""
+    inputs = randn(rows, k, dtype=dtype), randn(3072, 768, dtype=dtype), randn(3072, dtype=dtype)
+
+    def repeated(op):
+        @torch.no_grad()
+        def run(_=None):
+            for _ in range(CALLS):
+                op(*inputs, n)
+
+        if not ON_GPU:
+            return run
+        replay = CudaRecorder()(run)  # or Python's time would hide both kernels
+        return lambda _: replay()
+
+    sides = {"baseline": repeated(baseline.linear), "ehat": repeated(ek.sliced_linear)}
+    race(sides, 9, dtype, 2 * rows * k * n, calls=CALLS)
+
+
+@passes
+@pytest.mark.parametrize(("heads", "size"), [(12, 45), (12, 64), (2, 384)])
+def test_attention(race_op, dtype, heads, size):
+    padded, packed = batches(3, heads * size, dtype)
+    race_op(
+        lambda *qkv: baseline.attention(*qkv, heads, MASK, 0.1),
+        padded,
+        lambda *qkv: ek.attention(*qkv, heads, offsets=OFFSETS, dropout=0.1),
+        packed,
+        4 * heads * size * int(LENGTHS.square().sum()),
+    )
+
+
+@passes
+def test_layer_norm(race_op, dtype):
+    (x,), (packed_x,) = batches(1, 540, dtype)
+    (residual,), (packed_residual,) = batches(1, 540, torch.float32)
+    parameters = randn(768), randn(768)
+    race_op(
+        lambda x, residual, *p: baseline.layer_norm(residual + F.dropout(x, 0.1), *p, 1e-12),
+        [x, residual, *parameters],
+        lambda x, residual, *p: ek.sliced_layer_norm(x, *p, 1e-12, residual=residual, dropout=0.1),
+        [packed_x, packed_residual, *parameters],
+    )
+
+
+@passes
+@pytest.mark.parametrize("dtype", ["fp32"], indirect=True)
+def test_embedding(race_op):
+    ids, table = torch.randint(30522, MASK.shape, device=DEVICE), randn(30522, 768)
+    race_op(
+        lambda ids, table: F.embedding(ids, table)[..., :540],
+        [ids, table],
+        lambda ids, table: ek.sliced_embedding(ids, table, 540),
+        [ids[MASK], table],
+    )
+
+
+@pytest.mark.parametrize("dtype", ["fp32"], indirect=True)
+def test_adamw(race, dtype):
+    def stepper(kind, backend="auto", **options):
+        shapes = [(768, 768), (768,)] * 4 + [(3072, 768), (3072,)] * 2
+        parameters = [randn(*shape) for shape in shapes * 4]
+        for parameter in parameters:
+            parameter.grad = torch.randn_like(parameter)
+        optimizer = kind(parameters, **options)
+        return ek.use_backend(backend)(lambda _: optimizer.step())
+
+    sides = {
+        "baseline": stepper(torch.optim.AdamW, fused=True),
+        "torch": stepper(ek.SlicedAdamW, "torch"),
+        "ehat": stepper(ek.SlicedAdamW),
+    }
+    race(sides, 9, dtype)

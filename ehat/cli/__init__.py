@@ -1,0 +1,34 @@
+"""The `ehat` command. Heavy libraries are imported only once a command runs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+from ..errors import InputError
+from . import check, train
+from .flags import parse
+
+COMMANDS = {"train": train, "check": check}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser("ehat", description="Train transformer supernets, fast.")
+    parser.add_argument("--version", action="version", version=version("ehat"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, command in COMMANDS.items():
+        summary, _, example = (command.__doc__ or "").partition("\n\n")
+        command.add_arguments(
+            commands.add_parser(
+                name, help=summary, description=summary, epilog=example, allow_abbrev=False
+            )
+        )
+    try:
+        args = parse(parser, sys.argv[1:] if argv is None else argv)
+        return COMMANDS[args.command].run(args)
+    except (InputError, OSError) as error:
+        print(f"ehat: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("ehat: interrupted", file=sys.stderr)
+        return 130

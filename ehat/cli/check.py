@@ -1,0 +1,82 @@
+"""Say which back ends work here, by running each kernel against the reference.
+
+Example: ehat check --backend triton
+"""
+
+import argparse
+import json
+import platform
+import subprocess
+import sys
+from collections import defaultdict
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from .flags import add_flag
+
+BACKENDS = ("cpu", "triton", "cuda")
+CHILD = [sys.executable, "-m", "ehat_kernels.check"]
+TIME_LIMIT_S = 900
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flag(parser, "backend", None, "check only this one, which must then run", choices=BACKENDS)
+
+
+def run(args: argparse.Namespace) -> int:
+    packages = ", ".join(f"{name} {_version(name)}" for name in ("ehat", "torch", "triton"))
+    print(
+        f"{packages}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    )
+    print("torch: the reference", flush=True)
+    names = [args.backend] if args.backend else BACKENDS
+    verdicts = [_report(_events(name), required=bool(args.backend)) for name in names]
+    return 0 if all(verdicts) else 1
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "not installed"
+
+
+def _events(name: str) -> list[dict[str, Any]]:
+    """What the child reported. A crash becomes an error in the check that it had started."""
+    with subprocess.Popen([*CHILD, name], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+        try:
+            output, errors = child.communicate(timeout=TIME_LIMIT_S)
+        except subprocess.TimeoutExpired:
+            child.kill()
+            output, errors = child.communicate()[0], f"no end after {TIME_LIMIT_S} s".encode()
+    events = [json.loads(line) for line in output.splitlines() if line.startswith(b'{"backend"')]
+    if child.returncode:
+        last = events[-1] if events else {"backend": name, "kernel": "start-up", "dtype": "any"}
+        cause = errors.decode(errors="replace").strip().rpartition("\n")[2]
+        events.append(
+            last | {"error": f"the process ended with status {child.returncode}. {cause}"}
+        )
+    return [event for event in events if "error" in event or "unavailable" in event]
+
+
+def _report(events: list[dict[str, Any]], required: bool) -> bool:
+    by_backend = defaultdict(list)
+    for event in events:
+        by_backend[event["backend"]].append(event)
+    is_right = True
+    for backend, results in by_backend.items():
+        if "unavailable" in results[0]:
+            print(f"{backend}: cannot run here: {results[0]['unavailable']}", flush=True)
+            is_right &= not required
+            continue
+        failures = [result for result in results if result["error"]]
+        verdict = (
+            f"{len(failures)} of {len(results)} checks FAILED"
+            if failures
+            else f"all {len(results)} checks pass"
+        )
+        print(f"{backend}: {verdict} on {results[0].get('device', 'this machine')}", flush=True)
+        for failure in failures:
+            print(f"  {failure['kernel']}, {failure['dtype']}: {failure['error']}", flush=True)
+        is_right &= not failures
+    return is_right

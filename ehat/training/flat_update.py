@@ -1,0 +1,59 @@
+"""Gradients in one flat buffer, and the update that consumes them without a host read."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from .config import TrainingConfig
+from .steps import make_optimizer
+
+# GradScaler's defaults
+_INITIAL_SCALE, _GROWTH, _BACKOFF, _GROWTH_INTERVAL = 65536.0, 2.0, 0.5, 2000
+
+
+class FlatUpdate:
+    def __init__(
+        self,
+        parameters: Sequence[nn.Parameter],
+        config: TrainingConfig,
+        lr: Tensor,
+        scale_loss: bool,
+    ) -> None:
+        self._parameters, self._max_grad_norm = parameters, config.max_grad_norm
+        self._optimizer = make_optimizer(parameters, config)
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        lengths = [-(-p.numel() // 8) * 8 for p in parameters]  # each starts on 16 bytes
+        self.buffer = parameters[0].new_zeros(sum(lengths))
+        pieces = zip(self.buffer.split(lengths), parameters, strict=True)
+        self._grads = [piece[: p.numel()].view_as(p) for piece, p in pieces]
+        self._scales_loss = scale_loss
+        self.loss_scale = torch.full((), _INITIAL_SCALE if scale_loss else 1.0, device=lr.device)
+        self._good_steps = torch.zeros((), dtype=torch.int32, device=lr.device)
+
+    def add_gradient(self, loss: Tensor) -> frozenset[int]:
+        """Adds to the buffer, and returns the numbers of the parameters that the loss uses."""
+        grads = torch.autograd.grad(loss * self.loss_scale, self._parameters, allow_unused=True)
+        used = [number for number, grad in enumerate(grads) if grad is not None]
+        torch._foreach_add_([self._grads[i] for i in used], [grads[i] for i in used])
+        return frozenset(used)
+
+    def apply(self, used: Collection[int]) -> None:
+        """Clips, updates the used parameters unless the gradient overflowed, and zeroes it."""
+        for number, (parameter, grad) in enumerate(zip(self._parameters, self._grads, strict=True)):
+            parameter.grad = grad if number in used else None
+        if self._scales_loss or self._max_grad_norm:
+            norm = torch.linalg.vector_norm(self.buffer, dtype=torch.float32) / self.loss_scale
+            excess = (
+                ((norm + 1e-6) / self._max_grad_norm).clamp(min=1) if self._max_grad_norm else 1
+            )
+            found_inf = (~norm.isfinite()).float()
+            vars(self._optimizer).update(grad_scale=self.loss_scale * excess, found_inf=found_inf)
+        self._optimizer.step()
+        if self._scales_loss:
+            torch._amp_update_scale_(
+                self.loss_scale, self._good_steps, found_inf, _GROWTH, _BACKOFF, _GROWTH_INTERVAL
+            )
+        self.buffer.zero_()
+        self._optimizer.zero_grad()

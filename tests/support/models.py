@@ -1,0 +1,52 @@
+"""Tiny models and batches."""
+
+import torch
+import transformers
+
+import ehat
+
+
+def tiny_config(**changes):
+    sizes = {
+        "vocab_size": 30,
+        "hidden_size": 24,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 4,
+        "intermediate_size": 40,
+        "max_position_embeddings": 16,
+    }
+    return transformers.BertConfig(**sizes | changes)
+
+
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+
+
+def tiny_model(**changes):
+    """Every parameter is random, so that a lost norm or bias shows."""
+    torch.manual_seed(0)
+    model = ehat.SupernetForSequenceClassification(tiny_config(**changes))
+    for name, parameter in model.named_parameters():
+        torch.nn.init.normal_(parameter, float("LayerNorm.weight" in name), 0.2)
+    return model.eval()
+
+
+def tiny_batch(lengths=(7, 2, 5), device="cpu", seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+    batch = {
+        "input_ids": torch.randint(1, 30, mask.shape, generator=generator) * mask,
+        "attention_mask": mask,
+        "token_type_ids": torch.randint(2, mask.shape, generator=generator) * mask,
+        "labels": torch.randint(2, [len(lengths)], generator=generator),
+    }
+    return {key: value.to(device) for key, value in batch.items()}
+
+
+def tiny_examples(count, seed=0):
+    """The label says whether token 1 occurs."""
+    generator = torch.Generator().manual_seed(seed)
+    examples = []
+    for i in range(count):
+        ids = torch.randint(2, 30, [3 + i % 5], generator=generator).tolist()
+        examples.append({"input_ids": [*ids, 1] if i % 2 else ids, "labels": i % 2})
+    return examples
