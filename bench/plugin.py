@@ -1,5 +1,6 @@
 """`pytest --benchmark` runs this folder instead of the tests, and ends with a table of ratios."""
 
+import json
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ FOLDER = Path(__file__).parent
 def pytest_addoption(parser):
     parser.addoption("--benchmark", action="store_true", help="run bench/ instead of tests/")
     parser.addoption("--rehearse", action="store_true", help="benchmark a tiny model, briefly")
+    parser.addoption("--rows_json", type=Path, help="also write the table's rows to this file")
 
 
 def pytest_ignore_collect(collection_path, config):
@@ -25,7 +27,9 @@ def pytest_terminal_summary(terminalreporter, config):
     results = config.stash.get(RESULTS, [])
     if not results:
         return
-    from .machine import describe
+    if path := config.getoption("rows_json"):
+        path.write_text(json.dumps(results, indent=2))
+    from .machine import describe  # not needed, and slow to import, in a run of the tests
 
     console = Console(file=terminalreporter._tw, width=140, color_system=None)
     terminalreporter.section("eHAT against plain slicing")

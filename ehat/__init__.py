@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from .training.config import TrainingConfig
     from .training.trainer import Trainer
 
+__version__ = "0.1.0"
+
 __all__ = [
     "InputError",
     "SearchSpace",

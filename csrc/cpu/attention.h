@@ -49,7 +49,9 @@ struct Head {
   Matrix key_rows(const Batch& batch, Index first, Index count) const {
     return cut(batch, key_start + first, count);
   }
-  float* maxima(Index query) const { return p.stats + 2 * index * p.stats_stride + first_row + query; }
+  float* maxima(Index query) const {
+    return p.stats + 2 * index * p.stats_stride + first_row + query;
+  }
   float* inverse_sums(Index query) const { return maxima(query) + p.stats_stride; }
 
   bool is_real(Index key) const {
@@ -255,13 +257,14 @@ void differentiate_head(const Head& head, const AttentionGrads& grads) {
       head.load_keys(p.v, key, keys, 1, v);
       head.dot(k, keys, q_t, queries, weights);
       head.dot(v, keys, out_grad_t, queries, score_grads);
-      differentiate_softmax(head, query, queries, key, keys, one_tile ? nullptr : means, weights, score_grads);
+      differentiate_softmax(head, query, queries, key, keys, one_tile ? nullptr : means, weights,
+                            score_grads);
       const Index spare = (round_up(keys, kSmallRows) - keys) * kBlock;
       std::fill_n(weights + keys * kBlock, spare, 0.f);
       std::fill_n(score_grads + keys * kBlock, spare, 0.f);
       multiply_small(
-          {weights, kBlock, 1, out_grad, stride, v_grad + key * stride, stride, queries, true}, keys,
-          stride);
+          {weights, kBlock, 1, out_grad, stride, v_grad + key * stride, stride, queries, true},
+          keys, stride);
       multiply_small(
           {score_grads, kBlock, 1, q, stride, k_grad + key * stride, stride, queries, true}, keys,
           stride);

@@ -42,7 +42,14 @@ EHAT_PRAGMA(GCC target(EHAT_TARGET))
 #endif
 
 namespace ehat {
-const Kernels EHAT_TABLE = {
-    matmul,            attention_forward,  attention_backward, layer_norm_forward, layer_norm_backward,
-    embedding_forward, embedding_backward, dropout,            adamw,              peak_flops};
+const Kernels EHAT_TABLE = {matmul,
+                            attention_forward,
+                            attention_backward,
+                            layer_norm_forward,
+                            layer_norm_backward,
+                            embedding_forward,
+                            embedding_backward,
+                            dropout,
+                            adamw,
+                            peak_flops};
 }

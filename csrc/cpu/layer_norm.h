@@ -1,4 +1,5 @@
-// LayerNorm with dropout and the residual. A row stays in L1, so backward recomputes the statistics.
+// LayerNorm with dropout and the residual. A row stays in L1, so backward recomputes the
+// statistics.
 #pragma once
 
 #include "dropout.h"

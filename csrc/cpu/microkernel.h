@@ -90,7 +90,8 @@ EHAT_INLINE void read_square(Vec (&square)[kLanes], Fetch fetch) {
     if constexpr (kAlong == Along::depth) {
       square[i] = Dot::join(fetch(i, 0), kPairs ? fetch(i, kLanes) : Vec{});
     } else {
-      square[i] = Dot::interleave(fetch(i * Dot::kPerWord, 0), kPairs ? fetch(2 * i + 1, 0) : Vec{});
+      square[i] =
+          Dot::interleave(fetch(i * Dot::kPerWord, 0), kPairs ? fetch(2 * i + 1, 0) : Vec{});
     }
   }
 }

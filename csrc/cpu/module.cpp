@@ -83,63 +83,95 @@ PYBIND11_MODULE(_cpu, m) {
                        Index stats_stride, Index sequences, Index heads, Indices query_offsets,
                        Indices key_offsets, std::uintptr_t key_mask, Index key_mask_stride,
                        Index reach_back, Index reach_ahead, float scale, Dropout dropout) {
-        return Attention{q, k, v, out, reinterpret_cast<float*>(stats), stats_stride, sequences,
-                         heads, std::move(query_offsets), std::move(key_offsets),
-                         reinterpret_cast<const std::uint8_t*>(key_mask), key_mask_stride,
-                         reach_back, reach_ahead, scale, dropout};
+        return Attention{q,
+                         k,
+                         v,
+                         out,
+                         reinterpret_cast<float*>(stats),
+                         stats_stride,
+                         sequences,
+                         heads,
+                         std::move(query_offsets),
+                         std::move(key_offsets),
+                         reinterpret_cast<const std::uint8_t*>(key_mask),
+                         key_mask_stride,
+                         reach_back,
+                         reach_ahead,
+                         scale,
+                         dropout};
       }));
 
   py::class_<Kernels>(m, "Kernels")
-      .def("matmul",
-           [](const Kernels& k, Matrices left, Matrices right, Matrix out, Matrix bias,
-              Matrix multiplier, Matrix addend, int activation, Matrix slope, Matrix left_sums,
-              bool bf16_inputs, int threads) {
-             k.matmul({std::move(left), std::move(right), out, bias, multiplier, addend,
-                       Activation(activation), slope, left_sums, bf16_inputs}, threads);
-           }, no_gil)
-      .def("attention_forward",
-           [](const Kernels& k, const Attention& p, int threads) { k.attention_forward(p, threads); },
-           no_gil)
-      .def("attention_backward",
-           [](const Kernels& k, const Attention& p, Batch out_grad, Batch q_grad, Batch k_grad,
-              Batch v_grad, int threads) {
-             k.attention_backward(p, {out_grad, q_grad, k_grad, v_grad}, threads);
-           }, no_gil)
-      .def("layer_norm_forward",
-           [](const Kernels& k, Matrix x, Matrix residual, Matrix weight, Matrix bias, Matrix total,
-              Matrix out, float eps, Dropout dropout, int threads) {
-             k.layer_norm_forward({x, residual, weight, bias, total, out, eps, dropout}, threads);
-           }, no_gil)
-      .def("layer_norm_backward",
-           [](const Kernels& k, Matrix grad, Matrix total, Matrix weight, Matrix x_grad,
-              Matrix residual_grad, Matrix weight_grad, Matrix bias_grad, float eps,
-              Dropout dropout, int threads) {
-             k.layer_norm_backward({grad, total, weight, x_grad, residual_grad, weight_grad,
-                                    bias_grad, eps, dropout}, threads);
-           }, no_gil)
-      .def("embedding_forward",
-           [](const Kernels& k, const Indices& ids, Matrix table, Matrix out, int threads) {
-             k.embedding_forward(ids, table, out, threads);
-           }, no_gil)
-      .def("embedding_backward",
-           [](const Kernels& k, const Indices& ids, Matrix grad, Matrix table_grad,
-              Index padding_id, int threads) {
-             k.embedding_backward(ids, grad, table_grad, padding_id, threads);
-           }, no_gil)
-      .def("dropout",
-           [](const Kernels& k, Matrix x, Matrix out, Dropout dropout, int threads) {
-             k.dropout(x, out, dropout, threads);
-           }, no_gil)
-      .def("adamw",
-           [](const Kernels& k, Matrix param, Matrix grad, Matrix exp_avg, Matrix exp_avg_sq,
-              double step, double lr, double beta1, double beta2, double eps, double weight_decay,
-              double grad_scale, bool active_only, int threads) {
-             k.adamw({param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay,
-                      grad_scale, active_only}, threads);
-           }, no_gil)
-      .def("peak_flops",
-           [](const Kernels& k, bool bf16, int threads) { return k.peak_flops(bf16, threads); },
-           no_gil);
+      .def(
+          "matmul",
+          [](const Kernels& k, Matrices left, Matrices right, Matrix out, Matrix bias,
+             Matrix multiplier, Matrix addend, int activation, Matrix slope, Matrix left_sums,
+             bool bf16_inputs, int threads) {
+            k.matmul({std::move(left), std::move(right), out, bias, multiplier, addend,
+                      Activation(activation), slope, left_sums, bf16_inputs},
+                     threads);
+          },
+          no_gil)
+      .def(
+          "attention_forward",
+          [](const Kernels& k, const Attention& p, int threads) {
+            k.attention_forward(p, threads);
+          },
+          no_gil)
+      .def(
+          "attention_backward",
+          [](const Kernels& k, const Attention& p, Batch out_grad, Batch q_grad, Batch k_grad,
+             Batch v_grad,
+             int threads) { k.attention_backward(p, {out_grad, q_grad, k_grad, v_grad}, threads); },
+          no_gil)
+      .def(
+          "layer_norm_forward",
+          [](const Kernels& k, Matrix x, Matrix residual, Matrix weight, Matrix bias, Matrix total,
+             Matrix out, float eps, Dropout dropout, int threads) {
+            k.layer_norm_forward({x, residual, weight, bias, total, out, eps, dropout}, threads);
+          },
+          no_gil)
+      .def(
+          "layer_norm_backward",
+          [](const Kernels& k, Matrix grad, Matrix total, Matrix weight, Matrix x_grad,
+             Matrix residual_grad, Matrix weight_grad, Matrix bias_grad, float eps, Dropout dropout,
+             int threads) {
+            k.layer_norm_backward(
+                {grad, total, weight, x_grad, residual_grad, weight_grad, bias_grad, eps, dropout},
+                threads);
+          },
+          no_gil)
+      .def(
+          "embedding_forward",
+          [](const Kernels& k, const Indices& ids, Matrix table, Matrix out, int threads) {
+            k.embedding_forward(ids, table, out, threads);
+          },
+          no_gil)
+      .def(
+          "embedding_backward",
+          [](const Kernels& k, const Indices& ids, Matrix grad, Matrix table_grad, Index padding_id,
+             int threads) { k.embedding_backward(ids, grad, table_grad, padding_id, threads); },
+          no_gil)
+      .def(
+          "dropout",
+          [](const Kernels& k, Matrix x, Matrix out, Dropout dropout, int threads) {
+            k.dropout(x, out, dropout, threads);
+          },
+          no_gil)
+      .def(
+          "adamw",
+          [](const Kernels& k, Matrix param, Matrix grad, Matrix exp_avg, Matrix exp_avg_sq,
+             double step, double lr, double beta1, double beta2, double eps, double weight_decay,
+             double grad_scale, bool active_only, int threads) {
+            k.adamw({param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay,
+                     grad_scale, active_only},
+                    threads);
+          },
+          no_gil)
+      .def(
+          "peak_flops",
+          [](const Kernels& k, bool bf16, int threads) { return k.peak_flops(bf16, threads); },
+          no_gil);
 
   m.def("instruction_sets", instruction_sets);
 }

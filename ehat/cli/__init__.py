@@ -3,8 +3,8 @@
 import argparse
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 
+from .. import __version__
 from ..errors import InputError
 from . import check, train
 from .flags import parse
@@ -14,7 +14,7 @@ COMMANDS = {"train": train, "check": check}
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser("ehat", description="Train transformer supernets, fast.")
-    parser.add_argument("--version", action="version", version=version("ehat"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
         summary, _, example = (command.__doc__ or "").partition("\n\n")

@@ -12,6 +12,7 @@ from collections import defaultdict
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
+from .. import __version__
 from .flags import add_flag
 
 BACKENDS = ("cpu", "triton", "cuda")
@@ -24,9 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    packages = ", ".join(f"{name} {_version(name)}" for name in ("ehat", "torch", "triton"))
+    packages = ", ".join(f"{name} {_version(name)}" for name in ("torch", "triton"))
     print(
-        f"{packages}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+        f"eHAT {__version__}, {packages}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     )
     print("torch: the reference", flush=True)
     names = [args.backend] if args.backend else BACKENDS

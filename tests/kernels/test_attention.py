@@ -90,9 +90,8 @@ def test_every_head_size_up_to_512(kernels):
     ("causal", "window"), [(False, None), (True, None), (True, 70), (False, 9)]
 )
 def test_several_blocks(kernels, queries, keys, causal, window):
-    dtype = torch.float16 if kernels.is_interpreted else torch.float32  # which has larger blocks
     op = partial(ek.attention, num_heads=1, causal=causal, window=window, dropout=0.1)
-    kernels.compare(op, **padded(kernels, 1, queries, keys, 20, dtype))
+    kernels.compare(op, **padded(kernels, 1, queries, keys, 20))
 
 
 def test_one_long_sequence_among_short_ones(kernels, dtype):

@@ -42,7 +42,10 @@ def _param(name, device="cpu", marks=()):
 
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
 TRITON = _param("triton", "cuda" if HAS_GPU else "cpu", [needs_triton])
-KERNEL_BACKENDS = [*(_param(f"cpu:{name}") for name in INSTRUCTION_SETS), TRITON]
+CUDA = (
+    [_param("cuda", "cuda", [needs_triton])] if HAS_GPU and find_spec("ehat_kernels._cuda") else []
+)
+KERNEL_BACKENDS = [*(_param(f"cpu:{name}") for name in INSTRUCTION_SETS), TRITON, *CUDA]
 ALL_BACKENDS = [_param("torch"), *KERNEL_BACKENDS]
 FAMILIES = [_param("torch"), _param("cpu"), TRITON]
 

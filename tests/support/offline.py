@@ -90,7 +90,11 @@ def main_loops(sass):
     jumps = [(at, re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)) for at, text in lines]
     loops = [(int(jump[1], 16), at) for at, jump in jumps if jump and int(jump[1], 16) < at]
     bodies = {loop: [text for at, text in lines if loop[0] <= at <= loop[1]] for loop in loops}
-    loops = [loop for loop in loops if any(re.search(r"\b\w*MMA\b", text) for text in bodies[loop])]
+    loops = [
+        loop
+        for loop in loops
+        if any(re.search(r"\b(HG?MMA|UTCHMMA)\b", text) for text in bodies[loop])
+    ]
     inner = [a for a in loops if not any(b != a and a[0] <= b[0] and b[1] <= a[1] for b in loops)]
     return [bodies[loop] for loop in inner]
 
@@ -101,25 +105,24 @@ def summarise(loop):
     return {
         "async_copy_bytes": sorted({16 if ".128" in c else 8 if ".64" in c else 4 for c in copies}),
         "plain_loads": sum(n for opcode, n in opcodes.items() if opcode.split(".")[0] == "LDG"),
+        "waits": [text for text in loop if "WARPGROUP.DEPBAR" in text],
         "spills": sum(n for opcode, n in opcodes.items() if opcode.startswith(("LDL", "STL"))),
     }
 
 
 def inspect(kernel, options):
+    about = {"name": kernel.name, "shared": kernel.metadata.shared}
+    about["options"] = {key: str(value) for key, value in options.items()}
+    if "DTYPE" not in options or kernel.name == "adamw_kernel":
+        return about
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", file.name]
         dump = subprocess.run(command, capture_output=True, text=True, check=True)
     sass = dump.stdout + dump.stderr
-    return {
-        "name": kernel.name,
-        "options": {key: str(value) for key, value in options.items()},
-        "shared": kernel.metadata.shared,
-        "registers": int(re.search(r"REG:(\d+)", sass)[1]),
-        "stack": int(re.search(r"STACK:(\d+)", sass)[1]),
-        "loops": [summarise(loop) for loop in main_loops(sass)],
-    }
+    registers = int(re.search(r"REG:(\d+)", sass)[1])
+    return about | {"registers": registers, "loops": list(map(summarise, main_loops(sass)))}
 
 
 def compile_variants(arch, dtype, scope):

@@ -8,7 +8,6 @@ serves every head size, and none outgrows shared memory.
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -31,6 +30,9 @@ from .launch import (
 )
 
 FORWARD, QUERY_GRAD, KEY_VALUE_GRADS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+
+# Heads start at any address, so each element is its own load. Larger tiles spill registers.
+_BLOCK, _CHUNK = 32, 64
 
 
 @triton.jit
@@ -87,6 +89,7 @@ def attention_kernel(
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:
     """Finds a program's sequence, head and chunk, and runs one pass on its share of the blocks."""
     program = tl.program_id(0)
@@ -94,7 +97,7 @@ def attention_kernel(
     number = (program // shares // chunk_slots).to(tl.int64)
     heads = active(heads, heads_at)
     size = active(width, width_at) // tl.maximum(heads, 1)
-    chunks = tl.cdiv(size, BLOCK)
+    chunks = tl.cdiv(size, CHUNK)
     if slot >= heads * chunks:
         return
     index = slot // chunks
@@ -115,7 +118,7 @@ def attention_kernel(
     scale = scalar(scale, scale_at) if SCALED else 1 / tl.sqrt_rn(size.to(tl.float32))
     dropout = mask_key(rate, rate_at, seed, counter_at, index) if DROPOUT else 0
     stats += 2 * index.to(tl.int64) * all_queries + first_row
-    head = (size, slot % chunks * BLOCK, scale, stats, all_queries, dropout)
+    head = (size, slot % chunks * CHUNK, scale, stats, all_queries, dropout)
     if PASS != FORWARD:
         means += index.to(tl.int64) * all_queries + first_row
 
@@ -123,34 +126,33 @@ def attention_kernel(
         if PASS == FORWARD:
             forward(
                 inputs, (out + at_query, width),
-                start, sequence, head, MASKED, DROPOUT, DTYPE, PRECISION, BLOCK,
+                start, sequence, head, MASKED, DROPOUT, DTYPE, PRECISION, BLOCK, CHUNK,
             )  # fmt: skip
         elif PASS == QUERY_GRAD:
             query_grad(
                 inputs, (out + at_query, width), (grad + at_query, width),
                 (grads[0] + at_query, width), means,
-                start, sequence, head, MASKED, DROPOUT, DTYPE, PRECISION, BLOCK,
+                start, sequence, head, MASKED, DROPOUT, DTYPE, PRECISION, BLOCK, CHUNK,
             )  # fmt: skip
         else:
             key_value_grads(
                 inputs, (grad + at_query, width),
                 (grads[1] + at_key, width), (grads[2] + at_key, width), means,
-                start, sequence, head, MASKED, DROPOUT, DTYPE, PRECISION, BLOCK,
+                start, sequence, head, MASKED, DROPOUT, DTYPE, PRECISION, BLOCK, CHUNK,
             )  # fmt: skip
 
 
 def _launch(which: Any, spec: AttentionSpec, qkv: Sequence[Tensor], *tensors: Any) -> None:
     q, k, v = map(unit_stride, qkv)
     (batch, query_rows, width), heads = q.shape, capacity(spec.heads)
-    block = 32 if q.dtype == torch.float32 else 64
     if isinstance(spec.heads, int) and isinstance(spec.width, int):
-        chunk_slots = heads * ceil_div(width // heads, block)
+        chunk_slots = heads * ceil_div(width // heads, _CHUNK)
     else:  # each head ends in at most one partial chunk
-        chunk_slots = heads + (width - 1) // block
+        chunk_slots = heads + (width - 1) // _CHUNK
     # A sequence gets programs for the mean length. Those of a longer one take several blocks.
     sequences = batch if spec.query_offsets is None else spec.query_offsets.size(0) - 1
     rows = batch * (k.size(1) if which is KEY_VALUE_GRADS else query_rows)
-    shares = ceil_div(rows, max(sequences, 1) * block)
+    shares = ceil_div(rows, max(sequences, 1) * _BLOCK)
     launch(
         attention_kernel,
         sequences * chunk_slots * shares,
@@ -169,7 +171,8 @@ def _launch(which: Any, spec: AttentionSpec, qkv: Sequence[Tensor], *tensors: An
         DROPOUT=spec.dropout is not None,
         DTYPE=DTYPES[q.dtype],
         PRECISION=dot_precision(q.dtype),
-        BLOCK=block,
+        BLOCK=_BLOCK,
+        CHUNK=_CHUNK,
         num_warps=4,
         num_stages=1,
     )

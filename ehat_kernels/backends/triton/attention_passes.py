@@ -37,11 +37,12 @@ def _dots(
     size: tl.tensor,
     PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> tl.tensor:
     """a @ b.T over all of the head's channels."""
     sums = tl.zeros((BLOCK, BLOCK), tl.float32)
-    for start in range(0, size, BLOCK):
-        cols = start + tl.arange(0, BLOCK)
+    for start in range(0, size, CHUNK):
+        cols = start + tl.arange(0, CHUNK)
         left, right = _read(a, a_rows, a_real, cols, size), _read(b, b_rows, b_real, cols, size)
         sums = tl.dot(left, tl.trans(right), sums, input_precision=PRECISION)
     return sums
@@ -83,20 +84,21 @@ def forward(
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:
     q, k, v = inputs
     query_count, key_count, first_row, _, back, ahead = sequence
     size, channel, scale, stats, stats_stride, dropout = head
-    queries, cols = start + tl.arange(0, BLOCK), channel + tl.arange(0, BLOCK)
+    queries, cols = start + tl.arange(0, BLOCK), channel + tl.arange(0, CHUNK)
     real_queries, shift = queries < query_count, key_count - query_count
     first, end = _span(start + shift, start + shift + BLOCK, back, ahead, key_count)
     # A finite start keeps -inf - -inf out of rows that have seen no key yet.
     maxima = tl.full((BLOCK,), -3.4e38, tl.float32)
-    sums, mixed = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK, BLOCK), tl.float32)
+    sums, mixed = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK, CHUNK), tl.float32)
     for key in range(first, end, BLOCK):
         keys = key + tl.arange(0, BLOCK)
         real_keys = _real_keys(sequence, keys, end, MASKED)
-        scores = _dots(q, queries, real_queries, k, keys, real_keys, size, PRECISION, BLOCK)
+        scores = _dots(q, queries, real_queries, k, keys, real_keys, size, PRECISION, BLOCK, CHUNK)
         visible = real_keys[None, :] & _in_reach(sequence, queries[:, None], keys[None, :])
         scores = tl.where(visible, scores * scale, float("-inf"))
         new_maxima = tl.maximum(maxima, tl.max(scores, 1))
@@ -130,31 +132,34 @@ def query_grad(
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:
     """Also leaves in `means` each query's weight gradients, averaged under its weights."""
     q, k, v = inputs
     query_count, key_count, first_row, _, back, ahead = sequence
     size, channel, scale, stats, stats_stride, dropout = head
-    queries, cols = start + tl.arange(0, BLOCK), channel + tl.arange(0, BLOCK)
+    queries, cols = start + tl.arange(0, BLOCK), channel + tl.arange(0, CHUNK)
     real_queries, shift = queries < query_count, key_count - query_count
     mean = tl.zeros((BLOCK,), tl.float32)
-    for chunk in range(0, size, BLOCK):
-        channels = chunk + tl.arange(0, BLOCK)
+    for chunk in range(0, size, CHUNK):
+        channels = chunk + tl.arange(0, CHUNK)
         outs = _read(out, queries, real_queries, channels, size).to(tl.float32)
         mean += tl.sum(outs * _read(grad, queries, real_queries, channels, size).to(tl.float32), 1)
 
     maxima = load(stats + queries, real_queries)
     inverses = load(stats + stats_stride + queries, real_queries)
     first, end = _span(start + shift, start + shift + BLOCK, back, ahead, key_count)
-    sums = tl.zeros((BLOCK, BLOCK), tl.float32)
+    sums = tl.zeros((BLOCK, CHUNK), tl.float32)
     for key in range(first, end, BLOCK):
         keys = key + tl.arange(0, BLOCK)
         real_keys = _real_keys(sequence, keys, end, MASKED)
-        scores = _dots(q, queries, real_queries, k, keys, real_keys, size, PRECISION, BLOCK)
+        scores = _dots(q, queries, real_queries, k, keys, real_keys, size, PRECISION, BLOCK, CHUNK)
         visible = real_keys[None, :] & _in_reach(sequence, queries[:, None], keys[None, :])
         scores = tl.where(visible, scores * scale, float("-inf"))
         weights = tl.exp(scores - maxima[:, None]) * inverses[:, None]
-        grads = _dots(grad, queries, real_queries, v, keys, real_keys, size, PRECISION, BLOCK)
+        grads = _dots(
+            grad, queries, real_queries, v, keys, real_keys, size, PRECISION, BLOCK, CHUNK
+        )
         if DROPOUT:
             grads *= factors(dropout, first_row + queries[:, None], keys[None, :])
         if end - first <= BLOCK:  # free of the output's rounding, which few keys cannot average out
@@ -183,26 +188,29 @@ def key_value_grads(
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
+    CHUNK: tl.constexpr,
 ) -> None:
     """Computes its scores as [key][query]: on Hopper, some Triton versions miscompile a dot whose
     operand is another dot's transposed result."""
     q, k, v = inputs
     query_count, key_count, first_row, _, back, ahead = sequence
     size, channel, scale, stats, stats_stride, dropout = head
-    keys, cols = start + tl.arange(0, BLOCK), channel + tl.arange(0, BLOCK)
+    keys, cols = start + tl.arange(0, BLOCK), channel + tl.arange(0, CHUNK)
     shift = key_count - query_count
     real_keys = _real_keys(sequence, keys, key_count, MASKED) & (shift - keys <= back)
     first, end = _span(start - shift, start - shift + BLOCK, ahead, back, query_count)
-    k_sums, v_sums = tl.zeros((BLOCK, BLOCK), tl.float32), tl.zeros((BLOCK, BLOCK), tl.float32)
+    k_sums, v_sums = tl.zeros((BLOCK, CHUNK), tl.float32), tl.zeros((BLOCK, CHUNK), tl.float32)
     for query in range(first, end, BLOCK):
         queries = query + tl.arange(0, BLOCK)
         real_queries = queries < end
-        scores = _dots(k, keys, real_keys, q, queries, real_queries, size, PRECISION, BLOCK)
+        scores = _dots(k, keys, real_keys, q, queries, real_queries, size, PRECISION, BLOCK, CHUNK)
         visible = real_keys[:, None] & _in_reach(sequence, queries[None, :], keys[:, None])
         scores = tl.where(visible, scores * scale, float("-inf"))
         weights = tl.exp(scores - load(stats + queries, real_queries)[None, :])
         weights *= load(stats + stats_stride + queries, real_queries)[None, :]
-        grads = _dots(v, keys, real_keys, grad, queries, real_queries, size, PRECISION, BLOCK)
+        grads = _dots(
+            v, keys, real_keys, grad, queries, real_queries, size, PRECISION, BLOCK, CHUNK
+        )
         kept = weights
         if DROPOUT:
             mask = factors(dropout, first_row + queries[None, :], keys[:, None])

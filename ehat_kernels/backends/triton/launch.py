@@ -43,9 +43,8 @@ def launch(function: Any, programs: int, device: torch.device, *args: Any, **opt
         return
     if device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            function.run(*args, grid=(programs,), warmup=False, **options)
-    else:
-        function.run(*args, grid=(programs,), warmup=False, **options)
+            return launch(function, programs, device, *args, **options)
+    function.run(*args, grid=(programs,), warmup=False, enable_fp_fusion=True, **options)
 
 
 def ceil_div(n: int, step: int) -> int:

@@ -84,13 +84,11 @@ def product(
     gives each subnet its widest loads from one compiled kernel and one graph.
     """
     if ALIGN == 4 and tl.float32 != DTYPE:
-        if sizes & 7 == 0:
-            sums = _loop(sums, a, b, depth, A_UNIT, B_UNIT, 8, DTYPE, PRECISION, STEP)
-        else:
-            sums = _loop(sums, a, b, depth, A_UNIT, B_UNIT, 4, DTYPE, PRECISION, STEP)
-    else:
-        sums = _loop(sums, a, b, depth, A_UNIT, B_UNIT, ALIGN, DTYPE, PRECISION, STEP)
-    return sums
+        # One of the two loops is empty. Under `if` and `else`, each would get its own shared memory.
+        wide = tl.where(sizes & 7 == 0, depth, 0)
+        sums = _loop(sums, a, b, wide, A_UNIT, B_UNIT, 8, DTYPE, PRECISION, STEP)
+        depth -= wide
+    return _loop(sums, a, b, depth, A_UNIT, B_UNIT, ALIGN, DTYPE, PRECISION, STEP)
 
 
 @triton.jit

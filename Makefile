@@ -1,0 +1,53 @@
+# Every target but gpu-report makes its own virtual environment.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+OLD_TRITON := $(VENV)/triton-3.6
+NATIVE := $(wildcard csrc/*/* tests/gpu/shim/*)
+PYTEST := EHAT_OLD_TRITON=$(abspath $(OLD_TRITON)) $(BIN)/pytest
+# Idle OpenMP threads must not spin while other test processes need the cores.
+IN_PARALLEL := OMP_WAIT_POLICY=passive $(PYTEST) -n auto --maxprocesses 8 --dist worksteal
+
+export PATH := $(abspath $(BIN)):$(PATH)
+
+.PHONY: demo test lint format benchmark gpu-compile-all gpu-report
+
+demo: $(VENV)/built
+	$(BIN)/python -m examples.demo
+
+test: $(VENV)/built $(OLD_TRITON)
+	$(IN_PARALLEL) $(ARGS)
+
+lint: $(VENV)/built
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(VENV)/built
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+benchmark: $(VENV)/built
+	$(PYTEST) --benchmark --benchmark-quiet $(ARGS)
+
+gpu-compile-all: $(VENV)/built $(OLD_TRITON)
+	EHAT_COMPILE_ALL=1 $(IN_PARALLEL) -m gpu_compile
+
+gpu-report:
+	$(PYTHON) tools/gpu_report.py $(ARGS)
+
+# torch comes first, so that no other package chooses its version.
+$(VENV)/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q torch==2.13.0
+	$(BIN)/pip install -q -e ".[dev]"
+	touch $@ $(VENV)/built
+
+$(VENV)/built: setup.py $(wildcard csrc/*/*) | $(VENV)/installed
+	$(BIN)/python setup.py -q build_ext --inplace
+	touch $@
+
+# The oldest supported Triton has another assembler, so the kernels are compiled with both.
+$(OLD_TRITON): | $(VENV)/installed
+	test "$$(uname)" != Linux || $(BIN)/pip install -q --no-deps --target $@ "triton==3.6.*"
