@@ -106,19 +106,22 @@ class SlicedAdamW(torch.optim.Optimizer):
             torch._foreach_add_(steps, 1)
         else:
             torch._foreach_add_(steps, [(spec.found_inf == 0).float().view(())] * len(steps))
-        dense = [AdamWSlot(*(x.contiguous() for x in slot)) for slot in slots]
+        dense = [slot if all(map(Tensor.is_contiguous, slot)) else _dense(slot) for slot in slots]
         kernels.adamw(spec, dense)
-        for slot, updated in zip(slots, dense, strict=True):
-            for original, copy in zip(slot, updated, strict=True):
-                if copy is not original and original is not slot.grad:
-                    original.copy_(copy)
+        for slot, copy in zip(slots, dense, strict=True):
+            if copy is not slot:
+                torch._foreach_copy_([slot.param, *slot[2:4]], [copy.param, *copy[2:4]])
         torch.autograd.graph.increment_version([slot.param for slot in slots])
+
+
+def _dense(slot: AdamWSlot) -> AdamWSlot:
+    return AdamWSlot(*(x.contiguous() for x in slot))
 
 
 def _check_matches(slot: AdamWSlot) -> None:
     param = slot.param
     shape, dtype, device = param.shape, param.dtype, param.device
-    for name, x in zip(slot._fields[1:4], slot[1:4], strict=True):
+    for name, x in ("grad", slot.grad), ("exp_avg", slot.exp_avg), ("exp_avg_sq", slot.exp_avg_sq):
         if x.shape != shape or x.dtype != dtype or x.device != device:
             raise ValueError(
                 f"{name} is {list(x.shape)} {x.dtype} on {x.device}, but its parameter is "

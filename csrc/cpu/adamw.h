@@ -5,7 +5,11 @@
 namespace ehat {
 namespace {
 
-void update_range(const AdamW p, Index first, Index last) {
+// With the dtype known, the loop is short enough to keep the memory bus busy.
+template <DType kDType>
+void update_range(AdamW p, Index first, Index last) {
+  for (Matrix* m : {&p.param, &p.grad, &p.exp_avg, &p.exp_avg_sq})
+    *m = {m->data, kDType, 1, last, 0, 1};
   const float unscale = 1 / p.grad_scale, decay = 1 - p.lr * p.weight_decay, eps = p.eps;
   const float gain1 = 1 - p.beta1, beta2 = p.beta2, gain2 = 1 - p.beta2;
   const float step_size = p.lr / (1 - std::pow(p.beta1, p.step));
@@ -32,7 +36,10 @@ void update_range(const AdamW p, Index first, Index last) {
 void adamw(const AdamW& p, int threads) {
   constexpr Index kRun = 1 << 16;
   parallel_for(ceil_div(p.param.cols, kRun), threads, [&](Index task) {
-    update_range(p, task * kRun, std::min(p.param.cols, (task + 1) * kRun));
+    const auto update = p.param.dtype == DType::f32    ? update_range<DType::f32>
+                        : p.param.dtype == DType::bf16 ? update_range<DType::bf16>
+                                                       : update_range<DType::f16>;
+    update(p, task * kRun, std::min(p.param.cols, (task + 1) * kRun));
   });
 }
 

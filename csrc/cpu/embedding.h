@@ -22,6 +22,7 @@ void embedding_backward(const std::vector<Index>& ids, const Matrix& grad, const
   for (Index row = 0; row < grad.rows; ++row) {
     if (ids[row] != padding_id) uses.emplace_back(ids[row], row);
   }
+  prefer_huge_pages(table_grad);
   std::sort(uses.begin(), uses.end());
   const Index padded = round_up(table_grad.cols, kLanes);
   for_row_runs(table_grad, threads, [&](Index first, Index last) {

@@ -149,6 +149,8 @@ void multiply(const Matmul& p, int threads) {
 }
 
 void matmul(const Matmul& p, int threads) {
+  prefer_huge_pages(p.out);
+  prefer_huge_pages(p.slope);
 #ifdef EHAT_BF16_DOT
   if (p.bf16_inputs) return multiply<Bf16Dot>(p, threads);
 #endif

@@ -1,5 +1,6 @@
 #include "runtime.h"
 
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <exception>
@@ -29,6 +30,16 @@ float* scratch(Index floats) {
   const auto needed = static_cast<std::size_t>(ceil_div(floats, 16));
   if (lines.size() < needed) lines = std::vector<Line>(needed);
   return reinterpret_cast<float*>(lines.data());
+}
+
+void prefer_huge_pages([[maybe_unused]] const Matrix& out) {
+#ifdef MADV_HUGEPAGE
+  constexpr Index kHugePage = 2 << 20;
+  const Index start = reinterpret_cast<std::intptr_t>(out.data);
+  const Index end = start + out.rows * out.row_stride * size_of(out.dtype);
+  const Index first = round_up(start, kHugePage), last = end / kHugePage * kHugePage;
+  if (first < last) madvise(reinterpret_cast<void*>(first), last - first, MADV_HUGEPAGE);
+#endif
 }
 
 Index l2_cache_bytes() {

@@ -13,6 +13,10 @@ void parallel_for(Index count, int threads, const std::function<void(Index)>& ta
 // The calling thread's workspace, aligned to a cache line. The next call invalidates it.
 float* scratch(Index floats);
 
+// Asks for huge pages under a large output that is about to be written. Allocators hand such blocks
+// back to the system at every step, and faulting them in 4 KiB at a time takes longer than writing.
+void prefer_huge_pages(const Matrix& out);
+
 Index l2_cache_bytes();
 
 }  // namespace ehat

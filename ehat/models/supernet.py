@@ -23,6 +23,9 @@ class Supernet(PreTrainedModel):
     """
 
     _no_split_modules = ["BertLayer"]  # noqa: RUF012
+    _supports_sdpa = (
+        True  # accept a config that a Hugging Face model has marked so; it has no effect
+    )
 
     def __init__(self, config: Any) -> None:
         if config.model_type not in BODIES:

@@ -10,7 +10,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
 
 def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A contiguous tensor, whatever the strides of `x`."""
-    return empty(x.shape, dtype or x.dtype, x.device)
+    return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
 def grad_buffer(parameter: Tensor | None) -> Tensor | None:

@@ -66,7 +66,7 @@ def check_attention(backend, dtype):
     def inputs(batch, keys, width):
         return [backend.randn(batch, n, width, dtype=dtype) for n in (1, keys, keys)]
 
-    for heads, size, keys in (2, 64, 37), (2, 45, 5), (1, 300, 3), (1, 1, 0):
+    for heads, size, keys in (2, 64, 37), (2, 45, 5), (1, 300, 3), (2, 2, 0):
         compare_forward(
             backend, lambda *qkv, h=heads: ek.attention(*qkv, h), *inputs(1, keys, heads * size)
         )

@@ -35,6 +35,7 @@ def test_the_kernels_compile_to_good_code(offline, arch, dtype, scope, release):
     result = offline("compile", arch, dtype, scope, triton_folder=folder)
     assert release == "installed" or result["triton"].startswith(release)
     assert {variant["name"] for variant in result["variants"]} == KERNELS
+    assert result["short_cut_agrees"]
 
     for variant in result["variants"]:
         assert variant["shared"] <= SHARED_KIB[arch] * 1024, variant

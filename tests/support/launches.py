@@ -25,17 +25,16 @@ class Launches(TorchDispatchMode):
         return self.kernels + self.operators
 
     def __enter__(self):
-        from ehat_kernels.backends.triton.dropout import dropout_kernel
+        from ehat_kernels.backends.triton.launch import Kernel
 
-        kind = type(dropout_kernel)
-        run = kind.run
+        run = Kernel.__call__
 
         def counted(*args, **options):
             self.kernels += 1
             with _disable_current_modes():
                 return run(*args, **options)
 
-        self._patches.enter_context(mock.patch.object(kind, "run", counted))
+        self._patches.enter_context(mock.patch.object(Kernel, "__call__", counted))
         return super().__enter__()
 
     def __exit__(self, *details):

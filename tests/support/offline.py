@@ -11,15 +11,17 @@ import subprocess
 import sys
 import tempfile
 from collections import Counter
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
+from triton.compiler import CompiledKernel
 
 import ehat
 import ehat_kernels as ek
 from ehat_kernels.backends import triton as triton_backend
+from ehat_kernels.backends.triton.launch import Kernel
 
 from .models import tiny_batch, tiny_config
 
@@ -35,16 +37,12 @@ class Driver:
 
 
 def pretend_gpu(arch, on_launch):
-    """From here on, a launch selects and compiles its kernel, and hands it to `on_launch`."""
+    """From here on a launch does all but call the driver: `on_launch` gets its kernel and arguments."""
     triton.runtime.driver.set_active(Driver(arch))
     triton_backend.device_type = lambda: "cpu"
     os.environ["EHAT_BACKEND"] = "triton"
-    run = JITFunction.run
-
-    def select_only(self, *args, grid, warmup, **options):
-        on_launch(run(self, *args, grid=grid, warmup=True, **options), options)
-
-    JITFunction.run = select_only
+    CompiledKernel._init_handles = lambda self: None
+    CompiledKernel.run = property(lambda self: lambda *args: on_launch(self, args))
 
 
 def bert_base(layers):
@@ -110,7 +108,9 @@ def summarise(loop):
     }
 
 
-def inspect(kernel, options):
+def inspect(kernel):
+    names = kernel.src.fn.arg_names
+    options = {names[path[0]]: value for path, value in kernel.src.constants.items()}
     about = {"name": kernel.name, "shared": kernel.metadata.shared}
     about["options"] = {key: str(value) for key, value in options.items()}
     if "DTYPE" not in options or kernel.name == "adamw_kernel":
@@ -127,11 +127,15 @@ def inspect(kernel, options):
 
 def compile_variants(arch, dtype, scope):
     """`scope` is "all", or "one" for the first variant of each kernel."""
-    found, seen = {}, set()
+    found, seen, launches = {}, set(), []
 
-    def on_launch(kernel, options):
-        if kernel is not None and kernel.hash not in found:
-            found[kernel.hash] = inspect(kernel, options)
+    def on_launch(kernel, arguments):
+        plain = [
+            a.dtype if torch.is_tensor(a) else type(a) if type(a) is tuple else a for a in arguments
+        ]
+        launches.append((kernel.hash, plain))
+        if kernel.hash not in found:
+            found[kernel.hash] = inspect(kernel)
 
     def skip_repeats(fn, compile, **_):
         names = fn.jit_function.arg_names
@@ -143,9 +147,30 @@ def compile_variants(arch, dtype, scope):
     pretend_gpu(int(arch), on_launch)
     if scope == "one":
         triton.knobs.runtime.jit_cache_hook = skip_repeats
-    model_calls(DTYPES[dtype])
-    op_calls(DTYPES[dtype])
-    return {"triton": triton.__version__, "variants": list(found.values())}
+
+    def run():
+        launches.clear()
+        torch.manual_seed(0)
+        model_calls(DTYPES[dtype])
+        op_calls(DTYPES[dtype])
+        return list(launches)
+
+    with mock.patch.object(Kernel, "__call__", without_the_short_cut(Kernel.__call__)):
+        first = run()
+    run()  # fills the short cut's table
+    return {
+        "triton": triton.__version__,
+        "variants": list(found.values()),
+        "short_cut_agrees": first == run(),
+    }
+
+
+def without_the_short_cut(launch):
+    def forgetful(self, *args, **options):
+        self.variants.clear()
+        launch(self, *args, **options)
+
+    return forgetful
 
 
 def count_variants(subnets):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..interface import AdamWSlot, AdamWSpec
 from .common import load, scalar, store
-from .launch import DTYPES, address, ceil_div, kernel, launch, scalar_args
+from .launch import DTYPES, Kernel, address, ceil_div, scalar_args
 
 _TENSORS = 256  # per launch
 _BLOCK = 4096
@@ -50,7 +50,7 @@ def _pointer(entry: tl.tensor, DTYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl
     return pointer
 
 
-@kernel
+@Kernel
 def adamw_kernel(
     table: tl.tensor,
     count: tl.int32,
@@ -129,8 +129,7 @@ def adamw(spec: AdamWSpec, slots: Sequence[AdamWSlot]) -> None:
         table, programs, is_aligned = _table(entries, param.device)
         if _is_capturing(param.device):
             _in_graphs.append(table)
-        launch(
-            adamw_kernel,
+        adamw_kernel(
             programs,
             param.device,
             *(table, len(batch), *scalar_args(spec.lr)),

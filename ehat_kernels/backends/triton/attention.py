@@ -19,11 +19,10 @@ from .common import active, scalar
 from .dropout import mask_key
 from .launch import (
     DTYPES,
+    Kernel,
     ceil_div,
     dot_precision,
     dropout_args,
-    kernel,
-    launch,
     scalar_args,
     size_args,
     unit_stride,
@@ -46,7 +45,7 @@ def _extent(offsets: tl.tensor, number: tl.tensor, rows: tl.tensor) -> tl.tuple:
     return first.to(tl.int64), end - first
 
 
-@kernel
+@Kernel
 def attention_kernel(
     q: tl.tensor,
     k: tl.tensor,
@@ -153,8 +152,7 @@ def _launch(which: Any, spec: AttentionSpec, qkv: Sequence[Tensor], *tensors: An
     sequences = batch if spec.query_offsets is None else spec.query_offsets.size(0) - 1
     rows = batch * (k.size(1) if which is KEY_VALUE_GRADS else query_rows)
     shares = ceil_div(rows, max(sequences, 1) * _BLOCK)
-    launch(
-        attention_kernel,
+    attention_kernel(
         sequences * chunk_slots * shares,
         q.device,
         *(q, k, v, *tensors, *q.stride()[:2], *k.stride()[:2], *v.stride()[:2]),

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..interface import Dropout
 from .common import fetch, load, scalar, store
-from .launch import ceil_div, dropout_args, kernel, launch
+from .launch import Kernel, ceil_div, dropout_args
 
 
 @triton.jit
@@ -37,7 +37,7 @@ def factors(key: tl.tuple, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     return tl.where((bits >> 8).to(tl.int32) >= threshold, boost, 0.0)
 
 
-@kernel
+@Kernel
 def dropout_kernel(
     x: tl.tensor,
     out: tl.tensor,
@@ -61,4 +61,4 @@ def dropout_kernel(
 def dropout(dropout: Dropout, x: Tensor, out: Tensor) -> None:
     (rows, width), block = x.shape, 1024
     arguments = x, out, *x.stride(), width, *dropout_args(dropout)
-    launch(dropout_kernel, rows * ceil_div(width, block), x.device, *arguments, BLOCK=block)
+    dropout_kernel(rows * ceil_div(width, block), x.device, *arguments, BLOCK=block)

@@ -10,12 +10,12 @@ from torch import Tensor
 from ..host import bad_id_message
 from ..interface import EmbeddingSpec
 from .common import active, load
-from .launch import kernel, launch, size_args
+from .launch import Kernel, size_args
 
 _BLOCK = 512
 
 
-@kernel
+@Kernel
 def embedding_forward_kernel(
     ids: tl.tensor,
     table: tl.tensor,
@@ -44,7 +44,7 @@ def embedding_forward_kernel(
         tl.store(out + row * n + cols, values, cols < width)
 
 
-@kernel
+@Kernel
 def embedding_backward_kernel(
     ids: tl.tensor,
     grad: tl.tensor,
@@ -85,8 +85,7 @@ def embedding_forward(spec: EmbeddingSpec, ids: Tensor, weight: Tensor, out: Ten
     if table_rows:
         on_host[1] = 0
         raise IndexError(f"in an earlier lookup, {bad_id_message(bad_id, table_rows)}")
-    launch(
-        embedding_forward_kernel,
+    embedding_forward_kernel(
         ids.size(0),
         out.device,
         *(ids.contiguous(), weight, out, fault, weight.size(0), *weight.stride()),
@@ -98,8 +97,7 @@ def embedding_forward(spec: EmbeddingSpec, ids: Tensor, weight: Tensor, out: Ten
 def embedding_backward(spec: EmbeddingSpec, ids: Tensor, grad: Tensor, weight_grad: Tensor) -> None:
     is_fp32 = weight_grad.dtype == torch.float32
     sums = weight_grad.zero_() if is_fp32 else torch.zeros_like(weight_grad, dtype=torch.float32)
-    launch(
-        embedding_backward_kernel,
+    embedding_backward_kernel(
         ids.size(0),
         grad.device,
         *(ids.contiguous(), grad.contiguous(), sums, *sums.shape),

@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -25,26 +25,51 @@ def device_type() -> str:
     return "cuda"
 
 
-def kernel(function: Callable[..., None]) -> Any:
-    """`triton.jit`, without a new compilation for each class of integer, or for each alignment of
-    the small index arrays."""
-    fixed = [
-        name
-        for name, parameter in inspect.signature(function).parameters.items()
-        if name.endswith(("ids", "offsets", "mask"))
-        or any(parameter.annotation is t for t in (tl.int32, tl.int64))
-    ]
-    return triton.jit(function, do_not_specialize=fixed)
+class Kernel:
+    """`triton.jit` with fewer compilations and cheaper launches.
+
+    Numbers are never specialised, so a compiled variant depends only on the tensors' dtypes and
+    alignment and on the compile-time options. That key is much cheaper than Triton's own.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        kinds = {name: p.annotation for name, p in inspect.signature(function).parameters.items()}
+        self._tensors = [
+            i for i, kind in enumerate(kinds.values()) if kind is tl.tensor or kind is tl.tuple
+        ]
+        self._constants = [name for name, kind in kinds.items() if kind is tl.constexpr]
+        fixed = [
+            name
+            for name, kind in kinds.items()
+            if kind is tl.int32 or kind is tl.int64 or name.endswith(("ids", "offsets", "mask"))
+        ]
+        self.jitted = triton.jit(function, do_not_specialize=fixed)
+        self.variants: dict[Hashable, tuple[Any, list[Any]]] = {}
+
+    def __call__(self, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
+        """Launches on one grid axis, since the others end at 65,535, and on the tensors' device."""
+        if programs == 0:
+            return
+        index = device.index
+        if index is not None and index != torch.cuda.current_device():
+            with torch.cuda.device(index):
+                return self(programs, device, *args, **options)
+        key = index, *options.values(), *[_kind(args[i]) for i in self._tensors]
+        if (variant := self.variants.get(key)) is not None:
+            compiled, constants = variant
+            compiled[programs, 1, 1](*args, *constants)
+            return
+        compiled = self.jitted[programs,](*args, enable_fp_fusion=True, **options)
+        if compiled is not None:  # the interpreter compiles nothing
+            self.variants[key] = compiled, [options[name] for name in self._constants]
 
 
-def launch(function: Any, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
-    """Launches on one grid axis, since the others end at 65,535, and on the tensors' device."""
-    if programs == 0:
-        return
-    if device.type == "cuda" and device.index != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            return launch(function, programs, device, *args, **options)
-    function.run(*args, grid=(programs,), warmup=False, enable_fp_fusion=True, **options)
+def _kind(argument: Any) -> Hashable:
+    if argument is None:
+        return None
+    if type(argument) is tuple:
+        return tuple(map(_kind, argument))
+    return argument.dtype, argument.data_ptr() % 16 == 0
 
 
 def ceil_div(n: int, step: int) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..interface import NormSpec
 from .common import active, aligned, load, store
 from .dropout import factors, mask_key
-from .launch import alignment, ceil_div, dropout_args, kernel, launch, size_args
+from .launch import Kernel, alignment, ceil_div, dropout_args, size_args
 
 _MAX_PARTS = 256  # of a parameter's gradient, each summed by one program
 
@@ -25,7 +25,7 @@ def _normalise(x: tl.tensor, inside: tl.tensor, width: tl.tensor, eps: tl.tensor
     return x * scale, scale
 
 
-@kernel
+@Kernel
 def layer_norm_forward_kernel(
     x: tl.tensor,
     residual: tl.tensor,
@@ -66,7 +66,7 @@ def layer_norm_forward_kernel(
     store(out + offsets, values, inside)
 
 
-@kernel
+@Kernel
 def layer_norm_backward_kernel(
     grad: tl.tensor,
     total: tl.tensor,
@@ -114,7 +114,7 @@ def layer_norm_backward_kernel(
     tl.store(parts + (2 * part + 1) * BLOCK + cols, bias_grad)
 
 
-@kernel
+@Kernel
 def layer_norm_sum_kernel(
     parts: tl.tensor,
     weight_grad: tl.tensor,
@@ -168,7 +168,7 @@ def layer_norm_forward(
 ) -> None:
     tensors = *map(_dense, (x, residual, weight, bias)), total, out
     options = _options(spec, x.size(1), weight)
-    launch(layer_norm_forward_kernel, x.size(0), x.device, *tensors, *_arguments(spec), **options)
+    layer_norm_forward_kernel(x.size(0), x.device, *tensors, *_arguments(spec), **options)
 
 
 def layer_norm_backward(
@@ -183,10 +183,9 @@ def layer_norm_backward(
     count, part_width = min(max(grad.size(0), 1), _MAX_PARTS), options["BLOCK"]
     parts = torch.empty((count, 2, part_width), dtype=torch.float32, device=device)
     tensors = *map(_dense, (grad, total, weight)), *input_grads, parts
-    launch(layer_norm_backward_kernel, count, device, *tensors, *_arguments(spec), **options)
+    layer_norm_backward_kernel(count, device, *tensors, *_arguments(spec), **options)
     lengths = [0 if g is None else g.size(0) for g in parameter_grads]
-    launch(
-        layer_norm_sum_kernel,
+    layer_norm_sum_kernel(
         ceil_div(max(lengths), 32),
         device,
         *(parts, *parameter_grads, *lengths, count, part_width, *size_args(spec.width)),

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from ..interface import LinearSpec
 from .common import active, aligned, load, store
-from .launch import alignment, ceil_div, kernel, launch, size_args, unit_stride
+from .launch import Kernel, alignment, ceil_div, size_args, unit_stride
 from .matmul import DEPTH, LINES, NEITHER, activate, pick, product
 from .tiles import FEW_ROWS, matmul_options
 
 
-@kernel
+@Kernel
 def linear_forward_kernel(
     x: tl.tensor,
     weights: tl.tuple,
@@ -66,7 +66,7 @@ def linear_forward_kernel(
     store(pick(outs, which) + offsets, sums, inside)
 
 
-@kernel
+@Kernel
 def linear_input_grad_kernel(
     grads: tl.tuple,
     weights: tl.tuple,
@@ -112,7 +112,7 @@ def linear_input_grad_kernel(
     store(x_grad + offsets, sums, inside)
 
 
-@kernel
+@Kernel
 def linear_parameter_grads_kernel(
     grads: tl.tuple,
     x: tl.tensor,
@@ -201,8 +201,7 @@ def linear_forward(
     x, weight, bias, (m, n) = unit_stride(x), weights[0], biases[0], outs[0].shape
     unit, other_stride = _layout(*weight.stride())
     options = matmul_options(spec.dtype, x.dtype, weight.dtype, m <= FEW_ROWS)
-    launch(
-        linear_forward_kernel,
+    linear_forward_kernel(
         ceil_div(m, options["ROWS"]) * ceil_div(n, options["COLS"]) * len(weights),
         x.device,
         *(x, tuple(weights), None if bias is None else tuple(biases), tuple(outs), slope),
@@ -230,8 +229,7 @@ def linear_input_grad(
     weight, (m, k) = weights[0], x_grad.shape
     unit, other_stride = _layout(weight.stride(1), weight.stride(0))
     options = matmul_options(spec.dtype, spec.dtype, weight.dtype, m <= FEW_ROWS)
-    launch(
-        linear_input_grad_kernel,
+    linear_input_grad_kernel(
         ceil_div(m, options["ROWS"]) * ceil_div(k, options["COLS"]),
         x_grad.device,
         *(tuple(g.contiguous() for g in grads), tuple(weights), x_grad, multiplier, addend),
@@ -258,8 +256,7 @@ def linear_parameter_grads(
     small = height * width * len(grads) < 2**20
     options = matmul_options(spec.dtype, spec.dtype, x.dtype, small)
     tiles = ceil_div(height, options["ROWS"]) * ceil_div(width, options["COLS"])
-    launch(
-        linear_parameter_grads_kernel,
+    linear_parameter_grads_kernel(
         (tiles + ceil_div(bias_length, options["ROWS"])) * len(grads),
         x.device,
         *(tuple(g.contiguous() for g in grads), x, tuple(weight_grads)),
