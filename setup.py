@@ -1,4 +1,4 @@
-"""Builds the extensions with ninja. They do not link against torch, so one build serves any torch."""
+"""Builds the extensions with ninja. They do not link against torch, so any torch can use them."""
 
 import os
 import shlex

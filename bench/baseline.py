@@ -20,7 +20,7 @@ def attention(q, k, v, heads, mask, dropout):
 
 
 def bert_loss(model, subnet, input_ids, attention_mask, token_type_ids, labels):
-    """Slices the parameters of a Hugging Face `BertForSequenceClassification`, on a padded batch."""
+    """Slices the parameters of Hugging Face's BERT classifier, on a padded batch."""
     config, hidden, mask = model.config, subnet.hidden_size, attention_mask.bool()
     rate = config.hidden_dropout_prob * model.training
     attention_rate = (

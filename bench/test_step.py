@@ -16,8 +16,9 @@ from ehat.training.graph_steps import GraphSteps
 from .machine import DEVICE, DTYPES, ON_GPU, seconds
 from .workload import BaselineLoop, EhatLoop, stream, useful_flops
 
-ROUNDS = 5 if ON_GPU else 16
-STEPS = 24 if ON_GPU else 1  # per round, so that a GPU's queue fills
+ROUNDS = 7 if ON_GPU else 16
+STEPS = 16 if ON_GPU else 1  # per round, so that a GPU's queue fills
+FASTEST_SDPA = {}
 
 
 @pytest.fixture
@@ -61,13 +62,9 @@ def choose_sdpa(baseline, run):
         baseline.sdpa_order = order
         return min(seconds(run, 0) for _ in range(2))
 
-    baseline.sdpa_order = min([None, *orders], key=time)
-
-
-def test_step(race, setting, dtype):
-    loops = {"torch": EhatLoop(setting[0], DEVICE, dtype, "torch")}
-    loops["ehat"] = EhatLoop(setting[0], DEVICE, dtype)
-    race_steps(race, setting, dtype, {name: loop.step for name, loop in loops.items()})
+    if baseline.dtype not in FASTEST_SDPA:
+        FASTEST_SDPA[baseline.dtype] = min(orders, key=time)
+    baseline.sdpa_order = FASTEST_SDPA[baseline.dtype]
 
 
 def test_step_with_graphs(race, setting, dtype, rehearsal):
@@ -88,6 +85,12 @@ def test_step_with_graphs(race, setting, dtype, rehearsal):
         steps.accumulate(batch, subnet, 1.0, 2e-5, last=True)
 
     race_steps(race, setting, dtype, {"ehat": step})
+
+
+def test_step(race, setting, dtype):
+    loops = {"torch": EhatLoop(setting[0], DEVICE, dtype, "torch")}
+    loops["ehat"] = EhatLoop(setting[0], DEVICE, dtype)
+    race_steps(race, setting, dtype, {name: loop.step for name, loop in loops.items()})
 
 
 def bytes_after_and_at_peak(function):
@@ -116,7 +119,8 @@ def test_memory(benchmark, report, setting, dtype):
             loop.forward(*item).backward()
             loop.model.zero_grad()
 
-        forward_and_backward(items[0])
+        if ON_GPU:
+            forward_and_backward(items[0])  # allocates the libraries' workspaces
         kept[name] = statistics.mean(
             bytes_after_and_at_peak(lambda item=item: loop.forward(*item))[0] for item in items
         )

@@ -88,7 +88,7 @@ class BaselineLoop(Loop):
 
 
 class EhatLoop(Loop):
-    """On the `torch` back end it keeps the baseline's optimizer, to show the gain of packing alone."""
+    """The `torch` back end keeps the baseline's optimizer, to show the gain of packing alone."""
 
     def __init__(self, config, device, dtype, backend="auto"):
         model = ehat.SupernetForSequenceClassification(config).to(device)

@@ -64,7 +64,7 @@ def write_json(path: PathLike, content: dict[str, Any]) -> None:
 
 @contextmanager
 def staged(folder: PathLike) -> Iterator[Path]:
-    """Yields a scratch folder. Once all its files are written, each replaces its twin in `folder`."""
+    """Yields a scratch folder, whose files replace those of `folder` once all are written."""
     folder = Path(folder)
     draft = folder / ".partial"
     shutil.rmtree(draft, ignore_errors=True)

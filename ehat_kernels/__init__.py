@@ -1,4 +1,4 @@
-"""Kernels that read only the active block of a super weight. Names outside `__all__` are private."""
+"""Kernels that read only a super weight's active block. Names outside `__all__` are private."""
 
 from .backends import BackendError, active_backend, use_backend
 from .nn import SlicedEmbedding, SlicedLayerNorm, SlicedLinear, SlicedMultiheadAttention

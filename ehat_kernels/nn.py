@@ -61,7 +61,7 @@ class SlicedMultiheadAttention(nn.MultiheadAttention):
         if self.bias_k is not None or self.add_zero_attn:
             raise ValueError("SlicedMultiheadAttention has no add_bias_kv or add_zero_attn")
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         query: Tensor,
         key: Tensor | None = None,

@@ -44,7 +44,7 @@ class SlicedAdamW(torch.optim.Optimizer):
         super().__init__(params, {**defaults, "active_only": active_only})
 
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         # Everything is checked before anything changes.

@@ -1,10 +1,10 @@
 """`make demo`: trains a small supernet from scratch, times it, and scores some of its subnets.
 
-The data is generated here, in MRPC's file format. A sentence fills a template with one of two
-words for each of three meanings. A pair is a paraphrase if all the meanings agree.
+The data is generated here, in MRPC's file format. Two sentences tell of the same event in different
+words, and each may deny it, once or twice. They are paraphrases if they agree that it did or
+did not happen.
 """
 
-import itertools
 import random
 import time
 from pathlib import Path
@@ -26,26 +26,29 @@ MEANINGS = {
     "what": ["bicycle bike", "sofa couch", "telephone phone", "car automobile"],
 }
 TEMPLATES = [
-    "the {who} {did} a {what} .",
-    "a {what} was {did} by the {who} .",
-    "it was the {who} who {did} a {what} .",
-    "we hear that the {who} has {did} a {what} .",
+    "the {who} {never} {did} a {what} .",
+    "a {what} was {never} {did} by the {who} .",
+    "the {who} has {never} {did} a {what} .",
 ]
-OPENINGS = ["", "", "yesterday ,", "late last week ,", "according to the morning paper ,"]
+AFFIRMING = ["", "it is true that", "according to the morning paper ,"]
+DENYING = ["it is false that", "it is a lie that"]
 
 
 def sentence(rng, meanings):
+    """A sentence, and whether it says that the event happened."""
     words = {slot: rng.choice(pair.split()) for slot, pair in meanings.items()}
-    return f"{rng.choice(OPENINGS)} {rng.choice(TEMPLATES).format(**words)}".strip()
+    denies, negates = rng.random() < 0.25, rng.random() < 0.25
+    clause = rng.choice(TEMPLATES).format(never="never" * negates, **words)
+    text = f"{rng.choice(DENYING if denies else AFFIRMING)} {clause}"
+    return " ".join(text.split()), denies == negates
 
 
 def write_data(folder):
     rng, pairs = random.Random(0), {}
     while len(pairs) < 13_000:
-        first = {slot: rng.choice(choices) for slot, choices in MEANINGS.items()}
-        redrawn = {slot: rng.choice(choices) for slot, choices in MEANINGS.items()}
-        second = rng.choice([first, redrawn])
-        pairs[sentence(rng, first), sentence(rng, second)] = int(first == second)
+        event = {slot: rng.choice(choices) for slot, choices in MEANINGS.items()}
+        (first, first_claim), (second, second_claim) = sentence(rng, event), sentence(rng, event)
+        pairs[first, second] = int(first_claim == second_claim)
     rows = [(label, *pair) for pair, label in pairs.items()]
     folder.mkdir(parents=True, exist_ok=True)
     for name, part in ("train", rows[1000:]), ("dev", rows[:1000]):
@@ -54,16 +57,9 @@ def write_data(folder):
     return rows[:1000]
 
 
-def write_untrained_model(folder):
-    text = " ".join([*itertools.chain(*MEANINGS.values()), *TEMPLATES, *OPENINGS])
-    words = [
-        "[PAD]",
-        "[UNK]",
-        "[CLS]",
-        "[SEP]",
-        "[MASK]",
-        *sorted(set(text.split()) - {"{who}", "{did}", "{what}"}),
-    ]
+def write_untrained_model(folder, rows):
+    words = sorted({word for _, *pair in rows for text in pair for word in text.split()})
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
     transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(
         folder
     )
@@ -104,7 +100,9 @@ def print_speed(config, space, batches):
 def print_scores(model, space, batch):
     rng = random.Random(1)
     subnets = [space.largest, *(space.sample(rng) for _ in range(3)), space.smallest]
-    table = Table("heads", "FFN sizes", "parameters", "accuracy", caption="Guessing scores 0.5.")
+    table = Table(
+        "heads", "FFN sizes", "parameters", "accuracy", caption="Guessing scores about 0.53."
+    )
     for subnet in sorted(subnets, key=model.count_parameters, reverse=True):
         correct = model(**batch, subnet=subnet).logits.argmax(1) == batch["labels"]
         shape = (" ".join(map(str, sizes)) for sizes in (subnet.num_heads, subnet.ffn_sizes))
@@ -118,10 +116,10 @@ def main():
     started = time.perf_counter()
     transformers.logging.disable_progress_bar()
     dev_rows = write_data(FOLDER / "data")
-    write_untrained_model(FOLDER / "untrained")
+    write_untrained_model(FOLDER / "untrained", dev_rows)
     command = (
         f"train --task mrpc --data_dir {FOLDER}/data --model_name_or_path {FOLDER}/untrained "
-        f"--output_dir {FOLDER} --num_epochs 6 --learning_rate 5e-4 --max_grad_norm 1 --overwrite"
+        f"--output_dir {FOLDER} --num_epochs 3 --learning_rate 5e-4 --max_grad_norm 1 --overwrite"
     )
     print(f"$ ehat {command}")
     if status := ehat_command(command.split()):

@@ -16,6 +16,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -123,23 +124,31 @@ def main():
             report["parts"] += pool.map(lambda p: run_part(*p, limit_s, **settings), parts.items())
         write_report(folder, report)
 
-    stage(0.25, {"build": ["setup.py", "-q", "build_ext", "--inplace"]})
-
-    # A rehearsal only collects the tests: `make test` runs the same ones in the interpreter.
-    chosen = ["-m", "gpu"] if on_gpu else ["--collect-only", "-q"]
-    tests = {f"tests: {name}": [*PYTEST, *chosen, *paths] for name, paths in TEST_SHARDS.items()}
-    stage(0.55, {"ehat check": ["-m", "ehat", "check"], **tests}, OMP_NUM_THREADS="1")
-
-    # The headline comes first, in case time runs out.
-    for share, name in (0.7, "step"), (0.9, "ops"):
+    def benchmark(share_of_rest, name, *selection):
         rows = folder / "rows.json"
-        options = ["--benchmark", f"--rows_json={rows}", "--benchmark-quiet"]
-        options += [f"bench/test_{name}.py", *([] if on_gpu else ["--rehearse"])]
-        options += ["-k", "not fp32"] * (name == "step" and on_gpu)
-        stage(share, {f"benchmarks: {name}": PYTEST + options})
+        options = ["--benchmark", f"--rows_json={rows}", "--benchmark-quiet", *selection]
+        stage(
+            share_of_rest, {f"benchmarks: {name}": PYTEST + options + ["--rehearse"] * (not on_gpu)}
+        )
         if rows.exists():
             report["benchmarks"] += json.loads(rows.read_text())
             rows.unlink()
+
+    # Apart, so that a failure of nvcc leaves the other back ends to be tested.
+    build = ["setup.py", "-q", "build_ext", "--inplace"]
+    stage(0.2, {"build: C++": build}, NVCC="none")
+    stage(0.2, {"build: CUDA C++": build})
+    # The headline comes first, in case time runs out.
+    benchmark(0.4, "training step", "bench/test_step.py", "-k", "not fp32 and not memory")
+
+    # A rehearsal only collects the tests: `make test` runs the same ones in the interpreter.
+    chosen = ["-m", "gpu"] if on_gpu else ["--collect-only", "-q"]
+    chosen += ["-n", "2"] if on_gpu and find_spec("xdist") else []
+    tests = {f"tests: {name}": [*PYTEST, *chosen, *paths] for name, paths in TEST_SHARDS.items()}
+    stage(0.75, {"ehat check": ["-m", "ehat", "check"], **tests}, OMP_NUM_THREADS="1")
+    benchmark(
+        0.9, "ops and memory", "-k", "(test_ops or memory) and not fp32 or embedding or adamw"
+    )
 
     write_report(folder, report)
     print(f"Wrote gpu-report.md and gpu-report.json in {folder}")

@@ -26,9 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     packages = ", ".join(f"{name} {_version(name)}" for name in ("torch", "triton"))
-    print(
-        f"eHAT {__version__}, {packages}, Python {platform.python_version()}, {platform.system()} {platform.machine()}"
-    )
+    system = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
+    print(f"eHAT {__version__}, {packages}, {system}")
     print("torch: the reference", flush=True)
     names = [args.backend] if args.backend else BACKENDS
     verdicts = [_report(_events(name), required=bool(args.backend)) for name in names]
@@ -47,9 +46,9 @@ def _events(name: str) -> list[dict[str, Any]]:
     with subprocess.Popen([*CHILD, name], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
         try:
             output, errors = child.communicate(timeout=TIME_LIMIT_S)
-        except subprocess.TimeoutExpired:
+        except (subprocess.TimeoutExpired, KeyboardInterrupt):  # say where it was stuck
             child.kill()
-            output, errors = child.communicate()[0], f"no end after {TIME_LIMIT_S} s".encode()
+            output, errors = child.communicate()[0], b"It was interrupted, or took too long."
     events = [json.loads(line) for line in output.splitlines() if line.startswith(b'{"backend"')]
     if child.returncode:
         last = events[-1] if events else {"backend": name, "kernel": "start-up", "dtype": "any"}

@@ -30,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     settings = {spec.name: getattr(args, spec.name) for spec in fields(TrainingConfig)}
-    config = TrainingConfig(**settings | {"output_dir": str(Path(args.output_dir, args.task))})
+    settings["output_dir"] = str(Path(args.output_dir, args.task))
+    config = TrainingConfig(**settings)
     check_is_free(config.output_dir, config.overwrite)
 
     import ehat_kernels as ek

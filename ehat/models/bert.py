@@ -145,7 +145,7 @@ def _shape_of(config: Any) -> Subnet:
 
 
 def _check_supported(config: Any) -> None:
-    supported = {
+    supported: dict[str, list[Any]] = {
         "hidden_act": list(_ACTIVATIONS),
         "position_embedding_type": ["absolute"],
         "is_decoder": [False],

@@ -39,7 +39,8 @@ class SearchSpace:
         for hidden in self.hidden_sizes:
             if not self._heads_for(hidden):
                 raise SubnetError(
-                    f"none of the head counts {list(self.num_heads)} divides the hidden size {hidden}"
+                    f"none of the head counts {list(self.num_heads)} divides "
+                    f"the hidden size {hidden}"
                 )
 
     @classmethod
@@ -79,7 +80,9 @@ class SearchSpace:
     def sample(self, rng: random.Random) -> Subnet:
         """Draws in the order of the original scripts, so that a seed gives their subnet."""
         depth, hidden = rng.choice(self.num_layers), rng.choice(self.hidden_sizes)
-        allowed, heads, ffn_sizes = self._heads_for(hidden), [], []
+        allowed = self._heads_for(hidden)
+        heads: list[int] = []
+        ffn_sizes: list[int] = []
         while len(ffn_sizes) < depth:
             count, ffn_size = rng.choice(self.num_heads), rng.choice(self.ffn_sizes)
             if count in allowed:

@@ -14,7 +14,7 @@ Batch = dict[str, Tensor]
 
 
 def collate(examples: Sequence[Example], config: Any) -> Batch:
-    """Examples hold `input_ids` and `labels`, and may hold `token_type_ids` and `attention_mask`."""
+    """Examples need `input_ids` and `labels`; `token_type_ids` and `attention_mask` may join."""
 
     def padded(key: str, default: int) -> Tensor:
         rows = [e[key] if key in e else [default] * len(e["input_ids"]) for e in examples]

@@ -1,5 +1,6 @@
 """Records functions as CUDA graphs."""
 
+import gc
 import warnings
 from collections.abc import Callable
 
@@ -27,6 +28,7 @@ class CudaRecorder:
         with torch.cuda.stream(self._stream):
             work()
         torch.cuda.current_stream().wait_stream(self._stream)
+        gc.collect()  # destroying somebody's old graph in the middle would abort the capture
         graph = torch.cuda.CUDAGraph()
         # Under the default mode, calls from NCCL's watchdog thread would abort the capture.
         with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):

@@ -45,7 +45,7 @@ class Plan:
         batches = []
         for start in range(0, len(update), self._per_pass):
             own = update[start : start + self._per_pass][self._rank :: self._ranks]
-            # A rank with nothing left must still join the reduction: it repeats an example for free.
+            # A rank with nothing left must still join the reduction, so it runs at weight 0.
             batches.append(MicroBatch(own or update[:1], len(own) * self._ranks / len(update)))
         return batches
 

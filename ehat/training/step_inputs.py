@@ -51,7 +51,7 @@ class StepInputs:
             return f"a batch of shape {list(shape)} is over the capacity of {list(self._shape)}"
         pairs = [(sizes.hidden_size, self._hidden_bounds)]
         for own in sizes.layers.values():
-            pairs += zip(own, self._layer_bounds, strict=False)
+            pairs += zip(own[:3], self._layer_bounds, strict=True)
         if max(sizes.layers) >= self._depth or not all(
             isinstance(size, int) and size <= most and size % multiple == 0
             for size, (most, multiple) in pairs

@@ -118,8 +118,8 @@ class Trainer:
         finally:
             self.model.train(was_training)
         parts = gather_object([(start, logits.float().cpu(), y) for start, logits, y in parts])
-        _, logits, labels = zip(*sorted(parts, key=lambda part: part[0]), strict=True)
-        return self._score(torch.cat(logits), torch.cat(labels))
+        _, all_logits, all_labels = zip(*sorted(parts, key=lambda part: part[0]), strict=True)
+        return self._score(torch.cat(all_logits), torch.cat(all_labels))
 
     def _choose_steps(self) -> Steps:
         accelerator = self._accelerator

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import Context, ContextVar
 from functools import cache
 
 import torch
@@ -23,9 +23,10 @@ class BackendError(RuntimeError):
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Runs this thread's ops on `torch`, `cpu`, `triton`, `cuda` or `auto`, whatever `EHAT_BACKEND` says.
+    """Runs this thread's ops on `auto`, `torch`, `cpu`, `triton` or `cuda`.
 
-    `cpu:avx2` and the like pin an instruction set. A backward pass uses its forward's back end.
+    It overrides EHAT_BACKEND. `cpu:avx2` and the like pin an instruction set. A backward pass uses
+    its forward's back end, but with activation checkpointing it must be called inside the block.
     """
     if name not in ("auto", "torch"):
         load(name)
@@ -50,7 +51,13 @@ def active_backend(device: torch.device | str) -> str:
 
 
 def _asked_for() -> str:
-    return _chosen.get() or os.environ.get("EHAT_BACKEND") or "auto"
+    name = _chosen.get()
+    # On a GPU, checkpointing repeats the forward pass in autograd's own thread. torch carries the
+    # context of whoever called `backward` there.
+    if name is None and torch._C._is_key_in_tls("context"):
+        context = torch._C._get_obj_in_tls("context")
+        name = context.get(_chosen) if isinstance(context, Context) else None
+    return name or os.environ.get("EHAT_BACKEND") or "auto"
 
 
 @cache

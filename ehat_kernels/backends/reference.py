@@ -112,7 +112,8 @@ def attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     behind = position[:, :, None] - real_keys.cumsum(1)[:, None, :]
     visible = (behind <= spec.reach_back) & (-behind <= spec.reach_ahead) & key_mask[:, None, :]
     seen, sees = visible.any(1)[..., None], visible.any(2, keepdim=True)
-    k, v = k.where(seen, 0), v.where(seen, 0)  # a weight of zero would not cancel a NaN
+    # A weight of zero would not cancel a NaN. The copies are also aligned, as fused SDPA needs.
+    q, k, v = q.where(sees, 0), k.where(seen, 0), v.where(seen, 0)
 
     q, k, v = (x.unflatten(2, (heads, width // heads)).transpose(1, 2) for x in (q, k, v))
     mask = (visible | ~sees)[:, None]

@@ -1,5 +1,6 @@
 """Bad arguments get an error that names the value and the limit, before any kernel runs."""
 
+import contextvars
 import os
 import subprocess
 import sys
@@ -168,7 +169,7 @@ def test_triton_without_a_gpu_is_an_error_and_a_missing_extension_a_warning():
 import sys, pytest, torch, ehat_kernels as ek
 sys.modules["ehat_kernels._cpu"] = None
 for name in "triton", "cpu":
-    with pytest.raises(ek.BackendError, match=f"the {name} back end cannot run"), ek.use_backend(name):
+    with pytest.raises(ek.BackendError, match=f"{name} back end cannot run"), ek.use_backend(name):
         pass
 with pytest.warns(UserWarning, match="falls back to plain PyTorch"):
     assert ek.sliced_linear(torch.ones(2), torch.ones(1, 2)).item() == 2
@@ -189,3 +190,13 @@ def test_the_choice_of_back_end_belongs_to_its_thread():
         thread.join()
         assert backends.select(*cpu) is None
     assert seen == [backends.select(*cpu)] != [None]
+
+
+def test_the_choice_reaches_autograds_own_threads():
+    """A GPU's backward runs in such a thread, whose Python context is empty."""
+    x, seen = ones(1, requires_grad=True), []
+    x.register_hook(lambda _: seen.append(contextvars.Context().run(ek.active_backend, "cpu")))
+    with ek.use_backend("torch"):
+        x.sum().backward()
+    assert seen == ["torch"]
+    assert ek.active_backend("cpu") == "cpu"

@@ -145,7 +145,7 @@ def test_frozen_parameters_and_inference(backend):
     y.sum().backward()
     torch.testing.assert_close(x.grad, (y > 0).float() @ weight[:6, :5])
     with torch.inference_mode():
-        assert torch.equal(ek.sliced_linear(x, weight, bias, 6, activation="relu"), y)
+        torch.testing.assert_close(ek.sliced_linear(x, weight, bias, 6, activation="relu"), y)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS[1:])

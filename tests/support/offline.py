@@ -37,7 +37,7 @@ class Driver:
 
 
 def pretend_gpu(arch, on_launch):
-    """From here on a launch does all but call the driver: `on_launch` gets its kernel and arguments."""
+    """From here on, a launch ends in `on_launch(kernel, arguments)` instead of the driver."""
     triton.runtime.driver.set_active(Driver(arch))
     triton_backend.device_type = lambda: "cpu"
     os.environ["EHAT_BACKEND"] = "triton"

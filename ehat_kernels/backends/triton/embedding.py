@@ -71,12 +71,12 @@ def embedding_backward_kernel(
 
 @cache
 def _fault() -> tuple[Tensor, Any]:
-    """Where kernels leave (bad id, table rows): in host memory, which can be read without waiting."""
+    """Where kernels leave (bad id, table rows): host memory, which is read without waiting."""
     with torch.inference_mode(False):
         fault = torch.zeros(
             2, dtype=torch.int64, device="cpu", pin_memory=torch.cuda.is_available()
         )
-    return fault, memoryview(fault.numpy())
+    return fault, fault.numpy().data
 
 
 def embedding_forward(spec: EmbeddingSpec, ids: Tensor, weight: Tensor, out: Tensor) -> None:

@@ -59,7 +59,7 @@ class Kernel:
             compiled, constants = variant
             compiled[programs, 1, 1](*args, *constants)
             return
-        compiled = self.jitted[programs,](*args, enable_fp_fusion=True, **options)
+        compiled = self.jitted[programs,](*args, **{"enable_fp_fusion": True, **options})
         if compiled is not None:  # the interpreter compiles nothing
             self.variants[key] = compiled, [options[name] for name in self._constants]
 

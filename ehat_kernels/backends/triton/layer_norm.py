@@ -153,6 +153,8 @@ def _options(spec: NormSpec, width: int, weight: Tensor | None) -> dict[str, Any
         "DROPOUT": spec.dropout is not None,
         "ALIGN": alignment(spec.width),
         "BLOCK": block,
+        # A fused multiply-add would leave a residue where a mean must cancel exactly.
+        "enable_fp_fusion": False,
         "num_warps": min(max(block // 256, 1), 16),
     }
 

@@ -84,7 +84,7 @@ def product(
     gives each subnet its widest loads from one compiled kernel and one graph.
     """
     if ALIGN == 4 and tl.float32 != DTYPE:
-        # One of the two loops is empty. Under `if` and `else`, each would get its own shared memory.
+        # One of the two loops is empty. Under if and else, each would get its own shared memory.
         wide = tl.where(sizes & 7 == 0, depth, 0)
         sums = _loop(sums, a, b, wide, A_UNIT, B_UNIT, 8, DTYPE, PRECISION, STEP)
         depth -= wide
