@@ -43,7 +43,8 @@ def read_settings(
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise InputError(f"{path} is not valid {'JSON' if is_json else 'YAML'}: {error}") from error
     if not isinstance(settings, dict):
-        raise InputError(f"{path} must hold keys with values, not a {type(settings).__name__}")
+        found = "nothing" if settings is None else f"a {type(settings).__name__}"
+        raise InputError(f"{path} must hold keys with values, not {found}")
     check_version(settings.pop("format_version", 1), path)
     for key in settings:
         if known is not None and key not in known:

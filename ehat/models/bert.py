@@ -127,13 +127,15 @@ class BertBody(nn.Module):
     def resize_config(config: Any, subnet: Subnet) -> None:
         """Makes `config` describe a model of the subnet's shape: a stock BERT where it is one."""
         config.hidden_size, config.num_hidden_layers = subnet.hidden_size, subnet.num_layers
-        config.num_attention_heads = max(subnet.num_heads)
         config.intermediate_size = max(subnet.ffn_sizes)
         uniform = len(set(subnet.num_heads)) == len(set(subnet.ffn_sizes)) == 1
         if uniform and subnet.head_sizes is None:
             vars(config).pop("ehat_shape", None)
+            config.num_attention_heads = subnet.num_heads[0]
         else:
             config.ehat_shape = {k: v for k, v in subnet.to_dict().items() if k != "layers"}
+            # Stock BERT refuses this count. Otherwise it might load, with the wrong heads.
+            config.num_attention_heads = subnet.hidden_size + 1
 
 
 def _shape_of(config: Any) -> Subnet:

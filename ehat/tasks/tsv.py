@@ -1,14 +1,18 @@
-"""Reads GLUE's TSV files, in which a quote is an ordinary character."""
+"""Reads GLUE's TSV files, in which a quote is an ordinary character, and often unpaired."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..errors import InputError
 
+Row = tuple[int, list[str]]  # a line number and fields
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
-def read_columns(path: Path, names: Sequence[str]) -> Iterator[tuple[int, list[str]]]:
+
+def read_columns(path: Path, names: Sequence[str]) -> Iterator[Row]:
     """Yields each row's line number and its values in the named columns."""
-    rows = _rows(path)
+    rows = iter(_without_added_quotes(list(_rows(path))))
     line, header = next(rows, (1, []))
     known = [_spelling(name) for name in header]
     for name in names:
@@ -27,7 +31,7 @@ def read_columns(path: Path, names: Sequence[str]) -> Iterator[tuple[int, list[s
         yield line, [fields[place].strip() for place in places]
 
 
-def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
+def _rows(path: Path) -> Iterator[Row]:
     try:
         with path.open(encoding="utf-8-sig") as file:
             for number, text in enumerate(file, 1):
@@ -37,6 +41,20 @@ def _rows(path: Path) -> Iterator[tuple[int, list[str]]]:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise InputError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
+
+
+def _without_added_quotes(rows: list[Row]) -> list[Row]:
+    """Undoes a spreadsheet's quoting. It shows in a quoted header or in doubled quotes, in a file
+    where no quote stands outside a well-quoted field."""
+    quoted = [field for _, fields in rows for field in fields if '"' in field]
+    if not quoted or not all(map(_QUOTED.fullmatch, quoted)):
+        return rows
+    if '"' not in "".join(rows[0][1]) and not any('""' in field for field in quoted):
+        return rows
+    return [
+        (line, [f[1:-1].replace('""', '"') if '"' in f else f for f in fields])
+        for line, fields in rows
+    ]
 
 
 def _spelling(name: str) -> str:

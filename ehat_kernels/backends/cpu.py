@@ -44,6 +44,12 @@ def _address(x: Tensor, *extent: int) -> int:
     return address
 
 
+def _dense_address(x: Tensor, dtype: torch.dtype, *extent: int) -> int:
+    if x.dtype != dtype or not x.is_contiguous():
+        raise ValueError(f"a contiguous {dtype} tensor has changed since the forward pass")
+    return _address(x, *extent)
+
+
 def _matrix(x: Tensor | None, rows: int, cols: int) -> _View | None:
     if x is None:
         return None
@@ -84,13 +90,13 @@ def _attention(
     problem = _native.Attention(
         *(_batch(x, shape, packed) for x, shape in zip(qkv, shapes, strict=True)),
         _batch(out, shapes[0], packed),
-        _address(stats, heads, 2, batch * queries),
+        _dense_address(stats, torch.float32, heads, 2, batch * queries),
         stats.size(2),
         sequences,
         heads,
         query_offsets,
         key_offsets,
-        0 if mask is None else _address(mask, batch, keys),
+        0 if mask is None else _dense_address(mask, torch.bool, batch, keys),
         0 if mask is None or packed else mask.size(1),
         spec.reach_back,
         spec.reach_ahead,

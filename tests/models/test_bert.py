@@ -116,6 +116,12 @@ def test_hugging_face_loads_what_has_a_stock_shape(tmp_path, subnet):
     torch.testing.assert_close(stock(**batch).logits, model(**batch).logits)
 
 
+def test_hugging_face_refuses_what_it_would_misread(tmp_path):
+    tiny_model().get_active_subnet(Subnet(24, [4, 2], [40, 40])).save_pretrained(tmp_path)
+    with pytest.raises(ValueError, match="attention heads"):
+        transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+
+
 def test_a_failed_save_leaves_the_old_files(tmp_path, monkeypatch):
     tiny_model().save_pretrained(tmp_path)
     before = {path.name: path.read_bytes() for path in tmp_path.iterdir()}

@@ -85,7 +85,8 @@ def op_calls(dtype):
 def main_loops(sass):
     """The instructions of each innermost loop that multiplies on the tensor cores."""
     lines = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
-    jumps = [(at, re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)) for at, text in lines]
+    # A loop ends in a conditional jump back. Unconditional ones return from out-of-line waits.
+    jumps = [(at, re.search(r"P\d.*0x([0-9a-f]+)", text)) for at, text in lines if "BRA" in text]
     loops = [(int(jump[1], 16), at) for at, jump in jumps if jump and int(jump[1], 16) < at]
     bodies = {loop: [text for at, text in lines if loop[0] <= at <= loop[1]] for loop in loops}
     loops = [
@@ -103,7 +104,6 @@ def summarise(loop):
     return {
         "async_copy_bytes": sorted({16 if ".128" in c else 8 if ".64" in c else 4 for c in copies}),
         "plain_loads": sum(n for opcode, n in opcodes.items() if opcode.split(".")[0] == "LDG"),
-        "waits": [text for text in loop if "WARPGROUP.DEPBAR" in text],
         "spills": sum(n for opcode, n in opcodes.items() if opcode.startswith(("LDL", "STL"))),
     }
 
@@ -130,9 +130,7 @@ def compile_variants(arch, dtype, scope):
     found, seen, launches = {}, set(), []
 
     def on_launch(kernel, arguments):
-        plain = [
-            a.dtype if torch.is_tensor(a) else type(a) if type(a) is tuple else a for a in arguments
-        ]
+        plain = [a if type(a) in (int, float, bool, str) else type(a) for a in arguments]
         launches.append((kernel.hash, plain))
         if kernel.hash not in found:
             found[kernel.hash] = inspect(kernel)

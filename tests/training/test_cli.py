@@ -92,6 +92,7 @@ def test_a_model_without_its_tokenizer(command, tmp_path, capsys):
     "text",
     [
         "\ufeff" + HEADER + ROWS,
+        HEADER + '1\t1\t2\t""" a b"\tb a\n0\t3\t4\tc\t"a "" c"\n',  # from a spreadsheet
         (HEADER + ROWS).replace("\n", "\r\n"),
         "\n" + HEADER.upper().replace("\t", " \t") + "\t\t\t\t\n" + ROWS.rstrip(),
     ],
