@@ -61,6 +61,12 @@ class SlicedMultiheadAttention(nn.MultiheadAttention):
         if self.bias_k is not None or self.add_zero_attn:
             raise ValueError("SlicedMultiheadAttention has no add_bias_kv or add_zero_attn")
 
+    def _reset_parameters(self) -> None:
+        self._qkv_same_embed_dim = self.in_proj_weight is not None
+        super()._reset_parameters()
+        # Otherwise `nn.TransformerEncoderLayer` would evaluate without calling this module.
+        self._qkv_same_embed_dim = False
+
     def forward(
         self,
         query: Tensor,
@@ -79,8 +85,6 @@ class SlicedMultiheadAttention(nn.MultiheadAttention):
             raise ValueError("need_weights must be False: the attention weights are never formed")
         if attn_mask is not None and not is_causal:
             raise ValueError("attn_mask is not supported; use key_padding_mask and is_causal")
-        if key_padding_mask is not None and key_padding_mask.dtype != torch.bool:
-            raise TypeError(f"key_padding_mask must be boolean, not {key_padding_mask.dtype}")
         key = query if key is None else key
         value = key if value is None else value
         x, keys, values = (self._batch_first(t) for t in (query, key, value))
@@ -91,7 +95,7 @@ class SlicedMultiheadAttention(nn.MultiheadAttention):
         weights, biases = self._projections()
         heads = self.num_heads if num_heads is None else num_heads
         options: dict[str, Any] = {
-            "key_mask": None if key_padding_mask is None else ~torch.atleast_2d(key_padding_mask),
+            "key_mask": None if key_padding_mask is None else _real_keys(key_padding_mask),
             "causal": is_causal,
             "dropout": self.dropout if self.training else 0.0,
         }
@@ -121,3 +125,12 @@ class SlicedMultiheadAttention(nn.MultiheadAttention):
             weights = list(self.in_proj_weight.chunk(3))
         biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
         return [*weights, self.out_proj.weight], [*biases, self.out_proj.bias]
+
+
+def _real_keys(padding: Tensor) -> Tensor:
+    if padding.is_floating_point():  # as torch's transformer layers pass on a boolean mask
+        hidden = padding <= -1e4
+        is_plain = (hidden | (padding == 0)).all()
+        torch._assert_async(is_plain, "a float key_padding_mask may hold only 0 and -inf")
+        padding = hidden
+    return torch.atleast_2d(padding == 0)

@@ -1,6 +1,7 @@
 """Flags that take dashes or underscores, or come from a YAML file."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from dataclasses import fields
 from typing import Any
@@ -51,7 +52,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
         if value is False and not isinstance(getattr(args, name), bool):
             value = "no"  # YAML reads the word as a boolean
         if value is not None:
-            from_file.append(f"--{name}={value}")
+            from_file.append(f"--{name}={os.path.expanduser(str(value))}")  # noqa: PTH111
     return parser.parse_args([argv[0], *from_file, *argv[1:]])
 
 

@@ -88,6 +88,8 @@ def _load_model(name: str, labels: tuple[str, ...]) -> tuple[Any, Any]:
 
     from ..models.classification import SupernetForSequenceClassification
 
+    if Path(name, "run.json").exists():
+        raise InputError(f"{name} is a run; give its best/ or last/ folder as the model")
     with ExitStack() as quietly:
         # The library's table of unused pretraining heads looks like an error, and is none.
         quietly.callback(transformers.logging.set_verbosity, transformers.logging.get_verbosity())

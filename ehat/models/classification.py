@@ -30,13 +30,16 @@ class SupernetForSequenceClassification(Supernet):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
+        *,
         labels: Tensor | None = None,
         subnet: Subnet | Sizes | None = None,
-        *,
         num_examples: SizeLike | None = None,
-    ) -> SequenceClassifierOutput:
+        return_dict: bool | None = None,
+    ) -> Any:
         """Takes a padded batch. Only its first `num_examples` sequences count in the loss."""
         sizes = self._sizes(subnet)
+        if labels is not None:
+            self._check_problem_type()
         if input_ids.dim() != 2:
             raise InputError(f"input_ids must be [batch, length], not {list(input_ids.shape)}")
         mask = _beside(input_ids, "attention_mask", attention_mask, 1)
@@ -44,7 +47,15 @@ class SupernetForSequenceClassification(Supernet):
         pooled = ek.dropout(self.body(input_ids, mask, types, sizes), sizes.head_dropout)
         logits = self.classifier(pooled, in_features=sizes.hidden_size)
         loss = None if labels is None else classification_loss(logits, labels, num_examples)
-        return SequenceClassifierOutput(loss=loss, logits=logits)
+        out = SequenceClassifierOutput(loss=loss, logits=logits)
+        as_dict = self.config.return_dict if return_dict is None else return_dict
+        return out if as_dict else out.to_tuple()
+
+    def _check_problem_type(self) -> None:
+        labels, problem = self.classifier.out_features, self.config.problem_type
+        supported = "regression" if labels == 1 else "single_label_classification"
+        if problem not in (None, supported):
+            raise InputError(f"with {labels} labels the loss is for {supported}, not for {problem}")
 
     def _head_parameters(self, subnet: Subnet) -> int:
         return (subnet.hidden_size + 1) * self.classifier.out_features
@@ -79,4 +90,8 @@ def classification_loss(logits: Tensor, labels: Tensor, rows: SizeLike | None = 
         return F.mse_loss(logits[:, 0], labels.to(logits.dtype), reduction="sum") / count
     if labels.is_floating_point():
         raise InputError(f"labels for {classes} classes must be integers, not {labels.dtype}")
+    if rows is None and labels.is_cpu:
+        wrong = labels[(labels != IGNORED_LABEL) & ((labels < 0) | (labels >= classes))]
+        if len(wrong):
+            raise InputError(f"the label {wrong[0]} is outside the model's 0 to {classes - 1}")
     return F.cross_entropy(logits, labels.long(), ignore_index=IGNORED_LABEL)

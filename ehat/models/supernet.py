@@ -1,10 +1,12 @@
 """What every supernet does, whatever its family and task head."""
 
 import copy
+from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import AutoConfig, PreTrainedModel
+from torch import nn
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from ..errors import InputError
 from ..files import FORMAT_VERSION, PathLike, check_version, staged
@@ -41,22 +43,41 @@ class Supernet(PreTrainedModel):
         self._default_subnet = body.full_subnet
 
     @classmethod
-    def from_pretrained(cls, name_or_path: PathLike, **kwargs: Any) -> Any:
+    def from_pretrained(cls, pretrained_model_name_or_path: PathLike, **kwargs: Any) -> Any:
         """Loads a Hugging Face checkpoint, with the keywords of `transformers`."""
-        if kwargs.get("config") is None:
-            kwargs.pop("config", None)
+        config = kwargs.pop("config", None)
+        if not isinstance(config, PreTrainedConfig):
             hub = {key: kwargs[key] for key in _HUB_KEYWORDS if key in kwargs}
             config, kwargs = AutoConfig.from_pretrained(
-                name_or_path, return_unused_kwargs=True, **kwargs
+                config or pretrained_model_name_or_path, return_unused_kwargs=True, **kwargs
             )
-            kwargs |= {"config": config, **hub}
-        return super().from_pretrained(name_or_path, **kwargs)
+            kwargs |= hub
+        return super().from_pretrained(pretrained_model_name_or_path, config=config, **kwargs)
 
     def save_pretrained(self, save_directory: PathLike, **kwargs: Any) -> None:
         """Saves in Hugging Face's format. An interrupted save leaves the old files whole."""
-        if kwargs.get("is_main_process", True):
-            with staged(save_directory) as draft:
-                super().save_pretrained(draft, **kwargs)
+        if not kwargs.get("is_main_process", True):
+            return
+        with staged(save_directory) as draft:
+            super().save_pretrained(draft, **kwargs)
+            written = {file.name for file in draft.iterdir()}
+        # Weights of an earlier save with other shards could be loaded instead of these.
+        for pattern in (
+            "model.safetensors",
+            "model.safetensors.index.json",
+            "model-*-of-*.safetensors",
+        ):
+            for file in Path(save_directory).glob(pattern):
+                if file.name not in written and "variant" not in kwargs:
+                    file.unlink()
+
+    def get_input_embeddings(self) -> nn.Module:
+        return self.body.embeddings.word_embeddings
+
+    def set_input_embeddings(self, table: nn.Embedding) -> None:
+        """Takes over the table's weight, as `resize_token_embeddings` needs."""
+        own = self.body.embeddings.word_embeddings
+        own.weight, own.num_embeddings = table.weight, table.num_embeddings
 
     @property
     def body(self) -> BertBody:
@@ -86,7 +107,9 @@ class Supernet(PreTrainedModel):
             if name.startswith(prefix):
                 number, rest = name.removeprefix(prefix).split(".", 1)
                 source = f"{prefix}{kept[int(number)]}.{rest}"
-            block = self.get_parameter(source).detach()[tuple(map(slice, empty.shape))]
+            parameter = self.get_parameter(source)
+            empty.requires_grad_(parameter.requires_grad)
+            block = parameter.detach()[tuple(map(slice, empty.shape))]
             blocks[name] = block.clone(memory_format=torch.contiguous_format)
         model.load_state_dict(blocks, assign=True)
         return model.train(self.training)
@@ -100,6 +123,8 @@ class Supernet(PreTrainedModel):
     ) -> int:
         """Twice the multiply-adds of one sequence through every row of every layer."""
         subnet = self._checked(subnet)
+        if length < 1:
+            raise InputError(f"length must be at least 1, not {length}")
         head = self._head_macs(subnet, length) if output_layer else 0
         return 2 * (self.body.count_macs(subnet, length) + head)
 

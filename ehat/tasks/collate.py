@@ -20,6 +20,9 @@ def collate(examples: Sequence[Example], config: Any) -> Batch:
         rows = [e[key] if key in e else [default] * len(e["input_ids"]) for e in examples]
         return pad_sequence([torch.as_tensor(row, dtype=torch.int64) for row in rows], True)
 
+    for key in "input_ids", "labels":
+        if lacking := next((example for example in examples if key not in example), None):
+            raise InputError(f"an example lacks the key {key!r}; it has {list(lacking)}")
     is_regression = config.num_labels == 1
     labels = torch.tensor([float(example["labels"]) for example in examples])
     if not is_regression and (labels != labels.round()).any():

@@ -44,6 +44,8 @@ class TrainingConfig:
             choices = spec.metadata["choices"]
             if choices is not None and value not in choices:
                 raise InputError(f"{spec.name} must be one of {', '.join(choices)}, not {value!r}")
+        if self.adam_epsilon == 0:
+            raise InputError("adam_epsilon must be above 0, or inactive weights would become NaN")
         if self.seed >= 2**32:
             raise InputError(f"seed must be below {2**32}, not {self.seed}")
         if self.num_epochs == self.max_steps == 0:

@@ -122,7 +122,7 @@ class GraphSteps:
     def _forward(self, arguments: dict[str, Any], sizes: Sizes) -> Any:
         device, dtype = self._accelerator.device.type, self._autocast
         with torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False):
-            return self._model(**arguments, subnet=sizes)
+            return self._model(**arguments, subnet=sizes, return_dict=True)
 
     def _add_gradient(
         self, arguments: dict[str, Any], sizes: Sizes, weight: float | Tensor

@@ -10,11 +10,12 @@ from ..files import PathLike, staged, write_json
 from ..spaces import SearchSpace
 
 _CONTENTS = ("best", "last", "metrics.jsonl", "results.json", "run.json", "space.json")
+_PREVIOUS = "replaced-run"
 
 
 def check_is_free(path: PathLike, overwrite: bool) -> None:
     """Refuses a folder that holds trained weights or results."""
-    taken = [name for name in ("best", "last", "results.json") if Path(path, name).exists()]
+    taken = _valuables(Path(path)) + [_PREVIOUS] * Path(path, _PREVIOUS).exists()
     if taken and not overwrite:
         raise InputError(
             f"{path} already holds a run ({', '.join(taken)}); choose another --output_dir, "
@@ -22,21 +23,32 @@ def check_is_free(path: PathLike, overwrite: bool) -> None:
         )
 
 
+def _valuables(path: Path) -> list[str]:
+    return [name for name in ("best", "last", "results.json") if (path / name).exists()]
+
+
 class RunFolder:
     def __init__(self, path: PathLike, is_writer: bool) -> None:
         self.path, self._is_writer = Path(path), is_writer
 
     def start(self, settings: dict[str, Any], space: SearchSpace) -> None:
+        """Sets an old run aside, until this one has a checkpoint to replace it with."""
         if not self._is_writer:
             return
         self.path.mkdir(parents=True, exist_ok=True)
-        for old in (self.path / name for name in _CONTENTS):
-            if old.is_dir():
-                shutil.rmtree(old)
-            else:
-                old.unlink(missing_ok=True)
+        if _valuables(self.path):
+            self.discard_previous()
+            (self.path / _PREVIOUS).mkdir()
+            for name in _CONTENTS:
+                if (self.path / name).exists():
+                    (self.path / name).rename(self.path / _PREVIOUS / name)
+        (self.path / "metrics.jsonl").unlink(missing_ok=True)
         write_json(self.path / "run.json", settings)
         space.save(self.path / "space.json")
+
+    def discard_previous(self) -> None:
+        if self._is_writer and (self.path / _PREVIOUS).exists():
+            shutil.rmtree(self.path / _PREVIOUS)
 
     def log(self, record: dict[str, Any]) -> None:
         if self._is_writer:

@@ -58,7 +58,12 @@ class EagerSteps:
     ) -> None:
         accelerator = self._accelerator
         with nullcontext() if last else accelerator.no_sync(self._model):
-            loss = self._model(**moved(batch, accelerator.device), subnet=subnet).loss * weight
+            loss = (
+                self._model(
+                    **moved(batch, accelerator.device), subnet=subnet, return_dict=True
+                ).loss
+                * weight
+            )
             accelerator.backward(loss)
         self._loss += loss.detach()
         if not last:
@@ -76,4 +81,6 @@ class EagerSteps:
 
     @torch.no_grad()
     def predict(self, batch: Batch, subnet: Subnet) -> Tensor:
-        return self._model(**moved(batch, self._accelerator.device), subnet=subnet).logits
+        return self._model(
+            **moved(batch, self._accelerator.device), subnet=subnet, return_dict=True
+        ).logits

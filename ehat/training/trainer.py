@@ -12,6 +12,7 @@ from accelerate.utils import gather_object, set_seed
 from tqdm.auto import tqdm
 
 from ..errors import InputError
+from ..files import PathLike
 from ..models.classification import classification_loss
 from ..models.supernet import Supernet
 from ..spaces import SearchSpace, Subnet
@@ -41,7 +42,7 @@ class Trainer:
         train_data: Sequence[Example],
         eval_data: Sequence[Example],
         *,
-        space: SearchSpace | None = None,
+        space: SearchSpace | PathLike = "default",
         metrics: Metrics | None = None,
         tokenizer: Any = None,
         notes: dict[str, Any] | None = None,
@@ -50,7 +51,9 @@ class Trainer:
             if len(data) == 0:
                 raise InputError(f"{name} has 0 examples, and needs at least 1")
         self.model, self.config = model, config
-        self.space = space or SearchSpace.load("default", model.full_subnet)
+        self.space = (
+            space if isinstance(space, SearchSpace) else SearchSpace.load(space, model.full_subnet)
+        )
         self.space.check_fits(model.full_subnet)
         self._train_data, self._eval_data = train_data, eval_data
         self._metrics, self._tokenizer, self._notes = metrics, tokenizer, notes or {}
@@ -87,6 +90,7 @@ class Trainer:
                     bar.set_postfix(loss=f"{loss:.4f}")
                 if ends_epoch:
                     scores = self.evaluate()
+                    _check_finite(scores["loss"], "validation", step)
                     run.log(progress | scores)
                     if is_main:
                         bar.write(f"epoch {progress['epoch']:.3g}: {describe(scores)}")
@@ -95,6 +99,7 @@ class Trainer:
                     if not best or rank > best_rank:
                         best, best_rank = progress | scores, rank
                         run.save("best", self.model, self._tokenizer)
+                    run.discard_previous()
 
         seconds = time.perf_counter() - started
         results = {"steps": plan.steps, "seconds": seconds, "best": best, "last": progress | scores}
@@ -130,6 +135,7 @@ class Trainer:
 
     def _score(self, logits: torch.Tensor, labels: torch.Tensor) -> dict[str, float]:
         scores = self._metrics(logits.numpy(), labels.numpy()) if self._metrics else {}
+        scores = {name: float(value) for name, value in scores.items()}
         return scores | {"loss": classification_loss(logits, labels).item()}
 
     def _update(self, plan: Plan, step: int) -> float:
@@ -141,8 +147,7 @@ class Trainer:
 
     def _mean_loss(self, updates: int, step: int) -> float:
         loss = self._accelerator.reduce(self._steps.take_loss(), "mean").item() / updates
-        if not math.isfinite(loss):
-            raise InputError(f"the loss is {loss} at step {step}; try a lower learning_rate")
+        _check_finite(loss, "training", step)
         return loss
 
     def _batch(self, data: Sequence[Example], indices: Sequence[int]) -> Batch:
@@ -154,6 +159,11 @@ class Trainer:
 
 def describe(scores: dict[str, float]) -> str:
     return ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
+
+
+def _check_finite(loss: float, kind: str, step: int) -> None:
+    if not math.isfinite(loss):
+        raise InputError(f"the {kind} loss is {loss} at step {step}; try a lower learning_rate")
 
 
 def _make_accelerator(config: TrainingConfig) -> Accelerator:

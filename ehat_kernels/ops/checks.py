@@ -23,6 +23,8 @@ def check_dims(name: str, x: Tensor, *allowed: int) -> None:
 
 def compute_dtype(tensors: dict[str, Tensor | None]) -> torch.dtype:
     """The dtype that autocast asks for, or else the one that all the tensors must share."""
+    if torch.jit.is_tracing():
+        raise RuntimeError("torch.jit.trace cannot record eHAT's ops: it would miss the kernels")
     first_name, first = next(iter(tensors.items()))
     assert first is not None
     device, dtype = first.device, first.dtype

@@ -12,6 +12,7 @@ from ..backends.interface import Kernels, NormSpec
 from ..size import SizeLike
 from .checks import (
     active_input,
+    check_device,
     check_dims,
     check_size,
     compute_dtype,
@@ -45,7 +46,13 @@ def sliced_layer_norm(
     rows: SizeLike | None = None,
 ) -> Tensor:
     """The norm of `dropout(x) + residual` over `x.size(-1)` channels, or the first `width`."""
-    compute_dtype({"x": x, "residual": residual, "weight": weight, "bias": bias})
+    if weight is not None and weight.dtype == torch.float32 and x.element_size() == 2:
+        # Like torch's, a norm may stay in fp32 among 16-bit layers.
+        compute_dtype({"x": x, "residual": residual})
+        compute_dtype({"weight": weight, "bias": bias})
+        check_device("weight", weight, x.device)
+    else:
+        compute_dtype({"x": x, "residual": residual, "weight": weight, "bias": bias})
     dtype = x.dtype
     if residual is not None:
         if residual.shape != x.shape:

@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 import torch
 from torch import nn
@@ -116,3 +118,32 @@ def test_a_plain_loop_learns_at_two_widths(optimizer_kind):
 def test_unsupported_options_are_refused(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("grad", [True, False])
+def test_attention_inside_torchs_encoder(grad):
+    plain = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    layer = nn.TransformerEncoderLayer(8, 4, 16, batch_first=True).eval()
+    layer.self_attn = ek.SlicedMultiheadAttention(8, 4, batch_first=True)
+    layer.self_attn.forward = partial(layer.self_attn.forward, num_heads=2)
+    layer.load_state_dict(plain.state_dict())
+    x, padding = torch.randn(2, 3, 8), torch.tensor([[False, False, True], [False] * 3])
+    with torch.set_grad_enabled(grad):
+        got, expected = (module(x, src_key_padding_mask=padding) for module in (layer, plain))
+    torch.testing.assert_close(got[~padding], expected[~padding])
+    with pytest.raises(RuntimeError, match="only 0 and -inf"):
+        layer.self_attn(x, key_padding_mask=padding * 0.5)
+
+
+def test_an_fp32_norm_among_16_bit_layers(family):
+    sliced, plain = twins(family, ek.SlicedLayerNorm, nn.LayerNorm, 8)
+    x = family.randn(3, 8, dtype=torch.bfloat16)
+    torch.testing.assert_close(sliced(x), plain(x.float()).bfloat16())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_compiling_is_right_and_tracing_is_refused():
+    layer, x = ek.SlicedLinear(8, 4), torch.randn(2, 6)
+    assert torch.equal(torch.compile(layer, backend="aot_eager")(x), layer(x))
+    with pytest.raises(RuntimeError, match="cannot record"), torch.no_grad():
+        torch.jit.trace(layer, x)

@@ -136,6 +136,27 @@ def test_a_failed_save_leaves_the_old_files(tmp_path, monkeypatch):
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
+def test_saving_removes_weights_with_other_shards(tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    tiny_model(num_labels=3).save_pretrained(tmp_path, max_shard_size="20KB")
+    assert Supernet.from_pretrained(tmp_path, config=tmp_path).classifier.weight.shape == (3, 24)
+    tiny_model().save_pretrained(tmp_path)
+    assert {path.name for path in tmp_path.iterdir()} == {"config.json", "model.safetensors"}
+
+
+def test_hugging_face_conventions():
+    model, batch = tiny_model(), tiny_batch()
+    loss, logits = model(**batch, return_dict=False)
+    model.resize_token_embeddings(40, mean_resizing=False)
+    torch.testing.assert_close(model(**batch).to_tuple(), (loss, logits))
+    assert model(torch.tensor([[39]])).logits.shape == (1, 2)
+    assert model.count_parameters() == sum(p.numel() for p in model.parameters())
+    with pytest.raises(InputError, match="not for multi_label_classification"):
+        tiny_model(problem_type="multi_label_classification")(**batch)
+    with pytest.raises(InputError, match="the label 2 is outside the model's 0 to 1"):
+        model(**batch | {"labels": torch.tensor([0, 2, -100])})
+
+
 def test_counts_for_bert_base():
     with torch.device("meta"):
         model = Supernet(transformers.BertConfig())

@@ -87,15 +87,37 @@ def test_a_run_is_not_overwritten_unasked(tmp_path):
 def test_a_diverged_run_stops_before_it_saves(tmp_path):
     model = tiny_model()
     torch.nn.init.constant_(model.classifier.bias, torch.inf)
-    with pytest.raises(ehat.InputError, match="the loss is nan at step 1"):
+    with pytest.raises(ehat.InputError, match="the training loss is nan at step 1"):
         train(tmp_path, model)
     assert not (tmp_path / "last").exists()
+    with pytest.raises(ehat.InputError, match="the validation loss is nan at step 1"):
+        train(tmp_path, tiny_model(), max_steps=1, warmup_steps=0, learning_rate=1e30)
+    assert not (tmp_path / "last").exists()
+
+
+def test_overwriting_keeps_the_old_run_until_there_is_a_new_one(tmp_path):
+    train(tmp_path, tiny_model())
+    weights = (tmp_path / "best" / "model.safetensors").read_bytes()
+    for _ in range(2):
+        with pytest.raises(ehat.InputError, match="loss is nan"):
+            train(tmp_path, tiny_model(), overwrite=True, warmup_steps=0, learning_rate=1e30)
+        assert (tmp_path / "replaced-run" / "best" / "model.safetensors").read_bytes() == weights
+    train(tmp_path, tiny_model(), overwrite=True)
+    assert not (tmp_path / "replaced-run").exists()
+
+
+def test_own_metrics_and_a_named_space(tmp_path):
+    config, data = ehat.TrainingConfig(output_dir=str(tmp_path), num_epochs=1), tiny_examples(4)
+    options = {"space": "full", "metrics": lambda logits, labels: {"top": logits.max()}}
+    results = ehat.Trainer(tiny_model(), config, data, data, **options).train()
+    assert list(results["best"]) == ["step", "epoch", "top", "loss"]
 
 
 @pytest.mark.parametrize(
     ("example", "message"),
     [
         ({"input_ids": [1, 30], "labels": 0}, "token id 30 is outside the model's 0 to 29"),
+        ({"input_ids": [1], "label": 0}, "lacks the key 'labels'"),
         ({"input_ids": [1], "labels": 2}, "label 2 is outside the model's 0 to 1"),
         ({"input_ids": [1], "labels": 0.5}, "label 0.5 is not a class number"),
     ],
