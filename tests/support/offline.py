@@ -85,8 +85,9 @@ def op_calls(dtype):
 def main_loops(sass):
     """The instructions of each innermost loop that multiplies on the tensor cores."""
     lines = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
-    # A loop ends in a conditional jump back. Unconditional ones return from out-of-line waits.
-    jumps = [(at, re.search(r"P\d.*0x([0-9a-f]+)", text)) for at, text in lines if "BRA" in text]
+    # After the last exit come out-of-line waits, whose jumps back are no loops.
+    end = max(at for at, text in lines if "EXIT" in text)
+    jumps = [(at, re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)) for at, text in lines if at < end]
     loops = [(int(jump[1], 16), at) for at, jump in jumps if jump and int(jump[1], 16) < at]
     bodies = {loop: [text for at, text in lines if loop[0] <= at <= loop[1]] for loop in loops}
     loops = [
