@@ -51,7 +51,7 @@ def side(op, inputs, dtype, passes, backend="auto"):
 
 
 @pytest.fixture
-def race_op(race, dtype, passes):
+def race_op(dtype, race, passes):
     def run(plain, padded, ours, packed, forward_flops=None):
         sides = {
             "baseline": side(plain, padded, dtype, passes),
