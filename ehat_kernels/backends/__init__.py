@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import Context, ContextVar
+from contextvars import ContextVar
 from functools import cache
 
 import torch
@@ -15,6 +15,7 @@ NAMES = ("auto", "torch", "cpu", "triton", "cuda")
 _BEST_FIRST = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 
 _chosen: ContextVar[str | None] = ContextVar("ehat_backend", default=None)
+_open_choices: list[str] = []  # of all threads, newest first
 
 
 class BackendError(RuntimeError):
@@ -31,15 +32,17 @@ def use_backend(name: str) -> Iterator[None]:
     if name not in ("auto", "torch"):
         load(name)
     token = _chosen.set(name)
+    _open_choices.insert(0, name)
     try:
         yield
     finally:
+        _open_choices.remove(name)
         _chosen.reset(token)
 
 
 def select(device: torch.device, dtype: torch.dtype) -> Kernels | None:
     """The kernels for a call, or None for the reference."""
-    return _select(_asked_for(), device.type, dtype)
+    return _select(_asked_for(device), device.type, dtype)
 
 
 def active_backend(device: torch.device | str) -> str:
@@ -47,16 +50,15 @@ def active_backend(device: torch.device | str) -> str:
     device = torch.device(device)
     if select(device, torch.float32) is None:
         return "torch"
-    return _best(device.type) if _asked_for() == "auto" else _asked_for()
+    name = _asked_for(device)
+    return _best(device.type) if name == "auto" else name
 
 
-def _asked_for() -> str:
+def _asked_for(device: torch.device) -> str:
     name = _chosen.get()
-    # On a GPU, checkpointing repeats the forward pass in autograd's own thread. torch carries the
-    # context of whoever called `backward` there.
-    if name is None and torch._C._is_key_in_tls("context"):
-        context = torch._C._get_obj_in_tls("context")
-        name = context.get(_chosen) if isinstance(context, Context) else None
+    # A GPU's backward runs in autograd's own thread, where checkpointing repeats the forward.
+    if name is None and device.type != "cpu" and torch._C._current_graph_task_id() != -1:
+        name = next(iter(_open_choices), None)
     return name or os.environ.get("EHAT_BACKEND") or "auto"
 
 

@@ -192,11 +192,19 @@ def test_the_choice_of_back_end_belongs_to_its_thread():
     assert seen == [backends.select(*cpu)] != [None]
 
 
-def test_the_choice_reaches_autograds_own_threads():
-    """A GPU's backward runs in such a thread, whose Python context is empty."""
-    x, seen = ones(1, requires_grad=True), []
-    x.register_hook(lambda _: seen.append(contextvars.Context().run(ek.active_backend, "cpu")))
+def test_the_choice_reaches_a_gpus_backward_pass():
+    """That runs in autograd's own thread, whose Python context is empty."""
+    x, seen, gpu = ones(1, requires_grad=True), [], torch.device("cuda")
+    x.register_hook(lambda _: seen.append(contextvars.Context().run(backends._asked_for, gpu)))
     with ek.use_backend("torch"):
         x.sum().backward()
-    assert seen == ["torch"]
+    x.sum().backward()
+    assert seen == ["torch", "auto"]
+
+
+def test_choices_nest():
+    with ek.use_backend("torch"):
+        with ek.use_backend("cpu"):
+            assert ek.active_backend("cpu") == "cpu"
+        assert ek.active_backend("cpu") == "torch"
     assert ek.active_backend("cpu") == "cpu"
