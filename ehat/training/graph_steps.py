@@ -77,7 +77,7 @@ class GraphSteps:
         else:
             inputs.learning_rate.fill_(lr)
             self._add_gradient(moved(batch, self._accelerator.device), sizes, weight)
-        self._used = self._used | self._used_by[layers] if self._used else self._used_by[layers]
+        self._used |= self._used_by[layers]
         if not last:
             return
         if self._accelerator.num_processes > 1:

@@ -51,10 +51,11 @@ class Trainer:
             if len(data) == 0:
                 raise InputError(f"{name} has 0 examples, and needs at least 1")
         self.model, self.config = model, config
-        self.space = (
-            space if isinstance(space, SearchSpace) else SearchSpace.load(space, model.full_subnet)
-        )
-        self.space.check_fits(model.full_subnet)
+        if isinstance(space, SearchSpace):
+            space.check_fits(model.full_subnet)
+            self.space = space
+        else:
+            self.space = SearchSpace.load(space, model.full_subnet)
         self._train_data, self._eval_data = train_data, eval_data
         self._metrics, self._tokenizer, self._notes = metrics, tokenizer, notes or {}
         self._accelerator = _make_accelerator(config)
@@ -110,7 +111,7 @@ class Trainer:
     def evaluate(self, subnet: Subnet | None = None) -> dict[str, float]:
         """The metrics and the loss over all of `eval_data`; by default of the largest subnet."""
         subnet = subnet or self.space.largest
-        subnet.check_fits(self.model.full_subnet)
+        subnet.check_fits(self.model.full_subnet)  # also on a rank that gets no batch
         size, everything = self.config.per_gpu_eval_batch_size, range(len(self._eval_data))
         starts = range(self._rank * size, len(everything), self._ranks * size)
         was_training, parts = self.model.training, []
