@@ -3,6 +3,7 @@
 from .backends import BackendError, active_backend, use_backend
 from .nn import SlicedEmbedding, SlicedLayerNorm, SlicedLinear, SlicedMultiheadAttention
 from .ops.attention import attention
+from .ops.cross_entropy import sliced_cross_entropy
 from .ops.dropout import dropout
 from .ops.embedding import sliced_embedding
 from .ops.feed_forward import sliced_feed_forward
@@ -24,6 +25,7 @@ __all__ = [
     "active_backend",
     "attention",
     "dropout",
+    "sliced_cross_entropy",
     "sliced_embedding",
     "sliced_feed_forward",
     "sliced_layer_norm",

@@ -56,7 +56,7 @@ class SlicedAdamW(torch.optim.Optimizer):
 
     def _spec(self, group: dict[str, Any], device: torch.device) -> AdamWSpec:
         def on_device(value: Any) -> Any:
-            return value.to(device, torch.float32) if isinstance(value, Tensor) else value
+            return _own_shard(value).to(device, torch.float32) if torch.is_tensor(value) else value
 
         lr = group["lr"]
         return AdamWSpec(
@@ -91,7 +91,8 @@ class SlicedAdamW(torch.optim.Optimizer):
             step = state["step"]
             if not isinstance(step, Tensor) or step.device != device or step.dtype != torch.float32:
                 step = state["step"] = torch.tensor(float(step), dtype=torch.float32, device=device)
-            slot = AdamWSlot(param, grad, state["exp_avg"], state["exp_avg_sq"], step)
+            tensors = map(_own_shard, (param, grad, state["exp_avg"], state["exp_avg_sq"], step))
+            slot = AdamWSlot(*tensors)
             _check_matches(slot)
             by_kind[device, param.dtype].append(slot)
         return by_kind
@@ -112,6 +113,11 @@ class SlicedAdamW(torch.optim.Optimizer):
             if copy is not slot:
                 torch._foreach_copy_([slot.param, *slot[2:4]], [copy.param, *copy[2:4]])
         torch.autograd.graph.increment_version([slot.param for slot in slots])
+
+
+def _own_shard(x: Tensor) -> Tensor:
+    """Of a DTensor, as FSDP2 makes them, the part that this rank holds."""
+    return x.to_local() if hasattr(x, "to_local") else x
 
 
 def _dense(slot: AdamWSlot) -> AdamWSlot:

@@ -83,6 +83,14 @@ struct LayerNormGrads {
   Dropout dropout;
 };
 
+struct CrossEntropy {
+  Matrix logits;
+  std::vector<Index> labels;  // negative for a row that is left out
+  float* losses;
+  float smoothing;
+  bool with_grad;
+};
+
 struct AdamW {
   Matrix param, grad, exp_avg, exp_avg_sq;  // one row each
   double step, lr, beta1, beta2, eps, weight_decay, grad_scale;
@@ -99,6 +107,7 @@ struct Kernels {
   void (*embedding_forward)(const std::vector<Index>&, const Matrix&, const Matrix&, int);
   void (*embedding_backward)(const std::vector<Index>&, const Matrix&, const Matrix&, Index, int);
   void (*dropout)(const Matrix&, const Matrix&, const Dropout&, int);
+  void (*cross_entropy)(const CrossEntropy&, int);
   void (*adamw)(const AdamW&, int);
   double (*peak_flops)(bool, int);
 };

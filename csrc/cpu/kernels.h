@@ -31,6 +31,7 @@ EHAT_PRAGMA(GCC target(EHAT_TARGET))
 
 #include "adamw.h"
 #include "attention.h"
+#include "cross_entropy.h"
 #include "dropout.h"
 #include "embedding.h"
 #include "layer_norm.h"
@@ -50,6 +51,7 @@ const Kernels EHAT_TABLE = {matmul,
                             embedding_forward,
                             embedding_backward,
                             dropout,
+                            cross_entropy,
                             adamw,
                             peak_flops};
 }

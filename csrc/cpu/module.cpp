@@ -159,6 +159,15 @@ PYBIND11_MODULE(_cpu, m) {
           },
           no_gil)
       .def(
+          "cross_entropy",
+          [](const Kernels& k, Matrix logits, Indices labels, std::uintptr_t losses,
+             float smoothing, bool with_grad, int threads) {
+            k.cross_entropy(
+                {logits, std::move(labels), reinterpret_cast<float*>(losses), smoothing, with_grad},
+                threads);
+          },
+          no_gil)
+      .def(
           "adamw",
           [](const Kernels& k, Matrix param, Matrix grad, Matrix exp_avg, Matrix exp_avg_sq,
              double step, double lr, double beta1, double beta2, double eps, double weight_decay,

@@ -78,13 +78,17 @@ class AmxKernels(CpuKernels):
         x: Tensor,
         weight_grads: Sequence[Tensor],
         bias_grads: Sequence[Tensor | None],
+        add_to_weights: bool = False,
     ) -> None:
         if not _suits_amx(spec):
-            return super().linear_parameter_grads(spec, grads, x, weight_grads, bias_grads)
+            return super().linear_parameter_grads(
+                spec, grads, x, weight_grads, bias_grads, add_to_weights
+            )
         m, n, k = linear_sizes(spec)
         x = x[:m, :k].bfloat16()
         for grad, weight_grad, bias_grad in zip(grads, weight_grads, bias_grads, strict=True):
-            weight_grad[:n, :k] = grad[:m, :n].T @ x
+            block = grad[:m, :n].T @ x
+            weight_grad[:n, :k] = weight_grad[:n, :k] + block if add_to_weights else block
             if bias_grad is not None:
                 bias_grad[:n] = grad[:m, :n].sum(0)
             zero_outside(weight_grad, n, k)

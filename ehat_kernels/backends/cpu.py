@@ -16,6 +16,7 @@ from .interface import (
     AdamWSlot,
     AdamWSpec,
     AttentionSpec,
+    CrossEntropySpec,
     Dropout,
     EmbeddingSpec,
     LinearSpec,
@@ -202,6 +203,7 @@ class CpuKernels:
         x: Tensor,
         weight_grads: Sequence[Tensor],
         bias_grads: Sequence[Tensor | None],
+        add_to_weights: bool = False,
     ) -> None:
         m, n, k = linear_sizes(spec)
         for grad, weight_grad, bias_grad in zip(grads, weight_grads, bias_grads, strict=True):
@@ -210,9 +212,11 @@ class CpuKernels:
                 [_transposed(grad, m, n)],
                 [_transposed(x, m, k)],
                 _matrix(weight_grad, n, k),
+                addend=_matrix(weight_grad, n, k) if add_to_weights else None,
                 left_sums=_vector(bias_grad, n),
             )
-            zero_outside(weight_grad, n, k)
+            if not add_to_weights:
+                zero_outside(weight_grad, n, k)
             zero_outside(bias_grad, n)
 
     def attention_forward(
@@ -309,6 +313,21 @@ class CpuKernels:
         self._native.dropout(
             *(_matrix(t, *out.shape) for t in (x, out)),
             host.read_dropout(dropout),
+            torch.get_num_threads(),
+        )
+
+    def cross_entropy(
+        self, spec: CrossEntropySpec, logits: Tensor, labels: Tensor, losses: Tensor
+    ) -> None:
+        rows, classes = read(spec.rows), logits.size(1)
+        _address(labels, rows)
+        host.check_labels(labels[:rows], classes)
+        self._native.cross_entropy(
+            _matrix(logits, rows, classes),
+            labels[:rows].tolist(),
+            _dense_address(losses, torch.float32, rows),
+            spec.smoothing,
+            spec.with_grad,
             torch.get_num_threads(),
         )
 

@@ -11,6 +11,7 @@ from .interface import ACTIVATIONS, DTYPE_CODES, AttentionSpec, LinearSpec
 from .triton import (
     adamw,
     attention_backward,
+    cross_entropy,
     dropout,
     embedding_backward,
     embedding_forward,
@@ -25,6 +26,7 @@ __all__ = [
     "adamw",
     "attention_backward",
     "attention_forward",
+    "cross_entropy",
     "device_type",
     "dropout",
     "embedding_backward",

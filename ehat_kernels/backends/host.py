@@ -5,7 +5,7 @@ from itertools import pairwise
 from torch import Tensor
 
 from ..size import read
-from .interface import AttentionSpec, Dropout
+from .interface import IGNORED_LABEL, AttentionSpec, Dropout
 
 
 def bad_id_message(bad_id: int, table_rows: int) -> str:
@@ -17,6 +17,12 @@ def check_ids(ids: Tensor, table_rows: int) -> None:
         for extreme in map(int, ids.aminmax()):
             if not 0 <= extreme < table_rows:
                 raise IndexError(bad_id_message(extreme, table_rows))
+
+
+def check_labels(labels: Tensor, classes: int) -> None:
+    wrong = labels[(labels != IGNORED_LABEL) & ((labels < 0) | (labels >= classes))]
+    if len(wrong):
+        raise IndexError(f"the label {wrong[0]} is outside the classes 0 to {classes - 1}")
 
 
 def read_offsets(offsets: Tensor, rows: int) -> list[int]:

@@ -15,6 +15,7 @@ from ..size import SizeLike
 ACTIVATIONS = (None, "gelu", "gelu_tanh", "relu")  # kernels receive the index
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc
 UNLIMITED = 2**30  # the longest sequence, and the reach of a query that sees all of it
+IGNORED_LABEL = -100
 
 
 class Dropout(NamedTuple):
@@ -60,6 +61,12 @@ class EmbeddingSpec(NamedTuple):
     rows: SizeLike
     width: SizeLike
     padding_idx: int | None
+
+
+class CrossEntropySpec(NamedTuple):
+    rows: SizeLike
+    smoothing: float
+    with_grad: bool
 
 
 class AdamWSpec(NamedTuple):
@@ -115,7 +122,9 @@ class Kernels(Protocol):
         x: Tensor,
         weight_grads: Sequence[Tensor],
         bias_grads: Sequence[Tensor | None],
-    ) -> None: ...
+        add_to_weights: bool = False,
+    ) -> None:
+        """With `add_to_weights`, the weights' gradients are added to what the buffers hold."""
 
     def attention_forward(
         self, spec: AttentionSpec, qkv: Sequence[Tensor], out: Tensor, stats: Tensor
@@ -164,5 +173,10 @@ class Kernels(Protocol):
     ) -> None: ...
 
     def dropout(self, dropout: Dropout, x: Tensor, out: Tensor) -> None: ...
+
+    def cross_entropy(
+        self, spec: CrossEntropySpec, logits: Tensor, labels: Tensor, losses: Tensor
+    ) -> None:
+        """Fills each row's loss, and may replace the logits by their gradient. All contiguous."""
 
     def adamw(self, spec: AdamWSpec, slots: Sequence[AdamWSlot]) -> None: ...

@@ -81,6 +81,12 @@ def embedding(spec: EmbeddingSpec, ids: Tensor, weight: Tensor) -> Tensor:
     return _at_capacity(out, spec.rows, spec.width)
 
 
+def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
+    host.check_labels(labels, logits.size(1))
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+
+
 def _real_slots(offsets: Tensor, rows: int) -> Tensor:
     """Which slots of the padded batch hold a row of the packed one."""
     host.read_offsets(offsets, rows)

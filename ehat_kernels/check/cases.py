@@ -64,6 +64,9 @@ def checks(backend: str, device: str, dtype: torch.dtype) -> Iterator[tuple[str,
         "embedding",
         case(partial(ek.sliced_embedding, ids, width=59, padding_idx=0), weight=weight),
     )
+    labels, table = torch.tensor([5, -100, 4998, 0], device=device), randn(4999, 24, scale=0.3)
+    op = partial(ek.sliced_cross_entropy, bias=None, labels=labels, label_smoothing=0.1)
+    yield "cross-entropy", case(op, x=randn(4, 20), weight=table)
     yield "dropout", case(partial(ek.dropout, rate=0.3), x=randn(5, 59))
     yield "AdamW", partial(_check_adamw, backend, weight, randn(144, 96).abs() + 0.1)
 

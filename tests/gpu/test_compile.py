@@ -16,7 +16,7 @@ SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 DTYPES = ["fp16", "bf16", "fp32"]
 MATMULS = {"linear_forward_kernel", "linear_input_grad_kernel", "linear_parameter_grads_kernel"}
 OTHERS = "attention dropout adamw embedding_forward embedding_backward layer_norm_forward"
-OTHERS += " layer_norm_backward layer_norm_sum"
+OTHERS += " layer_norm_backward layer_norm_sum cross_entropy"
 KERNELS = MATMULS | {f"{name}_kernel" for name in OTHERS.split()}
 
 if os.environ.get("EHAT_COMPILE_ALL") == "1":

@@ -77,6 +77,8 @@ def op_calls(dtype):
         ek.sliced_layer_norm(odd),
         ek.sliced_embedding(torch.zeros(3, dtype=torch.int32), weight, 59),
     ]
+    with mock.patch("ehat_kernels.ops.cross_entropy.CHUNK_LOGITS", 80 * 3072):
+        outs.append(ek.sliced_cross_entropy(x, weight, bias, torch.zeros(100, dtype=torch.int64)))
     torch.autograd.backward(outs, [torch.zeros_like(out) for out in outs])
     for active_only in False, True:
         ek.SlicedAdamW([weight], active_only=active_only).step()

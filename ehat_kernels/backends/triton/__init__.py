@@ -2,6 +2,7 @@
 
 from .adamw import adamw
 from .attention import attention_backward, attention_forward
+from .cross_entropy import cross_entropy
 from .dropout import dropout
 from .embedding import embedding_backward, embedding_forward
 from .launch import device_type
@@ -12,6 +13,7 @@ __all__ = [
     "adamw",
     "attention_backward",
     "attention_forward",
+    "cross_entropy",
     "device_type",
     "dropout",
     "embedding_backward",

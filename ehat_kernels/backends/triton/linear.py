@@ -128,6 +128,7 @@ def linear_parameter_grads_kernel(
     n_at: tl.int64,
     k: tl.int32,
     k_at: tl.int64,
+    ADD: tl.constexpr,
     ALIGN: tl.constexpr,
     DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
@@ -165,7 +166,12 @@ def linear_parameter_grads_kernel(
     i, j = row + tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLS)[None, :]
     width = aligned(width, ALIGN)
     sums = tl.where((i < rows) & (j < cols), sums, 0.0)
-    store(pick(weight_grads, which) + i.to(tl.int64) * width + j, sums, (i < height) & (j < width))
+    targets = pick(weight_grads, which) + i.to(tl.int64) * width + j
+    if ADD:
+        inside = (i < tl.where(depth > 0, height, 0)) & (j < width)
+        store(targets, sums + load(targets, inside), inside)
+    else:
+        store(targets, sums, (i < height) & (j < width))
 
 
 def _sizes(spec: LinearSpec) -> tuple[int | Tensor | None, ...]:
@@ -246,10 +252,11 @@ def linear_parameter_grads(
     x: Tensor,
     weight_grads: Sequence[Tensor],
     bias_grads: Sequence[Tensor | None],
+    add_to_weights: bool = False,
 ) -> None:
     if not (_alike(weight_grads) and _alike(bias_grads)):
         for grad, weight_grad, bias_grad in zip(grads, weight_grads, bias_grads, strict=True):
-            linear_parameter_grads(spec, [grad], x, [weight_grad], [bias_grad])
+            linear_parameter_grads(spec, [grad], x, [weight_grad], [bias_grad], add_to_weights)
         return
     x, (height, width) = unit_stride(x), weight_grads[0].shape
     bias_length = 0 if bias_grads[0] is None else bias_grads[0].size(0)
@@ -262,6 +269,7 @@ def linear_parameter_grads(
         *(tuple(g.contiguous() for g in grads), x, tuple(weight_grads)),
         None if bias_grads[0] is None else tuple(bias_grads),
         *(x.stride(0), height, width, bias_length, *_sizes(spec)),
+        ADD=add_to_weights,
         ALIGN=alignment(spec.out_features, spec.in_features, x.stride(0), width),
         **options,
     )

@@ -1,0 +1,136 @@
+"""An output layer and its loss, a few rows at a time, so that the logits are never stored."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from .. import backends
+from ..backends import host, reference
+from ..backends.interface import IGNORED_LABEL, CrossEntropySpec, Kernels, LinearSpec
+from ..size import Size, SizeLike, capacity
+from .checks import active_input, check_device, compute_dtype, leading
+from .linear import check_block
+from .memory import empty, empty_like
+
+CHUNK_LOGITS = 2**24  # fewer would leave too little work for each pass over the weight
+
+
+def sliced_cross_entropy(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    labels: Tensor,
+    *,
+    label_smoothing: float = 0.0,
+    reduction: str = "mean",
+    in_features: SizeLike | None = None,
+    rows: SizeLike | None = None,
+) -> Tensor:
+    """`F.cross_entropy(sliced_linear(x, weight, bias), labels)` in float32, as "mean" or "sum".
+
+    Rows labelled -100 are left out; with no others, the loss is 0. A label out of range raises
+    `IndexError`, or on a GPU, which checking would stall, makes the loss NaN.
+    """
+    dtype = compute_dtype({"x": x, "weight": weight, "bias": bias})
+    check_device("labels", labels, x.device)
+    if labels.dtype not in (torch.int64, torch.int32):
+        raise TypeError(f"labels must be int64 or int32, not {labels.dtype}")
+    if labels.shape != x.shape[:-1]:
+        raise ValueError(f"labels is {list(labels.shape)}, but x is {list(x.shape)}")
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
+    if not 0 <= label_smoothing <= 1:
+        raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
+    x, rows, in_features, _ = active_input("x", x, rows, in_features, "in_features")
+    classes = check_block("", weight, bias, ("classes", None), ("in_features", in_features))
+    labels = leading(labels.reshape(-1), 0, rows).long().contiguous()
+    if isinstance(rows, Size):
+        labels = labels.where(
+            torch.arange(len(labels), device=x.device) < rows.value, IGNORED_LABEL
+        )
+    elif labels.is_cpu:
+        host.check_labels(labels, len(weight))
+
+    spec, smoothing = LinearSpec(rows, in_features, classes, dtype), float(label_smoothing)
+    kernels = backends.select(x.device, dtype)
+    if kernels is None:
+        total = reference.cross_entropy(reference.linear(spec, x, weight, bias), labels, smoothing)
+    else:
+        call = kernels, spec, smoothing, torch.is_grad_enabled()
+        total = _CrossEntropy.apply(call, labels, x, weight, bias)
+    return total if reduction == "sum" else total / (labels != IGNORED_LABEL).sum().clamp(min=1)
+
+
+def _chunks(rows: SizeLike, classes: int) -> Iterator[tuple[slice, SizeLike]]:
+    """Equal runs of the rows, each with the number in use. There is always a first one."""
+    most = max(capacity(rows), 1)
+    count = -(-most * max(classes, 1) // CHUNK_LOGITS)
+    step = -(-most // (16 * count)) * 16  # so that every chunk is aligned like the first
+    for start in range(0, most, step):
+        length = min(step, capacity(rows) - start)
+        used = (
+            Size((rows.value - start).clamp(0, length), length)
+            if isinstance(rows, Size)
+            else length
+        )
+        yield slice(start, start + length), used
+
+
+def _loss_and_grads(
+    kernels: Kernels,
+    spec: LinearSpec,
+    smoothing: float,
+    labels: Tensor,
+    inputs: tuple[Tensor, Tensor, Tensor | None],
+    wanted: tuple[bool, ...],
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The summed loss, and the float32 gradients of x, the weight and the bias."""
+    x, weight, bias = inputs
+    needed = wanted[0], any(wanted[1:]), wanted[2]
+    x_grad, weight_grad, bias_grad = (
+        empty_like(tensor, torch.float32) if need and tensor is not None else None
+        for tensor, need in zip(inputs, needed, strict=True)
+    )
+    losses = x.new_zeros(len(x), dtype=torch.float32)
+    chunks = list(_chunks(spec.rows, len(weight)))
+    buffer = empty((chunks[0][0].stop, len(weight)), spec.dtype, x.device)
+    for part, rows in chunks:
+        logits, chunk = buffer[: capacity(rows)], spec._replace(rows=rows)
+        kernels.linear_forward(chunk, x[part], [weight], [bias], [logits], None)
+        loss_spec = CrossEntropySpec(rows, smoothing, any(wanted))
+        kernels.cross_entropy(loss_spec, logits, labels[part], losses[part])
+        if x_grad is not None:
+            kernels.linear_input_grad(chunk, [logits], [weight], x_grad[part], None, None)
+        if weight_grad is not None:
+            piece = bias_grad if bias_grad is None or not part.start else empty_like(bias_grad)
+            adds = part.start > 0
+            kernels.linear_parameter_grads(chunk, [logits], x[part], [weight_grad], [piece], adds)
+            if adds and bias_grad is not None and piece is not None:
+                bias_grad += piece
+    return losses.sum(), [x_grad, weight_grad, bias_grad]
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """The loss is one number, so forward can find the gradients, and backward only scales them."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Any, ...], labels: Tensor, *inputs: Any) -> Tensor:
+        *ctx.call, for_backward = call
+        wanted = tuple(need and for_backward for need in ctx.needs_input_grad[2:])
+        total, ctx.grads = _loss_and_grads(*call[:3], labels, inputs, wanted)
+        ctx.save_for_backward(labels, *inputs)
+        return total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        labels, x, weight, bias = ctx.saved_tensors
+        grads, ctx.grads = ctx.grads, None
+        if grads is None:  # an earlier backward pass has used them up
+            kernels, spec, smoothing = ctx.call
+            wanted = ctx.needs_input_grad[2:]
+            _, grads = _loss_and_grads(kernels, spec, smoothing, labels, (x, weight, bias), wanted)
+        return None, None, *(None if grad is None else grad.mul_(scale) for grad in grads)
