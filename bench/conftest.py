@@ -2,6 +2,9 @@ import statistics
 
 import pytest
 import torch
+import transformers
+
+import ehat
 
 from .machine import DTYPES, ON_GPU, peak_flops, seconds, why_unfair
 from .plugin import RESULTS
@@ -18,6 +21,14 @@ def dtype(request):
 @pytest.fixture
 def rehearsal(request):
     return request.config.getoption("rehearse")
+
+
+@pytest.fixture
+def setting(rehearsal):
+    if rehearsal:
+        config = transformers.BertConfig(hidden_size=48, num_hidden_layers=2, intermediate_size=64)
+        return config, ehat.SearchSpace([24, 48], [2, 12], [32, 64], [1, 2])
+    return transformers.BertConfig(), ehat.SearchSpace.load("ehat")
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ import statistics
 
 import pytest
 import torch
-import transformers
 from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 from torch.nn.attention import SDPBackend
@@ -19,14 +18,6 @@ from .workload import BaselineLoop, EhatLoop, stream, useful_flops
 ROUNDS = 7 if ON_GPU else 16
 STEPS = 16 if ON_GPU else 1  # per round, so that a GPU's queue fills
 FASTEST_SDPA = {}
-
-
-@pytest.fixture
-def setting(rehearsal):
-    if rehearsal:
-        config = transformers.BertConfig(hidden_size=48, num_hidden_layers=2, intermediate_size=64)
-        return config, ehat.SearchSpace([24, 48], [2, 12], [32, 64], [1, 2])
-    return transformers.BertConfig(), ehat.SearchSpace.load("ehat")
 
 
 def side(step, items):

@@ -7,7 +7,13 @@ from .errors import InputError, SubnetError
 from .spaces import SearchSpace, Subnet, load_subnet
 
 if TYPE_CHECKING:
-    from .models.classification import SupernetForSequenceClassification
+    from .models.classification import (
+        SupernetForClassificationAndRegression,
+        SupernetForSequenceClassification,
+    )
+    from .models.masked_lm import SupernetForMaskedLM
+    from .models.question_answering import SupernetForQuestionAnswering
+    from .tasks.corpus import TextBlocks
     from .training.config import TrainingConfig
     from .training.trainer import Trainer
 
@@ -18,7 +24,11 @@ __all__ = [
     "SearchSpace",
     "Subnet",
     "SubnetError",
+    "SupernetForClassificationAndRegression",
+    "SupernetForMaskedLM",
+    "SupernetForQuestionAnswering",
     "SupernetForSequenceClassification",
+    "TextBlocks",
     "Trainer",
     "TrainingConfig",
     "load_subnet",
@@ -26,7 +36,11 @@ __all__ = [
 
 # Loaded on first use: torch and transformers take seconds to import, which `ehat --help` avoids.
 _HOMES = {
+    "SupernetForClassificationAndRegression": ".models.classification",
+    "SupernetForMaskedLM": ".models.masked_lm",
+    "SupernetForQuestionAnswering": ".models.question_answering",
     "SupernetForSequenceClassification": ".models.classification",
+    "TextBlocks": ".tasks.corpus",
     "Trainer": ".training.trainer",
     "TrainingConfig": ".training.config",
 }

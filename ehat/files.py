@@ -1,9 +1,11 @@
 """Reads settings files, and writes files and folders so that a crash leaves no half of one."""
 
+import csv
 import json
 import os
+import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -25,9 +27,7 @@ def check_version(version: Any, source: PathLike) -> None:
         )
 
 
-def read_settings(
-    path: PathLike, known: Collection[str] | None = None, required: Collection[str] = ()
-) -> dict[str, Any]:
+def read_settings(path: PathLike) -> dict[str, Any]:
     """The mapping in a JSON or YAML file. A file without a format version has the first one."""
     path = Path(path)
     try:
@@ -42,25 +42,64 @@ def read_settings(
         settings = json.loads(content) if is_json else yaml.safe_load(content)
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise InputError(f"{path} is not valid {'JSON' if is_json else 'YAML'}: {error}") from error
-    if not isinstance(settings, dict):
-        found = "nothing" if settings is None else f"a {type(settings).__name__}"
-        raise InputError(f"{path} must hold keys with values, not {found}")
+    check_keys(settings, path)
     check_version(settings.pop("format_version", 1), path)
-    for key in settings:
-        if known is not None and key not in known:
-            raise InputError(f"{path} has the unknown key {key!r}; known: {', '.join(known)}")
-    for key in required:
-        if key not in settings:
-            raise InputError(f"{path} lacks the key {key!r}")
     return settings
 
 
+def check_keys(
+    settings: Any,
+    source: PathLike,
+    known: Collection[str] | None = None,
+    required: Collection[str] = (),
+) -> None:
+    if not isinstance(settings, dict):
+        found = "nothing" if settings is None else f"a {type(settings).__name__}"
+        raise InputError(f"{source} must hold keys with values, not {found}")
+    for key in settings:
+        if known is not None and key not in known:
+            raise InputError(f"{source} has the unknown key {key!r}; known: {', '.join(known)}")
+    for key in required:
+        if key not in settings:
+            raise InputError(f"{source} lacks the key {key!r}")
+
+
 def write_json(path: PathLike, content: dict[str, Any]) -> None:
+    text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2)
+    with replacing(path) as draft:
+        draft.write_text(text + "\n", encoding="utf-8")
+
+
+def write_records(path: PathLike, records: Iterable[Mapping[str, Any]]) -> None:
+    """As CSV or TSV where the name says so, and otherwise as JSON lines."""
+    separator = {".csv": ",", ".tsv": "\t"}.get(Path(path).suffix.lower())
+    with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
+        table = csv.writer(file, delimiter=separator or ",")
+        for number, record in enumerate(records):
+            if separator is None:
+                file.write(json.dumps(record, ensure_ascii=False) + "\n")
+            else:
+                table.writerows([record.keys()] * (number == 0) + [map(_cell, record.values())])
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list | dict):
+        return json.dumps(value, ensure_ascii=False)
+    # A spreadsheet would run such text as a formula.
+    is_risky = isinstance(value, str) and re.match(r"[=@\t\r]|[+-](?!\d+(\.\d+)?$)", value)
+    return f"'{value}" if is_risky else value
+
+
+@contextmanager
+def replacing(path: PathLike) -> Iterator[Path]:
+    """Yields a scratch path, which becomes `path` once it is written."""
     path = Path(path)
     draft = path.with_name(f".{path.name}.partial")
-    text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2)
-    draft.write_text(text + "\n", encoding="utf-8")
-    _publish(draft, path)
+    try:
+        yield draft
+        _publish(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -78,7 +117,15 @@ def staged(folder: PathLike) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def flush_to_disk(path: Path) -> None:
+    """Of a file, its bytes; of a folder, its names."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
 def _publish(draft: Path, path: Path) -> None:
-    with draft.open("rb") as file:
-        os.fsync(file.fileno())
+    flush_to_disk(draft)
     draft.replace(path)

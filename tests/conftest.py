@@ -1,9 +1,11 @@
 from importlib.util import find_spec
 from pathlib import Path
 
+import huggingface_hub
 import hypothesis
 import pytest
 import torch
+from accelerate.state import AcceleratorState
 
 import ehat_kernels as ek
 
@@ -29,6 +31,18 @@ if not HAS_GPU and find_spec("triton"):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerator():
+    """Accelerate keeps its first settings for the life of a process."""
+    AcceleratorState._reset_state(True)
+
+
+@pytest.fixture(autouse=True)
+def own_token_cache(tmp_path_factory, monkeypatch):
+    folder = tmp_path_factory.getbasetemp()
+    monkeypatch.setattr("ehat.tasks.corpus.cached_assets_path", lambda *_: folder)
 
 
 @pytest.fixture(params=ALL_BACKENDS)
@@ -67,3 +81,13 @@ def shared():
         return SHARED / name
 
     return find
+
+
+@pytest.fixture
+def small_bert():
+    name = "google/bert_uncased_L-2_H-128_A-2"
+    try:
+        huggingface_hub.hf_hub_download(name, "config.json")
+    except OSError:
+        pytest.skip(f"{name} cannot be downloaded")
+    return name

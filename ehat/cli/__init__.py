@@ -1,15 +1,16 @@
 """The `ehat` command. Heavy libraries are imported only once a command runs."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import InputError
-from . import check, train
+from . import check, evaluate, predict, train
 from .flags import parse
 
-COMMANDS = {"train": train, "check": check}
+COMMANDS = {"train": train, "eval": evaluate, "predict": predict, "check": check}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -26,6 +27,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         args = parse(parser, sys.argv[1:] if argv is None else argv)
         return COMMANDS[args.command].run(args)
+    except BrokenPipeError:  # the reader has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (InputError, OSError) as error:
         print(f"ehat: error: {error}", file=sys.stderr)
         return 2

@@ -2,32 +2,70 @@
 
 import argparse
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import fields
-from typing import Any
+from typing import Any, TypeVar
 
 from ..errors import InputError
 from ..files import read_settings
+from ..settings import is_list, value_type
+
+Kind = TypeVar("Kind")
 
 
-def add_flag(
-    parser: argparse.ArgumentParser, name: str, default: Any, help: str, **options: Any
-) -> None:
+def add_flag(parser: Any, name: str, default: Any, help: str, **options: Any) -> None:
     if isinstance(default, bool):
         options |= {"type": boolean, "nargs": "?", "const": True, "metavar": "0|1"}
+    elif isinstance(default, tuple):
+        options["nargs"] = "*"
     elif default is not None:
         options["type"] = type(default)
-    if default is not None:
+    if "choices" not in options:
+        options.setdefault("metavar", "N" if options.get("type") in (int, float) else "NAME")
+    if default is not None and default != ():
         help += f" (default: {default})"
     parser.add_argument(f"--{name}", default=default, help=help, **options)
 
 
-def add_settings(parser: argparse.ArgumentParser, settings: Any) -> None:
+def add_settings(parser: Any, settings: Any, leave_out: Collection[str] = ()) -> None:
     """Adds a flag for each field of a dataclass."""
     for spec in fields(settings):
-        add_flag(
-            parser, spec.name, spec.default, spec.metadata["help"], choices=spec.metadata["choices"]
-        )
+        if spec.name not in leave_out:
+            options = {"type": value_type(spec)}
+            # For a list, argparse would hold the empty default against the choices.
+            if spec.metadata["choices"] and not is_list(spec):
+                options["choices"] = spec.metadata["choices"]
+            add_flag(parser, spec.name, spec.default, spec.metadata["help"], **options)
+
+
+def add_common_flags(parser: Any) -> None:
+    add_flag(parser, "config", None, "a YAML file of flags, which the command line overrides")
+    add_flag(parser, "backend", None, "auto, torch, cpu, triton or cuda, instead of EHAT_BACKEND")
+
+
+def settings_from(args: argparse.Namespace, kind: type[Kind], **changes: Any) -> Kind:
+    names = [spec.name for spec in fields(kind)]  # type: ignore[arg-type]
+    return kind(**{name: getattr(args, name) for name in names if name in args} | changes)
+
+
+def fill_in(args: argparse.Namespace, values: Mapping[str, Any]) -> None:
+    """Uses the values for the flags that were not given."""
+    vars(args).update({k: v for k, v in values.items() if k in args and k not in args.given})
+
+
+@contextmanager
+def chosen_backend(args: argparse.Namespace) -> Iterator[None]:
+    import transformers
+
+    import ehat_kernels as ek
+
+    transformers.logging.disable_progress_bar()
+    try:
+        with ek.use_backend(args.backend) if args.backend else nullcontext():
+            yield
+    except ek.BackendError as error:
+        raise InputError(str(error)) from error
 
 
 def boolean(text: str) -> bool:
@@ -35,25 +73,38 @@ def boolean(text: str) -> bool:
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
-    """Parses a command line whose own flags override those of its `--config` file."""
+    """Parses a command line whose own flags override those of its `--config` file. `given` names
+    the flags that either has."""
     argv = [_underscored(word) for word in argv]
     args = parser.parse_args(argv)
-    if getattr(args, "config", None) is None:
-        return args
-    from_file = []
+    if getattr(args, "config", None) is not None:
+        # The flag between them ends a list, which would otherwise swallow a positional argument.
+        argv = [argv[0], *_words_of_file(args), f"--config={args.config}", *argv[1:]]
+        args = parser.parse_args(argv)
+    args.given = {word[2:].partition("=")[0] for word in argv if word.startswith("--")}
+    return args
+
+
+def _words_of_file(args: argparse.Namespace) -> Iterator[str]:
     for key, value in read_settings(args.config).items():
         name = str(key).replace("-", "_")
-        if name not in vars(args) or name in ("command", "config"):
+        if name not in args or name in ("command", "config", "run"):
             raise InputError(
                 f"{args.config} has the key {key!r}, which is not a flag of the command"
             )
-        if isinstance(value, list | dict):
-            raise InputError(f"{args.config}: {key} takes one value, not a {type(value).__name__}")
-        if value is False and not isinstance(getattr(args, name), bool):
-            value = "no"  # YAML reads the word as a boolean
-        if value is not None:
-            from_file.append(f"--{name}={os.path.expanduser(str(value))}")  # noqa: PTH111
-    return parser.parse_args([argv[0], *from_file, *argv[1:]])
+        takes_list = isinstance(getattr(args, name), list | tuple)
+        items = value if takes_list and isinstance(value, list) else [value]
+        if any(isinstance(item, list | dict) for item in items):
+            raise InputError(f"{args.config}: {key} cannot take this {type(value).__name__}")
+        if takes_list and any(isinstance(item, bool) or item is None for item in items):
+            raise InputError(f"{args.config}: put the words of {key} in quotes")
+        if name == "resume" and isinstance(value, bool):
+            yield from ["--resume"] * value
+        elif value is False and not isinstance(getattr(args, name), bool):
+            yield f"--{name}=no"  # YAML reads the word as a boolean
+        elif value is not None:
+            words = [os.path.expanduser(str(item)) for item in items]  # noqa: PTH111
+            yield from [f"--{name}", *words] if takes_list else [f"--{name}={words[0]}"]
 
 
 def _underscored(word: str) -> str:

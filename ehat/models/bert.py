@@ -1,5 +1,6 @@
 """BERT's body, under the parameter names of Hugging Face's checkpoints."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,10 +12,11 @@ from ..errors import InputError
 from ..spaces import Subnet
 from ..spaces.subnet import LayerShape
 from .block import Block, Sublayer, block_macs, block_parameters
-from .packing import pack
+from .packing import PackedBatch, Read, Rows
 from .sizes import DropoutRates, Sizes
+from .trace import Trace
 
-_ACTIVATIONS = {
+ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
@@ -22,7 +24,7 @@ _ACTIVATIONS = {
 }
 
 
-def _group(**modules: nn.Module) -> Any:
+def group(**modules: nn.Module) -> Any:
     """A level of the checkpoint's names that has no behaviour of its own."""
     return nn.ModuleDict(modules)
 
@@ -34,13 +36,13 @@ class BertLayer(Block):
 
         def output(in_features: int) -> nn.Module:
             norm = nn.LayerNorm(hidden, config.layer_norm_eps)
-            return _group(dense=nn.Linear(in_features, hidden), LayerNorm=norm)
+            return group(dense=nn.Linear(in_features, hidden), LayerNorm=norm)
 
         projections = {name: nn.Linear(hidden, width) for name in ("query", "key", "value")}
-        self.attention = nn.ModuleDict({"self": _group(**projections), "output": output(width)})
-        self.intermediate = _group(dense=nn.Linear(hidden, shape.ffn_size))
+        self.attention = nn.ModuleDict({"self": group(**projections), "output": output(width)})
+        self.intermediate = group(dense=nn.Linear(hidden, shape.ffn_size))
         self.output: Any = output(shape.ffn_size)
-        self.activation = _ACTIVATIONS[config.hidden_act]
+        self.activation = ACTIVATIONS[config.hidden_act]
 
     def sublayers(self) -> tuple[Sublayer, Sublayer]:
         attention: Any = self.attention
@@ -52,11 +54,13 @@ class BertLayer(Block):
 
 
 class BertEmbeddings(nn.Module):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Any, padding_position: int | None) -> None:
         super().__init__()
         hidden = config.hidden_size
         self.word_embeddings = ek.SlicedEmbedding(config.vocab_size, hidden, config.pad_token_id)
-        self.position_embeddings = ek.SlicedEmbedding(config.max_position_embeddings, hidden)
+        self.position_embeddings = ek.SlicedEmbedding(
+            config.max_position_embeddings, hidden, padding_position
+        )
         self.token_type_embeddings = ek.SlicedEmbedding(config.type_vocab_size, hidden)
         self.LayerNorm = ek.SlicedLayerNorm(hidden, config.layer_norm_eps)
 
@@ -71,7 +75,19 @@ class BertEmbeddings(nn.Module):
         return ek.dropout(x, sizes.hidden_dropout)
 
 
+class WordHead(nn.Module):
+    """What precedes the tied output layer, and that layer's bias."""
+
+    def __init__(self, config: Any, **parts: nn.Module) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(config.vocab_size))
+        for name, part in parts.items():
+            self.add_module(name, part)
+
+
 class BertBody(nn.Module):
+    """It also says how its family names and computes the parts of each task's head."""
+
     prefix = "bert"
     layer_names = "encoder.layer"
 
@@ -80,30 +96,73 @@ class BertBody(nn.Module):
         _check_supported(config)
         self.config = config
         self.full_subnet = _shape_of(config)
-        self.embeddings = BertEmbeddings(config)
+        self.embeddings = BertEmbeddings(config, self.padding_position)
         layers = [BertLayer(config, shape) for shape in self.full_subnet.layer_shapes()]
-        self.encoder = _group(layer=nn.ModuleList(layers))
-        self.pooler = _group(dense=ek.SlicedLinear(config.hidden_size, config.hidden_size))
+        self.encoder = group(layer=nn.ModuleList(layers))
+
+    @property
+    def padding_position(self) -> int | None:
+        return None
 
     @property
     def max_length(self) -> int:
         return self.embeddings.position_embeddings.num_embeddings
 
+    @property
+    def blocks(self) -> Sequence[Block]:
+        return self.encoder["layer"]
+
+    def positions(self, input_ids: Tensor, places: Tensor) -> Tensor:
+        return places % input_ids.size(1)
+
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor, token_type_ids: Tensor, sizes: Sizes
-    ) -> Tensor:
-        """The pooled first token of each sequence. The last layer computes only that row."""
-        length, width = input_ids.size(1), sizes.hidden_size
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor,
+        token_type_ids: Tensor,
+        sizes: Sizes,
+        read: Read,
+        trace: Trace | None,
+    ) -> Rows:
+        """The last layer computes only the rows that are `read`."""
+        length = input_ids.size(1)
         if not 1 <= length <= self.max_length:
             raise InputError(f"the input is {length} tokens long, but 1 to {self.max_length} fit")
-        on_device = isinstance(width, ek.Size) or not input_ids.is_cpu
-        places, packing = pack(attention_mask, on_device)
+        on_device = isinstance(sizes.hidden_size, ek.Size) or not input_ids.is_cpu
+        batch = PackedBatch(attention_mask, read, on_device)
+        places, packing = batch.places, batch.packing
         ids, types = input_ids.take(places), token_type_ids.take(places)
-        x = self.embeddings(ids, places % length, types, packing.rows, sizes)
-        layers, last = self.encoder["layer"], max(sizes.layers)
+        x = self.embeddings(ids, self.positions(input_ids, places), types, packing.rows, sizes)
+        first, last = min(sizes.layers), max(sizes.layers)
         for number, own in sizes.layers.items():
-            x = layers[number](x, packing, sizes, own, number == last)
-        return torch.tanh(self.pooler["dense"](x, width, in_features=width))
+            if trace is not None and number != first:
+                trace.states[number] = x, packing.offsets
+            only = batch.selection if number == last else None
+            x = self.blocks[number](x, packing, sizes, own, only)
+        rows = batch.read_rows(x)
+        if trace is not None:
+            trace.states[len(self.blocks)] = x, rows.packing.offsets
+        return rows
+
+    def add_classifier(self, model: Any) -> None:
+        hidden = self.config.hidden_size
+        self.pooler = group(dense=ek.SlicedLinear(hidden, hidden))
+        model.classifier = ek.SlicedLinear(hidden, self.config.num_labels)
+
+    def pool(self, model: Any, x: Tensor, sizes: Sizes) -> tuple[Tensor, ek.SlicedLinear]:
+        """The features of each sequence, from its first row, and the layer that classifies them."""
+        width = sizes.hidden_size
+        return torch.tanh(self.pooler["dense"](x, width, in_features=width)), model.classifier
+
+    def add_word_head(self, model: Any, dense: nn.Module, norm: nn.Module) -> None:
+        head = WordHead(self.config, transform=group(dense=dense, LayerNorm=norm))
+        model.cls = group(predictions=head)
+
+    def word_head(self, model: Any) -> tuple[WordHead, Any, Any, str]:
+        """The head, its linear and its norm, and the activation between them."""
+        head = model.cls["predictions"]
+        parts = head.transform
+        return head, parts["dense"], parts["LayerNorm"], ACTIVATIONS[self.config.hidden_act]
 
     def dropout_rates(self) -> DropoutRates:
         config = self.config
@@ -114,7 +173,7 @@ class BertBody(nn.Module):
     def count_parameters(self, subnet: Subnet, embeddings: bool) -> int:
         hidden, config = subnet.hidden_size, self.config
         count = sum(block_parameters(hidden, shape) for shape in subnet.layer_shapes())
-        count += 2 * hidden + (hidden + 1) * hidden  # the embeddings' norm, and the pooler
+        count += 2 * hidden  # the embeddings' norm
         table_rows = config.vocab_size + config.max_position_embeddings + config.type_vocab_size
         return count + (table_rows * hidden if embeddings else 0)
 
@@ -148,7 +207,7 @@ def _shape_of(config: Any) -> Subnet:
 
 def _check_supported(config: Any) -> None:
     supported: dict[str, list[Any]] = {
-        "hidden_act": list(_ACTIVATIONS),
+        "hidden_act": list(ACTIVATIONS),
         "position_embedding_type": ["absolute"],
         "is_decoder": [False],
     }

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 import ehat_kernels as ek
 
 from ..spaces.subnet import LayerShape
-from .packing import Packing
+from .packing import Packing, Selection
 from .sizes import LayerSizes, Sizes
 
 
@@ -32,10 +32,11 @@ class Block(nn.Module):
         raise NotImplementedError
 
     def forward(
-        self, x: Tensor, packing: Packing, sizes: Sizes, own: LayerSizes, first_rows_only: bool
+        self, x: Tensor, packing: Packing, sizes: Sizes, own: LayerSizes, only: Selection | None
     ) -> Tensor:
+        """Computes `only` some rows, or all."""
         attention, ffn = self.sublayers()
-        queries, query_packing = packing.first_rows(x) if first_rows_only else (x, packing)
+        queries, query_packing = (x, packing) if only is None else (only.take(x), only.packing)
         x = ek.sliced_multi_head_attention(
             queries,
             *attention.arguments(),
@@ -44,10 +45,10 @@ class Block(nn.Module):
             width=sizes.hidden_size,
             rows=query_packing.rows,
             offsets=query_packing.offsets,
-            memory=x if first_rows_only else None,
+            memory=None if only is None else x,
             memory_width=sizes.hidden_size,
             memory_rows=packing.rows,
-            key_offsets=packing.offsets if first_rows_only else None,
+            key_offsets=None if only is None else packing.offsets,
             key_mask=packing.key_mask,
             dropout=own.attention_dropout,
             add_norm=attention.add_norm(sizes.hidden_dropout),

@@ -1,5 +1,6 @@
 """Sequence classification and regression."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -11,10 +12,10 @@ import ehat_kernels as ek
 
 from ..errors import InputError
 from ..spaces import Subnet
+from .labels import IGNORED_LABEL, as_classes, as_values, check_range, precise, sequences_in_use
 from .sizes import SizeLike, Sizes
 from .supernet import Supernet
-
-IGNORED_LABEL = -100
+from .trace import Trace
 
 
 class SupernetForSequenceClassification(Supernet):
@@ -22,7 +23,7 @@ class SupernetForSequenceClassification(Supernet):
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
-        self.classifier = ek.SlicedLinear(config.hidden_size, config.num_labels)
+        self._add_heads()
         self.post_init()
 
     def forward(
@@ -34,64 +35,96 @@ class SupernetForSequenceClassification(Supernet):
         labels: Tensor | None = None,
         subnet: Subnet | Sizes | None = None,
         num_examples: SizeLike | None = None,
+        trace: Trace | None = None,
         return_dict: bool | None = None,
     ) -> Any:
         """Takes a padded batch. Only its first `num_examples` sequences count in the loss."""
-        sizes = self._sizes(subnet)
+        sizes = self.sizes_for(subnet)
+        rows = self._encode(input_ids, attention_mask, token_type_ids, sizes, "first", trace)
+        features, classifier = self.body.pool(self, rows.x, sizes)
+        features = ek.dropout(features, sizes.head_dropout)
+        parts = [head(features, in_features=sizes.hidden_size) for head in self._heads(classifier)]
+        if trace is not None:
+            trace.outputs += [(part.squeeze(1), None) for part in parts]
+        loss = None
         if labels is not None:
             self._check_problem_type()
-        if input_ids.dim() != 2:
-            raise InputError(f"input_ids must be [batch, length], not {list(input_ids.shape)}")
-        mask = _beside(input_ids, "attention_mask", attention_mask, 1)
-        types = _beside(input_ids, "token_type_ids", token_type_ids, 0)
-        pooled = ek.dropout(self.body(input_ids, mask, types, sizes), sizes.head_dropout)
-        logits = self.classifier(pooled, in_features=sizes.hidden_size)
-        loss = None if labels is None else classification_loss(logits, labels, num_examples)
-        out = SequenceClassifierOutput(loss=loss, logits=logits)
-        as_dict = self.config.return_dict if return_dict is None else return_dict
-        return out if as_dict else out.to_tuple()
+            if labels.numel() != len(input_ids) * len(parts):
+                raise InputError(
+                    f"labels is {list(labels.shape)}, but the batch has {len(input_ids)} sequences "
+                    f"with {len(parts)} each"
+                )
+            loss = self._loss(parts, labels, sequences_in_use(input_ids, num_examples))
+        logits = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        return self._returned(SequenceClassifierOutput(loss=loss, logits=logits), return_dict)
+
+    def checked_labels(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        labels, classes = batch["labels"], self.config.num_labels
+        return {"labels": as_values(labels) if classes == 1 else as_classes(labels, classes)}
+
+    def _add_heads(self) -> None:
+        self.body.add_classifier(self)
+
+    def _heads(self, classifier: ek.SlicedLinear) -> list[ek.SlicedLinear]:
+        return [classifier]
+
+    def _loss(self, parts: list[Tensor], labels: Tensor, in_use: Tensor | None) -> Tensor:
+        return _mean_loss(parts[0], labels.flatten(), in_use)
 
     def _check_problem_type(self) -> None:
-        labels, problem = self.classifier.out_features, self.config.problem_type
+        labels, problem = self.config.num_labels, self.config.problem_type
         supported = "regression" if labels == 1 else "single_label_classification"
         if problem not in (None, supported):
             raise InputError(f"with {labels} labels the loss is for {supported}, not for {problem}")
 
+    @property
+    def _outputs(self) -> int:
+        return int(self.config.num_labels)
+
     def _head_parameters(self, subnet: Subnet) -> int:
-        return (subnet.hidden_size + 1) * self.classifier.out_features
+        return (subnet.hidden_size + 1) * (subnet.hidden_size + self._outputs)
 
     def _head_macs(self, subnet: Subnet, length: int) -> int:
-        return subnet.hidden_size * (subnet.hidden_size + self.classifier.out_features)
+        return subnet.hidden_size * (subnet.hidden_size + self._outputs)
 
 
-def _beside(input_ids: Tensor, name: str, given: Tensor | None, default: int) -> Tensor:
-    if given is None:
-        return torch.full_like(input_ids, default)
-    if given.shape != input_ids.shape or given.device != input_ids.device:
-        raise InputError(
-            f"{name} is {list(given.shape)} on {given.device}, but input_ids is "
-            f"{list(input_ids.shape)} on {input_ids.device}"
-        )
-    return given
+class SupernetForClassificationAndRegression(SupernetForSequenceClassification):
+    """Two heads, whose losses add. A row of `labels` is a class and a value; a row of `logits` is
+    the classes' logits and then the value."""
+
+    def checked_labels(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        labels = batch["labels"]
+        if labels.shape[1:] != (2,):
+            raise InputError("each example's labels must be a class and a value")
+        as_classes(labels[:, 0], self.config.num_labels)
+        return {"labels": as_values(labels)}
+
+    def _add_heads(self) -> None:
+        super()._add_heads()
+        self.regressor = ek.SlicedLinear(self.config.hidden_size, 1)
+
+    def _heads(self, classifier: ek.SlicedLinear) -> list[ek.SlicedLinear]:
+        return [classifier, self.regressor]
+
+    def _loss(self, parts: list[Tensor], labels: Tensor, in_use: Tensor | None) -> Tensor:
+        classes, values = labels.view(-1, 2).unbind(1)
+        return _mean_loss(parts[0], classes.long(), in_use) + _mean_loss(parts[1], values, in_use)
+
+    @property
+    def _outputs(self) -> int:
+        return super()._outputs + 1
 
 
-def classification_loss(logits: Tensor, labels: Tensor, rows: SizeLike | None = None) -> Tensor:
-    """The mean loss of the first `rows` rows, in at least fp32."""
-    batch, classes = logits.shape
-    if labels.numel() != batch:
-        raise InputError(f"labels is {list(labels.shape)}, but the batch has {batch} sequences")
-    logits, labels = logits.to(torch.promote_types(logits.dtype, torch.float32)), labels.flatten()
-    count = batch if rows is None else rows.value if isinstance(rows, ek.Size) else rows
-    if rows is not None:
-        used = torch.arange(batch, device=logits.device) < count
-        logits = logits.where(used[:, None], 0)
-        labels = labels.where(used, 0 if classes == 1 else IGNORED_LABEL)
+def _mean_loss(logits: Tensor, labels: Tensor, in_use: Tensor | None) -> Tensor:
+    logits, (batch, classes) = precise(logits), logits.shape
+    if in_use is not None:
+        logits = logits.where(in_use[:, None], 0)
+        labels = labels.where(in_use, 0 if classes == 1 else IGNORED_LABEL)
     if classes == 1:
+        count = batch if in_use is None else in_use.sum()
         return F.mse_loss(logits[:, 0], labels.to(logits.dtype), reduction="sum") / count
     if labels.is_floating_point():
         raise InputError(f"labels for {classes} classes must be integers, not {labels.dtype}")
-    if rows is None and labels.is_cpu:
-        wrong = labels[(labels != IGNORED_LABEL) & ((labels < 0) | (labels >= classes))]
-        if len(wrong):
-            raise InputError(f"the label {wrong[0]} is outside the model's 0 to {classes - 1}")
+    if in_use is None and labels.is_cpu:
+        check_range("label", labels[labels != IGNORED_LABEL], classes)
     return F.cross_entropy(logits, labels.long(), ignore_index=IGNORED_LABEL)

@@ -1,6 +1,6 @@
 """Removes a batch's padding once, before the embedding."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +8,9 @@ from torch import Tensor
 from ehat_kernels import Size
 
 from .sizes import SizeLike
+
+Read = Literal["first", "all"] | Tensor
+"""The tokens whose output a head reads. A tensor is a mask of the batch's shape."""
 
 
 class Packing(NamedTuple):
@@ -17,29 +20,69 @@ class Packing(NamedTuple):
     rows: SizeLike
     key_mask: Tensor | None
 
-    def first_rows(self, x: Tensor) -> tuple[Tensor, "Packing"]:
-        """The first row of each sequence, and their own packing."""
-        count = len(self.offsets) - 1
-        offsets = torch.arange(count + 1, dtype=torch.int32, device=x.device)
-        rows = Size(offsets[-1], count) if isinstance(self.rows, Size) else count
-        return x.index_select(0, self.offsets[:-1]), Packing(offsets, rows, None)
+
+class Selection(NamedTuple):
+    """Some rows of a packed batch, and their own packing."""
+
+    numbers: Tensor
+    packing: Packing
+    in_use: Tensor | None = None
+
+    def take(self, x: Tensor) -> Tensor:
+        rows = x.index_select(0, self.numbers)
+        # The gradients of spare rows are undefined, and must not flow back into real ones.
+        return rows if self.in_use is None else rows.where(self.in_use[:, None], 0)
 
 
-def pack(attention_mask: Tensor, on_device: bool) -> tuple[Tensor, Packing]:
-    """The flat places of the tokens to compute, and their packing.
+class Rows(NamedTuple):
+    """A body's output, with each row's flat place in the padded batch."""
 
-    With `on_device` the token count stays device data, so that nothing waits for it. The places
-    then go on through the padding, to the batch's capacity.
-    """
-    real = attention_mask != 0
-    # Classifiers read column 0 even where it is padding, so it is computed, but never attended to.
-    kept = real | (torch.arange(real.size(1), device=real.device) == 0)
-    offsets = torch.nn.functional.pad(kept.sum(1).cumsum(0, dtype=torch.int32), (1, 0))
-    places = torch.argsort((~kept).flatten().to(torch.uint8), stable=True)
-    rows: SizeLike
+    x: Tensor
+    packing: Packing
+    places: Tensor
+
+    def padded(self, values: Tensor, attention_mask: Tensor, fill: float) -> Tensor:
+        """[batch, length, width] from a value for each row."""
+        flat = values.new_zeros(attention_mask.numel(), values.size(1))
+        spread = flat.index_copy(0, self.places, values).unflatten(0, attention_mask.shape)
+        return spread.where(attention_mask[..., None] != 0, fill)
+
+
+class PackedBatch:
+    """With `on_device`, token counts stay device data, so that nothing waits for them. `places`
+    then goes on through the padding, to the batch's capacity."""
+
+    def __init__(self, attention_mask: Tensor, read: Read, on_device: bool) -> None:
+        real = attention_mask != 0
+        count, length, device = *real.shape, real.device
+        # A token that is read is computed even where it is padding, but never attended to.
+        kept = real | (
+            read if isinstance(read, Tensor) else torch.arange(length, device=device) == 0
+        )
+        self.places, offsets, rows = _gather(kept.flatten(), kept.sum(1), on_device)
+        self.packing = Packing(offsets, rows, real.take(self.places))
+        self.selection: Selection | None = None
+        if isinstance(read, Tensor):
+            chosen = read.take(self.places)
+            numbers, offsets, rows = _gather(chosen, read.sum(1), on_device)
+            in_use = chosen.take(numbers) if on_device else None
+            self.selection = Selection(numbers, Packing(offsets, rows, None), in_use)
+        elif read == "first":
+            singles = torch.arange(count + 1, dtype=torch.int32, device=device)
+            rows = Size(singles[-1], count) if on_device else count
+            self.selection = Selection(offsets[:-1].long(), Packing(singles, rows, None))
+
+    def read_rows(self, x: Tensor) -> Rows:
+        if self.selection is None:
+            return Rows(x, self.packing, self.places)
+        return Rows(x, self.selection.packing, self.places.take(self.selection.numbers))
+
+
+def _gather(kept: Tensor, lengths: Tensor, on_device: bool) -> tuple[Tensor, Tensor, SizeLike]:
+    """The numbers of the kept entries, the sequences' offsets among them, and their count."""
+    offsets = torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+    numbers = torch.argsort((~kept).to(torch.uint8), stable=True)
     if on_device:
-        rows = Size(offsets[-1], len(places))
-    else:
-        rows = int(offsets[-1])
-        places = places[:rows]
-    return places, Packing(offsets, rows, real.take(places))
+        return numbers, offsets, Size(offsets[-1], len(numbers))
+    rows = int(offsets[-1])
+    return numbers[:rows], offsets, rows

@@ -1,11 +1,12 @@
 """What every supernet does, whatever its family and task head."""
 
 import copy
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from ..errors import InputError
@@ -13,9 +14,13 @@ from ..files import FORMAT_VERSION, PathLike, check_version, staged
 from ..spaces import Subnet
 from ..spaces.subnet import as_subnet
 from .bert import BertBody
+from .original import find_pickled_weights, read_pickled_checkpoint
+from .packing import Read, Rows
+from .roberta import RobertaBody
 from .sizes import DropoutRates, Sizes, sizes_of
+from .trace import Trace
 
-BODIES = {"bert": BertBody}
+BODIES = {"bert": BertBody, "roberta": RobertaBody, "xlm-roberta": RobertaBody}
 
 
 class Supernet(PreTrainedModel):
@@ -25,9 +30,10 @@ class Supernet(PreTrainedModel):
     """
 
     _no_split_modules = ["BertLayer"]  # noqa: RUF012
-    _supports_sdpa = (
-        True  # accept a config that a Hugging Face model has marked so; it has no effect
-    )
+    _supports_sdpa = True  # only so that a config which Hugging Face has marked is accepted
+
+    label_names: tuple[str, ...] = ("labels",)
+    predicts_tokens = False  # then there is a label per token, and the loss gives a perplexity
 
     def __init__(self, config: Any) -> None:
         if config.model_type not in BODIES:
@@ -46,6 +52,9 @@ class Supernet(PreTrainedModel):
     def from_pretrained(cls, pretrained_model_name_or_path: PathLike, **kwargs: Any) -> Any:
         """Loads a Hugging Face checkpoint, with the keywords of `transformers`."""
         config = kwargs.pop("config", None)
+        if file := find_pickled_weights(pretrained_model_name_or_path):
+            weights, config, kwargs = read_pickled_checkpoint(file, config, kwargs)
+            return super().from_pretrained(None, config=config, state_dict=weights, **kwargs)
         if not isinstance(config, PreTrainedConfig):
             hub = {key: kwargs[key] for key in _HUB_KEYWORDS if key in kwargs}
             config, kwargs = AutoConfig.from_pretrained(
@@ -71,7 +80,7 @@ class Supernet(PreTrainedModel):
                 if file.name not in written and "variant" not in kwargs:
                     file.unlink()
 
-    def get_input_embeddings(self) -> nn.Module:
+    def get_input_embeddings(self) -> nn.Embedding:
         return self.body.embeddings.word_embeddings
 
     def set_input_embeddings(self, table: nn.Embedding) -> None:
@@ -87,6 +96,11 @@ class Supernet(PreTrainedModel):
     def full_subnet(self) -> Subnet:
         """The whole model, as a subnet."""
         return self.body.full_subnet
+
+    @classmethod
+    def plain_class(cls) -> "type[Supernet]":
+        """FSDP gives a model a class of its own making. This is the one that it had before."""
+        return next(kind for kind in cls.__mro__ if not kind.__name__.startswith("FSDP"))
 
     def set_sample_config(self, subnet: Any) -> None:
         """Sets the default subnet: a `Subnet`, the original scripts' config object, or None."""
@@ -128,6 +142,14 @@ class Supernet(PreTrainedModel):
         head = self._head_macs(subnet, length) if output_layer else 0
         return 2 * (self.body.count_macs(subnet, length) + head)
 
+    def count_targets(self, batch: Mapping[str, Tensor]) -> Tensor:
+        """For each sequence, how many terms it adds to the mean loss."""
+        return torch.ones_like(batch["input_ids"][:, 0])
+
+    def checked_labels(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A collated batch's labels, which arrive as float64, in the dtype that the loss takes."""
+        raise NotImplementedError
+
     def _head_parameters(self, subnet: Subnet) -> int:
         raise NotImplementedError
 
@@ -139,12 +161,43 @@ class Supernet(PreTrainedModel):
         subnet.check_fits(self.full_subnet)
         return subnet
 
-    def _sizes(self, subnet: Subnet | Sizes | None) -> Sizes:
+    def sizes_for(self, subnet: Subnet | Sizes | None) -> Sizes:
         """What the forward pass needs, in the model's present mode."""
         if isinstance(subnet, Sizes):
             return subnet
         rates = self.body.dropout_rates() if self.training else DropoutRates()
         return sizes_of(self._checked(subnet), self.full_subnet, rates)
+
+    def _encode(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None,
+        token_type_ids: Tensor | None,
+        sizes: Sizes,
+        read: Read,
+        trace: Trace | None,
+    ) -> Rows:
+        if input_ids.dim() != 2:
+            raise InputError(f"input_ids must be [batch, length], not {list(input_ids.shape)}")
+        mask = beside(input_ids, "attention_mask", attention_mask, 1)
+        types = beside(input_ids, "token_type_ids", token_type_ids, 0)
+        return self.body(input_ids, mask, types, sizes, read, trace)
+
+    def _returned(self, out: Any, return_dict: bool | None) -> Any:
+        as_dict = self.config.return_dict if return_dict is None else return_dict
+        return out if as_dict else out.to_tuple()
+
+
+def beside(input_ids: Tensor, name: str, given: Tensor | None, default: int) -> Tensor:
+    """A tensor with an entry for each token."""
+    if given is None:
+        return torch.full_like(input_ids, default)
+    if given.shape != input_ids.shape or given.device != input_ids.device:
+        raise InputError(
+            f"{name} is {list(given.shape)} on {given.device}, but input_ids is "
+            f"{list(input_ids.shape)} on {input_ids.device}"
+        )
+    return given
 
 
 _HUB_KEYWORDS = (

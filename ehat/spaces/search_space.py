@@ -1,16 +1,16 @@
 """The sets of subnets that training samples from."""
 
+import itertools
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
-from pathlib import Path
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ..errors import InputError, SubnetError
-from ..files import PathLike, read_settings, write_json
+from ..errors import SubnetError
+from ..files import PathLike, write_json
 from .subnet import MAX_LAYERS, Subnet, whole_number, whole_numbers
 
-NAMES = ("default", "ehat", "ehat-limited", "full")
+CHOICES = ("hidden_sizes", "num_heads", "ffn_sizes", "num_layers")
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class SearchSpace:
     head_size: int | None = None
 
     def __post_init__(self) -> None:
-        for name in _CHOICES:
+        for name in CHOICES:
             choices = tuple(sorted(set(whole_numbers(name, getattr(self, name)))))
             object.__setattr__(self, name, choices)
         if self.head_size is not None:
@@ -43,36 +43,24 @@ class SearchSpace:
                     f"the hidden size {hidden}"
                 )
 
-    @classmethod
-    def load(cls, name_or_path: PathLike, supernet: Subnet | None = None) -> "SearchSpace":
-        """A named space, or a JSON or YAML file whose keys are this class's arguments.
+    @staticmethod
+    def load(name_or_path: PathLike, supernet: Subnet | None = None) -> "SearchSpace":
+        """A named space, or a JSON or YAML file with this class's arguments or with `subnets`.
 
-        `default` and `full` derive from `supernet`, a model's `full_subnet`. If it is given, the
-        space is checked against it.
+        Most names derive from `supernet`, a model's `full_subnet`. If it is given, the space is
+        checked against it.
         """
-        name = str(name_or_path)
-        if name in _FIXED:
-            space = _FIXED[name]
-        elif name in NAMES:
-            if supernet is None:
-                raise InputError(f"the space {name} depends on the supernet, which was not given")
-            space = _default_for(supernet) if name == "default" else _only(supernet)
-        elif Path(name).exists():
-            settings = read_settings(name, [field.name for field in fields(cls)], _CHOICES)
-            try:
-                space = cls(**settings)
-            except SubnetError as error:
-                raise SubnetError(f"{name}: {error}") from None
-        else:
-            raise InputError(f"the space {name!r} is neither a file nor one of {', '.join(NAMES)}")
-        if supernet is not None:
-            space.check_fits(supernet)
-        return space
+        from .catalogue import load_space
+
+        return load_space(name_or_path, supernet)
+
+    @staticmethod
+    def of(subnets: Iterable[Subnet]) -> "SearchSpace":
+        """The space of exactly these subnets."""
+        return ListedSpace(subnets)
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: list(getattr(self, name)) for name in _CHOICES} | {
-            "head_size": self.head_size
-        }
+        return {name: list(getattr(self, name)) for name in CHOICES} | {"head_size": self.head_size}
 
     def save(self, path: PathLike) -> None:
         write_json(path, self.to_dict())
@@ -91,6 +79,25 @@ class SearchSpace:
         return self._subnet(hidden, heads, ffn_sizes)
 
     @property
+    def size(self) -> int:
+        """The number of subnets."""
+        options = [len(self._heads_for(h)) * len(self.ffn_sizes) for h in self.hidden_sizes]
+        return sum(count**depth for count in options for depth in self.num_layers)
+
+    def __iter__(self) -> Iterator[Subnet]:
+        for hidden, depth in itertools.product(self.hidden_sizes, self.num_layers):
+            options = itertools.product(self._heads_for(hidden), self.ffn_sizes)
+            for layers in itertools.product(options, repeat=depth):
+                yield self._subnet(hidden, *map(list, zip(*layers, strict=True)))
+
+    def sample_distinct(self, count: int, seed: int) -> list[Subnet]:
+        """`count` different subnets, or all if there are no more. A larger count adds to them."""
+        rng, found = random.Random(seed), dict[Subnet, None]()
+        while len(found) < min(count, self.size):
+            found[self.sample(rng)] = None
+        return list(found)
+
+    @property
     def smallest(self) -> Subnet:
         return self._extreme(0)
 
@@ -99,7 +106,7 @@ class SearchSpace:
         return self._extreme(-1)
 
     def extremes(self) -> list[Subnet]:
-        """Subnets of the greatest depth in which, between them, every choice occurs."""
+        """Subnets in which, between them, every layer and every choice occurs."""
         depth = self.num_layers[-1]
         pairs = [(h, a) for h in self.hidden_sizes for a in self._heads_for(h)]
         return [self._subnet(h, [a] * depth, [self.ffn_sizes[-1]] * depth) for h, a in pairs] + [
@@ -126,33 +133,49 @@ class SearchSpace:
         return Subnet(hidden, heads, ffn_sizes, head_sizes)
 
 
-_CHOICES = ("hidden_sizes", "num_heads", "ffn_sizes", "num_layers")
-_HEADS, _FFN_SIZES = (2, 4, 6, 8, 10, 12), (512, 1024, 2048, 3072)
-_FIXED = {
-    "ehat": SearchSpace((360, 480, 540, 600, 768), _HEADS, _FFN_SIZES, (6, 8, 10, 12)),
-    "ehat-limited": SearchSpace((600, 768), _HEADS, _FFN_SIZES, (8, 10, 12)),
-}
+class ListedSpace(SearchSpace):
+    """Its choices are the values that occur in its subnets, which do not combine freely."""
+
+    _subnets: tuple[Subnet, ...]
+
+    def __init__(self, subnets: Iterable[Subnet]) -> None:
+        members = tuple(sorted(dict.fromkeys(subnets), key=_weights))
+        if not members:
+            raise SubnetError("a search space needs at least 1 subnet, not 0")
+        sizes = [([s.hidden_size], s.num_heads, s.ffn_sizes, [s.num_layers]) for s in members]
+        for name, values in zip(CHOICES, zip(*sizes, strict=True), strict=True):
+            object.__setattr__(self, name, tuple(sorted(set(itertools.chain(*values)))))
+        object.__setattr__(self, "_subnets", members)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ListedSpace) and self._subnets == other._subnets
+
+    def __hash__(self) -> int:
+        return hash(self._subnets)
+
+    def __iter__(self) -> Iterator[Subnet]:
+        return iter(self._subnets)
+
+    def __repr__(self) -> str:
+        return f"SearchSpace.of({list(self._subnets)})"
+
+    @property
+    def size(self) -> int:
+        return len(self._subnets)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"subnets": [subnet.to_dict() for subnet in self._subnets]}
+
+    def sample(self, rng: random.Random) -> Subnet:
+        return rng.choice(self._subnets)
+
+    def extremes(self) -> list[Subnet]:
+        return list(self._subnets)
+
+    def _extreme(self, end: int) -> Subnet:
+        return self._subnets[end]
 
 
-def _only(supernet: Subnet) -> SearchSpace:
-    shapes = {shape[1:] for shape in supernet.layer_shapes()}
-    if len(shapes) > 1:
-        raise InputError("this model's layers differ in size, so it needs a search space file")
-    ((heads, width, ffn_size),) = shapes
-    hidden, depth = supernet.hidden_size, supernet.num_layers
-    return SearchSpace([hidden], [heads], [ffn_size], [depth], width // heads)
-
-
-def _default_for(supernet: Subnet) -> SearchSpace:
-    """`ehat` for BERT-base. Otherwise quarters of the heads, FFN and depth, at the hidden size
-    and head size that the model was pretrained with."""
-    if supernet == _FIXED["ehat"].largest:
-        return _FIXED["ehat"]
-
-    def quarters(sizes: Sequence[int], first: int) -> list[int]:
-        return [-(-sizes[0] * quarter // 4) for quarter in range(first, 5)]
-
-    full = _only(supernet)
-    heads, ffn_sizes = quarters(full.num_heads, 1), quarters(full.ffn_sizes, 1)
-    depths = quarters(full.num_layers, 2)
-    return SearchSpace(full.hidden_sizes, heads, ffn_sizes, depths, full.head_size)
+def _weights(subnet: Subnet) -> int:
+    shapes = subnet.layer_shapes()
+    return subnet.hidden_size * sum(4 * s.attention_width + 2 * s.ffn_size for s in shapes)

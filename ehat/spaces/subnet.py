@@ -8,7 +8,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from ..errors import SubnetError
-from ..files import PathLike, read_settings, write_json
+from ..files import PathLike, check_keys, read_settings, write_json
 
 MAX_LAYERS = 1024
 
@@ -85,6 +85,13 @@ class Subnet:
             for name, size, limit in zip(names, sizes, limits[layer][1:], strict=True):
                 check(f"layer {layer}'s {name}", size, limit)
 
+    def __str__(self) -> str:
+        def brief(sizes: Sequence[int]) -> str:
+            return str(sizes[0]) if len(set(sizes)) == 1 else ",".join(map(str, sizes))
+
+        heads, ffn_sizes = brief(self.num_heads), brief(self.ffn_sizes)
+        return f"depth {self.num_layers}, width {self.hidden_size}, heads {heads}, FFN {ffn_sizes}"
+
     def to_dict(self) -> dict[str, Any]:
         stated = {key: value for key, value in asdict(self).items() if value is not None}
         return {key: list(v) if isinstance(v, tuple) else v for key, v in stated.items()}
@@ -96,12 +103,16 @@ class Subnet:
 
 def load_subnet(path: PathLike) -> Subnet:
     """Reads a JSON or YAML file whose keys are the arguments of `Subnet`."""
+    return parse_subnet(read_settings(path), path)
+
+
+def parse_subnet(settings: Any, source: PathLike) -> Subnet:
     names = [field.name for field in fields(Subnet)]
-    settings = read_settings(path, known=names, required=names[:3])
+    check_keys(settings, source, known=names, required=names[:3])
     try:
         return Subnet(**settings)
     except SubnetError as error:
-        raise SubnetError(f"{path}: {error}") from None
+        raise SubnetError(f"{source}: {error}") from None
 
 
 def as_subnet(config: Any) -> Subnet:

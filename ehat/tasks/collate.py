@@ -1,46 +1,101 @@
 """Pads examples into a batch, and checks them here, where raising does not stall a GPU."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from ..errors import InputError
+from ..models.labels import IGNORED_LABEL, check_range
+from ..models.supernet import Supernet
+from .examples import Example
 
-Example = Mapping[str, Any]
 Batch = dict[str, Tensor]
+Seed = Sequence[int]
 
 
-def collate(examples: Sequence[Example], config: Any) -> Batch:
-    """Examples need `input_ids` and `labels`; `token_type_ids` and `attention_mask` may join."""
+class Collator:
+    """An example holds `input_ids` and the model's labels, and may hold `token_type_ids` and
+    `attention_mask`. For a masked LM, one without labels is masked here."""
 
-    def padded(key: str, default: int) -> Tensor:
-        rows = [e[key] if key in e else [default] * len(e["input_ids"]) for e in examples]
-        return pad_sequence([torch.as_tensor(row, dtype=torch.int64) for row in rows], True)
+    def __init__(self, model: Supernet, tokenizer: Any = None, mask_rate: float = 0.15) -> None:
+        self._model, self._mask_rate = model, mask_rate
+        self._mask_id = getattr(tokenizer, "mask_token_id", None)
+        if model.predicts_tokens and self._mask_id is not None:
+            self._is_word = np.ones(model.config.vocab_size, bool)
+            self._is_word[tokenizer.all_special_ids] = False
+            self._words = np.flatnonzero(self._is_word[: len(tokenizer)])
 
-    for key in "input_ids", "labels":
-        if lacking := next((example for example in examples if key not in example), None):
-            raise InputError(f"an example lacks the key {key!r}; it has {list(lacking)}")
-    is_regression = config.num_labels == 1
-    labels = torch.tensor([float(example["labels"]) for example in examples])
-    if not is_regression and (labels != labels.round()).any():
-        raise InputError(f"the label {labels[labels != labels.round()][0]} is not a class number")
-    batch = {
-        "input_ids": padded("input_ids", 0),
-        "attention_mask": padded("attention_mask", 1),
-        "token_type_ids": padded("token_type_ids", 0),
-        "labels": labels if is_regression else labels.long(),
-    }
-    _check_range("token id", batch["input_ids"], config.vocab_size)
-    _check_range("token type", batch["token_type_ids"], config.type_vocab_size)
-    if not is_regression:
-        _check_range("label", batch["labels"], config.num_labels)
-    return batch
+    def inputs(self, examples: Sequence[Example]) -> Batch:
+        lengths = np.array([len(ids) for ids in _column(examples, "input_ids")])
+        if not 1 <= lengths.min() <= lengths.max() <= (limit := self._model.body.max_length):
+            wrong = lengths.max() if lengths.min() else 0
+            raise InputError(f"an example is {wrong} tokens long, but 1 to {limit} fit the model")
+        config = self._model.config
+        batch = {
+            "input_ids": _padded(examples, "input_ids", lengths, config.pad_token_id or 0),
+            "attention_mask": _padded(examples, "attention_mask", lengths, 0, default=1),
+            "token_type_ids": _padded(examples, "token_type_ids", lengths, 0),
+        }
+        check_range("token id", batch["input_ids"], config.vocab_size)
+        check_range("token type", batch["token_type_ids"], config.type_vocab_size)
+        return batch
+
+    def __call__(self, examples: Sequence[Example], seeds: Sequence[Seed]) -> Batch:
+        """Each example's mask depends on its seed alone, not on its batch or rank."""
+        model, batch = self._model, self.inputs(examples)
+        if model.predicts_tokens:
+            lengths = np.array([len(example["input_ids"]) for example in examples])
+            labels = _padded(examples, "labels", lengths, IGNORED_LABEL, default=IGNORED_LABEL)
+            rows = batch["input_ids"].numpy(), batch["attention_mask"].numpy(), labels.numpy()
+            for example, seed, *row in zip(examples, seeds, *rows, strict=True):
+                if "labels" not in example:
+                    self._mask(np.random.default_rng(seed), *row)
+            batch["labels"] = labels.double()
+        else:
+            for name in model.label_names:
+                batch[name] = _numbers(name, _column(examples, name))
+        return batch | model.checked_labels(batch)
+
+    def _mask(
+        self, rng: np.random.Generator, ids: np.ndarray, real: np.ndarray, labels: np.ndarray
+    ) -> None:
+        """BERT's rule: of the chosen tokens, 80% become the mask and 10% another word."""
+        if self._mask_id is None:
+            raise InputError("masking examples needs a tokenizer with a mask token")
+        places = np.flatnonzero(self._is_word[ids] & (real != 0))
+        chosen = rng.permutation(places)[: max(round(self._mask_rate * len(places)), 1)]
+        labels[chosen], fate = ids[chosen], rng.random(len(chosen))
+        replaced = chosen[fate >= 0.9]
+        ids[chosen[fate < 0.8]], ids[replaced] = (
+            self._mask_id,
+            rng.choice(self._words, len(replaced)),
+        )
 
 
-def _check_range(what: str, values: Tensor, limit: int) -> None:
-    wrong = values[(values < 0) | (values >= limit)]
-    if len(wrong):
-        raise InputError(f"the {what} {wrong[0]} is outside the model's 0 to {limit - 1}")
+def _column(examples: Sequence[Example], key: str) -> list[Any]:
+    for example in examples:
+        if key not in example:
+            raise InputError(f"an example lacks the key {key!r}; it has {list(example)}")
+    return [example[key] for example in examples]
+
+
+def _numbers(name: str, values: list[Any]) -> Tensor:
+    try:
+        numbers = torch.from_numpy(np.array([np.asarray(value) for value in values], np.float64))
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} must be numbers: {error}") from None
+    return numbers.squeeze(1) if numbers.dim() > 1 else numbers
+
+
+def _padded(
+    examples: Sequence[Example], key: str, lengths: np.ndarray, padding: int, default: int = 0
+) -> Tensor:
+    rows = np.full((len(examples), lengths.max()), padding, np.int64)
+    for row, example, length in zip(rows, examples, lengths, strict=True):
+        if key in example and len(example[key]) != length:
+            raise InputError(f"an example has {length} input_ids, but {len(example[key])} {key}")
+        row[:length] = example.get(key, default)
+    return torch.from_numpy(rows)

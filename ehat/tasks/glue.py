@@ -1,75 +1,109 @@
 """GLUE's tasks, from the hub or from the benchmark's own TSV files."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
-import datasets
-
-from ..errors import InputError
-from .metrics import accuracy_and_f1
-from .task import Metrics
-from .tsv import read_columns
+from . import metrics
+from .evaluation import Metrics
+from .label_text import Classes, parse_value
+from .sentences import Labelled, SentenceTask, Texts
+from .table import Column, read_table
+from .task import corpus_names, hub_split
 
 HUB_PATH = "nyu-mll/glue"
 
 
-@dataclass(frozen=True)
-class GlueTask:
-    name: str
+class Layout(NamedTuple):
+    """A column's first name is the hub's, and its last that of the TSV files."""
+
     folder: str
-    text_columns: dict[str, str]  # the hub's names, and those in the TSV files
-    label_column: str
-    labels: tuple[str, ...]
-    metrics: Metrics
-
-    def read(self, data_dir: Path | None) -> Any:
-        if data_dir is None:
-            return self._from_hub()
-        if (data_dir / self.folder).is_dir():
-            data_dir /= self.folder
-        files = {"train": "train.tsv", "validation": "dev.tsv"}
-        return datasets.DatasetDict({k: self._from_file(data_dir / v) for k, v in files.items()})
-
-    def encode(self, data: Any, tokenizer: Any, max_length: int) -> Any:
-        specials = tokenizer.num_special_tokens_to_add(pair=len(self.text_columns) == 2)
-        if max_length < (least := specials + len(self.text_columns)):
-            raise InputError(f"max_seq_length is {max_length}, but {self.name} needs {least}")
-
-        def tokenize(rows: dict[str, list[Any]]) -> dict[str, Any]:
-            texts = (rows[column] for column in self.text_columns)
-            tokens = tokenizer(*texts, truncation=True, max_length=max_length)
-            return {**tokens, "labels": rows["label"]}
-
-        return data.map(tokenize, batched=True, remove_columns=data["train"].column_names)
-
-    def _from_hub(self) -> Any:
-        try:
-            data = datasets.load_dataset(HUB_PATH, self.name)
-        except Exception as error:  # the hub's client has no common class for being unreachable
-            raise InputError(
-                f"cannot load {HUB_PATH} from the hub ({error}). To use GLUE's TSV files, "
-                f"give their folder as --data_dir"
-            ) from error
-        return datasets.DatasetDict({split: data[split] for split in ("train", "validation")})
-
-    def _from_file(self, path: Path) -> Any:
-        codes, rows = [str(number) for number in range(len(self.labels))], []
-        columns = [self.label_column, *self.text_columns.values()]
-        for line, (label, *texts) in read_columns(path, columns):
-            if label not in codes:
-                raise InputError(f"{path}, line {line}: the label {label!r} is not one of {codes}")
-            rows.append(dict(zip(self.text_columns, texts, strict=True), label=int(label)))
-        if not rows:
-            raise InputError(f"{path} has 0 rows under its header, and needs at least 1")
-        return datasets.Dataset.from_list(rows)
+    texts: Sequence[Column]
+    label: Column
+    classes: Sequence[str]
+    metrics: Metrics = metrics.accuracy
+    implied_header: Sequence[str] = ()
+    dev_suffixes: Sequence[str] = ("",)
 
 
-MRPC = GlueTask(
-    "mrpc",
-    "MRPC",
-    {"sentence1": "#1 String", "sentence2": "#2 String"},
-    "Quality",
-    ("not_equivalent", "equivalent"),
-    accuracy_and_f1,
-)
+_ONE, _TWO = [["sentence"]], [["sentence1"], ["sentence2"]]
+_ENTAILMENT = ("entailment", "not_entailment")
+LAYOUTS = {
+    "cola": Layout(
+        "CoLA",
+        _ONE,
+        ["label"],
+        ("unacceptable", "acceptable"),
+        metrics.matthews_correlation,
+        implied_header=("source", "label", "mark", "sentence"),
+    ),
+    "sst2": Layout("SST-2", _ONE, ["label"], ("negative", "positive")),
+    "mrpc": Layout(
+        "MRPC",
+        [["sentence1", "#1 String"], ["sentence2", "#2 String"]],
+        ["label", "Quality"],
+        ("not_equivalent", "equivalent"),
+        metrics.accuracy_and_f1,
+    ),
+    "stsb": Layout("STS-B", _TWO, ["label", "score"], (), metrics.correlations),
+    "qqp": Layout(
+        "QQP",
+        [["question1"], ["question2"]],
+        ["label", "is_duplicate"],
+        ("not_duplicate", "duplicate"),
+        metrics.accuracy_and_f1,
+    ),
+    "mnli": Layout(
+        "MNLI",
+        [["premise", "sentence1"], ["hypothesis", "sentence2"]],
+        ["label", "gold_label"],
+        ("entailment", "neutral", "contradiction"),
+        dev_suffixes=("_matched", "_mismatched"),
+    ),
+    "qnli": Layout("QNLI", [["question"], ["sentence"]], ["label"], _ENTAILMENT),
+    "rte": Layout("RTE", _TWO, ["label"], _ENTAILMENT),
+    "wnli": Layout("WNLI", _TWO, ["label"], _ENTAILMENT[::-1]),
+}
+
+
+class Glue(SentenceTask):
+    @property
+    def classes(self) -> Sequence[str]:
+        return LAYOUTS[self.name].classes
+
+    @property
+    def metrics(self) -> Metrics:
+        return LAYOUTS[self.name].metrics
+
+    def read_train(self) -> dict[str, Labelled]:
+        files = corpus_names(self._find("train", "train.tsv"))
+        corpora = {name: self._from_file(file) for name, file in files.items()}
+        return corpora or {"train": self._from_hub("train")}
+
+    def read_dev(self) -> dict[str, Labelled]:
+        sets = {}
+        for suffix in ("",) if self.options.validation_file else LAYOUTS[self.name].dev_suffixes:
+            files = self._find("validation", f"dev{suffix}.tsv")
+            rows = self._from_file(files[0]) if files else self._from_hub(f"validation{suffix}")
+            sets[suffix.lstrip("_")] = rows
+        return sets
+
+    def read_texts(self, path: Path) -> Iterable[Texts]:
+        layout = LAYOUTS[self.name]
+        return self._unlabelled(path, layout.texts, layout.implied_header)
+
+    def _find(self, split: str, name: str) -> list[Path]:
+        return self._files(split, name, f"{LAYOUTS[self.name].folder}/{name}")
+
+    def _from_hub(self, split: str) -> Labelled:
+        for row in hub_split(HUB_PATH, self.name, split):
+            yield [row[column[0]] for column in LAYOUTS[self.name].texts], row["label"]
+
+    def _from_file(self, path: Path) -> Labelled:
+        layout, classes = LAYOUTS[self.name], Classes(self.classes, numbered=True)
+        columns = [layout.label, *layout.texts]
+        for where, (label, *texts) in read_table(path, columns, layout.implied_header):
+            yield (
+                texts,
+                classes.parse(label, where) if self.classes else parse_value(label, where, 0, 5),
+            )

@@ -1,6 +1,7 @@
 """Gradients in one flat buffer, and the update that consumes them without a host read."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +22,8 @@ class FlatUpdate:
         scale_loss: bool,
     ) -> None:
         self._parameters, self._max_grad_norm = parameters, config.max_grad_norm
-        self._optimizer = make_optimizer(parameters, config)
-        for group in self._optimizer.param_groups:
+        self.optimizer = make_optimizer(parameters, config)
+        for group in self.optimizer.param_groups:
             group["lr"] = lr
         lengths = [-(-p.numel() // 8) * 8 for p in parameters]  # each starts on 16 bytes
         self.buffer = parameters[0].new_zeros(sum(lengths))
@@ -31,6 +32,16 @@ class FlatUpdate:
         self._scales_loss = scale_loss
         self.loss_scale = torch.full((), _INITIAL_SCALE if scale_loss else 1.0, device=lr.device)
         self._good_steps = torch.zeros((), dtype=torch.int32, device=lr.device)
+
+    def scaler_state(self) -> dict[str, Any]:
+        """Under the names that `GradScaler` uses."""
+        state = {"scale": float(self.loss_scale), "_growth_tracker": int(self._good_steps)}
+        return state if self._scales_loss else {}
+
+    def restore_scaler(self, state: dict[str, Any]) -> None:
+        if self._scales_loss and state:
+            self.loss_scale.fill_(state["scale"])
+            self._good_steps.fill_(state.get("_growth_tracker", 0))
 
     def add_gradient(self, loss: Tensor) -> frozenset[int]:
         """Adds to the buffer, and returns the numbers of the parameters that the loss uses."""
@@ -49,11 +60,11 @@ class FlatUpdate:
                 ((norm + 1e-6) / self._max_grad_norm).clamp(min=1) if self._max_grad_norm else 1
             )
             found_inf = (~norm.isfinite()).float()
-            vars(self._optimizer).update(grad_scale=self.loss_scale * excess, found_inf=found_inf)
-        self._optimizer.step()
+            vars(self.optimizer).update(grad_scale=self.loss_scale * excess, found_inf=found_inf)
+        self.optimizer.step()
         if self._scales_loss:
             torch._amp_update_scale_(
                 self.loss_scale, self._good_steps, found_inf, _GROWTH, _BACKOFF, _GROWTH_INTERVAL
             )
         self.buffer.zero_()
-        self._optimizer.zero_grad()
+        self.optimizer.zero_grad()

@@ -11,15 +11,17 @@ from torch import Tensor
 
 from ..models.sizes import Sizes
 from ..models.supernet import Supernet
+from ..models.trace import Trace
 from ..spaces import SearchSpace, Subnet
 from ..tasks.collate import Batch
+from ..tasks.examples import TOKEN_KEYS
 from .capture import Recorder, Work
 from .config import TrainingConfig
+from .distillation import Lesson
 from .flat_update import FlatUpdate
+from .snapshot import Snapshot, restore_snapshot, take_snapshot
 from .step_inputs import StepInputs
-from .steps import moved
-
-_AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+from .steps import AUTOCAST, moved
 
 
 class GraphSteps:
@@ -35,47 +37,53 @@ class GraphSteps:
         space: SearchSpace,
         recorder: Recorder,
     ) -> None:
-        device, outputs = accelerator.device, model.config.num_labels
+        device = accelerator.device
         self._accelerator, self._model, self._record = accelerator, model.to(device), recorder
-        self._autocast = _AUTOCAST.get(accelerator.mixed_precision)
+        self._config, self._space = config, space
+        self.autocast = AUTOCAST.get(accelerator.mixed_precision)
         if accelerator.num_processes > 1:
             broadcast([parameter.detach() for parameter in model.parameters()])
-        length = min(config.max_seq_length, model.body.max_length)
-        self._train, self._eval = (
-            StepInputs(space, (size, length), outputs == 1, device)
-            for size in (config.per_gpu_train_batch_size, config.per_gpu_eval_batch_size)
-        )
+        self._lr, self._loss = (torch.zeros((), device=device) for _ in range(2))
         self._update = FlatUpdate(
             [parameter for parameter in model.parameters() if parameter.requires_grad],
             config,
-            self._train.learning_rate,
-            scale_loss=self._autocast == torch.float16,
+            self._lr,
+            scale_loss=self.autocast == torch.float16,
         )
-        self._loss = torch.zeros((), device=device)
-        self._logits = torch.zeros(config.per_gpu_eval_batch_size, outputs, device=device)
+        self._inputs: dict[Hashable, StepInputs] = {}
+        self._outputs: dict[StepInputs, dict[str, Tensor]] = {}
         self._graphs: dict[Hashable, Work] = {}
         self._used_by: dict[tuple[int, ...], frozenset[int]] = {}  # parameters, by active layers
         self._used: frozenset[int] = frozenset()  # by the batches since the last update
         self._has_warned = False
 
     def accumulate(
-        self, batch: Batch, subnet: Subnet, weight: float, lr: float, last: bool
+        self,
+        batch: Batch,
+        subnet: Subnet,
+        weight: float,
+        lr: float,
+        last: bool,
+        lesson: Lesson | None = None,
     ) -> None:
-        inputs, sizes = self._train, self._model._sizes(subnet)
+        assert lesson is None, "distillation runs eagerly"
+        sizes, config = self._model.sizes_for(subnet), self._config
         layers = tuple(sizes.layers)
-        if self._fits(inputs, batch, sizes):
+        rows = None if config.max_tokens else config.per_gpu_train_batch_size
+        if inputs := self._inputs_for(batch, sizes, rows):
             inputs.upload(batch, sizes, weight, lr)
             dropout = self._model.training and any(self._model.body.dropout_rates())
-            self._replay(
-                ("gradient", layers, dropout),
-                lambda: self._add_gradient(
-                    {**inputs.tokens, "labels": inputs.labels, "num_examples": inputs.num_examples},
-                    inputs.device_sizes(layers, dropout),
-                    inputs.loss_weight,
-                ),
-            )
+
+            def work() -> None:
+                self._lr.copy_(inputs.learning_rate)
+                arguments = {**inputs.batch, "num_examples": inputs.num_examples}
+                self._add_gradient(
+                    arguments, inputs.device_sizes(layers, dropout), inputs.loss_weight
+                )
+
+            self._replay(("gradient", inputs, layers, dropout), work)
         else:
-            inputs.learning_rate.fill_(lr)
+            self._lr.fill_(lr)
             self._add_gradient(moved(batch, self._accelerator.device), sizes, weight)
         self._used |= self._used_by[layers]
         if not last:
@@ -92,19 +100,35 @@ class GraphSteps:
         return loss
 
     @torch.no_grad()
-    def predict(self, batch: Batch, subnet: Subnet) -> Tensor:
-        inputs, sizes = self._eval, self._model._sizes(subnet)
-        if not self._fits(inputs, batch, sizes):
-            return self._forward(moved(batch, self._accelerator.device), sizes).logits
+    def predict(
+        self, batch: Batch, subnet: Subnet, trace: Trace | None = None
+    ) -> dict[str, Tensor]:
+        assert trace is None, "distillation runs eagerly"
+        sizes = self._model.sizes_for(subnet)
+        inputs = self._inputs_for(batch, sizes, self._config.per_gpu_eval_batch_size)
+        if inputs is None:
+            return dict(self._forward(moved(batch, self._accelerator.device), sizes))
         inputs.upload(batch, sizes)
-        layers = tuple(sizes.layers)
+        layers, outputs = tuple(sizes.layers), self._outputs.setdefault(inputs, {})
 
         def work() -> None:
-            out = self._forward(inputs.tokens, inputs.device_sizes(layers, with_dropout=False))
-            self._logits.copy_(out.logits)
+            arguments = {**inputs.batch, "num_examples": inputs.num_examples}
+            out = self._forward(arguments, inputs.device_sizes(layers, with_dropout=False))
+            for name, value in out.items():
+                if name not in outputs:  # in the real run, which precedes the capture
+                    outputs[name] = torch.empty_like(value)
+                outputs[name].copy_(value)
 
-        self._replay(("logits", layers), work)
-        return self._logits[: len(batch["input_ids"])].clone()
+        self._replay(("outputs", inputs, layers), work)
+        count = len(batch["input_ids"])
+        return {name: (x[:count] if x.dim() else x).clone() for name, x in outputs.items()}
+
+    def snapshot(self) -> Snapshot:
+        return take_snapshot(self._model, self._update.optimizer, self._update.scaler_state())
+
+    def restore(self, snapshot: Snapshot) -> None:
+        restore_snapshot(self._model, self._update.optimizer, snapshot)
+        self._update.restore_scaler(snapshot.loss_scaler)
 
     def _replay(self, key: Hashable, work: Work) -> None:
         if key in self._graphs:
@@ -112,15 +136,30 @@ class GraphSteps:
         else:
             self._graphs[key] = self._record(work)
 
-    def _fits(self, inputs: StepInputs, batch: Batch, sizes: Sizes) -> bool:
-        obstacle = inputs.obstacle(batch, sizes)
+    def _inputs_for(self, batch: Batch, sizes: Sizes, rows: int | None) -> StepInputs | None:
+        """Without a fixed number of `rows`, a batch's shape is rounded up to powers of two."""
+        length = min(self._config.max_seq_length, self._model.body.max_length)
+        if rows is None:
+            rows, longest = (1 << (size - 1).bit_length() for size in batch["input_ids"].shape)
+            length = min(length, longest)
+        if (key := (rows, length, *batch)) not in self._inputs:
+            per_token = [*TOKEN_KEYS, *["labels"] * self._model.predicts_tokens]
+            layout = {
+                name: (
+                    (rows, length) if name in per_token else (rows, *values.shape[1:]),
+                    torch.float32 if values.is_floating_point() else torch.int32,
+                )
+                for name, values in batch.items()
+            }
+            self._inputs[key] = StepInputs(self._space, layout, self._accelerator.device)
+        obstacle = self._inputs[key].obstacle(batch, sizes)
         if obstacle is not None and not self._has_warned:
             self._has_warned = True
             warnings.warn(f"some steps run without CUDA graphs, because {obstacle}", stacklevel=2)
-        return obstacle is None
+        return self._inputs[key] if obstacle is None else None
 
     def _forward(self, arguments: dict[str, Any], sizes: Sizes) -> Any:
-        device, dtype = self._accelerator.device.type, self._autocast
+        device, dtype = self._accelerator.device.type, self.autocast
         with torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False):
             return self._model(**arguments, subnet=sizes, return_dict=True)
 

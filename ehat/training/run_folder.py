@@ -1,67 +1,146 @@
-"""The files of a run. Only the main rank writes them."""
+"""The files of a run. Only the main rank uses this.
+
+A save changes several folders at once. It is written beside them, committed by one rename, and
+then moved into place, which needs no space and can be finished after a crash. Meanwhile each folder
+always holds a model that loads.
+"""
 
 import json
+import os
 import shutil
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from ..errors import InputError
-from ..files import PathLike, staged, write_json
-from ..spaces import SearchSpace
+from ..files import PathLike, flush_to_disk, write_json
 
-_CONTENTS = ("best", "last", "metrics.jsonl", "results.json", "run.json", "space.json")
-_PREVIOUS = "replaced-run"
+SETTINGS_FILE, SPACE_FILE, STATE_FILE = "run.json", "space.json", "training_state.json"
+_DRAFT, _COMMITTED, _PREVIOUS = ".saving", ".saved", "replaced-run"
+_VALUABLE = ("last", _COMMITTED, "best", "best-*", "checkpoints", "subnets", "results.json")
+_OTHERS = (
+    "metrics.jsonl",
+    "random-subnets.*",
+    "comparison.csv",
+    "ehat",
+)  # the last is TensorBoard's
+_ONLY_FOR_RESUMING = (STATE_FILE, "optimizer.safetensors")
 
 
-def check_is_free(path: PathLike, overwrite: bool) -> None:
+def _find(path: Path, patterns: Sequence[str]) -> list[Path]:
+    return [found for pattern in patterns for found in sorted(path.glob(pattern))]
+
+
+def check_is_free(path: PathLike) -> None:
     """Refuses a folder that holds trained weights or results."""
-    taken = _valuables(Path(path)) + [_PREVIOUS] * Path(path, _PREVIOUS).exists()
-    if taken and not overwrite:
+    if taken := _find(Path(path), [*_VALUABLE, _PREVIOUS]):
         raise InputError(
-            f"{path} already holds a run ({', '.join(taken)}); choose another --output_dir, "
-            f"or pass --overwrite"
+            f"{path} already holds a run ({', '.join(found.name for found in taken)}); continue it "
+            f"with --resume, choose another --output_dir, or pass --overwrite"
         )
 
 
-def _valuables(path: Path) -> list[str]:
-    return [name for name in ("best", "last", "results.json") if (path / name).exists()]
-
-
 class RunFolder:
-    def __init__(self, path: PathLike, is_writer: bool) -> None:
-        self.path, self._is_writer = Path(path), is_writer
+    def __init__(self, path: PathLike) -> None:
+        self.path = Path(path)
+        self._log, self._lock = self.path / "metrics.jsonl", FileLock(self.path / ".lock")
 
-    def start(self, settings: dict[str, Any], space: SearchSpace) -> None:
-        """Sets an old run aside, until this one has a checkpoint to replace it with."""
-        if not self._is_writer:
-            return
+    def open(self) -> None:
+        """Claims the folder, and finishes a save that a crash has cut short."""
         self.path.mkdir(parents=True, exist_ok=True)
-        if _valuables(self.path):
-            self.discard_previous()
-            (self.path / _PREVIOUS).mkdir()
-            for name in _CONTENTS:
-                if (self.path / name).exists():
-                    (self.path / name).rename(self.path / _PREVIOUS / name)
-        (self.path / "metrics.jsonl").unlink(missing_ok=True)
-        write_json(self.path / "run.json", settings)
-        space.save(self.path / "space.json")
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"another process is training in {self.path}") from None
+        shutil.rmtree(self.path / _DRAFT, ignore_errors=True)
+        self._publish()
 
-    def discard_previous(self) -> None:
-        if self._is_writer and (self.path / _PREVIOUS).exists():
-            shutil.rmtree(self.path / _PREVIOUS)
+    def close(self) -> None:
+        self._lock.release()
+
+    def start_anew(self) -> None:
+        """Sets an old run aside, until this one has a checkpoint to replace it with."""
+        if _find(self.path, _VALUABLE):
+            shutil.rmtree(self.path / _PREVIOUS, ignore_errors=True)
+            (self.path / _PREVIOUS).mkdir()
+            for old in _find(self.path, [*_VALUABLE, *_OTHERS, SETTINGS_FILE, SPACE_FILE]):
+                old.rename(self.path / _PREVIOUS / old.name)
+        self._log.write_bytes(b"")
+
+    def rewind(self, log_bytes: int) -> None:
+        """Forgets what was logged after the checkpoint, since it will be logged again."""
+        with self._log.open("ab") as file:
+            file.truncate(min(log_bytes, file.tell()))
 
     def log(self, record: dict[str, Any]) -> None:
-        if self._is_writer:
-            with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
-                file.write(json.dumps(record) + "\n")
+        with self._log.open("a", encoding="utf-8") as file:
+            file.write(json.dumps(record) + "\n")
 
-    def save(self, name: str, model: Any, tokenizer: Any) -> None:
-        if self._is_writer:
-            model.save_pretrained(self.path / name)
-            if tokenizer is not None:
-                with staged(self.path / name) as draft:
-                    tokenizer.save_pretrained(draft)
+    def logged(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in self._log.read_bytes().splitlines()]
 
-    def finish(self, results: dict[str, Any]) -> None:
-        if self._is_writer:
-            write_json(self.path / "results.json", results)
+    @property
+    def log_bytes(self) -> int:
+        return self._log.stat().st_size
+
+    def save(
+        self, write: Callable[[Path], None], bests: Sequence[str], step: int, keep: int
+    ) -> None:
+        """`write` fills last/. The `bests` get its model, and checkpoints/ all of it."""
+        draft, last = self.path / _DRAFT, self.path / _DRAFT / "last"
+        if not (self.path / "best").exists():
+            bests = list({*bests, "best"})
+        try:
+            last.mkdir(parents=True)
+            write(last)
+            for name in bests:
+                left_out = shutil.ignore_patterns(*_ONLY_FOR_RESUMING)
+                shutil.copytree(last, draft / name, ignore=left_out, copy_function=_share)
+            if keep:
+                shutil.copytree(last, draft / "checkpoints" / f"step-{step}", copy_function=_share)
+            for written in *draft.rglob("*"), draft, self._log:
+                flush_to_disk(written)
+            draft.rename(self.path / _COMMITTED)
+        except OSError as error:
+            raise OSError(
+                f"cannot save step {step} in {self.path}: {error}. Earlier checkpoints are whole"
+            ) from error
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        flush_to_disk(self.path)
+        self._publish()
+        shutil.rmtree(self.path / _PREVIOUS, ignore_errors=True)
+        if keep:
+            self._prune(keep)
+
+    def write_results(self, results: dict[str, Any]) -> None:
+        write_json(self.path / "results.json", results)
+
+    def _publish(self) -> None:
+        if (committed := self.path / _COMMITTED).exists():
+            _move_into(committed, self.path)
+
+    def _prune(self, keep: int) -> None:
+        kept = [path for path in self.path.glob("checkpoints/step-*") if path.name[5:].isdecimal()]
+        for old in sorted(kept, key=lambda path: int(path.name[5:]))[:-keep]:
+            shutil.rmtree(old.rename(self.path / _DRAFT))  # so that no half of one stays behind
+
+
+def _share(source: str, target: str) -> None:
+    """Weights are never changed in place, so folders can share them where links exist."""
+    try:
+        os.link(source, target) if source.endswith(".safetensors") else shutil.copy(source, target)
+    except OSError:
+        shutil.copy(source, target)
+
+
+def _move_into(source: Path, target: Path) -> None:
+    for entry in sorted(source.iterdir()):
+        if entry.is_dir() and (target / entry.name).exists():
+            _move_into(entry, target / entry.name)
+        else:
+            entry.replace(target / entry.name)
+    flush_to_disk(target)
+    source.rmdir()

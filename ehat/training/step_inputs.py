@@ -8,11 +8,10 @@ from torch import Tensor
 
 from ehat_kernels import Size
 
+from ..models.labels import IGNORED_LABEL
 from ..models.sizes import LayerSizes, Sizes
 from ..spaces import SearchSpace
 from ..tasks.collate import Batch
-
-_TOKEN_KEYS = ("input_ids", "attention_mask", "token_type_ids")
 
 
 def _bounds(values: Sequence[int]) -> tuple[int, int]:
@@ -20,35 +19,38 @@ def _bounds(values: Sequence[int]) -> tuple[int, int]:
 
 
 class StepInputs:
-    """The buffer holds 32-bit words: integers, floats, the labels, and the padded tokens."""
+    """The buffer holds 32-bit words: integers, floats, and then each padded tensor of a batch."""
 
     def __init__(
-        self, space: SearchSpace, shape: tuple[int, int], is_regression: bool, device: torch.device
+        self,
+        space: SearchSpace,
+        layout: dict[str, tuple[tuple[int, ...], torch.dtype]],
+        device: torch.device,
     ) -> None:
         subnets = space.extremes()
-        _, *per_layer = zip(*(s for subnet in subnets for s in subnet.layer_shapes()), strict=True)
+        numbers, *per_layer = zip(*(s for one in subnets for s in one.layer_shapes()), strict=True)
         self._hidden_bounds = _bounds([subnet.hidden_size for subnet in subnets])
         self._layer_bounds = [_bounds(values) for values in per_layer]
-        self._depth, self._shape = space.num_layers[-1], shape
-        self._label_dtype = torch.float32 if is_regression else torch.int32
-        self._lengths = [2 + 3 * self._depth, 4 + 2 * self._depth, shape[0], 3 * math.prod(shape)]
+        self._depth, self._layout = max(numbers) + 1, layout
+        self._lengths = [2 + 3 * self._depth, 4 + 2 * self._depth]
+        self._lengths += [math.prod(shape) for shape, _ in layout.values()]
         self._buffer = torch.zeros(sum(self._lengths), dtype=torch.int32, device=device)
 
-        self._ints, self._floats, self.labels, tokens = self._parts(self._buffer)
-        self.tokens = dict(zip(_TOKEN_KEYS, tokens, strict=True))
-        self.num_examples = Size(self._ints[0], shape[0])
+        self._ints, self._floats, self.batch = self._parts(self._buffer)
+        self.num_examples = Size(self._ints[0], len(self.batch["input_ids"]))
         self.loss_weight, self.learning_rate = self._floats[:2]
 
-    def _parts(self, buffer: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        ints, floats, labels, tokens = buffer.split(self._lengths)
-        tokens = tokens.view(3, *self._shape)
-        return ints, floats.view(torch.float32), labels.view(self._label_dtype), tokens
+    def _parts(self, buffer: Tensor) -> tuple[Tensor, Tensor, Batch]:
+        ints, floats, *pieces = buffer.split(self._lengths)
+        pairs = zip(self._layout.items(), pieces, strict=True)
+        batch = {key: piece.view(dtype).view(shape) for (key, (shape, dtype)), piece in pairs}
+        return ints, floats.view(torch.float32), batch
 
     def obstacle(self, batch: Batch, sizes: Sizes) -> str | None:
         """Why a batch or a subnet does not fit, if so."""
-        shape = batch["input_ids"].shape
-        if shape[0] > self._shape[0] or shape[1] > self._shape[1]:
-            return f"a batch of shape {list(shape)} is over the capacity of {list(self._shape)}"
+        shape, capacity = batch["input_ids"].shape, self.batch["input_ids"].shape
+        if shape[0] > capacity[0] or shape[1] > capacity[1]:
+            return f"a batch of shape {list(shape)} is over the capacity of {list(capacity)}"
         pairs = [(sizes.hidden_size, self._hidden_bounds)]
         for own in sizes.layers.values():
             pairs += zip(own[:3], self._layer_bounds, strict=True)
@@ -62,16 +64,16 @@ class StepInputs:
     def upload(self, batch: Batch, sizes: Sizes, weight: float = 1.0, lr: float = 0.0) -> None:
         # A new staging buffer each time: the previous copy may not have left the host yet.
         staging = torch.zeros(len(self._buffer), dtype=torch.int32, pin_memory=self._buffer.is_cuda)
-        ints, floats, labels, tokens = (part.numpy() for part in self._parts(staging))
-        examples, length = batch["input_ids"].shape
-        ints[:2] = examples, sizes.hidden_size
+        *numbers, padded = self._parts(staging)
+        ints, floats = (part.numpy() for part in numbers)
+        ints[:2] = len(batch["input_ids"]), sizes.hidden_size
         floats[:4] = weight, lr, sizes.hidden_dropout, sizes.head_dropout
         for layer, own in sizes.layers.items():
             ints[2 + 3 * layer :][:3], floats[4 + 2 * layer :][:2] = own[:3], own[3:]
-        for target, key in zip(tokens, _TOKEN_KEYS, strict=True):
-            target[:examples, :length] = batch[key].numpy()
-        if "labels" in batch:
-            labels[:examples] = batch["labels"].numpy()
+        if "labels" in padded:
+            padded["labels"].numpy().fill(IGNORED_LABEL)
+        for key, values in batch.items():
+            padded[key].numpy()[tuple(map(slice, values.shape))] = values.numpy()
         self._buffer.copy_(staging, non_blocking=True)
 
     def device_sizes(self, layers: Sequence[int], with_dropout: bool) -> Sizes:

@@ -1,7 +1,7 @@
 """How the loop's forward passes and updates are carried out."""
 
 from collections.abc import Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 import torch
@@ -10,23 +10,43 @@ from torch import Tensor, nn
 
 from ehat_kernels import SlicedAdamW
 
+from ..models.supernet import Supernet
+from ..models.trace import Trace
 from ..spaces import Subnet
 from ..tasks.collate import Batch
 from .config import TrainingConfig
+from .distillation import Lesson
+from .snapshot import Snapshot, restore_snapshot, take_snapshot
+
+AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Steps(Protocol):
-    """Batches arrive on the CPU. No method waits for the device."""
+    """Batches arrive on the CPU. Only snapshots wait for the device. All ranks make all calls."""
+
+    autocast: torch.dtype | None
 
     def accumulate(
-        self, batch: Batch, subnet: Subnet, weight: float, lr: float, last: bool
+        self,
+        batch: Batch,
+        subnet: Subnet,
+        weight: float,
+        lr: float,
+        last: bool,
+        lesson: Lesson | None = None,
     ) -> None:
         """Adds `weight` times the batch's gradient. After the `last` batch, makes the update."""
 
     def take_loss(self) -> Tensor:
         """The sum of the weighted losses since the previous call."""
 
-    def predict(self, batch: Batch, subnet: Subnet) -> Tensor: ...
+    def predict(
+        self, batch: Batch, subnet: Subnet, trace: Trace | None = None
+    ) -> dict[str, Tensor]: ...
+
+    def snapshot(self) -> Snapshot: ...
+
+    def restore(self, snapshot: Snapshot) -> None: ...
 
 
 def make_optimizer(parameters: Iterable[nn.Parameter], config: TrainingConfig) -> SlicedAdamW:
@@ -37,7 +57,8 @@ def make_optimizer(parameters: Iterable[nn.Parameter], config: TrainingConfig) -
             {"params": [p for p in trained if p.dim() > 1], "weight_decay": config.weight_decay},
             {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
         ]
-    return SlicedAdamW(groups, lr=config.learning_rate, eps=config.adam_epsilon)
+    betas = config.adam_beta1, config.adam_beta2
+    return SlicedAdamW(groups, config.learning_rate, betas, config.adam_epsilon)
 
 
 def moved(batch: Batch, device: torch.device) -> Batch:
@@ -47,40 +68,65 @@ def moved(batch: Batch, device: torch.device) -> Batch:
 class EagerSteps:
     """Op by op, with Accelerate in charge of autocast, loss scaling and reduction."""
 
-    def __init__(self, accelerator: Accelerator, model: nn.Module, config: TrainingConfig) -> None:
-        self._accelerator, self._max_grad_norm = accelerator, config.max_grad_norm
-        optimizer = make_optimizer(model.parameters(), config)
-        self._model, self._optimizer = accelerator.prepare(model, optimizer)
+    def __init__(self, accelerator: Accelerator, model: Supernet, config: TrainingConfig) -> None:
+        self._accelerator, self._model, self._config = accelerator, model, config
+        self.autocast = AUTOCAST.get(accelerator.mixed_precision)
+        self._wrapped, self._optimizer = self._prepare()
         self._loss = torch.zeros((), device=accelerator.device)
 
     def accumulate(
-        self, batch: Batch, subnet: Subnet, weight: float, lr: float, last: bool
+        self,
+        batch: Batch,
+        subnet: Subnet,
+        weight: float,
+        lr: float,
+        last: bool,
+        lesson: Lesson | None = None,
     ) -> None:
-        accelerator = self._accelerator
-        with nullcontext() if last else accelerator.no_sync(self._model):
-            loss = (
-                self._model(
-                    **moved(batch, accelerator.device), subnet=subnet, return_dict=True
-                ).loss
-                * weight
-            )
-            accelerator.backward(loss)
-        self._loss += loss.detach()
-        if not last:
-            return
-        if self._max_grad_norm:
-            accelerator.clip_grad_norm_(self._model.parameters(), self._max_grad_norm)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
-        self._optimizer.step()
-        self._optimizer.zero_grad()
+        with self._reducing(last):
+            trace = Trace()
+            loss = self._forward(batch, subnet, trace if lesson else None).loss
+            loss = (lesson.loss(loss, trace) if lesson else loss) * weight
+            self._accelerator.backward(loss)
+        self._loss += loss.detach()
+        if last:
+            self._update()
 
     def take_loss(self) -> Tensor:
         loss, self._loss = self._loss, torch.zeros_like(self._loss)
         return loss
 
     @torch.no_grad()
-    def predict(self, batch: Batch, subnet: Subnet) -> Tensor:
-        return self._model(
-            **moved(batch, self._accelerator.device), subnet=subnet, return_dict=True
-        ).logits
+    def predict(
+        self, batch: Batch, subnet: Subnet, trace: Trace | None = None
+    ) -> dict[str, Tensor]:
+        return dict(self._forward(batch, subnet, trace))
+
+    def snapshot(self) -> Snapshot:
+        scaler = self._accelerator.scaler
+        return take_snapshot(self._model, self._optimizer, scaler.state_dict() if scaler else {})
+
+    def restore(self, snapshot: Snapshot) -> None:
+        restore_snapshot(self._model, self._optimizer, snapshot)
+        if scaler := self._accelerator.scaler:
+            scaler.load_state_dict(scaler.state_dict() | snapshot.loss_scaler)
+
+    def _prepare(self) -> tuple[Any, Any]:
+        optimizer = make_optimizer(self._model.parameters(), self._config)
+        return self._accelerator.prepare(self._model, optimizer)
+
+    def _reducing(self, last: bool) -> AbstractContextManager[Any]:
+        return nullcontext() if last else self._accelerator.no_sync(self._wrapped)
+
+    def _forward(self, batch: Batch, subnet: Subnet, trace: Trace | None) -> Any:
+        inputs = moved(batch, self._accelerator.device)
+        return self._wrapped(**inputs, subnet=subnet, trace=trace, return_dict=True)
+
+    def _update(self) -> None:
+        if self._config.max_grad_norm:
+            self._accelerator.unscale_gradients(self._optimizer)
+            nn.utils.clip_grad_norm_(self._model.parameters(), self._config.max_grad_norm)
+        self._optimizer.step()
+        self._optimizer.zero_grad()

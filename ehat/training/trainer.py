@@ -1,179 +1,246 @@
-"""The one training loop."""
+"""Puts a run together: its data, its steps, its folder and its loop."""
 
-import math
-import time
-from collections.abc import Sequence
-from dataclasses import asdict
+import copy
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from hashlib import blake2b
+from pathlib import Path
 from typing import Any
 
-import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
-from accelerate.utils import gather_object, set_seed
-from tqdm.auto import tqdm
-
 from ..errors import InputError
-from ..files import PathLike
-from ..models.classification import classification_loss
+from ..files import PathLike, write_json
 from ..models.supernet import Supernet
+from ..ranks import Ranks
 from ..spaces import SearchSpace, Subnet
-from ..tasks.collate import Batch, Example, collate
-from ..tasks.task import Metrics
-from . import capture
-from .config import TrainingConfig
-from .graph_steps import GraphSteps
+from ..tasks.collate import Collator
+from ..tasks.evaluation import Evaluator, Metrics
+from ..tasks.examples import Dataset
+from . import comparison
+from .config import LAST, TrainingConfig
+from .distillation import check_teacher
+from .launch import make_accelerator, make_steps
+from .loop import Diverged, Loop
 from .plan import Plan
-from .run_folder import RunFolder, check_is_free
-from .steps import EagerSteps, Steps
+from .progress import Progress
+from .reporting import Reporter
+from .resuming import find_checkpoint, fingerprint, read_progress
+from .run_folder import SETTINGS_FILE, SPACE_FILE, STATE_FILE, RunFolder, check_is_free
+from .snapshot import Snapshot
+from .stopping import stop_requests
+from .updates import Updates
+
+WATCHED_SUBNETS = 25
 
 
 class Trainer:
-    """Trains a supernet with a new subnet of `space` at each update.
+    """Trains a supernet with new subnets of `space` at each update.
 
-    Data sets are sequences of unpadded examples: `input_ids`, `labels`, and optionally
-    `token_type_ids`. After each epoch the space's largest subnet is scored on `eval_data` by
-    `metrics(logits, labels)`. The first metric picks `best/`; without any, the loss does. `notes`
-    are kept in the run's `run.json`.
+    A data set is a sequence of unpadded examples: `input_ids`, the model's labels, and optionally
+    `token_type_ids`. `train_data` may be several corpora by name, and `eval_data` several sets.
+    `metrics(logits, labels)` scores a whole set; it may also be given for each by name. Its first
+    score picks `best/`; without any, the loss does. `on_save` is called on the main rank with each
+    new `last/`. `notes` are kept in `run.json`, and a resumed run must have the same.
     """
 
     def __init__(
         self,
         model: Supernet,
         config: TrainingConfig,
-        train_data: Sequence[Example],
-        eval_data: Sequence[Example],
+        train_data: Dataset | Mapping[str, Dataset],
+        eval_data: Dataset | Mapping[str, Dataset],
         *,
         space: SearchSpace | PathLike = "default",
-        metrics: Metrics | None = None,
+        metrics: Metrics | Mapping[str, Metrics | None] | None = None,
         tokenizer: Any = None,
+        teacher: Supernet | None = None,
+        on_save: Callable[[Path], Any] | None = None,
         notes: dict[str, Any] | None = None,
     ) -> None:
-        for name, data in ("train_data", train_data), ("eval_data", eval_data):
-            if len(data) == 0:
-                raise InputError(f"{name} has 0 examples, and needs at least 1")
-        self.model, self.config = model, config
-        if isinstance(space, SearchSpace):
-            space.check_fits(model.full_subnet)
-            self.space = space
-        else:
-            self.space = SearchSpace.load(space, model.full_subnet)
-        self._train_data, self._eval_data = train_data, eval_data
-        self._metrics, self._tokenizer, self._notes = metrics, tokenizer, notes or {}
-        self._accelerator = _make_accelerator(config)
-        self._rank, self._ranks = self._accelerator.process_index, self._accelerator.num_processes
-        self._steps = self._choose_steps()
+        self._corpora, self._dev_sets = _named(train_data, "train"), _named(eval_data, "eval")
+        if not isinstance(space, SearchSpace):
+            space = SearchSpace.load(space, model.full_subnet)
+        space.check_fits(model.full_subnet)
+        if teacher is not None:
+            config = replace(config, distill=True)
+            check_teacher(teacher, model, config)
+        self.model, self.config, self.space = model, config, space
+        self._metrics, self._tokenizer = metrics, tokenizer
+        self._on_save, self._notes = on_save, notes or {}
+
+        self._accelerator = accelerator = make_accelerator(config)
+        self._ranks = ranks = Ranks(accelerator.process_index, accelerator.num_processes)
+        self._plan = Plan(config, space, self._corpora, ranks.number, ranks.count)
+        self._steps = make_steps(accelerator, model, config, space)
+        collate = Collator(model, tokenizer, config.mlm_probability)
+        self._updates = Updates(
+            model, config, self._plan, self._steps, self._corpora, collate, ranks, teacher
+        )
+        scored = {
+            name: (data, metrics.get(name) if isinstance(metrics, Mapping) else metrics)
+            for name, data in self._dev_sets.items()
+        }
+        size = config.per_gpu_eval_batch_size
+        self._evaluate = Evaluator(model, scored, self._steps.predict, collate, size, ranks)
 
     @property
     def is_main_process(self) -> bool:
-        return bool(self._accelerator.is_main_process)
-
-    def train(self) -> dict[str, Any]:
-        """Writes the run to `config.output_dir`, and returns what `results.json` holds."""
-        config, is_main = self.config, self.is_main_process
-        check_is_free(config.output_dir, config.overwrite)
-        self._accelerator.wait_for_everyone()
-        run = RunFolder(config.output_dir, is_main)
-        run.start(self._notes | asdict(config), self.space)
-        set_seed(config.seed)
-        plan = Plan(config, self.space, len(self._train_data), self._rank, self._ranks)
-        best: dict[str, Any] = {}
-        best_rank, logged, started = -math.inf, 0, time.perf_counter()
-
-        self.model.train()
-        with tqdm(total=plan.steps, unit="step", disable=not is_main) as bar:
-            for step in range(1, plan.steps + 1):
-                lr = self._update(plan, step - 1)
-                bar.update()
-                ends_epoch = step % plan.steps_per_epoch == 0 or step == plan.steps
-                progress = {"step": step, "epoch": step / plan.steps_per_epoch}
-                if ends_epoch or step % config.logging_steps == 0:
-                    loss, logged = self._mean_loss(step - logged, step), step
-                    run.log(progress | {"train_loss": loss, "learning_rate": lr})
-                    bar.set_postfix(loss=f"{loss:.4f}")
-                if ends_epoch:
-                    scores = self.evaluate()
-                    _check_finite(scores["loss"], "validation", step)
-                    run.log(progress | scores)
-                    if is_main:
-                        bar.write(f"epoch {progress['epoch']:.3g}: {describe(scores)}")
-                    run.save("last", self.model, self._tokenizer)
-                    rank = next(iter(scores.values())) if self._metrics else -scores["loss"]
-                    if not best or rank > best_rank:
-                        best, best_rank = progress | scores, rank
-                        run.save("best", self.model, self._tokenizer)
-                    run.discard_previous()
-
-        seconds = time.perf_counter() - started
-        results = {"steps": plan.steps, "seconds": seconds, "best": best, "last": progress | scores}
-        run.finish(results)
-        self._accelerator.wait_for_everyone()
-        return results
+        return self._ranks.is_main
 
     def evaluate(self, subnet: Subnet | None = None) -> dict[str, float]:
         """The metrics and the loss over all of `eval_data`; by default of the largest subnet."""
-        subnet = subnet or self.space.largest
-        subnet.check_fits(self.model.full_subnet)  # also on a rank that gets no batch
-        size, everything = self.config.per_gpu_eval_batch_size, range(len(self._eval_data))
-        starts = range(self._rank * size, len(everything), self._ranks * size)
-        was_training, parts = self.model.training, []
-        self.model.eval()
+        return self._evaluate(subnet or self.space.largest)
+
+    def train(self) -> dict[str, Any]:
+        """Writes the run to `config.output_dir`, and returns what `results.json` holds. The model
+        is left with its last weights. Ctrl-C or SIGTERM saves, and raises `KeyboardInterrupt`."""
+        config, ranks, run = self.config, self._ranks, RunFolder(self.config.output_dir)
+        settings, reporter = self._settings(), Reporter(self._accelerator, run)
         try:
-            for start in starts:
-                batch = self._batch(self._eval_data, everything[start : start + size])
-                labels = batch.pop("labels")
-                parts.append((start, self._steps.predict(batch, subnet), labels))
+            checkpoint, progress = ranks.on_main(partial(self._open, run, settings))
+            if checkpoint is not None:
+                self._steps.restore(Snapshot.read(checkpoint, progress.loss_scaler))
+                reporter.say(f"Resuming from {checkpoint}, at step {progress.step}.")
+            elif config.resume:
+                reporter.say(f"{run.path} has no checkpoint yet, so the run starts at step 0.")
+            first_step, save = progress.step, partial(self._save, run, settings, progress)
+            self.model.train()
+            with (
+                stop_requests(may_insist=ranks.count == 1) as stop,
+                reporter.opened(settings, first_step, self._plan.steps),
+            ):
+                parts = self._updates, self._evaluate, reporter, ranks, save, self._watched(), stop
+                loop = Loop(config, self._plan, progress, *parts)
+                loop.run()
+            metric, best = next(iter(progress.best.items()), (None, progress.last))
+            results = {
+                "steps": progress.step,
+                "seconds": progress.seconds,
+                "resumed_from_step": first_step if config.resume else None,
+                "stopped_early": loop.has_stopped_early,
+                "metric": metric,
+                "best": best,
+                "last": progress.last,
+                "best_by_metric": progress.best,
+                "seen": progress.seen,
+            }
+            ranks.on_main(partial(run.write_results, results))
         finally:
-            self.model.train(was_training)
-        parts = gather_object([(start, logits.float().cpu(), y) for start, logits, y in parts])
-        _, all_logits, all_labels = zip(*sorted(parts, key=lambda part: part[0]), strict=True)
-        return self._score(torch.cat(all_logits), torch.cat(all_labels))
+            run.close()
+        return results
 
-    def _choose_steps(self) -> Steps:
-        accelerator = self._accelerator
-        recorder = capture.recorder_for(accelerator) if self.config.cuda_graphs else None
-        if recorder is None:
-            return EagerSteps(accelerator, self.model, self.config)
-        return GraphSteps(accelerator, self.model, self.config, self.space, recorder)
+    def compare_subnets(
+        self,
+        subnets: Sequence[Subnet],
+        *,
+        finetune: bool = True,
+        untrained: Supernet | None = None,
+        epochs: float | None = None,
+    ) -> dict[str, Any]:
+        """After `train`: scores each subnet as inherited from `best/`, after fine-tuning a fresh
+        copy of it, and after training it alone from the weights of `untrained`.
 
-    def _score(self, logits: torch.Tensor, labels: torch.Tensor) -> dict[str, float]:
-        scores = self._metrics(logits.numpy(), labels.numpy()) if self._metrics else {}
-        scores = {name: float(value) for name, value in scores.items()}
-        return scores | {"loss": classification_loss(logits, labels).item()}
+        Each such run lasts `epochs`: by default 10, or the supernet's `max_steps` if it has any.
+        """
+        return comparison.compare(self, subnets, finetune, untrained, epochs)
 
-    def _update(self, plan: Plan, step: int) -> float:
-        subnet, lr, batches = plan.subnet(step), plan.learning_rate(step), plan.micro_batches(step)
-        for number, (indices, weight) in enumerate(batches, 1):
-            batch = self._batch(self._train_data, indices)
-            self._steps.accumulate(batch, subnet, weight, lr, last=number == len(batches))
-        return lr
+    def _for_subnet(self, model: Supernet, config: TrainingConfig) -> "Trainer":
+        return Trainer(
+            model,
+            config,
+            self._corpora,
+            self._dev_sets,
+            space="full",
+            metrics=self._metrics,
+            tokenizer=self._tokenizer,
+            notes=self._notes,
+        )
 
-    def _mean_loss(self, updates: int, step: int) -> float:
-        loss = self._accelerator.reduce(self._steps.take_loss(), "mean").item() / updates
-        _check_finite(loss, "training", step)
-        return loss
+    def _watched(self) -> dict[Subnet, int]:
+        if not self.config.eval_random_subtransformers:
+            return {}
+        watched = SearchSpace.of(self.space.sample_distinct(WATCHED_SUBNETS, self.config.seed))
+        self._ranks.on_main(
+            partial(watched.save, Path(self.config.output_dir, "random-subnets.json"))
+        )
+        return {s: self.model.count_flops(s, self.config.max_seq_length) for s in watched}
 
-    def _batch(self, data: Sequence[Example], indices: Sequence[int]) -> Batch:
-        # Hugging Face data sets fetch many rows much faster than one row many times.
-        fetch = getattr(data, "__getitems__", None)
-        examples = fetch(list(indices)) if fetch else [data[i] for i in indices]
-        return collate(examples, self.model.config)
+    def _settings(self) -> dict[str, Any]:
+        """What `run.json` holds: all that a resumed run must share with this one."""
+        keys = ["input_ids", "token_type_ids", *self.model.label_names]
+        space = blake2b(json.dumps(self.space.to_dict()).encode(), digest_size=6).hexdigest()
+        return {
+            **self._notes,
+            **asdict(self.config),
+            "precision": self._accelerator.mixed_precision,
+            "ranks": self._ranks.count,
+            "update_size": self._plan.groups_per_update,
+            "model_shape": f"{self.model.count_parameters(self.model.full_subnet)} parameters",
+            "search_space": f"hash {space}",
+            "training_data": [fingerprint(data, keys) for data in self._corpora.values()],
+            "validation_data": [fingerprint(data, keys) for data in self._dev_sets.values()],
+        }
+
+    def _open(self, run: RunFolder, settings: dict[str, Any]) -> tuple[Path | None, Progress]:
+        run.open()
+        checkpoint = find_checkpoint(self.config)
+        progress = Progress() if checkpoint is None else read_progress(checkpoint, settings)
+        if checkpoint == run.path / LAST:
+            run.rewind(progress.log_bytes)
+        else:
+            if not self.config.overwrite:
+                check_is_free(run.path)
+            run.start_anew()
+            progress.last = {}  # the validations so far, and their checkpoints, are another run's
+            progress.forget_best()
+        self._describe(run.path, settings)
+        return checkpoint, progress
+
+    def _describe(self, folder: Path, settings: dict[str, Any]) -> None:
+        write_json(folder / SETTINGS_FILE, settings)
+        self.space.save(folder / SPACE_FILE)
+
+    def _save(
+        self, run: RunFolder, settings: dict[str, Any], progress: Progress, bests: Sequence[str]
+    ) -> None:
+        snapshot = self._steps.snapshot()
+        if not self._ranks.on_main(snapshot.is_finite):
+            raise Diverged("the weights or their moments are not finite", progress.step)
+
+        def write(folder: Path) -> None:
+            snapshot.write(folder)
+            config = copy.deepcopy(self.model.config)
+            config.architectures = [self.model.plain_class().__name__]
+            config.dtype = next(iter(snapshot.weights.values())).dtype
+            config.save_pretrained(folder)
+            if self._tokenizer is not None:
+                _save_tokenizer(self._tokenizer, folder)
+            self._describe(folder, settings)
+            progress.log_bytes, progress.loss_scaler = run.log_bytes, snapshot.loss_scaler
+            write_json(folder / STATE_FILE, asdict(progress))
+
+        self._ranks.on_main(
+            partial(run.save, write, bests, progress.step, self.config.save_total_limit)
+        )
+        if self._on_save is not None and self.is_main_process:
+            self._on_save(run.path / LAST)
 
 
-def describe(scores: dict[str, float]) -> str:
-    return ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
+def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    try:
+        tokenizer.save_pretrained(folder)
+    except Exception as error:  # `tokenizers` reports a full disk as a bare Exception
+        raise OSError(str(error)) from error
 
 
-def _check_finite(loss: float, kind: str, step: int) -> None:
-    if not math.isfinite(loss):
-        raise InputError(f"the {kind} loss is {loss} at step {step}; try a lower learning_rate")
-
-
-def _make_accelerator(config: TrainingConfig) -> Accelerator:
-    precision = config.mixed_precision
-    on_gpu = torch.cuda.is_available() and not config.cpu
-    if precision == "auto":
-        precision = "fp16" if on_gpu else "no"
-    if precision == "fp16" and not on_gpu:
-        raise InputError("mixed_precision fp16 needs a GPU; on a CPU, choose bf16 or no")
-    # A shallow subnet leaves the last layers without gradients.
-    skipping = DistributedDataParallelKwargs(find_unused_parameters=True)
-    return Accelerator(mixed_precision=precision, cpu=not on_gpu, kwargs_handlers=[skipping])
+def _named(data: Dataset | Mapping[str, Dataset], name: str) -> dict[str, Dataset]:
+    named = dict(data) if isinstance(data, Mapping) else {name: data}
+    for one in named.values() or [[]]:
+        if not hasattr(one, "__len__"):
+            raise InputError(
+                f"{name}_data has no length; for a large text file, use ehat.TextBlocks"
+            )
+        if len(one) == 0:
+            raise InputError(f"{name}_data has 0 examples, and needs at least 1")
+    return named

@@ -118,9 +118,10 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], labels: Tensor, *inputs: Any) -> Tensor:
-        *ctx.call, for_backward = call
+        kernels, spec, smoothing, for_backward = call
+        ctx.call = kernels, spec, smoothing
         wanted = tuple(need and for_backward for need in ctx.needs_input_grad[2:])
-        total, ctx.grads = _loss_and_grads(*call[:3], labels, inputs, wanted)
+        total, ctx.grads = _loss_and_grads(kernels, spec, smoothing, labels, inputs, wanted)
         ctx.save_for_backward(labels, *inputs)
         return total
 

@@ -186,7 +186,7 @@ def test_the_default_subnet_and_the_original_config_object():
 
 def test_dropout_shrinks_with_the_subnet():
     model = tiny_model(hidden_dropout_prob=0.2, attention_probs_dropout_prob=0.4).train()
-    sizes = model._sizes(REGROUPED)
+    sizes = model.sizes_for(REGROUPED)
     assert (sizes.hidden_dropout, sizes.head_dropout) == pytest.approx((0.15, 0.15))
     assert sizes.layers[1] == pytest.approx((2, 18, 7, 0.4 * 2 / 4, 0.2 * 7 / 40))
 

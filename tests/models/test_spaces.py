@@ -117,7 +117,9 @@ def test_bad_space_files(tmp_path, text, message):
 
 
 def test_missing_files(tmp_path):
-    with pytest.raises(InputError, match="neither a file nor one of default, ehat"):
+    with pytest.raises(
+        InputError, match="neither a file nor one of default, default-limited, dynabert"
+    ):
         SearchSpace.load("ehta")
     with pytest.raises(InputError, match=r"cannot read .*none\.json"):
         load_subnet(tmp_path / "none.json")

@@ -6,7 +6,7 @@ import transformers
 import ehat
 
 
-def tiny_config(**changes):
+def tiny_config(family="bert", **changes):
     sizes = {
         "vocab_size": 30,
         "hidden_size": 24,
@@ -15,19 +15,25 @@ def tiny_config(**changes):
         "intermediate_size": 40,
         "max_position_embeddings": 16,
     }
-    return transformers.BertConfig(**sizes | changes)
+    return transformers.AutoConfig.for_model(family, **sizes | changes)
 
 
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
 
 
-def tiny_model(**changes):
+def tiny_model(kind=ehat.SupernetForSequenceClassification, **changes):
     """Every parameter is random, so that a lost norm or bias shows."""
     torch.manual_seed(0)
-    model = ehat.SupernetForSequenceClassification(tiny_config(**changes))
+    model = kind(tiny_config(**changes))
     for name, parameter in model.named_parameters():
         torch.nn.init.normal_(parameter, float("LayerNorm.weight" in name), 0.2)
     return model.eval()
+
+
+def tiny_tokenizer():
+    """Its words are the letters a to y."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxy"]
+    return transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)})
 
 
 def tiny_batch(lengths=(7, 2, 5), device="cpu", seed=0):
@@ -50,3 +56,24 @@ def tiny_examples(count, seed=0):
         ids = torch.randint(2, 30, [3 + i % 5], generator=generator).tolist()
         examples.append({"input_ids": [*ids, 1] if i % 2 else ids, "labels": i % 2})
     return examples
+
+
+HEADS = {
+    "classes": ehat.SupernetForSequenceClassification,
+    "both": ehat.SupernetForClassificationAndRegression,
+    "spans": ehat.SupernetForQuestionAnswering,
+    "words": ehat.SupernetForMaskedLM,
+}
+
+
+def examples_for(head, count, seed=0):
+    def labels(example):
+        label, last = example["labels"], len(example["input_ids"]) - 1
+        return {
+            "classes": {"labels": label},
+            "both": {"labels": [label, last / 4]},
+            "spans": {"start_positions": label, "end_positions": last},
+            "words": {},
+        }[head]
+
+    return [{"input_ids": e["input_ids"], **labels(e)} for e in tiny_examples(count, seed)]

@@ -1,26 +1,20 @@
 import json
+import shlex
 import subprocess
 import sys
 
-import numpy as np
 import pytest
+import torch
 import transformers
 
 import ehat
 from ehat.cli import main
 
-from ..support.models import tiny_model
-
-datasets = pytest.importorskip("datasets")
-
-from ehat.tasks import glue  # noqa: E402
+from ..support.models import tiny_model, tiny_tokenizer
+from ..support.runs import assert_identical, logged, weights_in
 
 HEADER = "Quality\t#1 ID\t#2 ID\t#1 String\t#2 String\n"
-ROWS = '1\t1\t2\t" a b\tb a\n0\t3\t4\tc\ta " c\n'
-EXPECTED = [
-    {"sentence1": '" a b', "sentence2": "b a", "label": 1},
-    {"sentence1": "c", "sentence2": 'a " c', "label": 0},
-]
+ROWS = '1\t1\t2\t" a b\tb a\n0\t3\t4\t=c\ta " c\n'
 
 
 @pytest.fixture
@@ -34,12 +28,14 @@ def data(tmp_path):
 
 @pytest.fixture
 def command(tmp_path, data):
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "a", "b", "c"]
-    tokenizer = transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)})
-    tokenizer.save_pretrained(tmp_path / "model")
+    tiny_tokenizer().save_pretrained(tmp_path / "model")
     tiny_model(num_labels=3).save_pretrained(tmp_path / "model")
     flags = {"data_dir": data, "model_name_or_path": tmp_path / "model", "output_dir": tmp_path}
     return ["train", "--cpu", "--max-seq-length=16", *(f"--{k}={v}" for k, v in flags.items())]
+
+
+def results_in(run):
+    return json.loads((run / "results.json").read_text())
 
 
 def test_train_with_flags_from_a_file(command, tmp_path, capsys):
@@ -74,10 +70,14 @@ def test_the_defaults_are_the_original_recipe():
         ("--backend cpu:mmx", "the cpu:mmx back end cannot run here"),
         ("--model_name_or_path /no/such/model", "cannot load the model /no/such/model"),
         ("--mixed_precision fp16", "fp16 needs a GPU"),
+        ("--space full --limit_subtransformer_choices 1", "both choose the search space"),
+        ("--subnet_files nowhere.json", "cannot read nowhere.json"),
+        ("--save_hook no-such-program", "does not start with a program"),
+        ("--teacher {model}", "the teacher's num_labels is 3, but the model's is 2"),
     ],
 )
 def test_user_errors_print_one_message(command, tmp_path, capsys, flags, message):
-    assert main(command + flags.split()) == 2
+    assert main(command + flags.format(model=tmp_path / "model").split()) == 2
     assert message in capsys.readouterr().err
     assert not (tmp_path / "mrpc").exists()
 
@@ -88,63 +88,115 @@ def test_a_model_without_its_tokenizer(command, tmp_path, capsys):
     assert "tokenizer" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    "text",
-    [
-        "\ufeff" + HEADER + ROWS,
-        HEADER + '1\t1\t2\t""" a b"\tb a\n0\t3\t4\tc\t"a "" c"\n',  # from a spreadsheet
-        (HEADER + ROWS).replace("\n", "\r\n"),
-        "\n" + HEADER.upper().replace("\t", " \t") + "\t\t\t\t\n" + ROWS.rstrip(),
-    ],
-)
-def test_files_as_people_save_them(data, text):
-    (data / "dev.tsv").write_bytes(text.encode())
-    assert glue.MRPC.read(data.parent)["validation"].to_list() == EXPECTED
+ORIGINAL_FLAGS = """--task mrpc --use_pretrained_supertransformer 1 --per_gpu_train_batch_size 32
+--per_gpu_eval_batch_size 64 --early_stopping_patience 5 --limit_subtransformer_choices 0
+--eval_random_subtransformers 0 --train_subtransformers_from_scratch 0 --learning_rate 2e-5
+--gradient_accumulation_steps 1 --num_epochs 5.0 --fp16 1 --seed 42"""
+
+
+def test_the_original_flags_are_the_defaults(command, tmp_path, capsys):
+    assert main(command) == 0
+    said = capsys.readouterr().out
+    assert "no better than a constant answer" in said and "examples/mrpc.yaml" in said
+    assert main([*command, *ORIGINAL_FLAGS.split(), f"--output_dir={tmp_path}/spelled"]) == 0
+    assert_identical(weights_in(tmp_path / "mrpc"), weights_in(tmp_path / "spelled" / "mrpc"))
+
+
+def test_random_weights_and_limited_choices(command, tmp_path):
+    flags = "--use_pretrained_supertransformer 0 --limit_subtransformer_choices 1 --max_steps 1"
+    assert main(command + flags.split()) == 0
+    assert weights_in(tmp_path / "mrpc")["bert.pooler.dense.weight"].std() < 0.03
+    assert ehat.SearchSpace.load(tmp_path / "mrpc" / "space.json").num_heads == (3, 4)
+
+
+def test_the_recommended_recipe_runs(command, tmp_path, pytestconfig):
+    recipe = ["--config", str(pytestconfig.rootpath / "examples" / "mrpc.yaml")]
+    assert main([*command, *recipe, "--full_size_steps", "2"]) == 0
+    assert results_in(tmp_path / "mrpc")["metric"] == "accuracy_mean"
+
+
+def test_a_pytorch_model_bin_on_its_own(command, tmp_path):
+    model = tiny_model(hidden_size=64, num_attention_heads=1)
+    (file := tmp_path / "old" / "pytorch_model.bin").parent.mkdir()
+    torch.save({f"module.{name}": x for name, x in model.state_dict().items()}, file)
+    flags = f"--model_name_or_path {file} --tokenizer_name {tmp_path}/model --learning_rate 0"
+    assert main(command + flags.split()) == 0
+    assert_identical(weights_in(tmp_path / "mrpc"), dict(model.state_dict()))
+
+
+def test_the_three_workflows(command, tmp_path, capsys):
+    ehat.Subnet(12, [3], [7]).save(tmp_path / "own.json")
+    flags = "--num_epochs 2 --eval_random_subtransformers 1 --train_subtransformers_from_scratch 1 "
+    flags += f"--finetune_subnets 2 --subnet_files {tmp_path}/own.json --finetune_epochs 1"
+    assert main([*command, *flags.split(), "--best_metrics", "loss"]) == 0
+    run = tmp_path / "mrpc"
+    assert [len(record["subnets"]) for record in logged(run, "subnets")] == [25, 25]
+    assert (run / "random-subnets.png").read_bytes().startswith(b"\x89PNG")
+    table = results_in(run)["comparison"]
+    assert len(table["subnets"]) == len(table["rank_correlations"]) == 3
+    assert "inherited   finetuned   standalone" in capsys.readouterr().out
+    assert len((run / "comparison.csv").read_text().splitlines()) == 4
+
+    assert main(["eval", str(run), "--cpu", "--subnet", str(tmp_path / "own.json")]) == 0
+    loss = json.loads(capsys.readouterr().out)["loss"]
+    assert loss == pytest.approx(table["subnets"][0]["inherited"])
+
+
+def test_resume_needs_no_flags_again_and_names_a_difference(command, tmp_path, capsys):
+    assert main([*command, "--max_steps=2", "--learning_rate=0.01", "--space=dynabert"]) == 0
+    assert main(command) == 2
+    assert "continue it with --resume" in capsys.readouterr().err
+    again = ["train", "--resume", f"--output_dir={tmp_path}"]
+    assert main([*again, "--learning_rate=0.5"]) == 2
+    assert "learning_rate was 0.01, but is now 0.5" in capsys.readouterr().err
+    (tmp_path / "model").rename(tmp_path / "gone")
+    assert main([*again, "--num_epochs=3"]) == 0
+    results = results_in(tmp_path / "mrpc")
+    assert (results["resumed_from_step"], results["steps"]) == (2, 3)
+
+
+def test_the_save_hook_is_a_command_that_may_fail(command, tmp_path, capsys):
+    program = "import sys; open(sys.argv[1] + '/../hooked', 'a').write('x'); sys.exit(3)"
+    assert main([*command, "--save_hook", shlex.join([sys.executable, "-c", program])]) == 0
+    assert (tmp_path / "mrpc" / "hooked").read_text() == "x" * 5
+    assert "status 3" in capsys.readouterr().err
+
+
+def test_eval_and_predict(command, tmp_path, data, capsys):
+    assert main([*command, "--space=dynabert"]) == 0
+    run, table = str(tmp_path / "mrpc"), tmp_path / "out.csv"
+    capsys.readouterr()
+    assert main(["eval", run, "--cpu"]) == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["loss"] == results_in(tmp_path / "mrpc")["best"]["loss"]
+    assert f"Loaded {run}/best" in printed.err
+    assert main(["eval", f"{run}/last", "--samples=99", f"--output={table}"]) == 0
+    assert len(table.read_text().splitlines()) == 1 + 8
+
+    rows = ["predict", run, "--subnet=smallest", f"--input={data}/dev.tsv", f"--output={table}"]
+    assert main(rows) == 0
+    header, _, second = table.read_text().splitlines()
+    assert header == "text,text_pair,label,probability" and second.startswith("'=c,")
+    (data / "dev.tsv").write_text(HEADER + ROWS + "1\n")
+    assert main(rows) == 2
+    assert table.read_text().splitlines()[2] == second
 
 
 @pytest.mark.parametrize(
-    ("content", "message"),
+    ("words", "message"),
     [
-        (b"", "line 1: the header must have one tab-separated column 'Quality'"),
-        (HEADER.encode(), "has 0 rows"),
-        ((HEADER + ROWS).replace("\t", ",").encode(), "tab-separated column 'Quality', but has 0"),
-        ((HEADER + ROWS + "1\t2\n").encode(), "line 4: the row has 2 fields, the header 5"),
-        (
-            (HEADER + "yes" + ROWS[1:]).encode(),
-            r"line 2: the label 'yes' is not one of \['0', '1'\]",
-        ),
-        ((HEADER + ROWS).encode("utf-16"), "not UTF-8"),
+        ("eval {tmp}/nowhere", "there is no run or model at"),
+        ("eval {tmp}/glue", "holds no weights"),
+        ("eval {tmp}/model", "give --task"),
+        ("eval {tmp}/model --task mrpc --max_seq_length 9", "has 3 outputs, but mrpc needs 2"),
+        ("eval {tmp}/model --task squad", "is not trained for squad: it lacks qa_outputs"),
+        ("predict {tmp}/model --input a --output a", "would replace the input"),
+        ("predict {tmp}/model --input a --output no/b", "in a folder that exists"),
     ],
 )
-def test_malformed_files(data, content, message):
-    (data / "dev.tsv").write_bytes(content)
-    with pytest.raises(ehat.InputError, match=f"dev.tsv.*{message}"):
-        glue.MRPC.read(data)
-
-
-def test_the_hub_path_on_a_local_copy_of_its_layout(tmp_path, monkeypatch):
-    for split in "train", "validation":
-        datasets.Dataset.from_list(EXPECTED).to_parquet(tmp_path / "hub" / f"{split}.parquet")
-    files = "".join(f"  - {{split: {s}, path: {s}.parquet}}\n" for s in ("train", "validation"))
-    card = f"---\nconfigs:\n- config_name: mrpc\n  data_files:\n{files}---\n"
-    (tmp_path / "hub" / "README.md").write_text(card)
-    monkeypatch.setattr(glue, "HUB_PATH", str(tmp_path / "hub"))
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    assert glue.MRPC.read(None)["validation"].to_list() == EXPECTED
-    monkeypatch.setattr(glue, "HUB_PATH", str(tmp_path / "absent"))
-    with pytest.raises(ehat.InputError, match="--data_dir"):
-        glue.MRPC.read(None)
-
-
-def test_real_mrpc_has_all_its_rows(shared):
-    data = glue.MRPC.read(shared("data/glue/MRPC"))
-    assert data.num_rows == {"train": 3668, "validation": 408}
-    assert sum(data["validation"]["label"]) == 279
-
-
-def test_f1_is_binary():
-    scores = glue.MRPC.metrics(np.array([[0, 1]] * 4), np.array([1, 1, 1, 0]))
-    assert scores == pytest.approx({"accuracy": 3 / 4, "f1": 6 / 7})
+def test_errors_of_eval_and_predict(command, tmp_path, capsys, words, message):
+    assert main(words.format(tmp=tmp_path).split()) == 2
+    assert message in capsys.readouterr().err
 
 
 def test_help_imports_no_heavy_library():

@@ -1,9 +1,6 @@
 """Graph replay: real on a GPU, and otherwise simulated over Triton's interpreter."""
 
 import copy
-import os
-import subprocess
-import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -21,7 +18,8 @@ from ehat_kernels.check.masks import kernel_masks
 
 from ..support.backends import HAS_GPU, needs_triton
 from ..support.graphs import Graph, HostRead, NoHostReads, SimulatedRecorder
-from ..support.models import NO_DROPOUT, tiny_batch, tiny_examples, tiny_model
+from ..support.models import HEADS, NO_DROPOUT, examples_for, tiny_batch, tiny_model, tiny_tokenizer
+from ..support.runs import launch_two_ranks, weights_in
 
 pytestmark = [pytest.mark.replay, needs_triton, *[pytest.mark.gpu] * HAS_GPU]
 
@@ -69,7 +67,7 @@ class Reference:
                 torch.tensor(value, device=DEVICE) if isinstance(value, float) and value else value
             )
 
-        sizes = torch.utils._pytree.tree_map(on_device, self.model._sizes(subnet))
+        sizes = torch.utils._pytree.tree_map(on_device, self.model.sizes_for(subnet))
         with ek.use_backend("torch"), kernel_masks():
             loss = self.model(**moved(batch, DEVICE), subnet=sizes).loss * weight
         loss.backward()
@@ -156,7 +154,7 @@ def test_evaluation_replays_too():
         del batch["labels"]
         with ek.use_backend("torch"):
             expected = reference(**moved(batch, DEVICE), subnet=subnet).logits
-        torch.testing.assert_close(steps.predict(batch, subnet), expected)
+        torch.testing.assert_close(steps.predict(batch, subnet)["logits"], expected)
     assert len(steps._graphs) == 1
 
 
@@ -164,7 +162,7 @@ def test_evaluation_replays_too():
 def test_an_fp16_overflow_skips_the_update():
     model = tiny_model().train()
     steps = graph_steps(model, "fp16")
-    state, scale = steps._update._optimizer.state, steps._update.loss_scale
+    state, scale = steps._update.optimizer.state, steps._update.loss_scale
     for loss_scale, overflows in (8.0, False), (2.0**40, True), (8.0, False):
         scale.fill_(loss_scale)
         before = copy.deepcopy([model.state_dict(), list(state.values())])
@@ -179,40 +177,56 @@ def test_an_fp16_overflow_skips_the_update():
     assert state[model.classifier.bias]["step"] == 2
 
 
-def train(folder, graphs, batch_size):
-    model = tiny_model(**NO_DROPOUT)
+def train(folder, graphs, batch_size, head="classes", **changes):
+    model = tiny_model(HEADS[head], **NO_DROPOUT)
     settings = SETTINGS | {"per_gpu_train_batch_size": batch_size, "max_seq_length": 9}
-    config = ehat.TrainingConfig(
-        output_dir=str(folder),
-        max_steps=4,
-        learning_rate=0.01,
-        warmup_steps=1,
-        mixed_precision="no",
-        cuda_graphs=graphs,
-        **settings,
-    )
-    return ehat.Trainer(model, config, tiny_examples(13), tiny_examples(5, 1), space=SPACE).train()
+    settings |= {"max_steps": 4, "learning_rate": 0.01, "warmup_steps": 1, "mixed_precision": "no"}
+    config = ehat.TrainingConfig(output_dir=folder, cuda_graphs=graphs, **settings | changes)
+    data = examples_for(head, 13), examples_for(head, 5, 1)
+    return ehat.Trainer(model, config, *data, space=SPACE, tokenizer=tiny_tokenizer()).train()
 
 
 def assert_same_run(first, second):
-    weights = [
-        ehat.SupernetForSequenceClassification.from_pretrained(folder / "last").state_dict()
-        for folder in (first, second)
-    ]
-    torch.testing.assert_close(*weights)
+    torch.testing.assert_close(weights_in(first), weights_in(second))
 
 
-def test_the_trainer_agrees_with_and_without_graphs(tmp_path, monkeypatch):
-    recorders = []
-    monkeypatch.setattr(
-        capture, "recorder_for", lambda _: recorders.append(make_recorder()) or recorders[-1]
-    )
-    replayed = train(tmp_path / "graphs", True, 4)
+@pytest.fixture
+def recorders(monkeypatch):
+    made = []
+    monkeypatch.setattr(capture, "recorder_for", lambda _: made.append(make_recorder()) or made[-1])
+    return made
+
+
+@pytest.mark.parametrize(
+    ("head", "changes"),
+    [
+        ("classes", {"full_size_steps": 2, "importance_examples": 4}),
+        ("both", {"sampling": "sandwich", "max_steps": 2}),
+        ("spans", {}),
+        ("words", {"max_tokens": 16}),
+    ],
+)
+def test_the_trainer_agrees_with_and_without_graphs(tmp_path, recorders, head, changes):
+    replayed = train(tmp_path / "graphs", True, 4, head, **changes)
     with ek.use_backend("torch"):
-        eager = train(tmp_path / "eager", False, 4)
+        eager = train(tmp_path / "eager", False, 4, head, **changes)
     assert len(recorders) == 1
     assert replayed["last"] == pytest.approx(eager["last"], rel=1e-5)
     assert_same_run(tmp_path / "graphs", tmp_path / "eager")
+
+
+def test_a_run_resumes_into_graphs(tmp_path, recorders):
+    schedule = {"lr_scheduler_type": "constant"}
+    with ek.use_backend("torch"):
+        train(tmp_path / "whole", False, 4, **schedule)
+    train(tmp_path / "parts", True, 4, max_steps=2, **schedule)
+    train(tmp_path / "parts", True, 4, resume=True, **schedule)
+    assert_same_run(tmp_path / "parts", tmp_path / "whole")
+
+
+def test_distillation_runs_eagerly_and_says_so(tmp_path, recorders):
+    with pytest.warns(UserWarning, match="without CUDA graphs, because of distillation"):
+        assert train(tmp_path, True, 4, distill=True, max_steps=1)["steps"] == 1
 
 
 RANK = """
@@ -229,14 +243,9 @@ train(sys.argv[1] + "/ddp", False, 2)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="runs two ranks on the CPU")
-def test_two_ranks_equal_one_with_graphs_and_with_ddp(tmp_path, pytestconfig):
+def test_two_ranks_equal_one_with_graphs_and_with_ddp(tmp_path):
     (tmp_path / "rank.py").write_text(RANK)
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2"]
-    launcher += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    environment = os.environ | {"PYTHONPATH": str(pytestconfig.rootpath), "OMP_NUM_THREADS": "1"}
-    subprocess.run(
-        [*launcher, tmp_path / "rank.py", tmp_path], env=environment, check=True, timeout=600
-    )
+    launch_two_ranks(tmp_path / "rank.py", tmp_path)
     with ek.use_backend("torch"):
         train(tmp_path / "alone", False, 4)
     assert_same_run(tmp_path / "graphs", tmp_path / "alone")

@@ -1,34 +1,24 @@
 import json
+import sys
 
 import pytest
 import torch
 
 import ehat
-from ehat.training.plan import Plan
 
 from ..support.models import NO_DROPOUT, tiny_config, tiny_examples, tiny_model
-
-SPACE = ehat.SearchSpace([24], [2, 4], [20, 40], [1, 3], head_size=6)
-
-
-def train(folder, model, examples=21, **settings):
-    defaults = {"learning_rate": 3e-3, "warmup_steps": 2, "num_epochs": 2, "cpu": True}
-    config = ehat.TrainingConfig(output_dir=str(folder), **defaults | settings)
-    trainer = ehat.Trainer(
-        model, config, tiny_examples(examples), tiny_examples(70, 1), space=SPACE
-    )
-    return trainer, trainer.train()
+from ..support.runs import SPACE, assert_identical, logged, make_trainer, train, weights_in
 
 
 @pytest.mark.parametrize("precision", ["no", "bf16"])
 def test_every_subnet_learns_and_the_run_is_saved(tmp_path, precision):
     model = ehat.SupernetForSequenceClassification(tiny_config())
-    trainer, results = train(tmp_path, model, 640, num_epochs=8, mixed_precision=precision)
+    trainer = make_trainer(tmp_path, model, 640, num_epochs=8, mixed_precision=precision)
+    results = trainer.train()
     assert trainer.evaluate(SPACE.smallest)["loss"] < 0.1
     assert model.training
 
-    lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
-    assert results["best"]["loss"] == min(line["loss"] for line in lines if "loss" in line) < 0.1
+    assert results["best"]["loss"] == min(line["loss"] for line in logged(tmp_path, "loss")) < 0.1
     assert json.loads((tmp_path / "results.json").read_text()) == {"format_version": 1, **results}
     assert ehat.SearchSpace.load(tmp_path / "space.json") == SPACE
     last = ehat.SupernetForSequenceClassification.from_pretrained(tmp_path / "last")
@@ -60,22 +50,6 @@ def test_accumulation_equals_one_large_batch(tmp_path):
     torch.testing.assert_close(pieces.state_dict(), whole.state_dict())
 
 
-def test_the_plan():
-    config = ehat.TrainingConfig(per_gpu_train_batch_size=4, num_epochs=2.5, warmup_steps=4)
-    plans = [Plan(config, ehat.SearchSpace.load("ehat"), 17, rank, 2) for rank in range(2)]
-    assert (plans[0].steps_per_epoch, plans[0].steps) == (3, 8)
-    rates = [plans[0].learning_rate(step) / 2e-5 for step in range(8)]
-    assert rates == pytest.approx([0, 0.25, 0.5, 0.75, 1, 0.75, 0.5, 0.25])
-    assert len({plan.subnet(step) for plan in plans for step in range(8)}) == 8
-
-    def epoch(steps):
-        batches = [batch for step in steps for plan in plans for batch in plan.micro_batches(step)]
-        return [index for indices, weight in batches if weight for index in indices]
-
-    assert sorted(epoch(range(3))) == sorted(epoch(range(3, 6))) == list(range(17))
-    assert epoch(range(3)) != epoch(range(3, 6))
-
-
 def test_a_run_is_not_overwritten_unasked(tmp_path):
     train(tmp_path, tiny_model(), num_epochs=1)
     before = (tmp_path / "metrics.jsonl").read_text()
@@ -87,7 +61,7 @@ def test_a_run_is_not_overwritten_unasked(tmp_path):
 def test_a_diverged_run_stops_before_it_saves(tmp_path):
     model = tiny_model()
     torch.nn.init.constant_(model.classifier.bias, torch.inf)
-    with pytest.raises(ehat.InputError, match="the training loss is nan at step 1"):
+    with pytest.raises(ehat.InputError, match="the training loss is nan at step 1,"):
         train(tmp_path, model)
     assert not (tmp_path / "last").exists()
     with pytest.raises(ehat.InputError, match="the validation loss is nan at step 1"):
@@ -126,3 +100,116 @@ def test_bad_examples(tmp_path, example, message):
     config = ehat.TrainingConfig(output_dir=str(tmp_path), cpu=True)
     with pytest.raises(ehat.InputError, match=message):
         ehat.Trainer(tiny_model(), config, [example], [example]).train()
+
+
+def scripted(*values):
+    """Metrics that give these (f1, mse) in turn."""
+    remaining = iter(values)
+    return lambda *_: dict(zip(("f1", "mse"), next(remaining), strict=True))
+
+
+def test_early_stopping_and_a_best_checkpoint_for_each_metric(tmp_path):
+    metrics = scripted((float("nan"), 3), (0.7, 2), (0.7, 1), (0.6, 4), (0.9, 0))
+    settings = {"eval_steps": 2, "max_steps": 20, "save_total_limit": 3}
+    results = train(
+        tmp_path, metrics=metrics, best_metrics=["f1", "mse"], early_stopping_patience=2, **settings
+    )
+    assert (results["steps"], results["stopped_early"], results["best"]["step"]) == (8, True, 4)
+    kept = tmp_path / "checkpoints"
+    assert sorted(path.name for path in kept.iterdir()) == ["step-4", "step-6", "step-8"]
+    for name, step in ("best", 4), ("best-mse", 6), ("last", 8):
+        assert_identical(weights_in(tmp_path, name), weights_in(kept, f"step-{step}"))
+    assert not (tmp_path / "best" / "optimizer.safetensors").exists()
+
+
+def test_the_warm_up_at_full_size_leaves_no_best(tmp_path):
+    metrics = scripted((0.9, 0), (0.8, 0), (0.5, 0), (0.6, 0))
+    settings = {"eval_steps": 1, "max_steps": 4, "early_stopping_patience": 1}
+    assert train(tmp_path, metrics=metrics, full_size_steps=2, **settings)["best"]["step"] == 4
+
+
+def test_ranking_by_the_largest_and_the_smallest(tmp_path):
+    metrics = scripted((0.9, 0), (0.1, 0), (0.8, 0), (0.6, 0))
+    best = train(tmp_path, metrics=metrics, eval_smallest=True)["best"]
+    assert (best["step"], best["f1"], best["f1_smallest"], best["f1_mean"]) == (2, 0.8, 0.6, 0.7)
+
+
+def test_an_unknown_metric_costs_no_training(tmp_path):
+    with pytest.raises(ehat.InputError, match="names 'f1', but the metrics are loss"):
+        train(tmp_path, best_metrics=["f1"])
+    assert train(tmp_path, resume=True)["resumed_from_step"] == 1
+
+
+def test_the_hook_sees_each_whole_save(tmp_path):
+    steps = []
+
+    def on_save(folder):
+        steps.append(json.loads((folder / "training_state.json").read_text())["step"])
+
+    train(tmp_path, on_save=on_save, save_steps=2, max_steps=5, eval_steps=3)
+    assert steps == [2, 3, 4, 5]
+
+
+def test_several_corpora_and_dev_sets(tmp_path):
+    short, long = ([{"input_ids": [5] * n, "labels": 0}] * 20 for n in (2, 7))
+    config = ehat.TrainingConfig(output_dir=tmp_path, num_epochs=2, corpus_weights=[3, 1])
+    data = {"short": short, "long": long}
+    metrics = {"long": lambda logits, labels: {"rows": len(labels)}}
+    results = ehat.Trainer(tiny_model(), config, data, data, metrics=metrics).train()
+    assert results["seen"] == {
+        "short": {"examples": 60, "tokens": 120},
+        "long": {"examples": 20, "tokens": 140},
+    }
+    assert list(results["last"])[2:] == ["loss", "rows_long", "loss_long"]
+
+
+def test_a_hugging_face_data_set(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    for name, kind in ("list", list), ("arrow", datasets.Dataset.from_list):
+        config = ehat.TrainingConfig(output_dir=tmp_path / name, max_steps=2, max_tokens=32)
+        ehat.Trainer(tiny_model(), config, *[kind(tiny_examples(9))] * 2).train()
+    assert_identical(weights_in(tmp_path / "list"), weights_in(tmp_path / "arrow"))
+    with pytest.raises(ehat.InputError, match="train_data has no length"):
+        ehat.Trainer(tiny_model(), config, iter([]), [])
+
+
+def test_tensorboard_gets_what_the_log_gets(tmp_path):
+    events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
+    train(tmp_path, report_to=["tensorboard"])
+    scalars = events.EventAccumulator(str(tmp_path / "ehat")).Reload().Scalars("loss")
+    assert [s.value for s in scalars] == pytest.approx(
+        [r["loss"] for r in logged(tmp_path, "loss")]
+    )
+
+
+def test_weights_and_biases_offline(tmp_path, monkeypatch):
+    wandb = pytest.importorskip("wandb")
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true"}.items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    train(tmp_path, report_to=["wandb"])
+    wandb.teardown()
+    (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"train_loss" in record.read_bytes()
+
+
+def test_a_missing_tracker_names_its_package(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    with pytest.raises(ehat.InputError, match="pip install wandb"):
+        train(tmp_path, report_to=["wandb"])
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_steps": 1.5}, "max_steps takes int, not 1.5"),
+        ({"warmup_ratio": 2}, "warmup_ratio must be at most 1"),
+        ({"report_to": "mlflow"}, "report_to must be one of tensorboard, wandb"),
+        ({"corpus_weights": [1, 2]}, "there are 2 corpus_weights for the corpora train"),
+        ({"max_tokens": 7}, "max_tokens is 7, but an example has 8 tokens"),
+        ({"full_size_steps": 2}, "none of the run's 2 updates would train a subnet"),
+    ],
+)
+def test_bad_settings(tmp_path, settings, message):
+    with pytest.raises(ehat.InputError, match=message):
+        train(tmp_path / "run", **settings)
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,62 @@
+"""Score subnets of a trained supernet, with the weights that they inherit.
+
+Example: ehat eval runs/mrpc --subnet small.json
+"""
+
+import argparse
+import json
+from typing import Any
+
+from ..errors import InputError
+from ..files import write_records
+from . import trained
+from .flags import add_flag, chosen_backend
+
+MAX_SAMPLES = 100_000
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    trained.add_arguments(parser)
+    add_flag(parser, "samples", 0, "a table of this many subnets of the space, or of all it has")
+    add_flag(parser, "output", None, "also write the scores as .csv, .tsv or .jsonl")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not 0 <= args.samples <= MAX_SAMPLES:
+        raise InputError(f"samples must be 0 to {MAX_SAMPLES}, not {args.samples}")
+    if args.samples and "subnet" in args.given:
+        raise InputError("--samples and --subnet both choose what to score")
+    trained.check_output(args.output)
+    with chosen_backend(args):
+        records = _score(args, trained.open_trained(args))
+    if args.samples:
+        from .tables import print_scores
+
+        print_scores(records)
+    else:
+        print(json.dumps(records[0]))
+    if args.output:
+        write_records(args.output, records)
+    return 0
+
+
+def _score(args: argparse.Namespace, run: trained.Trained) -> list[dict[str, Any]]:
+    from tqdm.auto import tqdm
+
+    from ..tasks.evaluation import Evaluator
+
+    model, length = run.model, run.config.max_seq_length
+    sets = {name: (dev.data, dev.metrics) for name, dev in run.task.dev_sets(run.tokenizer).items()}
+    evaluate = Evaluator(model, sets, run.forward, run.collate, run.config.per_gpu_eval_batch_size)
+    subnets = run.space.sample_distinct(args.samples, seed=0) or [run.subnet]
+    subnets.sort(key=lambda subnet: -model.count_flops(subnet, length))
+    return [
+        {
+            **evaluate(subnet),
+            "parameters": model.count_parameters(subnet),
+            "flops": model.count_flops(subnet, length),
+            "flops_share": model.count_flops(subnet, length) / model.count_flops(None, length),
+            "subnet": subnet.to_dict(),
+        }
+        for subnet in tqdm(subnets, unit="subnet", leave=False, disable=None)
+    ]

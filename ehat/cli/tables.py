@@ -1,0 +1,48 @@
+"""Tables for the console."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from ..spaces import Subnet
+
+
+def print_scores(records: list[dict[str, Any]]) -> None:
+    costs = ("parameters", "flops", "flops_share", "subnet")
+    metrics = [key for key in records[0] if key not in costs]
+    rows = (
+        [*_describe(record), f"{record['flops_share']:.1%}", *(f"{record[m]:.4f}" for m in metrics)]
+        for record in records
+    )
+    _print(["FLOPs", *metrics], rows)
+
+
+def print_comparison(table: dict[str, Any]) -> None:
+    columns = [key for key in table["subnets"][0] if key not in ("name", "subnet", "parameters")]
+    print(f"\nEach subnet's {table['metric']}:")
+    _print(
+        columns,
+        ([*_describe(row), *(f"{row[c]:.4f}" for c in columns)] for row in table["subnets"]),
+    )
+    for pair, value in table["rank_correlations"].items():
+        said = (
+            "undefined, since one side's scores are all equal" if value is None else f"{value:.3f}"
+        )
+        print(f"Spearman's rank correlation, {pair.replace('-', ' and ')}: {said}")
+
+
+def _describe(record: dict[str, Any]) -> list[str]:
+    return [str(Subnet(**record["subnet"])), f"{record['parameters']:,}"]
+
+
+def _print(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    numbers = [Column(name, justify="right", no_wrap=True) for name in ("parameters", *columns)]
+    table = Table(Column("subnet", overflow="fold"), *numbers, box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*map(Text, row))
+    console = Console()
+    (console if console.is_terminal else Console(width=240)).print(table)

@@ -1,0 +1,175 @@
+"""Carries out `ehat train`."""
+
+import argparse
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from ..errors import InputError
+from ..models.loading import load_model, load_tokenizer
+from ..models.supernet import Supernet
+from ..spaces import SearchSpace, Subnet, load_subnet
+from ..tasks import DataOptions, load_task
+from ..tasks.evaluation import describe, is_better
+from ..tasks.task import Task
+from ..training.config import TrainingConfig
+from ..training.run_folder import SETTINGS_FILE, SPACE_FILE
+from ..training.trainer import Trainer
+from .tables import print_comparison
+from .trained import find_weights
+
+_SUBNETS_ALONE = 10
+_NOTED = (
+    "task",
+    "model_name_or_path",
+    "tokenizer_name",
+    "use_pretrained_supertransformer",
+    "teacher",
+)
+
+
+def train(
+    args: argparse.Namespace, config: TrainingConfig, options: DataOptions, resumed: Path | None
+) -> None:
+    task = load_task(args.task, options, config.max_seq_length)
+    on_save = None if args.save_hook is None else _hook(args.save_hook)
+    has_weights = resumed is not None and (resumed / "model.safetensors").exists()
+    if has_weights:
+        model, _ = load_model(task.model_class, str(resumed), **task.model_options())
+    else:
+        model = _untrained(args, task, announce=True)
+    source = resumed if has_weights else args.tokenizer_name or args.model_name_or_path
+    tokenizer = load_tokenizer(str(source), model)
+    if config.max_seq_length > (limit := model.body.max_length):
+        raise InputError(f"max_seq_length is {config.max_seq_length}, but the model takes {limit}")
+    space = _space(args, model, resumed)
+    compared = _subnets_to_compare(args, space, model)
+    corpora, dev_sets = task.train_data(tokenizer), task.dev_sets(tokenizer)
+    _say(", ".join(f"{name}: {len(data)} examples" for name, data in corpora.items()))
+    if labels := task.model_options().get("label2id"):
+        _say(
+            f"Classes: {', '.join(list(labels)[:20])}" if len(labels) > 1 else "Predicting a value"
+        )
+
+    trainer = Trainer(
+        model,
+        config,
+        corpora,
+        {name: dev.data for name, dev in dev_sets.items()},
+        space=space,
+        metrics={name: dev.metrics for name, dev in dev_sets.items()},
+        tokenizer=tokenizer,
+        teacher=args.teacher and _teacher(args.teacher, task),
+        on_save=on_save,
+        notes={key: getattr(args, key) for key in _NOTED} | options.stored(),
+    )
+    results = trainer.train()
+    _summarise(results, next(iter(dev_sets.values())).constant, config)
+    if compared:
+        alone = args.train_subtransformers_from_scratch
+        table = trainer.compare_subnets(
+            compared,
+            finetune=bool(args.finetune_subnets or args.subnet_files),
+            untrained=_untrained(args, task, announce=False) if alone else None,
+            epochs=args.finetune_epochs,
+        )
+        if trainer.is_main_process:
+            print_comparison(table)
+
+
+def _say(text: str) -> None:
+    if os.environ.get("RANK", "0") == "0":
+        print(text, flush=True)
+
+
+def _untrained(args: argparse.Namespace, task: Task, announce: bool) -> Supernet:
+    name, pretrained = args.model_name_or_path, args.use_pretrained_supertransformer
+    if Path(name, SETTINGS_FILE).exists():
+        name = str(find_weights(Path(name)))
+    transformers.set_seed(args.seed)
+    model, new = load_model(task.model_class, name, pretrained, **task.model_options())
+    if announce and pretrained:
+        _say(f"Loaded {name}" + (f"; new weights: {', '.join(new)}" if new else ""))
+    elif announce:
+        _say(f"Starting from random weights, in the shape of {name}")
+    return model
+
+
+def _teacher(name: str, task: Task) -> Supernet:
+    name = str(find_weights(Path(name))) if Path(name).is_dir() else name
+    teacher, new = load_model(task.model_class, name)
+    if new:
+        raise InputError(f"the teacher {name} is not trained for {task.name}: it lacks {new[0]}")
+    ours, theirs = task.model_options().get("label2id", {}), teacher.config.label2id or {}
+    if ours.keys() == theirs.keys() and ours != theirs:
+        raise InputError(f"the teacher {name} numbers its classes as {theirs}, not as {ours}")
+    return teacher
+
+
+def _space(args: argparse.Namespace, model: Supernet, resumed: Path | None) -> SearchSpace:
+    flags = [
+        key for key in ("space", "subnet", "limit_subtransformer_choices") if getattr(args, key)
+    ]
+    if len(flags) > 1:
+        raise InputError(f"--{flags[0]} and --{flags[1]} both choose the search space")
+    if args.subnet:
+        return SearchSpace.of([load_subnet(args.subnet)])
+    name = "default-limited" if args.limit_subtransformer_choices else args.space
+    return SearchSpace.load(
+        name or (resumed / SPACE_FILE if resumed else "default"), model.full_subnet
+    )
+
+
+def _subnets_to_compare(
+    args: argparse.Namespace, space: SearchSpace, model: Supernet
+) -> list[Subnet]:
+    """Checked before the supernet is trained, not hours later."""
+    if args.finetune_subnets < 0:
+        raise InputError(f"finetune_subnets must be at least 0, not {args.finetune_subnets}")
+    if args.finetune_epochs is not None and not 0 < args.finetune_epochs < float("inf"):
+        raise InputError(f"finetune_epochs must be finite and above 0, not {args.finetune_epochs}")
+    given = [load_subnet(path) for path in args.subnet_files]
+    for subnet in given:
+        subnet.check_fits(model.full_subnet)
+    default = _SUBNETS_ALONE if args.train_subtransformers_from_scratch and not given else 0
+    return given + space.sample_distinct(args.finetune_subnets or default, args.seed)
+
+
+def _hook(command: str) -> Callable[[Path], None]:
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise InputError(f"cannot read the save_hook {command!r}: {error}") from None
+    if not words or shutil.which(words[0]) is None:
+        raise InputError(f"the save_hook {command!r} does not start with a program")
+
+    def run(checkpoint: Path) -> None:
+        if status := subprocess.run([*words, str(checkpoint)], check=False).returncode:
+            print(f"ehat: the save_hook ended with status {status}; going on", file=sys.stderr)
+
+    return run
+
+
+def _summarise(results: dict[str, Any], constant: dict[str, float], config: TrainingConfig) -> None:
+    best = {key: value for key, value in results["best"].items() if key not in ("step", "epoch")}
+    ending = ", and stopped early" if results["stopped_early"] else ""
+    _say(f"Made {results['steps']} updates in {results['seconds']:.0f} s{ending}.")
+    _say(f"Best, at step {results['best']['step']}: {describe(best)}")
+    _say(f"The run is in {config.output_dir}")
+    metric = next(iter(constant), None)
+    if metric is None:
+        return
+    _say(f"A constant answer scores {metric} {constant[metric]:.4f}.")
+    if not is_better(metric, best[metric], constant[metric]):
+        _say(
+            "Warning: the best score is no better than a constant answer. Random subnets from the "
+            "first step, as in the original recipe, undo most of a model's pretraining. For a "
+            "recipe that keeps it, see examples/mrpc.yaml and docs/recipes.md."
+        )

@@ -1,0 +1,74 @@
+"""Loads a model and its tokenizer for the commands, and says what is wrong with them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from ..errors import InputError
+from .original import find_pickled_weights
+from .supernet import Supernet
+
+_ORIGINAL_TOKENIZER, _ORIGINAL_VOCABULARY = "bert-base-uncased", 30522
+
+
+def load_model(
+    kind: type[Supernet], name: str, pretrained: bool = True, **options: Any
+) -> tuple[Any, list[str]]:
+    """The model in fp32, and the names of the head's weights that the checkpoint did not have."""
+    with _loading(f"the model {name}"):
+        if not pretrained:
+            return kind(transformers.AutoConfig.from_pretrained(name, **options)), []
+        model, report = kind.from_pretrained(
+            name,
+            dtype=torch.float32,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **options,
+        )
+    new = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
+    body = f"{model.base_model_prefix}."
+    if lost := [key for key in new if key.startswith(body) and "pooler" not in key]:
+        raise InputError(
+            f"{name} lacks {len(lost)} weights that its config needs, such as {lost[0]}"
+        )
+    return model, new
+
+
+def load_tokenizer(name: str, model: Supernet) -> Any:
+    vocabulary = model.config.vocab_size
+    if file := find_pickled_weights(name):
+        name = str(file.parent)
+        if vocabulary == _ORIGINAL_VOCABULARY and not _has_tokenizer(file.parent):
+            name = _ORIGINAL_TOKENIZER  # the original scripts do not save theirs
+    if Path(name).is_dir() and not _has_tokenizer(Path(name)):
+        raise InputError(f"{name} has no tokenizer files; name a tokenizer with --tokenizer_name")
+    with _loading(f"the tokenizer {name}"):
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=model.config)
+    if len(tokenizer) > vocabulary:
+        raise InputError(
+            f"the tokenizer {name} has {len(tokenizer)} tokens, but the model only {vocabulary}"
+        )
+    tokenizer.model_max_length = model.body.max_length
+    return tokenizer
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(name)) for name in ("tokenizer.json", "vocab.*", "*.model"))
+
+
+@contextmanager
+def _loading(what: str) -> Iterator[None]:
+    # The library's table of unused pretraining heads looks like an error, and is none.
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(f"cannot load {what}: {error}") from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)

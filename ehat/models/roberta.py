@@ -1,0 +1,43 @@
+"""RoBERTa: BERT's layers, with other positions and other names for its heads."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import ehat_kernels as ek
+
+from .bert import BertBody, WordHead, group
+from .sizes import Sizes
+
+
+class RobertaBody(BertBody):
+    prefix = "roberta"
+
+    @property
+    def padding_position(self) -> int:
+        return int(self.config.pad_token_id)
+
+    @property
+    def max_length(self) -> int:
+        return super().max_length - self.padding_position - 1
+
+    def positions(self, input_ids: Tensor, places: Tensor) -> Tensor:
+        is_token = input_ids != self.padding_position
+        return (is_token.cumsum(1) * is_token + self.padding_position).take(places)
+
+    def add_classifier(self, model: Any) -> None:
+        hidden, labels = self.config.hidden_size, self.config.num_labels
+        dense, out_proj = ek.SlicedLinear(hidden, hidden), ek.SlicedLinear(hidden, labels)
+        model.classifier = group(dense=dense, out_proj=out_proj)
+
+    def pool(self, model: Any, x: Tensor, sizes: Sizes) -> tuple[Tensor, ek.SlicedLinear]:
+        width, head = sizes.hidden_size, model.classifier
+        x = head["dense"](ek.dropout(x, sizes.head_dropout), width, in_features=width)
+        return torch.tanh(x), head["out_proj"]
+
+    def add_word_head(self, model: Any, dense: nn.Module, norm: nn.Module) -> None:
+        model.lm_head = WordHead(self.config, dense=dense, layer_norm=norm)
+
+    def word_head(self, model: Any) -> tuple[WordHead, Any, Any, str]:
+        return model.lm_head, model.lm_head.dense, model.lm_head.layer_norm, "gelu"

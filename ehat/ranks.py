@@ -1,0 +1,47 @@
+"""What the ranks of a run tell each other on the host, without waiting for their devices."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from .errors import InputError
+
+Result = TypeVar("Result")
+
+
+class Ranks:
+    def __init__(self, number: int, count: int) -> None:
+        self.number, self.count, self.is_main = number, count, number == 0
+        needs_group = count > 1 and dist.get_backend() != "gloo"
+        self._group = dist.new_group(backend="gloo") if needs_group else None
+
+    def sum(self, numbers: Sequence[float]) -> list[float]:
+        if self.count == 1:
+            return list(numbers)
+        totals = torch.tensor(numbers, dtype=torch.float64)
+        dist.all_reduce(totals, group=self._group)
+        return totals.tolist()
+
+    def gather(self, items: list[Result]) -> list[Result]:
+        if self.count == 1:
+            return items
+        lists: list[Any] = [None] * self.count
+        dist.all_gather_object(lists, items, group=self._group)
+        return [item for own in lists for item in own]
+
+    def on_main(self, work: Callable[[], Result]) -> Result:
+        """Only the main rank does the work. All wait for it, and get its result or its error."""
+        if self.count == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.is_main:
+            try:
+                outcome[0] = work()
+            except (InputError, OSError) as error:
+                outcome[1] = error
+        dist.broadcast_object_list(outcome, group=self._group)
+        if outcome[1] is not None:
+            raise outcome[1]
+        return outcome[0]

@@ -1,0 +1,98 @@
+"""ASSIN 1 and 2: entailment and similarity of Portuguese sentence pairs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+import numpy as np
+
+from ..errors import InputError
+from ..models.classification import SupernetForClassificationAndRegression
+from ..models.supernet import Supernet
+from . import metrics
+from .evaluation import Metrics
+from .label_text import Classes, parse_value
+from .sentences import Labelled, SentenceTask, Texts
+from .task import corpus_names, hub_split
+
+HUB_PATHS = {"assin": ("nilc-nlp/assin", "full"), "assin2": ("nilc-nlp/assin2", None)}
+_CLASSES = ("None", "Entailment", "Paraphrase")  # in the hub's order; ASSIN 2 has the first two
+
+
+def _both_metrics(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+    entailment = metrics.accuracy_and_macro_f1(logits[:, :-1], labels[:, 0].astype(int))
+    return entailment | metrics.correlations(logits[:, -1:], labels[:, 1])
+
+
+class Assin(SentenceTask):
+    @property
+    def classes(self) -> Sequence[str]:
+        count = 3 if self.name == "assin" else 2
+        return () if self.options.assin_target == "similarity" else _CLASSES[:count]
+
+    @property
+    def has_value(self) -> bool:
+        return self.options.assin_target != "entailment"
+
+    @property
+    def model_class(self) -> type[Supernet]:
+        has_both = self.classes and self.has_value
+        return SupernetForClassificationAndRegression if has_both else super().model_class
+
+    @property
+    def metrics(self) -> Metrics:
+        if not self.classes:
+            return metrics.correlations
+        return _both_metrics if self.has_value else metrics.accuracy_and_macro_f1
+
+    def read_train(self) -> dict[str, Labelled]:
+        files = corpus_names(self._files("train", f"{self.name}-*train*.xml"))
+        corpora = {name: self._from_file(file) for name, file in files.items()}
+        return corpora or {"train": self._from_hub("train")}
+
+    def read_dev(self) -> dict[str, Labelled]:
+        files = self._files("validation", f"{self.name}-*dev.xml")
+        return {"": chain(*map(self._from_file, files)) if files else self._from_hub("validation")}
+
+    def read_texts(self, path: Path) -> Iterable[Texts]:
+        if path.suffix.lower() == ".xml":
+            return (texts for _, texts, _ in _pairs(path))
+        return self._unlabelled(path, [["premise", "t"], ["hypothesis", "h"]])
+
+    def _label(self, entailment: Any, similarity: Any) -> Any:
+        if not self.classes:
+            return similarity
+        return (entailment, similarity) if self.has_value else entailment
+
+    def _from_hub(self, split: str) -> Labelled:
+        for row in hub_split(*HUB_PATHS[self.name], split):
+            label = self._label(row["entailment_judgment"], row["relatedness_score"])
+            yield [row["premise"], row["hypothesis"]], label
+
+    def _from_file(self, path: Path) -> Labelled:
+        classes = Classes(self.classes, numbered=False)
+        for where, texts, pair in _pairs(path):
+            name, value = (pair.get(key, "").strip() for key in ("entailment", "similarity"))
+            entailment = classes.parse(name, where) if self.classes else None
+            similarity = parse_value(value, where, 1, 5) if self.has_value else None
+            yield texts, self._label(entailment, similarity)
+
+
+def _pairs(path: Path) -> Iterator[tuple[str, Texts, ElementTree.Element]]:
+    try:
+        pairs = list(ElementTree.parse(path).iter("pair"))
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        raise InputError(f"{path} is not valid XML: {error}") from error
+    if not pairs:
+        raise InputError(f"{path} has no <pair> element")
+    for number, pair in enumerate(pairs, 1):
+        where, texts = f"{path}, pair {pair.get('id', number)}", []
+        for tag in "th":
+            if (element := pair.find(tag)) is None:
+                raise InputError(f"{where} has no <{tag}> element")
+            texts.append("".join(element.itertext()).strip())
+        yield where, texts, pair

@@ -1,0 +1,73 @@
+"""A text file as blocks of tokens that stay on disk, so that memory does not grow with its size."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock
+from huggingface_hub import cached_assets_path
+
+from ..errors import InputError
+from ..files import FORMAT_VERSION, PathLike, replacing
+from .examples import Example, in_runs
+from .table import open_text
+
+_TOKEN = np.dtype("<i4")
+_LONGEST_PIECE = 2**12  # characters that are tokenised as one text
+
+
+class TextBlocks:
+    """The lines of a file, joined and cut into examples of `length` tokens, special ones included.
+
+    The first use tokenises the file, piece by piece, into Hugging Face's assets cache.
+    """
+
+    def __init__(self, path: PathLike, tokenizer: Any, length: int) -> None:
+        specials = tokenizer("")["input_ids"]
+        self._opening, self._closing = specials[:1], specials[1:]
+        self.length, self._words = length, length - len(specials)
+        if self._words < 1:
+            raise InputError(f"blocks of {length} tokens have no room beside the special ones")
+        self._cache = _tokenised(Path(path), tokenizer)
+        self._tokens = self._cache.stat().st_size // _TOKEN.itemsize
+        if not self._tokens:
+            raise InputError(f"{path} has no text")
+
+    def __len__(self) -> int:
+        return -(-self._tokens // self._words)
+
+    def __getitem__(self, index: int) -> Example:
+        start = range(0, self._tokens, self._words)[index]
+        words = np.fromfile(self._cache, _TOKEN, self._words, offset=start * _TOKEN.itemsize)
+        return {"input_ids": [*self._opening, *words.tolist(), *self._closing]}
+
+
+def _tokenised(path: Path, tokenizer: Any) -> Path:
+    with open_text(path):
+        status = path.stat()
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()  # left over from the tokenizer's latest call, and no part of its rules
+    identity = FORMAT_VERSION, path.resolve(), status.st_size, status.st_mtime_ns, backend.to_str()
+    name = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+    cache = cached_assets_path("ehat", "corpora") / f"{name}.tokens"
+    with FileLock(cache.with_suffix(".lock")):
+        if not cache.exists():
+            with replacing(cache) as draft, draft.open("wb") as file:
+                for pieces in in_runs(_pieces(path), 256):
+                    encoded = tokenizer(pieces, add_special_tokens=False, verbose=False)
+                    file.writelines(np.array(ids, _TOKEN).tobytes() for ids in encoded["input_ids"])
+    return cache
+
+
+def _pieces(path: Path) -> Iterator[str]:
+    """The lines that are not blank. Long ones are cut before a space."""
+    with open_text(path) as file:
+        rest = ""
+        while piece := rest + file.readline(_LONGEST_PIECE):
+            rest = ""
+            if len(piece) >= _LONGEST_PIECE and piece[-1] != "\n" and (cut := piece.rfind(" ")) > 0:
+                piece, rest = piece[:cut], piece[cut:]
+            if piece.strip():
+                yield piece.rstrip("\n")

@@ -1,0 +1,114 @@
+"""Scores a subnet over whole data sets, whose batches may be shared among ranks."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..errors import InputError
+from ..models.supernet import Supernet
+from ..ranks import Ranks
+from ..spaces import Subnet
+from .collate import Batch, Collator
+from .examples import Dataset, fetch
+
+Metrics = Callable[[np.ndarray, np.ndarray], Mapping[str, float]]
+"""Scores a whole data set from its logits and labels. The first key ranks checkpoints."""
+
+Forward = Callable[[Batch, Subnet], dict[str, Tensor]]
+"""The model's outputs by name, without autograd, for a batch on the CPU."""
+
+_COSTS = {"loss", "perplexity", "mse", "rmse", "mae", "error"}
+
+
+def is_better(metric: str, score: float, rival: float) -> bool:
+    """Higher is better, unless a word of the metric's name says that it is a cost."""
+    if math.isnan(rival):
+        return not math.isnan(score)
+    return score < rival if _COSTS & set(metric.split("_")) else score > rival
+
+
+def describe(scores: Mapping[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
+
+
+def joined(tensors: list[Tensor]) -> Tensor:
+    """A head's outputs or labels as one tensor. Several, such as starts and ends, are stacked."""
+    return tensors[0] if len(tensors) == 1 else torch.stack(tensors, 1)
+
+
+def concatenated(batches: list[Tensor]) -> np.ndarray:
+    """Logits for each token are padded to the longest batch."""
+    width = max(batch.size(-1) for batch in batches)
+    padded = [F.pad(batch, (0, width - batch.size(-1)), value=-math.inf) for batch in batches]
+    return torch.cat(padded).numpy()
+
+
+def plain_forward(model: Supernet, autocast: torch.dtype | None) -> Forward:
+    @torch.no_grad()
+    def forward(batch: Batch, subnet: Subnet) -> dict[str, Tensor]:
+        inputs = {key: value.to(model.device) for key, value in batch.items()}
+        with torch.autocast(model.device.type, autocast, enabled=autocast is not None):
+            return dict(model(**inputs, subnet=subnet, return_dict=True))
+
+    return forward
+
+
+class Evaluator:
+    def __init__(
+        self,
+        model: Supernet,
+        sets: Mapping[str, tuple[Dataset, Metrics | None]],
+        forward: Forward,
+        collate: Collator,
+        batch_size: int,
+        ranks: Ranks | None = None,
+    ) -> None:
+        self._model, self._sets, self._forward = model, sets, forward
+        self._collate, self._batch_size, self._ranks = collate, batch_size, ranks or Ranks(0, 1)
+
+    def __call__(self, subnet: Subnet) -> dict[str, float]:
+        """The scores of all sets but the first carry their set's name as a suffix."""
+        was_training, scores = self._model.training, dict[str, float]()
+        self._model.eval()
+        try:
+            for number, (name, (data, metrics)) in enumerate(self._sets.items()):
+                suffix = f"_{name}" if number else ""
+                own = self._score(self._batches(data, subnet), metrics)
+                scores |= {key + suffix: float(value) for key, value in own.items()}
+        finally:
+            self._model.train(was_training)
+        return scores
+
+    def _batches(self, data: Dataset, subnet: Subnet) -> list[dict[str, Any]]:
+        model, size, ranks, parts = self._model, self._batch_size, self._ranks, []
+        for shared_start in range(0, len(data), size * ranks.count):
+            start = shared_start + size * ranks.number
+            indices = range(len(data))[start : start + size]
+            # Under FSDP, a rank with nothing left must still run the model.
+            batch = self._collate(fetch(data, indices or [0]), [[i] for i in indices or [0]])
+            outputs = self._forward(batch, subnet)
+            part: dict[str, Any] = {"start": start, "loss": outputs.pop("loss")}
+            part["targets"] = int(model.count_targets(batch).sum())
+            if outputs:
+                part["logits"] = joined(list(outputs.values()))
+                part["labels"] = joined([batch[name] for name in model.label_names])
+            parts += [part] if indices else []
+        for part in parts:  # only now, so that a GPU was never waited for
+            part |= {key: part[key].float().cpu() for key in ("loss", "logits") if key in part}
+        return sorted(ranks.gather(parts), key=lambda part: part["start"])
+
+    def _score(self, parts: list[dict[str, Any]], metrics: Metrics | None) -> dict[str, float]:
+        if not (targets := sum(part["targets"] for part in parts)):
+            raise InputError("the validation data has no token to predict")
+        loss = sum(float(part["loss"]) * part["targets"] for part in parts) / targets
+        if self._model.predicts_tokens:
+            return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+        if metrics is None or not math.isfinite(loss):
+            return {"loss": loss}
+        labels = torch.cat([part["labels"] for part in parts]).numpy()
+        return {**metrics(concatenated([part["logits"] for part in parts]), labels), "loss": loss}

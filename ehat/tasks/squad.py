@@ -1,0 +1,154 @@
+"""SQuAD 1.1 and 2.0. A long context is read in overlapping windows."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from ..errors import InputError
+from ..models.question_answering import SupernetForQuestionAnswering
+from ..models.supernet import Supernet
+from . import squad_files
+from .evaluation import concatenated
+from .examples import Dataset, Example, Examples, in_runs
+from .squad_files import Question
+from .squad_scores import score_answers
+from .task import DevSet, Predict, Task, corpus_names
+
+MAX_QUESTION_TOKENS, MAX_ANSWER_TOKENS = 64, 30
+
+
+class Window(NamedTuple):
+    question: int
+    first: int  # the place of its first context token
+    spans: np.ndarray  # of each context token, its first character and the one after its last
+
+
+class Squad(Task):
+    @property
+    def model_class(self) -> type[Supernet]:
+        return SupernetForQuestionAnswering
+
+    @property
+    def may_abstain(self) -> bool:
+        return self.name == "squad_v2"
+
+    def train_data(self, tokenizer: Any) -> dict[str, Dataset]:
+        files: dict[str, Path | None] = {**corpus_names(self._find("train", "train"))}
+        return {
+            name: Examples(one for one, _ in self._windows(self._read(file, "train"), tokenizer))
+            for name, file in (files or {"train": None}).items()
+        }
+
+    def dev_sets(self, tokenizer: Any) -> dict[str, DevSet]:
+        questions = self._read(next(iter(self._find("validation", "dev")), None), "validation")
+        data, windows = self._encode(questions, tokenizer)
+
+        def metrics(logits: np.ndarray, _: np.ndarray) -> dict[str, float]:
+            return score_answers(self._answers(questions, windows, logits), questions)
+
+        return {"": DevSet(data, metrics, score_answers([""] * len(questions), questions))}
+
+    def predict(
+        self, path: Path, tokenizer: Any, predict: Predict, batch_size: int
+    ) -> Iterator[dict[str, Any]]:
+        read = squad_files.from_json if path.suffix.lower() == ".json" else squad_files.from_table
+        for questions in in_runs(read(path), 16 * batch_size):
+            data, windows = self._encode(questions, tokenizer)
+            batches = in_runs((data[i] for i in range(len(data))), batch_size)
+            answers = self._answers(questions, windows, concatenated(list(map(predict, batches))))
+            for question, answer in zip(questions, answers, strict=True):
+                yield {"id": question.id, "question": question.text, "answer": answer}
+
+    def _find(self, split: str, stem: str) -> list[Path]:
+        version = "v2.0" if self.may_abstain else "v1.1"
+        return self._files(split, f"{stem}-{version}.json", f"{stem}.json")
+
+    def _read(self, file: Path | None, split: str) -> list[Question]:
+        if file is None:
+            return squad_files.from_hub(self.name, split)
+        questions = squad_files.from_json(file)
+        for question in questions:
+            if not question.answers and not self.may_abstain:
+                raise InputError(
+                    f"{file}: the question {question.id!r} has no answer; use the task squad_v2"
+                )
+        return questions
+
+    def _encode(
+        self, questions: Sequence[Question], tokenizer: Any
+    ) -> tuple[Examples, list[Window]]:
+        windows: list[Window] = []
+
+        def examples() -> Iterator[Example]:
+            for example, window in self._windows(questions, tokenizer):
+                windows.append(window)
+                yield example
+
+        return Examples(examples()), windows
+
+    def _windows(
+        self, questions: Sequence[Question], tokenizer: Any
+    ) -> Iterator[tuple[Example, Window]]:
+        room = self.max_length - tokenizer.num_special_tokens_to_add(pair=True)
+        if room < 4:
+            raise InputError(f"max_seq_length is {self.max_length}, too short for {self.name}")
+        longest_question = min(MAX_QUESTION_TOKENS, room // 2)
+        for run in in_runs(enumerate(questions), 500):
+            texts = [q.text.strip() for _, q in run], [q.context for _, q in run]
+            encoded = tokenizer(*texts, return_offsets_mapping=True, verbose=False)
+            for row, (number, question) in enumerate(run):
+                parts = np.array([-1 if p is None else p for p in encoded.sequence_ids(row)])
+                context, spans = (
+                    np.flatnonzero(parts == 1),
+                    np.array(encoded["offset_mapping"][row]),
+                )
+                keys = [key for key in ("input_ids", "token_type_ids") if key in encoded]
+                columns = {key: np.array(encoded[key][row]) for key in keys}
+                frame = parts != 1
+                frame[np.flatnonzero(parts == 0)[longest_question:]] = False
+                size = self.max_length - frame.sum()
+                overlap = min(self.options.doc_stride, size // 2)
+                for start in range(0, max(len(context) - overlap, 1), size - overlap):
+                    inside, kept = context[start : start + size], frame.copy()
+                    kept[inside] = True
+                    first = int(kept[: inside[0]].sum()) if len(inside) else 0
+                    window = Window(number, first, spans[inside].astype(np.int32))
+                    tokens = {key: values[kept].tolist() for key, values in columns.items()}
+                    yield tokens | _positions(question, window), window
+
+    def _answers(
+        self, questions: Sequence[Question], windows: Sequence[Window], logits: np.ndarray
+    ) -> list[str]:
+        """The best span of all a question's windows, unless no answer scores higher in each."""
+        answers = [""] * len(questions)
+        best, abstaining = np.full(len(questions), -np.inf), np.full(len(questions), np.inf)
+        for (number, first, spans), both in zip(windows, logits, strict=True):
+            abstaining[number] = min(abstaining[number], both[:, 0].sum())
+            if not len(spans):
+                continue
+            starts, ends = both[:, first : first + len(spans)]
+            ends = np.pad(ends, (0, MAX_ANSWER_TOKENS - 1), constant_values=-np.inf)
+            scores = starts[:, None] + sliding_window_view(ends, MAX_ANSWER_TOKENS)
+            start, more = divmod(int(scores.argmax()), MAX_ANSWER_TOKENS)
+            if scores[start, more] > best[number]:
+                best[number] = scores[start, more]
+                answers[number] = questions[number].context[
+                    spans[start, 0] : spans[start + more, 1]
+                ]
+        declines = self.may_abstain & (abstaining > best)
+        return ["" if no else answer.strip() for answer, no in zip(answers, declines, strict=True)]
+
+
+def _positions(question: Question, window: Window) -> dict[str, Any]:
+    """The first answer's tokens, or the first token if the window lacks some of them."""
+    start = end = 0
+    if question.answers and len(spans := window.spans):
+        begin, text = question.answers[0]
+        begin, after = begin + len(text) - len(text.lstrip()), begin + len(text.rstrip())
+        tokens = np.flatnonzero((spans[:, 1] > begin) & (spans[:, 0] < after))
+        if len(tokens) and spans[0, 0] <= begin and after <= spans[-1, 1]:
+            start, end = window.first + int(tokens[0]), window.first + int(tokens[-1])
+    return {"start_positions": start, "end_positions": end}

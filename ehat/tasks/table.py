@@ -1,0 +1,192 @@
+"""Reads named columns from CSV, TSV, JSON lines and Parquet files, as text."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple, TextIO
+
+from ..errors import InputError
+
+Column = Sequence[str]  # the names that it may have
+_Line = tuple[int, list[str]]
+
+_QUOTED = re.compile(r'"(?:[^"]|"")*"')
+MAX_FIELD_LENGTH = 2**24
+
+
+class Row(NamedTuple):
+    where: str  # the file and the line, for messages
+    values: list[str]
+
+
+def read_table(
+    path: Path, columns: Sequence[Column], implied_header: Sequence[str] = ()
+) -> Iterator[Row]:
+    """Blank rows are skipped. A file without a header has the `implied_header`, if there is one."""
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        rows = _parquet_rows(path, columns)
+    elif suffix in (".jsonl", ".ndjson", ".json"):
+        rows = _json_rows(path, columns)
+    else:
+        rows = _delimited_rows(path, columns, implied_header)
+    if (first := next(rows, None)) is None:
+        raise InputError(f"{path} has 0 rows, and needs at least 1")
+    yield first
+    yield from rows
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            yield file
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from error
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
+
+
+def spelling(name: str) -> str:
+    return " ".join(name.casefold().replace("_", " ").split())
+
+
+def _matches(header: Sequence[str], column: Column) -> list[int]:
+    exact = [place for place, name in enumerate(header) if name == column[0]]
+    wanted = set(map(spelling, column))
+    return exact or [place for place, name in enumerate(header) if spelling(name) in wanted]
+
+
+def _places(header: Sequence[str], columns: Sequence[Column], where: str) -> list[int]:
+    found = [_matches(header, column) for column in columns]
+    for column, places in zip(columns, found, strict=True):
+        if len(places) != 1:
+            raise InputError(
+                f"{where}: there must be one column {' or '.join(map(repr, column))}, but there "
+                f"are {len(places)}; the columns are {[name[:60] for name in header[:20]]}"
+            )
+    return [place for (place,) in found]
+
+
+def _delimited_rows(
+    path: Path, columns: Sequence[Column], implied_header: Sequence[str]
+) -> Iterator[Row]:
+    lines = _lines(path, _separator(path, columns, implied_header))
+    number, header = first = next(lines, (1, []))
+    is_headless = implied_header and not all(_matches(header, column) for column in columns)
+    if is_headless:
+        lines, header = chain([first], lines) if header else lines, list(implied_header)
+    places = _places(header, columns, f"{path}, line {number}")
+    width = max(place for place, name in enumerate(header, 1) if name.strip())
+    for number, fields in lines:
+        where = f"{path}, line {number}"
+        if len(fields) < width or any(map(str.strip, fields[len(header) :])):
+            raise InputError(f"{where}: the row has {len(fields)} fields, the header {width}")
+        yield Row(where, [fields[place].strip() for place in places])
+
+
+def _separator(path: Path, columns: Sequence[Column], implied_header: Sequence[str]) -> str:
+    """The one under which the first line has the wanted columns, or else the most columns."""
+    with open_text(path) as file:
+        first = next((text for text in file if _has_content(text)), "")[: 2**16]
+
+    def fit(separator: str) -> tuple[int, bool, int]:
+        names = next(csv.reader([first], delimiter=separator), [])
+        named = sum(bool(_matches(names, column)) for column in columns)
+        return named, len(names) == len(implied_header), len(names)
+
+    return max(",;\t|" if path.suffix.lower() == ".csv" else "\t,;|", key=fit)
+
+
+def _has_content(text: str) -> bool:
+    return bool(text.strip(' \t\n,;|"')) and not re.fullmatch(r"sep=.\s*", text)  # Excel's hint
+
+
+def _lines(path: Path, separator: str) -> Iterator[_Line]:
+    is_plain = separator == "\t" and not _tabs_are_quoted(path)
+    return _plain_lines(path) if is_plain else _quoted_lines(path, separator)
+
+
+def _plain_lines(path: Path) -> Iterator[_Line]:
+    with open_text(path) as file:
+        for number, text in enumerate(file, 1):
+            if _has_content(text):
+                yield number, text.rstrip("\n").split("\t")
+
+
+def _quoted_lines(path: Path, separator: str) -> Iterator[_Line]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_LENGTH))
+    with open_text(path) as file:
+        reader = csv.reader(file, delimiter=separator, strict=True, skipinitialspace=True)
+        number = 1
+        try:
+            for fields in reader:
+                if _has_content(separator.join(fields)):
+                    yield number, fields
+                number = reader.line_num + 1
+        except csv.Error as error:
+            raise InputError(f"{path}, line {number}: the row is broken ({error})") from error
+
+
+def _tabs_are_quoted(path: Path) -> bool:
+    """In GLUE's files a quote is an ordinary character, and often unpaired. A spreadsheet's quoting
+    shows in a quoted header or in doubled quotes, with no quote outside a well-quoted field; or in
+    rows that are whole only if quotes may hold tabs and line ends."""
+    widths, all_paired, shows = set[int](), True, False
+    for _, fields in _plain_lines(path):
+        quoted = [field for field in fields if '"' in field]
+        all_paired = all_paired and all(map(_QUOTED.fullmatch, quoted))
+        shows = shows or any(not widths or '""' in field for field in quoted)
+        widths.add(len(fields))
+    if all_paired or len(widths) == 1:
+        return all_paired and shows
+    try:
+        return len({len(fields) for _, fields in _quoted_lines(path, "\t")}) == 1
+    except InputError:
+        return False
+
+
+def _json_rows(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
+    with open_text(path) as file:
+        for number, text in enumerate(file, 1):
+            if not text.strip():
+                continue
+            where = f"{path}, line {number}"
+            try:
+                record = json.loads(text)
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"{where} is not one JSON object: {error}") from None
+            if not isinstance(record, dict):
+                raise InputError(f"{where} is a {type(record).__name__}, not one JSON object")
+            items = list(record.items())
+            yield _as_row(where, [items[place] for place in _places(list(record), columns, where)])
+
+
+def _parquet_rows(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            header = file.schema_arrow.names
+            names = [header[place] for place in _places(header, columns, str(path))]
+            batches = file.iter_batches(4096, columns=names)
+            for number, record in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
+                if any(value is not None for value in record.values()):
+                    yield _as_row(f"{path}, row {number}", [(n, record[n]) for n in names])
+    except (OSError, pyarrow.ArrowException) as error:
+        raise InputError(f"cannot read {path} as Parquet: {error}") from error
+
+
+def _as_row(where: str, items: list[tuple[str, Any]]) -> Row:
+    for name, value in items:
+        if value is None or value != value:
+            raise InputError(f"{where}: {name} has no value")
+        if isinstance(value, list | dict | bytes):
+            raise InputError(f"{where}: {name} is a {type(value).__name__}, not text or a number")
+        if re.search("[\ud800-\udfff]", str(value)):
+            raise InputError(f"{where}: {name} holds half of a Unicode surrogate pair")
+    return Row(where, [str(value).strip() for _, value in items])

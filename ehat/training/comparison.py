@@ -1,0 +1,105 @@
+"""Asks how well inherited weights rank subnets, by fine-tuning them and by training them alone."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ..errors import InputError
+from ..files import read_settings, write_json, write_records
+from ..models.supernet import Supernet
+from ..spaces import Subnet
+from .config import LAST, TrainingConfig
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
+
+DEFAULT_EPOCHS = 10.0
+COLUMNS = ("inherited", "finetuned", "standalone")
+
+
+def compare(
+    trainer: "Trainer",
+    subnets: Sequence[Subnet],
+    finetune: bool,
+    untrained: Supernet | None,
+    epochs: float | None,
+) -> dict[str, Any]:
+    run = Path(trainer.config.output_dir)
+    if not (run / "results.json").exists():
+        raise InputError(f"{run} has no finished run whose subnets could be compared")
+    results = read_settings(run / "results.json")
+    supernet = trainer.model.plain_class().from_pretrained(run / "best")
+    for subnet in subnets:
+        subnet.check_fits(supernet.full_subnet)
+    metric = results["metric"].removesuffix("_mean").removesuffix("_smallest")
+
+    def own_run(source: Supernet, subnet: Subnet, folder: Path) -> "Trainer":
+        config = _for_one_subnet(trainer.config, folder, metric, epochs)
+        return trainer._for_subnet(source.get_active_subnet(subnet), config)
+
+    rows = []
+    for number, subnet in enumerate(dict.fromkeys(subnets), 1):
+        name = hashlib.blake2b(json.dumps(subnet.to_dict()).encode(), digest_size=4).hexdigest()
+        if trainer.is_main_process:
+            print(f"Subnet {number} of {len(subnets)}, in subnets/{name}: {subnet}", flush=True)
+        folder = run / "subnets" / name
+        tuner = own_run(supernet, subnet, folder / f"finetuned-{results['best']['step']}")
+        row = {
+            "name": name,
+            "subnet": subnet.to_dict(),
+            "parameters": supernet.count_parameters(subnet),
+        }
+        row["inherited"] = tuner.evaluate()[metric]
+        if finetune:
+            row["finetuned"] = tuner.train()["best"][metric]
+        if untrained is not None:
+            row["standalone"] = own_run(untrained, subnet, folder / "standalone").train()["best"][
+                metric
+            ]
+        rows.append(row)
+
+    table = {"metric": metric, "subnets": rows, "rank_correlations": _rank_correlations(rows)}
+
+    def write() -> None:
+        write_records(run / "comparison.csv", rows)
+        write_json(run / "results.json", results | {"comparison": table})
+
+    trainer._ranks.on_main(write)
+    return table
+
+
+def _for_one_subnet(
+    config: TrainingConfig, folder: Path, metric: str, epochs: float | None
+) -> TrainingConfig:
+    return replace(
+        config,
+        output_dir=str(folder),
+        resume=LAST if (folder / LAST).exists() or config.resume else None,
+        num_epochs=DEFAULT_EPOCHS if epochs is None else epochs,
+        max_steps=config.max_steps if epochs is None else 0,
+        best_metrics=[metric],
+        sampling="uniform",
+        random_subnets=1,
+        full_size_steps=0,
+        importance_examples=0,
+        distill=False,
+        eval_smallest=False,
+        eval_random_subtransformers=False,
+    )
+
+
+def _rank_correlations(rows: list[dict[str, Any]]) -> dict[str, float | None]:
+    """Spearman's, or None where all subnets score the same."""
+    from scipy import stats
+
+    columns = {name: [row[name] for row in rows] for name in COLUMNS if rows and name in rows[0]}
+    return {
+        f"{first}-{second}": float(stats.spearmanr(x, y)[0])
+        if min(len({*x}), len({*y})) > 1
+        else None
+        for (first, x), (second, y) in itertools.combinations(columns.items(), 2)
+    }

@@ -1,0 +1,78 @@
+"""Sets up Accelerate as the launcher and the settings ask, and picks the steps that suit it."""
+
+import os
+import warnings
+from importlib.util import find_spec
+
+import torch
+from accelerate import (
+    Accelerator,
+    DistributedDataParallelKwargs,
+    DistributedType,
+    InitProcessGroupKwargs,
+)
+from accelerate.utils import parse_flag_from_env
+
+from ..errors import InputError
+from ..models.supernet import Supernet
+from ..spaces import SearchSpace
+from . import capture
+from .config import TrainingConfig
+from .graph_steps import GraphSteps
+from .sharded_steps import DeepSpeedSteps, FsdpSteps
+from .steps import AUTOCAST, EagerSteps, Steps
+
+
+def uses_gpu(cpu: bool) -> bool:
+    return torch.cuda.is_available() and not cpu and not parse_flag_from_env("ACCELERATE_USE_CPU")
+
+
+def make_accelerator(config: TrainingConfig) -> Accelerator:
+    for tracker in config.report_to:
+        if find_spec(tracker) is None:
+            raise InputError(f"report_to names {tracker}, which needs: pip install {tracker}")
+    on_gpu = uses_gpu(config.cpu)
+    # A shallow subnet leaves the last layers without gradients.
+    handlers = [DistributedDataParallelKwargs(find_unused_parameters=True)]
+    # Accelerate leaves DeepSpeed out when told to use the CPU, although it runs there.
+    deepspeed_on_cpu = parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") and not on_gpu
+    if deepspeed_on_cpu:
+        handlers.append(InitProcessGroupKwargs(backend="gloo"))
+    return Accelerator(
+        mixed_precision=_precision(config, on_gpu),
+        cpu=not (on_gpu or deepspeed_on_cpu),
+        kwargs_handlers=handlers,
+        log_with=list(config.report_to) or None,
+        project_dir=config.output_dir,
+    )
+
+
+def _precision(config: TrainingConfig, on_gpu: bool) -> str:
+    precision = config.mixed_precision
+    if precision == "auto":
+        precision = os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+        if precision == "no" and on_gpu and config.fp16:  # the launcher also says "no" unasked
+            precision = "fp16"
+    if precision not in ("no", *AUTOCAST):
+        raise InputError(f"the launcher's mixed precision is {precision}; choose no, bf16 or fp16")
+    if precision == "fp16" and not on_gpu:
+        raise InputError("mixed_precision fp16 needs a GPU; on a CPU, choose bf16 or no")
+    return precision
+
+
+def make_steps(
+    accelerator: Accelerator, model: Supernet, config: TrainingConfig, space: SearchSpace
+) -> Steps:
+    recorder = capture.recorder_for(accelerator) if config.cuda_graphs else None
+    if recorder is not None and config.distill:
+        warnings.warn("running without CUDA graphs, because of distillation", stacklevel=2)
+    elif recorder is not None:
+        return GraphSteps(accelerator, model, config, space, recorder)
+    if accelerator.distributed_type == DistributedType.DEEPSPEED:
+        return DeepSpeedSteps(accelerator, model, config)
+    # On a CPU, Accelerate's own state never says FSDP.
+    if parse_flag_from_env("ACCELERATE_USE_FSDP") and torch.distributed.is_initialized():
+        if os.environ.get("FSDP_VERSION") != "2":
+            raise InputError("eHAT needs FSDP2: launch with --fsdp_version 2")
+        return FsdpSteps(accelerator, model, config)
+    return EagerSteps(accelerator, model, config)

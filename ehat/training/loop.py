@@ -1,0 +1,140 @@
+"""The one training loop: update, log, validate, save."""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import InputError
+from ..ranks import Ranks
+from ..spaces import Subnet
+from ..tasks.evaluation import Evaluator, describe
+from .config import TrainingConfig
+from .plan import Plan
+from .progress import Progress
+from .reporting import Reporter
+from .updates import Updates
+
+
+@dataclass
+class Loop:
+    config: TrainingConfig
+    plan: Plan
+    progress: Progress
+    updates: Updates
+    evaluate: Evaluator
+    reporter: Reporter
+    ranks: Ranks
+    save: Callable[[Sequence[str]], None]  # as last/, and as these bests
+    watched: dict[Subnet, int]  # the subnets to score at each validation, with their FLOPs
+    stop_requested: threading.Event
+
+    def run(self) -> None:
+        """A checkpoint may be older than its step's validation, so that comes first."""
+        progress, config = self.progress, self.config
+        self._saved_step, self._clock = progress.step, time.perf_counter()
+        while True:
+            if self._validation_is_due():
+                self._validate()
+            elif config.save_steps and progress.step % config.save_steps == 0:
+                self._save()
+            if progress.step >= self.plan.steps or self.has_stopped_early:
+                return
+            self._stop_if_asked()
+            self._update()
+
+    @property
+    def has_stopped_early(self) -> bool:
+        patience, progress = self.config.early_stopping_patience, self.progress
+        return 0 < patience <= progress.validations_since_best and progress.step < self.plan.steps
+
+    def _update(self) -> None:
+        progress, config = self.progress, self.config
+        if progress.step == config.full_size_steps:
+            progress.forget_best()  # its subnets are untrained, however good its largest is
+        for corpus, counts in self.updates.make(progress.step).items():
+            progress.count(corpus, *counts)
+        progress.step += 1
+        self.reporter.advance()
+        if progress.step % config.logging_steps == 0 or self._validation_is_due():
+            self._collect_loss()
+            loss = progress.unlogged_loss / (progress.step - progress.logged_step)
+            progress.unlogged_loss, progress.logged_step = 0.0, progress.step
+            lr = self.plan.learning_rate(progress.step - 1)
+            self.reporter.log(
+                self._moment() | {"train_loss": loss, "learning_rate": lr, "seen": progress.seen}
+            )
+
+    def _collect_loss(self) -> None:
+        self.progress.unlogged_loss += self.updates.take_loss()
+        self._check_finite(self.progress.unlogged_loss, "training")
+
+    def _validation_is_due(self) -> bool:
+        step, plan = self.progress.step, self.plan
+        is_time = step % (self.config.eval_steps or plan.steps_per_epoch) == 0 or step >= plan.steps
+        return is_time and step != self.progress.last.get("step", 0)
+
+    def _validate(self) -> None:
+        config, progress, space = self.config, self.progress, self.plan.space
+        try:
+            scores = self._scores(space.largest)
+            main = first = next(iter(scores))
+            if config.eval_smallest:
+                smallest, main = self._scores(space.smallest), f"{first}_mean"
+                means = {f"{key}_mean": (scores[key] + smallest[key]) / 2 for key in smallest}
+                scores |= {f"{key}_smallest": value for key, value in smallest.items()} | means
+            watched = [self._scores(subnet) for subnet in self.watched]
+            bests = progress.validated(self._moment() | scores, config.best_metrics or [main])
+        except Diverged:
+            raise
+        except Exception:  # a faulty metric or dev set must not cost the updates so far
+            self._save()
+            raise
+        if progress.step <= config.full_size_steps:
+            progress.validations_since_best = 0
+        self.reporter.log(progress.last | ({"subnets": watched} if watched else {}))
+        self.reporter.say(
+            f"step {progress.step}, epoch {progress.last['epoch']:.3g}: {describe(scores)}"
+        )
+        self._saved_step = -1
+        self._save(bests)
+        if watched:
+            self.reporter.chart(first, list(self.watched.values()))
+
+    def _scores(self, subnet: Subnet) -> dict[str, float]:
+        self._stop_if_asked()
+        scores = self.evaluate(subnet)
+        self._check_finite(scores["loss"], "validation")
+        return scores
+
+    def _stop_if_asked(self) -> None:
+        if self.ranks.sum([self.stop_requested.is_set()])[0]:
+            self._saved_step = self._saved_step if self.progress.step else -1
+            self._save()
+            self.reporter.say(f"Saved step {self.progress.step}. Continue with --resume.")
+            raise KeyboardInterrupt
+
+    def _save(self, bests: Sequence[str] = ()) -> None:
+        if self._saved_step == self.progress.step:
+            return
+        self._collect_loss()
+        now = time.perf_counter()
+        self.progress.seconds, self._clock = self.progress.seconds + now - self._clock, now
+        self.save(bests)
+        self._saved_step = self.progress.step
+
+    def _moment(self) -> dict[str, Any]:
+        return {"step": self.progress.step, "epoch": self.progress.step / self.plan.steps_per_epoch}
+
+    def _check_finite(self, loss: float, kind: str) -> None:
+        if not math.isfinite(loss):
+            raise Diverged(f"the {kind} loss is {loss}", self.progress.step)
+
+
+class Diverged(InputError):
+    def __init__(self, symptom: str, step: int) -> None:
+        super().__init__(
+            f"{symptom} at step {step}, which was not saved; try a lower learning_rate"
+        )

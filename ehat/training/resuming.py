@@ -1,0 +1,76 @@
+"""Finds the checkpoint that a run continues from, and checks that it is the same run."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import InputError
+from ..files import read_settings
+from ..tasks.examples import Dataset, fetch, in_runs
+from .config import LAST, TrainingConfig
+from .progress import Progress
+from .run_folder import SETTINGS_FILE, STATE_FILE
+
+# These change neither the updates so far nor their scores, or are covered by another entry.
+_MAY_CHANGE = {
+    *("output_dir", "overwrite", "resume", "num_epochs", "max_steps", "early_stopping_patience"),
+    *("eval_steps", "eval_random_subtransformers", "per_gpu_eval_batch_size", "logging_steps"),
+    *(
+        "save_steps",
+        "save_total_limit",
+        "report_to",
+        "cpu",
+        "cuda_graphs",
+        "mixed_precision",
+        "fp16",
+    ),
+    *("data_dir", "train_file", "validation_file"),
+}
+_BATCH_FACTORS = {"ranks", "per_gpu_train_batch_size", "gradient_accumulation_steps"}
+_FINGERPRINTED_EXAMPLES = 20_000
+
+
+def fingerprint(data: Dataset, keys: list[str]) -> str:
+    """Of a large data set, only evenly spread examples are read."""
+    digest = hashlib.blake2b(digest_size=6)
+    for indices in in_runs(range(0, len(data), -(-len(data) // _FINGERPRINTED_EXAMPLES)), 500):
+        for example in fetch(data, indices):
+            digest.update(repr([np.asarray(example.get(key)).tolist() for key in keys]).encode())
+    return f"{len(data)} examples, hash {digest.hexdigest()}"
+
+
+def find_checkpoint(config: TrainingConfig) -> Path | None:
+    """None if the run is new, or was stopped before its first save."""
+    if config.resume is None:
+        return None
+    own = Path(config.output_dir, LAST)
+    if config.resume == LAST:
+        return own if own.exists() else None
+    named = Path(config.resume)
+    named = named / LAST if (named / LAST).is_dir() else named
+    if not (named / STATE_FILE).exists():
+        raise InputError(f"cannot resume from {config.resume}: it has no {STATE_FILE}")
+    return own if named.resolve() == own.resolve() else named
+
+
+def read_progress(checkpoint: Path, settings: Mapping[str, Any]) -> Progress:
+    try:
+        progress = Progress(**read_settings(checkpoint / STATE_FILE))
+    except TypeError as error:
+        raise InputError(f"{checkpoint / STATE_FILE} is damaged: {error}") from None
+    old, new = read_settings(checkpoint / SETTINGS_FILE), json.loads(json.dumps(settings))
+    free = _MAY_CHANGE | {"update_size"} | (set() if progress.best else {"best_metrics"})
+    if old.get("update_size") == new["update_size"]:
+        free |= _BATCH_FACTORS
+    differences = [
+        f"{key} was {old[key]!r}, but is now {value!r}"
+        for key, value in new.items()
+        if key not in free and old.get(key, value) != value
+    ]
+    if differences:
+        raise InputError(f"cannot resume from {checkpoint}: {'; '.join(differences)}")
+    return progress

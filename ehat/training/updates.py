@@ -1,0 +1,128 @@
+"""One update: its batches, its subnets and their teacher."""
+
+import copy
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, groupby, islice
+
+import torch
+from torch import Tensor
+
+from ..models.importance import Reordering, order_by_importance
+from ..models.supernet import Supernet
+from ..models.trace import Trace
+from ..ranks import Ranks
+from ..spaces import Subnet
+from ..tasks.collate import Batch, Collator
+from ..tasks.examples import Dataset, fetch, in_runs
+from .config import TrainingConfig
+from .distillation import Lesson
+from .order import Draw
+from .plan import Plan
+from .steps import Steps, moved
+
+_IMPORTANCE_BATCH = 8  # fixed, so that the order does not depend on how the work is shared
+
+
+class Updates:
+    def __init__(
+        self,
+        model: Supernet,
+        config: TrainingConfig,
+        plan: Plan,
+        steps: Steps,
+        corpora: Mapping[str, Dataset],
+        collate: Collator,
+        ranks: Ranks,
+        teacher: Supernet | None,
+    ) -> None:
+        self._model, self._config, self._plan, self._steps = model, config, plan, steps
+        self._corpora, self._collate, self._ranks = list(corpora.values()), collate, ranks
+        self._names = list(corpora)
+        self._teacher = None if teacher is None else teacher.to(model.device).eval()
+
+    def make(self, step: int) -> dict[str, list[int]]:
+        """Returns the examples and the tokens that all ranks have read from each corpus."""
+        config, plan, model = self._config, self._plan, self._model
+        if config.importance_examples and step == config.full_size_steps:
+            snapshot = self._steps.snapshot()
+            reordering = self._ranks.on_main(lambda: self._importance(snapshot.weights))
+            self._steps.restore(snapshot.reordered(reordering))
+        _seed_dropout(config.seed, step, model.device)
+
+        seen, parts = [0] * (2 * len(self._corpora)), []
+        for draws in plan.batches(step):
+            # A rank with nothing left must still join the reduction, so it runs at weight 0.
+            batch = self._batch(draws or [Draw(0, 0, 0)])
+            for draw, length in zip(draws, batch["attention_mask"].sum(1).tolist(), strict=False):
+                seen[2 * draw.corpus] += 1
+                seen[2 * draw.corpus + 1] += length
+            parts.append((batch, int(model.count_targets(batch).sum()) if draws else 0))
+        total, *all_seen = self._ranks.sum([sum(targets for _, targets in parts), *seen])
+
+        subnets, lr = plan.subnets(step), plan.learning_rate(step)
+        for place, (batch, targets) in enumerate(parts, 1):
+            # The reduction takes the mean over ranks, and each loss is a mean over its targets.
+            weight = targets * self._ranks.count / max(total, 1) / len(subnets)
+            lesson = self._lesson(batch, subnets)
+            for turn, subnet in enumerate(subnets, 1):
+                last = (place, turn) == (len(parts), len(subnets))
+                self._steps.accumulate(batch, subnet, weight, lr, last, lesson)
+        return dict(zip(self._names, in_runs(map(int, all_seen), 2), strict=True))
+
+    def take_loss(self) -> float:
+        """The sum of the updates' losses since the previous call. This waits for the device."""
+        return self._ranks.sum([float(self._steps.take_loss())])[0] / self._ranks.count
+
+    def _batch(self, draws: Sequence[Draw]) -> Batch:
+        examples = [
+            example
+            for corpus, own in groupby(draws, lambda draw: draw.corpus)
+            for example in fetch(self._corpora[corpus], [draw.example for draw in own])
+        ]
+        return self._collate(examples, [(self._config.seed, *draw) for draw in draws])
+
+    def _lesson(self, batch: Batch, subnets: list[Subnet]) -> Lesson | None:
+        model, teacher, largest = self._model, self._teacher, self._plan.space.largest
+        if not self._config.distill or (teacher is None and subnets == [largest]):
+            return None
+        trace = None
+        if teacher is not None:
+            trace = Trace()
+            with torch.no_grad(), self._autocast():
+                teacher(**moved(batch, model.device), subnet=teacher.full_subnet, trace=trace)
+        elif subnets[0] != largest:
+            trace = Trace()
+            model.eval()
+            self._steps.predict(batch, largest, trace)
+            model.train()
+        return Lesson(self._config, model.count_targets(batch).to(model.device), trace)
+
+    def _autocast(self) -> torch.autocast:
+        dtype = self._steps.autocast
+        return torch.autocast(self._model.device.type, dtype, enabled=dtype is not None)
+
+    def _importance(self, weights: dict[str, Tensor]) -> Reordering:
+        """On a plain twin of the model in fp32, since the model itself may be sharded."""
+        with torch.device("meta"):
+            twin = self._model.plain_class()(copy.deepcopy(self._model.config))
+        twin.load_state_dict(weights, assign=True)
+        twin.to(self._model.device).eval()
+        order, wanted = self._plan.order, self._config.importance_examples
+
+        def losses() -> Iterator[Tensor]:
+            groups = (order.group(0, place) for place in range(order.groups_per_epoch))
+            draws = islice(chain.from_iterable(groups), wanted)
+            for run in in_runs(draws, _IMPORTANCE_BATCH):
+                yield twin(**moved(self._batch(run), twin.device), return_dict=True).loss
+
+        return order_by_importance(twin, losses())
+
+
+def _seed_dropout(seed: int, step: int, device: torch.device) -> None:
+    """Masks then depend on the step alone, so a checkpoint needs no generator's state."""
+    digest = hashlib.blake2b(f"dropout {seed} {step}".encode(), digest_size=7).digest()
+    number = int.from_bytes(digest)
+    torch.default_generator.manual_seed(number)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(number)
