@@ -9,7 +9,7 @@ from accelerate.state import AcceleratorState
 from torch.nn.attention import SDPBackend
 
 import ehat
-from ehat.training.capture import CudaRecorder
+from ehat.graphs import CudaRecorder
 from ehat.training.graph_steps import GraphSteps
 
 from .machine import DEVICE, DTYPES, ON_GPU, seconds

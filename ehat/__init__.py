@@ -4,15 +4,17 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .errors import InputError, SubnetError
-from .spaces import SearchSpace, Subnet, load_subnet
+from .spaces import SearchSpace, Subnet, TranslationSpace, TranslationSubnet, load_subnet
 
 if TYPE_CHECKING:
+    from .models.causal_lm import SupernetForCausalLM
     from .models.classification import (
         SupernetForClassificationAndRegression,
         SupernetForSequenceClassification,
     )
     from .models.masked_lm import SupernetForMaskedLM
     from .models.question_answering import SupernetForQuestionAnswering
+    from .models.translation import SupernetForTranslation
     from .tasks.corpus import TextBlocks
     from .training.config import TrainingConfig
     from .training.trainer import Trainer
@@ -24,22 +26,28 @@ __all__ = [
     "SearchSpace",
     "Subnet",
     "SubnetError",
+    "SupernetForCausalLM",
     "SupernetForClassificationAndRegression",
     "SupernetForMaskedLM",
     "SupernetForQuestionAnswering",
     "SupernetForSequenceClassification",
+    "SupernetForTranslation",
     "TextBlocks",
     "Trainer",
     "TrainingConfig",
+    "TranslationSpace",
+    "TranslationSubnet",
     "load_subnet",
 ]
 
 # Loaded on first use: torch and transformers take seconds to import, which `ehat --help` avoids.
 _HOMES = {
+    "SupernetForCausalLM": ".models.causal_lm",
     "SupernetForClassificationAndRegression": ".models.classification",
     "SupernetForMaskedLM": ".models.masked_lm",
     "SupernetForQuestionAnswering": ".models.question_answering",
     "SupernetForSequenceClassification": ".models.classification",
+    "SupernetForTranslation": ".models.translation",
     "TextBlocks": ".tasks.corpus",
     "Trainer": ".training.trainer",
     "TrainingConfig": ".training.config",

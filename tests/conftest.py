@@ -84,10 +84,17 @@ def shared():
 
 
 @pytest.fixture
-def small_bert():
-    name = "google/bert_uncased_L-2_H-128_A-2"
-    try:
-        huggingface_hub.hf_hub_download(name, "config.json")
-    except OSError:
-        pytest.skip(f"{name} cannot be downloaded")
-    return name
+def from_the_hub():
+    def check(name):
+        try:
+            huggingface_hub.hf_hub_download(name, "config.json")
+        except OSError:
+            pytest.skip(f"{name} cannot be downloaded")
+        return name
+
+    return check
+
+
+@pytest.fixture
+def small_bert(from_the_hub):
+    return from_the_hub("google/bert_uncased_L-2_H-128_A-2")

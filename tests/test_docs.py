@@ -13,8 +13,9 @@ def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", ["kernels.md", "models.md", "training.md"])
-def test_the_python_examples_run(page):
+@pytest.mark.parametrize("page", ["kernels.md", "models.md", "training.md", "translation.md"])
+def test_the_python_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     program = "\n".join(blocks(page, "python"))
     assert program
     AcceleratorState._reset_state(True)

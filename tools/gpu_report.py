@@ -30,6 +30,7 @@ TEST_SHARDS = {
         f"tests/kernels/test_{name}.py"
         for name in ("layer_norm", "embedding", "dropout", "adamw", "memory", "errors")
     ],
+    "cross-entropy": ["tests/kernels/test_cross_entropy.py"],
     "models": ["tests/models"],
     "graphs": ["tests/training/test_replay.py"],
     "CUDA C++": ["tests/gpu/test_cuda_source.py", "tests/gpu/test_launches.py"],
@@ -146,6 +147,7 @@ def main():
     chosen += ["-n", "2"] if on_gpu and find_spec("xdist") else []
     tests = {f"tests: {name}": [*PYTEST, *chosen, *paths] for name, paths in TEST_SHARDS.items()}
     stage(0.75, {"ehat check": ["-m", "ehat", "check"], **tests}, OMP_NUM_THREADS="1")
+    benchmark(0.4, "HAT and GPT", "bench/test_generators.py", "-k", "bf16")
     benchmark(
         0.9, "ops and memory", "-k", "(test_ops or memory) and not fp32 or embedding or adamw"
     )

@@ -179,12 +179,50 @@ void attend(const Head& head, Index query) {
   }
 }
 
+// A decoding step. A tile would spend all lanes but one on queries that do not exist.
+void attend_alone(const Head& head) {
+  const Attention& p = head.p;
+  const auto [first, last] = head.keys_seen(0, 1);
+  const Index count = std::max<Index>(last - first, 0), padded = round_up(count, kLanes);
+  float* const q = scratch(2 * head.stride + padded);
+  float *const out = q + head.stride, *const weights = out + head.stride;
+  load_row(head.query_rows(p.q, 0, 1), 0, q);
+  std::fill_n(out, head.stride, 0.f);
+  std::fill_n(weights, padded, -kInfinity);
+  const Matrix keys = head.key_rows(p.k, first, count), values = head.key_rows(p.v, first, count);
+
+  float maximum = std::numeric_limits<float>::lowest();
+  for (Index key = 0; key < count; ++key) {
+    if (!head.is_real(first + key)) continue;
+    Vec sum{};
+    for (Index col = 0; col < head.size; col += kLanes)
+      sum += load(keys, key, col) * p.scale * load(q + col);
+    weights[key] = sum_lanes(sum);
+    maximum = std::max(maximum, weights[key]);
+  }
+  Vec sums{};
+  for (Index key = 0; key < padded; key += kLanes) {
+    store(weights + key, exp_nonpositive(load(weights + key) - maximum));
+    sums += load(weights + key);
+  }
+  for (Index key = 0; key < count; ++key) {
+    for (Index col = 0; col < head.size && head.is_real(first + key); col += kLanes)
+      store(out + col, load(out + col) + weights[key] * load(values, key, col));
+  }
+  const float sum = sum_lanes(sums), inverse = sum == 0 ? 0 : 1 / sum;
+  *head.maxima(0) = maximum;
+  *head.inverse_sums(0) = inverse;
+  store_row(head.query_rows(p.out, 0, 1), 0, out, inverse);
+}
+
 void attention_forward(const Attention& p, int threads) {
   // With few heads in the batch, each one's query blocks are dealt out among several tasks.
   const Index heads = p.sequences * p.heads;
   const Index shares = ceil_div(2 * threads, std::max<Index>(heads, 1));
+  const bool is_step = p.query_offsets.empty() && p.q.matrix.rows == 1 && p.dropout.rate == 0;
   parallel_for(heads * shares, threads, [&](Index task) {
     const Head head(p, task / shares);
+    if (is_step) return task % shares ? void() : attend_alone(head);
     for (Index query = task % shares * kBlock; query < head.queries; query += shares * kBlock)
       attend(head, query);
   });

@@ -5,8 +5,9 @@
 // strips of the left one pass through L1.
 #pragma once
 
-#include "activation.h"
+#include "epilogue.h"
 #include "microkernel.h"
+#include "streaming.h"
 
 namespace ehat {
 namespace {
@@ -20,36 +21,6 @@ constexpr Index kPanelCols = kTileVectors * kLanes;
 constexpr Index kStepWords = 384;
 constexpr Index kLeftStride = kStepWords + 16;  // not a power of two, to spread over cache sets
 constexpr Index kLeftRows = 96;
-
-// These two bound a thread's workspace, at about 5 MiB.
-constexpr Index kMaxTaskRows = 1152, kMaxTaskCols = 768;
-
-struct Rectangle {
-  Index row, col, rows, cols;
-};
-
-// Applies the epilogue to finished sums and writes them out.
-void finish(const Matmul& p, const Rectangle r, const float* sums, Index sums_stride) {
-  const auto part = [&](const Matrix& m) { return m ? m.block(r.row, r.col, r.rows, r.cols) : m; };
-  const Matrix out = part(p.out), slope = part(p.slope);
-  const Matrix multiplier = part(p.multiplier), addend = part(p.addend);
-  const Activation activation = p.activation;
-  float bias[kMaxTaskCols] = {};
-  if (p.bias) load_row(p.bias.block(0, r.col, 1, r.cols), 0, bias);
-  for (Index row = 0; row < r.rows; ++row) {
-    for (Index col = 0; col < r.cols; col += kLanes) {
-      Vec value = load(sums + row * sums_stride + col) + load(bias + col);
-      if (activation != Activation::none) {
-        const Activated activated = activate(value, activation);
-        value = activated.value;
-        if (slope) store(slope, row, col, activated.slope);
-      }
-      if (multiplier) value *= load(multiplier, row, col);
-      if (addend) value += load(addend, row, col);
-      store(out, row, col, value);
-    }
-  }
-}
 
 template <class Dot>
 __attribute__((noinline)) void multiply_packed(const float* left, const float* right,
@@ -122,9 +93,7 @@ template <class Dot>
 void multiply(const Matmul& p, int threads) {
   const Index rows = p.out.rows, cols = p.out.cols, depth = p.left[0].cols;
   if (rows == 0 || (cols == 0 && !p.left_sums)) return;
-  constexpr double kWorkPerThread = 1 << 18;  // less is done before another thread has woken
-  const double work = static_cast<double>(std::max(rows, kLanes)) * cols * depth;
-  threads = static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
+  threads = useful_threads(p, threads);
 
   const Index cols_in_l2 = l2_cache_bytes() * 5 / 8 / (4 * step_words<Dot>(depth));
   const Index max_cols = std::clamp(cols_in_l2 / kPanelCols * kPanelCols, kPanelCols, kMaxTaskCols);
@@ -149,6 +118,7 @@ void multiply(const Matmul& p, int threads) {
 }
 
 void matmul(const Matmul& p, int threads) {
+  if (suits_streaming(p)) return stream(p, threads);
   prefer_huge_pages(p.out);
   prefer_huge_pages(p.slope);
 #ifdef EHAT_BF16_DOT

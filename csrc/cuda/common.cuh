@@ -71,11 +71,11 @@ __device__ inline void load_run(const T* source, int count, float (&values)[kLen
   }
 }
 
-// The sum over each aligned group of kLanes lanes. The whole warp must call it.
-template <int kLanes>
+// The sum over every kStep-th of an aligned group of kLanes lanes. The whole warp must call it.
+template <int kLanes, int kStep = 1>
 __device__ inline float group_sum(float value) {
 #pragma unroll
-  for (int distance = kLanes / 2; distance > 0; distance /= 2)
+  for (int distance = kLanes / 2; distance >= kStep; distance /= 2)
     value += __shfl_xor_sync(0xffffffffu, value, distance);
   return value;
 }

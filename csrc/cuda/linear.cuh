@@ -1,7 +1,7 @@
 // A sliced linear layer for a few rows, where the time goes into streaming the weight once.
 //
-// A warp owns one output feature and reads that row of the weight in 16-byte loads. The block
-// stages the inputs in shared memory as fp32, so they may have any dtype and strides.
+// A block owns eight output features, and stages the inputs in shared memory as fp32, so they may
+// have any dtype and strides.
 #pragma once
 
 #include "common.cuh"
@@ -9,14 +9,14 @@
 namespace ehat {
 
 constexpr int kMaxRows = 16;
-constexpr int kLinearWarps = 8;
+constexpr int kLinearWarps = 8, kLinearThreads = kLinearWarps * kWarp;
 
 enum class Activation { none, gelu, gelu_tanh, relu };
 
 struct Projection {
-  const void* weight;  // its input features are adjacent
-  Index weight_stride;
-  Array bias;  // may be null
+  const void* weight;
+  Index weight_stride;  // the other one is 1
+  Array bias;           // may be null
   Index bias_stride;
   Array out;  // contiguous, at capacity
 };
@@ -36,8 +36,32 @@ __device__ inline float activate(float x, Activation activation) {
   return activation == Activation::relu && x <= 0.f ? 0.f : x;
 }
 
+// Constant indices keep the argument out of local memory.
+__device__ inline Projection own_projection(const Linear& p) {
+  return blockIdx.y == 0 ? p.projections[0] : blockIdx.y == 1 ? p.projections[1] : p.projections[2];
+}
+
+template <int kRows, int kChunk>
+__device__ inline void stage_inputs(const Linear& p, int rows, int start, int depth,
+                                    float (&inputs)[kRows][kChunk]) {
+  __syncthreads();
+  for (int i = threadIdx.x; i < kRows * kChunk; i += kLinearThreads) {
+    const int row = i / kChunk, col = start + i % kChunk;
+    inputs[row][i % kChunk] =
+        row < rows && col < depth ? p.x.load(row * p.x_row_stride + col * p.x_col_stride) : 0.f;
+  }
+  __syncthreads();
+}
+
+__device__ inline void finish(const Linear& p, const Projection& own, int row, int feature,
+                              float total) {
+  if (own.bias.data != nullptr) total += own.bias.load(feature * own.bias_stride);
+  own.out.store(Index{row} * p.out_features.capacity + feature, activate(total, p.activation));
+}
+
+// For a weight whose input features are adjacent. A warp reads one of its rows in 16-byte loads.
 template <class Weight, int kRows>
-__global__ void __launch_bounds__(kLinearWarps* kWarp) linear_kernel(const Linear p) {
+__global__ void __launch_bounds__(kLinearThreads) linear_kernel(const Linear p) {
   constexpr int kRun = 16 / sizeof(Weight);
   constexpr int kChunk = kRows <= 4 ? 1024 : 512, kRuns = kChunk / (kWarp * kRun);
   __shared__ float inputs[kRows][kChunk];
@@ -45,10 +69,7 @@ __global__ void __launch_bounds__(kLinearWarps* kWarp) linear_kernel(const Linea
   const int rows = p.rows.get(), features = p.out_features.get(), depth = p.in_features.get();
   const int thread = threadIdx.x, lane = thread % kWarp, first = blockIdx.x * kLinearWarps;
   if (first >= features) return;
-  // Constant indices keep the argument out of local memory.
-  const Projection own = blockIdx.y == 0   ? p.projections[0]
-                         : blockIdx.y == 1 ? p.projections[1]
-                                           : p.projections[2];
+  const Projection own = own_projection(p);
   const int feature = first + thread / kWarp;
   const bool exists = feature < features;  // the other warps still help to stage the inputs
   const Weight* weights =
@@ -62,13 +83,7 @@ __global__ void __launch_bounds__(kLinearWarps* kWarp) linear_kernel(const Linea
       const int col = start + (run * kWarp + lane) * kRun;
       load_run(weights + col, exists ? depth - col : 0, values[run]);
     }
-    __syncthreads();
-    for (int i = thread; i < kRows * kChunk; i += kLinearWarps * kWarp) {
-      const int row = i / kChunk, col = start + i % kChunk;
-      inputs[row][i % kChunk] =
-          row < rows && col < depth ? p.x.load(row * p.x_row_stride + col * p.x_col_stride) : 0.f;
-    }
-    __syncthreads();
+    stage_inputs(p, rows, start, depth, inputs);
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
 #pragma unroll
@@ -86,21 +101,77 @@ __global__ void __launch_bounds__(kLinearWarps* kWarp) linear_kernel(const Linea
     const float sum = group_sum<kWarp>(sums[row]);
     if (lane == row) total = sum;
   }
-  if (!exists || lane >= rows) return;
-  if (own.bias.data != nullptr) total += own.bias.load(feature * own.bias_stride);
-  own.out.store(Index{lane} * p.out_features.capacity + feature, activate(total, p.activation));
+  if (exists && lane < rows) finish(p, own, lane, feature, total);
 }
 
-inline void linear(const Linear& p, int projections, DType weight_dtype, Target target) {
+// For a weight whose output features are adjacent, as GPT-2's. Two threads read the block's eight
+// features of one input, so the block walks down 128 inputs at a time.
+template <class Weight, int kRows>
+__global__ void __launch_bounds__(kLinearThreads) transposed_linear_kernel(const Linear p) {
+  constexpr int kRun = kLinearWarps / 2, kInputsAtOnce = kLinearThreads / 2;
+  constexpr int kChunk = kRows <= 4 ? 1024 : 512, kRuns = kChunk / kInputsAtOnce;
+  __shared__ float inputs[kRows][kChunk], partial[kLinearWarps][kRows][kLinearWarps];
+
+  const int rows = p.rows.get(), features = p.out_features.get(), depth = p.in_features.get();
+  const int thread = threadIdx.x, first = blockIdx.x * kLinearWarps, offset = thread % 2 * kRun;
+  if (first >= features) return;
+  const Projection own = own_projection(p);
+  const Weight* weights = static_cast<const Weight*>(own.weight) + first + offset;
+
+  float sums[kRows][kRun] = {};
+  for (int start = 0; start < depth; start += kChunk) {
+    float values[kRuns][kRun];
+#pragma unroll
+    for (int run = 0; run < kRuns; ++run) {
+      const int col = start + run * kInputsAtOnce + thread / 2;
+      const int count = col < depth ? features - first - offset : 0;
+      load_run(weights + col * own.weight_stride, count, values[run]);
+    }
+    stage_inputs(p, rows, start, depth, inputs);
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+#pragma unroll
+        for (int i = 0; i < kRun; ++i)
+          sums[row][i] += values[run][i] * inputs[row][run * kInputsAtOnce + thread / 2];
+      }
+    }
+  }
+
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      const float sum = group_sum<kWarp, 2>(sums[row][i]);
+      if (thread % kWarp < 2) partial[thread / kWarp][row][offset + i] = sum;
+    }
+  }
+  __syncthreads();
+  const int row = thread / kLinearWarps, feature = thread % kLinearWarps;
+  if (row >= rows || first + feature >= features) return;
+  float total = 0;
+#pragma unroll
+  for (int warp = 0; warp < kLinearWarps; ++warp) total += partial[warp][row][feature];
+  finish(p, own, row, first + feature, total);
+}
+
+template <class Weight, int kRows>
+auto kernel_for(bool is_transposed) {
+  return is_transposed ? transposed_linear_kernel<Weight, kRows> : linear_kernel<Weight, kRows>;
+}
+
+inline void linear(const Linear& p, int projections, DType weight_dtype, bool is_transposed,
+                   Target target) {
   const int rows = p.rows.capacity;
   if (rows > kMaxRows) throw std::invalid_argument("the CUDA linear kernel takes up to 16 rows");
   const dim3 grid((p.out_features.capacity + kLinearWarps - 1) / kLinearWarps, projections);
   with_type(weight_dtype, [&](auto element) {
     using Weight = decltype(element);
-    void (*kernel)(Linear) = linear_kernel<Weight, kMaxRows>;
-    if (rows <= 4) kernel = linear_kernel<Weight, 4>;
-    if (rows <= 1) kernel = linear_kernel<Weight, 1>;
-    launch(kernel, grid, kLinearWarps * kWarp, p, target);
+    auto kernel = kernel_for<Weight, kMaxRows>(is_transposed);
+    if (rows <= 4) kernel = kernel_for<Weight, 4>(is_transposed);
+    if (rows <= 1) kernel = kernel_for<Weight, 1>(is_transposed);
+    launch(kernel, grid, kLinearThreads, p, target);
   });
 }
 

@@ -30,8 +30,9 @@ Batch batch(BatchArg b) { return {pointer(std::get<0>(b)), std::get<1>(b), std::
 Target target(TargetArg t) { return {t.first, reinterpret_cast<cudaStream_t>(t.second)}; }
 
 void bind_linear(ArrayArg x, Index x_row_stride, Index x_col_stride,
-                 const std::vector<ProjectionArg>& projections, int weight_dtype, SizeArg rows,
-                 SizeArg out_features, SizeArg in_features, int activation, TargetArg where) {
+                 const std::vector<ProjectionArg>& projections, int weight_dtype,
+                 bool is_transposed, SizeArg rows, SizeArg out_features, SizeArg in_features,
+                 int activation, TargetArg where) {
   const int count = static_cast<int>(projections.size());
   if (count < 1 || count > 3) throw std::invalid_argument("a launch takes 1 to 3 weights");
   Linear p{array(x),   x_row_stride,       x_col_stride,      {},
@@ -40,7 +41,7 @@ void bind_linear(ArrayArg x, Index x_row_stride, Index x_col_stride,
     const auto& [weight, weight_stride, bias, bias_stride, out] = projections[i];
     p.projections[i] = {pointer(weight), weight_stride, array(bias), bias_stride, array(out)};
   }
-  linear(p, count, DType(weight_dtype), target(where));
+  linear(p, count, DType(weight_dtype), is_transposed, target(where));
 }
 
 void bind_decode(BatchArg q, BatchArg k, BatchArg v, ArrayArg out, Address stats, Address key_mask,

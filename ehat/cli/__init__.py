@@ -7,10 +7,17 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import InputError
-from . import check, evaluate, predict, train
+from . import average, check, evaluate, generate, predict, train
 from .flags import parse
 
-COMMANDS = {"train": train, "eval": evaluate, "predict": predict, "check": check}
+COMMANDS = {
+    "train": train,
+    "eval": evaluate,
+    "predict": predict,
+    "generate": generate,
+    "average": average,
+    "check": check,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -19,6 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     trained.add_arguments(parser)
     add_flag(parser, "samples", 0, "a table of this many subnets of the space, or of all it has")
     add_flag(parser, "output", None, "also write the scores as .csv, .tsv or .jsonl")
+    add_flag(
+        parser, "flops_length", None, "by default max_seq_length, or 30 to translate", type=int
+    )
+    trained.add_decoding_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -45,7 +49,7 @@ def _score(args: argparse.Namespace, run: trained.Trained) -> list[dict[str, Any
 
     from ..tasks.evaluation import Evaluator
 
-    model, length = run.model, run.config.max_seq_length
+    model, length = run.model, args.flops_length or run.task.typical_length
     sets = {name: (dev.data, dev.metrics) for name, dev in run.task.dev_sets(run.tokenizer).items()}
     evaluate = Evaluator(model, sets, run.forward, run.collate, run.config.per_gpu_eval_batch_size)
     subnets = run.space.sample_distinct(args.samples, seed=0) or [run.subnet]
@@ -53,9 +57,12 @@ def _score(args: argparse.Namespace, run: trained.Trained) -> list[dict[str, Any
     return [
         {
             **evaluate(subnet),
+            **run.task.score_generated(run.tokenizer, trained.text_generator(args, run, subnet)),
             "parameters": model.count_parameters(subnet),
+            "parameters_without_embeddings": model.count_parameters(subnet, embeddings=False),
             "flops": model.count_flops(subnet, length),
-            "flops_share": model.count_flops(subnet, length) / model.count_flops(None, length),
+            "flops_share": model.count_flops(subnet, length)
+            / model.count_flops(run.space.largest, length),
             "subnet": subnet.to_dict(),
         }
         for subnet in tqdm(subnets, unit="subnet", leave=False, disable=None)

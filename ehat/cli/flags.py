@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields
@@ -10,6 +11,7 @@ from typing import Any, TypeVar
 from ..errors import InputError
 from ..files import read_settings
 from ..settings import is_list, value_type
+from ..spaces import hat_files
 
 Kind = TypeVar("Kind")
 
@@ -40,7 +42,12 @@ def add_settings(parser: Any, settings: Any, leave_out: Collection[str] = ()) ->
 
 
 def add_common_flags(parser: Any) -> None:
-    add_flag(parser, "config", None, "a YAML file of flags, which the command line overrides")
+    parser.add_argument(
+        *("--config", "--configs", "--sub_configs"),
+        action="append",
+        metavar="FILE",
+        help="a YAML file of flags, ours or HAT's; later files and the command line override it",
+    )
     add_flag(parser, "backend", None, "auto, torch, cpu, triton or cuda, instead of EHAT_BACKEND")
 
 
@@ -73,31 +80,38 @@ def boolean(text: str) -> bool:
 
 
 def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
-    """Parses a command line whose own flags override those of its `--config` file. `given` names
-    the flags that either has."""
-    argv = [_underscored(word) for word in argv]
-    args = parser.parse_args(argv)
-    if getattr(args, "config", None) is not None:
-        # The flag between them ends a list, which would otherwise swallow a positional argument.
-        argv = [argv[0], *_words_of_file(args), f"--config={args.config}", *argv[1:]]
-        args = parser.parse_args(argv)
-    args.given = {word[2:].partition("=")[0] for word in argv if word.startswith("--")}
+    """Parses a command line whose own flags override those of its `--config` files. `typed` names
+    the flags of the command line, and `given` those of the files too."""
+    command, *typed = [_underscored(word) for word in argv] or ["--help"]
+    args, from_files = parser.parse_args([command, *typed]), list[str]()
+    for file in getattr(args, "config", None) or ():
+        # The flag after them ends a list, which would otherwise swallow a positional argument.
+        from_files += [*_words_of_file(file, args), f"--config={file}"]
+    args = parser.parse_args([command, *from_files, *typed])
+    args.typed, args.given = (
+        {word[2:].partition("=")[0] for word in words if word.startswith("--")}
+        for words in (typed, from_files + typed)
+    )
     return args
 
 
-def _words_of_file(args: argparse.Namespace) -> Iterator[str]:
-    for key, value in read_settings(args.config).items():
+def _words_of_file(file: str, args: argparse.Namespace) -> Iterator[str]:
+    settings = read_settings(file)
+    for key, value in settings.items():
         name = str(key).replace("-", "_")
         if name not in args or name in ("command", "config", "run"):
-            raise InputError(
-                f"{args.config} has the key {key!r}, which is not a flag of the command"
-            )
+            if not hat_files.has_keys(settings, hat_files.FILE_KEYS):
+                raise InputError(f"{file} has the key {key!r}, which is not a flag of the command")
+            print(f"ehat: {file}: the key {key} has no meaning here", file=sys.stderr)
+            continue
+        if name in ("adam_betas", "lr", "update_freq"):
+            value = str(value)
         takes_list = isinstance(getattr(args, name), list | tuple)
         items = value if takes_list and isinstance(value, list) else [value]
         if any(isinstance(item, list | dict) for item in items):
-            raise InputError(f"{args.config}: {key} cannot take this {type(value).__name__}")
+            raise InputError(f"{file}: {key} cannot take this {type(value).__name__}")
         if takes_list and any(isinstance(item, bool) or item is None for item in items):
-            raise InputError(f"{args.config}: put the words of {key} in quotes")
+            raise InputError(f"{file}: put the words of {key} in quotes")
         if name == "resume" and isinstance(value, bool):
             yield from ["--resume"] * value
         elif value is False and not isinstance(getattr(args, name), bool):

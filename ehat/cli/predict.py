@@ -24,9 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.input is None:
         raise InputError("give the rows to label as --input")
-    if args.output and Path(args.output).resolve() == Path(args.input).resolve():
-        raise InputError(f"--output would replace the input {args.input}")
-    trained.check_output(args.output)
+    trained.check_output(args.output, args.input)
     with chosen_backend(args):
         from ..tasks.evaluation import joined
 

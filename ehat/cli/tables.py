@@ -8,17 +8,18 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..spaces import Subnet
+from ..spaces.catalogue import parse_subnet
 
 
 def print_scores(records: list[dict[str, Any]]) -> None:
-    costs = ("parameters", "flops", "flops_share", "subnet")
-    metrics = [key for key in records[0] if key not in costs]
+    metrics = [k for k, v in records[0].items() if isinstance(v, float) and k != "flops_share"]
     rows = (
         [*_describe(record), f"{record['flops_share']:.1%}", *(f"{record[m]:.4f}" for m in metrics)]
         for record in records
     )
     _print(["FLOPs", *metrics], rows)
+    if signature := records[0].get("bleu_signature"):
+        print(f"BLEU: {signature}")
 
 
 def print_comparison(table: dict[str, Any]) -> None:
@@ -36,7 +37,7 @@ def print_comparison(table: dict[str, Any]) -> None:
 
 
 def _describe(record: dict[str, Any]) -> list[str]:
-    return [str(Subnet(**record["subnet"])), f"{record['parameters']:,}"]
+    return [str(parse_subnet(record["subnet"], "")), f"{record['parameters']:,}"]
 
 
 def _print(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

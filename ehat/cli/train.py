@@ -11,6 +11,7 @@ from ..spaces.catalogue import NAMES
 from ..tasks import TASK_DEFAULTS, TASKS, DataOptions
 from ..training.config import LAST, TrainingConfig
 from ..training.run_folder import SETTINGS_FILE, check_is_free
+from . import hat_flags
 from .flags import add_common_flags, add_flag, add_settings, chosen_backend, fill_in, settings_from
 
 _NEVER_INHERITED = ("output_dir", "overwrite", "resume", "task", "save_hook", "config")
@@ -23,7 +24,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(data, DataOptions)
 
     model = parser.add_argument_group("model")
-    add_flag(model, "model_name_or_path", "bert-base-uncased", "a BERT or RoBERTa checkpoint")
+    add_flag(
+        model, "model_name_or_path", "bert-base-uncased", "a checkpoint or a run to start from"
+    )
     add_flag(model, "tokenizer_name", None, "a tokenizer, instead of the model's")
     add_flag(model, "use_pretrained_supertransformer", True, "0 starts from random weights")
     add_flag(model, "space", None, f"a search space file, or one of {', '.join(NAMES)}")
@@ -43,20 +46,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(after, "subnet_files", (), "fine-tune these subnets")
     add_flag(after, "train_subtransformers_from_scratch", False, "train those, or 10, alone")
     add_flag(after, "finetune_epochs", None, "for each; by default 10, or max_steps", type=float)
+    hat_flags.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    hat_flags.translate(args)
     folder = Path(args.output_dir, args.task)
     fill_in(args, TASK_DEFAULTS.get(args.task, {}))
+    options = settings_from(args, DataOptions)
+    fill_in(args, {"corpus_order": "by_epoch"} if len(options.shards) > 1 else {})
+    if "per_gpu_train_batch_size" in args.typed and "max_tokens" not in args.typed:
+        args.max_tokens = 0
+        args.given.add("max_tokens")
+    args.architecture = hat_flags.architecture(args)
     checkpoint = _inherit_settings(args, folder)
     config = settings_from(args, TrainingConfig, output_dir=str(folder))
-    options = settings_from(args, DataOptions)
     if not config.overwrite and not config.resume:
         check_is_free(folder)
     with chosen_backend(args):
         from .training_job import train
 
-        train(args, config, options, checkpoint)
+        train(args, config, settings_from(args, DataOptions), checkpoint)
     return 0
 
 
@@ -69,6 +79,8 @@ def _inherit_settings(args: argparse.Namespace, folder: Path) -> Path | None:
     if not (source / SETTINGS_FILE).exists():
         return None
     stored = read_settings(source / SETTINGS_FILE)
-    dropped = [*_NEVER_INHERITED, *["max_steps"] * ("num_epochs" in args.given)]
+    stored["architecture"] = stored.get("architecture", {}) | args.architecture
+    has_new_epochs = "num_epochs" in args.given and args.num_epochs != stored.get("num_epochs")
+    dropped = [*_NEVER_INHERITED, *["max_steps"] * has_new_epochs]
     fill_in(args, {key: value for key, value in stored.items() if key not in dropped})
     return source

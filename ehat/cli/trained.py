@@ -2,34 +2,39 @@
 
 import argparse
 import sys
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import InputError
 from ..files import read_settings
-from ..spaces import SearchSpace, Subnet, load_subnet
+from ..models.generation_config import GenerationSettings
+from ..spaces import Architecture, Space, load_subnet
 from ..tasks import TASK_DEFAULTS, TASKS, DataOptions, load_task
 from ..training.config import TrainingConfig
 from ..training.run_folder import SETTINGS_FILE, SPACE_FILE
 from .flags import add_common_flags, add_flag, add_settings, fill_in, settings_from
 
 if TYPE_CHECKING:
-    from ..models.supernet import Supernet
     from ..tasks.collate import Collator
     from ..tasks.evaluation import Forward
     from ..tasks.task import Task
 
-_FILE_FLAGS = ("data_dir", "train_file", "validation_file")
+_FILE_FLAGS = {"data_dir", "validation_file"}
+_TASK_OF_MODEL_TYPE = {"gpt2": "clm", "gpt_neo": "clm", "ehat_translation": "translation"}
 
 
 class Trained(NamedTuple):
-    model: "Supernet"
+    model: Any
     tokenizer: Any
     task: "Task"
-    space: SearchSpace
-    subnet: Subnet
+    space: Space
+    subnet: Architecture
     collate: "Collator"
     forward: "Forward"
+    autocast: Any
     config: TrainingConfig
 
 
@@ -48,11 +53,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(known, "tokenizer_name", None, "a tokenizer, instead of the model's")
     add_flag(known, "max_seq_length", 128, "tokens per example")
     add_flag(known, "mlm_probability", 0.15, "the share of tokens that a masked LM predicts")
-    add_settings(known, DataOptions, leave_out=["train_file", "labels", "problem_type"])
+    add_settings(
+        known, DataOptions, leave_out=["train_file", "labels", "problem_type", "vocab_size"]
+    )
 
 
-def find_weights(path: Path) -> Path:
-    if not path.exists():
+def add_decoding_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("decoding")
+    add_flag(group, "num_beams", None, "1 is greedy; by default 5 to translate, else 1", type=int)
+    add_settings(group, GenerationSettings, leave_out=["num_beams", "num_return_sequences"])
+
+
+def find_weights(name: str) -> Path:
+    """A name that cannot be a path here is left to the model hub."""
+    path = Path(name)
+    if not path.exists() and (len(path.parts) > 2 or (path.parent.name and path.parent.exists())):
         raise InputError(f"there is no run or model at {path}")
     if (path / "best").is_dir():
         return path / "best"
@@ -64,50 +79,102 @@ def find_weights(path: Path) -> Path:
     return path
 
 
-def check_output(path: str | None) -> None:
+def check_output(path: str | None, source: str | None = None) -> None:
     """Before the work, not after it."""
-    if path is not None and (Path(path).is_dir() or not Path(path).parent.is_dir()):
+    if path is None:
+        return
+    if source is not None and Path(path).resolve() == Path(source).resolve():
+        raise InputError(f"--output would replace the input {source}")
+    if Path(path).is_dir() or not Path(path).parent.is_dir():
         raise InputError(f"cannot write {path}: it must be a file in a folder that exists")
 
 
+def fit_length(
+    args: argparse.Namespace, config: TrainingConfig, task: "Task", model: Any
+) -> TrainingConfig:
+    """A default length gives way to the model's limit."""
+    if config.max_seq_length > (limit := model.max_length) and "max_seq_length" in args.given:
+        raise InputError(f"max_seq_length is {config.max_seq_length}, but the model takes {limit}")
+    task.max_length = min(config.max_seq_length, limit)
+    return replace(config, max_seq_length=task.max_length)
+
+
 def open_trained(args: argparse.Namespace) -> Trained:
-    from ..models.loading import load_model, load_tokenizer
     from ..tasks.collate import Collator
     from ..tasks.evaluation import plain_forward
     from ..training.launch import uses_gpu
     from ..training.steps import AUTOCAST
 
-    weights = find_weights(Path(args.run))
+    weights = find_weights(args.run)
     stored = read_settings(weights / SETTINGS_FILE) if (weights / SETTINGS_FILE).exists() else {}
-    fill_in(args, TASK_DEFAULTS.get(args.task, {}))
-    dropped = {"mixed_precision", "cpu", "tokenizer_name", "subnet", "run", "config"}
-    if args.given & set(_FILE_FLAGS) or args.task not in (None, stored.get("task")):
-        dropped |= set(_FILE_FLAGS)
-    fill_in(args, {key: value for key, value in stored.items() if key not in dropped})
+    args.task = args.task or stored.get("task") or _evident_task(weights)
     if args.task not in TASKS:
         raise InputError(f"{weights} does not say what its task is; give --task")
+    fill_in(args, TASK_DEFAULTS.get(args.task, {}))
+    dropped = {
+        "mixed_precision",
+        "cpu",
+        "tokenizer_name",
+        "subnet",
+        "run",
+        "config",
+        "task",
+        "seed",
+    }
+    if args.given & _FILE_FLAGS or args.task != stored.get("task"):
+        dropped |= _FILE_FLAGS
+    if "split" in args.given:
+        dropped.add("validation_file")
+    fill_in(args, {key: value for key, value in stored.items() if key not in dropped})
     config = settings_from(args, TrainingConfig, mixed_precision="auto")
     task = load_task(args.task, settings_from(args, DataOptions), config.max_seq_length)
 
-    model, new = load_model(task.model_class, str(weights))
-    if new:
-        raise InputError(f"{weights} is not trained for {args.task}: it lacks {new[0]}")
-    if config.max_seq_length > (limit := model.body.max_length):
-        raise InputError(f"max_seq_length is {config.max_seq_length}, but the model takes {limit}")
-    task.adopt(model.config)
-    tokenizer = load_tokenizer(args.tokenizer_name or str(weights), model)
+    model, tokenizer, _ = task.load_trained(str(weights), args.tokenizer_name)
+    config = fit_length(args, config, task, model)
     own_space = weights / SPACE_FILE if (weights / SPACE_FILE).exists() else None
     default = "full" if hasattr(model.config, "ehat_shape") else "default"
-    space = SearchSpace.load(args.space or own_space or default, model.full_subnet)
+    space = model.load_space(args.space or own_space or default)
     named = {"largest": space.largest, "smallest": space.smallest}
-    subnet = named.get(args.subnet) or load_subnet(args.subnet)
-    subnet.check_fits(model.full_subnet)
+    subnet = model.checked(named.get(args.subnet) or load_subnet(args.subnet))
 
     on_gpu = uses_gpu(args.cpu)
     precision = args.mixed_precision or stored.get("precision", "no")
     if precision == "fp16" and not on_gpu and not args.mixed_precision:
         precision = "no"
-    forward = plain_forward(model.to("cuda" if on_gpu else "cpu").eval(), AUTOCAST.get(precision))
+    autocast = AUTOCAST.get(precision)
+    forward = plain_forward(model.to("cuda" if on_gpu else "cpu").eval(), autocast)
     print(f"Loaded {weights}", file=sys.stderr)
     collate = Collator(model, tokenizer, config.mlm_probability)
-    return Trained(model, tokenizer, task, space, subnet, collate, forward, config)
+    return Trained(model, tokenizer, task, space, subnet, collate, forward, autocast, config)
+
+
+def _evident_task(weights: Path) -> str | None:
+    from ..models.loading import stored_config
+
+    if weights.suffix == ".pt":
+        return "translation"
+    return _TASK_OF_MODEL_TYPE.get(getattr(stored_config(str(weights)), "model_type", ""))
+
+
+def text_generator(
+    args: argparse.Namespace, run: Trained, subnet: Architecture | None = None
+) -> Callable[[list[list[int]]], list[str]]:
+    import torch
+
+    from ..tasks.generating import generate_all
+
+    default = 1 if args.do_sample else run.task.default_beams
+    how = settings_from(
+        args, GenerationSettings, num_beams=default if args.num_beams is None else args.num_beams
+    )
+
+    def texts(prompts: list[list[int]]) -> list[str]:
+        generate, device = (
+            partial(run.model.generate, subnet=subnet or run.subnet, **asdict(how)),
+            run.model.device,
+        )
+        with torch.autocast(device.type, run.autocast, enabled=run.autocast is not None):
+            results = generate_all(generate, prompts, run.config.per_gpu_eval_batch_size, device)
+        return [run.task.decode_result(ids, run.tokenizer) for ids in results]
+
+    return texts

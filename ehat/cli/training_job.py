@@ -13,42 +13,37 @@ from typing import Any
 import transformers
 
 from ..errors import InputError
-from ..models.loading import load_model, load_tokenizer
 from ..models.supernet import Supernet
-from ..spaces import SearchSpace, Subnet, load_subnet
+from ..spaces import Architecture, SearchSpace, Space, load_subnet
+from ..spaces.catalogue import parse_subnet
 from ..tasks import DataOptions, load_task
 from ..tasks.evaluation import describe, is_better
-from ..tasks.task import Task
+from ..tasks.task import Loaded, Task
 from ..training.config import TrainingConfig
 from ..training.run_folder import SETTINGS_FILE, SPACE_FILE
 from ..training.trainer import Trainer
+from . import hat_flags
 from .tables import print_comparison
-from .trained import find_weights
+from .trained import find_weights, fit_length
 
 _SUBNETS_ALONE = 10
 _NOTED = (
-    "task",
-    "model_name_or_path",
-    "tokenizer_name",
-    "use_pretrained_supertransformer",
-    "teacher",
+    *("task", "model_name_or_path", "tokenizer_name", "use_pretrained_supertransformer", "teacher"),
+    *("architecture", "finetune_subnets", "subnet_files", "finetune_epochs"),
+    "train_subtransformers_from_scratch",
 )
 
 
 def train(
     args: argparse.Namespace, config: TrainingConfig, options: DataOptions, resumed: Path | None
 ) -> None:
-    task = load_task(args.task, options, config.max_seq_length)
+    task = load_task(args.task, options, config.max_seq_length, args.architecture)
     on_save = None if args.save_hook is None else _hook(args.save_hook)
-    has_weights = resumed is not None and (resumed / "model.safetensors").exists()
-    if has_weights:
-        model, _ = load_model(task.model_class, str(resumed), **task.model_options())
+    if resumed is not None and (resumed / "model.safetensors").exists():
+        model, tokenizer, _ = task.load_trained(str(resumed), None)
     else:
-        model = _untrained(args, task, announce=True)
-    source = resumed if has_weights else args.tokenizer_name or args.model_name_or_path
-    tokenizer = load_tokenizer(str(source), model)
-    if config.max_seq_length > (limit := model.body.max_length):
-        raise InputError(f"max_seq_length is {config.max_seq_length}, but the model takes {limit}")
+        model, tokenizer, _ = _untrained(args, task, announce=True)
+    config = fit_length(args, config, task, model)
     space = _space(args, model, resumed)
     compared = _subnets_to_compare(args, space, model)
     corpora, dev_sets = task.train_data(tokenizer), task.dev_sets(tokenizer)
@@ -66,7 +61,7 @@ def train(
         space=space,
         metrics={name: dev.metrics for name, dev in dev_sets.items()},
         tokenizer=tokenizer,
-        teacher=args.teacher and _teacher(args.teacher, task),
+        teacher=args.teacher and _teacher(args.teacher, task, config),
         on_save=on_save,
         notes={key: getattr(args, key) for key in _NOTED} | options.stored(),
     )
@@ -77,7 +72,7 @@ def train(
         table = trainer.compare_subnets(
             compared,
             finetune=bool(args.finetune_subnets or args.subnet_files),
-            untrained=_untrained(args, task, announce=False) if alone else None,
+            untrained=_untrained(args, task, announce=False).model if alone else None,
             epochs=args.finetune_epochs,
         )
         if trainer.is_main_process:
@@ -89,31 +84,27 @@ def _say(text: str) -> None:
         print(text, flush=True)
 
 
-def _untrained(args: argparse.Namespace, task: Task, announce: bool) -> Supernet:
+def _untrained(args: argparse.Namespace, task: Task, announce: bool) -> Loaded:
     name, pretrained = args.model_name_or_path, args.use_pretrained_supertransformer
-    if Path(name, SETTINGS_FILE).exists():
-        name = str(find_weights(Path(name)))
+    if name is not None and Path(name, SETTINGS_FILE).exists():
+        name = str(find_weights(name))
     transformers.set_seed(args.seed)
-    model, new = load_model(task.model_class, name, pretrained, **task.model_options())
-    if announce and pretrained:
-        _say(f"Loaded {name}" + (f"; new weights: {', '.join(new)}" if new else ""))
+    loaded = task.load_start(name, pretrained, args.tokenizer_name)
+    if announce and pretrained and name:
+        new = ", ".join(loaded.new_weights)
+        _say(f"Loaded {name}" + f"; new weights: {new}" * bool(new))
     elif announce:
-        _say(f"Starting from random weights, in the shape of {name}")
-    return model
+        _say(f"Starting from random weights: {loaded.model.full_subnet}")
+    return loaded
 
 
-def _teacher(name: str, task: Task) -> Supernet:
-    name = str(find_weights(Path(name))) if Path(name).is_dir() else name
-    teacher, new = load_model(task.model_class, name)
-    if new:
-        raise InputError(f"the teacher {name} is not trained for {task.name}: it lacks {new[0]}")
-    ours, theirs = task.model_options().get("label2id", {}), teacher.config.label2id or {}
-    if ours.keys() == theirs.keys() and ours != theirs:
-        raise InputError(f"the teacher {name} numbers its classes as {theirs}, not as {ours}")
-    return teacher
+def _teacher(name: str, task: Task, config: TrainingConfig) -> Supernet:
+    if Path(name).resolve().is_relative_to(Path(config.output_dir).resolve()):
+        raise InputError(f"the teacher {name} would be replaced; choose another --output_dir")
+    return task.load_trained(str(find_weights(name)), None).model
 
 
-def _space(args: argparse.Namespace, model: Supernet, resumed: Path | None) -> SearchSpace:
+def _space(args: argparse.Namespace, model: Supernet, resumed: Path | None) -> Space:
     flags = [
         key for key in ("space", "subnet", "limit_subtransformer_choices") if getattr(args, key)
     ]
@@ -121,15 +112,17 @@ def _space(args: argparse.Namespace, model: Supernet, resumed: Path | None) -> S
         raise InputError(f"--{flags[0]} and --{flags[1]} both choose the search space")
     if args.subnet:
         return SearchSpace.of([load_subnet(args.subnet)])
+    if (keys := hat_flags.subnet_keys(args)) and not flags:
+        return SearchSpace.of([parse_subnet(keys, "the subtransformer's settings")])
+    if args.train_subtransformer and not flags and not resumed:
+        raise InputError("train-subtransformer needs a subnet, as --sub_configs or --subnet")
     name = "default-limited" if args.limit_subtransformer_choices else args.space
-    return SearchSpace.load(
-        name or (resumed / SPACE_FILE if resumed else "default"), model.full_subnet
-    )
+    return model.load_space(name or (resumed / SPACE_FILE if resumed else "default"))
 
 
 def _subnets_to_compare(
-    args: argparse.Namespace, space: SearchSpace, model: Supernet
-) -> list[Subnet]:
+    args: argparse.Namespace, space: Space, model: Supernet
+) -> list[Architecture]:
     """Checked before the supernet is trained, not hours later."""
     if args.finetune_subnets < 0:
         raise InputError(f"finetune_subnets must be at least 0, not {args.finetune_subnets}")
@@ -137,7 +130,7 @@ def _subnets_to_compare(
         raise InputError(f"finetune_epochs must be finite and above 0, not {args.finetune_epochs}")
     given = [load_subnet(path) for path in args.subnet_files]
     for subnet in given:
-        subnet.check_fits(model.full_subnet)
+        model.checked(subnet)
     default = _SUBNETS_ALONE if args.train_subtransformers_from_scratch and not given else 0
     return given + space.sample_distinct(args.finetune_subnets or default, args.seed)
 

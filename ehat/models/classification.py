@@ -14,11 +14,11 @@ from ..errors import InputError
 from ..spaces import Subnet
 from .labels import IGNORED_LABEL, as_classes, as_values, check_range, precise, sequences_in_use
 from .sizes import SizeLike, Sizes
-from .supernet import Supernet
+from .stack import StackSupernet
 from .trace import Trace
 
 
-class SupernetForSequenceClassification(Supernet):
+class SupernetForSequenceClassification(StackSupernet):
     """The loss is the mean squared error for one label, and otherwise the cross-entropy."""
 
     def __init__(self, config: Any) -> None:
@@ -39,11 +39,10 @@ class SupernetForSequenceClassification(Supernet):
         return_dict: bool | None = None,
     ) -> Any:
         """Takes a padded batch. Only its first `num_examples` sequences count in the loss."""
-        sizes = self.sizes_for(subnet)
-        rows = self._encode(input_ids, attention_mask, token_type_ids, sizes, "first", trace)
-        features, classifier = self.body.pool(self, rows.x, sizes)
-        features = ek.dropout(features, sizes.head_dropout)
-        parts = [head(features, in_features=sizes.hidden_size) for head in self._heads(classifier)]
+        sizes, read = self.sizes_for(subnet), self.body.pooled_token
+        rows = self._encode(input_ids, attention_mask, token_type_ids, sizes, read, trace)
+        features = ek.dropout(self.body.pool(self, rows.x, sizes), sizes.head_dropout)
+        parts = [head(features, in_features=sizes.hidden_size) for head in self._heads()]
         if trace is not None:
             trace.outputs += [(part.squeeze(1), None) for part in parts]
         loss = None
@@ -65,8 +64,8 @@ class SupernetForSequenceClassification(Supernet):
     def _add_heads(self) -> None:
         self.body.add_classifier(self)
 
-    def _heads(self, classifier: ek.SlicedLinear) -> list[ek.SlicedLinear]:
-        return [classifier]
+    def _heads(self) -> list[ek.SlicedLinear]:
+        return [self.body.class_layer(self)]
 
     def _loss(self, parts: list[Tensor], labels: Tensor, in_use: Tensor | None) -> Tensor:
         return _mean_loss(parts[0], labels.flatten(), in_use)
@@ -77,15 +76,8 @@ class SupernetForSequenceClassification(Supernet):
         if problem not in (None, supported):
             raise InputError(f"with {labels} labels the loss is for {supported}, not for {problem}")
 
-    @property
-    def _outputs(self) -> int:
-        return int(self.config.num_labels)
-
-    def _head_parameters(self, subnet: Subnet) -> int:
-        return (subnet.hidden_size + 1) * (subnet.hidden_size + self._outputs)
-
-    def _head_macs(self, subnet: Subnet, length: int) -> int:
-        return subnet.hidden_size * (subnet.hidden_size + self._outputs)
+    def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
+        return self.body.classifier_costs(hidden)
 
 
 class SupernetForClassificationAndRegression(SupernetForSequenceClassification):
@@ -103,16 +95,16 @@ class SupernetForClassificationAndRegression(SupernetForSequenceClassification):
         super()._add_heads()
         self.regressor = ek.SlicedLinear(self.config.hidden_size, 1)
 
-    def _heads(self, classifier: ek.SlicedLinear) -> list[ek.SlicedLinear]:
-        return [classifier, self.regressor]
+    def _heads(self) -> list[ek.SlicedLinear]:
+        return [*super()._heads(), self.regressor]
 
     def _loss(self, parts: list[Tensor], labels: Tensor, in_use: Tensor | None) -> Tensor:
         classes, values = labels.view(-1, 2).unbind(1)
         return _mean_loss(parts[0], classes.long(), in_use) + _mean_loss(parts[1], values, in_use)
 
-    @property
-    def _outputs(self) -> int:
-        return super()._outputs + 1
+    def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
+        parameters, macs = super()._head_costs(hidden, length)
+        return parameters + hidden + 1, macs + hidden
 
 
 def _mean_loss(logits: Tensor, labels: Tensor, in_use: Tensor | None) -> Tensor:

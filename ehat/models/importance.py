@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from .sublayer import owner
 from .supernet import Supernet
 
 Reordering = dict[str, tuple[int, Tensor]]
@@ -14,22 +15,25 @@ Reordering = dict[str, tuple[int, Tensor]]
 def order_by_importance(model: Supernet, losses: Iterable[Tensor]) -> Reordering:
     """A unit's importance is how much removing it would change each loss, to first order: the
     size of weight times gradient, summed over its outgoing weights."""
-    sublayers = [sublayer for block in model.body.blocks for sublayer in block.sublayers()]
-    outgoing = [sublayer.linears[-1].weight for sublayer in sublayers]
-    shapes = model.full_subnet.layer_shapes()
-    units = [count for shape in shapes for count in (shape.num_heads, shape.ffn_size)]
-    scores = [weight.new_zeros(count) for weight, count in zip(outgoing, units, strict=True)]
+    sublayers = [sublayer for block in model.blocks() for sublayer in block.sublayers()]
+    outgoing = [sublayer.projections[-1] for sublayer in sublayers]
+    scores = [last.weight.new_zeros(s.units) for last, s in zip(outgoing, sublayers, strict=True)]
     for loss in losses:
-        grads = torch.autograd.grad(loss, outgoing)
-        for score, weight, grad in zip(scores, outgoing, grads, strict=True):
-            score += (weight.detach() * grad).sum(0).view(len(score), -1).sum(1).abs()
+        grads = torch.autograd.grad(loss, [last.weight for last in outgoing])
+        for score, last, grad in zip(scores, outgoing, grads, strict=True):
+            by_channel = (last.weight.detach() * grad).sum(int(last.transposed))
+            score += by_channel.view(len(score), -1).sum(1).abs()
 
-    names = {parameter: name for name, parameter in model.named_parameters()}
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     reordering: Reordering = {}
-    for sublayer, weight, score in zip(sublayers, outgoing, scores, strict=True):
-        channels = torch.arange(weight.size(1)).view(len(score), -1)
+    for sublayer, last, score in zip(sublayers, outgoing, scores, strict=True):
+        inputs = int(not last.transposed)
+        channels = torch.arange(last.weight.size(inputs)).view(len(score), -1)
         order = channels[score.cpu().argsort(descending=True, stable=True)].flatten()
-        reordering[names[weight]] = 1, order
-        for linear in sublayer.linears[:-1]:
-            reordering |= {names[parameter]: (0, order) for parameter in linear.parameters()}
+        reordering[names[last.weight]] = inputs, order
+        for weight, bias, _, transposed in sublayer.projections[:-1]:
+            for tensor, dim in [(weight, int(transposed))] + ([] if bias is None else [(bias, 0)]):
+                parameter = owner(tensor)  # of stacked parts, each is ordered alike
+                starts = range(0, parameter.size(dim), len(order))
+                reordering[names[parameter]] = dim, torch.cat([order + start for start in starts])
     return reordering

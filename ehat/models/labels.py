@@ -24,6 +24,11 @@ def as_classes(labels: Tensor, classes: int) -> Tensor:
     return labels.long()
 
 
+def as_token_labels(labels: Tensor, words: int) -> dict[str, Tensor]:
+    as_classes(labels[labels != IGNORED_LABEL], words)
+    return {"labels": labels.long()}
+
+
 def as_values(labels: Tensor) -> Tensor:
     values = labels.float()
     if len(wrong := labels[~values.isfinite()]):

@@ -10,6 +10,7 @@ import transformers
 from safetensors import SafetensorError
 
 from ..errors import InputError
+from . import hat  # noqa: F401  (registers its config)
 from .original import find_pickled_weights
 from .supernet import Supernet
 
@@ -31,12 +32,22 @@ def load_model(
             **options,
         )
     new = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
-    body = f"{model.base_model_prefix}."
+    body = f"{model.base_model_prefix}." if model.base_model_prefix else ""
     if lost := [key for key in new if key.startswith(body) and "pooler" not in key]:
         raise InputError(
             f"{name} lacks {len(lost)} weights that its config needs, such as {lost[0]}"
         )
     return model, new
+
+
+def stored_config(name: str) -> Any:
+    """None for weights that come without one."""
+    if file := find_pickled_weights(name):
+        if not (file.parent / "config.json").exists():
+            return None
+        name = str(file.parent)
+    with _loading(f"the model {name}"):
+        return transformers.AutoConfig.from_pretrained(name)
 
 
 def load_tokenizer(name: str, model: Supernet) -> Any:
@@ -53,7 +64,7 @@ def load_tokenizer(name: str, model: Supernet) -> Any:
         raise InputError(
             f"the tokenizer {name} has {len(tokenizer)} tokens, but the model only {vocabulary}"
         )
-    tokenizer.model_max_length = model.body.max_length
+    tokenizer.model_max_length = model.max_length
     return tokenizer
 
 

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ehat_kernels import Size
 
+from ..errors import InputError
 from .sizes import SizeLike
 
-Read = Literal["first", "all"] | Tensor
+Read = Literal["first", "last", "all"] | Tensor
 """The tokens whose output a head reads. A tensor is a mask of the batch's shape."""
 
 
@@ -49,12 +50,17 @@ class Rows(NamedTuple):
 
 
 class PackedBatch:
-    """With `on_device`, token counts stay device data, so that nothing waits for them. `places`
-    then goes on through the padding, to the batch's capacity."""
+    """On a GPU, or where the `width` is a `Size`, token counts stay device data, so that nothing
+    waits for them. `places` then goes on through the padding, to the batch's capacity."""
 
-    def __init__(self, attention_mask: Tensor, read: Read, on_device: bool) -> None:
-        real = attention_mask != 0
+    def __init__(
+        self, attention_mask: Tensor, read: Read, width: SizeLike, max_length: int
+    ) -> None:
+        self._real = real = attention_mask != 0
         count, length, device = *real.shape, real.device
+        if not 1 <= length <= max_length:
+            raise InputError(f"the input is {length} tokens long, but 1 to {max_length} fit")
+        on_device = counts_on_device(width, device)
         # A token that is read is computed even where it is padding, but never attended to.
         kept = real | (
             read if isinstance(read, Tensor) else torch.arange(length, device=device) == 0
@@ -67,15 +73,24 @@ class PackedBatch:
             numbers, offsets, rows = _gather(chosen, read.sum(1), on_device)
             in_use = chosen.take(numbers) if on_device else None
             self.selection = Selection(numbers, Packing(offsets, rows, None), in_use)
-        elif read == "first":
+        elif read != "all":
             singles = torch.arange(count + 1, dtype=torch.int32, device=device)
             rows = Size(singles[-1], count) if on_device else count
-            self.selection = Selection(offsets[:-1].long(), Packing(singles, rows, None))
+            numbers = offsets[:-1] if read == "first" else offsets[1:] - 1
+            self.selection = Selection(numbers.long(), Packing(singles, rows, None))
+
+    def positions(self) -> Tensor:
+        """For each row, the real tokens before it in its sequence."""
+        return (self._real.cumsum(1) - 1).clamp(min=0).take(self.places)
 
     def read_rows(self, x: Tensor) -> Rows:
         if self.selection is None:
             return Rows(x, self.packing, self.places)
         return Rows(x, self.selection.packing, self.places.take(self.selection.numbers))
+
+
+def counts_on_device(width: SizeLike, device: torch.device) -> bool:
+    return isinstance(width, Size) or device.type != "cpu"
 
 
 def _gather(kept: Tensor, lengths: Tensor, on_device: bool) -> tuple[Tensor, Tensor, SizeLike]:

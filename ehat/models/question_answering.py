@@ -14,13 +14,14 @@ from ..errors import InputError
 from ..spaces import Subnet
 from .labels import IGNORED_LABEL, as_classes, precise, sequences_in_use
 from .sizes import SizeLike, Sizes
-from .supernet import Supernet, beside
+from .stack import StackSupernet
+from .supernet import beside
 from .trace import Trace
 
 PADDING_LOGIT = -1e30
 
 
-class SupernetForQuestionAnswering(Supernet):
+class SupernetForQuestionAnswering(StackSupernet):
     """Padding gets a logit of -1e30, so that a sequence's loss does not depend on its batch."""
 
     label_names = ("start_positions", "end_positions")
@@ -67,11 +68,8 @@ class SupernetForQuestionAnswering(Supernet):
                 raise InputError(f"{name} has {wrong[0]:.0f}, which is outside its example")
         return {name: as_classes(batch[name], int(lengths.max())) for name in self.label_names}
 
-    def _head_parameters(self, subnet: Subnet) -> int:
-        return 2 * (subnet.hidden_size + 1)
-
-    def _head_macs(self, subnet: Subnet, length: int) -> int:
-        return 2 * subnet.hidden_size * length
+    def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
+        return 2 * (hidden + 1), 2 * hidden * length
 
 
 def _loss(logits: Tensor, positions: Tensor, real: Tensor) -> Tensor:

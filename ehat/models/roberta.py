@@ -7,8 +7,9 @@ from torch import Tensor, nn
 
 import ehat_kernels as ek
 
-from .bert import BertBody, WordHead, group
+from .bert import BertBody, WordHead
 from .sizes import Sizes
+from .sublayer import group
 
 
 class RobertaBody(BertBody):
@@ -31,10 +32,13 @@ class RobertaBody(BertBody):
         dense, out_proj = ek.SlicedLinear(hidden, hidden), ek.SlicedLinear(hidden, labels)
         model.classifier = group(dense=dense, out_proj=out_proj)
 
-    def pool(self, model: Any, x: Tensor, sizes: Sizes) -> tuple[Tensor, ek.SlicedLinear]:
+    def pool(self, model: Any, x: Tensor, sizes: Sizes) -> Tensor:
         width, head = sizes.hidden_size, model.classifier
         x = head["dense"](ek.dropout(x, sizes.head_dropout), width, in_features=width)
-        return torch.tanh(x), head["out_proj"]
+        return torch.tanh(x)
+
+    def class_layer(self, model: Any) -> ek.SlicedLinear:
+        return model.classifier["out_proj"]
 
     def add_word_head(self, model: Any, dense: nn.Module, norm: nn.Module) -> None:
         model.lm_head = WordHead(self.config, dense=dense, layer_norm=norm)

@@ -1,4 +1,7 @@
-"""What a forward pass needs to know of its subnet, as Python numbers or as device data."""
+"""What a forward pass needs to know of its subnet, as Python numbers or as device data.
+
+Sizes nest in named tuples and dicts. Each int in them may become a `Size`, and each float a tensor.
+"""
 
 from typing import NamedTuple
 
@@ -18,16 +21,29 @@ class LayerSizes(NamedTuple):
     ffn_size: SizeLike
     attention_dropout: Rate
     ffn_dropout: Rate
+    activation_dropout: Rate = 0.0
+    cross_heads: SizeLike | None = None
+    attended_layers: SizeLike | None = None
 
 
 class Sizes(NamedTuple):
+    """Of one stack of layers."""
+
     hidden_size: SizeLike
+    embedding_dropout: Rate
     hidden_dropout: Rate
     head_dropout: Rate
     layers: dict[int, LayerSizes]  # by the supernet's layer number
+    embedding_scale: Rate | None = None
+
+
+class TranslationSizes(NamedTuple):
+    encoder: Sizes
+    decoder: Sizes
 
 
 class DropoutRates(NamedTuple):
+    embedding: float = 0.0
     hidden: float = 0.0
     attention: float = 0.0
     head: float = 0.0
@@ -46,4 +62,5 @@ def sizes_of(subnet: Subnet, supernet: Subnet, rates: DropoutRates) -> Sizes:
         for layer, heads, width, ffn_size in subnet.layer_shapes()
     }
     share = subnet.hidden_size / supernet.hidden_size
-    return Sizes(subnet.hidden_size, rates.hidden * share, rates.head * share, layers)
+    scaled = rates.embedding * share, rates.hidden * share, rates.head * share
+    return Sizes(subnet.hidden_size, *scaled, layers)

@@ -1,9 +1,9 @@
 """What every supernet does, whatever its family and task head."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,42 +11,39 @@ from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
 
 from ..errors import InputError
 from ..files import FORMAT_VERSION, PathLike, check_version, staged
-from ..spaces import Subnet
+from ..spaces import Architecture, SearchSpace, Space
 from ..spaces.subnet import as_subnet
-from .bert import BertBody
+from .block import Block
 from .original import find_pickled_weights, read_pickled_checkpoint
-from .packing import Read, Rows
-from .roberta import RobertaBody
-from .sizes import DropoutRates, Sizes, sizes_of
-from .trace import Trace
+from .sizes import Sizes, TranslationSizes
+from .sublayer import owner
 
-BODIES = {"bert": BertBody, "roberta": RobertaBody, "xlm-roberta": RobertaBody}
+_HUB_KEYWORDS = (
+    "cache_dir",
+    "force_download",
+    "local_files_only",
+    "revision",
+    "subfolder",
+    "token",
+)
 
 
 class Supernet(PreTrainedModel):
-    """A body, chosen by the config's model type, under a head that a subclass adds.
+    """A `subnet` of None is the one from `set_sample_config`, or else the full model."""
 
-    Methods whose `subnet` is None use the one from `set_sample_config`, or else the full model.
-    """
-
-    _no_split_modules = ["BertLayer"]  # noqa: RUF012
+    _no_split_modules = ["BertLayer", "Gpt2Layer", "NeoLayer", "HatLayer"]  # noqa: RUF012
     _supports_sdpa = True  # only so that a config which Hugging Face has marked is accepted
 
     label_names: tuple[str, ...] = ("labels",)
-    predicts_tokens = False  # then there is a label per token, and the loss gives a perplexity
+    # Where there is a label for each token: whether it is that token, the next one or a target's.
+    token_labels: Literal["masked", "next", "target"] | None = None
+    token_types = 0  # none are passed to a model that has no table of them
 
     def __init__(self, config: Any) -> None:
-        if config.model_type not in BODIES:
-            raise InputError(
-                f"the model type is {config.model_type!r}, but eHAT knows {', '.join(BODIES)}"
-            )
         check_version(getattr(config, "ehat_format_version", FORMAT_VERSION), "the model")
         config.ehat_format_version = FORMAT_VERSION
         super().__init__(config)
-        body = BODIES[config.model_type](config)
-        self.base_model_prefix = body.prefix
-        self.add_module(body.prefix, body)
-        self._default_subnet = body.full_subnet
+        self._default_subnet: Architecture | None = None
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: PathLike, **kwargs: Any) -> Any:
@@ -80,67 +77,63 @@ class Supernet(PreTrainedModel):
                 if file.name not in written and "variant" not in kwargs:
                     file.unlink()
 
-    def get_input_embeddings(self) -> nn.Embedding:
-        return self.body.embeddings.word_embeddings
-
-    def set_input_embeddings(self, table: nn.Embedding) -> None:
-        """Takes over the table's weight, as `resize_token_embeddings` needs."""
-        own = self.body.embeddings.word_embeddings
-        own.weight, own.num_embeddings = table.weight, table.num_embeddings
-
-    @property
-    def body(self) -> BertBody:
-        return getattr(self, self.base_model_prefix)
-
-    @property
-    def full_subnet(self) -> Subnet:
-        """The whole model, as a subnet."""
-        return self.body.full_subnet
-
     @classmethod
     def plain_class(cls) -> "type[Supernet]":
         """FSDP gives a model a class of its own making. This is the one that it had before."""
         return next(kind for kind in cls.__mro__ if not kind.__name__.startswith("FSDP"))
 
-    def set_sample_config(self, subnet: Any) -> None:
-        """Sets the default subnet: a `Subnet`, the original scripts' config object, or None."""
-        self._default_subnet = self.full_subnet if subnet is None else self._checked(subnet)
+    @property
+    def full_subnet(self) -> Any:
+        """The whole model, as a subnet."""
+        raise NotImplementedError
 
-    def get_active_subnet(self, subnet: Subnet | None = None) -> Self:
+    @property
+    def max_length(self) -> int:
+        raise NotImplementedError
+
+    def blocks(self, subnet: Any = None) -> Sequence[Block]:
+        """The layers that a subnet uses, or all."""
+        raise NotImplementedError
+
+    def load_space(self, name_or_path: PathLike = "default") -> Space:
+        return SearchSpace.load(name_or_path, self.full_subnet)
+
+    def set_sample_config(self, subnet: Any) -> None:
+        """Sets the default subnet: a subnet, the original scripts' config object, or None."""
+        self._default_subnet = None if subnet is None else self.checked(subnet)
+
+    def get_active_subnet(self, subnet: Architecture | None = None) -> Self:
         """A standalone model with a copy of only the subnet's weights, and unscaled dropout."""
-        subnet = self._checked(subnet)
+        subnet = self.checked(subnet)
         config = copy.deepcopy(self.config)
-        self.body.resize_config(config, subnet)
+        self._resize_config(config, subnet)
         with torch.device("meta"):
-            model = type(self)(config)
-        prefix = f"{self.base_model_prefix}.{self.body.layer_names}."
-        kept = [shape.layer for shape in subnet.layer_shapes()]
-        blocks = {}
-        for name, empty in model.named_parameters():
-            source = name
-            if name.startswith(prefix):
-                number, rest = name.removeprefix(prefix).split(".", 1)
-                source = f"{prefix}{kept[int(number)]}.{rest}"
-            parameter = self.get_parameter(source)
-            empty.requires_grad_(parameter.requires_grad)
-            block = parameter.detach()[tuple(map(slice, empty.shape))]
-            blocks[name] = block.clone(memory_format=torch.contiguous_format)
-        model.load_state_dict(blocks, assign=True)
+            model = self.plain_class()(config)
+        model.to(self.dtype).to_empty(device=self.device)
+        in_blocks = {parameter for block in model.blocks() for parameter in block.parameters()}
+        pairs: list[tuple[Tensor, Tensor]] = [
+            (parameter, self.get_parameter(name))
+            for name, parameter in model.named_parameters()
+            if parameter not in in_blocks
+        ]
+        for new, old in zip(model.blocks(), self.blocks(subnet), strict=True):
+            for own, source in zip(new.sublayers(), old.sublayers(), strict=True):
+                pairs += zip(own.tensors(), source.tensors(), strict=True)
+        for target, whole in pairs:
+            target.detach().copy_(whole.detach()[tuple(map(slice, target.shape))])
+            owner(target).requires_grad_(owner(whole).requires_grad)
         return model.train(self.training)
 
-    def count_parameters(self, subnet: Subnet | None = None, embeddings: bool = True) -> int:
-        subnet = self._checked(subnet)
-        return self.body.count_parameters(subnet, embeddings) + self._head_parameters(subnet)
+    def count_parameters(self, subnet: Architecture | None = None, embeddings: bool = True) -> int:
+        return self._count_parameters(self.checked(subnet), embeddings)
 
     def count_flops(
-        self, subnet: Subnet | None = None, length: int = 30, output_layer: bool = False
+        self, subnet: Architecture | None = None, length: int = 30, output_layer: bool = False
     ) -> int:
         """Twice the multiply-adds of one sequence through every row of every layer."""
-        subnet = self._checked(subnet)
         if length < 1:
             raise InputError(f"length must be at least 1, not {length}")
-        head = self._head_macs(subnet, length) if output_layer else 0
-        return 2 * (self.body.count_macs(subnet, length) + head)
+        return 2 * self._count_macs(self.checked(subnet), length, output_layer)
 
     def count_targets(self, batch: Mapping[str, Tensor]) -> Tensor:
         """For each sequence, how many terms it adds to the mean loss."""
@@ -150,42 +143,46 @@ class Supernet(PreTrainedModel):
         """A collated batch's labels, which arrive as float64, in the dtype that the loss takes."""
         raise NotImplementedError
 
-    def _head_parameters(self, subnet: Subnet) -> int:
-        raise NotImplementedError
+    def scoring_options(self, batch: Mapping[str, Any]) -> dict[str, bool]:
+        """The keywords for a batch whose logits are needed only if they are few."""
+        only_loss = self.token_labels and "labels" in batch
+        return {"return_dict": True} | ({"output_logits": False} if only_loss else {})
 
-    def _head_macs(self, subnet: Subnet, length: int) -> int:
-        raise NotImplementedError
-
-    def _checked(self, subnet: Any) -> Subnet:
-        subnet = self._default_subnet if subnet is None else as_subnet(subnet)
+    def checked(self, subnet: Any) -> Any:
+        subnet = (self._default_subnet or self.full_subnet) if subnet is None else as_subnet(subnet)
         subnet.check_fits(self.full_subnet)
         return subnet
 
-    def sizes_for(self, subnet: Subnet | Sizes | None) -> Sizes:
+    def sizes_for(self, subnet: Any) -> Any:
         """What the forward pass needs, in the model's present mode."""
-        if isinstance(subnet, Sizes):
+        if isinstance(subnet, Sizes | TranslationSizes):
             return subnet
-        rates = self.body.dropout_rates() if self.training else DropoutRates()
-        return sizes_of(self._checked(subnet), self.full_subnet, rates)
+        return self.sizes_of(self.checked(subnet), self.training)
 
-    def _encode(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor | None,
-        token_type_ids: Tensor | None,
-        sizes: Sizes,
-        read: Read,
-        trace: Trace | None,
-    ) -> Rows:
-        if input_ids.dim() != 2:
-            raise InputError(f"input_ids must be [batch, length], not {list(input_ids.shape)}")
-        mask = beside(input_ids, "attention_mask", attention_mask, 1)
-        types = beside(input_ids, "token_type_ids", token_type_ids, 0)
-        return self.body(input_ids, mask, types, sizes, read, trace)
+    def sizes_of(self, subnet: Any, with_dropout: bool) -> Any:
+        raise NotImplementedError
+
+    def _resize_config(self, config: Any, subnet: Any) -> None:
+        raise NotImplementedError
+
+    def _count_parameters(self, subnet: Any, embeddings: bool) -> int:
+        raise NotImplementedError
+
+    def _count_macs(self, subnet: Any, length: int, output_layer: bool) -> int:
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def _init_weights(self, module: nn.Module) -> None:
+        getattr(module, "initialise", lambda: super(Supernet, self)._init_weights(module))()
 
     def _returned(self, out: Any, return_dict: bool | None) -> Any:
         as_dict = self.config.return_dict if return_dict is None else return_dict
         return out if as_dict else out.to_tuple()
+
+
+def check_matrix(name: str, ids: Tensor) -> None:
+    if ids.dim() != 2:
+        raise InputError(f"{name} must be [batch, length], not {list(ids.shape)}")
 
 
 def beside(input_ids: Tensor, name: str, given: Tensor | None, default: int) -> Tensor:
@@ -198,13 +195,3 @@ def beside(input_ids: Tensor, name: str, given: Tensor | None, default: int) -> 
             f"{list(input_ids.shape)} on {input_ids.device}"
         )
     return given
-
-
-_HUB_KEYWORDS = (
-    "cache_dir",
-    "force_download",
-    "local_files_only",
-    "revision",
-    "subfolder",
-    "token",
-)

@@ -1,4 +1,16 @@
+from .architecture import Architecture
+from .catalogue import load_subnet
 from .search_space import SearchSpace
-from .subnet import Subnet, load_subnet
+from .space import Space
+from .subnet import Subnet
+from .translation import TranslationSpace, TranslationSubnet
 
-__all__ = ["SearchSpace", "Subnet", "load_subnet"]
+__all__ = [
+    "Architecture",
+    "SearchSpace",
+    "Space",
+    "Subnet",
+    "TranslationSpace",
+    "TranslationSubnet",
+    "load_subnet",
+]

@@ -1,12 +1,18 @@
-"""The spaces that have names, and the files that describe others."""
+"""The spaces that have names, and the files that describe spaces and subnets."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import MISSING, fields
 from pathlib import Path
+from typing import Any
 
 from ..errors import InputError, SubnetError
 from ..files import PathLike, check_keys, read_settings
-from .search_space import CHOICES, SearchSpace
-from .subnet import Subnet, parse_subnet
+from . import hat_files
+from .architecture import Architecture
+from .search_space import SearchSpace
+from .space import Space
+from .subnet import Subnet
+from .translation import TranslationSpace, TranslationSubnet
 
 _HEADS, _FFN_SIZES = (2, 4, 6, 8, 10, 12), (512, 1024, 2048, 3072)
 _FIXED = {
@@ -40,7 +46,7 @@ def _default(supernet: Subnet, is_limited: bool = False) -> SearchSpace:
     return SearchSpace([supernet.hidden_size], *widths, depths, head_size)
 
 
-def _dynabert(supernet: Subnet) -> SearchSpace:
+def _dynabert(supernet: Subnet) -> Space:
     heads, head_size, ffn_size = _uniform_sizes(supernet)
     return SearchSpace.of(
         Subnet(
@@ -55,25 +61,29 @@ def _dynabert(supernet: Subnet) -> SearchSpace:
     )
 
 
-_DERIVED: dict[str, Callable[[Subnet], SearchSpace]] = {
+_DERIVED: dict[str, Callable[[Subnet], Space]] = {
     "default": _default,
     "default-limited": lambda supernet: _default(supernet, is_limited=True),
     "dynabert": _dynabert,
-    "full": lambda supernet: SearchSpace.of([supernet]),
 }
-NAMES = sorted([*_FIXED, *_DERIVED])
+NAMES = sorted([*_FIXED, *_DERIVED, "full"])
 
 
-def load_space(name_or_path: PathLike, supernet: Subnet | None) -> SearchSpace:
+def load_space(name_or_path: PathLike, supernet: Architecture | None) -> Space:
     name = str(name_or_path)
+    space: Space
     if name in _FIXED:
         space = _FIXED[name]
+    elif name in NAMES and supernet is None:
+        raise InputError(f"the space {name} depends on the supernet, which was not given")
+    elif name == "full" and supernet is not None:
+        space = SearchSpace.of([supernet])
     elif name in _DERIVED:
-        if supernet is None:
-            raise InputError(f"the space {name} depends on the supernet, which was not given")
+        if not isinstance(supernet, Subnet):
+            raise InputError(f"a translation model has no space {name}; choose full, or a file")
         space = _DERIVED[name](supernet)
     elif Path(name).exists():
-        space = _read(name)
+        space = parse_space(read_settings(name), name)
     else:
         raise InputError(f"the space {name!r} is neither a file nor one of {', '.join(NAMES)}")
     if supernet is not None:
@@ -81,16 +91,37 @@ def load_space(name_or_path: PathLike, supernet: Subnet | None) -> SearchSpace:
     return space
 
 
-def _read(path: str) -> SearchSpace:
-    settings = read_settings(path)
+def parse_space(settings: dict[str, Any], source: str) -> Space:
     if "subnets" in settings:
-        check_keys(settings, path, known=["subnets"])
+        check_keys(settings, source, known=["subnets"])
         if not isinstance(listed := settings["subnets"], list) or not listed:
-            raise SubnetError(f"{path}: subnets must be a list with at least 1 entry")
+            raise SubnetError(f"{source}: subnets must be a list with at least 1 entry")
         numbered = enumerate(listed, 1)
-        return SearchSpace.of(parse_subnet(one, f"{path}, subnet {n}") for n, one in numbered)
-    check_keys(settings, path, known=[*CHOICES, "head_size"], required=CHOICES)
+        return SearchSpace.of(parse_subnet(one, f"{source}, subnet {n}") for n, one in numbered)
+    if hat_files.has_keys(settings, hat_files.SPACE_KEYS):
+        settings = hat_files.space_arguments(settings, source)
+    return _build(
+        TranslationSpace if "encoder_widths" in settings else SearchSpace, settings, source
+    )
+
+
+def load_subnet(path: PathLike) -> Any:
+    """Reads a JSON or YAML file with the arguments of `Subnet` or `TranslationSubnet`, or one of
+    HAT's subtransformer files."""
+    return parse_subnet(read_settings(path), str(path))
+
+
+def parse_subnet(settings: Any, source: str) -> Any:
+    check_keys(settings, source)
+    if hat_files.has_keys(settings, hat_files.SUBNET_KEYS):
+        settings = hat_files.subnet_arguments(settings, source)
+    return _build(TranslationSubnet if "encoder_width" in settings else Subnet, settings, source)
+
+
+def _build(kind: Any, settings: dict[str, Any], source: str) -> Any:
+    required = [field.name for field in fields(kind) if field.default is MISSING]
+    check_keys(settings, source, [field.name for field in fields(kind)], required)
     try:
-        return SearchSpace(**settings)
+        return kind(**settings)
     except SubnetError as error:
-        raise SubnetError(f"{path}: {error}") from None
+        raise SubnetError(f"{source}: {error}") from None

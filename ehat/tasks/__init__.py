@@ -14,15 +14,35 @@ TASKS = dict.fromkeys(_GLUE, "glue.Glue") | {
     "squad_v2": "squad.Squad",
     "assin": "assin.Assin",
     "assin2": "assin.Assin",
-    "mlm": "masked_lm.MaskedLm",
+    "mlm": "language_models.MaskedLm",
+    "clm": "language_models.CausalLm",
+    "translation": "translation.Translation",
     "text": "own_table.OwnTable",
 }
 TASK_DEFAULTS: dict[str, dict[str, Any]] = {
     "squad": {"max_seq_length": 384},
     "squad_v2": {"max_seq_length": 384},
+    "clm": {"model_name_or_path": "openai-community/gpt2"},
+    "translation": {  # HAT's recipe for IWSLT
+        "model_name_or_path": None,
+        "max_seq_length": 1024,
+        "max_tokens": 4096,
+        "learning_rate": 5e-4,
+        "lr_scheduler_type": "inverse_sqrt",
+        "warmup_steps": 4000,
+        "adam_beta2": 0.98,
+        "adam_epsilon": 1e-8,
+        "max_grad_norm": 25.0,
+        "early_stopping_patience": 0,
+        "eval_smallest": True,
+    },
 }
 
 
-def load_task(name: str, options: DataOptions, max_length: int) -> "Task":
+def load_task(
+    name: str, options: DataOptions, max_length: int, architecture: dict[str, Any] | None = None
+) -> "Task":
     module, kind = TASKS[name].split(".")
-    return getattr(import_module(f".{module}", __name__), kind)(name, options, max_length)
+    return getattr(import_module(f".{module}", __name__), kind)(
+        name, options, max_length, architecture or {}
+    )

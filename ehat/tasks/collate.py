@@ -18,46 +18,55 @@ Seed = Sequence[int]
 
 class Collator:
     """An example holds `input_ids` and the model's labels, and may hold `token_type_ids` and
-    `attention_mask`. For a masked LM, one without labels is masked here."""
+    `attention_mask`. Without labels, a masked LM's is masked here, and a causal LM's is its own."""
 
     def __init__(self, model: Supernet, tokenizer: Any = None, mask_rate: float = 0.15) -> None:
         self._model, self._mask_rate = model, mask_rate
         self._mask_id = getattr(tokenizer, "mask_token_id", None)
-        if model.predicts_tokens and self._mask_id is not None:
+        if model.token_labels == "masked" and self._mask_id is not None:
             self._is_word = np.ones(model.config.vocab_size, bool)
             self._is_word[tokenizer.all_special_ids] = False
             self._words = np.flatnonzero(self._is_word[: len(tokenizer)])
 
     def inputs(self, examples: Sequence[Example]) -> Batch:
-        lengths = np.array([len(ids) for ids in _column(examples, "input_ids")])
-        if not 1 <= lengths.min() <= lengths.max() <= (limit := self._model.body.max_length):
-            wrong = lengths.max() if lengths.min() else 0
-            raise InputError(f"an example is {wrong} tokens long, but 1 to {limit} fit the model")
-        config = self._model.config
+        config, lengths = self._model.config, self._lengths(examples, "input_ids")
         batch = {
             "input_ids": _padded(examples, "input_ids", lengths, config.pad_token_id or 0),
             "attention_mask": _padded(examples, "attention_mask", lengths, 0, default=1),
-            "token_type_ids": _padded(examples, "token_type_ids", lengths, 0),
         }
-        check_range("token id", batch["input_ids"], config.vocab_size)
-        check_range("token type", batch["token_type_ids"], config.type_vocab_size)
+        words = getattr(config, "source_vocab_size", config.vocab_size)
+        check_range("token id", batch["input_ids"], words)
+        if self._model.token_types:
+            batch["token_type_ids"] = _padded(examples, "token_type_ids", lengths, 0)
+            check_range("token type", batch["token_type_ids"], self._model.token_types)
         return batch
 
     def __call__(self, examples: Sequence[Example], seeds: Sequence[Seed]) -> Batch:
         """Each example's mask depends on its seed alone, not on its batch or rank."""
         model, batch = self._model, self.inputs(examples)
-        if model.predicts_tokens:
-            lengths = np.array([len(example["input_ids"]) for example in examples])
+        if model.token_labels:
+            lengths = self._lengths(
+                examples, "labels" if model.token_labels == "target" else "input_ids"
+            )
             labels = _padded(examples, "labels", lengths, IGNORED_LABEL, default=IGNORED_LABEL)
             rows = batch["input_ids"].numpy(), batch["attention_mask"].numpy(), labels.numpy()
-            for example, seed, *row in zip(examples, seeds, *rows, strict=True):
-                if "labels" not in example:
-                    self._mask(np.random.default_rng(seed), *row)
+            for example, seed, ids, real, own in zip(examples, seeds, *rows, strict=True):
+                if "labels" not in example and model.token_labels == "masked":
+                    self._mask(np.random.default_rng(seed), ids, real, own)
+                elif "labels" not in example:
+                    own[real != 0] = ids[real != 0]
             batch["labels"] = labels.double()
         else:
             for name in model.label_names:
                 batch[name] = _numbers(name, _column(examples, name))
         return batch | model.checked_labels(batch)
+
+    def _lengths(self, examples: Sequence[Example], key: str) -> np.ndarray:
+        lengths = np.array([len(ids) for ids in _column(examples, key)])
+        if not 1 <= lengths.min() <= lengths.max() <= (limit := self._model.max_length):
+            wrong = lengths.max() if lengths.min() else 0
+            raise InputError(f"an example is {wrong} tokens long, but 1 to {limit} fit the model")
+        return lengths
 
     def _mask(
         self, rng: np.random.Generator, ids: np.ndarray, real: np.ndarray, labels: np.ndarray

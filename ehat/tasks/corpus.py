@@ -70,4 +70,4 @@ def _pieces(path: Path) -> Iterator[str]:
             if len(piece) >= _LONGEST_PIECE and piece[-1] != "\n" and (cut := piece.rfind(" ")) > 0:
                 piece, rest = piece[:cut], piece[cut:]
             if piece.strip():
-                yield piece.rstrip("\n")
+                yield piece

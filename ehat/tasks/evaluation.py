@@ -12,14 +12,14 @@ from torch import Tensor
 from ..errors import InputError
 from ..models.supernet import Supernet
 from ..ranks import Ranks
-from ..spaces import Subnet
+from ..spaces import Architecture
 from .collate import Batch, Collator
 from .examples import Dataset, fetch
 
 Metrics = Callable[[np.ndarray, np.ndarray], Mapping[str, float]]
 """Scores a whole data set from its logits and labels. The first key ranks checkpoints."""
 
-Forward = Callable[[Batch, Subnet], dict[str, Tensor]]
+Forward = Callable[[Batch, Architecture], dict[str, Tensor]]
 """The model's outputs by name, without autograd, for a batch on the CPU."""
 
 _COSTS = {"loss", "perplexity", "mse", "rmse", "mae", "error"}
@@ -50,10 +50,10 @@ def concatenated(batches: list[Tensor]) -> np.ndarray:
 
 def plain_forward(model: Supernet, autocast: torch.dtype | None) -> Forward:
     @torch.no_grad()
-    def forward(batch: Batch, subnet: Subnet) -> dict[str, Tensor]:
+    def forward(batch: Batch, subnet: Architecture) -> dict[str, Tensor]:
         inputs = {key: value.to(model.device) for key, value in batch.items()}
         with torch.autocast(model.device.type, autocast, enabled=autocast is not None):
-            return dict(model(**inputs, subnet=subnet, return_dict=True))
+            return dict(model(**inputs, subnet=subnet, **model.scoring_options(batch)))
 
     return forward
 
@@ -71,7 +71,7 @@ class Evaluator:
         self._model, self._sets, self._forward = model, sets, forward
         self._collate, self._batch_size, self._ranks = collate, batch_size, ranks or Ranks(0, 1)
 
-    def __call__(self, subnet: Subnet) -> dict[str, float]:
+    def __call__(self, subnet: Architecture) -> dict[str, float]:
         """The scores of all sets but the first carry their set's name as a suffix."""
         was_training, scores = self._model.training, dict[str, float]()
         self._model.eval()
@@ -84,7 +84,7 @@ class Evaluator:
             self._model.train(was_training)
         return scores
 
-    def _batches(self, data: Dataset, subnet: Subnet) -> list[dict[str, Any]]:
+    def _batches(self, data: Dataset, subnet: Architecture) -> list[dict[str, Any]]:
         model, size, ranks, parts = self._model, self._batch_size, self._ranks, []
         for shared_start in range(0, len(data), size * ranks.count):
             start = shared_start + size * ranks.number
@@ -93,21 +93,27 @@ class Evaluator:
             batch = self._collate(fetch(data, indices or [0]), [[i] for i in indices or [0]])
             outputs = self._forward(batch, subnet)
             part: dict[str, Any] = {"start": start, "loss": outputs.pop("loss")}
+            part["nll"] = outputs.pop("nll", part["loss"])
             part["targets"] = int(model.count_targets(batch).sum())
             if outputs:
                 part["logits"] = joined(list(outputs.values()))
                 part["labels"] = joined([batch[name] for name in model.label_names])
             parts += [part] if indices else []
         for part in parts:  # only now, so that a GPU was never waited for
-            part |= {key: part[key].float().cpu() for key in ("loss", "logits") if key in part}
+            part |= {
+                key: part[key].float().cpu() for key in ("loss", "nll", "logits") if key in part
+            }
         return sorted(ranks.gather(parts), key=lambda part: part["start"])
 
     def _score(self, parts: list[dict[str, Any]], metrics: Metrics | None) -> dict[str, float]:
         if not (targets := sum(part["targets"] for part in parts)):
             raise InputError("the validation data has no token to predict")
-        loss = sum(float(part["loss"]) * part["targets"] for part in parts) / targets
-        if self._model.predicts_tokens:
-            return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+        loss, nll = (
+            sum(float(part[key]) * part["targets"] for part in parts) / targets
+            for key in ("loss", "nll")
+        )
+        if self._model.token_labels:
+            return {"loss": loss, "perplexity": math.exp(min(nll, 700))}
         if metrics is None or not math.isfinite(loss):
             return {"loss": loss}
         labels = torch.cat([part["labels"] for part in parts]).numpy()

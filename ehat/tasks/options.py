@@ -25,6 +25,17 @@ class DataOptions(Settings):
         "both", "ASSIN: what to predict", choices=("entailment", "similarity", "both")
     )
     doc_stride: int = setting(128, "SQuAD: tokens that windows share; at most half of one", 0)
+    source_lang: str | None = setting(None, "translation: the sources' file suffix")
+    target_lang: str | None = setting(None, "translation: the targets' file suffix")
+    vocab_size: int = setting(8000, "translation: subwords to learn from text", 5, 2**20)
+    split: str = setting("validation", "translation, mlm, clm: the files in data_dir to score")
+
+    @property
+    def shards(self) -> list[str]:
+        """`data_dir` may be several folders, written a:b."""
+        if not self.data_dir:
+            return []
+        return [self.data_dir] if Path(self.data_dir).exists() else self.data_dir.split(":")
 
     def stored(self) -> dict[str, Any]:
         """With absolute paths, so that a run finds its data from anywhere."""
@@ -33,7 +44,7 @@ class DataOptions(Settings):
             return path and str(Path(path).absolute())
 
         return asdict(self) | {
-            "data_dir": absolute(self.data_dir),
+            "data_dir": self.data_dir and ":".join(str(absolute(shard)) for shard in self.shards),
             "train_file": [absolute(path) for path in self.train_file],
             "validation_file": absolute(self.validation_file),
         }

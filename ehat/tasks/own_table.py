@@ -31,8 +31,11 @@ class OwnTable(SentenceTask):
         return metrics.accuracy_and_f1 if len(self.classes) == 2 else metrics.accuracy_and_macro_f1
 
     def adopt(self, config: Any) -> None:
-        count = config.num_labels
-        self._classes = [config.id2label[number] for number in range(count)] if count > 1 else []
+        if not self.options.train_file:
+            count = config.num_labels
+            self._classes = (
+                [config.id2label[number] for number in range(count)] if count > 1 else []
+            )
 
     def read_train(self) -> dict[str, Labelled]:
         return {name: self._read(file) for name, file in corpus_names(self._files("train")).items()}

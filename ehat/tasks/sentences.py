@@ -10,11 +10,12 @@ from ..errors import InputError
 from ..models.classification import (
     SupernetForSequenceClassification,
 )
+from ..models.loading import stored_config
 from ..models.supernet import Supernet
 from .evaluation import Metrics, is_better
 from .examples import Dataset, Example, Examples, in_runs
 from .table import Column, open_text, read_table
-from .task import DevSet, Predict, Task
+from .task import DevSet, Loaded, Predict, Task
 
 Texts = Sequence[str]
 Labelled = Iterable[tuple[Texts, Any]]
@@ -55,11 +56,33 @@ class SentenceTask(Task):
             "problem_type": "single_label_classification" if self.classes else "regression",
         }
 
-    def adopt(self, config: Any) -> None:
+    def load_start(self, name: str | None, pretrained: bool, tokenizer_name: str | None) -> Loaded:
+        loaded = super().load_start(name, pretrained, tokenizer_name)
+        if pretrained and (config := stored_config(str(name))):
+            self._align_classes(loaded.model, config)
+        return loaded
+
+    def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded:
+        loaded = super().load_trained(name, tokenizer_name)
+        self.adopt(config := loaded.model.config)
         if config.num_labels != (needed := len(self.classes) or 1):
             raise InputError(
-                f"the model has {config.num_labels} outputs, but {self.name} needs {needed}"
+                f"{name} has {config.num_labels} outputs, but {self.name} needs {needed}"
             )
+        self._align_classes(loaded.model, config)
+        config.update(self.model_options())
+        return loaded
+
+    def adopt(self, config: Any) -> None:
+        """Takes from a trained model what would otherwise come from the training data."""
+
+    def _align_classes(self, model: Any, stored: Any) -> None:
+        """A model that has the task's classes in another order gets them in the task's."""
+        theirs = [str(stored.id2label[number]).casefold() for number in range(stored.num_labels)]
+        ours = [name.casefold() for name in self.classes]
+        if sorted(theirs) == sorted(ours):
+            for parameter in model.body.class_layer(model).parameters():
+                parameter.data = parameter.data[[theirs.index(name) for name in ours]]
 
     def train_data(self, tokenizer: Any) -> dict[str, Dataset]:
         return {name: self._encode(rows, tokenizer) for name, rows in self.read_train().items()}

@@ -23,6 +23,7 @@ MAX_QUESTION_TOKENS, MAX_ANSWER_TOKENS = 64, 30
 class Window(NamedTuple):
     question: int
     first: int  # the place of its first context token
+    summary: int  # the token that stands for no answer: BERT's first, or GPT's last
     spans: np.ndarray  # of each context token, its first character and the one after its last
 
 
@@ -115,7 +116,12 @@ class Squad(Task):
                     inside, kept = context[start : start + size], frame.copy()
                     kept[inside] = True
                     first = int(kept[: inside[0]].sum()) if len(inside) else 0
-                    window = Window(number, first, spans[inside].astype(np.int32))
+                    window = Window(
+                        number,
+                        first,
+                        0 if parts[0] < 0 else int(kept.sum()) - 1,
+                        spans[inside].astype(np.int32),
+                    )
                     tokens = {key: values[kept].tolist() for key, values in columns.items()}
                     yield tokens | _positions(question, window), window
 
@@ -125,8 +131,8 @@ class Squad(Task):
         """The best span of all a question's windows, unless no answer scores higher in each."""
         answers = [""] * len(questions)
         best, abstaining = np.full(len(questions), -np.inf), np.full(len(questions), np.inf)
-        for (number, first, spans), both in zip(windows, logits, strict=True):
-            abstaining[number] = min(abstaining[number], both[:, 0].sum())
+        for (number, first, summary, spans), both in zip(windows, logits, strict=True):
+            abstaining[number] = min(abstaining[number], both[:, summary].sum())
             if not len(spans):
                 continue
             starts, ends = both[:, first : first + len(spans)]
@@ -143,8 +149,8 @@ class Squad(Task):
 
 
 def _positions(question: Question, window: Window) -> dict[str, Any]:
-    """The first answer's tokens, or the first token if the window lacks some of them."""
-    start = end = 0
+    """The first answer's tokens, or the summary token if the window lacks some of them."""
+    start = end = window.summary
     if question.answers and len(spans := window.spans):
         begin, text = question.answers[0]
         begin, after = begin + len(text) - len(text.lstrip()), begin + len(text.rstrip())

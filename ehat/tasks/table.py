@@ -41,9 +41,9 @@ def read_table(
 
 
 @contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
+def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
     try:
-        with path.open(encoding="utf-8-sig") as file:
+        with path.open(encoding="utf-8-sig", newline=newline) as file:
             yield file
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error

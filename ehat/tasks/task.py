@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
 from ..errors import InputError
+from ..models.loading import load_model, load_tokenizer
 from ..models.supernet import Supernet
 from .evaluation import Metrics
 from .examples import Dataset, Example
@@ -22,9 +24,27 @@ class DevSet(NamedTuple):
     constant: dict[str, float]  # the best scores of a model that ignores its input
 
 
+class Loaded(NamedTuple):
+    model: Any
+    tokenizer: Any
+    new_weights: list[str]
+
+
 class Task:
-    def __init__(self, name: str, options: DataOptions, max_length: int) -> None:
+    """`architecture` holds the flags that were given for a translation model's shape."""
+
+    default_beams = 1
+
+    def __init__(
+        self, name: str, options: DataOptions, max_length: int, architecture: dict[str, Any]
+    ) -> None:
         self.name, self.options, self.max_length = name, options, max_length
+        self.architecture = architecture
+
+    @property
+    def typical_length(self) -> int:
+        """The length that FLOPs are counted at."""
+        return self.max_length
 
     @property
     def model_class(self) -> type[Supernet]:
@@ -34,8 +54,21 @@ class Task:
         """What the task sets in a new model's config."""
         return {}
 
-    def adopt(self, config: Any) -> None:
-        """Takes from a trained model what would otherwise come from the training data."""
+    def load_start(self, name: str | None, pretrained: bool, tokenizer_name: str | None) -> Loaded:
+        """What a run begins with."""
+        assert name is not None
+        model, new = load_model(self.model_class, name, pretrained, **self.model_options())
+        return Loaded(
+            model, self._separating_texts(load_tokenizer(tokenizer_name or name, model)), new
+        )
+
+    def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded:
+        model, new = load_model(self.model_class, name)
+        if new:
+            raise InputError(f"{name} is not trained for {self.name}: it lacks {new[0]}")
+        return Loaded(
+            model, self._separating_texts(load_tokenizer(tokenizer_name or name, model)), []
+        )
 
     def train_data(self, tokenizer: Any) -> dict[str, Dataset]:
         """The corpora, by name."""
@@ -49,7 +82,31 @@ class Task:
         self, path: Path, tokenizer: Any, predict: Predict, batch_size: int
     ) -> Iterator[dict[str, Any]]:
         """One record for each row of a file, in order."""
+        raise InputError(f"the task {self.name} has no labels to predict; use ehat generate")
+
+    def encode_prompts(self, lines: Sequence[str], tokenizer: Any) -> list[list[int]]:
+        """A line without ids gets an empty result."""
+        raise InputError(f"the task {self.name} generates no text; use ehat predict")
+
+    def decode_result(self, ids: Sequence[int], tokenizer: Any) -> str:
         raise NotImplementedError
+
+    def score_generated(
+        self, tokenizer: Any, generate: Callable[[list[list[int]]], list[str]]
+    ) -> dict[str, Any]:
+        """The scores that need decoding, and so are too slow for each validation."""
+        return {}
+
+    def _separating_texts(self, tokenizer: Any) -> Any:
+        """GPT's tokenizers add nothing between or after texts. Each then gets an end token, whose
+        row has seen all that precedes it."""
+        if not tokenizer.num_special_tokens_to_add(pair=True) and (end := tokenizer.eos_token):
+            tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+                single=["$A", end],
+                pair=["$A", end, "$B", end],
+                special_tokens=[(end, tokenizer.eos_token_id)],
+            )
+        return tokenizer
 
     def _files(self, split: str, *patterns: str) -> list[Path]:
         """A split's local files: those that were named, or else all that match the first pattern

@@ -1,39 +1,10 @@
-"""Records functions as CUDA graphs."""
+"""Decides whether a run's steps are captured as CUDA graphs."""
 
-import gc
 import warnings
-from collections.abc import Callable
 
-import torch
 from accelerate import Accelerator, DistributedType
 
-import ehat_kernels as ek
-
-Work = Callable[[], None]
-Recorder = Callable[[Work], Work]
-"""Does some work once, and returns a function that repeats its launches on the same buffers."""
-
-
-class CudaRecorder:
-    """Its graphs share a memory pool. They may replay in any order, provided that the work leaves
-    all its results in tensors that existed before."""
-
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
-
-    def __call__(self, work: Work) -> Work:
-        # The real run is also the warm-up, which compiles the kernels. Capturing runs nothing.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
-            work()
-        torch.cuda.current_stream().wait_stream(self._stream)
-        gc.collect()  # destroying somebody's old graph in the middle would abort the capture
-        graph = torch.cuda.CUDAGraph()
-        # Under the default mode, calls from NCCL's watchdog thread would abort the capture.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            work()
-        return graph.replay
+from ..graphs import Recorder, recorder_on
 
 
 def recorder_for(accelerator: Accelerator) -> Recorder | None:
@@ -42,10 +13,10 @@ def recorder_for(accelerator: Accelerator) -> Recorder | None:
         return None
     if accelerator.distributed_type not in (DistributedType.NO, DistributedType.MULTI_GPU):
         reason = f"{accelerator.distributed_type.value} moves parameters between steps"
-    elif ek.active_backend(accelerator.device) == "torch":
-        reason = "the torch back end reads sizes on the host"
+    elif recorder := recorder_on(accelerator.device):
+        return recorder
     else:
-        return CudaRecorder()
+        reason = "the torch back end reads sizes on the host"
     if accelerator.is_main_process:
         warnings.warn(f"running without CUDA graphs, because {reason}", stacklevel=2)
     return None

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from ..errors import InputError
 from ..files import read_settings, write_json, write_records
 from ..models.supernet import Supernet
-from ..spaces import Subnet
+from ..spaces import Architecture
 from .config import LAST, TrainingConfig
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ COLUMNS = ("inherited", "finetuned", "standalone")
 
 def compare(
     trainer: "Trainer",
-    subnets: Sequence[Subnet],
+    subnets: Sequence[Architecture],
     finetune: bool,
     untrained: Supernet | None,
     epochs: float | None,
@@ -37,7 +37,7 @@ def compare(
         subnet.check_fits(supernet.full_subnet)
     metric = results["metric"].removesuffix("_mean").removesuffix("_smallest")
 
-    def own_run(source: Supernet, subnet: Subnet, folder: Path) -> "Trainer":
+    def own_run(source: Supernet, subnet: Architecture, folder: Path) -> "Trainer":
         config = _for_one_subnet(trainer.config, folder, metric, epochs)
         return trainer._for_subnet(source.get_active_subnet(subnet), config)
 

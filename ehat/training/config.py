@@ -25,6 +25,11 @@ class TrainingConfig(Settings):
     lr_scheduler_type: str = setting("linear", "what follows the warm-up", choices=tuple(SCHEDULES))
     warmup_steps: int = setting(100, "updates over which the learning rate rises", 0)
     warmup_ratio: float | None = setting(None, "a share of all updates, instead", 0, 1)
+    warmup_init_lr: float = setting(0.0, "where the warm-up starts", 0)
+    final_learning_rate: float = setting(0.0, "where the decay would end", 0)
+    stop_min_lr: float = setting(
+        0.0, "end the run once the decay has come down to this; 0 is off", 0
+    )
     num_cycles: int = setting(2, "of the schedule cosine_with_restarts", 1)
     weight_decay: float = setting(0.0, "AdamW's decay of matrices and tables", 0)
     adam_beta1: float = setting(0.9, "AdamW's decay of the mean gradient", 0, 0.9999999)
@@ -38,6 +43,9 @@ class TrainingConfig(Settings):
     max_tokens: int = setting(0, "fill training batches up to this many padded tokens instead", 0)
     gradient_accumulation_steps: int = setting(1, "batches per rank and update", 1)
     corpus_weights: Sequence[float] = setting((), "each corpus's share; by default its size", 0)
+    corpus_order: str = setting(
+        "mixed", "by_epoch gives the corpora an epoch each, in turn", choices=("mixed", "by_epoch")
+    )
     mlm_probability: float = setting(0.15, "the share of tokens that a masked LM predicts", 0, 1)
 
     sampling: str = setting(
@@ -51,7 +59,8 @@ class TrainingConfig(Settings):
     distill_hidden_weight: float = setting(1.0, "the weight of the teacher's hidden states", 0)
     distill_temperature: float = setting(1.0, "softens both sides' logits", 0.01)
 
-    eval_steps: int = setting(0, "updates between validations; 0 is once per epoch", 0)
+    eval_epochs: int = setting(1, "epochs between validations", 1)
+    eval_steps: int = setting(0, "updates between validations, instead; 0 is off", 0)
     eval_smallest: bool = setting(False, "validate the smallest subnet too, and rank by the mean")
     eval_random_subtransformers: bool = setting(False, "also score and chart 25 fixed subnets")
     best_metrics: Sequence[str] = setting((), "the first picks best/, each other one best-NAME/")
@@ -80,5 +89,7 @@ class TrainingConfig(Settings):
             raise InputError("num_epochs is 0, so there is nothing to do")
         if self.random_subnets == 0 and self.sampling != "sandwich":
             raise InputError("random_subnets is 0, which leaves nothing to train without sandwich")
+        if self.corpus_weights and self.corpus_order != "mixed":
+            raise InputError("corpus_weights have no effect where corpora take turns by epoch")
         if self.corpus_weights and not any(self.corpus_weights):
             raise InputError("corpus_weights are all 0")

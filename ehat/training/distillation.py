@@ -60,14 +60,17 @@ class Lesson:
 
 
 def check_teacher(teacher: Supernet, student: Supernet, config: TrainingConfig) -> None:
-    needed = ["vocab_size"] + ["num_labels"] * (student.label_names == ("labels",))
     if type(teacher) is not type(student):
         raise InputError(
             f"the teacher is a {type(teacher).__name__}, not a {type(student).__name__}"
         )
-    shape = ["hidden_size", "num_hidden_layers"] if config.distill_hidden_weight else []
-    for key in needed + shape:
+    has_classes = student.label_names == ("labels",) and not student.token_labels
+    for key in ["vocab_size"] + ["num_labels"] * has_classes:
         theirs, ours = getattr(teacher.config, key), getattr(student.config, key)
         if theirs != ours:
-            advice = "; set distill_hidden_weight to 0" if key in shape else ""
-            raise InputError(f"the teacher's {key} is {theirs}, but the model's is {ours}{advice}")
+            raise InputError(f"the teacher's {key} is {theirs}, but the model's is {ours}")
+    if config.distill_hidden_weight and teacher.full_subnet != student.full_subnet:
+        raise InputError(
+            f"the teacher has {teacher.full_subnet}, but the model {student.full_subnet}; their "
+            f"hidden states cannot be matched, so set distill_hidden_weight to 0"
+        )

@@ -9,18 +9,16 @@ from accelerate import Accelerator
 from accelerate.utils import broadcast
 from torch import Tensor
 
-from ..models.sizes import Sizes
+from ..graphs import Recorder, Work
 from ..models.supernet import Supernet
 from ..models.trace import Trace
-from ..spaces import SearchSpace, Subnet
+from ..spaces import Architecture, Space
 from ..tasks.collate import Batch
-from ..tasks.examples import TOKEN_KEYS
-from .capture import Recorder, Work
 from .config import TrainingConfig
 from .distillation import Lesson
 from .flat_update import FlatUpdate
 from .snapshot import Snapshot, restore_snapshot, take_snapshot
-from .step_inputs import StepInputs
+from .step_inputs import Numbers, StepInputs, numbers_in
 from .steps import AUTOCAST, moved
 
 
@@ -34,12 +32,13 @@ class GraphSteps:
         accelerator: Accelerator,
         model: Supernet,
         config: TrainingConfig,
-        space: SearchSpace,
+        space: Space,
         recorder: Recorder,
     ) -> None:
         device = accelerator.device
         self._accelerator, self._model, self._record = accelerator, model.to(device), recorder
-        self._config, self._space = config, space
+        self._config = config
+        self._extremes = [numbers_in(model.sizes_of(one, True)) for one in space.extremes()]
         self.autocast = AUTOCAST.get(accelerator.mixed_precision)
         if accelerator.num_processes > 1:
             broadcast([parameter.detach() for parameter in model.parameters()])
@@ -53,14 +52,14 @@ class GraphSteps:
         self._inputs: dict[Hashable, StepInputs] = {}
         self._outputs: dict[StepInputs, dict[str, Tensor]] = {}
         self._graphs: dict[Hashable, Work] = {}
-        self._used_by: dict[tuple[int, ...], frozenset[int]] = {}  # parameters, by active layers
+        self._used_by: dict[Hashable, frozenset[int]] = {}  # parameters, by active layers
         self._used: frozenset[int] = frozenset()  # by the batches since the last update
         self._has_warned = False
 
     def accumulate(
         self,
         batch: Batch,
-        subnet: Subnet,
+        subnet: Architecture,
         weight: float,
         lr: float,
         last: bool,
@@ -68,24 +67,23 @@ class GraphSteps:
     ) -> None:
         assert lesson is None, "distillation runs eagerly"
         sizes, config = self._model.sizes_for(subnet), self._config
-        layers = tuple(sizes.layers)
-        rows = None if config.max_tokens else config.per_gpu_train_batch_size
-        if inputs := self._inputs_for(batch, sizes, rows):
-            inputs.upload(batch, sizes, weight, lr)
-            dropout = self._model.training and any(self._model.body.dropout_rates())
+        numbers = numbers_in(sizes)
+        structure = tuple(numbers)
+        if inputs := self._inputs_for(batch, numbers, config.per_gpu_train_batch_size):
+            inputs.upload(batch, numbers, weight, lr)
 
             def work() -> None:
                 self._lr.copy_(inputs.learning_rate)
                 arguments = {**inputs.batch, "num_examples": inputs.num_examples}
                 self._add_gradient(
-                    arguments, inputs.device_sizes(layers, dropout), inputs.loss_weight
+                    arguments, inputs.following(sizes), inputs.loss_weight, structure
                 )
 
-            self._replay(("gradient", inputs, layers, dropout), work)
+            self._replay(("gradient", inputs, structure), work)
         else:
             self._lr.fill_(lr)
-            self._add_gradient(moved(batch, self._accelerator.device), sizes, weight)
-        self._used |= self._used_by[layers]
+            self._add_gradient(moved(batch, self._accelerator.device), sizes, weight, structure)
+        self._used |= self._used_by[structure]
         if not last:
             return
         if self._accelerator.num_processes > 1:
@@ -101,25 +99,26 @@ class GraphSteps:
 
     @torch.no_grad()
     def predict(
-        self, batch: Batch, subnet: Subnet, trace: Trace | None = None
+        self, batch: Batch, subnet: Architecture, trace: Trace | None = None
     ) -> dict[str, Tensor]:
         assert trace is None, "distillation runs eagerly"
         sizes = self._model.sizes_for(subnet)
-        inputs = self._inputs_for(batch, sizes, self._config.per_gpu_eval_batch_size)
+        numbers = numbers_in(sizes)
+        inputs = self._inputs_for(batch, numbers, self._config.per_gpu_eval_batch_size)
         if inputs is None:
             return dict(self._forward(moved(batch, self._accelerator.device), sizes))
-        inputs.upload(batch, sizes)
-        layers, outputs = tuple(sizes.layers), self._outputs.setdefault(inputs, {})
+        inputs.upload(batch, numbers)
+        outputs = self._outputs.setdefault(inputs, {})
 
         def work() -> None:
             arguments = {**inputs.batch, "num_examples": inputs.num_examples}
-            out = self._forward(arguments, inputs.device_sizes(layers, with_dropout=False))
+            out = self._forward(arguments, inputs.following(sizes))
             for name, value in out.items():
                 if name not in outputs:  # in the real run, which precedes the capture
                     outputs[name] = torch.empty_like(value)
                 outputs[name].copy_(value)
 
-        self._replay(("outputs", inputs, layers), work)
+        self._replay(("outputs", inputs, tuple(numbers)), work)
         count = len(batch["input_ids"])
         return {name: (x[:count] if x.dim() else x).clone() for name, x in outputs.items()}
 
@@ -136,14 +135,15 @@ class GraphSteps:
         else:
             self._graphs[key] = self._record(work)
 
-    def _inputs_for(self, batch: Batch, sizes: Sizes, rows: int | None) -> StepInputs | None:
-        """Without a fixed number of `rows`, a batch's shape is rounded up to powers of two."""
-        length = min(self._config.max_seq_length, self._model.body.max_length)
-        if rows is None:
-            rows, longest = (1 << (size - 1).bit_length() for size in batch["input_ids"].shape)
+    def _inputs_for(self, batch: Batch, numbers: Numbers, rows: int) -> StepInputs | None:
+        """Where batches are made by tokens, their shapes are rounded up to powers of two."""
+        per_token = {k: x for k, x in batch.items() if x.dim() == 2 and not x.is_floating_point()}
+        length = min(self._config.max_seq_length, self._model.max_length)
+        if self._config.max_tokens:
+            shape = len(batch["input_ids"]), max(x.size(1) for x in per_token.values())
+            rows, longest = (1 << (size - 1).bit_length() for size in shape)
             length = min(length, longest)
         if (key := (rows, length, *batch)) not in self._inputs:
-            per_token = [*TOKEN_KEYS, *["labels"] * self._model.predicts_tokens]
             layout = {
                 name: (
                     (rows, length) if name in per_token else (rows, *values.shape[1:]),
@@ -151,21 +151,21 @@ class GraphSteps:
                 )
                 for name, values in batch.items()
             }
-            self._inputs[key] = StepInputs(self._space, layout, self._accelerator.device)
-        obstacle = self._inputs[key].obstacle(batch, sizes)
+            self._inputs[key] = StepInputs(self._extremes, layout, self._accelerator.device)
+        obstacle = self._inputs[key].obstacle(batch, numbers)
         if obstacle is not None and not self._has_warned:
             self._has_warned = True
             warnings.warn(f"some steps run without CUDA graphs, because {obstacle}", stacklevel=2)
         return self._inputs[key] if obstacle is None else None
 
-    def _forward(self, arguments: dict[str, Any], sizes: Sizes) -> Any:
+    def _forward(self, arguments: dict[str, Any], sizes: Any) -> Any:
         device, dtype = self._accelerator.device.type, self.autocast
         with torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False):
-            return self._model(**arguments, subnet=sizes, return_dict=True)
+            return self._model(**arguments, subnet=sizes, **self._model.scoring_options(arguments))
 
     def _add_gradient(
-        self, arguments: dict[str, Any], sizes: Sizes, weight: float | Tensor
+        self, arguments: dict[str, Any], sizes: Any, weight: float | Tensor, structure: Hashable
     ) -> None:
         loss = self._forward(arguments, sizes).loss * weight
-        self._used_by[tuple(sizes.layers)] = self._update.add_gradient(loss)
+        self._used_by[structure] = self._update.add_gradient(loss)
         self._loss += loss.detach()

@@ -15,7 +15,7 @@ from accelerate.utils import parse_flag_from_env
 
 from ..errors import InputError
 from ..models.supernet import Supernet
-from ..spaces import SearchSpace
+from ..spaces import Space
 from . import capture
 from .config import TrainingConfig
 from .graph_steps import GraphSteps
@@ -61,7 +61,7 @@ def _precision(config: TrainingConfig, on_gpu: bool) -> str:
 
 
 def make_steps(
-    accelerator: Accelerator, model: Supernet, config: TrainingConfig, space: SearchSpace
+    accelerator: Accelerator, model: Supernet, config: TrainingConfig, space: Space
 ) -> Steps:
     recorder = capture.recorder_for(accelerator) if config.cuda_graphs else None
     if recorder is not None and config.distill:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..ranks import Ranks
-from ..spaces import Subnet
+from ..spaces import Architecture
 from ..tasks.evaluation import Evaluator, describe
 from .config import TrainingConfig
 from .plan import Plan
@@ -28,7 +28,7 @@ class Loop:
     reporter: Reporter
     ranks: Ranks
     save: Callable[[Sequence[str]], None]  # as last/, and as these bests
-    watched: dict[Subnet, int]  # the subnets to score at each validation, with their FLOPs
+    watched: dict[Architecture, int]  # the subnets to score at each validation, with their FLOPs
     stop_requested: threading.Event
 
     def run(self) -> None:
@@ -72,9 +72,13 @@ class Loop:
         self._check_finite(self.progress.unlogged_loss, "training")
 
     def _validation_is_due(self) -> bool:
-        step, plan = self.progress.step, self.plan
-        is_time = step % (self.config.eval_steps or plan.steps_per_epoch) == 0 or step >= plan.steps
-        return is_time and step != self.progress.last.get("step", 0)
+        step, plan, config = self.progress.step, self.plan, self.config
+        rest = (
+            step % config.eval_steps
+            if config.eval_steps
+            else plan.epochs_after(step) % config.eval_epochs
+        )
+        return (rest == 0 or step >= plan.steps) and step != self.progress.last.get("step", 0)
 
     def _validate(self) -> None:
         config, progress, space = self.config, self.progress, self.plan.space
@@ -86,10 +90,15 @@ class Loop:
                 means = {f"{key}_mean": (scores[key] + smallest[key]) / 2 for key in smallest}
                 scores |= {f"{key}_smallest": value for key, value in smallest.items()} | means
             watched = [self._scores(subnet) for subnet in self.watched]
-            bests = progress.validated(self._moment() | scores, config.best_metrics or [main])
         except Diverged:
             raise
         except Exception:  # a faulty metric or dev set must not cost the updates so far
+            if self.ranks.count == 1:  # others might not have met the fault, and would never join
+                self._save()
+            raise
+        try:
+            bests = progress.validated(self._moment() | scores, config.best_metrics or [main])
+        except InputError:
             self._save()
             raise
         if progress.step <= config.full_size_steps:
@@ -103,7 +112,7 @@ class Loop:
         if watched:
             self.reporter.chart(first, list(self.watched.values()))
 
-    def _scores(self, subnet: Subnet) -> dict[str, float]:
+    def _scores(self, subnet: Architecture) -> dict[str, float]:
         self._stop_if_asked()
         scores = self.evaluate(subnet)
         self._check_finite(scores["loss"], "validation")
@@ -126,7 +135,7 @@ class Loop:
         self._saved_step = self.progress.step
 
     def _moment(self) -> dict[str, Any]:
-        return {"step": self.progress.step, "epoch": self.progress.step / self.plan.steps_per_epoch}
+        return {"step": self.progress.step, "epoch": self.plan.epochs_after(self.progress.step)}
 
     def _check_finite(self, loss: float, kind: str) -> None:
         if not math.isfinite(loss):

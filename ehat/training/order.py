@@ -13,6 +13,7 @@ import numpy as np
 from ..errors import InputError
 from ..tasks.corpus import TextBlocks
 from ..tasks.examples import Dataset, fetch, in_runs
+from ..tasks.pairs import Pairs
 
 
 class Draw(NamedTuple):
@@ -58,8 +59,7 @@ class TokenGroups:
     """Examples of like length, as many as fit when padded. Ties fall anew at each visit."""
 
     def __init__(self, data: Dataset, max_tokens: int) -> None:
-        runs = (fetch(data, indices) for indices in in_runs(range(len(data)), 1000))
-        self._lengths = np.fromiter((len(e["input_ids"]) for run in runs for e in run), np.int32)
+        self._lengths = _lengths(data)
         _check_fits(int(self._lengths.max()), max_tokens)
         self._bounds = [0]
         for place, length in enumerate(np.sort(self._lengths).tolist()):
@@ -78,6 +78,15 @@ class TokenGroups:
         return np.lexsort((ties, self._lengths))
 
 
+def _lengths(data: Dataset) -> np.ndarray:
+    """A translation counts as its longer side."""
+    if isinstance(data, Pairs):
+        return data.lengths
+    examples = (e for indices in in_runs(range(len(data)), 1000) for e in fetch(data, indices))
+    lengths = (max(len(e["input_ids"]), np.size(np.asarray(e.get("labels")))) for e in examples)
+    return np.fromiter(lengths, np.int32)
+
+
 def _check_fits(length: int, max_tokens: int) -> None:
     if length > max_tokens:
         raise InputError(f"max_tokens is {max_tokens}, but an example has {length} tokens")
@@ -92,7 +101,7 @@ def _grouped(data: Dataset, max_tokens: int) -> Groups | TokenGroups:
     return TokenGroups(data, max_tokens)
 
 
-class Order:
+class Mixture:
     """An epoch has as many groups as all corpora together, shared among them by weight. A group
     is one example, or with `max_tokens` one batch. A corpus goes on where an epoch left it."""
 
@@ -104,22 +113,36 @@ class Order:
                 f"there are {len(weights)} corpus_weights for the corpora {', '.join(corpora)}"
             )
         self._corpora, self._seed = [_grouped(d, max_tokens) for d in corpora.values()], seed
-        self.groups_per_epoch = sum(corpus.count for corpus in self._corpora)
+        self._groups = sum(corpus.count for corpus in self._corpora)
+        self.epoch_sizes = [self._groups]
         edges = list(accumulate(weights or [corpus.count for corpus in self._corpora], initial=0))
-        self._starts = [round(edge * self.groups_per_epoch / edges[-1]) for edge in edges]
+        self._starts = [round(edge * self._groups / edges[-1]) for edge in edges]
         for name, weight, (start, end) in zip(
             corpora, weights, pairwise(self._starts), strict=False
         ):
             if weight and start == end:
                 raise InputError(
-                    f"the weight of {name} is too small for an epoch of {self.groups_per_epoch}"
+                    f"the weight of {name} is too small for an epoch of {self._groups}"
                 )
 
     def group(self, epoch: int, place: int) -> list[Draw]:
         if len(self._corpora) > 1:
-            place = _shuffle(self.groups_per_epoch, f"mixture {self._seed} {epoch}")[place]
+            place = _shuffle(self._groups, f"mixture {self._seed} {epoch}")[place]
         number = bisect_right(self._starts, place) - 1
         corpus, (start, end) = self._corpora[number], self._starts[number : number + 2]
         visit, turn = divmod(epoch * (end - start) + place - start, corpus.count)
         members = corpus.members(turn, f"order {self._seed} {number} {visit}")
+        return [Draw(number, visit, example) for example in members]
+
+
+class Turns:
+    """Each epoch is one corpus. `epoch_sizes` repeats."""
+
+    def __init__(self, corpora: Mapping[str, Dataset], max_tokens: int, seed: int) -> None:
+        self._corpora, self._seed = [_grouped(d, max_tokens) for d in corpora.values()], seed
+        self.epoch_sizes = [corpus.count for corpus in self._corpora]
+
+    def group(self, epoch: int, place: int) -> list[Draw]:
+        visit, number = divmod(epoch, len(self._corpora))
+        members = self._corpora[number].members(place, f"order {self._seed} {number} {visit}")
         return [Draw(number, visit, example) for example in members]

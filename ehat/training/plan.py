@@ -8,10 +8,10 @@ import random
 from collections.abc import Mapping
 
 from ..errors import InputError
-from ..spaces import SearchSpace, Subnet
+from ..spaces import Architecture, Space
 from ..tasks.examples import Dataset
 from .config import TrainingConfig
-from .order import Draw, Order
+from .order import Draw, Mixture, Turns
 from .schedules import SCHEDULES, Moment
 
 
@@ -19,28 +19,34 @@ class Plan:
     def __init__(
         self,
         config: TrainingConfig,
-        space: SearchSpace,
+        space: Space,
         corpora: Mapping[str, Dataset],
         rank: int,
         ranks: int,
     ) -> None:
         self._config, self.space, self._rank, self._ranks = config, space, rank, ranks
-        self.order = Order(corpora, config.corpus_weights, config.max_tokens, config.seed)
+        self.order = (
+            Turns(corpora, config.max_tokens, config.seed)
+            if config.corpus_order == "by_epoch"
+            else Mixture(corpora, config.corpus_weights, config.max_tokens, config.seed)
+        )
         self._per_pass = ranks * (1 if config.max_tokens else config.per_gpu_train_batch_size)
         self.groups_per_update = self._per_pass * config.gradient_accumulation_steps
-        self.steps_per_epoch = math.ceil(self.order.groups_per_epoch / self.groups_per_update)
-        self.steps = config.max_steps or math.ceil(
-            round(config.num_epochs * self.steps_per_epoch, 9)
-        )
+        self._epoch_steps = [-(-size // self.groups_per_update) for size in self.order.epoch_sizes]
+        self.steps = self._scheduled = config.max_steps or self._steps_in(config.num_epochs)
         ratio = config.warmup_ratio
         self._warmup = config.warmup_steps if ratio is None else math.ceil(ratio * self.steps)
+        if config.stop_min_lr:
+            decay = range(self._warmup + 1, self.steps)
+            low = (step for step in decay if self.learning_rate(step) <= config.stop_min_lr)
+            self.steps = next(low, self.steps)
         if config.full_size_steps >= self.steps and not config.max_steps:
             raise InputError(
                 f"full_size_steps is {config.full_size_steps}, so none of the run's {self.steps} "
                 f"updates would train a subnet"
             )
 
-    def subnets(self, step: int) -> list[Subnet]:
+    def subnets(self, step: int) -> list[Architecture]:
         """The largest comes first, so that it can teach the others."""
         config, space = self._config, self.space
         if step < config.full_size_steps:
@@ -52,16 +58,21 @@ class Plan:
         return sampled
 
     def learning_rate(self, step: int) -> float:
-        config = self._config
+        config, peak = self._config, self._config.learning_rate
         if step < self._warmup:
-            return config.learning_rate * step / self._warmup
-        now = Moment(step, self._warmup, self.steps, config.num_cycles)
-        return config.learning_rate * SCHEDULES[config.lr_scheduler_type](now)
+            return config.warmup_init_lr + (peak - config.warmup_init_lr) * step / self._warmup
+        now = Moment(step, self._warmup, self._scheduled, config.num_cycles)
+        floor = config.final_learning_rate
+        return floor + (peak - floor) * SCHEDULES[config.lr_scheduler_type](now)
+
+    def epochs_after(self, steps: int) -> float:
+        epoch, place = self._locate(steps)
+        return epoch + place / self._epoch_steps[epoch % len(self._epoch_steps)]
 
     def batches(self, step: int) -> list[list[Draw]]:
         """This rank's. All ranks have equally many, but at an epoch's end some may be empty."""
-        epoch, place = divmod(step, self.steps_per_epoch)
-        places = range(self.order.groups_per_epoch)[place * self.groups_per_update :]
+        (epoch, place), sizes = self._locate(step), self.order.epoch_sizes
+        places = range(sizes[epoch % len(sizes)])[place * self.groups_per_update :]
         update = places[: self.groups_per_update]
         passes = (update[i : i + self._per_pass] for i in range(0, len(update), self._per_pass))
         return [
@@ -72,3 +83,16 @@ class Plan:
             ]
             for shared in passes
         ]
+
+    def _locate(self, step: int) -> tuple[int, int]:
+        """An update's epoch, and its place in it."""
+        rounds, place = divmod(step, sum(self._epoch_steps))
+        turn = 0
+        while place >= self._epoch_steps[turn]:
+            place, turn = place - self._epoch_steps[turn], turn + 1
+        return rounds * len(self._epoch_steps) + turn, place
+
+    def _steps_in(self, epochs: float) -> int:
+        rounds, turn = divmod(int(epochs), len(self._epoch_steps))
+        whole = rounds * sum(self._epoch_steps) + sum(self._epoch_steps[:turn])
+        return whole + math.ceil(round(epochs % 1 * self._epoch_steps[turn], 6))

@@ -11,6 +11,7 @@ from ..tasks.evaluation import is_better
 @dataclass
 class Progress:
     step: int = 0
+    planned_steps: int = 0
     seconds: float = 0.0
     seen: dict[str, dict[str, int]] = field(default_factory=dict)  # examples and tokens, by corpus
     unlogged_loss: float = 0.0  # summed over the updates since `logged_step`
@@ -40,6 +41,16 @@ class Progress:
                 folders.append(f"best-{metric.replace('/', '-')}" if number else "best")
         self.validations_since_best = 0 if "best" in folders else self.validations_since_best + 1
         return folders
+
+    def plan_for(self, steps: int) -> None:
+        """A run that is extended gets its whole patience again."""
+        if steps < min(self.step, self.planned_steps):
+            raise InputError(
+                f"the run has made {self.step} updates, so it cannot end after {steps}"
+            )
+        if steps > self.planned_steps:
+            self.validations_since_best = 0
+        self.planned_steps = steps
 
     def forget_best(self) -> None:
         self.best, self.validations_since_best = {}, 0

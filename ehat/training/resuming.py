@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from ..errors import InputError
 from ..files import read_settings
@@ -28,6 +29,8 @@ _MAY_CHANGE = {
         "mixed_precision",
         "fp16",
     ),
+    *("eval_epochs", "stop_min_lr", "device", "teacher", "finetune_epochs", "subnet_files"),
+    *("finetune_subnets", "train_subtransformers_from_scratch"),
     *("data_dir", "train_file", "validation_file"),
 }
 _BATCH_FACTORS = {"ranks", "per_gpu_train_batch_size", "gradient_accumulation_steps"}
@@ -43,6 +46,13 @@ def fingerprint(data: Dataset, keys: list[str]) -> str:
     return f"{len(data)} examples, hash {digest.hexdigest()}"
 
 
+def weights_fingerprint(model: torch.nn.Module) -> str:
+    digest = hashlib.blake2b(digest_size=6)
+    for parameter in model.parameters():
+        digest.update(parameter.detach().flatten()[:4096].float().cpu().numpy().tobytes())
+    return f"hash {digest.hexdigest()}"
+
+
 def find_checkpoint(config: TrainingConfig) -> Path | None:
     """None if the run is new, or was stopped before its first save."""
     if config.resume is None:
@@ -54,7 +64,11 @@ def find_checkpoint(config: TrainingConfig) -> Path | None:
     named = named / LAST if (named / LAST).is_dir() else named
     if not (named / STATE_FILE).exists():
         raise InputError(f"cannot resume from {config.resume}: it has no {STATE_FILE}")
-    return own if named.resolve() == own.resolve() else named
+    if named.resolve() == own.resolve():
+        return own
+    if named.resolve().is_relative_to(own.parent.resolve()):
+        raise InputError(f"{named} is an older save of this run; continue it in a new output_dir")
+    return named
 
 
 def read_progress(checkpoint: Path, settings: Mapping[str, Any]) -> Progress:
@@ -66,6 +80,8 @@ def read_progress(checkpoint: Path, settings: Mapping[str, Any]) -> Progress:
     free = _MAY_CHANGE | {"update_size"} | (set() if progress.best else {"best_metrics"})
     if old.get("update_size") == new["update_size"]:
         free |= _BATCH_FACTORS
+    if old.get("device") != new["device"]:
+        free |= {"precision"}
     differences = [
         f"{key} was {old[key]!r}, but is now {value!r}"
         for key, value in new.items()

@@ -19,27 +19,43 @@ from ..files import PathLike, flush_to_disk, write_json
 
 SETTINGS_FILE, SPACE_FILE, STATE_FILE = "run.json", "space.json", "training_state.json"
 _DRAFT, _COMMITTED, _PREVIOUS = ".saving", ".saved", "replaced-run"
-_VALUABLE = ("last", _COMMITTED, "best", "best-*", "checkpoints", "subnets", "results.json")
+_VALUABLE = (
+    "last",
+    _COMMITTED,
+    "best",
+    "best-*",
+    "checkpoints",
+    "average",
+    "subnets",
+    "results.json",
+)
 _OTHERS = (
     "metrics.jsonl",
     "random-subnets.*",
     "comparison.csv",
     "ehat",
 )  # the last is TensorBoard's
-_ONLY_FOR_RESUMING = (STATE_FILE, "optimizer.safetensors")
+ONLY_FOR_RESUMING = (STATE_FILE, "optimizer.safetensors")
 
 
 def _find(path: Path, patterns: Sequence[str]) -> list[Path]:
     return [found for pattern in patterns for found in sorted(path.glob(pattern))]
 
 
-def check_is_free(path: PathLike) -> None:
-    """Refuses a folder that holds trained weights or results."""
-    if taken := _find(Path(path), [*_VALUABLE, _PREVIOUS]):
+def check_is_free(path: PathLike, is_resumed: bool = False) -> None:
+    """Refuses a folder that holds trained weights or results. One that holds only a replaced run
+    was killed before its first save, and may be resumed."""
+    if taken := _find(Path(path), [*_VALUABLE, *[_PREVIOUS] * (not is_resumed)]):
         raise InputError(
             f"{path} already holds a run ({', '.join(found.name for found in taken)}); continue it "
             f"with --resume, choose another --output_dir, or pass --overwrite"
         )
+
+
+def kept_checkpoints(run: Path) -> list[Path]:
+    """Oldest first."""
+    kept = [path for path in run.glob("checkpoints/step-*") if path.name[5:].isdecimal()]
+    return sorted(kept, key=lambda path: int(path.name[5:]))
 
 
 class RunFolder:
@@ -96,7 +112,7 @@ class RunFolder:
             last.mkdir(parents=True)
             write(last)
             for name in bests:
-                left_out = shutil.ignore_patterns(*_ONLY_FOR_RESUMING)
+                left_out = shutil.ignore_patterns(*ONLY_FOR_RESUMING)
                 shutil.copytree(last, draft / name, ignore=left_out, copy_function=_share)
             if keep:
                 shutil.copytree(last, draft / "checkpoints" / f"step-{step}", copy_function=_share)
@@ -116,15 +132,17 @@ class RunFolder:
             self._prune(keep)
 
     def write_results(self, results: dict[str, Any]) -> None:
-        write_json(self.path / "results.json", results)
+        """A comparison of subnets stays for as long as the weights that it was made with."""
+        file = self.path / "results.json"
+        earlier = json.loads(file.read_bytes()) if file.exists() else {}
+        write_json(file, (earlier if earlier.get("steps") == results["steps"] else {}) | results)
 
     def _publish(self) -> None:
         if (committed := self.path / _COMMITTED).exists():
             _move_into(committed, self.path)
 
     def _prune(self, keep: int) -> None:
-        kept = [path for path in self.path.glob("checkpoints/step-*") if path.name[5:].isdecimal()]
-        for old in sorted(kept, key=lambda path: int(path.name[5:]))[:-keep]:
+        for old in kept_checkpoints(self.path)[:-keep]:
             shutil.rmtree(old.rename(self.path / _DRAFT))  # so that no half of one stays behind
 
 

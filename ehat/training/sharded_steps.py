@@ -7,7 +7,7 @@ import torch
 
 from ..errors import InputError
 from ..models.trace import Trace
-from ..spaces import Subnet
+from ..spaces import Architecture
 from ..tasks.collate import Batch
 from .snapshot import MOMENTS, Snapshot
 from .steps import EagerSteps, make_optimizer
@@ -33,7 +33,7 @@ class FsdpSteps(EagerSteps):
         for parameter in model.parameters():
             torch.distributed.broadcast(parameter.detach(), 0)
         mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
-        for unit in *model.body.blocks, model:
+        for unit in *model.blocks(), model:
             fully_shard(unit, mesh=mesh)
         return model, accelerator.prepare_optimizer(
             make_optimizer(model.parameters(), self._config)
@@ -42,7 +42,7 @@ class FsdpSteps(EagerSteps):
     def _reducing(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext()  # after every pass, so that whole gradients are never kept
 
-    def _forward(self, batch: Batch, subnet: Subnet, trace: Trace | None) -> Any:
+    def _forward(self, batch: Batch, subnet: Architecture, trace: Trace | None) -> Any:
         with self._accelerator.autocast():
             return super()._forward(batch, subnet, trace)
 

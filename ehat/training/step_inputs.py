@@ -1,7 +1,9 @@
 """All that differs between two replays of a graph, in one device buffer."""
 
 import math
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,83 +11,94 @@ from torch import Tensor
 from ehat_kernels import Size
 
 from ..models.labels import IGNORED_LABEL
-from ..models.sizes import LayerSizes, Sizes
-from ..spaces import SearchSpace
 from ..tasks.collate import Batch
 
+Path = tuple[int, ...]
+Numbers = dict[Path, int | float]
+_FIRST_SLOT = 3  # after the number of examples, the loss's weight and the learning rate
 
-def _bounds(values: Sequence[int]) -> tuple[int, int]:
-    return max(values), math.gcd(*values)
+
+def numbers_in(sizes: Any, path: Path = (), found: Numbers | None = None) -> Numbers:
+    """The sizes and rates of a forward pass. A rate of 0 is left out, since it launches nothing."""
+    found = {} if found is None else found
+    for key, value in sizes.items() if isinstance(sizes, dict) else enumerate(sizes):
+        if isinstance(value, tuple | dict):
+            numbers_in(value, (*path, key), found)
+        elif value:
+            found[*path, key] = value
+    return found
+
+
+def _replaced(sizes: Any, values: dict[Path, Any], path: Path = ()) -> Any:
+    if isinstance(sizes, dict):
+        return {key: _replaced(value, values, (*path, key)) for key, value in sizes.items()}
+    if isinstance(sizes, tuple):
+        return type(sizes)(*(_replaced(v, values, (*path, key)) for key, v in enumerate(sizes)))
+    return values.get(path, sizes)
 
 
 class StepInputs:
-    """The buffer holds 32-bit words: integers, floats, and then each padded tensor of a batch."""
+    """The buffer holds 32-bit words: single numbers, and then each padded tensor of a batch.
+    Between them, the `extremes` give each size's capacity and multiple."""
 
     def __init__(
         self,
-        space: SearchSpace,
+        extremes: Iterable[Numbers],
         layout: dict[str, tuple[tuple[int, ...], torch.dtype]],
         device: torch.device,
     ) -> None:
-        subnets = space.extremes()
-        numbers, *per_layer = zip(*(s for one in subnets for s in one.layer_shapes()), strict=True)
-        self._hidden_bounds = _bounds([subnet.hidden_size for subnet in subnets])
-        self._layer_bounds = [_bounds(values) for values in per_layer]
-        self._depth, self._layout = max(numbers) + 1, layout
-        self._lengths = [2 + 3 * self._depth, 4 + 2 * self._depth]
-        self._lengths += [math.prod(shape) for shape, _ in layout.values()]
+        seen = defaultdict(list)
+        for numbers in extremes:
+            for path, value in numbers.items():
+                seen[path].append(value)
+        self._slots = {path: slot for slot, path in enumerate(seen, _FIRST_SLOT)}
+        whole = {path: [v for v in values if isinstance(v, int)] for path, values in seen.items()}
+        self._bounds = {path: (max(v), math.gcd(*v)) for path, v in whole.items() if v}
+        self._layout = layout
+        self._lengths = [_FIRST_SLOT + len(seen), *(math.prod(s) for s, _ in layout.values())]
         self._buffer = torch.zeros(sum(self._lengths), dtype=torch.int32, device=device)
 
         self._ints, self._floats, self.batch = self._parts(self._buffer)
         self.num_examples = Size(self._ints[0], len(self.batch["input_ids"]))
-        self.loss_weight, self.learning_rate = self._floats[:2]
+        self.loss_weight, self.learning_rate = self._floats[1:_FIRST_SLOT]
 
     def _parts(self, buffer: Tensor) -> tuple[Tensor, Tensor, Batch]:
-        ints, floats, *pieces = buffer.split(self._lengths)
+        numbers, *pieces = buffer.split(self._lengths)
         pairs = zip(self._layout.items(), pieces, strict=True)
         batch = {key: piece.view(dtype).view(shape) for (key, (shape, dtype)), piece in pairs}
-        return ints, floats.view(torch.float32), batch
+        return numbers, numbers.view(torch.float32), batch
 
-    def obstacle(self, batch: Batch, sizes: Sizes) -> str | None:
+    def obstacle(self, batch: Batch, numbers: Numbers) -> str | None:
         """Why a batch or a subnet does not fit, if so."""
-        shape, capacity = batch["input_ids"].shape, self.batch["input_ids"].shape
-        if shape[0] > capacity[0] or shape[1] > capacity[1]:
-            return f"a batch of shape {list(shape)} is over the capacity of {list(capacity)}"
-        pairs = [(sizes.hidden_size, self._hidden_bounds)]
-        for own in sizes.layers.values():
-            pairs += zip(own[:3], self._layer_bounds, strict=True)
-        if max(sizes.layers) >= self._depth or not all(
-            isinstance(size, int) and size <= most and size % multiple == 0
-            for size, (most, multiple) in pairs
-        ):
-            return "a subnet has sizes beyond the search space's capacities and multiples"
+        for key, values in batch.items():
+            shape, capacity = list(values.shape), list(self._layout[key][0])
+            if any(size > most for size, most in zip(shape, capacity, strict=True)):
+                return f"a batch of shape {shape} is over the capacity of {capacity}"
+        for path, value in numbers.items():
+            most, multiple = self._bounds.get(path, (value, value))
+            if path not in self._slots or value > most or value % multiple:
+                return "a subnet has sizes beyond the search space's capacities and multiples"
         return None
 
-    def upload(self, batch: Batch, sizes: Sizes, weight: float = 1.0, lr: float = 0.0) -> None:
+    def upload(self, batch: Batch, numbers: Numbers, weight: float = 1.0, lr: float = 0.0) -> None:
         # A new staging buffer each time: the previous copy may not have left the host yet.
         staging = torch.zeros(len(self._buffer), dtype=torch.int32, pin_memory=self._buffer.is_cuda)
-        *numbers, padded = self._parts(staging)
-        ints, floats = (part.numpy() for part in numbers)
-        ints[:2] = len(batch["input_ids"]), sizes.hidden_size
-        floats[:4] = weight, lr, sizes.hidden_dropout, sizes.head_dropout
-        for layer, own in sizes.layers.items():
-            ints[2 + 3 * layer :][:3], floats[4 + 2 * layer :][:2] = own[:3], own[3:]
+        as_ints, as_floats, padded = self._parts(staging)
+        ints, floats = as_ints.numpy(), as_floats.numpy()
+        ints[0], floats[1:_FIRST_SLOT] = len(batch["input_ids"]), (weight, lr)
+        for path, value in numbers.items():
+            (ints if path in self._bounds else floats)[self._slots[path]] = value
         if "labels" in padded:
             padded["labels"].numpy().fill(IGNORED_LABEL)
         for key, values in batch.items():
             padded[key].numpy()[tuple(map(slice, values.shape))] = values.numpy()
         self._buffer.copy_(staging, non_blocking=True)
 
-    def device_sizes(self, layers: Sequence[int], with_dropout: bool) -> Sizes:
-        """The `Sizes` that follow the buffer, for subnets with these layers."""
+    def following(self, sizes: Any) -> Any:
+        """Sizes of the same structure that follow the buffer."""
 
-        def rate(index: int) -> float | Tensor:
-            return self._floats[index] if with_dropout else 0.0
+        def on_device(path: Path) -> Size | Tensor:
+            slot, bounds = self._slots[path], self._bounds.get(path)
+            return self._floats[slot] if bounds is None else Size(self._ints[slot], *bounds)
 
-        def layer_sizes(layer: int) -> LayerSizes:
-            values = self._ints[2 + 3 * layer :]
-            heads, width, ffn = (Size(values[i], *self._layer_bounds[i]) for i in range(3))
-            return LayerSizes(heads, width, ffn, rate(4 + 2 * layer), rate(5 + 2 * layer))
-
-        hidden = Size(self._ints[1], *self._hidden_bounds)
-        return Sizes(hidden, rate(2), rate(3), {layer: layer_sizes(layer) for layer in layers})
+        return _replaced(sizes, {path: on_device(path) for path in numbers_in(sizes)})

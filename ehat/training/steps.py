@@ -12,7 +12,7 @@ from ehat_kernels import SlicedAdamW
 
 from ..models.supernet import Supernet
 from ..models.trace import Trace
-from ..spaces import Subnet
+from ..spaces import Architecture
 from ..tasks.collate import Batch
 from .config import TrainingConfig
 from .distillation import Lesson
@@ -29,7 +29,7 @@ class Steps(Protocol):
     def accumulate(
         self,
         batch: Batch,
-        subnet: Subnet,
+        subnet: Architecture,
         weight: float,
         lr: float,
         last: bool,
@@ -41,7 +41,7 @@ class Steps(Protocol):
         """The sum of the weighted losses since the previous call."""
 
     def predict(
-        self, batch: Batch, subnet: Subnet, trace: Trace | None = None
+        self, batch: Batch, subnet: Architecture, trace: Trace | None = None
     ) -> dict[str, Tensor]: ...
 
     def snapshot(self) -> Snapshot: ...
@@ -77,7 +77,7 @@ class EagerSteps:
     def accumulate(
         self,
         batch: Batch,
-        subnet: Subnet,
+        subnet: Architecture,
         weight: float,
         lr: float,
         last: bool,
@@ -100,7 +100,7 @@ class EagerSteps:
 
     @torch.no_grad()
     def predict(
-        self, batch: Batch, subnet: Subnet, trace: Trace | None = None
+        self, batch: Batch, subnet: Architecture, trace: Trace | None = None
     ) -> dict[str, Tensor]:
         return dict(self._forward(batch, subnet, trace))
 
@@ -120,9 +120,11 @@ class EagerSteps:
     def _reducing(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext() if last else self._accelerator.no_sync(self._wrapped)
 
-    def _forward(self, batch: Batch, subnet: Subnet, trace: Trace | None) -> Any:
+    def _forward(self, batch: Batch, subnet: Architecture, trace: Trace | None) -> Any:
         inputs = moved(batch, self._accelerator.device)
-        return self._wrapped(**inputs, subnet=subnet, trace=trace, return_dict=True)
+        return self._wrapped(
+            **inputs, subnet=subnet, trace=trace, **self._model.scoring_options(batch)
+        )
 
     def _update(self) -> None:
         if self._config.max_grad_norm:

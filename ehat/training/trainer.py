@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..files import PathLike, write_json
 from ..models.supernet import Supernet
 from ..ranks import Ranks
-from ..spaces import SearchSpace, Subnet
+from ..spaces import Architecture, SearchSpace, Space
 from ..tasks.collate import Collator
 from ..tasks.evaluation import Evaluator, Metrics
 from ..tasks.examples import Dataset
@@ -25,7 +25,7 @@ from .loop import Diverged, Loop
 from .plan import Plan
 from .progress import Progress
 from .reporting import Reporter
-from .resuming import find_checkpoint, fingerprint, read_progress
+from .resuming import find_checkpoint, fingerprint, read_progress, weights_fingerprint
 from .run_folder import SETTINGS_FILE, SPACE_FILE, STATE_FILE, RunFolder, check_is_free
 from .snapshot import Snapshot
 from .stopping import stop_requests
@@ -51,7 +51,7 @@ class Trainer:
         train_data: Dataset | Mapping[str, Dataset],
         eval_data: Dataset | Mapping[str, Dataset],
         *,
-        space: SearchSpace | PathLike = "default",
+        space: Space | PathLike = "default",
         metrics: Metrics | Mapping[str, Metrics | None] | None = None,
         tokenizer: Any = None,
         teacher: Supernet | None = None,
@@ -59,14 +59,16 @@ class Trainer:
         notes: dict[str, Any] | None = None,
     ) -> None:
         self._corpora, self._dev_sets = _named(train_data, "train"), _named(eval_data, "eval")
-        if not isinstance(space, SearchSpace):
-            space = SearchSpace.load(space, model.full_subnet)
+        if not isinstance(space, Space):
+            space = model.load_space(space)
         space.check_fits(model.full_subnet)
+        for subnet in space.extremes():
+            model.checked(subnet)
         if teacher is not None:
             config = replace(config, distill=True)
             check_teacher(teacher, model, config)
         self.model, self.config, self.space = model, config, space
-        self._metrics, self._tokenizer = metrics, tokenizer
+        self._metrics, self._tokenizer, self._teacher = metrics, tokenizer, teacher
         self._on_save, self._notes = on_save, notes or {}
 
         self._accelerator = accelerator = make_accelerator(config)
@@ -88,7 +90,7 @@ class Trainer:
     def is_main_process(self) -> bool:
         return self._ranks.is_main
 
-    def evaluate(self, subnet: Subnet | None = None) -> dict[str, float]:
+    def evaluate(self, subnet: Architecture | None = None) -> dict[str, float]:
         """The metrics and the loss over all of `eval_data`; by default of the largest subnet."""
         return self._evaluate(subnet or self.space.largest)
 
@@ -105,6 +107,8 @@ class Trainer:
             elif config.resume:
                 reporter.say(f"{run.path} has no checkpoint yet, so the run starts at step 0.")
             first_step, save = progress.step, partial(self._save, run, settings, progress)
+            if checkpoint not in (None, run.path / LAST):
+                save(())  # so that a plain resume finds where this run began
             self.model.train()
             with (
                 stop_requests(may_insist=ranks.count == 1) as stop,
@@ -126,13 +130,15 @@ class Trainer:
                 "seen": progress.seen,
             }
             ranks.on_main(partial(run.write_results, results))
+            if ranks.sum([stop.is_set()])[0]:  # it came too late to cut this run short
+                raise KeyboardInterrupt
         finally:
             run.close()
         return results
 
     def compare_subnets(
         self,
-        subnets: Sequence[Subnet],
+        subnets: Sequence[Architecture],
         *,
         finetune: bool = True,
         untrained: Supernet | None = None,
@@ -157,7 +163,7 @@ class Trainer:
             notes=self._notes,
         )
 
-    def _watched(self) -> dict[Subnet, int]:
+    def _watched(self) -> dict[Architecture, int]:
         if not self.config.eval_random_subtransformers:
             return {}
         watched = SearchSpace.of(self.space.sample_distinct(WATCHED_SUBNETS, self.config.seed))
@@ -174,6 +180,8 @@ class Trainer:
             **self._notes,
             **asdict(self.config),
             "precision": self._accelerator.mixed_precision,
+            "device": self._accelerator.device.type,
+            "teacher_weights": self._teacher and weights_fingerprint(self._teacher),
             "ranks": self._ranks.count,
             "update_size": self._plan.groups_per_update,
             "model_shape": f"{self.model.count_parameters(self.model.full_subnet)} parameters",
@@ -186,11 +194,12 @@ class Trainer:
         run.open()
         checkpoint = find_checkpoint(self.config)
         progress = Progress() if checkpoint is None else read_progress(checkpoint, settings)
+        progress.plan_for(self._plan.steps)
         if checkpoint == run.path / LAST:
             run.rewind(progress.log_bytes)
         else:
             if not self.config.overwrite:
-                check_is_free(run.path)
+                check_is_free(run.path, is_resumed=bool(self.config.resume))
             run.start_anew()
             progress.last = {}  # the validations so far, and their checkpoints, are another run's
             progress.forget_best()

@@ -12,7 +12,7 @@ from ..models.importance import Reordering, order_by_importance
 from ..models.supernet import Supernet
 from ..models.trace import Trace
 from ..ranks import Ranks
-from ..spaces import Subnet
+from ..spaces import Architecture
 from ..tasks.collate import Batch, Collator
 from ..tasks.examples import Dataset, fetch, in_runs
 from .config import TrainingConfig
@@ -82,7 +82,7 @@ class Updates:
         ]
         return self._collate(examples, [(self._config.seed, *draw) for draw in draws])
 
-    def _lesson(self, batch: Batch, subnets: list[Subnet]) -> Lesson | None:
+    def _lesson(self, batch: Batch, subnets: list[Architecture]) -> Lesson | None:
         model, teacher, largest = self._model, self._teacher, self._plan.space.largest
         if not self._config.distill or (teacher is None and subnets == [largest]):
             return None
@@ -90,7 +90,8 @@ class Updates:
         if teacher is not None:
             trace = Trace()
             with torch.no_grad(), self._autocast():
-                teacher(**moved(batch, model.device), subnet=teacher.full_subnet, trace=trace)
+                inputs = moved(batch, model.device) | teacher.scoring_options(batch)
+                teacher(**inputs, subnet=teacher.full_subnet, trace=trace)
         elif subnets[0] != largest:
             trace = Trace()
             model.eval()
@@ -111,10 +112,11 @@ class Updates:
         order, wanted = self._plan.order, self._config.importance_examples
 
         def losses() -> Iterator[Tensor]:
-            groups = (order.group(0, place) for place in range(order.groups_per_epoch))
+            groups = (order.group(0, place) for place in range(order.epoch_sizes[0]))
             draws = islice(chain.from_iterable(groups), wanted)
             for run in in_runs(draws, _IMPORTANCE_BATCH):
-                yield twin(**moved(self._batch(run), twin.device), return_dict=True).loss
+                batch = moved(self._batch(run), twin.device)
+                yield twin(**batch, **twin.scoring_options(batch)).loss
 
         return order_by_importance(twin, losses())
 

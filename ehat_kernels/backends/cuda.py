@@ -70,19 +70,20 @@ def linear_forward(
     outs: Sequence[Tensor],
     slope: Tensor | None,
 ) -> None:
-    dtype = weights[0].dtype
+    dtype, is_transposed = weights[0].dtype, weights[0].stride(1) != 1
+    near, far = (0, 1) if is_transposed else (1, 0)
     if (
         x.size(0) > native.MAX_ROWS
         or slope is not None
-        or any(weight.stride(1) != 1 or weight.dtype != dtype for weight in weights)
+        or any(weight.stride(near) != 1 or weight.dtype != dtype for weight in weights)
     ):
         return triton.linear_forward(spec, x, weights, biases, outs, slope)
     projections = [
-        (w.data_ptr(), w.stride(0), _array(b), 0 if b is None else b.stride(0), _array(out))
+        (w.data_ptr(), w.stride(far), _array(b), 0 if b is None else b.stride(0), _array(out))
         for w, b, out in zip(weights, biases, outs, strict=True)
     ]
     native.linear(
-        *(_array(x), *x.stride(), projections, DTYPE_CODES[dtype]),
+        *(_array(x), *x.stride(), projections, DTYPE_CODES[dtype], is_transposed),
         *map(size_args, (spec.rows, spec.out_features, spec.in_features)),
         ACTIVATIONS.index(spec.activation),
         _target(x.device),

@@ -39,14 +39,21 @@ def compare_forward(backend, op, *inputs, autocast=None):
 
 
 def check_linear(backend, dtype):
+    for layout in "contiguous", "transposed":
+        check_linear_in(layout, backend, dtype)
+
+
+def check_linear_in(layout, backend, dtype):
     cases = [
         (1, 9, 1100, 1104, "gelu"),  # two chunks, and a row that ends inside a vector
         (3, 5, 59, 59, "relu"),  # rows at unaligned addresses, and nothing after the last one
         (16, 11, 540, 768, "gelu_tanh"),
+        (4, 16, 130, 136, None),
         (0, 3, 8, 8, None),
     ]
     for rows, n, k, stride, activation in cases:
         weight = poison_outside(backend.randn(n, stride, dtype=dtype, scale=k**-0.5), n, k)
+        weight = restride(weight, layout)
         x, bias = (restride(backend.randn(*s, dtype=dtype), "stepped") for s in ((rows, k), (n,)))
         compare_forward(
             backend, lambda *a, f=activation: ek.sliced_linear(*a, activation=f), x, weight, bias
@@ -57,7 +64,7 @@ def check_linear(backend, dtype):
         outs = ek.sliced_qkv(x, weights, None, backend.size(6, 12), **sizes)
         return torch.stack(outs)[:, :2, :6]
 
-    weights = [poison_outside(backend.randn(12, 32), 6, 20) for _ in range(3)]
+    weights = [restride(poison_outside(backend.randn(12, 32), 6, 20), layout) for _ in range(3)]
     x = poison_outside(backend.randn(4, 32), 2, 20)
     compare_forward(backend, qkv, x, *weights, autocast=None if dtype == torch.float32 else dtype)
 

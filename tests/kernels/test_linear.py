@@ -59,6 +59,14 @@ def test_more_than_one_block_in_each_dimension(kernels, shape, dtype):
     )
 
 
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+@pytest.mark.parametrize("shape", [(1, 1601, 67), (5, 61, 1030), (7, 3, 16), (16, 111, 59)])
+def test_a_few_rows_stream_the_weight_in_either_layout(kernels, dtype, layout, shape):
+    inputs = layer(kernels, *shape, dtype)
+    inputs["weight"] = restride(inputs["weight"], layout)
+    kernels.compare(partial(ek.sliced_linear, out_features=shape[1], activation="gelu"), **inputs)
+
+
 @given(
     shape=st.tuples(st.integers(0, 70), st.integers(0, 70), st.integers(0, 70)),
     layouts=st.tuples(*[st.sampled_from(LAYOUTS)] * 3),
@@ -158,9 +166,10 @@ def test_activations_over_their_whole_range(kernels, activation):
     assert op(x.new_full((1, 1), torch.nan), weight=x.new_ones(1, 1)).isnan().all()
 
 
+@pytest.mark.parametrize("rows", [5, 300])
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-def test_cpu_results_do_not_depend_on_the_thread_count(dtype):
-    inputs = {"x": torch.randn(300, 500).to(dtype), "weight": torch.randn(200, 500).to(dtype)}
+def test_cpu_results_do_not_depend_on_the_thread_count(dtype, rows):
+    inputs = {"x": torch.randn(rows, 500).to(dtype), "weight": torch.randn(200, 500).to(dtype)}
     threads, results = torch.get_num_threads(), []
     try:
         for count in 1, 2, 3, 7:

@@ -155,6 +155,16 @@ def test_resume_needs_no_flags_again_and_names_a_difference(command, tmp_path, c
     assert (results["resumed_from_step"], results["steps"]) == (2, 3)
 
 
+def test_a_run_starts_or_teaches_another_but_not_its_own_replacement(command, tmp_path, capsys):
+    assert main(command) == 0
+    run, elsewhere = tmp_path / "mrpc", f"--output_dir={tmp_path}/next"
+    assert main([*command, f"--teacher={run}", "--overwrite"]) == 2
+    assert "would be replaced" in capsys.readouterr().err
+    start = f"--model_name_or_path={run}", f"--teacher={run}", "--learning_rate=0"
+    assert main([*command, elsewhere, *start]) == 0
+    assert_identical(weights_in(tmp_path / "next" / "mrpc"), weights_in(run, "best"))
+
+
 def test_the_save_hook_is_a_command_that_may_fail(command, tmp_path, capsys):
     program = "import sys; open(sys.argv[1] + '/../hooked', 'a').write('x'); sys.exit(3)"
     assert main([*command, "--save_hook", shlex.join([sys.executable, "-c", program])]) == 0

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ehat
-from ehat.training.order import Order, Shuffle
+from ehat.training.order import Mixture, Shuffle
 from ehat.training.plan import Plan
 
 from ..support.models import tiny_examples
@@ -22,7 +22,7 @@ def plans(data, ranks=1, **settings):
 
 
 def batches(all_plans, epoch):
-    steps = range(epoch * all_plans[0].steps_per_epoch, (epoch + 1) * all_plans[0].steps_per_epoch)
+    steps = [s for s in range(all_plans[0].steps) if int(all_plans[0].epochs_after(s)) == epoch]
     drawn = [batch for step in steps for plan in all_plans for batch in plan.batches(step)]
     return [[draw.example for draw in batch] for batch in drawn if batch]
 
@@ -73,7 +73,7 @@ def test_batches_by_tokens_are_full_but_never_over():
 
 
 def test_a_mixture_reads_each_corpus_through_before_repeating_it():
-    order = Order({"small": range(10), "large": range(90), "off": range(20)}, [1, 1, 0], 0, 1)
+    order = Mixture({"small": range(10), "large": range(90), "off": range(20)}, [1, 1, 0], 0, 1)
     draws = [order.group(epoch, place)[0] for epoch in range(3) for place in range(120)]
     counts = Counter((draw.corpus, draw.example) for draw in draws)
     assert counts == {(0, i): 18 for i in range(10)} | {(1, i): 2 for i in range(90)}

@@ -59,7 +59,6 @@ def test_distilling_does_not_depend_on_how_an_update_is_cut(tmp_path, head, samp
 @pytest.mark.parametrize("head", HEADS)
 def test_distilling_with_sizes_on_the_device(family, head, monkeypatch):
     """As on a GPU, where the buffers' spare rows are undefined."""
-    from ehat.models import bert
     from ehat_kernels.check.compare import poisoned_buffers
 
     model = tiny_model(HEADS[head]).to(family.device)
@@ -73,8 +72,8 @@ def test_distilling_with_sizes_on_the_device(family, head, monkeypatch):
             loss = lesson.loss(model(**batch, subnet=subnet, trace=trace).loss, trace)
         return torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True)
 
-    expected, packed = gradients(), bert.PackedBatch
-    monkeypatch.setattr(bert, "PackedBatch", lambda mask, read, _: packed(mask, read, True))
+    expected = gradients()
+    monkeypatch.setattr("ehat.models.packing.counts_on_device", lambda *_: True)
     with poisoned_buffers():
         torch.testing.assert_close(gradients(), expected)
 

@@ -11,12 +11,14 @@ from accelerate import DistributedType
 import ehat
 import ehat_kernels as ek
 from ehat import Subnet
+from ehat.graphs import CudaRecorder
 from ehat.training import capture
 from ehat.training.graph_steps import GraphSteps
 from ehat.training.steps import moved
 from ehat_kernels.check.masks import kernel_masks
 
 from ..support.backends import HAS_GPU, needs_triton
+from ..support.generators import GENERATORS, sentences
 from ..support.graphs import Graph, HostRead, NoHostReads, SimulatedRecorder
 from ..support.models import HEADS, NO_DROPOUT, examples_for, tiny_batch, tiny_model, tiny_tokenizer
 from ..support.runs import launch_two_ranks, weights_in
@@ -38,7 +40,7 @@ def on_the_gpu_back_end():
 
 
 def make_recorder():
-    return capture.CudaRecorder() if HAS_GPU else SimulatedRecorder()
+    return CudaRecorder() if HAS_GPU else SimulatedRecorder()
 
 
 def graph_steps(model, precision="no", **settings):
@@ -212,6 +214,25 @@ def test_the_trainer_agrees_with_and_without_graphs(tmp_path, recorders, head, c
         eager = train(tmp_path / "eager", False, 4, head, **changes)
     assert len(recorders) == 1
     assert replayed["last"] == pytest.approx(eager["last"], rel=1e-5)
+    assert_same_run(tmp_path / "graphs", tmp_path / "eager")
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "gpt_neo", "post-norm", "pre-norm"])
+def test_generating_models_train_alike_with_and_without_graphs(tmp_path, recorders, kind):
+    pairs = zip(sentences([7, 2, 5, 3, 8]), sentences([3, 6, 4, 8, 2], seed=1), strict=True)
+    data = [{"input_ids": ids} | ({"labels": own} if "norm" in kind else {}) for ids, own in pairs]
+
+    def run(name, graphs):
+        settings = SETTINGS | {"max_steps": 4, "eval_steps": 4, "learning_rate": 0.01}
+        settings |= {"warmup_steps": 1, "mixed_precision": "no", "cuda_graphs": graphs}
+        config = ehat.TrainingConfig(output_dir=tmp_path / name, **settings)
+        space = SPACE if "gpt" in kind else "default"
+        return ehat.Trainer(GENERATORS[kind](), config, data, data, space=space).train()["last"]
+
+    replayed = run("graphs", True)
+    with ek.use_backend("torch"):
+        assert replayed == pytest.approx(run("eager", False), rel=1e-5)
+    assert HAS_GPU or any(graph.replays for graph in recorders[0].graphs)
     assert_same_run(tmp_path / "graphs", tmp_path / "eager")
 
 

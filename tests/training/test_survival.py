@@ -62,10 +62,22 @@ def test_a_finished_run_is_extended(tmp_path):
     assert_identical(weights_in(tmp_path / "parts"), weights_in(tmp_path / "whole"))
 
 
+def test_a_run_cannot_be_shortened_past_its_step(tmp_path):
+    train(tmp_path, **STEPS)
+    with pytest.raises(ehat.InputError, match="has made 9 updates, so it cannot end after 4"):
+        train(tmp_path, resume=True, **STEPS | {"max_steps": 4})
+
+
+def test_a_signal_during_the_last_save_still_exits(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        train(tmp_path, max_steps=1, on_save=lambda _: signal.raise_signal(signal.SIGINT))
+    assert (tmp_path / "results.json").exists()
+
+
 def test_an_older_checkpoint_continues_in_another_folder(tmp_path):
     train(tmp_path / "a", save_total_limit=2, **STEPS)
     older = tmp_path / "a" / "checkpoints" / "step-6"
-    with pytest.raises(ehat.InputError, match="already holds a run"):
+    with pytest.raises(ehat.InputError, match="older save of this run; continue it in a new"):
         train(tmp_path / "a", resume=older, **STEPS)
     assert train(tmp_path / "b", resume=older, **STEPS)["resumed_from_step"] == 6
     assert_identical(weights_in(tmp_path / "a"), weights_in(tmp_path / "b"))

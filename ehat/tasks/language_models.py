@@ -1,10 +1,11 @@
-"""Masked-LM pretraining on text files."""
+"""Pretraining on text files: masked and causal language models."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..models.causal_lm import SupernetForCausalLM
 from ..models.masked_lm import SupernetForMaskedLM
 from ..models.supernet import Supernet
 from .corpus import TextBlocks
@@ -13,23 +14,45 @@ from .table import open_text
 from .task import DevSet, Predict, Task, corpus_names
 
 _MAX_PREDICTED_TOKENS = 1024  # in one batch, since predicting makes every token's logits
+_NAMES = {"train": ["train"], "validation": ["valid", "validation", "dev"], "test": ["test"]}
 
 
-class MaskedLm(Task):
+class TextTask(Task):
+    def train_data(self, tokenizer: Any) -> dict[str, Dataset]:
+        return self._blocks("train", tokenizer)
+
+    def dev_sets(self, tokenizer: Any) -> dict[str, DevSet]:
+        sets = self._blocks(self.options.split, tokenizer)
+        return {name: DevSet(data, None, {}) for name, data in sets.items()}
+
+    def _blocks(self, split: str, tokenizer: Any) -> dict[str, Dataset]:
+        names = _NAMES.get(split, [split]) if self.options.data_dir else []
+        patterns = [pattern for name in names for pattern in (f"{name}.txt", f"*[._-]{name}.*")]
+        files = corpus_names(self._files(split, *patterns))
+        return {name: TextBlocks(file, tokenizer, self.max_length) for name, file in files.items()}
+
+    def _separating_texts(self, tokenizer: Any) -> Any:
+        return tokenizer
+
+
+class CausalLm(TextTask):
+    @property
+    def model_class(self) -> type[Supernet]:
+        return SupernetForCausalLM
+
+    def encode_prompts(self, lines: Sequence[str], tokenizer: Any) -> list[list[int]]:
+        prompts = tokenizer(list(lines), add_special_tokens=False, verbose=False)["input_ids"]
+        start = tokenizer.bos_token_id
+        return [ids or ([] if start is None else [start]) for ids in prompts]
+
+    def decode_result(self, ids: Sequence[int], tokenizer: Any) -> str:
+        return str(tokenizer.decode(ids, skip_special_tokens=True))
+
+
+class MaskedLm(TextTask):
     @property
     def model_class(self) -> type[Supernet]:
         return SupernetForMaskedLM
-
-    def train_data(self, tokenizer: Any) -> dict[str, Dataset]:
-        files = corpus_names(self._local("train", "*train*.txt", "*train*.raw", "*train*.tokens"))
-        return {name: TextBlocks(file, tokenizer, self.max_length) for name, file in files.items()}
-
-    def dev_sets(self, tokenizer: Any) -> dict[str, DevSet]:
-        files = corpus_names(self._local("validation", "*valid*.*", "*dev*.txt"))
-        return {
-            name: DevSet(TextBlocks(file, tokenizer, self.max_length), None, {})
-            for name, file in files.items()
-        }
 
     def predict(
         self, path: Path, tokenizer: Any, predict: Predict, batch_size: int
@@ -52,6 +75,3 @@ class MaskedLm(Task):
                     guesses[i] for i, token in enumerate(ids) if token == tokenizer.mask_token_id
                 ]
                 yield {"text": text, "fills": [tokenizer.decode([fill]).strip() for fill in fills]}
-
-    def _local(self, split: str, *patterns: str) -> list[Path]:
-        return self._files(split, *(patterns if self.options.data_dir else ()))

@@ -1,0 +1,49 @@
+// What happens to a matrix product's sums on their way out.
+#pragma once
+
+#include "activation.h"
+#include "storage.h"
+
+namespace ehat {
+namespace {
+
+// These two bound a thread's workspace, at about 5 MiB.
+constexpr Index kMaxTaskRows = 1152, kMaxTaskCols = 768;
+
+struct Rectangle {
+  Index row, col, rows, cols;
+};
+
+// Applies the epilogue to finished sums and writes them out.
+void finish(const Matmul& p, const Rectangle r, const float* sums, Index sums_stride) {
+  const auto part = [&](const Matrix& m) { return m ? m.block(r.row, r.col, r.rows, r.cols) : m; };
+  const Matrix out = part(p.out), slope = part(p.slope);
+  const Matrix multiplier = part(p.multiplier), addend = part(p.addend);
+  const Activation activation = p.activation;
+  float bias[kMaxTaskCols] = {};
+  if (p.bias) load_row(p.bias.block(0, r.col, 1, r.cols), 0, bias);
+  for (Index row = 0; row < r.rows; ++row) {
+    for (Index col = 0; col < r.cols; col += kLanes) {
+      Vec value = load(sums + row * sums_stride + col) + load(bias + col);
+      if (activation != Activation::none) {
+        const Activated activated = activate(value, activation);
+        value = activated.value;
+        if (slope) store(slope, row, col, activated.slope);
+      }
+      if (multiplier) value *= load(multiplier, row, col);
+      if (addend) value += load(addend, row, col);
+      store(out, row, col, value);
+    }
+  }
+}
+
+// Less than this much work is done before another thread has woken.
+int useful_threads(const Matmul& p, int threads) {
+  constexpr double kWorkPerThread = 1 << 18;
+  const double work =
+      static_cast<double>(std::max(p.out.rows, kLanes)) * p.out.cols * p.left[0].cols;
+  return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
+}
+
+}  // namespace
+}  // namespace ehat

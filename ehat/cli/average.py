@@ -1,0 +1,41 @@
+"""Average the weights of a run's newest checkpoints, or of the given ones.
+
+Example: ehat average runs/translation --last 10
+"""
+
+import argparse
+from pathlib import Path
+
+from ..errors import InputError
+from .flags import add_flag
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "runs", metavar="RUN", nargs="+", help="a run, or checkpoints: eHAT's or HAT's"
+    )
+    add_flag(parser, "last", 10, "how many of the run's checkpoints/ to use")
+    add_flag(parser, "output_dir", None, "where to write the model; by default RUN/average")
+    add_flag(parser, "overwrite", False, "replace a model that is already there")
+
+
+def run(args: argparse.Namespace) -> int:
+    from ..training.averaging import average_checkpoints
+    from ..training.run_folder import kept_checkpoints
+
+    paths, output = list(map(Path, args.runs)), args.output_dir
+    if len(paths) == 1:
+        output, kept = output or paths[0] / "average", kept_checkpoints(paths[0])
+        if not 1 <= args.last <= len(kept):
+            raise InputError(
+                f"--last is {args.last}, but {paths[0]} keeps {len(kept)} checkpoints; training "
+                f"keeps as many as --save_total_limit says"
+            )
+        paths = kept[-args.last :]
+    if output is None:
+        raise InputError("say where to write the average with --output_dir")
+    if Path(output, "model.safetensors").exists() and not args.overwrite:
+        raise InputError(f"{output} already holds a model; pass --overwrite to replace it")
+    average_checkpoints(paths, Path(output))
+    print(f"Averaged {', '.join(path.name for path in paths)} into {output}")
+    return 0

@@ -1,0 +1,94 @@
+"""Translate or continue each line of a file or of standard input, with any subnet.
+
+Example: ehat generate runs/translation --input test.de --output test.en
+"""
+
+import argparse
+import io
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TextIO
+
+from ..errors import InputError
+from ..files import replacing
+from . import trained
+from .flags import add_flag, chosen_backend
+
+_BATCHES_AT_ONCE = 16  # that are read, so that lines of like length can share one
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flag(parser, "input", None, "a text file, instead of standard input")
+    add_flag(parser, "output", None, "a text file, instead of standard output")
+    add_flag(parser, "json", False, "write JSON lines with the input and the output")
+    add_flag(parser, "seed", 42, "for sampling")
+    trained.add_arguments(parser)
+    trained.add_decoding_flags(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    trained.check_output(args.output, args.input)
+    with chosen_backend(args), ExitStack() as files:
+        import torch
+
+        run, out = trained.open_trained(args), sys.stdout
+        run.task.encode_prompts([""], run.tokenizer)  # refuses other tasks before waiting for input
+        torch.manual_seed(run.config.seed)
+        if args.output:
+            draft = files.enter_context(replacing(args.output))
+            out = files.enter_context(draft.open("w", encoding="utf-8"))
+        refused = _write_results(args, run, out)
+    return int(refused > 0)
+
+
+def _lines(path: str | None) -> Iterator[str]:
+    from ..tasks.table import open_text
+
+    with ExitStack() as files:
+        file = sys.stdin if path is None else files.enter_context(open_text(Path(path), "\n"))
+        if path is None and isinstance(file, io.TextIOWrapper):
+            file.reconfigure(encoding="utf-8-sig", errors="strict", newline="\n")
+        try:
+            yield from (line.rstrip("\r\n") for line in file)
+        except UnicodeDecodeError as error:
+            raise InputError(
+                f"{path or 'standard input'} is not UTF-8 text ({error.reason})"
+            ) from None
+
+
+def _write_results(args: argparse.Namespace, run: trained.Trained, out: TextIO) -> int:
+    """One line for each line. Returns how many were too long, and so got an empty one."""
+    from ..tasks.examples import in_runs
+
+    generate, refused = trained.text_generator(args, run), 0
+    is_typed = args.input is None and sys.stdin.isatty()
+    size = 1 if is_typed else _BATCHES_AT_ONCE * run.config.per_gpu_eval_batch_size
+    for numbered in in_runs(enumerate(_lines(args.input), 1), size):
+        numbers, lines = zip(*numbered, strict=True)
+        prompts = run.task.encode_prompts(lines, run.tokenizer)
+        for number, prompt in zip(numbers, prompts, strict=True):
+            if len(prompt) > (limit := run.model.max_prompt_length):
+                print(
+                    f"ehat: line {number} has {len(prompt)} tokens, but the model takes {limit}; "
+                    f"its result is left empty",
+                    file=sys.stderr,
+                )
+                prompt.clear()
+                refused += 1
+        for line, text in zip(lines, generate(prompts), strict=True):
+            print(
+                json.dumps({"input": line, "output": text}) if args.json else _on_one_line(text),
+                file=out,
+            )
+        out.flush()
+    return refused
+
+
+def _on_one_line(text: str) -> str:
+    breaks = {
+        ord(c): c.encode("unicode_escape").decode() for c in "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
+    }
+    return text.translate(breaks)

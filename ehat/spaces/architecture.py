@@ -1,0 +1,65 @@
+"""What the subnets of all model families have in common."""
+
+import operator
+import reprlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, cast
+
+from ..errors import SubnetError
+from ..files import PathLike, write_json
+
+MAX_LAYERS = 1024
+
+
+class Architecture:
+    """A frozen dataclass of sizes: the one value that sampling, search, files and export use."""
+
+    @property
+    def bulk(self) -> int:
+        """Orders subnets about as their parameter counts do, without a model."""
+        raise NotImplementedError
+
+    def check_fits(self, supernet: "Architecture") -> None:
+        """Raises `SubnetError` unless every size is within the supernet's."""
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        stated = {key: v for key, v in asdict(cast(Any, self)).items() if v is not None}
+        return {key: list(v) if isinstance(v, tuple) else v for key, v in stated.items()}
+
+    def save(self, path: PathLike) -> None:
+        """Writes the JSON that `load_subnet` reads."""
+        write_json(path, self.to_dict())
+
+
+def check_within(what: str, value: int, limit: int) -> None:
+    if value > limit:
+        raise SubnetError(f"{what} is {value}, but the supernet's is only {limit}")
+
+
+def brief(sizes: Sequence[int]) -> str:
+    return str(sizes[0]) if len(set(sizes)) == 1 else ",".join(map(str, sizes))
+
+
+def whole_number(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise SubnetError(f"{name} takes whole numbers, not {reprlib.repr(value)}")
+    if value < least:
+        raise SubnetError(f"{name} must be at least {least}, not {value}")
+    return operator.index(value)
+
+
+def whole_numbers(name: str, values: Any, least: int = 1) -> tuple[int, ...]:
+    if isinstance(values, str | Mapping) or not hasattr(values, "__len__"):
+        raise SubnetError(f"{name} must be a list, not {reprlib.repr(values)}")
+    if not 1 <= len(values) <= MAX_LAYERS:
+        raise SubnetError(f"{name} must have 1 to {MAX_LAYERS} entries, not {len(values)}")
+    return tuple(whole_number(name, value, least) for value in values)
+
+
+def per_layer(name: str, values: Any, depth: int, least: int = 1) -> tuple[int, ...]:
+    numbers = whole_numbers(name, values, least)
+    if len(numbers) != depth:
+        raise SubnetError(f"{name} has {len(numbers)} entries, but the subnet has {depth} layers")
+    return numbers

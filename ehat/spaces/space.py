@@ -1,0 +1,92 @@
+"""What every search space does, and the one that simply lists its subnets."""
+
+import random
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from ..errors import SubnetError
+from ..files import PathLike, write_json
+from .architecture import Architecture
+
+
+class Space:
+    @property
+    def size(self) -> int:
+        """The number of subnets."""
+        raise NotImplementedError
+
+    def __iter__(self) -> Iterator[Architecture]:
+        raise NotImplementedError
+
+    def sample(self, rng: random.Random) -> Architecture:
+        raise NotImplementedError
+
+    def extremes(self) -> list[Architecture]:
+        """Subnets in which, between them, every layer has each of its choices."""
+        raise NotImplementedError
+
+    def to_dict(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def _extreme(self, end: int) -> Architecture:
+        raise NotImplementedError
+
+    @property
+    def smallest(self) -> Architecture:
+        return self._extreme(0)
+
+    @property
+    def largest(self) -> Architecture:
+        return self._extreme(-1)
+
+    def sample_distinct(self, count: int, seed: int) -> list[Architecture]:
+        """`count` different subnets, or all if there are no more. A larger count adds to them."""
+        rng, found, count = random.Random(seed), dict[Architecture, None](), min(count, self.size)
+        while len(found) < count:
+            found[self.sample(rng)] = None
+        return list(found)
+
+    def save(self, path: PathLike) -> None:
+        write_json(path, self.to_dict())
+
+    def check_fits(self, supernet: Architecture) -> None:
+        try:
+            for subnet in [self.largest, *self.extremes()]:
+                subnet.check_fits(supernet)
+        except SubnetError as error:
+            raise SubnetError(f"the search space does not fit the model: {error}") from None
+
+
+class ListedSpace(Space):
+    def __init__(self, subnets: Iterable[Architecture]) -> None:
+        self._subnets = tuple(sorted(dict.fromkeys(subnets), key=lambda subnet: subnet.bulk))
+        if not self._subnets:
+            raise SubnetError("a search space needs at least 1 subnet, not 0")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ListedSpace) and self._subnets == other._subnets
+
+    def __hash__(self) -> int:
+        return hash(self._subnets)
+
+    def __iter__(self) -> Iterator[Architecture]:
+        return iter(self._subnets)
+
+    def __repr__(self) -> str:
+        return f"SearchSpace.of({list(self._subnets)})"
+
+    @property
+    def size(self) -> int:
+        return len(self._subnets)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"subnets": [subnet.to_dict() for subnet in self._subnets]}
+
+    def sample(self, rng: random.Random) -> Architecture:
+        return rng.choice(self._subnets)
+
+    def extremes(self) -> list[Architecture]:
+        return list(self._subnets)
+
+    def _extreme(self, end: int) -> Architecture:
+        return self._subnets[end]

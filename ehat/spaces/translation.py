@@ -1,0 +1,154 @@
+"""Subnets and search spaces of HAT's encoder-decoder."""
+
+import itertools
+import math
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, fields
+from typing import Any
+
+from ..errors import SubnetError
+from .architecture import (
+    MAX_LAYERS,
+    Architecture,
+    brief,
+    check_within,
+    per_layer,
+    whole_number,
+    whole_numbers,
+)
+from .space import Space
+
+ENCODER_LISTS = ("encoder_heads", "encoder_ffn_sizes")
+DECODER_LISTS = ("decoder_heads", "decoder_ffn_sizes", "cross_heads", "attended_layers")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TranslationSubnet(Architecture):
+    """Two widths, and lists with an entry for each layer of the encoder or of the decoder.
+
+    Heads regroup the supernet's attention width. `attended_layers` says to how many of the
+    encoder's last layers a decoder layer attends.
+    """
+
+    encoder_width: int
+    encoder_heads: Sequence[int]
+    encoder_ffn_sizes: Sequence[int]
+    decoder_width: int
+    decoder_heads: Sequence[int]
+    decoder_ffn_sizes: Sequence[int]
+    cross_heads: Sequence[int]
+    attended_layers: Sequence[int]
+
+    def __post_init__(self) -> None:
+        for name in "encoder_width", "decoder_width":
+            object.__setattr__(self, name, whole_number(name, getattr(self, name)))
+        for names in ENCODER_LISTS, DECODER_LISTS:
+            depth = len(whole_numbers(names[0], getattr(self, names[0])))
+            for name in names:
+                object.__setattr__(self, name, per_layer(name, getattr(self, name), depth))
+        if (most := max(self.attended_layers)) > len(self.encoder_heads):
+            raise SubnetError(
+                f"a decoder layer attends to {most} encoder layers, but the subnet has only "
+                f"{len(self.encoder_heads)}"
+            )
+
+    @property
+    def bulk(self) -> int:
+        e, d = self.encoder_width, self.decoder_width
+        encoder = sum(4 * e + 2 * size for size in self.encoder_ffn_sizes)
+        return e * encoder + d * sum(8 * d + 2 * size for size in self.decoder_ffn_sizes)
+
+    def check_fits(self, supernet: Architecture) -> None:
+        if not isinstance(supernet, TranslationSubnet):
+            raise SubnetError("the subnet is for translation, but the model is not")
+        check_within("the encoder's width", self.encoder_width, supernet.encoder_width)
+        check_within("the decoder's width", self.decoder_width, supernet.decoder_width)
+        for name in *ENCODER_LISTS, *DECODER_LISTS[:-1]:
+            sizes, limits = getattr(self, name), getattr(supernet, name)
+            check_within(f"the {name.partition('_')[0]}'s depth", len(sizes), len(limits))
+            for layer, (size, limit) in enumerate(zip(sizes, limits, strict=False)):
+                check_within(f"layer {layer}'s entry of {name}", size, limit)
+
+    def __str__(self) -> str:
+        def stack(width: int, heads: Sequence[int], ffn_sizes: Sequence[int]) -> str:
+            return (
+                f"depth {len(heads)}, width {width}, heads {brief(heads)}, FFN {brief(ffn_sizes)}"
+            )
+
+        encoder = stack(self.encoder_width, self.encoder_heads, self.encoder_ffn_sizes)
+        decoder = stack(self.decoder_width, self.decoder_heads, self.decoder_ffn_sizes)
+        cross = f"cross heads {brief(self.cross_heads)}, attends {brief(self.attended_layers)}"
+        return f"encoder {encoder}; decoder {decoder}, {cross}"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TranslationSpace(Space):
+    """The choices for each size of a `TranslationSubnet`, and for its two depths."""
+
+    encoder_widths: Sequence[int]
+    encoder_layers: Sequence[int]
+    encoder_heads: Sequence[int]
+    encoder_ffn_sizes: Sequence[int]
+    decoder_widths: Sequence[int]
+    decoder_layers: Sequence[int]
+    decoder_heads: Sequence[int]
+    decoder_ffn_sizes: Sequence[int]
+    cross_heads: Sequence[int]
+    attended_layers: Sequence[int]
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            choices = whole_numbers(field.name, getattr(self, field.name))
+            object.__setattr__(self, field.name, tuple(sorted(set(choices))))
+        if (depth := max(self.encoder_layers[-1], self.decoder_layers[-1])) > MAX_LAYERS:
+            raise SubnetError(f"a depth is {depth}, but the limit is {MAX_LAYERS}")
+        if self.attended_layers[-1] > self.encoder_layers[0]:
+            raise SubnetError(
+                f"a decoder layer may attend to {self.attended_layers[-1]} encoder layers, but "
+                f"the encoder may have only {self.encoder_layers[0]}"
+            )
+
+    @property
+    def size(self) -> int:
+        def stacks(widths: Sequence[int], depths: Sequence[int], lists: Sequence[str]) -> int:
+            options = math.prod(len(getattr(self, name)) for name in lists)
+            return len(widths) * sum(options**depth for depth in depths)
+
+        encoders = stacks(self.encoder_widths, self.encoder_layers, ENCODER_LISTS)
+        return encoders * stacks(self.decoder_widths, self.decoder_layers, DECODER_LISTS)
+
+    def __iter__(self) -> Iterator[TranslationSubnet]:
+        for depths in itertools.product(self.encoder_layers, self.decoder_layers):
+            genes = [self.encoder_widths, self.decoder_widths]
+            for depth, names in zip(depths, (ENCODER_LISTS, DECODER_LISTS), strict=True):
+                genes += [getattr(self, name) for name in names for _ in range(depth)]
+            for picks in map(iter, itertools.product(*genes)):
+                yield self._subnet(depths, lambda _, picks=picks: next(picks))  # type: ignore[misc]
+
+    def sample(self, rng: random.Random) -> TranslationSubnet:
+        depths = rng.choice(self.encoder_layers), rng.choice(self.decoder_layers)
+        return self._subnet(depths, rng.choice)
+
+    def extremes(self) -> list[Architecture]:
+        depths = self.encoder_layers[-1], self.decoder_layers[-1]
+        most = max(map(len, asdict(self).values()))
+        return [self._nth(depths, number) for number in range(most)]
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: list(choices) for name, choices in asdict(self).items()}
+
+    def _extreme(self, end: int) -> TranslationSubnet:
+        return self._nth((self.encoder_layers[end], self.decoder_layers[end]), end)
+
+    def _nth(self, depths: tuple[int, int], number: int) -> TranslationSubnet:
+        return self._subnet(depths, lambda choices: choices[number % len(choices)])
+
+    def _subnet(
+        self, depths: tuple[int, int], pick: Callable[[Sequence[int]], int]
+    ) -> TranslationSubnet:
+        sizes: dict[str, Any] = {"encoder_width": pick(self.encoder_widths)}
+        sizes["decoder_width"] = pick(self.decoder_widths)
+        for depth, names in zip(depths, (ENCODER_LISTS, DECODER_LISTS), strict=True):
+            sizes |= {name: [pick(getattr(self, name)) for _ in range(depth)] for name in names}
+        return TranslationSubnet(**sizes)

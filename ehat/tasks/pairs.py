@@ -1,0 +1,44 @@
+"""Sentence pairs as token ids."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .examples import Example
+
+
+class Sentences(NamedTuple):
+    """Each ends with the end token. `tokens` may be a map of a file, whose ids are `shift` high."""
+
+    tokens: np.ndarray
+    starts: np.ndarray
+    lengths: np.ndarray
+    shift: int = 0
+
+    @classmethod
+    def of(cls, runs: Iterable[Sequence[Sequence[int]]]) -> "Sentences":
+        pieces, sizes = [np.empty(0, np.int32)], list[int]()
+        for run in runs:
+            pieces.append(np.fromiter((token for ids in run for token in ids), np.int32))
+            sizes += map(len, run)
+        lengths = np.array(sizes, np.int64)
+        return cls(np.concatenate(pieces), lengths.cumsum() - lengths, lengths)
+
+    def sentence(self, number: int) -> np.ndarray:
+        return self.tokens[self.starts[number] :][: self.lengths[number]].astype(int) - self.shift
+
+    def only(self, kept: np.ndarray) -> "Sentences":
+        return self._replace(starts=self.starts[kept], lengths=self.lengths[kept])
+
+
+class Pairs:
+    def __init__(self, sources: Sentences, targets: Sentences) -> None:
+        self.sources, self.targets = sources, targets
+        self.lengths = np.maximum(sources.lengths, targets.lengths)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def __getitem__(self, index: int) -> Example:
+        return {"input_ids": self.sources.sentence(index), "labels": self.targets.sentence(index)}

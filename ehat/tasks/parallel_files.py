@@ -1,0 +1,118 @@
+"""Finds and reads a translation's splits, as parallel text or as fairseq's binarised folders."""
+
+import glob
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import InputError
+from .binarised import read_sentences
+from .examples import in_runs
+from .options import DataOptions
+from .pairs import Pairs, Sentences
+from .vocabulary import Dictionary, Vocabularies, read_lines
+
+_STEMS = {"train": ["train"], "validation": ["valid", "val", "dev"], "test": ["test", "test*"]}
+
+
+class Sides(NamedTuple):
+    source: Path
+    target: Path
+
+    @property
+    def is_binarised(self) -> bool:
+        return self.source.suffix == ".idx"
+
+    def dictionaries(self) -> Vocabularies:
+        return Vocabularies(
+            *(Dictionary(p.with_name(f"dict{Path(p.stem).suffix}.txt")) for p in self)
+        )
+
+
+def find_sides(options: DataOptions, split: str) -> list[Sides]:
+    """One for each shard, of which only the first has other splits than `train`."""
+    named = options.train_file if split == "train" else [options.validation_file]
+    if prefixes := [Path(prefix) for prefix in named if prefix]:
+        return [_find(prefix.parent, [glob.escape(prefix.name)], options) for prefix in prefixes]
+    if not options.shards:
+        raise InputError("translation needs --data_dir, or --train_file and --validation_file")
+    folders = options.shards[: None if split == "train" else 1]
+    return [_find(Path(folder), _STEMS.get(split, [split]), options) for folder in folders]
+
+
+def _find(folder: Path, stems: list[str], options: DataOptions) -> Sides:
+    if not folder.is_dir():
+        raise InputError(f"there is no folder {folder}")
+    source, target = options.source_lang, options.target_lang
+    for stem in stems:
+        if indexes := sorted(folder.glob(f"{stem}.*-*.*.idx")):
+            name, pair, _, _ = indexes[0].name.rsplit(".", 3)
+            first, _, second = pair.partition("-")
+            source = source or (second if target == first else first)
+            target = target or (first if source == second else second)
+            has_order = (folder / f"{name}.{source}-{target}.{source}.idx").exists()
+            pair = f"{source}-{target}" if has_order else f"{target}-{source}"
+            if extra := next(folder.glob(f"train1.{pair}.*.idx"), None):
+                raise InputError(f"give {extra.name} a folder of its own, as a shard in a:b")
+            return Sides(
+                *(folder / f"{name}.{pair}.{language}.idx" for language in (source, target))
+            )
+    if not source or not target or source == target:
+        raise InputError(
+            f"{folder} is not binarised, so name two languages with --source_lang and --target_lang"
+        )
+    for stem in stems:
+        found = sorted(folder.glob(f"{stem}.{source}"))
+        if len(found) > 1:
+            raise InputError(f"choose among {[file.stem for file in found]} with --split")
+        if found:
+            return Sides(found[0], found[0].with_name(f"{found[0].stem}.{target}"))
+    raise InputError(f"{folder} has no {' or '.join(f'{stem}.{source}' for stem in stems)}")
+
+
+def read_pairs(sides: Sides, words: Vocabularies, max_length: int, is_training: bool) -> Pairs:
+    """Training leaves out pairs that are empty or too long, and says so. A score must not."""
+    if sides.is_binarised:
+        _check_dictionaries(sides, words)
+    sources, targets = (
+        read_sentences(path, len(own))
+        if sides.is_binarised
+        else Sentences.of(map(own.encode, in_runs(read_lines(path), 1000)))
+        for path, own in zip(sides, words, strict=True)
+    )
+    counts = len(sources.lengths), len(targets.lengths)
+    if counts[0] != counts[1]:
+        raise InputError(
+            f"{sides.source} has {counts[0]} lines, but {sides.target} has {counts[1]}; each line "
+            f"must face its translation"
+        )
+    too_long = np.maximum(sources.lengths, targets.lengths) > max_length
+    if too_long.any() and not is_training:
+        line = int(too_long.argmax())
+        side = int(targets.lengths[line] > max_length)
+        raise InputError(
+            f"{sides[side]}, line {line + 1} has {(sources, targets)[side].lengths[line]} tokens, "
+            f"but the limit is {max_length}"
+        )
+    empty = is_training & (np.minimum(sources.lengths, targets.lengths) == 1)
+    for left_out, reason in (empty, "an empty side"), (too_long, f"over {max_length} tokens"):
+        if left_out.any():
+            print(
+                f"ehat: {sides.source}: left out {left_out.sum()} pairs with {reason}, the first "
+                f"at line {left_out.argmax() + 1}",
+                file=sys.stderr,
+            )
+    if not (kept := ~(empty | too_long)).any():
+        raise InputError(f"{sides.source} has no usable pair of sentences")
+    return Pairs(sources.only(kept), targets.only(kept))
+
+
+def _check_dictionaries(sides: Sides, words: Vocabularies) -> None:
+    for path, theirs, ours in zip(sides, sides.dictionaries(), words, strict=True):
+        if getattr(theirs, "symbols", 0) != getattr(ours, "symbols", None):
+            raise InputError(
+                f"{path} was binarised with a dictionary of {len(theirs)} entries that is not the "
+                f"model's vocabulary of {len(ours)}"
+            )

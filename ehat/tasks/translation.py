@@ -1,0 +1,122 @@
+"""Translation with HAT's encoder-decoder, scored by its loss and by sacrebleu."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError
+from ..models.hat_options import REGULARISERS, HatOptions
+from ..models.loading import load_model, stored_config
+from ..models.supernet import Supernet
+from ..models.translation import SupernetForTranslation, hat_config
+from ..spaces import hat_files
+from ..spaces.catalogue import parse_space
+from .examples import Dataset
+from .parallel_files import find_sides, read_pairs
+from .task import DevSet, Loaded, Task
+from .vocabulary import Dictionary, Subwords, Vocabularies, read_lines
+
+
+class Translation(Task):
+    default_beams = 5
+
+    @property
+    def model_class(self) -> type[Supernet]:
+        return SupernetForTranslation
+
+    @property
+    def typical_length(self) -> int:
+        return 30  # as in HAT's published counts
+
+    def load_start(self, name: str | None, pretrained: bool, tokenizer_name: str | None) -> Loaded:
+        if name is not None:
+            model, words, _ = self.load_trained(name, tokenizer_name)
+            self._apply_options(model.config, name)
+            return Loaded(model if pretrained else SupernetForTranslation(model.config), words, [])
+        shards = find_sides(self.options, "train")
+        if tokenizer_name is not None:
+            words = self._words_in(Path(tokenizer_name))
+        elif shards[0].is_binarised:
+            words = shards[0].dictionaries()
+        else:
+            files = [file for sides in shards for file in sides]
+            words = Vocabularies(*[Subwords.train(files, self.options.vocab_size)] * 2)
+        config = hat_config(self.architecture, len(words.target), len(words.source), "the settings")
+        symbols = [getattr(side, "symbols", None) for side in words]
+        if config.share_all_embeddings and symbols[0] != symbols[1]:
+            raise InputError("share-all-embeddings needs one dictionary for both languages")
+        return Loaded(SupernetForTranslation(config), words, [])
+
+    def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded:
+        if Path(name).is_file():
+            model = SupernetForTranslation.from_hat_checkpoint(name)
+        else:
+            model, _ = load_model(SupernetForTranslation, name, config=stored_config(name))
+        words = self._words_in(Path(tokenizer_name or name))
+        sizes = model.config.source_vocab_size, model.config.vocab_size
+        for side, own, size in zip(("source", "target"), words, sizes, strict=True):
+            if len(own) != size:
+                raise InputError(
+                    f"the {side} vocabulary has {len(own)} entries, but {name} needs {size}"
+                )
+        return Loaded(model, words, [])
+
+    def train_data(self, tokenizer: Any) -> dict[str, Dataset]:
+        shards = find_sides(self.options, "train")
+        return {
+            "train" if len(shards) == 1 else f"{number}-{sides.source.parent.name}": read_pairs(
+                sides, tokenizer, self.max_length, True
+            )
+            for number, sides in enumerate(shards, 1)
+        }
+
+    def dev_sets(self, tokenizer: Any) -> dict[str, DevSet]:
+        (sides,) = find_sides(self.options, self.options.split)
+        return {"": DevSet(read_pairs(sides, tokenizer, self.max_length, False), None, {})}
+
+    def encode_prompts(self, lines: Sequence[str], tokenizer: Any) -> list[list[int]]:
+        return [ids if len(ids) > 1 else [] for ids in tokenizer.source.encode(lines)]
+
+    def decode_result(self, ids: Sequence[int], tokenizer: Any) -> str:
+        return str(tokenizer.target.decode(ids))
+
+    def score_generated(
+        self, tokenizer: Any, generate: Callable[[list[list[int]]], list[str]]
+    ) -> dict[str, Any]:
+        from sacrebleu.metrics import BLEU
+
+        (sides,), words = find_sides(self.options, self.options.split), tokenizer.target
+        pairs = read_pairs(sides, tokenizer, self.max_length, False)
+        if sides.is_binarised:  # an unknown word must not match an unknown word
+            texts = (words.decode(pairs[i]["labels"]) for i in range(len(pairs)))
+            references = [text.replace("<unk>", "<<unk>>") for text in texts]
+        else:
+            references = list(map(words.readable, read_lines(sides.target)))
+        sources = (pairs[i]["input_ids"].tolist() for i in range(len(pairs)))
+        translations = generate([ids if len(ids) > 1 else [] for ids in sources])
+        bleu = BLEU(tokenize="none" if words.is_tokenised else "13a", force=True)
+        score = bleu.corpus_score(translations, [references]).score
+        return {"bleu": score, "bleu_signature": str(bleu.get_signature())}
+
+    def _words_in(self, folder: Path) -> Vocabularies:
+        """A checkpoint of HAT's has none, and takes those of the binarised data."""
+        if folder.is_dir() and (words := Vocabularies.stored_in(folder)):
+            return words
+        languages = self.options.source_lang, self.options.target_lang
+        data = folder if folder.is_dir() else Path(*self.options.shards[:1])
+        if all(languages) and (data / f"dict.{languages[0]}.txt").exists():
+            return Vocabularies(*(Dictionary(data / f"dict.{name}.txt") for name in languages))
+        if self.options.data_dir and (sides := find_sides(self.options, "*")[0]).is_binarised:
+            return sides.dictionaries()
+        raise InputError(f"{folder} has no vocabulary; give its binarised folder as --data_dir")
+
+    def _apply_options(self, config: Any, name: str) -> None:
+        """To a model that exists, whose shape they must not contradict."""
+        wanted = asdict(HatOptions.from_hat(vars(config) | self.architecture))
+        for key in {spec.name for spec in fields(HatOptions)} & self.architecture.keys() - {"arch"}:
+            if key not in REGULARISERS and wanted[key] != getattr(config, key):
+                raise InputError(f"{key} is {wanted[key]}, but {name} has {getattr(config, key)}")
+            setattr(config, key, wanted[key])
+        if choices := {k: v for k, v in self.architecture.items() if k in hat_files.SPACE_KEYS}:
+            config.ehat_space = parse_space(choices, "the settings").to_dict()

@@ -1,0 +1,120 @@
+"""A translation model's words: trained subwords, or fairseq's dictionaries."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+
+from ..errors import InputError
+from ..models.hat import EOS, UNK
+from .table import open_text
+
+SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
+_SUBWORDS_FILE, _DICTIONARY_FILES = "tokenizer.json", ("dict.source.txt", "dict.target.txt")
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Only a line feed ends a line. Any other break would shift one side of a parallel corpus."""
+    with open_text(path, newline="\n") as file:
+        yield from (line.strip() for line in file)
+
+
+def _ended(ids: Iterable[int]) -> list[int]:
+    """Text that spells a special token must not act as one."""
+    return [*(max(token, UNK) for token in ids), EOS]
+
+
+class Subwords:
+    is_tokenised = False
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+
+    @classmethod
+    def train(cls, files: Sequence[Path], size: int) -> "Subwords":
+        tokenizer = Tokenizer(models.BPE(unk_token=SPECIALS[UNK]))
+        tokenizer.normalizer = normalizers.NFC()
+        splits = (
+            pre_tokenizers.WhitespaceSplit,
+            pre_tokenizers.Metaspace,
+            pre_tokenizers.Punctuation,
+        )
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split() for split in splits])
+        tokenizer.decoder = decoders.Metaspace()
+        trainer = trainers.BpeTrainer(
+            vocab_size=size, special_tokens=list(SPECIALS), show_progress=False
+        )
+        tokenizer.train_from_iterator(
+            (line for file in files for line in read_lines(file)), trainer
+        )
+        return cls(tokenizer)
+
+    def __len__(self) -> int:
+        return int(self.tokenizer.get_vocab_size())
+
+    def encode(self, lines: Sequence[str]) -> list[list[int]]:
+        return [_ended(one.ids) for one in self.tokenizer.encode_batch_fast(lines)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self.tokenizer.decode([i for i in ids if i >= UNK], skip_special_tokens=False))
+
+    def readable(self, line: str) -> str:
+        return line
+
+
+class Dictionary:
+    """Its text is already cut into subwords, whose marks `readable` removes."""
+
+    is_tokenised = True
+
+    def __init__(self, path: Path) -> None:
+        self.lines, self.symbols = [], list(SPECIALS)
+        with open_text(path) as file:
+            for number, line in enumerate(file, 1):
+                symbol, _, count = line.rstrip("\n ").rpartition(" ")
+                if line.strip() and not (symbol and count.isdecimal()):
+                    raise InputError(
+                        f"{path}, line {number}: expected a symbol, a space and a count"
+                    )
+                if symbol:
+                    self.lines.append(f"{symbol} {count}\n")
+                    self.symbols.append(symbol)
+        self._ids = {symbol: number for number, symbol in enumerate(self.symbols)}
+        self._marks_starts = sum(symbol.startswith("▁") for symbol in self.symbols) > len(self) / 10
+
+    def __len__(self) -> int:
+        return len(self.symbols)
+
+    def encode(self, lines: Sequence[str]) -> list[list[int]]:
+        return [_ended(self._ids.get(word, UNK) for word in line.split()) for line in lines]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.readable(" ".join(self.symbols[i] for i in ids if i >= UNK))
+
+    def readable(self, line: str) -> str:
+        if self._marks_starts:  # as SentencePiece does
+            return line.replace(" ", "").replace("▁", " ").strip()
+        return f"{line} ".replace("@@ ", "").strip()
+
+
+class Vocabularies(NamedTuple):
+    source: Subwords | Dictionary
+    target: Subwords | Dictionary
+
+    @classmethod
+    def stored_in(cls, folder: Path) -> "Vocabularies | None":
+        if (file := folder / _SUBWORDS_FILE).exists():
+            try:
+                return cls(*[Subwords(Tokenizer.from_file(str(file)))] * 2)
+            except Exception as error:  # the library has no class of its own for this
+                raise InputError(f"cannot read {file}: {error}") from error
+        files = [folder / name for name in _DICTIONARY_FILES]
+        return cls(*map(Dictionary, files)) if files[0].exists() else None
+
+    def save_pretrained(self, folder: Path) -> None:
+        for name, words in zip(_DICTIONARY_FILES, self, strict=True):
+            if isinstance(words, Subwords):
+                words.tokenizer.save(str(folder / _SUBWORDS_FILE))
+            else:
+                (folder / name).write_text("".join(words.lines), encoding="utf-8")

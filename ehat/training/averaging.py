@@ -1,0 +1,44 @@
+"""The mean of several checkpoints of one model."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ..errors import InputError
+from ..files import staged
+from ..models.translation import SupernetForTranslation
+from .run_folder import ONLY_FOR_RESUMING
+from .snapshot import WEIGHTS_FILE
+
+
+def average_checkpoints(paths: Sequence[Path], output: Path) -> None:
+    """All else that the model needs comes from the last of them."""
+    totals = {name: weight.double() for name, weight in _weights(paths[0]).items()}
+    shapes = {name: total.shape for name, total in totals.items()}
+    for path in paths[1:]:
+        weights = _weights(path)
+        if {name: weight.shape for name, weight in weights.items()} != shapes:
+            raise InputError(f"{path} has weights of other names or shapes than {paths[0]}")
+        for name, weight in weights.items():
+            totals[name] += weight
+    with staged(output) as draft:
+        if paths[-1].is_file():
+            SupernetForTranslation.from_hat_checkpoint(paths[-1]).config.save_pretrained(draft)
+        for file in paths[-1].glob("*"):
+            if file.is_file() and file.name not in (WEIGHTS_FILE, *ONLY_FOR_RESUMING):
+                shutil.copy(file, draft)
+        means = {name: (total / len(paths)).float() for name, total in totals.items()}
+        save_file(means, draft / WEIGHTS_FILE, {"format": "pt"})
+
+
+def _weights(path: Path) -> dict[str, Tensor]:
+    if path.is_file():
+        return dict(SupernetForTranslation.from_hat_checkpoint(path).state_dict())
+    try:
+        return load_file(path / WEIGHTS_FILE)
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"cannot read {path / WEIGHTS_FILE}: {error}") from error
