@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import ehat_kernels as ek
-from ehat.training.capture import CudaRecorder
+from ehat.graphs import CudaRecorder
 
 from . import baseline
 from .machine import DEVICE, ON_GPU

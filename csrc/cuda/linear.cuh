@@ -36,10 +36,10 @@ __device__ inline float activate(float x, Activation activation) {
   return activation == Activation::relu && x <= 0.f ? 0.f : x;
 }
 
-// Constant indices keep the argument out of local memory.
-__device__ inline Projection own_projection(const Linear& p) {
-  return blockIdx.y == 0 ? p.projections[0] : blockIdx.y == 1 ? p.projections[1] : p.projections[2];
-}
+// Constant indices keep the argument out of local memory. As a function, this would make nvcc
+// forget that the weight is in global memory.
+#define EHAT_OWN_PROJECTION(p) \
+  (blockIdx.y == 0 ? p.projections[0] : blockIdx.y == 1 ? p.projections[1] : p.projections[2])
 
 template <int kRows, int kChunk>
 __device__ inline void stage_inputs(const Linear& p, int rows, int start, int depth,
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kLinearThreads) linear_kernel(const Linear p) 
   const int rows = p.rows.get(), features = p.out_features.get(), depth = p.in_features.get();
   const int thread = threadIdx.x, lane = thread % kWarp, first = blockIdx.x * kLinearWarps;
   if (first >= features) return;
-  const Projection own = own_projection(p);
+  const Projection own = EHAT_OWN_PROJECTION(p);
   const int feature = first + thread / kWarp;
   const bool exists = feature < features;  // the other warps still help to stage the inputs
   const Weight* weights =
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kLinearThreads) transposed_linear_kernel(const
   const int rows = p.rows.get(), features = p.out_features.get(), depth = p.in_features.get();
   const int thread = threadIdx.x, first = blockIdx.x * kLinearWarps, offset = thread % 2 * kRun;
   if (first >= features) return;
-  const Projection own = own_projection(p);
+  const Projection own = EHAT_OWN_PROJECTION(p);
   const Weight* weights = static_cast<const Weight*>(own.weight) + first + offset;
 
   float sums[kRows][kRun] = {};

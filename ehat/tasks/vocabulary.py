@@ -30,6 +30,7 @@ class Subwords:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
+        tokenizer.encode_special_tokens = True  # as the characters that spell them
 
     @classmethod
     def train(cls, files: Sequence[Path], size: int) -> "Subwords":

@@ -1,5 +1,4 @@
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -30,8 +29,7 @@ def test_nvcc_builds_vector_loads_without_warnings_or_spills(tmp_path):
     assert len(kernels) == 21
     for kernel in kernels:
         assert "shfl.sync" in kernel
-        widths = "[24]" if "transposed" in kernel.partition("(")[0] else "4"
-        assert re.search(rf"ld\.global(\.nc)?\.v{widths}", kernel)
+        assert any(f"ld.global{cached}.v4" in kernel for cached in ("", ".nc"))
 
 
 def cuda_headers():

@@ -188,7 +188,7 @@ def test_dropout_shrinks_with_the_subnet():
     model = tiny_model(hidden_dropout_prob=0.2, attention_probs_dropout_prob=0.4).train()
     sizes = model.sizes_for(REGROUPED)
     assert (sizes.hidden_dropout, sizes.head_dropout) == pytest.approx((0.15, 0.15))
-    assert sizes.layers[1] == pytest.approx((2, 18, 7, 0.4 * 2 / 4, 0.2 * 7 / 40))
+    assert sizes.layers[1][:5] == pytest.approx((2, 18, 7, 0.4 * 2 / 4, 0.2 * 7 / 40))
 
 
 def test_position_0_and_type_0_get_gradients():
@@ -222,8 +222,8 @@ def test_bad_input_names_the_value_and_the_limit():
 
 
 def test_checkpoints_that_would_be_misread_are_refused(tmp_path):
-    with pytest.raises(InputError, match="model type is 'gpt2'"):
-        Supernet(transformers.GPT2Config())
+    with pytest.raises(InputError, match="model type is 't5'"):
+        Supernet(transformers.T5Config())
     with pytest.raises(InputError, match="hidden_act is 'silu'"):
         Supernet(tiny_config(hidden_act="silu"))
     tiny_model().save_pretrained(tmp_path)

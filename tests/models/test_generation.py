@@ -146,6 +146,7 @@ def test_steps_replay_one_graph(monkeypatch, name):
     recorder = SimulatedRecorder()
     if not HAS_GPU:
         monkeypatch.setattr(graphs, "recorder_on", lambda _: recorder)
+        monkeypatch.setattr("ehat_kernels.backends.host.check_ids", lambda *_: None)  # CPU ids only
     with ek.use_backend("auto" if HAS_GPU else "triton"):
         torch.testing.assert_close(generated(model, prompts, **settings), expected)
     assert HAS_GPU or [graph.replays > 0 for graph in recorder.graphs] == [True]

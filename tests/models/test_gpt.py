@@ -94,7 +94,7 @@ def test_sorting_by_importance_keeps_the_full_model(name):
 @gpts
 def test_new_weights_are_drawn_as_hugging_face_draws_them(name):
     config = tiny_gpt(name, hidden_size=96).config
-    stock = transformers.AutoModelForCausalLM.from_config(config)
+    stock = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
     for key, parameter in ehat.SupernetForCausalLM(config).named_parameters():
         moments = (torch.std_mean(x) for x in (parameter, stock.get_parameter(key)))
         torch.testing.assert_close(*moments, rtol=0, atol=0.002)

@@ -48,7 +48,7 @@ def test_punctuation_keeps_its_spacing_and_special_tokens_are_only_text(tmp_path
     (tmp_path / "train.de").write_text(line := "„Ja“, sagt's - (er) </s> <pad>.", "utf-8")
     words = Subwords.train([tmp_path / "train.de"], 60)
     (ids,) = words.encode([line])
-    assert min(ids[:-1]) > 2 and words.decode(ids).startswith("„Ja“, sagt's - (er) ")
+    assert min(ids[:-1]) > 2 and words.decode(ids) == line
 
 
 def test_empty_and_long_pairs_are_left_out_of_training_only(tmp_path, capsys):

@@ -73,7 +73,7 @@ def test_the_defaults_are_the_original_recipe():
         ("--space full --limit_subtransformer_choices 1", "both choose the search space"),
         ("--subnet_files nowhere.json", "cannot read nowhere.json"),
         ("--save_hook no-such-program", "does not start with a program"),
-        ("--teacher {model}", "the teacher's num_labels is 3, but the model's is 2"),
+        ("--teacher {model}", "model has 3 outputs, but mrpc needs 2"),
     ],
 )
 def test_user_errors_print_one_message(command, tmp_path, capsys, flags, message):

@@ -8,10 +8,11 @@ import pytest
 import torch
 import transformers
 
+import ehat
 from ehat.cli import main
 
 from ..support.corpora import write_config, write_text
-from ..support.generators import tiny_gpt, tiny_gpt_tokenizer
+from ..support.generators import randomised, tiny_gpt, tiny_gpt_tokenizer
 from ..support.models import tiny_model, tiny_tokenizer
 
 
@@ -27,7 +28,12 @@ def translator(tmp_path):
     config = write_config(tmp_path / "config.yml", **{"max-source-positions": 15})
     flags = f"--config {config} --data {write_text(tmp_path / 'text')} --save-dir {tmp_path}"
     assert main(["train", "--cpu", *flags.split()]) == 0
-    return tmp_path / "translation"
+    best = tmp_path / "translation" / "best"
+    model = randomised(ehat.SupernetForTranslation.from_pretrained(best))
+    for layer in model.decoder.layers:  # so that the source shows in the result
+        layer.encoder_attn.out_proj.weight.data *= 20
+    model.save_pretrained(best)
+    return best
 
 
 @pytest.fixture

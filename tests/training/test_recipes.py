@@ -83,7 +83,7 @@ def test_a_frozen_teacher_teaches_without_labels(tmp_path):
     with torch.no_grad():
         teacher.classifier.bias.copy_(torch.tensor([9.0, -9.0]))
     before, student = copy.deepcopy(teacher.state_dict()), tiny_model()
-    with pytest.raises(ehat.InputError, match=r"hidden_size is 16.*set distill_hidden_weight to 0"):
+    with pytest.raises(ehat.InputError, match=r"width 16.*set distill_hidden_weight to 0"):
         train(tmp_path, student, teacher=teacher)
     train(tmp_path, student, 640, teacher=teacher, distill_weight=1, distill_hidden_weight=0)
     assert student.eval()(**tiny_batch()).logits.softmax(1)[:, 0].min() > 0.9
