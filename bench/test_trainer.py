@@ -62,14 +62,18 @@ def test_trainer_overhead(benchmark, report, setting, dtype, rehearsal, tmp_path
     report("ms", {name: 1e3 * statistics.mean(values.tolist()) for name, values in times.items()})
 
 
+# A child's peak starts at its parent's, so a small process stands between.
+MEASURING = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
+
+
 def run_alone(flags, cache):
     """The peak memory in MiB of `ehat train` in a process of its own, and its seconds."""
     start, variables = time.perf_counter(), os.environ | {"HF_ASSETS_CACHE": str(cache)}
     command = [sys.executable, "-m", "ehat", "train", "--cpu", *flags.split()]
-    child = subprocess.Popen(command, env=variables, stdout=subprocess.DEVNULL)
-    _, status, usage = os.wait4(child.pid, 0)
-    assert status == 0
-    return usage.ru_maxrss / 1024, time.perf_counter() - start
+    peak = subprocess.check_output([sys.executable, "-c", MEASURING, *command], env=variables)
+    return int(peak) / 1024, time.perf_counter() - start
 
 
 @pytest.mark.parametrize("task", ["text", "mlm"])
