@@ -18,7 +18,7 @@ from ehat.tasks.collate import Collator
 from ehat.tasks.examples import fetch
 
 from .machine import DEVICE, DTYPES, ON_GPU
-from .workload import EhatLoop, stream
+from .workload import EhatLoop, examples_of, stream
 
 STEPS = 24
 
@@ -29,12 +29,7 @@ def test_trainer_overhead(benchmark, report, setting, dtype, rehearsal, tmp_path
     if ON_GPU:
         pytest.skip("a GPU's queue would mix the two sides")
     (config, space), steps = setting, 4 if rehearsal else STEPS
-    examples = [
-        {key: batch[key][row, :length].tolist() for key in ("input_ids", "token_type_ids")}
-        | {"labels": int(batch["labels"][row])}
-        for _, batch in stream(space, steps)
-        for row, length in enumerate(batch["attention_mask"].sum(1))
-    ]
+    examples = examples_of(stream(space, steps))
     precision = {dtype: name for name, dtype in DTYPES.items()}[dtype].replace("fp32", "no")
     AcceleratorState._reset_state(True)
     settings = ehat.TrainingConfig(

@@ -45,6 +45,15 @@ def stream(space, steps, vocab_size=30522, seed=0):
     return items
 
 
+def examples_of(items):
+    return [
+        {key: batch[key][row, :length].tolist() for key in ("input_ids", "token_type_ids")}
+        | {"labels": int(batch["labels"][row])}
+        for _, batch in items
+        for row, length in enumerate(batch["attention_mask"].sum(1))
+    ]
+
+
 def useful_flops(subnet, batch):
     """Forward and backward of every layer on every real token, whoever computes them."""
     lengths, hidden = batch["attention_mask"].sum(1), subnet.hidden_size

@@ -1,23 +1,23 @@
-"""`make demo`: trains a small supernet from scratch, times it, and scores some of its subnets.
+"""`make demo`: trains a small supernet from scratch, and profiles, searches and exports it.
 
 The data is generated here, in MRPC's file format. Two sentences tell of the same event in different
 words, and each may deny it, once or twice. They are paraphrases if they agree that it did or
 did not happen.
 """
 
+import csv
 import random
+import statistics
 import time
 from pathlib import Path
 
 import torch
 import transformers
-from rich.console import Console
-from rich.table import Table
 
 import ehat
+import ehat.cli
 from bench.machine import DEVICE, describe, seconds
 from bench.workload import BaselineLoop, EhatLoop
-from ehat.cli import main as ehat_command
 
 FOLDER = Path("build/demo")
 MEANINGS = {
@@ -93,23 +93,23 @@ def print_speed(config, space, batches):
             times[name].append(seconds(loop.step, subnet, batch))
     plain, ours = (1e3 * torch.tensor(values[3:]).mean() for values in times.values())
     print(f"\nA training step in fp32 on {describe()}:")
-    print(f"  plain slicing {plain:.1f} ms, eHAT {ours:.1f} ms: {plain / ours:.1f} times as fast\n")
+    print(f"  plain slicing {plain:.1f} ms, eHAT {ours:.1f} ms: {plain / ours:.1f} times as fast")
+
+
+def ehat_command(words):
+    print(f"\n$ ehat {words}", flush=True)
+    if status := ehat.cli.main(words.split()):
+        raise SystemExit(status)
 
 
 @torch.no_grad()
-def print_scores(model, space, batch):
-    rng = random.Random(1)
-    subnets = [space.largest, *(space.sample(rng) for _ in range(3)), space.smallest]
-    table = Table(
-        "heads", "FFN sizes", "parameters", "accuracy", caption="Guessing scores about 0.53."
+def print_accuracy(folder, rows):
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(
+        folder, trust_remote_code=True
     )
-    for subnet in sorted(subnets, key=model.count_parameters, reverse=True):
-        correct = model(**batch, subnet=subnet).logits.argmax(1) == batch["labels"]
-        shape = (" ".join(map(str, sizes)) for sizes in (subnet.num_heads, subnet.ffn_sizes))
-        table.add_row(
-            *shape, f"{model.count_parameters(subnet):,}", f"{correct.float().mean():.3f}"
-        )
-    Console().print(table)
+    batch = encode(transformers.AutoTokenizer.from_pretrained(folder), rows)
+    correct = model(**batch).logits.argmax(1) == batch["labels"]
+    print(f"\nIn transformers, its accuracy is {correct.float().mean():.3f}. Guessing gets 0.53.")
 
 
 def main():
@@ -117,20 +117,28 @@ def main():
     transformers.logging.disable_progress_bar()
     dev_rows = write_data(FOLDER / "data")
     write_untrained_model(FOLDER / "untrained", dev_rows)
-    command = (
+    ehat_command(
         f"train --task mrpc --data_dir {FOLDER}/data --model_name_or_path {FOLDER}/untrained "
         f"--output_dir {FOLDER} --num_epochs 3 --learning_rate 5e-4 --max_grad_norm 1 --overwrite"
     )
-    print(f"$ ehat {command}")
-    if status := ehat_command(command.split()):
-        raise SystemExit(status)
-
-    run = FOLDER / "mrpc"
-    model = ehat.SupernetForSequenceClassification.from_pretrained(run / "last")
+    run, profile, search, small = (
+        FOLDER / name for name in ("mrpc", "profile.csv", "search", "small")
+    )
+    config = transformers.AutoConfig.from_pretrained(run / "last")
     tokenizer = transformers.AutoTokenizer.from_pretrained(run / "last")
     space = ehat.SearchSpace.load(run / "space.json")
-    print_speed(model.config, space, [encode(tokenizer, dev_rows[i::31]) for i in range(31)])
-    print_scores(model, space, encode(tokenizer, dev_rows))
+    print_speed(config, space, [encode(tokenizer, dev_rows[i::31]) for i in range(31)])
+
+    ehat_command(f"profile {run} --batch_size 32 --length 32 --output {profile} --overwrite")
+    with profile.open(newline="") as file:
+        limit = statistics.median(float(row["latency_ms"]) for row in csv.DictReader(file))
+    ehat_command(
+        f"search {run} --profile {profile} --latency_ms {limit:.3g} --output_dir {search} "
+        f"--overwrite --population_size 30 --parent_size 10 --mutation_size 15 "
+        f"--crossover_size 15 --evo_iter 4"
+    )
+    ehat_command(f"export {run} --subnet {search}/best.json --output_dir {small} --overwrite")
+    print_accuracy(small, dev_rows)
     print(f"The demo took {time.perf_counter() - started:.0f} s.")
 
 

@@ -1,3 +1,4 @@
+import shlex
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import torch
 from accelerate.state import AcceleratorState
 
 import ehat_kernels as ek
+from ehat.cli import main
 
 from .support.backends import ALL_BACKENDS, DTYPES, FAMILIES, HAS_GPU, KERNEL_BACKENDS
 from .support.interpreter import patch_language_once_per_launch
@@ -43,6 +45,19 @@ def fresh_accelerator():
 def own_token_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp()
     monkeypatch.setattr("ehat.tasks.corpus.cached_assets_path", lambda *_: folder)
+
+
+@pytest.fixture
+def ehat_says(capsys):
+    """Runs a command that must end with `status`, and returns what it printed."""
+
+    def run(words, status=0):
+        capsys.readouterr()
+        got, printed = main(shlex.split(words)), capsys.readouterr()
+        assert got == status, printed.err
+        return printed.out + printed.err
+
+    return run
 
 
 @pytest.fixture(params=ALL_BACKENDS)

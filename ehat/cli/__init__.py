@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from ..errors import InputError
-from . import average, check, evaluate, generate, predict, train
+from . import average, check, evaluate, export, generate, predict, profile, search, train
 from .flags import parse
 
 COMMANDS = {
@@ -15,13 +15,18 @@ COMMANDS = {
     "eval": evaluate,
     "predict": predict,
     "generate": generate,
+    "profile": profile,
+    "search": search,
+    "export": export,
     "average": average,
     "check": check,
 }
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser("ehat", description="Train transformer supernets, fast.")
+    parser = argparse.ArgumentParser(
+        "ehat", description="Train, time, search and export supernets."
+    )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():

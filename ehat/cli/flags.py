@@ -15,6 +15,19 @@ from ..spaces import hat_files
 
 Kind = TypeVar("Kind")
 
+# HAT's names for flags of any command. Those that need more than renaming are in `hat_flags`.
+_ALIASES = {
+    "data": "data_dir",
+    "beam": "num_beams",
+    "lenpen": "length_penalty",
+    "lat_dataset_path": "output",
+    "lat_dataset_size": "samples",
+    "latiter": "repeats",
+    "latcpu": "cpu",
+    "evo_configs": "config",
+    "latency_constraint": "latency_ms",
+}
+
 
 def add_flag(parser: Any, name: str, default: Any, help: str, **options: Any) -> None:
     if isinstance(default, bool):
@@ -30,10 +43,12 @@ def add_flag(parser: Any, name: str, default: Any, help: str, **options: Any) ->
     parser.add_argument(f"--{name}", default=default, help=help, **options)
 
 
-def add_settings(parser: Any, settings: Any, leave_out: Collection[str] = ()) -> None:
+def add_settings(
+    parser: Any, settings: Any, leave_out: Collection[str] = (), only: Collection[str] = ()
+) -> None:
     """Adds a flag for each field of a dataclass."""
     for spec in fields(settings):
-        if spec.name not in leave_out:
+        if spec.name not in leave_out and spec.name in (only or [spec.name]):
             options = {"type": value_type(spec)}
             # For a list, argparse would hold the empty default against the choices.
             if spec.metadata["choices"] and not is_list(spec):
@@ -98,7 +113,7 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
 def _words_of_file(file: str, args: argparse.Namespace) -> Iterator[str]:
     settings = read_settings(file)
     for key, value in settings.items():
-        name = str(key).replace("-", "_")
+        name = _own_name(str(key))
         if name not in args or name in ("command", "config", "run"):
             if not hat_files.has_keys(settings, hat_files.FILE_KEYS):
                 raise InputError(f"{file} has the key {key!r}, which is not a flag of the command")
@@ -123,4 +138,8 @@ def _words_of_file(file: str, args: argparse.Namespace) -> Iterator[str]:
 
 def _underscored(word: str) -> str:
     name, equals, value = word.partition("=")
-    return "--" + name[2:].replace("-", "_") + equals + value if word.startswith("--") else word
+    return f"--{_own_name(name[2:])}{equals}{value}" if word.startswith("--") else word
+
+
+def _own_name(name: str) -> str:
+    return _ALIASES.get(name := name.replace("-", "_"), name)

@@ -3,7 +3,7 @@
 import argparse
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import fields
 from typing import Any
 
@@ -39,7 +39,6 @@ def _betas(text: str) -> dict[str, Any]:
 
 
 _MEANINGS: dict[str, Callable[[str], dict[str, Any]]] = {
-    "data": _renamed("data_dir", str),
     "save_dir": _renamed("output_dir", str),
     "max_sentences": lambda text: {"per_gpu_train_batch_size": int(text), "max_tokens": 0},
     "update_freq": _renamed("gradient_accumulation_steps", lambda text: int(_single(text))),
@@ -72,13 +71,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "translation",
         "HAT's other flags work too: its *-choice lists, --max-update, --lr and so on",
     )
-    add_settings(group, HatOptions)
+    add_model_flags(group)
     add_flag(group, "train_subtransformer", False, "train only the subnet of --sub_configs")
     for name in *_MEANINGS, *_RATES:
         group.add_argument(f"--{name}", help=argparse.SUPPRESS)
+    _add_sizes(group, SUBNET_KEYS)
+
+
+def add_model_flags(group: Any) -> None:
+    add_settings(group, HatOptions)
     for name in UNSUPPORTED:
         group.add_argument(f"--{name}", nargs="?", const=True, type=_is_on, help=argparse.SUPPRESS)
-    for name in *SPACE_KEYS, *SUBNET_KEYS:
+    add_space_flags(group)
+
+
+def add_space_flags(group: Any) -> None:
+    _add_sizes(group, SPACE_KEYS)
+
+
+def _add_sizes(group: Any, names: Iterable[str]) -> None:
+    for name in names:
         is_list = name.endswith(("_choice", "_all_subtransformer"))
         options: dict[str, Any] = {"nargs": "+", "default": ()} if is_list else {}
         group.add_argument(f"--{name}", type=int, help=argparse.SUPPRESS, **options)

@@ -1,6 +1,6 @@
 """Tables for the console."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -17,7 +17,7 @@ def print_scores(records: list[dict[str, Any]]) -> None:
         [*_describe(record), f"{record['flops_share']:.1%}", *(f"{record[m]:.4f}" for m in metrics)]
         for record in records
     )
-    _print(["FLOPs", *metrics], rows)
+    _print(["parameters", "FLOPs", *metrics], rows)
     if signature := records[0].get("bleu_signature"):
         print(f"BLEU: {signature}")
 
@@ -26,7 +26,7 @@ def print_comparison(table: dict[str, Any]) -> None:
     columns = [key for key in table["subnets"][0] if key not in ("name", "subnet", "parameters")]
     print(f"\nEach subnet's {table['metric']}:")
     _print(
-        columns,
+        ["parameters", *columns],
         ([*_describe(row), *(f"{row[c]:.4f}" for c in columns)] for row in table["subnets"]),
     )
     for pair, value in table["rank_correlations"].items():
@@ -36,12 +36,21 @@ def print_comparison(table: dict[str, Any]) -> None:
         print(f"Spearman's rank correlation, {pair.replace('-', ' and ')}: {said}")
 
 
+def print_timings(timings: Mapping[Any, Any]) -> None:
+    rows = [
+        (str(subnet), own._asdict())
+        for subnet, own in sorted(timings.items(), key=lambda pair: pair[1])
+    ]
+    columns = [name for name, value in rows[0][1].items() if value is not None]
+    _print(columns, ([subnet, *(f"{own[name]:.4g}" for name in columns)] for subnet, own in rows))
+
+
 def _describe(record: dict[str, Any]) -> list[str]:
     return [str(parse_subnet(record["subnet"], "")), f"{record['parameters']:,}"]
 
 
 def _print(columns: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    numbers = [Column(name, justify="right", no_wrap=True) for name in ("parameters", *columns)]
+    numbers = [Column(name, justify="right", no_wrap=True) for name in columns]
     table = Table(Column("subnet", overflow="fold"), *numbers, box=box.SIMPLE_HEAD)
     for row in rows:
         table.add_row(*map(Text, row))

@@ -12,6 +12,8 @@ from ..errors import InputError
 from ..files import read_settings
 from ..models.generation_config import GenerationSettings
 from ..spaces import Architecture, Space, load_subnet
+from ..spaces.catalogue import parse_space
+from ..spaces.hat_files import SPACE_KEYS
 from ..tasks import TASK_DEFAULTS, TASKS, DataOptions, load_task
 from ..training.config import TrainingConfig
 from ..training.run_folder import SETTINGS_FILE, SPACE_FILE
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
     from ..tasks.task import Task
 
 _FILE_FLAGS = {"data_dir", "validation_file"}
-_TASK_OF_MODEL_TYPE = {"gpt2": "clm", "gpt_neo": "clm", "ehat_translation": "translation"}
+TASK_OF_MODEL_TYPE = {"gpt2": "clm", "gpt_neo": "clm", "ehat_translation": "translation"}
 
 
 class Trained(NamedTuple):
@@ -38,9 +40,11 @@ class Trained(NamedTuple):
     config: TrainingConfig
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("run", metavar="RUN", help="a run, whose best/ is used, or a saved model")
-    add_flag(parser, "subnet", "largest", "a subnet file, or largest or smallest")
+def add_arguments(parser: argparse.ArgumentParser, one_subnet: bool = True) -> None:
+    help = "a run, whose best/ is used, or a saved model"
+    parser.add_argument("run", metavar="RUN", nargs=None if one_subnet else "?", help=help)
+    if one_subnet:
+        add_flag(parser, "subnet", "largest", "a subnet file, or largest or smallest")
     add_flag(parser, "per_gpu_eval_batch_size", 64, "sequences per forward pass")
     add_flag(
         parser, "mixed_precision", None, "instead of the run's", choices=("no", "bf16", "fp16")
@@ -111,31 +115,22 @@ def open_trained(args: argparse.Namespace) -> Trained:
     if args.task not in TASKS:
         raise InputError(f"{weights} does not say what its task is; give --task")
     fill_in(args, TASK_DEFAULTS.get(args.task, {}))
-    dropped = {
-        "mixed_precision",
-        "cpu",
-        "tokenizer_name",
-        "subnet",
-        "run",
-        "config",
-        "task",
-        "seed",
-    }
+    dropped = {"mixed_precision", "cpu", "tokenizer_name", "subnet", "run", "config", "task"}
+    dropped |= {"seed", "output_dir", "overwrite", "resume"}
     if args.given & _FILE_FLAGS or args.task != stored.get("task"):
         dropped |= _FILE_FLAGS
     if "split" in args.given:
         dropped.add("validation_file")
     fill_in(args, {key: value for key, value in stored.items() if key not in dropped})
-    config = settings_from(args, TrainingConfig, mixed_precision="auto")
+    config = settings_from(args, TrainingConfig, mixed_precision="auto", output_dir="")
     task = load_task(args.task, settings_from(args, DataOptions), config.max_seq_length)
 
     model, tokenizer, _ = task.load_trained(str(weights), args.tokenizer_name)
     config = fit_length(args, config, task, model)
-    own_space = weights / SPACE_FILE if (weights / SPACE_FILE).exists() else None
-    default = "full" if hasattr(model.config, "ehat_shape") else "default"
-    space = model.load_space(args.space or own_space or default)
+    space = space_of(model, args, weights)
     named = {"largest": space.largest, "smallest": space.smallest}
-    subnet = model.checked(named.get(args.subnet) or load_subnet(args.subnet))
+    name = getattr(args, "subnet", "largest")
+    subnet = model.checked(named.get(name) or load_subnet(name))
 
     on_gpu = uses_gpu(args.cpu)
     precision = args.mixed_precision or stored.get("precision", "no")
@@ -148,12 +143,22 @@ def open_trained(args: argparse.Namespace) -> Trained:
     return Trained(model, tokenizer, task, space, subnet, collate, forward, autocast, config)
 
 
+def space_of(model: Any, args: argparse.Namespace, folder: Path) -> Space:
+    """The one that the flags give, or else the run's."""
+    if choices := {key: getattr(args, key) for key in SPACE_KEYS if key in args.given}:
+        (space := parse_space(choices, "the settings")).check_fits(model.full_subnet)
+        return space
+    own = folder / SPACE_FILE if (folder / SPACE_FILE).is_file() else None
+    default = "full" if hasattr(model.config, "ehat_shape") else "default"
+    return model.load_space(args.space or own or default)
+
+
 def _evident_task(weights: Path) -> str | None:
     from ..models.loading import stored_config
 
     if weights.suffix == ".pt":
         return "translation"
-    return _TASK_OF_MODEL_TYPE.get(getattr(stored_config(str(weights)), "model_type", ""))
+    return TASK_OF_MODEL_TYPE.get(getattr(stored_config(str(weights)), "model_type", ""))
 
 
 def text_generator(
@@ -163,7 +168,7 @@ def text_generator(
 
     from ..tasks.generating import generate_all
 
-    default = 1 if args.do_sample else run.task.default_beams
+    default = 1 if getattr(args, "do_sample", False) else run.task.default_beams
     how = settings_from(
         args, GenerationSettings, num_beams=default if args.num_beams is None else args.num_beams
     )

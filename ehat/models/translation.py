@@ -161,9 +161,10 @@ class SupernetForTranslation(Generating, Supernet):
         logits = words.logits(mask) if wants_logits(output_logits, labels, self.training) else None
         return self._returned(TranslationOutput(loss, logits, nll), return_dict)
 
-    def start_decoding(
-        self, input_ids: Tensor, attention_mask: Tensor | None, subnet: Any, beams: int, steps: int
-    ) -> Start:
+    def read_sources(
+        self, input_ids: Tensor, attention_mask: Tensor | None, subnet: Any
+    ) -> CachedDecoder:
+        """Runs the encoder, and returns a decoder that is ready to start."""
         sizes, stack = self.sizes_of(self.checked(subnet), with_dropout=False), self.decoder
         memories = self._encode(input_ids, attention_mask, sizes)
         sources = {n: _source(stack.layers[n], memory) for n, memory in memories.items()}
@@ -172,10 +173,14 @@ class SupernetForTranslation(Generating, Supernet):
             return ek.sliced_linear(stack.finish(x), self._output_weight)
 
         embed = partial(stack.embed, self._target_table, sizes=sizes.decoder)
-        decoder = CachedDecoder(
-            stack.layers, sizes.decoder, embed, logits, stack.max_length, sources
-        )
-        starts, steps = input_ids.new_full((len(input_ids), 1), EOS), min(steps, stack.max_length)
+        return CachedDecoder(stack.layers, sizes.decoder, embed, logits, stack.max_length, sources)
+
+    def start_decoding(
+        self, input_ids: Tensor, attention_mask: Tensor | None, subnet: Any, beams: int, steps: int
+    ) -> Start:
+        decoder = self.read_sources(input_ids, attention_mask, subnet)
+        starts = input_ids.new_full((len(input_ids), 1), EOS)
+        steps = min(steps, self.decoder.max_length)
         first = decoder.start(starts, starts == EOS, beams, steps)
         return Start(decoder, first, [steps] * len(starts), starts)
 

@@ -11,6 +11,9 @@ from ..files import PathLike, write_json
 
 MAX_LAYERS = 1024
 
+Gene = tuple[str, int | None]
+"""A field and a layer. Without a layer it is a width, or of a list its length."""
+
 
 class Architecture:
     """A frozen dataclass of sizes: the one value that sampling, search, files and export use."""
@@ -27,6 +30,15 @@ class Architecture:
     def to_dict(self) -> dict[str, Any]:
         stated = {key: v for key, v in asdict(cast(Any, self)).items() if v is not None}
         return {key: list(v) if isinstance(v, tuple) else v for key, v in stated.items()}
+
+    def genes(self) -> dict[Gene, int]:
+        genes: dict[Gene, int] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, tuple):
+                genes |= {(name, None): len(value), **{(name, n): v for n, v in enumerate(value)}}
+            elif value is not None:
+                genes[name, None] = value
+        return genes
 
     def save(self, path: PathLike) -> None:
         """Writes the JSON that `load_subnet` reads."""

@@ -6,7 +6,7 @@ from typing import Any
 from ..errors import SubnetError
 from ..files import check_keys
 from .architecture import whole_number, whole_numbers
-from .translation import DECODER_LISTS, ENCODER_LISTS
+from .translation import DECODER_LISTS, ENCODER_LISTS, TranslationSubnet
 
 _LISTS = {
     "encoder_self_attention_heads": "encoder_heads",
@@ -24,7 +24,7 @@ for _side in "encoder", "decoder":
     SPACE_KEYS[f"{_side}_embed_choice"] = f"{_side}_widths"
     SPACE_KEYS[f"{_side}_layer_num_choice"] = f"{_side}_layers"
 
-FILE_KEYS = {"arch", *SPACE_KEYS, *SUBNET_KEYS}  # that show a file to be one of HAT's
+FILE_KEYS = {"arch", "evo_iter", *SPACE_KEYS, *SUBNET_KEYS}  # that show a file to be one of HAT's
 _ATTENDED = {-1: 1, 1: 2, 2: 3}
 
 
@@ -55,6 +55,14 @@ def subnet_arguments(settings: Mapping[str, Any], source: str) -> dict[str, Any]
     except SubnetError as error:
         raise SubnetError(f"{source}: {error}") from None
     return sizes
+
+
+def subnet_settings(subnet: TranslationSubnet) -> dict[str, Any]:
+    """The keys and values of a subtransformer's file."""
+    codes, sizes = {count: code for code, count in _ATTENDED.items()}, subnet.to_dict()
+    sizes["attended_layers"] = [codes[count] for count in subnet.attended_layers]
+    sizes |= {f"{side}_layers": len(sizes[f"{side}_heads"]) for side in ("encoder", "decoder")}
+    return {key.replace("_", "-"): sizes[name] for key, name in SUBNET_KEYS.items()}
 
 
 def _renamed(settings: dict[str, Any], keys: Mapping[str, str], source: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 from ..errors import SubnetError
 from ..files import PathLike
 from .architecture import MAX_LAYERS, Architecture, whole_number, whole_numbers
-from .space import ListedSpace, Space
+from .space import ListedSpace, Pick, Space
 from .subnet import Subnet
 
 CHOICES = ("hidden_sizes", "num_heads", "ffn_sizes", "num_layers")
@@ -76,6 +76,12 @@ class SearchSpace(Space):
                 heads.append(count)
                 ffn_sizes.append(ffn_size)
         return self._subnet(hidden, heads, ffn_sizes)
+
+    def assemble(self, pick: Pick) -> Subnet:
+        hidden = pick(("hidden_size", None), self.hidden_sizes)
+        layers = range(pick(("num_heads", None), self.num_layers))
+        heads = [pick(("num_heads", layer), self._heads_for(hidden)) for layer in layers]
+        return self._subnet(hidden, heads, [pick(("ffn_sizes", n), self.ffn_sizes) for n in layers])
 
     @property
     def size(self) -> int:

@@ -1,12 +1,16 @@
 """What every search space does, and the one that simply lists its subnets."""
 
+import hashlib
+import json
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from ..errors import SubnetError
 from ..files import PathLike, write_json
-from .architecture import Architecture
+from .architecture import Architecture, Gene
+
+Pick = Callable[[Gene, Sequence[int]], int]
 
 
 class Space:
@@ -19,6 +23,10 @@ class Space:
         raise NotImplementedError
 
     def sample(self, rng: random.Random) -> Architecture:
+        raise NotImplementedError
+
+    def assemble(self, pick: Pick) -> Architecture:
+        """The subnet whose every size `pick` has chosen. A listed space has no choices to offer."""
         raise NotImplementedError
 
     def extremes(self) -> list[Architecture]:
@@ -45,6 +53,9 @@ class Space:
         while len(found) < count:
             found[self.sample(rng)] = None
         return list(found)
+
+    def digest(self) -> str:
+        return hashlib.blake2b(json.dumps(self.to_dict()).encode(), digest_size=6).hexdigest()
 
     def save(self, path: PathLike) -> None:
         write_json(path, self.to_dict())

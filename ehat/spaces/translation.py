@@ -3,7 +3,7 @@
 import itertools
 import math
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
 from typing import Any
 
@@ -17,7 +17,7 @@ from .architecture import (
     whole_number,
     whole_numbers,
 )
-from .space import Space
+from .space import Pick, Space
 
 ENCODER_LISTS = ("encoder_heads", "encoder_ffn_sizes")
 DECODER_LISTS = ("decoder_heads", "decoder_ffn_sizes", "cross_heads", "attended_layers")
@@ -124,11 +124,14 @@ class TranslationSpace(Space):
             for depth, names in zip(depths, (ENCODER_LISTS, DECODER_LISTS), strict=True):
                 genes += [getattr(self, name) for name in names for _ in range(depth)]
             for picks in map(iter, itertools.product(*genes)):
-                yield self._subnet(depths, lambda _, picks=picks: next(picks))  # type: ignore[misc]
+                yield self._subnet(depths, lambda *_, picks=picks: next(picks))  # type: ignore[misc]
 
     def sample(self, rng: random.Random) -> TranslationSubnet:
-        depths = rng.choice(self.encoder_layers), rng.choice(self.decoder_layers)
-        return self._subnet(depths, rng.choice)
+        return self.assemble(lambda _, choices: rng.choice(choices))
+
+    def assemble(self, pick: Pick) -> TranslationSubnet:
+        encoder = pick(("encoder_heads", None), self.encoder_layers)
+        return self._subnet((encoder, pick(("decoder_heads", None), self.decoder_layers)), pick)
 
     def extremes(self) -> list[Architecture]:
         depths = self.encoder_layers[-1], self.decoder_layers[-1]
@@ -142,13 +145,14 @@ class TranslationSpace(Space):
         return self._nth((self.encoder_layers[end], self.decoder_layers[end]), end)
 
     def _nth(self, depths: tuple[int, int], number: int) -> TranslationSubnet:
-        return self._subnet(depths, lambda choices: choices[number % len(choices)])
+        return self._subnet(depths, lambda _, choices: choices[number % len(choices)])
 
-    def _subnet(
-        self, depths: tuple[int, int], pick: Callable[[Sequence[int]], int]
-    ) -> TranslationSubnet:
-        sizes: dict[str, Any] = {"encoder_width": pick(self.encoder_widths)}
-        sizes["decoder_width"] = pick(self.decoder_widths)
+    def _subnet(self, depths: tuple[int, int], pick: Pick) -> TranslationSubnet:
+        widths = "encoder_width", "decoder_width"
+        sizes: dict[str, Any] = {
+            name: pick((name, None), getattr(self, f"{name}s")) for name in widths
+        }
         for depth, names in zip(depths, (ENCODER_LISTS, DECODER_LISTS), strict=True):
-            sizes |= {name: [pick(getattr(self, name)) for _ in range(depth)] for name in names}
+            for name in names:
+                sizes[name] = [pick((name, layer), getattr(self, name)) for layer in range(depth)]
         return TranslationSubnet(**sizes)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -67,7 +68,10 @@ class Evaluator:
         collate: Collator,
         batch_size: int,
         ranks: Ranks | None = None,
+        keep_batches: bool = False,
     ) -> None:
+        """Keeping the collated batches spares each further subnet that work, and takes memory."""
+        self._batch = cache(self._collated) if keep_batches else self._collated
         self._model, self._sets, self._forward = model, sets, forward
         self._collate, self._batch_size, self._ranks = collate, batch_size, ranks or Ranks(0, 1)
 
@@ -76,28 +80,32 @@ class Evaluator:
         was_training, scores = self._model.training, dict[str, float]()
         self._model.eval()
         try:
-            for number, (name, (data, metrics)) in enumerate(self._sets.items()):
+            for number, (name, (_, metrics)) in enumerate(self._sets.items()):
                 suffix = f"_{name}" if number else ""
-                own = self._score(self._batches(data, subnet), metrics)
+                own = self._score(self._batches(name, subnet), metrics)
                 scores |= {key + suffix: float(value) for key, value in own.items()}
         finally:
             self._model.train(was_training)
         return scores
 
-    def _batches(self, data: Dataset, subnet: Architecture) -> list[dict[str, Any]]:
+    def _collated(self, name: str, indices: range) -> Batch:
+        return self._collate(fetch(self._sets[name][0], indices), [[i] for i in indices])
+
+    def _batches(self, name: str, subnet: Architecture) -> list[dict[str, Any]]:
+        data, _ = self._sets[name]
         model, size, ranks, parts = self._model, self._batch_size, self._ranks, []
         for shared_start in range(0, len(data), size * ranks.count):
             start = shared_start + size * ranks.number
             indices = range(len(data))[start : start + size]
             # Under FSDP, a rank with nothing left must still run the model.
-            batch = self._collate(fetch(data, indices or [0]), [[i] for i in indices or [0]])
+            batch = self._batch(name, indices or range(1))
             outputs = self._forward(batch, subnet)
             part: dict[str, Any] = {"start": start, "loss": outputs.pop("loss")}
             part["nll"] = outputs.pop("nll", part["loss"])
             part["targets"] = int(model.count_targets(batch).sum())
             if outputs:
                 part["logits"] = joined(list(outputs.values()))
-                part["labels"] = joined([batch[name] for name in model.label_names])
+                part["labels"] = joined([batch[key] for key in model.label_names])
             parts += [part] if indices else []
         for part in parts:  # only now, so that a GPU was never waited for
             part |= {

@@ -27,15 +27,17 @@ def class_name(text: str) -> str:
     return text.lower() if text.lower() in ("true", "false") else text
 
 
-def parse_value(text: str, where: str, least: float = -math.inf, most: float = math.inf) -> float:
+def parse_value(
+    text: str, where: str, least: float = -math.inf, most: float = math.inf, what: str = "the label"
+) -> float:
     """A decimal comma is accepted, unless it could as well separate thousands."""
     if not is_number(text):
-        raise InputError(f"{where}: the label {text[:60]!r} is not a number")
+        raise InputError(f"{where}: {what} {text[:60]!r} is not a number")
     if _THOUSANDS.fullmatch(text) and most >= 1000:
-        raise InputError(f"{where}: the comma in the label {text!r} is ambiguous; use a point")
+        raise InputError(f"{where}: the comma in {what} {text!r} is ambiguous; use a point")
     value, least, most = float(text.replace(",", ".")), max(least, -_LARGEST), min(most, _LARGEST)
     if not least <= value <= most:
-        raise InputError(f"{where}: the label {text[:60]} is outside {least:g} to {most:g}")
+        raise InputError(f"{where}: {what} {text[:60]} is outside {least:g} to {most:g}")
     return value
 
 

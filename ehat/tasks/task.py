@@ -34,6 +34,7 @@ class Task:
     """`architecture` holds the flags that were given for a translation model's shape."""
 
     default_beams = 1
+    generated_metrics: Sequence[str] = ()  # that `score_generated` gives
 
     def __init__(
         self, name: str, options: DataOptions, max_length: int, architecture: dict[str, Any]

@@ -19,7 +19,7 @@ from .vocabulary import Dictionary, Subwords, Vocabularies, read_lines
 
 
 class Translation(Task):
-    default_beams = 5
+    default_beams, generated_metrics = 5, ("bleu",)
 
     @property
     def model_class(self) -> type[Supernet]:

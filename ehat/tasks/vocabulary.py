@@ -4,7 +4,16 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
+from tokenizers import (
+    Regex,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 from ..errors import InputError
 from ..models.hat import EOS, UNK
@@ -23,6 +32,14 @@ def read_lines(path: Path) -> Iterator[str]:
 def _ended(ids: Iterable[int]) -> list[int]:
     """Text that spells a special token must not act as one."""
     return [*(max(token, UNK) for token in ids), EOS]
+
+
+def _adding_the_end(tokenizer: Tokenizer) -> Tokenizer:
+    end = SPECIALS[EOS]
+    tokenizer.post_processor = processors.TemplateProcessing(
+        f"$A {end}", special_tokens=[(end, EOS)]
+    )
+    return tokenizer
 
 
 class Subwords:
@@ -55,13 +72,17 @@ class Subwords:
         return int(self.tokenizer.get_vocab_size())
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
-        return [_ended(one.ids) for one in self.tokenizer.encode_batch_fast(lines)]
+        encoded = self.tokenizer.encode_batch_fast(lines, add_special_tokens=False)
+        return [_ended(one.ids) for one in encoded]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode([i for i in ids if i >= UNK], skip_special_tokens=False))
 
     def readable(self, line: str) -> str:
         return line
+
+    def standalone(self) -> Tokenizer:
+        return _adding_the_end(Tokenizer.from_str(self.tokenizer.to_str()))
 
 
 class Dictionary:
@@ -98,6 +119,15 @@ class Dictionary:
             return line.replace(" ", "").replace("▁", " ").strip()
         return f"{line} ".replace("@@ ", "").strip()
 
+    def standalone(self) -> Tokenizer:
+        tokenizer = Tokenizer(models.WordLevel(self._ids, SPECIALS[UNK]))
+        tokenizer.add_special_tokens(list(SPECIALS))
+        tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+        spaced = decoders.Replace(Regex("$"), " "), decoders.Replace("@@ ", ""), decoders.Fuse()
+        joined = decoders.Sequence([*spaced, decoders.Strip(" ", 0, 1)])
+        tokenizer.decoder = decoders.Metaspace() if self._marks_starts else joined
+        return _adding_the_end(tokenizer)
+
 
 class Vocabularies(NamedTuple):
     source: Subwords | Dictionary
@@ -105,13 +135,14 @@ class Vocabularies(NamedTuple):
 
     @classmethod
     def stored_in(cls, folder: Path) -> "Vocabularies | None":
-        if (file := folder / _SUBWORDS_FILE).exists():
-            try:
-                return cls(*[Subwords(Tokenizer.from_file(str(file)))] * 2)
-            except Exception as error:  # the library has no class of its own for this
-                raise InputError(f"cannot read {file}: {error}") from error
-        files = [folder / name for name in _DICTIONARY_FILES]
-        return cls(*map(Dictionary, files)) if files[0].exists() else None
+        if (files := [folder / name for name in _DICTIONARY_FILES])[0].exists():
+            return cls(*map(Dictionary, files))
+        if not (file := folder / _SUBWORDS_FILE).exists():
+            return None
+        try:
+            return cls(*[Subwords(Tokenizer.from_file(str(file)))] * 2)
+        except Exception as error:  # the library has no class of its own for this
+            raise InputError(f"cannot read {file}: {error}") from error
 
     def save_pretrained(self, folder: Path) -> None:
         for name, words in zip(_DICTIONARY_FILES, self, strict=True):

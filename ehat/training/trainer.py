@@ -1,11 +1,9 @@
 """Puts a run together: its data, its steps, its folder and its loop."""
 
 import copy
-import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
-from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
@@ -175,7 +173,6 @@ class Trainer:
     def _settings(self) -> dict[str, Any]:
         """What `run.json` holds: all that a resumed run must share with this one."""
         keys = ["input_ids", "token_type_ids", *self.model.label_names]
-        space = blake2b(json.dumps(self.space.to_dict()).encode(), digest_size=6).hexdigest()
         return {
             **self._notes,
             **asdict(self.config),
@@ -185,7 +182,7 @@ class Trainer:
             "ranks": self._ranks.count,
             "update_size": self._plan.groups_per_update,
             "model_shape": f"{self.model.count_parameters(self.model.full_subnet)} parameters",
-            "search_space": f"hash {space}",
+            "search_space": f"hash {self.space.digest()}",
             "training_data": [fingerprint(data, keys) for data in self._corpora.values()],
             "validation_data": [fingerprint(data, keys) for data in self._dev_sets.values()],
         }

@@ -1,0 +1,175 @@
+"""Carries out `ehat search`."""
+
+import argparse
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from ..errors import InputError
+from ..files import replacing
+from ..search import journal
+from ..search.candidates import Candidate, Costs, unreachable
+from ..search.evolution import Explorer, planned_scores
+from ..search.finalists import NOMINATION, choose_winner
+from ..search.outcome import Outcome
+from ..search.predictor import MIN_ROWS, Predictor
+from ..search.profile import Profile, read_profile
+from ..search.profiling import fill_profile, is_from_here, subnets_to_profile
+from ..search.settings import Limits, SearchSettings, TimingSettings
+from ..search.stopwatch import Stopwatch
+from ..spaces import Architecture
+from ..tasks.evaluation import Evaluator
+from ..training.resuming import fingerprint, weights_fingerprint
+from . import trained
+from .flags import fill_in, settings_from
+
+_NEVER_INHERITED = {"output_dir", "overwrite", "resume", "profile", "config", "backend", "cpu"}
+_LIMITS = tuple(asdict(Limits()))
+
+
+def search(args: argparse.Namespace) -> None:
+    folder = Path(args.output_dir)
+    stored, profile = _inherit_settings(args, folder)
+    run = trained.open_trained(args)
+    limits, how = settings_from(args, Limits), settings_from(args, SearchSettings)
+    timing, on_gpu = settings_from(args, TimingSettings), run.model.device.type == "cuda"
+    stopwatch = Stopwatch(run.model, timing, run.task.typical_length, args.repeats, on_gpu)
+
+    costs = Costs(run.model, stopwatch.length, None, replace(limits, latency_ms=None))
+    costs.check_reachable(run.space)
+    evaluate, data = _fitness(args, run, how.fitness, is_known=bool(stored))
+    if profile is None and limits.latency_ms is not None:
+        profile = _profile_here(args, run, stopwatch, limits.latency_ms)
+    is_local = profile is not None and is_from_here(profile, run.model, run.space, stopwatch)
+    predictor = Predictor(profile, run.space) if profile else None
+    costs = Costs(run.model, stopwatch.length, predictor, limits)
+    costs.check_reachable(run.space, NOMINATION if is_local else 1)
+
+    settings = {
+        **asdict(how),
+        **asdict(limits),
+        **asdict(stopwatch.settings),
+        "weights": weights_fingerprint(run.model),
+        "search_space": f"hash {run.space.digest()}",
+        "validation_data": data,
+        "precision": str(run.autocast),
+        "latencies": profile and f"{len(profile.latencies)} rows, {sum(profile.latencies):.6g} ms",
+    }
+    _check_same_search(folder, stored, settings)
+    settings["flags"] = {key: vars(args).get(key) for key in sorted(args.given - _NEVER_INHERITED)}
+    with journal.claimed(folder):
+        if not stored:
+            journal.clear(folder)
+        if profile:
+            with replacing(folder / journal.PROFILE_FILE) as draft:
+                shutil.copyfile(profile.path, draft)
+        book = journal.Journal(folder, settings, evaluate, costs)
+        if stored.get("finished"):
+            candidates = [book.candidate(subnet) for subnet in book.scores]
+        else:
+            candidates = _explore(run, how, costs, book)
+        book.finish()
+        verdict = choose_winner(candidates, costs, stopwatch.time if is_local else None)
+        outcome = Outcome(candidates, verdict, costs, how.fitness, profile, predictor)
+        outcome.write(folder, args.run, _labels(run.model), args.write_config_path)
+    print("\n".join(outcome.summary() + outcome.notes()))
+    print(f"The winner is {folder / 'best.json'}; see {folder / 'report.html'}")
+
+
+def _inherit_settings(
+    args: argparse.Namespace, folder: Path
+) -> tuple[dict[str, Any], Profile | None]:
+    """Fills in flags from the search that is resumed, and from the profile. Returns both."""
+    if not args.resume and not args.overwrite:
+        journal.check_is_free(folder)
+    stored = journal.stored_settings(folder) if args.resume else {}
+    fill_in(args, stored.get("flags", {}))
+    args.given |= stored.get("flags", {}).keys()
+    path = args.profile or (stored.get("latencies") and folder / journal.PROFILE_FILE)
+    profile = read_profile(Path(path)) if path else None
+    fill_in(args, profile.settings() if profile else {})
+    return stored, profile
+
+
+def _profile_here(
+    args: argparse.Namespace, run: trained.Trained, stopwatch: Stopwatch, limit: float
+) -> Profile:
+    """The smallest subnet is timed first, so that a hopeless limit costs no profile."""
+    if args.samples < min(MIN_ROWS, run.space.size):
+        raise InputError(f"samples is {args.samples}, but a predictor needs {MIN_ROWS}")
+    (floor,) = stopwatch.time([run.space.smallest]).values()
+    if floor.latency_ms * NOMINATION > limit:
+        raise unreachable("latency_ms", limit, floor.latency_ms)
+    subnets, folder = subnets_to_profile(run.space, args.samples, args.seed), Path(args.output_dir)
+    with journal.claimed(folder):
+        if args.overwrite:
+            journal.clear(folder)
+        path = folder / journal.PROFILE_FILE
+        return fill_profile(path, run.model, run.space, subnets, stopwatch, anew=args.overwrite)
+
+
+def _fitness(
+    args: argparse.Namespace, run: trained.Trained, fitness: str, is_known: bool
+) -> tuple[Callable[[Architecture], dict[str, Any]], list[str]]:
+    """The scores of a subnet, and fingerprints of the data."""
+    sets = {name: (dev.data, dev.metrics) for name, dev in run.task.dev_sets(run.tokenizer).items()}
+    size, model = run.config.per_gpu_eval_batch_size, run.model
+    evaluator = cache(Evaluator(model, sets, run.forward, run.collate, size, keep_batches=True))
+
+    def evaluate(subnet: Architecture) -> dict[str, Any]:
+        scores = evaluator(subnet)
+        if fitness not in scores:
+            generate = trained.text_generator(args, run, subnet)
+            return scores | run.task.score_generated(run.tokenizer, generate)
+        return scores
+
+    if not is_known and fitness != "loss":
+        known = [*evaluator(run.space.smallest), *run.task.generated_metrics]
+        if fitness not in known:
+            raise InputError(f"fitness is {fitness!r}, but the metrics are {', '.join(known)}")
+    keys = ["input_ids", "token_type_ids", *model.label_names]
+    return evaluate, [fingerprint(data, keys) for data, _ in sets.values()]
+
+
+def _check_same_search(folder: Path, stored: dict[str, Any], settings: dict[str, Any]) -> None:
+    """A finished search serves any limits, and any profile: its scores depend on neither."""
+    free = (*_LIMITS, "latencies", *asdict(TimingSettings())) if stored.get("finished") else ()
+    differences = [
+        f"{key} was {stored[key]!r}, but is now {value!r}"
+        for key, value in settings.items()
+        if key not in free and stored.get(key, value) != value
+    ]
+    if differences:
+        raise InputError(f"cannot resume the search in {folder}: {'; '.join(differences)}")
+
+
+def _explore(
+    run: trained.Trained, how: SearchSettings, costs: Costs, book: journal.Journal
+) -> list[Candidate]:
+    total, leader = planned_scores(run.space, how), list[Candidate]()
+    with tqdm(total=total, desc="scoring", unit="subnet", leave=False, disable=None) as bar:
+        done = 0
+
+        def score(subnet: Architecture) -> Candidate:
+            nonlocal done
+            candidate, done = book.candidate(subnet), done + 1
+            if costs.allow(subnet):
+                leader[:] = [min([*leader, candidate], key=lambda one: one.rank)]
+            best = f"best {how.fitness} {leader[0].scores[how.fitness]:.4f}" if leader else ""
+            bar.set_postfix_str(best, refresh=False)
+            bar.update()
+            if bar.disable and done % -(-total // 10) == 0:  # a log has no bar
+                print(f"Scored {done} of {total} subnets. {best.capitalize()}", flush=True)
+            return candidate
+
+        return Explorer(run.space, how, costs, score).run()
+
+
+def _labels(model: Any) -> list[str]:
+    is_classifier = "Classification" in type(model).__name__ and model.config.num_labels > 1
+    return list(map(str, model.config.id2label.values())) if is_classifier else []

@@ -1,0 +1,157 @@
+"""A plain model as functions from tensors to tensors, which is what an ONNX file holds."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from ..models.hat import attention_width
+from ..models.stack import DECODERS
+from ..models.supernet import Supernet
+
+Call = Callable[[Mapping[str, Tensor]], Sequence[Tensor]]
+Shapes = dict[str, tuple[int, int]]  # the heads and their size, of each cached tensor
+
+
+class EntryPoint(nn.Module):
+    """`axes` names the inputs in order, and the dimensions of each that may vary."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        function: Callable[..., Sequence[Tensor]],
+        axes: dict[str, dict[int, str]],
+        outputs: Sequence[str],
+    ) -> None:
+        super().__init__()
+        self.model, self._function, self.axes, self.outputs = model, function, axes, outputs
+        self.eval()
+
+    def forward(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        return self._function(self.model, {name: inputs[name] for name in self.axes})
+
+
+class Caches(NamedTuple):
+    past: Shapes
+    memory: Shapes  # of a translation's source
+
+
+def caches_of(subnet_model: Supernet) -> Caches:
+    def pairs(prefix: str, heads: Sequence[int], widths: Sequence[int]) -> Shapes:
+        return {
+            f"{prefix}.{number}.{part}": (count, widths[number] // count)
+            for number, count in enumerate(heads)
+            for part in ("key", "value")
+        }
+
+    subnet = subnet_model.full_subnet
+    if subnet_model.token_labels == "target":
+        widths = [attention_width(subnet_model.config, "decoder")] * len(subnet.decoder_heads)
+        past = pairs("past", subnet.decoder_heads, widths)
+        return Caches(past, pairs("memory", subnet.cross_heads, widths))
+    widths = [shape.attention_width for shape in subnet.layer_shapes()]
+    return Caches(
+        pairs("past", subnet.num_heads, widths) if subnet_model.token_labels == "next" else {}, {}
+    )
+
+
+def entry_points(plain: nn.Module, subnet_model: Supernet) -> dict[str, EntryPoint]:
+    """`model` is the forward pass. `encoder` and `decoder` decode with a cache."""
+    (past, memory), tokens = caches_of(subnet_model), {0: "batch", 1: "length"}
+    inputs = {"input_ids": tokens, "attention_mask": tokens}
+    more = {"token_type_ids": tokens} if subnet_model.token_types > 1 else {}
+    more |= {"decoder_input_ids": {0: "batch", 1: "target_length"}} if memory else {}
+    outputs = [
+        name.replace("positions", "logits").replace("labels", "logits")
+        for name in subnet_model.label_names
+    ]
+    points = {"model": EntryPoint(plain, _logits, inputs | more, outputs)}
+    if memory:
+        points["encoder"] = EntryPoint(plain, _encode, inputs, list(memory))
+    if past:
+        axes = {"input_ids": {0: "batch", 1: "new_length"}, "attention_mask": tokens}
+        axes |= {name: {0: "batch", 2: f"keys_{name.split('.')[1]}"} for name in memory}
+        axes |= {name: {0: "batch", 2: "past_length"} for name in past}
+        outputs = ["logits", *(name.replace("past", "present") for name in past)]
+        points["decoder"] = EntryPoint(plain, _translate if memory else _continue, axes, outputs)
+    return points
+
+
+def decoding(
+    calls: Mapping[str, Call],
+    past: Shapes,
+    batch: Mapping[str, Tensor],
+    tokens: Tensor,
+    beams: int,
+    dtype: torch.dtype,
+) -> Iterator[dict[str, Tensor]]:
+    """Reads the source or the prompt, and then feeds the columns of `tokens`, which has a row for
+    each beam. After either part, yields the next inputs and the latest `logits`."""
+
+    def widened(x: Tensor) -> Tensor:
+        return x if beams == 1 else x.repeat_interleave(beams, 0)
+
+    def step() -> dict[str, Tensor]:
+        logits, *present = calls["decoder"](inputs)
+        return inputs | dict(zip(past, present, strict=True)) | {"logits": logits}
+
+    ids, translates = batch["input_ids"], "encoder" in calls
+    inputs = {"input_ids": ids, "attention_mask": batch["attention_mask"]}
+    inputs |= {
+        name: ids.new_zeros(len(ids), heads, 0, size, dtype=dtype)
+        for name, (heads, size) in past.items()
+    }
+    if translates:
+        names = (name.replace("past", "memory") for name in past)
+        inputs |= zip(names, calls["encoder"](inputs), strict=True)
+    else:
+        inputs = step()
+    yield (inputs := {name: widened(x) for name, x in inputs.items()})
+    for column in tokens.split(1, 1) if tokens.size(1) else ():
+        inputs["input_ids"] = column
+        if not translates:
+            inputs["attention_mask"] = nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
+        inputs = step()
+    yield inputs
+
+
+def _logits(model: Any, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
+    options: dict[str, Any] = {}
+    if model.config.model_type in DECODERS and not hasattr(model, "score"):
+        options = {"position_ids": _positions(inputs["attention_mask"])}
+        options |= {"use_cache": False} if hasattr(model, "lm_head") else {}
+    return [x for name, x in model(**inputs, **options).items() if name.endswith("logits")]
+
+
+def _encode(model: Any, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
+    return model.encode(**inputs)
+
+
+def _translate(model: Any, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
+    ids, mask, *cached = inputs.values()
+    half = len(cached) // 2
+    logits, present = model.decode(ids, mask, cached[:half], cached[half:])
+    return [logits[:, -1], *present]
+
+
+def _continue(model: Any, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
+    ids, mask, *past = inputs.values()
+    # Filled by hand, since its constructor would copy the past.
+    cache = DynamicCache([(keys[:, :, :0], keys[:, :, :0]) for keys in past[::2]])
+    for layer, keys, values in zip(cache.layers, past[::2], past[1::2], strict=True):
+        layer.keys, layer.values = keys, values
+    has_new_name = "cache" in inspect.signature(model.transformer.forward).parameters
+    options = {"cache" if has_new_name else "past_key_values": cache, "use_cache": True}
+    positions = _positions(mask)[:, past[0].size(2) :]
+    x = model.transformer(ids, attention_mask=mask, position_ids=positions, **options)[0]
+    return [
+        model.lm_head(x[:, -1]),
+        *(x for layer in cache.layers for x in (layer.keys, layer.values)),
+    ]
+
+
+def _positions(mask: Tensor) -> Tensor:
+    return (mask.cumsum(1) - 1).clamp(min=0)

@@ -1,0 +1,77 @@
+"""Writes entry points as ONNX files, and runs them in ONNX Runtime."""
+
+import logging
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..models.supernet import Supernet
+from .entry_points import Call, EntryPoint, caches_of
+
+# torch would take a size of 0 or 1 for a constant, and equal sizes for one and the same.
+_EXAMPLE_SIZES = {"batch": 2, "length": 7, "target_length": 5, "new_length": 3, "past_length": 4}
+
+
+def check_installed() -> None:
+    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
+        raise InputError(f"ONNX needs: pip install {' '.join(missing)}")
+
+
+def write_onnx(
+    points: Mapping[str, EntryPoint], names: Collection[str], subnet_model: Supernet, folder: Path
+) -> dict[str, Call]:
+    """Returns a call into ONNX Runtime for each of the named entry points."""
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    for name in names:
+        point = points[name]
+        with warnings.catch_warnings(action="ignore"), torch.no_grad():
+            program = torch.onnx.export(
+                point,
+                (_example(point, subnet_model), {}),
+                input_names=list(point.axes),
+                output_names=point.outputs,
+                dynamic_shapes=[point.axes],
+                dynamo=True,
+                verbose=False,
+            )
+        assert program is not None
+        for node in program.model.graph.all_nodes():
+            node.metadata_props.clear()  # stack traces, with this machine's paths
+        program.save(folder / f"{name}.onnx")
+    return {name: _session(folder / f"{name}.onnx") for name in names}
+
+
+def _example(point: EntryPoint, subnet_model: Supernet) -> dict[str, Tensor]:
+    (past, memory), example = caches_of(subnet_model), {}
+    for name, axes in point.axes.items():
+        if name in past | memory:
+            (heads, size), length = (past | memory)[name], _EXAMPLE_SIZES["past_length"]
+            if name in memory:
+                attended = subnet_model.full_subnet.attended_layers[int(name.split(".")[1])]
+                length = _EXAMPLE_SIZES["length"] * attended
+            example[name] = torch.zeros(_EXAMPLE_SIZES["batch"], heads, length, size)
+        else:
+            example[name] = torch.ones([_EXAMPLE_SIZES[axis] for axis in axes.values()]).long()
+    return example
+
+
+def _session(path: Path) -> Call:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+    # Otherwise its idle threads would take the cores from whatever is timed next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    names = [one.name for one in session.get_inputs()]
+
+    def call(inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        outputs = session.run(None, {name: inputs[name].contiguous().numpy() for name in names})
+        return [torch.from_numpy(output) for output in outputs]
+
+    return call
