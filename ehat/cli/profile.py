@@ -95,7 +95,12 @@ def _measure(args: argparse.Namespace) -> tuple[Any, Space]:
     subnets = [model.checked(load_subnet(file)) for file in args.subnet_files]
     length = 30 if model.token_labels == "target" else stored.get("max_seq_length", 128)
     stopwatch = Stopwatch(
-        model, settings_from(args, TimingSettings), length, args.repeats, uses_gpu(args.cpu)
+        model,
+        space.smallest,
+        settings_from(args, TimingSettings),
+        length,
+        args.repeats,
+        uses_gpu(args.cpu),
     )
     subnets = subnets or subnets_to_profile(space, args.samples, args.seed)
     return fill_profile(path, model, space, subnets, stopwatch, anew=args.overwrite), space

@@ -38,7 +38,9 @@ def search(args: argparse.Namespace) -> None:
     run = trained.open_trained(args)
     limits, how = settings_from(args, Limits), settings_from(args, SearchSettings)
     timing, on_gpu = settings_from(args, TimingSettings), run.model.device.type == "cuda"
-    stopwatch = Stopwatch(run.model, timing, run.task.typical_length, args.repeats, on_gpu)
+    stopwatch = Stopwatch(
+        run.model, run.space.smallest, timing, run.task.typical_length, args.repeats, on_gpu
+    )
 
     costs = Costs(run.model, stopwatch.length, None, replace(limits, latency_ms=None))
     costs.check_reachable(run.space)

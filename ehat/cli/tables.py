@@ -41,7 +41,9 @@ def print_timings(timings: Mapping[Any, Any]) -> None:
         (str(subnet), own._asdict())
         for subnet, own in sorted(timings.items(), key=lambda pair: pair[1])
     ]
-    columns = [name for name, value in rows[0][1].items() if value is not None]
+    columns = [
+        name for name, value in rows[0][1].items() if value is not None and "yard" not in name
+    ]
     _print(columns, ([subnet, *(f"{own[name]:.4g}" for name in columns)] for subnet, own in rows))
 
 

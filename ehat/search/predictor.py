@@ -34,7 +34,7 @@ class Predictor:
     """Where the profile covers the whole space, it answers with the measurements themselves."""
 
     def __init__(self, profile: Profile, space: Space | None) -> None:
-        self._measured = {subnet: own.latency_ms for subnet, own in profile.timings.items()}
+        self._measured = dict(zip(profile.timings, profile.latencies, strict=False))
         is_small = space is not None and space.size <= len(self._measured)
         self.is_whole = is_small and all(subnet in self._measured for subnet in space or ())
         self.measured, terms = np.array(profile.latencies), np.array(profile.terms, float)

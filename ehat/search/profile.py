@@ -1,6 +1,7 @@
 """A profile's CSV file. Each row carries the conditions too, so that the one file is enough."""
 
 import json
+import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -30,14 +31,20 @@ class Profile:
     path: Path
     conditions: dict[str, str] = field(default_factory=dict)
     timings: dict[Architecture, Timing] = field(default_factory=dict)
-    terms: list[list[float]] = field(default_factory=list)
-    latencies: list[float] = field(default_factory=list)
-    hat_rows: list[list[float]] = field(default_factory=list)
+    hat_rows: list[tuple[list[float], float]] = field(default_factory=list)  # averages, latency
 
-    def add(self, subnet: Architecture, timing: Timing) -> None:
-        self.timings[subnet] = timing
-        self.terms.append(terms_of(subnet))
-        self.latencies.append(timing.latency_ms)
+    @property
+    def terms(self) -> list[list[float]]:
+        return [*map(terms_of, self.timings), *(translation_terms(row) for row, _ in self.hat_rows)]
+
+    @property
+    def latencies(self) -> list[float]:
+        """At the machine's median speed, which may have differed between groups of rows."""
+        if self.hat_rows:
+            return [latency for _, latency in self.hat_rows]
+        paces = [own.yardstick_ms or 1 for own in self.timings.values()]
+        usual, pairs = statistics.median(paces), zip(self.timings.values(), paces, strict=True)
+        return [own.latency_ms * usual / pace for own, pace in pairs]
 
     def save(self, model: Supernet) -> None:
         length = int(self.conditions["length"])
@@ -94,9 +101,11 @@ def _read_ours(path: Path) -> Profile:
             raise InputError(f"{where}: the subnet is of another model family than the first row's")
         times: Any = (
             parse_value(row[key], where, least, what=key) if row[key] or number < 2 else None
-            for number, (key, least) in enumerate(zip(Timing._fields, (1e-6, 0, 0, 0), strict=True))
+            for number, (key, least) in enumerate(
+                zip(Timing._fields, (1e-6, 0, 0, 0, 0), strict=True)
+            )
         )
-        profile.add(subnet, Timing(*times))
+        profile.timings[subnet] = Timing(*times)
     try:
         TimingSettings(**profile.settings())
     except InputError as error:
@@ -109,7 +118,5 @@ def _read_hats(path: Path) -> Profile:
     for where, values in read_table(path, [[name] for name in names]):
         pairs = zip(values, names, strict=True)
         *averages, encoder, decoder = (parse_value(v, where, 1e-6, what=name) for v, name in pairs)
-        profile.hat_rows.append(averages)
-        profile.terms.append(translation_terms(averages))
-        profile.latencies.append(encoder + decoder)
+        profile.hat_rows.append((averages, encoder + decoder))
     return profile

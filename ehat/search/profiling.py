@@ -37,8 +37,7 @@ def fill_profile(
     missing = [subnet for subnet in dict.fromkeys(subnets) if subnet not in profile.timings]
     with tqdm(total=len(missing), desc="timing", unit="subnet", leave=False, disable=None) as bar:
         for group in stopwatch.groups(missing):
-            for subnet, timing in group.items():
-                profile.add(subnet, timing)
+            profile.timings |= group
             profile.save(model)
             bar.update(len(group))
     return profile
@@ -60,7 +59,7 @@ def is_from_here(profile: Profile, model: Supernet, space: Space, stopwatch: Sto
 
 def _check_covers(profile: Profile, space: Space) -> None:
     """HAT's files name no space, so its widths and depths must lie among theirs."""
-    rows = np.array(profile.hat_rows)
+    rows = np.array([averages for averages, _ in profile.hat_rows])
     for subnet in space.smallest, space.largest:
         if not isinstance(subnet, TranslationSubnet):
             raise InputError(f"{profile.path} times HAT's models, but this one does not translate")

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -32,9 +33,15 @@ MAX_REPEATS = 10_000
 
 class Stopwatch:
     def __init__(
-        self, model: Supernet, settings: TimingSettings, length: int, repeats: int, on_gpu: bool
+        self,
+        model: Supernet,
+        yardstick: Architecture,
+        settings: TimingSettings,
+        length: int,
+        repeats: int,
+        on_gpu: bool,
     ) -> None:
-        """`length` is the default one."""
+        """`yardstick` is a cheap subnet that tracks the machine's speed. `length` is a default."""
         if not 1 <= repeats <= MAX_REPEATS:
             raise InputError(f"repeats must be 1 to {MAX_REPEATS}, not {repeats}")
         if settings.runtime == "onnx":
@@ -44,6 +51,7 @@ class Stopwatch:
             repeats,
             _completed(settings, model, length),
         )
+        self._yardstick = cache(lambda: self._workload(yardstick))
         self._device = torch.device("cuda" if on_gpu and settings.runtime != "onnx" else "cpu")
 
     @property
@@ -64,10 +72,11 @@ class Stopwatch:
     def groups(self, subnets: Sequence[Architecture]) -> Iterator[dict[Architecture, Timing]]:
         largest = max(map(self._model.count_parameters, subnets), default=1)
         size = min(max(_GROUP_PARAMETERS // largest, 2), _GROUP_SUBNETS)
+        on_gpu = self._device.type == "cuda"
         for group in (subnets[start : start + size] for start in range(0, len(subnets), size)):
             with _threads(self.settings.threads):
                 workloads = [self._workload(subnet) for subnet in group]
-                timings = time_workloads(workloads, self._repeats, self._device.type == "cuda")
+                timings = time_workloads(workloads, self._yardstick(), self._repeats, on_gpu)
                 del workloads
             yield dict(zip(group, timings, strict=True))
 

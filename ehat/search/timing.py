@@ -9,35 +9,55 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy.ndimage import median_filter
+from scipy.stats import iqr
 
 Workload = Callable[[], Iterator[Any]]
 """One call of a model. It yields at its end, and if it decodes, after its encoder too."""
 
 WARM_UPS = 5
+_SMOOTHED_TURNS = 9
 _BURST = 3  # timed calls in a row, after one that brings the weights back into the caches
 
 
 class Timing(NamedTuple):
     latency_ms: float  # the median
-    spread_ms: float  # the interquartile range
+    spread_ms: float  # the interquartile range, with the drift left in
     encoder_ms: float | None = None
     decoder_ms: float | None = None
+    yardstick_ms: float | None = None  # says how fast the machine was meanwhile
 
 
 @torch.no_grad()
-def time_workloads(workloads: Sequence[Workload], repeats: int, on_gpu: bool) -> list[Timing]:
-    order, rng = list(range(len(workloads))), random.Random(0)
-    times: list[list[list[float]]] = [[] for _ in workloads]
-    for workload in workloads:
-        for _ in range(WARM_UPS):
-            _milliseconds(workload, on_gpu)
+def time_workloads(
+    workloads: Sequence[Workload], yardstick: Workload, repeats: int, on_gpu: bool
+) -> list[Timing]:
+    """The `yardstick` runs before every turn. Calls are scaled by its time around them, so that
+    all workloads are measured at the machine's median speed."""
+    for workload in [*workloads, yardstick] * WARM_UPS:
+        _milliseconds(workload, on_gpu)
     gc.collect()  # or the garbage of building the models would be charged to one of them
+
+    def burst(workload: Workload, calls: int) -> np.ndarray:
+        return np.array([_milliseconds(workload, on_gpu) for _ in range(1 + calls)][1:])
+
+    rng, paces, turns = random.Random(0), [], []
     for done in range(0, repeats, _BURST):
-        rng.shuffle(order)
-        for number in order:
-            calls = range(1 + min(_BURST, repeats - done))
-            times[number] += [_milliseconds(workloads[number], on_gpu) for _ in calls][1:]
-    return [_summary(np.array(own)) for own in times]
+        for number in rng.sample(range(len(workloads)), len(workloads)):
+            paces.append(burst(yardstick, 1).sum())
+            turns.append((number, burst(workloads[number], min(_BURST, repeats - done))))
+    usual = float(np.median(paces))
+    scales = usual / median_filter(paces, _SMOOTHED_TURNS, mode="reflect")
+    timings = []
+    for number in range(len(workloads)):
+        own = [
+            (times, scale) for (n, times), scale in zip(turns, scales, strict=True) if n == number
+        ]
+        raw, level = np.concatenate([t for t, _ in own]), np.concatenate([t * s for t, s in own])
+        parts = np.median(level, 0) if level.shape[1] == 2 else []
+        values = (round(float(x), 4) for x in (np.median(level.sum(1)), iqr(raw.sum(1)), *parts))
+        timings.append(Timing(*values)._replace(yardstick_ms=round(usual, 4)))
+    return timings
 
 
 def _milliseconds(workload: Workload, on_gpu: bool) -> list[float]:
@@ -54,9 +74,3 @@ def _milliseconds(workload: Workload, on_gpu: bool) -> list[float]:
         return [1e3 * (end - start) for start, end in pairwise(marks)]
     marks[-1].synchronize()
     return [start.elapsed_time(end) for start, end in pairwise(marks)]
-
-
-def _summary(times: np.ndarray) -> Timing:
-    low, median, high = np.percentile(times.sum(1), [25, 50, 75])
-    parts = np.median(times, 0) if times.shape[1] == 2 else []
-    return Timing(*(round(float(value), 4) for value in (median, high - low, *parts)))

@@ -35,11 +35,12 @@ def test_drift_and_a_cold_start_are_not_charged_to_a_workload(monkeypatch):
         calls.append(number)
 
     monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
-    timings = timing.time_workloads([lambda n=n: workload(n) for n in range(8)], 21, False)
+    *workloads, yardstick = (lambda n=n: workload(n) for n in range(9))
+    timings = timing.time_workloads(workloads, yardstick, 21, False)
     latencies = [one.latency_ms for one in timings]
-    assert max(latencies) / min(latencies) < 1.02 and len(calls) == 8 * (5 + 7 + 21)
+    assert max(latencies) / min(latencies) < 1.002 and calls.count(0) == 5 + 7 + 21
     assert all(one.decoder_ms == pytest.approx(2 * one.encoder_ms, rel=1e-3) for one in timings)
-    assert all(0.1 < one.spread_ms < 0.3 for one in timings)
+    assert all(0.1 < one.spread_ms < 0.4 for one in timings)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +60,7 @@ def test_each_runtime_is_timed_without_dropout_or_autograd(monkeypatch, kind, ru
     model, seen = GENERATORS.get(kind, tiny_model)().train(), set()
     decoding = {} if kind == "bert" else {"num_beams": 2, "new_tokens": 3}
     settings = TimingSettings(runtime=runtime, dtype=dtype, batch_size=2, threads=1, **decoding)
-    watch = stopwatch.Stopwatch(model, settings, 5, 3, on_gpu=False)
+    watch = stopwatch.Stopwatch(model, model.load_space().smallest, settings, 5, 3, on_gpu=False)
 
     def look(module, _):
         seen.add((module.training, torch.is_grad_enabled(), torch.get_num_threads()))
@@ -120,7 +121,7 @@ def test_an_interrupted_profile_continues(ehat_says, run, clock, tmp_path, monke
     assert len(set(clock.timed)) == len(clock.timed) == len(rows_of(tmp_path / "p.csv")) == 40
 
 
-def test_thirty_rows_give_a_fit_that_shrugs_off_an_outlier(tmp_path):
+def test_thirty_rows_give_a_fit_that_shrugs_off_an_outlier_and_drift(tmp_path):
     space, profile, rng = ehat.SearchSpace.load("ehat"), Profile(tmp_path), random.Random(0)
 
     def latency(subnet):
@@ -128,7 +129,8 @@ def test_thirty_rows_give_a_fit_that_shrugs_off_an_outlier(tmp_path):
 
     for number, subnet in enumerate(space.sample_distinct(30, 0)):
         noise = 3 if number == 7 else rng.gauss(1, 0.01)
-        profile.add(subnet, Timing(latency(subnet) * noise, 0))
+        pace = [1, 1.5, 0.8][number // 10]  # the machine's, from one group to the next
+        profile.timings[subnet] = Timing(latency(subnet) * noise * pace, 0, yardstick_ms=pace)
     predict = Predictor(profile, space)
     assert max(abs(predict(s) / latency(s) - 1) for s in space.sample_distinct(200, 1)) < 0.04
     assert 2 / 3 / 30 < predict.accuracy.relative_error < 0.05
