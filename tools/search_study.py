@@ -48,18 +48,22 @@ def compare_strategies(run, folder, limit):
 def time_winners_again(run, folder, limits):
     """Each in a new process."""
     out, again = folder / "evolution-0", folder / "again.csv"
-    print("limit, the winner's median and spread, the same when timed again, and the verdict")
+    print("limit, the winner's median and noise, its median when timed again, and the verdict")
     for limit in limits:
         ehat(f"search {run} --output_dir {out} --resume --latency_ms {limit}")
         flags = f"--subnet_files {out}/best.json --output {again} --overwrite"
         command = [sys.executable, "-m", "ehat", "profile", run, *flags.split()]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        timings = winner_in(out)["measured"], *rows_of(again)
-        times = [float(one[key]) for one in timings for key in ("latency_ms", "spread_ms")]
+        first, (second,) = winner_in(out)["measured"], rows_of(again)
+        noise, later = first["noise_ms"], float(second["latency_ms"])
         verdict = (
-            "met" if times[2] <= limit else "within" if times[2] - times[3] <= limit else "over"
+            "met" if later <= limit else "within the noise" if later <= limit + noise else "over"
         )
-        print(*(f"{ms:7.2f}" for ms in (limit, *times)), verdict, flush=True)
+        print(
+            *(f"{ms:7.2f}" for ms in (limit, first["latency_ms"], noise, later)),
+            verdict,
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

@@ -76,7 +76,7 @@ def search(args: argparse.Namespace) -> None:
         else:
             candidates = _explore(run, how, costs, book)
         book.finish()
-        verdict = choose_winner(candidates, costs, stopwatch.time if is_local else None)
+        verdict = choose_winner(candidates, costs, stopwatch.time if is_local else None, profile)
         outcome = Outcome(candidates, verdict, costs, how.fitness, profile, predictor)
         outcome.write(folder, args.run, _labels(run.model), args.write_config_path)
     print("\n".join(outcome.summary() + outcome.notes()))

@@ -39,7 +39,7 @@ class Outcome:
             return lines
         predicted = f"{winner.costs['latency_ms']:.4g} ms"
         if timing := self.verdict.timings.get(winner.subnet):
-            measured = f"{timing.latency_ms:.4g} ± {timing.spread_ms:.2g} ms"
+            measured = f"{timing.latency_ms:.4g} ± {self.profile.noise_ms(timing):.2g} ms"
             said = f"measured {measured}, predicted {predicted}"
         else:
             said = f"{predicted}, only predicted, since the profile is from another device"
@@ -101,5 +101,7 @@ class Outcome:
     def _record(self, candidate: Candidate) -> dict[str, Any]:
         costs, timing = dict(candidate.costs), self.verdict.timings.get(candidate.subnet)
         record: dict[str, Any] = {"predicted_ms": costs.pop("latency_ms", None), **costs}
-        record["measured"] = timing and timing._asdict()
+        record["measured"] = None
+        if timing and self.profile:
+            record["measured"] = timing._asdict() | {"noise_ms": self.profile.noise_ms(timing)}
         return record | {"scores": candidate.scores, "subnet": candidate.subnet.to_dict()}

@@ -46,6 +46,13 @@ class Profile:
         usual, pairs = statistics.median(paces), zip(self.timings.values(), paces, strict=True)
         return [own.latency_ms * usual / pace for own, pace in pairs]
 
+    def noise_ms(self, timing: Timing) -> float:
+        """A new timing's spread, or if that is more, what it would gain at the slowest speed that
+        the machine had during this profile."""
+        slowest = max(own.yardstick_ms or 0 for own in self.timings.values())
+        drift = slowest / timing.yardstick_ms - 1 if timing.yardstick_ms else 0
+        return max(timing.spread_ms, timing.latency_ms * drift)
+
     def save(self, model: Supernet) -> None:
         length = int(self.conditions["length"])
         records = (

@@ -36,7 +36,10 @@ class Clock:
     def groups(self, subnets):
         for start in range(0, len(subnets), 16):
             self.timed += (group := subnets[start : start + 16])
-            yield {subnet: Timing(self.latency(subnet), 0.01) for subnet in group}
+            yield {
+                subnet: Timing(self.latency(subnet), 0.01, yardstick_ms=self.slowdown)
+                for subnet in group
+            }
 
 
 @pytest.fixture

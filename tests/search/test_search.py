@@ -97,6 +97,16 @@ def test_the_winner_is_the_best_that_meets_the_limit_as_measured(
     assert json.loads(evaluated)["loss"] == losses[best]
 
 
+def test_a_winner_timed_in_a_fast_spell_must_also_fit_a_slow_one(search, clock, tmp_path):
+    clock.slowdown = 1.2
+    search("--latency_ms 5")
+    clock.slowdown, expected = 0.8, results_in(tmp_path / "out")["winner"]
+    search("--resume --latency_ms 5")
+    winner = results_in(tmp_path / "out")["winner"]
+    assert winner["subnet"] == expected["subnet"]
+    assert winner["measured"]["noise_ms"] == pytest.approx(winner["measured"]["latency_ms"] / 2)
+
+
 def test_another_limit_needs_no_new_search(search, ehat_says, run, clock, scored, tmp_path):
     search("--latency_ms 6")
     front, count = results_in(tmp_path / "out")["front"], len(scored)
