@@ -90,7 +90,7 @@ def _measure(args: argparse.Namespace) -> tuple[Any, Space]:
     if path.exists() and not args.overwrite:
         fill_in(args, read_profile(path).settings())
     stored = read_settings(folder / SETTINGS_FILE) if (folder / SETTINGS_FILE).is_file() else {}
-    model = _untrained(args, folder)
+    model = _untrained(args, folder, stored.get("task"))
     space = trained.space_of(model, args, folder)
     subnets = [model.checked(load_subnet(file)) for file in args.subnet_files]
     length = 30 if model.token_labels == "target" else stored.get("max_seq_length", 128)
@@ -117,7 +117,7 @@ def _config_folder(run: str | None) -> Path:
     )
 
 
-def _untrained(args: argparse.Namespace, folder: Path) -> Any:
+def _untrained(args: argparse.Namespace, folder: Path, own_task: str | None) -> Any:
     import ehat
 
     from ..models.loading import stored_config
@@ -138,7 +138,9 @@ def _untrained(args: argparse.Namespace, folder: Path) -> Any:
     named = next((name for name in config.architectures or () if name in ehat.__all__), None)
     if named and not args.task:
         return getattr(ehat, named)(config)
-    task = args.task or trained.TASK_OF_MODEL_TYPE.get(config.model_type, "mrpc")
+    task = args.task or own_task or trained.TASK_OF_MODEL_TYPE.get(config.model_type, "mrpc")
+    if task not in TASKS:
+        raise InputError(f"{folder} has the unknown task {task!r}; give --task")
     return load_task(task, DataOptions(), 1).model_class(config)
 
 

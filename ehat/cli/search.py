@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from ..errors import InputError
-from ..search.settings import Limits, SearchSettings
+from ..search.settings import Limits, SearchSettings, TimingSettings
 from . import hat_flags, profile, trained
 from .flags import add_flag, add_settings, chosen_backend, settings_from
 
@@ -39,11 +39,9 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("--resume and --overwrite contradict each other")
     if any(Path(args.output_dir).glob("space.json")):
         raise InputError(f"{args.output_dir} holds a supernet; choose another --output_dir")
-    (
-        settings_from(args, Limits),
-        settings_from(args, SearchSettings),
-        profile.check_samples(args.samples),
-    )
+    for kind in Limits, SearchSettings, TimingSettings:  # before the slow imports
+        settings_from(args, kind)
+    profile.check_samples(args.samples)
     with chosen_backend(args):
         from .search_job import search
 

@@ -67,8 +67,9 @@ class WithValue(transformers.PreTrainedModel):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.regressor = nn.Linear(config.hidden_size, 1)
-        head = self.score if hasattr(self, "score") else self.classifier
-        getattr(head, "out_proj", head).register_forward_hook(self._add_value)
+        head: Any = self.score if hasattr(self, "score") else self.classifier
+        head = head.out_proj if hasattr(head, "out_proj") else head
+        head.register_forward_hook(self._add_value)
 
     def _add_value(self, _: nn.Module, features: tuple[Tensor], logits: Tensor) -> Tensor:
         return torch.cat([logits, self.regressor(*features)], -1)

@@ -60,7 +60,8 @@ def plain_twin(subnet_model: Supernet) -> Plain:
     if not (parts := [part for part, is_needed in needs.items() if is_needed]):
         config.architectures = [stock.__name__]
         return Plain(stock, config, f"AutoModelFor{head}", {})
-    name, bases = f"SubnetFor{head}", ", ".join(part.__name__ for part in parts)
+    # It keeps the stock name, by which pipelines know what it can do.
+    name, bases = stock.__name__, ", ".join(part.__name__ for part in parts)
     kind = type(name, (*parts, stock), {"__module__": modeling_subnet.__name__})
     definition = f"\n\nclass {name}({bases}, transformers.{stock.__name__}):\n    pass\n"
     config.auto_map = {}

@@ -1,5 +1,6 @@
 """Writes one subnet as a model that needs no eHAT."""
 
+import shutil
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -44,6 +45,7 @@ def export_subnet(
     with staged(folder) as draft:
         save_file(small.state_dict(), draft / "model.safetensors", {"format": "pt"})
         plain.config.save_pretrained(draft)
+        shutil.copymode(draft / "config.json", draft / "model.safetensors")  # it is made private
         for name, code in plain.files.items():
             (draft / name).write_text(code, encoding="utf-8")
         _save_tokenizer(tokenizer, small, draft)
@@ -76,5 +78,6 @@ def _save_tokenizer(tokenizer: Any, model: Supernet, folder: Path) -> None:
         )
     if tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
-        tokenizer.padding_side = "left" if model.token_labels == "next" else "right"
+    if model.token_labels == "next":
+        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"
     tokenizer.save_pretrained(folder)

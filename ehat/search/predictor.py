@@ -49,8 +49,11 @@ class Predictor:
         for fitted, held in KFold(_FOLDS, shuffle=True, random_state=0).split(terms):
             self.held_out[held] = terms[held] @ _fit(terms[fitted], self.measured[fitted])
         self._costs, pair = _fit(terms, self.measured), (self.measured, self.held_out)
-        scores = root_mean_squared_error(*pair), mean_absolute_percentage_error(*pair)
-        self.accuracy = Accuracy(*map(float, scores), float(np.nan_to_num(spearmanr(*pair)[0])))
+        self.accuracy = Accuracy(
+            float(root_mean_squared_error(*pair)),
+            float(mean_absolute_percentage_error(*pair)),
+            float(np.nan_to_num(spearmanr(*pair)[0])),
+        )
 
     def __call__(self, subnet: Architecture) -> float:
         return self._measured[subnet] if self.is_whole else float(terms_of(subnet) @ self._costs)

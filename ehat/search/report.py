@@ -16,6 +16,11 @@ from .finalists import Verdict
 from .predictor import Predictor
 
 _AXES = {"latency_ms": "predicted latency (ms)", "parameters": "parameters", "flops": "FLOPs"}
+# By name, since the default ones include one that uploads the chart.
+_CONTROLS = {
+    "displaylogo": False,
+    "modeBarButtons": [["zoom2d", "pan2d", "resetScale2d", "toImage"]],
+}
 _GREY, _BLUE, _ORANGE = "#b6bec9", "#1f6fb2", "#d9590b"
 
 
@@ -34,7 +39,7 @@ def write_report(
     if predictor is not None and (predictor.accuracy or verdict.timings):
         figures["latency"] = _agreement(predictor, verdict)
     figures["progress"] = _progress(candidates, costs, fitness)
-    options = {"full_html": False, "include_plotlyjs": False, "config": {"displaylogo": False}}
+    options = {"full_html": False, "include_plotlyjs": False, "config": _CONTROLS}
     charts = {name: figure.to_html(div_id=name, **options) for name, figure in figures.items()}
     pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
     text = pages.get_template("report.html.jinja").render(
@@ -50,7 +55,8 @@ def write_report(
 
 
 def _figure(x: str, y: str, *traces: Any) -> Any:
-    layout = {"template": "simple_white", "height": 400, "margin": {"t": 30, "r": 20, "b": 50}}
+    layout = {"template": "simple_white", "height": 360, "margin": {"t": 30, "r": 20, "b": 50}}
+    layout["hoverlabel"] = {"bgcolor": "white"}
     legend = {"orientation": "h", "y": 1.1}
     return go.Figure(traces, layout).update_layout(xaxis_title=x, yaxis_title=y, legend=legend)
 
@@ -68,7 +74,7 @@ def _front(
             x=[one.costs[costs.axis] for one in group],
             y=[one.scores[fitness] for one in group],
             text=[_shape(one) for one in group],
-            hovertemplate="%{text}<br>cost %{x:.4s}, score %{y:.4f}<extra></extra>",
+            hovertemplate="%{text}<br>%{xaxis.title.text} %{x:.4s}, score %{y:.4f}<extra></extra>",
             **{"mode": "markers"} | style,
         )
 
@@ -86,7 +92,7 @@ def _front(
 
 
 def _shape(candidate: Candidate) -> str:
-    parts = str(candidate.subnet).replace("; ", "<br>").replace(", ", "<br>")
+    parts = str(candidate.subnet).replace("; ", "<br>")
     return f"{parts}<br>{candidate.costs['parameters']:,} parameters"
 
 

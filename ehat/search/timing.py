@@ -54,7 +54,7 @@ def time_workloads(
             (times, scale) for (n, times), scale in zip(turns, scales, strict=True) if n == number
         ]
         raw, level = np.concatenate([t for t, _ in own]), np.concatenate([t * s for t, s in own])
-        parts = np.median(level, 0) if level.shape[1] == 2 else []
+        parts = np.median(level, 0).tolist() if level.shape[1] == 2 else []
         values = (round(float(x), 4) for x in (np.median(level.sum(1)), iqr(raw.sum(1)), *parts))
         timings.append(Timing(*values)._replace(yardstick_ms=round(usual, 4)))
     return timings

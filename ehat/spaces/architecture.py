@@ -35,7 +35,8 @@ class Architecture:
         genes: dict[Gene, int] = {}
         for name, value in vars(self).items():
             if isinstance(value, tuple):
-                genes |= {(name, None): len(value), **{(name, n): v for n, v in enumerate(value)}}
+                genes[name, None] = len(value)
+                genes.update(((name, layer), size) for layer, size in enumerate(value))
             elif value is not None:
                 genes[name, None] = value
         return genes

@@ -124,7 +124,7 @@ class TranslationSpace(Space):
             for depth, names in zip(depths, (ENCODER_LISTS, DECODER_LISTS), strict=True):
                 genes += [getattr(self, name) for name in names for _ in range(depth)]
             for picks in map(iter, itertools.product(*genes)):
-                yield self._subnet(depths, lambda *_, picks=picks: next(picks))  # type: ignore[misc]
+                yield self._subnet(depths, lambda *_, picks=picks: next(picks))
 
     def sample(self, rng: random.Random) -> TranslationSubnet:
         return self.assemble(lambda _, choices: rng.choice(choices))

@@ -44,5 +44,6 @@ for folder, loader in json.loads(sys.argv[1]):
         assert torch.equal(got, stored["generated"])
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **is_remote)
     batch = tokenizer(["a b", "b"], padding=True, return_tensors="pt")
+    assert batch["attention_mask"][1, -1] == loader.endswith("CausalLM")
     assert batch["input_ids"][0].tolist() == stored["tokens"].tolist()
     model(**batch, **({"labels": batch["input_ids"]} if loader.endswith("LM") else {}))

@@ -25,7 +25,7 @@ def test_the_report_in_a_browser(ehat_says, run, clock, tmp_path):
         assert "limit 5" in page.text_content("#front")
         points.last.hover(force=True)
         winner = ehat.Subnet(**results["winner"]["subnet"])
-        assert str(winner).replace(", ", "") in page.text_content("#front .hovertext")
+        assert str(winner) in page.text_content("#front .hovertext")
         assert page.locator("#latency .scatterlayer .point").count() == 100 + len(
             results["finalists"]
         )
