@@ -83,11 +83,13 @@ def read_pairs(sides: Sides, words: Vocabularies, max_length: int, is_training: 
         for path, own in zip(sides, words, strict=True)
     )
     counts = len(sources.lengths), len(targets.lengths)
-    if counts[0] != counts[1]:
+    # Blank lines at the end of one file face nothing.
+    if any((side.lengths[min(counts) :] > 1).any() for side in (sources, targets)):
         raise InputError(
             f"{sides.source} has {counts[0]} lines, but {sides.target} has {counts[1]}; each line "
             f"must face its translation"
         )
+    sources, targets = (side.only(np.arange(min(counts))) for side in (sources, targets))
     too_long = np.maximum(sources.lengths, targets.lengths) > max_length
     if too_long.any() and not is_training:
         line = int(too_long.argmax())

@@ -92,7 +92,7 @@ class Translation(Task):
             texts = (words.decode(pairs[i]["labels"]) for i in range(len(pairs)))
             references = [text.replace("<unk>", "<<unk>>") for text in texts]
         else:
-            references = list(map(words.readable, read_lines(sides.target)))
+            references = list(map(words.readable, read_lines(sides.target)))[: len(pairs)]
         sources = (pairs[i]["input_ids"].tolist() for i in range(len(pairs)))
         translations = generate([ids if len(ids) > 1 else [] for ids in sources])
         bleu = BLEU(tokenize="none" if words.is_tokenised else "13a", force=True)

@@ -26,7 +26,10 @@ _SUBWORDS_FILE, _DICTIONARY_FILES = "tokenizer.json", ("dict.source.txt", "dict.
 def read_lines(path: Path) -> Iterator[str]:
     """Only a line feed ends a line. Any other break would shift one side of a parallel corpus."""
     with open_text(path, newline="\n") as file:
-        yield from (line.strip() for line in file)
+        for number, line in enumerate(file):
+            if number == 0 and "\r" in line.strip() and not line.endswith("\n"):
+                raise InputError(f"{path} ends its lines with CR alone; save it with LF or CRLF")
+            yield line.strip()
 
 
 def _ended(ids: Iterable[int]) -> list[int]:

@@ -42,6 +42,11 @@ def test_text_as_people_save_it(tmp_path):
     untidy = file.read_text("utf-8").strip().replace(" ", "\u2028", 1).replace("\n", " \r\n")
     file.write_bytes(untidy.replace("ü", "u\u0308").encode("utf-8-sig"))
     assert read(tmp_path) == expected
+    file.write_bytes(file.read_bytes() + b"\n \n\n")
+    assert read(tmp_path) == expected
+    file.write_bytes(file.read_bytes().replace(b"\n", b""))
+    with pytest.raises(InputError, match=r"train.de ends its lines with CR alone"):
+        read(tmp_path)
 
 
 def test_punctuation_keeps_its_spacing_and_special_tokens_are_only_text(tmp_path):
