@@ -43,6 +43,14 @@ def by_definition(q, k, v, heads, *, key_mask, causal, window, scale):
     return out
 
 
+@pytest.mark.parametrize(("size", "keys", "window"), [(64, 37, None), (45, 20, 7), (3, 1, None)])
+def test_one_query_as_in_a_decoding_step(kernels, dtype, size, keys, window):
+    mask = kernels.randn(3, keys) > -0.7
+    mask[2] = False
+    op = partial(ek.attention, num_heads=2, key_mask=mask, causal=True, window=window)
+    kernels.compare(op, **padded(kernels, 3, 1, keys, 2 * size, dtype))
+
+
 @pytest.mark.parametrize("causal", [False, True])
 @pytest.mark.parametrize("window", [3, 100])
 def test_follows_the_definition(backend, causal, window):
