@@ -18,6 +18,9 @@ from . import trained
 from .flags import add_flag, chosen_backend
 
 _BATCHES_AT_ONCE = 16  # that are read, so that lines of like length can share one
+_BREAKS = {
+    ord(c): c.encode("unicode_escape").decode() for c in "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -80,15 +83,10 @@ def _write_results(args: argparse.Namespace, run: trained.Trained, out: TextIO) 
                 refused += 1
         for line, text in zip(lines, generate(prompts), strict=True):
             print(
-                json.dumps({"input": line, "output": text}) if args.json else _on_one_line(text),
+                json.dumps({"input": line, "output": text})
+                if args.json
+                else text.translate(_BREAKS),
                 file=out,
             )
         out.flush()
     return refused
-
-
-def _on_one_line(text: str) -> str:
-    breaks = {
-        ord(c): c.encode("unicode_escape").decode() for c in "\n\r\v\f\x1c\x1d\x1e\x85\u2028\u2029"
-    }
-    return text.translate(breaks)

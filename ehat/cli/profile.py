@@ -108,13 +108,9 @@ def _measure(args: argparse.Namespace) -> tuple[Any, Space]:
 
 def _config_folder(run: str | None) -> Path:
     path = Path(run or "no run")
-    return (
-        path / "best"
-        if (path / "best").is_dir()
-        else path.parent
-        if path.suffix == ".json"
-        else path
-    )
+    if (path / "best").is_dir():
+        return path / "best"
+    return path.parent if path.suffix == ".json" else path
 
 
 def _untrained(args: argparse.Namespace, folder: Path, own_task: str | None) -> Any:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..search.settings import Limits, SearchSettings, TimingSettings
+from ..training.run_folder import SPACE_FILE
 from . import hat_flags, profile, trained
 from .flags import add_flag, add_settings, chosen_backend, settings_from
 
@@ -37,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
         )
     if args.resume and args.overwrite:
         raise InputError("--resume and --overwrite contradict each other")
-    if any(Path(args.output_dir).glob("space.json")):
+    if Path(args.output_dir, SPACE_FILE).exists():
         raise InputError(f"{args.output_dir} holds a supernet; choose another --output_dir")
     for kind in Limits, SearchSettings, TimingSettings:  # before the slow imports
         settings_from(args, kind)

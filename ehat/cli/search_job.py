@@ -24,12 +24,14 @@ from ..search.settings import Limits, SearchSettings, TimingSettings
 from ..search.stopwatch import Stopwatch
 from ..spaces import Architecture
 from ..tasks.evaluation import Evaluator
-from ..training.resuming import fingerprint, weights_fingerprint
+from ..training.resuming import check_unchanged, fingerprint, weights_fingerprint
+from ..training.run_folder import claimed
 from . import trained
 from .flags import fill_in, settings_from
 
 _NEVER_INHERITED = {"output_dir", "overwrite", "resume", "profile", "config", "backend", "cpu"}
-_LIMITS = tuple(asdict(Limits()))
+# A finished search serves any limits, and any profile: its scores depend on neither.
+_FREE_ONCE_FINISHED = (*asdict(Limits()), "latencies", *asdict(TimingSettings()))
 
 
 def search(args: argparse.Namespace) -> None:
@@ -62,9 +64,10 @@ def search(args: argparse.Namespace) -> None:
         "precision": str(run.autocast),
         "latencies": profile and f"{len(profile.latencies)} rows, {sum(profile.latencies):.6g} ms",
     }
-    _check_same_search(folder, stored, settings)
+    free = _FREE_ONCE_FINISHED if stored.get("finished") else ()
+    check_unchanged(stored, settings, free, f"the search in {folder}")
     settings["flags"] = {key: vars(args).get(key) for key in sorted(args.given - _NEVER_INHERITED)}
-    with journal.claimed(folder):
+    with claimed(folder):
         if not stored:
             journal.clear(folder)
         if profile:
@@ -108,7 +111,7 @@ def _profile_here(
     if floor.latency_ms * NOMINATION > limit:
         raise unreachable("latency_ms", limit, floor.latency_ms)
     subnets, folder = subnets_to_profile(run.space, args.samples, args.seed), Path(args.output_dir)
-    with journal.claimed(folder):
+    with claimed(folder):
         if args.overwrite:
             journal.clear(folder)
         path = folder / journal.PROFILE_FILE
@@ -134,35 +137,22 @@ def _fitness(
         known = [*evaluator(run.space.smallest), *run.task.generated_metrics]
         if fitness not in known:
             raise InputError(f"fitness is {fitness!r}, but the metrics are {', '.join(known)}")
-    keys = ["input_ids", "token_type_ids", *model.label_names]
-    return evaluate, [fingerprint(data, keys) for data, _ in sets.values()]
-
-
-def _check_same_search(folder: Path, stored: dict[str, Any], settings: dict[str, Any]) -> None:
-    """A finished search serves any limits, and any profile: its scores depend on neither."""
-    free = (*_LIMITS, "latencies", *asdict(TimingSettings())) if stored.get("finished") else ()
-    differences = [
-        f"{key} was {stored[key]!r}, but is now {value!r}"
-        for key, value in settings.items()
-        if key not in free and stored.get(key, value) != value
-    ]
-    if differences:
-        raise InputError(f"cannot resume the search in {folder}: {'; '.join(differences)}")
+    return evaluate, [fingerprint(data, model) for data, _ in sets.values()]
 
 
 def _explore(
     run: trained.Trained, how: SearchSettings, costs: Costs, book: journal.Journal
 ) -> list[Candidate]:
-    total, leader = planned_scores(run.space, how), list[Candidate]()
+    total, done = planned_scores(run.space, how), 0
+    leader: Candidate | None = None
     with tqdm(total=total, desc="scoring", unit="subnet", leave=False, disable=None) as bar:
-        done = 0
 
         def score(subnet: Architecture) -> Candidate:
-            nonlocal done
+            nonlocal done, leader
             candidate, done = book.candidate(subnet), done + 1
-            if costs.allow(subnet):
-                leader[:] = [min([*leader, candidate], key=lambda one: one.rank)]
-            best = f"best {how.fitness} {leader[0].scores[how.fitness]:.4f}" if leader else ""
+            if costs.allow(subnet) and (leader is None or candidate.rank < leader.rank):
+                leader = candidate
+            best = f"best {how.fitness} {leader.scores[how.fitness]:.4f}" if leader else ""
             bar.set_postfix_str(best, refresh=False)
             bar.update()
             if bar.disable and done % -(-total // 10) == 0:  # a log has no bar

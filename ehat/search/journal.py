@@ -2,12 +2,9 @@
 
 import json
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from ..errors import InputError
 from ..files import check_keys, read_settings, write_json
@@ -37,17 +34,6 @@ def check_is_free(folder: Path) -> None:
 def clear(folder: Path) -> None:
     for name in SETTINGS_FILE, *_RESULTS:
         (folder / name).unlink(missing_ok=True)
-
-
-@contextmanager
-def claimed(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"another process is working in {folder}") from None
-    with lock:
-        yield
 
 
 class Journal:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 
 from ..errors import InputError
 from ..files import read_settings
+from ..models.supernet import Supernet
 from ..tasks.examples import Dataset, fetch, in_runs
 from .config import LAST, TrainingConfig
 from .progress import Progress
@@ -37,8 +38,9 @@ _BATCH_FACTORS = {"ranks", "per_gpu_train_batch_size", "gradient_accumulation_st
 _FINGERPRINTED_EXAMPLES = 20_000
 
 
-def fingerprint(data: Dataset, keys: list[str]) -> str:
+def fingerprint(data: Dataset, model: Supernet) -> str:
     """Of a large data set, only evenly spread examples are read."""
+    keys = ["input_ids", "token_type_ids", *model.label_names]
     digest = hashlib.blake2b(digest_size=6)
     for indices in in_runs(range(0, len(data), -(-len(data) // _FINGERPRINTED_EXAMPLES)), 500):
         for example in fetch(data, indices):
@@ -82,11 +84,17 @@ def read_progress(checkpoint: Path, settings: Mapping[str, Any]) -> Progress:
         free |= _BATCH_FACTORS
     if old.get("device") != new["device"]:
         free |= {"precision"}
+    check_unchanged(old, new, free, f"from {checkpoint}")
+    return progress
+
+
+def check_unchanged(
+    old: Mapping[str, Any], new: Mapping[str, Any], free: Collection[str], resumed: str
+) -> None:
     differences = [
         f"{key} was {old[key]!r}, but is now {value!r}"
         for key, value in new.items()
         if key not in free and old.get(key, value) != value
     ]
     if differences:
-        raise InputError(f"cannot resume from {checkpoint}: {'; '.join(differences)}")
-    return progress
+        raise InputError(f"cannot resume {resumed}: {'; '.join(differences)}")

@@ -8,7 +8,8 @@ always holds a model that loads.
 import json
 import os
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -52,6 +53,17 @@ def check_is_free(path: PathLike, is_resumed: bool = False) -> None:
         )
 
 
+@contextmanager
+def claimed(folder: Path, activity: str = "working") -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"another process is {activity} in {folder}") from None
+    with lock:
+        yield
+
+
 def kept_checkpoints(run: Path) -> list[Path]:
     """Oldest first."""
     kept = [path for path in run.glob("checkpoints/step-*") if path.name[5:].isdecimal()]
@@ -61,20 +73,16 @@ def kept_checkpoints(run: Path) -> list[Path]:
 class RunFolder:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
-        self._log, self._lock = self.path / "metrics.jsonl", FileLock(self.path / ".lock")
+        self._log, self._held = self.path / "metrics.jsonl", ExitStack()
 
     def open(self) -> None:
         """Claims the folder, and finishes a save that a crash has cut short."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            self._lock.acquire(blocking=False)
-        except Timeout:
-            raise InputError(f"another process is training in {self.path}") from None
+        self._held.enter_context(claimed(self.path, "training"))
         shutil.rmtree(self.path / _DRAFT, ignore_errors=True)
         self._publish()
 
     def close(self) -> None:
-        self._lock.release()
+        self._held.close()
 
     def start_anew(self) -> None:
         """Sets an old run aside, until this one has a checkpoint to replace it with."""

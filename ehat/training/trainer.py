@@ -172,7 +172,6 @@ class Trainer:
 
     def _settings(self) -> dict[str, Any]:
         """What `run.json` holds: all that a resumed run must share with this one."""
-        keys = ["input_ids", "token_type_ids", *self.model.label_names]
         return {
             **self._notes,
             **asdict(self.config),
@@ -183,8 +182,8 @@ class Trainer:
             "update_size": self._plan.groups_per_update,
             "model_shape": f"{self.model.count_parameters(self.model.full_subnet)} parameters",
             "search_space": f"hash {self.space.digest()}",
-            "training_data": [fingerprint(data, keys) for data in self._corpora.values()],
-            "validation_data": [fingerprint(data, keys) for data in self._dev_sets.values()],
+            "training_data": [fingerprint(data, self.model) for data in self._corpora.values()],
+            "validation_data": [fingerprint(data, self.model) for data in self._dev_sets.values()],
         }
 
     def _open(self, run: RunFolder, settings: dict[str, Any]) -> tuple[Path | None, Progress]:
