@@ -3,14 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OLD_TRITON := $(VENV)/triton-3.6
-NATIVE := $(wildcard csrc/*/* tests/gpu/shim/*)
+NATIVE := $(wildcard csrc/*/* tests/gpu/shim/* tests/native/*.h tests/native/*.cpp)
 PYTEST := EHAT_OLD_TRITON=$(abspath $(OLD_TRITON)) $(BIN)/pytest
 # Idle OpenMP threads must not spin while other test processes need the cores.
 IN_PARALLEL := OMP_WAIT_POLICY=passive $(PYTEST) -n auto --maxprocesses 8 --dist worksteal
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test lint format benchmark gpu-compile-all gpu-report
+.PHONY: demo test lint format benchmark fuzz fuzz-neon gpu-compile-all gpu-report
 
 demo: $(VENV)/built
 	$(BIN)/python -m examples.demo
@@ -30,6 +30,12 @@ format: $(VENV)/built
 
 benchmark: $(VENV)/built
 	$(PYTEST) --benchmark --benchmark-quiet $(ARGS)
+
+fuzz:
+	$(MAKE) -C tests/native sanitized
+
+fuzz-neon:
+	$(MAKE) -C tests/native neon
 
 gpu-compile-all: $(VENV)/built $(OLD_TRITON)
 	EHAT_COMPILE_ALL=1 $(IN_PARALLEL) -m gpu_compile

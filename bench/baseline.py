@@ -19,20 +19,32 @@ def attention(q, k, v, heads, mask, dropout):
     return mixed.transpose(1, 2).flatten(2)
 
 
-def bert_loss(model, subnet, input_ids, attention_mask, token_type_ids, labels):
+def dense(module, x, out_features):
+    return linear(x, module.weight, module.bias, out_features)
+
+
+def norm(module, x):
+    return layer_norm(x, module.weight, module.bias, module.eps)
+
+
+def bert_layer(layer, x, mask, heads, width, ffn_size, rates):
+    """`rates` are of the dropout on attention weights, after attention and after the FFN."""
+    own, output, hidden = layer.attention.self, layer.attention.output, x.size(-1)
+    q, k, v = (dense(module, x, width) for module in (own.query, own.key, own.value))
+    mixed = dense(output.dense, attention(q, k, v, heads, mask, rates[0]), hidden)
+    x = norm(output.LayerNorm, x + F.dropout(mixed, rates[1]))
+    y = dense(layer.output.dense, F.gelu(dense(layer.intermediate.dense, x, ffn_size)), hidden)
+    return norm(layer.output.LayerNorm, x + F.dropout(y, rates[2]))
+
+
+def bert_loss(
+    model, subnet, input_ids, attention_mask, token_type_ids, labels, run_layer=bert_layer
+):
     """Slices the parameters of Hugging Face's BERT classifier, on a padded batch."""
     config, hidden, mask = model.config, subnet.hidden_size, attention_mask.bool()
     rate = config.hidden_dropout_prob * model.training
-    attention_rate = (
-        config.attention_probs_dropout_prob * model.training / config.num_attention_heads
-    )
+    head_rate = config.attention_probs_dropout_prob * model.training / config.num_attention_heads
     hidden_rate = rate * hidden / config.hidden_size
-
-    def dense(module, x, out_features):
-        return linear(x, module.weight, module.bias, out_features)
-
-    def norm(module, x):
-        return layer_norm(x, module.weight, module.bias, module.eps)
 
     tables = model.bert.embeddings
     # Slicing after the lookup spares backward a second table-sized tensor.
@@ -41,14 +53,13 @@ def bert_loss(model, subnet, input_ids, attention_mask, token_type_ids, labels):
     x = x + tables.position_embeddings.weight[: input_ids.size(1), :hidden]
     x = F.dropout(norm(tables.LayerNorm, x), hidden_rate)
     for number, heads, width, ffn_size in subnet.layer_shapes():
-        layer = model.bert.encoder.layer[number]
-        own, output = layer.attention.self, layer.attention.output
-        q, k, v = (dense(module, x, width) for module in (own.query, own.key, own.value))
-        mixed = dense(output.dense, attention(q, k, v, heads, mask, attention_rate * heads), hidden)
-        x = norm(output.LayerNorm, x + F.dropout(mixed, hidden_rate))
-        y = dense(layer.output.dense, F.gelu(dense(layer.intermediate.dense, x, ffn_size)), hidden)
-        x = norm(
-            layer.output.LayerNorm, x + F.dropout(y, rate * ffn_size / config.intermediate_size)
-        )
+        rates = head_rate * heads, hidden_rate, rate * ffn_size / config.intermediate_size
+        x = run_layer(model.bert.encoder.layer[number], x, mask, heads, width, ffn_size, rates)
     pooled = F.dropout(torch.tanh(dense(model.bert.pooler.dense, x[:, 0], hidden)), hidden_rate)
     return F.cross_entropy(dense(model.classifier, pooled, config.num_labels), labels)
+
+
+def compiled_layer():
+    """Its dropout rates are fixed. That is the same work, and spares it a graph for each rate."""
+    compiled = torch.compile(bert_layer, dynamic=True, fullgraph=True)
+    return lambda *arguments: compiled(*arguments[:-1], (0.1, 0.1, 0.1))

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from . import baseline
+from .baseline import norm
 
 
 def split_heads(x, heads):
@@ -16,10 +17,6 @@ def split_heads(x, heads):
 def attend(q, k, v, heads, **options):
     mixed = F.scaled_dot_product_attention(*(split_heads(x, heads) for x in (q, k, v)), **options)
     return mixed.transpose(-3, -2).flatten(-2)
-
-
-def norm(module, x):
-    return baseline.layer_norm(x, module.weight, module.bias, module.eps)
 
 
 def gpt_loss(model, subnet, input_ids, labels):

@@ -52,35 +52,41 @@ def report(request, benchmark):
 
 
 @pytest.fixture
-def race(benchmark, report, rehearsal):
-    """Times several sides in turn, round after round, so that drift hits them alike.
+def races(benchmark, report, rehearsal):
+    """Times each case's sides in turn, round after round, so that drift hits them alike.
 
     Each side is called with the round's number; round 0 warms up. `calls` says how many of the
     measured operation a side makes per round, and `flops` the useful work of one.
     """
 
-    def run(sides, rounds, dtype, flops=None, average=statistics.median, calls=1):
-        rounds = 2 if rehearsal else rounds
-        times, peaks = {name: [] for name in sides}, []
+    def run(cases, rounds, dtype, flops=None, average=statistics.median, calls=1):
+        times, peaks = {case: {name: [] for name in sides} for case, sides in cases.items()}, []
 
-        def time_side(name):
-            times[name].append(seconds(sides[name], len(times[name])) / calls)
+        def time_sides(ours):
+            for case, sides in cases.items():
+                for name, own in times[case].items():
+                    if (name == "ehat") == ours:
+                        own.append(seconds(sides[name], len(own)) / calls)
 
         def time_rivals():
             if flops and (not ON_GPU or len(peaks) < 3):
                 peaks.append(peak_flops(dtype))
-            for name in sides:
-                if name != "ehat":
-                    time_side(name)
+            time_sides(ours=False)
 
+        rounds = 2 if rehearsal else rounds
         benchmark.pedantic(
-            lambda: time_side("ehat"), setup=time_rivals, rounds=rounds, warmup_rounds=1
+            lambda: time_sides(True), setup=time_rivals, rounds=rounds, warmup_rounds=1
         )
-        typical = {name: average(values[1:]) for name, values in times.items()}
-        more = {}
-        if flops:
-            shares = {name: flops / typical[name] / max(peaks) for name in ("baseline", "ehat")}
-            more = {"share_of_peak": shares, "peak_gflops": max(peaks) / 1e9}
-        report("ms", {name: 1e3 * value for name, value in typical.items()}, **more)
+        for case, own in times.items():
+            typical, more = {name: average(values[1:]) for name, values in own.items()}, {}
+            if flops:
+                shares = {name: flops / typical[name] / max(peaks) for name in ("baseline", "ehat")}
+                more = {"share_of_peak": shares, "peak_gflops": max(peaks) / 1e9}
+            report("ms", {name: 1e3 * value for name, value in typical.items()}, case, **more)
 
     return run
+
+
+@pytest.fixture
+def race(races):
+    return lambda sides, *settings, **more: races({"": sides}, *settings, **more)

@@ -15,6 +15,7 @@ FOLDER = Path(__file__).parent
 def pytest_addoption(parser):
     parser.addoption("--benchmark", action="store_true", help="run bench/ instead of tests/")
     parser.addoption("--rehearse", action="store_true", help="benchmark a tiny model, briefly")
+    parser.addoption("--compile", action="store_true", help="also race torch.compile, for minutes")
     parser.addoption("--rows_json", type=Path, help="also write the table's rows to this file")
 
 
@@ -31,8 +32,8 @@ def pytest_terminal_summary(terminalreporter, config):
         path.write_text(json.dumps(results, indent=2))
     from .machine import describe  # not needed, and slow to import, in a run of the tests
 
-    console = Console(file=terminalreporter._tw, width=140, color_system=None)
-    terminalreporter.section("eHAT against plain slicing")
+    console = Console(file=terminalreporter._tw, width=180, color_system=None)
+    terminalreporter.section("eHAT against each baseline")
     console.print(describe())
     for unit in dict.fromkeys(result["unit"] for result in results):
         console.print(_table([result for result in results if result["unit"] == unit], unit))

@@ -1,11 +1,13 @@
 """Each op on one MRPC batch. The baseline gets it padded; eHAT's two back ends get it packed."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 
+import ehat
 import ehat_kernels as ek
 from ehat.graphs import CudaRecorder
 
@@ -17,13 +19,19 @@ LENGTHS = draw_lengths(random.Random(0))
 MASK = padding_mask(LENGTHS).to(DEVICE)
 TOKENS = int(LENGTHS.sum())
 OFFSETS = F.pad(LENGTHS.cumsum(0), (1, 0)).int().to(DEVICE)
+SPACE = ehat.SearchSpace.load("ehat")
 CALLS = 20 if ON_GPU else 1  # per round, so that a GPU's queue fills
 
 passes = pytest.mark.parametrize("passes", ["forward", "forward+backward"])
+linear_sizes = pytest.mark.parametrize(("k", "n"), [(360, 360), (540, 2048), (3072, 768)])
 
 
 def randn(*shape, dtype=torch.float32):
     return torch.randn(shape, dtype=dtype, device=DEVICE, requires_grad=True)
+
+
+def super_weight(k, n):
+    return randn(3072 if n > 768 else 768, 3072 if k > 768 else 768)
 
 
 def batches(count, width, dtype):
@@ -65,9 +73,9 @@ def race_op(dtype, race, passes):
 
 
 @passes
-@pytest.mark.parametrize(("k", "n"), [(360, 360), (540, 2048), (3072, 768)])
+@linear_sizes
 def test_linear(race_op, dtype, k, n):
-    parameters = randn(3072 if n > 768 else 768, 3072 if k > 768 else 768), randn(3072)
+    parameters = super_weight(k, n), randn(3072)
     padded, packed = batches(1, k, dtype)
     race_op(
         lambda *inputs: baseline.linear(*inputs, n),
@@ -76,6 +84,41 @@ def test_linear(race_op, dtype, k, n):
         [*packed, *parameters],
         2 * TOKENS * k * n,
     )
+
+
+@linear_sizes
+def test_three_matmuls(races, dtype, k, n):
+    """A sliced linear's passes apart, on the same rows, for their share of the peak."""
+    x, weight = randn(TOKENS, k, dtype=dtype), super_weight(k, n)
+    bias, out_grad = randn(3072).detach(), randn(TOKENS, n, dtype=dtype).detach()
+
+    def passes_of(op):
+        @torch.autocast(DEVICE.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+        def forward(x, weight):
+            return op(x, weight, bias, n)
+
+        def backward(leaf, out):
+            return partial(torch.autograd.grad, out, leaf, out_grad, retain_graph=True)
+
+        return {
+            "forward": partial(forward, x.detach(), weight.detach()),
+            "input gradient": backward(x, forward(x, weight.detach())),
+            "weight gradient": backward(weight, forward(x.detach(), weight)),
+        }
+
+    def repeated(work):
+        def run(_):
+            for _ in range(CALLS):
+                work()
+
+        return run
+
+    ours = passes_of(ek.sliced_linear)
+    cases = {
+        name: {"baseline": repeated(work), "ehat": repeated(ours[name])}
+        for name, work in passes_of(baseline.linear).items()
+    }
+    races(cases, 15, dtype, 2 * TOKENS * k * n, calls=CALLS)
 
 
 @pytest.mark.parametrize("rows", [1, 16, TOKENS])
@@ -99,17 +142,33 @@ def test_library_matmul(race, dtype, k, n, rows):
     race(sides, 9, dtype, 2 * rows * k * n, calls=CALLS)
 
 
-@passes
-@pytest.mark.parametrize(("heads", "size"), [(12, 45), (12, 64), (2, 384)])
-def test_attention(race_op, dtype, heads, size):
+def attention_calls(heads, size, dtype):
     padded, packed = batches(3, heads * size, dtype)
-    race_op(
+    return (
         lambda *qkv: baseline.attention(*qkv, heads, MASK, 0.1),
         padded,
         lambda *qkv: ek.attention(*qkv, heads, offsets=OFFSETS, dropout=0.1),
         packed,
-        4 * heads * size * int(LENGTHS.square().sum()),
     )
+
+
+@passes
+@pytest.mark.parametrize(("heads", "size"), [(12, 45), (12, 64), (2, 384)])
+def test_attention(race_op, dtype, heads, size):
+    race_op(*attention_calls(heads, size, dtype), 4 * heads * size * int(LENGTHS.square().sum()))
+
+
+@pytest.mark.parametrize("width", SPACE.hidden_sizes)
+def test_head_sizes(races, dtype, width):
+    """Attention with dropout, forward and backward, in every shape that the space has."""
+    cases = {}
+    for heads in (count for count in SPACE.num_heads if width % count == 0):
+        plain, padded, ours, packed = attention_calls(heads, width // heads, dtype)
+        cases[f"{heads} heads of {width // heads}"] = {
+            "baseline": side(plain, padded, dtype, "forward+backward"),
+            "ehat": side(ours, packed, dtype, "forward+backward"),
+        }
+    races(cases, 7, dtype, calls=CALLS)
 
 
 @passes

@@ -12,6 +12,7 @@ import ehat
 from ehat.graphs import CudaRecorder
 from ehat.training.graph_steps import GraphSteps
 
+from .baseline import compiled_layer
 from .machine import DEVICE, DTYPES, ON_GPU, seconds
 from .workload import BaselineLoop, EhatLoop, stream, useful_flops
 
@@ -31,9 +32,9 @@ def side(step, items):
     return run
 
 
-def race_steps(race, setting, dtype, sides):
+def race_steps(race, setting, dtype, sides, rounds=ROUNDS, length=None):
     config, space = setting
-    items = stream(space, STEPS if ON_GPU else ROUNDS)
+    items = stream(space, STEPS if ON_GPU else rounds, length=length)
     flops = statistics.mean(useful_flops(*item) for item in items)
     if not ON_GPU:
         items.insert(0, (space.largest, items[0][1]))
@@ -41,7 +42,7 @@ def race_steps(race, setting, dtype, sides):
     if ON_GPU:
         choose_sdpa(baseline, side(baseline.step, items))
     sides = {name: side(step, items) for name, step in {"baseline": baseline.step, **sides}.items()}
-    race(sides, ROUNDS, dtype, flops, statistics.mean, STEPS)
+    race(sides, rounds, dtype, flops, statistics.mean, STEPS)
 
 
 def choose_sdpa(baseline, run):
@@ -84,44 +85,25 @@ def test_step(race, setting, dtype):
     race_steps(race, setting, dtype, {name: loop.step for name, loop in loops.items()})
 
 
-def bytes_after_and_at_peak(function):
-    """What `function` has allocated and not freed when it returns, and at its highest."""
-    if ON_GPU:
-        before = torch.cuda.memory_allocated()
-        torch.cuda.reset_peak_memory_stats()
-        result = function()
-        return torch.cuda.memory_allocated() - before, torch.cuda.max_memory_allocated() - before
-    with torch.profiler.profile(profile_memory=True) as profile:
-        result = function()
-    del result
-    events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
-    changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-    held = torch.tensor(changes).cumsum(0)
-    return int(held[-1]), int(held.max())
+def test_step_without_padding(race, setting, dtype):
+    """Every sequence is 128 long, so that packing gains nothing."""
+    ours = EhatLoop(setting[0], DEVICE, dtype)
+    race_steps(race, setting, dtype, {"ehat": ours.step}, ROUNDS // 2, length=128)
 
 
-def test_memory(benchmark, report, setting, dtype):
-    """Activations are what forward keeps for backward. The peak also has the gradients."""
-    config, space = setting
-    items, kept, peak = stream(space, 4), {}, {}
-
-    def measure(name, loop):
-        def forward_and_backward(item):
-            loop.forward(*item).backward()
-            loop.model.zero_grad()
-
-        if ON_GPU:
-            forward_and_backward(items[0])  # allocates the libraries' workspaces
-        kept[name] = statistics.mean(
-            bytes_after_and_at_peak(lambda item=item: loop.forward(*item))[0] for item in items
-        )
-        peak[name] = statistics.mean(
-            bytes_after_and_at_peak(lambda item=item: forward_and_backward(item))[1]
-            for item in items
-        )
-
-    measure("baseline", BaselineLoop(config, DEVICE, dtype))
-    measure("torch", EhatLoop(config, DEVICE, dtype, "torch"))
-    benchmark.pedantic(measure, ("ehat", EhatLoop(config, DEVICE, dtype)))
-    for case, values in ("activations", kept), ("peak", peak):
-        report("MiB", {name: value / 2**20 for name, value in values.items()}, case)
+def test_step_against_compile(race, setting, dtype, pytestconfig):
+    """The baseline has compiled for every timed step. It fails rather than run one eagerly."""
+    if not pytestconfig.getoption("compile"):
+        pytest.skip("compiles for minutes; pass --compile")
+    (config, space), rounds = setting, ROUNDS // 2
+    items = stream(space, STEPS if ON_GPU else rounds)
+    plain = BaselineLoop(config, DEVICE, dtype, compiled_layer())
+    with torch._dynamo.config.patch(recompile_limit=64):
+        for item in [(space.largest, items[0][1]), *items]:
+            plain.step(*item)
+    flops = statistics.mean(useful_flops(*item) for item in items)
+    items = items if ON_GPU else [(space.largest, items[0][1]), *items]
+    steps = {"baseline": plain.step, "ehat": EhatLoop(config, DEVICE, dtype).step}
+    with torch.compiler.set_stance("fail_on_recompile"):
+        sides = {name: side(step, items) for name, step in steps.items()}
+        race(sides, rounds, dtype, flops, statistics.mean, STEPS)

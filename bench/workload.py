@@ -28,12 +28,15 @@ def padding_mask(lengths):
     return torch.arange(lengths.max()) < lengths[:, None]
 
 
-def stream(space, steps, vocab_size=30522, seed=0):
-    """A seeded list of (subnet, batch on the CPU)."""
+def stream(space, steps, vocab_size=30522, seed=0, sequences=32, length=None):
+    """A seeded list of (subnet, batch on the CPU). The subnets depend on the seed alone."""
     rng, generator = random.Random(seed), torch.Generator().manual_seed(seed)
     items = []
     for _ in range(steps):
         lengths = draw_lengths(rng)
+        if sequences != len(lengths):
+            lengths = draw_lengths(random.Random(len(items)), sequences)
+        lengths = lengths if length is None else torch.full_like(lengths, length)
         mask = padding_mask(lengths).long()
         batch = {
             "input_ids": torch.randint(1, vocab_size, mask.shape, generator=generator) * mask,
@@ -85,15 +88,15 @@ class Loop:
 
 
 class BaselineLoop(Loop):
-    def __init__(self, config, device, dtype):
+    def __init__(self, config, device, dtype, run_layer=baseline.bert_layer):
         model = transformers.BertForSequenceClassification(config).to(device)
         super().__init__(model, torch.optim.AdamW(model.parameters(), 2e-5, fused=True), dtype)
-        self.sdpa_order = None
+        self.sdpa_order, self.run_layer = None, run_layer
 
     def loss(self, subnet, batch):
         order = self.sdpa_order
         with sdpa_kernel(order, set_priority=True) if order else nullcontext():
-            return baseline.bert_loss(self.model, subnet, **batch)
+            return baseline.bert_loss(self.model, subnet, **batch, run_layer=self.run_layer)
 
 
 class EhatLoop(Loop):

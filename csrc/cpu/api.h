@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 namespace ehat {
@@ -116,5 +117,8 @@ extern const Kernels kBaselineKernels;
 #if defined(__x86_64__)
 extern const Kernels kAvx2Kernels, kAvx512Kernels, kAvx512Bf16Kernels;
 #endif
+
+// Those that this processor can run, by name, best first.
+std::vector<std::pair<const char*, const Kernels*>> instruction_sets();
 
 }  // namespace ehat

@@ -47,32 +47,6 @@ struct type_caster<Dropout> {
 
 }  // namespace pybind11::detail
 
-namespace {
-
-// The instruction sets that this processor has, best first.
-py::dict instruction_sets() {
-  py::dict sets;
-  const auto add = [&](const char* name, const Kernels& kernels) {
-    sets[name] = py::cast(&kernels, py::return_value_policy::reference);
-  };
-#if defined(__x86_64__)
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) add("avx512_bf16", kAvx512Bf16Kernels);
-  if (avx512) add("avx512", kAvx512Kernels);
-  if (avx2) add("avx2", kAvx2Kernels);
-  add("sse2", kBaselineKernels);
-#elif defined(__aarch64__)
-  add("neon", kBaselineKernels);
-#else
-  add("portable", kBaselineKernels);
-#endif
-  return sets;
-}
-
-}  // namespace
-
 PYBIND11_MODULE(_cpu, m) {
   using Indices = std::vector<Index>;
   using Matrices = std::vector<Matrix>;
@@ -182,5 +156,5 @@ PYBIND11_MODULE(_cpu, m) {
           [](const Kernels& k, bool bf16, int threads) { return k.peak_flops(bf16, threads); },
           no_gil);
 
-  m.def("instruction_sets", instruction_sets);
+  m.def("instruction_sets", instruction_sets, py::return_value_policy::reference);
 }

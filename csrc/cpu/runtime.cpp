@@ -7,6 +7,25 @@
 
 namespace ehat {
 
+std::vector<std::pair<const char*, const Kernels*>> instruction_sets() {
+#if defined(__x86_64__)
+  std::vector<std::pair<const char*, const Kernels*>> sets;
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (avx512 && __builtin_cpu_supports("avx512bf16"))
+    sets.emplace_back("avx512_bf16", &kAvx512Bf16Kernels);
+  if (avx512) sets.emplace_back("avx512", &kAvx512Kernels);
+  if (avx2) sets.emplace_back("avx2", &kAvx2Kernels);
+  sets.emplace_back("sse2", &kBaselineKernels);
+  return sets;
+#elif defined(__aarch64__)
+  return {{"neon", &kBaselineKernels}};
+#else
+  return {{"portable", &kBaselineKernels}};
+#endif
+}
+
 void parallel_for(Index count, [[maybe_unused]] int threads,
                   const std::function<void(Index)>& task) {
   std::exception_ptr failure;

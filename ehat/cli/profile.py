@@ -116,8 +116,9 @@ def _config_folder(run: str | None) -> Path:
 def _untrained(args: argparse.Namespace, folder: Path, own_task: str | None) -> Any:
     import ehat
 
+    from ..models.hat_config import hat_config
     from ..models.loading import stored_config
-    from ..models.translation import SupernetForTranslation, hat_config
+    from ..models.translation import SupernetForTranslation
 
     args.task = args.task or ("translation" if args.run is None else None)
     if args.run is None:

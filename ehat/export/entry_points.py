@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from ..models.hat import attention_width
+from ..models.hat_config import attention_width
 from ..models.stack import DECODERS
 from ..models.supernet import Supernet
 

@@ -11,7 +11,8 @@ import ehat_kernels as ek
 
 from ..spaces.subnet import LayerShape
 from .block import ACTIVATIONS, Block
-from .body import Body, check_supported
+from .body import Body
+from .configs import check_supported
 from .packing import PackedBatch
 from .sizes import DropoutRates, Sizes
 from .sublayer import Projection, Sublayer, group

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from torch import Tensor, nn
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 import ehat_kernels as ek
 
@@ -29,7 +30,7 @@ class Memory(NamedTuple):
     width: SizeLike
 
 
-class Block(nn.Module):
+class Block(GradientCheckpointingLayer):
     """Self-attention, in a translation's decoder also cross-attention, and an FFN."""
 
     activation: str

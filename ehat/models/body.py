@@ -7,9 +7,9 @@ from torch import Tensor, nn
 
 import ehat_kernels as ek
 
-from ..errors import InputError
 from ..spaces import Subnet
 from .block import Block, block_macs, block_parameters
+from .configs import check_parameter_count
 from .packing import PackedBatch, Read, Rows
 from .sizes import DropoutRates, SizeLike, Sizes
 from .trace import Trace
@@ -35,6 +35,7 @@ class Body(nn.Module):
             self.full_subnet = Subnet(
                 hidden, [config.num_attention_heads] * depth, [ffn_size] * depth
             )
+        check_parameter_count(self.count_parameters(self.full_subnet, embeddings=True))
 
     @property
     def blocks(self) -> Sequence[Block]:
@@ -122,9 +123,3 @@ class Body(nn.Module):
             config.ehat_shape = {k: v for k, v in subnet.to_dict().items() if k != "layers"}
             # The stock model refuses this count. Otherwise it might load, with the wrong heads.
             config.num_attention_heads = subnet.hidden_size + 1
-
-
-def check_supported(config: Any, **supported: Sequence[Any]) -> None:
-    for key, values in supported.items():
-        if getattr(config, key, values[0]) not in values:
-            raise InputError(f"the model's {key} is {getattr(config, key)!r}, not one of {values}")

@@ -2,42 +2,22 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoConfig, PreTrainedConfig, initialization
+from transformers import initialization
 
 import ehat_kernels as ek
 
 from ..spaces import TranslationSubnet
 from .block import Block, Memory
-from .hat_options import HatOptions
+from .hat_config import PAD, attention_width
 from .packing import Packing, Selection
 from .sizes import SizeLike, Sizes
 from .sublayer import Projection, Sublayer
-
-BOS, PAD, EOS, UNK = range(4)
-
-
-class HatConfig(PreTrainedConfig):
-    """The fields of `HatOptions`, the two vocabularies' sizes, and `ehat_space`."""
-
-    model_type = "ehat_translation"
-
-    def __init__(
-        self, vocab_size: int = 4, source_vocab_size: int | None = None, **given: Any
-    ) -> None:
-        options = asdict(HatOptions.from_hat(given))
-        tokens = {"bos_token_id": BOS, "pad_token_id": PAD, "eos_token_id": EOS}
-        super().__init__(**given | options | tokens)
-        self.vocab_size, self.source_vocab_size = vocab_size, source_vocab_size or vocab_size
-
-
-AutoConfig.register(HatConfig.model_type, HatConfig, exist_ok=True)
 
 
 class XavierLinear(nn.Linear):
@@ -150,10 +130,6 @@ class HatStack(nn.Module):
 
     def finish(self, x: Tensor, **block: Any) -> Tensor:
         return x if self.layer_norm is None else self.layer_norm(x, **block)
-
-
-def attention_width(config: Any, side: str) -> int:
-    return int(config.qkv_dim or getattr(config, f"{side}_embed_dim"))
 
 
 @cache

@@ -5,11 +5,9 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from ..errors import InputError
+from ..limits import MAX_FFN_SIZE, MAX_LAYERS, MAX_POSITIONS, MAX_WIDTH
 from ..settings import Settings, setting
-from ..spaces.architecture import MAX_LAYERS
 from ..spaces.hat_files import underscored
-
-MAX_WIDTH, MAX_POSITIONS = 2**15, 2**16
 
 _BIG = {"embed_dim": 1024, "ffn_embed_dim": 4096, "attention_heads": 16}
 ARCHITECTURES: dict[str, dict[str, Any]] = {
@@ -38,8 +36,8 @@ class HatOptions(Settings):
     arch: str = setting("transformersuper", "gives the default sizes", choices=tuple(ARCHITECTURES))
     encoder_embed_dim: int | None = _size("the encoder's width")
     decoder_embed_dim: int | None = _size("the decoder's width")
-    encoder_ffn_embed_dim: int | None = _size("the encoder's FFN size", 4 * MAX_WIDTH)
-    decoder_ffn_embed_dim: int | None = _size("the decoder's FFN size", 4 * MAX_WIDTH)
+    encoder_ffn_embed_dim: int | None = _size("the encoder's FFN size", MAX_FFN_SIZE)
+    decoder_ffn_embed_dim: int | None = _size("the decoder's FFN size", MAX_FFN_SIZE)
     encoder_attention_heads: int | None = _size("the encoder's heads")
     decoder_attention_heads: int | None = _size("the decoder's heads")
     encoder_layers: int = setting(6, "the encoder's depth", 1, MAX_LAYERS)

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
 from ..errors import InputError
-from . import hat  # noqa: F401  (registers its config)
+from . import hat_config  # noqa: F401  (registers its config)
+from .configs import read_config
 from .original import find_pickled_weights
 from .supernet import Supernet
 
@@ -23,7 +25,7 @@ def load_model(
     """The model in fp32, and the names of the head's weights that the checkpoint did not have."""
     with _loading(f"the model {name}"):
         if not pretrained:
-            return kind(transformers.AutoConfig.from_pretrained(name, **options)), []
+            return kind(read_config(name, **options)), []
         model, report = kind.from_pretrained(
             name,
             dtype=torch.float32,
@@ -47,7 +49,7 @@ def stored_config(name: str) -> Any:
             return None
         name = str(file.parent)
     with _loading(f"the model {name}"):
-        return transformers.AutoConfig.from_pretrained(name)
+        return read_config(name)
 
 
 def load_tokenizer(name: str, model: Supernet) -> Any:
@@ -79,7 +81,7 @@ def _loading(what: str) -> Iterator[None]:
     transformers.logging.set_verbosity_error()
     try:
         yield
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, SafetensorError, StrictDataclassError) as error:
         raise InputError(f"cannot load {what}: {error}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)

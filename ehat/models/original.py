@@ -5,10 +5,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, BertConfig, PreTrainedConfig
+from transformers import BertConfig, PreTrainedConfig
 
 from ..errors import InputError
 from ..files import PathLike
+from .configs import read_config
 
 _HEAD_SIZE = 64  # of Google's BERTs; the weights do not show it
 
@@ -36,9 +37,7 @@ def read_pickled_checkpoint(
     if isinstance(config, PreTrainedConfig):
         return weights, config, keywords
     if config or (file.parent / "config.json").exists():
-        found = AutoConfig.from_pretrained(
-            config or file.parent, return_unused_kwargs=True, **keywords
-        )
+        found = read_config(config or file.parent, return_unused_kwargs=True, **keywords)
     else:
         found = BertConfig.from_dict(
             _sizes_in(weights, file), return_unused_kwargs=True, **keywords

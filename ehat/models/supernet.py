@@ -7,25 +7,17 @@ from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..errors import InputError
 from ..files import FORMAT_VERSION, PathLike, check_version, staged
 from ..spaces import Architecture, SearchSpace, Space
 from ..spaces.subnet import as_subnet
 from .block import Block
+from .configs import check_sizes, hub_keywords, read_config
 from .original import find_pickled_weights, read_pickled_checkpoint
 from .sizes import Sizes, TranslationSizes
 from .sublayer import owner
-
-_HUB_KEYWORDS = (
-    "cache_dir",
-    "force_download",
-    "local_files_only",
-    "revision",
-    "subfolder",
-    "token",
-)
 
 
 class Supernet(PreTrainedModel):
@@ -33,6 +25,7 @@ class Supernet(PreTrainedModel):
 
     _no_split_modules = ["BertLayer", "Gpt2Layer", "NeoLayer", "HatLayer"]  # noqa: RUF012
     _supports_sdpa = True  # only so that a config which Hugging Face has marked is accepted
+    supports_gradient_checkpointing = True
 
     label_names: tuple[str, ...] = ("labels",)
     # Where there is a label for each token: whether it is that token, the next one or a target's.
@@ -41,6 +34,7 @@ class Supernet(PreTrainedModel):
 
     def __init__(self, config: Any) -> None:
         check_version(getattr(config, "ehat_format_version", FORMAT_VERSION), "the model")
+        check_sizes(vars(config))
         config.ehat_format_version = FORMAT_VERSION
         super().__init__(config)
         self._default_subnet: Architecture | None = None
@@ -53,8 +47,8 @@ class Supernet(PreTrainedModel):
             weights, config, kwargs = read_pickled_checkpoint(file, config, kwargs)
             return super().from_pretrained(None, config=config, state_dict=weights, **kwargs)
         if not isinstance(config, PreTrainedConfig):
-            hub = {key: kwargs[key] for key in _HUB_KEYWORDS if key in kwargs}
-            config, kwargs = AutoConfig.from_pretrained(
+            hub = hub_keywords(kwargs)
+            config, kwargs = read_config(
                 config or pretrained_model_name_or_path, return_unused_kwargs=True, **kwargs
             )
             kwargs |= hub
@@ -76,6 +70,14 @@ class Supernet(PreTrainedModel):
             for file in Path(save_directory).glob(pattern):
                 if file.name not in written and "variant" not in kwargs:
                     file.unlink()
+
+    def gradient_checkpointing_enable(
+        self, gradient_checkpointing_kwargs: Any = None, **more: Any
+    ) -> None:
+        options = {"use_reentrant": False} | (gradient_checkpointing_kwargs or {})
+        if options["use_reentrant"]:  # it would miss the tensors inside a layer's tuples
+            raise InputError("eHAT's gradient checkpointing needs use_reentrant=False")
+        super().gradient_checkpointing_enable(gradient_checkpointing_kwargs=options, **more)
 
     @classmethod
     def plain_class(cls) -> "type[Supernet]":

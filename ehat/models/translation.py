@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -16,15 +16,16 @@ import ehat_kernels as ek
 
 from ..errors import InputError, SubnetError
 from ..files import PathLike, read_settings
-from ..spaces import Space, TranslationSubnet, hat_files
+from ..spaces import Space, TranslationSubnet
 from ..spaces.catalogue import parse_space
-from ..spaces.subnet import LayerShape
-from .block import Block, Memory, block_macs, block_parameters
+from . import hat_costs
+from .block import Block, Memory
+from .configs import check_parameter_count
 from .decoder import CachedDecoder, Source
 from .generation import Generating, Start
-from .hat import EOS, PAD, HatConfig, HatStack, WordTable, attention_width, joined_outputs
+from .hat import HatStack, WordTable, joined_outputs
 from .hat_checkpoint import read_hat_checkpoint
-from .hat_options import HatOptions
+from .hat_config import EOS, PAD, HatConfig, attention_width, hat_config, shape_of
 from .labels import IGNORED_LABEL, as_token_labels
 from .packing import PackedBatch
 from .sizes import LayerSizes, SizeLike, Sizes, TranslationSizes
@@ -55,8 +56,8 @@ class SupernetForTranslation(Generating, Supernet):
         if config.share_all_embeddings and config.vocab_size != config.source_vocab_size:
             raise InputError("share-all-embeddings needs one vocabulary for both languages")
         super().__init__(config)
-        self._shape = _shape_of(config)
-        self.checked(self._shape)
+        self._shape = shape_of(config)
+        check_parameter_count(self.count_parameters(self._shape))
         self.encoder = HatStack(config, self._shape, "encoder")
         self.decoder = HatStack(config, self._shape, "decoder")
         self.post_init()
@@ -259,66 +260,11 @@ class SupernetForTranslation(Generating, Supernet):
     def _resize_config(self, config: Any, subnet: TranslationSubnet) -> None:
         config.ehat_shape, config.ehat_space = subnet.to_dict(), None
 
-    def _layer_shapes(self, subnet: TranslationSubnet, side: str) -> list[LayerShape]:
-        inner = attention_width(self.config, side)
-        return [LayerShape(0, 0, inner, size) for size in getattr(subnet, f"{side}_ffn_sizes")]
-
     def _count_parameters(self, subnet: TranslationSubnet, embeddings: bool) -> int:
-        config, e, d = self.config, subnet.encoder_width, subnet.decoder_width
-        count = sum(block_parameters(e, shape) for shape in self._layer_shapes(subnet, "encoder"))
-        for shape in self._layer_shapes(subnet, "decoder"):
-            cross = shape.attention_width * (2 * d + 2 * e + 3) + 3 * d
-            count += block_parameters(d, shape) + cross
-        count += 2 * e * config.encoder_normalize_before + 2 * d * config.decoder_normalize_before
-        if not embeddings:
-            return count
-        if config.share_all_embeddings:
-            return count + config.vocab_size * max(e, d)
-        target_tables = 1 if config.share_decoder_input_output_embed else 2
-        return count + config.source_vocab_size * e + target_tables * config.vocab_size * d
+        return hat_costs.count_parameters(self.config, subnet, embeddings)
 
     def _count_macs(self, subnet: TranslationSubnet, length: int, output_layer: bool) -> int:
-        n, e, d = length, subnet.encoder_width, subnet.decoder_width
-        macs = n * (e + d) + sum(block_macs(e, s, n) for s in self._layer_shapes(subnet, "encoder"))
-        for shape, k in zip(
-            self._layer_shapes(subnet, "decoder"), subnet.attended_layers, strict=True
-        ):
-            inner = shape.attention_width
-            macs += block_macs(d, shape, n) + 2 * n * inner * (d + k * e + k * n) + n * (d + inner)
-        return macs + output_layer * n * d * self.config.vocab_size
-
-
-def hat_config(
-    settings: Mapping[str, Any], vocab_size: int, source_vocab_size: int | None, source: str
-) -> HatConfig:
-    try:
-        options = asdict(HatOptions.from_hat(settings))
-    except InputError as error:
-        raise InputError(f"{source}: {error}") from None
-    config = HatConfig(vocab_size, source_vocab_size, **options)
-    choices = {
-        k: v for k, v in hat_files.underscored(settings).items() if k in hat_files.SPACE_KEYS and v
-    }
-    # A subtransformer's checkpoint holds HAT's default choices, which mean nothing there.
-    if choices and not hat_files.underscored(settings).get("train_subtransformer"):
-        config.ehat_space = parse_space(choices, source).to_dict()
-    return config
-
-
-def _shape_of(config: Any) -> TranslationSubnet:
-    if hasattr(config, "ehat_shape"):
-        return TranslationSubnet(**config.ehat_shape)
-    encoder, decoder = config.encoder_layers, config.decoder_layers
-    return TranslationSubnet(
-        encoder_width=config.encoder_embed_dim,
-        encoder_heads=[config.encoder_attention_heads] * encoder,
-        encoder_ffn_sizes=[config.encoder_ffn_embed_dim] * encoder,
-        decoder_width=config.decoder_embed_dim,
-        decoder_heads=[config.decoder_attention_heads] * decoder,
-        decoder_ffn_sizes=[config.decoder_ffn_embed_dim] * decoder,
-        cross_heads=[config.decoder_attention_heads] * decoder,
-        attended_layers=[1] * decoder,
-    )
+        return hat_costs.count_macs(self.config, subnet, length, output_layer)
 
 
 def _mask(ids: Tensor, given: Tensor | None, side: str) -> Tensor:

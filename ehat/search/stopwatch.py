@@ -20,7 +20,7 @@ from ..export.checks import random_batch
 from ..export.entry_points import Call, caches_of, decoding, entry_points
 from ..export.onnx_files import check_installed, write_onnx
 from ..export.plain import plain_twin
-from ..models.hat import EOS
+from ..models.hat_config import EOS
 from ..models.supernet import Supernet
 from ..spaces import Architecture
 from .settings import TimingSettings

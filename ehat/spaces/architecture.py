@@ -8,8 +8,7 @@ from typing import Any, cast
 
 from ..errors import SubnetError
 from ..files import PathLike, write_json
-
-MAX_LAYERS = 1024
+from ..limits import MAX_FFN_SIZE, MAX_LAYERS
 
 Gene = tuple[str, int | None]
 """A field and a layer. Without a layer it is a width, or of a list its length."""
@@ -60,6 +59,8 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
         raise SubnetError(f"{name} takes whole numbers, not {reprlib.repr(value)}")
     if value < least:
         raise SubnetError(f"{name} must be at least {least}, not {value}")
+    if value > MAX_FFN_SIZE:  # the largest of all sizes; the supernet sets the true bounds
+        raise SubnetError(f"{name} has {reprlib.repr(value)}, but the limit is {MAX_FFN_SIZE}")
     return operator.index(value)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import InputError, SubnetError
 from ..files import PathLike, check_keys, read_settings
+from ..limits import MAX_LISTED_SUBNETS
 from . import hat_files
 from .architecture import Architecture
 from .search_space import SearchSpace
@@ -96,6 +97,10 @@ def parse_space(settings: dict[str, Any], source: str) -> Space:
         check_keys(settings, source, known=["subnets"])
         if not isinstance(listed := settings["subnets"], list) or not listed:
             raise SubnetError(f"{source}: subnets must be a list with at least 1 entry")
+        if len(listed) > MAX_LISTED_SUBNETS:
+            raise SubnetError(
+                f"{source} lists {len(listed)} subnets, but the limit is {MAX_LISTED_SUBNETS}"
+            )
         numbered = enumerate(listed, 1)
         return SearchSpace.of(parse_subnet(one, f"{source}, subnet {n}") for n, one in numbered)
     if hat_files.has_keys(settings, hat_files.SPACE_KEYS):

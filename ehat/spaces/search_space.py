@@ -8,7 +8,8 @@ from typing import Any
 
 from ..errors import SubnetError
 from ..files import PathLike
-from .architecture import MAX_LAYERS, Architecture, whole_number, whole_numbers
+from ..limits import MAX_LAYERS
+from .architecture import Architecture, whole_number, whole_numbers
 from .space import ListedSpace, Pick, Space
 from .subnet import Subnet
 

@@ -62,7 +62,8 @@ class Space:
 
     def check_fits(self, supernet: Architecture) -> None:
         try:
-            for subnet in [self.largest, *self.extremes()]:
+            self.largest.check_fits(supernet)  # first, since a vast space has many extremes
+            for subnet in self.extremes():
                 subnet.check_fits(supernet)
         except SubnetError as error:
             raise SubnetError(f"the search space does not fit the model: {error}") from None

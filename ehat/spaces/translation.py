@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from ..errors import SubnetError
+from ..limits import MAX_LAYERS
 from .architecture import (
-    MAX_LAYERS,
     Architecture,
     brief,
     check_within,

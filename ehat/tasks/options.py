@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from ..limits import MAX_WORDS
 from ..settings import Settings, setting
 
 
@@ -27,7 +28,7 @@ class DataOptions(Settings):
     doc_stride: int = setting(128, "SQuAD: tokens that windows share; at most half of one", 0)
     source_lang: str | None = setting(None, "translation: the sources' file suffix")
     target_lang: str | None = setting(None, "translation: the targets' file suffix")
-    vocab_size: int = setting(8000, "translation: subwords to learn from text", 5, 2**20)
+    vocab_size: int = setting(8000, "translation: subwords to learn from text", 5, MAX_WORDS)
     split: str = setting("validation", "translation, mlm, clm: the files in data_dir to score")
 
     @property

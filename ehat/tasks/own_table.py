@@ -5,14 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..limits import MAX_CLASSES
 from . import metrics
 from .evaluation import Metrics
 from .label_text import Classes, class_name, has_fraction, is_number, parse_value
 from .sentences import Labelled, SentenceTask, Texts
 from .table import Column, read_table, spelling
 from .task import corpus_names
-
-MAX_CLASSES = 10_000
 
 
 class OwnTable(SentenceTask):

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..models.hat_config import hat_config
 from ..models.hat_options import REGULARISERS, HatOptions
 from ..models.loading import load_model, stored_config
 from ..models.supernet import Supernet
-from ..models.translation import SupernetForTranslation, hat_config
+from ..models.translation import SupernetForTranslation
 from ..spaces import hat_files
 from ..spaces.catalogue import parse_space
 from .examples import Dataset

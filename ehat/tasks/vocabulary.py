@@ -16,7 +16,7 @@ from tokenizers import (
 )
 
 from ..errors import InputError
-from ..models.hat import EOS, UNK
+from ..models.hat_config import EOS, UNK
 from .table import open_text
 
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")

@@ -24,7 +24,7 @@ from .interface import (
 )
 
 _native = import_module("ehat_kernels._cpu")
-INSTRUCTION_SETS: dict[str, Any] = _native.instruction_sets()
+INSTRUCTION_SETS: dict[str, Any] = dict(_native.instruction_sets())
 
 _View = tuple[int, int, int, int, int, int]
 

@@ -1,0 +1,10 @@
+"""The largest sizes that a config, a space or a subnet may state. docs/formats.md lists them."""
+
+MAX_LAYERS = 1024
+MAX_WIDTH = 2**15  # as LayerNorm's kernels allow
+MAX_FFN_SIZE = 2**17
+MAX_POSITIONS = 2**17
+MAX_WORDS = 2**20
+MAX_CLASSES = 10_000
+MAX_PARAMETERS = 2**34
+MAX_LISTED_SUBNETS = 10_000

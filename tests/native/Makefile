@@ -1,0 +1,26 @@
+# The C++ kernels without Python. The root Makefile's `fuzz` and `fuzz-neon` come here.
+FIRST ?= 0
+SEEDS ?= 20000
+BUILD := ../../build/native
+FLAGS := -std=c++17 -fopenmp -ffp-contract=fast -fno-math-errno -Wall -Wextra -Werror -MMD -MP
+OBJECTS := fuzz.o runtime.o $(notdir $(patsubst %.cpp,%.o,$(wildcard ../../csrc/cpu/isa_*.cpp)))
+VPATH := ../../csrc/cpu
+
+sanitized_CXX = $(CXX) -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all
+neon_CXX = aarch64-linux-gnu-g++ -O3
+neon_RUN = qemu-aarch64 -L /usr/aarch64-linux-gnu
+
+.PHONY: sanitized neon
+sanitized neon: %: $(BUILD)/%/fuzz
+	$($@_RUN) $< $(FIRST) $(SEEDS)
+
+define rules
+$(BUILD)/$1/fuzz: $(addprefix $(BUILD)/$1/,$(OBJECTS))
+	$($1_CXX) -fopenmp -pthread $$^ -o $$@
+$(BUILD)/$1/%.o: %.cpp Makefile
+	@mkdir -p $$(@D)
+	$($1_CXX) $(FLAGS) -c $$< -o $$@
+endef
+$(foreach build,sanitized neon,$(eval $(call rules,$(build))))
+
+-include $(wildcard $(BUILD)/*/*.d)

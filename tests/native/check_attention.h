@@ -1,0 +1,93 @@
+#pragma once
+
+#include "arrays.h"
+
+namespace ehat {
+
+struct AttentionReference {
+  const Attention& p;
+  const Array &q, &k, &v, &out_grad;
+  Table out, q_grad, k_grad, v_grad;
+
+  // One head of the query in `row`, which stands at `position` among the keys from `first` on.
+  void add(Index head, Index row, Index position, Index first, Index keys) {
+    const Index size = out.cols / p.heads, start = head * size, end = start + size;
+    std::vector<double> weights(keys), kept(keys), grads(keys);
+    double total = 0, mean = 0;
+    for (Index key = 0; key < keys; ++key) {
+      if (position - key > p.reach_back || key - position > p.reach_ahead) continue;
+      if (p.key_mask && !p.key_mask[first + key]) continue;
+      double score = 0;
+      kept[key] = dropout_factor(p.dropout, head, row, key);
+      for (Index col = start; col < end; ++col) {
+        score += q(row, col) * k(first + key, col) * p.scale;
+        grads[key] += out_grad(row, col) * v(first + key, col) * kept[key];
+      }
+      total += weights[key] = std::exp(score);
+      mean += weights[key] * grads[key];
+    }
+    for (Index key = 0; key < keys && total > 0; ++key) {
+      const double weight = weights[key] / total;
+      const double score_grad = weight * (grads[key] - mean / total) * p.scale;
+      for (Index col = start; col < end; ++col) {
+        out(row, col) += weight * kept[key] * v(first + key, col);
+        v_grad(first + key, col) += weight * kept[key] * out_grad(row, col);
+        q_grad(row, col) += score_grad * k(first + key, col);
+        k_grad(first + key, col) += score_grad * q(row, col);
+      }
+    }
+  }
+};
+
+inline void check_attention(Trial& trial) {
+  const bool packed = trial.one_in(2);
+  const Index sequences = trial.between(1, 3), heads = trial.between(1, 3);
+  const Index size = trial.size(1, 140), width = heads * size;
+  Index queries = trial.size(0, 210), keys = trial.size(0, 210);
+  std::vector<Index> query_offsets{0}, key_offsets{0};
+  for (Index sequence = 0; sequence < sequences; ++sequence) {
+    if (packed) queries = trial.size(0, 210), keys = trial.size(0, 210);
+    query_offsets.push_back(query_offsets.back() + queries);
+    key_offsets.push_back(key_offsets.back() + keys);
+  }
+  const Index rows = query_offsets.back(), key_rows = key_offsets.back();
+  const auto batch = [&](Matrix all, Index length) {
+    if (!packed) all.rows = length;
+    return Batch{all, packed || !all ? 0 : length * all.row_stride};
+  };
+  const Array q = Array::input(trial, rows, width), out_grad = Array::input(trial, rows, width);
+  const Array k = Array::input(trial, key_rows, width), v = Array::input(trial, key_rows, width);
+  const Array out(DType::f32, rows, width, width + 1, 1);  // backward reads it, rounding and all
+  const Array q_grad = Array::output(trial, rows, width);
+  const Array k_grad = Array::output(trial, key_rows, width);
+  const Array v_grad = Array::output(trial, key_rows, width);
+  std::vector<float> stats(heads * 2 * rows, NAN);
+  std::vector<std::uint8_t> mask(trial.one_in(2) ? key_rows : 0);
+  for (auto& is_real : mask) is_real = !trial.one_in(4);
+  const Index reach = trial.one_in(3) ? trial.size(0, 150) : 1 << 30;
+  const Attention p{batch(q, queries), batch(k, keys), batch(v, keys), batch(out, queries),
+                    stats.data(), rows, sequences, heads,
+                    packed ? query_offsets : std::vector<Index>(),
+                    packed ? key_offsets : std::vector<Index>(), mask.data(), packed ? 0 : keys,
+                    reach, trial.one_in(2) ? 0 : reach, 1 / std::sqrt(1.f * size), trial.dropout()};
+  trial.kernels.attention_forward(p, trial.threads());
+  trial.kernels.attention_backward(
+      p, {batch(out_grad, queries), batch(q_grad, queries), batch(k_grad, keys), batch(v_grad, keys)},
+      trial.threads());
+
+  const Table by_query(rows, width), by_key(key_rows, width);
+  AttentionReference exact{p, q, k, v, out_grad, by_query, by_query, by_key, by_key};
+  for (Index sequence = 0; sequence < sequences; ++sequence) {
+    const Index end = query_offsets[sequence + 1], first = key_offsets[sequence];
+    const Index count = key_offsets[sequence + 1] - first;
+    for (Index row = query_offsets[sequence]; row < end; ++row) {
+      for (Index head = 0; head < heads; ++head) exact.add(head, row, count - (end - row), first, count);
+    }
+  }
+  out.expect("out", 1e-4, exact.out);
+  q_grad.expect("q_grad", 2e-4, exact.q_grad);
+  k_grad.expect("k_grad", 2e-4, exact.k_grad);
+  v_grad.expect("v_grad", 2e-4, exact.v_grad);
+}
+
+}  // namespace ehat
