@@ -11,6 +11,7 @@ from torch.optim.optimizer import ParamsT
 from . import backends
 from .backends import reference
 from .backends.interface import AdamWSlot, AdamWSpec
+from .ops.recording import opaque
 
 
 class SlicedAdamW(torch.optim.Optimizer):
@@ -43,6 +44,7 @@ class SlicedAdamW(torch.optim.Optimizer):
         defaults = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "active_only": active_only})
 
+    @opaque
     @torch.no_grad()
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():

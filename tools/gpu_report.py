@@ -140,7 +140,7 @@ def main():
     stage(0.2, {"build: C++": build}, NVCC="none")
     stage(0.2, {"build: CUDA C++": build})
     # The headline comes first, in case time runs out.
-    benchmark(0.4, "training step", "bench/test_step.py", "-k", "not fp32 and not memory")
+    benchmark(0.4, "training step", "bench/test_step.py", "-k", "not fp32 and not padding")
 
     # A rehearsal only collects the tests: `make test` runs the same ones in the interpreter.
     chosen = ["-m", "gpu"] if on_gpu else ["--collect-only", "-q"]
@@ -148,9 +148,8 @@ def main():
     tests = {f"tests: {name}": [*PYTEST, *chosen, *paths] for name, paths in TEST_SHARDS.items()}
     stage(0.75, {"ehat check": ["-m", "ehat", "check"], **tests}, OMP_NUM_THREADS="1")
     benchmark(0.4, "HAT and GPT", "bench/test_generators.py", "-k", "bf16")
-    benchmark(
-        0.9, "ops and memory", "-k", "(test_ops or memory) and not fp32 or embedding or adamw"
-    )
+    ops = "(test_ops or memory) and not fp32 and not head_sizes or embedding or adamw"
+    benchmark(0.9, "ops and memory", "-k", ops)
 
     write_report(folder, report)
     print(f"Wrote gpu-report.md and gpu-report.json in {folder}")

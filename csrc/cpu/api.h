@@ -92,9 +92,14 @@ struct CrossEntropy {
   bool with_grad;
 };
 
-struct AdamW {
+struct AdamWSlot {
   Matrix param, grad, exp_avg, exp_avg_sq;  // one row each
-  double step, lr, beta1, beta2, eps, weight_decay, grad_scale;
+  double step;
+};
+
+struct AdamW {
+  std::vector<AdamWSlot> slots;
+  double lr, beta1, beta2, eps, weight_decay, grad_scale;
   bool active_only;
 };
 

@@ -11,17 +11,16 @@ namespace ehat {
 namespace {
 
 constexpr Index kBlock = 96;  // queries or keys in a tile
-constexpr int kSmallRows = 6, kSmallVectors = kLanes == 16 ? 4 : 2;
 
 // c[rows][cols] (+)= a * b, on buffers that are padded to whole register tiles.
 __attribute__((noinline)) void multiply_small(const TileOperands whole, Index rows, Index cols) {
-  for (Index col = 0; col < cols; col += kSmallVectors * kLanes) {
-    for (Index row = 0; row < rows; row += kSmallRows) {
+  for (Index col = 0; col < cols; col += kWideVectors * kLanes) {
+    for (Index row = 0; row < rows; row += kWideRows) {
       TileOperands tile = whole;
       tile.a += row * tile.a_row;
       tile.b += col;
       tile.c += row * tile.c_row + col;
-      multiply_tile<Fp32Dot, kSmallRows, kSmallVectors>(tile, ceil_div(cols - col, kLanes));
+      multiply_tile<Fp32Dot, kWideRows, kWideVectors>(tile, ceil_div(cols - col, kLanes));
     }
   }
 }
@@ -260,7 +259,7 @@ void differentiate_head(const Head& head, const AttentionGrads& grads) {
   const Attention& p = head.p;
   const Index stride = head.stride, block = kBlock * stride;
   // Register tiles run past the last key of a block. They add zeros there.
-  const Index all_keys = (head.keys + kSmallRows) * stride;
+  const Index all_keys = (head.keys + kWideRows) * stride;
   float* const q = scratch(7 * block + 2 * kBlock * kBlock + 2 * all_keys);
   float *const q_t = q + block, *const out_grad = q_t + block, *const out_grad_t = out_grad + block;
   float *const k = out_grad_t + block, *const v = k + block, *const q_grad = v + block;
@@ -297,7 +296,7 @@ void differentiate_head(const Head& head, const AttentionGrads& grads) {
       head.dot(v, keys, out_grad_t, queries, score_grads);
       differentiate_softmax(head, query, queries, key, keys, one_tile ? nullptr : means, weights,
                             score_grads);
-      const Index spare = (round_up(keys, kSmallRows) - keys) * kBlock;
+      const Index spare = (round_up(keys, kWideRows) - keys) * kBlock;
       std::fill_n(weights + keys * kBlock, spare, 0.f);
       std::fill_n(score_grads + keys * kBlock, spare, 0.f);
       multiply_small(

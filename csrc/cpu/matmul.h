@@ -8,6 +8,7 @@
 #include "epilogue.h"
 #include "microkernel.h"
 #include "streaming.h"
+#include "swapped.h"
 
 namespace ehat {
 namespace {
@@ -18,7 +19,6 @@ constexpr int kTileRows = 8, kTileVectors = 3;  // 24 sums in 32 registers
 constexpr int kTileRows = 6, kTileVectors = 2;  // 12 sums in 16 registers
 #endif
 constexpr Index kPanelCols = kTileVectors * kLanes;
-constexpr Index kStepWords = 384;
 constexpr Index kLeftStride = kStepWords + 16;  // not a power of two, to spread over cache sets
 constexpr Index kLeftRows = 96;
 
@@ -45,13 +45,6 @@ void add_row_sums(const float* left, Index rows, Index words, float* totals) {
       sum = Dot::add(sum, load(left + row * kLeftStride + word), splat(Dot::kOnes));
     totals[row] += sum_lanes(sum);
   }
-}
-
-// The depth is cut into equal steps, so that the last one is not a stub.
-template <class Dot>
-Index step_words(Index depth) {
-  const Index words = std::max<Index>(ceil_div(depth, Dot::kPerWord), 1);
-  return round_up(ceil_div(words, ceil_div(words, kStepWords)), kLanes);
 }
 
 template <class Dot>
@@ -119,6 +112,7 @@ void multiply(const Matmul& p, int threads) {
 
 void matmul(const Matmul& p, int threads) {
   if (suits_streaming(p)) return stream(p, threads);
+  if (suits_swapping(p)) return multiply_swapped(p, threads);
   prefer_huge_pages(p.out);
   prefer_huge_pages(p.slope);
 #ifdef EHAT_BF16_DOT

@@ -34,6 +34,18 @@ struct Bf16Dot {
 };
 #endif
 
+constexpr Index kStepWords = 384;
+
+// The depth is cut into equal steps, so that the last one is not a stub.
+template <class Dot>
+Index step_words(Index depth) {
+  const Index words = std::max<Index>(ceil_div(depth, Dot::kPerWord), 1);
+  return round_up(ceil_div(words, ceil_div(words, kStepWords)), kLanes);
+}
+
+// The tile for columns that are a sentence's tokens: with 16 lanes, 64 of them fit one.
+constexpr int kWideRows = 6, kWideVectors = kLanes == 16 ? 4 : 2;
+
 // c[r][:] (+)= sum over w of a[r * a_row + w * a_step] * b[w * b_step + :]
 struct TileOperands {
   const float* a;
@@ -46,11 +58,12 @@ struct TileOperands {
   bool accumulate;
 };
 
-// Multiplies kRows rows by `vectors` vectors of columns, at most kVectors.
-template <class Dot, int kRows, int kVectors>
+// Multiplies kRows rows by `vectors` vectors of columns, at most kVectors. With kColdRows, `a` is
+// in main memory, and the rows after these are fetched meanwhile.
+template <class Dot, int kRows, int kVectors, bool kColdRows = false>
 EHAT_INLINE void multiply_tile(const TileOperands t, Index vectors) {
   if constexpr (kVectors > 1) {
-    if (vectors < kVectors) return multiply_tile<Dot, kRows, kVectors - 1>(t, vectors);
+    if (vectors < kVectors) return multiply_tile<Dot, kRows, kVectors - 1, kColdRows>(t, vectors);
   }
   Vec sums[kRows][kVectors];
   EHAT_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -62,6 +75,7 @@ EHAT_INLINE void multiply_tile(const TileOperands t, Index vectors) {
   const float *a = t.a, *b = t.b;
 #pragma GCC unroll 2
   for (Index w = 0; w < t.words; ++w, a += t.a_step, b += t.b_step) {
+    if constexpr (kColdRows) __builtin_prefetch(a + (kRows + (w & 7)) * t.a_row, 0, 2);
     Vec columns[kVectors];
     EHAT_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load(b + v * kLanes);
     EHAT_UNROLL for (int r = 0; r < kRows; ++r) {

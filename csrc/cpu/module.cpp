@@ -3,6 +3,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
 #include <tuple>
 
 #include "api.h"
@@ -41,6 +42,21 @@ struct type_caster<Dropout> {
   PYBIND11_TYPE_CASTER(Dropout, const_name("Dropout"));
   bool load(handle source, bool) {
     std::tie(value.rate, value.seed) = source.cast<std::pair<float, std::uint64_t>>();
+    return true;
+  }
+};
+
+// (the addresses of the parameter, its gradient and its moments, dtype, length, step)
+template <>
+struct type_caster<AdamWSlot> {
+  PYBIND11_TYPE_CASTER(AdamWSlot, const_name("AdamWSlot"));
+  bool load(handle source, bool) {
+    const auto [addresses, dtype, length, step] =
+        source.cast<std::tuple<std::array<std::uintptr_t, 4>, int, Index, double>>();
+    auto address = addresses.begin();
+    for (Matrix* row : {&value.param, &value.grad, &value.exp_avg, &value.exp_avg_sq})
+      *row = {reinterpret_cast<char*>(*address++), DType(dtype), 1, length, 0, 1};
+    value.step = step;
     return true;
   }
 };
@@ -143,12 +159,11 @@ PYBIND11_MODULE(_cpu, m) {
           no_gil)
       .def(
           "adamw",
-          [](const Kernels& k, Matrix param, Matrix grad, Matrix exp_avg, Matrix exp_avg_sq,
-             double step, double lr, double beta1, double beta2, double eps, double weight_decay,
-             double grad_scale, bool active_only, int threads) {
-            k.adamw({param, grad, exp_avg, exp_avg_sq, step, lr, beta1, beta2, eps, weight_decay,
-                     grad_scale, active_only},
-                    threads);
+          [](const Kernels& k, std::vector<AdamWSlot> slots, double lr, double beta1, double beta2,
+             double eps, double weight_decay, double grad_scale, bool active_only, int threads) {
+            k.adamw(
+                {std::move(slots), lr, beta1, beta2, eps, weight_decay, grad_scale, active_only},
+                threads);
           },
           no_gil)
       .def(

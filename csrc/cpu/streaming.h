@@ -111,13 +111,7 @@ bool suits_streaming(const Matmul& p) {
 }
 
 void stream(const Matmul& p, int threads) {
-  const Index rows = p.out.rows, cols = p.out.cols;
-  if (rows == 0 || cols == 0) return;
-  threads = useful_threads(p, threads);
-  const Index tasks = round_up(ceil_div(cols, kMaxTaskCols), threads);
-  const Index task_cols = round_up(ceil_div(cols, tasks), kLanes);
-  parallel_for(ceil_div(cols, task_cols), threads, [&](Index task) {
-    const Rectangle r{0, task * task_cols, rows, std::min(task_cols, cols - task * task_cols)};
+  for_column_runs(p, kLanes, threads, [&](const Rectangle r) {
     if (p.right[0].dtype == DType::f32) return stream_rectangle<DType::f32>(p, r);
     if (p.right[0].dtype == DType::bf16) return stream_rectangle<DType::bf16>(p, r);
     stream_rectangle<DType::f16>(p, r);

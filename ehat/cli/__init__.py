@@ -3,7 +3,8 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import NoReturn
 
 from .. import __version__
 from ..errors import InputError
@@ -23,21 +24,39 @@ COMMANDS = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        "ehat", description="Train, time, search and export supernets."
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """Without the usage, whose hundred flags would bury the message."""
+        self.exit(2, f"ehat: error: {message}; see {self.prog} --help\n")
+
+
+def build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
+    """The program's, and each command's."""
+    parser = _Parser(
+        "ehat",
+        description="Train, time, search and export supernets.",
+        epilog="Each command's --help has an example.",
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
         summary, _, example = (command.__doc__ or "").partition("\n\n")
-        command.add_arguments(
-            commands.add_parser(
-                name, help=summary, description=summary, epilog=example, allow_abbrev=False
-            )
+        own = commands.add_parser(
+            name,
+            help=summary,
+            description=f"{summary}\n\n{example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
         )
+        command.add_arguments(own)
+        needed = [str(one.metavar) for one in own._get_positional_actions()]
+        own.usage = " ".join([own.prog, *needed, "[flags]"])
+    return parser, commands.choices
+
+
+def main(argv: Sequence[str] | None = None) -> int:
     try:
-        args = parse(parser, sys.argv[1:] if argv is None else argv)
+        args = parse(*build_parsers(), sys.argv[1:] if argv is None else argv)
         return COMMANDS[args.command].run(args)
     except BrokenPipeError:  # the reader has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

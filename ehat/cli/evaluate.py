@@ -17,6 +17,7 @@ MAX_SAMPLES = 100_000
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     trained.add_arguments(parser)
+    trained.add_device_flags(parser)
     add_flag(parser, "samples", 0, "a table of this many subnets of the space, or of all it has")
     add_flag(parser, "output", None, "also write the scores as .csv, .tsv or .jsonl")
     add_flag(
@@ -47,11 +48,8 @@ def run(args: argparse.Namespace) -> int:
 def _score(args: argparse.Namespace, run: trained.Trained) -> list[dict[str, Any]]:
     from tqdm.auto import tqdm
 
-    from ..tasks.evaluation import Evaluator
-
     model, length = run.model, args.flops_length or run.task.typical_length
-    sets = {name: (dev.data, dev.metrics) for name, dev in run.task.dev_sets(run.tokenizer).items()}
-    evaluate = Evaluator(model, sets, run.forward, run.collate, run.config.per_gpu_eval_batch_size)
+    evaluate = run.evaluator()
     subnets = run.space.sample_distinct(args.samples, seed=0) or [run.subnet]
     subnets.sort(key=lambda subnet: -model.count_flops(subnet, length))
     return [

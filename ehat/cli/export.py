@@ -26,13 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "output_dir", None, "where to write the model")
     add_flag(parser, "onnx", False, "also write ONNX files, with dynamic batch and length")
     add_flag(parser, "overwrite", False, "replace an export that is already there")
-    trained.add_arguments(parser)
+    trained.add_arguments(parser, data_flags=[*trained.INPUT_FLAGS, "label_column"])
 
 
 def run(args: argparse.Namespace) -> int:
     if args.output_dir is None:
         raise InputError("say where to write the model with --output_dir")
-    folder, args.cpu = Path(args.output_dir), True
+    folder, args.cpu, args.mixed_precision = Path(args.output_dir), True, "no"
     if (folder / SPACE_FILE).exists() or folder.resolve() == Path(args.run).resolve():
         raise InputError(f"{folder} holds a supernet; choose another --output_dir")
     with chosen_backend(args):

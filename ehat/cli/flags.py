@@ -6,6 +6,7 @@ import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields
+from itertools import pairwise
 from typing import Any, TypeVar
 
 from ..errors import InputError
@@ -27,6 +28,8 @@ _ALIASES = {
     "evo_configs": "config",
     "latency_constraint": "latency_ms",
 }
+_LISTS_AS_TEXT = ("adam_betas", "lr", "update_freq")  # HAT's, which `hat_flags` takes apart
+_BOOLEANS = ("0", "1", "false", "true")
 
 
 def add_flag(parser: Any, name: str, default: Any, help: str, **options: Any) -> None:
@@ -44,11 +47,11 @@ def add_flag(parser: Any, name: str, default: Any, help: str, **options: Any) ->
 
 
 def add_settings(
-    parser: Any, settings: Any, leave_out: Collection[str] = (), only: Collection[str] = ()
+    parser: Any, settings: Any, leave_out: Collection[str] = (), only: Collection[str] | None = None
 ) -> None:
     """Adds a flag for each field of a dataclass."""
     for spec in fields(settings):
-        if spec.name not in leave_out and spec.name in (only or [spec.name]):
+        if spec.name not in leave_out and (only is None or spec.name in only):
             options = {"type": value_type(spec)}
             # For a list, argparse would hold the empty default against the choices.
             if spec.metadata["choices"] and not is_list(spec):
@@ -78,6 +81,7 @@ def fill_in(args: argparse.Namespace, values: Mapping[str, Any]) -> None:
 
 @contextmanager
 def chosen_backend(args: argparse.Namespace) -> Iterator[None]:
+    import torch
     import transformers
 
     import ehat_kernels as ek
@@ -88,16 +92,27 @@ def chosen_backend(args: argparse.Namespace) -> Iterator[None]:
             yield
     except ek.BackendError as error:
         raise InputError(str(error)) from error
+    except (MemoryError, RuntimeError) as error:
+        # torch's allocator for the CPU has no exception of its own.
+        kinds = MemoryError, torch.OutOfMemoryError
+        if not isinstance(error, kinds) and "can't allocate memory" not in str(error):
+            raise
+        raise InputError("out of memory; try a smaller batch, length or model") from error
 
 
 def boolean(text: str) -> bool:
-    return bool(["0", "1", "false", "true"].index(text.lower()) % 2)
+    return bool(_BOOLEANS.index(text.lower()) % 2)
 
 
-def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
+def parse(
+    parser: argparse.ArgumentParser,
+    commands: Mapping[str, argparse.ArgumentParser],
+    argv: Sequence[str],
+) -> argparse.Namespace:
     """Parses a command line whose own flags override those of its `--config` files. `typed` names
     the flags of the command line, and `given` those of the files too."""
     command, *typed = [_underscored(word) for word in argv] or ["--help"]
+    typed = list(_with_switches_closed(typed, commands.get(command, parser)))
     args, from_files = parser.parse_args([command, *typed]), list[str]()
     for file in getattr(args, "config", None) or ():
         # The flag after them ends a list, which would otherwise swallow a positional argument.
@@ -110,6 +125,13 @@ def parse(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Name
     return args
 
 
+def _with_switches_closed(words: list[str], parser: argparse.ArgumentParser) -> Iterator[str]:
+    """A switch may take 0 or 1, but in `--onnx runs/mrpc` it must leave the next word alone."""
+    for word, following in pairwise([*words, ""]):
+        is_switch = word.startswith("--") and isinstance(parser.get_default(word[2:]), bool)
+        yield f"{word}=1" if is_switch and following.lower() not in _BOOLEANS else word
+
+
 def _words_of_file(file: str, args: argparse.Namespace) -> Iterator[str]:
     settings = read_settings(file)
     for key, value in settings.items():
@@ -119,7 +141,7 @@ def _words_of_file(file: str, args: argparse.Namespace) -> Iterator[str]:
                 raise InputError(f"{file} has the key {key!r}, which is not a flag of the command")
             print(f"ehat: {file}: the key {key} has no meaning here", file=sys.stderr)
             continue
-        if name in ("adam_betas", "lr", "update_freq"):
+        if name in _LISTS_AS_TEXT:
             value = str(value)
         takes_list = isinstance(getattr(args, name), list | tuple)
         items = value if takes_list and isinstance(value, list) else [value]

@@ -28,7 +28,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "output", None, "a text file, instead of standard output")
     add_flag(parser, "json", False, "write JSON lines with the input and the output")
     add_flag(parser, "seed", 42, "for sampling")
-    trained.add_arguments(parser)
+    trained.add_arguments(parser, data_flags=trained.LANGUAGE_FLAGS)
+    trained.add_device_flags(parser)
     trained.add_decoding_flags(parser)
 
 
@@ -48,14 +49,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _lines(path: str | None) -> Iterator[str]:
-    from ..tasks.table import open_text
+    from ..tasks.table import lines_of, open_text
 
     with ExitStack() as files:
         file = sys.stdin if path is None else files.enter_context(open_text(Path(path), "\n"))
         if path is None and isinstance(file, io.TextIOWrapper):
             file.reconfigure(encoding="utf-8-sig", errors="strict", newline="\n")
         try:
-            yield from (line.rstrip("\r\n") for line in file)
+            yield from lines_of(file, path or "standard input")
         except UnicodeDecodeError as error:
             raise InputError(
                 f"{path or 'standard input'} is not UTF-8 text ({error.reason})"

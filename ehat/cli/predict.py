@@ -16,7 +16,8 @@ from .flags import add_flag, chosen_backend
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    trained.add_arguments(parser)
+    trained.add_arguments(parser, data_flags=trained.INPUT_FLAGS)
+    trained.add_device_flags(parser)
     add_flag(parser, "input", None, "a file like the task's own; labels are not needed")
     add_flag(parser, "output", None, "a .csv, .tsv or .jsonl file, instead of JSON lines on stdout")
 

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_timing_flags(parser)
     group = parser.add_argument_group("a translation model from HAT's --configs, without RUN")
     add_flag(group, "vocab_size", None, "its words, if its data is not at hand", type=int)
-    add_settings(group, DataOptions, only=["data_dir", "source_lang", "target_lang"])
+    add_settings(group, DataOptions, only=trained.LANGUAGE_FLAGS)
     hat_flags.add_model_flags(group)
 
 

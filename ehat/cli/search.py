@@ -23,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser.add_argument_group("search"), SearchSettings)
     profile.add_timing_flags(parser)
     trained.add_arguments(parser, one_subnet=False)
+    trained.add_device_flags(parser)
     hat_flags.add_space_flags(parser)
     for name in "restore_file", "write_config_path", "ckpt_path":  # HAT's
         parser.add_argument(f"--{name}", help=argparse.SUPPRESS)

@@ -23,7 +23,6 @@ from ..search.profiling import fill_profile, is_from_here, subnets_to_profile
 from ..search.settings import Limits, SearchSettings, TimingSettings
 from ..search.stopwatch import Stopwatch
 from ..spaces import Architecture
-from ..tasks.evaluation import Evaluator
 from ..training.resuming import check_unchanged, fingerprint, weights_fingerprint
 from ..training.run_folder import claimed
 from . import trained
@@ -122,22 +121,21 @@ def _fitness(
     args: argparse.Namespace, run: trained.Trained, fitness: str, is_known: bool
 ) -> tuple[Callable[[Architecture], dict[str, Any]], list[str]]:
     """The scores of a subnet, and fingerprints of the data."""
-    sets = {name: (dev.data, dev.metrics) for name, dev in run.task.dev_sets(run.tokenizer).items()}
-    size, model = run.config.per_gpu_eval_batch_size, run.model
-    evaluator = cache(Evaluator(model, sets, run.forward, run.collate, size, keep_batches=True))
+    evaluator = run.evaluator(keep_batches=True)
+    scores_of = cache(evaluator)
 
     def evaluate(subnet: Architecture) -> dict[str, Any]:
-        scores = evaluator(subnet)
+        scores = scores_of(subnet)
         if fitness not in scores:
             generate = trained.text_generator(args, run, subnet)
             return scores | run.task.score_generated(run.tokenizer, generate)
         return scores
 
     if not is_known and fitness != "loss":
-        known = [*evaluator(run.space.smallest), *run.task.generated_metrics]
+        known = [*scores_of(run.space.smallest), *run.task.generated_metrics]
         if fitness not in known:
             raise InputError(f"fitness is {fitness!r}, but the metrics are {', '.join(known)}")
-    return evaluate, [fingerprint(data, model) for data, _ in sets.values()]
+    return evaluate, [fingerprint(data, run.model) for data, _ in evaluator.sets.values()]
 
 
 def _explore(

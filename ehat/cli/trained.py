@@ -2,7 +2,7 @@
 
 import argparse
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -21,10 +21,13 @@ from .flags import add_common_flags, add_flag, add_settings, fill_in, settings_f
 
 if TYPE_CHECKING:
     from ..tasks.collate import Collator
-    from ..tasks.evaluation import Forward
+    from ..tasks.evaluation import Evaluator, Forward
     from ..tasks.task import Task
 
 _FILE_FLAGS = {"data_dir", "validation_file"}
+LANGUAGE_FLAGS = ("data_dir", "source_lang", "target_lang")  # HAT's dictionaries are with its data
+INPUT_FLAGS = (*LANGUAGE_FLAGS, "text_columns", "assin_target", "doc_stride")
+SCORING_FLAGS = (*INPUT_FLAGS, "validation_file", "label_column", "split", "mlm_probability")
 TASK_OF_MODEL_TYPE = {"gpt2": "clm", "gpt_neo": "clm", "ehat_translation": "translation"}
 
 
@@ -39,27 +42,42 @@ class Trained(NamedTuple):
     autocast: Any
     config: TrainingConfig
 
+    def evaluator(self, keep_batches: bool = False) -> "Evaluator":
+        from ..tasks.evaluation import Evaluator
 
-def add_arguments(parser: argparse.ArgumentParser, one_subnet: bool = True) -> None:
+        dev_sets, size = self.task.dev_sets(self.tokenizer), self.config.per_gpu_eval_batch_size
+        sets = {name: (dev.data, dev.metrics) for name, dev in dev_sets.items()}
+        return Evaluator(
+            self.model, sets, self.forward, self.collate, size, keep_batches=keep_batches
+        )
+
+
+def add_arguments(
+    parser: argparse.ArgumentParser,
+    one_subnet: bool = True,
+    data_flags: Collection[str] = SCORING_FLAGS,
+) -> None:
+    """A command gets only the `data_flags` that it uses. The run's settings supply the others."""
     help = "a run, whose best/ is used, or a saved model"
     parser.add_argument("run", metavar="RUN", nargs=None if one_subnet else "?", help=help)
     if one_subnet:
         add_flag(parser, "subnet", "largest", "a subnet file, or largest or smallest")
-    add_flag(parser, "per_gpu_eval_batch_size", 64, "sequences per forward pass")
-    add_flag(
-        parser, "mixed_precision", None, "instead of the run's", choices=("no", "bf16", "fp16")
-    )
-    add_flag(parser, "cpu", False, "use the CPU even where there is a GPU")
     add_common_flags(parser)
     known = parser.add_argument_group("what a run already knows")
     add_flag(known, "task", None, "the model's task", choices=list(TASKS))
     add_flag(known, "space", None, "a search space's name or file")
     add_flag(known, "tokenizer_name", None, "a tokenizer, instead of the model's")
     add_flag(known, "max_seq_length", 128, "tokens per example")
-    add_flag(known, "mlm_probability", 0.15, "the share of tokens that a masked LM predicts")
-    add_settings(
-        known, DataOptions, leave_out=["train_file", "labels", "problem_type", "vocab_size"]
+    add_settings(known, DataOptions, only=data_flags)
+    add_settings(known, TrainingConfig, only=data_flags)
+
+
+def add_device_flags(parser: argparse.ArgumentParser) -> None:
+    add_flag(parser, "per_gpu_eval_batch_size", 64, "sequences per forward pass")
+    add_flag(
+        parser, "mixed_precision", None, "instead of the run's", choices=("no", "bf16", "fp16")
     )
+    add_flag(parser, "cpu", False, "use the CPU even where there is a GPU")
 
 
 def add_decoding_flags(parser: argparse.ArgumentParser) -> None:

@@ -72,7 +72,7 @@ class Evaluator:
     ) -> None:
         """Keeping the collated batches spares each further subnet that work, and takes memory."""
         self._batch = cache(self._collated) if keep_batches else self._collated
-        self._model, self._sets, self._forward = model, sets, forward
+        self._model, self.sets, self._forward = model, sets, forward
         self._collate, self._batch_size, self._ranks = collate, batch_size, ranks or Ranks(0, 1)
 
     def __call__(self, subnet: Architecture) -> dict[str, float]:
@@ -80,7 +80,7 @@ class Evaluator:
         was_training, scores = self._model.training, dict[str, float]()
         self._model.eval()
         try:
-            for number, (name, (_, metrics)) in enumerate(self._sets.items()):
+            for number, (name, (_, metrics)) in enumerate(self.sets.items()):
                 suffix = f"_{name}" if number else ""
                 own = self._score(self._batches(name, subnet), metrics)
                 scores |= {key + suffix: float(value) for key, value in own.items()}
@@ -89,10 +89,10 @@ class Evaluator:
         return scores
 
     def _collated(self, name: str, indices: range) -> Batch:
-        return self._collate(fetch(self._sets[name][0], indices), [[i] for i in indices])
+        return self._collate(fetch(self.sets[name][0], indices), [[i] for i in indices])
 
     def _batches(self, name: str, subnet: Architecture) -> list[dict[str, Any]]:
-        data, _ = self._sets[name]
+        data, _ = self.sets[name]
         model, size, ranks, parts = self._model, self._batch_size, self._ranks, []
         for shared_start in range(0, len(data), size * ranks.count):
             start = shared_start + size * ranks.number

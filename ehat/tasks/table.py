@@ -51,6 +51,14 @@ def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
         raise InputError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
 
 
+def lines_of(file: TextIO, name: Path | str) -> Iterator[str]:
+    """For a file in which only a line feed ends a line."""
+    for number, line in enumerate(file):
+        if number == 0 and "\r" in line.strip() and not line.endswith("\n"):
+            raise InputError(f"{name} ends its lines with CR alone; save it with LF or CRLF")
+        yield line.rstrip("\r\n")
+
+
 def spelling(name: str) -> str:
     return " ".join(name.casefold().replace("_", " ").split())
 

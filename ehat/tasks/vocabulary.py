@@ -17,7 +17,7 @@ from tokenizers import (
 
 from ..errors import InputError
 from ..models.hat_config import EOS, UNK
-from .table import open_text
+from .table import lines_of, open_text
 
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 _SUBWORDS_FILE, _DICTIONARY_FILES = "tokenizer.json", ("dict.source.txt", "dict.target.txt")
@@ -26,10 +26,7 @@ _SUBWORDS_FILE, _DICTIONARY_FILES = "tokenizer.json", ("dict.source.txt", "dict.
 def read_lines(path: Path) -> Iterator[str]:
     """Only a line feed ends a line. Any other break would shift one side of a parallel corpus."""
     with open_text(path, newline="\n") as file:
-        for number, line in enumerate(file):
-            if number == 0 and "\r" in line.strip() and not line.endswith("\n"):
-                raise InputError(f"{path} ends its lines with CR alone; save it with LF or CRLF")
-            yield line.strip()
+        yield from map(str.strip, lines_of(file, path))
 
 
 def _ended(ids: Iterable[int]) -> list[int]:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from importlib.util import find_spec
 
 import torch
 
@@ -71,6 +72,8 @@ def load(name: str) -> tuple[Kernels, str]:
             from .cpu import CpuKernels
 
             return CpuKernels(instruction_set or None), "cpu"
+        if name in _BEST_FIRST["cuda"] and not find_spec("triton"):
+            raise ImportError("it needs: pip install triton")
         if name == "triton":
             from . import triton
 

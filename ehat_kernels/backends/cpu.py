@@ -1,6 +1,7 @@
 """The C++ kernels. They trust their arguments, so each view is checked here, just before the call:
 a tensor may have been swapped or resized since its forward pass."""
 
+import operator
 from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
@@ -32,12 +33,8 @@ _View = tuple[int, int, int, int, int, int]
 def _address(x: Tensor, *extent: int) -> int:
     """The address of a tensor that is about to be used up to `extent`."""
     address, shape = x.data_ptr(), x.shape
-    if (
-        not x.is_cpu
-        or len(shape) != len(extent)
-        or any(have < need for have, need in zip(shape, extent, strict=True))
-        or (address == 0 and all(extent))
-    ):
+    is_short = len(shape) != len(extent) or any(map(operator.lt, shape, extent))
+    if is_short or not x.is_cpu or (address == 0 and all(extent)):
         raise ValueError(
             f"a kernel needs {list(extent)} elements in CPU memory from a tensor of shape "
             f"{list(shape)} on {x.device}: it has changed since the forward pass, or has no storage"
@@ -109,8 +106,14 @@ def _attention(
 
 def _ids(ids: Tensor, rows: int, table: Tensor) -> list[int]:
     _address(ids, rows)
-    host.check_ids(ids[:rows], len(table))
-    return ids[:rows].tolist()
+    host.check_ids(ids := ids[:rows], table.size(0))
+    return ids.tolist()
+
+
+def _adamw_slot(slot: AdamWSlot) -> tuple[list[int], int, int, float]:
+    dtype, shape = slot.param.dtype, slot.param.shape
+    addresses = [_dense_address(x, dtype, *shape) for x in slot[:4]]
+    return addresses, DTYPE_CODES[dtype], shape.numel(), float(slot.step)
 
 
 def zero_outside(grad: Tensor | None, *block: int) -> None:
@@ -255,9 +258,12 @@ class CpuKernels:
     ) -> None:
         rows, width = read(spec.rows), read(spec.width)
         self._native.layer_norm_forward(
-            *(_matrix(t, rows, width) for t in (x, residual)),
-            *(_vector(t, width) for t in (weight, bias)),
-            *(_matrix(t, rows, width) for t in (total, out)),
+            _matrix(x, rows, width),
+            _matrix(residual, rows, width),
+            _vector(weight, width),
+            _vector(bias, width),
+            _matrix(total, rows, width),
+            _matrix(out, rows, width),
             spec.eps,
             host.read_dropout(spec.dropout),
             torch.get_num_threads(),
@@ -336,11 +342,6 @@ class CpuKernels:
             return
         grad_scale = 1.0 if spec.grad_scale is None else float(spec.grad_scale)
         settings = float(spec.lr), *spec.betas, spec.eps, spec.weight_decay, grad_scale
-        for *tensors, step in slots:
-            self._native.adamw(
-                *(_vector(t.view(-1), tensors[0].numel()) for t in tensors),
-                float(step),
-                *settings,
-                spec.active_only,
-                torch.get_num_threads(),
-            )
+        self._native.adamw(
+            [*map(_adamw_slot, slots)], *settings, spec.active_only, torch.get_num_threads()
+        )

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import backends
 from ..backends import host, reference
@@ -15,8 +14,10 @@ from ..size import Size, SizeLike, capacity
 from .checks import check_device, check_dims, check_scalar, check_size, compute_dtype, leading
 from .dropout import draw
 from .memory import empty, empty_like
+from .recording import apply, opaque, opaque_backward
 
 
+@opaque
 def attention(
     q: Tensor,
     k: Tensor,
@@ -81,7 +82,7 @@ def attention(
         has_gaps = offsets is not None and not (
             covers(spec.query_offsets, q.size(0)) and covers(spec.key_offsets, k.size(0))
         )
-        out = _Attention.apply(kernels, spec, has_gaps, *qkv)
+        out = apply(_Attention, kernels, spec, has_gaps, *qkv)
     return out if offsets is None else out.squeeze(0)
 
 
@@ -232,7 +233,7 @@ class _Attention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @opaque_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernels, spec, has_gaps = ctx.call
         out, stats, *qkv = ctx.saved_tensors

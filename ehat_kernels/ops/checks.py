@@ -52,6 +52,8 @@ def check_size(
     name: str, size: SizeLike | None, limit: int, source: str, device: torch.device, least: int = 0
 ) -> SizeLike:
     """`size`, which must fit the `limit` that `source` sets and defaults to it."""
+    if type(size) is int and least <= size <= limit <= MAX_SIZE:
+        return size
     if isinstance(size, Size):
         check_device(name, size.value, device)
     elif size is None:

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import backends
 from ..backends import host, reference
@@ -14,10 +13,12 @@ from ..size import Size, SizeLike, capacity
 from .checks import active_input, check_device, compute_dtype, leading
 from .linear import check_block
 from .memory import empty, empty_like
+from .recording import opaque, opaque_backward
 
 CHUNK_LOGITS = 2**24  # fewer would leave too little work for each pass over the weight
 
 
+@opaque
 def sliced_cross_entropy(
     x: Tensor,
     weight: Tensor,
@@ -126,7 +127,7 @@ class _CrossEntropy(torch.autograd.Function):
         return total
 
     @staticmethod
-    @once_differentiable
+    @opaque_backward
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         labels, x, weight, bias = ctx.saved_tensors
         grads, ctx.grads = ctx.grads, None

@@ -4,17 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import backends
 from ..backends import host, reference
 from ..backends.interface import Dropout, Kernels
 from .checks import active_input, check_scalar, compute_dtype, with_batch_shape
 from .memory import empty_like
+from .recording import opaque, opaque_backward
 
 _SEEDS = 2**61
 
 
+@opaque
 def dropout(x: Tensor, rate: float | Tensor) -> Tensor:
     """`F.dropout(x, rate)`, with a rate that may be a float32 on the device."""
     compute_dtype({"x": x})
@@ -59,7 +60,7 @@ class _Dropout(torch.autograd.Function):
         return _apply(kernels, spec, x)
 
     @staticmethod
-    @once_differentiable
+    @opaque_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernels, spec = ctx.call
         return None, None, _apply(kernels, spec, grad)

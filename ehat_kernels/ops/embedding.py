@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import backends
 from ..backends import host, reference
@@ -12,8 +11,10 @@ from ..backends.interface import EmbeddingSpec, Kernels
 from ..size import Size, SizeLike, capacity
 from .checks import check_device, check_dims, check_size, compute_dtype, leading, with_batch_shape
 from .memory import empty, empty_like
+from .recording import apply, opaque, opaque_backward
 
 
+@opaque
 def sliced_embedding(
     ids: Tensor,
     weight: Tensor,
@@ -52,7 +53,7 @@ def sliced_embedding(
     kernels = backends.select(device, weight.dtype)
     if kernels is None:
         return with_batch_shape(reference.embedding(spec, ids, weight), batch_shape)
-    return with_batch_shape(_Embedding.apply(kernels, spec, ids, weight), batch_shape)
+    return with_batch_shape(apply(_Embedding, kernels, spec, ids, weight), batch_shape)
 
 
 class _Embedding(torch.autograd.Function):
@@ -67,7 +68,7 @@ class _Embedding(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @opaque_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernels, spec = ctx.call
         ids, weight = ctx.saved_tensors

@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import backends
 from ..backends import reference
@@ -14,9 +13,11 @@ from ..size import SizeLike
 from . import linear
 from .checks import active_input, compute_dtype, with_batch_shape
 from .layer_norm import AddNorm
+from .recording import apply, opaque, opaque_backward
 from .sublayer import Ending, norm_parameters
 
 
+@opaque
 def sliced_feed_forward(
     x: Tensor,
     weights: Sequence[Tensor],
@@ -46,7 +47,7 @@ def sliced_feed_forward(
         out = ending.reference(x, reference.linear(expand, x, weights[0], biases[0]), closing)
     else:
         call = kernels, expand, ending, torch.is_grad_enabled()
-        out = _FeedForward.apply(call, x, weights[0], biases[0], *closing)
+        out = apply(_FeedForward, call, x, weights[0], biases[0], *closing)
     return with_batch_shape(out, batch_shape)
 
 
@@ -67,7 +68,7 @@ class _FeedForward(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @opaque_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernels, expand, ending, _ = ctx.call
         x, inner, slope, total, weight, bias, *closing = ctx.saved_tensors

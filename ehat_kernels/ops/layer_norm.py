@@ -4,7 +4,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import backends
 from ..backends import reference
@@ -21,6 +20,7 @@ from .checks import (
 )
 from .dropout import draw
 from .memory import empty_like, grad_buffer
+from .recording import opaque, opaque_backward
 
 MAX_WIDTH = 2**15  # a GPU holds a row in registers
 
@@ -34,6 +34,7 @@ class AddNorm(NamedTuple):
     dropout: float | Tensor = 0.0
 
 
+@opaque
 def sliced_layer_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -136,7 +137,7 @@ class _LayerNorm(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @opaque_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernels, spec, *dtypes = ctx.call
         return None, None, *backward_pass(kernels, spec, grad, *ctx.saved_tensors, *dtypes)

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import backends
 from ..backends import reference
 from ..backends.interface import ACTIVATIONS, Kernels, LinearSpec
 from ..size import SizeLike, capacity
 from .checks import (
+    MAX_SIZE,
     active_input,
     check_dims,
     check_size,
@@ -20,8 +20,10 @@ from .checks import (
     with_batch_shape,
 )
 from .memory import empty, empty_like, grad_buffer
+from .recording import opaque, opaque_backward
 
 
+@opaque
 def sliced_linear(
     x: Tensor,
     weight: Tensor,
@@ -40,6 +42,7 @@ def sliced_linear(
     return _linear(x, [weight], [bias], out_features, activation, in_features, rows)[0]
 
 
+@opaque
 def sliced_qkv(
     x: Tensor,
     weights: Sequence[Tensor],
@@ -110,6 +113,17 @@ def check_block(
     cols: tuple[str, SizeLike],
 ) -> SizeLike:
     """Checks that two named sizes fit a weight and its bias, and returns the first."""
+    shape, outs, ins = weight.shape, rows[1], cols[1]
+    # The usual case builds no messages: for one sentence, the checks rival the matmul.
+    if (
+        type(outs) is int
+        and type(ins) is int
+        and len(shape) == 2
+        and 0 <= outs <= shape[0] <= MAX_SIZE
+        and 0 <= ins <= shape[1] <= MAX_SIZE
+        and (bias is None or bias.shape == shape[:1])
+    ):
+        return outs
     check_dims(label + "weight", weight, 2)
     device, (height, width) = weight.device, weight.shape
     check_size(*cols, width, f"the {label}weight", device)
@@ -179,7 +193,7 @@ class _Linear(torch.autograd.Function):
         return tuple(outs)
 
     @staticmethod
-    @once_differentiable
+    @opaque_backward
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         kernels, spec = ctx.call
         x, slope, *parameters = ctx.saved_tensors

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import backends
 from ..backends import reference
@@ -14,11 +13,13 @@ from ..size import Size, SizeLike
 from . import attention, linear
 from .checks import active_input, check_dims, compute_dtype, with_batch_shape
 from .layer_norm import AddNorm
+from .recording import apply, opaque, opaque_backward
 from .sublayer import Ending, norm_parameters
 
 _LABELS = ("query ", "key ", "value ", "output ")
 
 
+@opaque
 def sliced_multi_head_attention(
     x: Tensor,
     weights: Sequence[Tensor],
@@ -106,7 +107,7 @@ def sliced_multi_head_attention(
     if kernels is None:
         out = _reference(plan, x, x if memory is None else memory, parameters)
     else:
-        out = _MultiHeadAttention.apply(kernels, plan, x, memory, *parameters)
+        out = apply(_MultiHeadAttention, kernels, plan, x, memory, *parameters)
     return with_batch_shape(out if used is None else out.where(used, 0), queries)
 
 
@@ -179,7 +180,7 @@ class _MultiHeadAttention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @once_differentiable
+    @opaque_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernels, plan = ctx.call
         x, memory, mixed, stats, total, *rest = ctx.saved_tensors

@@ -37,8 +37,8 @@ inline double dropout_factor(const Dropout& dropout, Index stream, Index row, In
     x = (x ^ x >> 15) * 0x846ca68bu;
     return x ^ x >> 16;
   };
-  const std::uint64_t odd = 0x9e3779b9, key = mix(mix(row + dropout.seed) ^
-                                                  ((dropout.seed >> 32) + stream * odd));
+  const std::uint64_t odd = 0x9e3779b9,
+                      key = mix(mix(row + dropout.seed) ^ ((dropout.seed >> 32) + stream * odd));
   return mix(key ^ col * odd) >> 8 >= dropout.rate * 0x1p24 ? 1 / (1. - dropout.rate) : 0;
 }
 

@@ -65,14 +65,26 @@ inline void check_attention(Trial& trial) {
   std::vector<std::uint8_t> mask(trial.one_in(2) ? key_rows : 0);
   for (auto& is_real : mask) is_real = !trial.one_in(4);
   const Index reach = trial.one_in(3) ? trial.size(0, 150) : 1 << 30;
-  const Attention p{batch(q, queries), batch(k, keys), batch(v, keys), batch(out, queries),
-                    stats.data(), rows, sequences, heads,
+  const Attention p{batch(q, queries),
+                    batch(k, keys),
+                    batch(v, keys),
+                    batch(out, queries),
+                    stats.data(),
+                    rows,
+                    sequences,
+                    heads,
                     packed ? query_offsets : std::vector<Index>(),
-                    packed ? key_offsets : std::vector<Index>(), mask.data(), packed ? 0 : keys,
-                    reach, trial.one_in(2) ? 0 : reach, 1 / std::sqrt(1.f * size), trial.dropout()};
+                    packed ? key_offsets : std::vector<Index>(),
+                    mask.data(),
+                    packed ? 0 : keys,
+                    reach,
+                    trial.one_in(2) ? 0 : reach,
+                    1 / std::sqrt(1.f * size),
+                    trial.dropout()};
   trial.kernels.attention_forward(p, trial.threads());
   trial.kernels.attention_backward(
-      p, {batch(out_grad, queries), batch(q_grad, queries), batch(k_grad, keys), batch(v_grad, keys)},
+      p,
+      {batch(out_grad, queries), batch(q_grad, queries), batch(k_grad, keys), batch(v_grad, keys)},
       trial.threads());
 
   const Table by_query(rows, width), by_key(key_rows, width);
@@ -81,7 +93,8 @@ inline void check_attention(Trial& trial) {
     const Index end = query_offsets[sequence + 1], first = key_offsets[sequence];
     const Index count = key_offsets[sequence + 1] - first;
     for (Index row = query_offsets[sequence]; row < end; ++row) {
-      for (Index head = 0; head < heads; ++head) exact.add(head, row, count - (end - row), first, count);
+      for (Index head = 0; head < heads; ++head)
+        exact.add(head, row, count - (end - row), first, count);
     }
   }
   out.expect("out", 1e-4, exact.out);

@@ -28,8 +28,16 @@ inline void check_matmul(Trial& trial) {
   const Array slope =
       activation == Activation::none ? Array() : Array::maybe_output(trial, rows, cols);
   const Array left_sums = trial.one_in(4) ? Array::output(trial, 1, rows) : Array();
-  const Matmul call{{left.begin(), left.end()}, {right.begin(), right.end()}, out, bias, multiplier,
-                    addend, activation, slope, left_sums, trial.one_in(2)};
+  const Matmul call{{left.begin(), left.end()},
+                    {right.begin(), right.end()},
+                    out,
+                    bias,
+                    multiplier,
+                    addend,
+                    activation,
+                    slope,
+                    left_sums,
+                    trial.one_in(2)};
   trial.kernels.matmul(call, trial.threads());
 
   Table sums(rows, cols), row_sums(1, rows), weights(cols, depth);

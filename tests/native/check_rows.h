@@ -9,7 +9,8 @@ inline void check_layer_norm(Trial& trial) {
   const Index rows = trial.size(0, 200), width = trial.size(1, 600);
   const Array x = Array::input(trial, rows, width), grad = Array::input(trial, rows, width);
   const Array residual = Array::maybe_input(trial, rows, width);
-  const Array weight = Array::maybe_input(trial, 1, width), bias = Array::maybe_input(trial, 1, width);
+  const Array weight = Array::maybe_input(trial, 1, width),
+              bias = Array::maybe_input(trial, 1, width);
   const Array total(DType::f32, rows, width, width + 1, 1);  // backward reads it, rounding and all
   const Array out = Array::output(trial, rows, width), x_grad = Array::output(trial, rows, width);
   const Array residual_grad = Array::maybe_output(trial, rows, width);
@@ -17,12 +18,15 @@ inline void check_layer_norm(Trial& trial) {
   const Array bias_grad = Array::maybe_output(trial, 1, width);
   const Dropout dropout = trial.dropout();
   constexpr float kEps = 0.01f;
-  trial.kernels.layer_norm_forward({x, residual, weight, bias, total, out, kEps, dropout}, trial.threads());
+  trial.kernels.layer_norm_forward({x, residual, weight, bias, total, out, kEps, dropout},
+                                   trial.threads());
   trial.kernels.layer_norm_backward(
-      {grad, total, weight, x_grad, residual_grad, weight_grad, bias_grad, kEps, dropout}, trial.threads());
+      {grad, total, weight, x_grad, residual_grad, weight_grad, bias_grad, kEps, dropout},
+      trial.threads());
 
   const auto kept = [&](Index row, Index col) { return dropout_factor(dropout, 0, row, col); };
-  total.expect("total", 1e-6, [&](Index r, Index c) { return x(r, c) * kept(r, c) + residual(r, c); });
+  total.expect("total", 1e-6,
+               [&](Index r, Index c) { return x(r, c) * kept(r, c) + residual(r, c); });
   Table normed(rows, width), total_grad(rows, width), gain_sums(1, width), shift_sums(1, width);
   for (Index row = 0; row < rows; ++row) {
     const auto mean = [&](auto term) {
@@ -34,7 +38,8 @@ inline void check_layer_norm(Trial& trial) {
     const double centre = mean([&](Index col) { return total(row, col); });
     const double deviation =
         std::sqrt(kEps + mean([&](Index col) { return std::pow(total(row, col) - centre, 2); }));
-    for (Index col = 0; col < width; ++col) normed(row, col) = (total(row, col) - centre) / deviation;
+    for (Index col = 0; col < width; ++col)
+      normed(row, col) = (total(row, col) - centre) / deviation;
     const double level = mean(weighted);
     const double along = mean([&](Index col) { return weighted(col) * normed(row, col); });
     for (Index col = 0; col < width; ++col) {
@@ -43,7 +48,8 @@ inline void check_layer_norm(Trial& trial) {
       shift_sums(0, col) += grad(row, col);
     }
   }
-  out.expect("out", 2e-5, [&](Index r, Index c) { return normed(r, c) * weight(0, c, 1) + bias(0, c); });
+  out.expect("out", 2e-5,
+             [&](Index r, Index c) { return normed(r, c) * weight(0, c, 1) + bias(0, c); });
   x_grad.expect("x_grad", 2e-4, [&](Index r, Index c) { return total_grad(r, c) * kept(r, c); });
   residual_grad.expect("residual_grad", 1e-4, total_grad);
   weight_grad.expect("weight_grad", 5e-4, gain_sums);
@@ -63,7 +69,8 @@ inline void check_embedding(Trial& trial) {
 
   Table sums(words, width + spare);
   for (Index row = 0; row < rows; ++row) {
-    for (Index col = 0; col < width && ids[row] != padding_id; ++col) sums(ids[row], col) += grad(row, col);
+    for (Index col = 0; col < width && ids[row] != padding_id; ++col)
+      sums(ids[row], col) += grad(row, col);
   }
   out.expect("out", 0, [&](Index row, Index col) { return table(ids[row], col); });
   table_grad.expect("table_grad", 0, sums);
@@ -74,7 +81,8 @@ inline void check_dropout(Trial& trial) {
   const Array x = Array::input(trial, rows, width), out = Array::output(trial, rows, width);
   const Dropout dropout = trial.dropout();
   trial.kernels.dropout(x, out, dropout, trial.threads());
-  out.expect("out", 0, [&](Index r, Index c) { return x(r, c) * dropout_factor(dropout, 0, r, c); });
+  out.expect("out", 0,
+             [&](Index r, Index c) { return x(r, c) * dropout_factor(dropout, 0, r, c); });
 }
 
 inline void check_cross_entropy(Trial& trial) {
@@ -86,7 +94,8 @@ inline void check_cross_entropy(Trial& trial) {
   const float smoothing = trial.between(0, 2) / 8.f;
   const bool with_grad = trial.one_in(2);
   trial.kernels.cross_entropy(
-      {logits, labels, reinterpret_cast<float*>(Matrix(losses).data), smoothing, with_grad}, trial.threads());
+      {logits, labels, reinterpret_cast<float*>(Matrix(losses).data), smoothing, with_grad},
+      trial.threads());
 
   Table loss(1, rows), grad(rows, classes);
   for (Index row = 0; row < rows; ++row) {
@@ -100,16 +109,18 @@ inline void check_cross_entropy(Trial& trial) {
     }
   }
   losses.expect("losses", 1e-5, loss);
-  logits.expect("logits", 1e-5, [&](Index r, Index c) { return with_grad ? grad(r, c) : before(r, c); });
+  logits.expect("logits", 1e-5,
+                [&](Index r, Index c) { return with_grad ? grad(r, c) : before(r, c); });
 }
 
 inline void check_adamw(Trial& trial) {
-  const Index count = trial.size(0, 140000);
+  const Index count = trial.size(0, trial.one_in(8) ? 300000 : 3000);
   const Array blank(trial.dtype(), 1, count, count, 1), grad = blank.randomised(trial);
   const Array old_param = blank.randomised(trial), param = old_param;
   const Array old_avg = blank.randomised(trial), avg = old_avg;
   const Array old_square = blank.randomised(trial, 1), square = old_square;
-  const AdamW p{param, grad, avg, square, 1. * trial.between(1, 50), 0.01, 0.9, 0.99, 1e-6, 0.1, 2, trial.one_in(2)};
+  const AdamWSlot slot{param, grad, avg, square, 1. * trial.between(1, 50)};
+  const AdamW p{{slot}, 0.01, 0.9, 0.99, 1e-6, 0.1, 2, trial.one_in(2)};
   trial.kernels.adamw(p, trial.threads());
 
   Table params(1, count), avgs(1, count), squares(1, count);
@@ -117,8 +128,8 @@ inline void check_adamw(Trial& trial) {
     const double g = grad(0, i) / p.grad_scale, moves = g != 0 || !p.active_only;
     avgs(0, i) = old_avg(0, i) + moves * (1 - p.beta1) * (g - old_avg(0, i));
     squares(0, i) = old_square(0, i) + moves * (1 - p.beta2) * (g * g - old_square(0, i));
-    const double spread = std::sqrt(squares(0, i) / (1 - std::pow(p.beta2, p.step))) + p.eps;
-    const double change = avgs(0, i) / (1 - std::pow(p.beta1, p.step)) / spread;
+    const double spread = std::sqrt(squares(0, i) / (1 - std::pow(p.beta2, slot.step))) + p.eps;
+    const double change = avgs(0, i) / (1 - std::pow(p.beta1, slot.step)) / spread;
     params(0, i) = old_param(0, i) - moves * p.lr * (change + p.weight_decay * old_param(0, i));
   }
   param.expect("param", 1e-6, params);

@@ -10,9 +10,12 @@
 using namespace ehat;
 
 constexpr std::pair<const char*, void (*)(Trial&)> kChecks[] = {
-    {"matmul", check_matmul},       {"attention", check_attention},
-    {"layer norm", check_layer_norm}, {"embedding", check_embedding},
-    {"dropout", check_dropout},     {"cross-entropy", check_cross_entropy},
+    {"matmul", check_matmul},
+    {"attention", check_attention},
+    {"layer norm", check_layer_norm},
+    {"embedding", check_embedding},
+    {"dropout", check_dropout},
+    {"cross-entropy", check_cross_entropy},
     {"AdamW", check_adamw}};
 
 int main(int argc, char** argv) {

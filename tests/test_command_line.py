@@ -1,0 +1,77 @@
+"""What all commands share: help, flags and errors."""
+
+import shlex
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from ehat.cli import COMMANDS, build_parsers, main
+from ehat.cli.flags import parse
+
+from .support.runs import ENVIRONMENT, ROOT
+
+
+def parsed(words):
+    return parse(*build_parsers(), shlex.split(words))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_each_help_has_an_example_that_parses(command, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help"])
+    example = capsys.readouterr().out.partition("Example: ehat ")[2].partition("\n")[0]
+    assert parsed(example).command == command
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "ehat", "--help"]
+    done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "ehat.cli" in imported and not imported & {"numpy", "torch", "transformers"}
+
+
+@pytest.mark.parametrize(
+    ("words", "is_on"),
+    [
+        ("--onnx run", True),
+        ("run --onnx", True),
+        ("--onnx 0 run", False),
+        ("--onnx True run", True),
+    ],
+)
+def test_a_switch_leaves_the_run_after_it_alone(words, is_on):
+    args = parsed(f"export {words}")
+    assert (args.run, args.onnx) == ("run", is_on)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [("train --seed x", "--seed"), ("train --sead 1", "--sead"), ("eval", "RUN"), ("fly", "fly")],
+)
+def test_a_wrong_flag_gets_one_line(words, cause, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(words.split())
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("ehat: error: ") and cause in line
+
+
+def test_running_out_of_memory_gets_one_line(ehat_says, monkeypatch):
+    monkeypatch.setattr("ehat.cli.trained.open_trained", lambda _: torch.empty(2**60))
+    assert ehat_says("eval run", 2).startswith("ehat: error: out of memory")
+
+
+@pytest.mark.parametrize(
+    ("package", "words"),
+    [
+        ("triton", "eval run --backend triton"),
+        ("onnxruntime", "export run --onnx --output_dir small"),
+    ],
+)
+def test_a_missing_extra_names_its_install_command(package, words, tmp_path):
+    program = f"import sys, ehat.cli; sys.modules['{package}'] = None; sys.exit(ehat.cli.main())"
+    command = [sys.executable, "-c", program, *words.split()]
+    done = subprocess.run(command, env=ENVIRONMENT, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 2 and done.stderr.endswith(f"pip install {package}\n")
