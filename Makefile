@@ -10,7 +10,7 @@ IN_PARALLEL := OMP_WAIT_POLICY=passive $(PYTEST) -n auto --maxprocesses 8 --dist
 
 export PATH := $(abspath $(BIN)):$(PATH)
 
-.PHONY: demo test lint format benchmark fuzz fuzz-neon gpu-compile-all gpu-report
+.PHONY: demo test lint format benchmark fuzz fuzz-neon installs gpu-compile-all gpu-report
 
 demo: $(VENV)/built
 	$(BIN)/python -m examples.demo
@@ -36,6 +36,9 @@ fuzz:
 
 fuzz-neon:
 	$(MAKE) -C tests/native neon
+
+installs: $(VENV)/built
+	$(BIN)/python -m tools.installs
 
 gpu-compile-all: $(VENV)/built $(OLD_TRITON)
 	EHAT_COMPILE_ALL=1 $(IN_PARALLEL) -m gpu_compile

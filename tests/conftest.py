@@ -12,6 +12,7 @@ import ehat_kernels as ek
 from ehat.cli import main
 
 from .support.backends import ALL_BACKENDS, DTYPES, FAMILIES, HAS_GPU, KERNEL_BACKENDS
+from .support.clock import Clock
 from .support.interpreter import patch_language_once_per_launch
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -58,6 +59,15 @@ def ehat_says(capsys):
         return printed.out + printed.err
 
     return run
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    clock = Clock()
+    monkeypatch.setattr(
+        "ehat.search.stopwatch.Stopwatch.groups", lambda _, subnets: clock.groups(subnets)
+    )
+    return clock
 
 
 @pytest.fixture(params=ALL_BACKENDS)

@@ -39,10 +39,10 @@ CASES = {
 every_family = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 
 
-def loss_and_grads(model, batch, forward=None):
+def loss_and_grads(model, batch):
     torch.manual_seed(1)
     model.zero_grad()
-    loss = (forward or model)(**batch).loss
+    loss = model(**batch).loss
     loss.backward()
     return loss, {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
 
@@ -97,11 +97,12 @@ def test_a_whole_step_inside_torch_compile():
 def test_a_compiled_model(case):
     model, batch = case()
     expected = loss_and_grads(model.train(), batch)
-    compiled = torch.compile(model, backend="aot_eager")
-    torch.testing.assert_close(loss_and_grads(model, batch, compiled), expected)
+    model.compile(backend="aot_eager")
+    torch.testing.assert_close(loss_and_grads(model, batch), expected)
 
 
 @every_family
+@pytest.mark.filterwarnings("ignore:`gradient_checkpointing_enable` is deprecated")
 def test_gradient_checkpointing_repeats_the_dropout_and_saves_less(case):
     (model, batch), results, saved = case(), [], []
     for _ in range(2):

@@ -22,19 +22,37 @@ constexpr Index kPanelCols = kTileVectors * kLanes;
 constexpr Index kLeftStride = kStepWords + 16;  // not a power of two, to spread over cache sets
 constexpr Index kLeftRows = 96;
 
-template <class Dot>
-__attribute__((noinline)) void multiply_packed(const float* left, const float* right,
-                                               Index panel_size, float* sums, Index sums_stride,
-                                               Index rows, Index cols, Index words,
-                                               bool accumulate) {
-  for (Index row = 0; row < rows; row += kTileRows) {
-    for (Index col = 0; col < cols; col += kPanelCols) {
-      multiply_tile<Dot, kTileRows, kTileVectors>(
-          {left + row * kLeftStride, kLeftStride, 1, right + col / kPanelCols * panel_size,
-           kPanelCols, sums + row * sums_stride + col, sums_stride, words, accumulate},
-          ceil_div(cols - col, kLanes));
+// A step's right operand.
+struct Panels {
+  const float* data;
+  Index size, cols, words;
+};
+
+// One tile's rows, across all the panels. kInPlace: they are read from the left operand itself.
+template <class Dot, bool kInPlace>
+__attribute__((noinline)) void multiply_strip(const float* left, Index left_stride,
+                                              const Panels& right, float* sums, Index sums_stride,
+                                              bool accumulate) {
+  for (Index col = 0; col < right.cols; col += kPanelCols) {
+    const TileOperands tile{left,        kInPlace ? left_stride : kLeftStride,
+                            1,           right.data + col / kPanelCols * right.size,
+                            kPanelCols,  sums + col,
+                            sums_stride, right.words,
+                            accumulate};
+    const Index vectors = ceil_div(right.cols - col, kLanes);
+    if (kInPlace && col == 0) {
+      multiply_tile<Dot, kTileRows, kTileVectors, true>(tile, vectors);
+    } else {
+      multiply_tile<Dot, kTileRows, kTileVectors>(tile, vectors);
     }
   }
+}
+
+// Whether a matrix's rows are made of whole words already.
+template <class Dot>
+bool is_packed(const Matrix& m) {
+  return m.dtype == Dot::kDType && m.col_stride == 1 && m.cols % Dot::kPerWord == 0 &&
+         m.row_stride % Dot::kPerWord == 0 && reinterpret_cast<std::uintptr_t>(m.data) % 4 == 0;
 }
 
 template <class Dot>
@@ -55,7 +73,7 @@ void multiply_rectangle(const Matmul& p, const Rectangle r) {
   const Index panel_size = step / Dot::kPerWord * kPanelCols;
   const Index right_size = ceil_div(r.cols, kPanelCols) * panel_size;
   const Index sums_stride = round_up(r.cols, kLanes) | 16;
-  const Index sums_rows = steps > 1 ? round_up(r.rows, kTileRows) : kLeftRows;
+  const Index sums_rows = steps > 1 ? round_up(r.rows, kTileRows) : kTileRows;
   float* const left = scratch(kLeftRows * kLeftStride + right_size + sums_rows * sums_stride);
   float* const right = left + kLeftRows * kLeftStride;
   const auto left_at = [=](Index line, Index word) { return left + line * kLeftStride + word; };
@@ -69,13 +87,23 @@ void multiply_rectangle(const Matmul& p, const Rectangle r) {
     const Index term = s / steps_per_term, start = s % steps_per_term * step;
     const Index count = std::min(step, depth - start), words = ceil_div(count, Dot::kPerWord);
     pack<Dot, Along::lines>(p.right[term].block(r.col, start, r.cols, count), right_at, kPanelCols);
-    for (Index row = 0; row < r.rows; row += kLeftRows) {
-      const Index rows = std::min(kLeftRows, r.rows - row);
+    const Panels panels{right, panel_size, r.cols, words};
+    const Matrix source = p.left[term].block(r.row, start, r.rows, count);
+    const Index in_place = is_packed<Dot>(source) && !sum_left ? r.rows / kTileRows * kTileRows : 0;
+    for (Index row = 0; row < r.rows; row += kTileRows) {
+      const Index rows = std::min<Index>(kTileRows, r.rows - row);
       float* sums = right + right_size + (steps > 1 ? row * sums_stride : 0);
-      pack<Dot, Along::depth>(p.left[term].block(r.row + row, start, rows, count), left_at,
-                              kLeftStride);
-      multiply_packed<Dot>(left, right, panel_size, sums, sums_stride, rows, r.cols, words, s > 0);
-      if (sum_left) add_row_sums<Dot>(left, rows, words, left_sums + row);
+      if (row < in_place) {
+        multiply_strip<Dot, true>(reinterpret_cast<const float*>(source.at(row, 0)),
+                                  source.row_stride / Dot::kPerWord, panels, sums, sums_stride,
+                                  s > 0);
+      } else {
+        const Index line = (row - in_place) % kLeftRows;
+        const Matrix next = source.block(row, 0, std::min(kLeftRows, r.rows - row), count);
+        if (line == 0) pack<Dot, Along::depth>(next, left_at, kLeftStride);
+        multiply_strip<Dot, false>(left_at(line, 0), kLeftStride, panels, sums, sums_stride, s > 0);
+        if (sum_left) add_row_sums<Dot>(left_at(line, 0), rows, words, left_sums + row);
+      }
       if (s == steps - 1) finish(p, {r.row + row, r.col, rows, r.cols}, sums, sums_stride);
     }
   }

@@ -11,6 +11,7 @@ namespace {
 
 struct Fp32Dot {
   static constexpr Index kPerWord = 1;
+  static constexpr DType kDType = DType::f32;
   static constexpr float kOnes = 1;
   EHAT_INLINE static Vec add(Vec sum, Vec a, Vec b) { return sum + a * b; }
   EHAT_INLINE static Vec join(Vec first, Vec) { return first; }
@@ -20,6 +21,7 @@ struct Fp32Dot {
 #ifdef EHAT_BF16_DOT
 struct Bf16Dot {
   static constexpr Index kPerWord = 2;
+  static constexpr DType kDType = DType::bf16;
   static constexpr float kOnes = 0x1.007fp0f;  // the bits 0x3f803f80
   EHAT_INLINE static Vec add(Vec sum, Vec a, Vec b) {
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
@@ -136,6 +138,11 @@ void pack_squares(const Matrix source, Address address, Index target_step) {
     for (Index col = 0; col < source.cols; col += kWidth) {
       const Matrix rest = source.block(row, col, source.rows - row, source.cols - col);
       Vec square[kLanes];
+      // These rows are cut too short for the processor to find the next ones by itself.
+      if (!kDepthwise && rest.rows > kHeight) {
+        EHAT_UNROLL for (Index i = kHeight; i < 2 * kHeight; ++i)
+            __builtin_prefetch(rest.data + i * row_bytes, 0, 2);
+      }
       if (rest.rows < kHeight || rest.cols < kWidth || rest.col_stride != 1) {
         read_square<Dot, kSource>(square, FetchAtEdge{rest});
       } else if (rest.dtype == DType::f32) {

@@ -71,13 +71,12 @@ class Supernet(PreTrainedModel):
                 if file.name not in written and "variant" not in kwargs:
                     file.unlink()
 
-    def gradient_checkpointing_enable(
-        self, gradient_checkpointing_kwargs: Any = None, **more: Any
-    ) -> None:
-        options = {"use_reentrant": False} | (gradient_checkpointing_kwargs or {})
-        if options["use_reentrant"]:  # it would miss the tensors inside a layer's tuples
-            raise InputError("eHAT's gradient checkpointing needs use_reentrant=False")
-        super().gradient_checkpointing_enable(gradient_checkpointing_kwargs=options, **more)
+    def _set_gradient_checkpointing(self, *args: Any, **options: Any) -> None:
+        """Every version of transformers comes here, whatever it calls its public method."""
+        keywords = getattr(options.get("gradient_checkpointing_func"), "keywords", {})
+        if keywords.get("use_reentrant"):  # it would miss the tensors inside a layer's tuples
+            raise InputError("eHAT's activation checkpointing needs use_reentrant=False")
+        super()._set_gradient_checkpointing(*args, **options)
 
     @classmethod
     def plain_class(cls) -> "type[Supernet]":

@@ -51,7 +51,7 @@ def test_autocast_keeps_fp32_gradients(kernels, autocast, n, k):
     assert got["weight's gradient"].dtype == torch.float32
 
 
-@pytest.mark.parametrize("shape", [(1200, 50, 20), (20, 830, 30), (30, 20, 830)])
+@pytest.mark.parametrize("shape", [(1200, 50, 20), (200, 830, 30), (203, 20, 830)])
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_more_than_one_block_in_each_dimension(kernels, shape, dtype):
     kernels.compare(
@@ -65,6 +65,12 @@ def test_a_few_rows_stream_the_weight_in_either_layout(kernels, dtype, layout, s
     inputs = layer(kernels, *shape, dtype)
     inputs["weight"] = restride(inputs["weight"], layout)
     kernels.compare(partial(ek.sliced_linear, out_features=shape[1], activation="gelu"), **inputs)
+
+
+@pytest.mark.parametrize("shape", [(17, 1601, 67), (65, 61, 1030), (192, 5, 16)])
+def test_a_sentences_rows_leave_the_weight_in_place(kernels, shape):
+    op = partial(ek.sliced_linear, out_features=shape[1], activation="gelu")
+    kernels.compare(op, **layer(kernels, *shape))
 
 
 @given(
@@ -166,7 +172,7 @@ def test_activations_over_their_whole_range(kernels, activation):
     assert op(x.new_full((1, 1), torch.nan), weight=x.new_ones(1, 1)).isnan().all()
 
 
-@pytest.mark.parametrize("rows", [5, 300])
+@pytest.mark.parametrize("rows", [5, 53, 300])
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_cpu_results_do_not_depend_on_the_thread_count(dtype, rows):
     inputs = {"x": torch.randn(rows, 500).to(dtype), "weight": torch.randn(200, 500).to(dtype)}

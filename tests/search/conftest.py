@@ -2,8 +2,6 @@ import pytest
 
 import ehat
 from ehat.cli import main
-from ehat.search.stopwatch import Stopwatch
-from ehat.search.timing import Timing
 
 from ..support.models import tiny_model, tiny_tokenizer
 
@@ -22,28 +20,3 @@ def run(tmp_path):
     flags += f" --model_name_or_path {tmp_path}/model --space {tmp_path}/space.json --max_steps 1"
     assert main(["train", *flags.split(), f"--output_dir={tmp_path}/<b>&amp;"]) == 0
     return f"'{tmp_path}/<b>&amp;/text' --cpu"
-
-
-class Clock:
-    """Stands in for timing, so that no test depends on the machine's speed."""
-
-    def __init__(self):
-        self.timed, self.slowdown = [], 1.0
-
-    def latency(self, subnet):
-        return self.slowdown * (1 + subnet.bulk / 1000)
-
-    def groups(self, subnets):
-        for start in range(0, len(subnets), 16):
-            self.timed += (group := subnets[start : start + 16])
-            yield {
-                subnet: Timing(self.latency(subnet), 0.01, yardstick_ms=self.slowdown)
-                for subnet in group
-            }
-
-
-@pytest.fixture
-def clock(monkeypatch):
-    clock = Clock()
-    monkeypatch.setattr(Stopwatch, "groups", lambda _, subnets: clock.groups(subnets))
-    return clock

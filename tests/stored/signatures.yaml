@@ -1,0 +1,159 @@
+ehat.InputError: []
+ehat.SearchSpace: [hidden_sizes, num_heads, ffn_sizes, num_layers, head_size=None]
+ehat.SearchSpace.largest: []
+ehat.SearchSpace.load: [name_or_path, supernet=None]
+ehat.SearchSpace.of: [subnets]
+ehat.SearchSpace.sample: [rng]
+ehat.SearchSpace.sample_distinct: [count, seed]
+ehat.SearchSpace.save: [path]
+ehat.SearchSpace.size: []
+ehat.SearchSpace.smallest: []
+ehat.SearchSpace.to_dict: []
+ehat.Subnet: [hidden_size, num_heads, ffn_sizes, head_sizes=None, layers=None]
+ehat.Subnet.save: [path]
+ehat.Subnet.to_dict: []
+ehat.SubnetError: []
+ehat.SupernetForCausalLM: [config]
+ehat.SupernetForCausalLM.count_flops: [subnet=None, length=30, output_layer=False]
+ehat.SupernetForCausalLM.count_parameters: [subnet=None, embeddings=True]
+ehat.SupernetForCausalLM.forward: [input_ids, attention_mask=None, token_type_ids=None, '* labels=None',
+  '* subnet=None', '* output_logits=None', '* return_dict=None']
+ehat.SupernetForCausalLM.from_pretrained: [pretrained_model_name_or_path, '**kwargs']
+ehat.SupernetForCausalLM.full_subnet: []
+ehat.SupernetForCausalLM.generate: [input_ids, attention_mask=None, '* subnet=None', '* eos_token_id=None',
+  '* pad_token_id=None', '* return_dict_in_generate=False', '**settings']
+ehat.SupernetForCausalLM.get_active_subnet: [subnet=None]
+ehat.SupernetForCausalLM.load_space: [name_or_path='default']
+ehat.SupernetForCausalLM.save_pretrained: [save_directory, '**kwargs']
+ehat.SupernetForCausalLM.set_sample_config: [subnet]
+ehat.SupernetForClassificationAndRegression: [config]
+ehat.SupernetForClassificationAndRegression.count_flops: [subnet=None, length=30, output_layer=False]
+ehat.SupernetForClassificationAndRegression.count_parameters: [subnet=None, embeddings=True]
+ehat.SupernetForClassificationAndRegression.forward: [input_ids, attention_mask=None, token_type_ids=None,
+  '* labels=None', '* subnet=None', '* return_dict=None']
+ehat.SupernetForClassificationAndRegression.from_pretrained: [pretrained_model_name_or_path,
+  '**kwargs']
+ehat.SupernetForClassificationAndRegression.full_subnet: []
+ehat.SupernetForClassificationAndRegression.get_active_subnet: [subnet=None]
+ehat.SupernetForClassificationAndRegression.load_space: [name_or_path='default']
+ehat.SupernetForClassificationAndRegression.save_pretrained: [save_directory, '**kwargs']
+ehat.SupernetForClassificationAndRegression.set_sample_config: [subnet]
+ehat.SupernetForMaskedLM: [config]
+ehat.SupernetForMaskedLM.count_flops: [subnet=None, length=30, output_layer=False]
+ehat.SupernetForMaskedLM.count_parameters: [subnet=None, embeddings=True]
+ehat.SupernetForMaskedLM.forward: [input_ids, attention_mask=None, token_type_ids=None, '* labels=None',
+  '* subnet=None', '* output_logits=None', '* return_dict=None']
+ehat.SupernetForMaskedLM.from_pretrained: [pretrained_model_name_or_path, '**kwargs']
+ehat.SupernetForMaskedLM.full_subnet: []
+ehat.SupernetForMaskedLM.get_active_subnet: [subnet=None]
+ehat.SupernetForMaskedLM.load_space: [name_or_path='default']
+ehat.SupernetForMaskedLM.save_pretrained: [save_directory, '**kwargs']
+ehat.SupernetForMaskedLM.set_sample_config: [subnet]
+ehat.SupernetForQuestionAnswering: [config]
+ehat.SupernetForQuestionAnswering.count_flops: [subnet=None, length=30, output_layer=False]
+ehat.SupernetForQuestionAnswering.count_parameters: [subnet=None, embeddings=True]
+ehat.SupernetForQuestionAnswering.forward: [input_ids, attention_mask=None, token_type_ids=None,
+  '* start_positions=None', '* end_positions=None', '* subnet=None', '* return_dict=None']
+ehat.SupernetForQuestionAnswering.from_pretrained: [pretrained_model_name_or_path, '**kwargs']
+ehat.SupernetForQuestionAnswering.full_subnet: []
+ehat.SupernetForQuestionAnswering.get_active_subnet: [subnet=None]
+ehat.SupernetForQuestionAnswering.load_space: [name_or_path='default']
+ehat.SupernetForQuestionAnswering.save_pretrained: [save_directory, '**kwargs']
+ehat.SupernetForQuestionAnswering.set_sample_config: [subnet]
+ehat.SupernetForSequenceClassification: [config]
+ehat.SupernetForSequenceClassification.count_flops: [subnet=None, length=30, output_layer=False]
+ehat.SupernetForSequenceClassification.count_parameters: [subnet=None, embeddings=True]
+ehat.SupernetForSequenceClassification.forward: [input_ids, attention_mask=None, token_type_ids=None,
+  '* labels=None', '* subnet=None', '* return_dict=None']
+ehat.SupernetForSequenceClassification.from_pretrained: [pretrained_model_name_or_path, '**kwargs']
+ehat.SupernetForSequenceClassification.full_subnet: []
+ehat.SupernetForSequenceClassification.get_active_subnet: [subnet=None]
+ehat.SupernetForSequenceClassification.load_space: [name_or_path='default']
+ehat.SupernetForSequenceClassification.save_pretrained: [save_directory, '**kwargs']
+ehat.SupernetForSequenceClassification.set_sample_config: [subnet]
+ehat.SupernetForTranslation: [config]
+ehat.SupernetForTranslation.count_flops: [subnet=None, length=30, output_layer=False]
+ehat.SupernetForTranslation.count_parameters: [subnet=None, embeddings=True]
+ehat.SupernetForTranslation.forward: [input_ids, attention_mask=None, decoder_input_ids=None,
+  decoder_attention_mask=None, '* labels=None', '* subnet=None', '* output_logits=None', '*
+    return_dict=None']
+ehat.SupernetForTranslation.from_hat_checkpoint: [path]
+ehat.SupernetForTranslation.from_hat_config: [path, '* vocab_size', '* source_vocab_size=None']
+ehat.SupernetForTranslation.from_pretrained: [pretrained_model_name_or_path, '**kwargs']
+ehat.SupernetForTranslation.full_subnet: []
+ehat.SupernetForTranslation.generate: [input_ids, attention_mask=None, '* subnet=None', '* eos_token_id=None',
+  '* pad_token_id=None', '* return_dict_in_generate=False', '**settings']
+ehat.SupernetForTranslation.get_active_subnet: [subnet=None]
+ehat.SupernetForTranslation.load_space: [name_or_path='default']
+ehat.SupernetForTranslation.save_pretrained: [save_directory, '**kwargs']
+ehat.SupernetForTranslation.set_sample_config: [subnet]
+ehat.TextBlocks: [path, tokenizer, length]
+ehat.Trainer: [model, config, train_data, eval_data, '* space=''default''', '* metrics=None',
+  '* tokenizer=None', '* teacher=None', '* on_save=None', '* notes=None']
+ehat.Trainer.compare_subnets: [subnets, '* finetune=True', '* untrained=None', '* epochs=None']
+ehat.Trainer.evaluate: [subnet=None]
+ehat.Trainer.is_main_process: []
+ehat.Trainer.train: []
+ehat.TrainingConfig: ['* output_dir=''checkpoints''', '* overwrite=False', '* resume=None',
+  '* seed=42', '* num_epochs=5.0', '* max_steps=0', '* learning_rate=2e-05', '* lr_scheduler_type=''linear''',
+  '* warmup_steps=100', '* warmup_ratio=None', '* warmup_init_lr=0.0', '* final_learning_rate=0.0',
+  '* stop_min_lr=0.0', '* num_cycles=2', '* weight_decay=0.0', '* adam_beta1=0.9', '* adam_beta2=0.999',
+  '* adam_epsilon=1e-06', '* max_grad_norm=0.0', '* max_seq_length=128', '* per_gpu_train_batch_size=32',
+  '* per_gpu_eval_batch_size=64', '* max_tokens=0', '* gradient_accumulation_steps=1', '* corpus_weights=()',
+  '* corpus_order=''mixed''', '* mlm_probability=0.15', '* sampling=''uniform''', '* random_subnets=1',
+  '* full_size_steps=0', '* importance_examples=0', '* distill=False', '* distill_weight=0.5',
+  '* distill_hidden_weight=1.0', '* distill_temperature=1.0', '* eval_epochs=1', '* eval_steps=0',
+  '* eval_smallest=False', '* eval_random_subtransformers=False', '* best_metrics=()', '* early_stopping_patience=5',
+  '* save_steps=0', '* save_total_limit=0', '* logging_steps=10', '* report_to=()', '* mixed_precision=''auto''',
+  '* fp16=True', '* cpu=False', '* cuda_graphs=True']
+ehat.TranslationSpace: ['* encoder_widths', '* encoder_layers', '* encoder_heads', '* encoder_ffn_sizes',
+  '* decoder_widths', '* decoder_layers', '* decoder_heads', '* decoder_ffn_sizes', '* cross_heads',
+  '* attended_layers']
+ehat.TranslationSpace.largest: []
+ehat.TranslationSpace.sample: [rng]
+ehat.TranslationSpace.sample_distinct: [count, seed]
+ehat.TranslationSpace.save: [path]
+ehat.TranslationSpace.size: []
+ehat.TranslationSpace.smallest: []
+ehat.TranslationSpace.to_dict: []
+ehat.TranslationSubnet: ['* encoder_width', '* encoder_heads', '* encoder_ffn_sizes', '* decoder_width',
+  '* decoder_heads', '* decoder_ffn_sizes', '* cross_heads', '* attended_layers']
+ehat.TranslationSubnet.save: [path]
+ehat.TranslationSubnet.to_dict: []
+ehat.load_subnet: [path]
+ehat_kernels.AddNorm: [weight, bias, eps=1e-05, dropout=0.0]
+ehat_kernels.BackendError: []
+ehat_kernels.Size: [value, capacity, multiple=1]
+ehat_kernels.SlicedAdamW: [params, lr=0.001, 'betas=(0.9, 0.999)', eps=1e-08, weight_decay=0.01,
+  '* active_only=False']
+ehat_kernels.SlicedEmbedding: ['*args', '**kwargs']
+ehat_kernels.SlicedEmbedding.forward: [input, width=None, '**options']
+ehat_kernels.SlicedLayerNorm: ['*args', '**kwargs']
+ehat_kernels.SlicedLayerNorm.forward: [input, '* dropout=0.0', '**options']
+ehat_kernels.SlicedLinear: [in_features, out_features, bias=True, device=None, dtype=None]
+ehat_kernels.SlicedLinear.forward: [input, out_features=None, '**options']
+ehat_kernels.SlicedMultiheadAttention: ['*args', '**kwargs']
+ehat_kernels.SlicedMultiheadAttention.forward: [query, key=None, value=None, key_padding_mask=None,
+  need_weights=False, attn_mask=None, average_attn_weights=True, is_causal=False, '* num_heads=None',
+  '* head_size=None']
+ehat_kernels.active_backend: [device]
+ehat_kernels.attention: [q, k, v, num_heads, '* head_size=None', '* width=None', '* offsets=None',
+  '* key_offsets=None', '* key_length=None', '* key_mask=None', '* causal=False', '* window=None',
+  '* scale=None', '* dropout=0.0']
+ehat_kernels.dropout: [x, rate]
+ehat_kernels.sliced_cross_entropy: [x, weight, bias, labels, '* label_smoothing=0.0', '* reduction=''mean''',
+  '* in_features=None', '* rows=None']
+ehat_kernels.sliced_embedding: [ids, weight, width=None, '* padding_idx=None', '* rows=None']
+ehat_kernels.sliced_feed_forward: [x, weights, biases=None, ffn_size=None, '* activation=''gelu''',
+  '* add_norm=None', '* width=None', '* rows=None']
+ehat_kernels.sliced_layer_norm: [x, weight=None, bias=None, eps=1e-05, '* residual=None', '*
+    dropout=0.0', '* width=None', '* rows=None']
+ehat_kernels.sliced_linear: [x, weight, bias=None, out_features=None, '* activation=None', '*
+    in_features=None', '* rows=None']
+ehat_kernels.sliced_multi_head_attention: [x, weights, biases, num_heads, '* memory=None', '*
+    head_size=None', '* attention_width=None', '* offsets=None', '* key_offsets=None', '* key_mask=None',
+  '* causal=False', '* window=None', '* scale=None', '* dropout=0.0', '* add_norm=None', '*
+    width=None', '* rows=None', '* memory_width=None', '* memory_rows=None']
+ehat_kernels.sliced_qkv: [x, weights, biases=None, out_features=None, '* in_features=None',
+  '* rows=None']
+ehat_kernels.use_backend: [name]

@@ -1,0 +1,19 @@
+from ehat.search.timing import Timing
+
+
+class Clock:
+    """Stands in for timing, so that no test depends on the machine's speed."""
+
+    def __init__(self):
+        self.timed, self.slowdown = [], 1.0
+
+    def latency(self, subnet):
+        return self.slowdown * (1 + subnet.bulk / 1000)
+
+    def groups(self, subnets):
+        for start in range(0, len(subnets), 16):
+            self.timed += (group := subnets[start : start + 16])
+            yield {
+                subnet: Timing(self.latency(subnet), 0.01, yardstick_ms=self.slowdown)
+                for subnet in group
+            }

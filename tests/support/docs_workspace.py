@@ -1,0 +1,71 @@
+"""A folder with a tiny stand-in for each model and file that the docs' commands name. A local
+folder goes before the hub, so the commands run as they are written."""
+
+import random
+import shutil
+from pathlib import Path
+
+import transformers
+
+from ehat.search.features import HAT_COLUMNS
+
+from .corpora import binarise, write_config, write_text
+from .generators import tiny_gpt, tiny_gpt_tokenizer
+from .models import tiny_config, tiny_tokenizer
+from .runs import ROOT
+
+ENCODERS = [
+    "bert-base-uncased",
+    "sentence-transformers/all-MiniLM-L6-v2",
+    "google/bert_uncased_L-2_H-128_A-2",
+]
+SPLITS = ("train", 40), ("valid", 6), ("test", 6)
+
+
+def fill_current_folder():
+    shutil.copytree(ROOT / "examples", "examples")
+    for name in ENCODERS:
+        tiny_tokenizer().save_pretrained(name)
+        transformers.BertModel(tiny_config(max_position_embeddings=128)).save_pretrained(name)
+    tiny_gpt_tokenizer().save_pretrained("distilbert/distilgpt2")
+    tiny_gpt(n_positions=128).save_pretrained("distilbert/distilgpt2")
+    _write_texts(random.Random(0))
+    _write_translation_files(random.Random(0))
+
+
+def _write(path, lines):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_text("".join(f"{line}\n" for line in lines))
+
+
+def _write_texts(rng):
+    def text():
+        return " ".join(rng.choices("abcdefgh", k=4))
+
+    def table(path, separator, header, labels, count):
+        rows = [(text(), text(), labels[row % 2]) for row in range(count)]
+        _write(path, map(separator.join, [header, *rows]))
+
+    for split, count in ("train", 1280), ("dev", 8):  # more updates than the recipe's warm-up
+        table(f"glue/MRPC/{split}.tsv", "\t", ("#1 String", "#2 String", "Quality"), "01", count)
+        table(f"{split}.csv", ",", ("title", "body", "topic"), ("art", "law"), count)
+        header, labels = ("sentence1", "sentence2", "label"), ("entailment", "not_entailment")
+        table(f"glue/RTE/{split}.tsv", "\t", header, labels, 8)
+    for name in "wiki", "books", "valid", "wikitext-2/valid", "wikitext-2/test":
+        _write(f"{name}.txt", [text() for _ in range(100)])
+
+
+def _write_translation_files(rng):
+    shutil.copy(write_text(Path("multi30k"), SPLITS) / "test.de", ".")
+    binarise(write_text(Path("binarised"), SPLITS))
+    for name in "space.yml", "common.yml":
+        write_config(Path(name), **{"max-update": 12})
+    write_config(
+        Path("gpu_titanxp.yml"), **{"lat-dataset-path": "timed.csv", "lat-dataset-size": 4}
+    )
+    search = ["restore-file: checkpoints/translation", "latency-constraint: 1000", "evo-iter: 1"]
+    sizes = [f"{name}-size: 2" for name in ("population", "parent", "mutation", "crossover")]
+    _write("titanxp.yml", search + sizes)
+    header = [*HAT_COLUMNS, "latency_mean_encoder", "latency_mean_decoder"]
+    rows = [[str(rng.randint(1, 24)) for _ in header] for _ in range(40)]
+    _write("latencies.csv", map(",".join, [header, *rows]))

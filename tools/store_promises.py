@@ -1,0 +1,80 @@
+"""`python -m tools.store_promises` records today's signatures and flags in tests/stored. For a new
+format version, it also writes samples there. Those of earlier versions are never touched."""
+
+import json
+import os
+import shutil
+from pathlib import Path
+
+import yaml
+
+import ehat
+from ehat.cli import main as ehat_command
+from ehat.files import FORMAT_VERSION
+from tests.support import corpora, generators, models, promises
+
+SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+COMMANDS = [
+    "train --task text --train_file table.csv --validation_file table.csv --text_columns text"
+    " --model_name_or_path bert --space space.json --max_steps 2 --output_dir .",
+    "train --task clm --train_file prose.txt --validation_file prose.txt --max_seq_length 8"
+    " --model_name_or_path gpt --max_steps 2 --output_dir .",
+    "train --config hat.yml --data_dir parallel --vocab_size 30 --output_dir .",
+    "profile text --length 8 --repeats 3 --output profile.csv",
+    "search text --profile profile.csv --latency_ms 1000 --output_dir search",
+    "export text --subnet subnet.json --output_dir export",
+]
+# Either only inputs, or never read back, or the same format as the task text's.
+NOT_KEPT = [
+    "bert",
+    "gpt",
+    "hat.yml",
+    "*/.lock",
+    "*/*.py",
+    "*/*.html",
+    "clm/last",
+    "translation/last",
+]
+
+
+def write_inputs():
+    models.tiny_tokenizer().save_pretrained("bert")
+    models.tiny_model(**SIZES).save_pretrained("bert")
+    generators.tiny_gpt_tokenizer().save_pretrained("gpt")
+    generators.tiny_gpt(n_embd=8, n_layer=1, n_head=2, n_inner=8).save_pretrained("gpt")
+    ehat.SearchSpace([8], [1, 2], [4, 8], [1], head_size=4).save("space.json")
+    ehat.Subnet(8, [1, 2], [4, 8], head_sizes=[4, 4]).save("subnet.json")
+    Path("table.csv").write_text("text,label\na b,yes\nc d e,no\nb,yes\nd,no\n")
+    Path("prose.txt").write_text("a cat sat on a mat. a dog sat on a log.\n")
+    corpora.write_text(Path("parallel"), (("train", 6), ("valid", 2)))
+    narrow = {}
+    for side in "encoder", "decoder":
+        narrow |= {f"{side}-embed-dim": 8, f"{side}-embed-choice": [8, 4], "qkv-dim": 4}
+        narrow |= {f"{side}-ffn-embed-dim": 4, f"{side}-ffn-embed-dim-choice": [4, 2]}
+    corpora.write_config(Path("hat.yml"), **narrow)
+
+
+def write_samples(folder):
+    folder.mkdir()
+    os.chdir(folder)
+    write_inputs()
+    for words in COMMANDS:
+        assert ehat_command(words.split()) == 0
+    for path in [found for pattern in NOT_KEPT for found in folder.glob(pattern)]:
+        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for file in folder.rglob("*.json"):  # so that the runs find their data in any copy
+        file.write_text(file.read_text().replace(f"{folder}/", ""))
+    logits = {name: promises.logits_of(folder, name) for name in promises.MODELS}
+    Path("logits.json").write_text(json.dumps(logits, indent=2) + "\n")
+
+
+def main():
+    for name, found in ("signatures", promises.signatures()), ("flags", promises.flags()):
+        text = yaml.safe_dump(found, default_flow_style=None, width=90)
+        (promises.STORED / f"{name}.yaml").write_text(text)
+    if not (folder := promises.STORED / f"v{FORMAT_VERSION}").exists():
+        write_samples(folder)
+
+
+if __name__ == "__main__":
+    main()
