@@ -12,7 +12,6 @@ import ehat_kernels as ek
 from ehat.cli import main
 
 from .support.backends import ALL_BACKENDS, DTYPES, FAMILIES, HAS_GPU, KERNEL_BACKENDS
-from .support.clock import Clock
 from .support.interpreter import patch_language_once_per_launch
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
@@ -63,6 +62,8 @@ def ehat_says(capsys):
 
 @pytest.fixture
 def clock(monkeypatch):
+    from .support.clock import Clock  # needs SciPy, which the GPU's tests do without
+
     clock = Clock()
     monkeypatch.setattr(
         "ehat.search.stopwatch.Stopwatch.groups", lambda _, subnets: clock.groups(subnets)

@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _lines(path: str | None) -> Iterator[str]:
-    from ..tasks.table import lines_of, open_text
+    from ..tasks.text_files import lines_of, open_text
 
     with ExitStack() as files:
         file = sys.stdin if path is None else files.enter_context(open_text(Path(path), "\n"))

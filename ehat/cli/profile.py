@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..files import read_settings
 from ..search.settings import MAX_SUBNETS, TimingSettings
 from ..spaces import Space, load_subnet
 from ..tasks import TASKS, DataOptions, load_task
-from ..training.run_folder import SETTINGS_FILE
+from ..training.run_folder import stored_settings
 from . import hat_flags, trained
 from .flags import add_common_flags, add_flag, add_settings, chosen_backend, fill_in, settings_from
 
@@ -86,11 +85,11 @@ def _measure(args: argparse.Namespace) -> tuple[Any, Space]:
     from ..search.stopwatch import Stopwatch
     from ..training.launch import uses_gpu
 
-    path, folder = Path(args.output), _config_folder(args.run)
+    path, folder = Path(args.output), None if args.run is None else _config_folder(Path(args.run))
     if path.exists() and not args.overwrite:
         fill_in(args, read_profile(path).settings())
-    stored = read_settings(folder / SETTINGS_FILE) if (folder / SETTINGS_FILE).is_file() else {}
-    model = _untrained(args, folder, stored.get("task"))
+    stored = stored_settings(folder) if folder else {}
+    model = _untrained(args, folder, stored.get("task")) if folder else _from_hat_flags(args)
     space = trained.space_of(model, args, folder)
     subnets = [model.checked(load_subnet(file)) for file in args.subnet_files]
     length = 30 if model.token_labels == "target" else stored.get("max_seq_length", 128)
@@ -106,29 +105,31 @@ def _measure(args: argparse.Namespace) -> tuple[Any, Space]:
     return fill_profile(path, model, space, subnets, stopwatch, anew=args.overwrite), space
 
 
-def _config_folder(run: str | None) -> Path:
-    path = Path(run or "no run")
+def _config_folder(path: Path) -> Path:
     if (path / "best").is_dir():
         return path / "best"
     return path.parent if path.suffix == ".json" else path
 
 
+def _from_hat_flags(args: argparse.Namespace) -> Any:
+    from ..models.hat_config import hat_config
+    from ..models.translation import SupernetForTranslation
+
+    args.task = args.task or "translation"
+    if not (architecture := hat_flags.architecture(args)):
+        raise InputError("name a run or a model, or give one of HAT's files as --configs")
+    return SupernetForTranslation(
+        hat_config(architecture, *_vocabulary_sizes(args), "the settings")
+    )
+
+
 def _untrained(args: argparse.Namespace, folder: Path, own_task: str | None) -> Any:
     import ehat
 
-    from ..models.hat_config import hat_config
     from ..models.loading import stored_config
-    from ..models.translation import SupernetForTranslation
 
-    args.task = args.task or ("translation" if args.run is None else None)
-    if args.run is None:
-        if not (architecture := hat_flags.architecture(args)):
-            raise InputError("name a run or a model, or give one of HAT's files as --configs")
-        return SupernetForTranslation(
-            hat_config(architecture, *_vocabulary_sizes(args), "the settings")
-        )
     if folder.suffix == ".pt":
-        return SupernetForTranslation.from_hat_checkpoint(folder)
+        return ehat.SupernetForTranslation.from_hat_checkpoint(folder)
     config = stored_config(args.run if args.run.endswith(".json") else str(folder))
     if config is None:
         raise InputError(f"{args.run} has no config.json")

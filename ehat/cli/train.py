@@ -6,11 +6,10 @@ Example: ehat train --config examples/mrpc.yaml --data_dir glue/MRPC --output_di
 import argparse
 from pathlib import Path
 
-from ..files import read_settings
 from ..spaces.catalogue import NAMES
 from ..tasks import TASK_DEFAULTS, TASKS, DataOptions
 from ..training.config import LAST, TrainingConfig
-from ..training.run_folder import SETTINGS_FILE, check_is_free
+from ..training.run_folder import check_is_free, stored_settings
 from . import hat_flags
 from .flags import add_common_flags, add_flag, add_settings, chosen_backend, fill_in, settings_from
 
@@ -76,9 +75,8 @@ def _inherit_settings(args: argparse.Namespace, folder: Path) -> Path | None:
         return None
     source = folder if args.resume == LAST else Path(args.resume)
     source = source / LAST if (source / LAST).is_dir() else source
-    if not (source / SETTINGS_FILE).exists():
+    if not (stored := stored_settings(source)):
         return None
-    stored = read_settings(source / SETTINGS_FILE)
     stored["architecture"] = stored.get("architecture", {}) | args.architecture
     has_new_epochs = "num_epochs" in args.given and args.num_epochs != stored.get("num_epochs")
     dropped = [*_NEVER_INHERITED, *["max_steps"] * has_new_epochs]

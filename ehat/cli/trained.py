@@ -9,14 +9,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ..errors import InputError
-from ..files import read_settings
 from ..models.generation_config import GenerationSettings
 from ..spaces import Architecture, Space, load_subnet
 from ..spaces.catalogue import parse_space
 from ..spaces.hat_files import SPACE_KEYS
 from ..tasks import TASK_DEFAULTS, TASKS, DataOptions, load_task
 from ..training.config import TrainingConfig
-from ..training.run_folder import SETTINGS_FILE, SPACE_FILE
+from ..training.run_folder import SPACE_FILE, stored_settings
 from .flags import add_common_flags, add_flag, add_settings, fill_in, settings_from
 
 if TYPE_CHECKING:
@@ -128,7 +127,7 @@ def open_trained(args: argparse.Namespace) -> Trained:
     from ..training.steps import AUTOCAST
 
     weights = find_weights(args.run)
-    stored = read_settings(weights / SETTINGS_FILE) if (weights / SETTINGS_FILE).exists() else {}
+    stored = stored_settings(weights)
     args.task = args.task or stored.get("task") or _evident_task(weights)
     if args.task not in TASKS:
         raise InputError(f"{weights} does not say what its task is; give --task")
@@ -161,12 +160,12 @@ def open_trained(args: argparse.Namespace) -> Trained:
     return Trained(model, tokenizer, task, space, subnet, collate, forward, autocast, config)
 
 
-def space_of(model: Any, args: argparse.Namespace, folder: Path) -> Space:
+def space_of(model: Any, args: argparse.Namespace, folder: Path | None) -> Space:
     """The one that the flags give, or else the run's."""
     if choices := {key: getattr(args, key) for key in SPACE_KEYS if key in args.given}:
         (space := parse_space(choices, "the settings")).check_fits(model.full_subnet)
         return space
-    own = folder / SPACE_FILE if (folder / SPACE_FILE).is_file() else None
+    own = folder / SPACE_FILE if folder and (folder / SPACE_FILE).is_file() else None
     default = "full" if hasattr(model.config, "ehat_shape") else "default"
     return model.load_space(args.space or own or default)
 
@@ -192,10 +191,8 @@ def text_generator(
     )
 
     def texts(prompts: list[list[int]]) -> list[str]:
-        generate, device = (
-            partial(run.model.generate, subnet=subnet or run.subnet, **asdict(how)),
-            run.model.device,
-        )
+        generate = partial(run.model.generate, subnet=subnet or run.subnet, **asdict(how))
+        device = run.model.device
         with torch.autocast(device.type, run.autocast, enabled=run.autocast is not None):
             results = generate_all(generate, prompts, run.config.per_gpu_eval_batch_size, device)
         return [run.task.decode_result(ids, run.tokenizer) for ids in results]

@@ -1,5 +1,6 @@
 """A plain model as functions from tensors to tensors, which is what an ONNX file holds."""
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -143,14 +144,19 @@ def _continue(model: Any, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
     cache = DynamicCache([(keys[:, :, :0], keys[:, :, :0]) for keys in past[::2]])
     for layer, keys, values in zip(cache.layers, past[::2], past[1::2], strict=True):
         layer.keys, layer.values = keys, values
-    has_new_name = "cache" in inspect.signature(model.transformer.forward).parameters
-    options = {"cache" if has_new_name else "past_key_values": cache, "use_cache": True}
+    options = {_cache_keyword(type(model.transformer)): cache, "use_cache": True}
     positions = _positions(mask)[:, past[0].size(2) :]
     x = model.transformer(ids, attention_mask=mask, position_ids=positions, **options)[0]
     return [
         model.lm_head(x[:, -1]),
         *(x for layer in cache.layers for x in (layer.keys, layer.values)),
     ]
+
+
+@functools.cache
+def _cache_keyword(kind: Any) -> str:
+    """transformers has renamed it."""
+    return "cache" if "cache" in inspect.signature(kind.forward).parameters else "past_key_values"
 
 
 def _positions(mask: Tensor) -> Tensor:

@@ -45,12 +45,8 @@ class Journal:
         costs: Costs,
     ) -> None:
         """A folder without settings has no scores that count."""
-        self._folder, self._settings, self._evaluate, self._costs = (
-            folder,
-            settings,
-            evaluate,
-            costs,
-        )
+        self._folder, self._settings = folder, settings
+        self._evaluate, self._costs = evaluate, costs
         self._file, self.scores = folder / SCORES_FILE, dict[Architecture, dict[str, float]]()
         if (folder / SETTINGS_FILE).exists():
             self._read()

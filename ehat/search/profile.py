@@ -13,7 +13,8 @@ from ..models.supernet import Supernet
 from ..spaces import Architecture, Space
 from ..spaces.catalogue import parse_subnet
 from ..tasks.label_text import class_name, parse_value
-from ..tasks.table import open_text, read_table, spelling
+from ..tasks.table import read_table, spelling
+from ..tasks.text_files import open_text
 from .features import HAT_COLUMNS, terms_of, translation_terms
 from .settings import TimingSettings
 from .timing import Timing

@@ -46,11 +46,8 @@ class Stopwatch:
             raise InputError(f"repeats must be 1 to {MAX_REPEATS}, not {repeats}")
         if settings.runtime == "onnx":
             check_installed()
-        self._model, self._repeats, self.settings = (
-            model,
-            repeats,
-            _completed(settings, model, length),
-        )
+        self._model, self._repeats = model, repeats
+        self.settings = _completed(settings, model, length)
         self._yardstick = cache(lambda: self._workload(yardstick))
         self._device = torch.device("cuda" if on_gpu and settings.runtime != "onnx" else "cpu")
 

@@ -54,22 +54,31 @@ def brief(sizes: Sequence[int]) -> str:
     return str(sizes[0]) if len(set(sizes)) == 1 else ",".join(map(str, sizes))
 
 
-def whole_number(name: str, value: Any, least: int = 1) -> int:
+def whole_number(name: str, value: Any, least: int = 1, most: int = MAX_FFN_SIZE) -> int:
+    """By default up to the largest of all sizes; the supernet sets the true bounds."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise SubnetError(f"{name} takes whole numbers, not {reprlib.repr(value)}")
     if value < least:
         raise SubnetError(f"{name} must be at least {least}, not {value}")
-    if value > MAX_FFN_SIZE:  # the largest of all sizes; the supernet sets the true bounds
-        raise SubnetError(f"{name} has {reprlib.repr(value)}, but the limit is {MAX_FFN_SIZE}")
+    if value > most:
+        raise SubnetError(f"{name} has {reprlib.repr(value)}, but the limit is {most}")
     return operator.index(value)
 
 
-def whole_numbers(name: str, values: Any, least: int = 1) -> tuple[int, ...]:
+def whole_numbers(
+    name: str, values: Any, least: int = 1, most: int = MAX_FFN_SIZE
+) -> tuple[int, ...]:
     if isinstance(values, str | Mapping) or not hasattr(values, "__len__"):
         raise SubnetError(f"{name} must be a list, not {reprlib.repr(values)}")
     if not 1 <= len(values) <= MAX_LAYERS:
         raise SubnetError(f"{name} must have 1 to {MAX_LAYERS} entries, not {len(values)}")
-    return tuple(whole_number(name, value, least) for value in values)
+    return tuple(whole_number(name, value, least, most) for value in values)
+
+
+def choices_of(name: str, values: Any, is_depth: bool) -> tuple[int, ...]:
+    return tuple(
+        sorted(set(whole_numbers(name, values, 1, MAX_LAYERS if is_depth else MAX_FFN_SIZE)))
+    )
 
 
 def per_layer(name: str, values: Any, depth: int, least: int = 1) -> tuple[int, ...]:

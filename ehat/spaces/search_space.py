@@ -8,8 +8,7 @@ from typing import Any
 
 from ..errors import SubnetError
 from ..files import PathLike
-from ..limits import MAX_LAYERS
-from .architecture import Architecture, whole_number, whole_numbers
+from .architecture import Architecture, choices_of, whole_number
 from .space import ListedSpace, Pick, Space
 from .subnet import Subnet
 
@@ -31,14 +30,10 @@ class SearchSpace(Space):
 
     def __post_init__(self) -> None:
         for name in CHOICES:
-            choices = tuple(sorted(set(whole_numbers(name, getattr(self, name)))))
+            choices = choices_of(name, getattr(self, name), is_depth=name == "num_layers")
             object.__setattr__(self, name, choices)
         if self.head_size is not None:
             object.__setattr__(self, "head_size", whole_number("head_size", self.head_size))
-        if self.num_layers[-1] > MAX_LAYERS:
-            raise SubnetError(
-                f"num_layers has {self.num_layers[-1]}, but the limit is {MAX_LAYERS}"
-            )
         for hidden in self.hidden_sizes:
             if not self._heads_for(hidden):
                 raise SubnetError(

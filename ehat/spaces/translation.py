@@ -8,11 +8,11 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from ..errors import SubnetError
-from ..limits import MAX_LAYERS
 from .architecture import (
     Architecture,
     brief,
     check_within,
+    choices_of,
     per_layer,
     whole_number,
     whole_numbers,
@@ -98,11 +98,9 @@ class TranslationSpace(Space):
     attended_layers: Sequence[int]
 
     def __post_init__(self) -> None:
-        for field in fields(self):
-            choices = whole_numbers(field.name, getattr(self, field.name))
-            object.__setattr__(self, field.name, tuple(sorted(set(choices))))
-        if (depth := max(self.encoder_layers[-1], self.decoder_layers[-1])) > MAX_LAYERS:
-            raise SubnetError(f"a depth is {depth}, but the limit is {MAX_LAYERS}")
+        for name in (field.name for field in fields(self)):
+            choices = choices_of(name, getattr(self, name), is_depth=name.endswith("_layers"))
+            object.__setattr__(self, name, choices)
         if self.attended_layers[-1] > self.encoder_layers[0]:
             raise SubnetError(
                 f"a decoder layer may attend to {self.attended_layers[-1]} encoder layers, but "

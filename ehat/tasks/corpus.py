@@ -12,7 +12,7 @@ from huggingface_hub import cached_assets_path
 from ..errors import InputError
 from ..files import FORMAT_VERSION, PathLike, replacing
 from .examples import Example, in_runs
-from .table import open_text
+from .text_files import open_text
 
 _TOKEN = np.dtype("<i4")
 _LONGEST_PIECE = 2**12  # characters that are tokenised as one text

@@ -10,8 +10,8 @@ from ..models.masked_lm import SupernetForMaskedLM
 from ..models.supernet import Supernet
 from .corpus import TextBlocks
 from .examples import Dataset, in_runs
-from .table import open_text
 from .task import DevSet, Predict, Task, corpus_names
+from .text_files import open_text
 
 _MAX_PREDICTED_TOKENS = 1024  # in one batch, since predicting makes every token's logits
 _NAMES = {"train": ["train"], "validation": ["valid", "validation", "dev"], "test": ["test"]}

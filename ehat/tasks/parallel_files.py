@@ -12,7 +12,8 @@ from .binarised import read_sentences
 from .examples import in_runs
 from .options import DataOptions
 from .pairs import Pairs, Sentences
-from .vocabulary import Dictionary, Vocabularies, read_lines
+from .text_files import read_lines
+from .vocabulary import Dictionary, Vocabularies
 
 _STEMS = {"train": ["train"], "validation": ["valid", "val", "dev"], "test": ["test", "test*"]}
 

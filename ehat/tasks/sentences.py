@@ -14,8 +14,9 @@ from ..models.loading import stored_config
 from ..models.supernet import Supernet
 from .evaluation import Metrics, is_better
 from .examples import Dataset, Example, Examples, in_runs
-from .table import Column, open_text, read_table
+from .table import Column, read_table
 from .task import DevSet, Loaded, Predict, Task
+from .text_files import open_text
 
 Texts = Sequence[str]
 Labelled = Iterable[tuple[Texts, Any]]

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import InputError
-from .table import open_text, read_table
+from .table import read_table
 from .task import hub_split
+from .text_files import open_text
 
 HUB_PATHS = {"squad": "rajpurkar/squad", "squad_v2": "rajpurkar/squad_v2"}
 

@@ -4,12 +4,12 @@ import csv
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, TextIO
+from typing import Any, NamedTuple
 
 from ..errors import InputError
+from .text_files import open_text
 
 Column = Sequence[str]  # the names that it may have
 _Line = tuple[int, list[str]]
@@ -38,25 +38,6 @@ def read_table(
         raise InputError(f"{path} has 0 rows, and needs at least 1")
     yield first
     yield from rows
-
-
-@contextmanager
-def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
-    try:
-        with path.open(encoding="utf-8-sig", newline=newline) as file:
-            yield file
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
-
-
-def lines_of(file: TextIO, name: Path | str) -> Iterator[str]:
-    """For a file in which only a line feed ends a line."""
-    for number, line in enumerate(file):
-        if number == 0 and "\r" in line.strip() and not line.endswith("\n"):
-            raise InputError(f"{name} ends its lines with CR alone; save it with LF or CRLF")
-        yield line.rstrip("\r\n")
 
 
 def spelling(name: str) -> str:

@@ -16,7 +16,8 @@ from ..spaces.catalogue import parse_space
 from .examples import Dataset
 from .parallel_files import find_sides, read_pairs
 from .task import DevSet, Loaded, Task
-from .vocabulary import Dictionary, Subwords, Vocabularies, read_lines
+from .text_files import read_lines
+from .vocabulary import Dictionary, Subwords, Vocabularies
 
 
 class Translation(Task):

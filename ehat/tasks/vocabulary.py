@@ -1,6 +1,6 @@
 """A translation model's words: trained subwords, or fairseq's dictionaries."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,16 +17,10 @@ from tokenizers import (
 
 from ..errors import InputError
 from ..models.hat_config import EOS, UNK
-from .table import lines_of, open_text
+from .text_files import open_text, read_lines
 
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 _SUBWORDS_FILE, _DICTIONARY_FILES = "tokenizer.json", ("dict.source.txt", "dict.target.txt")
-
-
-def read_lines(path: Path) -> Iterator[str]:
-    """Only a line feed ends a line. Any other break would shift one side of a parallel corpus."""
-    with open_text(path, newline="\n") as file:
-        yield from map(str.strip, lines_of(file, path))
 
 
 def _ended(ids: Iterable[int]) -> list[int]:

@@ -31,11 +31,13 @@ def make_accelerator(config: TrainingConfig) -> Accelerator:
     for tracker in config.report_to:
         if find_spec(tracker) is None:
             raise InputError(f"report_to names {tracker}, which needs: pip install {tracker}")
-    on_gpu = uses_gpu(config.cpu)
+    with_deepspeed, on_gpu = parse_flag_from_env("ACCELERATE_USE_DEEPSPEED"), uses_gpu(config.cpu)
+    if with_deepspeed and find_spec("deepspeed") is None:
+        raise InputError("ZeRO needs: pip install deepspeed")
     # A shallow subnet leaves the last layers without gradients.
     handlers = [DistributedDataParallelKwargs(find_unused_parameters=True)]
     # Accelerate leaves DeepSpeed out when told to use the CPU, although it runs there.
-    deepspeed_on_cpu = parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") and not on_gpu
+    deepspeed_on_cpu = with_deepspeed and not on_gpu
     if deepspeed_on_cpu:
         handlers.append(InitProcessGroupKwargs(backend="gloo"))
     return Accelerator(

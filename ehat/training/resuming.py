@@ -21,15 +21,8 @@ from .run_folder import SETTINGS_FILE, STATE_FILE
 _MAY_CHANGE = {
     *("output_dir", "overwrite", "resume", "num_epochs", "max_steps", "early_stopping_patience"),
     *("eval_steps", "eval_random_subtransformers", "per_gpu_eval_batch_size", "logging_steps"),
-    *(
-        "save_steps",
-        "save_total_limit",
-        "report_to",
-        "cpu",
-        "cuda_graphs",
-        "mixed_precision",
-        "fp16",
-    ),
+    *("save_steps", "save_total_limit", "report_to"),
+    *("cpu", "cuda_graphs", "mixed_precision", "fp16"),
     *("eval_epochs", "stop_min_lr", "device", "teacher", "finetune_epochs", "subnet_files"),
     *("finetune_subnets", "train_subtransformers_from_scratch"),
     *("data_dir", "train_file", "validation_file"),

@@ -16,7 +16,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..errors import InputError
-from ..files import PathLike, flush_to_disk, write_json
+from ..files import PathLike, flush_to_disk, read_settings, write_json
 
 SETTINGS_FILE, SPACE_FILE, STATE_FILE = "run.json", "space.json", "training_state.json"
 _DRAFT, _COMMITTED, _PREVIOUS = ".saving", ".saved", "replaced-run"
@@ -30,12 +30,8 @@ _VALUABLE = (
     "subnets",
     "results.json",
 )
-_OTHERS = (
-    "metrics.jsonl",
-    "random-subnets.*",
-    "comparison.csv",
-    "ehat",
-)  # the last is TensorBoard's
+# The last is TensorBoard's.
+_OTHERS = ("metrics.jsonl", "random-subnets.*", "comparison.csv", "ehat")
 ONLY_FOR_RESUMING = (STATE_FILE, "optimizer.safetensors")
 
 
@@ -62,6 +58,11 @@ def claimed(folder: Path, activity: str = "working") -> Iterator[None]:
         raise InputError(f"another process is {activity} in {folder}") from None
     with lock:
         yield
+
+
+def stored_settings(folder: Path) -> dict[str, Any]:
+    """None are known of a model that eHAT did not train."""
+    return read_settings(folder / SETTINGS_FILE) if (folder / SETTINGS_FILE).is_file() else {}
 
 
 def kept_checkpoints(run: Path) -> list[Path]:

@@ -111,10 +111,8 @@ class DeepSpeedSteps(EagerSteps):
             raise InputError("DeepSpeed's offloaded optimizer is not supported")
         # The loop weights the batches and says where an update ends.
         size = self._config.per_gpu_train_batch_size
-        settings["gradient_accumulation_steps"], settings["train_micro_batch_size_per_gpu"] = (
-            1,
-            size,
-        )
+        settings["gradient_accumulation_steps"] = 1
+        settings["train_micro_batch_size_per_gpu"] = size
         settings["train_batch_size"] = size * self._accelerator.num_processes
         settings["gradient_clipping"] = self._config.max_grad_norm
         return super()._prepare()

@@ -67,5 +67,5 @@ def _write_translation_files(rng):
     sizes = [f"{name}-size: 2" for name in ("population", "parent", "mutation", "crossover")]
     _write("titanxp.yml", search + sizes)
     header = [*HAT_COLUMNS, "latency_mean_encoder", "latency_mean_decoder"]
-    rows = [[str(rng.randint(1, 24)) for _ in header] for _ in range(40)]
+    rows = [[str(rng.choice([1, 12, 24, 40])) for _ in header] for _ in range(40)]
     _write("latencies.csv", map(",".join, [header, *rows]))

@@ -5,7 +5,8 @@ import pytest
 from ehat import InputError
 from ehat.tasks import DataOptions
 from ehat.tasks.parallel_files import find_sides, read_pairs
-from ehat.tasks.vocabulary import Subwords, Vocabularies, read_lines
+from ehat.tasks.text_files import read_lines
+from ehat.tasks.vocabulary import Subwords, Vocabularies
 
 from ..support.corpora import binarise, write_text
 

@@ -77,6 +77,7 @@ def test_bad_input_leaves_an_old_output_whole(gpt, generate, tmp_path):
     assert "UTF-8" in generate(gpt, b"", f"--input={source}", f"--output={output}", status=2).err
     assert output.read_text() == "old"
     assert "standard input is not UTF-8" in generate(gpt, b"\xff", status=2).err
+    assert "CR alone" in generate(gpt, b"a\rb\r", status=2).err
 
 
 def test_an_encoder_generates_nothing(generate, tmp_path):
