@@ -144,7 +144,7 @@ def _continue(model: Any, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
     cache = DynamicCache([(keys[:, :, :0], keys[:, :, :0]) for keys in past[::2]])
     for layer, keys, values in zip(cache.layers, past[::2], past[1::2], strict=True):
         layer.keys, layer.values = keys, values
-    options = {_cache_keyword(type(model.transformer)): cache, "use_cache": True}
+    options = {_cache_keyword(model.transformer.__class__): cache, "use_cache": True}
     positions = _positions(mask)[:, past[0].size(2) :]
     x = model.transformer(ids, attention_mask=mask, position_ids=positions, **options)[0]
     return [

@@ -1,15 +1,47 @@
 """Allocates the ops' outputs."""
 
+import math
+import os
+from functools import cache
+
 import torch
 from torch import Tensor
 
+from .pool import Pool
+
+MIN_POOLED_BYTES = 2**20
+
+
+@cache
+def _pool() -> Pool | None:
+    mebibytes = os.environ.get("EHAT_POOL_MIB") or "2048"
+    if not mebibytes.isdecimal():
+        raise ValueError(f"EHAT_POOL_MIB must be a whole number, not {mebibytes!r}")
+    return Pool(int(mebibytes) << 20) if int(mebibytes) else None
+
+
+def _is_watched() -> bool:
+    """Whether somebody counts on torch's allocator, to see all memory or to fill it."""
+    return (
+        torch.autograd._profiler_enabled()
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch.are_deterministic_algorithms_enabled()
+    )
+
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    size = math.prod(shape) * dtype.itemsize
+    is_pooled = size >= MIN_POOLED_BYTES and device.type == "cpu" and not _is_watched()
+    if is_pooled and (pool := _pool()) and (block := pool.take(size)):
+        # Not `view`: autograd forbids changing a function's output in place if it is one.
+        return torch.frombuffer(block, dtype=dtype).resize_(shape)
     return torch.empty(shape, dtype=dtype, device=device)
 
 
 def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A contiguous tensor, whatever the strides of `x`."""
+    if x.is_cpu and x.nbytes >= MIN_POOLED_BYTES:
+        return empty(x.shape, dtype or x.dtype, x.device)
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
