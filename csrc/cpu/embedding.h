@@ -15,6 +15,13 @@ void embedding_forward(const std::vector<Index>& ids, const Matrix& table, const
   });
 }
 
+// One long memset is faster than one for each row.
+void zero_rows(const Matrix& m) {
+  const Index together = m.row_stride == m.cols ? m.rows : 1;
+  for (Index row = 0; row < m.rows && m.cols > 0; row += together)
+    std::memset(m.at(row, 0), 0, together * m.cols * size_of(m.dtype));
+}
+
 // Writes every row of table_grad once. Repeats of an id are summed in fp32, in their batch order.
 void embedding_backward(const std::vector<Index>& ids, const Matrix& grad, const Matrix& table_grad,
                         Index padding_id, int threads) {
@@ -29,10 +36,9 @@ void embedding_backward(const std::vector<Index>& ids, const Matrix& grad, const
     float* const sum = scratch(padded);
     auto use = std::lower_bound(uses.begin(), uses.end(), std::pair<Index, Index>(first, 0));
     for (Index id = first; id < last; ++id) {
-      if (use == uses.end() || use->first != id) {
-        std::memset(table_grad.at(id, 0), 0, table_grad.cols * size_of(table_grad.dtype));
-        continue;
-      }
+      const Index next = use == uses.end() ? last : std::min(use->first, last);
+      zero_rows(table_grad.block(id, 0, next - id, table_grad.cols));
+      if ((id = next) == last) break;
       std::fill_n(sum, padded, 0.f);
       for (; use != uses.end() && use->first == id; ++use) {
         for (Index col = 0; col < grad.cols; col += kLanes)

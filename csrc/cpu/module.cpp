@@ -63,8 +63,15 @@ struct type_caster<AdamWSlot> {
 
 }  // namespace pybind11::detail
 
+using Indices = std::vector<Index>;
+
+// A Python list of them would take longer to build than the lookup.
+static Indices int64s_at(std::uintptr_t address, Index count) {
+  const auto* first = reinterpret_cast<const Index*>(address);
+  return {first, first + count};
+}
+
 PYBIND11_MODULE(_cpu, m) {
-  using Indices = std::vector<Index>;
   using Matrices = std::vector<Matrix>;
   const py::call_guard<py::gil_scoped_release> no_gil;
 
@@ -133,14 +140,16 @@ PYBIND11_MODULE(_cpu, m) {
           no_gil)
       .def(
           "embedding_forward",
-          [](const Kernels& k, const Indices& ids, Matrix table, Matrix out, int threads) {
-            k.embedding_forward(ids, table, out, threads);
+          [](const Kernels& k, std::uintptr_t ids, Matrix table, Matrix out, int threads) {
+            k.embedding_forward(int64s_at(ids, out.rows), table, out, threads);
           },
           no_gil)
       .def(
           "embedding_backward",
-          [](const Kernels& k, const Indices& ids, Matrix grad, Matrix table_grad, Index padding_id,
-             int threads) { k.embedding_backward(ids, grad, table_grad, padding_id, threads); },
+          [](const Kernels& k, std::uintptr_t ids, Matrix grad, Matrix table_grad, Index padding_id,
+             int threads) {
+            k.embedding_backward(int64s_at(ids, grad.rows), grad, table_grad, padding_id, threads);
+          },
           no_gil)
       .def(
           "dropout",

@@ -104,10 +104,11 @@ def _attention(
     return problem, shapes
 
 
-def _ids(ids: Tensor, rows: int, table: Tensor) -> list[int]:
+def _checked_ids(ids: Tensor, rows: int, table: Tensor) -> Tensor:
     _address(ids, rows)
-    host.check_ids(ids := ids[:rows], table.size(0))
-    return ids.tolist()
+    ids = (ids if ids.size(0) == rows else ids[:rows]).long().contiguous()
+    host.check_ids(ids, table.size(0))
+    return ids
 
 
 def _adamw_slot(slot: AdamWSlot) -> tuple[list[int], int, int, float]:
@@ -295,9 +296,10 @@ class CpuKernels:
         self, spec: EmbeddingSpec, ids: Tensor, weight: Tensor, out: Tensor
     ) -> None:
         rows, width = read(spec.rows), read(spec.width)
+        ids = _checked_ids(ids, rows, weight)
         self._native.embedding_forward(
-            _ids(ids, rows, weight),
-            _matrix(weight, len(weight), width),
+            ids.data_ptr(),
+            _matrix(weight, weight.size(0), width),
             _matrix(out, rows, width),
             torch.get_num_threads(),
         )
@@ -307,8 +309,9 @@ class CpuKernels:
     ) -> None:
         rows, width = read(spec.rows), read(spec.width)
         _address(weight_grad, 0, width)
+        ids = _checked_ids(ids, rows, weight_grad)
         self._native.embedding_backward(
-            _ids(ids, rows, weight_grad),
+            ids.data_ptr(),
             _matrix(grad, rows, width),
             _matrix(weight_grad, *weight_grad.shape),
             -1 if spec.padding_idx is None else spec.padding_idx,
