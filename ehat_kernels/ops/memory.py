@@ -17,7 +17,10 @@ def _pool() -> Pool | None:
     mebibytes = os.environ.get("EHAT_POOL_MIB") or "2048"
     if not mebibytes.isdecimal():
         raise ValueError(f"EHAT_POOL_MIB must be a whole number, not {mebibytes!r}")
-    return Pool(int(mebibytes) << 20) if int(mebibytes) else None
+    try:
+        return Pool(int(mebibytes) << 20) if int(mebibytes) else None
+    except OSError:  # a small device refuses to reserve more than it has
+        return None
 
 
 def _is_watched() -> bool:

@@ -72,6 +72,11 @@ def test_a_pooled_tensor_is_an_ordinary_one(pool):
         assert_identical(twin, torch.full((8, 16), 8.0))
 
 
+def test_inference_mode(pool):
+    with torch.inference_mode():
+        assert is_pooled(out := output()) and (out == 4).all()
+
+
 def test_the_profiler_sees_all_memory(pool):
     with torch.profiler.profile(profile_memory=True):
         assert not is_pooled(output())
@@ -88,8 +93,9 @@ def test_stale_contents_change_no_weight(tmp_path, request):
 
 
 def test_the_size_comes_from_the_environment(monkeypatch):
-    monkeypatch.setenv("EHAT_POOL_MIB", "0")
-    assert memory._pool.__wrapped__() is None
+    for none_or_too_much in "0", str(2**42):
+        monkeypatch.setenv("EHAT_POOL_MIB", none_or_too_much)
+        assert memory._pool.__wrapped__() is None
     monkeypatch.setenv("EHAT_POOL_MIB", "1")
     pool = memory._pool.__wrapped__()
     assert pool.take(2**20 + 1) is None and pool.take(2**20) is not None
