@@ -75,3 +75,10 @@ def test_a_missing_extra_names_its_install_command(package, words, tmp_path):
     command = [sys.executable, "-c", program, *words.split()]
     done = subprocess.run(command, env=ENVIRONMENT, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 2 and done.stderr.endswith(f"pip install {package}\n")
+
+
+def test_check_ignores_a_checkout_in_the_current_folder(ehat_says, tmp_path, monkeypatch):
+    (tmp_path / "ehat_kernels").mkdir()
+    (tmp_path / "ehat_kernels/__init__.py").write_text("raise SystemExit(1)")
+    monkeypatch.chdir(tmp_path)
+    assert "checks pass" in ehat_says("check --backend cpu")

@@ -5,6 +5,7 @@ Example: ehat check --backend triton
 
 import argparse
 import json
+import os
 import platform
 import subprocess
 import sys
@@ -16,7 +17,7 @@ from .. import __version__
 from .flags import add_flag
 
 BACKENDS = ("cpu", "triton", "cuda")
-CHILD = [sys.executable, "-m", "ehat_kernels.check"]
+CHILD = [sys.executable, "-P", "-m", "ehat_kernels.check"]
 TIME_LIMIT_S = 900
 
 
@@ -43,7 +44,9 @@ def _version(package: str) -> str:
 
 def _events(name: str) -> list[dict[str, Any]]:
     """What the child reported. A crash becomes an error in the check that it had started."""
-    with subprocess.Popen([*CHILD, name], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as child:
+    # It must import the eHAT that is running, and not an unbuilt checkout in the current folder.
+    variables, pipe = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, subprocess.PIPE
+    with subprocess.Popen([*CHILD, name], env=variables, stdout=pipe, stderr=pipe) as child:
         try:
             output, errors = child.communicate(timeout=TIME_LIMIT_S)
         except (subprocess.TimeoutExpired, KeyboardInterrupt):  # say where it was stuck

@@ -24,7 +24,13 @@ from .interface import (
     NormSpec,
 )
 
-_native = import_module("ehat_kernels._cpu")
+try:
+    _native = import_module("ehat_kernels._cpu")
+except ModuleNotFoundError:
+    raise ImportError(
+        "this is a checkout whose kernels are not built; run pip install -e . in it, or start "
+        "Python in another folder"
+    ) from None
 INSTRUCTION_SETS: dict[str, Any] = dict(_native.instruction_sets())
 
 _View = tuple[int, int, int, int, int, int]

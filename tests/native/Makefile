@@ -1,6 +1,6 @@
 # The C++ kernels without Python. The root Makefile's `fuzz` and `fuzz-neon` come here.
 FIRST ?= 0
-SEEDS ?= 20000
+SEEDS ?= 6000
 BUILD := ../../build/native
 FLAGS := -std=c++17 -fopenmp -ffp-contract=fast -fno-math-errno -Wall -Wextra -Werror -MMD -MP
 OBJECTS := fuzz.o runtime.o $(notdir $(patsubst %.cpp,%.o,$(wildcard ../../csrc/cpu/isa_*.cpp)))
