@@ -2,6 +2,7 @@
 
 from .backends import BackendError, active_backend, use_backend
 from .nn import SlicedEmbedding, SlicedLayerNorm, SlicedLinear, SlicedMultiheadAttention
+from .offsets import Offsets
 from .ops.attention import attention
 from .ops.cross_entropy import sliced_cross_entropy
 from .ops.dropout import dropout
@@ -16,6 +17,7 @@ from .size import Size
 __all__ = [
     "AddNorm",
     "BackendError",
+    "Offsets",
     "Size",
     "SlicedAdamW",
     "SlicedEmbedding",

@@ -1,7 +1,8 @@
 """AdamW in one pass over memory."""
 
-from collections import defaultdict
 from collections.abc import Callable
+from itertools import chain
+from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from torch.optim.optimizer import ParamsT
 
 from . import backends
 from .backends import reference
-from .backends.interface import AdamWSlot, AdamWSpec
+from .backends.interface import AdamWSpec, AdamWTensors
 from .ops.recording import opaque
+
+_KIND, _STATE = attrgetter("device", "dtype"), ("exp_avg", "exp_avg_sq", "step")
 
 
 class SlicedAdamW(torch.optim.Optimizer):
@@ -50,10 +53,9 @@ class SlicedAdamW(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         # Everything is checked before anything changes.
-        batches = [(group, self._slots(group)) for group in self.param_groups]
-        for group, by_kind in batches:
-            for (device, dtype), slots in by_kind.items():
-                self._update(self._spec(group, device), slots, device, dtype)
+        batches = [(group, own) for group in self.param_groups for own in self._tensors(group)]
+        for group, tensors in batches:
+            self._update(self._spec(group, tensors.params[0].device), tensors)
         return loss
 
     def _spec(self, group: dict[str, Any], device: torch.device) -> AdamWSpec:
@@ -72,49 +74,52 @@ class SlicedAdamW(torch.optim.Optimizer):
             on_device(getattr(self, "found_inf", None)),
         )
 
-    def _slots(
-        self, group: dict[str, Any]
-    ) -> dict[tuple[torch.device, torch.dtype], list[AdamWSlot]]:
+    def _tensors(self, group: dict[str, Any]) -> list[AdamWTensors]:
+        """By device and dtype. A GPU waits for this, so it works on whole lists."""
         for option in "amsgrad", "maximize":
             if group.get(option):
                 raise ValueError(f"SlicedAdamW does not implement {option}=True")
-        by_kind = defaultdict(list)
+        by_kind: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
         for param in group["params"]:
-            grad = param.grad
-            if grad is None:
-                continue
-            if grad.is_sparse or param.is_complex():
-                raise TypeError("SlicedAdamW needs real parameters with dense gradients")
-            state, device = self.state[param], param.device
+            if param.grad is not None:
+                by_kind.setdefault(_KIND(param), []).append(param)
+        return [self._checked(params, *kind) for kind, params in by_kind.items()]
+
+    def _checked(
+        self, params: list[Tensor], device: torch.device, dtype: torch.dtype
+    ) -> AdamWTensors:
+        grads = [*map(attrgetter("grad"), params)]
+        if dtype.is_complex or any(map(attrgetter("is_sparse"), grads)):
+            raise TypeError("SlicedAdamW needs real parameters with dense gradients")
+        states = [*map(self.state.__getitem__, params)]
+        for param, state in zip(params, states, strict=True):
             if not state:
                 state["step"] = torch.zeros((), dtype=torch.float32, device=device)
                 state["exp_avg"] = torch.zeros_like(param)
                 state["exp_avg_sq"] = torch.zeros_like(param)
             step = state["step"]
-            if not isinstance(step, Tensor) or step.device != device or step.dtype != torch.float32:
-                step = state["step"] = torch.tensor(float(step), dtype=torch.float32, device=device)
-            tensors = map(_own_shard, (param, grad, state["exp_avg"], state["exp_avg_sq"], step))
-            slot = AdamWSlot(*tensors)
-            _check_matches(slot)
-            by_kind[device, param.dtype].append(slot)
-        return by_kind
+            if type(step) is not Tensor or _KIND(step) != (device, torch.float32):
+                state["step"] = torch.tensor(float(step), dtype=torch.float32, device=device)
+        columns = [params, grads, *([*map(itemgetter(name), states)] for name in _STATE)]
+        if not {*map(type, params)} <= {Tensor, torch.nn.Parameter}:
+            columns = [[*map(_own_shard, column)] for column in columns]
+        for name, column in zip(("grad", *_STATE), columns[1:4], strict=False):
+            is_alike = all(map(Tensor.is_same_size, column, columns[0]))
+            if not is_alike or [*map(_KIND, column)] != [(device, dtype)] * len(column):
+                _name_the_mismatch(name, column, columns[0])
+        return AdamWTensors(*columns)
 
     @staticmethod
-    def _update(
-        spec: AdamWSpec, slots: list[AdamWSlot], device: torch.device, dtype: torch.dtype
-    ) -> None:
-        kernels = backends.select(device, dtype) or reference
-        steps = [slot.step for slot in slots]
-        if spec.found_inf is None:
-            torch._foreach_add_(steps, 1)
+    def _update(spec: AdamWSpec, tensors: AdamWTensors) -> None:
+        kernels = backends.select(*_KIND(tensors.params[0])) or reference
+        if all(map(Tensor.is_contiguous, chain(*tensors[:4]))):
+            kernels.adamw(spec, tensors)
         else:
-            torch._foreach_add_(steps, [(spec.found_inf == 0).float().view(())] * len(steps))
-        dense = [slot if all(map(Tensor.is_contiguous, slot)) else _dense(slot) for slot in slots]
-        kernels.adamw(spec, dense)
-        for slot, copy in zip(slots, dense, strict=True):
-            if copy is not slot:
-                torch._foreach_copy_([slot.param, *slot[2:4]], [copy.param, *copy[2:4]])
-        torch.autograd.graph.increment_version([slot.param for slot in slots])
+            dense = AdamWTensors(*([*map(Tensor.contiguous, column)] for column in tensors))
+            kernels.adamw(spec, dense)
+            for column in 0, 2, 3:
+                torch._foreach_copy_(tensors[column], dense[column])
+        torch.autograd.graph.increment_version(tensors.params)
 
 
 def _own_shard(x: Tensor) -> Tensor:
@@ -122,16 +127,10 @@ def _own_shard(x: Tensor) -> Tensor:
     return x.to_local() if hasattr(x, "to_local") else x
 
 
-def _dense(slot: AdamWSlot) -> AdamWSlot:
-    return AdamWSlot(*(x.contiguous() for x in slot))
-
-
-def _check_matches(slot: AdamWSlot) -> None:
-    param = slot.param
-    shape, dtype, device = param.shape, param.dtype, param.device
-    for name, x in ("grad", slot.grad), ("exp_avg", slot.exp_avg), ("exp_avg_sq", slot.exp_avg_sq):
-        if x.shape != shape or x.dtype != dtype or x.device != device:
+def _name_the_mismatch(name: str, column: list[Tensor], params: list[Tensor]) -> None:
+    for x, param in zip(column, params, strict=True):
+        if (x.shape, _KIND(x)) != (param.shape, _KIND(param)):
             raise ValueError(
                 f"{name} is {list(x.shape)} {x.dtype} on {x.device}, but its parameter is "
-                f"{list(shape)} {dtype} on {device}"
+                f"{list(param.shape)} {param.dtype} on {param.device}"
             )

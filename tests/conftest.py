@@ -8,7 +8,6 @@ import pytest
 import torch
 from accelerate.state import AcceleratorState
 
-import ehat_kernels as ek
 from ehat.cli import main
 
 from .support.backends import ALL_BACKENDS, DTYPES, FAMILIES, HAS_GPU, KERNEL_BACKENDS
@@ -74,21 +73,21 @@ def clock(monkeypatch):
 @pytest.fixture(params=ALL_BACKENDS)
 def backend(request):
     """The reference, each of this processor's instruction sets, and the GPU back ends."""
-    with ek.use_backend(request.param.name):
+    with request.param.chosen():
         yield request.param
 
 
 @pytest.fixture(params=KERNEL_BACKENDS)
 def kernels(request):
     """Every back end but the reference."""
-    with ek.use_backend(request.param.name):
+    with request.param.chosen():
         yield request.param
 
 
 @pytest.fixture(params=FAMILIES)
 def family(request):
     """Every back end, with only the best instruction set."""
-    with ek.use_backend(request.param.name):
+    with request.param.chosen():
         yield request.param
 
 

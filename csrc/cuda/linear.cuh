@@ -8,7 +8,8 @@
 
 namespace ehat {
 
-constexpr int kMaxRows = 16;
+constexpr int kMaxRows = 4;  // more would be bound by shared memory, and belong on tensor cores
+constexpr int kChunk = 1024;
 constexpr int kLinearWarps = 8, kLinearThreads = kLinearWarps * kWarp;
 
 enum class Activation { none, gelu, gelu_tanh, relu };
@@ -41,7 +42,7 @@ __device__ inline float activate(float x, Activation activation) {
 #define EHAT_OWN_PROJECTION(p) \
   (blockIdx.y == 0 ? p.projections[0] : blockIdx.y == 1 ? p.projections[1] : p.projections[2])
 
-template <int kRows, int kChunk>
+template <int kRows>
 __device__ inline void stage_inputs(const Linear& p, int rows, int start, int depth,
                                     float (&inputs)[kRows][kChunk]) {
   __syncthreads();
@@ -63,7 +64,7 @@ __device__ inline void finish(const Linear& p, const Projection& own, int row, i
 template <class Weight, int kRows>
 __global__ void __launch_bounds__(kLinearThreads) linear_kernel(const Linear p) {
   constexpr int kRun = 16 / sizeof(Weight);
-  constexpr int kChunk = kRows <= 4 ? 1024 : 512, kRuns = kChunk / (kWarp * kRun);
+  constexpr int kRuns = kChunk / (kWarp * kRun);
   __shared__ float inputs[kRows][kChunk];
 
   const int rows = p.rows.get(), features = p.out_features.get(), depth = p.in_features.get();
@@ -109,7 +110,7 @@ __global__ void __launch_bounds__(kLinearThreads) linear_kernel(const Linear p) 
 template <class Weight, int kRows>
 __global__ void __launch_bounds__(kLinearThreads) transposed_linear_kernel(const Linear p) {
   constexpr int kRun = kLinearWarps / 2, kInputsAtOnce = kLinearThreads / 2;
-  constexpr int kChunk = kRows <= 4 ? 1024 : 512, kRuns = kChunk / kInputsAtOnce;
+  constexpr int kRuns = kChunk / kInputsAtOnce;
   __shared__ float inputs[kRows][kChunk], partial[kLinearWarps][kRows][kLinearWarps];
 
   const int rows = p.rows.get(), features = p.out_features.get(), depth = p.in_features.get();
@@ -164,12 +165,11 @@ auto kernel_for(bool is_transposed) {
 inline void linear(const Linear& p, int projections, DType weight_dtype, bool is_transposed,
                    Target target) {
   const int rows = p.rows.capacity;
-  if (rows > kMaxRows) throw std::invalid_argument("the CUDA linear kernel takes up to 16 rows");
+  if (rows > kMaxRows) throw std::invalid_argument("the CUDA linear kernel takes up to 4 rows");
   const dim3 grid((p.out_features.capacity + kLinearWarps - 1) / kLinearWarps, projections);
   with_type(weight_dtype, [&](auto element) {
     using Weight = decltype(element);
     auto kernel = kernel_for<Weight, kMaxRows>(is_transposed);
-    if (rows <= 4) kernel = kernel_for<Weight, 4>(is_transposed);
     if (rows <= 1) kernel = kernel_for<Weight, 1>(is_transposed);
     launch(kernel, grid, kLinearThreads, p, target);
   });

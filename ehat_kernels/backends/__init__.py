@@ -10,10 +10,15 @@ from importlib.util import find_spec
 
 import torch
 
+from . import amx
 from .interface import DTYPE_CODES, Kernels
+from .library import GpuAuto, LibraryKernels, abilities
+from .library.operators import TorchOperators
 
-NAMES = ("auto", "torch", "cpu", "triton", "cuda")
+NAMES = ("auto", "torch", "cpu", "triton", "cuda", "library")
+WITHOUT_KERNELS = "library:torch"
 _BEST_FIRST = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
+_ON_ANY_DEVICE = ("auto", "torch", "library", WITHOUT_KERNELS)
 
 _chosen: ContextVar[str | None] = ContextVar("ehat_backend", default=None)
 _open_choices: list[str] = []  # of all threads, newest first
@@ -25,12 +30,13 @@ class BackendError(RuntimeError):
 
 @contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Runs this thread's ops on `auto`, `torch`, `cpu`, `triton` or `cuda`.
+    """Runs this thread's ops on `auto`, `torch`, `cpu`, `triton`, `cuda` or `library`.
 
-    It overrides EHAT_BACKEND. `cpu:avx2` and the like pin an instruction set. A backward pass uses
-    its forward's back end, but with activation checkpointing it must be called inside the block.
+    It overrides EHAT_BACKEND. `cpu:avx2` and the like pin an instruction set, and `library:torch`
+    uses none of eHAT's kernels. A backward pass uses its forward's back end, but with activation
+    checkpointing it must be called inside the block.
     """
-    if name not in ("auto", "torch"):
+    if name not in _ON_ANY_DEVICE:
         load(name)
     token = _chosen.set(name)
     _open_choices.insert(0, name)
@@ -43,16 +49,23 @@ def use_backend(name: str) -> Iterator[None]:
 
 def select(device: torch.device, dtype: torch.dtype) -> Kernels | None:
     """The kernels for a call, or None for the reference."""
-    return _select(_asked_for(device), device.type, dtype)
+    return _select(_asked_for(device), device, dtype)
 
 
-def active_backend(device: torch.device | str) -> str:
-    """The name of the back end that would now serve float32 and 16-bit calls on a device."""
+def active_backend(device: torch.device | str, *, resolve: bool = True) -> str:
+    """The name of the back end that would now serve float32 and 16-bit calls on a device.
+
+    For `auto` that is its best kernels there, unless `resolve` is off.
+    """
     device = torch.device(device)
+    if device.type == "cuda" and device.index is None and torch.cuda.is_available():
+        device = torch.device("cuda", torch.cuda.current_device())
+    name = _asked_for(device)
+    if not resolve:
+        return name
     if select(device, torch.float32) is None:
         return "torch"
-    name = _asked_for(device)
-    return _best(device.type) if name == "auto" else name
+    return _best(device) if name == "auto" else name
 
 
 def _asked_for(device: torch.device) -> str:
@@ -65,7 +78,7 @@ def _asked_for(device: torch.device) -> str:
 
 @cache
 def load(name: str) -> tuple[Kernels, str]:
-    """A back end's kernels, and the type of device that they run on."""
+    """One of eHAT's own sets of kernels, and the type of device that they run on."""
     family, _, instruction_set = name.partition(":")
     try:
         if family == "cpu":
@@ -77,44 +90,61 @@ def load(name: str) -> tuple[Kernels, str]:
         if name == "triton":
             from . import triton
 
-            return triton, triton.device_type()
+            return triton.TritonKernels(), triton.device_type()
         if name == "cuda":
             from . import cuda
 
-            return cuda, cuda.device_type()
+            return cuda.CudaKernels(), cuda.device_type()
     except (ImportError, LookupError) as error:
         raise BackendError(f"the {name} back end cannot run here: {error}") from error
     raise BackendError(f"there is no back end {name!r}; choose one of {', '.join(NAMES)}")
 
 
 @cache
-def _select(name: str, device_type: str, dtype: torch.dtype) -> Kernels | None:
-    if name == "auto":
-        name = _best(device_type) if dtype in DTYPE_CODES else "torch"
-        if name == "cpu":
-            from . import amx
-
-            if amx.has_amx():
-                return amx.AmxKernels()
-    if name == "torch":
+def _select(name: str, device: torch.device, dtype: torch.dtype) -> Kernels | None:
+    is_served = dtype in DTYPE_CODES and device.type in _BEST_FIRST
+    if name == "torch" or (name == "auto" and not is_served):
         return None
-    kernels, served = load(name)
-    if device_type != served:
-        raise BackendError(f"the {name} back end runs on {served} tensors, not on {device_type}")
+    kernels = _kernels(name, device)
     if dtype not in DTYPE_CODES:
         raise BackendError(f"the {name} back end runs float32, bfloat16 and float16, not {dtype}")
     return kernels
 
 
 @cache
-def _best(device_type: str) -> str:
-    failure = None
-    for name in _BEST_FIRST.get(device_type, ()):
+def _kernels(name: str, device: torch.device) -> Kernels:
+    if name not in _ON_ANY_DEVICE:
+        kernels, served = load(name)
+        if device.type != served:
+            raise BackendError(
+                f"the {name} back end runs on {served} tensors, not on {device.type}"
+            )
         try:
-            if load(name)[1] == device_type:
-                return name
+            kernels.check_device(device)
+        except LookupError as error:
+            raise BackendError(f"the {name} back end cannot run here: {error}") from error
+        return kernels
+    can = abilities.abilities_of(device)
+    if name == WITHOUT_KERNELS or _best(device) == WITHOUT_KERNELS:
+        return LibraryKernels(TorchOperators(), can)
+    own = _kernels(_best(device), device)
+    if name == "library":
+        return LibraryKernels(own, can)
+    if own.is_for_gpu:
+        return GpuAuto(own, can)
+    return amx.AmxAuto(own, can) if amx.has_amx() else own
+
+
+@cache
+def _best(device: torch.device) -> str:
+    failure = None
+    for name in _BEST_FIRST.get(device.type, ()):
+        try:
+            _kernels(name, device)
+            return name
         except BackendError as error:
             failure = error
     if failure is not None:
-        warnings.warn(f"eHAT falls back to plain PyTorch, because {failure}", stacklevel=2)
-    return "torch"
+        message = f"eHAT falls back to plain PyTorch's operators, because {failure}"
+        warnings.warn(message, stacklevel=2)
+    return WITHOUT_KERNELS

@@ -11,15 +11,17 @@ from torch import Tensor
 
 from ..size import read
 from . import host
+from .host import linear_sizes, zero_outside
 from .interface import (
     ACTIVATIONS,
     DTYPE_CODES,
-    AdamWSlot,
     AdamWSpec,
+    AdamWTensors,
     AttentionSpec,
     CrossEntropySpec,
     Dropout,
     EmbeddingSpec,
+    Kernels,
     LinearSpec,
     NormSpec,
 )
@@ -117,25 +119,13 @@ def _checked_ids(ids: Tensor, rows: int, table: Tensor) -> Tensor:
     return ids
 
 
-def _adamw_slot(slot: AdamWSlot) -> tuple[list[int], int, int, float]:
-    dtype, shape = slot.param.dtype, slot.param.shape
+def _adamw_slot(*slot: Tensor) -> tuple[list[int], int, int, float]:
+    dtype, shape = slot[0].dtype, slot[0].shape
     addresses = [_dense_address(x, dtype, *shape) for x in slot[:4]]
-    return addresses, DTYPE_CODES[dtype], shape.numel(), float(slot.step)
+    return addresses, DTYPE_CODES[dtype], shape.numel(), float(slot[4])
 
 
-def zero_outside(grad: Tensor | None, *block: int) -> None:
-    """Zeroes a parameter's gradient outside its leading block."""
-    for dim, size in enumerate(block):
-        if grad is not None and size < grad.size(dim):
-            grad.narrow(dim, size, grad.size(dim) - size).zero_()
-            grad = grad.narrow(dim, 0, size)
-
-
-def linear_sizes(spec: LinearSpec) -> tuple[int, int, int]:
-    return read(spec.rows), read(spec.out_features), read(spec.in_features)
-
-
-class CpuKernels:
+class CpuKernels(Kernels):
     def __init__(self, instruction_set: str | None = None) -> None:
         self.instruction_set = instruction_set or next(iter(INSTRUCTION_SETS))
         if self.instruction_set not in INSTRUCTION_SETS:
@@ -193,7 +183,7 @@ class CpuKernels:
         grads: Sequence[Tensor],
         weights: Sequence[Tensor],
         x_grad: Tensor,
-        multiplier: Tensor | None,
+        slope: Tensor | None,
         addend: Tensor | None,
     ) -> None:
         m, n, k = linear_sizes(spec)
@@ -202,7 +192,7 @@ class CpuKernels:
             [_matrix(grad, m, n) for grad in grads],
             [_transposed(weight, n, k) for weight in weights],
             _matrix(x_grad, m, k),
-            multiplier=_matrix(multiplier, m, k),
+            multiplier=_matrix(slope, m, k),
             addend=_matrix(addend, m, k),
         )
 
@@ -346,11 +336,12 @@ class CpuKernels:
             torch.get_num_threads(),
         )
 
-    def adamw(self, spec: AdamWSpec, slots: Sequence[AdamWSlot]) -> None:
+    def adamw(self, spec: AdamWSpec, tensors: AdamWTensors) -> None:
         if spec.found_inf is not None and spec.found_inf:
             return
+        torch._foreach_add_(tensors.steps, 1)
         grad_scale = 1.0 if spec.grad_scale is None else float(spec.grad_scale)
         settings = float(spec.lr), *spec.betas, spec.eps, spec.weight_decay, grad_scale
         self._native.adamw(
-            [*map(_adamw_slot, slots)], *settings, spec.active_only, torch.get_num_threads()
+            [*map(_adamw_slot, *tensors)], *settings, spec.active_only, torch.get_num_threads()
         )

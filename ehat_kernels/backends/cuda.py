@@ -8,35 +8,7 @@ from torch import Tensor
 
 from . import triton
 from .interface import ACTIVATIONS, DTYPE_CODES, AttentionSpec, LinearSpec
-from .triton import (
-    adamw,
-    attention_backward,
-    cross_entropy,
-    dropout,
-    embedding_backward,
-    embedding_forward,
-    layer_norm_backward,
-    layer_norm_forward,
-    linear_input_grad,
-    linear_parameter_grads,
-)
 from .triton.launch import address, scalar_args, size_args
-
-__all__ = [
-    "adamw",
-    "attention_backward",
-    "attention_forward",
-    "cross_entropy",
-    "device_type",
-    "dropout",
-    "embedding_backward",
-    "embedding_forward",
-    "layer_norm_backward",
-    "layer_norm_forward",
-    "linear_forward",
-    "linear_input_grad",
-    "linear_parameter_grads",
-]
 
 try:
     native = import_module("ehat_kernels._cuda")
@@ -47,10 +19,6 @@ except ModuleNotFoundError:
 def device_type() -> str:
     if not torch.cuda.is_available() or triton.device_type() != "cuda":
         raise LookupError("torch finds no GPU, or Triton is being interpreted")
-    try:
-        native.check_device()
-    except RuntimeError as error:
-        raise LookupError(str(error)) from error
     return "cuda"
 
 
@@ -62,22 +30,22 @@ def _array(x: Tensor | None) -> tuple[int, int]:
     return (0, 0) if x is None else (x.data_ptr(), DTYPE_CODES[x.dtype])
 
 
-def linear_forward(
+def _streams(x: Tensor, weights: Sequence[Tensor]) -> bool:
+    near = int(weights[0].stride(1) == 1)
+    return x.size(0) <= native.MAX_ROWS and all(
+        weight.stride(near) == 1 and weight.dtype == weights[0].dtype for weight in weights
+    )
+
+
+def _stream_weights(
     spec: LinearSpec,
     x: Tensor,
     weights: Sequence[Tensor],
     biases: Sequence[Tensor | None],
     outs: Sequence[Tensor],
-    slope: Tensor | None,
 ) -> None:
     dtype, is_transposed = weights[0].dtype, weights[0].stride(1) != 1
-    near, far = (0, 1) if is_transposed else (1, 0)
-    if (
-        x.size(0) > native.MAX_ROWS
-        or slope is not None
-        or any(weight.stride(near) != 1 or weight.dtype != dtype for weight in weights)
-    ):
-        return triton.linear_forward(spec, x, weights, biases, outs, slope)
+    far = int(is_transposed)
     projections = [
         (w.data_ptr(), w.stride(far), _array(b), 0 if b is None else b.stride(0), _array(out))
         for w, b, out in zip(weights, biases, outs, strict=True)
@@ -90,16 +58,7 @@ def linear_forward(
     )
 
 
-def attention_forward(
-    spec: AttentionSpec, qkv: Sequence[Tensor], out: Tensor, stats: Tensor
-) -> None:
-    if (
-        out.size(1) != 1
-        or spec.query_offsets is not None
-        or spec.dropout is not None
-        or any(x.stride(2) != 1 for x in qkv)
-    ):
-        return triton.attention_forward(spec, qkv, out, stats)
+def _decode(spec: AttentionSpec, qkv: Sequence[Tensor], out: Tensor, stats: Tensor) -> None:
     native.decode(
         *((x.data_ptr(), x.stride(0), x.stride(1)) for x in qkv),
         *(_array(out), stats.data_ptr(), address(spec.key_mask), out.size(0)),
@@ -109,3 +68,43 @@ def attention_forward(
         scalar_args(1.0 if spec.scale is None else spec.scale),
         _target(out.device),
     )
+
+
+class CudaKernels(triton.TritonKernels):
+    streamed_rows = native.MAX_ROWS
+
+    def check_device(self, device: torch.device) -> None:
+        super().check_device(device)
+        try:
+            with torch.cuda.device(device.index if device.type == "cuda" else -1):
+                native.check_device()
+        except RuntimeError as error:
+            raise LookupError(str(error)) from error
+
+    def linear_operands(
+        self, spec: LinearSpec, x: Tensor, weights: Sequence[Tensor], for_backward: bool
+    ) -> Sequence[Tensor]:
+        if not for_backward and _streams(x, weights):
+            return x, *weights
+        return super().linear_operands(spec, x, weights, for_backward)
+
+    def linear_forward(
+        self,
+        spec: LinearSpec,
+        x: Tensor,
+        weights: Sequence[Tensor],
+        biases: Sequence[Tensor | None],
+        outs: Sequence[Tensor],
+        slope: Tensor | None,
+    ) -> None:
+        if slope is None and _streams(x, weights):
+            return _stream_weights(spec, x, weights, biases, outs)
+        super().linear_forward(spec, x, weights, biases, outs, slope)
+
+    def attention_forward(
+        self, spec: AttentionSpec, qkv: Sequence[Tensor], out: Tensor, stats: Tensor
+    ) -> None:
+        is_one_step = out.size(1) == 1 and spec.query_offsets is None and spec.dropout is None
+        if is_one_step and all(x.stride(2) == 1 for x in qkv):
+            return _decode(spec, qkv, out, stats)
+        super().attention_forward(spec, qkv, out, stats)

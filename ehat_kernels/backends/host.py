@@ -2,10 +2,32 @@
 
 from itertools import pairwise
 
+import torch
 from torch import Tensor
 
+from ..offsets import Offsets
 from ..size import read
-from .interface import IGNORED_LABEL, AttentionSpec, Dropout
+from .interface import IGNORED_LABEL, AttentionSpec, Dropout, LinearSpec
+
+
+def linear_sizes(spec: LinearSpec) -> tuple[int, int, int]:
+    return read(spec.rows), read(spec.out_features), read(spec.in_features)
+
+
+def block(x: Tensor, rows: int, cols: int) -> Tensor:
+    return x if x.shape == (rows, cols) else x[:rows, :cols]
+
+
+def zero_outside(grad: Tensor | None, *sizes: int) -> None:
+    """Zeroes a parameter's gradient outside its leading block."""
+    for dim, size in enumerate(sizes):
+        if grad is not None and size < grad.size(dim):
+            grad.narrow(dim, size, grad.size(dim) - size).zero_()
+            grad = grad.narrow(dim, 0, size)
+
+
+def must_repeat_exactly() -> bool:
+    return torch.are_deterministic_algorithms_enabled()
 
 
 def bad_id_message(bad_id: int, table_rows: int) -> str:
@@ -35,6 +57,11 @@ def read_offsets(offsets: Tensor, rows: int) -> list[int]:
     if values[-1] > rows:
         raise ValueError(f"offsets end at {values[-1]}, but there are only {rows} rows")
     return values
+
+
+def read_lengths(offsets: Tensor, rows: int) -> Offsets:
+    ends = pairwise(read_offsets(offsets, rows))
+    return Offsets((end - start for start, end in ends), offsets.device)
 
 
 def check_heads(heads: int, width: int) -> None:

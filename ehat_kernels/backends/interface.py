@@ -5,12 +5,14 @@ as matrices at the capacity of their sizes; weights arrive whole. Inputs may hav
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..size import SizeLike
+from ..memory import empty, empty_like
+from ..offsets import Offsets
+from ..size import SizeLike, capacity
 
 ACTIVATIONS = (None, "gelu", "gelu_tanh", "relu")  # kernels receive the index
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc
@@ -32,6 +34,7 @@ class LinearSpec(NamedTuple):
     out_features: SizeLike
     dtype: torch.dtype  # of the output and of the products' operands
     activation: str | None = None
+    input_activation: str | None = None  # the one that made x, in an FFN's second linear
 
 
 class AttentionSpec(NamedTuple):
@@ -47,6 +50,7 @@ class AttentionSpec(NamedTuple):
     reach_ahead: int
     scale: float | Tensor | None
     dropout: Dropout | None
+    lengths: tuple[Offsets, Offsets] | None = None  # both offsets again, if the host knows them
 
 
 class NormSpec(NamedTuple):
@@ -79,19 +83,40 @@ class AdamWSpec(NamedTuple):
     found_inf: Tensor | None
 
 
-class AdamWSlot(NamedTuple):
-    """One parameter's contiguous tensors. `step` already counts the update to be made."""
+class AdamWTensors(NamedTuple):
+    """Of parameters with one device and dtype. All are contiguous."""
 
-    param: Tensor
-    grad: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
-    step: Tensor
+    params: list[Tensor]
+    grads: list[Tensor]
+    exp_avgs: list[Tensor]
+    exp_avg_sqs: list[Tensor]
+    steps: list[Tensor]
 
 
-class Kernels(Protocol):
+class Kernels:
     """Linear calls take up to three weights that share an input. Parameter gradients are filled
     whole, with zeros outside the active block."""
+
+    is_for_gpu = False
+    streamed_rows = 0  # a GPU's linear calls of up to this many only stream the weight
+
+    def check_device(self, device: torch.device) -> None:
+        """Raises `LookupError` if the kernels cannot run on this very device."""
+
+    def for_product(self, spec: LinearSpec, for_backward: bool) -> "Kernels":
+        """The kernels for a linear call's passes. The choice must not tell inputs from outputs,
+        since an FFN's two linears share their `slope`."""
+        return self
+
+    def for_attention(self, spec: AttentionSpec, q: Tensor) -> "Kernels":
+        return self
+
+    def linear_operands(
+        self, spec: LinearSpec, x: Tensor, weights: Sequence[Tensor], for_backward: bool
+    ) -> Sequence[Tensor]:
+        """`x` and the weights as the three products take them: themselves, or twins in the spec's
+        dtype. A twin has the whole shape, but only its active block is filled."""
+        return x, *weights
 
     def linear_forward(
         self,
@@ -102,7 +127,12 @@ class Kernels(Protocol):
         outs: Sequence[Tensor],
         slope: Tensor | None,
     ) -> None:
-        """outs[i] = activation(x @ weights[i].T + biases[i]); `slope` gets the derivative."""
+        """outs[i] = activation(x @ weights[i].T + biases[i]). `slope` gets what the back end needs
+        to take a gradient through the activation: by default, the derivative."""
+        raise NotImplementedError
+
+    def through_activation(self, spec: LinearSpec, grad: Tensor, slope: Tensor) -> Tensor:
+        return grad * slope
 
     def linear_input_grad(
         self,
@@ -110,10 +140,12 @@ class Kernels(Protocol):
         grads: Sequence[Tensor],
         weights: Sequence[Tensor],
         x_grad: Tensor,
-        multiplier: Tensor | None,
+        slope: Tensor | None,
         addend: Tensor | None,
     ) -> None:
-        """x_grad = sum(grads[i] @ weights[i]) * multiplier + addend"""
+        """x_grad = sum(grads[i] @ weights[i]), through the `slope` of x's activation or else plus
+        `addend`."""
+        raise NotImplementedError
 
     def linear_parameter_grads(
         self,
@@ -124,12 +156,39 @@ class Kernels(Protocol):
         bias_grads: Sequence[Tensor | None],
         add_to_weights: bool = False,
     ) -> None:
-        """With `add_to_weights`, the weights' gradients are added to what the buffers hold."""
+        """With `add_to_weights`, the weights' gradients are added to what the buffers hold. For a
+        GPU, those may then be transposed views."""
+        raise NotImplementedError
+
+    def attend(
+        self, spec: AttentionSpec, qkv: Sequence[Tensor], has_gaps: bool, for_backward: bool
+    ) -> tuple[Tensor, Tensor]:
+        """The output, and what backward needs of the softmax. `has_gaps` says that there may be
+        rows after the last sequence, which must be zero."""
+        q = qkv[0]
+        out = empty_like(q).zero_() if has_gaps else empty_like(q)
+        stats = empty((capacity(spec.heads), 2, q.size(0) * q.size(1)), torch.float32, q.device)
+        self.attention_forward(spec, qkv, out, stats)
+        return out, stats
+
+    def attend_backward(
+        self,
+        spec: AttentionSpec,
+        qkv: Sequence[Tensor],
+        out: Tensor,
+        stats: Tensor,
+        grad: Tensor,
+        has_gaps: bool,
+    ) -> Sequence[Tensor]:
+        grads = [empty_like(x).zero_() if has_gaps else empty_like(x) for x in qkv]
+        self.attention_backward(spec, qkv, out, stats, grad, grads)
+        return grads
 
     def attention_forward(
         self, spec: AttentionSpec, qkv: Sequence[Tensor], out: Tensor, stats: Tensor
     ) -> None:
         """`stats` is [heads, 2, all queries]: the largest score, and 1 / the softmax's sum."""
+        raise NotImplementedError
 
     def attention_backward(
         self,
@@ -139,7 +198,8 @@ class Kernels(Protocol):
         stats: Tensor,
         grad: Tensor,
         qkv_grads: Sequence[Tensor],
-    ) -> None: ...
+    ) -> None:
+        raise NotImplementedError
 
     def layer_norm_forward(
         self,
@@ -152,6 +212,7 @@ class Kernels(Protocol):
         out: Tensor,
     ) -> None:
         """`total` gets dropout(x) + residual, and `out` its norm."""
+        raise NotImplementedError
 
     def layer_norm_backward(
         self,
@@ -163,20 +224,28 @@ class Kernels(Protocol):
         parameter_grads: tuple[Tensor | None, Tensor | None],
     ) -> None:
         """Fills the gradients of (x, residual) and of (weight, bias)."""
+        raise NotImplementedError
 
     def embedding_forward(
         self, spec: EmbeddingSpec, ids: Tensor, weight: Tensor, out: Tensor
-    ) -> None: ...
+    ) -> None:
+        raise NotImplementedError
 
     def embedding_backward(
         self, spec: EmbeddingSpec, ids: Tensor, grad: Tensor, weight_grad: Tensor
-    ) -> None: ...
+    ) -> None:
+        raise NotImplementedError
 
-    def dropout(self, dropout: Dropout, x: Tensor, out: Tensor) -> None: ...
+    def dropout(self, dropout: Dropout, x: Tensor, out: Tensor) -> None:
+        raise NotImplementedError
 
     def cross_entropy(
         self, spec: CrossEntropySpec, logits: Tensor, labels: Tensor, losses: Tensor
     ) -> None:
-        """Fills each row's loss, and may replace the logits by their gradient. All contiguous."""
+        """Fills each row's loss, and may replace the logits by their gradient. All are contiguous,
+        except that a GPU's rows of logits may be padded with zeros, which stay."""
+        raise NotImplementedError
 
-    def adamw(self, spec: AdamWSpec, slots: Sequence[AdamWSlot]) -> None: ...
+    def adamw(self, spec: AdamWSpec, tensors: AdamWTensors) -> None:
+        """Counts the step and makes it, unless the gradient has overflowed."""
+        raise NotImplementedError

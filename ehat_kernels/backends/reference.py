@@ -1,17 +1,19 @@
 """The `torch` back end: plain slicing with autograd. It defines the right answer on any device."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..offsets import Offsets, Padding
 from ..size import SizeLike, capacity, read
 from . import host
+from .host import block
 from .interface import (
-    AdamWSlot,
     AdamWSpec,
+    AdamWTensors,
     AttentionSpec,
     Dropout,
     EmbeddingSpec,
@@ -31,14 +33,10 @@ def _at_capacity(x: Tensor, rows: SizeLike, width: SizeLike) -> Tensor:
     return F.pad(x, padding) if any(padding) else x
 
 
-def _block(x: Tensor, rows: int, width: int) -> Tensor:
-    return x if x.shape == (rows, width) else x[:rows, :width]
-
-
 def linear(spec: LinearSpec, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows, n, k = read(spec.rows), read(spec.out_features), read(spec.in_features)
     out = F.linear(
-        _block(x, rows, k).to(spec.dtype),
+        block(x, rows, k).to(spec.dtype),
         weight[:n, :k].to(spec.dtype),
         None if bias is None else bias[:n].to(spec.dtype),
     )
@@ -64,9 +62,9 @@ def layer_norm(
     spec: NormSpec, x: Tensor, residual: Tensor | None, weight: Tensor | None, bias: Tensor | None
 ) -> Tensor:
     rows, width = read(spec.rows), read(spec.width)
-    total = dropout(spec.dropout, _block(x, rows, width))
+    total = dropout(spec.dropout, block(x, rows, width))
     if residual is not None:
-        total = total + _block(residual, rows, width)
+        total = total + block(residual, rows, width)
     if weight is not None and weight.dtype != total.dtype:
         total = total.float()
     weight, bias = (None if p is None else p[:width].to(total.dtype) for p in (weight, bias))
@@ -87,20 +85,32 @@ def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     return F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
 
 
-def _real_slots(offsets: Tensor, rows: int) -> Tensor:
-    """Which slots of the padded batch hold a row of the packed one."""
-    host.read_offsets(offsets, rows)
-    lengths = offsets.diff()
-    longest = int(lengths.max()) if len(lengths) else 0
-    return torch.arange(longest, device=offsets.device) < lengths[:, None]
+def _layout(offsets: Tensor, rows: int, known: Offsets | None) -> Padding:
+    return (known or host.read_lengths(offsets, rows)).padding
 
 
-def _unpack(packed: Tensor, slots: Tensor) -> Tensor:
-    padded = packed.new_zeros(*slots.shape, *packed.shape[2:])
-    return padded.index_put((slots,), packed[0, : int(slots.sum())])
+def _unpack(packed: Tensor, layout: Padding) -> Tensor:
+    real, rest = layout.real, packed.shape[2:]
+    padded = packed.new_zeros(real.numel(), *rest)
+    return padded.index_copy(0, layout.slots, packed[0, : len(layout.slots)]).view(
+        *real.shape, *rest
+    )
 
 
-def attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def mix(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+    if spec.dropout is None:
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    # What SDPA does, spelled out so that the dropout mask is ours.
+    precise = torch.promote_types(q.dtype, torch.float32)
+    with torch.autocast(q.device.type, enabled=False):
+        scores = q.to(precise) @ (k.to(precise) * scale).mT
+        weights = attention_dropout(spec, scores.where(mask, -torch.inf).softmax(-1))
+        return (weights @ v.to(precise)).to(q.dtype)
+
+
+def attention(
+    spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, *, mix: Callable[..., Tensor] = mix
+) -> Tensor:
     heads, width, scale = host.read_heads(spec)
     rows, keys = q.size(1), read(spec.key_length)
     q, k, v = q[..., :width], k[:, :keys, :width], v[:, :keys, :width]
@@ -108,10 +118,11 @@ def attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     real_keys = k.new_ones(k.shape[:2], dtype=torch.bool)
     key_mask = real_keys if spec.key_mask is None else spec.key_mask[:, :keys]
     if spec.query_offsets is not None and spec.key_offsets is not None:
-        real_queries = _real_slots(spec.query_offsets, rows)
-        real_keys = _real_slots(spec.key_offsets, keys)
-        q = _unpack(q, real_queries)
-        k, v, key_mask = (_unpack(x, real_keys) for x in (k, v, key_mask))
+        known = spec.lengths or (None, None)
+        query_layout = _layout(spec.query_offsets, rows, known[0])
+        key_layout = _layout(spec.key_offsets, keys, known[1])
+        real_queries, real_keys, q = query_layout.real, key_layout.real, _unpack(q, query_layout)
+        k, v, key_mask = (_unpack(x, key_layout) for x in (k, v, key_mask))
 
     # The last query of a sequence stands at its last key.
     position = real_queries.cumsum(1) + (real_keys.sum(1) - real_queries.sum(1))[:, None]
@@ -122,27 +133,20 @@ def attention(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     q, k, v = q.where(sees, 0), k.where(seen, 0), v.where(seen, 0)
 
     q, k, v = (x.unflatten(2, (heads, width // heads)).transpose(1, 2) for x in (q, k, v))
-    mask = (visible | ~sees)[:, None]
-    if spec.dropout is None:
-        out = F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
-    else:  # what SDPA does, spelled out so that the mask is ours
-        precise = torch.promote_types(q.dtype, torch.float32)
-        with torch.autocast(q.device.type, enabled=False):
-            scores = q.to(precise) @ (k.to(precise) * scale).mT
-            weights = attention_dropout(spec, scores.where(mask, -torch.inf).softmax(-1))
-            out = (weights @ v.to(precise)).to(q.dtype)
+    out = mix(spec, q, k, v, mask=(visible | ~sees)[:, None], scale=scale)
     out = out.transpose(1, 2).flatten(2).where(sees, 0)
     if spec.query_offsets is not None:
-        out = out[real_queries][None]
+        out = out.flatten(0, 1).index_select(0, query_layout.slots)[None]
     return _at_capacity(out, rows, spec.width)
 
 
-def adamw(spec: AdamWSpec, slots: Sequence[AdamWSlot]) -> None:
+def adamw(spec: AdamWSpec, tensors: AdamWTensors) -> None:
     if spec.found_inf is not None and spec.found_inf:
         return
     lr, (beta1, beta2) = float(spec.lr), spec.betas
-    for slot in slots:
-        precise = torch.promote_types(slot.param.dtype, torch.float32)
+    torch._foreach_add_(tensors.steps, 1)
+    for slot in zip(*tensors, strict=True):
+        precise = torch.promote_types(slot[0].dtype, torch.float32)
         param, grad, avg, avg_sq, step = (x.to(precise) for x in slot)
         if spec.grad_scale is not None:
             grad = grad / spec.grad_scale
@@ -151,5 +155,5 @@ def adamw(spec: AdamWSpec, slots: Sequence[AdamWSlot]) -> None:
         denominator = (avg_sq / (1 - beta2 ** float(step))).sqrt() + spec.eps
         param = param * (1 - lr * spec.weight_decay)
         param = param - lr / (1 - beta1 ** float(step)) * avg / denominator
-        for old, new in (slot.param, param), (slot.exp_avg, avg), (slot.exp_avg_sq, avg_sq):
+        for old, new in (slot[0], param), (slot[2], avg), (slot[3], avg_sq):
             old.copy_(new.where(grad != 0, old) if spec.active_only else new)

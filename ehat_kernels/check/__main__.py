@@ -19,6 +19,8 @@ def emit(**event: Any) -> None:
 
 
 def variants(name: str) -> list[str]:
+    if name == "library":
+        return [name, backends.WITHOUT_KERNELS]
     if name != "cpu":
         return [name]
     from ..backends.cpu import INSTRUCTION_SETS
@@ -26,9 +28,18 @@ def variants(name: str) -> list[str]:
     return [f"cpu:{instruction_set}" for instruction_set in INSTRUCTION_SETS]
 
 
+def device_for(name: str) -> str:
+    if name == "library":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    device = backends.load(name)[1]
+    with backends.use_backend(name):
+        backends.active_backend(device)  # raises for a card that the kernels cannot serve
+    return device
+
+
 def main(name: str) -> None:
     try:
-        _, device = backends.load(name)
+        device = device_for(name)
     except backends.BackendError as error:
         return emit(backend=name, unavailable=str(error.__cause__ or error))
     where = torch.cuda.get_device_name() if device == "cuda" else "the CPU"

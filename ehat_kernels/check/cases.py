@@ -9,7 +9,7 @@ from torch import Tensor
 
 import ehat_kernels as ek
 
-from .compare import assert_accurate, compare
+from .compare import assert_accurate, compare, outputs_and_grads
 
 Check = Callable[[], object]
 
@@ -32,6 +32,11 @@ def checks(backend: str, device: str, dtype: torch.dtype) -> Iterator[tuple[str,
     for rows, n, k in (150, 136, 88), (70, 60, 44), (37, 111, 59):
         op = partial(ek.sliced_linear, out_features=n, activation="gelu")
         yield "linear", case(op, x=randn(rows, k), weight=weight, bias=bias)
+    if dtype != torch.float32:  # fp32 operands go through their twins
+        op = partial(ek.sliced_linear, out_features=60)
+        for stored in weight.float(), weight.T.contiguous().T.float():
+            inputs = {"x": randn(70, 44).float(), "weight": stored}
+            yield "linear, autocast", partial(compare, op, inputs, backend, dtype)
     for rows in 1, 3, 16:
         op = partial(ek.sliced_linear, out_features=21)
         yield "linear, few rows", case(op, x=randn(rows, 59), weight=weight, bias=bias)
@@ -45,9 +50,16 @@ def checks(backend: str, device: str, dtype: torch.dtype) -> Iterator[tuple[str,
 
     # Odd 16-bit heads over 128 are where Triton has miscompiled for Hopper.
     offsets = torch.tensor([0, 70, 70, 75], device=device)
-    for heads, head_size in (2, 45), (1, 135):
+    for heads, head_size in (2, 45), (1, 135), (2, 64):
         op = partial(ek.attention, num_heads=heads, offsets=offsets, dropout=0.1)
         yield "attention", case(op, **{name: randn(75, heads * head_size) for name in "qkv"})
+    lengths = ek.Offsets([70, 5], device)
+    for head_size, causal in (45, False), (64, True):
+        op = partial(ek.attention, num_heads=2, offsets=lengths, causal=causal)
+        yield "attention, ragged", case(op, **{name: randn(75, 2 * head_size) for name in "qkv"})
+    if backend.startswith("library"):
+        qkv = [randn(25, 24) for _ in range(3)]
+        yield "attention, own dropout", partial(check_fused_dropout, backend, [19, 6], *qkv)
     for head_size in 45, 64:
         op = partial(ek.attention, num_heads=2, key_length=size(19, 24), causal=True, window=17)
 
@@ -69,6 +81,31 @@ def checks(backend: str, device: str, dtype: torch.dtype) -> Iterator[tuple[str,
     yield "cross-entropy", case(op, x=randn(4, 20), weight=table)
     yield "dropout", case(partial(ek.dropout, rate=0.3), x=randn(5, 59))
     yield "AdamW", partial(_check_adamw, backend, weight, randn(144, 96).abs() + 0.1)
+
+
+def check_fused_dropout(backend: str, lengths: list[int], q: Tensor, k: Tensor, v: Tensor) -> None:
+    """For a mask that only the back end knows. Equal scores and one-hot values reveal it, and the
+    same seed must then give it in both passes."""
+    rate, width = 0.3, q.size(1)
+    op = partial(ek.attention, num_heads=1, offsets=ek.Offsets(lengths, q.device), dropout=rate)
+    one_hot = torch.cat([torch.eye(length, width) for length in lengths]).to(v)
+    shown = outputs_and_grads(op, {"q": q * 0, "k": k, "v": one_hot}, backend)["output 0"]
+    masks = [own[:, : len(own)] != 0 for own in shown.split(lengths)]
+    share = sum(int(mask.sum()) for mask in masks) / sum(mask.numel() for mask in masks)
+    if abs(share - (1 - rate)) > 0.1:
+        raise AssertionError(f"a dropout of {rate} keeps {share:.2f} of the weights")
+
+    def by_hand(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        pieces = zip(masks, *(x.split(lengths) for x in (q, k, v)), strict=True)
+        scale = width**-0.5
+        mixed = [((q @ k.T * scale).softmax(1) * mask) @ v for mask, q, k, v in pieces]
+        return torch.cat(mixed) / (1 - rate)
+
+    inputs = {"q": q, "k": k, "v": v}
+    got, plain = outputs_and_grads(op, inputs, backend), outputs_and_grads(by_hand, inputs, "torch")
+    exact = outputs_and_grads(by_hand, {name: x.double() for name, x in inputs.items()}, "torch")
+    for name in got:
+        assert_accurate(name, got[name], plain[name], exact[name], q.dtype)
 
 
 def _check_adamw(backend: str, start: Tensor, grad: Tensor) -> None:

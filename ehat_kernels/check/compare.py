@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch import Tensor
 
-from ..backends import use_backend
+from ..backends import host, use_backend
 from .masks import kernel_masks
 
 Op = Callable[..., Tensor | Sequence[Tensor]]
@@ -30,12 +31,14 @@ def assert_accurate(
 
 @contextmanager
 def poisoned_buffers() -> Iterator[None]:
-    """Makes `torch.empty` return NaN, so that reading what was never written shows."""
+    """Makes `torch.empty` return NaN, so that reading what was never written shows. That takes
+    torch's deterministic mode, of which the kernels are not told: it would change them."""
     before = torch.are_deterministic_algorithms_enabled()
     warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
-        yield
+        with mock.patch.object(host, "must_repeat_exactly", lambda: False):
+            yield
     finally:
         torch.use_deterministic_algorithms(before, warn_only=warn_only)
 

@@ -1,7 +1,8 @@
-"""Hands the reference the dropout masks that the kernels use."""
+"""Hands the kernels' dropout masks to the reference, and to torch's operators in the library."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 from unittest import mock
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from ..backends import host, reference
 from ..backends.interface import AttentionSpec, Dropout
+from ..backends.library import attention, operators
 
 _WORD, _ODD = 2**32 - 1, 0x9E3779B9
 
@@ -40,7 +42,30 @@ def _attention_dropout(spec: AttentionSpec, weights: Tensor) -> Tensor:
     return _apply(spec.dropout, weights, heads[:, None, None], rows)
 
 
+def _kept(seed: int, rate: float, x: Tensor) -> Tensor:
+    return _dropout(Dropout(rate, seed, None), x.new_ones(x.shape)) != 0
+
+
 @contextmanager
 def kernel_masks() -> Iterator[None]:
-    with mock.patch.multiple(reference, dropout=_dropout, attention_dropout=_attention_dropout):
+    """Fused attention cannot be given a mask, so with dropout the library's is spelled out here,
+    after its own packing and padding. `cases.py` has a check of the fused dropout."""
+    fused, has_flash = attention.mix, attention.has_flash
+
+    def mix(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
+        mask, rate, causal, scale = options
+        if not rate:
+            return fused(spec, q, k, v, *options)
+        if mask is None:
+            mask = q.new_ones(q.size(2), k.size(2), dtype=torch.bool)
+        return reference.mix(spec, q, k, v, mask.tril() if causal else mask, scale)
+
+    def has_flash_without_dropout(can: Any, spec: AttentionSpec, *rest: Any) -> bool:
+        return spec.dropout is None and has_flash(can, spec, *rest)
+
+    with (
+        mock.patch.multiple(reference, dropout=_dropout, attention_dropout=_attention_dropout),
+        mock.patch.multiple(attention, mix=mix, has_flash=has_flash_without_dropout),
+        mock.patch.object(operators, "kept", _kept),
+    ):
         yield

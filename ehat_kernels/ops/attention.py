@@ -1,7 +1,6 @@
 """Attention for any head size, on padded or packed batches, without the score matrix."""
 
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,10 +9,10 @@ from torch import Tensor
 from .. import backends
 from ..backends import host, reference
 from ..backends.interface import UNLIMITED, AttentionSpec, Kernels
+from ..offsets import Offsets
 from ..size import Size, SizeLike, capacity
 from .checks import check_device, check_dims, check_scalar, check_size, compute_dtype, leading
 from .dropout import draw
-from .memory import empty, empty_like
 from .recording import apply, opaque, opaque_backward
 
 
@@ -26,8 +25,8 @@ def attention(
     *,
     head_size: SizeLike | None = None,
     width: SizeLike | None = None,
-    offsets: Tensor | None = None,
-    key_offsets: Tensor | None = None,
+    offsets: Tensor | Offsets | None = None,
+    key_offsets: Tensor | Offsets | None = None,
     key_length: SizeLike | None = None,
     key_mask: Tensor | None = None,
     causal: bool = False,
@@ -38,10 +37,10 @@ def attention(
     """`softmax(q k^T * scale) v` for `num_heads` contiguous groups of channels.
 
     Inputs are [batch, length, channels], or packed [rows, channels] with `offsets`: 0, then the
-    row after each sequence. `key_offsets` cuts packed keys differently. Rows after the last
-    sequence give zeros. The heads fill `width` channels: by default all, or `num_heads *
-    head_size`. `key_length` counts the keys in use, as in a cache, and `key_mask` is true for
-    those that may be seen. A query that sees no key gives zeros.
+    row after each sequence, as a tensor or as `Offsets`. `key_offsets` cuts packed keys
+    differently. Rows after the last sequence give zeros. The heads fill `width` channels: by
+    default all, or `num_heads * head_size`. `key_length` counts the keys in use, as in a cache, and
+    `key_mask` is true for those that may be seen. A query that sees no key gives zeros.
 
     The last query stands at the last key. `causal` hides later keys, and `window` those that are
     `window` or more positions away. `scale` defaults to 1 / sqrt(head size).
@@ -80,13 +79,13 @@ def attention(
         out = reference.attention(spec, *qkv)
     else:
         has_gaps = offsets is not None and not (
-            covers(spec.query_offsets, q.size(0)) and covers(spec.key_offsets, k.size(0))
+            covers(spec, 0, q.size(0)) and covers(spec, 1, k.size(0))
         )
-        out = apply(_Attention, kernels, spec, has_gaps, *qkv)
+        out = apply(_Attention, kernels, spec, has_gaps, torch.is_grad_enabled(), *qkv)
     return out if offsets is None else out.squeeze(0)
 
 
-def check_batches(inputs: dict[str, Tensor], offsets: Tensor | None) -> None:
+def check_batches(inputs: dict[str, Tensor], offsets: Tensor | Offsets | None) -> None:
     layout, dims = ("without", 3) if offsets is None else ("with", 2)
     for name, x in inputs.items():
         check_dims(f"{name}, {layout} offsets,", x, dims)
@@ -95,8 +94,12 @@ def check_batches(inputs: dict[str, Tensor], offsets: Tensor | None) -> None:
         raise ValueError(f"the batch sizes differ: {sizes}")
 
 
-def covers(offsets: Tensor | None, rows: int) -> bool:
-    """Whether the sequences are known, without waiting for a GPU, to fill all the rows."""
+def covers(spec: AttentionSpec, side: int, rows: int) -> bool:
+    """Whether the queries' (0) or keys' (1) sequences are known, without waiting for a GPU, to fill
+    all the rows."""
+    if spec.lengths is not None:
+        return spec.lengths[side].rows == rows
+    offsets = spec.key_offsets if side else spec.query_offsets
     return offsets is not None and offsets.is_cpu and host.read_offsets(offsets, rows)[-1] == rows
 
 
@@ -125,7 +128,12 @@ def joint_width(
     return Size(operator.mul(*values), most, multiple)
 
 
-def _check_offsets(name: str, offsets: Tensor, device: torch.device) -> Tensor:
+def _check_offsets(name: str, offsets: Tensor | Offsets, rows: int, device: torch.device) -> Tensor:
+    if isinstance(offsets, Offsets):
+        check_device(name, offsets.values, device)
+        if offsets.rows > rows:
+            raise ValueError(f"{name} end at {offsets.rows}, but there are only {rows} rows")
+        return offsets.values
     check_device(name, offsets, device)
     check_dims(name, offsets, 1)
     if offsets.dtype not in (torch.int32, torch.int64):
@@ -142,8 +150,8 @@ def make_spec(
     num_heads: SizeLike,
     width: SizeLike,
     *,
-    offsets: Tensor | None,
-    key_offsets: Tensor | None,
+    offsets: Tensor | Offsets | None,
+    key_offsets: Tensor | Offsets | None,
     key_length: SizeLike | None,
     key_mask: Tensor | None,
     causal: bool,
@@ -157,16 +165,17 @@ def make_spec(
         host.check_heads(heads, width)
     check_size("the length", max(queries[-1], keys[-1]), UNLIMITED, "attention", device)
     key_length = check_size("key_length", key_length, keys[-1], "the number of keys", device)
+    starts = key_starts = lengths = None
     if offsets is not None:
-        offsets = _check_offsets("offsets", offsets, device)
         if key_offsets is None and queries != keys:
             raise ValueError(f"{queries[0]} packed queries and {keys[0]} keys need key_offsets")
         key_offsets = offsets if key_offsets is None else key_offsets
-        key_offsets = _check_offsets("key_offsets", key_offsets, device)
-        if len(key_offsets) != len(offsets):
-            raise ValueError(
-                f"there are {len(offsets)} offsets, but {len(key_offsets)} key_offsets"
-            )
+        starts = _check_offsets("offsets", offsets, queries[0], device)
+        key_starts = _check_offsets("key_offsets", key_offsets, capacity(key_length), device)
+        if key_starts is not starts and len(key_starts) != len(starts):
+            raise ValueError(f"there are {len(starts)} offsets, but {len(key_starts)} key_offsets")
+        if isinstance(offsets, Offsets) and isinstance(key_offsets, Offsets):
+            lengths = offsets, key_offsets
     elif key_offsets is not None:
         raise ValueError("key_offsets need offsets")
     if key_mask is not None:
@@ -182,52 +191,30 @@ def make_spec(
     return AttentionSpec(
         heads,
         width,
-        offsets,
-        key_offsets,
+        starts,
+        key_starts,
         key_length,
         key_mask,
         reach,
         0 if causal else reach,
         None if scale is None else check_scalar("scale", scale, device),
         draw(dropout, device),
+        lengths,
     )
-
-
-def _buffer(like: Tensor, zeroed: bool) -> Tensor:
-    return empty_like(like).zero_() if zeroed else empty_like(like)
-
-
-def forward_pass(
-    kernels: Kernels, spec: AttentionSpec, qkv: Sequence[Tensor], has_gaps: bool = False
-) -> tuple[Tensor, Tensor]:
-    """The output and the softmax's statistics."""
-    q = qkv[0]
-    out = _buffer(q, has_gaps)
-    stats = empty((capacity(spec.heads), 2, q.size(0) * q.size(1)), torch.float32, q.device)
-    kernels.attention_forward(spec, qkv, out, stats)
-    return out, stats
-
-
-def backward_pass(
-    kernels: Kernels,
-    spec: AttentionSpec,
-    grad: Tensor,
-    qkv: Sequence[Tensor],
-    out: Tensor,
-    stats: Tensor,
-    has_gaps: bool = False,
-) -> list[Tensor]:
-    grads = [_buffer(x, has_gaps) for x in qkv]
-    kernels.attention_backward(spec, qkv, out, stats, grad, grads)
-    return grads
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, kernels: Kernels, spec: AttentionSpec, has_gaps: bool, *qkv: Tensor
+        ctx: Any,
+        kernels: Kernels,
+        spec: AttentionSpec,
+        has_gaps: bool,
+        for_backward: bool,
+        *qkv: Tensor,
     ) -> Tensor:
-        out, stats = forward_pass(kernels, spec, qkv, has_gaps)
+        kernels = kernels.for_attention(spec, qkv[0])
+        out, stats = kernels.attend(spec, qkv, has_gaps, for_backward)
         ctx.call = kernels, spec, has_gaps
         ctx.save_for_backward(out, stats, *qkv)
         return out
@@ -237,4 +224,5 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernels, spec, has_gaps = ctx.call
         out, stats, *qkv = ctx.saved_tensors
-        return None, None, None, *backward_pass(kernels, spec, grad, qkv, out, stats, has_gaps)
+        grads = kernels.attend_backward(spec, qkv, out, stats, grad, has_gaps)
+        return None, None, None, None, *grads

@@ -28,9 +28,10 @@ def compute_dtype(tensors: dict[str, Tensor | None]) -> torch.dtype:
     first_name, first = next(iter(tensors.items()))
     assert first is not None
     device, dtype = first.device, first.dtype
-    autocast = is_autocast(device) and dtype != torch.float64
+    kind = device.type
+    autocast = kind != "meta" and torch.is_autocast_enabled(kind) and dtype != torch.float64
     for name, x in tensors.items():
-        if x is None:
+        if x is None or (x.dtype is dtype in _FLOATS and x.device == device):
             continue
         if x.device != device:
             raise ValueError(f"{name} is on {x.device}, but {first_name} is on {device}")
@@ -38,14 +39,10 @@ def compute_dtype(tensors: dict[str, Tensor | None]) -> torch.dtype:
             raise TypeError(f"{name} must be float32, bfloat16, float16 or float64, not {x.dtype}")
         if x.dtype != dtype and (not autocast or x.dtype == torch.float64):
             raise TypeError(f"{name} is {x.dtype}, but {first_name} is {dtype}")
-    return torch.get_autocast_dtype(device.type) if autocast else dtype
+    return torch.get_autocast_dtype(kind) if autocast else dtype
 
 
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-
-
-def is_autocast(device: torch.device) -> bool:
-    return device.type != "meta" and torch.is_autocast_enabled(device.type)
 
 
 def check_size(

@@ -9,13 +9,14 @@ from torch import Tensor
 from .. import backends
 from ..backends import host, reference
 from ..backends.interface import IGNORED_LABEL, CrossEntropySpec, Kernels, LinearSpec
+from ..memory import empty, empty_like
 from ..size import Size, SizeLike, capacity
 from .checks import active_input, check_device, compute_dtype, leading
 from .linear import check_block
-from .memory import empty, empty_like
 from .recording import opaque, opaque_backward
 
 CHUNK_LOGITS = 2**24  # fewer would leave too little work for each pass over the weight
+GPU_CHUNK_ROWS = 2048  # fewer would leave most of a card idle in the input's gradient
 
 
 @opaque
@@ -65,10 +66,10 @@ def sliced_cross_entropy(
     return total if reduction == "sum" else total / (labels != IGNORED_LABEL).sum().clamp(min=1)
 
 
-def _chunks(rows: SizeLike, classes: int) -> Iterator[tuple[slice, SizeLike]]:
+def _chunks(rows: SizeLike, classes: int, least: int) -> Iterator[tuple[slice, SizeLike]]:
     """Equal runs of the rows, each with the number in use. There is always a first one."""
     most = max(capacity(rows), 1)
-    count = -(-most * max(classes, 1) // CHUNK_LOGITS)
+    count = min(-(-most * max(classes, 1) // CHUNK_LOGITS), max(most // least, 1))
     step = -(-most // (16 * count)) * 16  # so that every chunk is aligned like the first
     for start in range(0, most, step):
         length = min(step, capacity(rows) - start)
@@ -80,6 +81,14 @@ def _chunks(rows: SizeLike, classes: int) -> Iterator[tuple[slice, SizeLike]]:
         yield slice(start, start + length), used
 
 
+def _with_padded_classes(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A weight or bias with zeros up to a multiple of 64 classes. Their logits and gradients are
+    zero, and a GPU's 16-bit products then load whole vectors."""
+    padded = x.new_empty(len(x) + -len(x) % 64, *x.shape[1:], dtype=dtype)
+    padded[: len(x)], padded[len(x) :] = x, 0
+    return padded
+
+
 def _loss_and_grads(
     kernels: Kernels,
     spec: LinearSpec,
@@ -89,20 +98,26 @@ def _loss_and_grads(
     wanted: tuple[bool, ...],
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The summed loss, and the float32 gradients of x, the weight and the bias."""
-    x, weight, bias = inputs
+    (x, weight, bias), classes = inputs, capacity(spec.out_features)
+    if kernels.is_for_gpu and spec.dtype != torch.float32 and classes % 64:
+        weight = _with_padded_classes(weight, spec.dtype)
+        bias = None if bias is None else _with_padded_classes(bias, bias.dtype)
+        spec = spec._replace(out_features=len(weight))
     needed = wanted[0], any(wanted[1:]), wanted[2]
     x_grad, weight_grad, bias_grad = (
         empty_like(tensor, torch.float32) if need and tensor is not None else None
-        for tensor, need in zip(inputs, needed, strict=True)
+        for tensor, need in zip((x, weight, bias), needed, strict=True)
     )
     losses = x.new_zeros(len(x), dtype=torch.float32)
-    chunks = list(_chunks(spec.rows, len(weight)))
+    chunks = list(_chunks(spec.rows, classes, GPU_CHUNK_ROWS if kernels.is_for_gpu else 1))
     buffer = empty((chunks[0][0].stop, len(weight)), spec.dtype, x.device)
+    kernels = kernels.for_product(spec, any(wanted))
+    x, weight = kernels.linear_operands(spec, x, [weight], True)
     for part, rows in chunks:
         logits, chunk = buffer[: capacity(rows)], spec._replace(rows=rows)
         kernels.linear_forward(chunk, x[part], [weight], [bias], [logits], None)
         loss_spec = CrossEntropySpec(rows, smoothing, any(wanted))
-        kernels.cross_entropy(loss_spec, logits, labels[part], losses[part])
+        kernels.cross_entropy(loss_spec, logits[:, :classes], labels[part], losses[part])
         if x_grad is not None:
             kernels.linear_input_grad(chunk, [logits], [weight], x_grad[part], None, None)
         if weight_grad is not None:
@@ -111,7 +126,10 @@ def _loss_and_grads(
             kernels.linear_parameter_grads(chunk, [logits], x[part], [weight_grad], [piece], adds)
             if adds and bias_grad is not None and piece is not None:
                 bias_grad += piece
-    return losses.sum(), [x_grad, weight_grad, bias_grad]
+    unpadded = [
+        g if g is None or len(g) == classes else g[:classes] for g in (weight_grad, bias_grad)
+    ]
+    return losses.sum(), [x_grad, *unpadded]
 
 
 class _CrossEntropy(torch.autograd.Function):

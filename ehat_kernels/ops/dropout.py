@@ -8,8 +8,8 @@ from torch import Tensor
 from .. import backends
 from ..backends import host, reference
 from ..backends.interface import Dropout, Kernels
+from ..memory import empty_like
 from .checks import active_input, check_scalar, compute_dtype, with_batch_shape
-from .memory import empty_like
 from .recording import opaque, opaque_backward
 
 _SEEDS = 2**61

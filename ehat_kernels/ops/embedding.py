@@ -8,9 +8,9 @@ from torch import Tensor
 from .. import backends
 from ..backends import host, reference
 from ..backends.interface import EmbeddingSpec, Kernels
+from ..memory import empty, empty_like
 from ..size import Size, SizeLike, capacity
 from .checks import check_device, check_dims, check_size, compute_dtype, leading, with_batch_shape
-from .memory import empty, empty_like
 from .recording import apply, opaque, opaque_backward
 
 

@@ -40,7 +40,7 @@ def sliced_feed_forward(
     linear.check_block("second ", weights[1], biases[1], outer, ("ffn_size", ffn_size))
 
     expand = LinearSpec(rows, width, ffn_size, dtype, linear.check_activation(activation))
-    ending = Ending.plan(LinearSpec(rows, ffn_size, width, dtype), add_norm, x)
+    ending = Ending.plan(LinearSpec(rows, ffn_size, width, dtype, None, activation), add_norm, x)
     closing: list[Any] = [weights[1], biases[1], *norm.values()]
     kernels = backends.select(x.device, dtype)
     if kernels is None:
@@ -61,28 +61,32 @@ class _FeedForward(torch.autograd.Function):
         bias: Tensor | None,
         *closing: Tensor,
     ) -> Tensor:
-        ctx.call = kernels, expand, ending, for_backward = call
-        (inner,), slope = linear.forward_pass(kernels, expand, x, [weight], [bias], for_backward)
-        out, total = ending.forward(kernels, x, inner, closing, for_backward)
-        ctx.save_for_backward(x, inner, slope, total, weight, bias, *closing)
+        kernels, expand, ending, for_backward = call
+        (inner,), slope, operands = linear.forward_pass(
+            kernels, expand, x, [weight], [bias], for_backward
+        )
+        out, ended = ending.forward(kernels, x, inner, closing, for_backward)
+        ctx.call = kernels, expand, ending, linear.grad_dtype(x)
+        ctx.save_for_backward(slope, weight, bias, *operands, *ended, *closing)
         return out
 
     @staticmethod
     @opaque_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kernels, expand, ending, _ = ctx.call
-        x, inner, slope, total, weight, bias, *closing = ctx.saved_tensors
+        kernels, expand, ending, x_grad_dtype = ctx.call
+        slope, weight, bias, *saved = ctx.saved_tensors
+        operands, ended, closing = saved[:2], saved[2:5], saved[5:]
         inner_grad, residual_grad, closing_grads = ending.backward(
-            kernels, grad, x, inner, total, closing, slope
+            kernels, grad, ended, closing, x_grad_dtype, slope
         )
         x_grad, weight_grads, bias_grads = linear.backward_pass(
             kernels,
             expand,
             [inner_grad],
-            x,
+            operands,
             [weight],
             [bias],
-            for_input=x.requires_grad,
+            x_grad_dtype,
             addend=residual_grad,
         )
         return None, x_grad, *weight_grads, *bias_grads, *closing_grads

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import backends
 from ..backends import reference
 from ..backends.interface import Kernels, NormSpec
+from ..memory import empty_like, grad_buffer
 from ..size import SizeLike
 from .checks import (
     active_input,
@@ -15,12 +16,10 @@ from .checks import (
     check_dims,
     check_size,
     compute_dtype,
-    is_autocast,
     with_batch_shape,
 )
 from .dropout import draw
-from .memory import empty_like, grad_buffer
-from .recording import opaque, opaque_backward
+from .recording import apply, opaque, opaque_backward
 
 MAX_WIDTH = 2**15  # a GPU holds a row in registers
 
@@ -66,7 +65,7 @@ def sliced_layer_norm(
     if kernels is None:
         out = reference.layer_norm(spec, x, residual, weight, bias)
     elif torch.is_grad_enabled():
-        out = _LayerNorm.apply(kernels, spec, x, residual, weight, bias)
+        out = apply(_LayerNorm, kernels, spec, x, residual, weight, bias)
     else:
         out, _ = forward_pass(kernels, spec, x, residual, weight, bias, False)
     return with_batch_shape(out, batch_shape)
@@ -80,7 +79,7 @@ def make_spec(
         if parameter is not None:
             check_dims(name, parameter, 1)
             check_size("width", width, parameter.size(0), name, device)
-    if device.type == "cuda" and is_autocast(device):
+    if device.type == "cuda" and torch.is_autocast_enabled("cuda"):
         dtype = torch.promote_types(dtype, torch.float32)  # as autocast treats F.layer_norm there
     return NormSpec(rows, width, float(norm.eps), draw(norm.dropout, device), dtype)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import backends
 from ..backends import reference
 from ..backends.interface import ACTIVATIONS, Kernels, LinearSpec
+from ..memory import empty, empty_like, grad_buffer
 from ..size import SizeLike, capacity
 from .checks import (
     MAX_SIZE,
@@ -19,8 +20,7 @@ from .checks import (
     needs_grad,
     with_batch_shape,
 )
-from .memory import empty, empty_like, grad_buffer
-from .recording import opaque, opaque_backward
+from .recording import apply, opaque, opaque_backward
 
 
 @opaque
@@ -79,9 +79,9 @@ def _linear(
     if kernels is None:
         outs = [reference.linear(spec, x, *pair) for pair in zip(weights, biases, strict=True)]
     elif torch.is_grad_enabled():
-        outs = _Linear.apply(kernels, spec, x, *weights, *biases)
+        outs = apply(_Linear, kernels, spec, x, *weights, *biases)
     else:
-        outs, _ = forward_pass(kernels, spec, x, weights, biases)
+        outs, _, _ = forward_pass(kernels, spec, x, weights, biases)
     return tuple(with_batch_shape(out, batch_shape) for out in outs)
 
 
@@ -147,38 +147,68 @@ def forward_pass(
     weights: Sequence[Tensor],
     biases: Sequence[Tensor | None],
     for_backward: bool = False,
-) -> tuple[list[Tensor], Tensor | None]:
-    """The outputs, and the activation's derivative if a backward pass will need it."""
-    shape = x.size(0), capacity(spec.out_features)
-    outs = [empty(shape, spec.dtype, x.device) for _ in weights]
+) -> tuple[list[Tensor], Tensor | None, Sequence[Tensor]]:
+    """The outputs, the activation's slope if a backward pass will need it, and the operands: `x`
+    and the weights as the kernels read them."""
+    kernels = kernels.for_product(spec, for_backward)
+    operands = kernels.linear_operands(spec, x, weights, for_backward)
+    outs = [empty((x.shape[0], capacity(spec.out_features)), spec.dtype, x.device)]
+    outs += map(empty_like, outs * (len(weights) - 1))
     slope = empty_like(outs[0]) if for_backward and spec.activation else None
-    kernels.linear_forward(spec, x, weights, biases, outs, slope)
-    return outs, slope
+    kernels.linear_forward(spec, operands[0], operands[1:], biases, outs, slope)
+    return outs, slope, operands
+
+
+def grad_dtype(x: Tensor) -> torch.dtype | None:
+    """All that backward must know of an input, which so need not be saved beside its twin."""
+    return x.dtype if x.requires_grad else None
 
 
 def backward_pass(
     kernels: Kernels,
     spec: LinearSpec,
     grads: Sequence[Tensor],
-    x: Tensor,
+    operands: Sequence[Tensor],
     weights: Sequence[Tensor],
     biases: Sequence[Tensor | None],
+    x_grad_dtype: torch.dtype | None,
     *,
-    for_input: bool = True,
-    multiplier: Tensor | None = None,
+    slope: Tensor | None = None,
     addend: Tensor | None = None,
 ) -> tuple[Tensor | None, Sequence[Tensor | None], Sequence[Tensor | None]]:
-    """The gradients of x (times `multiplier`, plus `addend`), the weights and the biases."""
-    x_grad = None
-    if for_input:
-        x_grad = empty_like(x)
-        kernels.linear_input_grad(spec, grads, weights, x_grad, multiplier, addend)
+    """The gradients of x (through `slope`, or plus `addend`), the weights and the biases."""
+    kernels, x, x_grad = kernels.for_product(spec, True), operands[0], None
+    if x_grad_dtype is not None:
+        x_grad = empty_like(x, x_grad_dtype)
+        kernels.linear_input_grad(spec, grads, operands[1:], x_grad, slope, addend)
     if not needs_grad(*weights, *biases):
         return x_grad, [None] * len(weights), [None] * len(biases)
-    weight_grads = [empty_like(weight) for weight in weights]
-    bias_grads = [grad_buffer(bias) for bias in biases]
+    bias_grads = [*map(grad_buffer, biases)]
+    if kernels.is_for_gpu and (sums := running_sums(weights)):
+        kernels.linear_parameter_grads(spec, grads, x, sums, bias_grads, True)
+        return x_grad, [None] * len(weights), bias_grads
+    weight_grads = [*map(empty_like, weights)]
     kernels.linear_parameter_grads(spec, grads, x, weight_grads, bias_grads)
     return x_grad, weight_grads, bias_grads
+
+
+def running_sums(weights: Sequence[Tensor]) -> list[Tensor] | None:
+    """Where to add these weights' gradients, instead of handing them to autograd, if anywhere.
+
+    The trainer's graphs ask for that on their own aliases of the parameters. `_grad_sum` is laid
+    out like its alias, and `_grad_added` tells the trainer that the parameter was used.
+    """
+    sums, owners = [], []
+    for weight in weights:
+        owner: Any = weight if weight._base is None else weight._base
+        if (total := getattr(owner, "_grad_sum", None)) is None:
+            return None
+        start = total.storage_offset() + weight.storage_offset() - owner.storage_offset()
+        sums.append(total.as_strided(weight.shape, weight.stride(), start))
+        owners.append(owner)
+    for owner in owners:
+        owner._grad_added = True
+    return sums
 
 
 class _Linear(torch.autograd.Function):
@@ -186,21 +216,21 @@ class _Linear(torch.autograd.Function):
     def forward(
         ctx: Any, kernels: Kernels, spec: LinearSpec, x: Tensor, *parameters: Tensor
     ) -> tuple[Tensor, ...]:
-        count = len(parameters) // 2
-        outs, slope = forward_pass(kernels, spec, x, parameters[:count], parameters[count:], True)
-        ctx.call = kernels, spec
-        ctx.save_for_backward(x, slope, *parameters)
+        weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
+        outs, slope, operands = forward_pass(kernels, spec, x, weights, biases, True)
+        ctx.call = kernels, spec, grad_dtype(x)
+        ctx.save_for_backward(slope, *parameters, *operands)
         return tuple(outs)
 
     @staticmethod
     @opaque_backward
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        kernels, spec = ctx.call
-        x, slope, *parameters = ctx.saved_tensors
+        (kernels, spec, x_grad_dtype), count = ctx.call, len(grads)
+        slope, *saved = ctx.saved_tensors
+        weights, biases, operands = saved[:count], saved[count : 2 * count], saved[2 * count :]
         if slope is not None:
-            grads = (grads[0] * slope,)
-        weights, biases = parameters[: len(grads)], parameters[len(grads) :]
+            grads = (kernels.for_product(spec, True).through_activation(spec, grads[0], slope),)
         x_grad, weight_grads, bias_grads = backward_pass(
-            kernels, spec, grads, x, weights, biases, for_input=x.requires_grad
+            kernels, spec, grads, operands, weights, biases, x_grad_dtype
         )
         return None, None, x_grad, *weight_grads, *bias_grads

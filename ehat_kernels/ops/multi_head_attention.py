@@ -9,6 +9,7 @@ from torch import Tensor
 from .. import backends
 from ..backends import reference
 from ..backends.interface import AttentionSpec, Kernels, LinearSpec
+from ..offsets import Offsets
 from ..size import Size, SizeLike
 from . import attention, linear
 from .checks import active_input, check_dims, compute_dtype, with_batch_shape
@@ -29,8 +30,8 @@ def sliced_multi_head_attention(
     memory: Tensor | None = None,
     head_size: SizeLike | None = None,
     attention_width: SizeLike | None = None,
-    offsets: Tensor | None = None,
-    key_offsets: Tensor | None = None,
+    offsets: Tensor | Offsets | None = None,
+    key_offsets: Tensor | Offsets | None = None,
     key_mask: Tensor | None = None,
     causal: bool = False,
     window: int | None = None,
@@ -89,11 +90,9 @@ def sliced_multi_head_attention(
         dropout=dropout,
     )
 
-    x, rows, used = _skip_unused_rows(x, rows, rows_given, spec.query_offsets)
+    x, rows, used = _skip_unused_rows(x, rows, rows_given, spec, 0)
     if memory is not None:
-        memory, memory_rows, _ = _skip_unused_rows(
-            memory, memory_rows, memory_rows_given, spec.key_offsets
-        )
+        memory, memory_rows, _ = _skip_unused_rows(memory, memory_rows, memory_rows_given, spec, 1)
     plan = _Plan(
         LinearSpec(rows, width, inner_width, dtype),
         LinearSpec(rows if memory is None else memory_rows, memory_width, inner_width, dtype),
@@ -112,15 +111,18 @@ def sliced_multi_head_attention(
 
 
 def _skip_unused_rows(
-    x: Tensor, rows: SizeLike, given: bool, offsets: Tensor | None
+    x: Tensor, rows: SizeLike, given: bool, spec: AttentionSpec, side: int
 ) -> tuple[Tensor, SizeLike, Tensor | None]:
     """Keeps rows after the last sequence out of the projections, and so out of the gradients.
 
     Returns the input, the rows to project, and which rows are in use unless all are.
     """
-    if offsets is None or (given and (isinstance(rows, Size) or not offsets.is_cpu)):
+    offsets = spec.key_offsets if side else spec.query_offsets
+    if offsets is None or (given and isinstance(rows, Size)):
         return x, rows, None
-    if attention.covers(offsets, x.size(0)):
+    if (given and not offsets.is_cpu and not spec.lengths) or attention.covers(
+        spec, side, x.size(0)
+    ):
         return x, rows, None
     used = (torch.arange(x.size(0), device=x.device) < offsets[-1])[:, None]
     return x.where(used, 0), Size(offsets[-1].int(), x.size(0)), used
@@ -138,13 +140,11 @@ class _Plan(NamedTuple):
         pairs = zip(matrices, self.batch_shapes, strict=False)
         return [x.view(*shape, x.size(1)) for x, shape in pairs]
 
-    def projections(
-        self, x: Tensor, memory: Tensor | None
-    ) -> list[tuple[LinearSpec, Tensor, slice]]:
-        """The linear calls that make q, k and v: their specs, inputs and weights."""
-        if memory is None:
-            return [(self.query, x, slice(0, 3))]
-        return [(self.query, x, slice(0, 1)), (self.key_value, memory, slice(1, 3))]
+    def projections(self, has_memory: bool) -> list[tuple[LinearSpec, slice]]:
+        """The linear calls that make q, k and v from x and any memory: their specs and weights."""
+        if not has_memory:
+            return [(self.query, slice(0, 3))]
+        return [(self.query, slice(0, 1)), (self.key_value, slice(1, 3))]
 
 
 def _reference(plan: _Plan, x: Tensor, memory: Tensor, parameters: Sequence[Tensor]) -> Tensor:
@@ -167,42 +167,48 @@ class _MultiHeadAttention(torch.autograd.Function):
         *parameters: Tensor,
     ) -> Tensor:
         weights, biases, closing = parameters[:3], parameters[3:6], parameters[6:]
-        qkv = []
-        for spec, source, part in plan.projections(x, memory):
-            qkv += linear.forward_pass(kernels, spec, source, weights[part], biases[part])[0]
+        sources, for_backward = (x,) if memory is None else (x, memory), plan.for_backward
+        qkv: list[Tensor] = []
+        operands: list[Tensor] = []
+        for source, (spec, part) in zip(sources, plan.projections(memory is not None), strict=True):
+            outs, _, read = linear.forward_pass(
+                kernels, spec, source, weights[part], biases[part], for_backward
+            )
+            qkv += outs
+            operands += read
         qkv = plan.batched(qkv)
-        mixed, stats = attention.forward_pass(kernels, plan.attention, qkv)
-        out, total = plan.ending.forward(
-            kernels, x, mixed.flatten(0, 1), closing, plan.for_backward
-        )
-        ctx.call = kernels, plan
-        ctx.save_for_backward(x, memory, mixed, stats, total, *qkv, *parameters)
+        mixer = kernels.for_attention(plan.attention, qkv[0])
+        mixed, stats = mixer.attend(plan.attention, qkv, False, for_backward)
+        out, ended = plan.ending.forward(kernels, x, mixed.flatten(0, 1), closing, for_backward)
+        ctx.call = kernels, mixer, plan, [linear.grad_dtype(source) for source in sources]
+        ctx.save_for_backward(mixed, stats, *qkv, *ended, *parameters, *operands)
         return out
 
     @staticmethod
     @opaque_backward
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kernels, plan = ctx.call
-        x, memory, mixed, stats, total, *rest = ctx.saved_tensors
-        qkv, weights, biases, closing = rest[:3], rest[3:6], rest[6:9], rest[9:]
+        kernels, mixer, plan, grad_dtypes = ctx.call
+        mixed, stats, *saved = ctx.saved_tensors
+        qkv, ended, weights, biases = saved[:3], saved[3:6], saved[6:9], saved[9:12]
+        closing, operands = saved[12:16], saved[16:]
         mixed_grad, residual_grad, closing_grads = plan.ending.backward(
-            kernels, grad, x, mixed.flatten(0, 1), total, closing
+            kernels, grad, ended, closing, grad_dtypes[0]
         )
-        qkv_grads = attention.backward_pass(
-            kernels, plan.attention, mixed_grad.view_as(mixed), qkv, mixed, stats
+        qkv_grads = mixer.attend_backward(
+            plan.attention, qkv, mixed, stats, mixed_grad.view_as(mixed), False
         )
         input_grads: list[Tensor | None] = [None, None]
         weight_grads: list[Tensor | None] = [None] * 3
         bias_grads: list[Tensor | None] = [None] * 3
-        for i, (spec, source, part) in enumerate(plan.projections(x, memory)):
+        for i, (spec, part) in enumerate(plan.projections(len(grad_dtypes) > 1)):
             input_grads[i], weight_grads[part], bias_grads[part] = linear.backward_pass(
                 kernels,
                 spec,
                 [g.flatten(0, 1) for g in qkv_grads[part]],
-                source,
+                operands[part.start + i : part.stop + i + 1],  # each call's input comes first
                 weights[part],
                 biases[part],
-                for_input=source.requires_grad,
+                grad_dtypes[i],
                 addend=residual_grad if i == 0 else None,
             )
         return None, None, *input_grads, *weight_grads, *bias_grads, *closing_grads

@@ -1,6 +1,7 @@
 """How the ops appear to autograd and to `torch.compile`."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, TypeVar, cast
 
 import torch
@@ -16,7 +17,13 @@ def opaque(function: Function) -> Function:
 
 def opaque_backward(backward: Function) -> Function:
     """For a compiled function that calls `backward` itself. There is no second derivative."""
-    return cast(Function, opaque(once_differentiable(backward)))
+    once = once_differentiable(backward)
+
+    @wraps(backward)
+    def guarded(*args: Any) -> Any:
+        return once(*args) if torch.is_grad_enabled() else backward(*args)
+
+    return cast(Function, opaque(guarded))
 
 
 class _NoContext:
@@ -26,6 +33,9 @@ class _NoContext:
 
 def apply(function: type[torch.autograd.Function], *inputs: Any) -> Any:
     """`function.apply`, without its cost where nothing is recorded."""
-    if torch.is_grad_enabled():
+    if not torch.is_grad_enabled():
+        return function.forward(_NoContext(), *inputs)
+    if torch._C._are_functorch_transforms_active():
         return function.apply(*inputs)
-    return function.forward(_NoContext(), *inputs)
+    # The Python half of `apply` serves only those transforms.
+    return super(torch.autograd.Function, function).apply(*inputs)  # type: ignore[misc]

@@ -44,33 +44,35 @@ class Ending(NamedTuple):
         inner: Tensor,
         parameters: Sequence[Tensor],
         for_backward: bool,
-    ) -> tuple[Tensor, Tensor | None]:
-        """The sublayer's output, and the norm's input."""
+    ) -> tuple[Tensor, tuple[Tensor | None, ...]]:
+        """The sublayer's output, and the three tensors that `backward` needs."""
         weight, bias, gain, shift = parameters
-        (out,), _ = linear.forward_pass(kernels, self.projection, inner, [weight], [bias])
+        (out,), _, operands = linear.forward_pass(
+            kernels, self.projection, inner, [weight], [bias], for_backward
+        )
         if self.norm is None:
-            return out, None
-        return layer_norm.forward_pass(kernels, self.norm, out, x, gain, shift, for_backward)
+            return out, (None, *operands)
+        out, total = layer_norm.forward_pass(kernels, self.norm, out, x, gain, shift, for_backward)
+        return out, (total, *operands)
 
     def backward(
         self,
         kernels: Kernels,
         grad: Tensor,
-        x: Tensor,
-        inner: Tensor,
-        total: Tensor,
+        saved: Sequence[Tensor],
         parameters: Sequence[Tensor],
+        x_grad_dtype: torch.dtype | None,
         slope: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None, tuple[Tensor | None, ...]]:
-        """The gradients of `inner` (times `slope`), of the residual and of the parameters."""
-        weight, bias, gain, shift = parameters
+        """The gradients of `inner` (through `slope`), of the residual and of the parameters."""
+        (weight, bias, gain, shift), spec = parameters, self.projection
         residual_grad = gain_grad = shift_grad = None
         if self.norm is not None:
             grad, residual_grad, gain_grad, shift_grad = layer_norm.backward_pass(
-                kernels, self.norm, grad, total, gain, shift, self.projection.dtype, x.dtype
+                kernels, self.norm, grad, saved[0], gain, shift, spec.dtype, x_grad_dtype
             )
         inner_grad, (weight_grad,), (bias_grad,) = linear.backward_pass(
-            kernels, self.projection, [grad], inner, [weight], [bias], multiplier=slope
+            kernels, spec, [grad], saved[1:], [weight], [bias], spec.dtype, slope=slope
         )
         assert inner_grad is not None
         return inner_grad, residual_grad, (weight_grad, bias_grad, gain_grad, shift_grad)

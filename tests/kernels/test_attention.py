@@ -102,6 +102,35 @@ def test_several_blocks(kernels, queries, keys, causal, window):
     kernels.compare(op, **padded(kernels, 1, queries, keys, 20))
 
 
+@pytest.mark.parametrize("size", [5, 16])
+@pytest.mark.parametrize(("causal", "window"), [(False, None), (True, None), (True, 3), (False, 3)])
+@pytest.mark.parametrize(
+    ("queries", "keys"),
+    [
+        ([7, 2, 5], [7, 2, 5]),
+        ([4, 4], [4, 4]),
+        ([1, 6], [9, 3]),
+        ([2, 2], [5, 5]),
+        ([3, 0], [2, 1]),
+    ],
+)
+def test_offsets_on_the_host(kernels, queries, keys, causal, window, size):
+    cuts = [ek.Offsets(lengths, kernels.device) for lengths in (queries, keys)]
+    options = {"offsets": cuts[0], "key_offsets": cuts[1], "causal": causal, "window": window}
+    inputs = packed(kernels, sum(queries), sum(keys), 2 * size, torch.bfloat16)
+    kernels.compare(partial(ek.attention, num_heads=2, **options), **inputs)
+
+
+@pytest.mark.parametrize("size", [8, 72, 45])
+def test_blocks_of_either_variant_with_heads_on_the_device(kernels, size):
+    def op(**qkv):
+        qkv = [F.pad(x, (0, 80 - size), value=torch.nan) for x in qkv.values()]
+        options = {"width": kernels.size(size, 80), "offsets": offsets(kernels, [131, 9])}
+        return ek.attention(*qkv, kernels.size(1, 2), causal=True, dropout=0.1, **options)[:, :size]
+
+    kernels.compare(op, **packed(kernels, 140, 140, size, torch.float16))
+
+
 def test_one_long_sequence_among_short_ones(kernels, dtype):
     op = partial(ek.attention, num_heads=1, offsets=offsets(kernels, [2, 140, 0, 1]))
     kernels.compare(op, **packed(kernels, 143, 143, 8, dtype))

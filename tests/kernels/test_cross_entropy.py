@@ -13,6 +13,7 @@ from ..support.backends import LAYOUTS, is_zero_outside, poison_outside, restrid
 @pytest.fixture
 def chunks_of_16_rows(monkeypatch):
     monkeypatch.setattr(cross_entropy, "CHUNK_LOGITS", 1)
+    monkeypatch.setattr(cross_entropy, "GPU_CHUNK_ROWS", 1)
 
 
 def problem(backend, rows, classes, width=20, dtype=torch.float32):

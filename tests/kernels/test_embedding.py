@@ -1,4 +1,5 @@
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from hypothesis import strategies as st
 
 import ehat_kernels as ek
 
-from ..support.backends import DTYPES, LAYOUTS, is_zero_outside, poison_outside, restride
+from ..support.backends import DTYPES, LAYOUTS, TRITON, is_zero_outside, poison_outside, restride
 
 
 def test_repeated_ids_and_padding(backend, dtype):
@@ -51,9 +52,25 @@ def test_ids_beyond_the_rows_are_never_looked_at(backend):
     backend.compare(op, weight=poison_outside(backend.randn(3, 8), 3, 4))
 
 
+@pytest.mark.parametrize("backend", [TRITON], indirect=True)
+def test_deterministic_mode_adds_without_atomics(backend, monkeypatch, dtype):
+    monkeypatch.setattr("ehat_kernels.check.compare.host", mock.Mock())  # or it would hide the mode
+    monkeypatch.setattr("ehat_kernels.backends.triton.embedding.embedding_backward_kernel", None)
+    ids, rows, width = backend.tensor([2, 0, 2, 1, 99]), backend.size(4, 5), backend.size(4, 8)
+
+    def op(weight):
+        out = ek.sliced_embedding(ids, weight, width, rows=rows, padding_idx=1)
+        out.register_hook(lambda grad: poison_outside(grad, 4, 4))
+        return out[:4, :4]
+
+    backend.compare(op, weight=backend.randn(3, 8, dtype=dtype))
+
+
 @pytest.mark.parametrize("bad", [7, -1, 2**40])
 @pytest.mark.parametrize("on_device", [False, True])
 def test_an_id_out_of_range_is_reported(backend, bad, on_device):
+    if backend[:2] == ("library:torch", "cuda"):
+        pytest.skip("torch's own assertion would end the process")
     weight, rows = backend.randn(7, 4), backend.size(2, 2) if on_device else None
     with pytest.raises(IndexError, match=f"id {bad} is out of range: the table has 7 rows"):
         ek.sliced_embedding(backend.tensor([1, bad]), weight, rows=rows).tolist()

@@ -98,6 +98,10 @@ BAD_CALLS = {
     "2 offsets, but 3 key_offsets": lambda: attend_packed(
         [0, 5], key_offsets=torch.tensor([0, 1, 5])
     ),
+    "length must be at least 0, not -1": lambda: ek.Offsets([2, -1], "cpu"),
+    "offsets end at 7, but there are only 5": lambda: attend(
+        2, shape=(5, 8), offsets=ek.Offsets([3, 4], "cpu")
+    ),
     "5 heads do not divide the width 8": lambda: project(5),
     "expected 4 weights and 4 biases, not 3": lambda: project(2, count=3),
     "memory_width is 9, but the key weight allows 0 to 8": lambda: project(2, memory=ones(1, 2, 9)),
@@ -120,7 +124,7 @@ def test_bad_call(name, message):
 @pytest.mark.parametrize("value", [9, -4])
 def test_a_size_outside_its_capacity_is_refused_or_clamped(kernels, value):
     x, weight, out_features = kernels.randn(2, 4), kernels.randn(8, 4), kernels.size(value, 8)
-    if kernels.name.startswith("cpu"):
+    if kernels.name.startswith(("cpu", "library")):
         with pytest.raises(ValueError, match=f"holds {value}, outside 0 to its capacity of 8"):
             ek.sliced_linear(x, weight, None, out_features)
     else:

@@ -43,6 +43,8 @@ def test_many_rows(kernels):
 def test_a_large_mean(kernels, width):
     x, _, weight, bias = norm(kernels, 8, width).values()
     got = kernels.compare(ek.sliced_layer_norm, x=x + 1e4, weight=weight, bias=bias)
+    if kernels.name == "library:torch":  # torch's own norm, which does not centre twice
+        return
     exact = F.layer_norm(
         (x + 1e4).double(), (width,), weight[:width].double(), bias[:width].double()
     )

@@ -7,8 +7,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ehat_kernels as ek
-from ehat_kernels import backends
-from ehat_kernels.backends import amx
 from ehat_kernels.check.compare import compare
 
 from ..support.backends import DTYPES, LAYOUTS, is_zero_outside, poison_outside, restride
@@ -185,23 +183,3 @@ def test_cpu_results_do_not_depend_on_the_thread_count(dtype, rows):
         torch.set_num_threads(threads)
     for result in results[1:]:
         torch.testing.assert_close(result, results[0], rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("rows", [amx.MIN_ROWS - 1, amx.MIN_ROWS])
-def test_only_auto_hands_bf16_to_torch_on_amx(monkeypatch, rows):
-    monkeypatch.setattr(amx, "has_amx", lambda: True)
-    monkeypatch.setattr(backends, "_select", backends._select.__wrapped__)
-    inputs = {"x": torch.randn(rows, 12), "up": torch.randn(24, 16), "down": torch.randn(16, 24)}
-    inputs["bias"] = torch.randn(24)
-
-    def op(x, up, down, bias):
-        return ek.sliced_feed_forward(
-            x, (up, down), (bias, None), 20, add_norm=ek.AddNorm(None, None)
-        )
-
-    compare(op, inputs, "auto", torch.bfloat16)
-    for name in "auto", "cpu":
-        with torch.profiler.profile() as profile, ek.use_backend(name):
-            op(*(x.bfloat16() for x in inputs.values()))
-        handed_over = any(event.name == "aten::linear" for event in profile.events())
-        assert handed_over == (name == "auto" and rows >= amx.MIN_ROWS)

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import ehat_kernels as ek
-from ehat_kernels.ops import memory
-from ehat_kernels.ops.pool import Pool
+from ehat_kernels import memory
+from ehat_kernels.pool import Pool
 
 from ..support.runs import assert_identical, train, weights_in
 

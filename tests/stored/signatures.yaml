@@ -123,6 +123,7 @@ ehat.TranslationSubnet.to_dict: []
 ehat.load_subnet: [path]
 ehat_kernels.AddNorm: [weight, bias, eps=1e-05, dropout=0.0]
 ehat_kernels.BackendError: []
+ehat_kernels.Offsets: [lengths, device]
 ehat_kernels.Size: [value, capacity, multiple=1]
 ehat_kernels.SlicedAdamW: [params, lr=0.001, 'betas=(0.9, 0.999)', eps=1e-08, weight_decay=0.01,
   '* active_only=False']
@@ -136,7 +137,7 @@ ehat_kernels.SlicedMultiheadAttention: ['*args', '**kwargs']
 ehat_kernels.SlicedMultiheadAttention.forward: [query, key=None, value=None, key_padding_mask=None,
   need_weights=False, attn_mask=None, average_attn_weights=True, is_causal=False, '* num_heads=None',
   '* head_size=None']
-ehat_kernels.active_backend: [device]
+ehat_kernels.active_backend: [device, '* resolve=True']
 ehat_kernels.attention: [q, k, v, num_heads, '* head_size=None', '* width=None', '* offsets=None',
   '* key_offsets=None', '* key_length=None', '* key_mask=None', '* causal=False', '* window=None',
   '* scale=None', '* dropout=0.0']

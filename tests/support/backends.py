@@ -1,26 +1,52 @@
 """The back ends that this machine can test."""
 
+from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
 
-from ehat_kernels import Size
+import ehat_kernels as ek
+from ehat_kernels import Size, backends
 from ehat_kernels.backends.cpu import INSTRUCTION_SETS
+from ehat_kernels.backends.library import LibraryKernels
+from ehat_kernels.backends.library.abilities import Abilities
+from ehat_kernels.backends.library.operators import TorchOperators
 from ehat_kernels.check.compare import compare
+
+from .stand_ins import register_on_the_cpu
 
 HAS_GPU = torch.cuda.is_available()
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+register_on_the_cpu()
 
 
 class Backend(NamedTuple):
     name: str
     device: str
+    stand_ins: bool = False  # the library takes its GPU paths, on the CPU
+
+    @property
+    def is_gpu(self):
+        return self.device == "cuda" or self.stand_ins
+
+    @contextmanager
+    def chosen(self):
+        with ek.use_backend(self.name), ExitStack() as stack:
+            if self.stand_ins:
+                kernels = LibraryKernels(TorchOperators(), Abilities(True, True, True))
+                select = backends.select
+                stack.enter_context(
+                    mock.patch.object(backends, "select", lambda *a: select(*a) and kernels)
+                )
+            yield self
 
     @property
     def is_interpreted(self):
-        return self == ("triton", "cpu")
+        return self[:2] == ("triton", "cpu")
 
     def randn(self, *shape, dtype=torch.float32, scale=1.0):
         return (torch.randn(shape) * scale).to(self.device, dtype)
@@ -35,9 +61,11 @@ class Backend(NamedTuple):
         return compare(op, inputs, self.name, autocast)
 
 
-def _param(name, device="cpu", marks=()):
+def _param(name, device="cpu", marks=(), stand_ins=False):
     marks = [*marks, pytest.mark.gpu] if device == "cuda" else marks
-    return pytest.param(Backend(name, device), id=name.replace(":", "-"), marks=marks)
+    suffix = "-gpu" if name.startswith("library") and (stand_ins or device == "cuda") else ""
+    backend = Backend(name, device, stand_ins)
+    return pytest.param(backend, id=name.replace(":", "-") + suffix, marks=marks)
 
 
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="Triton is not installed")
@@ -45,9 +73,14 @@ TRITON = _param("triton", "cuda" if HAS_GPU else "cpu", [needs_triton])
 CUDA = (
     [_param("cuda", "cuda", [needs_triton])] if HAS_GPU and find_spec("ehat_kernels._cuda") else []
 )
-KERNEL_BACKENDS = [*(_param(f"cpu:{name}") for name in INSTRUCTION_SETS), TRITON, *CUDA]
+LIBRARY = [
+    _param("library"),
+    _param("library:torch", "cuda" if HAS_GPU else "cpu", (), not HAS_GPU),
+]
+LIBRARY += [_param("library", "cuda")] * HAS_GPU
+KERNEL_BACKENDS = [*(_param(f"cpu:{name}") for name in INSTRUCTION_SETS), TRITON, *CUDA, *LIBRARY]
 ALL_BACKENDS = [_param("torch"), *KERNEL_BACKENDS]
-FAMILIES = [_param("torch"), _param("cpu"), TRITON]
+FAMILIES = [_param("torch"), _param("cpu"), TRITON, LIBRARY[-HAS_GPU]]
 
 
 def poison_outside(x, *block):

@@ -1,26 +1,26 @@
 """The Triton kernels. They read every `Size` on the device, and never wait for it."""
 
-from .adamw import adamw
-from .attention import attention_backward, attention_forward
-from .cross_entropy import cross_entropy
-from .dropout import dropout
-from .embedding import embedding_backward, embedding_forward
+from ..interface import Kernels
+from . import adamw, attention, card, cross_entropy, dropout, embedding, layer_norm, linear, twins
 from .launch import device_type
-from .layer_norm import layer_norm_backward, layer_norm_forward
-from .linear import linear_forward, linear_input_grad, linear_parameter_grads
 
-__all__ = [
-    "adamw",
-    "attention_backward",
-    "attention_forward",
-    "cross_entropy",
-    "device_type",
-    "dropout",
-    "embedding_backward",
-    "embedding_forward",
-    "layer_norm_backward",
-    "layer_norm_forward",
-    "linear_forward",
-    "linear_input_grad",
-    "linear_parameter_grads",
-]
+__all__ = ["TritonKernels", "device_type"]
+
+
+class TritonKernels(Kernels):
+    is_for_gpu = True
+
+    check_device = staticmethod(card.check)
+    linear_operands = staticmethod(twins.linear_operands)
+    linear_forward = staticmethod(linear.linear_forward)
+    linear_input_grad = staticmethod(linear.linear_input_grad)
+    linear_parameter_grads = staticmethod(linear.linear_parameter_grads)
+    attention_forward = staticmethod(attention.attention_forward)
+    attention_backward = staticmethod(attention.attention_backward)
+    layer_norm_forward = staticmethod(layer_norm.layer_norm_forward)
+    layer_norm_backward = staticmethod(layer_norm.layer_norm_backward)
+    embedding_forward = staticmethod(embedding.embedding_forward)
+    embedding_backward = staticmethod(embedding.embedding_backward)
+    dropout = staticmethod(dropout.dropout)
+    cross_entropy = staticmethod(cross_entropy.cross_entropy)
+    adamw = staticmethod(adamw.adamw)

@@ -1,16 +1,17 @@
 """AdamW for many tensors in one launch, from a table of their addresses."""
 
 import math
-from collections.abc import Sequence
+from array import array
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, chain
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from ..interface import AdamWSlot, AdamWSpec
+from ...offsets import uploaded
+from ..interface import AdamWSpec, AdamWTensors
 from .common import load, scalar, store
 from .launch import DTYPES, Kernel, address, ceil_div, scalar_args
 
@@ -98,12 +99,26 @@ def adamw_kernel(
         _update(tensors, offsets, offsets < length, rule, ACTIVE_ONLY)
 
 
+@Kernel
+def adamw_count_kernel(
+    table: tl.tensor, count: tl.int32, found_inf_at: tl.int64, TENSORS: tl.constexpr
+) -> None:
+    if scalar(0.0, found_inf_at) != 0:
+        return
+    numbers = tl.arange(0, TENSORS)
+    counts = numbers < count
+    steps = tl.load(table + 6 * count + numbers, counts, other=0).to(tl.pointer_type(tl.float32))
+    tl.store(steps, tl.load(steps, counts, other=0.0) + 1, counts)
+
+
 def _is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 @lru_cache(maxsize=64)
-def _table(entries: tuple[tuple[int, ...], ...], device: torch.device) -> tuple[Tensor, int, bool]:
+def _table(
+    lengths: tuple[int, ...], addresses: tuple[int, ...], device: torch.device
+) -> tuple[Tensor, int, bool]:
     """The table, the number of programs, and whether all tensors start on 16 bytes.
 
     The key is the tensors' present addresses, so storage that was swapped gets a new table.
@@ -113,28 +128,29 @@ def _table(entries: tuple[tuple[int, ...], ...], device: torch.device) -> tuple[
             "before capturing SlicedAdamW.step, run it once with the same gradient tensors: "
             "use zero_grad(set_to_none=False)"
         )
-    *firsts, programs = accumulate((ceil_div(entry[0], _BLOCK) for entry in entries), initial=0)
-    rows = [firsts, *zip(*entries, strict=True)]
-    table = torch.tensor(rows, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
-    is_aligned = all(address % 16 == 0 for entry in entries for address in entry[1:5])
-    return table.to(device, non_blocking=True), programs, is_aligned
+    *firsts, programs = accumulate([ceil_div(n, _BLOCK) for n in lengths], initial=0)
+    table = torch.frombuffer(array("q", [*firsts, *lengths, *addresses]), dtype=torch.int64)
+    is_aligned = math.gcd(*addresses[: 4 * len(lengths)]) % 16 == 0
+    return uploaded(table, device), programs, is_aligned
 
 
-def adamw(spec: AdamWSpec, slots: Sequence[AdamWSlot]) -> None:
-    param, (beta1, beta2) = slots[0].param, spec.betas
+def adamw(spec: AdamWSpec, tensors: AdamWTensors) -> None:
+    param, (beta1, beta2) = tensors.params[0], spec.betas
     log_beta1, log_beta2 = (math.log(beta) if beta else -1e30 for beta in spec.betas)
-    for first in range(0, len(slots), _TENSORS):
-        batch = slots[first : first + _TENSORS]
-        entries = tuple((slot.param.numel(), *map(Tensor.data_ptr, slot)) for slot in batch)
-        table, programs, is_aligned = _table(entries, param.device)
+    for first in range(0, len(tensors.params), _TENSORS):
+        batch = [column[first : first + _TENSORS] for column in tensors]
+        lengths, addresses = map(Tensor.numel, batch[0]), map(Tensor.data_ptr, chain(*batch))
+        table, programs, is_aligned = _table(tuple(lengths), tuple(addresses), param.device)
         if _is_capturing(param.device):
             _in_graphs.append(table)
+        count, found_inf = len(batch[0]), address(spec.found_inf)
+        adamw_count_kernel(1, param.device, table, count, found_inf, TENSORS=_TENSORS)
         adamw_kernel(
             programs,
             param.device,
-            *(table, len(batch), *scalar_args(spec.lr)),
+            *(table, count, *scalar_args(spec.lr)),
             *(1 - beta1, log_beta1, beta2, 1 - beta2, log_beta2, spec.eps, spec.weight_decay),
-            *(address(spec.grad_scale), address(spec.found_inf)),
+            *(address(spec.grad_scale), found_inf),
             ACTIVE_ONLY=spec.active_only,
             ALIGNED=is_aligned,
             DTYPE=DTYPES[param.dtype],

@@ -3,9 +3,14 @@
 A program owns a block of rows and one fixed-size chunk of one head's channels, and loops over all
 of the head's chunks for the scores. Wide heads so repeat that product, but one compiled kernel
 serves every head size, and none outgrows shared memory.
+
+16-bit heads whose size 8 divides have a second variant, with vector loads and larger blocks. Where
+the size is device data both are launched, and the one that does not apply returns at once.
 """
 
+import math
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import triton
@@ -15,10 +20,9 @@ from torch import Tensor
 from ...size import capacity
 from ..interface import AttentionSpec
 from .attention_passes import forward, key_value_grads, query_grad
-from .common import active, scalar
+from .common import active, aligned, scalar
 from .dropout import mask_key
 from .launch import (
-    DTYPES,
     Kernel,
     ceil_div,
     dot_precision,
@@ -27,11 +31,11 @@ from .launch import (
     size_args,
     unit_stride,
 )
+from .tiles import PASSES, table
 
 FORWARD, QUERY_GRAD, KEY_VALUE_GRADS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 
-# Heads start at any address, so each element is its own load. Larger tiles spill registers.
-_BLOCK, _CHUNK = 32, 64
+_CHUNK = 64
 
 
 @triton.jit
@@ -82,23 +86,30 @@ def attention_kernel(
     counter_at: tl.int64,
     chunk_slots: tl.int32,
     shares: tl.int32,
+    has_sibling: tl.int32,
     PASS: tl.constexpr,
+    ALIGN: tl.constexpr,
     SCALED: tl.constexpr,
     DROPOUT: tl.constexpr,
-    DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
     """Finds a program's sequence, head and chunk, and runs one pass on its share of the blocks."""
+    DTYPE: tl.constexpr = q.dtype.element_ty
     program = tl.program_id(0)
     share, slot = program % shares, program // shares % chunk_slots
     number = (program // shares // chunk_slots).to(tl.int64)
     heads = active(heads, heads_at)
     size = active(width, width_at) // tl.maximum(heads, 1)
     chunks = tl.cdiv(size, CHUNK)
-    if slot >= heads * chunks:
+    is_siblings = (has_sibling != 0) & ((size % 8 == 0) if ALIGN == 1 else (size % 8 != 0))
+    if (slot >= heads * chunks) | is_siblings:
         return
+    size, width = aligned(size, ALIGN), aligned(width, ALIGN)
+    q_batch, q_row = aligned(q_batch, ALIGN), aligned(q_row, ALIGN)
+    k_batch, k_row = aligned(k_batch, ALIGN), aligned(k_row, ALIGN)
+    v_batch, v_row = aligned(v_batch, ALIGN), aligned(v_row, ALIGN)
     index = slot // chunks
     query, queries = _extent(query_offsets, number, query_rows)
     key, keys = _extent(key_offsets, number, active(key_rows, key_rows_at))
@@ -141,45 +152,52 @@ def attention_kernel(
             )  # fmt: skip
 
 
-def _launch(which: Any, spec: AttentionSpec, qkv: Sequence[Tensor], *tensors: Any) -> None:
+def _launch(
+    passes: Sequence[int], spec: AttentionSpec, qkv: Sequence[Tensor], *tensors: Any
+) -> None:
     q, k, v = map(unit_stride, qkv)
-    (batch, query_rows, width), heads = q.shape, capacity(spec.heads)
+    (batch, query_rows, width), heads, device = q.shape, capacity(spec.heads), q.device
+    strides = q.stride()[:2] + k.stride()[:2] + v.stride()[:2]
+    may_align = q.element_size() == 2 and math.gcd(width, *strides) % 8 == 0
     if isinstance(spec.heads, int) and isinstance(spec.width, int):
         chunk_slots = heads * ceil_div(width // heads, _CHUNK)
-    else:  # each head ends in at most one partial chunk
-        chunk_slots = heads + (width - 1) // _CHUNK
-    # A sequence gets programs for the mean length. Those of a longer one take several blocks.
-    sequences = batch if spec.query_offsets is None else spec.query_offsets.size(0) - 1
-    rows = batch * (k.size(1) if which is KEY_VALUE_GRADS else query_rows)
-    shares = ceil_div(rows, max(sequences, 1) * _BLOCK)
-    attention_kernel(
-        sequences * chunk_slots * shares,
-        q.device,
-        *(q, k, v, *tensors, *q.stride()[:2], *k.stride()[:2], *v.stride()[:2]),
+        variants = ["aligned" if may_align and width // heads % 8 == 0 else "any"]
+    else:
+        chunk_slots = heads + (width - 1) // _CHUNK  # each head ends in at most one partial chunk
+        variants = ["aligned", "any"] if may_align else ["any"]
+    sequences = batch if spec.query_offsets is None else spec.query_offsets.numel() - 1
+    arguments = (
+        *(q, k, v, *tensors, *strides),
         *(spec.query_offsets, spec.key_offsets, spec.key_mask, batch * query_rows, query_rows),
-        *(*size_args(spec.key_length), *size_args(spec.heads), *size_args(spec.width)),
-        *(
-            spec.reach_back,
-            spec.reach_ahead,
-            *scalar_args(1.0 if spec.scale is None else spec.scale),
-        ),
-        *(*dropout_args(spec.dropout), chunk_slots, shares),
-        PASS=which.value,
-        SCALED=spec.scale is not None,
-        DROPOUT=spec.dropout is not None,
-        DTYPE=DTYPES[q.dtype],
-        PRECISION=dot_precision(q.dtype),
-        BLOCK=_BLOCK,
-        CHUNK=_CHUNK,
-        num_warps=4,
-        num_stages=1,
+        *size_args(spec.key_length, spec.heads, spec.width),
+        *(spec.reach_back, spec.reach_ahead),
+        *(*scalar_args(1.0 if spec.scale is None else spec.scale), *dropout_args(spec.dropout)),
     )
+    for which, variant in product(passes, variants):
+        block = table(device)[f"attention {PASSES[which]}, {variant}"]
+        # A sequence gets programs for the mean length. Those of a longer one take several blocks.
+        rows = batch * (k.shape[1] if which == KEY_VALUE_GRADS.value else query_rows)
+        shares = ceil_div(rows, max(sequences, 1) * block.rows)
+        attention_kernel(
+            sequences * chunk_slots * shares,
+            device,
+            *(*arguments, chunk_slots, shares, len(variants) - 1),
+            PASS=which,
+            ALIGN=8 if variant == "aligned" else 1,
+            SCALED=spec.scale is not None,
+            DROPOUT=spec.dropout is not None,
+            PRECISION=dot_precision(q.dtype),
+            BLOCK=block.rows,
+            CHUNK=_CHUNK,
+            num_warps=block.warps,
+            num_stages=block.stages,
+        )
 
 
 def attention_forward(
     spec: AttentionSpec, qkv: Sequence[Tensor], out: Tensor, stats: Tensor
 ) -> None:
-    _launch(FORWARD, spec, qkv, out, stats, None, None, None)
+    _launch([FORWARD.value], spec, qkv, out, stats, None, None, None)
 
 
 def attention_backward(
@@ -190,7 +208,7 @@ def attention_backward(
     grad: Tensor,
     qkv_grads: Sequence[Tensor],
 ) -> None:
-    means = stats.new_empty((stats.size(0), stats.size(2)))
+    heads, _, queries = stats.shape
+    means = stats.new_empty(heads, queries)
     tensors = out.contiguous(), stats.contiguous(), grad.contiguous(), means, tuple(qkv_grads)
-    _launch(QUERY_GRAD, spec, qkv, *tensors)
-    _launch(KEY_VALUE_GRADS, spec, qkv, *tensors)
+    _launch([QUERY_GRAD.value, KEY_VALUE_GRADS.value], spec, qkv, *tensors)

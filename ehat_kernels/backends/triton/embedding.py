@@ -1,4 +1,5 @@
-"""Embedding lookups. The gradients of a repeated id are added atomically, in no fixed order."""
+"""Embedding lookups. The gradients of a repeated id are added atomically, in no fixed order,
+unless torch is in its deterministic mode."""
 
 from functools import cache
 from typing import Any
@@ -7,8 +8,10 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ..host import bad_id_message
+from ...size import Size
+from .. import host
 from ..interface import EmbeddingSpec
+from ..library.operators import add_rows_in_order
 from .common import active, load
 from .launch import Kernel, size_args
 
@@ -84,17 +87,30 @@ def embedding_forward(spec: EmbeddingSpec, ids: Tensor, weight: Tensor, out: Ten
     bad_id, table_rows = on_host
     if table_rows:
         on_host[1] = 0
-        raise IndexError(f"in an earlier lookup, {bad_id_message(bad_id, table_rows)}")
+        raise IndexError(f"in an earlier lookup, {host.bad_id_message(bad_id, table_rows)}")
     embedding_forward_kernel(
         ids.size(0),
         out.device,
         *(ids.contiguous(), weight, out, fault, weight.size(0), *weight.stride()),
-        *(*size_args(spec.rows), *size_args(spec.width)),
+        *size_args(spec.rows, spec.width),
         BLOCK=_BLOCK,
     )
 
 
+def _add_in_order(spec: EmbeddingSpec, ids: Tensor, grad: Tensor, weight_grad: Tensor) -> None:
+    known = ids.clamp(0, len(weight_grad) - 1)
+    counts = (known == ids)[:, None]
+    for size, shape in (spec.rows, (-1, 1)), (spec.width, (1, -1)):
+        if isinstance(size, Size):
+            counts = counts & (torch.arange(size.capacity, device=ids.device) < size.value).view(
+                shape
+            )
+    add_rows_in_order(spec, known, grad.where(counts, 0), weight_grad)
+
+
 def embedding_backward(spec: EmbeddingSpec, ids: Tensor, grad: Tensor, weight_grad: Tensor) -> None:
+    if host.must_repeat_exactly():
+        return _add_in_order(spec, ids, grad, weight_grad)
     is_fp32 = weight_grad.dtype == torch.float32
     sums = weight_grad.zero_() if is_fp32 else torch.zeros_like(weight_grad, dtype=torch.float32)
     embedding_backward_kernel(
@@ -102,7 +118,7 @@ def embedding_backward(spec: EmbeddingSpec, ids: Tensor, grad: Tensor, weight_gr
         grad.device,
         *(ids.contiguous(), grad.contiguous(), sums, *sums.shape),
         -1 if spec.padding_idx is None else spec.padding_idx,
-        *(*size_args(spec.rows), *size_args(spec.width)),
+        *size_args(spec.rows, spec.width),
         BLOCK=_BLOCK,
     )
     if not is_fp32:

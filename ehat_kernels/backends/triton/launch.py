@@ -1,8 +1,7 @@
 """The host side that all kernels share: declaring them, passing sizes, launching."""
 
 import inspect
-import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -10,10 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...size import Size, SizeLike
+from ...size import SizeLike
 from ..interface import Dropout
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
+_PROFILERS = triton.knobs.runtime.launch_enter_hook.calls  # which only Triton's own path calls
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
@@ -34,9 +34,8 @@ class Kernel:
 
     def __init__(self, function: Callable[..., None]) -> None:
         kinds = {name: p.annotation for name, p in inspect.signature(function).parameters.items()}
-        self._tensors = [
-            i for i, kind in enumerate(kinds.values()) if kind is tl.tensor or kind is tl.tuple
-        ]
+        self._tensors = [i for i, kind in enumerate(kinds.values()) if kind is tl.tensor]
+        self._tuples = [i for i, kind in enumerate(kinds.values()) if kind is tl.tuple]
         self._constants = [name for name, kind in kinds.items() if kind is tl.constexpr]
         fixed = [
             name
@@ -44,7 +43,7 @@ class Kernel:
             if kind is tl.int32 or kind is tl.int64 or name.endswith(("ids", "offsets", "mask"))
         ]
         self.jitted = triton.jit(function, do_not_specialize=fixed)
-        self.variants: dict[Hashable, tuple[Any, list[Any]]] = {}
+        self.variants: dict[Hashable, tuple[Any, ...]] = {}
 
     def __call__(self, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
         """Launches on one grid axis, since the others end at 65,535, and on the tensors' device."""
@@ -54,22 +53,25 @@ class Kernel:
         if index is not None and index != torch.cuda.current_device():
             with torch.cuda.device(index):
                 return self(programs, device, *args, **options)
-        key = index, *options.values(), *[_kind(args[i]) for i in self._tensors]
-        if (variant := self.variants.get(key)) is not None:
-            compiled, constants = variant
-            compiled[programs, 1, 1](*args, *constants)
+        kinds = [index, *options.values()]
+        for i in self._tensors:
+            x = args[i]
+            kinds.append(x if x is None else x.dtype if x.data_ptr() % 16 == 0 else (x.dtype,))
+        for i in self._tuples:
+            for x in args[i] or ():
+                kinds.append(x.dtype if x.data_ptr() % 16 == 0 else (x.dtype,))
+            kinds.append(None)
+        variant = self.variants.get(key := tuple(kinds))
+        if variant is not None and not _PROFILERS:
+            launch, stream_of, handles, constants = variant
+            launch(programs, 1, 1, stream_of(index), *handles, *args, *constants)
             return
         compiled = self.jitted[programs,](*args, **{"enable_fp_fusion": True, **options})
         if compiled is not None:  # the interpreter compiles nothing
-            self.variants[key] = compiled, [options[name] for name in self._constants]
-
-
-def _kind(argument: Any) -> Hashable:
-    if argument is None:
-        return None
-    if type(argument) is tuple:
-        return tuple(map(_kind, argument))
-    return argument.dtype, argument.data_ptr() % 16 == 0
+            stream_of = triton.runtime.driver.active.get_current_stream
+            handles = compiled.function, compiled.packed_metadata, None, None, None  # and no hooks
+            constants = [options[name] for name in self._constants]
+            self.variants[key] = compiled.run, stream_of, handles, constants
 
 
 def ceil_div(n: int, step: int) -> int:
@@ -82,14 +84,17 @@ def address(scalar: Tensor | None) -> int:
     return 0 if scalar is None else scalar.data_ptr()
 
 
-def size_args(size: SizeLike) -> tuple[int, int]:
-    """The two arguments that `active` takes."""
-    return (size.capacity, size.value.data_ptr()) if isinstance(size, Size) else (size, 0)
+def size_args(*sizes: SizeLike) -> list[int]:
+    """For each, the two arguments that `active` takes."""
+    found: list[int] = []
+    for size in sizes:
+        found += (size, 0) if isinstance(size, int) else (size.capacity, size.value.data_ptr())
+    return found
 
 
 def scalar_args(value: float | Tensor) -> tuple[float, int]:
     """The two arguments that `scalar` takes."""
-    return (0.0, value.data_ptr()) if isinstance(value, Tensor) else (value, 0)
+    return (value, 0) if isinstance(value, float) else (0.0, value.data_ptr())
 
 
 def dropout_args(dropout: Dropout | None) -> tuple[float, int, int, int]:
@@ -100,13 +105,21 @@ def dropout_args(dropout: Dropout | None) -> tuple[float, int, int, int]:
 
 def alignment(*sizes: SizeLike) -> int:
     """4 if it divides all these sizes and strides, else 1: two variants serve every subnet."""
-    common = math.gcd(*(s.multiple if isinstance(s, Size) else s for s in sizes))
-    return 1 if common % 4 else 4
+    for size in sizes:
+        if (size if isinstance(size, int) else size.multiple) % 4:
+            return 1
+    return 4
+
+
+def alike(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether one set of strides and one dtype describe them all."""
+    kinds = [None if t is None else (t.shape, t.stride(), t.dtype) for t in tensors]
+    return kinds.count(kinds[0]) == len(kinds)
 
 
 def unit_stride(x: Tensor) -> Tensor:
     """An activation whose channels are adjacent. Only transposed or expanded ones are copied."""
-    return x if x.stride(-1) == 1 else x.contiguous()
+    return x if x.is_contiguous() or x.stride(-1) == 1 else x.contiguous()
 
 
 def dot_precision(dtype: torch.dtype) -> str:

@@ -1,5 +1,6 @@
 """LayerNorm with dropout and the residual. A program holds a row in registers."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -142,16 +143,21 @@ def _dense(x: Tensor | None) -> Tensor | None:
 
 
 def _arguments(spec: NormSpec) -> tuple[Any, ...]:
-    return spec.eps, *size_args(spec.rows), *size_args(spec.width), *dropout_args(spec.dropout)
+    return spec.eps, *size_args(spec.rows, spec.width), *dropout_args(spec.dropout)
 
 
-def _options(spec: NormSpec, width: int, weight: Tensor | None) -> dict[str, Any]:
+def _options(spec: NormSpec, x: Tensor, weight: Tensor | None) -> dict[str, Any]:
     # The block fits the super width, so that a narrower subnet compiles nothing.
-    widest = width if weight is None else min(weight.size(0), 2**15)
-    block = max(1 << (widest - 1).bit_length(), 128)
+    widest = x.shape[1] if weight is None else weight.numel()
+    return _options_for(widest, spec.dropout is not None, alignment(spec.width))
+
+
+@cache
+def _options_for(widest: int, has_dropout: bool, align: int) -> dict[str, Any]:
+    block = max(1 << (min(widest, 2**15) - 1).bit_length(), 128)
     return {
-        "DROPOUT": spec.dropout is not None,
-        "ALIGN": alignment(spec.width),
+        "DROPOUT": has_dropout,
+        "ALIGN": align,
         "BLOCK": block,
         # A fused multiply-add would leave a residue where a mean must cancel exactly.
         "enable_fp_fusion": False,
@@ -169,7 +175,7 @@ def layer_norm_forward(
     out: Tensor,
 ) -> None:
     tensors = *map(_dense, (x, residual, weight, bias)), total, out
-    options = _options(spec, x.size(1), weight)
+    options = _options(spec, x, weight)
     layer_norm_forward_kernel(x.size(0), x.device, *tensors, *_arguments(spec), **options)
 
 
@@ -181,12 +187,12 @@ def layer_norm_backward(
     input_grads: tuple[Tensor, Tensor | None],
     parameter_grads: tuple[Tensor | None, Tensor | None],
 ) -> None:
-    device, options = grad.device, _options(spec, grad.size(1), weight)
+    device, options = grad.device, _options(spec, grad, weight)
     count, part_width = min(max(grad.size(0), 1), _MAX_PARTS), options["BLOCK"]
-    parts = torch.empty((count, 2, part_width), dtype=torch.float32, device=device)
+    parts = grad.new_empty(count, 2, part_width, dtype=torch.float32)
     tensors = *map(_dense, (grad, total, weight)), *input_grads, parts
     layer_norm_backward_kernel(count, device, *tensors, *_arguments(spec), **options)
-    lengths = [0 if g is None else g.size(0) for g in parameter_grads]
+    lengths = [0 if g is None else g.numel() for g in parameter_grads]
     layer_norm_sum_kernel(
         ceil_div(max(lengths), 32),
         device,

@@ -1,4 +1,5 @@
 """The three products of a sliced linear layer. Up to three weights share a launch.
+All operands are in the product's dtype, as `twins.py` leaves them.
 
 `m`, `n` and `k` are the capacities of the rows, the output features and the input features.
 """
@@ -10,9 +11,9 @@ from torch import Tensor
 
 from ..interface import LinearSpec
 from .common import active, aligned, load, store
-from .launch import Kernel, alignment, ceil_div, size_args, unit_stride
+from .launch import Kernel, alignment, alike, ceil_div, dot_precision, size_args, unit_stride
 from .matmul import DEPTH, LINES, NEITHER, activate, pick, product
-from .tiles import FEW_ROWS, matmul_options
+from .tiles import matmul_options
 
 
 @Kernel
@@ -35,7 +36,6 @@ def linear_forward_kernel(
     ACTIVATION: tl.constexpr,
     UNIT: tl.constexpr,
     ALIGN: tl.constexpr,
-    DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
@@ -52,7 +52,7 @@ def linear_forward_kernel(
     a = (x, x_stride, 1, row, rows)
     b = (pick(weights, which), weight_n_stride, weight_k_stride, col, cols)
     sums = tl.zeros((ROWS, COLS), tl.float32)
-    sums = product(sums, a, b, depth, sizes, DEPTH, UNIT, ALIGN, DTYPE, PRECISION, STEP)
+    sums = product(sums, a, b, depth, sizes, DEPTH, UNIT, ALIGN, PRECISION, STEP)
 
     i, j = row + tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLS)[None, :]
     offsets = i.to(tl.int64) * aligned(n, ALIGN) + j
@@ -71,7 +71,7 @@ def linear_input_grad_kernel(
     grads: tl.tuple,
     weights: tl.tuple,
     x_grad: tl.tensor,
-    multiplier: tl.tensor,
+    slope: tl.tensor,
     addend: tl.tensor,
     weight_n_stride: tl.int64,
     weight_k_stride: tl.int64,
@@ -83,7 +83,6 @@ def linear_input_grad_kernel(
     k_at: tl.int64,
     UNIT: tl.constexpr,
     ALIGN: tl.constexpr,
-    DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
@@ -100,13 +99,13 @@ def linear_input_grad_kernel(
     for which in range(len(weights)):
         a = (pick(grads, which), n, 1, row, rows)
         b = (pick(weights, which), weight_k_stride, weight_n_stride, col, cols)
-        sums = product(sums, a, b, depth, sizes, DEPTH, UNIT, ALIGN, DTYPE, PRECISION, STEP)
+        sums = product(sums, a, b, depth, sizes, DEPTH, UNIT, ALIGN, PRECISION, STEP)
 
     i, j = row + tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLS)[None, :]
     offsets = i.to(tl.int64) * aligned(k, ALIGN) + j
     inside = (i < rows) & (j < aligned(cols, ALIGN))
-    if multiplier is not None:
-        sums *= load(multiplier + offsets, inside)
+    if slope is not None:
+        sums *= load(slope + offsets, inside)
     if addend is not None:
         sums += load(addend + offsets, inside)
     store(x_grad + offsets, sums, inside)
@@ -119,6 +118,7 @@ def linear_parameter_grads_kernel(
     weight_grads: tl.tuple,
     bias_grads: tl.tuple,
     x_stride: tl.int64,
+    grad_stride: tl.int64,
     height: tl.int32,
     width: tl.int32,
     bias_length: tl.int32,
@@ -129,8 +129,8 @@ def linear_parameter_grads_kernel(
     k: tl.int32,
     k_at: tl.int64,
     ADD: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
     ALIGN: tl.constexpr,
-    DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
     ROWS: tl.constexpr,
     COLS: tl.constexpr,
@@ -161,28 +161,16 @@ def linear_parameter_grads_kernel(
     a, b = (grad, 1, n, row, rows), (x, 1, x_stride, col, cols)
     sizes = rows | cols | n | x_stride
     sums = tl.zeros((ROWS, COLS), tl.float32)
-    sums = product(sums, a, b, depth, sizes, LINES, LINES, ALIGN, DTYPE, PRECISION, STEP)
+    sums = product(sums, a, b, depth, sizes, LINES, LINES, ALIGN, PRECISION, STEP)
 
     i, j = row + tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLS)[None, :]
-    width = aligned(width, ALIGN)
-    sums = tl.where((i < rows) & (j < cols), sums, 0.0)
-    targets = pick(weight_grads, which) + i.to(tl.int64) * width + j
+    stride = aligned(grad_stride, ALIGN).to(tl.int64)
+    targets = pick(weight_grads, which) + (j * stride + i if TRANSPOSED else i * stride + j)
+    inside = (i < aligned(rows, ALIGN)) & (j < aligned(cols, ALIGN))
     if ADD:
-        inside = (i < tl.where(depth > 0, height, 0)) & (j < width)
         store(targets, sums + load(targets, inside), inside)
     else:
-        store(targets, sums, (i < height) & (j < width))
-
-
-def _sizes(spec: LinearSpec) -> tuple[int | Tensor | None, ...]:
-    return *size_args(spec.rows), *size_args(spec.out_features), *size_args(spec.in_features)
-
-
-def _alike(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether one set of strides and one dtype describe them all."""
-    if len(tensors) == 1:
-        return True
-    return len({None if t is None else (t.shape, t.stride(), t.dtype) for t in tensors}) == 1
+        store(targets, tl.where(inside, sums, 0.0), (i < height) & (j < aligned(width, ALIGN)))
 
 
 def _layout(line_stride: int, depth_stride: int) -> tuple[int, int]:
@@ -200,21 +188,25 @@ def linear_forward(
     outs: Sequence[Tensor],
     slope: Tensor | None,
 ) -> None:
-    if not (_alike(weights) and _alike(biases)):
+    count, weight, bias = len(weights), weights[0], biases[0]
+    if count > 1 and not (alike(weights) and alike(biases)):
         for weight, bias, out in zip(weights, biases, outs, strict=True):
             linear_forward(spec, x, [weight], [bias], [out], slope)
         return
-    x, weight, bias, (m, n) = unit_stride(x), weights[0], biases[0], outs[0].shape
-    unit, other_stride = _layout(*weight.stride())
-    options = matmul_options(spec.dtype, x.dtype, weight.dtype, m <= FEW_ROWS)
+    x, (m, n), device, strides = unit_stride(x), outs[0].shape, x.device, weight.stride()
+    x_stride, (unit, other_stride) = x.stride()[0], _layout(*strides)
+    rows, cols, options = matmul_options(
+        "forward", (m, weight.shape[0], count), spec.dtype, dot_precision(spec.dtype), device
+    )
     linear_forward_kernel(
-        ceil_div(m, options["ROWS"]) * ceil_div(n, options["COLS"]) * len(weights),
-        x.device,
+        ceil_div(m, rows) * ceil_div(n, cols) * count,
+        device,
         *(x, tuple(weights), None if bias is None else tuple(biases), tuple(outs), slope),
-        *(x.stride(0), *weight.stride(), 0 if bias is None else bias.stride(0), *_sizes(spec)),
+        *(x_stride, *strides, 0 if bias is None else bias.stride()[0]),
+        *size_args(spec.rows, spec.out_features, spec.in_features),
         ACTIVATION=spec.activation,
         UNIT=unit,
-        ALIGN=alignment(spec.out_features, spec.in_features, x.stride(0), other_stride),
+        ALIGN=alignment(spec.out_features, spec.in_features, x_stride | other_stride),
         **options,
     )
 
@@ -224,22 +216,24 @@ def linear_input_grad(
     grads: Sequence[Tensor],
     weights: Sequence[Tensor],
     x_grad: Tensor,
-    multiplier: Tensor | None,
+    slope: Tensor | None,
     addend: Tensor | None,
 ) -> None:
-    if not _alike(weights):
+    if len(weights) > 1 and not alike(weights):
         for grad, weight in zip(grads, weights, strict=True):
-            linear_input_grad(spec, [grad], [weight], x_grad, multiplier, addend)
+            linear_input_grad(spec, [grad], [weight], x_grad, slope, addend)
             addend = x_grad.clone()
         return
-    weight, (m, k) = weights[0], x_grad.shape
-    unit, other_stride = _layout(weight.stride(1), weight.stride(0))
-    options = matmul_options(spec.dtype, spec.dtype, weight.dtype, m <= FEW_ROWS)
+    (m, k), device, strides = x_grad.shape, x_grad.device, weights[0].stride()
+    (unit, other_stride), whole = _layout(strides[1], strides[0]), (m, weights[0].shape[1], 1)
+    rows, cols, options = matmul_options(
+        "input gradient", whole, spec.dtype, dot_precision(spec.dtype), device
+    )
     linear_input_grad_kernel(
-        ceil_div(m, options["ROWS"]) * ceil_div(k, options["COLS"]),
-        x_grad.device,
-        *(tuple(g.contiguous() for g in grads), tuple(weights), x_grad, multiplier, addend),
-        *(*weight.stride(), *_sizes(spec)),
+        ceil_div(m, rows) * ceil_div(k, cols),
+        device,
+        *(tuple(map(Tensor.contiguous, grads)), tuple(weights), x_grad, slope, addend, *strides),
+        *size_args(spec.rows, spec.out_features, spec.in_features),
         UNIT=unit,
         ALIGN=alignment(spec.out_features, spec.in_features, other_stride),
         **options,
@@ -254,22 +248,27 @@ def linear_parameter_grads(
     bias_grads: Sequence[Tensor | None],
     add_to_weights: bool = False,
 ) -> None:
-    if not (_alike(weight_grads) and _alike(bias_grads)):
+    count, bias_grad = len(grads), bias_grads[0]
+    if count > 1 and not (alike(weight_grads) and alike(bias_grads)):
         for grad, weight_grad, bias_grad in zip(grads, weight_grads, bias_grads, strict=True):
             linear_parameter_grads(spec, [grad], x, [weight_grad], [bias_grad], add_to_weights)
         return
-    x, (height, width) = unit_stride(x), weight_grads[0].shape
-    bias_length = 0 if bias_grads[0] is None else bias_grads[0].size(0)
-    small = height * width * len(grads) < 2**20
-    options = matmul_options(spec.dtype, spec.dtype, x.dtype, small)
-    tiles = ceil_div(height, options["ROWS"]) * ceil_div(width, options["COLS"])
+    x, (height, width), strides = unit_stride(x), weight_grads[0].shape, weight_grads[0].stride()
+    bias_length, device = 0 if bias_grad is None else bias_grad.numel(), x.device
+    rows, cols, options = matmul_options(
+        "weight gradient", (height, width, count), spec.dtype, dot_precision(spec.dtype), device
+    )
+    is_transposed = add_to_weights and strides[1] != 1
+    x_stride, stride = x.stride()[0], strides[is_transposed]
     linear_parameter_grads_kernel(
-        (tiles + ceil_div(bias_length, options["ROWS"])) * len(grads),
-        x.device,
-        *(tuple(g.contiguous() for g in grads), x, tuple(weight_grads)),
-        None if bias_grads[0] is None else tuple(bias_grads),
-        *(x.stride(0), height, width, bias_length, *_sizes(spec)),
+        (ceil_div(height, rows) * ceil_div(width, cols) + ceil_div(bias_length, rows)) * count,
+        device,
+        *(tuple(map(Tensor.contiguous, grads)), x, tuple(weight_grads)),
+        None if bias_grad is None else tuple(bias_grads),
+        *(x_stride, stride, height, width, bias_length),
+        *size_args(spec.rows, spec.out_features, spec.in_features),
         ADD=add_to_weights,
-        ALIGN=alignment(spec.out_features, spec.in_features, x.stride(0), width),
+        TRANSPOSED=is_transposed,
+        ALIGN=alignment(spec.out_features, spec.in_features, x_stride | width | stride),
         **options,
     )

@@ -40,7 +40,6 @@ def _loop(
     A_UNIT: tl.constexpr,
     B_UNIT: tl.constexpr,
     ALIGN: tl.constexpr,
-    DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
@@ -57,7 +56,9 @@ def _loop(
         right = tl.load(
             b_pointers, (cols < b_lines) & (steps[:, None] < b_depth - start), other=0.0
         )
-        sums = tl.dot(operand(left, DTYPE), operand(right, DTYPE), sums, input_precision=PRECISION)
+        sums = tl.dot(
+            operand(left, left.dtype), operand(right, left.dtype), sums, input_precision=PRECISION
+        )
         a_pointers += STEP * a_step
         b_pointers += STEP * b_step
     return sums
@@ -73,7 +74,6 @@ def product(
     A_UNIT: tl.constexpr,
     B_UNIT: tl.constexpr,
     ALIGN: tl.constexpr,
-    DTYPE: tl.constexpr,
     PRECISION: tl.constexpr,
     STEP: tl.constexpr,
 ) -> tl.tensor:
@@ -83,12 +83,12 @@ def product(
     16-bit loads are twice as wide when 8 divides those too. Choosing here, not at compile time,
     gives each subnet its widest loads from one compiled kernel and one graph.
     """
-    if ALIGN == 4 and tl.float32 != DTYPE:
+    if ALIGN == 4 and tl.float32 != a[0].dtype.element_ty:
         # One of the two loops is empty. Under if and else, each would get its own shared memory.
         wide = tl.where(sizes & 7 == 0, depth, 0)
-        sums = _loop(sums, a, b, wide, A_UNIT, B_UNIT, 8, DTYPE, PRECISION, STEP)
+        sums = _loop(sums, a, b, wide, A_UNIT, B_UNIT, 8, PRECISION, STEP)
         depth -= wide
-    return _loop(sums, a, b, depth, A_UNIT, B_UNIT, ALIGN, DTYPE, PRECISION, STEP)
+    return _loop(sums, a, b, depth, A_UNIT, B_UNIT, ALIGN, PRECISION, STEP)
 
 
 @triton.jit

@@ -1,39 +1,107 @@
-"""Tile shapes for the matmuls. They depend on dtypes and the row capacity, never on the subnet.
+"""The tile table. A call's row depends on dtypes and capacities, never on the subnet.
 
-Every entry fits the 99 KiB of shared memory of the smallest supported cards. They were chosen
-from the compiler's output, and have not been timed on a GPU.
+The defaults were chosen from the compiler's output, and fit the 99 KiB of shared memory of the
+smallest supported cards. `make gpu-report` times the candidates, and writes the winners to a file.
+In `tuned/`, that file replaces the defaults on the card that it names.
 """
 
-from functools import cache
-from typing import Any
+import json
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
-from .launch import DTYPES, dot_precision
+from .launch import ceil_div
 
-FEW_ROWS = 64
+TUNED = Path(__file__).parent / "tuned"
+PRODUCTS = ("forward", "input gradient", "weight gradient")
+PASSES = ("forward", "query gradient", "key gradient")
+_PROCESSORS = 132  # an H100's
+_FEW_ROWS = 64
 
-# (rows, columns, depth, warps, stages)
-_TILES = {
-    "fp32": (64, 64, 32, 4, 2),
-    "16-bit": (128, 128, 64, 8, 3),
-    "16-bit from fp32": (128, 128, 32, 8, 3),
-    # A weight has too few large tiles to fill the card, and so has a handful of rows.
-    "16-bit, small": (64, 64, 64, 4, 4),
-    "16-bit from fp32, small": (64, 64, 32, 4, 4),
+
+class Tile(NamedTuple):
+    rows: int
+    cols: int
+    step: int
+    warps: int
+    stages: int
+    registers: int | None = None  # at 128, two blocks of 8 warps fit a processor
+
+
+class Block(NamedTuple):
+    """Of attention: so many queries against as many keys."""
+
+    rows: int
+    warps: int
+    stages: int
+
+
+_BY_SIZE = {
+    "large": Tile(128, 128, 64, 8, 3, 128),
+    "medium": Tile(128, 64, 64, 4, 3),
+    "small": Tile(64, 64, 64, 4, 4),
 }
-
-
-def matmul_options(
-    dtype: torch.dtype, a: torch.dtype, b: torch.dtype, small: bool
-) -> dict[str, Any]:
-    """The compile-time arguments of a product in `dtype` of operands stored as `a` and `b`."""
-    return _options(dtype, torch.float32 in (a, b), small, dot_precision(dtype))
+DEFAULTS: dict[str, Any] = {
+    **{f"{name}, {size}": tile for name in PRODUCTS for size, tile in _BY_SIZE.items()},
+    **{f"{name}, fp32": Tile(64, 64, 32, 4, 2) for name in PRODUCTS},
+    **{f"attention {name}, aligned": Block(64, 4, 1) for name in PASSES},
+    # Heads start at any address, so each element is its own load. Larger blocks spill registers.
+    **{f"attention {name}, any": Block(32, 4, 1) for name in PASSES},
+}
+TILE_CANDIDATES = (
+    *_BY_SIZE.values(),
+    Tile(128, 128, 64, 8, 3),
+    Tile(128, 128, 64, 8, 4),
+    Tile(128, 128, 64, 4, 3),
+    Tile(128, 128, 32, 8, 4, 128),
+    Tile(128, 256, 64, 8, 3),
+    Tile(128, 64, 64, 8, 4),
+    Tile(64, 128, 64, 4, 4),
+    Tile(64, 64, 128, 4, 3),
+    Tile(64, 32, 64, 4, 4),
+)
+BLOCK_CANDIDATES = tuple(
+    Block(*row) for row in [(64, 4, 1), (64, 4, 2), (64, 8, 1), (128, 8, 1), (32, 4, 1), (32, 2, 1)]
+)
 
 
 @cache
-def _options(dtype: torch.dtype, from_fp32: bool, small: bool, precision: str) -> dict[str, Any]:
-    kind = "16-bit" + " from fp32" * from_fp32 + ", small" * small
-    tile = _TILES["fp32" if dtype == torch.float32 else kind]
-    names = "ROWS", "COLS", "STEP", "num_warps", "num_stages"
-    return {"DTYPE": DTYPES[dtype], "PRECISION": precision, **dict(zip(names, tile, strict=True))}
+def table(device: torch.device) -> dict[str, Any]:
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    rows = dict(DEFAULTS)
+    for file in sorted(TUNED.glob("*.json")):
+        if (tuned := json.loads(file.read_bytes()))["card"] == card:
+            rows |= {name: type(rows[name])(*row) for name, row in tuned["tiles"].items()}
+    return rows
+
+
+def size_class(rows: int, cols: int, outputs: int) -> str:
+    """The largest tile that fills the card. Large ones must fill it twice, since a graph's rows
+    and a subnet's widths are often half of their capacities."""
+    tiles = ceil_div(rows, 128) * ceil_div(cols, 128) * outputs
+    if rows <= _FEW_ROWS or 2 * tiles < _PROCESSORS:
+        return "small"
+    return "medium" if tiles < 2 * _PROCESSORS else "large"
+
+
+@lru_cache(maxsize=1024)
+def matmul_options(
+    product: str,
+    whole: tuple[int, int, int],
+    dtype: torch.dtype,
+    precision: str,
+    device: torch.device,
+) -> tuple[int, int, dict[str, Any]]:
+    """A tile's rows and columns, and all the compile-time arguments. `whole` is the rows and
+    columns of an output at the super weight's size, and the number of outputs."""
+    tile = table(device)[f"{product}, {'fp32' if dtype == torch.float32 else size_class(*whole)}"]
+    names = "ROWS", "COLS", "STEP", "num_warps", "num_stages", "maxnreg"
+    return tile.rows, tile.cols, {"PRECISION": precision, **dict(zip(names, tile, strict=True))}
+
+
+def use(rows: dict[str, Any], device: torch.device) -> None:
+    """Replaces some rows for this process, as the sweep does."""
+    table(device).update(rows)
+    matmul_options.cache_clear()

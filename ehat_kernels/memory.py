@@ -38,14 +38,22 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     if is_pooled and (pool := _pool()) and (block := pool.take(size)):
         # Not `view`: autograd forbids changing a function's output in place if it is one.
         return torch.frombuffer(block, dtype=dtype).resize_(shape)
-    return torch.empty(shape, dtype=dtype, device=device)
+    return torch.empty(size=shape, dtype=dtype, device=device)
 
 
 def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A contiguous tensor, whatever the strides of `x`."""
-    if x.is_cpu and x.nbytes >= MIN_POOLED_BYTES:
+    if x.nbytes >= MIN_POOLED_BYTES and x.is_cpu:
         return empty(x.shape, dtype or x.dtype, x.device)
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def empty_twin(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A dense matrix that is transposed if `x` is, so that a copy reads and writes in order."""
+    row_stride, col_stride = x.stride()
+    if row_stride == 1 != col_stride:
+        return empty_like(x.t(), dtype).t()
+    return empty_like(x, dtype)
 
 
 def grad_buffer(parameter: Tensor | None) -> Tensor | None:

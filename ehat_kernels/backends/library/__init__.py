@@ -1,0 +1,87 @@
+"""The `library` back end: torch's matmul and fused attention, with sizes on the host.
+
+On a GPU those are cuBLAS and flash attention, and on a processor with AMX its tile units. All other
+ops stay with eHAT's own kernels for the device.
+"""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ..interface import AttentionSpec, Kernels, LinearSpec
+from . import attention, linear
+from .abilities import Abilities
+
+# In multiply-adds, where by estimate an H100's time passes the host's.
+_LARGE_PRODUCT, _LARGE_ATTENTION = 2**32, 2**29
+_FEW_ROWS = 64  # as in a decoding step, for which Triton has too few tiles
+
+_KEPT = "layer_norm_forward layer_norm_backward embedding_forward embedding_backward"
+_KEPT += " dropout cross_entropy adamw"
+
+
+class LibraryKernels(Kernels):
+    """It takes every product, and so waits for a GPU to read any `Size`."""
+
+    def __init__(self, own: Kernels, abilities: Abilities) -> None:
+        self._own, self._abilities, self.is_for_gpu = own, abilities, abilities.is_gpu
+        vars(self).update(
+            {name: getattr(own, name) for name in _KEPT.split()},
+            linear_forward=partial(linear.forward, abilities),
+            linear_input_grad=partial(linear.input_grad, abilities),
+            linear_parameter_grads=partial(linear.parameter_grads, abilities),
+        )
+
+    def linear_operands(
+        self, spec: LinearSpec, x: Tensor, weights: Sequence[Tensor], for_backward: bool
+    ) -> Sequence[Tensor]:
+        if self._own.is_for_gpu:  # one launch, where torch would take one for each
+            return self._own.linear_operands(spec, x, weights, True)
+        return linear.operands(spec, x, weights)
+
+    def through_activation(self, spec: LinearSpec, grad: Tensor, slope: Tensor) -> Tensor:
+        return linear.through_activation(spec.activation, grad, slope, torch.empty_like(slope))
+
+    def attend(
+        self, spec: AttentionSpec, qkv: Sequence[Tensor], has_gaps: bool, for_backward: bool
+    ) -> tuple[Tensor, Tensor]:
+        return attention.forward(self._abilities, spec, qkv, for_backward)
+
+    def attend_backward(
+        self,
+        spec: AttentionSpec,
+        qkv: Sequence[Tensor],
+        out: Tensor,
+        stats: Tensor,
+        grad: Tensor,
+        has_gaps: bool,
+    ) -> Sequence[Tensor]:
+        return attention.backward(self._abilities, spec, qkv, stats, grad)
+
+
+class GpuAuto(LibraryKernels):
+    """`auto` on a GPU. The library takes the calls that keep the card busy, unless it would have
+    to wait for something that only the device knows. In smaller ones the host sets the pace, and
+    eHAT's kernels take half as many launches."""
+
+    def for_product(self, spec: LinearSpec, for_backward: bool) -> Kernels:
+        m, k, n, dtype = spec[:4]
+        if type(m) is not int or type(k) is not int or type(n) is not int:
+            return self._own
+        if m <= _FEW_ROWS and not for_backward:
+            return self if m > self._own.streamed_rows else self._own
+        return self if m * n * k >= _LARGE_PRODUCT or dtype == torch.float32 else self._own
+
+    def for_attention(self, spec: AttentionSpec, q: Tensor) -> Kernels:
+        keys = spec.key_length if spec.lengths is None else spec.lengths[1].longest
+        suits = (
+            type(keys) is int
+            and (q.numel() * keys >= _LARGE_ATTENTION or q.dtype == torch.float32)
+            and type(spec.heads) is type(spec.width) is type(spec.key_length) is int
+            and (q.size(1) > 1 if spec.query_offsets is None else spec.lengths is not None)
+            and (spec.dropout is None or spec.dropout.counter is None)
+            and not isinstance(spec.scale, Tensor)
+        )
+        return self if suits else self._own

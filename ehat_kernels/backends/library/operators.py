@@ -1,0 +1,146 @@
+"""eHAT's fused ops from torch's operators, for a device on which its own kernels cannot run."""
+
+import torch
+from torch import Tensor
+
+from ...size import read
+from .. import host, reference
+from ..host import block, zero_outside
+from ..interface import (
+    IGNORED_LABEL,
+    AdamWSpec,
+    AdamWTensors,
+    CrossEntropySpec,
+    Dropout,
+    EmbeddingSpec,
+    Kernels,
+    NormSpec,
+)
+
+
+def kept(seed: int, rate: float, x: Tensor) -> Tensor:
+    generator = torch.Generator(x.device).manual_seed(seed)
+    return x.new_empty(x.shape, dtype=torch.bool).bernoulli_(1 - rate, generator=generator)
+
+
+def _mask(dropout: Dropout, x: Tensor) -> tuple[Tensor, float]:
+    """The elements that stay, and their factor."""
+    rate, seed = host.read_dropout(dropout)
+    return kept(seed, rate, x), 1 / (1 - rate) if rate < 1 else 0.0
+
+
+def _leading(parameter: Tensor | None, width: int) -> Tensor | None:
+    return None if parameter is None else parameter[:width].float()
+
+
+class TorchOperators(Kernels):
+    """It has no matmul or attention, and so serves only inside the library back end."""
+
+    def layer_norm_forward(
+        self,
+        spec: NormSpec,
+        x: Tensor,
+        residual: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        total: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        rows, width = read(spec.rows), read(spec.width)
+        x = block(x, rows, width)
+        base = None if residual is None else block(residual, rows, width).float()
+        if spec.dropout is not None:
+            mask, boost = _mask(spec.dropout, x)
+            x = x.float() * mask * boost if base is None else base.addcmul(x, mask, value=boost)
+        elif base is not None:
+            x = base + x
+        if total is not None:
+            block(total, rows, width).copy_(x)
+        parameters = _leading(weight, width), _leading(bias, width)
+        block(out, rows, width).copy_(torch.layer_norm(x.float(), [width], *parameters, spec.eps))
+
+    def layer_norm_backward(
+        self,
+        spec: NormSpec,
+        grad: Tensor,
+        total: Tensor,
+        weight: Tensor | None,
+        input_grads: tuple[Tensor, Tensor | None],
+        parameter_grads: tuple[Tensor | None, Tensor | None],
+    ) -> None:
+        rows, width = read(spec.rows), read(spec.width)
+        grad, total = (block(x, rows, width).float().contiguous() for x in (grad, total))
+        _, *moments = torch.native_layer_norm(total, [width], None, None, spec.eps)
+        gain = total.new_ones(width) if weight is None else _leading(weight, width)
+        grad, *sums = torch.ops.aten.native_layer_norm_backward.default(
+            grad, total, [width], *moments, gain, gain, [True] * 3
+        )
+        x_grad, residual_grad = input_grads
+        if residual_grad is not None:
+            block(residual_grad, rows, width).copy_(grad)
+        if spec.dropout is None:
+            block(x_grad, rows, width).copy_(grad)
+        else:
+            self.dropout(spec.dropout, grad, block(x_grad, rows, width))
+        for whole, used in zip(parameter_grads, sums, strict=True):
+            if whole is not None:
+                whole[:width] = used if rows else 0
+                zero_outside(whole, width)
+
+    def embedding_forward(
+        self, spec: EmbeddingSpec, ids: Tensor, weight: Tensor, out: Tensor
+    ) -> None:
+        rows, width = read(spec.rows), read(spec.width)
+        if ids.is_cpu:
+            host.check_ids(ids[:rows], len(weight))
+        block(out, rows, width).copy_(weight[:, :width].index_select(0, ids[:rows]))
+
+    def embedding_backward(
+        self, spec: EmbeddingSpec, ids: Tensor, grad: Tensor, weight_grad: Tensor
+    ) -> None:
+        rows = read(spec.rows)
+        add_rows_in_order(spec, ids[:rows], block(grad, rows, read(spec.width)), weight_grad)
+
+    def dropout(self, dropout: Dropout, x: Tensor, out: Tensor) -> None:
+        mask, boost = _mask(dropout, x)
+        torch.addcmul(x.new_zeros(()), x, mask, value=boost, out=out)
+
+    def cross_entropy(
+        self, spec: CrossEntropySpec, logits: Tensor, labels: Tensor, losses: Tensor
+    ) -> None:
+        rows, classes, smoothing = read(spec.rows), logits.size(1), spec.smoothing
+        logits, labels = logits[:rows], labels[:rows, None]
+        if labels.is_cpu:
+            host.check_labels(labels, classes)
+        counts, inside = labels != IGNORED_LABEL, labels.clamp(0, classes - 1)
+        scores = logits.log_softmax(1, dtype=torch.float32)
+        loss = (smoothing - 1) * scores.gather(1, inside)
+        if smoothing:
+            loss -= smoothing * scores.mean(1, keepdim=True)
+        losses[:rows] = loss.where(labels == inside, torch.nan).where(counts, 0)[:, 0]
+        if spec.with_grad:
+            grad = scores.exp_().scatter_add_(1, inside, torch.full_like(loss, smoothing - 1))
+            logits.copy_(grad.sub_(smoothing / classes) if smoothing else grad)
+            logits.masked_fill_(~counts, 0)
+
+    def adamw(self, spec: AdamWSpec, tensors: AdamWTensors) -> None:
+        if spec.active_only:
+            return reference.adamw(spec, tensors)
+        params, grads, avgs, avg_sqs, steps = tensors
+        if spec.found_inf is None:
+            torch._foreach_add_(steps, 1)
+        else:
+            torch._foreach_add_(steps, [(spec.found_inf == 0).float().view(())] * len(steps))
+        settings = {"beta1": spec.betas[0], "beta2": spec.betas[1], "eps": spec.eps}
+        settings |= {"weight_decay": spec.weight_decay, "amsgrad": False, "maximize": False}
+        scaling = {"lr": spec.lr, "grad_scale": spec.grad_scale, "found_inf": spec.found_inf}
+        torch._fused_adamw_(params, grads, avgs, avg_sqs, [], steps, **settings, **scaling)  # type: ignore[call-overload]
+
+
+def add_rows_in_order(spec: EmbeddingSpec, ids: Tensor, grad: Tensor, weight_grad: Tensor) -> None:
+    """An embedding's gradient by torch's kernel, which sorts the ids and so repeats exactly."""
+    padding_idx, (height, _), width = spec.padding_idx, weight_grad.shape, grad.size(1)
+    weight_grad[:, :width] = torch.ops.aten.embedding_dense_backward.default(
+        grad.float(), ids, height, -1 if padding_idx is None else padding_idx, False
+    )
+    zero_outside(weight_grad, height, width)
