@@ -31,7 +31,7 @@ def compare_forward(backend, op, *inputs, autocast=None):
     # Handing a call to Triton would test nothing here.
     with (
         poisoned_buffers(),
-        mock.patch.multiple(triton, linear_forward=None, attention_forward=None),
+        mock.patch.multiple(triton.TritonKernels, linear_forward=None, attention_forward=None),
     ):
         got = run(backend.name, inputs, autocast)
     plain, exact = run("torch", inputs, autocast), run("torch", [x.double() for x in inputs], None)
@@ -47,8 +47,8 @@ def check_linear_in(layout, backend, dtype):
     cases = [
         (1, 9, 1100, 1104, "gelu"),  # two chunks, and a row that ends inside a vector
         (3, 5, 59, 59, "relu"),  # rows at unaligned addresses, and nothing after the last one
-        (16, 11, 540, 768, "gelu_tanh"),
-        (4, 16, 130, 136, None),
+        (4, 11, 540, 768, "gelu_tanh"),
+        (2, 16, 130, 136, None),
         (0, 3, 8, 8, None),
     ]
     for rows, n, k, stride, activation in cases:

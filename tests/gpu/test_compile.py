@@ -1,4 +1,5 @@
-"""Compiles the Triton kernels for real cards, and reads the machine code.
+"""Compiles the Triton kernels for real cards, reads the machine code, and checks what Triton's
+launcher hands to the driver.
 
 EHAT_OLD_TRITON names a folder with Triton 3.6. EHAT_COMPILE_ALL=1 compiles every variant for
 every card, as `make gpu-compile-all` does.
@@ -12,33 +13,46 @@ from ..support.backends import needs_triton
 
 pytestmark = [pytest.mark.gpu_compile, needs_triton]
 
-SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
+ARCHS = [80, 89, 90, 100]
 DTYPES = ["fp16", "bf16", "fp32"]
 MATMULS = {"linear_forward_kernel", "linear_input_grad_kernel", "linear_parameter_grads_kernel"}
-OTHERS = "attention dropout adamw embedding_forward embedding_backward layer_norm_forward"
+OTHERS = (
+    "attention dropout adamw adamw_count embedding_forward embedding_backward layer_norm_forward"
+)
 OTHERS += " layer_norm_backward layer_norm_sum cross_entropy"
 KERNELS = MATMULS | {f"{name}_kernel" for name in OTHERS.split()}
 
 if os.environ.get("EHAT_COMPILE_ALL") == "1":
-    JOBS = [(arch, dtype, "all") for arch in SHARED_KIB for dtype in DTYPES]
+    JOBS = [(arch, dtype, "all") for arch in ARCHS for dtype in DTYPES]
 else:
     JOBS = [(90, dtype, "all") for dtype in DTYPES]
     JOBS += [(80, "fp32", "one"), (89, "fp16", "one"), (100, "bf16", "one")]
 
 
-@pytest.mark.parametrize("release", ["installed", "3.6"])
-@pytest.mark.parametrize(("arch", "dtype", "scope"), JOBS)
-def test_the_kernels_compile_to_good_code(offline, arch, dtype, scope, release):
-    folder = None
-    if release == "3.6" and not (folder := os.environ.get("EHAT_OLD_TRITON")):
+@pytest.fixture(params=["installed", "3.6"])
+def release(request):
+    if request.param == "3.6" and not os.environ.get("EHAT_OLD_TRITON"):
         pytest.skip("EHAT_OLD_TRITON is not set")
+    return request.param
+
+
+@pytest.fixture
+def folder(release):
+    return os.environ["EHAT_OLD_TRITON"] if release == "3.6" else None
+
+
+@pytest.mark.parametrize(("arch", "dtype", "scope"), JOBS)
+def test_the_kernels_compile_to_good_code(offline, arch, dtype, scope, release, folder):
     result = offline("compile", arch, dtype, scope, triton_folder=folder)
+    twins = set() if dtype == "fp32" else {"twins_kernel"}
     assert release == "installed" or result["triton"].startswith(release)
-    assert {variant["name"] for variant in result["variants"]} == KERNELS
+    assert {variant["name"] for variant in result["variants"]} == KERNELS | twins
     assert result["short_cut_agrees"]
+    assert result["driver"]["mismatches"] == []
+    assert result["driver"]["launches"] > result["driver"]["by_short_cut"] > 0
 
     for variant in result["variants"]:
-        assert variant["shared"] <= SHARED_KIB[arch] * 1024, variant
+        assert variant["shared"] <= result["shared_limit"], variant
         if dtype == "fp32" or "loops" not in variant:
             continue
         assert variant["loops"], f"no tensor-core instruction: {variant}"
@@ -47,7 +61,41 @@ def test_the_kernels_compile_to_good_code(offline, arch, dtype, scope, release):
             assert any(loop["async_copy_bytes"] == [16] for loop in variant["loops"]), variant
             for loop in variant["loops"]:
                 assert min(loop["async_copy_bytes"], default=0) >= 8, variant
-                assert loop["plain_loads"] == loop["spills"] == 0, variant
+                assert loop["plain_loads"] == loop["spills"] == loop["conversions"] == 0, variant
+
+
+def test_gpt2s_step_fills_an_h100_with_its_fastest_instructions(offline, folder):
+    result = offline("gpt2", triton_folder=folder)
+    assert result["driver"]["mismatches"] == []
+    matmuls = [variant for variant in result["variants"] if variant["name"] in MATMULS]
+    assert {variant["name"] for variant in matmuls} == MATMULS
+    for variant in matmuls:
+        assert variant["programs"] >= 132, variant
+        for loop in variant["loops"]:
+            assert loop["wgmma"] and loop["conversions"] == loop["spills"] == 0, variant
+    attention = [variant for variant in result["variants"] if variant["name"] == "attention_kernel"]
+    aligned = [variant for variant in attention if variant["options"]["ALIGN"] == "8"]
+    assert [variant["options"]["PASS"] for variant in aligned] == ["0", "1", "2"]
+    for variant in aligned:
+        assert variant["loops"], variant
+        assert all(loop["wgmma"] and loop["load_bytes"] == [16] for loop in variant["loops"]), (
+            variant
+        )
+
+
+def test_faults_in_the_short_cut_are_seen_at_the_driver(offline):
+    found = offline("faults")
+    assert found.pop("none") == []
+    expected = {
+        "swapped": "start is 0x00000005, not 0x00000003",
+        "address": "out is 0x",
+        "grid": "grid is [1, 1, 1], not [2, 1, 1]",
+        "variant": "BLOCK was compiled in as 16",
+        "lost": "0 launches",
+    }
+    assert found.keys() == expected.keys()
+    for fault, text in expected.items():
+        assert f"fill_kernel, short cut: {text}" in "\n".join(found[fault]), fault
 
 
 def test_a_thousand_subnets_select_the_variants_of_the_first(offline):

@@ -26,7 +26,7 @@ def test_nvcc_builds_vector_loads_without_warnings_or_spills(tmp_path):
     command = [NVCC, "-std=c++17", "-O3", "-arch=sm_90", *strict, *INCLUDES, "--keep", "-cubin"]
     subprocess.run([*command, SOURCE], cwd=tmp_path, check=True)
     kernels = (tmp_path / "module.ptx").read_text().split(".entry")[1:]
-    assert len(kernels) == 21
+    assert len(kernels) == 15
     for kernel in kernels:
         assert "shfl.sync" in kernel
         assert any(f"ld.global{cached}.v4" in kernel for cached in ("", ".nc"))

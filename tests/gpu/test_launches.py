@@ -10,7 +10,7 @@ from ..support.models import tiny_batch, tiny_model
 
 @pytest.mark.parametrize("backend", [TRITON], indirect=True)
 @pytest.mark.parametrize("autocast", [False, True])
-def test_a_layers_forward_pass_takes_seven_launches(backend, autocast):
+def test_a_layers_forward_pass_takes_seven_launches_and_four_for_twins(backend, autocast):
     model, batch, counts = (
         tiny_model().train().to(backend.device),
         tiny_batch(device=backend.device),
@@ -20,4 +20,4 @@ def test_a_layers_forward_pass_takes_seven_launches(backend, autocast):
         with Launches() as launches, torch.autocast(backend.device, torch.float16, autocast):
             model(**batch, subnet=Subnet(12, [2] * depth, [8] * depth))
         counts.append(launches.total)
-    assert counts[2] - counts[1] == 7
+    assert counts[2] - counts[1] == 7 + 4 * autocast

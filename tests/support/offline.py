@@ -4,25 +4,30 @@ Run as `python -m tests.support.offline JOB [ARGUMENTS]`, without TRITON_INTERPR
 """
 
 import json
-import os
 import random
 import re
 import subprocess
 import sys
 import tempfile
 from collections import Counter
+from dataclasses import asdict
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
+import transformers
 import triton
+import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import CompiledKernel
 
 import ehat
 import ehat_kernels as ek
-from ehat_kernels.backends import triton as triton_backend
+from ehat.training.graph_steps import GraphSteps
 from ehat_kernels.backends.triton.launch import Kernel
+from ehat_kernels.ops import cross_entropy
 
+from .driver import SHARED_KIB, activate, pretend_driver
 from .models import tiny_batch, tiny_config
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -38,9 +43,7 @@ class Driver:
 
 def pretend_gpu(arch, on_launch):
     """From here on, a launch ends in `on_launch(kernel, arguments)` instead of the driver."""
-    triton.runtime.driver.set_active(Driver(arch))
-    triton_backend.device_type = lambda: "cpu"
-    os.environ["EHAT_BACKEND"] = "triton"
+    activate(Driver(arch))
     CompiledKernel._init_handles = lambda self: None
     CompiledKernel.run = property(lambda self: lambda *args: on_launch(self, args))
 
@@ -77,7 +80,7 @@ def op_calls(dtype):
         ek.sliced_layer_norm(odd),
         ek.sliced_embedding(torch.zeros(3, dtype=torch.int32), weight, 59),
     ]
-    with mock.patch("ehat_kernels.ops.cross_entropy.CHUNK_LOGITS", 80 * 3072):
+    with mock.patch.multiple(cross_entropy, CHUNK_LOGITS=80 * 3072, GPU_CHUNK_ROWS=1):
         outs.append(ek.sliced_cross_entropy(x, weight, bias, torch.zeros(100, dtype=torch.int64)))
     torch.autograd.backward(outs, [torch.zeros_like(out) for out in outs])
     for active_only in False, True:
@@ -101,11 +104,19 @@ def main_loops(sass):
     return [bodies[loop] for loop in inner]
 
 
+def _bytes(opcode):
+    widths = {".128": 16, ".64": 8, ".U16": 2, ".U8": 1}
+    return next((width for suffix, width in widths.items() if suffix in opcode), 4)
+
+
 def summarise(loop):
     opcodes = Counter(re.sub(r"^@!?U?P\w+\s+", "", text).split()[0] for text in loop)
     copies = [opcode for opcode in opcodes if opcode.startswith("LDGSTS")]
     return {
-        "async_copy_bytes": sorted({16 if ".128" in c else 8 if ".64" in c else 4 for c in copies}),
+        "async_copy_bytes": sorted({_bytes(opcode) for opcode in copies}),
+        "load_bytes": sorted({_bytes(opcode) for opcode in opcodes if opcode.startswith("LDG.")}),
+        "wgmma": sum(n for opcode, n in opcodes.items() if opcode.startswith("HGMMA")),
+        "conversions": sum(n for opcode, n in opcodes.items() if opcode.startswith("F2F")),
         "plain_loads": sum(n for opcode, n in opcodes.items() if opcode.split(".")[0] == "LDG"),
         "spills": sum(n for opcode, n in opcodes.items() if opcode.startswith(("LDL", "STL"))),
     }
@@ -116,7 +127,7 @@ def inspect(kernel):
     options = {names[path[0]]: value for path, value in kernel.src.constants.items()}
     about = {"name": kernel.name, "shared": kernel.metadata.shared}
     about["options"] = {key: str(value) for key, value in options.items()}
-    if "DTYPE" not in options or kernel.name == "adamw_kernel":
+    if "PRECISION" not in options:
         return about
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
@@ -125,16 +136,47 @@ def inspect(kernel):
         dump = subprocess.run(command, capture_output=True, text=True, check=True)
     sass = dump.stdout + dump.stderr
     registers = int(re.search(r"REG:(\d+)", sass)[1])
-    return about | {"registers": registers, "loops": list(map(summarise, main_loops(sass)))}
+    stack = int(re.search(r"STACK:(\d+)", sass)[1])
+    return about | {
+        "registers": registers,
+        "stack": stack,
+        "loops": list(map(summarise, main_loops(sass))),
+    }
+
+
+def gpt2_step():
+    """One of GPT-2's layers, on 2,048 tokens, as a graph of the trainer runs it."""
+    config, ids = transformers.GPT2Config(n_layer=1), torch.zeros(2, 1024, dtype=torch.int64)
+    model = ehat.SupernetForCausalLM(config).train()
+    accelerator = SimpleNamespace(device=ids.device, num_processes=1, mixed_precision="bf16")
+    recorder = SimpleNamespace(warm_up=lambda work: work(), capture=lambda work: work)
+    settings = ehat.TrainingConfig(per_gpu_train_batch_size=2, max_seq_length=1024)
+    steps = GraphSteps(accelerator, model, settings, model.load_space("full"), recorder)
+    batch = {"input_ids": ids, "attention_mask": ids + 1, "labels": ids}
+    steps.accumulate(batch, model.full_subnet, 1.0, 0.0, last=False)
+
+
+def compile_gpt2():
+    """Its variants, each with the fewest programs of its launches."""
+    found = {}
+
+    def on_launch(launch):
+        if (key := launch.kernel.hash) not in found:
+            found[key] = inspect(launch.kernel) | {"programs": launch.grid[0]}
+        found[key]["programs"] = min(found[key]["programs"], launch.grid[0])
+
+    report = pretend_driver(90, on_launch)
+    gpt2_step()
+    return {"variants": list(found.values()), "driver": asdict(report)}
 
 
 def compile_variants(arch, dtype, scope):
     """`scope` is "all", or "one" for the first variant of each kernel."""
     found, seen, launches = {}, set(), []
 
-    def on_launch(kernel, arguments):
-        plain = [a if type(a) in (int, float, bool, str) else type(a) for a in arguments]
-        launches.append((kernel.hash, plain))
+    def on_launch(launch):
+        kernel = launch.kernel
+        launches.append(kernel.hash)
         if kernel.hash not in found:
             found[kernel.hash] = inspect(kernel)
 
@@ -145,7 +187,7 @@ def compile_variants(arch, dtype, scope):
         seen.add(kind)
         return is_repeat
 
-    pretend_gpu(int(arch), on_launch)
+    report = pretend_driver(int(arch), on_launch)
     if scope == "one":
         triton.knobs.runtime.jit_cache_hook = skip_repeats
 
@@ -163,6 +205,8 @@ def compile_variants(arch, dtype, scope):
         "triton": triton.__version__,
         "variants": list(found.values()),
         "short_cut_agrees": first == run(),
+        "shared_limit": SHARED_KIB[int(arch)] * 1024,
+        "driver": asdict(report),
     }
 
 
@@ -172,6 +216,37 @@ def without_the_short_cut(launch):
         launch(self, *args, **options)
 
     return forgetful
+
+
+def fill_kernel(out: tl.tensor, start: tl.int32, step: tl.int32, BLOCK: tl.constexpr):
+    at = tl.arange(0, BLOCK)
+    tl.store(out + at, start + step * at)
+
+
+def plant_faults():
+    """What the driver's check says of a sound short cut, and of several faulty ones."""
+    kernel, call, out = Kernel(fill_kernel), Kernel.__call__, torch.zeros(64)
+    cpu = out.device
+
+    def launch(programs=2, out=out, start=3, step=5, block=32):
+        call(kernel, programs, cpu, out, start, step, BLOCK=block)
+
+    faults = {
+        "none": launch,
+        "swapped": lambda: launch(start=5, step=3),
+        "address": lambda: launch(out=out[4:]),
+        "grid": lambda: launch(programs=1),
+        "variant": lambda: launch(block=16),
+        "lost": lambda: None,
+    }
+    Kernel.__call__ = lambda *_, **options: faults[fault]()
+    report, found = pretend_driver(90, lambda launch: None), {}
+    launch()  # these two fill the short cut's table
+    launch(block=16)
+    for fault in faults:
+        kernel(2, cpu, out, 3, 5, BLOCK=32)
+        found[fault], report.mismatches = report.mismatches, []
+    return found
 
 
 def count_variants(subnets):
@@ -190,5 +265,10 @@ def count_variants(subnets):
 
 
 if __name__ == "__main__":
-    job = {"compile": compile_variants, "count": count_variants}[sys.argv[1]]
-    print(json.dumps(job(*sys.argv[2:])))
+    jobs = {
+        "compile": compile_variants,
+        "count": count_variants,
+        "faults": plant_faults,
+        "gpt2": compile_gpt2,
+    }
+    print(json.dumps(jobs[sys.argv[1]](*sys.argv[2:])))
