@@ -1,41 +1,117 @@
 """Records functions as CUDA graphs."""
 
 import gc
-from collections.abc import Callable
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
 
 import torch
 
 import ehat_kernels as ek
 
 Work = Callable[[], None]
-Recorder = Callable[[Work], Work]
-"""Does some work once, and returns a function that repeats its launches on the same buffers."""
+
+# In torch 2.11, the allocators go on pointing at a graph whose capture failed.
+_failed: dict[torch.device, torch.cuda.CUDAGraph] = {}
+_one_at_a_time = threading.RLock()  # since a device's recorders share a stream
 
 
-class CudaRecorder:
+class Recorder:
     """Its graphs share a memory pool. They may replay in any order, provided that the work leaves
     all its results in tensors that existed before."""
 
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.start_anew()
 
-    def __call__(self, work: Work) -> Work:
-        # The real run is also the warm-up, which compiles the kernels. Capturing runs nothing.
-        self._stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(self._stream):
+    def start_anew(self) -> None:
+        """Once all graphs have been dropped, this lets go of their pool."""
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def is_crowded(self) -> bool:
+        """Whether a real run might not fit beside the pool, which it cannot use."""
+        return torch.cuda.mem_get_info(self._device)[0] < torch.cuda.memory_reserved(self._device)
+
+    def warm_up(self, work: Work) -> None:
+        """A real run, which compiles the kernels and allocates what must outlast the graph."""
+        with self._on_side_stream():
             work()
-        torch.cuda.current_stream().wait_stream(self._stream)
-        gc.collect()  # destroying somebody's old graph in the middle would abort the capture
+
+    def capture(self, work: Work) -> Work | None:
+        """Runs nothing, and returns a function that repeats the work's launches on the same
+        buffers. If they cannot be captured, warns and returns None."""
         graph = torch.cuda.CUDAGraph()
-        # Under the default mode, calls from NCCL's watchdog thread would abort the capture.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
-            work()
-        return graph.replay
+        try:
+            with self._on_side_stream(), _without_collecting():
+                torch.cuda.empty_cache()  # or what the warm-up freed would be lost to the pool
+                # Under the default mode, calls from NCCL's watchdog thread would abort the capture.
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
+        except RuntimeError as error:
+            self._recover(graph, error)
+            return None
+        no_ids, table = (torch.zeros(n, 1, device=self._device) for n in (0, 1))
+        no_ids = no_ids.long()
+
+        def replay() -> None:
+            ek.sliced_embedding(no_ids, table)  # launches nothing, but reports an earlier bad id
+            graph.replay()
+
+        return replay
+
+    def _recover(self, graph: torch.cuda.CUDAGraph, error: RuntimeError) -> None:
+        """torch leaves its allocator and its generator believing that they are being captured."""
+        cause = error.__context__ or error
+        if not isinstance(cause, torch.OutOfMemoryError):
+            _failed[self._device] = graph
+            with torch.cuda.device(self._device):
+                index = torch.cuda.current_device()
+            with suppress(RuntimeError, AttributeError):  # later releases have done it already
+                torch._C._cuda_endAllocateToPool(index, self._pool)
+            generator = torch.cuda.default_generators[index]
+            generator.graphsafe_set_state(generator.clone_state())
+        summary = str(cause).strip().partition("\n")[0][:300]
+        warnings.warn(f"running without CUDA graphs, because one failed: {summary}", stacklevel=2)
+
+    @contextmanager
+    def _on_side_stream(self) -> Iterator[None]:
+        with _one_at_a_time, torch.cuda.device(self._device):
+            main, side = torch.cuda.current_stream(), _side_stream(torch.cuda.current_device())
+            side.wait_stream(main)
+            with torch.cuda.stream(side):
+                yield
+            main.wait_stream(side)
+
+
+@cache
+def _side_stream(index: int) -> torch.cuda.Stream:
+    """One for all, since cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream(index)
+
+
+@contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Destroying somebody's old graph in the middle would abort the capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def recorder_on(device: torch.device) -> Recorder | None:
-    """None off a GPU, and for the torch back end, which reads sizes on the host."""
-    return (
-        CudaRecorder() if device.type == "cuda" and ek.active_backend(device) != "torch" else None
-    )
+    """None off a GPU, after a capture has failed, and for back ends that read sizes on the host."""
+    if not has_graphs(device) or device in _failed:
+        return None
+    return Recorder(device) if ek.active_backend(device) in ("cuda", "triton") else None

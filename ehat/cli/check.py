@@ -16,7 +16,7 @@ from typing import Any
 from .. import __version__
 from .flags import add_flag
 
-BACKENDS = ("cpu", "triton", "cuda")
+BACKENDS = ("cpu", "triton", "cuda", "library")
 CHILD = [sys.executable, "-P", "-m", "ehat_kernels.check"]
 TIME_LIMIT_S = 900
 

@@ -66,7 +66,12 @@ def add_common_flags(parser: Any) -> None:
         metavar="FILE",
         help="a YAML file of flags, ours or HAT's; later files and the command line override it",
     )
-    add_flag(parser, "backend", None, "auto, torch, cpu, triton or cuda, instead of EHAT_BACKEND")
+    add_flag(
+        parser,
+        "backend",
+        None,
+        "auto, torch, cpu, triton, cuda or library, instead of EHAT_BACKEND",
+    )
 
 
 def settings_from(args: argparse.Namespace, kind: type[Kind], **changes: Any) -> Kind:

@@ -13,7 +13,7 @@ from ..spaces.subnet import LayerShape
 from .block import ACTIVATIONS, Block
 from .body import Body
 from .configs import check_supported
-from .packing import PackedBatch
+from .packing import PackedBatch, placed
 from .sizes import DropoutRates, Sizes
 from .sublayer import Projection, Sublayer, group
 
@@ -90,22 +90,18 @@ class BertBody(Body):
     def word_table(self) -> ek.SlicedEmbedding:
         return self.embeddings["word_embeddings"]
 
-    def positions(self, input_ids: Tensor, places: Tensor) -> Tensor:
-        return places % input_ids.size(1)
+    def positions(self, input_ids: Tensor, batch: PackedBatch) -> Tensor:
+        return placed(batch.places % input_ids.size(1), self.word_table.weight.device)
 
     def embed(
         self, input_ids: Tensor, token_type_ids: Tensor | None, batch: PackedBatch, sizes: Sizes
     ) -> Tensor:
         words, positions, types, norm = self.embeddings.values()
         block = {"width": sizes.hidden_size, "rows": batch.packing.rows}
-        ids = input_ids.take(batch.places)
-        kinds = (
-            torch.zeros_like(ids) if token_type_ids is None else token_type_ids.take(batch.places)
-        )
+        ids = batch.take(input_ids)
+        kinds = torch.zeros_like(ids) if token_type_ids is None else batch.take(token_type_ids)
         x = words(ids, **block) + types(kinds, **block)
-        return norm(
-            x, residual=positions(self.positions(input_ids, batch.places), **block), **block
-        )
+        return norm(x, residual=positions(self.positions(input_ids, batch), **block), **block)
 
     def dropout_rates(self) -> DropoutRates:
         config = self.config

@@ -12,7 +12,7 @@ from .block import Block, block_macs, block_parameters
 from .configs import check_parameter_count
 from .packing import PackedBatch, Read, Rows
 from .sizes import DropoutRates, SizeLike, Sizes
-from .trace import Trace
+from .trace import State, Trace
 
 
 class Body(nn.Module):
@@ -84,19 +84,20 @@ class Body(nn.Module):
         trace: Trace | None,
     ) -> Rows:
         """The last layer computes only the rows that are `read`."""
-        batch = PackedBatch(attention_mask, read, sizes.hidden_size, self.max_length)
+        width, device = sizes.hidden_size, self.word_table.weight.device
+        batch = PackedBatch(attention_mask, read, width, self.max_length, device)
         x, packing = self.embed(input_ids, token_type_ids, batch, sizes), batch.packing
         x = ek.dropout(x, sizes.embedding_dropout)
         first, last = min(sizes.layers), max(sizes.layers)
         for number, own in sizes.layers.items():
             if trace is not None and number != first:
-                trace.states[number] = x, packing.offsets
+                trace.states[number] = State(x, packing.starts, width)
             only = batch.selection if number == last else None
             x = self.blocks[number](x, packing, sizes, own, only)
         rows = batch.read_rows(x)
-        rows = rows._replace(x=self.finish(x, sizes.hidden_size, rows.packing.rows))
+        rows = rows._replace(x=self.finish(x, width, rows.packing.rows))
         if trace is not None:
-            trace.states[len(self.blocks)] = rows.x, rows.packing.offsets
+            trace.states[len(self.blocks)] = State(rows.x, rows.packing.starts, width)
         return rows
 
     def count_parameters(self, subnet: Subnet, embeddings: bool) -> int:

@@ -8,11 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutput
 
-import ehat_kernels as ek
-
 from ..errors import InputError
 from ..spaces import Subnet
-from .decoder import CachedDecoder
+from .decoder import CachedDecoder, Ends
 from .generation import Generating, Start
 from .labels import IGNORED_LABEL, as_token_labels
 from .sizes import SizeLike, Sizes
@@ -86,10 +84,8 @@ class SupernetForCausalLM(Generating, StackSupernet):
         def embed(ids: Tensor, positions: Tensor) -> Tensor:
             return body.wte(ids, sizes.hidden_size) + body.wpe(positions, sizes.hidden_size)
 
-        def logits(x: Tensor) -> Tensor:
-            return ek.sliced_linear(body.ln_f(x), body.wte.weight)
-
-        decoder = CachedDecoder(body.blocks, sizes, embed, logits, self.max_length)
+        ends = Ends(embed, body.ln_f, body.wte.weight, self.max_length)
+        decoder = CachedDecoder(self, body.blocks, sizes, ends)
         first = decoder.start(prompts.where(real, 0), real, beams, max(limits))
         return Start(decoder, first, limits, input_ids)
 

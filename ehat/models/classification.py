@@ -13,6 +13,7 @@ import ehat_kernels as ek
 from ..errors import InputError
 from ..spaces import Subnet
 from .labels import IGNORED_LABEL, as_classes, as_values, check_range, precise, sequences_in_use
+from .packing import placed
 from .sizes import SizeLike, Sizes
 from .stack import StackSupernet
 from .trace import Trace
@@ -43,8 +44,9 @@ class SupernetForSequenceClassification(StackSupernet):
         rows = self._encode(input_ids, attention_mask, token_type_ids, sizes, read, trace)
         features = ek.dropout(self.body.pool(self, rows.x, sizes), sizes.head_dropout)
         parts = [head(features, in_features=sizes.hidden_size) for head in self._heads()]
+        in_use = sequences_in_use(features, num_examples)
         if trace is not None:
-            trace.outputs += [(part.squeeze(1), None) for part in parts]
+            trace.outputs += [(part.squeeze(1), in_use) for part in parts]
         loss = None
         if labels is not None:
             self._check_problem_type()
@@ -53,7 +55,7 @@ class SupernetForSequenceClassification(StackSupernet):
                     f"labels is {list(labels.shape)}, but the batch has {len(input_ids)} sequences "
                     f"with {len(parts)} each"
                 )
-            loss = self._loss(parts, labels, sequences_in_use(input_ids, num_examples))
+            loss = self._loss(parts, labels, in_use)
         logits = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         return self._returned(SequenceClassifierOutput(loss=loss, logits=logits), return_dict)
 
@@ -109,14 +111,15 @@ class SupernetForClassificationAndRegression(SupernetForSequenceClassification):
 
 def _mean_loss(logits: Tensor, labels: Tensor, in_use: Tensor | None) -> Tensor:
     logits, (batch, classes) = precise(logits), logits.shape
+    if classes > 1 and labels.is_floating_point():
+        raise InputError(f"labels for {classes} classes must be integers, not {labels.dtype}")
+    if classes > 1 and in_use is None and labels.is_cpu:
+        check_range("label", labels[labels != IGNORED_LABEL], classes)
+    labels = placed(labels, logits.device)
     if in_use is not None:
         logits = logits.where(in_use[:, None], 0)
         labels = labels.where(in_use, 0 if classes == 1 else IGNORED_LABEL)
     if classes == 1:
         count = batch if in_use is None else in_use.sum()
         return F.mse_loss(logits[:, 0], labels.to(logits.dtype), reduction="sum") / count
-    if labels.is_floating_point():
-        raise InputError(f"labels for {classes} classes must be integers, not {labels.dtype}")
-    if in_use is None and labels.is_cpu:
-        check_range("label", labels[labels != IGNORED_LABEL], classes)
     return F.cross_entropy(logits, labels.long(), ignore_index=IGNORED_LABEL)

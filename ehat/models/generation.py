@@ -85,6 +85,7 @@ class Generating:
         steps = how.max_new_tokens or self.default_new_tokens
         start = self.start_decoding(input_ids, attention_mask, subnet, how.num_beams, steps)
         finished = _Search(how, eos, self.banned_tokens, self.always_ends).run(start)
+        start.decoder.finish()
 
         count, device = how.num_return_sequences, input_ids.device
         if any(len(own) < count for own in finished):

@@ -122,9 +122,9 @@ class Gpt2Body(Body):
         self, input_ids: Tensor, token_type_ids: Tensor | None, batch: PackedBatch, sizes: Sizes
     ) -> Tensor:
         block = {"width": sizes.hidden_size, "rows": batch.packing.rows}
-        x = self.wte(input_ids.take(batch.places), **block) + self.wpe(batch.positions(), **block)
+        x = self.wte(batch.take(input_ids), **block) + self.wpe(batch.positions(), **block)
         if token_type_ids is not None:  # GPT has no table of its own for them
-            x = x + self.wte(token_type_ids.take(batch.places), **block)
+            x = x + self.wte(batch.take(token_type_ids), **block)
         return x
 
     def finish(self, x: Tensor, width: SizeLike, rows: SizeLike) -> Tensor:

@@ -150,18 +150,16 @@ def joined_outputs(
     most = count if isinstance(count, int) else count.capacity
     if most == 1:
         return Memory(outputs[-1], packing, width)
-    assert packing.key_mask is not None
-    stacked = torch.stack(outputs[: -most - 1 : -1], 1).flatten(0, 1)
+    stacked, key_mask = torch.stack(outputs[: -most - 1 : -1], 1).flatten(0, 1), packing.key_mask
     factor = count if isinstance(count, int) else count.value
+    if isinstance(packing.offsets, ek.Offsets):
+        longer = ek.Offsets([length * most for length in packing.offsets.lengths], stacked.device)
+        key_mask = None if key_mask is None else key_mask[:, None].expand(-1, most).flatten()
+        return Memory(stacked, Packing(longer, len(stacked), key_mask), width)
+    assert key_mask is not None
     offsets = packing.offsets * factor
-    rows = ek.Size(offsets[-1], len(stacked)) if isinstance(packing.rows, ek.Size) else len(stacked)
-    if isinstance(count, int):
-        return Memory(
-            stacked, Packing(offsets, rows, packing.key_mask.repeat_interleave(count)), width
-        )
     numbers = torch.arange(len(stacked), device=stacked.device)
-    tokens = (numbers // factor).clamp(max=len(packing.key_mask) - 1)
+    tokens = (numbers // factor).clamp(max=len(key_mask) - 1)
     chosen = Selection(tokens * most + numbers % factor, packing, numbers < offsets[-1])
-    return Memory(
-        chosen.take(stacked), Packing(offsets, rows, packing.key_mask.take(tokens)), width
-    )
+    joined = Packing(offsets, ek.Size(offsets[-1], len(stacked)), key_mask.take(tokens))
+    return Memory(chosen.take(stacked), joined, width)

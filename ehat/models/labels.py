@@ -36,12 +36,12 @@ def as_values(labels: Tensor) -> Tensor:
     return values
 
 
-def sequences_in_use(input_ids: Tensor, num_examples: SizeLike | None) -> Tensor | None:
+def sequences_in_use(batch: Tensor, num_examples: SizeLike | None) -> Tensor | None:
     """A graph's batch has a fixed size, of which only the first `num_examples` are real."""
     if num_examples is None:
         return None
     count = num_examples.value if isinstance(num_examples, Size) else num_examples
-    return torch.arange(len(input_ids), device=input_ids.device) < count
+    return torch.arange(len(batch), device=batch.device) < count
 
 
 def precise(logits: Tensor) -> Tensor:

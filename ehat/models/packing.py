@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ehat_kernels import Size
+from ehat_kernels import Offsets, Size
 
 from ..errors import InputError
 from .sizes import SizeLike
@@ -14,12 +14,23 @@ Read = Literal["first", "last", "all"] | Tensor
 """The tokens whose output a head reads. A tensor is a mask of the batch's shape."""
 
 
+def placed(x: Tensor, device: torch.device) -> Tensor:
+    """`x.to(device)`, without waiting for a GPU on the way there."""
+    if x.is_cpu and device.type == "cuda":
+        return x.pin_memory().to(device, non_blocking=True)
+    return x.to(device)
+
+
 class Packing(NamedTuple):
     """Where each sequence lies among the rows of a packed batch."""
 
-    offsets: Tensor
+    offsets: Offsets | Tensor
     rows: SizeLike
     key_mask: Tensor | None
+
+    @property
+    def starts(self) -> Tensor:
+        return self.offsets.values if isinstance(self.offsets, Offsets) else self.offsets
 
 
 class Selection(NamedTuple):
@@ -42,62 +53,97 @@ class Rows(NamedTuple):
     packing: Packing
     places: Tensor
 
+    def take(self, values: Tensor) -> Tensor:
+        """Each row's entry in a tensor of the padded batch's shape."""
+        return _taken(values, self.places, self.x.device)
+
     def padded(self, values: Tensor, attention_mask: Tensor, fill: float) -> Tensor:
         """[batch, length, width] from a value for each row."""
-        flat = values.new_zeros(attention_mask.numel(), values.size(1))
-        spread = flat.index_copy(0, self.places, values).unflatten(0, attention_mask.shape)
-        return spread.where(attention_mask[..., None] != 0, fill)
+        places, real = (placed(x, values.device) for x in (self.places, attention_mask != 0))
+        flat = values.new_zeros(real.numel(), values.size(1))
+        return (
+            flat.index_copy(0, places, values).unflatten(0, real.shape).where(real[..., None], fill)
+        )
 
 
 class PackedBatch:
-    """On a GPU, or where the `width` is a `Size`, token counts stay device data, so that nothing
-    waits for them. `places` then goes on through the padding, to the batch's capacity."""
+    """Tokens are counted on the host. That waits for a GPU only if the batch is already there.
+
+    In a graph the counts stay device data instead, and `places` goes on through the padding, to
+    the batch's capacity.
+    """
 
     def __init__(
-        self, attention_mask: Tensor, read: Read, width: SizeLike, max_length: int
+        self,
+        attention_mask: Tensor,
+        read: Read,
+        width: SizeLike,
+        max_length: int,
+        device: torch.device,
     ) -> None:
-        self._real = real = attention_mask != 0
-        count, length, device = *real.shape, real.device
+        count, length = attention_mask.shape
         if not 1 <= length <= max_length:
             raise InputError(f"the input is {length} tokens long, but 1 to {max_length} fit")
-        on_device = counts_on_device(width, device)
+        self._device, self._on_device = device, counts_on_device(width, device)
+        counter = device if self._on_device else torch.device("cpu")
+        self._real = real = placed(attention_mask != 0, counter)
         # A token that is read is computed even where it is padding, but never attended to.
-        kept = real | (
-            read if isinstance(read, Tensor) else torch.arange(length, device=device) == 0
-        )
-        self.places, offsets, rows = _gather(kept.flatten(), kept.sum(1), on_device)
-        self.packing = Packing(offsets, rows, real.take(self.places))
+        if isinstance(read, Tensor):
+            kept = real | (read := placed(read, counter))
+        else:  # no sequence is left empty
+            kept = real.clone()
+            kept[:, 0] |= True if read == "first" else ~real.any(1)
+        places, self.packing = self._gather(kept.flatten(), lengths := kept.sum(1))
+        key_mask = real.take(places)
+        if self._on_device or not key_mask.all():
+            self.packing = self.packing._replace(key_mask=placed(key_mask, device))
+        home = device if self._on_device else attention_mask.device
+        self.places = self._read_places = placed(places, home)
+
         self.selection: Selection | None = None
         if isinstance(read, Tensor):
-            chosen = read.take(self.places)
-            numbers, offsets, rows = _gather(chosen, read.sum(1), on_device)
-            in_use = chosen.take(numbers) if on_device else None
-            self.selection = Selection(numbers, Packing(offsets, rows, None), in_use)
+            chosen = read.take(places)
+            numbers, packing = self._gather(chosen, read.sum(1))
+            in_use = chosen.take(numbers) if self._on_device else None
         elif read != "all":
-            singles = torch.arange(count + 1, dtype=torch.int32, device=device)
-            rows = Size(singles[-1], count) if on_device else count
-            numbers = offsets[:-1] if read == "first" else offsets[1:] - 1
-            self.selection = Selection(numbers.long(), Packing(singles, rows, None))
+            ends, in_use = lengths.cumsum(0), None
+            numbers = ends - lengths if read == "first" else ends - 1
+            packing = self._packing(lengths.new_ones(count), count)
+        else:
+            return
+        self.selection = Selection(placed(numbers, device), packing, in_use)
+        self._read_places = placed(places.take(numbers), home)
+
+    def take(self, values: Tensor) -> Tensor:
+        """Each row's entry in a tensor of the padded batch's shape."""
+        return _taken(values, self.places, self._device)
 
     def positions(self) -> Tensor:
         """For each row, the real tokens before it in its sequence."""
-        return (self._real.cumsum(1) - 1).clamp(min=0).take(self.places)
+        return self.take((self._real.cumsum(1) - 1).clamp(min=0))
 
     def read_rows(self, x: Tensor) -> Rows:
-        if self.selection is None:
-            return Rows(x, self.packing, self.places)
-        return Rows(x, self.selection.packing, self.places.take(self.selection.numbers))
+        return Rows(x, (self.selection or self).packing, self._read_places)
+
+    def _gather(self, kept: Tensor, lengths: Tensor) -> tuple[Tensor, Packing]:
+        """The numbers of the kept entries, and how the sequences lie among them."""
+        if self._on_device:
+            numbers = torch.argsort((~kept).to(torch.uint8), stable=True)
+        else:
+            numbers = kept.nonzero()[:, 0]
+        return numbers, self._packing(lengths, len(numbers))
+
+    def _packing(self, lengths: Tensor, rows: int) -> Packing:
+        if not self._on_device:
+            return Packing(Offsets(lengths.tolist(), self._device), rows, None)
+        offsets = torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+        return Packing(offsets, Size(offsets[-1], rows), None)
 
 
 def counts_on_device(width: SizeLike, device: torch.device) -> bool:
-    return isinstance(width, Size) or device.type != "cpu"
+    is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return is_captured or isinstance(width, Size)
 
 
-def _gather(kept: Tensor, lengths: Tensor, on_device: bool) -> tuple[Tensor, Tensor, SizeLike]:
-    """The numbers of the kept entries, the sequences' offsets among them, and their count."""
-    offsets = torch.nn.functional.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
-    numbers = torch.argsort((~kept).to(torch.uint8), stable=True)
-    if on_device:
-        return numbers, offsets, Size(offsets[-1], len(numbers))
-    rows = int(offsets[-1])
-    return numbers[:rows], offsets, rows
+def _taken(values: Tensor, places: Tensor, device: torch.device) -> Tensor:
+    return placed(placed(values, places.device).take(places), device)

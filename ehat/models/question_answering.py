@@ -13,6 +13,7 @@ import ehat_kernels as ek
 from ..errors import InputError
 from ..spaces import Subnet
 from .labels import IGNORED_LABEL, as_classes, precise, sequences_in_use
+from .packing import placed
 from .sizes import SizeLike, Sizes
 from .stack import StackSupernet
 from .supernet import beside
@@ -51,11 +52,11 @@ class SupernetForQuestionAnswering(StackSupernet):
         packed = self.qa_outputs(rows.x, in_features=sizes.hidden_size, rows=rows.packing.rows)
         logits = rows.padded(precise(packed), mask, PADDING_LOGIT)
         start, end = logits.permute(2, 0, 1).contiguous()
+        in_use = sequences_in_use(input_ids, num_examples)
         if trace is not None:
-            trace.outputs += [(start, None), (end, None)]
+            trace.outputs += [(start, in_use), (end, in_use)]
         loss = None
         if start_positions is not None and end_positions is not None:
-            in_use = sequences_in_use(input_ids, num_examples)
             real = mask != 0 if in_use is None else (mask != 0) & in_use[:, None]
             loss = (_loss(start, start_positions, real) + _loss(end, end_positions, real)) / 2
         out = QuestionAnsweringModelOutput(loss=loss, start_logits=start, end_logits=end)
@@ -75,7 +76,7 @@ class SupernetForQuestionAnswering(StackSupernet):
 def _loss(logits: Tensor, positions: Tensor, real: Tensor) -> Tensor:
     if positions.numel() != len(logits):
         raise InputError(f"{positions.numel()} positions were given for {len(logits)} sequences")
-    positions = positions.flatten().long()
+    positions = placed(positions.flatten().long(), real.device)
     columns = torch.arange(real.size(1), device=real.device)
     inside = (real & (columns == positions[:, None])).any(1)
-    return F.cross_entropy(logits, positions.where(inside, IGNORED_LABEL))
+    return F.cross_entropy(logits, placed(positions.where(inside, IGNORED_LABEL), logits.device))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 import ehat_kernels as ek
 
 from .bert import BertBody, WordHead
+from .packing import PackedBatch
 from .sizes import Sizes
 from .sublayer import group
 
@@ -23,9 +24,9 @@ class RobertaBody(BertBody):
     def max_length(self) -> int:
         return super().max_length - self.padding_position - 1
 
-    def positions(self, input_ids: Tensor, places: Tensor) -> Tensor:
+    def positions(self, input_ids: Tensor, batch: PackedBatch) -> Tensor:
         is_token = input_ids != self.padding_position
-        return (is_token.cumsum(1) * is_token + self.padding_position).take(places)
+        return batch.take(is_token.cumsum(1) * is_token + self.padding_position)
 
     def add_classifier(self, model: Any) -> None:
         hidden, labels = self.config.hidden_size, self.config.num_labels

@@ -21,7 +21,7 @@ from ..spaces.catalogue import parse_space
 from . import hat_costs
 from .block import Block, Memory
 from .configs import check_parameter_count
-from .decoder import CachedDecoder, Source
+from .decoder import CachedDecoder, Ends, Source
 from .generation import Generating, Start
 from .hat import HatStack, WordTable, joined_outputs
 from .hat_checkpoint import read_hat_checkpoint
@@ -30,7 +30,7 @@ from .labels import IGNORED_LABEL, as_token_labels
 from .packing import PackedBatch
 from .sizes import LayerSizes, SizeLike, Sizes, TranslationSizes
 from .supernet import Supernet, beside, check_matrix
-from .trace import Trace
+from .trace import State, Trace
 from .word_output import WordOutput, wants_logits
 
 
@@ -139,20 +139,19 @@ class SupernetForTranslation(Generating, Supernet):
         memories = self._encode(input_ids, attention_mask, sizes)
 
         own, decoder = sizes.decoder, self.decoder
-        batch = PackedBatch(mask, "all", own.hidden_size, decoder.max_length)
+        width, table = own.hidden_size, self._target_table
+        batch = PackedBatch(mask, "all", width, decoder.max_length, table.weight.device)
         packing = batch.packing
-        x = decoder.embed(
-            self._target_table, ids.take(batch.places), batch.positions(), own, packing.rows
-        )
+        x = decoder.embed(table, batch.take(ids), batch.positions(), own, packing.rows)
         for number, layer in own.layers.items():
             if trace is not None and number:
-                trace.states[number] = x, packing.offsets
+                trace.states[number] = State(x, packing.starts, width)
             x = decoder.layers[number](x, packing, own, layer, None, memories[number])
-        x = decoder.finish(x, width=own.hidden_size, rows=packing.rows)
+        x = decoder.finish(x, width=width, rows=packing.rows)
         if trace is not None:
-            trace.states[len(decoder.layers)] = x, packing.offsets
+            trace.states[len(decoder.layers)] = State(x, packing.starts, width)
 
-        words = WordOutput(batch.read_rows(x), own.hidden_size, self._output_weight)
+        words = WordOutput(batch.read_rows(x), width, self._output_weight)
         loss = nll = None
         if labels is not None:
             labels = beside(ids, "labels", labels, 0).where(mask, IGNORED_LABEL)
@@ -168,13 +167,10 @@ class SupernetForTranslation(Generating, Supernet):
         """Runs the encoder, and returns a decoder that is ready to start."""
         sizes, stack = self.sizes_of(self.checked(subnet), with_dropout=False), self.decoder
         memories = self._encode(input_ids, attention_mask, sizes)
-        sources = {n: _source(stack.layers[n], memory) for n, memory in memories.items()}
-
-        def logits(x: Tensor) -> Tensor:
-            return ek.sliced_linear(stack.finish(x), self._output_weight)
-
+        sources = [_source(stack.layers[n], memory) for n, memory in memories.items()]
         embed = partial(stack.embed, self._target_table, sizes=sizes.decoder)
-        return CachedDecoder(stack.layers, sizes.decoder, embed, logits, stack.max_length, sources)
+        ends = Ends(embed, stack.finish, self._output_weight, stack.max_length)
+        return CachedDecoder(self, stack.layers, sizes.decoder, ends, sources)
 
     def start_decoding(
         self, input_ids: Tensor, attention_mask: Tensor | None, subnet: Any, beams: int, steps: int
@@ -213,10 +209,9 @@ class SupernetForTranslation(Generating, Supernet):
     ) -> dict[int, Memory]:
         """What each decoder layer attends to."""
         own, encoder = sizes.encoder, self.encoder
-        batch = PackedBatch(
-            _mask(input_ids, attention_mask, ""), "all", own.hidden_size, encoder.max_length
-        )
-        ids, packing, outputs = input_ids.take(batch.places), batch.packing, []
+        mask, device = _mask(input_ids, attention_mask, ""), encoder.embed_tokens.weight.device
+        batch = PackedBatch(mask, "all", own.hidden_size, encoder.max_length, device)
+        ids, packing, outputs = batch.take(input_ids), batch.packing, []
         x = encoder.embed(encoder.embed_tokens, ids, batch.positions(), own, packing.rows)
         for number, layer in own.layers.items():
             outputs.append(x := encoder.layers[number](x, packing, own, layer))
@@ -282,15 +277,14 @@ def _shifted(labels: Tensor | None) -> Tensor:
 def _source(block: Block, memory: Memory) -> Source:
     """Projects the packed memory once, and pads it for the decoding steps."""
     weights, biases = block.sublayers()[1].arguments()
-    offsets, rows, key_mask = memory.packing
-    assert key_mask is not None
-    slots = offsets[:-1, None] + torch.arange(int(offsets.diff().max()), device=offsets.device)
-    is_inside = slots < offsets[1:, None]
+    (offsets, rows, key_mask), starts = memory.packing, memory.packing.starts
+    assert isinstance(offsets, ek.Offsets), "the encoder runs eagerly"
+    slots = starts[:-1, None] + torch.arange(max(offsets.lengths), device=starts.device)
+    is_inside = slots < starts[1:, None]
     slots = slots.where(is_inside, 0).long()
     keys, values = (
-        ek.sliced_linear(memory.x, weights[i], biases[i], in_features=memory.width, rows=rows)[
-            slots
-        ]
+        ek.sliced_linear(memory.x, weights[i], biases[i], in_features=memory.width, rows=rows)
         for i in (1, 2)
     )
-    return Source(keys, values, key_mask[slots] & is_inside)
+    is_seen = is_inside if key_mask is None else key_mask[slots] & is_inside
+    return Source(keys[slots], values[slots], is_seen)

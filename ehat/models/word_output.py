@@ -20,7 +20,7 @@ class WordOutput(NamedTuple):
 
     def loss(self, labels: Tensor, trace: Trace | None = None, smoothing: float = 0.0) -> Tensor:
         """`labels` has the padded batch's shape."""
-        targets = labels.take(self.rows.places)
+        targets = self.rows.take(labels)
         if trace is not None:
             trace.outputs.append((self._packed_logits(), targets != IGNORED_LABEL))
         layer = self.rows.x, self.weight, self.bias

@@ -115,6 +115,7 @@ def _cached_steps(model: Any, batch: dict[str, Tensor], beams: int, steps: int) 
     rows = range(len(ids) * beams)
     for step in range(steps - 1):
         decoder.step([EOS] * len(rows), rows if step else [row // beams for row in rows], sentences)
+    decoder.finish()  # as a server does, so only the first warm-up captures a graph
     yield
 
 

@@ -52,9 +52,8 @@ def concatenated(batches: list[Tensor]) -> np.ndarray:
 def plain_forward(model: Supernet, autocast: torch.dtype | None) -> Forward:
     @torch.no_grad()
     def forward(batch: Batch, subnet: Architecture) -> dict[str, Tensor]:
-        inputs = {key: value.to(model.device) for key, value in batch.items()}
         with torch.autocast(model.device.type, autocast, enabled=autocast is not None):
-            return dict(model(**inputs, subnet=subnet, **model.scoring_options(batch)))
+            return dict(model(**batch, subnet=subnet, **model.scoring_options(batch)))
 
     return forward
 

@@ -77,7 +77,7 @@ class TrainingConfig(Settings):
     )
     fp16: bool = setting(True, "use fp16 on a GPU, unless mixed_precision says otherwise")
     cpu: bool = setting(False, "train on the CPU even where there is a GPU")
-    cuda_graphs: bool = setting(True, "on a GPU, replay captured graphs")
+    cuda_graphs: bool = setting(True, "on a GPU, replay captured graphs where that is faster")
 
     def __post_init__(self) -> None:
         if isinstance(self.resume, bool):

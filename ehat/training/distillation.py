@@ -1,28 +1,39 @@
 """A subnet's loss when it also learns from a teacher's outputs and hidden states."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ehat_kernels import Size
+
 from ..errors import InputError
 from ..models.labels import precise
+from ..models.packing import placed
 from ..models.supernet import Supernet
-from ..models.trace import Trace
+from ..models.trace import State, Trace
+from ..spaces import Architecture
 from .config import TrainingConfig
 
 
 class Lesson:
-    """Serves one batch. Unless it has been given a teacher's trace, the first pass teaches."""
+    """Serves one batch and its `subnets`. Unless it has a teacher's trace, the first pass teaches.
+    `targets` counts each sequence's terms in the labels' loss."""
 
-    def __init__(self, config: TrainingConfig, targets: Tensor, teacher: Trace | None) -> None:
-        self._config, self._teacher = config, teacher
-        # As in the labels' loss, so that it does not matter how an update is cut into batches.
-        self._shares = targets / targets.sum().clamp(min=1)
+    def __init__(
+        self,
+        config: TrainingConfig,
+        targets: Tensor,
+        teacher: Trace | None = None,
+        subnets: Sequence[Architecture] = (),
+    ) -> None:
+        self._config, self.targets, self.teacher, self.subnets = config, targets, teacher, subnets
 
     def loss(self, label_loss: Tensor, student: Trace) -> Tensor:
-        config, teacher = self._config, self._teacher
+        config, teacher = self._config, self.teacher
         if teacher is None:
-            self._teacher = student
+            self.teacher = student
             return label_loss
         pairs = zip(student.outputs, teacher.outputs, strict=True)
         outputs = sum(
@@ -31,32 +42,56 @@ class Lesson:
         loss = (1 - config.distill_weight) * label_loss + config.distill_weight * outputs
         if not config.distill_hidden_weight:
             return loss
+        # As in the labels' loss, so that it does not matter how an update is cut into batches.
+        shares = placed(self.targets / self.targets.sum().clamp(min=1), loss.device)
         gaps = [
-            self._state_gap(own, teacher.states[layer][0].detach(), offsets)
-            for layer, (own, offsets) in student.states.items()
+            _state_gap(own, teacher.states[layer], shares)
+            for layer, own in student.states.items()
             if layer in teacher.states
         ]
         return loss + config.distill_hidden_weight * torch.stack(gaps).mean()
 
     def _output_gap(self, own: Tensor, taught: Tensor, used: Tensor | None) -> Tensor:
         own, taught = precise(own), precise(taught)
-        if own.dim() == 1:
-            return F.mse_loss(own, taught)
+        count = len(own) if used is None else used.sum().clamp(min=1)
         if used is not None:
-            own, taught = (x.where(used[:, None], 0) for x in (own, taught))
+            own, taught = (x.where(used.view(-1, *[1] * (x.dim() - 1)), 0) for x in (own, taught))
+        if own.dim() == 1:
+            return F.mse_loss(own, taught, reduction="sum") / count
         heat = self._config.distill_temperature
         own, taught = ((x / heat).log_softmax(1) for x in (own, taught))
         total = F.kl_div(own, taught, reduction="sum", log_target=True)
-        return heat**2 * total / (len(own) if used is None else used.sum().clamp(min=1))
+        return heat**2 * total / count
 
-    def _state_gap(self, own: Tensor, taught: Tensor, offsets: Tensor) -> Tensor:
-        """The mean square over the channels that both have, and over each sequence's rows."""
-        rows = torch.arange(len(own), dtype=offsets.dtype, device=own.device)
-        per_row = F.pad(self._shares / offsets.diff().clamp(min=1), (0, 1))  # spare rows get the 0
-        weights = per_row[torch.searchsorted(offsets[1:], rows, right=True)]
-        width = min(own.size(1), taught.size(1))
-        gap = (precise(own[:, :width]) - taught[:, :width]).where(weights[:, None] > 0, 0)
-        return gap.square().mean(1) @ weights
+
+def _state_gap(own: State, taught: State, shares: Tensor) -> Tensor:
+    """The mean square over the channels that both have, and over each sequence's rows."""
+    x, offsets = own.x, own.offsets
+    rows = torch.arange(len(x), dtype=offsets.dtype, device=x.device)
+    per_row = F.pad(shares / offsets.diff().clamp(min=1), (0, 1))  # spare rows get the 0
+    weights = per_row.take(torch.searchsorted(offsets[1:], rows, right=True))
+    most = min(x.size(1), taught.x.size(1))
+    counts, width = weights[:, None] > 0, most
+    if isinstance(own.width, Size) and isinstance(taught.width, Size):
+        width = own.width.value.minimum(taught.width.value)  # type: ignore[assignment]
+        counts = counts & (torch.arange(most, device=x.device) < width)
+    gap = (precise(x[:, :most]) - taught.x[:, :most].detach()).where(counts, 0)
+    return (gap.square().sum(1) * weights).sum() / width
+
+
+def keep_trace(trace: Trace, kept: Trace) -> None:
+    """Copies a teacher's trace out of a graph's pool. The first call, in the real run that precedes
+    the capture, allocates."""
+    if not kept.outputs:
+        kept.outputs = [(torch.empty_like(values), None) for values, _ in trace.outputs]
+        for layer, (x, offsets, width) in trace.states.items():
+            assert isinstance(width, Size)
+            own_width = Size(width.value.clone(), width.capacity)  # a student's will replace it
+            kept.states[layer] = State(torch.empty_like(x), offsets, own_width)
+    for (target, _), (values, _) in zip(kept.outputs, trace.outputs, strict=True):
+        target.copy_(values.detach())
+    for layer, state in trace.states.items():
+        kept.states[layer].x.copy_(state.x.detach())
 
 
 def check_teacher(teacher: Supernet, student: Supernet, config: TrainingConfig) -> None:

@@ -1,6 +1,6 @@
 """Gradients in one flat buffer, and the update that consumes them without a host read."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -14,14 +14,16 @@ _INITIAL_SCALE, _GROWTH, _BACKOFF, _GROWTH_INTERVAL = 65536.0, 2.0, 0.5, 2000
 
 
 class FlatUpdate:
+    """A graph runs on `aliases` of the parameters. The linear kernels add their gradients
+    straight into the buffer. And no autograd graph that the user has kept, from another stream,
+    can hang on to them and abort the capture."""
+
     def __init__(
-        self,
-        parameters: Sequence[nn.Parameter],
-        config: TrainingConfig,
-        lr: Tensor,
-        scale_loss: bool,
+        self, model: nn.Module, config: TrainingConfig, lr: Tensor, scale_loss: bool
     ) -> None:
-        self._parameters, self._max_grad_norm = parameters, config.max_grad_norm
+        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._parameters = parameters = list(trained.values())
+        self._max_grad_norm = config.max_grad_norm
         self.optimizer = make_optimizer(parameters, config)
         for group in self.optimizer.param_groups:
             group["lr"] = lr
@@ -29,6 +31,9 @@ class FlatUpdate:
         self.buffer = parameters[0].new_zeros(sum(lengths))
         pieces = zip(self.buffer.split(lengths), parameters, strict=True)
         self._grads = [piece[: p.numel()].view_as(p) for piece, p in pieces]
+        self.aliases = {name: p.detach().requires_grad_() for name, p in trained.items()}
+        for alias, grad in zip(self.aliases.values(), self._grads, strict=True):
+            vars(alias)["_grad_sum"] = grad if alias.is_contiguous() else None
         self._scales_loss = scale_loss
         self.loss_scale = torch.full((), _INITIAL_SCALE if scale_loss else 1.0, device=lr.device)
         self._good_steps = torch.zeros((), dtype=torch.int32, device=lr.device)
@@ -43,12 +48,23 @@ class FlatUpdate:
             self.loss_scale.fill_(state["scale"])
             self._good_steps.fill_(state.get("_growth_tracker", 0))
 
-    def add_gradient(self, loss: Tensor) -> frozenset[int]:
+    def add_gradient(self, loss: Tensor, of_aliases: bool) -> frozenset[int]:
         """Adds to the buffer, and returns the numbers of the parameters that the loss uses."""
-        grads = torch.autograd.grad(loss * self.loss_scale, self._parameters, allow_unused=True)
-        used = [number for number, grad in enumerate(grads) if grad is not None]
-        torch._foreach_add_([self._grads[i] for i in used], [grads[i] for i in used])
-        return frozenset(used)
+        leaves = list(self.aliases.values() if of_aliases else self._parameters)
+        for leaf in leaves:
+            vars(leaf).pop("_grad_added", None)
+        grads = torch.autograd.grad(loss * self.loss_scale, leaves, allow_unused=True)
+        given = [number for number, grad in enumerate(grads) if grad is not None]
+        if given:
+            torch._foreach_add_([self._grads[i] for i in given], [grads[i] for i in given])
+        return frozenset(given) | {
+            i for i, leaf in enumerate(leaves) if "_grad_added" in vars(leaf)
+        }
+
+    def take_gradients(self) -> dict[str, Tensor]:
+        grads = {name: grad.clone() for name, grad in zip(self.aliases, self._grads, strict=True)}
+        self.buffer.zero_()
+        return grads
 
     def apply(self, used: Collection[int]) -> None:
         """Clips, updates the used parameters unless the gradient overflowed, and zeroes it."""

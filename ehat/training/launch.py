@@ -14,13 +14,15 @@ from accelerate import (
 from accelerate.utils import parse_flag_from_env
 
 from ..errors import InputError
+from ..graphs import Recorder, recorder_on
 from ..models.supernet import Supernet
 from ..spaces import Space
-from . import capture
 from .config import TrainingConfig
 from .graph_steps import GraphSteps
 from .sharded_steps import DeepSpeedSteps, FsdpSteps
 from .steps import AUTOCAST, EagerSteps, Steps
+
+_UNSHARDED = (DistributedType.NO, DistributedType.MULTI_GPU, DistributedType.MULTI_CPU)
 
 
 def uses_gpu(cpu: bool) -> bool:
@@ -62,13 +64,21 @@ def _precision(config: TrainingConfig, on_gpu: bool) -> str:
     return precision
 
 
+def recorder_for(accelerator: Accelerator) -> Recorder | None:
+    """A recorder if the steps can be captured. Where only sharding prevents that, says so."""
+    recorder, kind = recorder_on(accelerator.device), accelerator.distributed_type
+    if recorder is None or kind in _UNSHARDED:
+        return recorder
+    if accelerator.is_main_process:
+        reason = f"{kind.value} moves parameters between steps"
+        warnings.warn(f"running without CUDA graphs, because {reason}", stacklevel=2)
+    return None
+
+
 def make_steps(
     accelerator: Accelerator, model: Supernet, config: TrainingConfig, space: Space
 ) -> Steps:
-    recorder = capture.recorder_for(accelerator) if config.cuda_graphs else None
-    if recorder is not None and config.distill:
-        warnings.warn("running without CUDA graphs, because of distillation", stacklevel=2)
-    elif recorder is not None:
+    if config.cuda_graphs and (recorder := recorder_for(accelerator)):
         return GraphSteps(accelerator, model, config, space, recorder)
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
         return DeepSpeedSteps(accelerator, model, config)

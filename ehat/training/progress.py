@@ -21,6 +21,7 @@ class Progress:
     best: dict[str, dict[str, Any]] = field(default_factory=dict)  # by metric, the main one first
     validations_since_best: int = 0
     loss_scaler: dict[str, Any] = field(default_factory=dict)
+    tier: dict[str, Any] = field(default_factory=dict)  # what a GPU's trial chose
 
     def count(self, corpus: str, examples: int, tokens: int) -> None:
         seen = self.seen.setdefault(corpus, {"examples": 0, "tokens": 0})

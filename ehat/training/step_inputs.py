@@ -11,10 +11,14 @@ from torch import Tensor
 from ehat_kernels import Size
 
 from ..models.labels import IGNORED_LABEL
+from ..models.supernet import Supernet
+from ..spaces import Architecture
 from ..tasks.collate import Batch
+from .config import TrainingConfig
 
 Path = tuple[int, ...]
 Numbers = dict[Path, int | float]
+Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 _FIRST_SLOT = 3  # after the number of examples, the loss's weight and the learning rate
 
 
@@ -37,16 +41,41 @@ def _replaced(sizes: Any, values: dict[Path, Any], path: Path = ()) -> Any:
     return values.get(path, sizes)
 
 
+def fixed_on_device(model: Supernet, subnet: Architecture) -> Any:
+    """The sizes of a teacher, whose rows must be laid out like a graph's."""
+    sizes = model.sizes_of(subnet, False)
+    whole = {path: n for path, n in numbers_in(sizes).items() if isinstance(n, int)}
+    values = torch.tensor([*whole.values()], dtype=torch.int32, device=model.device)
+    pairs = zip(whole.items(), values, strict=True)
+    return _replaced(sizes, {path: Size(value, n, n) for (path, n), value in pairs})
+
+
+def capacities(batch: Batch, config: TrainingConfig, max_length: int, is_scoring: bool) -> Layout:
+    """The buffers for a batch. Batches by tokens share one for each range of lengths, which is
+    under one and a half times `max_tokens`."""
+    per_token = [name for name, x in batch.items() if x.dim() == 2 and not x.is_floating_point()]
+    rows = config.per_gpu_eval_batch_size if is_scoring else config.per_gpu_train_batch_size
+    length = min(config.max_seq_length, max_length)
+    if config.max_tokens:
+        longest = max(batch[name].size(1) for name in per_token)
+        step = 1 << max((longest - 1).bit_length() - 2, 0)  # 1, 2, 3, 4, 6, 8, 12, 16, 24, ...
+        end = -(-longest // step) * step
+        length = min(length, end)
+        rows = rows if is_scoring else max(config.max_tokens // (end - step + 1), 1)
+    return {
+        name: (
+            (rows, length) if name in per_token else (rows, *values.shape[1:]),
+            torch.float32 if values.is_floating_point() else torch.int32,
+        )
+        for name, values in batch.items()
+    }
+
+
 class StepInputs:
     """The buffer holds 32-bit words: single numbers, and then each padded tensor of a batch.
     Between them, the `extremes` give each size's capacity and multiple."""
 
-    def __init__(
-        self,
-        extremes: Iterable[Numbers],
-        layout: dict[str, tuple[tuple[int, ...], torch.dtype]],
-        device: torch.device,
-    ) -> None:
+    def __init__(self, extremes: Iterable[Numbers], layout: Layout, device: torch.device) -> None:
         seen = defaultdict(list)
         for numbers in extremes:
             for path, value in numbers.items():
@@ -54,12 +83,14 @@ class StepInputs:
         self._slots = {path: slot for slot, path in enumerate(seen, _FIRST_SLOT)}
         whole = {path: [v for v in values if isinstance(v, int)] for path, values in seen.items()}
         self._bounds = {path: (max(v), math.gcd(*v)) for path, v in whole.items() if v}
-        self._layout = layout
+        rows = layout["input_ids"][0][0]
+        self._layout = layout = layout | {"targets": ((rows,), torch.int32)}
         self._lengths = [_FIRST_SLOT + len(seen), *(math.prod(s) for s, _ in layout.values())]
         self._buffer = torch.zeros(sum(self._lengths), dtype=torch.int32, device=device)
 
-        self._ints, self._floats, self.batch = self._parts(self._buffer)
-        self.num_examples = Size(self._ints[0], len(self.batch["input_ids"]))
+        self._ints, self._floats, batch = self._parts(self._buffer)
+        self.targets = batch.pop("targets")  # of a lesson
+        self.arguments = {**batch, "num_examples": Size(self._ints[0], rows)}
         self.loss_weight, self.learning_rate = self._floats[1:_FIRST_SLOT]
 
     def _parts(self, buffer: Tensor) -> tuple[Tensor, Tensor, Batch]:
@@ -68,19 +99,26 @@ class StepInputs:
         batch = {key: piece.view(dtype).view(shape) for (key, (shape, dtype)), piece in pairs}
         return numbers, numbers.view(torch.float32), batch
 
-    def obstacle(self, batch: Batch, numbers: Numbers) -> str | None:
+    def obstacle(self, batch: Batch, subnets: Iterable[Numbers]) -> str | None:
         """Why a batch or a subnet does not fit, if so."""
         for key, values in batch.items():
             shape, capacity = list(values.shape), list(self._layout[key][0])
             if any(size > most for size, most in zip(shape, capacity, strict=True)):
                 return f"a batch of shape {shape} is over the capacity of {capacity}"
-        for path, value in numbers.items():
+        for path, value in (item for numbers in subnets for item in numbers.items()):
             most, multiple = self._bounds.get(path, (value, value))
             if path not in self._slots or value > most or value % multiple:
                 return "a subnet has sizes beyond the search space's capacities and multiples"
         return None
 
-    def upload(self, batch: Batch, numbers: Numbers, weight: float = 1.0, lr: float = 0.0) -> None:
+    def upload(
+        self,
+        batch: Batch,
+        numbers: Numbers,
+        weight: float = 1.0,
+        lr: float = 0.0,
+        targets: Tensor | None = None,
+    ) -> None:
         # A new staging buffer each time: the previous copy may not have left the host yet.
         staging = torch.zeros(len(self._buffer), dtype=torch.int32, pin_memory=self._buffer.is_cuda)
         as_ints, as_floats, padded = self._parts(staging)
@@ -90,7 +128,7 @@ class StepInputs:
             (ints if path in self._bounds else floats)[self._slots[path]] = value
         if "labels" in padded:
             padded["labels"].numpy().fill(IGNORED_LABEL)
-        for key, values in batch.items():
+        for key, values in (batch if targets is None else batch | {"targets": targets}).items():
             padded[key].numpy()[tuple(map(slice, values.shape))] = values.numpy()
         self._buffer.copy_(staging, non_blocking=True)
 

@@ -40,9 +40,12 @@ class Steps(Protocol):
     def take_loss(self) -> Tensor:
         """The sum of the weighted losses since the previous call."""
 
-    def predict(
-        self, batch: Batch, subnet: Architecture, trace: Trace | None = None
-    ) -> dict[str, Tensor]: ...
+    def observe(
+        self, batch: Batch, teacher: Supernet, subnet: Architecture, lesson: Lesson
+    ) -> None:
+        """Gives the lesson a pass without dropout or gradients, of the model or of another one."""
+
+    def predict(self, batch: Batch, subnet: Architecture) -> dict[str, Tensor]: ...
 
     def snapshot(self) -> Snapshot: ...
 
@@ -59,10 +62,6 @@ def make_optimizer(parameters: Iterable[nn.Parameter], config: TrainingConfig) -
         ]
     betas = config.adam_beta1, config.adam_beta2
     return SlicedAdamW(groups, config.learning_rate, betas, config.adam_epsilon)
-
-
-def moved(batch: Batch, device: torch.device) -> Batch:
-    return {key: value.to(device, non_blocking=True) for key, value in batch.items()}
 
 
 class EagerSteps:
@@ -99,10 +98,21 @@ class EagerSteps:
         return loss
 
     @torch.no_grad()
-    def predict(
-        self, batch: Batch, subnet: Architecture, trace: Trace | None = None
-    ) -> dict[str, Tensor]:
-        return dict(self._forward(batch, subnet, trace))
+    def observe(
+        self, batch: Batch, teacher: Supernet, subnet: Architecture, lesson: Lesson
+    ) -> None:
+        lesson.teacher = trace = Trace()
+        if teacher is self._model:
+            teacher.eval()
+            self._forward(batch, subnet, trace)
+            teacher.train()
+            return
+        with torch.autocast(teacher.device.type, self.autocast, self.autocast is not None):
+            teacher(**batch, subnet=subnet, trace=trace, **teacher.scoring_options(batch))
+
+    @torch.no_grad()
+    def predict(self, batch: Batch, subnet: Architecture) -> dict[str, Tensor]:
+        return dict(self._forward(batch, subnet, None))
 
     def snapshot(self) -> Snapshot:
         scaler = self._accelerator.scaler
@@ -121,10 +131,13 @@ class EagerSteps:
         return nullcontext() if last else self._accelerator.no_sync(self._wrapped)
 
     def _forward(self, batch: Batch, subnet: Architecture, trace: Trace | None) -> Any:
-        inputs = moved(batch, self._accelerator.device)
-        return self._wrapped(
-            **inputs, subnet=subnet, trace=trace, **self._model.scoring_options(batch)
+        """The model packs a batch on the host. A hook hands it over, since DDP and FSDP would
+        move their arguments to the GPU."""
+        hook = self._model.register_forward_pre_hook(
+            lambda _, args, keywords: (args, keywords | batch), with_kwargs=True
         )
+        with hook:
+            return self._wrapped(subnet=subnet, trace=trace, **self._model.scoring_options(batch))
 
     def _update(self) -> None:
         if self._config.max_grad_norm:

@@ -1,11 +1,15 @@
 """Puts a run together: its data, its steps, its folder and its loop."""
 
 import copy
+import warnings
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+
+import ehat_kernels as ek
 
 from ..errors import InputError
 from ..files import PathLike, write_json
@@ -18,6 +22,7 @@ from ..tasks.examples import Dataset
 from . import comparison
 from .config import LAST, TrainingConfig
 from .distillation import check_teacher
+from .graph_steps import GraphSteps
 from .launch import make_accelerator, make_steps
 from .loop import Diverged, Loop
 from .plan import Plan
@@ -26,7 +31,9 @@ from .reporting import Reporter
 from .resuming import find_checkpoint, fingerprint, read_progress, weights_fingerprint
 from .run_folder import SETTINGS_FILE, SPACE_FILE, STATE_FILE, RunFolder, check_is_free
 from .snapshot import Snapshot
+from .steps import EagerSteps, Steps
 from .stopping import stop_requests
+from .tiers import REPLAY, Tier, Trial, agreed, card_of
 from .updates import Updates
 
 WATCHED_SUBNETS = 25
@@ -72,17 +79,27 @@ class Trainer:
         self._accelerator = accelerator = make_accelerator(config)
         self._ranks = ranks = Ranks(accelerator.process_index, accelerator.num_processes)
         self._plan = Plan(config, space, self._corpora, ranks.number, ranks.count)
-        self._steps = make_steps(accelerator, model, config, space)
+        steps = make_steps(accelerator, model, config, space)
+        self._asked_for = ek.active_backend(accelerator.device, resolve=False)
+        self._tier: Tier | None = None
+        if isinstance(steps, GraphSteps):
+            steps.replays = self._asked_for != "auto"  # which replays nothing before its trial
         collate = Collator(model, tokenizer, config.mlm_probability)
         self._updates = Updates(
-            model, config, self._plan, self._steps, self._corpora, collate, ranks, teacher
+            model, config, self._plan, steps, self._corpora, collate, ranks, teacher
         )
         scored = {
             name: (data, metrics.get(name) if isinstance(metrics, Mapping) else metrics)
             for name, data in self._dev_sets.items()
         }
         size = config.per_gpu_eval_batch_size
-        self._evaluate = Evaluator(model, scored, self._steps.predict, collate, size, ranks)
+        self._evaluate = Evaluator(
+            model, scored, lambda *inputs: self._steps.predict(*inputs), collate, size, ranks
+        )
+
+    @property
+    def _steps(self) -> Steps:
+        return self._updates.steps
 
     @property
     def is_main_process(self) -> bool:
@@ -90,7 +107,8 @@ class Trainer:
 
     def evaluate(self, subnet: Architecture | None = None) -> dict[str, float]:
         """The metrics and the loss over all of `eval_data`; by default of the largest subnet."""
-        return self._evaluate(subnet or self.space.largest)
+        with self._on_tier():
+            return self._evaluate(subnet or self.space.largest)
 
     def train(self) -> dict[str, Any]:
         """Writes the run to `config.output_dir`, and returns what `results.json` holds. The model
@@ -99,6 +117,8 @@ class Trainer:
         settings, reporter = self._settings(), Reporter(self._accelerator, run)
         try:
             checkpoint, progress = ranks.on_main(partial(self._open, run, settings))
+            self.model.train()
+            tier = self._tier = self._tier or self._settle_tier(progress, reporter)
             if checkpoint is not None:
                 self._steps.restore(Snapshot.read(checkpoint, progress.loss_scaler))
                 reporter.say(f"Resuming from {checkpoint}, at step {progress.step}.")
@@ -107,8 +127,8 @@ class Trainer:
             first_step, save = progress.step, partial(self._save, run, settings, progress)
             if checkpoint not in (None, run.path / LAST):
                 save(())  # so that a plain resume finds where this run began
-            self.model.train()
             with (
+                self._on_tier(),
                 stop_requests(may_insist=ranks.count == 1) as stop,
                 reporter.opened(settings, first_step, self._plan.steps),
             ):
@@ -126,6 +146,7 @@ class Trainer:
                 "last": progress.last,
                 "best_by_metric": progress.best,
                 "seen": progress.seen,
+                "tier": tier.name,
             }
             ranks.on_main(partial(run.write_results, results))
             if ranks.sum([stop.is_set()])[0]:  # it came too late to cut this run short
@@ -148,6 +169,37 @@ class Trainer:
         Each such run lasts `epochs`: by default 10, or the supernet's `max_steps` if it has any.
         """
         return comparison.compare(self, subnets, finetune, untrained, epochs)
+
+    def _settle_tier(self, progress: Progress, reporter: Reporter) -> Tier:
+        """A resumed run keeps its tier, since each draws other dropout masks."""
+        steps, device = self._steps, self._accelerator.device
+        can_replay, stored = isinstance(steps, GraphSteps), progress.tier
+        is_stored = stored.get("card") == card_of(device)
+        if self._asked_for != "auto":
+            tier = Tier(REPLAY if can_replay else self._asked_for, f"{self._asked_for} was named")
+        elif is_stored and (can_replay or stored["name"] != REPLAY):
+            tier = Tier(stored["name"], f"at the run's start {stored['reason']}")
+        elif isinstance(steps, GraphSteps):
+            reporter.say("Checking and timing the GPU's two tiers.")
+            own = Trial(self.model, steps, self._updates, self._plan, progress.step).run()
+            tier = agreed(self._ranks.gather([own]))
+            progress.tier = {"name": tier.name, "reason": tier.reason, "card": tier.card}
+        else:
+            name = ek.active_backend(device)
+            tier = Tier("auto" if name in ("cuda", "triton") else name, "graphs are off")
+        if tier.is_fault and self.is_main_process:
+            warnings.warn(str(tier), stacklevel=3)
+        elif can_replay or device.type != "cpu":
+            reporter.say(f"Now {tier}.")
+        if isinstance(steps, GraphSteps):
+            steps.replays = True
+            if tier.name != REPLAY:
+                self._updates.steps = EagerSteps(self._accelerator, self.model, self.config)
+        return tier
+
+    def _on_tier(self) -> AbstractContextManager[None]:
+        is_library = self._tier is not None and self._tier.name.startswith("library")
+        return ek.use_backend(self._tier.name) if self._tier and is_library else nullcontext()
 
     def _for_subnet(self, model: Supernet, config: TrainingConfig) -> "Trainer":
         return Trainer(

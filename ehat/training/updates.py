@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ..models.importance import Reordering, order_by_importance
 from ..models.supernet import Supernet
-from ..models.trace import Trace
 from ..ranks import Ranks
 from ..spaces import Architecture
 from ..tasks.collate import Batch, Collator
@@ -19,7 +18,7 @@ from .config import TrainingConfig
 from .distillation import Lesson
 from .order import Draw
 from .plan import Plan
-from .steps import Steps, moved
+from .steps import Steps
 
 _IMPORTANCE_BATCH = 8  # fixed, so that the order does not depend on how the work is shared
 
@@ -36,7 +35,7 @@ class Updates:
         ranks: Ranks,
         teacher: Supernet | None,
     ) -> None:
-        self._model, self._config, self._plan, self._steps = model, config, plan, steps
+        self._model, self._config, self._plan, self.steps = model, config, plan, steps
         self._corpora, self._collate, self._ranks = list(corpora.values()), collate, ranks
         self._names = list(corpora)
         self._teacher = None if teacher is None else teacher.to(model.device).eval()
@@ -45,9 +44,9 @@ class Updates:
         """Returns the examples and the tokens that all ranks have read from each corpus."""
         config, plan, model = self._config, self._plan, self._model
         if config.importance_examples and step == config.full_size_steps:
-            snapshot = self._steps.snapshot()
+            snapshot = self.steps.snapshot()
             reordering = self._ranks.on_main(lambda: self._importance(snapshot.weights))
-            self._steps.restore(snapshot.reordered(reordering))
+            self.steps.restore(snapshot.reordered(reordering))
         _seed_dropout(config.seed, step, model.device)
 
         seen, parts = [0] * (2 * len(self._corpora)), []
@@ -60,19 +59,22 @@ class Updates:
             parts.append((batch, int(model.count_targets(batch).sum()) if draws else 0))
         total, *all_seen = self._ranks.sum([sum(targets for _, targets in parts), *seen])
 
-        subnets, lr = plan.subnets(step), plan.learning_rate(step)
         for place, (batch, targets) in enumerate(parts, 1):
             # The reduction takes the mean over ranks, and each loss is a mean over its targets.
-            weight = targets * self._ranks.count / max(total, 1) / len(subnets)
-            lesson = self._lesson(batch, subnets)
-            for turn, subnet in enumerate(subnets, 1):
-                last = (place, turn) == (len(parts), len(subnets))
-                self._steps.accumulate(batch, subnet, weight, lr, last, lesson)
+            weight = targets * self._ranks.count / max(total, 1)
+            self._passes(step, batch, weight, ends_update=place == len(parts))
         return dict(zip(self._names, in_runs(map(int, all_seen), 2), strict=True))
+
+    def first_batch(self, step: int) -> Batch:
+        return self._batch(self._plan.batches(step)[0] or [Draw(0, 0, 0)])
+
+    def rehearse(self, step: int) -> None:
+        """The passes over an update's first batch, without the update."""
+        self._passes(step, self.first_batch(step), 1.0, ends_update=False)
 
     def take_loss(self) -> float:
         """The sum of the updates' losses since the previous call. This waits for the device."""
-        return self._ranks.sum([float(self._steps.take_loss())])[0] / self._ranks.count
+        return self._ranks.sum([float(self.steps.take_loss())])[0] / self._ranks.count
 
     def _batch(self, draws: Sequence[Draw]) -> Batch:
         examples = [
@@ -82,26 +84,23 @@ class Updates:
         ]
         return self._collate(examples, [(self._config.seed, *draw) for draw in draws])
 
+    def _passes(self, step: int, batch: Batch, weight: float, ends_update: bool) -> None:
+        subnets, lr = self._plan.subnets(step), self._plan.learning_rate(step)
+        lesson = self._lesson(batch, subnets)
+        for turn, subnet in enumerate(subnets, 1):
+            last = ends_update and turn == len(subnets)
+            self.steps.accumulate(batch, subnet, weight / len(subnets), lr, last, lesson)
+
     def _lesson(self, batch: Batch, subnets: list[Architecture]) -> Lesson | None:
         model, teacher, largest = self._model, self._teacher, self._plan.space.largest
         if not self._config.distill or (teacher is None and subnets == [largest]):
             return None
-        trace = None
+        lesson = Lesson(self._config, model.count_targets(batch), None, subnets)
         if teacher is not None:
-            trace = Trace()
-            with torch.no_grad(), self._autocast():
-                inputs = moved(batch, model.device) | teacher.scoring_options(batch)
-                teacher(**inputs, subnet=teacher.full_subnet, trace=trace)
+            self.steps.observe(batch, teacher, teacher.full_subnet, lesson)
         elif subnets[0] != largest:
-            trace = Trace()
-            model.eval()
-            self._steps.predict(batch, largest, trace)
-            model.train()
-        return Lesson(self._config, model.count_targets(batch).to(model.device), trace)
-
-    def _autocast(self) -> torch.autocast:
-        dtype = self._steps.autocast
-        return torch.autocast(self._model.device.type, dtype, enabled=dtype is not None)
+            self.steps.observe(batch, model, largest, lesson)
+        return lesson
 
     def _importance(self, weights: dict[str, Tensor]) -> Reordering:
         """On a plain twin of the model in fp32, since the model itself may be sharded."""
@@ -115,7 +114,7 @@ class Updates:
             groups = (order.group(0, place) for place in range(order.epoch_sizes[0]))
             draws = islice(chain.from_iterable(groups), wanted)
             for run in in_runs(draws, _IMPORTANCE_BATCH):
-                batch = moved(self._batch(run), twin.device)
+                batch = self._batch(run)
                 yield twin(**batch, **twin.scoring_options(batch)).loss
 
         return order_by_importance(twin, losses())
@@ -127,4 +126,4 @@ def _seed_dropout(seed: int, step: int, device: torch.device) -> None:
     number = int.from_bytes(digest)
     torch.default_generator.manual_seed(number)
     if device.type == "cuda":
-        torch.cuda.manual_seed(number)
+        torch.cuda.default_generators[device.index].manual_seed(number)

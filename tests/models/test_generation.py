@@ -1,11 +1,13 @@
 import itertools
+import warnings
 from collections import Counter
 
 import pytest
 import torch
 
+import ehat
 import ehat_kernels as ek
-from ehat import InputError, graphs
+from ehat import InputError
 from ehat_kernels.check.compare import poisoned_buffers
 
 from ..support.backends import HAS_GPU, needs_triton
@@ -16,7 +18,7 @@ from ..support.generators import (
     sentences,
     tiny_gpt,
 )
-from ..support.graphs import SimulatedRecorder
+from ..support.gpu import DEVICE, gpu
 
 PROMPTS = sentences([5, 1, 3])
 
@@ -130,23 +132,102 @@ def test_bad_requests(lengths, settings, message):
         generated(tiny_gpt(), sentences(lengths), **settings)
 
 
-@pytest.mark.replay
-@needs_triton
-@pytest.mark.parametrize(
-    "name", [pytest.param(n, marks=[pytest.mark.gpu] * HAS_GPU) for n in GENERATORS]
-)
-def test_steps_replay_one_graph(monkeypatch, name):
+def on_the_gpu(test):
+    for mark in pytest.mark.replay, needs_triton, *[pytest.mark.gpu] * HAS_GPU:
+        test = mark(test)
+    return test
+
+
+def assert_generates_rightly(model, prompts, **settings):
+    with ek.use_backend("torch"):
+        expected = generated(model, prompts, **settings)
+    torch.testing.assert_close(generated(model, prompts, **settings), expected)
+
+
+@on_the_gpu
+@pytest.mark.parametrize("backend", ["auto", "triton"])
+@pytest.mark.parametrize("name", GENERATORS)
+def test_steps_replay_one_graph_and_so_does_the_next_call(name, backend):
     """One sentence ends early, so that the rows are moved under the graph."""
-    model, prompts = GENERATORS[name]().to("cuda" if HAS_GPU else "cpu"), sentences([14, 2])
-    settings = {"subnet": subnets_of(model)[1], "num_beams": 2, "max_new_tokens": 5}
+    model, prompts = GENERATORS[name]().to(DEVICE), sentences([14, 2])
+    settings = {"subnet": subnets_of(model)[1], "num_beams": 2, "max_new_tokens": 4}
     with ek.use_backend("torch"):
         if translates(model):
             settings["eos_token_id"] = generated(model, prompts, **settings)[0][0][1]
-        expected = generated(model, prompts, **settings)
-    recorder = SimulatedRecorder()
-    if not HAS_GPU:
-        monkeypatch.setattr(graphs, "recorder_on", lambda _: recorder)
-        monkeypatch.setattr("ehat_kernels.backends.host.check_ids", lambda *_: None)  # CPU ids only
-    with ek.use_backend("auto" if HAS_GPU else "triton"):
-        torch.testing.assert_close(generated(model, prompts, **settings), expected)
-    assert HAS_GPU or [graph.replays > 0 for graph in recorder.graphs] == [True]
+    with gpu() as card, ek.use_backend(backend):
+        assert_generates_rightly(model, prompts, **settings)
+        replays = card.replays
+        next(model.parameters()).data.mul_(1.5)
+        assert_generates_rightly(model, sentences([3, 5], seed=1), **settings)
+    assert card.captures == card.warm_ups == 1
+    assert card.replays > replays > 0
+
+
+@on_the_gpu
+def test_a_graph_serves_only_its_subnet_rows_and_weights():
+    model, short = tiny_gpt(eos_token_id=None).to(DEVICE), {"max_new_tokens": 3}
+    calls = [(1, 1), (1, 2), (2, 1), (1, 1)]
+    with gpu() as card:
+        for subnet, count in calls:
+            assert_generates_rightly(model, PROMPTS[:count], subnet=GPT_SUBNETS[subnet], **short)
+        assert card.captures == 3
+        norm = model.transformer.ln_f
+        norm.weight = torch.nn.Parameter(norm.weight * 2)
+        assert_generates_rightly(model, PROMPTS[:1], subnet=GPT_SUBNETS[1], **short)
+    assert card.captures == 4
+
+
+@on_the_gpu
+@pytest.mark.parametrize("name", ["gpt2", "post-norm"])
+def test_a_graph_s_16_bit_weights_follow_the_model_s(name):
+    model, settings = GENERATORS[name]().to(DEVICE), {"num_beams": 5, "max_new_tokens": 3}
+    with gpu() as card, torch.autocast(DEVICE, torch.float16):
+        generated(model, PROMPTS[:1], **settings)
+        for parameter in model.parameters():
+            parameter.data.neg_()
+        ((tokens, scores),) = generated(model, PROMPTS[:1], **settings)
+    exact = uncached_scores(model, None, PROMPTS[0], tokens)[range(len(tokens)), tokens]
+    torch.testing.assert_close(scores, exact, atol=0.02, rtol=0)
+    assert card.captures == 1
+
+
+@on_the_gpu
+def test_a_model_on_the_second_device():
+    """The simulated card is always the second."""
+    if HAS_GPU and torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    model = tiny_gpt(eos_token_id=None).to("cuda:1" if HAS_GPU else "cpu")
+    with gpu() as card, warnings.catch_warnings(action="error", category=UserWarning):
+        assert_generates_rightly(model, PROMPTS, subnet=GPT_SUBNETS[1], max_new_tokens=4)
+    assert card.replays == 2
+
+
+@on_the_gpu
+def test_decoding_goes_on_after_a_failed_capture(monkeypatch):
+    def capture_end(*_):
+        raise RuntimeError("operation failed due to a previous error during capture")
+
+    model = tiny_gpt(eos_token_id=None).to(DEVICE)
+    with gpu() as card, pytest.warns(UserWarning, match="without CUDA graphs") as said:
+        monkeypatch.setattr("ehat.graphs._without_collecting", capture_end)
+        for _ in range(2):
+            assert_generates_rightly(model, PROMPTS, subnet=GPT_SUBNETS[1], max_new_tokens=4)
+    assert len(said) == card.captures == 1
+
+
+@on_the_gpu
+def test_the_stopwatch_times_only_replays(monkeypatch):
+    from ehat.search import timing
+    from ehat.search.settings import TimingSettings
+    from ehat.search.stopwatch import Stopwatch
+
+    captures, clock = [], timing._milliseconds
+    monkeypatch.setattr(timing, "WARM_UPS", 1)
+    monkeypatch.setattr(
+        timing, "_milliseconds", lambda *call: captures.append(card.captures) or clock(*call)
+    )
+    subnet, settings = ehat.Subnet(8, [1], [4]), TimingSettings(new_tokens=2)
+    with gpu() as card:
+        Stopwatch(tiny_gpt(), subnet, settings, 2, 1, HAS_GPU).time([subnet])
+    assert captures == [0, 1, *[2] * (len(captures) - 2)]
+    assert card.captures == 2 < card.replays

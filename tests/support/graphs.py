@@ -37,28 +37,36 @@ class NoHostReads(TorchDispatchMode):
 
 
 class Graph(NoHostReads):
-    def __init__(self, work):
+    def __init__(self):
+        super().__init__()
+        self._launches, self._capturing = [], ExitStack()
+
+    def begin(self):
         from triton.runtime.interpreter import InterpretedFunction
 
-        super().__init__()
-        self._launches, run = [], InterpretedFunction.run
+        run = InterpretedFunction.run
 
         def record(*args, **kwargs):
             self._launches.append(lambda: run(*args, **kwargs))
 
-        with ExitStack() as stack:
-            stack.enter_context(mock.patch.object(InterpretedFunction, "run", record))
-            stack.enter_context(mock.patch.multiple(torch.Tensor, tolist=_refuse, numpy=_refuse))
-            stack.enter_context(self)
-            work()
-        self.replays = 0
+        for context in (
+            torch.random.fork_rng(),  # only replays draw
+            mock.patch.object(InterpretedFunction, "run", record),
+            mock.patch.multiple(torch.Tensor, tolist=_refuse, numpy=_refuse),
+            mock.patch("ehat_kernels.backends.host.check_ids"),  # which only a CPU's ids get
+            self,
+        ):
+            self._capturing.enter_context(context)
+
+    def end(self):
+        self._capturing.close()
 
     def call(self, operator, args, kwargs):
         if operator is aten.lift_fresh.default:
             raise HostRead("a tensor was uploaded from the host")
         if operator._schema.is_mutable:
             self._launches.append(lambda: operator(*args, **kwargs))
-            return args[0] if operator._schema.returns else None
+            return kwargs.get("out", args[0]) if operator._schema.returns else None
         out = operator(*args, **kwargs)
         results = [x for x in tree_leaves(out) if torch.is_tensor(x)]
         if operator.overloadpacket in _EMPTY:  # the memory pool is shared, so nothing survives
@@ -75,16 +83,5 @@ class Graph(NoHostReads):
 
     @torch.no_grad()
     def __call__(self):
-        self.replays += 1
         for launch in self._launches:
             launch()
-
-
-class SimulatedRecorder:
-    def __init__(self):
-        self.graphs = []
-
-    def __call__(self, work):
-        work()
-        self.graphs.append(Graph(work))
-        return self.graphs[-1]

@@ -1,7 +1,7 @@
 """Graph replay: real on a GPU, and otherwise simulated over Triton's interpreter."""
 
 import copy
-from contextlib import nullcontext
+from contextlib import closing, nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -11,21 +11,21 @@ from accelerate import DistributedType
 import ehat
 import ehat_kernels as ek
 from ehat import Subnet
-from ehat.graphs import CudaRecorder
-from ehat.training import capture
+from ehat.graphs import Recorder
+from ehat.training import launch
 from ehat.training.graph_steps import GraphSteps
-from ehat.training.steps import moved
+from ehat.training.step_inputs import capacities
 from ehat_kernels.check.masks import kernel_masks
 
 from ..support.backends import HAS_GPU, needs_triton
 from ..support.generators import GENERATORS, sentences
-from ..support.graphs import Graph, HostRead, NoHostReads, SimulatedRecorder
+from ..support.gpu import DEVICE, gpu
+from ..support.graphs import Graph, HostRead, NoHostReads
 from ..support.models import HEADS, NO_DROPOUT, examples_for, tiny_batch, tiny_model, tiny_tokenizer
-from ..support.runs import launch_two_ranks, weights_in
+from ..support.runs import launch_two_ranks, logged, weights_in
 
 pytestmark = [pytest.mark.replay, needs_triton, *[pytest.mark.gpu] * HAS_GPU]
 
-DEVICE = "cuda" if HAS_GPU else "cpu"
 SPACE = ehat.SearchSpace([12, 20, 24], [1, 2, 4], [8, 40], [1, 2])
 LARGE, SMALL = Subnet(24, [4, 2], [40, 40]), Subnet(12, [1, 4], [8, 8])
 SHALLOW, OTHER_SHALLOW = Subnet(20, [2], [40]), Subnet(24, [1], [8])
@@ -34,13 +34,10 @@ SETTINGS |= {"adam_epsilon": 1e-3, "weight_decay": 0.1, "max_grad_norm": 2.0}
 
 
 @pytest.fixture(autouse=True)
-def on_the_gpu_back_end():
-    with ek.use_backend("auto" if HAS_GPU else "triton"):
-        yield
-
-
-def make_recorder():
-    return CudaRecorder() if HAS_GPU else SimulatedRecorder()
+def card():
+    """A back end that is named replays without a trial."""
+    with gpu() as seen, ek.use_backend(ek.active_backend(DEVICE)):
+        yield seen
 
 
 def graph_steps(model, precision="no", **settings):
@@ -48,7 +45,7 @@ def graph_steps(model, precision="no", **settings):
         device=torch.device(DEVICE), num_processes=1, mixed_precision=precision
     )
     config = ehat.TrainingConfig(**SETTINGS | settings)
-    return GraphSteps(accelerator, model, config, SPACE, make_recorder())
+    return GraphSteps(accelerator, model, config, SPACE, Recorder(accelerator.device))
 
 
 class Reference:
@@ -71,7 +68,7 @@ class Reference:
 
         sizes = torch.utils._pytree.tree_map(on_device, self.model.sizes_for(subnet))
         with ek.use_backend("torch"), kernel_masks():
-            loss = self.model(**moved(batch, DEVICE), subnet=sizes).loss * weight
+            loss = self.model(**batch, subnet=sizes).loss * weight
         loss.backward()
         return loss.detach()
 
@@ -107,7 +104,7 @@ def assert_follows_the_reference(model, updates, label_scale=1):
     return steps
 
 
-def test_one_graph_serves_every_subnet_with_the_same_layers():
+def test_one_graph_serves_every_subnet_with_the_same_layers(card):
     updates = [
         [(LARGE, (8, 8, 8))],
         [(SMALL, (2, 5, 1)), (LARGE, (3, 8))],
@@ -116,8 +113,45 @@ def test_one_graph_serves_every_subnet_with_the_same_layers():
         [(OTHER_SHALLOW, (1, 1))],
         [(LARGE, (5, 7, 2))],
     ]
-    steps = assert_follows_the_reference(tiny_model().train(), updates)
-    assert sorted(key[0] for key in steps._graphs) == ["gradient"] * 2 + ["update"] * 2
+    assert_follows_the_reference(tiny_model().train(), updates)
+    assert (card.captures, card.warm_ups) == (4, 3)  # the shallow pass compiles nothing new
+
+
+def test_a_warm_up_that_might_not_fit_has_the_graphs_dropped_first(monkeypatch, card):
+    monkeypatch.setattr(Recorder, "is_crowded", lambda _: True)
+    updates = [[(SHALLOW, (3, 4))], [(LARGE, (5,))], [(OTHER_SHALLOW, (2,))], [(SMALL, (2, 2))]]
+    assert_follows_the_reference(tiny_model().train(), updates)
+    assert card.captures == 2 + 2 + 2
+
+
+def test_an_autograd_graph_that_the_user_kept_is_left_alone():
+    model = tiny_model().train().to(DEVICE)
+    steps, kept = graph_steps(model), model(**tiny_batch()).loss
+    for parameter in model.parameters():
+        parameter.register_hook(lambda _: pytest.fail("the pass reached the user's leaf"))
+    for _ in range(2):
+        steps.accumulate(tiny_batch(), SHALLOW, 1.0, 0.01, last=True)
+    assert steps.has_graphs and kept.grad_fn is not None
+
+
+def test_a_bad_id_in_a_replay_is_reported():
+    steps, batch = graph_steps(tiny_model().train()), tiny_batch()
+    steps.accumulate(batch, SHALLOW, 1.0, 0.01, last=False)
+    batch["input_ids"][0, 0] = 77
+    steps.accumulate(batch, SHALLOW, 1.0, 0.01, last=False)
+    steps.take_loss().item()
+    with pytest.raises(IndexError, match="id 77 is out of range"):
+        steps.accumulate(tiny_batch(), SHALLOW, 1.0, 0.01, last=False)
+
+
+def test_batches_by_tokens_take_under_one_and_a_half_times_their_room():
+    config, shapes = ehat.TrainingConfig(max_tokens=4096, max_seq_length=512), set()
+    for length in range(1, 513):
+        batch = {"input_ids": torch.zeros(4096 // length, length, dtype=torch.int64)}
+        (rows, room), _ = capacities(batch, config, 512, False)["input_ids"]
+        assert rows >= 4096 // length and room >= length and rows * room < 1.5 * 4096
+        shapes.add((rows, room))
+    assert len(shapes) == 18
 
 
 def test_regression_with_a_short_last_batch():
@@ -155,9 +189,9 @@ def test_evaluation_replays_too():
         batch = tiny_batch(lengths)
         del batch["labels"]
         with ek.use_backend("torch"):
-            expected = reference(**moved(batch, DEVICE), subnet=subnet).logits
+            expected = reference(**batch, subnet=subnet).logits
         torch.testing.assert_close(steps.predict(batch, subnet)["logits"], expected)
-    assert len(steps._graphs) == 1
+    assert len(steps._graphs.graphs) == 1
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -179,24 +213,18 @@ def test_an_fp16_overflow_skips_the_update():
     assert state[model.classifier.bias]["step"] == 2
 
 
-def train(folder, graphs, batch_size, head="classes", **changes):
+def train(folder, graphs, batch_size, head="classes", teacher=None, space=SPACE, **changes):
     model = tiny_model(HEADS[head], **NO_DROPOUT)
     settings = SETTINGS | {"per_gpu_train_batch_size": batch_size, "max_seq_length": 9}
     settings |= {"max_steps": 4, "learning_rate": 0.01, "warmup_steps": 1, "mixed_precision": "no"}
     config = ehat.TrainingConfig(output_dir=folder, cuda_graphs=graphs, **settings | changes)
     data = examples_for(head, 13), examples_for(head, 5, 1)
-    return ehat.Trainer(model, config, *data, space=SPACE, tokenizer=tiny_tokenizer()).train()
+    parts = {"space": space, "tokenizer": tiny_tokenizer(), "teacher": teacher}
+    return ehat.Trainer(model, config, *data, **parts).train()
 
 
 def assert_same_run(first, second):
     torch.testing.assert_close(weights_in(first), weights_in(second))
-
-
-@pytest.fixture
-def recorders(monkeypatch):
-    made = []
-    monkeypatch.setattr(capture, "recorder_for", lambda _: made.append(make_recorder()) or made[-1])
-    return made
 
 
 @pytest.mark.parametrize(
@@ -208,23 +236,52 @@ def recorders(monkeypatch):
         ("words", {"max_tokens": 16}),
     ],
 )
-def test_the_trainer_agrees_with_and_without_graphs(tmp_path, recorders, head, changes):
+def test_the_trainer_agrees_with_and_without_graphs(tmp_path, card, head, changes):
     replayed = train(tmp_path / "graphs", True, 4, head, **changes)
     with ek.use_backend("torch"):
         eager = train(tmp_path / "eager", False, 4, head, **changes)
-    assert len(recorders) == 1
+    assert replayed["tier"] == "replay" and card.replays > 0
     assert replayed["last"] == pytest.approx(eager["last"], rel=1e-5)
     assert_same_run(tmp_path / "graphs", tmp_path / "eager")
 
 
+SANDWICH = {"sampling": "sandwich", "distill": True}
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("head", "changes"),
+    [
+        ("classes", SANDWICH | {"max_steps": 5}),
+        ("both", SANDWICH | {"max_steps": 4, "random_subnets": 0}),
+        ("spans", {"distill": True}),
+        ("words", {"distill": True, "max_steps": 3, "max_tokens": 16}),
+        ("classes", {"teacher": True}),
+    ],
+)
+def test_distillation_agrees_with_and_without_graphs(tmp_path, card, head, changes):
+    """The fourth batch is short, so that a graph has spare sequences."""
+    changes = changes | {"teacher": ("teacher" in changes and tiny_model(num_labels=2)) or None}
+    train(tmp_path / "graphs", True, 4, head, logging_steps=1, **changes)
+    replays = card.replays
+    with ek.use_backend("torch"):
+        train(tmp_path / "eager", False, 4, head, logging_steps=1, **changes)
+    losses = [
+        [r["train_loss"] for r in logged(tmp_path / n, "train_loss")] for n in ("graphs", "eager")
+    ]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5) and replays >= len(losses[0]) - 2
+    assert_same_run(tmp_path / "graphs", tmp_path / "eager")
+
+
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neo", "post-norm", "pre-norm"])
-def test_generating_models_train_alike_with_and_without_graphs(tmp_path, recorders, kind):
+def test_generating_models_train_alike_with_and_without_graphs(tmp_path, card, kind):
     pairs = zip(sentences([7, 2, 5, 3, 8]), sentences([3, 6, 4, 8, 2], seed=1), strict=True)
     data = [{"input_ids": ids} | ({"labels": own} if "norm" in kind else {}) for ids, own in pairs]
 
     def run(name, graphs):
         settings = SETTINGS | {"max_steps": 4, "eval_steps": 4, "learning_rate": 0.01}
         settings |= {"warmup_steps": 1, "mixed_precision": "no", "cuda_graphs": graphs}
+        settings |= {"distill": kind in ("gpt2", "post-norm")}
         config = ehat.TrainingConfig(output_dir=tmp_path / name, **settings)
         space = SPACE if "gpt" in kind else "default"
         return ehat.Trainer(GENERATORS[kind](), config, data, data, space=space).train()["last"]
@@ -232,11 +289,11 @@ def test_generating_models_train_alike_with_and_without_graphs(tmp_path, recorde
     replayed = run("graphs", True)
     with ek.use_backend("torch"):
         assert replayed == pytest.approx(run("eager", False), rel=1e-5)
-    assert HAS_GPU or any(graph.replays for graph in recorders[0].graphs)
+    assert card.replays > 0
     assert_same_run(tmp_path / "graphs", tmp_path / "eager")
 
 
-def test_a_run_resumes_into_graphs(tmp_path, recorders):
+def test_a_run_resumes_into_graphs(tmp_path):
     schedule = {"lr_scheduler_type": "constant"}
     with ek.use_backend("torch"):
         train(tmp_path / "whole", False, 4, **schedule)
@@ -245,20 +302,14 @@ def test_a_run_resumes_into_graphs(tmp_path, recorders):
     assert_same_run(tmp_path / "parts", tmp_path / "whole")
 
 
-def test_distillation_runs_eagerly_and_says_so(tmp_path, recorders):
-    with pytest.warns(UserWarning, match="without CUDA graphs, because of distillation"):
-        assert train(tmp_path, True, 4, distill=True, max_steps=1)["steps"] == 1
-
-
 RANK = """
 import sys, ehat_kernels as ek
-from ehat.training import capture
+from tests.support.gpu import gpu
 from tests.support.interpreter import patch_language_once_per_launch
-from tests.training.test_replay import make_recorder, train
+from tests.training.test_replay import train
 patch_language_once_per_launch()
-capture.recorder_for = lambda _: make_recorder()
-with ek.use_backend("triton"):
-    train(sys.argv[1] + "/graphs", True, 2)
+with gpu(), ek.use_backend("triton"):
+    assert train(sys.argv[1] + "/graphs", True, 2)["tier"] == "replay"
 train(sys.argv[1] + "/ddp", False, 2)
 """
 
@@ -276,15 +327,16 @@ def test_two_ranks_equal_one_with_graphs_and_with_ddp(tmp_path):
 @pytest.mark.parametrize("kind", [DistributedType.FSDP, DistributedType.DEEPSPEED])
 def test_sharded_training_is_not_captured(kind):
     accelerator = SimpleNamespace(
-        device=torch.device("cuda"), distributed_type=kind, is_main_process=True
+        device=torch.device(DEVICE), distributed_type=kind, is_main_process=True
     )
     with pytest.warns(UserWarning, match=f"without CUDA graphs, because {kind.value}"):
-        assert capture.recorder_for(accelerator) is None
+        assert launch.recorder_for(accelerator) is None
 
 
 @pytest.mark.parametrize("read", [torch.Tensor.item, lambda x: x.tolist(), torch.nonzero, bool])
 def test_the_simulation_catches_host_reads(read):
     if HAS_GPU:
         pytest.skip("the graphs are real")
-    with pytest.raises(HostRead):
-        Graph(lambda: read(torch.ones(1)))
+    (graph := Graph()).begin()
+    with pytest.raises(HostRead), closing(SimpleNamespace(close=graph.end)):
+        read(torch.ones(1))
