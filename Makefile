@@ -44,7 +44,7 @@ gpu-compile-all: $(VENV)/built $(OLD_TRITON)
 	EHAT_COMPILE_ALL=1 $(IN_PARALLEL) -m gpu_compile
 
 gpu-report:
-	$(PYTHON) tools/gpu_report.py $(ARGS)
+	$(PYTHON) -m tools.gpu_report $(ARGS)
 
 # torch comes first, so that no other package chooses its version.
 $(VENV)/installed: pyproject.toml

@@ -15,7 +15,8 @@ def layer_norm(x, weight, bias, eps):
 
 def attention(q, k, v, heads, mask, dropout):
     q, k, v = (x.unflatten(2, (heads, -1)).transpose(1, 2) for x in (q, k, v))
-    mixed = F.scaled_dot_product_attention(q, k, v, mask[:, None, None], dropout_p=dropout)
+    mask = None if mask is None else mask[:, None, None]
+    mixed = F.scaled_dot_product_attention(q, k, v, mask, dropout_p=dropout)
     return mixed.transpose(1, 2).flatten(2)
 
 
@@ -41,7 +42,8 @@ def bert_loss(
     model, subnet, input_ids, attention_mask, token_type_ids, labels, run_layer=bert_layer
 ):
     """Slices the parameters of Hugging Face's BERT classifier, on a padded batch."""
-    config, hidden, mask = model.config, subnet.hidden_size, attention_mask.bool()
+    config, hidden = model.config, subnet.hidden_size
+    mask = None if attention_mask is None else attention_mask.bool()
     rate = config.hidden_dropout_prob * model.training
     head_rate = config.attention_probs_dropout_prob * model.training / config.num_attention_heads
     hidden_rate = rate * hidden / config.hidden_size

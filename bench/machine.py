@@ -8,7 +8,7 @@ import cpuinfo
 import torch
 
 import ehat_kernels as ek
-from ehat_kernels.backends.amx import MIN_ROWS, has_amx
+from ehat_kernels.backends.amx import AMX_ROWS, has_amx
 from ehat_kernels.backends.cpu import CpuKernels
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -22,7 +22,7 @@ def describe():
         return f"{torch.cuda.get_device_name()}, back end {ek.active_backend(DEVICE)}, {software}"
     info = cpuinfo.get_cpu_info()
     name = f"{info.get('brand_raw')} (family {info.get('family')}, model {info.get('model')})"
-    amx = f", bf16 matmuls of {MIN_ROWS} rows or more on torch's AMX kernels" * has_amx()
+    amx = f", bf16 matmuls of {AMX_ROWS} rows or more on torch's AMX kernels" * has_amx()
     threads = f"{torch.get_num_threads()} threads"
     return f"{name}, {CpuKernels().instruction_set}{amx}, {threads}, {software}"
 

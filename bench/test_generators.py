@@ -12,7 +12,7 @@ from ehat.models.hat_config import hat_config
 
 from .baseline_generators import gpt_loss, hat_decode, hat_loss
 from .machine import DEVICE, ON_GPU
-from .workload import Loop
+from .workload import Loop, OwnLoop
 
 ROUNDS, HAT_TOKENS, GPT_BATCH = 8, 4096, (8, 256)
 SENTENCE, BEAMS, TIMED_SUBNETS = 30, 4, 5
@@ -72,7 +72,7 @@ def race_steps(race, dtype, model, twin, plain_loss, items, flops):
     twin.load_state_dict(model.state_dict(), strict=False)
     plain = Loop(twin, torch.optim.AdamW(twin.parameters(), 2e-5, fused=True), dtype)
     plain.loss = lambda subnet, batch: plain_loss(twin, subnet, **batch)
-    ours = Loop(model, ek.SlicedAdamW(model.parameters(), 2e-5), dtype)
+    ours = OwnLoop(model, ek.SlicedAdamW(model.parameters(), 2e-5), dtype)
     ours.loss = lambda subnet, batch: model(**batch, subnet=subnet).loss
     subnet, batch = items[1][0], {key: x[:2].to(DEVICE) for key, x in items[1][1].items()}
     model.eval(), twin.eval()
@@ -117,6 +117,7 @@ def cached_decode(model, subnet, source, tokens):
     decoder = model.start_decoding(source, None, subnet, beams, steps).decoder
     for step, row in enumerate(tokens[1:].tolist()):
         logits = decoder.step(row, range(beams) if step else [0] * beams, [0])
+    decoder.finish()
     return logits
 
 

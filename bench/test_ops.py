@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import ehat
 import ehat_kernels as ek
-from ehat.graphs import CudaRecorder
+from ehat.graphs import Recorder
 
 from . import baseline
 from .machine import DEVICE, ON_GPU
@@ -18,7 +18,7 @@ from .workload import draw_lengths, padding_mask
 LENGTHS = draw_lengths(random.Random(0))
 MASK = padding_mask(LENGTHS).to(DEVICE)
 TOKENS = int(LENGTHS.sum())
-OFFSETS = F.pad(LENGTHS.cumsum(0), (1, 0)).int().to(DEVICE)
+OFFSETS = ek.Offsets(LENGTHS.tolist(), DEVICE)
 SPACE = ehat.SearchSpace.load("ehat")
 CALLS = 20 if ON_GPU else 1  # per round, so that a GPU's queue fills
 
@@ -135,10 +135,12 @@ def test_library_matmul(race, dtype, k, n, rows):
 
         if not ON_GPU:
             return run
-        replay = CudaRecorder()(run)  # or Python's time would hide both kernels
+        (recorder := Recorder(DEVICE)).warm_up(run)
+        replay = recorder.capture(run)  # or Python's time would hide both kernels
         return lambda _: replay()
 
-    sides = {"baseline": repeated(baseline.linear), "ehat": repeated(ek.sliced_linear)}
+    with ek.use_backend(ek.active_backend(DEVICE)):  # on a GPU, `auto` would choose cuBLAS too
+        sides = {"baseline": repeated(baseline.linear), "ehat": repeated(ek.sliced_linear)}
     race(sides, 9, dtype, 2 * rows * k * n, calls=CALLS)
 
 

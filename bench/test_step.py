@@ -1,24 +1,19 @@
 """The whole training step of BERT-base, over a seeded stream of subnets of the space `ehat`."""
 
 import statistics
+from functools import partial
 
 import pytest
 import torch
-from accelerate import Accelerator
-from accelerate.state import AcceleratorState
-from torch.nn.attention import SDPBackend
 
 import ehat
-from ehat.graphs import CudaRecorder
-from ehat.training.graph_steps import GraphSteps
 
 from .baseline import compiled_layer
-from .machine import DEVICE, DTYPES, ON_GPU, seconds
-from .workload import BaselineLoop, EhatLoop, stream, useful_flops
+from .machine import DEVICE, ON_GPU, seconds
+from .workload import BaselineLoop, EhatLoop, choose_sdpa, graph_steps, stream, useful_flops
 
 ROUNDS = 7 if ON_GPU else 16
 STEPS = 16 if ON_GPU else 1  # per round, so that a GPU's queue fills
-FASTEST_SDPA = {}
 
 
 def side(step, items):
@@ -40,38 +35,17 @@ def race_steps(race, setting, dtype, sides, rounds=ROUNDS, length=None):
         items.insert(0, (space.largest, items[0][1]))
     baseline = BaselineLoop(config, DEVICE, dtype)
     if ON_GPU:
-        choose_sdpa(baseline, side(baseline.step, items))
+        choose_sdpa(baseline, partial(seconds, side(baseline.step, items), 0))
     sides = {name: side(step, items) for name, step in {"baseline": baseline.step, **sides}.items()}
     race(sides, rounds, dtype, flops, statistics.mean, STEPS)
-
-
-def choose_sdpa(baseline, run):
-    """Gives the baseline whichever order of SDPA's back ends is fastest on these very steps."""
-    fused = [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION]
-    orders = [[*fused[first:], SDPBackend.MATH] for first in (0, 1, 3)]
-
-    def time(order):
-        baseline.sdpa_order = order
-        return min(seconds(run, 0) for _ in range(2))
-
-    if baseline.dtype not in FASTEST_SDPA:
-        FASTEST_SDPA[baseline.dtype] = min(orders, key=time)
-    baseline.sdpa_order = FASTEST_SDPA[baseline.dtype]
 
 
 def test_step_with_graphs(race, setting, dtype, rehearsal):
     if not ON_GPU and not rehearsal:
         pytest.skip("needs a GPU")
     config, space = setting
-    precision = {dtype: name for name, dtype in DTYPES.items()}[dtype].replace("fp32", "no")
-    AcceleratorState._reset_state(True)
-    steps = GraphSteps(
-        Accelerator(mixed_precision=precision),
-        ehat.SupernetForSequenceClassification(config).train(),
-        ehat.TrainingConfig(weight_decay=0.01),
-        space,
-        CudaRecorder() if ON_GPU else lambda work: work() or work,
-    )
+    model = ehat.SupernetForSequenceClassification(config)
+    steps = graph_steps(model, space, dtype, weight_decay=0.01)
 
     def step(subnet, batch):
         steps.accumulate(batch, subnet, 1.0, 2e-5, last=True)

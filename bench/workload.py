@@ -2,14 +2,17 @@
 
 import random
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 import transformers
-from torch.nn.attention import sdpa_kernel
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ehat
 import ehat_kernels as ek
+from ehat.graphs import Recorder
+from ehat.training.graph_steps import GraphSteps
 
 from . import baseline
 
@@ -73,33 +76,59 @@ class Loop:
     def __init__(self, model, optimizer, dtype):
         self.model, self.optimizer, self.dtype = model.train(), optimizer, dtype
         self.device = next(model.parameters()).device
+        self.sdpa_order = None
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
 
+    def placed(self, batch):
+        return {key: value.to(self.device, non_blocking=True) for key, value in batch.items()}
+
     def forward(self, subnet, batch):
-        batch = {key: value.to(self.device, non_blocking=True) for key, value in batch.items()}
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32):
+        batch = self.placed(batch)
+        order, is_mixed = self.sdpa_order, self.dtype != torch.float32
+        with (
+            torch.autocast(self.device.type, self.dtype, is_mixed),
+            sdpa_kernel(order, set_priority=True) if order else nullcontext(),
+        ):
             return self.loss(subnet, batch)
 
     def step(self, subnet, batch):
-        self.scaler.scale(self.forward(subnet, batch)).backward()
+        self.scaler.scale(loss := self.forward(subnet, batch)).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
+        return loss.detach()
+
+
+def choose_sdpa(loop, seconds, with_math=True):
+    """Gives a baseline whichever order of SDPA's back ends is fastest on its very steps. On long
+    sequences, the scores of the unfused one would not fit."""
+    fused = [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION]
+    orders = [[*fused[first:], *fused[:first], SDPBackend.MATH] for first in range(3)]
+
+    def time(order):
+        loop.sdpa_order = order
+        return min(seconds() for _ in range(2))
+
+    loop.sdpa_order = min(orders + [[SDPBackend.MATH]] * with_math, key=time)
 
 
 class BaselineLoop(Loop):
     def __init__(self, config, device, dtype, run_layer=baseline.bert_layer):
         model = transformers.BertForSequenceClassification(config).to(device)
         super().__init__(model, torch.optim.AdamW(model.parameters(), 2e-5, fused=True), dtype)
-        self.sdpa_order, self.run_layer = None, run_layer
+        self.run_layer = run_layer
 
     def loss(self, subnet, batch):
-        order = self.sdpa_order
-        with sdpa_kernel(order, set_priority=True) if order else nullcontext():
-            return baseline.bert_loss(self.model, subnet, **batch, run_layer=self.run_layer)
+        return baseline.bert_loss(self.model, subnet, **batch, run_layer=self.run_layer)
 
 
-class EhatLoop(Loop):
+class OwnLoop(Loop):
+    def placed(self, batch):
+        """eHAT's models take a batch where it is, on the CPU."""
+        return batch
+
+
+class EhatLoop(OwnLoop):
     """The `torch` back end keeps the baseline's optimizer, to show the gain of packing alone."""
 
     def __init__(self, config, device, dtype, backend="auto"):
@@ -114,3 +143,20 @@ class EhatLoop(Loop):
     def loss(self, subnet, batch):
         with ek.use_backend(self.backend):
             return self.model(**batch, subnet=subnet).loss
+
+
+def recorder():
+    """Without a GPU, one whose graphs merely run the work again, for a rehearsal."""
+    if torch.cuda.is_available():
+        return Recorder(torch.device("cuda", torch.cuda.current_device()))
+    return SimpleNamespace(warm_up=lambda work: work(), capture=lambda work: work, is_crowded=bool)
+
+
+def graph_steps(model, space, dtype, **settings):
+    """The trainer's replayed steps, on the GPU if there is one."""
+    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+    precision = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype, "no")
+    accelerator = SimpleNamespace(device=device, num_processes=1, mixed_precision=precision)
+    return GraphSteps(
+        accelerator, model.train(), ehat.TrainingConfig(**settings), space, recorder()
+    )

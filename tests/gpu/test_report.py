@@ -1,0 +1,106 @@
+"""`make gpu-report`, rehearsed in pieces. No time is judged."""
+
+import json
+import sys
+import time
+
+import pytest
+import torch
+
+from ehat_kernels.backends.triton import tiles
+from tools.gpu_report import check, cpu, digest, processes, steps, sweep
+
+from ..support.backends import HAS_GPU, needs_triton
+
+pytestmark = [needs_triton, pytest.mark.skipif(HAS_GPU, reason="the report runs for real")]
+
+MACHINE = {"card": None}
+
+
+def rows_of(part, *names):
+    cases = part.cases(once=False)
+    rows = [{"part": "any", "case": name, **(cases[name]() or {})} for name in names]
+    return json.loads(json.dumps(rows))
+
+
+def test_the_checks_pass():
+    rows = rows_of(check, "library, bf16", "replay against eager", "an fp16 overflow", "generate")
+    assert "| any | 4 | 0 | 0 |" in digest.summary(MACHINE, rows)
+
+
+def test_every_side_trains_the_same_model():
+    threads = torch.get_num_threads()
+    rows = rows_of(steps, "BERT-base, 32 × 384", "GPT-2, 2 × 1,024", "decoding, GPT-2")
+    rows += rows_of(cpu, next(iter(cpu.cases(False))))
+    torch.set_num_threads(threads)
+    for row in rows[:2]:
+        assert list(row["sides"]) == ["plain", "auto", "library", "replay"]
+        losses = [side["loss"] for side in row["sides"].values()]
+        assert losses == pytest.approx([losses[0]] * 4, rel=0.02)
+    text = digest.summary(MACHINE, rows * 100)
+    assert "| GPT-2, 2 × 1,024 | plain | 1.00× |" in text and len(text) < 10_000
+
+
+def test_the_package_loads_the_sweeps_table(tmp_path, monkeypatch, request):
+    names = [name for name in sweep.cases(False) if name.startswith(("weight", "attention key"))]
+    rows = rows_of(sweep, *names)
+    assert [type(took) for row in rows for _, took in row["times"]] == [float] * (12 + 6)
+    for row in rows:
+        row["times"][-2][1], row["times"][-1][1] = 1e-9, "wrong"
+    table = {"card": "cpu", "tiles": digest.best_tiles(rows)}
+    (tmp_path / "tiles.json").write_text(json.dumps(table))
+    (tmp_path / "other.json").write_text(json.dumps({"card": "H0", "tiles": {"no such row": []}}))
+
+    monkeypatch.setattr(tiles, "TUNED", tmp_path)
+    tiles.table.cache_clear()
+    request.addfinalizer(tiles.table.cache_clear)
+    assert tiles.table(torch.device("cpu")) == tiles.DEFAULTS | {
+        "weight gradient, small": tiles.TILE_CANDIDATES[-2],
+        "attention key gradient, aligned": tiles.BLOCK_CANDIDATES[-2],
+    }
+
+
+WORKER = """
+import os, sys, time, types
+from tools.gpu_report import worker
+def crash():
+    print("blocking" if os.environ.get("CUDA_LAUNCH_BLOCKING") else "not blocking")
+    os._exit(9)
+cases = {"crash": crash, "raise": lambda: 1 / 0, "pass": dict, "hang": lambda: time.sleep(999)}
+sys.modules["tools.gpu_report.part"] = types.SimpleNamespace(cases=lambda once: cases)
+worker.main()
+"""
+
+
+def test_a_crash_costs_one_case_and_a_hang_ends_at_the_deadline(tmp_path, monkeypatch):
+    monkeypatch.setattr(processes, "WORKER", [sys.executable, "-c", WORKER])
+    run = processes.Run(tmp_path, on_gpu=False)
+    run.deadline, child = time.time() + 900, run._child
+
+    def hurried(command, variables):
+        """The deadline comes once the last case has begun."""
+        with monkeypatch.context() as patches:
+            communicate = processes.subprocess.Popen.communicate
+
+            def until_it_hangs(self, timeout=None):
+                while self.poll() is None and timeout > 100:
+                    if any(row["case"] == "hang" for row in run.rows()):
+                        run.deadline = 0
+                        return communicate(self, timeout=0.01)
+                    time.sleep(0.05)
+                return communicate(self, timeout=timeout)
+
+            patches.setattr(processes.subprocess.Popen, "communicate", until_it_hangs)
+            return child(command, variables)
+
+    run._child = hurried
+    run.cases("part")
+    rows = {row["case"]: row for row in run.rows() if "part" in row}
+    assert {case: row.get("error") for case, row in rows.items()} == {
+        "crash": "ended with status 9",
+        "crash, blocking": "ended with status 9",
+        "raise": "ZeroDivisionError: division by zero",
+        "pass": None,
+        "hang": "stopped at its deadline",
+    }
+    assert rows["crash, blocking"]["log"].endswith("\nblocking\n")

@@ -1,0 +1,109 @@
+"""Turns the results into a short summary, and the sweep's into a tile table."""
+
+from collections import Counter, defaultdict
+from statistics import geometric_mean
+
+MOST_CHARACTERS = 9_500
+_LEAST_GAIN = 1.02  # of a candidate over the default
+_COLUMNS = ("ms", "kernel ms", "GiB", "first step s", "loss")
+_OWN = ("linear_", "attention_", "layer_norm_", "twins_")
+
+
+def _candidates(rows):
+    """By row of the table: its default, and each sound candidate's time over the library's."""
+    ratios, defaults, unsound = defaultdict(lambda: defaultdict(list)), {}, set()
+    for row in (row for row in rows if "times" in row):
+        defaults[row["row"]] = tuple(row["default"])
+        for candidate, took in row["times"]:
+            if isinstance(took, str):
+                unsound.add((row["row"], tuple(candidate)))
+            else:
+                ratios[row["row"]][tuple(candidate)].append(took / row["library us"])
+    for name, own in ratios.items():
+        sound = {one: geometric_mean(r) for one, r in own.items() if (name, one) not in unsound}
+        if sound:
+            yield name, defaults[name], sound
+
+
+def best_tiles(rows):
+    table = {}
+    for name, default, ratios in _candidates(rows):
+        best = min(ratios, key=ratios.get)
+        is_close = default in ratios and ratios[default] < _LEAST_GAIN * ratios[best]
+        table[name] = default if is_close else best
+    return table
+
+
+def slowest_own_kernels(rows):
+    totals = Counter()
+    for row in rows:
+        kernels = row.get("sides", {}).get("replay", {}).get("kernels", {})
+        totals.update({name: ms for name, ms in kernels.items() if name.startswith(_OWN)})
+    return [name for name, _ in totals.most_common(3)]
+
+
+def _table(header, lines):
+    return [f"| {' | '.join(map(str, line))} |" for line in (header, ["---"] * len(header), *lines)]
+
+
+def _step_lines(rows):
+    for row in rows:
+        plain = row.get("sides", {}).get("plain", {}).get("ms")
+        for place, (side, own) in enumerate(row.get("sides", {}).items()):
+            gain = f"{plain / own['ms']:.2f}×" if plain and "ms" in own else own.get("failed", "")
+            cells = [f"{own[column]:.4g}" if column in own else "" for column in _COLUMNS]
+            yield ["" if place else row["case"], side, gain, *cells]
+
+
+def _kernel_lines(rows):
+    for row in [row for row in rows if "sides" in row][:2]:
+        for side in ("plain", "replay", "library"):
+            if kernels := [*row["sides"].get(side, {}).get("kernels", {}).items()][:4]:
+                top = ", ".join(f"{name[:32]} {ms:.2f}" for name, ms in kernels)
+                yield f"- {row['case']}, {side}: {top}"
+
+
+def summary(machine, rows):
+    """What went wrong comes first, since the end may be cut."""
+    rows = [row for row in rows if "part" in row]
+    card = machine["card"] or "no GPU (a rehearsal on the CPU, which measures nothing)"
+    lines = [
+        f"# GPU report: {card}",
+        "",
+        ", ".join(f"{k} {v}" for k, v in machine.items() if v),
+        "",
+    ]
+    counts = []
+    for part in dict.fromkeys(row["part"] for row in rows):
+        own = [row for row in rows if row["part"] == part]
+        failed, skipped = (sum(key in row for row in own) for key in ("error", "skipped"))
+        counts.append([part, len(own) - failed - skipped, failed, skipped])
+    lines += [*_table(["Part", "Passed", "Failed", "Not run"], counts), ""]
+    failures = [row for row in rows if "error" in row]
+    lines += [f"- FAILED {r['part']}, {r['case']}: {r['error'][:160]}" for r in failures[:10]]
+    for row in rows:
+        note = (
+            row["log"].strip().rpartition("\n")[2]
+            if row["part"] == "tests" and "log" in row
+            else ""
+        )
+        if note := row.get("note", note):
+            lines.append(f"- {row['case']}: {note[:160]}")
+
+    lines += ["", *_table(["Step", "Side", "Gain", *_COLUMNS], _step_lines(rows))]
+    tiles, swept = best_tiles(rows), []
+    for name, default, ratios in _candidates(rows):
+        shares = [
+            f"{1 / ratios[one]:.0%}" if one in ratios else "" for one in (default, tiles[name])
+        ]
+        swept.append([name, shares[0], " ".join(map(str, filter(None, tiles[name]))), shares[1]])
+    if swept:
+        lines += ["", *_table(["Tile, at this share of the library", "Default", "Best", ""], swept)]
+    if kernels := [*_kernel_lines(rows)]:
+        lines += ["", "The slowest kernels, in ms a step:", *kernels]
+    return "\n".join(lines)[:MOST_CHARACTERS] + "\n"
+
+
+def logs(rows):
+    with_logs = [row for row in rows if row.get("log", "").strip()]
+    return "".join(f"\n## {r['part']}: {r['case']}\n\n````\n{r['log']}\n````\n" for r in with_logs)

@@ -1,0 +1,239 @@
+"""Whole steps, alone on the card: plain slicing against each of eHAT's tiers."""
+
+import gc
+import statistics
+import time
+from collections import Counter
+from functools import partial
+
+import torch
+import transformers
+
+import ehat
+import ehat_kernels as ek
+from bench import baseline
+from bench.baseline_generators import gpt_loss
+from bench.workload import Loop, OwnLoop, choose_sdpa, graph_steps, recorder, stream
+
+from .worker import DEVICE, ON_GPU
+
+BF16 = torch.bfloat16
+TINY = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 99}
+BILLION = {"n_embd": 2048, "n_layer": 16, "n_head": 32, "vocab_size": 128256, "n_positions": 2048}
+
+
+def cases(once):
+    """In order of value, in case time runs out."""
+    steps = {
+        "BERT-base, 1,700 tokens, random subnets": partial(bert, BF16, "ehat"),
+        "BERT-base, 32 × 384": partial(bert, BF16, "full", 384),
+        "BERT-base, 1,700 tokens, largest": partial(bert, BF16, "full"),
+        "GPT-2, 2 × 1,024": partial(gpt, {}, (2, 1024)),
+        "GPT-2 of 1B, 8 × 2,048, 128k words": partial(gpt, BILLION, (8, 2048)),
+        "BERT-base, random subnets, fp16": partial(bert, torch.float16, "ehat"),
+        "BERT-base, random subnets, fp32": partial(bert, torch.float32, "ehat"),
+    }
+    found = {name: partial(race, work, once) for name, work in steps.items()}
+    if once:  # the smaller GPT-2 has the same kernels, and several processes share the card
+        return {name: case for name, case in found.items() if "1B" not in name}
+    return {"ceilings": ceilings, **found, "decoding, HAT": hat, "decoding, GPT-2": gpt_generate}
+
+
+def seconds(work):
+    wait = torch.cuda.synchronize if ON_GPU else bool
+    wait()
+    start = time.perf_counter()
+    work()
+    wait()
+    return time.perf_counter() - start
+
+
+def ceilings():
+    size = 8192 if ON_GPU else 64
+    x, y = torch.randn(2, size, size, dtype=BF16, device=DEVICE)
+    product, copy = (
+        min(seconds(lambda op=op: [op() for _ in range(10)]) for _ in range(3)) / 10
+        for op in (lambda: x @ y, lambda: y.copy_(x))
+    )
+    rates = f"{2 * size**3 / product / 1e12:.0f} TFLOP/s, copy {2 * x.nbytes / copy / 1e9:.0f} GB/s"
+    return {"note": f"bf16 matmul {rates}"}
+
+
+def bert(dtype, space, length=None):
+    config = transformers.BertConfig(**{} if ON_GPU else TINY | {"intermediate_size": 32})
+    with DEVICE:
+        model = ehat.SupernetForSequenceClassification(config)
+    space = model.load_space(space if ON_GPU else "full")
+    shape = {"sequences": 32 if ON_GPU else 2, "length": length if ON_GPU else length and 8}
+    items = stream(space, 4 if length or not ON_GPU else 16, config.vocab_size, **shape)
+
+    def plain_loss(twin, subnet, attention_mask, **batch):
+        mask = None if length else attention_mask  # which lets SDPA use flash attention
+        return baseline.bert_loss(twin, subnet, attention_mask=mask, **batch)
+
+    return model, transformers.BertForSequenceClassification, plain_loss, space, items, dtype
+
+
+def gpt(sizes, shape):
+    config = transformers.GPT2Config(**sizes if ON_GPU else TINY)
+    with DEVICE:
+        model = ehat.SupernetForCausalLM(config)
+    ids = torch.randint(config.vocab_size, (2, *shape) if ON_GPU else (2, 2, 8))
+    batches = [{"input_ids": x, "attention_mask": torch.ones_like(x), "labels": x} for x in ids]
+
+    def plain_loss(twin, subnet, input_ids, labels, **_):
+        return gpt_loss(twin, subnet, input_ids, labels)
+
+    items = [(model.full_subnet, batch) for batch in batches]
+    return model, transformers.GPT2LMHeadModel, plain_loss, model.load_space("full"), items, BF16
+
+
+def race(workload, once):
+    """Each side starts from the same weights, and has the card's memory to itself."""
+    source, stock, plain_loss, space, items, dtype = workload()
+
+    def fresh(kind):
+        with DEVICE:
+            model = kind(source.config)
+        model.load_state_dict(source.state_dict(), strict=False)
+        return model.train()
+
+    def plain(**options):
+        twin = fresh(stock)
+        loop = Loop(twin, torch.optim.AdamW(twin.parameters(), 2e-5, fused=True, **options), dtype)
+        loop.loss = lambda subnet, batch: plain_loss(twin, subnet, **batch)
+        if ON_GPU:
+            passes = partial(seconds, lambda: [loop.forward(*item).backward() for item in items])
+            choose_sdpa(loop, passes, with_math=items[0][1]["input_ids"].size(1) <= 512)
+            loop.optimizer.zero_grad()
+        return loop
+
+    def eager(backend):
+        model = fresh(type(source))
+        loop = OwnLoop(model, ek.SlicedAdamW(model.parameters(), 2e-5), dtype)
+        loop.loss = lambda subnet, batch: model(**batch, subnet=subnet).loss
+        return ek.use_backend(backend)(loop.step)
+
+    def replayed():
+        rows, length = (max(b["input_ids"].size(dim) for _, b in items) for dim in (0, 1))
+        sizes = {"per_gpu_train_batch_size": rows, "max_seq_length": max(length, 128)}
+        steps = graph_steps(fresh(type(source)), space, dtype, weight_decay=0.01, **sizes)
+
+        def step(subnet, batch):
+            steps.accumulate(batch, subnet, 1.0, 2e-5, last=True)
+            assert steps.has_graphs, "a capture failed"
+            return steps.take_loss()
+
+        return step
+
+    sides = {} if once else {"plain": lambda: plain().step}
+    if not once and space.size == 1 and ON_GPU and source.num_parameters() < 5e8:
+        sides["plain, graphed"] = lambda: graphed(plain(capturable=True), items)
+    sides |= {"auto": partial(eager, "auto"), "library": partial(eager, "library")}
+    sides |= {"replay": replayed} if source.num_parameters() < 5e8 else {}
+    return {"sides": {name: attempt(make, items, once) for name, make in sides.items()}}
+
+
+def graphed(loop, items):
+    """Plain PyTorch can capture one fixed subnet, on batches padded to one shape."""
+    subnet, widest = max(items, key=lambda item: item[1]["input_ids"].size(1))
+    inputs, loss = loop.placed(widest), torch.zeros((), device=DEVICE)
+
+    def work():
+        loss.copy_(loop.step(subnet, inputs))
+
+    (own := recorder()).warm_up(work)
+    replay = own.capture(work)
+
+    def step(_, batch):
+        for name, x in batch.items():
+            padding = (0, inputs[name].size(-1) - x.size(-1))
+            inputs[name].copy_(torch.nn.functional.pad(x, padding), non_blocking=True)
+        replay()
+        return loss.clone()
+
+    return step
+
+
+def attempt(make, items, once):
+    """One side's failure leaves the others' results."""
+    try:
+        return measure(make, items, once)
+    except Exception as error:
+        seconds(bool)  # raises if the fault has poisoned this process
+        return {"failed": f"{type(error).__name__}: {error}"[:200]}
+
+
+def measure(make, items, once):
+    gc.collect()
+    if ON_GPU:
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_reserved() if ON_GPU else 0
+    step, losses = make(), []
+
+    def one_round():
+        losses[:] = [step(*item) for item in items]
+
+    first = seconds(lambda: step(*items[0]))
+    one_round()
+    if once:
+        return {}
+    loss = float(torch.stack(losses).mean())
+    rounds = [seconds(one_round) / len(items)]
+    rounds += [seconds(one_round) / len(items) for _ in range(4 if rounds[0] < 0.1 else 1)]
+    kernels = kernel_times(one_round)
+    return {
+        "ms": 1e3 * statistics.median(rounds),
+        "kernel ms": sum(kernels.values()) / len(items),
+        "GiB": (torch.cuda.max_memory_reserved() - before) / 2**30 if ON_GPU else 0,
+        "first step s": first,
+        "loss": loss,
+        "kernels": {name: ms / len(items) for name, ms in kernels.most_common(15)},
+    }
+
+
+def kernel_times(work):
+    """Milliseconds on the card, by kernel."""
+    totals = Counter()
+    if ON_GPU:
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            seconds(work)
+        for event in profile.profiler.kineto_results.events():
+            if event.device_type() == torch.autograd.DeviceType.CUDA:
+                totals[event.name()[:80]] += event.duration_ns() / 1e6
+    return totals
+
+
+def in_turns(sides):
+    times = {name: [] for name in sides}
+    for _ in range(7 if ON_GPU else 2):
+        for name, work in sides.items():
+            times[name].append(seconds(work))
+    rows = {
+        n: {"ms": 1e3 * statistics.median(t[1:]), "first step s": t[0]} for n, t in times.items()
+    }
+    return {"sides": rows}
+
+
+def hat():
+    """HAT's latency protocol, with five beams and bf16 weights."""
+    from bench.baseline_generators import hat_decode
+    from bench.test_generators import cached_decode, hat_model
+
+    model = hat_model(not ON_GPU).eval().to(BF16)
+    source, tokens = (torch.randint(4, 99, s, device=DEVICE) for s in [(1, 30), (30, 5)])
+    call = model, model.load_space().largest, source, tokens
+    return in_turns({"plain": partial(hat_decode, *call), "auto": partial(cached_decode, *call)})
+
+
+def gpt_generate():
+    """Thirty new tokens for one prompt, against transformers' `generate`."""
+    config = transformers.GPT2Config(**{} if ON_GPU else TINY)
+    ids, sides = torch.randint(99, (1, 30), device=DEVICE), {}
+    for name, kind in ("plain", transformers.GPT2LMHeadModel), ("auto", ehat.SupernetForCausalLM):
+        model = kind(config).eval().to(DEVICE, BF16)
+        lengths = {"min_new_tokens": 30, "max_new_tokens": 30}
+        ends = {"eos_token_id": 0, "pad_token_id": 0}
+        sides[name] = partial(model.generate, ids, **lengths, **ends)
+    return in_turns(sides)
