@@ -44,14 +44,17 @@ class Recorder:
         buffers. If they cannot be captured, warns and returns None."""
         graph = torch.cuda.CUDAGraph()
         try:
-            with self._on_side_stream(), _without_collecting():
+            with self._on_side_stream(), _without_collecting(), _own_cublas_workspace():
                 torch.cuda.empty_cache()  # or what the warm-up freed would be lost to the pool
                 # Under the default mode, calls from NCCL's watchdog thread would abort the capture.
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     work()
-                finally:
+                except BaseException:
                     graph.capture_end()
+                    graph.reset()  # or half a graph would hold on to the pool
+                    raise
+                graph.capture_end()
         except RuntimeError as error:
             self._recover(graph, error)
             return None
@@ -90,8 +93,18 @@ class Recorder:
 
 @cache
 def _side_stream(index: int) -> torch.cuda.Stream:
-    """One for all, since cuBLAS keeps a workspace for each stream."""
+    """One for all, since the allocator keeps apart what each stream has freed."""
     return torch.cuda.Stream(index)
+
+
+@contextmanager
+def _own_cublas_workspace() -> Iterator[None]:
+    """From the graph's pool, since destroying any graph frees the one that its stream has."""
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 @contextmanager

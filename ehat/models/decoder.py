@@ -64,7 +64,8 @@ class CachedDecoder:
 
     def start(self, prompts: Tensor, real: Tensor, beams: int, steps: int) -> Tensor:
         """Reads prompts that are padded on the left, and returns each one's next logits."""
-        (count, length), device = prompts.shape, prompts.device
+        (count, length), device = prompts.shape, self._ends.words.device
+        prompts, real = prompts.to(device), real.to(device)
         positions = (real.cumsum(1) - 1).clamp(min=0)
         x = self._ends.embed(prompts, positions)
         autocast = torch.is_autocast_enabled(device.type)

@@ -61,10 +61,8 @@ class FlatUpdate:
             i for i, leaf in enumerate(leaves) if "_grad_added" in vars(leaf)
         }
 
-    def take_gradients(self) -> dict[str, Tensor]:
-        grads = {name: grad.clone() for name, grad in zip(self.aliases, self._grads, strict=True)}
-        self.buffer.zero_()
-        return grads
+    def copy_gradients(self) -> dict[str, Tensor]:
+        return {name: grad.clone() for name, grad in zip(self.aliases, self._grads, strict=True)}
 
     def apply(self, used: Collection[int]) -> None:
         """Clips, updates the used parameters unless the gradient overflowed, and zeroes it."""

@@ -90,8 +90,15 @@ class GraphSteps:
 
     def take_gradient(self) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss and the gradients since the last update, which so will not see them."""
+        taken = self._loss.clone(), self._update.copy_gradients()
+        self.discard_gradient()
+        return taken
+
+    def discard_gradient(self) -> None:
+        """Allocates nothing, so it works when memory has run out."""
         self._used = frozenset()
-        return self.take_loss(), self._update.take_gradients()
+        self._loss.zero_()
+        self._update.buffer.zero_()
 
     def take_loss(self) -> Tensor:
         loss = self._loss.clone()

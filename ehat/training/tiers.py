@@ -72,7 +72,7 @@ class Trial:
         try:
             differences = self._judge()
         except torch.OutOfMemoryError:
-            self._steps.take_gradient()
+            self._steps.discard_gradient()
             return Tier(LIBRARY, "there is no memory to check the other tier")
         if fault := self._attempt(lambda: _check_adamw(self._model.device) or differences(LIBRARY)):
             return Tier(WITHOUT_TRITON, f"with eHAT's kernels {fault}", is_fault=True)
@@ -95,7 +95,7 @@ class Trial:
         try:
             return work()
         except Exception as error:
-            self._steps.take_gradient()
+            self._steps.discard_gradient()
             _wait_for(self._model.device)
             return f"{type(error).__name__} is raised: {str(error).strip()[:200]}"
 
@@ -143,7 +143,7 @@ class Trial:
         for tier in [REPLAY, LIBRARY] * 3:
             with self._on(tier):
                 rounds[tier].append(timed(self._rehearse, self._model.device))
-            self._steps.take_gradient()
+            self._steps.discard_gradient()
         return {tier: min(seconds[1:]) for tier, seconds in rounds.items()}
 
     def _rehearse(self) -> None:

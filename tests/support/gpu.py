@@ -47,12 +47,12 @@ class Cuda:
             if self.current == SECOND and SECOND in self.streams:
                 graph.begin()
 
-        return SimpleNamespace(capture_begin=begin, capture_end=graph.end, replay=graph)
+        return SimpleNamespace(capture_begin=begin, capture_end=graph.end, replay=graph, reset=lambda: None)
 
 
 class Torch:
     def __init__(self, cuda):
-        self.cuda = cuda
+        self.cuda, self._C = cuda, mock.Mock()
 
     def __getattr__(self, name):
         return getattr(torch, name)

@@ -10,6 +10,7 @@ import torch
 import ehat
 import ehat_kernels as ek
 from ehat.training import tiers
+from ehat.training.flat_update import FlatUpdate
 from ehat_kernels import backends
 
 from ..support.backends import HAS_GPU, needs_triton
@@ -102,6 +103,16 @@ def test_a_resumed_run_keeps_its_tier_unless_a_flag_overrides_it(
 def test_a_large_step_is_not_even_captured(tmp_path, card, monkeypatch):
     monkeypatch.setattr(tiers, "MOST_FLOPS", 1000)
     assert (train(tmp_path), card.captures) == ("library", 0)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_trial_that_does_not_fit_leaves_the_library(tmp_path, monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(FlatUpdate, "copy_gradients", full)
+    assert train(tmp_path) == "library"
+    assert_right(tmp_path)
 
 
 def test_the_ranks_follow_a_fault_or_else_the_first():

@@ -152,6 +152,7 @@ def graphed(loop, items):
         replay()
         return loss.clone()
 
+    step.loop = loop  # the graph holds only the addresses of its weights
     return step
 
 
