@@ -119,12 +119,15 @@ class SlicedMultiheadAttention(nn.MultiheadAttention):
         return x if self.batch_first else x.transpose(0, 1)
 
     def _projections(self) -> tuple[list[Tensor], list[Tensor | None]]:
+        out = self.out_proj
+        if type(out).forward is not nn.Linear.forward or out._forward_hooks:
+            raise RuntimeError("out_proj is never called, so its adapter or hook would do nothing")
         if self.in_proj_weight is None:
             weights = [self.q_proj_weight, self.k_proj_weight, self.v_proj_weight]
         else:
             weights = list(self.in_proj_weight.chunk(3))
         biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
-        return [*weights, self.out_proj.weight], [*biases, self.out_proj.bias]
+        return [*weights, out.weight], [*biases, out.bias]
 
 
 def _real_keys(padding: Tensor) -> Tensor:

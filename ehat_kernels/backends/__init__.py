@@ -9,6 +9,7 @@ from functools import cache
 from importlib.util import find_spec
 
 import torch
+from torch.autograd import forward_ad
 
 from . import amx
 from .interface import DTYPE_CODES, Kernels
@@ -49,7 +50,10 @@ def use_backend(name: str) -> Iterator[None]:
 
 def select(device: torch.device, dtype: torch.dtype) -> Kernels | None:
     """The kernels for a call, or None for the reference."""
-    return _select(_asked_for(device), device, dtype)
+    kernels = _select(_asked_for(device), device, dtype)
+    if forward_ad._current_level >= 0 and kernels is not None:  # a tangent would just be dropped
+        raise RuntimeError('eHAT\'s kernels have no forward derivative; use the back end "torch"')
+    return kernels
 
 
 def active_backend(device: torch.device | str, *, resolve: bool = True) -> str:

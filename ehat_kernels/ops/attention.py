@@ -13,7 +13,7 @@ from ..offsets import Offsets
 from ..size import Size, SizeLike, capacity
 from .checks import check_device, check_dims, check_scalar, check_size, compute_dtype, leading
 from .dropout import draw
-from .recording import apply, opaque, opaque_backward
+from .recording import apply, keep, opaque, opaque_backward
 
 
 @opaque
@@ -215,7 +215,7 @@ class _Attention(torch.autograd.Function):
     ) -> Tensor:
         kernels = kernels.for_attention(spec, qkv[0])
         out, stats = kernels.attend(spec, qkv, has_gaps, for_backward)
-        ctx.call = kernels, spec, has_gaps
+        keep(ctx, kernels, spec, has_gaps)
         ctx.save_for_backward(out, stats, *qkv)
         return out
 

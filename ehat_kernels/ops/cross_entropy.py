@@ -13,7 +13,7 @@ from ..memory import empty, empty_like
 from ..size import Size, SizeLike, capacity
 from .checks import active_input, check_device, compute_dtype, leading
 from .linear import check_block
-from .recording import opaque, opaque_backward
+from .recording import keep, opaque, opaque_backward
 
 CHUNK_LOGITS = 2**24  # fewer would leave too little work for each pass over the weight
 GPU_CHUNK_ROWS = 2048  # fewer would leave most of a card idle in the input's gradient
@@ -138,7 +138,7 @@ class _CrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], labels: Tensor, *inputs: Any) -> Tensor:
         kernels, spec, smoothing, for_backward = call
-        ctx.call = kernels, spec, smoothing
+        keep(ctx, kernels, spec, smoothing)
         wanted = tuple(need and for_backward for need in ctx.needs_input_grad[2:])
         total, ctx.grads = _loss_and_grads(kernels, spec, smoothing, labels, inputs, wanted)
         ctx.save_for_backward(labels, *inputs)

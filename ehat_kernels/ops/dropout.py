@@ -10,7 +10,7 @@ from ..backends import host, reference
 from ..backends.interface import Dropout, Kernels
 from ..memory import empty_like
 from .checks import active_input, check_scalar, compute_dtype, with_batch_shape
-from .recording import opaque, opaque_backward
+from .recording import keep, opaque, opaque_backward
 
 _SEEDS = 2**61
 
@@ -56,7 +56,7 @@ def _apply(kernels: Kernels, spec: Dropout, x: Tensor) -> Tensor:
 class _Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: Kernels, spec: Dropout, x: Tensor) -> Tensor:
-        ctx.call = kernels, spec
+        keep(ctx, kernels, spec)
         return _apply(kernels, spec, x)
 
     @staticmethod

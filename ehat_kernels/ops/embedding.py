@@ -11,7 +11,7 @@ from ..backends.interface import EmbeddingSpec, Kernels
 from ..memory import empty, empty_like
 from ..size import Size, SizeLike, capacity
 from .checks import check_device, check_dims, check_size, compute_dtype, leading, with_batch_shape
-from .recording import apply, opaque, opaque_backward
+from .recording import apply, keep, opaque, opaque_backward
 
 
 @opaque
@@ -63,7 +63,7 @@ class _Embedding(torch.autograd.Function):
     ) -> Tensor:
         out = empty((ids.size(0), capacity(spec.width)), weight.dtype, weight.device)
         kernels.embedding_forward(spec, ids, weight, out)
-        ctx.call = kernels, spec
+        keep(ctx, kernels, spec)
         ctx.save_for_backward(ids, weight)
         return out
 

@@ -13,7 +13,7 @@ from ..size import SizeLike
 from . import linear
 from .checks import active_input, compute_dtype, with_batch_shape
 from .layer_norm import AddNorm
-from .recording import apply, opaque, opaque_backward
+from .recording import apply, keep, opaque, opaque_backward
 from .sublayer import Ending, norm_parameters
 
 
@@ -66,7 +66,7 @@ class _FeedForward(torch.autograd.Function):
             kernels, expand, x, [weight], [bias], for_backward
         )
         out, ended = ending.forward(kernels, x, inner, closing, for_backward)
-        ctx.call = kernels, expand, ending, linear.grad_dtype(x)
+        keep(ctx, kernels, expand, ending, linear.grad_dtype(x))
         ctx.save_for_backward(slope, weight, bias, *operands, *ended, *closing)
         return out
 

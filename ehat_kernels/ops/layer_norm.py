@@ -19,7 +19,7 @@ from .checks import (
     with_batch_shape,
 )
 from .dropout import draw
-from .recording import apply, opaque, opaque_backward
+from .recording import apply, keep, opaque, opaque_backward
 
 MAX_WIDTH = 2**15  # a GPU holds a row in registers
 
@@ -131,7 +131,7 @@ class _LayerNorm(torch.autograd.Function):
         bias: Tensor | None,
     ) -> Tensor:
         out, total = forward_pass(kernels, spec, x, residual, weight, bias, True)
-        ctx.call = kernels, spec, x.dtype, None if residual is None else residual.dtype
+        keep(ctx, kernels, spec, x.dtype, None if residual is None else residual.dtype)
         ctx.save_for_backward(total, weight, bias)
         return out
 

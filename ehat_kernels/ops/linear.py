@@ -20,7 +20,7 @@ from .checks import (
     needs_grad,
     with_batch_shape,
 )
-from .recording import apply, opaque, opaque_backward
+from .recording import apply, keep, opaque, opaque_backward
 
 
 @opaque
@@ -218,7 +218,7 @@ class _Linear(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
         outs, slope, operands = forward_pass(kernels, spec, x, weights, biases, True)
-        ctx.call = kernels, spec, grad_dtype(x)
+        keep(ctx, kernels, spec, grad_dtype(x))
         ctx.save_for_backward(slope, *parameters, *operands)
         return tuple(outs)
 

@@ -14,7 +14,7 @@ from ..size import Size, SizeLike
 from . import attention, linear
 from .checks import active_input, check_dims, compute_dtype, with_batch_shape
 from .layer_norm import AddNorm
-from .recording import apply, opaque, opaque_backward
+from .recording import apply, keep, opaque, opaque_backward
 from .sublayer import Ending, norm_parameters
 
 _LABELS = ("query ", "key ", "value ", "output ")
@@ -180,7 +180,7 @@ class _MultiHeadAttention(torch.autograd.Function):
         mixer = kernels.for_attention(plan.attention, qkv[0])
         mixed, stats = mixer.attend(plan.attention, qkv, False, for_backward)
         out, ended = plan.ending.forward(kernels, x, mixed.flatten(0, 1), closing, for_backward)
-        ctx.call = kernels, mixer, plan, [linear.grad_dtype(source) for source in sources]
+        keep(ctx, kernels, mixer, plan, [linear.grad_dtype(source) for source in sources])
         ctx.save_for_backward(mixed, stats, *qkv, *ended, *parameters, *operands)
         return out
 

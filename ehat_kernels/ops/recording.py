@@ -5,7 +5,9 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 import torch
-from torch.autograd.function import once_differentiable
+from torch import Tensor
+
+from ..size import Size
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -16,12 +18,23 @@ def opaque(function: Function) -> Function:
 
 
 def opaque_backward(backward: Function) -> Function:
-    """For a compiled function that calls `backward` itself. There is no second derivative."""
-    once = once_differentiable(backward)
+    """For a compiled function that calls `backward` itself. It refuses what would give a wrong
+    gradient without a word."""
 
     @wraps(backward)
-    def guarded(*args: Any) -> Any:
-        return once(*args) if torch.is_grad_enabled() else backward(*args)
+    def guarded(ctx: Any, *grads: Any) -> Any:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "eHAT's kernels have no second derivative, so they refuse create_graph=True; run "
+                'the forward pass under ehat_kernels.use_backend("torch")'
+            )
+        for x, version in ctx.versions:
+            if x._version != version:
+                raise RuntimeError(
+                    f"a mask, offsets, a size or a rate ({x.dtype}, {list(x.shape)}) was modified "
+                    f"in place between an op's forward and backward pass"
+                )
+        return backward(ctx, *grads)
 
     return cast(Function, opaque(guarded))
 
@@ -29,6 +42,26 @@ def opaque_backward(backward: Function) -> Function:
 class _NoContext:
     def save_for_backward(self, *tensors: Any) -> None:
         pass
+
+
+def keep(ctx: Any, *call: Any) -> None:
+    """Leaves specs to the backward pass. Autograd does not see the tensors in them."""
+    if type(ctx) is not _NoContext:
+        ctx.call, ctx.versions = call, _versions(call, [])
+
+
+_PLAIN = frozenset((int, float, bool, str, type(None), torch.dtype, list))
+
+
+def _versions(spec: tuple[Any, ...], found: list[tuple[Tensor, int]]) -> list[tuple[Tensor, int]]:
+    for item in spec:
+        if type(item) in _PLAIN:
+            continue
+        if isinstance(item, tuple):
+            _versions(item, found)
+        elif isinstance(x := item.value if type(item) is Size else item, Tensor):
+            found += [] if x.is_inference() else [(x, x._version)]
+    return found
 
 
 def apply(function: type[torch.autograd.Function], *inputs: Any) -> Any:
