@@ -1,9 +1,10 @@
-"""Reads settings files, and writes files and folders so that a crash leaves no half of one."""
+"""Reads settings files, and writes files so that a crash leaves no half of one."""
 
 import csv
 import json
 import os
 import re
+import secrets
 import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +16,8 @@ import yaml
 from .errors import InputError
 
 FORMAT_VERSION = 1
-MAX_SETTINGS_BYTES = 2**20
+MAX_SETTINGS_BYTES, MAX_OWN_BYTES = 2**20, 2**26
+_OWN_START = b'{\n  "format_version": '  # what `write_json` spreads out may grow many times
 
 PathLike = str | os.PathLike[str]
 
@@ -30,14 +32,17 @@ def check_version(version: Any, source: PathLike) -> None:
 def read_settings(path: PathLike) -> dict[str, Any]:
     """The mapping in a JSON or YAML file. A file without a format version has the first one."""
     path = Path(path)
+    is_json = path.suffix.lower() == ".json"
     try:
         with path.open("rb") as file:
-            content = file.read(MAX_SETTINGS_BYTES + 1)
+            content = file.read(len(_OWN_START))
+            is_own = content == _OWN_START and is_json
+            limit = MAX_OWN_BYTES if is_own else MAX_SETTINGS_BYTES
+            content += file.read(limit)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
-    if len(content) > MAX_SETTINGS_BYTES:
-        raise InputError(f"{path} is larger than the limit of {MAX_SETTINGS_BYTES} bytes")
-    is_json = path.suffix.lower() == ".json"
+    if len(content) > limit:
+        raise InputError(f"{path} is larger than the limit of {limit} bytes")
     try:
         settings = json.loads(content) if is_json else yaml.safe_load(content)
     except (ValueError, RecursionError, yaml.YAMLError) as error:
@@ -45,6 +50,17 @@ def read_settings(path: PathLike) -> dict[str, Any]:
     check_keys(settings, path)
     check_version(settings.pop("format_version", 1), path)
     return settings
+
+
+def read_own(path: Path, mark: str = "format_version") -> dict[str, Any]:
+    """What a JSON file holds, or nothing if it is absent, damaged or somebody else's."""
+    if not path.is_file() or path.stat().st_size > MAX_OWN_BYTES:
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) and mark in content else {}
 
 
 def check_keys(
@@ -66,6 +82,8 @@ def check_keys(
 
 def write_json(path: PathLike, content: dict[str, Any]) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2)
+    if len(text) >= MAX_OWN_BYTES:
+        raise InputError(f"{path} would be larger than the limit of {MAX_OWN_BYTES} bytes")
     with replacing(path) as draft:
         draft.write_text(text + "\n", encoding="utf-8")
 
@@ -92,29 +110,22 @@ def _cell(value: Any) -> Any:
 
 @contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
-    """Yields a scratch path, which becomes `path` once it is written."""
+    """Yields a scratch path, which becomes the file that `path` names or links to once it is
+    written. A pipe or a device is written directly."""
     path = Path(path)
-    draft = path.with_name(f".{path.name}.partial")
+    if path.exists() and not path.is_file():
+        yield path
+        return
+    path = path.resolve()
+    draft = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.partial")
     try:
         yield draft
-        _publish(draft, path)
+        if path.exists():
+            shutil.copymode(path, draft)
+        flush_to_disk(draft)
+        draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-@contextmanager
-def staged(folder: PathLike) -> Iterator[Path]:
-    """Yields a scratch folder, whose files replace those of `folder` once all are written."""
-    folder = Path(folder)
-    draft = folder / ".partial"
-    shutil.rmtree(draft, ignore_errors=True)
-    draft.mkdir(parents=True)
-    try:
-        yield draft
-        for file in sorted(draft.iterdir()):
-            _publish(file, folder / file.name)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def flush_to_disk(path: Path) -> None:
@@ -124,8 +135,3 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _publish(draft: Path, path: Path) -> None:
-    flush_to_disk(draft)
-    draft.replace(path)

@@ -1,11 +1,14 @@
 """What all commands share: help, flags and errors."""
 
+import re
 import shlex
 import subprocess
 import sys
+import tomllib
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 from ehat.cli import COMMANDS, build_parsers, main
 from ehat.cli.flags import parse
@@ -82,3 +85,25 @@ def test_check_ignores_a_checkout_in_the_current_folder(ehat_says, tmp_path, mon
     (tmp_path / "ehat_kernels/__init__.py").write_text("raise SystemExit(1)")
     monkeypatch.chdir(tmp_path)
     assert "checks pass" in ehat_says("check --backend cpu")
+
+
+@pytest.mark.parametrize("value", ["x" * 10**5, "x " * 10**5])
+def test_an_error_stays_short_whatever_it_quotes(tmp_path, capsys, value):
+    (tmp_path / "flags.yaml").write_text(f"? {value}\n: 1")
+    assert main(["train", f"--config={tmp_path}/flags.yaml"]) == 2
+    with pytest.raises(SystemExit):
+        main(["train", "--seed", value])
+    first, second = capsys.readouterr().err.splitlines()
+    assert max(len(first), len(second)) < 1000 and first.endswith("not a flag of the command")
+
+
+def test_every_imported_package_is_declared():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = (own for name, own in project["optional-dependencies"].items() if name != "dev")
+    declared = {Requirement(x).name for own in (project["dependencies"], *extras) for x in own}
+    files = [*ROOT.glob("ehat/**/*.py"), *ROOT.glob("ehat_kernels/**/*.py")]
+    pattern = re.compile(r"^ *(?:import (\w+)[\w., ]*$|from (\w+)[\w.]* import )", re.MULTILINE)
+    imported = {"".join(names) for file in files for names in pattern.findall(file.read_text())}
+    imported -= {*sys.stdlib_module_names, "ehat", "ehat_kernels"}
+    renamed = {"yaml": "pyyaml", "sklearn": "scikit-learn"}
+    assert {renamed.get(name, name) for name in imported} <= declared

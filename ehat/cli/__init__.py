@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NoReturn
 
 from .. import __version__
-from ..errors import InputError
+from ..errors import InputError, shortened
 from . import average, check, evaluate, export, generate, predict, profile, search, train
 from .flags import parse
 
@@ -27,7 +27,7 @@ COMMANDS = {
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         """Without the usage, whose hundred flags would bury the message."""
-        self.exit(2, f"ehat: error: {message}; see {self.prog} --help\n")
+        self.exit(2, f"ehat: error: {shortened(message)}; see {self.prog} --help\n")
 
 
 def build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
@@ -62,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except (InputError, OSError) as error:
-        print(f"ehat: error: {error}", file=sys.stderr)
+        print(f"ehat: error: {shortened(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("ehat: interrupted", file=sys.stderr)

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from ..training.averaging import average_checkpoints
-    from ..training.run_folder import kept_checkpoints
+    from ..training.run_files import kept_checkpoints
 
     paths, output = list(map(Path, args.runs)), args.output_dir
     if len(paths) == 1:
@@ -34,8 +34,8 @@ def run(args: argparse.Namespace) -> int:
         paths = kept[-args.last :]
     if output is None:
         raise InputError("say where to write the average with --output_dir")
-    if Path(output, "model.safetensors").exists() and not args.overwrite:
-        raise InputError(f"{output} already holds a model; pass --overwrite to replace it")
-    average_checkpoints(paths, Path(output))
+    if any(Path(output).resolve() == path.resolve() for path in paths):
+        raise InputError(f"the average would replace its input {output}")
+    average_checkpoints(paths, Path(output), args.overwrite)
     print(f"Averaged {', '.join(path.name for path in paths)} into {output}")
     return 0

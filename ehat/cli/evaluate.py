@@ -7,10 +7,11 @@ import argparse
 import json
 from typing import Any
 
-from ..errors import InputError
+from ..errors import InputError, notify
 from ..files import write_records
 from . import trained
 from .flags import add_flag, chosen_backend
+from .outputs import check_output
 
 MAX_SAMPLES = 100_000
 
@@ -31,15 +32,27 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"samples must be 0 to {MAX_SAMPLES}, not {args.samples}")
     if args.samples and "subnet" in args.given:
         raise InputError("--samples and --subnet both choose what to score")
-    trained.check_output(args.output)
+    check_output(args.output, args)
     with chosen_backend(args):
-        records = _score(args, trained.open_trained(args))
+        from ..tasks.noise import score_doubts
+
+        run = trained.open_trained(args)
+        dev = run.first_dev_set
+        check_output(args.output, args, [*run.task.files_found, *run.data_files])
+        records = _score(args, run)
     if args.samples:
         from .tables import print_scores
 
         print_scores(records)
     else:
         print(json.dumps(records[0]))
+    if doubts := [doubt for record in records for doubt in score_doubts(record, dev)]:
+        which = (
+            f"{len(doubts)} of the subnets may have learned nothing; in one, "
+            if args.samples
+            else ""
+        )
+        notify(f"warning: {which}{doubts[0]}")
     if args.output:
         write_records(args.output, records)
     return 0

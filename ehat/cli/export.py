@@ -7,7 +7,8 @@ import argparse
 from pathlib import Path
 
 from ..errors import InputError
-from ..training.run_folder import SPACE_FILE
+from ..folders import finish_writing
+from ..models.model_files import SPACE_FILE, replaceable_model
 from . import trained
 from .flags import add_flag, chosen_backend
 
@@ -35,19 +36,21 @@ def run(args: argparse.Namespace) -> int:
     folder, args.cpu, args.mixed_precision = Path(args.output_dir), True, "no"
     if (folder / SPACE_FILE).exists() or folder.resolve() == Path(args.run).resolve():
         raise InputError(f"{folder} holds a supernet; choose another --output_dir")
+    if args.tokenizer_name and folder.resolve() == Path(args.tokenizer_name).resolve():
+        raise InputError(f"the export would replace its tokenizer in {folder}")
     with chosen_backend(args):
         from ..export.onnx_files import check_installed
-        from ..export.writer import OPTIONAL_FILES, export_subnet
+        from ..export.writer import export_subnet
 
-        names = "config.json", "model.safetensors", "tokenizer.json", "run.json", *OPTIONAL_FILES
-        if not args.overwrite and (taken := [name for name in names if (folder / name).exists()]):
-            raise InputError(f"{folder} already holds {taken[0]}; pass --overwrite to replace it")
+        finish_writing(folder)
+        replaceable_model(folder, args.overwrite)
         if args.onnx:
             check_installed()
         run = trained.open_trained(args)
         settings = {key: getattr(args, key) for key in _TASK_SETTINGS}
         settings["max_seq_length"] = run.config.max_seq_length
-        done = export_subnet(run.model, run.subnet, run.tokenizer, settings, folder, args.onnx)
+        parts = run.model, run.subnet, run.task, run.tokenizer
+        done = export_subnet(*parts, settings, folder, args.onnx, args.overwrite)
     print(f"Exported {run.subnet}: {run.model.count_parameters(run.subnet):,} parameters")
     for runtime, difference in done.differences.items():
         print(f"In {runtime}, its logits are within {difference:.1e} of the supernet's.")

@@ -2,14 +2,13 @@
 
 import argparse
 import os
-import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from itertools import pairwise
 from typing import Any, TypeVar
 
-from ..errors import InputError
+from ..errors import InputError, notify
 from ..files import read_settings
 from ..settings import is_list, value_type
 from ..spaces import hat_files
@@ -144,7 +143,7 @@ def _words_of_file(file: str, args: argparse.Namespace) -> Iterator[str]:
         if name not in args or name in ("command", "config", "run"):
             if not hat_files.has_keys(settings, hat_files.FILE_KEYS):
                 raise InputError(f"{file} has the key {key!r}, which is not a flag of the command")
-            print(f"ehat: {file}: the key {key} has no meaning here", file=sys.stderr)
+            notify(f"{file}: the key {key} has no meaning here")
             continue
         if name in _LISTS_AS_TEXT:
             value = str(value)

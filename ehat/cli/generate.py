@@ -16,6 +16,7 @@ from ..errors import InputError
 from ..files import replacing
 from . import trained
 from .flags import add_flag, chosen_backend
+from .outputs import check_output
 
 _BATCHES_AT_ONCE = 16  # that are read, so that lines of like length can share one
 _BREAKS = {
@@ -34,12 +35,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    trained.check_output(args.output, args.input)
+    check_output(args.output, args)
     with chosen_backend(args), ExitStack() as files:
         import torch
 
         run, out = trained.open_trained(args), sys.stdout
         run.task.encode_prompts([""], run.tokenizer)  # refuses other tasks before waiting for input
+        check_output(args.output, args, run.data_files)
         torch.manual_seed(run.config.seed)
         if args.output:
             draft = files.enter_context(replacing(args.output))
@@ -76,8 +78,8 @@ def _write_results(args: argparse.Namespace, run: trained.Trained, out: TextIO) 
         for number, prompt in zip(numbers, prompts, strict=True):
             if len(prompt) > (limit := run.model.max_prompt_length):
                 print(
-                    f"ehat: line {number} has {len(prompt)} tokens, but the model takes {limit}; "
-                    f"its result is left empty",
+                    f"ehat: line {number} has {len(prompt)} tokens or more, but the model takes "
+                    f"{limit}; its result is left empty",
                     file=sys.stderr,
                 )
                 prompt.clear()

@@ -63,7 +63,7 @@ _MEANINGS: dict[str, Callable[[str], dict[str, Any]]] = {
     ),
 }
 _RATES = ("lr", "max_lr")  # whose meaning depends on the schedule
-_ARCHITECTURE = [*(spec.name for spec in fields(HatOptions)), *SPACE_KEYS, *UNSUPPORTED]
+ARCHITECTURE = {*(spec.name for spec in fields(HatOptions)), *SPACE_KEYS, *UNSUPPORTED}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -131,7 +131,7 @@ def _rate(args: argparse.Namespace, name: str) -> dict[str, Any]:
 
 def architecture(args: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given for the model's shape, its dropout and its space."""
-    given = {name: getattr(args, name) for name in _ARCHITECTURE if name in args.given}
+    given = {name: getattr(args, name) for name in sorted(ARCHITECTURE & args.given)}
     if given and args.task != "translation":
         raise InputError(f"--{next(iter(given))} is only for the task translation")
     return given

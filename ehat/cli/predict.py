@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..files import write_records
 from . import trained
 from .flags import add_flag, chosen_backend
+from .outputs import check_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,11 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if args.input is None:
         raise InputError("give the rows to label as --input")
-    trained.check_output(args.output, args.input)
+    check_output(args.output, args)
     with chosen_backend(args):
         from ..tasks.evaluation import joined
 
         run = trained.open_trained(args)
+        check_output(args.output, args, run.data_files)
 
         def predict(examples: Sequence[Any]) -> Any:
             outputs = run.forward(run.collate.inputs(examples), run.subnet)

@@ -4,16 +4,20 @@ Example: ehat profile runs/mrpc --samples 100 --output profile.csv
 """
 
 import argparse
+import statistics
 from pathlib import Path
 from typing import Any
 
-from ..errors import InputError
+from ..errors import InputError, notify
+from ..folders import finish_writing
 from ..search.settings import MAX_SUBNETS, TimingSettings
 from ..spaces import Space, load_subnet
 from ..tasks import TASKS, DataOptions, load_task
-from ..training.run_folder import stored_settings
+from ..training.locations import relocated
+from ..training.run_files import stored_settings
 from . import hat_flags, trained
 from .flags import add_common_flags, add_flag, add_settings, chosen_backend, fill_in, settings_from
+from .outputs import check_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -50,15 +54,21 @@ def check_samples(count: int) -> None:
 def run(args: argparse.Namespace) -> int:
     from ..search.predictor import MIN_ROWS, Predictor
     from ..search.profile import read_profile
+    from ..search.timing import noise_doubts
 
+    if args.config and not args.run and not args.given & hat_flags.ARCHITECTURE:
+        args.run = args.output  # HAT's file for its predictor names a CSV, and no model
     if args.run and Path(args.run).suffix.lower() in (".csv", ".tsv"):
-        profile = read_profile(Path(args.run))
-        print(f"Predictor from {len(profile.latencies)} rows: {Predictor(profile, None).accuracy}")
+        predictor = Predictor(profile := read_profile(Path(args.run)), None)
+        print(f"Predictor from {len(profile.latencies)} rows: {predictor.accuracy}")
+        _warn(predictor.doubts())
         return 0
     if Path(args.output or "").suffix.lower() not in (".csv", ".tsv"):
         raise InputError("name a .csv file for the profile with --output")
     check_samples(args.samples)
     Path(args.output).parent.mkdir(parents=True, exist_ok=True)
+    if Path(args.output).exists() and not Path(args.output).is_file():
+        raise InputError(f"{args.output} must be a file, since a profile is saved as it grows")
     with chosen_backend(args):
         profile, space = _measure(args)
     if len(profile.timings) < MIN_ROWS:
@@ -67,16 +77,22 @@ def run(args: argparse.Namespace) -> int:
         print_timings(profile.timings)
     print(f"{args.output} has {len(profile.timings)} subnets, from {profile.conditions['device']}.")
     print(f"Latency: {min(profile.latencies):.4g} to {max(profile.latencies):.4g} ms")
+    spreads = (own.spread_ms / own.latency_ms for own in profile.timings.values())
+    _warn(noise_doubts("a typical subnet's", statistics.median(spreads)))
     try:
-        accuracy = Predictor(profile, space).accuracy
-        print(
-            f"Predictor: {accuracy}"
-            if accuracy
-            else "That is the whole space, so no predictor is needed."
-        )
+        predictor = Predictor(profile, space)
     except InputError as error:
         print(f"No predictor yet: {error}.")
+        return 0
+    whole = "That is the whole space, so no predictor is needed."
+    print(f"Predictor: {predictor.accuracy}" if predictor.accuracy else whole)
+    _warn(predictor.doubts())
     return 0
+
+
+def _warn(doubts: list[str]) -> None:
+    for doubt in doubts:
+        notify(f"warning: {doubt}")
 
 
 def _measure(args: argparse.Namespace) -> tuple[Any, Space]:
@@ -86,9 +102,10 @@ def _measure(args: argparse.Namespace) -> tuple[Any, Space]:
     from ..training.launch import uses_gpu
 
     path, folder = Path(args.output), None if args.run is None else _config_folder(Path(args.run))
+    stored = relocated(stored_settings(folder), folder) if folder else {}
+    check_output(args.output, args, trained.data_files(stored))
     if path.exists() and not args.overwrite:
         fill_in(args, read_profile(path).settings())
-    stored = stored_settings(folder) if folder else {}
     model = _untrained(args, folder, stored.get("task")) if folder else _from_hat_flags(args)
     space = trained.space_of(model, args, folder)
     subnets = [model.checked(load_subnet(file)) for file in args.subnet_files]
@@ -130,6 +147,7 @@ def _untrained(args: argparse.Namespace, folder: Path, own_task: str | None) -> 
 
     if folder.suffix == ".pt":
         return ehat.SupernetForTranslation.from_hat_checkpoint(folder)
+    finish_writing(folder)
     config = stored_config(args.run if args.run.endswith(".json") else str(folder))
     if config is None:
         raise InputError(f"{args.run} has no config.json")

@@ -8,10 +8,11 @@ import sys
 from pathlib import Path
 
 from ..errors import InputError
+from ..models.model_files import SPACE_FILE
 from ..search.settings import Limits, SearchSettings, TimingSettings
-from ..training.run_folder import SPACE_FILE
 from . import hat_flags, profile, trained
 from .flags import add_flag, add_settings, chosen_backend, settings_from
+from .outputs import check_output
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,6 +45,9 @@ def run(args: argparse.Namespace) -> int:
     for kind in Limits, SearchSettings, TimingSettings:  # before the slow imports
         settings_from(args, kind)
     profile.check_samples(args.samples)
+    if args.write_config_path:
+        Path(args.write_config_path).parent.mkdir(parents=True, exist_ok=True)
+        check_output(args.write_config_path, args)
     with chosen_backend(args):
         from .search_job import search
 

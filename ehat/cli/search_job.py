@@ -10,8 +10,9 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
-from ..errors import InputError
+from ..errors import InputError, notify
 from ..files import replacing
+from ..folders import claimed
 from ..search import journal
 from ..search.candidates import Candidate, Costs, unreachable
 from ..search.evolution import Explorer, planned_scores
@@ -23,8 +24,9 @@ from ..search.profiling import fill_profile, is_from_here, subnets_to_profile
 from ..search.settings import Limits, SearchSettings, TimingSettings
 from ..search.stopwatch import Stopwatch
 from ..spaces import Architecture
+from ..tasks.noise import score_doubts
+from ..training.locations import HOME_KEY, anchored, relocated
 from ..training.resuming import check_unchanged, fingerprint, weights_fingerprint
-from ..training.run_folder import claimed
 from . import trained
 from .flags import fill_in, settings_from
 
@@ -64,9 +66,14 @@ def search(args: argparse.Namespace) -> None:
         "latencies": profile and f"{len(profile.latencies)} rows, {sum(profile.latencies):.6g} ms",
     }
     free = _FREE_ONCE_FINISHED if stored.get("finished") else ()
-    check_unchanged(stored, settings, free, f"the search in {folder}")
-    settings["flags"] = {key: vars(args).get(key) for key in sorted(args.given - _NEVER_INHERITED)}
+    check_unchanged(stored, *(unchanged := (dict(settings), free, f"the search in {folder}")))
+    flags = {key: vars(args).get(key) for key in sorted(args.given - _NEVER_INHERITED)}
+    settings |= {"flags": anchored(flags), HOME_KEY: str(folder.resolve())}
     with claimed(folder):
+        # Another search may have come and gone meanwhile.
+        journal.check_is_free(folder, args.overwrite or args.resume)
+        stored = journal.stored_settings(folder) if args.resume else {}
+        check_unchanged(stored, *unchanged)
         if not stored:
             journal.clear(folder)
         if profile:
@@ -79,9 +86,12 @@ def search(args: argparse.Namespace) -> None:
             candidates = _explore(run, how, costs, book)
         book.finish()
         verdict = choose_winner(candidates, costs, stopwatch.time if is_local else None, profile)
-        outcome = Outcome(candidates, verdict, costs, how.fitness, profile, predictor)
+        doubts = score_doubts(verdict.winner.scores, run.first_dev_set)
+        outcome = Outcome(candidates, verdict, costs, how.fitness, profile, predictor, doubts)
         outcome.write(folder, args.run, _labels(run.model), args.write_config_path)
     print("\n".join(outcome.summary() + outcome.notes()))
+    for doubt in outcome.doubts():
+        notify(f"warning: {doubt}")
     print(f"The winner is {folder / 'best.json'}; see {folder / 'report.html'}")
 
 
@@ -89,10 +99,9 @@ def _inherit_settings(
     args: argparse.Namespace, folder: Path
 ) -> tuple[dict[str, Any], Profile | None]:
     """Fills in flags from the search that is resumed, and from the profile. Returns both."""
-    if not args.resume and not args.overwrite:
-        journal.check_is_free(folder)
+    journal.check_is_free(folder, args.overwrite or args.resume)
     stored = journal.stored_settings(folder) if args.resume else {}
-    fill_in(args, stored.get("flags", {}))
+    fill_in(args, relocated(stored.get("flags", {}) | {HOME_KEY: stored.get(HOME_KEY)}, folder))
     args.given |= stored.get("flags", {}).keys()
     path = args.profile or (stored.get("latencies") and folder / journal.PROFILE_FILE)
     profile = read_profile(Path(path)) if path else None
@@ -111,6 +120,7 @@ def _profile_here(
         raise unreachable("latency_ms", limit, floor.latency_ms)
     subnets, folder = subnets_to_profile(run.space, args.samples, args.seed), Path(args.output_dir)
     with claimed(folder):
+        journal.check_is_free(folder, args.overwrite or args.resume)
         if args.overwrite:
             journal.clear(folder)
         path = folder / journal.PROFILE_FILE

@@ -9,7 +9,8 @@ from pathlib import Path
 from ..spaces.catalogue import NAMES
 from ..tasks import TASK_DEFAULTS, TASKS, DataOptions
 from ..training.config import LAST, TrainingConfig
-from ..training.run_folder import check_is_free, stored_settings
+from ..training.locations import relocated
+from ..training.run_files import check_is_free, stored_settings
 from . import hat_flags
 from .flags import add_common_flags, add_flag, add_settings, chosen_backend, fill_in, settings_from
 
@@ -75,7 +76,7 @@ def _inherit_settings(args: argparse.Namespace, folder: Path) -> Path | None:
         return None
     source = folder if args.resume == LAST else Path(args.resume)
     source = source / LAST if (source / LAST).is_dir() else source
-    if not (stored := stored_settings(source)):
+    if not (stored := relocated(stored_settings(source), source)):
         return None
     stored["architecture"] = stored.get("architecture", {}) | args.architecture
     has_new_epochs = "num_epochs" in args.given and args.num_epochs != stored.get("num_epochs")

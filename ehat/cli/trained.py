@@ -1,36 +1,49 @@
 """Opens a run, a checkpoint or a saved model for the commands that use trained weights."""
 
 import argparse
+import re
 import sys
-from collections.abc import Callable, Collection
-from dataclasses import asdict, replace
-from functools import partial
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 from ..errors import InputError
+from ..folders import finish_writing
 from ..models.generation_config import GenerationSettings
+from ..models.model_files import SPACE_FILE, WEIGHTS_FILE
 from ..spaces import Architecture, Space, load_subnet
 from ..spaces.catalogue import parse_space
 from ..spaces.hat_files import SPACE_KEYS
 from ..tasks import TASK_DEFAULTS, TASKS, DataOptions, load_task
 from ..training.config import TrainingConfig
-from ..training.run_folder import SPACE_FILE, stored_settings
+from ..training.locations import relocated
+from ..training.run_files import stored_settings
 from .flags import add_common_flags, add_flag, add_settings, fill_in, settings_from
 
 if TYPE_CHECKING:
     from ..tasks.collate import Collator
     from ..tasks.evaluation import Evaluator, Forward
-    from ..tasks.task import Task
+    from ..tasks.task import DevSet, Task
 
+_SPLIT = re.compile(r"(train|valid|val|dev|dict)(_(mis)?matched|-v\d\.\d)?\.(tsv|json|txt|\w\w\b)")
 _FILE_FLAGS = {"data_dir", "validation_file"}
 LANGUAGE_FLAGS = ("data_dir", "source_lang", "target_lang")  # HAT's dictionaries are with its data
-INPUT_FLAGS = (*LANGUAGE_FLAGS, "text_columns", "assin_target", "doc_stride")
-SCORING_FLAGS = (*INPUT_FLAGS, "validation_file", "label_column", "split", "mlm_probability")
+INPUT_FLAGS = (*LANGUAGE_FLAGS, "text_columns", "labels", "assin_target", "doc_stride")
+SCORING_FLAGS = (
+    *INPUT_FLAGS,
+    "validation_file",
+    "label_column",
+    "skip_labels",
+    "split",
+    "mlm_probability",
+)
 TASK_OF_MODEL_TYPE = {"gpt2": "clm", "gpt_neo": "clm", "ehat_translation": "translation"}
 
 
-class Trained(NamedTuple):
+@dataclass
+class Trained:
     model: Any
     tokenizer: Any
     task: "Task"
@@ -40,11 +53,20 @@ class Trained(NamedTuple):
     forward: "Forward"
     autocast: Any
     config: TrainingConfig
+    data_files: list[Path]  # that the run was trained or scored on
+
+    @cached_property
+    def dev_sets(self) -> dict[str, "DevSet"]:
+        return self.task.dev_sets(self.tokenizer)
+
+    @property
+    def first_dev_set(self) -> "DevSet":
+        return next(iter(self.dev_sets.values()))
 
     def evaluator(self, keep_batches: bool = False) -> "Evaluator":
         from ..tasks.evaluation import Evaluator
 
-        dev_sets, size = self.task.dev_sets(self.tokenizer), self.config.per_gpu_eval_batch_size
+        dev_sets, size = self.dev_sets, self.config.per_gpu_eval_batch_size
         sets = {name: (dev.data, dev.metrics) for name, dev in dev_sets.items()}
         return Evaluator(
             self.model, sets, self.forward, self.collate, size, keep_batches=keep_batches
@@ -90,7 +112,8 @@ def find_weights(name: str) -> Path:
     path = Path(name)
     if not path.exists() and (len(path.parts) > 2 or (path.parent.name and path.parent.exists())):
         raise InputError(f"there is no run or model at {path}")
-    if (path / "best").is_dir():
+    finish_writing(path)
+    if (path / "best" / WEIGHTS_FILE).exists():
         return path / "best"
     if path.is_dir() and not any(path.glob("*.safetensors")) and not any(path.glob("*.bin")):
         runs = [str(found.parent) for found in sorted(path.glob("*/best"))]
@@ -100,23 +123,13 @@ def find_weights(name: str) -> Path:
     return path
 
 
-def check_output(path: str | None, source: str | None = None) -> None:
-    """Before the work, not after it."""
-    if path is None:
-        return
-    if source is not None and Path(path).resolve() == Path(source).resolve():
-        raise InputError(f"--output would replace the input {source}")
-    if Path(path).is_dir() or not Path(path).parent.is_dir():
-        raise InputError(f"cannot write {path}: it must be a file in a folder that exists")
-
-
 def fit_length(
-    args: argparse.Namespace, config: TrainingConfig, task: "Task", model: Any
+    args: argparse.Namespace, config: TrainingConfig, task: "Task", loaded: Any, is_chosen: bool
 ) -> TrainingConfig:
-    """A default length gives way to the model's limit."""
+    model, tokenizer, _ = loaded
     if config.max_seq_length > (limit := model.max_length) and "max_seq_length" in args.given:
         raise InputError(f"max_seq_length is {config.max_seq_length}, but the model takes {limit}")
-    task.max_length = min(config.max_seq_length, limit)
+    task.fit_length(model, tokenizer, is_chosen)
     return replace(config, max_seq_length=task.max_length)
 
 
@@ -127,7 +140,7 @@ def open_trained(args: argparse.Namespace) -> Trained:
     from ..training.steps import AUTOCAST
 
     weights = find_weights(args.run)
-    stored = stored_settings(weights)
+    stored = relocated(stored_settings(weights), weights)
     args.task = args.task or stored.get("task") or _evident_task(weights)
     if args.task not in TASKS:
         raise InputError(f"{weights} does not say what its task is; give --task")
@@ -142,8 +155,8 @@ def open_trained(args: argparse.Namespace) -> Trained:
     config = settings_from(args, TrainingConfig, mixed_precision="auto", output_dir="")
     task = load_task(args.task, settings_from(args, DataOptions), config.max_seq_length)
 
-    model, tokenizer, _ = task.load_trained(str(weights), args.tokenizer_name)
-    config = fit_length(args, config, task, model)
+    model, tokenizer, _ = loaded = task.load_trained(str(weights), args.tokenizer_name)
+    config = fit_length(args, config, task, loaded, "max_seq_length" in {*args.given, *stored})
     space = space_of(model, args, weights)
     named = {"largest": space.largest, "smallest": space.smallest}
     name = getattr(args, "subnet", "largest")
@@ -157,7 +170,15 @@ def open_trained(args: argparse.Namespace) -> Trained:
     forward = plain_forward(model.to("cuda" if on_gpu else "cpu").eval(), autocast)
     print(f"Loaded {weights}", file=sys.stderr)
     collate = Collator(model, tokenizer, config.mlm_probability)
-    return Trained(model, tokenizer, task, space, subnet, collate, forward, autocast, config)
+    parts = model, tokenizer, task, space, subnet, collate, forward, autocast, config
+    return Trained(*parts, data_files(stored))
+
+
+def data_files(stored: Mapping[str, Any]) -> list[Path]:
+    named = filter(None, [*stored.get("train_file", ()), stored.get("validation_file")])
+    shards = DataOptions(data_dir=stored.get("data_dir")).shards
+    found = (file for shard in shards for file in Path(shard).glob("*") if _SPLIT.match(file.name))
+    return [*map(Path, named), *found]
 
 
 def space_of(model: Any, args: argparse.Namespace, folder: Path | None) -> Space:
@@ -183,15 +204,19 @@ def text_generator(
 ) -> Callable[[list[list[int]]], list[str]]:
     import torch
 
+    from ..models.generation_defaults import with_defaults
     from ..tasks.generating import generate_all
 
-    default = 1 if getattr(args, "do_sample", False) else run.task.default_beams
-    how = settings_from(
-        args, GenerationSettings, num_beams=default if args.num_beams is None else args.num_beams
-    )
+    how = {key: getattr(args, key) for key in asdict(GenerationSettings()) if key in args.given}
+    if not how.get("do_sample") and run.task.default_beams > 1:
+        how.setdefault("num_beams", run.task.default_beams)
+    stored = getattr(run.model, "generation_config", None)
+    how |= {"num_return_sequences": 1}
+    known = with_defaults(how, stored)  # so that a wrong flag is refused before any input
+    GenerationSettings(**{key: known[key] for key in asdict(GenerationSettings()) if key in known})
 
     def texts(prompts: list[list[int]]) -> list[str]:
-        generate = partial(run.model.generate, subnet=subnet or run.subnet, **asdict(how))
+        generate = partial(run.model.generate, subnet=subnet or run.subnet, **how)
         device = run.model.device
         with torch.autocast(device.type, run.autocast, enabled=run.autocast is not None):
             results = generate_all(generate, prompts, run.config.per_gpu_eval_batch_size, device)

@@ -7,20 +7,24 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import transformers
 
 from ..errors import InputError
+from ..models.model_files import SETTINGS_FILE, SPACE_FILE, WEIGHTS_FILE
 from ..models.supernet import Supernet
 from ..spaces import Architecture, SearchSpace, Space, load_subnet
 from ..spaces.catalogue import parse_subnet
 from ..tasks import DataOptions, load_task
-from ..tasks.evaluation import describe, is_better
-from ..tasks.task import Loaded, Task
+from ..tasks.evaluation import describe
+from ..tasks.noise import score_doubts
+from ..tasks.task import DevSet, Loaded, Task
 from ..training.config import TrainingConfig
-from ..training.run_folder import SETTINGS_FILE, SPACE_FILE
+from ..training.locations import anchored
+from ..training.run_files import files_of_run
 from ..training.trainer import Trainer
 from . import hat_flags
 from .tables import print_comparison
@@ -39,16 +43,18 @@ def train(
 ) -> None:
     task = load_task(args.task, options, config.max_seq_length, args.architecture)
     on_save = None if args.save_hook is None else _hook(args.save_hook)
-    if resumed is not None and (resumed / "model.safetensors").exists():
-        model, tokenizer, _ = task.load_trained(str(resumed), None)
+    if resumed is not None and (resumed / WEIGHTS_FILE).exists():
+        loaded = task.load_trained(str(resumed), None)
     else:
-        model, tokenizer, _ = _untrained(args, task, announce=True)
-    config = fit_length(args, config, task, model)
+        _check_outlasts_the_run("the model", args.model_name_or_path, config)
+        loaded = _untrained(args, task, announce=True)
+    (model, tokenizer, _), config = loaded, fit_length(args, config, task, loaded, True)
     space = _space(args, model, resumed)
     compared = _subnets_to_compare(args, space, model)
     corpora, dev_sets = task.train_data(tokenizer), task.dev_sets(tokenizer)
     _say(", ".join(f"{name}: {len(data)} examples" for name, data in corpora.items()))
-    if labels := task.model_options().get("label2id"):
+    if "label2id" in task.model_options():
+        labels = model.config.id2label.values()
         _say(
             f"Classes: {', '.join(list(labels)[:20])}" if len(labels) > 1 else "Predicting a value"
         )
@@ -61,12 +67,12 @@ def train(
         space=space,
         metrics={name: dev.metrics for name, dev in dev_sets.items()},
         tokenizer=tokenizer,
-        teacher=args.teacher and _teacher(args.teacher, task, config),
+        teacher=args.teacher and _teacher(args.teacher, task, tokenizer, config),
         on_save=on_save,
-        notes={key: getattr(args, key) for key in _NOTED} | options.stored(),
+        notes=anchored({key: getattr(args, key) for key in _NOTED} | asdict(options)),
     )
     results = trainer.train()
-    _summarise(results, next(iter(dev_sets.values())).constant, config)
+    _summarise(results, next(iter(dev_sets.values())), config)
     if compared:
         alone = args.train_subtransformers_from_scratch
         table = trainer.compare_subnets(
@@ -98,10 +104,17 @@ def _untrained(args: argparse.Namespace, task: Task, announce: bool) -> Loaded:
     return loaded
 
 
-def _teacher(name: str, task: Task, config: TrainingConfig) -> Supernet:
-    if Path(name).resolve().is_relative_to(Path(config.output_dir).resolve()):
-        raise InputError(f"the teacher {name} would be replaced; choose another --output_dir")
-    return task.load_trained(str(find_weights(name)), None).model
+def _teacher(name: str, task: Task, tokenizer: Any, config: TrainingConfig) -> Supernet:
+    _check_outlasts_the_run("the teacher", name, config)
+    return task.load_teacher(str(find_weights(name)), tokenizer)
+
+
+def _check_outlasts_the_run(what: str, name: str | None, config: TrainingConfig) -> None:
+    if name is None or not Path(name, SETTINGS_FILE).exists():
+        return
+    weights = (find_weights(name) / WEIGHTS_FILE).resolve()
+    if weights in files_of_run(Path(config.output_dir).resolve()):
+        raise InputError(f"{what} {name} would be replaced; choose another --output_dir")
 
 
 def _space(args: argparse.Namespace, model: Supernet, resumed: Path | None) -> Space:
@@ -150,19 +163,17 @@ def _hook(command: str) -> Callable[[Path], None]:
     return run
 
 
-def _summarise(results: dict[str, Any], constant: dict[str, float], config: TrainingConfig) -> None:
+def _summarise(results: dict[str, Any], dev: DevSet, config: TrainingConfig) -> None:
     best = {key: value for key, value in results["best"].items() if key not in ("step", "epoch")}
     ending = ", and stopped early" if results["stopped_early"] else ""
     _say(f"Made {results['steps']} updates in {results['seconds']:.0f} s{ending}.")
     _say(f"Best, at step {results['best']['step']}: {describe(best)}")
     _say(f"The run is in {config.output_dir}")
-    metric = next(iter(constant), None)
-    if metric is None:
-        return
-    _say(f"A constant answer scores {metric} {constant[metric]:.4f}.")
-    if not is_better(metric, best[metric], constant[metric]):
+    if metric := next(iter(dev.constant), None):
+        _say(f"A constant answer scores {metric} {dev.constant[metric]:.4f}.")
+    for doubt in score_doubts(best, dev):
         _say(
-            "Warning: the best score is no better than a constant answer. Random subnets from the "
-            "first step, as in the original recipe, undo most of a model's pretraining. For a "
-            "recipe that keeps it, see examples/mrpc.yaml and docs/recipes.md."
+            f"Warning: {doubt}. Random subnets from the first step, as in the original recipe, "
+            f"undo most of a model's pretraining. For a recipe that keeps it, see "
+            f"examples/mrpc.yaml and docs/recipes.md."
         )

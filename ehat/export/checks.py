@@ -1,16 +1,21 @@
 """Compares an export with the supernet that it was cut from."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 
 from ..errors import InputError
 from ..models.supernet import Supernet
 from ..spaces import Architecture
+from ..tasks.task import Task
 from .entry_points import Call, Shapes, decoding
 
 TOLERANCE = 1e-4  # of the largest logit, or absolute if that is under 1
+_TEXTS = ("a b", "  A naïve café\tcosts 3.50 €, a 東京 one\nmore. ", "a </s> [SEP] <|endoftext|> b")
 
 
 def random_batch(model: Supernet, count: int, length: int) -> dict[str, Tensor]:
@@ -30,13 +35,48 @@ def random_batch(model: Supernet, count: int, length: int) -> dict[str, Tensor]:
     return batch
 
 
+def batches_from_text(
+    supernet: Supernet, task: Task, tokenizer: Any, export: Path
+) -> list[dict[str, Tensor]]:
+    """Made by the export's own tokenizer, which must give the ids that eHAT's commands do."""
+    theirs = transformers.AutoTokenizer.from_pretrained(export, config=supernet.config)
+    groups: list[list[Sequence[str]]] = [[[text] for text in _TEXTS]]
+    room = task.max_length - theirs.num_special_tokens_to_add(pair=True)
+    if not supernet.token_labels:  # these tasks cut their texts, and take pairs
+        long = "a b c d " * task.max_length
+        groups[0].append([long])
+        groups += [[_TEXTS[:2], (long, _TEXTS[2])]] if room >= 2 else []
+    batches = []
+    for texts in groups:
+        rows = [theirs(*own, truncation=not supernet.token_labels, verbose=False) for own in texts]
+        for own, row, ids in zip(texts, rows, task.encode_texts(texts, tokenizer), strict=True):
+            if row["input_ids"] != ids:
+                raise InputError(
+                    f"the export's tokenizer gives other ids than eHAT for {own[0][:50]!r}, so "
+                    f"nothing was written"
+                )
+        rows = [{key: x[: supernet.max_length] for key, x in row.items()} for row in rows]
+        rows = rows if theirs.pad_token else rows[:1]
+        padded = theirs.pad(rows, padding=bool(theirs.pad_token), return_tensors="pt")
+        batch = random_batch(supernet, *padded["input_ids"].shape)
+        batches.append(
+            {key: padded.get(key, x * key.startswith("decoder")) for key, x in batch.items()}
+        )
+    return batches
+
+
 @torch.no_grad()
 def largest_difference(
-    supernet: Supernet, subnet: Architecture, calls: Mapping[str, Call], past: Shapes, runtime: str
+    supernet: Supernet,
+    subnet: Architecture,
+    past: Shapes,
+    batches: Sequence[dict[str, Tensor]],
+    calls: Mapping[str, Call],
+    runtime: str,
 ) -> float:
-    """Of the logits, over a padded batch and a single sequence. Raises if it is too large."""
+    """Of the logits, over the batches and a single sequence. Raises if it is too large."""
     largest = 0.0
-    for got, expected in _results(supernet, subnet, calls, past):
+    for got, expected in _results(supernet, subnet, calls, past, batches):
         difference = float((got - expected).abs().max())
         if not difference <= TOLERANCE * max(float(expected.abs().max()), 1):
             raise InputError(
@@ -48,12 +88,16 @@ def largest_difference(
 
 
 def _results(
-    supernet: Supernet, subnet: Architecture, calls: Mapping[str, Call], past: Shapes
+    supernet: Supernet,
+    subnet: Architecture,
+    calls: Mapping[str, Call],
+    past: Shapes,
+    batches: Sequence[dict[str, Tensor]],
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    for count, length in (3, min(12, supernet.max_length)), (1, 3):
-        batch = random_batch(supernet, count, length)
-        batch["attention_mask"][1:, -2:] = 0
-        expected = list(supernet(**batch, subnet=subnet, return_dict=True).values())
+    for batch in *batches, random_batch(supernet, 1, 3):
+        expected = list(
+            supernet(**batch, subnet=subnet, **supernet.scoring_options(batch)).values()
+        )
         is_per_token = expected[0].dim() == 3 or len(expected) == 2
         real = ... if "encoder" in calls or not is_per_token else batch["attention_mask"] != 0
         for got, own in zip(calls["model"](batch), expected, strict=True):

@@ -120,9 +120,9 @@ def decoding(
 
 
 def _logits(model: Any, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
-    options: dict[str, Any] = {}
+    options: dict[str, Any] = {"return_dict": True}
     if model.config.model_type in DECODERS and not hasattr(model, "score"):
-        options = {"position_ids": _positions(inputs["attention_mask"])}
+        options |= {"position_ids": _positions(inputs["attention_mask"])}
         options |= {"use_cache": False} if hasattr(model, "lm_head") else {}
     return [x for name, x in model(**inputs, **options).items() if name.endswith("logits")]
 
@@ -144,7 +144,11 @@ def _continue(model: Any, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
     cache = DynamicCache([(keys[:, :, :0], keys[:, :, :0]) for keys in past[::2]])
     for layer, keys, values in zip(cache.layers, past[::2], past[1::2], strict=True):
         layer.keys, layer.values = keys, values
-    options = {_cache_keyword(model.transformer.__class__): cache, "use_cache": True}
+    options = {
+        _cache_keyword(model.transformer.__class__): cache,
+        "use_cache": True,
+        "return_dict": True,
+    }
     positions = _positions(mask)[:, past[0].size(2) :]
     x = model.transformer(ids, attention_mask=mask, position_ids=positions, **options)[0]
     return [

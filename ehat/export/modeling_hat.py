@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 from transformers.modeling_outputs import Seq2SeqLMOutput
+from transformers.utils import can_return_tuple
 
 PAD, EOS = 1, 2
 
@@ -138,13 +139,22 @@ class HatForTranslation(transformers.PreTrainedModel):
         weight = getattr(stack, "embed_out", table.weight)
         return F.linear(stack.layer_norm(x), weight[:, : stack.width]), cache
 
+    @can_return_tuple
     def forward(
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         decoder_input_ids: Tensor | None = None,
         labels: Tensor | None = None,
+        decoder_attention_mask: Tensor | None = None,
+        use_cache: bool | None = None,
+        output_attentions: bool | None = None,
+        output_hidden_states: bool | None = None,
     ) -> Seq2SeqLMOutput:
+        if output_attentions or output_hidden_states:
+            raise ValueError("this model returns neither attentions nor hidden states")
+        if decoder_attention_mask is not None and (decoder_attention_mask.long().diff() > 0).any():
+            raise ValueError("targets must be padded on the right")
         mask = (input_ids != PAD).long() if attention_mask is None else attention_mask
         if decoder_input_ids is None:
             if labels is None:

@@ -4,10 +4,12 @@ import copy
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 from transformers.modeling_outputs import SequenceClassifierOutput
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import can_return_tuple
 
 
 class Reshaped(transformers.PreTrainedModel):
@@ -74,21 +76,58 @@ class WithValue(transformers.PreTrainedModel):
     def _add_value(self, _: nn.Module, features: tuple[Tensor], logits: Tensor) -> Tensor:
         return torch.cat([logits, self.regressor(*features)], -1)
 
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        labels: Tensor | None = None,
+        **options: Any,
+    ) -> SequenceClassifierOutput:
+        """A row of `labels` is a class and a value."""
+        options |= {"attention_mask": attention_mask, "token_type_ids": token_type_ids}
+        out, loss = super().forward(input_ids, return_dict=True, **options), None
+        if labels is not None:
+            classes, values = labels.view(-1, 2).unbind(1)
+            loss = F.cross_entropy(out.logits[:, :-1], classes.long())
+            loss = loss + F.mse_loss(out.logits[:, -1], values.to(out.logits.dtype))
+        return SequenceClassifierOutput(loss, out.logits, out.hidden_states, out.attentions)
+
 
 class PooledByMask(transformers.PreTrainedModel):
     """A GPT classifier reads each text's end token, which the stock class takes for padding."""
 
+    @can_return_tuple
     def forward(
-        self, input_ids: Tensor, attention_mask: Tensor | None = None, labels: Tensor | None = None
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        **options: Any,
     ) -> SequenceClassifierOutput:
-        mask = torch.ones_like(input_ids) if attention_mask is None else attention_mask
+        tokens = options["inputs_embeds"][..., 0] if input_ids is None else input_ids
+        mask = (torch.ones_like(tokens) if attention_mask is None else attention_mask).long()
         positions = (mask.cumsum(1) - 1).clamp(min=0)
-        out = self.base_model(
-            input_ids, attention_mask=mask, position_ids=positions, use_cache=False
-        )
+        options = {"position_ids": positions, "use_cache": False} | options
+        out = self.base_model(input_ids, attention_mask=mask, return_dict=True, **options)
         last = (positions * mask + mask).argmax(1)[:, None, None]
-        logits = self.score(out[0].gather(1, last.expand(-1, 1, out[0].size(2)))[:, 0])
-        if labels is None:
-            return SequenceClassifierOutput(logits=logits)
-        loss = self.loss_function(labels=labels, pooled_logits=logits, config=self.config)
-        return SequenceClassifierOutput(loss=loss, logits=logits)
+        logits, loss = self.score(out[0].gather(1, last.expand(-1, 1, out[0].size(2)))[:, 0]), None
+        if labels is not None:
+            loss = self.loss_function(labels=labels, pooled_logits=logits, config=self.config)
+        return SequenceClassifierOutput(loss, logits, out.hidden_states, out.attentions)
+
+
+class TextPipeline(transformers.TextClassificationPipeline):
+    """It cuts texts as training did, and gives a second head's value beside the class."""
+
+    def preprocess(self, inputs: Any, **options: Any) -> Any:
+        return super().preprocess(inputs, **{"truncation": True} | options)
+
+    def postprocess(self, outputs: Any, **options: Any) -> Any:
+        if not hasattr(self.model, "regressor"):
+            return super().postprocess(outputs, **options)
+        results = super().postprocess({"logits": outputs["logits"][:, :-1]}, **options)
+        for result in results if isinstance(results, list) else [results]:
+            result["value"] = float(outputs["logits"][0, -1])
+        return results

@@ -1,27 +1,25 @@
 """Writes one subnet as a model that needs no eHAT."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import transformers
 from safetensors.torch import save_file
 
-from ..files import staged, write_json
+from ..files import write_json
+from ..folders import staged
+from ..models.model_files import SETTINGS_FILE, WEIGHTS_FILE, replaceable_model
 from ..models.supernet import Supernet
 from ..spaces import Architecture
+from ..tasks.task import Task
+from ..tasks.tokenising import remove_end_tokens
 from ..tasks.vocabulary import SPECIALS, Vocabularies
-from .checks import largest_difference
+from .checks import batches_from_text, largest_difference
 from .entry_points import caches_of, entry_points
 from .onnx_files import write_onnx
 from .plain import plain_twin
-
-# Another export may lack these, and must not seem to have an earlier one's.
-OPTIONAL_FILES = (
-    *(f"{name}.onnx{end}" for name in ("model", "encoder", "decoder") for end in ("", ".data")),
-    *("modeling_hat.py", "modeling_subnet.py"),
-    *("dict.source.txt", "dict.target.txt", "target_tokenizer.json"),
-)
 
 
 class Exported(NamedTuple):
@@ -33,31 +31,32 @@ class Exported(NamedTuple):
 def export_subnet(
     supernet: Supernet,
     subnet: Architecture,
+    task: Task,
     tokenizer: Any,
     settings: dict[str, Any],
     folder: Path,
     onnx: bool,
+    overwrite: bool,
 ) -> Exported:
     """The files reach `folder` only once they have been loaded again and checked. `settings` are
     what eHAT's own commands need to run them."""
     small = supernet.get_active_subnet(subnet)
     plain, past = plain_twin(small), caches_of(small).past
-    with staged(folder) as draft:
-        save_file(small.state_dict(), draft / "model.safetensors", {"format": "pt"})
-        plain.config.save_pretrained(draft)
-        shutil.copymode(draft / "config.json", draft / "model.safetensors")  # it is made private
-        for name, code in plain.files.items():
-            (draft / name).write_text(code, encoding="utf-8")
+    with staged(folder, partial(replaceable_model, overwrite=overwrite)) as draft:
+        save_file(small.state_dict(), draft / WEIGHTS_FILE, {"format": "pt"})
+        plain.save(draft)
+        shutil.copymode(draft / "config.json", draft / WEIGHTS_FILE)  # it is made private
         _save_tokenizer(tokenizer, small, draft)
-        write_json(draft / "run.json", settings)
 
-        points = entry_points(plain.kind.from_pretrained(draft), small)
-        differences = {"PyTorch": largest_difference(supernet, subnet, points, past, "PyTorch")}
+        compare = partial(largest_difference, supernet, subnet, past)
+        batches = batches_from_text(supernet, task, tokenizer, draft)
+        points = entry_points(plain.kind.from_pretrained(draft, return_dict=True), small)
+        differences = {"PyTorch": compare(batches, points, "PyTorch")}
         if onnx:
             calls = write_onnx(points, points, small, draft)
-            differences["ONNX Runtime"] = largest_difference(supernet, subnet, calls, past, "ONNX")
-        for name in OPTIONAL_FILES:
-            (folder / name).unlink(missing_ok=True)
+            differences["ONNX Runtime"] = compare(batches, calls, "ONNX")
+        files = sorted({SETTINGS_FILE, *(file.name for file in draft.iterdir())})
+        write_json(draft / SETTINGS_FILE, settings | {"files": files})
     return Exported(plain.loader, not plain.files, differences)
 
 
@@ -72,12 +71,22 @@ def _save_tokenizer(tokenizer: Any, model: Supernet, folder: Path) -> None:
             tokenizer_object=source,
             model_input_names=["input_ids", "attention_mask"],
             model_max_length=model.max_length,
+            split_special_tokens=True,
             **dict(
                 zip(("bos_token", "pad_token", "eos_token", "unk_token"), SPECIALS, strict=True)
             ),
         )
     if tokenizer.pad_token is None:
-        tokenizer.pad_token = tokenizer.eos_token
+        pad = model.config.pad_token_id
+        is_own = pad is not None and 0 <= pad < len(tokenizer)
+        tokenizer.pad_token = (
+            tokenizer.convert_ids_to_tokens(pad) if is_own else tokenizer.eos_token
+        )
+    # Most classes count padding among the positions.
+    side = "left" if model.token_labels == "next" else "right"
+    tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = side
     if model.token_labels == "next":
-        tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = "left"
+        remove_end_tokens(tokenizer)
+    elif not model.token_labels and tokenizer.is_fast:  # for servers that read tokenizer.json alone
+        tokenizer("", truncation=True)
     tokenizer.save_pretrained(folder)

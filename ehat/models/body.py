@@ -82,20 +82,28 @@ class Body(nn.Module):
         sizes: Sizes,
         read: Read,
         trace: Trace | None,
+        with_states: bool = False,
     ) -> Rows:
-        """The last layer computes only the rows that are `read`."""
+        """The last layer computes only the rows that are `read`, unless all states are wanted."""
         width, device = sizes.hidden_size, self.word_table.weight.device
         batch = PackedBatch(attention_mask, read, width, self.max_length, device)
         x, packing = self.embed(input_ids, token_type_ids, batch, sizes), batch.packing
         x = ek.dropout(x, sizes.embedding_dropout)
-        first, last = min(sizes.layers), max(sizes.layers)
+        first, last, states = min(sizes.layers), max(sizes.layers), []
         for number, own in sizes.layers.items():
             if trace is not None and number != first:
                 trace.states[number] = State(x, packing.starts, width)
-            only = batch.selection if number == last else None
+            states += [x] * with_states
+            only = batch.selection if number == last and not with_states else None
             x = self.blocks[number](x, packing, sizes, own, only)
-        rows = batch.read_rows(x)
-        rows = rows._replace(x=self.finish(x, width, rows.packing.rows))
+        if with_states:
+            states.append(x := self.finish(x, width, packing.rows))
+            padded = (Rows(x, packing, batch.places).padded(s, attention_mask, 0) for s in states)
+            x = batch.selection.take(x) if batch.selection else x
+            rows = batch.read_rows(x)._replace(hidden_states=tuple(padded))
+        else:
+            rows = batch.read_rows(x)
+            rows = rows._replace(x=self.finish(x, width, rows.packing.rows))
         if trace is not None:
             trace.states[len(self.blocks)] = State(rows.x, rows.packing.starts, width)
         return rows

@@ -9,9 +9,11 @@ from torch import Tensor
 from transformers.modeling_outputs import CausalLMOutput
 
 from ..errors import InputError
+from ..files import PathLike
 from ..spaces import Subnet
 from .decoder import CachedDecoder, Ends
 from .generation import Generating, Start
+from .generation_defaults import read_generation_config
 from .labels import IGNORED_LABEL, as_token_labels
 from .sizes import SizeLike, Sizes
 from .stack import DECODERS, StackSupernet
@@ -40,20 +42,30 @@ class SupernetForCausalLM(Generating, StackSupernet):
         output_logits: bool | None = None,
         num_examples: SizeLike | None = None,
         trace: Trace | None = None,
+        output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
     ) -> Any:
         """`labels` are shifted here, so they may be `input_ids`. Padding predicts nothing and is
         never predicted. In training with labels there are no logits, unless `output_logits`."""
         sizes = self.sizes_for(subnet)
         mask = beside(input_ids, "attention_mask", attention_mask, 1)
-        rows = self._encode(input_ids, mask, token_type_ids, sizes, "all", trace)
+        rows = self._encode(
+            input_ids, mask, token_type_ids, sizes, "all", trace, output_hidden_states
+        )
         words = WordOutput(rows, sizes.hidden_size, self.body.wte.weight)
         loss = logits = None
         if labels is not None:
             loss = words.loss(_next_tokens(beside(input_ids, "labels", labels, 0), mask), trace)
         if wants_logits(output_logits, labels, self.training):
             logits = words.logits(mask)
-        return self._returned(CausalLMOutput(loss=loss, logits=logits), return_dict)
+        out = CausalLMOutput(loss=loss, logits=logits, hidden_states=rows.hidden_states)
+        return self._returned(out, return_dict)
+
+    def tied_outputs(self) -> dict[str, Tensor]:
+        return {"lm_head.weight": self.body.wte.weight}
+
+    def _read_defaults(self, name: PathLike, hub: Mapping[str, Any]) -> None:
+        self.generation_config = read_generation_config(name, hub)
 
     @property
     def max_prompt_length(self) -> int:

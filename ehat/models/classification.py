@@ -15,14 +15,21 @@ from ..spaces import Subnet
 from .labels import IGNORED_LABEL, as_classes, as_values, check_range, precise, sequences_in_use
 from .packing import placed
 from .sizes import SizeLike, Sizes
-from .stack import StackSupernet
+from .stack import DECODERS, StackSupernet
+from .supernet import beside, check_matrix
 from .trace import Trace
 
 
 class SupernetForSequenceClassification(StackSupernet):
-    """The loss is the mean squared error for one label, and otherwise the cross-entropy."""
+    """The loss is the mean squared error for one label, and otherwise the cross-entropy.
+
+    A GPT's reads the last token that is not `pad_token_id`, as transformers' does, unless the
+    config has `ehat_reads_end_token`: the end token that eHAT appends may be that very id.
+    """
 
     def __init__(self, config: Any) -> None:
+        if config.model_type in DECODERS and not hasattr(config, "ehat_reads_end_token"):
+            config.ehat_reads_end_token = hasattr(config, "ehat_format_version")
         super().__init__(config)
         self._add_heads()
         self.post_init()
@@ -37,11 +44,15 @@ class SupernetForSequenceClassification(StackSupernet):
         subnet: Subnet | Sizes | None = None,
         num_examples: SizeLike | None = None,
         trace: Trace | None = None,
+        output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
     ) -> Any:
         """Takes a padded batch. Only its first `num_examples` sequences count in the loss."""
         sizes, read = self.sizes_for(subnet), self.body.pooled_token
-        rows = self._encode(input_ids, attention_mask, token_type_ids, sizes, read, trace)
+        mask = self._up_to_the_read_token(input_ids, attention_mask)
+        rows = self._encode(
+            input_ids, mask, token_type_ids, sizes, read, trace, output_hidden_states
+        )
         features = ek.dropout(self.body.pool(self, rows.x, sizes), sizes.head_dropout)
         parts = [head(features, in_features=sizes.hidden_size) for head in self._heads()]
         in_use = sequences_in_use(features, num_examples)
@@ -57,7 +68,16 @@ class SupernetForSequenceClassification(StackSupernet):
                 )
             loss = self._loss(parts, labels, in_use)
         logits = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
-        return self._returned(SequenceClassifierOutput(loss=loss, logits=logits), return_dict)
+        out = SequenceClassifierOutput(loss=loss, logits=logits, hidden_states=rows.hidden_states)
+        return self._returned(out, return_dict)
+
+    def _up_to_the_read_token(self, input_ids: Tensor, mask: Tensor | None) -> Tensor | None:
+        pad = self.config.pad_token_id
+        if pad is None or getattr(self.config, "ehat_reads_end_token", True):
+            return mask
+        check_matrix("input_ids", input_ids)
+        real = beside(input_ids, "attention_mask", mask, 1) != 0
+        return real & ((real & (input_ids != pad)).flip(1).cumsum(1).flip(1) > 0)
 
     def checked_labels(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         labels, classes = batch["labels"], self.config.num_labels

@@ -10,6 +10,7 @@ from ..errors import InputError
 from ..files import PathLike
 
 HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
+_OWN_CODE = ("modeling_subnet.", "modeling_hat.")
 _LARGEST = {
     **dict.fromkeys(("hidden_size", "n_embd", "type_vocab_size"), limits.MAX_WIDTH),
     # One more than the width marks an extracted subnet.
@@ -26,7 +27,19 @@ def read_config(name: PathLike, **keywords: Any) -> Any:
     """`AutoConfig.from_pretrained`, which would build a name for each of any number of labels."""
     stated, _ = PreTrainedConfig.get_config_dict(name, **hub_keywords(keywords))
     check_sizes(stated | keywords)
+    _check_is_stock(stated)
     return AutoConfig.from_pretrained(name, **keywords)
+
+
+def _check_is_stock(stated: Mapping[str, Any]) -> None:
+    for key in "quantization_config", "pruned_heads":
+        if stated.get(key):
+            raise InputError(f"the model has {key}, which eHAT does not support")
+    for loader, code in (stated.get("auto_map") or {}).items():
+        if loader != "AutoTokenizer" and not str(code).startswith(_OWN_CODE):
+            raise InputError(
+                f"the model's auto_map names code of its own, {code}, which eHAT lacks"
+            )
 
 
 def hub_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,8 +11,10 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import ModelOutput
 
 from ..errors import InputError
+from .additions import check_nothing_added
 from .decoder import CachedDecoder
 from .generation_config import GenerationSettings
+from .generation_defaults import with_defaults
 from .supernet import check_matrix
 
 
@@ -53,6 +55,7 @@ class GenerateOutput(ModelOutput):
 
 class Generating:
     config: Any
+    generation_config: Any = None
     default_new_tokens = 50
     banned_tokens: Sequence[int] = ()
     always_ends = False  # with its end token, which is forced at the limit and is never the first
@@ -69,22 +72,33 @@ class Generating:
         attention_mask: Tensor | None = None,
         *,
         subnet: Any = None,
-        eos_token_id: int | None = None,
+        eos_token_id: int | Sequence[int] | None = None,
         pad_token_id: int | None = None,
         return_dict_in_generate: bool = False,
         **settings: Any,
     ) -> Any:
         """Decodes a padded batch, without dropout. `settings` are those of `ehat generate`, under
         Hugging Face's names. A sequence is the prompt or the decoder's start, then new tokens."""
+        check_nothing_added(self)
+        settings = with_defaults(settings, self.generation_config)
+        stored_eos = settings.pop("eos_token_id", self.config.eos_token_id)
+        pads = pad_token_id, settings.pop("pad_token_id", self.config.pad_token_id)
+        max_length = settings.pop("max_length", None)
         how = GenerationSettings(**settings)
         check_matrix("input_ids", input_ids)
         if len(input_ids) == 0:
             raise InputError("input_ids has 0 sequences, and needs at least 1")
-        eos = self.config.eos_token_id if eos_token_id is None else eos_token_id
-        pad = next(i for i in (pad_token_id, self.config.pad_token_id, eos, 0) if i is not None)
-        steps = how.max_new_tokens or self.default_new_tokens
+        eos = stored_eos if eos_token_id is None else eos_token_id
+        ends = [] if eos is None else torch.as_tensor(eos).flatten().tolist()
+        pad = next(i for i in (*pads, *ends, 0) if i is not None)
+        steps = how.max_new_tokens or max_length or self.default_new_tokens
         start = self.start_decoding(input_ids, attention_mask, subnet, how.num_beams, steps)
-        finished = _Search(how, eos, self.banned_tokens, self.always_ends).run(start)
+        if max_length:  # which counts the prompt
+            real = torch.ones_like(input_ids) if attention_mask is None else attention_mask != 0
+            rooms = (max_length - real.sum(1)).clamp(min=1).tolist()
+            start = start._replace(limits=[*map(min, start.limits, rooms)])
+        ends = [end for end in ends if 0 <= end < start.logits.size(1)]
+        finished = _Search(how, ends, self.banned_tokens, self.always_ends).run(start)
         start.decoder.finish()
 
         count, device = how.num_return_sequences, input_ids.device
@@ -109,7 +123,7 @@ class _Search(NamedTuple):
     end among a step's best candidates counts."""
 
     how: GenerationSettings
-    eos: int | None
+    ends: list[int]
     banned: Sequence[int]
     always_ends: bool
 
@@ -125,7 +139,7 @@ class _Search(NamedTuple):
                 going = []
                 for rank, (total, beam, token) in enumerate(candidates[place]):
                     extended = Hypothesis(total, token, hypotheses[beam])
-                    if token != self.eos and not at_limit[place]:
+                    if token not in self.ends and not at_limit[place]:
                         going.append((extended, place * len(hypotheses) + beam))
                     elif rank < beams and len(finished[sentence]) < beams:
                         finished[sentence].append(
@@ -150,19 +164,21 @@ class _Search(NamedTuple):
         scores = logits.float().log_softmax(1).view(len(alive), -1, logits.size(1))
         for token in self.banned:
             scores[..., token] = -math.inf
-        if self.eos is not None:
-            forced = [place for place, ends in enumerate(at_limit) if ends and self.always_ends]
-            ending = scores[forced, :, self.eos]
+        for end in self.ends:
+            forced = [place for place, stops in enumerate(at_limit) if stops and self.always_ends]
+            ending = scores[forced, :, end]
             if length <= max(self.how.min_new_tokens, self.always_ends):
-                scores[..., self.eos] = -math.inf
+                scores[..., end] = -math.inf
             if forced:
                 scores[forced] = -math.inf
-                scores[forced, :, self.eos] = ending
+                scores[forced, :, end] = ending
         if self.how.do_sample:
             tokens = self._sample(scores[:, 0])[:, None]
             values = scores.gather(2, tokens)
-        else:  # one more than the beams, since one of each beam's may be the end
-            values, tokens = scores.topk(min(self.how.num_beams + 1, scores.size(2)))
+        else:  # more than the beams, since some of each beam's may be ends
+            values, tokens = scores.topk(
+                min(self.how.num_beams + len(self.ends) + 1, scores.size(2))
+            )
         candidates = []
         for hypotheses, own_values, own_tokens in zip(
             alive, values.tolist(), tokens.tolist(), strict=True

@@ -101,7 +101,6 @@ class Gpt2Body(Body):
             config,
             activation_function=list(ACTIVATIONS),
             scale_attn_by_inverse_layer_idx=[False],
-            add_cross_attention=[False],
         )
         super().__init__(config)
         self.wte = ek.SlicedEmbedding(config.vocab_size, config.hidden_size)

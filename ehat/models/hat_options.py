@@ -9,16 +9,27 @@ from ..limits import MAX_FFN_SIZE, MAX_LAYERS, MAX_POSITIONS, MAX_WIDTH
 from ..settings import Settings, setting
 from ..spaces.hat_files import underscored
 
-_BIG = {"embed_dim": 1024, "ffn_embed_dim": 4096, "attention_heads": 16}
+_BASE = {"encoder_embed_dim": 512, "encoder_ffn_embed_dim": 2048}
+_BASE |= {"encoder_attention_heads": 8, "decoder_attention_heads": 8}
+
+
+def _both(**settings: Any) -> dict[str, Any]:
+    return {f"{side}_{key}": v for side in ("encoder", "decoder") for key, v in settings.items()}
+
+
+_BIG = _both(embed_dim=1024, ffn_embed_dim=4096, attention_heads=16) | {"dropout": 0.3}
 ARCHITECTURES: dict[str, dict[str, Any]] = {
     "transformersuper": {},
     "transformersuper_wmt_en_de": {},
-    "transformersuper_iwslt_de_en": {"ffn_embed_dim": 1024, "attention_heads": 4},
+    "transformersuper_wmt_en_fr": {},
+    "transformersuper_iwslt_de_en": _both(embed_dim=512, ffn_embed_dim=1024, attention_heads=4),
     "transformersuper_vaswani_wmt_en_de_big": _BIG,
-    "transformersuper_vaswani_wmt_en_fr_big": _BIG,
-    "transformersuper_wmt_en_de_big": _BIG,
+    "transformersuper_vaswani_wmt_en_fr_big": _BIG | {"dropout": 0.1},
+    "transformersuper_wmt_en_de_big": _BIG | {"attention_dropout": 0.1},
+    "transformersuper_wmt_en_de_big_t2t": _BIG
+    | _both(normalize_before=True)
+    | {"attention_dropout": 0.1, "activation_dropout": 0.1},
 }
-_BASE = {"embed_dim": 512, "ffn_embed_dim": 2048, "attention_heads": 8}
 # Where one of these is on, HAT computes something that this model does not.
 UNSUPPORTED = (
     *("encoder_learned_pos", "decoder_learned_pos", "no_token_positional_embeddings"),
@@ -68,12 +79,15 @@ class HatOptions(Settings):
                 )
         if settings.get("relu_dropout") and not settings.get("activation_dropout"):
             settings["activation_dropout"] = settings["relu_dropout"]
+        settings = ARCHITECTURES.get(str(settings.get("arch")), {}) | settings
         return cls(
             **{spec.name: settings[spec.name] for spec in fields(cls) if spec.name in settings}
         )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        for size, default in (_BASE | ARCHITECTURES[self.arch]).items():
-            for name in f"encoder_{size}", f"decoder_{size}":
-                object.__setattr__(self, name, getattr(self, name) or default)
+        for name, default in _BASE.items():
+            object.__setattr__(self, name, getattr(self, name) or default)
+        for size in "embed_dim", "ffn_embed_dim":
+            own = getattr(self, f"decoder_{size}") or getattr(self, f"encoder_{size}")
+            object.__setattr__(self, f"decoder_{size}", own)

@@ -1,5 +1,6 @@
 """Loads a model and its tokenizer for the commands, and says what is wrong with them."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from ..errors import InputError
 from . import hat_config  # noqa: F401  (registers its config)
 from .configs import read_config
 from .original import find_pickled_weights
+from .stored_weights import check_is_no_adapter
 from .supernet import Supernet
 
 _ORIGINAL_TOKENIZER, _ORIGINAL_VOCABULARY = "bert-base-uncased", 30522
@@ -33,17 +35,28 @@ def load_model(
             output_loading_info=True,
             **options,
         )
+    model.config.output_attentions = False  # no command gives any
     new = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
     body = f"{model.base_model_prefix}." if model.base_model_prefix else ""
     if lost := [key for key in new if key.startswith(body) and "pooler" not in key]:
         raise InputError(
             f"{name} lacks {len(lost)} weights that its config needs, such as {lost[0]}"
         )
+    if foreign := [key for key in report["unexpected_keys"] if _changes_a_layer(key, model)]:
+        raise InputError(f"{name} stores {min(foreign)}, for which eHAT's layers have no place")
     return model, new
+
+
+def _changes_a_layer(key: str, model: Supernet) -> bool:
+    """As an adapter's or a quantiser's tensors do. Other heads, and layers past the config's depth,
+    are left out by transformers too."""
+    inside = re.search(r"(?:^|\.)(?:layer|layers|h)\.(\d+)\.", key)
+    return inside is not None and int(inside[1]) < len(model.blocks())
 
 
 def stored_config(name: str) -> Any:
     """None for weights that come without one."""
+    check_is_no_adapter(name)
     if file := find_pickled_weights(name):
         if not (file.parent / "config.json").exists():
             return None
@@ -66,7 +79,7 @@ def load_tokenizer(name: str, model: Supernet) -> Any:
         raise InputError(
             f"the tokenizer {name} has {len(tokenizer)} tokens, but the model only {vocabulary}"
         )
-    tokenizer.model_max_length = model.max_length
+    tokenizer.model_max_length = int(min(tokenizer.model_max_length, model.max_length))
     return tokenizer
 
 
@@ -81,7 +94,7 @@ def _loading(what: str) -> Iterator[None]:
     transformers.logging.set_verbosity_error()
     try:
         yield
-    except (OSError, ValueError, SafetensorError, StrictDataclassError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError) as error:
         raise InputError(f"cannot load {what}: {error}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)

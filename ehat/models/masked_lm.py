@@ -41,6 +41,7 @@ class SupernetForMaskedLM(StackSupernet):
         output_logits: bool | None = None,
         num_examples: SizeLike | None = None,
         trace: Trace | None = None,
+        output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
     ) -> Any:
         """`labels` is -100 for the tokens that are not to be predicted. In training with labels
@@ -55,7 +56,9 @@ class SupernetForMaskedLM(StackSupernet):
                 labels = labels.where(in_use[:, None], IGNORED_LABEL)
             labels = labels.where(mask != 0, IGNORED_LABEL)
             read = "all" if with_logits else labels != IGNORED_LABEL
-        rows = self._encode(input_ids, mask, token_type_ids, sizes, read, trace)
+        rows = self._encode(
+            input_ids, mask, token_type_ids, sizes, read, trace, output_hidden_states
+        )
 
         head, dense, norm, activation = self.body.word_head(self)
         width, count = sizes.hidden_size, rows.packing.rows
@@ -63,8 +66,17 @@ class SupernetForMaskedLM(StackSupernet):
         rows = rows._replace(x=norm(x, width=width, rows=count))
         words = WordOutput(rows, width, self.body.word_table.weight, head.bias)
         loss = None if labels is None else words.loss(labels, trace)
-        out = MaskedLMOutput(loss=loss, logits=words.logits(mask) if with_logits else None)
+        logits = words.logits(mask) if with_logits else None
+        out = MaskedLMOutput(loss=loss, logits=logits, hidden_states=rows.hidden_states)
         return self._returned(out, return_dict)
+
+    def tied_outputs(self) -> dict[str, Tensor]:
+        head = self.body.word_head(self)[0]
+        name = next(name for name, module in self.named_modules() if module is head)
+        return {
+            f"{name}.decoder.weight": self.body.word_table.weight,
+            f"{name}.decoder.bias": head.bias,
+        }
 
     def count_targets(self, batch: Mapping[str, Tensor]) -> Tensor:
         return (batch["labels"] != IGNORED_LABEL).sum(1)

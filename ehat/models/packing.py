@@ -52,6 +52,7 @@ class Rows(NamedTuple):
     x: Tensor
     packing: Packing
     places: Tensor
+    hidden_states: tuple[Tensor, ...] | None = None  # padded, as transformers gives them
 
     def take(self, values: Tensor) -> Tensor:
         """Each row's entry in a tensor of the padded batch's shape."""

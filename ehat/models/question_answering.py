@@ -43,12 +43,15 @@ class SupernetForQuestionAnswering(StackSupernet):
         subnet: Subnet | Sizes | None = None,
         num_examples: SizeLike | None = None,
         trace: Trace | None = None,
+        output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
     ) -> Any:
         """Takes a padded batch. A position outside its sequence is left out of the loss."""
         sizes = self.sizes_for(subnet)
         mask = beside(input_ids, "attention_mask", attention_mask, 1)
-        rows = self._encode(input_ids, mask, token_type_ids, sizes, "all", trace)
+        rows = self._encode(
+            input_ids, mask, token_type_ids, sizes, "all", trace, output_hidden_states
+        )
         packed = self.qa_outputs(rows.x, in_features=sizes.hidden_size, rows=rows.packing.rows)
         logits = rows.padded(precise(packed), mask, PADDING_LOGIT)
         start, end = logits.permute(2, 0, 1).contiguous()
@@ -59,7 +62,9 @@ class SupernetForQuestionAnswering(StackSupernet):
         if start_positions is not None and end_positions is not None:
             real = mask != 0 if in_use is None else (mask != 0) & in_use[:, None]
             loss = (_loss(start, start_positions, real) + _loss(end, end_positions, real)) / 2
-        out = QuestionAnsweringModelOutput(loss=loss, start_logits=start, end_logits=end)
+        out = QuestionAnsweringModelOutput(
+            loss=loss, start_logits=start, end_logits=end, hidden_states=rows.hidden_states
+        )
         return self._returned(out, return_dict)
 
     def checked_labels(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 import ehat_kernels as ek
 
+from ..errors import InputError
 from .bert import BertBody, WordHead
 from .packing import PackedBatch
 from .sizes import Sizes
@@ -18,6 +19,8 @@ class RobertaBody(BertBody):
 
     @property
     def padding_position(self) -> int:
+        if self.config.pad_token_id is None or self.config.pad_token_id < 0:
+            raise InputError("the model has no pad_token_id, from which its positions count")
         return int(self.config.pad_token_id)
 
     @property

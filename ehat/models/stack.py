@@ -10,6 +10,7 @@ from ..spaces import Subnet
 from .bert import BertBody
 from .block import Block
 from .body import Body
+from .configs import check_supported
 from .gpt import Gpt2Body, NeoBody
 from .packing import Read, Rows
 from .roberta import RobertaBody
@@ -42,6 +43,10 @@ class StackSupernet(Supernet):
             )
         if self.token_labels and not getattr(config, "tie_word_embeddings", True):
             raise InputError("the model has tie_word_embeddings off, but eHAT's are always tied")
+        is_causal = [config.model_type in DECODERS, None]
+        check_supported(
+            config, is_encoder_decoder=[False], add_cross_attention=[False], is_causal=is_causal
+        )
         super().__init__(config)
         body = self.bodies[config.model_type](config)
         self.base_model_prefix, self.token_types = body.prefix, body.token_types
@@ -99,9 +104,11 @@ class StackSupernet(Supernet):
         sizes: Sizes,
         read: Read,
         trace: Trace | None,
+        output_hidden_states: bool | None,
     ) -> Rows:
         check_matrix("input_ids", input_ids)
         mask = beside(input_ids, "attention_mask", attention_mask, 1)
         if token_type_ids is not None:
             beside(input_ids, "token_type_ids", token_type_ids, 0)
-        return self.body(input_ids, mask, token_type_ids, sizes, read, trace)
+        with_states = self._wants_states(output_hidden_states)
+        return self.body(input_ids, mask, token_type_ids, sizes, read, trace, with_states)

@@ -10,13 +10,17 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..errors import InputError
-from ..files import FORMAT_VERSION, PathLike, check_version, staged
+from ..files import FORMAT_VERSION, PathLike, check_version
+from ..folders import finish_writing, staged
 from ..spaces import Architecture, SearchSpace, Space
 from ..spaces.subnet import as_subnet
+from .additions import check_nothing_added
 from .block import Block
 from .configs import check_sizes, hub_keywords, read_config
+from .model_files import DESCRIPTION_FILES
 from .original import find_pickled_weights, read_pickled_checkpoint
 from .sizes import Sizes, TranslationSizes
+from .stored_weights import check_is_no_adapter, check_tied, stored_tensors
 from .sublayer import owner
 
 
@@ -42,34 +46,53 @@ class Supernet(PreTrainedModel):
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: PathLike, **kwargs: Any) -> Any:
         """Loads a Hugging Face checkpoint, with the keywords of `transformers`."""
-        config = kwargs.pop("config", None)
-        if file := find_pickled_weights(pretrained_model_name_or_path):
+        name, config = pretrained_model_name_or_path, kwargs.pop("config", None)
+        finish_writing(name)
+        check_is_no_adapter(name)
+        hub, weights = hub_keywords(kwargs), None
+        if file := find_pickled_weights(name):
             weights, config, kwargs = read_pickled_checkpoint(file, config, kwargs)
-            return super().from_pretrained(None, config=config, state_dict=weights, **kwargs)
-        if not isinstance(config, PreTrainedConfig):
-            hub = hub_keywords(kwargs)
-            config, kwargs = read_config(
-                config or pretrained_model_name_or_path, return_unused_kwargs=True, **kwargs
-            )
-            kwargs |= hub
-        return super().from_pretrained(pretrained_model_name_or_path, config=config, **kwargs)
+            loaded = super().from_pretrained(None, config=config, state_dict=weights, **kwargs)
+        else:
+            if not isinstance(config, PreTrainedConfig):
+                config, kwargs = read_config(config or name, return_unused_kwargs=True, **kwargs)
+            loaded = super().from_pretrained(name, config=config, **kwargs | hub)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        if tied := model.tied_outputs():
+            check_tied(weights or stored_tensors(name, tied, hub), tied, name)
+        model._read_defaults(file.parent if file else name, hub)
+        return loaded
+
+    def tied_outputs(self) -> dict[str, Tensor]:
+        """The output layer's tensors, under the names that transformers may store them by."""
+        return {}
+
+    def _read_defaults(self, name: PathLike, hub: Mapping[str, Any]) -> None:
+        """Reads what else the checkpoint says of how to run the model."""
 
     def save_pretrained(self, save_directory: PathLike, **kwargs: Any) -> None:
-        """Saves in Hugging Face's format. An interrupted save leaves the old files whole."""
+        """Saves in Hugging Face's format. The folder never holds parts of two saves."""
         if not kwargs.get("is_main_process", True):
             return
-        with staged(save_directory) as draft:
-            super().save_pretrained(draft, **kwargs)
-            written = {file.name for file in draft.iterdir()}
         # Weights of an earlier save with other shards could be loaded instead of these.
-        for pattern in (
-            "model.safetensors",
-            "model.safetensors.index.json",
-            "model-*-of-*.safetensors",
-        ):
-            for file in Path(save_directory).glob(pattern):
-                if file.name not in written and "variant" not in kwargs:
-                    file.unlink()
+        stem = "model" + (f".{kwargs['variant']}" if kwargs.get("variant") else "")
+        index = f"model.safetensors.index{stem.removeprefix('model')}.json"
+        patterns = f"{stem}.safetensors", f"{stem}-*-of-*.safetensors", index, *DESCRIPTION_FILES
+
+        def earlier_save(folder: Path) -> list[str]:
+            return [file.name for pattern in patterns for file in folder.glob(pattern)]
+
+        with staged(save_directory, earlier_save) as draft:
+            super().save_pretrained(draft, **kwargs)
+            self.save_description(draft, self.dtype)
+
+    def save_description(self, folder: Path, dtype: torch.dtype) -> None:
+        """All but the weights: the configs, and any code that transformers needs to load them."""
+        from ..export.plain import plain_twin
+
+        twin = plain_twin(self)
+        twin.config.architectures, twin.config.dtype = [self.plain_class().__name__], dtype
+        twin.save(folder)
 
     def _set_gradient_checkpointing(self, *args: Any, **options: Any) -> None:
         """Every version of transformers comes here, whatever it calls its public method."""
@@ -105,6 +128,7 @@ class Supernet(PreTrainedModel):
 
     def get_active_subnet(self, subnet: Architecture | None = None) -> Self:
         """A standalone model with a copy of only the subnet's weights, and unscaled dropout."""
+        check_nothing_added(self)
         subnet = self.checked(subnet)
         config = copy.deepcopy(self.config)
         self._resize_config(config, subnet)
@@ -123,6 +147,8 @@ class Supernet(PreTrainedModel):
         for target, whole in pairs:
             target.detach().copy_(whole.detach()[tuple(map(slice, target.shape))])
             owner(target).requires_grad_(owner(whole).requires_grad)
+        if stored := getattr(self, "generation_config", None):
+            model.generation_config = copy.deepcopy(stored)
         return model.train(self.training)
 
     def count_parameters(self, subnet: Architecture | None = None, embeddings: bool = True) -> int:
@@ -147,7 +173,8 @@ class Supernet(PreTrainedModel):
     def scoring_options(self, batch: Mapping[str, Any]) -> dict[str, bool]:
         """The keywords for a batch whose logits are needed only if they are few."""
         only_loss = self.token_labels and "labels" in batch
-        return {"return_dict": True} | ({"output_logits": False} if only_loss else {})
+        plain = {"return_dict": True, "output_hidden_states": False}
+        return plain | ({"output_logits": False} if only_loss else {})
 
     def checked(self, subnet: Any) -> Any:
         subnet = (self._default_subnet or self.full_subnet) if subnet is None else as_subnet(subnet)
@@ -156,6 +183,9 @@ class Supernet(PreTrainedModel):
 
     def sizes_for(self, subnet: Any) -> Any:
         """What the forward pass needs, in the model's present mode."""
+        check_nothing_added(self)
+        if getattr(self.config, "output_attentions", False):
+            raise InputError("the config has output_attentions, but those weights are never formed")
         if isinstance(subnet, Sizes | TranslationSizes):
             return subnet
         return self.sizes_of(self.checked(subnet), self.training)
@@ -175,6 +205,9 @@ class Supernet(PreTrainedModel):
     @torch.no_grad()
     def _init_weights(self, module: nn.Module) -> None:
         getattr(module, "initialise", lambda: super(Supernet, self)._init_weights(module))()
+
+    def _wants_states(self, asked: bool | None) -> bool:
+        return bool(self.config.output_hidden_states if asked is None else asked)
 
     def _returned(self, out: Any, return_dict: bool | None) -> Any:
         as_dict = self.config.return_dict if return_dict is None else return_dict

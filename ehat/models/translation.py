@@ -122,12 +122,15 @@ class SupernetForTranslation(Generating, Supernet):
         output_logits: bool | None = None,
         num_examples: SizeLike | None = None,
         trace: Trace | None = None,
+        output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
     ) -> Any:
         """Labels of -100 or of the padding id are left out. Without `decoder_input_ids`, the labels
         are shifted behind an end token. In training with labels there are no logits, unless
         `output_logits`."""
         sizes = self.sizes_for(subnet)
+        if self._wants_states(output_hidden_states):
+            raise InputError("a translation model has no output_hidden_states")
         if labels is not None:
             check_matrix("labels", labels)
             labels = labels.where(labels != PAD, IGNORED_LABEL)

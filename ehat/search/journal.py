@@ -7,32 +7,48 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..files import check_keys, read_settings, write_json
+from ..files import check_keys, read_own, read_settings, write_json
+from ..folders import check_not_in_the_way, finish_writing
 from ..spaces import Architecture
 from ..spaces.catalogue import parse_subnet
 from ..tasks.evaluation import is_better
 from .candidates import Candidate, Costs
 
 SETTINGS_FILE, SCORES_FILE, PROFILE_FILE = "search.json", "scores.jsonl", "search-profile.csv"
-_RESULTS = ("best.json", "best.yml", "results.json", "report.html")
+_RESULTS, _HATS_RESULT = ("best.json", "results.json", "report.html"), "best.yml"
 
 
 def stored_settings(folder: Path) -> dict[str, Any]:
-    return read_settings(folder / SETTINGS_FILE) if (folder / SETTINGS_FILE).exists() else {}
+    """None of a search that has no scores to continue from."""
+    has_both = (folder / SETTINGS_FILE).exists() and (folder / SCORES_FILE).exists()
+    return read_settings(folder / SETTINGS_FILE) if has_both else {}
 
 
-def check_is_free(folder: Path) -> None:
-    if taken := [
-        name for name in (SETTINGS_FILE, SCORES_FILE, *_RESULTS) if (folder / name).exists()
-    ]:
+def results_in(folder: Path) -> list[str]:
+    translates = "encoder_width" in read_own(folder / "best.json")
+    return [name for name in (*[_HATS_RESULT] * translates, *_RESULTS) if (folder / name).exists()]
+
+
+def check_is_free(folder: Path, may_have_search: bool) -> None:
+    """Files of a search's names are its own only beside its settings."""
+    finish_writing(folder)
+    if not read_own(folder / SETTINGS_FILE, "fitness"):
+        taken = [folder / name for name in (SETTINGS_FILE, SCORES_FILE, *_RESULTS)]
+        if (profile := folder / PROFILE_FILE).exists():  # a search may be stopped while it times
+            with profile.open("rb") as file:
+                taken += (
+                    [] if file.readline(999).startswith(b"latency_ms,spread_ms,") else [profile]
+                )
+        check_not_in_the_way(taken)
+    elif not may_have_search:
         raise InputError(
-            f"{folder} already holds a search ({', '.join(taken)}); continue it with --resume, "
-            f"choose another --output_dir, or pass --overwrite"
+            f"{folder} already holds a search; continue it with --resume, choose another "
+            f"--output_dir, or pass --overwrite"
         )
 
 
 def clear(folder: Path) -> None:
-    for name in SETTINGS_FILE, *_RESULTS:
+    for name in *results_in(folder), SCORES_FILE, SETTINGS_FILE:
         (folder / name).unlink(missing_ok=True)
 
 
@@ -51,8 +67,8 @@ class Journal:
         if (folder / SETTINGS_FILE).exists():
             self._read()
         else:
-            self._file.write_bytes(b"")
             write_json(folder / SETTINGS_FILE, {**settings, "finished": False})
+            self._file.write_bytes(b"")
 
     def finish(self) -> None:
         write_json(self._folder / SETTINGS_FILE, {**self._settings, "finished": True})

@@ -9,14 +9,17 @@ from typing import Any
 import yaml
 
 from ..files import replacing, write_json
+from ..folders import staged
 from ..spaces import TranslationSubnet
 from ..spaces.hat_files import subnet_settings
 from ..tasks.evaluation import describe
 from .candidates import Candidate, Costs, pareto_front
 from .finalists import Verdict
+from .journal import results_in
 from .predictor import Predictor
 from .profile import Profile
 from .report import write_report
+from .timing import noise_doubts
 
 
 @dataclass
@@ -27,6 +30,7 @@ class Outcome:
     fitness: str
     profile: Profile | None
     predictor: Predictor | None
+    doubts_of_score: Sequence[str] = ()
 
     def summary(self) -> list[str]:
         winner, limit = self.verdict.winner, self.costs.limits.latency_ms
@@ -56,16 +60,30 @@ class Outcome:
             f"Predictor: {accuracy}.",
         ]
 
+    def doubts(self) -> list[str]:
+        doubts = [*self.doubts_of_score, *(self.predictor.doubts() if self.predictor else ())]
+        if self.profile and (timing := self.verdict.timings.get(self.verdict.winner.subnet)):
+            doubts += noise_doubts(
+                "the winner's", self.profile.noise_ms(timing) / timing.latency_ms
+            )
+        return doubts
+
     def write(self, folder: Path, run: str, labels: Sequence[str], hat_path: str | None) -> None:
+        winner, hats_text = self.verdict.winner.subnet, None
+        if isinstance(winner, TranslationSubnet) and max(winner.attended_layers) <= 3:
+            hats_text = yaml.safe_dump(subnet_settings(winner), default_flow_style=None)
+        with staged(folder, results_in) as draft:
+            winner.save(draft / "best.json")
+            if hats_text:
+                (draft / "best.yml").write_text(hats_text, encoding="utf-8")
+            self._write_results(draft, folder, run, labels)
+        if hats_text and hat_path:
+            with replacing(hat_path) as draft:
+                draft.write_text(hats_text, encoding="utf-8")
+
+    def _write_results(self, draft: Path, folder: Path, run: str, labels: Sequence[str]) -> None:
         winner, best = self.verdict.winner, folder / "best.json"
         front = pareto_front(self.candidates, self.costs.axis)
-        winner.subnet.save(best)
-        if isinstance(winner.subnet, TranslationSubnet) and max(winner.subnet.attended_layers) <= 3:
-            text = yaml.safe_dump(subnet_settings(winner.subnet), default_flow_style=None)
-            for path in folder / "best.yml", *([Path(hat_path)] if hat_path else []):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with replacing(path) as draft:
-                    draft.write_text(text, encoding="utf-8")
         accuracy = self.predictor.accuracy if self.predictor else None
         timed = (one for one in self.candidates if one.subnet in self.verdict.timings)
         results = {
@@ -75,11 +93,12 @@ class Outcome:
             "latency_is_measured": bool(self.verdict.timings),
             "profile": self.profile and self.profile.conditions,
             "predictor": accuracy and accuracy._asdict(),
+            "warnings": self.doubts(),
             "winner": self._record(winner),
             "finalists": list(map(self._record, timed)),
             "front": list(map(self._record, front)),
         }
-        write_json(folder / "results.json", results)
+        write_json(draft / "results.json", results)
 
         onnx = (
             ["--onnx"] if self.profile and self.profile.conditions.get("runtime") == "onnx" else []
@@ -90,13 +109,14 @@ class Outcome:
             ["export", *chosen, "--output_dir", str(folder / "model"), *onnx],
         )
         classes = [f"Classes: {', '.join(labels[:20])}"] if labels else []
-        words = {"run": run, "fitness": self.fitness, "summary": self.summary()}
+        summary = self.summary() + [f"Warning: {doubt}." for doubt in self.doubts()]
+        words = {"run": run, "fitness": self.fitness, "summary": summary}
         words |= {
             "notes": self.notes() + classes,
             "commands": [shlex.join(["ehat", *c]) for c in commands],
         }
         parts = self.candidates, front, self.verdict, self.costs, self.predictor
-        write_report(folder / "report.html", *parts, words)
+        write_report(draft / "report.html", *parts, words)
 
     def _record(self, candidate: Candidate) -> dict[str, Any]:
         costs, timing = dict(candidate.costs), self.verdict.timings.get(candidate.subnet)

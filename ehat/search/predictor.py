@@ -14,6 +14,7 @@ from .features import terms_of
 from .profile import Profile
 
 MIN_ROWS, _FOLDS = 30, 10
+_MOST_ERROR, _LEAST_CORRELATION = 0.15, 0.8
 
 
 class Accuracy(NamedTuple):
@@ -57,6 +58,18 @@ class Predictor:
 
     def __call__(self, subnet: Architecture) -> float:
         return self._measured[subnet] if self.is_whole else float(terms_of(subnet) @ self._costs)
+
+    def doubts(self) -> list[str]:
+        own = self.accuracy
+        if not own or (
+            own.relative_error <= _MOST_ERROR and own.rank_correlation >= _LEAST_CORRELATION
+        ):
+            return []
+        return [
+            f"the latency predictor is poor, with {own.relative_error:.0%} error and a rank "
+            f"correlation of {own.rank_correlation:.2f}, so a search on it may miss the best "
+            f"subnet; profile on a quiet machine, or with more --repeats"
+        ]
 
 
 def _fit(terms: np.ndarray, latencies: np.ndarray) -> np.ndarray:

@@ -17,6 +17,7 @@ Workload = Callable[[], Iterator[Any]]
 
 WARM_UPS = 5
 _SMOOTHED_TURNS = 9
+_MOST_NOISE = 0.25
 _BURST = 3  # timed calls in a row, after one that brings the weights back into the caches
 
 
@@ -26,6 +27,12 @@ class Timing(NamedTuple):
     encoder_ms: float | None = None
     decoder_ms: float | None = None
     yardstick_ms: float | None = None  # says how fast the machine was meanwhile
+
+
+def noise_doubts(whose: str, noise: float) -> list[str]:
+    """`noise` is a share of the latency."""
+    said = f"{whose} latency varied by {noise:.0%}, so it says little; time on a quiet machine"
+    return [said] if noise > _MOST_NOISE else []
 
 
 @torch.no_grad()

@@ -24,7 +24,8 @@ for _side in "encoder", "decoder":
     SPACE_KEYS[f"{_side}_embed_choice"] = f"{_side}_widths"
     SPACE_KEYS[f"{_side}_layer_num_choice"] = f"{_side}_layers"
 
-FILE_KEYS = {"arch", "evo_iter", *SPACE_KEYS, *SUBNET_KEYS}  # that show a file to be one of HAT's
+# These show a file to be one of HAT's.
+FILE_KEYS = {"arch", "evo_iter", "feature_norm", "lat_dataset_path", *SPACE_KEYS, *SUBNET_KEYS}
 _ATTENDED = {-1: 1, 1: 2, 2: 3}
 
 

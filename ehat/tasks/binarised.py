@@ -9,7 +9,7 @@ from ..errors import InputError
 from .pairs import Sentences
 
 _MMAP, _CACHED = b"MMIDIDX\0\0", b"TNTIDX\0\0"
-_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<i8"}
 
 
 def read_sentences(index: Path, words: int) -> Sentences:

@@ -30,11 +30,14 @@ class Collator:
 
     def inputs(self, examples: Sequence[Example]) -> Batch:
         config, lengths = self._model.config, self._lengths(examples, "input_ids")
+        words, pad = (
+            getattr(config, "source_vocab_size", config.vocab_size),
+            config.pad_token_id or 0,
+        )
         batch = {
-            "input_ids": _padded(examples, "input_ids", lengths, config.pad_token_id or 0),
+            "input_ids": _padded(examples, "input_ids", lengths, pad if 0 <= pad < words else 0),
             "attention_mask": _padded(examples, "attention_mask", lengths, 0, default=1),
         }
-        words = getattr(config, "source_vocab_size", config.vocab_size)
         check_range("token id", batch["input_ids"], words)
         if self._model.token_types:
             batch["token_type_ids"] = _padded(examples, "token_type_ids", lengths, 0)

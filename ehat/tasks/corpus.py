@@ -47,18 +47,29 @@ class TextBlocks:
 def _tokenised(path: Path, tokenizer: Any) -> Path:
     with open_text(path):
         status = path.stat()
-    backend = tokenizer.backend_tokenizer
-    backend.no_truncation()  # left over from the tokenizer's latest call, and no part of its rules
-    identity = FORMAT_VERSION, path.resolve(), status.st_size, status.st_mtime_ns, backend.to_str()
+    identity = FORMAT_VERSION, path.resolve(), status.st_size, status.st_mtime_ns, _rules(tokenizer)
     name = hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
     cache = cached_assets_path("ehat", "corpora") / f"{name}.tokens"
     with FileLock(cache.with_suffix(".lock")):
         if not cache.exists():
             with replacing(cache) as draft, draft.open("wb") as file:
                 for pieces in in_runs(_pieces(path), 256):
+                    if not tokenizer.is_fast:  # it may take a line feed for part of a word
+                        pieces = [piece.strip() for piece in pieces]
                     encoded = tokenizer(pieces, add_special_tokens=False, verbose=False)
                     file.writelines(np.array(ids, _TOKEN).tobytes() for ids in encoded["input_ids"])
     return cache
+
+
+def _rules(tokenizer: Any) -> str:
+    if not tokenizer.is_fast:
+        merges = getattr(tokenizer, "bpe_ranks", None)
+        return repr(
+            (type(tokenizer).__name__, tokenizer.init_kwargs, tokenizer.get_vocab(), merges)
+        )
+    backend = tokenizer.backend_tokenizer
+    backend.no_truncation()  # left over from the tokenizer's latest call, and no part of its rules
+    return str(backend.to_str())
 
 
 def _pieces(path: Path) -> Iterator[str]:

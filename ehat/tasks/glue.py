@@ -1,6 +1,7 @@
 """GLUE's tasks, from the hub or from the benchmark's own TSV files."""
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from . import metrics
 from .evaluation import Metrics
 from .label_text import Classes, parse_value
 from .sentences import Labelled, SentenceTask, Texts
-from .table import Column, read_table
+from .table import Column
 from .task import corpus_names, hub_split
 
 HUB_PATH = "nyu-mll/glue"
@@ -100,10 +101,7 @@ class Glue(SentenceTask):
             yield [row[column[0]] for column in LAYOUTS[self.name].texts], row["label"]
 
     def _from_file(self, path: Path) -> Labelled:
-        layout, classes = LAYOUTS[self.name], Classes(self.classes, numbered=True)
-        columns = [layout.label, *layout.texts]
-        for where, (label, *texts) in read_table(path, columns, layout.implied_header):
-            yield (
-                texts,
-                classes.parse(label, where) if self.classes else parse_value(label, where, 0, 5),
-            )
+        layout, advice = LAYOUTS[self.name], "; --skip_labels leaves such rows out"
+        classes = Classes(self.classes, True, advice) if self.classes else None
+        columns, value = [layout.label, *layout.texts], partial(parse_value, least=0, most=5)
+        return self._labelled(path, columns, classes, value, layout.implied_header)

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 
 from ..errors import InputError
@@ -27,6 +28,19 @@ def class_name(text: str) -> str:
     return text.lower() if text.lower() in ("true", "false") else text
 
 
+def class_key(name: str) -> str:
+    """What two spellings of one class share."""
+    if re.fullmatch(r"[+-]?\d{1,18}", name := class_name(name), re.ASCII):
+        return str(int(name))
+    plain = unicodedata.normalize("NFC", name).casefold()
+    return re.sub(r"(?<=[^\W\d_])(?:[\s_-]+(?=[^\W\d_])|\.$)", " ", plain).strip()
+
+
+def is_mark(label: str) -> bool:
+    """As people and data sets write that a row has no label."""
+    return bool(re.fullmatch(r"[-\u2013\u2014]+|\?+", label))
+
+
 def parse_value(
     text: str, where: str, least: float = -math.inf, most: float = math.inf, what: str = "the label"
 ) -> float:
@@ -42,16 +56,21 @@ def parse_value(
 
 
 class Classes:
-    """Finds a class by its name, in any case, or where `numbered` by its number too."""
+    """Finds a class by its name, however spelt, or where `numbered` by its number too."""
 
-    def __init__(self, names: Sequence[str], numbered: bool) -> None:
-        self._names = list(names)
+    def __init__(self, names: Sequence[str], numbered: bool, advice: str = "") -> None:
+        self._known, self._advice = [*map(str, range(len(names) * numbered)), *names], advice
         self._numbers = {str(number): number for number in range(len(names) * numbered)}
-        self._numbers |= {name.casefold(): number for number, name in enumerate(names)}
+        self._numbers |= {class_key(name): number for number, name in enumerate(names)}
+        self._numbers |= {name: number for number, name in enumerate(names)}
+
+    def find(self, text: str) -> int | None:
+        return self._numbers.get(text if text in self._numbers else class_key(text))
 
     def parse(self, text: str, where: str) -> int:
-        number = self._numbers.get(class_name(text).casefold())
-        if number is None:
-            known = list(self._numbers if len(self._numbers) > len(self._names) else self._names)
-            raise InputError(f"{where}: the label {text[:60]!r} is not one of {known[:20]}")
+        if (number := self.find(text)) is None:
+            known = self._known[:20]
+            raise InputError(
+                f"{where}: the label {text[:60]!r} is not one of {known}{self._advice}"
+            )
         return number

@@ -10,8 +10,9 @@ from ..models.masked_lm import SupernetForMaskedLM
 from ..models.supernet import Supernet
 from .corpus import TextBlocks
 from .examples import Dataset, in_runs
-from .task import DevSet, Predict, Task, corpus_names
+from .task import DevSet, Loaded, Predict, Task, corpus_names
 from .text_files import open_text
+from .tokenising import bounded_for, remove_end_tokens
 
 _MAX_PREDICTED_TOKENS = 1024  # in one batch, since predicting makes every token's logits
 _NAMES = {"train": ["train"], "validation": ["valid", "validation", "dev"], "test": ["test"]}
@@ -25,14 +26,19 @@ class TextTask(Task):
         sets = self._blocks(self.options.split, tokenizer)
         return {name: DevSet(data, None, {}) for name, data in sets.items()}
 
+    def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Any) -> list[list[int]]:
+        return [tokenizer(text, verbose=False)["input_ids"] for (text,) in texts]
+
     def _blocks(self, split: str, tokenizer: Any) -> dict[str, Dataset]:
         names = _NAMES.get(split, [split]) if self.options.data_dir else []
         patterns = [pattern for name in names for pattern in (f"{name}.txt", f"*[._-]{name}.*")]
         files = corpus_names(self._files(split, *patterns))
         return {name: TextBlocks(file, tokenizer, self.max_length) for name, file in files.items()}
 
-    def _separating_texts(self, tokenizer: Any) -> Any:
-        return tokenizer
+    def _ready_tokenizer(
+        self, loaded: Loaded, name: str, tokenizer_name: str | None, has_new_head: bool
+    ) -> None:
+        loaded.tokenizer.model_max_length = loaded.model.max_length
 
 
 class CausalLm(TextTask):
@@ -40,8 +46,18 @@ class CausalLm(TextTask):
     def model_class(self) -> type[Supernet]:
         return SupernetForCausalLM
 
+    def load_start(self, name: str | None, pretrained: bool, tokenizer_name: str | None) -> Loaded:
+        loaded = super().load_start(name, pretrained, tokenizer_name)
+        remove_end_tokens(loaded.tokenizer)
+        return loaded
+
+    def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Any) -> list[list[int]]:
+        return self.encode_prompts([text for (text,) in texts], tokenizer)
+
     def encode_prompts(self, lines: Sequence[str], tokenizer: Any) -> list[list[int]]:
-        prompts = tokenizer(list(lines), add_special_tokens=False, verbose=False)["input_ids"]
+        remove_end_tokens(tokenizer)  # which a run that began from a classifier may have stored
+        parts = [bounded_for(tokenizer, line, tokenizer.model_max_length) for line in lines]
+        prompts = tokenizer(parts, verbose=False)["input_ids"]
         start = tokenizer.bos_token_id
         return [ids or ([] if start is None else [start]) for ids in prompts]
 
@@ -62,11 +78,12 @@ class MaskedLm(TextTask):
             texts = [line.strip() for line in file]
         size = min(batch_size, -(-_MAX_PREDICTED_TOKENS // self.max_length))
         for run in in_runs(enumerate(texts, 1), size):
-            rows = tokenizer([text for _, text in run], verbose=False)["input_ids"]
+            parts = [bounded_for(tokenizer, text, tokenizer.model_max_length) for _, text in run]
+            rows = tokenizer(parts, verbose=False)["input_ids"]
             for (number, _), ids in zip(run, rows, strict=True):
                 if len(ids) > tokenizer.model_max_length:
                     raise InputError(
-                        f"{path}, line {number} has {len(ids)} tokens, but the model takes "
+                        f"{path}, line {number} has {len(ids)} tokens or more, but the model takes "
                         f"{tokenizer.model_max_length}"
                     )
             best = predict([{"input_ids": ids} for ids in rows]).argmax(2).tolist()

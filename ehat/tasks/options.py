@@ -1,9 +1,8 @@
 """Where a task's data is, and how to read it. Each field is also a flag."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..limits import MAX_WORDS
 from ..settings import Settings, setting
@@ -16,7 +15,8 @@ class DataOptions(Settings):
     validation_file: str | None = setting(None, "the file to score on")
     text_columns: Sequence[str] = setting((), "task text: one or two columns")
     label_column: str = setting("label", "task text: the column to predict")
-    labels: Sequence[str] = setting((), "task text: the classes; by default those that occur")
+    labels: Sequence[str] = setting((), "task text: the classes, in order; by default those found")
+    skip_labels: Sequence[str] = setting((), "tables: leave out the rows with these labels")
     problem_type: str = setting(
         "auto",
         "task text: auto is regression if a label is a number with a fraction",
@@ -37,15 +37,3 @@ class DataOptions(Settings):
         if not self.data_dir:
             return []
         return [self.data_dir] if Path(self.data_dir).exists() else self.data_dir.split(":")
-
-    def stored(self) -> dict[str, Any]:
-        """With absolute paths, so that a run finds its data from anywhere."""
-
-        def absolute(path: str | None) -> str | None:
-            return path and str(Path(path).absolute())
-
-        return asdict(self) | {
-            "data_dir": self.data_dir and ":".join(str(absolute(shard)) for shard in self.shards),
-            "train_file": [absolute(path) for path in self.train_file],
-            "validation_file": absolute(self.validation_file),
-        }

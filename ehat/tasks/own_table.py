@@ -7,15 +7,24 @@ from typing import Any
 from ..errors import InputError
 from ..limits import MAX_CLASSES
 from . import metrics
+from .class_ids import Order
 from .evaluation import Metrics
-from .label_text import Classes, class_name, has_fraction, is_number, parse_value
+from .label_columns import check_enough, find_classes
+from .label_text import Classes, class_name, is_number, parse_value
 from .sentences import Labelled, SentenceTask, Texts
 from .table import Column, read_table, spelling
 from .task import corpus_names
 
 
 class OwnTable(SentenceTask):
+    """Its classes take the order of a trained head."""
+
     _classes: Sequence[str] | None = None
+    _takes_ids = False
+
+    @property
+    def has_numbered_classes(self) -> bool:  # type: ignore[override]
+        return bool(self.options.labels)
 
     @property
     def classes(self) -> Sequence[str]:
@@ -29,12 +38,14 @@ class OwnTable(SentenceTask):
             return metrics.correlations
         return metrics.accuracy_and_f1 if len(self.classes) == 2 else metrics.accuracy_and_macro_f1
 
-    def adopt(self, config: Any) -> None:
-        if not self.options.train_file:
-            count = config.num_labels
-            self._classes = (
-                [config.id2label[number] for number in range(count)] if count > 1 else []
-            )
+    def adopt(self, outputs: Sequence[str]) -> None:
+        """A file may give a model's ids for its classes, unless eHAT has numbered them itself."""
+        self._classes = self._listed() if self.options.labels and outputs else outputs
+        self._takes_ids = not self.options.train_file and not any(map(is_number, self._classes))
+
+    def _use(self, order: Order, config: Any) -> None:
+        self._classes = [self.classes[place] for place in order]
+        super()._use([], config)
 
     def read_train(self) -> dict[str, Labelled]:
         return {name: self._read(file) for name, file in corpus_names(self._files("train")).items()}
@@ -54,40 +65,29 @@ class OwnTable(SentenceTask):
         return [[name] for name in (label, *texts)]
 
     def _read(self, path: Path) -> Labelled:
-        parse = Classes(self.classes, numbered=False).parse if self.classes else parse_value
-        for where, (label, *texts) in read_table(path, self._columns()):
-            yield texts, parse(label, where)
+        advice = "; --skip_labels leaves such rows out"
+        if self._takes_ids:
+            advice += ", and --labels names the model's outputs, in their order"
+        classes = Classes(self.classes, self._takes_ids, advice) if self.classes else None
+        return self._labelled(path, self._columns(), classes, parse_value)
+
+    def _listed(self) -> list[str]:
+        names = list(dict.fromkeys(map(class_name, self.options.labels)))
+        if "" in names or len(names) > MAX_CLASSES:
+            raise InputError(f"--labels must name up to {MAX_CLASSES} classes, and none be empty")
+        check_enough(names)
+        return names
 
     def _find_classes(self) -> list[str]:
-        problem, named = self.options.problem_type, self.options.labels
+        problem, skipped = self.options.problem_type, {*map(class_name, self.options.skip_labels)}
         if problem == "regression":
             return []
-        labels = [("--labels", label) for label in named] or (
+        if self.options.labels:
+            return self._listed()
+        labels = (
             (where, label)
             for file in self._files("train")
             for where, (label, *_) in read_table(file, self._columns())
+            if class_name(label) not in skipped
         )
-        found: dict[str, str] = {}
-        for where, label in labels:
-            name = class_name(label)
-            if problem == "auto" and not named and has_fraction(label):
-                return []
-            if not name:
-                raise InputError(f"{where}: the label is empty")
-            if found.setdefault(name.casefold(), name) != name:
-                raise InputError(
-                    f"{where}: the label {name!r} differs from {found[name.casefold()]!r} only in "
-                    f"case. If they are one class, list the classes with --labels"
-                )
-            if len(found) > MAX_CLASSES:
-                raise InputError(
-                    f"{where}: there are over {MAX_CLASSES} classes. Check --label_column, or "
-                    f"pass --problem_type regression"
-                )
-        names = list(found.values())
-        if len(names) < 2:
-            raise InputError(f"classification needs 2 classes, but the only label is {names[0]!r}")
-        if named:
-            return names
-        numeric = all(map(is_number, names))
-        return sorted(names, key=lambda name: float(name.replace(",", ".")) if numeric else name)
+        return find_classes(labels, may_be_values=problem == "auto")

@@ -26,10 +26,31 @@ class Sides(NamedTuple):
     def is_binarised(self) -> bool:
         return self.source.suffix == ".idx"
 
+    @property
+    def dictionary_files(self) -> list[Path]:
+        """Those of fairseq's, whose folders may also hold text, as train.de-en.de."""
+        names = (Path(path.name.removesuffix(".idx")) for path in self)
+        files = [self.source.with_name(f"dict{name.suffix}.txt") for name in names]
+        is_raw = "-" in Path(self.source.stem).suffix and files[0].exists()
+        return files if self.is_binarised or is_raw else []
+
+    @property
+    def files(self) -> list[Path]:
+        tokens = [path.with_suffix(".bin") for path in self if self.is_binarised]
+        return [*self, *tokens, *self.dictionary_files]
+
     def dictionaries(self) -> Vocabularies:
-        return Vocabularies(
-            *(Dictionary(p.with_name(f"dict{Path(p.stem).suffix}.txt")) for p in self)
-        )
+        return Vocabularies(*map(Dictionary, self.dictionary_files))
+
+    def parts(self) -> list["Sides"]:
+        """fairseq reads train1, train2 and so on after train."""
+        parts = [self]
+        while self.dictionary_files and self.source.name.startswith("train."):
+            more = Sides(*(p.with_name(f"train{len(parts)}{p.name[5:]}") for p in self))
+            if not more.source.exists():
+                break
+            parts.append(more)
+        return parts
 
 
 def find_sides(options: DataOptions, split: str) -> list[Sides]:
@@ -48,17 +69,17 @@ def _find(folder: Path, stems: list[str], options: DataOptions) -> Sides:
         raise InputError(f"there is no folder {folder}")
     source, target = options.source_lang, options.target_lang
     for stem in stems:
-        if indexes := sorted(folder.glob(f"{stem}.*-*.*.idx")):
-            name, pair, _, _ = indexes[0].name.rsplit(".", 3)
+        end = ".idx" if any(folder.glob(f"{stem}.*-*.*.idx")) else ""
+        found = sorted(folder.glob(f"{stem}.*-*.*{end}"))
+        if found := [x for x in found if end or (folder / f"dict{x.suffix}.txt").exists()]:
+            name, pair, _ = found[0].name.removesuffix(end).rsplit(".", 2)
             first, _, second = pair.partition("-")
             source = source or (second if target == first else first)
             target = target or (first if source == second else second)
-            has_order = (folder / f"{name}.{source}-{target}.{source}.idx").exists()
+            has_order = (folder / f"{name}.{source}-{target}.{source}{end}").exists()
             pair = f"{source}-{target}" if has_order else f"{target}-{source}"
-            if extra := next(folder.glob(f"train1.{pair}.*.idx"), None):
-                raise InputError(f"give {extra.name} a folder of its own, as a shard in a:b")
             return Sides(
-                *(folder / f"{name}.{pair}.{language}.idx" for language in (source, target))
+                *(folder / f"{name}.{pair}.{language}{end}" for language in (source, target))
             )
     if not source or not target or source == target:
         raise InputError(

@@ -1,41 +1,33 @@
 """What all tasks share that give one or two texts a class, a value or both."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
-from ..errors import InputError
-from ..models.classification import (
-    SupernetForSequenceClassification,
-)
-from ..models.loading import stored_config
-from ..models.supernet import Supernet
-from .evaluation import Metrics, is_better
+from ..errors import InputError, notify
+from . import class_ids
+from .classifiers import ClassifierTask
+from .collate import Collator
+from .evaluation import is_better
 from .examples import Dataset, Example, Examples, in_runs
+from .label_text import Classes, class_name, is_mark
 from .table import Column, read_table
-from .task import DevSet, Loaded, Predict, Task
+from .task import DevSet, Predict
 from .text_files import open_text
+from .tokenising import bounded_for
 
 Texts = Sequence[str]
 Labelled = Iterable[tuple[Texts, Any]]
 
+_MATCHED_ROWS = 512
 
-class SentenceTask(Task):
-    @property
-    def classes(self) -> Sequence[str]:
-        """Empty in a regression."""
-        raise NotImplementedError
 
-    @property
-    def has_value(self) -> bool:
-        return not self.classes
-
-    @property
-    def metrics(self) -> Metrics:
-        raise NotImplementedError
-
+class SentenceTask(ClassifierTask):
     def read_train(self) -> dict[str, Labelled]:
         raise NotImplementedError
 
@@ -45,66 +37,73 @@ class SentenceTask(Task):
     def read_texts(self, path: Path) -> Iterable[Texts]:
         raise NotImplementedError
 
-    @property
-    def model_class(self) -> type[Supernet]:
-        return SupernetForSequenceClassification
-
-    def model_options(self) -> dict[str, Any]:
-        names = list(self.classes) or ["value"]
-        return {
-            "id2label": dict(enumerate(names)),
-            "label2id": {name: number for number, name in enumerate(names)},
-            "problem_type": "single_label_classification" if self.classes else "regression",
-        }
-
-    def load_start(self, name: str | None, pretrained: bool, tokenizer_name: str | None) -> Loaded:
-        loaded = super().load_start(name, pretrained, tokenizer_name)
-        if pretrained and (config := stored_config(str(name))):
-            self._align_classes(loaded.model, config)
-        return loaded
-
-    def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded:
-        loaded = super().load_trained(name, tokenizer_name)
-        self.adopt(config := loaded.model.config)
-        if config.num_labels != (needed := len(self.classes) or 1):
-            raise InputError(
-                f"{name} has {config.num_labels} outputs, but {self.name} needs {needed}"
-            )
-        self._align_classes(loaded.model, config)
-        config.update(self.model_options())
-        return loaded
-
-    def adopt(self, config: Any) -> None:
-        """Takes from a trained model what would otherwise come from the training data."""
-
-    def _align_classes(self, model: Any, stored: Any) -> None:
-        """A model that has the task's classes in another order gets them in the task's."""
-        theirs = [str(stored.id2label[number]).casefold() for number in range(stored.num_labels)]
-        ours = [name.casefold() for name in self.classes]
-        if sorted(theirs) == sorted(ours):
-            for parameter in model.body.class_layer(model).parameters():
-                parameter.data = parameter.data[[theirs.index(name) for name in ours]]
-
     def train_data(self, tokenizer: Any) -> dict[str, Dataset]:
         return {name: self._encode(rows, tokenizer) for name, rows in self.read_train().items()}
 
     def dev_sets(self, tokenizer: Any) -> dict[str, DevSet]:
         sets = {name: self._encode(rows, tokenizer) for name, rows in self.read_dev().items()}
         return {
-            name: DevSet(data, self.metrics, self._constant_scores(data.column("labels")))
+            name: DevSet(data, self._scores, self._constant_scores(data.column("labels")))
             for name, data in sets.items()
         }
 
     def predict(
         self, path: Path, tokenizer: Any, predict: Predict, batch_size: int
     ) -> Iterator[dict[str, Any]]:
+        config, count = self._model_config, len(self.classes)
         for rows in in_runs(self.read_texts(path), batch_size):
             for texts, logits in zip(rows, predict(self._tokens(rows, tokenizer)), strict=True):
                 record: dict[str, Any] = dict(zip(("text", "text_pair"), texts, strict=False))
-                if self.classes:
-                    chance, number = logits[: len(self.classes)].softmax(0).max(0)
-                    record |= {"label": self.classes[number], "probability": float(chance)}
+                if count or class_ids.ends_in_sigmoid(config):
+                    chance, number = (logits[:count].softmax(0) if count else logits.sigmoid()).max(
+                        0
+                    )
+                    record |= {"label": config.id2label[int(number)], "probability": float(chance)}
                 yield record | ({"value": float(logits[-1])} if self.has_value else {})
+
+    def encode_texts(self, texts: Sequence[Texts], tokenizer: Any) -> list[list[int]]:
+        return [self._tokens([own], tokenizer)[0]["input_ids"] for own in texts]
+
+    def _answers_and_labels(self, model: Any, tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
+        rows = list(chain(*self.read_train().values()))
+        rows, answers = rows[:: -(-len(rows) // _MATCHED_ROWS)], []
+        length = min(self.max_length, model.max_length)
+        for run in in_runs(rows, 32):
+            batch = Collator(model).inputs(self._tokens([t for t, _ in run], tokenizer, length))
+            with torch.no_grad():
+                logits = model(**batch, **model.scoring_options(batch)).logits
+            answers += logits[:, : len(self.classes)].argmax(1).tolist()
+        labels = np.array([label for _, label in rows]).reshape(len(rows), -1)[:, 0].astype(int)
+        return np.array(answers), labels
+
+    def _labelled(
+        self,
+        path: Path,
+        columns: Sequence[Column],
+        classes: Classes | None,
+        parse_value: Callable[[str, str], float],
+        implied_header: Sequence[str] = (),
+    ) -> Labelled:
+        """The first column is the label. Rows that have none are left out, and counted."""
+        skipped, left_out = {*map(class_name, self.options.skip_labels)}, Counter[str]()
+        has_text, rows = [False] * len(columns[1:]), 0
+        for where, (label, *texts) in read_table(path, columns, implied_header):
+            is_unlabelled = is_mark(label) and (classes is None or classes.find(label) is None)
+            if is_unlabelled or class_name(label) in skipped:
+                left_out[label] += 1
+                continue
+            has_text, rows = [*map(any, zip(has_text, texts, strict=True))], rows + 1
+            yield texts, (classes.parse if classes else parse_value)(label, where)
+        if not rows:
+            raise InputError(f"{path} has no row with a label")
+        for label, count in left_out.items():
+            notify(f"{path}: left out {count} rows whose label is {label!r}")
+        for (name, *_), is_used in zip(columns[1:], has_text, strict=True):
+            said = f"{path}: the column {name!r} is empty in every row; check --text_columns"
+            if not any(has_text):
+                raise InputError(said)
+            if not is_used:
+                notify(f"warning: {said}")
 
     def _unlabelled(
         self, path: Path, columns: Sequence[Column], implied_header: Sequence[str] = ()
@@ -116,30 +115,42 @@ class SentenceTask(Task):
         else:
             yield from (row.values for row in read_table(path, columns, implied_header))
 
-    def _tokens(self, rows: Sequence[Texts], tokenizer: Any) -> list[Example]:
-        columns = [list(column) for column in zip(*rows, strict=True)]
+    def _tokens(self, rows: Sequence[Texts], tokenizer: Any, length: int = 0) -> list[Example]:
+        length = length or self.max_length
+        columns = [
+            [bounded_for(tokenizer, text, length) for text in column]
+            for column in zip(*rows, strict=True)
+        ]
         least = tokenizer.num_special_tokens_to_add(pair=len(columns) == 2) + len(columns)
-        if self.max_length < least:
-            raise InputError(f"max_seq_length is {self.max_length}, but {self.name} needs {least}")
-        tokens = tokenizer(*columns, truncation=True, max_length=self.max_length)
+        if length < least:
+            raise InputError(f"max_seq_length is {length}, but {self.name} needs {least}")
+        tokens = tokenizer(*columns, truncation=True, max_length=length)
         return [{key: values[i] for key, values in tokens.items()} for i in range(len(rows))]
 
     def _encode(self, labelled: Labelled, tokenizer: Any) -> Examples:
+        ids = {place: number for number, place in enumerate(self._order or ())}
+
+        def renumbered(label: Any) -> Any:
+            if not ids:
+                return label
+            return (ids[label[0]], label[1]) if self.has_value else ids.get(label, label)
+
         def examples() -> Iterator[Example]:
             for run in in_runs(labelled, 1000):
                 rows, labels = zip(*run, strict=True)
                 for tokens, label in zip(self._tokens(rows, tokenizer), labels, strict=True):
-                    yield {**tokens, "labels": label}
+                    yield {**tokens, "labels": renumbered(label)}
 
         return Examples(examples())
 
     def _constant_scores(self, labels: np.ndarray) -> dict[str, float]:
         """Of always answering the commonest class or the last one, and the mean value."""
         columns, count = labels.reshape(len(labels), -1), len(self.classes)
-        answers = {np.bincount(columns[:, 0].astype(int)).argmax(), count - 1} if count else {0}
+        last = self._order.index(count - 1) if self._order else count - 1
+        answers = {np.bincount(columns[:, 0].astype(int)).argmax(), last} if count else {0}
         best: dict[str, float] = {}
         for answer in answers:
             logits = [*(np.arange(count) == answer), *[columns[:, -1].mean()] * self.has_value]
-            scores = self.metrics(np.tile(np.array(logits, float), (len(labels), 1)), labels)
+            scores = self._scores(np.tile(np.array(logits, float), (len(labels), 1)), labels)
             best |= {k: v for k, v in scores.items() if is_better(k, v, best.get(k, np.nan))}
         return best

@@ -1,5 +1,6 @@
 """SQuAD 1.1 and 2.0. A long context is read in overlapping windows."""
 
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..errors import InputError
+from ..errors import InputError, notify
 from ..models.question_answering import SupernetForQuestionAnswering
 from ..models.supernet import Supernet
 from . import squad_files
@@ -18,6 +19,9 @@ from .squad_scores import score_answers
 from .task import DevSet, Predict, Task, corpus_names
 
 MAX_QUESTION_TOKENS, MAX_ANSWER_TOKENS = 64, 30
+_COLUMNS = ("input_ids", "token_type_ids")
+# Those columns; whether a token is special (-1), the question's or the context's; and its span.
+_Tokens = tuple[dict[str, np.ndarray], np.ndarray, np.ndarray]
 
 
 class Window(NamedTuple):
@@ -39,7 +43,7 @@ class Squad(Task):
     def train_data(self, tokenizer: Any) -> dict[str, Dataset]:
         files: dict[str, Path | None] = {**corpus_names(self._find("train", "train"))}
         return {
-            name: Examples(one for one, _ in self._windows(self._read(file, "train"), tokenizer))
+            name: Examples(one for one, _ in self._windows(self._trainable(file), tokenizer))
             for name, file in (files or {"train": None}).items()
         }
 
@@ -50,13 +54,18 @@ class Squad(Task):
         def metrics(logits: np.ndarray, _: np.ndarray) -> dict[str, float]:
             return score_answers(self._answers(questions, windows, logits), questions)
 
-        return {"": DevSet(data, metrics, score_answers([""] * len(questions), questions))}
+        return {
+            "": DevSet(
+                data, metrics, score_answers([""] * len(questions), questions), len(questions)
+            )
+        }
 
     def predict(
         self, path: Path, tokenizer: Any, predict: Predict, batch_size: int
     ) -> Iterator[dict[str, Any]]:
-        read = squad_files.from_json if path.suffix.lower() == ".json" else squad_files.from_table
-        for questions in in_runs(read(path), 16 * batch_size):
+        is_json = path.suffix.lower() == ".json"
+        asked = squad_files.from_json(path, False) if is_json else squad_files.from_table(path)
+        for questions in in_runs(asked, 16 * batch_size):
             data, windows = self._encode(questions, tokenizer)
             batches = in_runs((data[i] for i in range(len(data))), batch_size)
             answers = self._answers(questions, windows, concatenated(list(map(predict, batches))))
@@ -78,6 +87,25 @@ class Squad(Task):
                 )
         return questions
 
+    def _trainable(self, file: Path | None) -> list[Question]:
+        kept, moved, lost = [], [], []
+        for question in self._read(file, "train"):
+            answer = squad_files.located(question)
+            if question.answers and answer is None:
+                lost.append(question.id)
+                continue
+            kept.append(question)
+            moved += [question.id] if answer and answer not in question.answers else []
+        for names, fate in (moved, "but nearby"), (lost, "nor nearby, and are left out"):
+            if names:
+                notify(
+                    f"{file or self.name}: {len(names)} answers are not at their answer_start, "
+                    f"{fate}; the first is of the question {names[0]!r}"
+                )
+        if not kept:
+            raise InputError(f"{file}: no answer is at or near its answer_start")
+        return kept
+
     def _encode(
         self, questions: Sequence[Question], tokenizer: Any
     ) -> tuple[Examples, list[Window]]:
@@ -98,16 +126,10 @@ class Squad(Task):
             raise InputError(f"max_seq_length is {self.max_length}, too short for {self.name}")
         longest_question = min(MAX_QUESTION_TOKENS, room // 2)
         for run in in_runs(enumerate(questions), 500):
-            texts = [q.text.strip() for _, q in run], [q.context for _, q in run]
-            encoded = tokenizer(*texts, return_offsets_mapping=True, verbose=False)
-            for row, (number, question) in enumerate(run):
-                parts = np.array([-1 if p is None else p for p in encoded.sequence_ids(row)])
-                context, spans = (
-                    np.flatnonzero(parts == 1),
-                    np.array(encoded["offset_mapping"][row]),
-                )
-                keys = [key for key in ("input_ids", "token_type_ids") if key in encoded]
-                columns = {key: np.array(encoded[key][row]) for key in keys}
+            encode = _by_offsets if tokenizer.is_fast else _by_words
+            encoded = encode([question for _, question in run], tokenizer)
+            for (number, question), (columns, parts, spans) in zip(run, encoded, strict=True):
+                context = np.flatnonzero(parts == 1)
                 frame = parts != 1
                 frame[np.flatnonzero(parts == 0)[longest_question:]] = False
                 size = self.max_length - frame.sum()
@@ -148,11 +170,37 @@ class Squad(Task):
         return ["" if no else answer.strip() for answer, no in zip(answers, declines, strict=True)]
 
 
+def _by_offsets(questions: Sequence[Question], tokenizer: Any) -> Iterator[_Tokens]:
+    texts = [q.text.strip() for q in questions], [q.context for q in questions]
+    encoded = tokenizer(*texts, return_offsets_mapping=True, verbose=False)
+    for row, spans in enumerate(encoded["offset_mapping"]):
+        parts = [-1 if part is None else part for part in encoded.sequence_ids(row)]
+        columns = {key: np.array(encoded[key][row]) for key in _COLUMNS if key in encoded}
+        yield columns, np.array(parts), np.array(spans)
+
+
+def _by_words(questions: Sequence[Question], tokenizer: Any) -> Iterator[_Tokens]:
+    """A tokenizer in Python gives no offsets, so each token spans its whole word."""
+    for question in questions:
+        asked, ids = tokenizer.encode(question.text.strip(), add_special_tokens=False), []
+        known = [(0, 0)] * len(asked)
+        for word in re.finditer(r"\S+", question.context):
+            ids += (own := tokenizer.encode(word[0], add_special_tokens=False))
+            known += [word.span()] * len(own)
+        pair = tokenizer.prepare_for_model(
+            asked, ids, return_special_tokens_mask=True, verbose=False
+        )
+        is_text = np.array(pair["special_tokens_mask"]) == 0
+        parts, spans = np.full(len(is_text), -1), np.zeros((len(is_text), 2), int)
+        parts[is_text], spans[is_text] = [0] * len(asked) + [1] * len(ids), known
+        yield {key: np.array(pair[key]) for key in _COLUMNS if key in pair}, parts, spans
+
+
 def _positions(question: Question, window: Window) -> dict[str, Any]:
     """The first answer's tokens, or the summary token if the window lacks some of them."""
     start = end = window.summary
-    if question.answers and len(spans := window.spans):
-        begin, text = question.answers[0]
+    if (answer := squad_files.located(question)) and len(spans := window.spans):
+        begin, text = answer
         begin, after = begin + len(text) - len(text.lstrip()), begin + len(text.rstrip())
         tokens = np.flatnonzero((spans[:, 1] > begin) & (spans[:, 0] < after))
         if len(tokens) and spans[0, 0] <= begin and after <= spans[-1, 1]:

@@ -4,7 +4,8 @@ import csv
 import json
 import re
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from functools import partial
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ _Line = tuple[int, list[str]]
 
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 MAX_FIELD_LENGTH = 2**24
+_TITLE_LINES = 20
 
 
 class Row(NamedTuple):
@@ -26,7 +28,8 @@ class Row(NamedTuple):
 def read_table(
     path: Path, columns: Sequence[Column], implied_header: Sequence[str] = ()
 ) -> Iterator[Row]:
-    """Blank rows are skipped. A file without a header has the `implied_header`, if there is one."""
+    """Blank rows, and a title above the header, are skipped. A file without a header has the
+    `implied_header`, if there is one."""
     suffix = path.suffix.lower()
     if suffix == ".parquet":
         rows = _parquet_rows(path, columns)
@@ -64,7 +67,7 @@ def _places(header: Sequence[str], columns: Sequence[Column], where: str) -> lis
 def _delimited_rows(
     path: Path, columns: Sequence[Column], implied_header: Sequence[str]
 ) -> Iterator[Row]:
-    lines = _lines(path, _separator(path, columns, implied_header))
+    lines = _lines(path, *_layout(path, columns, implied_header))
     number, header = first = next(lines, (1, []))
     is_headless = implied_header and not all(_matches(header, column) for column in columns)
     if is_headless:
@@ -78,55 +81,66 @@ def _delimited_rows(
         yield Row(where, [fields[place].strip() for place in places])
 
 
-def _separator(path: Path, columns: Sequence[Column], implied_header: Sequence[str]) -> str:
-    """The one under which the first line has the wanted columns, or else the most columns."""
+def _layout(
+    path: Path, columns: Sequence[Column], implied_header: Sequence[str]
+) -> tuple[str, int]:
+    """The separator, and the lines before the header. The header is the first line that has all
+    the wanted columns. Without one, it is the first line, cut into the most columns."""
     with open_text(path) as file:
-        first = next((text for text in file if _has_content(text)), "")[: 2**16]
+        found = (
+            (skipped, text[: 2**16]) for skipped, text in enumerate(file) if _has_content(text)
+        )
+        lines = list(islice(found, _TITLE_LINES)) or [(0, "")]
 
-    def fit(separator: str) -> tuple[int, bool, int]:
-        names = next(csv.reader([first], delimiter=separator), [])
+    def fit(text: str, separator: str) -> tuple[int, bool, int]:
+        names = next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
         named = sum(bool(_matches(names, column)) for column in columns)
         return named, len(names) == len(implied_header), len(names)
 
-    return max(",;\t|" if path.suffix.lower() == ".csv" else "\t,;|", key=fit)
+    separators = ",;\t|" if path.suffix.lower() == ".csv" else "\t,;|"
+    layouts = [(max(separators, key=partial(fit, text)), skipped, text) for skipped, text in lines]
+    whole = (one for one in layouts if fit(one[2], one[0])[0] == len(columns))
+    separator, skipped, _ = next(whole, layouts[0])
+    return separator, skipped
 
 
 def _has_content(text: str) -> bool:
     return bool(text.strip(' \t\n,;|"')) and not re.fullmatch(r"sep=.\s*", text)  # Excel's hint
 
 
-def _lines(path: Path, separator: str) -> Iterator[_Line]:
-    is_plain = separator == "\t" and not _tabs_are_quoted(path)
-    return _plain_lines(path) if is_plain else _quoted_lines(path, separator)
+def _lines(path: Path, separator: str, skipped: int) -> Iterator[_Line]:
+    is_plain = separator == "\t" and not _tabs_are_quoted(path, skipped)
+    return _plain_lines(path, skipped) if is_plain else _quoted_lines(path, separator, skipped)
 
 
-def _plain_lines(path: Path) -> Iterator[_Line]:
+def _plain_lines(path: Path, skipped: int) -> Iterator[_Line]:
     with open_text(path) as file:
-        for number, text in enumerate(file, 1):
+        for number, text in islice(enumerate(file, 1), skipped, None):
             if _has_content(text):
                 yield number, text.rstrip("\n").split("\t")
 
 
-def _quoted_lines(path: Path, separator: str) -> Iterator[_Line]:
+def _quoted_lines(path: Path, separator: str, skipped: int) -> Iterator[_Line]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_LENGTH))
     with open_text(path) as file:
-        reader = csv.reader(file, delimiter=separator, strict=True, skipinitialspace=True)
-        number = 1
+        rest = islice(file, skipped, None)
+        reader = csv.reader(rest, delimiter=separator, strict=True, skipinitialspace=True)
+        number = skipped + 1
         try:
             for fields in reader:
                 if _has_content(separator.join(fields)):
                     yield number, fields
-                number = reader.line_num + 1
+                number = skipped + reader.line_num + 1
         except csv.Error as error:
             raise InputError(f"{path}, line {number}: the row is broken ({error})") from error
 
 
-def _tabs_are_quoted(path: Path) -> bool:
+def _tabs_are_quoted(path: Path, skipped: int) -> bool:
     """In GLUE's files a quote is an ordinary character, and often unpaired. A spreadsheet's quoting
     shows in a quoted header or in doubled quotes, with no quote outside a well-quoted field; or in
     rows that are whole only if quotes may hold tabs and line ends."""
     widths, all_paired, shows = set[int](), True, False
-    for _, fields in _plain_lines(path):
+    for _, fields in _plain_lines(path, skipped):
         quoted = [field for field in fields if '"' in field]
         all_paired = all_paired and all(map(_QUOTED.fullmatch, quoted))
         shows = shows or any(not widths or '""' in field for field in quoted)
@@ -134,7 +148,7 @@ def _tabs_are_quoted(path: Path) -> bool:
     if all_paired or len(widths) == 1:
         return all_paired and shows
     try:
-        return len({len(fields) for _, fields in _quoted_lines(path, "\t")}) == 1
+        return len({len(fields) for _, fields in _quoted_lines(path, "\t", skipped)}) == 1
     except InputError:
         return False
 

@@ -4,15 +4,16 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
 from ..errors import InputError
 from ..models.loading import load_model, load_tokenizer
+from ..models.model_files import SETTINGS_FILE
 from ..models.supernet import Supernet
 from .evaluation import Metrics
 from .examples import Dataset, Example
 from .options import DataOptions
+from .tokenising import add_end_tokens
 
 Predict = Callable[[Sequence[Example]], Tensor]
 """The model's predictions for one batch of unlabelled examples."""
@@ -22,6 +23,7 @@ class DevSet(NamedTuple):
     data: Dataset
     metrics: Metrics | None
     constant: dict[str, float]  # the best scores of a model that ignores its input
+    scored: int | None = None  # how many things, if they are not the examples
 
 
 class Loaded(NamedTuple):
@@ -40,12 +42,18 @@ class Task:
         self, name: str, options: DataOptions, max_length: int, architecture: dict[str, Any]
     ) -> None:
         self.name, self.options, self.max_length = name, options, max_length
-        self.architecture = architecture
+        self.architecture, self._typical_length = architecture, max_length
+        self.files_found: list[Path] = []  # so far, for outputs to keep off
 
     @property
     def typical_length(self) -> int:
         """The length that FLOPs are counted at."""
-        return self.max_length
+        return min(self._typical_length, self.max_length)
+
+    def fit_length(self, model: Any, tokenizer: Any, is_chosen: bool) -> None:
+        """A length that nobody has chosen gives way to the model's limit."""
+        self.max_length = min(self.max_length, model.max_length)
+        tokenizer.model_max_length = model.max_length
 
     @property
     def model_class(self) -> type[Supernet]:
@@ -59,17 +67,32 @@ class Task:
         """What a run begins with."""
         assert name is not None
         model, new = load_model(self.model_class, name, pretrained, **self.model_options())
-        return Loaded(
-            model, self._separating_texts(load_tokenizer(tokenizer_name or name, model)), new
-        )
+        loaded = Loaded(model, load_tokenizer(tokenizer_name or name, model), new)
+        self._ready_tokenizer(loaded, name, tokenizer_name, bool(new) or not pretrained)
+        return loaded
 
     def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded:
+        """The model as it is, which must be one for this task."""
         model, new = load_model(self.model_class, name)
         if new:
             raise InputError(f"{name} is not trained for {self.name}: it lacks {new[0]}")
-        return Loaded(
-            model, self._separating_texts(load_tokenizer(tokenizer_name or name, model)), []
-        )
+        loaded = Loaded(model, load_tokenizer(tokenizer_name or name, model), [])
+        self._ready_tokenizer(loaded, name, tokenizer_name, False)
+        return loaded
+
+    def load_teacher(self, name: str, tokenizer: Any) -> Supernet:
+        """It will be given the student's tokens."""
+        teacher, own, _ = self.load_trained(name, None)
+        self._check_same_tokens(own, tokenizer, name)
+        return teacher
+
+    def _check_same_tokens(self, teachers: Any, students: Any, name: str) -> None:
+        if teachers.get_vocab() != students.get_vocab():
+            raise InputError(f"the teacher {name} has another vocabulary than the model")
+
+    def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Any) -> list[list[int]]:
+        """The ids that the commands give each text or pair of texts, for an export to match."""
+        return [tokenizer(*own, truncation=True)["input_ids"] for own in texts]
 
     def train_data(self, tokenizer: Any) -> dict[str, Dataset]:
         """The corpora, by name."""
@@ -98,18 +121,26 @@ class Task:
         """The scores that need decoding, and so are too slow for each validation."""
         return {}
 
-    def _separating_texts(self, tokenizer: Any) -> Any:
-        """GPT's tokenizers add nothing between or after texts. Each then gets an end token, whose
-        row has seen all that precedes it."""
-        if not tokenizer.num_special_tokens_to_add(pair=True) and (end := tokenizer.eos_token):
-            tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
-                single=["$A", end],
-                pair=["$A", end, "$B", end],
-                special_tokens=[(end, tokenizer.eos_token_id)],
-            )
-        return tokenizer
+    def _ready_tokenizer(
+        self, loaded: Loaded, name: str, tokenizer_name: str | None, has_new_head: bool
+    ) -> None:
+        """A GPT's new head gets an end token after each text. A trained one gets what it knows."""
+        model, tokenizer, _ = loaded
+        if model.token_types:
+            return
+        if has_new_head or (tokenizer_name and Path(name, SETTINGS_FILE).exists()):
+            model.config.ehat_reads_end_token = add_end_tokens(tokenizer)
+        if "token_type_ids" in (inputs := tokenizer.model_input_names):
+            if not has_new_head and not Path(name, SETTINGS_FILE).exists():
+                raise InputError(f"{name} is a GPT with token_type_ids, which eHAT does not read")
+            tokenizer.model_input_names = [key for key in inputs if key != "token_type_ids"]
+            tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names
 
     def _files(self, split: str, *patterns: str) -> list[Path]:
+        self.files_found += (files := self._matching_files(split, patterns))
+        return files
+
+    def _matching_files(self, split: str, patterns: Sequence[str]) -> list[Path]:
         """A split's local files: those that were named, or else all that match the first pattern
         that occurs in `data_dir`. Without any local data it is empty, which stands for the hub."""
         options = self.options

@@ -1,11 +1,13 @@
 """Translation with HAT's encoder-decoder, scored by its loss and by sacrebleu."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
+from ..limits import MAX_POSITIONS
 from ..models.hat_config import hat_config
 from ..models.hat_options import REGULARISERS, HatOptions
 from ..models.loading import load_model, stored_config
@@ -17,11 +19,13 @@ from .examples import Dataset
 from .parallel_files import find_sides, read_pairs
 from .task import DevSet, Loaded, Task
 from .text_files import read_lines
+from .tokenising import bounded
 from .vocabulary import Dictionary, Subwords, Vocabularies
 
 
 class Translation(Task):
     default_beams, generated_metrics = 5, ("bleu",)
+    _longest_source = MAX_POSITIONS
 
     @property
     def model_class(self) -> type[Supernet]:
@@ -39,7 +43,7 @@ class Translation(Task):
         shards = find_sides(self.options, "train")
         if tokenizer_name is not None:
             words = self._words_in(Path(tokenizer_name))
-        elif shards[0].is_binarised:
+        elif shards[0].dictionary_files:
             words = shards[0].dictionaries()
         else:
             files = [file for sides in shards for file in sides]
@@ -65,7 +69,10 @@ class Translation(Task):
         return Loaded(model, words, [])
 
     def train_data(self, tokenizer: Any) -> dict[str, Dataset]:
-        shards = find_sides(self.options, "train")
+        found = find_sides(self.options, "train")
+        shards = [part for sides in found for part in sides.parts()]
+        if len(shards) > len(found) > 1:
+            raise InputError("with shards in a:b, give train1 and its like folders of their own")
         return {
             "train" if len(shards) == 1 else f"{number}-{sides.source.parent.name}": read_pairs(
                 sides, tokenizer, self.max_length, True
@@ -75,10 +82,24 @@ class Translation(Task):
 
     def dev_sets(self, tokenizer: Any) -> dict[str, DevSet]:
         (sides,) = find_sides(self.options, self.options.split)
+        self.files_found += sides.files
         return {"": DevSet(read_pairs(sides, tokenizer, self.max_length, False), None, {})}
 
+    def fit_length(self, model: Any, tokenizer: Any, is_chosen: bool) -> None:
+        self.max_length = min(self.max_length, model.max_length)
+        self._longest_source = model.max_prompt_length
+
+    def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Any) -> list[list[int]]:
+        return tokenizer.source.encode([text for (text,) in texts])
+
     def encode_prompts(self, lines: Sequence[str], tokenizer: Any) -> list[list[int]]:
-        return [ids if len(ids) > 1 else [] for ids in tokenizer.source.encode(lines)]
+        words = tokenizer.source
+        parts = [bounded(x, self._longest_source, lambda t: words.encode([t])[0]) for x in lines]
+        return [ids if len(ids) > 1 else [] for ids in words.encode(parts)]
+
+    def _check_same_tokens(self, teachers: Any, students: Any, name: str) -> None:
+        for theirs, ours in zip(teachers, students, strict=True):
+            super()._check_same_tokens(theirs.standalone(), ours.standalone(), name)
 
     def decode_result(self, ids: Sequence[int], tokenizer: Any) -> str:
         return str(tokenizer.target.decode(ids))
@@ -97,7 +118,7 @@ class Translation(Task):
             references = list(map(words.readable, read_lines(sides.target)))[: len(pairs)]
         sources = (pairs[i]["input_ids"].tolist() for i in range(len(pairs)))
         translations = generate([ids if len(ids) > 1 else [] for ids in sources])
-        bleu = BLEU(tokenize="none" if words.is_tokenised else "13a", force=True)
+        bleu = BLEU(tokenize=_bleu_tokenizer(references, words.is_tokenised), force=True)
         score = bleu.corpus_score(translations, [references]).score
         return {"bleu": score, "bleu_signature": str(bleu.get_signature())}
 
@@ -109,7 +130,7 @@ class Translation(Task):
         data = folder if folder.is_dir() else Path(*self.options.shards[:1])
         if all(languages) and (data / f"dict.{languages[0]}.txt").exists():
             return Vocabularies(*(Dictionary(data / f"dict.{name}.txt") for name in languages))
-        if self.options.data_dir and (sides := find_sides(self.options, "*")[0]).is_binarised:
+        if self.options.data_dir and (sides := find_sides(self.options, "*")[0]).dictionary_files:
             return sides.dictionaries()
         raise InputError(f"{folder} has no vocabulary; give its binarised folder as --data_dir")
 
@@ -122,3 +143,16 @@ class Translation(Task):
             setattr(config, key, wanted[key])
         if choices := {k: v for k, v in self.architecture.items() if k in hat_files.SPACE_KEYS}:
             config.ehat_space = parse_space(choices, "the settings").to_dict()
+
+
+def _bleu_tokenizer(references: Sequence[str], is_tokenised: bool) -> str:
+    """Some scripts put no spaces between words. They are known by their letters, since a corpus's
+    file suffix may be anything."""
+    text = " ".join(references[:1000])
+    han = len(re.findall("[\u3400-\u9fff]", text))
+    # Thai, Lao, Myanmar, Khmer and kana
+    others = len(re.findall("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff]", text))
+    has_words = is_tokenised and len(text) < 8 * len(text.split())
+    if han + others < len(text) / 4 or has_words:
+        return "none" if is_tokenised else "13a"
+    return "zh" if han > 10 * others else "char"

@@ -1,5 +1,6 @@
 """A translation model's words: trained subwords, or fairseq's dictionaries."""
 
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -88,14 +89,15 @@ class Dictionary:
         self.lines, self.symbols = [], list(SPECIALS)
         with open_text(path) as file:
             for number, line in enumerate(file, 1):
-                symbol, _, count = line.rstrip("\n ").rpartition(" ")
-                if line.strip() and not (symbol and count.isdecimal()):
+                if not line.strip():
+                    continue
+                entry = re.fullmatch(r"(.*) ([+-]?\d+)( #fairseq:overwrite)?\s*", line, re.DOTALL)
+                if entry is None:
                     raise InputError(
                         f"{path}, line {number}: expected a symbol, a space and a count"
                     )
-                if symbol:
-                    self.lines.append(f"{symbol} {count}\n")
-                    self.symbols.append(symbol)
+                self.lines.append(f"{line.rstrip()}\n")
+                self.symbols.append(entry[1])
         self._ids = {symbol: number for number, symbol in enumerate(self.symbols)}
         self._marks_starts = sum(symbol.startswith("▁") for symbol in self.symbols) > len(self) / 10
 
@@ -116,6 +118,8 @@ class Dictionary:
     def standalone(self) -> Tokenizer:
         tokenizer = Tokenizer(models.WordLevel(self._ids, SPECIALS[UNK]))
         tokenizer.add_special_tokens(list(SPECIALS))
+        spelt = Regex(rf"(?<!\S)({'|'.join(SPECIALS)})(?!\S)")  # as `_ended` treats them
+        tokenizer.normalizer = normalizers.Replace(spelt, SPECIALS[UNK])
         tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         spaced = decoders.Replace(Regex("$"), " "), decoders.Replace("@@ ", ""), decoders.Fuse()
         joined = decoders.Sequence([*spaced, decoders.Strip(" ", 0, 1)])

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -9,30 +10,37 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..errors import InputError
-from ..files import staged
+from ..files import read_own
+from ..folders import staged
+from ..models.model_files import CHECKPOINT_FILES, WEIGHTS_FILE, replaceable_model
 from ..models.translation import SupernetForTranslation
 from .run_folder import ONLY_FOR_RESUMING
-from .snapshot import WEIGHTS_FILE
 
 
-def average_checkpoints(paths: Sequence[Path], output: Path) -> None:
+def average_checkpoints(paths: Sequence[Path], output: Path, overwrite: bool) -> None:
     """All else that the model needs comes from the last of them."""
     totals = {name: weight.double() for name, weight in _weights(paths[0]).items()}
     shapes = {name: total.shape for name, total in totals.items()}
     for path in paths[1:]:
         weights = _weights(path)
+        if _classes(path) != _classes(paths[0]):
+            raise InputError(f"{path} has other classes, or another order of them, than {paths[0]}")
         if {name: weight.shape for name, weight in weights.items()} != shapes:
             raise InputError(f"{path} has weights of other names or shapes than {paths[0]}")
         for name, weight in weights.items():
             totals[name] += weight
-    with staged(output) as draft:
+    with staged(output, partial(replaceable_model, overwrite=overwrite)) as draft:
         if paths[-1].is_file():
             SupernetForTranslation.from_hat_checkpoint(paths[-1]).config.save_pretrained(draft)
-        for file in paths[-1].glob("*"):
-            if file.is_file() and file.name not in (WEIGHTS_FILE, *ONLY_FOR_RESUMING):
+        for name in {*CHECKPOINT_FILES} - {WEIGHTS_FILE, *ONLY_FOR_RESUMING}:
+            if (file := paths[-1] / name).is_file():
                 shutil.copy(file, draft)
         means = {name: (total / len(paths)).float() for name, total in totals.items()}
         save_file(means, draft / WEIGHTS_FILE, {"format": "pt"})
+
+
+def _classes(path: Path) -> object:
+    return read_own(path / "config.json", "id2label").get("id2label")
 
 
 def _weights(path: Path) -> dict[str, Tensor]:

@@ -11,7 +11,7 @@ from accelerate import (
     DistributedType,
     InitProcessGroupKwargs,
 )
-from accelerate.utils import parse_flag_from_env
+from accelerate.utils import GradientAccumulationPlugin, parse_flag_from_env
 
 from ..errors import InputError
 from ..graphs import Recorder, recorder_on
@@ -42,7 +42,12 @@ def make_accelerator(config: TrainingConfig) -> Accelerator:
     deepspeed_on_cpu = with_deepspeed and not on_gpu
     if deepspeed_on_cpu:
         handlers.append(InitProcessGroupKwargs(backend="gloo"))
+    asked = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "")
+    if asked.isdecimal() and int(asked) not in (1, own := config.gradient_accumulation_steps):
+        message = f"the launcher's {asked} accumulation steps are not used; eHAT's own "
+        warnings.warn(f"{message}gradient_accumulation_steps is {own}", stacklevel=3)
     return Accelerator(
+        gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),  # the loop weights
         mixed_precision=_precision(config, on_gpu),
         cpu=not (on_gpu or deepspeed_on_cpu),
         kwargs_handlers=handlers,

@@ -6,6 +6,7 @@ from typing import Any
 
 from ..errors import InputError
 from ..tasks.evaluation import is_better
+from .run_files import best_folder
 
 
 @dataclass
@@ -39,7 +40,7 @@ class Progress:
             best = self.best.get(metric)
             if best is None or is_better(metric, record[metric], best[metric]):
                 self.best[metric] = self.last
-                folders.append(f"best-{metric.replace('/', '-')}" if number else "best")
+                folders.append(best_folder(metric) if number else "best")
         self.validations_since_best = 0 if "best" in folders else self.validations_since_best + 1
         return folders
 

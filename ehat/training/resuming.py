@@ -11,11 +11,12 @@ import torch
 
 from ..errors import InputError
 from ..files import read_settings
+from ..models.model_files import SETTINGS_FILE, STATE_FILE, WEIGHTS_FILE
 from ..models.supernet import Supernet
 from ..tasks.examples import Dataset, fetch, in_runs
 from .config import LAST, TrainingConfig
+from .locations import HOME_KEY
 from .progress import Progress
-from .run_folder import SETTINGS_FILE, STATE_FILE
 
 # These change neither the updates so far nor their scores, or are covered by another entry.
 _MAY_CHANGE = {
@@ -25,7 +26,7 @@ _MAY_CHANGE = {
     *("cpu", "cuda_graphs", "mixed_precision", "fp16"),
     *("eval_epochs", "stop_min_lr", "device", "teacher", "finetune_epochs", "subnet_files"),
     *("finetune_subnets", "train_subtransformers_from_scratch"),
-    *("data_dir", "train_file", "validation_file"),
+    *("data_dir", "train_file", "validation_file", HOME_KEY),
 }
 _BATCH_FACTORS = {"ranks", "per_gpu_train_batch_size", "gradient_accumulation_steps"}
 _FINGERPRINTED_EXAMPLES = 20_000
@@ -54,7 +55,7 @@ def find_checkpoint(config: TrainingConfig) -> Path | None:
         return None
     own = Path(config.output_dir, LAST)
     if config.resume == LAST:
-        return own if own.exists() else None
+        return own if (own / STATE_FILE).exists() or (own / WEIGHTS_FILE).exists() else None
     named = Path(config.resume)
     named = named / LAST if (named / LAST).is_dir() else named
     if not (named / STATE_FILE).exists():
@@ -71,12 +72,17 @@ def read_progress(checkpoint: Path, settings: Mapping[str, Any]) -> Progress:
         progress = Progress(**read_settings(checkpoint / STATE_FILE))
     except TypeError as error:
         raise InputError(f"{checkpoint / STATE_FILE} is damaged: {error}") from None
+    for key, usual in vars(Progress()).items():
+        if not isinstance(getattr(progress, key), int | float if usual == 0 else dict):
+            raise InputError(f"{checkpoint / STATE_FILE} is damaged: {key} has the wrong type")
     old, new = read_settings(checkpoint / SETTINGS_FILE), json.loads(json.dumps(settings))
     free = _MAY_CHANGE | {"update_size"} | (set() if progress.best else {"best_metrics"})
     if old.get("update_size") == new["update_size"]:
         free |= _BATCH_FACTORS
     if old.get("device") != new["device"]:
         free |= {"precision"}
+    for key in "model_name_or_path", "tokenizer_name":  # which may have moved
+        free |= {key} if Path(str(old.get(key))).name == Path(str(new.get(key))).name else set()
     check_unchanged(old, new, free, f"from {checkpoint}")
     return progress
 

@@ -8,73 +8,34 @@ always holds a model that loads.
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
-from ..errors import InputError
-from ..files import PathLike, flush_to_disk, read_settings, write_json
-
-SETTINGS_FILE, SPACE_FILE, STATE_FILE = "run.json", "space.json", "training_state.json"
-_DRAFT, _COMMITTED, _PREVIOUS = ".saving", ".saved", "replaced-run"
-_VALUABLE = (
-    "last",
-    _COMMITTED,
-    "best",
-    "best-*",
-    "checkpoints",
-    "average",
-    "subnets",
-    "results.json",
+from ..files import PathLike, flush_to_disk, read_own, write_json
+from ..folders import check_not_in_the_way, claimed
+from ..models.model_files import OPTIMIZER_FILE, STATE_FILE, WEIGHTS_FILE
+from .run_files import (
+    COMMITTED,
+    LOG_FILE,
+    PREVIOUS,
+    RESULTS_FILE,
+    files_of_checkpoint,
+    files_of_run,
+    holds_training,
+    kept_checkpoints,
+    remove,
 )
-# The last is TensorBoard's.
-_OTHERS = ("metrics.jsonl", "random-subnets.*", "comparison.csv", "ehat")
-ONLY_FOR_RESUMING = (STATE_FILE, "optimizer.safetensors")
 
-
-def _find(path: Path, patterns: Sequence[str]) -> list[Path]:
-    return [found for pattern in patterns for found in sorted(path.glob(pattern))]
-
-
-def check_is_free(path: PathLike, is_resumed: bool = False) -> None:
-    """Refuses a folder that holds trained weights or results. One that holds only a replaced run
-    was killed before its first save, and may be resumed."""
-    if taken := _find(Path(path), [*_VALUABLE, *[_PREVIOUS] * (not is_resumed)]):
-        raise InputError(
-            f"{path} already holds a run ({', '.join(found.name for found in taken)}); continue it "
-            f"with --resume, choose another --output_dir, or pass --overwrite"
-        )
-
-
-@contextmanager
-def claimed(folder: Path, activity: str = "working") -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock").acquire(blocking=False)
-    except Timeout:
-        raise InputError(f"another process is {activity} in {folder}") from None
-    with lock:
-        yield
-
-
-def stored_settings(folder: Path) -> dict[str, Any]:
-    """None are known of a model that eHAT did not train."""
-    return read_settings(folder / SETTINGS_FILE) if (folder / SETTINGS_FILE).is_file() else {}
-
-
-def kept_checkpoints(run: Path) -> list[Path]:
-    """Oldest first."""
-    kept = [path for path in run.glob("checkpoints/step-*") if path.name[5:].isdecimal()]
-    return sorted(kept, key=lambda path: int(path.name[5:]))
+_DRAFT = ".saving"
+ONLY_FOR_RESUMING = (STATE_FILE, OPTIMIZER_FILE)
 
 
 class RunFolder:
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
-        self._log, self._held = self.path / "metrics.jsonl", ExitStack()
+        self._log, self._held = self.path / LOG_FILE, ExitStack()
 
     def open(self) -> None:
         """Claims the folder, and finishes a save that a crash has cut short."""
@@ -85,14 +46,13 @@ class RunFolder:
     def close(self) -> None:
         self._held.close()
 
-    def start_anew(self) -> None:
+    def start_anew(self, settings: Mapping[str, Any]) -> None:
         """Sets an old run aside, until this one has a checkpoint to replace it with."""
-        if _find(self.path, _VALUABLE):
-            shutil.rmtree(self.path / _PREVIOUS, ignore_errors=True)
-            (self.path / _PREVIOUS).mkdir()
-            for old in _find(self.path, [*_VALUABLE, *_OTHERS, SETTINGS_FILE, SPACE_FILE]):
-                old.rename(self.path / _PREVIOUS / old.name)
-        self._log.write_bytes(b"")
+        old = files_of_run(self.path)
+        check_not_in_the_way({*files_of_run(self.path, settings)} - {*old})
+        if holds_training(self.path):
+            self._forget_previous()
+            remove(old, self.path, to=self.path / PREVIOUS)
 
     def rewind(self, log_bytes: int) -> None:
         """Forgets what was logged after the checkpoint, since it will be logged again."""
@@ -104,7 +64,12 @@ class RunFolder:
             file.write(json.dumps(record) + "\n")
 
     def logged(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in self._log.read_bytes().splitlines()]
+        """Without the lines that are damaged."""
+        records = []
+        for line in self._log.read_bytes().splitlines():
+            with suppress(ValueError):
+                records.append(json.loads(line))
+        return [record for record in records if isinstance(record, dict)]
 
     @property
     def log_bytes(self) -> int:
@@ -115,7 +80,7 @@ class RunFolder:
     ) -> None:
         """`write` fills last/. The `bests` get its model, and checkpoints/ all of it."""
         draft, last = self.path / _DRAFT, self.path / _DRAFT / "last"
-        if not (self.path / "best").exists():
+        if not (self.path / "best" / WEIGHTS_FILE).exists():
             bests = list({*bests, "best"})
         try:
             last.mkdir(parents=True)
@@ -127,7 +92,7 @@ class RunFolder:
                 shutil.copytree(last, draft / "checkpoints" / f"step-{step}", copy_function=_share)
             for written in *draft.rglob("*"), draft, self._log:
                 flush_to_disk(written)
-            draft.rename(self.path / _COMMITTED)
+            draft.rename(self.path / COMMITTED)
         except OSError as error:
             raise OSError(
                 f"cannot save step {step} in {self.path}: {error}. Earlier checkpoints are whole"
@@ -136,23 +101,28 @@ class RunFolder:
             shutil.rmtree(draft, ignore_errors=True)
         flush_to_disk(self.path)
         self._publish()
-        shutil.rmtree(self.path / _PREVIOUS, ignore_errors=True)
+        self._forget_previous()
         if keep:
             self._prune(keep)
 
     def write_results(self, results: dict[str, Any]) -> None:
         """A comparison of subnets stays for as long as the weights that it was made with."""
-        file = self.path / "results.json"
-        earlier = json.loads(file.read_bytes()) if file.exists() else {}
+        earlier = read_own(file := self.path / RESULTS_FILE)
         write_json(file, (earlier if earlier.get("steps") == results["steps"] else {}) | results)
 
     def _publish(self) -> None:
-        if (committed := self.path / _COMMITTED).exists():
+        if (committed := self.path / COMMITTED).exists():
             _move_into(committed, self.path)
+
+    def _forget_previous(self) -> None:
+        remove(files_of_run(self.path / PREVIOUS), self.path)
 
     def _prune(self, keep: int) -> None:
         for old in kept_checkpoints(self.path)[:-keep]:
-            shutil.rmtree(old.rename(self.path / _DRAFT))  # so that no half of one stays behind
+            if {*(files := files_of_checkpoint(old))} == {*old.iterdir()}:
+                shutil.rmtree(old.rename(self.path / _DRAFT))  # so that no half of one stays
+            else:
+                remove(files, self.path)
 
 
 def _share(source: str, target: str) -> None:

@@ -6,9 +6,6 @@ from typing import Any
 import torch
 
 from ..errors import InputError
-from ..models.trace import Trace
-from ..spaces import Architecture
-from ..tasks.collate import Batch
 from .snapshot import MOMENTS, Snapshot
 from .steps import EagerSteps, make_optimizer
 
@@ -41,10 +38,6 @@ class FsdpSteps(EagerSteps):
 
     def _reducing(self, last: bool) -> AbstractContextManager[Any]:
         return nullcontext()  # after every pass, so that whole gradients are never kept
-
-    def _forward(self, batch: Batch, subnet: Architecture, trace: Trace | None) -> Any:
-        with self._accelerator.autocast():
-            return super()._forward(batch, subnet, trace)
 
 
 class DeepSpeedSteps(EagerSteps):

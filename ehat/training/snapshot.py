@@ -12,9 +12,9 @@ from torch import Tensor
 from ..errors import InputError
 from ..files import FORMAT_VERSION
 from ..models.importance import Reordering
+from ..models.model_files import OPTIMIZER_FILE, WEIGHTS_FILE
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-WEIGHTS_FILE, OPTIMIZER_FILE = "model.safetensors", "optimizer.safetensors"
 
 
 class Snapshot(NamedTuple):

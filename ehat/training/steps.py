@@ -19,6 +19,8 @@ from .distillation import Lesson
 from .snapshot import Snapshot, restore_snapshot, take_snapshot
 
 AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
+# They would keep the caller's model under autocast for good.
+_LEFT_BY_ACCELERATE = ("forward", "_original_forward", "_is_accelerate_prepared")
 
 
 class Steps(Protocol):
@@ -70,7 +72,11 @@ class EagerSteps:
     def __init__(self, accelerator: Accelerator, model: Supernet, config: TrainingConfig) -> None:
         self._accelerator, self._model, self._config = accelerator, model, config
         self.autocast = AUTOCAST.get(accelerator.mixed_precision)
+        before = dict(vars(model))
         self._wrapped, self._optimizer = self._prepare()
+        for name in _LEFT_BY_ACCELERATE:
+            model.__dict__.pop(name, None)
+            model.__dict__.update({name: before[name]} if name in before else {})
         self._loss = torch.zeros((), device=accelerator.device)
 
     def accumulate(
@@ -136,7 +142,7 @@ class EagerSteps:
         hook = self._model.register_forward_pre_hook(
             lambda _, args, keywords: (args, keywords | batch), with_kwargs=True
         )
-        with hook:
+        with hook, self._accelerator.autocast():
             return self._wrapped(subnet=subnet, trace=trace, **self._model.scoring_options(batch))
 
     def _update(self) -> None:

@@ -1,6 +1,5 @@
 """Puts a run together: its data, its steps, its folder and its loop."""
 
-import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,10 +8,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import ehat_kernels as ek
 
 from ..errors import InputError
 from ..files import PathLike, write_json
+from ..limits import MAX_LISTED_SUBNETS
+from ..models.model_files import SETTINGS_FILE, SPACE_FILE, STATE_FILE
 from ..models.supernet import Supernet
 from ..ranks import Ranks
 from ..spaces import Architecture, SearchSpace, Space
@@ -24,12 +27,14 @@ from .config import LAST, TrainingConfig
 from .distillation import check_teacher
 from .graph_steps import GraphSteps
 from .launch import make_accelerator, make_steps
+from .locations import HOME_KEY
 from .loop import Diverged, Loop
 from .plan import Plan
 from .progress import Progress
 from .reporting import Reporter
 from .resuming import find_checkpoint, fingerprint, read_progress, weights_fingerprint
-from .run_folder import SETTINGS_FILE, SPACE_FILE, STATE_FILE, RunFolder, check_is_free
+from .run_files import check_is_free
+from .run_folder import RunFolder
 from .snapshot import Snapshot
 from .steps import EagerSteps, Steps
 from .stopping import stop_requests
@@ -66,12 +71,15 @@ class Trainer:
         self._corpora, self._dev_sets = _named(train_data, "train"), _named(eval_data, "eval")
         if not isinstance(space, Space):
             space = model.load_space(space)
+        if len(space.to_dict().get("subnets", ())) > MAX_LISTED_SUBNETS:
+            raise InputError(f"a run can store a list of at most {MAX_LISTED_SUBNETS} subnets")
         space.check_fits(model.full_subnet)
         for subnet in space.extremes():
             model.checked(subnet)
         if teacher is not None:
             config = replace(config, distill=True)
             check_teacher(teacher, model, config)
+        _widen(model)
         self.model, self.config, self.space = model, config, space
         self._metrics, self._tokenizer, self._teacher = metrics, tokenizer, teacher
         self._on_save, self._notes = on_save, notes or {}
@@ -227,6 +235,7 @@ class Trainer:
         return {
             **self._notes,
             **asdict(self.config),
+            HOME_KEY: str(Path(self.config.output_dir).resolve()),
             "precision": self._accelerator.mixed_precision,
             "device": self._accelerator.device.type,
             "teacher_weights": self._teacher and weights_fingerprint(self._teacher),
@@ -243,15 +252,14 @@ class Trainer:
         checkpoint = find_checkpoint(self.config)
         progress = Progress() if checkpoint is None else read_progress(checkpoint, settings)
         progress.plan_for(self._plan.steps)
-        if checkpoint == run.path / LAST:
-            run.rewind(progress.log_bytes)
-        else:
+        if not (continues := checkpoint == run.path / LAST):
             if not self.config.overwrite:
                 check_is_free(run.path, is_resumed=bool(self.config.resume))
-            run.start_anew()
+            run.start_anew(settings)
             progress.last = {}  # the validations so far, and their checkpoints, are another run's
             progress.forget_best()
         self._describe(run.path, settings)
+        run.rewind(progress.log_bytes if continues else 0)
         return checkpoint, progress
 
     def _describe(self, folder: Path, settings: dict[str, Any]) -> None:
@@ -267,10 +275,7 @@ class Trainer:
 
         def write(folder: Path) -> None:
             snapshot.write(folder)
-            config = copy.deepcopy(self.model.config)
-            config.architectures = [self.model.plain_class().__name__]
-            config.dtype = next(iter(snapshot.weights.values())).dtype
-            config.save_pretrained(folder)
+            self.model.save_description(folder, next(iter(snapshot.weights.values())).dtype)
             if self._tokenizer is not None:
                 _save_tokenizer(self._tokenizer, folder)
             self._describe(folder, settings)
@@ -282,6 +287,14 @@ class Trainer:
         )
         if self._on_save is not None and self.is_main_process:
             self._on_save(run.path / LAST)
+
+
+def _widen(model: Supernet) -> None:
+    """In 16 bits, a usual update is smaller than a weight's last digit."""
+    if any(p.element_size() == 2 for p in model.parameters() if p.requires_grad):
+        message = f"the model's weights are {model.dtype}, and become float32 to be trained; "
+        warnings.warn(message + "mixed_precision computes in 16 bits", stacklevel=3)
+        model.to(torch.float32)
 
 
 def _save_tokenizer(tokenizer: Any, folder: Path) -> None:

@@ -47,7 +47,9 @@ class Cuda:
             if self.current == SECOND and SECOND in self.streams:
                 graph.begin()
 
-        return SimpleNamespace(capture_begin=begin, capture_end=graph.end, replay=graph, reset=lambda: None)
+        return SimpleNamespace(
+            capture_begin=begin, capture_end=graph.end, replay=graph, reset=lambda: None
+        )
 
 
 class Torch:

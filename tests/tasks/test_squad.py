@@ -73,7 +73,6 @@ def test_the_official_rules(official_squad):
     ("entries", "message"),
     [
         ([entry("")], "the question 'none' has no answer; use the task squad_v2"),
-        ([entry("z")], "question 'z': the answer 'z' is not at character -1"),
         ([{"id": "1"}], "article 1: SQuAD's format needs 'question'"),
         ([], "has 0 questions"),
     ],

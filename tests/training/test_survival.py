@@ -43,9 +43,10 @@ def test_a_signal_saves_and_exits(tmp_path, head, settings, number, step):
     train(tmp_path / "whole", **settings)
     trainer = make_trainer(tmp_path / "parts", **settings)
     at_forward_pass(trainer.model, step, lambda: signal.raise_signal(number))
+    handler = signal.getsignal(signal.SIGINT)  # a background job's ignores it
     with pytest.raises(KeyboardInterrupt):
         trainer.train()
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is handler
     assert_identical(weights_in(tmp_path / "parts", "best"), weights_in(tmp_path / "parts"))
     assert train(tmp_path / "parts", resume=True, **settings)["resumed_from_step"] == step
     assert_identical(weights_in(tmp_path / "parts"), weights_in(tmp_path / "whole"))

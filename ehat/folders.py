@@ -1,0 +1,102 @@
+"""Writes several files into a folder that may also hold the user's own.
+
+The folder never holds files of two writes at once. A write is made beside them and committed by one
+rename. Then the old files go, and the new ones come, `config.json` last, so that half of a model
+never loads. After a crash, the next write or load finishes that.
+"""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from .errors import InputError
+from .files import PathLike, flush_to_disk
+
+_DRAFT, _COMMITTED, _LOCK, _REPLACED = ".ehat-writing", ".ehat-written", ".ehat-lock", ".replaced"
+_KEY_FILE = "config.json"
+
+
+@contextmanager
+def claimed(folder: Path, activity: str = "working") -> Iterator[None]:
+    """For a run or a search, which write for a long time."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / ".lock").acquire(blocking=False)
+    except Timeout:
+        raise InputError(f"another process is {activity} in {folder}") from None
+    with lock:
+        yield
+
+
+@contextmanager
+def staged(folder: PathLike, replaceable: Callable[[Path], Collection[str]]) -> Iterator[Path]:
+    """Yields a scratch folder for the new files. `replaceable` names the folder's files that they
+    supersede, or raises. Any other file in their way is an error."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    with _alone_in(folder):
+        _move_in(folder)
+        old, draft = replaceable(folder), folder / _DRAFT
+        shutil.rmtree(draft, ignore_errors=True)
+        draft.mkdir()
+        try:
+            yield draft
+            check_not_in_the_way(folder / x.name for x in draft.iterdir() if x.name not in old)
+            (draft / _REPLACED).write_text(json.dumps(sorted(old)))
+            for written in *draft.iterdir(), draft:
+                flush_to_disk(written)
+            draft.rename(folder / _COMMITTED)
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+        _move_in(folder)
+
+
+def finish_writing(folder: PathLike) -> None:
+    if Path(folder, _COMMITTED).is_dir():
+        with _alone_in(Path(folder)):
+            _move_in(Path(folder))
+
+
+def check_not_in_the_way(paths: Iterable[Path]) -> None:
+    if taken := [path for path in paths if os.path.lexists(path)]:
+        raise InputError(
+            f"{min(taken)} is in the way, and is not from an earlier such command, so eHAT leaves "
+            f"it alone; move it, or choose another --output_dir"
+        )
+
+
+def _move_in(folder: Path) -> None:
+    if not (committed := folder / _COMMITTED).is_dir():
+        return
+    if (listed := committed / _REPLACED).exists():
+        for name in sorted(json.loads(listed.read_bytes()), key=lambda name: name != _KEY_FILE):
+            (folder / Path(name).name).unlink(missing_ok=True)
+        listed.unlink()
+    for file in sorted(committed.iterdir(), key=lambda file: file.name == _KEY_FILE):
+        file.replace(folder / file.name)
+    flush_to_disk(folder)
+    committed.rmdir()
+
+
+@contextmanager
+def _alone_in(folder: Path) -> Iterator[None]:
+    """Waits for its turn. The lock's file is removed, lest it be uploaded with a model."""
+    path = folder / _LOCK
+    while True:
+        with path.open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            is_current = False
+            with suppress(FileNotFoundError):
+                is_current = os.path.samestat(path.stat(), os.fstat(file.fileno()))
+            if is_current:
+                try:
+                    yield
+                finally:
+                    path.unlink()
+                return

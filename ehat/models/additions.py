@@ -1,0 +1,46 @@
+"""Refuses hooks and adapters that would never run."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import InputError
+from .block import Block
+
+_ONLY_HOLDS = nn.Module.forward
+_HOLDERS_IN_A_LAYER = frozenset((_ONLY_HOLDS, nn.Linear.forward, nn.LayerNorm.forward))
+
+
+@torch.compiler.disable
+def check_nothing_added(model: nn.Module) -> None:
+    """A layer hands its modules' weights straight to the kernels, and calls none of them."""
+    if (module := _first_ignored(model, False)) is not None:
+        name = next(name for name, own in model.named_modules() if own is module)
+        raise InputError(
+            f"{name} has a hook or an adapter, but eHAT reads its weights and never calls it. Put "
+            f"a hook on a whole layer, and merge an adapter first, as with PEFT's merge_and_unload"
+        )
+
+
+def _first_ignored(parent: nn.Module, in_layer: bool) -> nn.Module | None:
+    module: Any
+    for module in parent._modules.values():
+        forward = getattr(type(module), "forward", None)
+        if forward is None:
+            continue
+        if (in_layer or forward is _ONLY_HOLDS) and (
+            forward not in _HOLDERS_IN_A_LAYER
+            or "forward" in vars(module)
+            or module._forward_hooks
+            or module._forward_pre_hooks
+            or module._backward_hooks
+            or module._backward_pre_hooks
+        ):
+            return module
+        # A parametrisation is honoured, since it runs whenever the weight is read.
+        if module._modules and "parametrizations" not in module._modules:
+            found = _first_ignored(module, in_layer or isinstance(module, Block))
+            if found is not None:
+                return found
+    return None

@@ -1,0 +1,170 @@
+"""Loads a classifier for a task, whose classes a trained head may name and order otherwise."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from ..errors import InputError, notify
+from ..models.classification import SupernetForSequenceClassification
+from ..models.loading import stored_config
+from ..models.supernet import Supernet
+from . import class_ids
+from .class_ids import Order
+from .evaluation import Metrics
+from .task import Loaded, Task
+
+
+class ClassifierTask(Task):
+    """`classes` are in the task's order. A trained head keeps its own, and its names."""
+
+    has_numbered_classes = True
+    _order: Order | None = None
+    _model_config: Any = None
+
+    @property
+    def classes(self) -> Sequence[str]:
+        """Empty in a regression."""
+        raise NotImplementedError
+
+    @property
+    def has_value(self) -> bool:
+        return not self.classes
+
+    @property
+    def metrics(self) -> Metrics:
+        raise NotImplementedError
+
+    @property
+    def model_class(self) -> type[Supernet]:
+        return SupernetForSequenceClassification
+
+    def model_options(self) -> dict[str, Any]:
+        return _named(self.classes) | {
+            "problem_type": "single_label_classification" if self.classes else "regression"
+        }
+
+    def fit_length(self, model: Any, tokenizer: Any, is_chosen: bool) -> None:
+        """Unless told otherwise, a trained model reads as much as it does in transformers."""
+        wanted = self.max_length if is_chosen else tokenizer.model_max_length
+        self.max_length = tokenizer.model_max_length = min(wanted, model.max_length)
+
+    def load_start(self, name: str | None, pretrained: bool, tokenizer_name: str | None) -> Loaded:
+        loaded = super().load_start(name, pretrained, tokenizer_name)
+        model, source = loaded.model, str(name)
+        if not pretrained or not (stored := stored_config(source)):
+            return loaded
+        head = model.body.class_layer(model)
+        keys = [key for key, own in model.named_parameters() if own in {*head.parameters()}]
+        if not class_ids.has_head_to_keep(stored):
+            torch.nn.init.normal_(head.weight, std=stored.initializer_range)
+            for bias in list(head.parameters())[1:]:
+                torch.nn.init.zeros_(bias)
+            self._ready_tokenizer(loaded, source, tokenizer_name, has_new_head=True)
+            return loaded._replace(new_weights=sorted({*loaded.new_weights, *keys}))
+        if any("SequenceClassification" in kind for kind in stored.architectures or ()):
+            self._check_head_may_change(stored, source)
+        if self.classes and keys[0] not in loaded.new_weights:
+            outputs = class_ids.output_names(stored, source)
+            order = self._order_of(outputs, model, loaded.tokenizer, source)
+            names = [self.classes[place] for place in order]
+            is_respelt = list(map(str.casefold, names)) == list(map(str.casefold, outputs))
+            model.config.update(_named(outputs if is_respelt else names))
+            self._use(order, model.config)
+        return loaded
+
+    def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded:
+        loaded = self._load_classifier(name, tokenizer_name)
+        outputs = class_ids.output_names(config := loaded.model.config, name)
+        self.adopt(outputs if len(outputs) > 1 else [])
+        self._check_outputs(outputs, name)
+        order = class_ids.order_by_name(outputs, self.classes, True) if self.classes else []
+        if order is None:
+            raise InputError(
+                f"the classes of {name}, {outputs[:20]}, do not match {list(self.classes)[:20]}"
+            )
+        if self.classes and class_ids.are_unnamed(outputs) and outputs != list(self.classes):
+            notify(f"{name} names no classes, so they are {', '.join(self.classes)}, in order")
+            config.update(_named(self.classes))
+        self._use(order, config)
+        return loaded
+
+    def load_teacher(self, name: str, tokenizer: Any) -> Supernet:
+        """Its outputs are put in the student's order."""
+        teacher, own, _ = self._load_classifier(name, None)
+        self._check_same_tokens(own, tokenizer, name)
+        self._check_outputs(outputs := class_ids.output_names(teacher.config, name), name)
+        if self.classes:
+            order = self._order_of(outputs, teacher, tokenizer, name)
+            rows = [order.index(place) for place in self._order or range(len(order))]
+            for parameter in teacher.body.class_layer(teacher).parameters():
+                parameter.data = parameter.data[rows]
+        return teacher
+
+    def adopt(self, outputs: Sequence[str]) -> None:
+        """Takes from a trained model the classes that would otherwise come from training data."""
+
+    def _load_classifier(self, name: str, tokenizer_name: str | None) -> Loaded:
+        loaded = super().load_trained(name, tokenizer_name)
+        if not class_ids.has_head_to_keep(config := loaded.model.config):
+            raise InputError(f"{name} is a {config.architectures[0]}, not a classifier of texts")
+        if problem := class_ids.unsupported_problem(config):
+            raise InputError(f"{name} is {problem}, which eHAT does not support")
+        return loaded
+
+    def _check_outputs(self, outputs: Sequence[str], name: str) -> None:
+        if len(outputs) != (needed := len(self.classes) or 1):
+            raise InputError(f"{name} has {len(outputs)} outputs, but {self.name} needs {needed}")
+
+    def _check_head_may_change(self, stored: Any, name: str) -> None:
+        """A named task, or `--problem_type`, says that the head is meant to change."""
+        kind = class_ids.unsupported_problem(stored)
+        if class_ids.ends_in_sigmoid(stored):
+            kind = "a model with one output under a sigmoid"
+        if kind is None:
+            return
+        becomes = "a single-label classifier" if self.classes else "a regression"
+        is_meant = self.name != "text" or self.options.problem_type != "auto"
+        if not is_meant and (self.classes or stored.num_labels > 1):
+            raise InputError(
+                f"{name} is {kind}, which eHAT does not train. To make it {becomes}, pass "
+                f"--problem_type {'classification' if self.classes else 'regression'}"
+                + "; with regression instead, it keeps its head"
+                * (stored.num_labels == 1)
+            )
+        notify(f"{name} is {kind}, and becomes {becomes}")
+
+    def _order_of(self, outputs: Sequence[str], model: Any, tokenizer: Any, name: str) -> Order:
+        """Where names do not tell, the head's answers to training rows do."""
+        if order := class_ids.order_by_name(outputs, self.classes, self.has_numbered_classes):
+            return order
+        answers, labels = self._answers_and_labels(model, tokenizer)
+        order, share = class_ids.order_by_answers(answers, labels, len(outputs))
+        pairs = (f"{own} is {self.classes[i]}" for own, i in zip(outputs, order, strict=True))
+        notify(
+            f"by the answers of {name}, {', '.join(pairs)}. That makes it right in {share:.0%} of "
+            f"{len(labels)} training rows; --labels gives its order instead"
+        )
+        return order
+
+    def _use(self, order: Order, config: Any) -> None:
+        self._order, self._model_config = order, config
+
+    def _answers_and_labels(self, model: Any, tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Of some training rows: the head's likeliest outputs, and the places of their classes."""
+        raise NotImplementedError
+
+    def _scores(self, logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        """In the task's order, on which a binary F1 depends."""
+        if order := self._order:
+            logits, labels = logits.copy(), labels.copy()
+            logits[:, order] = logits[:, : len(order)].copy()
+            classes = labels.reshape(len(labels), -1)[:, 0]
+            classes[:] = np.array(order)[classes.astype(int)]
+        return dict(self.metrics(logits, labels))
+
+
+def _named(classes: Sequence[str]) -> dict[str, Any]:
+    names = list(classes) or ["value"]
+    return {"id2label": dict(enumerate(names)), "label2id": {n: i for i, n in enumerate(names)}}

@@ -1,0 +1,65 @@
+"""What the tasks ask of a tokenizer, beside its ids."""
+
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tokenizers.processors import TemplateProcessing
+
+from ..errors import InputError
+
+_CHARACTERS_PER_TOKEN, _SHORT_TEXT = 16, 2**14
+
+
+def add_end_tokens(tokenizer: Any) -> bool:
+    """GPT's tokenizers add nothing between or after texts. Each then gets an end token, whose row
+    has seen all that precedes it. Returns whether the tokenizer now does that."""
+    if not tokenizer.num_special_tokens_to_add(pair=True) and tokenizer.eos_token:
+        if not tokenizer.is_fast:
+            raise InputError(f"{type(tokenizer).__name__} cannot be made to end each text")
+        tokenizer.backend_tokenizer.post_processor = _ending(tokenizer)
+    return _adds_end_tokens(tokenizer)
+
+
+def remove_end_tokens(tokenizer: Any) -> None:
+    """A language model's prompt must not end."""
+    if _adds_end_tokens(tokenizer):
+        plain = TemplateProcessing(single="$A", pair="$A $B:1")
+        tokenizer.backend_tokenizer.post_processor = plain
+
+
+def _adds_end_tokens(tokenizer: Any) -> bool:
+    own = tokenizer.is_fast and tokenizer.eos_token and tokenizer.backend_tokenizer.post_processor
+    if not own:
+        return False
+    return bool(json.loads(own.__getstate__()) == json.loads(_ending(tokenizer).__getstate__()))
+
+
+def _ending(tokenizer: Any) -> TemplateProcessing:
+    end = tokenizer.eos_token
+    return TemplateProcessing(
+        single=["$A", end],
+        pair=["$A", end, "$B", end],
+        special_tokens=[(end, tokenizer.eos_token_id)],
+    )
+
+
+def bounded(
+    text: str, tokens: int, tokenise: Callable[[str], Sequence[Any]], from_end: bool = False
+) -> str:
+    """The text, or a part with far more than `tokens` tokens. Tokenising takes 150 bytes of memory
+    for each byte, however few tokens are kept."""
+    size = _SHORT_TEXT + _CHARACTERS_PER_TOKEN * tokens
+    while size < len(text):
+        part = text[-size:] if from_end else text[:size]
+        if len(tokenise(part)) > 2 * tokens + 100:
+            return part
+        size *= 4
+    return text
+
+
+def bounded_for(tokenizer: Any, text: str, tokens: int) -> str:
+    def tokenise(part: str) -> Sequence[int]:
+        return tokenizer(part, verbose=False)["input_ids"]
+
+    return bounded(text, tokens, tokenise, tokenizer.truncation_side == "left")

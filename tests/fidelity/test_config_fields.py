@@ -1,0 +1,151 @@
+"""Every field of each family's config, with each type that it allows, is followed or refused."""
+
+import dataclasses
+import json
+import types
+import typing
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import ehat
+from ehat.models.stack import DECODERS, ENCODERS
+
+from ..support.stock import save_stock
+
+RATES = [0, 0.3]
+# Values that must give transformers' logits, whether or not the field changes them.
+ACCEPTED = {
+    "transformers_version": ["4.2.0", None],
+    "architectures": [["Anything"], None],
+    "output_hidden_states": [True, None],
+    "return_dict": [False, None],
+    "dtype": ["float16", None],
+    "chunk_size_feed_forward": [3],
+    "id2label": [{"0": "b", "1": "a"}, None],
+    "label2id": [{"b": "0", "a": "1"}, {"LABEL_0": 0, "LABEL_1": 1}, None],
+    "problem_type": ["regression", "multi_label_classification", None],
+    "vocab_size": [300],
+    **{key: [12] for key in ("hidden_size", "n_embd")},
+    **{key: [2] for key in ("num_layers", "num_attention_heads", "n_head", "num_heads")},
+    **{key: [1] for key in ("num_hidden_layers", "n_layer", "type_vocab_size")},
+    **{key: [9, None] for key in ("intermediate_size", "n_inner")},
+    **{key: [40] for key in ("max_position_embeddings", "n_positions")},
+    **{key: ["relu", "gelu", "gelu_new"] for key in ("hidden_act", "activation_function")},
+    **{key: [0.1] for key in ("layer_norm_eps", "layer_norm_epsilon", "initializer_range")},
+    **dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob"), RATES),
+    **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop", "summary_first_dropout"), RATES),
+    **dict.fromkeys(("resid_dropout", "embed_dropout", "attention_dropout"), RATES),
+    "classifier_dropout": [*RATES, None],
+    "pad_token_id": [7, None],
+    "bos_token_id": [7, None],
+    "eos_token_id": [7, [7, 8], None],
+    **{key: [False] for key in ("use_cache", "scale_attn_weights", "tie_word_embeddings")},
+    **{key: [False] for key in ("summary_use_proj", "summary_proj_to_labels")},
+    "summary_type": ["mean"],
+    "summary_activation": ["tanh", None],
+    "reorder_and_upcast_attn": [True],
+    "attention_types": [[[["local"], 2]], ((("global",), 2),)],
+    "window_size": [2],
+}
+REFUSED = {
+    "is_encoder_decoder": True,
+    "is_decoder": True,
+    "add_cross_attention": True,
+    "scale_attn_by_inverse_layer_idx": True,
+    "hidden_act": "silu",
+    "activation_function": "silu",
+}
+# transformers has no field for these, but reads them, or once did.
+UNDECLARED = {
+    "quantization_config": {"quant_method": "bitsandbytes"},
+    "pruned_heads": {"0": [1]},
+    "auto_map": {"AutoModel": "modeling_own.Model"},
+}
+FAMILIES = [*ENCODERS, *DECODERS]
+# No model of transformers' can be built with these.
+IMPOSSIBLE = {("roberta", "pad_token_id"), ("xlm-roberta", "pad_token_id")}
+
+
+def fields_of(family):
+    return {
+        spec.name: spec.type for spec in dataclasses.fields(transformers.CONFIG_MAPPING[family])
+    }
+
+
+def allows_none(kind):
+    is_union = typing.get_origin(kind) in (typing.Union, types.UnionType)
+    return "None" in kind if isinstance(kind, str) else is_union and type(None) in kind.__args__
+
+
+def edit_config(**changes):
+    config = Path("model/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_no_field_is_unaccounted_for(family):
+    assert not fields_of(family).keys() - ACCEPTED.keys() - REFUSED.keys()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_accepted_value_gives_the_logits_of_transformers(family):
+    ids, checked = torch.tensor([[5, 6, 9, 10, 7, 7]]), 0
+    for key, kind in fields_of(family).items():
+        for value in ACCEPTED.get(key, ()):
+            if value is None and (not allows_none(kind) or (family, key) in IMPOSSIBLE):
+                continue
+            stock, _ = save_stock("model", family, "SequenceClassification", **{key: value})
+            own = ehat.SupernetForSequenceClassification.from_pretrained("model", dtype="float32")
+            stock.config.return_dict = True  # without which its GPT-2 fails
+            got, expected = (model(ids, return_dict=True) for model in (own, stock))
+            torch.testing.assert_close(got.logits, expected.logits, msg=f"{key}={value}")
+            assert (got.hidden_states is None) == (expected.hidden_states is None)
+            own.train()(ids, return_dict=True).logits.sum().backward()
+            checked += 1
+    assert checked > 40
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_other_value_is_refused_by_name(family):
+    changes = {key: value for key, value in REFUSED.items() if key in fields_of(family)}
+    changes |= UNDECLARED | {"is_causal": family in ENCODERS}
+    changes |= {"position_embedding_type": "relative_key"} if family in ENCODERS else {}
+    changes |= {key: None for own, key in IMPOSSIBLE if own == family}
+    for key, value in changes.items():
+        save_stock("model", family, "SequenceClassification")
+        edit_config(**{key: value})
+        with pytest.raises(ehat.InputError, match=key):
+            ehat.SupernetForSequenceClassification.from_pretrained("model")
+
+
+@pytest.mark.parametrize(
+    ("family", "head"),
+    [
+        ("bert", "SequenceClassification"),
+        ("gpt2", "SequenceClassification"),
+        ("roberta", "MaskedLM"),
+        ("bert", "QuestionAnswering"),
+        ("gpt_neo", "CausalLM"),
+    ],
+)
+def test_hidden_states_are_those_of_transformers(family, head):
+    stock, _ = save_stock("model", family, head, output_hidden_states=True, pad_token_id=1)
+    own = getattr(ehat, f"SupernetFor{head}").from_pretrained("model")
+    ids = torch.tensor([[5, 6, 9, 10], [7, 8, 1, 1]])
+    got, expected = (model(ids, attention_mask=ids != 1) for model in (own, stock))
+    for state, theirs in zip(got.hidden_states, expected.hidden_states, strict=True):
+        torch.testing.assert_close(state, theirs * (ids != 1)[..., None])
+    plain = own(ids, ids != 1, output_hidden_states=False)
+    assert plain.hidden_states is None
+    torch.testing.assert_close(got[0], plain[0])
+
+
+def test_attentions_are_refused_by_a_model_and_not_needed_by_a_command(ehat_says):
+    save_stock("model", "bert", "SequenceClassification")
+    edit_config(output_attentions=True, return_dict=False)
+    with pytest.raises(ehat.InputError, match="output_attentions"):
+        ehat.SupernetForSequenceClassification.from_pretrained("model")(torch.tensor([[5]]))
+    ehat_says("export model --task text --output_dir out")
