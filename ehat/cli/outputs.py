@@ -1,11 +1,13 @@
 """Keeps a command's output file off its inputs."""
 
 import argparse
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
 from ..errors import InputError
-from ..training.run_files import files_of_checkpoint, files_of_run
+from ..models.model_files import files_of_checkpoint
+from ..training.run_files import files_of_run
 
 _INPUT_FLAGS = (
     *("run", "input", "config", "subnet", "subnet_files", "space", "profile"),
@@ -32,6 +34,6 @@ def check_output(path: str | None, args: argparse.Namespace, also: Iterable[Path
         ]
         inputs += [*folder.glob("*.safetensors*"), *folder.glob("*.bin")]
     for source in inputs:
-        is_same = output.is_file() and source.is_file() and output.samefile(source)
+        is_same = output.is_file() and os.path.isfile(source) and output.samefile(source)  # noqa: PTH113
         if is_same or (output.resolve() == source.resolve() and not output.exists()):
             raise InputError(f"the output {path} would replace the input {source}")

@@ -38,7 +38,11 @@ _FREE_ONCE_FINISHED = (*asdict(Limits()), "latencies", *asdict(TimingSettings())
 def search(args: argparse.Namespace) -> None:
     folder = Path(args.output_dir)
     stored, profile = _inherit_settings(args, folder)
-    run = trained.open_trained(args)
+    # Searches without that key cut texts at the default length, and sorted a head's outputs.
+    is_old = bool(stored) and HOME_KEY not in stored
+    run = trained.open_trained(args, keeps_length=is_old)
+    if is_old:
+        args.max_seq_length, args.given = run.config.max_seq_length, args.given | {"max_seq_length"}
     limits, how = settings_from(args, Limits), settings_from(args, SearchSettings)
     timing, on_gpu = settings_from(args, TimingSettings), run.model.device.type == "cuda"
     stopwatch = Stopwatch(
@@ -65,7 +69,8 @@ def search(args: argparse.Namespace) -> None:
         "precision": str(run.autocast),
         "latencies": profile and f"{len(profile.latencies)} rows, {sum(profile.latencies):.6g} ms",
     }
-    free = _FREE_ONCE_FINISHED if stored.get("finished") else ()
+    free = [*_FREE_ONCE_FINISHED] if stored.get("finished") else []
+    free += ["weights", "validation_data"] * (is_old and run.task.renumbers_classes)
     check_unchanged(stored, *(unchanged := (dict(settings), free, f"the search in {folder}")))
     flags = {key: vars(args).get(key) for key in sorted(args.given - _NEVER_INHERITED)}
     settings |= {"flags": anchored(flags), HOME_KEY: str(folder.resolve())}

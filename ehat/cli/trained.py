@@ -1,6 +1,7 @@
 """Opens a run, a checkpoint or a saved model for the commands that use trained weights."""
 
 import argparse
+import glob
 import re
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -27,7 +28,11 @@ if TYPE_CHECKING:
     from ..tasks.evaluation import Evaluator, Forward
     from ..tasks.task import DevSet, Task
 
-_SPLIT = re.compile(r"(train|valid|val|dev|dict)(_(mis)?matched|-v\d\.\d)?\.(tsv|json|txt|\w\w\b)")
+_SPLIT = re.compile(
+    r"(train\d*|valid|val|dev|dict)(_(mis)?matched|-v\d\.\d)?"
+    r"\.(tsv|json|txt|\w\w(\.txt)?|\w+-\w+\.\w+(\.bin|\.idx)?)"
+)
+_OTHER_HEADS = ("Classification", "Regression", "QuestionAnswering")
 _FILE_FLAGS = {"data_dir", "validation_file"}
 LANGUAGE_FLAGS = ("data_dir", "source_lang", "target_lang")  # HAT's dictionaries are with its data
 INPUT_FLAGS = (*LANGUAGE_FLAGS, "text_columns", "labels", "assin_target", "doc_stride")
@@ -133,7 +138,8 @@ def fit_length(
     return replace(config, max_seq_length=task.max_length)
 
 
-def open_trained(args: argparse.Namespace) -> Trained:
+def open_trained(args: argparse.Namespace, keeps_length: bool = False) -> Trained:
+    """`keeps_length` holds on to the default, where a model would read more."""
     from ..tasks.collate import Collator
     from ..tasks.evaluation import plain_forward
     from ..training.launch import uses_gpu
@@ -156,7 +162,9 @@ def open_trained(args: argparse.Namespace) -> Trained:
     task = load_task(args.task, settings_from(args, DataOptions), config.max_seq_length)
 
     model, tokenizer, _ = loaded = task.load_trained(str(weights), args.tokenizer_name)
-    config = fit_length(args, config, task, loaded, "max_seq_length" in {*args.given, *stored})
+    config = fit_length(
+        args, config, task, loaded, keeps_length or "max_seq_length" in {*args.given, *stored}
+    )
     space = space_of(model, args, weights)
     named = {"largest": space.largest, "smallest": space.smallest}
     name = getattr(args, "subnet", "largest")
@@ -177,8 +185,8 @@ def open_trained(args: argparse.Namespace) -> Trained:
 def data_files(stored: Mapping[str, Any]) -> list[Path]:
     named = filter(None, [*stored.get("train_file", ()), stored.get("validation_file")])
     shards = DataOptions(data_dir=stored.get("data_dir")).shards
-    found = (file for shard in shards for file in Path(shard).glob("*") if _SPLIT.match(file.name))
-    return [*map(Path, named), *found]
+    found = (Path(file) for shard in shards for file in glob.glob(f"{glob.escape(shard)}/*"))  # noqa: PTH207
+    return [*map(Path, named), *(file for file in found if _SPLIT.fullmatch(file.name))]
 
 
 def space_of(model: Any, args: argparse.Namespace, folder: Path | None) -> Space:
@@ -196,7 +204,10 @@ def _evident_task(weights: Path) -> str | None:
 
     if weights.suffix == ".pt":
         return "translation"
-    return TASK_OF_MODEL_TYPE.get(getattr(stored_config(str(weights)), "model_type", ""))
+    config = stored_config(str(weights))
+    if any(kind.endswith(_OTHER_HEADS) for kind in getattr(config, "architectures", None) or ()):
+        return None
+    return TASK_OF_MODEL_TYPE.get(getattr(config, "model_type", ""))
 
 
 def text_generator(
@@ -210,7 +221,7 @@ def text_generator(
     how = {key: getattr(args, key) for key in asdict(GenerationSettings()) if key in args.given}
     if not how.get("do_sample") and run.task.default_beams > 1:
         how.setdefault("num_beams", run.task.default_beams)
-    stored = getattr(run.model, "generation_config", None)
+    stored = getattr(run.model, "generation_config", None) if args.command == "generate" else None
     how |= {"num_return_sequences": 1}
     known = with_defaults(how, stored)  # so that a wrong flag is refused before any input
     GenerationSettings(**{key: known[key] for key in asdict(GenerationSettings()) if key in known})

@@ -48,6 +48,14 @@ class Plain(NamedTuple):
         return model.to(subnet_model.device, subnet_model.dtype)
 
 
+def pools_by_pad_id(model: Supernet) -> bool:
+    """Whether it is a GPT classifier that the stock class runs rightly, also on batches."""
+    config, pad = model.config, model.config.pad_token_id
+    is_gpts = isinstance(model, SupernetForSequenceClassification) and config.model_type in DECODERS
+    has_pad = pad is not None and 0 <= pad < config.vocab_size
+    return is_gpts and has_pad and not config.ehat_reads_end_token
+
+
 def plain_twin(subnet_model: Supernet) -> Plain:
     config = copy.deepcopy(subnet_model.config)
     for key in "auto_map", "custom_pipelines":
@@ -64,12 +72,11 @@ def plain_twin(subnet_model: Supernet) -> Plain:
 
     head, table = next(names for kind, names in _HEADS.items() if isinstance(subnet_model, kind))
     stock = getattr(transformers, f"MODEL_FOR_{table}_MAPPING")[type(config)]
-    pad = -1 if config.pad_token_id is None else config.pad_token_id
     needs = {
         modeling_subnet.WithValue: isinstance(subnet_model, SupernetForClassificationAndRegression),
         modeling_subnet.PooledByMask: head == "SequenceClassification"
         and config.model_type in DECODERS
-        and (config.ehat_reads_end_token or not 0 <= pad < config.vocab_size),
+        and not pools_by_pad_id(subnet_model),
         modeling_subnet.Reshaped: hasattr(config, "ehat_shape"),
     }
     generation = getattr(subnet_model, "generation_config", None)

@@ -8,18 +8,16 @@ from typing import Any, NamedTuple
 import transformers
 from safetensors.torch import save_file
 
-from ..files import write_json
 from ..folders import staged
-from ..models.model_files import SETTINGS_FILE, WEIGHTS_FILE, replaceable_model
+from ..models.model_files import WEIGHTS_FILE, replaceable_model, save_settings
 from ..models.supernet import Supernet
 from ..spaces import Architecture
 from ..tasks.task import Task
-from ..tasks.tokenising import remove_end_tokens
 from ..tasks.vocabulary import SPECIALS, Vocabularies
 from .checks import batches_from_text, largest_difference
 from .entry_points import caches_of, entry_points
 from .onnx_files import write_onnx
-from .plain import plain_twin
+from .plain import plain_twin, pools_by_pad_id
 
 
 class Exported(NamedTuple):
@@ -46,6 +44,7 @@ def export_subnet(
         save_file(small.state_dict(), draft / WEIGHTS_FILE, {"format": "pt"})
         plain.save(draft)
         shutil.copymode(draft / "config.json", draft / WEIGHTS_FILE)  # it is made private
+        task.ready_to_serve(tokenizer)
         _save_tokenizer(tokenizer, small, draft)
 
         compare = partial(largest_difference, supernet, subnet, past)
@@ -55,8 +54,7 @@ def export_subnet(
         if onnx:
             calls = write_onnx(points, points, small, draft)
             differences["ONNX Runtime"] = compare(batches, calls, "ONNX")
-        files = sorted({SETTINGS_FILE, *(file.name for file in draft.iterdir())})
-        write_json(draft / SETTINGS_FILE, settings | {"files": files})
+        save_settings(draft, settings)
     return Exported(plain.loader, not plain.files, differences)
 
 
@@ -76,17 +74,15 @@ def _save_tokenizer(tokenizer: Any, model: Supernet, folder: Path) -> None:
                 zip(("bos_token", "pad_token", "eos_token", "unk_token"), SPECIALS, strict=True)
             ),
         )
-    if tokenizer.pad_token is None:
-        pad = model.config.pad_token_id
-        is_own = pad is not None and 0 <= pad < len(tokenizer)
-        tokenizer.pad_token = (
-            tokenizer.convert_ids_to_tokens(pad) if is_own else tokenizer.eos_token
-        )
+    pad = model.config.pad_token_id
+    if pools_by_pad_id(model):  # a word that became the padding token would be tokenised otherwise
+        special = tokenizer.added_tokens_decoder.get(pad)
+        tokenizer.pad_token = special and special.content
+    elif tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
     # Most classes count padding among the positions.
     side = "left" if model.token_labels == "next" else "right"
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = side
-    if model.token_labels == "next":
-        remove_end_tokens(tokenizer)
-    elif not model.token_labels and tokenizer.is_fast:  # for servers that read tokenizer.json alone
+    if not model.token_labels and tokenizer.is_fast:  # for servers that read tokenizer.json alone
         tokenizer("", truncation=True)
     tokenizer.save_pretrained(folder)

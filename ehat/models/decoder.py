@@ -9,6 +9,7 @@ from torch import Tensor, nn
 import ehat_kernels as ek
 
 from .. import graphs
+from ..errors import InputError
 from .block import Block
 from .sizes import LayerSizes, SizeLike, Sizes
 from .sublayer import Projection, Sublayer
@@ -57,6 +58,8 @@ class CachedDecoder:
     ) -> None:
         self._model, self._ends, self._width, self._layers = model, ends, sizes.hidden_size, []
         for place, (number, own) in enumerate(sizes.layers.items()):
+            if blocks[number]._forward_hooks or blocks[number]._forward_pre_hooks:
+                raise InputError(f"layer {number} has a hook, which decoding would never call")
             sublayers, source = blocks[number].sublayers(), sources[place] if sources else None
             arguments = [sublayer.arguments() for sublayer in sublayers]
             self._layers.append(_Layer(blocks[number], sublayers, arguments, own, source))

@@ -1,9 +1,11 @@
 """Which files of a model's folder eHAT has written."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from ..errors import InputError
-from ..files import read_own
+from ..files import read_own, write_json
 from ..folders import check_not_in_the_way
 
 SETTINGS_FILE, SPACE_FILE, STATE_FILE = "run.json", "space.json", "training_state.json"
@@ -27,14 +29,26 @@ ONNX_FILES = tuple(
 )
 
 
+def files_of_checkpoint(folder: Path) -> list[Path]:
+    """Those that it lists, or else those of the usual names. Its settings come last."""
+    settings = read_own(folder / SETTINGS_FILE)
+    is_export = settings and "seed" not in settings
+    listed = settings.get("files") or [*CHECKPOINT_FILES, *(ONNX_FILES if is_export else ())]
+    names = sorted(listed, key=lambda name: (name == SETTINGS_FILE, name != "config.json"))
+    return [file for name in names if (file := folder / Path(name).name).is_file()]
+
+
+def save_settings(folder: Path, settings: Mapping[str, Any]) -> None:
+    """After a new model's other files, which it lists."""
+    files = sorted({SETTINGS_FILE, *(file.name for file in folder.iterdir())})
+    write_json(folder / SETTINGS_FILE, {**settings, "files": files})
+
+
 def replaceable_model(folder: Path, overwrite: bool) -> list[str]:
-    """The files of the model that eHAT has written there, if any. An export lists its own."""
+    """The files of the model that eHAT has written there, if any."""
     if not read_own(folder / "config.json", "ehat_format_version"):
         check_not_in_the_way(folder / name for name in ("config.json", WEIGHTS_FILE))
         return []
     if not overwrite:
         raise InputError(f"{folder} already holds a model; pass --overwrite to replace it")
-    settings = read_own(folder / SETTINGS_FILE)
-    is_export = settings and "seed" not in settings
-    names = settings.get("files") or [*CHECKPOINT_FILES, *(ONNX_FILES if is_export else ())]
-    return [name for name in names if (folder / name).is_file()]
+    return [file.name for file in files_of_checkpoint(folder)]

@@ -150,6 +150,7 @@ class ClassifierTask(Task):
 
     def _use(self, order: Order, config: Any) -> None:
         self._order, self._model_config = order, config
+        self.renumbers_classes = order != sorted(order)
 
     def _answers_and_labels(self, model: Any, tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
         """Of some training rows: the head's likeliest outputs, and the places of their classes."""

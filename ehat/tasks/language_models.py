@@ -7,6 +7,7 @@ from typing import Any
 from ..errors import InputError
 from ..models.causal_lm import SupernetForCausalLM
 from ..models.masked_lm import SupernetForMaskedLM
+from ..models.model_files import SETTINGS_FILE
 from ..models.supernet import Supernet
 from .corpus import TextBlocks
 from .examples import Dataset, in_runs
@@ -54,8 +55,12 @@ class CausalLm(TextTask):
     def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Any) -> list[list[int]]:
         return self.encode_prompts([text for (text,) in texts], tokenizer)
 
+    def ready_to_serve(self, tokenizer: Any) -> None:
+        """A run's blocks had such a token only at their very end."""
+        remove_end_tokens(tokenizer, Path(tokenizer.name_or_path, SETTINGS_FILE).exists())
+
     def encode_prompts(self, lines: Sequence[str], tokenizer: Any) -> list[list[int]]:
-        remove_end_tokens(tokenizer)  # which a run that began from a classifier may have stored
+        self.ready_to_serve(tokenizer)
         parts = [bounded_for(tokenizer, line, tokenizer.model_max_length) for line in lines]
         prompts = tokenizer(parts, verbose=False)["input_ids"]
         start = tokenizer.bos_token_id

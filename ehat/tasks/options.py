@@ -1,8 +1,8 @@
 """Where a task's data is, and how to read it. Each field is also a flag."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from ..limits import MAX_WORDS
 from ..settings import Settings, setting
@@ -36,4 +36,4 @@ class DataOptions(Settings):
         """`data_dir` may be several folders, written a:b."""
         if not self.data_dir:
             return []
-        return [self.data_dir] if Path(self.data_dir).exists() else self.data_dir.split(":")
+        return [self.data_dir] if os.path.lexists(self.data_dir) else self.data_dir.split(":")

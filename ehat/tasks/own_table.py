@@ -17,7 +17,7 @@ from .task import corpus_names
 
 
 class OwnTable(SentenceTask):
-    """Its classes take the order of a trained head."""
+    """Unless they are listed, its classes take the order of a trained head."""
 
     _classes: Sequence[str] | None = None
     _takes_ids = False
@@ -44,8 +44,9 @@ class OwnTable(SentenceTask):
         self._takes_ids = not self.options.train_file and not any(map(is_number, self._classes))
 
     def _use(self, order: Order, config: Any) -> None:
-        self._classes = [self.classes[place] for place in order]
-        super()._use([], config)
+        if not self.options.labels:
+            self._classes, order = [self.classes[place] for place in order], []
+        super()._use(order, config)
 
     def read_train(self) -> dict[str, Labelled]:
         return {name: self._read(file) for name, file in corpus_names(self._files("train")).items()}

@@ -13,7 +13,7 @@ from ..models.supernet import Supernet
 from .evaluation import Metrics
 from .examples import Dataset, Example
 from .options import DataOptions
-from .tokenising import add_end_tokens
+from .tokenising import add_end_tokens, adds_end_tokens
 
 Predict = Callable[[Sequence[Example]], Tensor]
 """The model's predictions for one batch of unlabelled examples."""
@@ -36,6 +36,7 @@ class Task:
     """`architecture` holds the flags that were given for a translation model's shape."""
 
     default_beams = 1
+    renumbers_classes = False  # to the ids of a trained head
     generated_metrics: Sequence[str] = ()  # that `score_generated` gives
 
     def __init__(
@@ -89,6 +90,17 @@ class Task:
     def _check_same_tokens(self, teachers: Any, students: Any, name: str) -> None:
         if teachers.get_vocab() != students.get_vocab():
             raise InputError(f"the teacher {name} has another vocabulary than the model")
+        if (
+            adds_end_tokens(teachers) != adds_end_tokens(students)
+            and not self.model_class.token_labels
+        ):
+            raise InputError(
+                f"only one of the model and the teacher {name} ends each text with a token; start "
+                f"from the teacher, as --model_name_or_path"
+            )
+
+    def ready_to_serve(self, tokenizer: Any) -> None:
+        """Makes it tokenise a user's input, where training tokenised otherwise."""
 
     def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Any) -> list[list[int]]:
         """The ids that the commands give each text or pair of texts, for an export to match."""
@@ -128,10 +140,15 @@ class Task:
         model, tokenizer, _ = loaded
         if model.token_types:
             return
-        if has_new_head or (tokenizer_name and Path(name, SETTINGS_FILE).exists()):
-            model.config.ehat_reads_end_token = add_end_tokens(tokenizer)
+        is_run = Path(name, SETTINGS_FILE).exists()
+        knew_them = getattr(model.config, "ehat_reads_end_token", is_run)
+        if has_new_head or (tokenizer_name and is_run and knew_them):
+            add_end_tokens(tokenizer)
+        model.config.ehat_reads_end_token = adds_end_tokens(tokenizer) or (
+            knew_them and not has_new_head
+        )
         if "token_type_ids" in (inputs := tokenizer.model_input_names):
-            if not has_new_head and not Path(name, SETTINGS_FILE).exists():
+            if not has_new_head and not is_run:
                 raise InputError(f"{name} is a GPT with token_type_ids, which eHAT does not read")
             tokenizer.model_input_names = [key for key in inputs if key != "token_type_ids"]
             tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names

@@ -11,24 +11,24 @@ from ..errors import InputError
 _CHARACTERS_PER_TOKEN, _SHORT_TEXT = 16, 2**14
 
 
-def add_end_tokens(tokenizer: Any) -> bool:
+def add_end_tokens(tokenizer: Any) -> None:
     """GPT's tokenizers add nothing between or after texts. Each then gets an end token, whose row
-    has seen all that precedes it. Returns whether the tokenizer now does that."""
+    has seen all that precedes it."""
     if not tokenizer.num_special_tokens_to_add(pair=True) and tokenizer.eos_token:
         if not tokenizer.is_fast:
             raise InputError(f"{type(tokenizer).__name__} cannot be made to end each text")
         tokenizer.backend_tokenizer.post_processor = _ending(tokenizer)
-    return _adds_end_tokens(tokenizer)
 
 
-def remove_end_tokens(tokenizer: Any) -> None:
+def remove_end_tokens(tokenizer: Any, of_any_kind: bool = False) -> None:
     """A language model's prompt must not end."""
-    if _adds_end_tokens(tokenizer):
+    closes = of_any_kind and tokenizer.is_fast and len(tokenizer("")["input_ids"]) > 1
+    if closes or adds_end_tokens(tokenizer):
         plain = TemplateProcessing(single="$A", pair="$A $B:1")
         tokenizer.backend_tokenizer.post_processor = plain
 
 
-def _adds_end_tokens(tokenizer: Any) -> bool:
+def adds_end_tokens(tokenizer: Any) -> bool:
     own = tokenizer.is_fast and tokenizer.eos_token and tokenizer.backend_tokenizer.post_processor
     if not own:
         return False

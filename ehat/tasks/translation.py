@@ -99,7 +99,8 @@ class Translation(Task):
 
     def _check_same_tokens(self, teachers: Any, students: Any, name: str) -> None:
         for theirs, ours in zip(teachers, students, strict=True):
-            super()._check_same_tokens(theirs.standalone(), ours.standalone(), name)
+            if theirs.standalone().get_vocab() != ours.standalone().get_vocab():
+                raise InputError(f"the teacher {name} has another vocabulary than the model")
 
     def decode_result(self, ids: Sequence[int], tokenizer: Any) -> str:
         return str(tokenizer.target.decode(ids))

@@ -1,5 +1,6 @@
 """The mean of several checkpoints of one model."""
 
+import json
 import shutil
 from collections.abc import Sequence
 from functools import partial
@@ -10,9 +11,16 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from ..errors import InputError
-from ..files import read_own
+from ..files import FORMAT_VERSION, read_own
 from ..folders import staged
-from ..models.model_files import CHECKPOINT_FILES, WEIGHTS_FILE, replaceable_model
+from ..models.model_files import (
+    CHECKPOINT_FILES,
+    SETTINGS_FILE,
+    WEIGHTS_FILE,
+    replaceable_model,
+    save_settings,
+)
+from ..models.stack import DECODERS
 from ..models.translation import SupernetForTranslation
 from .run_folder import ONLY_FOR_RESUMING
 
@@ -37,6 +45,13 @@ def average_checkpoints(paths: Sequence[Path], output: Path, overwrite: bool) ->
                 shutil.copy(file, draft)
         means = {name: (total / len(paths)).float() for name, total in totals.items()}
         save_file(means, draft / WEIGHTS_FILE, {"format": "pt"})
+        config = read_own(draft / "config.json", "model_type")
+        marked = {"ehat_format_version": FORMAT_VERSION} | config  # so that it may be replaced
+        if config.get("model_type") in DECODERS and "ehat_format_version" not in config:
+            marked["ehat_reads_end_token"] = False
+        (draft / "config.json").write_text(json.dumps(marked, indent=2), encoding="utf-8")
+        if settings := read_own(draft / SETTINGS_FILE):
+            save_settings(draft, settings)
 
 
 def _classes(path: Path) -> object:

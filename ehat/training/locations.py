@@ -1,5 +1,6 @@
 """The paths in a run's or a search's settings, which must follow it to another place."""
 
+import filecmp
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -19,7 +20,7 @@ def anchored(settings: Mapping[str, Any]) -> dict[str, Any]:
     """With absolute paths, so that they hold in any working folder."""
 
     def absolute(key: str, path: str) -> str:
-        return os.path.abspath(path) if key in _DATA_KEYS or Path(path).exists() else path  # noqa: PTH100
+        return os.path.abspath(path) if key in _DATA_KEYS or os.path.lexists(path) else path  # noqa: PTH100
 
     return _with_paths(settings, absolute)
 
@@ -34,6 +35,8 @@ def relocated(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
             return path
         moved = [Path(os.path.normpath(home / os.path.relpath(old, old_home)))] if old_home else []
         if found := next(filter(_is_there, [*moved, old]), None):
+            if found != old and os.path.lexists(old) and _differ(found, old):
+                notify(f"warning: {found} stands in for {old}, which differs from it")
             return str(found)
         near = (home, *home.parents[:_NEARBY_FOLDERS]) if key in _DATA_KEYS else ()
         ends = (Path(*old.parts[start:]) for start in range(1, len(old.parts)))
@@ -54,10 +57,16 @@ def _run_around(folder: Path) -> Path:
 
 def _is_there(path: Path) -> bool:
     """A translation's files are named by what precedes their language."""
-    return path.exists() or (
-        path.parent.is_dir()
-        and any(x.name.startswith(f"{path.name}.") for x in path.parent.iterdir())
-    )
+    try:
+        return path.exists() or any(x.stem == path.name for x in path.parent.iterdir())
+    except OSError:  # another user's folder may be closed
+        return False
+
+
+def _differ(first: Path, second: Path) -> bool:
+    if first.is_dir() and second.is_dir():
+        return bool(filecmp.dircmp(first, second).diff_files)
+    return not filecmp.cmp(first, second)
 
 
 def _with_paths(settings: Mapping[str, Any], change: Callable[[str, str], str]) -> dict[str, Any]:
@@ -66,7 +75,7 @@ def _with_paths(settings: Mapping[str, Any], change: Callable[[str, str], str]) 
             return [changed(key, item) for item in value]
         if not isinstance(value, str) or not value:
             return value
-        is_sharded = key == "data_dir" and not Path(value).exists()
+        is_sharded = key == "data_dir" and not os.path.lexists(value)
         return ":".join(change(key, part) for part in (value.split(":") if is_sharded else [value]))
 
     keys = settings.keys() & {*_DATA_KEYS, *_OTHER_KEYS}

@@ -8,13 +8,13 @@ from typing import Any
 
 from ..errors import InputError
 from ..files import PathLike, read_own, read_settings
-from ..models.model_files import CHECKPOINT_FILES, SETTINGS_FILE, SPACE_FILE, WEIGHTS_FILE
+from ..models.model_files import SETTINGS_FILE, SPACE_FILE, WEIGHTS_FILE, files_of_checkpoint
 
 COMMITTED, PREVIOUS = ".saved", "replaced-run"
 RESULTS_FILE, LOG_FILE = "results.json", "metrics.jsonl"
 # The settings come last, since they show the others to be the run's.
 _BESIDE_CHECKPOINTS = (
-    *(RESULTS_FILE, LOG_FILE, "random-subnets.json", "random-subnets.png", "comparison.csv"),
+    *(RESULTS_FILE, LOG_FILE, "random-subnets.json", "random-subnets.png"),
     *("ehat/events.out.tfevents.*", SPACE_FILE, SETTINGS_FILE),
 )
 _COMPARED = re.compile(r"[0-9a-f]{8}/(standalone|finetuned-\d+)")
@@ -34,10 +34,6 @@ def kept_checkpoints(run: Path) -> list[Path]:
     return [path for path in _numbered(run) if (path / WEIGHTS_FILE).exists()]
 
 
-def files_of_checkpoint(folder: Path) -> list[Path]:
-    return [folder / name for name in CHECKPOINT_FILES if (folder / name).is_file()]
-
-
 def files_of_run(run: Path, settings: Mapping[str, Any] | None = None) -> list[Path]:
     """Those of the run that is there. With `settings`, those that such a run would take for its."""
     if settings is None:
@@ -48,6 +44,9 @@ def files_of_run(run: Path, settings: Mapping[str, Any] | None = None) -> list[P
     checkpoints = *(run / name for name in names), *_numbered(run)
     files = [file for folder in checkpoints for file in files_of_checkpoint(folder)]
     files += [file for inner in _compared_runs(run) for file in files_of_run(inner)]
+    if (table := run / "comparison.csv").is_file():
+        with table.open("rb") as opened:
+            files += [table] * opened.readline(99).startswith(b"name,subnet,parameters,")
     return files + [file for pattern in _BESIDE_CHECKPOINTS for file in run.glob(pattern)]
 
 

@@ -15,13 +15,12 @@ from typing import Any
 
 from ..files import PathLike, flush_to_disk, read_own, write_json
 from ..folders import check_not_in_the_way, claimed
-from ..models.model_files import OPTIMIZER_FILE, STATE_FILE, WEIGHTS_FILE
+from ..models.model_files import OPTIMIZER_FILE, STATE_FILE, WEIGHTS_FILE, files_of_checkpoint
 from .run_files import (
     COMMITTED,
     LOG_FILE,
     PREVIOUS,
     RESULTS_FILE,
-    files_of_checkpoint,
     files_of_run,
     holds_training,
     kept_checkpoints,

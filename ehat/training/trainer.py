@@ -15,7 +15,7 @@ import ehat_kernels as ek
 from ..errors import InputError
 from ..files import PathLike, write_json
 from ..limits import MAX_LISTED_SUBNETS
-from ..models.model_files import SETTINGS_FILE, SPACE_FILE, STATE_FILE
+from ..models.model_files import SETTINGS_FILE, SPACE_FILE, STATE_FILE, save_settings
 from ..models.supernet import Supernet
 from ..ranks import Ranks
 from ..spaces import Architecture, SearchSpace, Space
@@ -258,13 +258,10 @@ class Trainer:
             run.start_anew(settings)
             progress.last = {}  # the validations so far, and their checkpoints, are another run's
             progress.forget_best()
-        self._describe(run.path, settings)
+        write_json(run.path / SETTINGS_FILE, settings)
+        self.space.save(run.path / SPACE_FILE)
         run.rewind(progress.log_bytes if continues else 0)
         return checkpoint, progress
-
-    def _describe(self, folder: Path, settings: dict[str, Any]) -> None:
-        write_json(folder / SETTINGS_FILE, settings)
-        self.space.save(folder / SPACE_FILE)
 
     def _save(
         self, run: RunFolder, settings: dict[str, Any], progress: Progress, bests: Sequence[str]
@@ -278,9 +275,10 @@ class Trainer:
             self.model.save_description(folder, next(iter(snapshot.weights.values())).dtype)
             if self._tokenizer is not None:
                 _save_tokenizer(self._tokenizer, folder)
-            self._describe(folder, settings)
+            self.space.save(folder / SPACE_FILE)
             progress.log_bytes, progress.loss_scaler = run.log_bytes, snapshot.loss_scaler
             write_json(folder / STATE_FILE, asdict(progress))
+            save_settings(folder, settings)
 
         self._ranks.on_main(
             partial(run.save, write, bests, progress.step, self.config.save_total_limit)

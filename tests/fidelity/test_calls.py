@@ -58,6 +58,13 @@ def test_an_adapter_is_refused_wherever_it_would_be_left_out():
         module(torch.ones(3, 8))
 
 
+def test_decoding_refuses_a_hook_on_a_layer():
+    model = tiny_gpt()
+    model.blocks()[1].register_forward_hook(lambda *_: None)
+    with pytest.raises(ehat.InputError, match="layer 1 has a hook"):
+        model.generate(IDS)
+
+
 def test_a_parametrisation_is_followed():
     model = tiny_model()
     dense = nn.utils.parametrizations.weight_norm(model.blocks()[0].output["dense"])

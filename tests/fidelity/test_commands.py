@@ -149,6 +149,23 @@ def test_a_generation_config_that_cannot_be_followed_is_refused(ehat_says, key):
     Path("model/generation_config.json").write_text(json.dumps({key: 2}))
     Path("in.txt").write_text("a")
     assert key in ehat_says("generate model --input in.txt", 2)
+    Path("in.txt").write_text("a b c")
+    ehat_says("eval model --validation_file in.txt")
+
+
+def test_a_gpt_classifier_is_not_taken_for_a_language_model(ehat_says):
+    save_stock("model", "gpt2", "SequenceClassification")
+    assert "give --task" in ehat_says("export model --output_dir out", 2)
+
+
+@pytest.mark.parametrize(
+    ("head", "task"), [("SequenceClassification", "text"), ("CausalLM", "clm")]
+)
+def test_a_word_that_is_the_pad_id_stays_a_word(ehat_says, head, task):
+    _, tokenizer = save_stock("model", "gpt2", head, pad_token_id=2)
+    ehat_says(f"export model --task {task} --output_dir out")
+    exported = transformers.AutoTokenizer.from_pretrained("out")
+    assert exported.decode([2], skip_special_tokens=True) == tokenizer.decode([2]) == "!"
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,15 @@ def test_a_teacher_speaks_in_the_students_order(outputs):
     assert torch.equal(teacher.classifier.weight, model.classifier.weight.flip(0))
 
 
+def test_listed_labels_order_an_unnamed_teacher():
+    model = fine_tuned(["negative", "positive"])
+    save_stock("student", "bert", "SequenceClassification", id2label={0: "positive", 1: "negative"})
+    options = DataOptions(text_columns=["text"], labels=["negative", "positive"])
+    task = load_task("text", options, 32)
+    teacher = task.load_teacher("model", task.load_start("student", True, None).tokenizer)
+    assert torch.equal(teacher.classifier.weight, model.classifier.weight.flip(0))
+
+
 def test_a_teacher_with_other_words_is_refused(ehat_says):
     fine_tuned(["a", "b"])
     save_stock("teacher", "bert", "SequenceClassification")
@@ -118,10 +127,17 @@ def test_a_taggers_head_is_not_taken_for_a_classifiers(ehat_says):
     assert not torch.equal(weights["classifier.weight"], tagger.classifier.weight)
 
 
-def test_a_gpts_trained_head_gets_no_end_token_and_a_new_one_does(ehat_says):
+def test_a_gpts_trained_head_gets_no_end_token_and_a_new_one_does(ehat_says, records):
     fine_tuned(["a", "b"])
     for head, ends in ("SequenceClassification", False), ("CausalLM", True):
         save_stock("model", "gpt2", head, pad_token_id=0)
         ehat_says(f"{STILL} --model_name_or_path model --overwrite")
         ids = transformers.AutoTokenizer.from_pretrained("checkpoints/text/best")("a")["input_ids"]
         assert (ids[-1] == 0) == ends == stored("best/config.json")["ehat_reads_end_token"]
+        own, named = (
+            records(f"eval checkpoints/text {flag}") for flag in ("", "--tokenizer_name model")
+        )
+        assert own == named
+    save_stock("teacher", "gpt2", "SequenceClassification")
+    said = ehat_says(f"{STILL} --model_name_or_path model --overwrite --teacher teacher", 2)
+    assert "ends each text with a token" in said

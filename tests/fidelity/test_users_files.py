@@ -115,6 +115,24 @@ def test_no_input_is_replaced(ehat_says, words):
     assert contents(".") == before
 
 
+def test_a_run_knows_its_files_from_others_of_the_usual_names(ehat_says):
+    ehat_says(f"{TRAIN} --output_dir out")
+    own = plant("best/vocab.txt", "last/generation_config.json", "comparison.csv")
+    ehat_says(f"{TRAIN} --output_dir out --overwrite")
+    assert all(file.exists() for file in own)
+
+
+def test_an_average_of_stock_checkpoints_replaces_its_own(ehat_says):
+    for _ in range(2):
+        ehat_says("average gpt gpt --output_dir mean --overwrite")
+
+
+def test_other_data_of_the_same_name_is_not_scored_in_silence(ehat_says):
+    shutil.copytree("text", "other/text")
+    Path("other/rows.csv").write_text("text,label\nred,b\n")
+    assert "which differs from it" in ehat_says("eval other/text")
+
+
 @pytest.mark.parametrize("command", ["eval", "predict", "generate"])
 def test_an_output_goes_through_a_link_or_a_pipe(ehat_says, command):
     output, target = Path("out/text/new.csv"), Path("target.csv")
