@@ -11,6 +11,7 @@ import ehat
 import ehat_kernels
 from ehat.files import FORMAT_VERSION
 
+from .support.pins import pins_of
 from .support.promises import API_PAGE, MODELS, STORED, flags, logits_of, signatures
 
 
@@ -35,6 +36,14 @@ def test_every_released_flag_keeps_its_default():
 def test_every_public_name_is_documented_and_recorded():
     assert [n for n in ehat.__all__ + ehat_kernels.__all__ if f"`{n}`" not in API_PAGE] == []
     assert signatures().keys() == released("signatures").keys()
+
+
+@pytest.mark.parametrize(("name", "stored"), released("models").items(), ids=released("models"))
+def test_a_seed_gives_the_released_model(name, stored):
+    """Searches hash the parameters in order, and optimizers are stored by their names."""
+    today = pins_of(name)
+    assert today["exact"] == stored["exact"]
+    assert today["close"] == pytest.approx(stored["close"], rel=1e-4, abs=1e-4)
 
 
 @pytest.fixture(params=range(1, FORMAT_VERSION + 1))

@@ -1,5 +1,5 @@
-"""`python -m tools.store_promises` records today's signatures and flags in tests/stored. For a new
-format version, it also writes samples there. Those of earlier versions are never touched."""
+"""`python -m tools.store_promises` records today's signatures and flags in tests/stored, and adds
+what a new model or format version gives. What is there of earlier ones is never touched."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import yaml
 import ehat
 from ehat.cli import main as ehat_command
 from ehat.files import FORMAT_VERSION
-from tests.support import corpora, generators, models, promises
+from tests.support import corpora, generators, models, pins, promises
 
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
 COMMANDS = [
@@ -72,6 +72,10 @@ def main():
     for name, found in ("signatures", promises.signatures()), ("flags", promises.flags()):
         text = yaml.safe_dump(found, default_flow_style=None, width=90)
         (promises.STORED / f"{name}.yaml").write_text(text)
+    file = promises.STORED / "models.yaml"
+    known = yaml.safe_load(file.read_text()) if file.exists() else {}
+    new = {name: pins.pins_of(name) for name in pins.MAKERS if name not in known}
+    file.write_text(yaml.safe_dump(known | new, default_flow_style=None, width=100))
     if not (folder := promises.STORED / f"v{FORMAT_VERSION}").exists():
         write_samples(folder)
 

@@ -2,15 +2,15 @@ ehat average: [--last=10, --output_dir=None, --overwrite=False]
 ehat check: [--backend=None]
 ehat eval: [--subnet='largest', --config=None, --configs=None, --sub_configs=None, --backend=None,
   --task=None, --space=None, --tokenizer_name=None, --max_seq_length=128, --data_dir=None, --validation_file=None,
-  --text_columns=(), --label_column='label', --assin_target='both', --doc_stride=128, --source_lang=None,
-  --target_lang=None, --split='validation', --mlm_probability=0.15, --per_gpu_eval_batch_size=64,
-  --mixed_precision=None, --cpu=False, --samples=0, --output=None, --flops_length=None, --num_beams=None,
-  --max_new_tokens=None, --min_new_tokens=0, --length_penalty=1.0, --do_sample=False, --temperature=1.0,
-  --top_k=0, --top_p=1.0]
+  --text_columns=(), --label_column='label', --labels=(), --skip_labels=(), --assin_target='both',
+  --doc_stride=128, --source_lang=None, --target_lang=None, --split='validation', --mlm_probability=0.15,
+  --per_gpu_eval_batch_size=64, --mixed_precision=None, --cpu=False, --samples=0, --output=None,
+  --flops_length=None, --num_beams=None, --max_new_tokens=None, --min_new_tokens=0, --length_penalty=1.0,
+  --do_sample=False, --temperature=1.0, --top_k=0, --top_p=1.0]
 ehat export: [--output_dir=None, --onnx=False, --overwrite=False, --subnet='largest', --config=None,
   --configs=None, --sub_configs=None, --backend=None, --task=None, --space=None, --tokenizer_name=None,
-  --max_seq_length=128, --data_dir=None, --text_columns=(), --label_column='label', --assin_target='both',
-  --doc_stride=128, --source_lang=None, --target_lang=None]
+  --max_seq_length=128, --data_dir=None, --text_columns=(), --label_column='label', --labels=(),
+  --assin_target='both', --doc_stride=128, --source_lang=None, --target_lang=None]
 ehat generate: [--input=None, --output=None, --json=False, --seed=42, --subnet='largest', --config=None,
   --configs=None, --sub_configs=None, --backend=None, --task=None, --space=None, --tokenizer_name=None,
   --max_seq_length=128, --data_dir=None, --source_lang=None, --target_lang=None, --per_gpu_eval_batch_size=64,
@@ -18,8 +18,8 @@ ehat generate: [--input=None, --output=None, --json=False, --seed=42, --subnet='
   --length_penalty=1.0, --do_sample=False, --temperature=1.0, --top_k=0, --top_p=1.0]
 ehat predict: [--subnet='largest', --config=None, --configs=None, --sub_configs=None, --backend=None,
   --task=None, --space=None, --tokenizer_name=None, --max_seq_length=128, --data_dir=None, --text_columns=(),
-  --assin_target='both', --doc_stride=128, --source_lang=None, --target_lang=None, --per_gpu_eval_batch_size=64,
-  --mixed_precision=None, --cpu=False, --input=None, --output=None]
+  --labels=(), --assin_target='both', --doc_stride=128, --source_lang=None, --target_lang=None,
+  --per_gpu_eval_batch_size=64, --mixed_precision=None, --cpu=False, --input=None, --output=None]
 ehat profile: [--output=None, --overwrite=False, --subnet_files=(), --seed=42, --space=None,
   --task=None, --cpu=False, --config=None, --configs=None, --sub_configs=None, --backend=None,
   --runtime='ehat', --batch_size=1, --length=None, --new_tokens=None, --num_beams=None, --dtype='fp32',
@@ -41,17 +41,18 @@ ehat search: [--output_dir=None, --profile=None, --resume=False, --overwrite=Fal
   --seed=42, --runtime='ehat', --batch_size=1, --length=None, --new_tokens=None, --num_beams=None,
   --dtype='fp32', --threads=None, --samples=100, --repeats=21, --config=None, --configs=None,
   --sub_configs=None, --backend=None, --task=None, --space=None, --tokenizer_name=None, --max_seq_length=128,
-  --data_dir=None, --validation_file=None, --text_columns=(), --label_column='label', --assin_target='both',
-  --doc_stride=128, --source_lang=None, --target_lang=None, --split='validation', --mlm_probability=0.15,
-  --per_gpu_eval_batch_size=64, --mixed_precision=None, --cpu=False, --encoder_self_attention_heads_choice=(),
-  --encoder_ffn_embed_dim_choice=(), --decoder_self_attention_heads_choice=(), --decoder_ffn_embed_dim_choice=(),
-  --decoder_ende_attention_heads_choice=(), --decoder_arbitrary_ende_attn_choice=(), --encoder_embed_choice=(),
-  --encoder_layer_num_choice=(), --decoder_embed_choice=(), --decoder_layer_num_choice=(), --restore_file=None,
-  --write_config_path=None, --ckpt_path=None]
+  --data_dir=None, --validation_file=None, --text_columns=(), --label_column='label', --labels=(),
+  --skip_labels=(), --assin_target='both', --doc_stride=128, --source_lang=None, --target_lang=None,
+  --split='validation', --mlm_probability=0.15, --per_gpu_eval_batch_size=64, --mixed_precision=None,
+  --cpu=False, --encoder_self_attention_heads_choice=(), --encoder_ffn_embed_dim_choice=(),
+  --decoder_self_attention_heads_choice=(), --decoder_ffn_embed_dim_choice=(), --decoder_ende_attention_heads_choice=(),
+  --decoder_arbitrary_ende_attn_choice=(), --encoder_embed_choice=(), --encoder_layer_num_choice=(),
+  --decoder_embed_choice=(), --decoder_layer_num_choice=(), --restore_file=None, --write_config_path=None,
+  --ckpt_path=None]
 ehat train: [--config=None, --configs=None, --sub_configs=None, --backend=None, --task='mrpc',
   --data_dir=None, --train_file=(), --validation_file=None, --text_columns=(), --label_column='label',
-  --labels=(), --problem_type='auto', --assin_target='both', --doc_stride=128, --source_lang=None,
-  --target_lang=None, --vocab_size=8000, --split='validation', --model_name_or_path='bert-base-uncased',
+  --labels=(), --skip_labels=(), --problem_type='auto', --assin_target='both', --doc_stride=128,
+  --source_lang=None, --target_lang=None, --vocab_size=8000, --split='validation', --model_name_or_path='bert-base-uncased',
   --tokenizer_name=None, --use_pretrained_supertransformer=True, --space=None, --limit_subtransformer_choices=False,
   --subnet=None, --teacher=None, --resume=None, --output_dir='checkpoints', --overwrite=False,
   --seed=42, --num_epochs=5.0, --max_steps=0, --learning_rate=2e-05, --lr_scheduler_type='linear',

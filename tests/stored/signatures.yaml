@@ -17,7 +17,7 @@ ehat.SupernetForCausalLM: [config]
 ehat.SupernetForCausalLM.count_flops: [subnet=None, length=30, output_layer=False]
 ehat.SupernetForCausalLM.count_parameters: [subnet=None, embeddings=True]
 ehat.SupernetForCausalLM.forward: [input_ids, attention_mask=None, token_type_ids=None, '* labels=None',
-  '* subnet=None', '* output_logits=None', '* return_dict=None']
+  '* subnet=None', '* output_logits=None', '* output_hidden_states=None', '* return_dict=None']
 ehat.SupernetForCausalLM.from_pretrained: [pretrained_model_name_or_path, '**kwargs']
 ehat.SupernetForCausalLM.full_subnet: []
 ehat.SupernetForCausalLM.generate: [input_ids, attention_mask=None, '* subnet=None', '* eos_token_id=None',
@@ -30,7 +30,7 @@ ehat.SupernetForClassificationAndRegression: [config]
 ehat.SupernetForClassificationAndRegression.count_flops: [subnet=None, length=30, output_layer=False]
 ehat.SupernetForClassificationAndRegression.count_parameters: [subnet=None, embeddings=True]
 ehat.SupernetForClassificationAndRegression.forward: [input_ids, attention_mask=None, token_type_ids=None,
-  '* labels=None', '* subnet=None', '* return_dict=None']
+  '* labels=None', '* subnet=None', '* output_hidden_states=None', '* return_dict=None']
 ehat.SupernetForClassificationAndRegression.from_pretrained: [pretrained_model_name_or_path,
   '**kwargs']
 ehat.SupernetForClassificationAndRegression.full_subnet: []
@@ -42,7 +42,7 @@ ehat.SupernetForMaskedLM: [config]
 ehat.SupernetForMaskedLM.count_flops: [subnet=None, length=30, output_layer=False]
 ehat.SupernetForMaskedLM.count_parameters: [subnet=None, embeddings=True]
 ehat.SupernetForMaskedLM.forward: [input_ids, attention_mask=None, token_type_ids=None, '* labels=None',
-  '* subnet=None', '* output_logits=None', '* return_dict=None']
+  '* subnet=None', '* output_logits=None', '* output_hidden_states=None', '* return_dict=None']
 ehat.SupernetForMaskedLM.from_pretrained: [pretrained_model_name_or_path, '**kwargs']
 ehat.SupernetForMaskedLM.full_subnet: []
 ehat.SupernetForMaskedLM.get_active_subnet: [subnet=None]
@@ -53,7 +53,8 @@ ehat.SupernetForQuestionAnswering: [config]
 ehat.SupernetForQuestionAnswering.count_flops: [subnet=None, length=30, output_layer=False]
 ehat.SupernetForQuestionAnswering.count_parameters: [subnet=None, embeddings=True]
 ehat.SupernetForQuestionAnswering.forward: [input_ids, attention_mask=None, token_type_ids=None,
-  '* start_positions=None', '* end_positions=None', '* subnet=None', '* return_dict=None']
+  '* start_positions=None', '* end_positions=None', '* subnet=None', '* output_hidden_states=None',
+  '* return_dict=None']
 ehat.SupernetForQuestionAnswering.from_pretrained: [pretrained_model_name_or_path, '**kwargs']
 ehat.SupernetForQuestionAnswering.full_subnet: []
 ehat.SupernetForQuestionAnswering.get_active_subnet: [subnet=None]
@@ -64,7 +65,7 @@ ehat.SupernetForSequenceClassification: [config]
 ehat.SupernetForSequenceClassification.count_flops: [subnet=None, length=30, output_layer=False]
 ehat.SupernetForSequenceClassification.count_parameters: [subnet=None, embeddings=True]
 ehat.SupernetForSequenceClassification.forward: [input_ids, attention_mask=None, token_type_ids=None,
-  '* labels=None', '* subnet=None', '* return_dict=None']
+  '* labels=None', '* subnet=None', '* output_hidden_states=None', '* return_dict=None']
 ehat.SupernetForSequenceClassification.from_pretrained: [pretrained_model_name_or_path, '**kwargs']
 ehat.SupernetForSequenceClassification.full_subnet: []
 ehat.SupernetForSequenceClassification.get_active_subnet: [subnet=None]
@@ -76,7 +77,7 @@ ehat.SupernetForTranslation.count_flops: [subnet=None, length=30, output_layer=F
 ehat.SupernetForTranslation.count_parameters: [subnet=None, embeddings=True]
 ehat.SupernetForTranslation.forward: [input_ids, attention_mask=None, decoder_input_ids=None,
   decoder_attention_mask=None, '* labels=None', '* subnet=None', '* output_logits=None', '*
-    return_dict=None']
+    output_hidden_states=None', '* return_dict=None']
 ehat.SupernetForTranslation.from_hat_checkpoint: [path]
 ehat.SupernetForTranslation.from_hat_config: [path, '* vocab_size', '* source_vocab_size=None']
 ehat.SupernetForTranslation.from_pretrained: [pretrained_model_name_or_path, '**kwargs']
