@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import ehat
-from ehat.export.checks import random_batch
-from ehat.export.entry_points import entry_points
-from ehat.export.onnx_files import write_onnx
-from ehat.export.plain import plain_twin
+from ehat.exporting.checks import random_batch
+from ehat.exporting.entry_points import entry_points
+from ehat.exporting.onnx_files import write_onnx
+from ehat.models.plain import plain_twin
 
 from .machine import ON_GPU
 

@@ -7,14 +7,14 @@ from .errors import InputError, SubnetError
 from .spaces import SearchSpace, Subnet, TranslationSpace, TranslationSubnet, load_subnet
 
 if TYPE_CHECKING:
-    from .models.causal_lm import SupernetForCausalLM
-    from .models.classification import (
+    from .models.heads.causal_lm import SupernetForCausalLM
+    from .models.heads.classification import (
         SupernetForClassificationAndRegression,
         SupernetForSequenceClassification,
     )
-    from .models.masked_lm import SupernetForMaskedLM
-    from .models.question_answering import SupernetForQuestionAnswering
-    from .models.translation import SupernetForTranslation
+    from .models.heads.masked_lm import SupernetForMaskedLM
+    from .models.heads.question_answering import SupernetForQuestionAnswering
+    from .models.heads.translation import SupernetForTranslation
     from .tasks.corpus import TextBlocks
     from .training.config import TrainingConfig
     from .training.trainer import Trainer
@@ -42,12 +42,12 @@ __all__ = [
 
 # Loaded on first use: torch and transformers take seconds to import, which `ehat --help` avoids.
 _HOMES = {
-    "SupernetForCausalLM": ".models.causal_lm",
-    "SupernetForClassificationAndRegression": ".models.classification",
-    "SupernetForMaskedLM": ".models.masked_lm",
-    "SupernetForQuestionAnswering": ".models.question_answering",
-    "SupernetForSequenceClassification": ".models.classification",
-    "SupernetForTranslation": ".models.translation",
+    "SupernetForCausalLM": ".models.heads.causal_lm",
+    "SupernetForClassificationAndRegression": ".models.heads.classification",
+    "SupernetForMaskedLM": ".models.heads.masked_lm",
+    "SupernetForQuestionAnswering": ".models.heads.question_answering",
+    "SupernetForSequenceClassification": ".models.heads.classification",
+    "SupernetForTranslation": ".models.heads.translation",
     "TextBlocks": ".tasks.corpus",
     "Trainer": ".training.trainer",
     "TrainingConfig": ".training.config",

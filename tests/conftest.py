@@ -65,7 +65,8 @@ def clock(monkeypatch):
 
     clock = Clock()
     monkeypatch.setattr(
-        "ehat.search.stopwatch.Stopwatch.groups", lambda _, subnets: clock.groups(subnets)
+        "ehat.searching.latency.stopwatch.Stopwatch.groups",
+        lambda _, subnets: clock.groups(subnets),
     )
     return clock
 

@@ -39,8 +39,8 @@ def run(args: argparse.Namespace) -> int:
     if args.tokenizer_name and folder.resolve() == Path(args.tokenizer_name).resolve():
         raise InputError(f"the export would replace its tokenizer in {folder}")
     with chosen_backend(args):
-        from ..export.onnx_files import check_installed
-        from ..export.writer import export_subnet
+        from ..exporting.onnx_files import check_installed
+        from ..exporting.writer import export_subnet
 
         finish_writing(folder)
         replaceable_model(folder, args.overwrite)

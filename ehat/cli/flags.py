@@ -8,10 +8,10 @@ from dataclasses import fields
 from itertools import pairwise
 from typing import Any, TypeVar
 
+from ..compat import hat_files
 from ..errors import InputError, notify
 from ..files import read_settings
 from ..settings import is_list, value_type
-from ..spaces import hat_files
 
 Kind = TypeVar("Kind")
 

@@ -8,14 +8,15 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from ..compat import hat_flags
 from ..errors import InputError, notify
 from ..folders import finish_writing
-from ..search.settings import MAX_SUBNETS, TimingSettings
+from ..searching.settings import MAX_SUBNETS, TimingSettings
 from ..spaces import Space, load_subnet
 from ..tasks import TASKS, DataOptions, load_task
 from ..training.locations import relocated
 from ..training.run_files import stored_settings
-from . import hat_flags, trained
+from . import trained
 from .flags import add_common_flags, add_flag, add_settings, chosen_backend, fill_in, settings_from
 from .outputs import check_output
 
@@ -52,9 +53,9 @@ def check_samples(count: int) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..search.predictor import MIN_ROWS, Predictor
-    from ..search.profile import read_profile
-    from ..search.timing import noise_doubts
+    from ..searching.latency.predictor import MIN_ROWS, Predictor
+    from ..searching.latency.profile_csv import read_profile
+    from ..searching.latency.timing import noise_doubts
 
     if args.config and not args.run and not args.given & hat_flags.ARCHITECTURE:
         args.run = args.output  # HAT's file for its predictor names a CSV, and no model
@@ -96,9 +97,9 @@ def _warn(doubts: list[str]) -> None:
 
 
 def _measure(args: argparse.Namespace) -> tuple[Any, Space]:
-    from ..search.profile import read_profile
-    from ..search.profiling import fill_profile, subnets_to_profile
-    from ..search.stopwatch import Stopwatch
+    from ..searching.latency.profile_csv import read_profile
+    from ..searching.latency.profiling import fill_profile, subnets_to_profile
+    from ..searching.latency.stopwatch import Stopwatch
     from ..training.launch import uses_gpu
 
     path, folder = Path(args.output), None if args.run is None else _config_folder(Path(args.run))
@@ -130,7 +131,7 @@ def _config_folder(path: Path) -> Path:
 
 def _from_hat_flags(args: argparse.Namespace) -> Any:
     from ..models.hat_config import hat_config
-    from ..models.translation import SupernetForTranslation
+    from ..models.heads.translation import SupernetForTranslation
 
     args.task = args.task or "translation"
     if not (architecture := hat_flags.architecture(args)):

@@ -7,10 +7,11 @@ import argparse
 import sys
 from pathlib import Path
 
+from ..compat import hat_flags
 from ..errors import InputError
 from ..models.model_files import SPACE_FILE
-from ..search.settings import Limits, SearchSettings, TimingSettings
-from . import hat_flags, profile, trained
+from ..searching.settings import Limits, SearchSettings, TimingSettings
+from . import profile, trained
 from .flags import add_flag, add_settings, chosen_backend, settings_from
 from .outputs import check_output
 

@@ -13,16 +13,16 @@ from tqdm.auto import tqdm
 from ..errors import InputError, notify
 from ..files import replacing
 from ..folders import claimed
-from ..search import journal
-from ..search.candidates import Candidate, Costs, unreachable
-from ..search.evolution import Explorer, planned_scores
-from ..search.finalists import NOMINATION, choose_winner
-from ..search.outcome import Outcome
-from ..search.predictor import MIN_ROWS, Predictor
-from ..search.profile import Profile, read_profile
-from ..search.profiling import fill_profile, is_from_here, subnets_to_profile
-from ..search.settings import Limits, SearchSettings, TimingSettings
-from ..search.stopwatch import Stopwatch
+from ..searching import journal
+from ..searching.candidates import Candidate, Costs, unreachable
+from ..searching.evolution import Explorer, planned_scores
+from ..searching.finalists import NOMINATION, choose_winner
+from ..searching.latency.predictor import MIN_ROWS, Predictor
+from ..searching.latency.profile_csv import Profile, read_profile
+from ..searching.latency.profiling import fill_profile, is_from_here, subnets_to_profile
+from ..searching.latency.stopwatch import Stopwatch
+from ..searching.outcome import Outcome
+from ..searching.settings import Limits, SearchSettings, TimingSettings
 from ..spaces import Architecture
 from ..tasks.noise import score_doubts
 from ..training.locations import HOME_KEY, anchored, relocated

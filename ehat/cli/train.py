@@ -6,12 +6,12 @@ Example: ehat train --config examples/mrpc.yaml --data_dir glue/MRPC --output_di
 import argparse
 from pathlib import Path
 
+from ..compat import hat_flags
 from ..spaces.catalogue import NAMES
 from ..tasks import TASK_DEFAULTS, TASKS, DataOptions
 from ..training.config import LAST, TrainingConfig
 from ..training.locations import relocated
 from ..training.run_files import check_is_free, stored_settings
-from . import hat_flags
 from .flags import add_common_flags, add_flag, add_settings, chosen_backend, fill_in, settings_from
 
 _NEVER_INHERITED = ("output_dir", "overwrite", "resume", "task", "save_hook", "config")

@@ -10,13 +10,13 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..compat.hat_files import SPACE_KEYS
 from ..errors import InputError
 from ..folders import finish_writing
-from ..models.generation_config import GenerationSettings
+from ..models.decoding.settings import GenerationSettings
 from ..models.model_files import SPACE_FILE, WEIGHTS_FILE
 from ..spaces import Architecture, Space, load_subnet
 from ..spaces.catalogue import parse_space
-from ..spaces.hat_files import SPACE_KEYS
 from ..tasks import TASK_DEFAULTS, TASKS, DataOptions, load_task
 from ..training.config import TrainingConfig
 from ..training.locations import relocated
@@ -215,7 +215,7 @@ def text_generator(
 ) -> Callable[[list[list[int]]], list[str]]:
     import torch
 
-    from ..models.generation_defaults import with_defaults
+    from ..models.decoding.defaults import with_defaults
     from ..tasks.generating import generate_all
 
     how = {key: getattr(args, key) for key in asdict(GenerationSettings()) if key in args.given}

@@ -13,6 +13,7 @@ from typing import Any
 
 import transformers
 
+from ..compat import hat_flags
 from ..errors import InputError
 from ..models.model_files import SETTINGS_FILE, SPACE_FILE, WEIGHTS_FILE
 from ..models.supernet import Supernet
@@ -26,7 +27,6 @@ from ..training.config import TrainingConfig
 from ..training.locations import anchored
 from ..training.run_files import files_of_run
 from ..training.trainer import Trainer
-from . import hat_flags
 from .tables import print_comparison
 from .trained import find_weights, fit_length
 

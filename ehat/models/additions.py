@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from ..errors import InputError
-from .block import Block
+from .layer import Block
 
 _ONLY_HOLDS = nn.Module.forward
 _HOLDERS_IN_A_LAYER = frozenset((_ONLY_HOLDS, nn.Linear.forward, nn.LayerNorm.forward))

@@ -6,8 +6,9 @@ from typing import Any
 
 from transformers import AutoConfig, PreTrainedConfig
 
+from ..compat import hat_files
 from ..errors import InputError
-from ..spaces import TranslationSubnet, hat_files
+from ..spaces import TranslationSubnet
 from ..spaces.catalogue import parse_space
 from .hat_options import HatOptions
 

@@ -4,8 +4,8 @@ from typing import Any
 
 from ..spaces import TranslationSubnet
 from ..spaces.subnet import LayerShape
-from .block import block_macs, block_parameters
 from .hat_config import attention_width
+from .layer import block_macs, block_parameters
 
 
 def count_parameters(config: Any, subnet: TranslationSubnet, embeddings: bool) -> int:

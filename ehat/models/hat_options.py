@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
+from ..compat.hat_files import underscored
 from ..errors import InputError
 from ..limits import MAX_FFN_SIZE, MAX_LAYERS, MAX_POSITIONS, MAX_WIDTH
 from ..settings import Settings, setting
-from ..spaces.hat_files import underscored
 
 _BASE = {"encoder_embed_dim": 512, "encoder_ffn_embed_dim": 2048}
 _BASE |= {"encoder_attention_heads": 8, "decoder_attention_heads": 8}

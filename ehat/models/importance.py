@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .sublayer import owner
+from .parts import owner
 from .supernet import Supernet
 
 Reordering = dict[str, tuple[int, Tensor]]

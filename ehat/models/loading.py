@@ -11,10 +11,10 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
+from ..compat.original_bert import find_pickled_weights
 from ..errors import InputError
 from . import hat_config  # noqa: F401  (registers its config)
 from .configs import read_config
-from .original import find_pickled_weights
 from .stored_weights import check_is_no_adapter
 from .supernet import Supernet
 

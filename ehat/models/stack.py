@@ -7,16 +7,16 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..spaces import Subnet
-from .bert import BertBody
-from .block import Block
-from .body import Body
 from .configs import check_supported
-from .gpt import Gpt2Body, NeoBody
+from .families.bert import BertBody
+from .families.gpt2 import Gpt2Body, NeoBody
+from .families.roberta import RobertaBody
+from .layer import Block
 from .packing import Read, Rows
-from .roberta import RobertaBody
 from .sizes import DropoutRates, Sizes, sizes_of
 from .supernet import Supernet, beside, check_matrix
 from .trace import Trace
+from .transformer import Body
 
 ENCODERS: dict[str, type[Body]] = {
     "bert": BertBody,

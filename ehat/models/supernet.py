@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from ..compat.original_bert import find_pickled_weights, read_pickled_checkpoint
 from ..errors import InputError
 from ..files import FORMAT_VERSION, PathLike, check_version
 from ..folders import finish_writing, staged
 from ..spaces import Architecture, SearchSpace, Space
 from ..spaces.subnet import as_subnet
 from .additions import check_nothing_added
-from .block import Block
 from .configs import check_sizes, hub_keywords, read_config
+from .layer import Block
 from .model_files import DESCRIPTION_FILES
-from .original import find_pickled_weights, read_pickled_checkpoint
+from .parts import owner
 from .sizes import Sizes, TranslationSizes
 from .stored_weights import check_is_no_adapter, check_tied, stored_tensors
-from .sublayer import owner
 
 
 class Supernet(PreTrainedModel):
@@ -88,7 +88,7 @@ class Supernet(PreTrainedModel):
 
     def save_description(self, folder: Path, dtype: torch.dtype) -> None:
         """All but the weights: the configs, and any code that transformers needs to load them."""
-        from ..export.plain import plain_twin
+        from .plain import plain_twin
 
         twin = plain_twin(self)
         twin.config.architectures, twin.config.dtype = [self.plain_class().__name__], dtype

@@ -5,10 +5,10 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
+from ..compat import hat_files
 from ..errors import InputError, SubnetError
 from ..files import PathLike, check_keys, read_settings
 from ..limits import MAX_LISTED_SUBNETS
-from . import hat_files
 from .architecture import Architecture
 from .search_space import SearchSpace
 from .space import Space

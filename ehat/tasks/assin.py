@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from ..errors import InputError
-from ..models.classification import SupernetForClassificationAndRegression
+from ..models.heads.classification import SupernetForClassificationAndRegression
 from ..models.supernet import Supernet
 from . import metrics
 from .evaluation import Metrics

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..errors import InputError, notify
-from ..models.classification import SupernetForSequenceClassification
+from ..models.heads.classification import SupernetForSequenceClassification
 from ..models.loading import stored_config
 from ..models.supernet import Supernet
 from . import class_ids

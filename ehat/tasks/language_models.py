@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError
-from ..models.causal_lm import SupernetForCausalLM
-from ..models.masked_lm import SupernetForMaskedLM
+from ..models.heads.causal_lm import SupernetForCausalLM
+from ..models.heads.masked_lm import SupernetForMaskedLM
 from ..models.model_files import SETTINGS_FILE
 from ..models.supernet import Supernet
 from .corpus import TextBlocks

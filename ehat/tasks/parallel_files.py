@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..compat.binarised import read_sentences
 from ..errors import InputError
-from .binarised import read_sentences
 from .examples import in_runs
 from .options import DataOptions
 from .pairs import Pairs, Sentences

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from ..errors import InputError, notify
-from ..models.question_answering import SupernetForQuestionAnswering
+from ..models.heads.question_answering import SupernetForQuestionAnswering
 from ..models.supernet import Supernet
 from . import squad_files
 from .evaluation import concatenated

@@ -6,14 +6,14 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
+from ..compat import hat_files
 from ..errors import InputError
 from ..limits import MAX_POSITIONS
 from ..models.hat_config import hat_config
 from ..models.hat_options import REGULARISERS, HatOptions
+from ..models.heads.translation import SupernetForTranslation
 from ..models.loading import load_model, stored_config
 from ..models.supernet import Supernet
-from ..models.translation import SupernetForTranslation
-from ..spaces import hat_files
 from ..spaces.catalogue import parse_space
 from .examples import Dataset
 from .parallel_files import find_sides, read_pairs

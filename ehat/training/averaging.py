@@ -13,6 +13,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..files import FORMAT_VERSION, read_own
 from ..folders import staged
+from ..models.heads.translation import SupernetForTranslation
 from ..models.model_files import (
     CHECKPOINT_FILES,
     SETTINGS_FILE,
@@ -21,7 +22,6 @@ from ..models.model_files import (
     save_settings,
 )
 from ..models.stack import DECODERS
-from ..models.translation import SupernetForTranslation
 from .run_folder import ONLY_FOR_RESUMING
 
 

@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import save_file
 
 import ehat
-from ehat.export import checks
+from ehat.exporting import checks
 from ehat.tasks import DataOptions, load_task
 
 from ..support.corpora import binarise, write_config, write_text

@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import ehat
-from ehat.export import writer
+from ehat.exporting import writer
 
 from ..support.generators import tiny_translator
 from ..support.models import HEADS, tiny_model

@@ -217,9 +217,9 @@ def test_decoding_goes_on_after_a_failed_capture(monkeypatch):
 
 @on_the_gpu
 def test_the_stopwatch_times_only_replays(monkeypatch):
-    from ehat.search import timing
-    from ehat.search.settings import TimingSettings
-    from ehat.search.stopwatch import Stopwatch
+    from ehat.searching.latency import timing
+    from ehat.searching.latency.stopwatch import Stopwatch
+    from ehat.searching.settings import TimingSettings
 
     captures, clock = [], timing._milliseconds
     monkeypatch.setattr(timing, "WARM_UPS", 1)

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import ehat
-from ehat.search import stopwatch, timing
-from ehat.search.predictor import Predictor
-from ehat.search.profile import Profile, read_profile
-from ehat.search.settings import TimingSettings
-from ehat.search.timing import Timing
+from ehat.searching.latency import stopwatch, timing
+from ehat.searching.latency.predictor import Predictor
+from ehat.searching.latency.profile_csv import Profile, read_profile
+from ehat.searching.latency.timing import Timing
+from ehat.searching.settings import TimingSettings
 
 from ..support.corpora import write_config
 from ..support.generators import GENERATORS

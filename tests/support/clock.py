@@ -1,4 +1,4 @@
-from ehat.search.timing import Timing
+from ehat.searching.latency.timing import Timing
 
 
 class Clock:

@@ -71,5 +71,7 @@ def pins_of(name):
         exact["generated"] = model.generate(**batch, num_beams=2, max_new_tokens=6).tolist()
     torch.manual_seed(1)
     model.train()(**batch, **labels).loss.backward()
-    close["gradients with dropout"] = _mixed(p.grad for p in model.parameters() if p.grad is not None)
+    close["gradients with dropout"] = _mixed(
+        p.grad for p in model.parameters() if p.grad is not None
+    )
     return {"exact": exact, "close": close}

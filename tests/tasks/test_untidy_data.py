@@ -9,9 +9,9 @@ import pytest
 import transformers
 
 from ehat import InputError, TextBlocks
+from ehat.compat.binarised import read_sentences
 from ehat.models.hat_options import HatOptions
 from ehat.tasks import DataOptions, load_task
-from ehat.tasks.binarised import read_sentences
 from ehat.tasks.noise import score_doubts
 from ehat.tasks.task import DevSet
 from ehat.tasks.tokenising import bounded_for

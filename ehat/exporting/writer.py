@@ -1,0 +1,88 @@
+"""Writes one subnet as a model that needs no eHAT."""
+
+import shutil
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import transformers
+from safetensors.torch import save_file
+
+from ..folders import staged
+from ..models.model_files import WEIGHTS_FILE, replaceable_model, save_settings
+from ..models.plain import plain_twin, pools_by_pad_id
+from ..models.supernet import Supernet
+from ..spaces import Architecture
+from ..tasks.task import Task
+from ..tasks.vocabulary import SPECIALS, Vocabularies
+from .checks import batches_from_text, largest_difference
+from .entry_points import caches_of, entry_points
+from .onnx_files import write_onnx
+
+
+class Exported(NamedTuple):
+    loader: str
+    is_stock: bool
+    differences: dict[str, float]  # from the supernet's logits, by runtime
+
+
+def export_subnet(
+    supernet: Supernet,
+    subnet: Architecture,
+    task: Task,
+    tokenizer: Any,
+    settings: dict[str, Any],
+    folder: Path,
+    onnx: bool,
+    overwrite: bool,
+) -> Exported:
+    """The files reach `folder` only once they have been loaded again and checked. `settings` are
+    what eHAT's own commands need to run them."""
+    small = supernet.get_active_subnet(subnet)
+    plain, past = plain_twin(small), caches_of(small).past
+    with staged(folder, partial(replaceable_model, overwrite=overwrite)) as draft:
+        save_file(small.state_dict(), draft / WEIGHTS_FILE, {"format": "pt"})
+        plain.save(draft)
+        shutil.copymode(draft / "config.json", draft / WEIGHTS_FILE)  # it is made private
+        task.ready_to_serve(tokenizer)
+        _save_tokenizer(tokenizer, small, draft)
+
+        compare = partial(largest_difference, supernet, subnet, past)
+        batches = batches_from_text(supernet, task, tokenizer, draft)
+        points = entry_points(plain.kind.from_pretrained(draft, return_dict=True), small)
+        differences = {"PyTorch": compare(batches, points, "PyTorch")}
+        if onnx:
+            calls = write_onnx(points, points, small, draft)
+            differences["ONNX Runtime"] = compare(batches, calls, "ONNX")
+        save_settings(draft, settings)
+    return Exported(plain.loader, not plain.files, differences)
+
+
+def _save_tokenizer(tokenizer: Any, model: Supernet, folder: Path) -> None:
+    """GPT's have no padding token, without which they make no batches."""
+    if isinstance(tokenizer, Vocabularies):
+        tokenizer.save_pretrained(folder)
+        source, target = (words.standalone() for words in tokenizer)
+        if source.to_str() != target.to_str():
+            target.save(str(folder / "target_tokenizer.json"))
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=source,
+            model_input_names=["input_ids", "attention_mask"],
+            model_max_length=model.max_length,
+            split_special_tokens=True,
+            **dict(
+                zip(("bos_token", "pad_token", "eos_token", "unk_token"), SPECIALS, strict=True)
+            ),
+        )
+    pad = model.config.pad_token_id
+    if pools_by_pad_id(model):  # a word that became the padding token would be tokenised otherwise
+        special = tokenizer.added_tokens_decoder.get(pad)
+        tokenizer.pad_token = special and special.content
+    elif tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    # Most classes count padding among the positions.
+    side = "left" if model.token_labels == "next" else "right"
+    tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = side
+    if not model.token_labels and tokenizer.is_fast:  # for servers that read tokenizer.json alone
+        tokenizer("", truncation=True)
+    tokenizer.save_pretrained(folder)

@@ -1,0 +1,201 @@
+"""Greedy, sampled and beam decoding. The first two are a beam of one."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers.utils import ModelOutput
+
+from ...errors import InputError
+from ..additions import check_nothing_added
+from ..supernet import check_matrix
+from .decoder import CachedDecoder
+from .defaults import with_defaults
+from .settings import GenerationSettings
+
+
+class Start(NamedTuple):
+    decoder: CachedDecoder
+    logits: Tensor  # of each sentence's first new token
+    limits: list[int]  # of each sentence's new tokens
+    prefixes: Tensor  # what the returned sequences begin with
+
+
+class Hypothesis(NamedTuple):
+    """A chain from its last token backwards, so that extending one copies nothing."""
+
+    total: float = 0.0
+    token: int = -1
+    parent: "Hypothesis | None" = None
+
+    def steps(self) -> tuple[list[int], list[float]]:
+        """Its tokens, and their log-probabilities."""
+        tokens, scores, link = [], [], self
+        while link.parent is not None:
+            tokens.append(link.token)
+            scores.append(link.total - link.parent.total)
+            link = link.parent
+        return tokens[::-1], scores[::-1]
+
+
+@dataclass
+class GenerateOutput(ModelOutput):
+    """Each input's results are adjacent, best first. `token_scores` and `lengths` cover only the
+    new tokens."""
+
+    sequences: Tensor | None = None
+    sequences_scores: Tensor | None = None
+    token_scores: Tensor | None = None
+    lengths: Tensor | None = None
+
+
+class Generating:
+    config: Any
+    generation_config: Any = None
+    default_new_tokens = 50
+    banned_tokens: Sequence[int] = ()
+    always_ends = False  # with its end token, which is forced at the limit and is never the first
+
+    def start_decoding(
+        self, input_ids: Tensor, attention_mask: Tensor | None, subnet: Any, beams: int, steps: int
+    ) -> Start:
+        raise NotImplementedError
+
+    @torch.no_grad()
+    def generate(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        subnet: Any = None,
+        eos_token_id: int | Sequence[int] | None = None,
+        pad_token_id: int | None = None,
+        return_dict_in_generate: bool = False,
+        **settings: Any,
+    ) -> Any:
+        """Decodes a padded batch, without dropout. `settings` are those of `ehat generate`, under
+        Hugging Face's names. A sequence is the prompt or the decoder's start, then new tokens."""
+        check_nothing_added(self)
+        settings = with_defaults(settings, self.generation_config)
+        stored_eos = settings.pop("eos_token_id", self.config.eos_token_id)
+        pads = pad_token_id, settings.pop("pad_token_id", self.config.pad_token_id)
+        max_length = settings.pop("max_length", None)
+        how = GenerationSettings(**settings)
+        check_matrix("input_ids", input_ids)
+        if len(input_ids) == 0:
+            raise InputError("input_ids has 0 sequences, and needs at least 1")
+        eos = stored_eos if eos_token_id is None else eos_token_id
+        ends = [] if eos is None else torch.as_tensor(eos).flatten().tolist()
+        pad = next(i for i in (*pads, *ends, 0) if i is not None)
+        steps = how.max_new_tokens or max_length or self.default_new_tokens
+        start = self.start_decoding(input_ids, attention_mask, subnet, how.num_beams, steps)
+        if max_length:  # which counts the prompt
+            real = torch.ones_like(input_ids) if attention_mask is None else attention_mask != 0
+            rooms = (max_length - real.sum(1)).clamp(min=1).tolist()
+            start = start._replace(limits=[*map(min, start.limits, rooms)])
+        ends = [end for end in ends if 0 <= end < start.logits.size(1)]
+        finished = _Search(how, ends, self.banned_tokens, self.always_ends).run(start)
+        start.decoder.finish()
+
+        count, device = how.num_return_sequences, input_ids.device
+        if any(len(own) < count for own in finished):
+            raise InputError(f"there are fewer than {count} sequences with a finite score")
+        scores, best = zip(*(result for own in finished for result in own[:count]), strict=True)
+        tokens, token_scores = zip(*(hypothesis.steps() for hypothesis in best), strict=True)
+        new = pad_sequence([torch.tensor(own) for own in tokens], True, pad).to(input_ids)
+        sequences = torch.cat([start.prefixes.repeat_interleave(count, 0), new], 1)
+        if not return_dict_in_generate:
+            return sequences
+        return GenerateOutput(
+            sequences,
+            torch.tensor(scores, device=device),
+            pad_sequence([torch.tensor(own) for own in token_scores], True).to(device),
+            torch.tensor([len(own) for own in tokens], device=device),
+        )
+
+
+class _Search(NamedTuple):
+    """HAT's rule: a sentence ends once as many hypotheses as it has beams have ended, and only an
+    end among a step's best candidates counts."""
+
+    how: GenerationSettings
+    ends: list[int]
+    banned: Sequence[int]
+    always_ends: bool
+
+    def run(self, start: Start) -> list[list[tuple[float, Hypothesis]]]:
+        beams, logits, limits = self.how.num_beams, start.logits, start.limits
+        finished: list[list[tuple[float, Hypothesis]]] = [[] for _ in limits]
+        alive = {sentence: [Hypothesis()] for sentence in range(len(limits))}
+        for length in range(1, max(limits) + 1):
+            at_limit = [length == limits[sentence] for sentence in alive]
+            candidates = self._candidates(logits, list(alive.values()), length, at_limit)
+            following, parents, places = {}, [], []
+            for place, (sentence, hypotheses) in enumerate(alive.items()):
+                going = []
+                for rank, (total, beam, token) in enumerate(candidates[place]):
+                    extended = Hypothesis(total, token, hypotheses[beam])
+                    if token not in self.ends and not at_limit[place]:
+                        going.append((extended, place * len(hypotheses) + beam))
+                    elif rank < beams and len(finished[sentence]) < beams:
+                        finished[sentence].append(
+                            (total / length**self.how.length_penalty, extended)
+                        )
+                if going and len(finished[sentence]) < beams:
+                    # A vocabulary may be too small to fill the beams. The spare ones never win.
+                    going += [(going[0][0]._replace(total=-math.inf), going[0][1])] * beams
+                    following[sentence] = [hypothesis for hypothesis, _ in going[:beams]]
+                    parents += [parent for _, parent in going[:beams]]
+                    places.append(place)
+            if not (alive := following):
+                break
+            tokens = [hypothesis.token for own in alive.values() for hypothesis in own]
+            logits = start.decoder.step(tokens, parents, places)
+        return [sorted(own, key=lambda result: -result[0]) for own in finished]
+
+    def _candidates(
+        self, logits: Tensor, alive: list[list[Hypothesis]], length: int, at_limit: list[bool]
+    ) -> list[list[tuple[float, int, int]]]:
+        """For each sentence, best first: a total log-probability, the beam, and its next token."""
+        scores = logits.float().log_softmax(1).view(len(alive), -1, logits.size(1))
+        for token in self.banned:
+            scores[..., token] = -math.inf
+        for end in self.ends:
+            forced = [place for place, stops in enumerate(at_limit) if stops and self.always_ends]
+            ending = scores[forced, :, end]
+            if length <= max(self.how.min_new_tokens, self.always_ends):
+                scores[..., end] = -math.inf
+            if forced:
+                scores[forced] = -math.inf
+                scores[forced, :, end] = ending
+        if self.how.do_sample:
+            tokens = self._sample(scores[:, 0])[:, None]
+            values = scores.gather(2, tokens)
+        else:  # more than the beams, since some of each beam's may be ends
+            values, tokens = scores.topk(
+                min(self.how.num_beams + len(self.ends) + 1, scores.size(2))
+            )
+        candidates = []
+        for hypotheses, own_values, own_tokens in zip(
+            alive, values.tolist(), tokens.tolist(), strict=True
+        ):
+            found = [
+                (hypothesis.total + value, beam, token)
+                for beam, hypothesis in enumerate(hypotheses)
+                for value, token in zip(own_values[beam], own_tokens[beam], strict=True)
+            ]
+            candidates.append(sorted((c for c in found if c[0] > -math.inf), key=lambda c: -c[0]))
+        return candidates
+
+    def _sample(self, scores: Tensor) -> Tensor:
+        how = self.how
+        if not how.top_k and how.top_p == 1:
+            return (scores / how.temperature).softmax(1).multinomial(1)
+        scores, tokens = scores.topk(min(how.top_k or scores.size(1), scores.size(1)))
+        chances = (scores / how.temperature).softmax(1)
+        is_inside = chances.cumsum(1) - chances <= how.top_p
+        return tokens.gather(1, (chances * is_inside).multinomial(1))

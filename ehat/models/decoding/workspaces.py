@@ -1,0 +1,60 @@
+"""A decoder's buffers. With their graph, they are kept from one call of a model to the next."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+from torch import Tensor, nn
+
+from ...graphs import Work
+
+BUCKET = 64  # lengths are rounded up to a multiple, so that similar calls share a graph
+_KEPT, _KEPT_BYTES = 16, 2**30  # for each model; the latest stays whatever its size
+
+
+@dataclass(eq=False)
+class Workspace:
+    """All that a step's graph reads and writes, beside the model's weights."""
+
+    cache: Tensor  # [layers, keys and values, rows, length, width]
+    key_mask: Tensor
+    positions: Tensor
+    tokens: Tensor
+    used: Tensor  # of the cache's length
+    sources: list[Tensor] = field(default_factory=list)
+    twins: list[Tensor] = field(default_factory=list)
+    logits: Tensor | None = None
+    replay: Work | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in (self.cache, *self.sources, *self.twins))
+
+
+class Shelf:
+    """A workspace is off it while in use, so that two threads never share one."""
+
+    def __init__(self, weights: Hashable) -> None:
+        self.weights = weights
+        self._kept: dict[Hashable, Workspace] = {}
+
+    def take(self, key: Hashable) -> Workspace | None:
+        return self._kept.pop(key, None)
+
+    def put(self, key: Hashable, workspace: Workspace) -> None:
+        self._kept[key], total = workspace, 0
+        for place, (name, kept) in enumerate(reversed(self._kept.copy().items())):
+            total += kept.nbytes
+            if place >= _KEPT or (place and total > _KEPT_BYTES):
+                self._kept.pop(name, None)
+
+
+_shelves: WeakKeyDictionary[nn.Module, Shelf] = WeakKeyDictionary()
+
+
+def shelf_of(model: nn.Module) -> Shelf:
+    """A new one once a weight has moved: graphs follow the weights' values, but hold addresses."""
+    weights = tuple((p.data_ptr(), p.dtype, p.shape, p.stride()) for p in model.parameters())
+    if (shelf := _shelves.get(model)) is None or shelf.weights != weights:
+        shelf = _shelves[model] = Shelf(weights)
+    return shelf

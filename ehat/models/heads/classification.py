@@ -1,0 +1,145 @@
+"""Sequence classification and regression."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.modeling_outputs import SequenceClassifierOutput
+
+import ehat_kernels as ek
+
+from ...errors import InputError
+from ...spaces import Subnet
+from ..labels import IGNORED_LABEL, as_classes, as_values, check_range, precise, sequences_in_use
+from ..packing import placed
+from ..sizes import SizeLike, Sizes
+from ..stack import DECODERS, StackSupernet
+from ..supernet import beside, check_matrix
+from ..trace import Trace
+
+
+class SupernetForSequenceClassification(StackSupernet):
+    """The loss is the mean squared error for one label, and otherwise the cross-entropy.
+
+    A GPT's reads the last token that is not `pad_token_id`, as transformers' does, unless the
+    config has `ehat_reads_end_token`: the end token that eHAT appends may be that very id.
+    """
+
+    def __init__(self, config: Any) -> None:
+        if config.model_type in DECODERS and not hasattr(config, "ehat_reads_end_token"):
+            config.ehat_reads_end_token = hasattr(config, "ehat_format_version")
+        super().__init__(config)
+        self._add_heads()
+        self.post_init()
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        *,
+        labels: Tensor | None = None,
+        subnet: Subnet | Sizes | None = None,
+        num_examples: SizeLike | None = None,
+        trace: Trace | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+    ) -> Any:
+        """Takes a padded batch. Only its first `num_examples` sequences count in the loss."""
+        sizes, read = self.sizes_for(subnet), self.body.pooled_token
+        mask = self._up_to_the_read_token(input_ids, attention_mask)
+        rows = self._encode(
+            input_ids, mask, token_type_ids, sizes, read, trace, output_hidden_states
+        )
+        features = ek.dropout(self.body.pool(self, rows.x, sizes), sizes.head_dropout)
+        parts = [head(features, in_features=sizes.hidden_size) for head in self._heads()]
+        in_use = sequences_in_use(features, num_examples)
+        if trace is not None:
+            trace.outputs += [(part.squeeze(1), in_use) for part in parts]
+        loss = None
+        if labels is not None:
+            self._check_problem_type()
+            if labels.numel() != len(input_ids) * len(parts):
+                raise InputError(
+                    f"labels is {list(labels.shape)}, but the batch has {len(input_ids)} sequences "
+                    f"with {len(parts)} each"
+                )
+            loss = self._loss(parts, labels, in_use)
+        logits = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        out = SequenceClassifierOutput(loss=loss, logits=logits, hidden_states=rows.hidden_states)
+        return self._returned(out, return_dict)
+
+    def _up_to_the_read_token(self, input_ids: Tensor, mask: Tensor | None) -> Tensor | None:
+        pad = self.config.pad_token_id
+        if pad is None or getattr(self.config, "ehat_reads_end_token", True):
+            return mask
+        check_matrix("input_ids", input_ids)
+        real = beside(input_ids, "attention_mask", mask, 1) != 0
+        return real & ((real & (input_ids != pad)).flip(1).cumsum(1).flip(1) > 0)
+
+    def checked_labels(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        labels, classes = batch["labels"], self.config.num_labels
+        return {"labels": as_values(labels) if classes == 1 else as_classes(labels, classes)}
+
+    def _add_heads(self) -> None:
+        self.body.add_classifier(self)
+
+    def _heads(self) -> list[ek.SlicedLinear]:
+        return [self.body.class_layer(self)]
+
+    def _loss(self, parts: list[Tensor], labels: Tensor, in_use: Tensor | None) -> Tensor:
+        return _mean_loss(parts[0], labels.flatten(), in_use)
+
+    def _check_problem_type(self) -> None:
+        labels, problem = self.config.num_labels, self.config.problem_type
+        supported = "regression" if labels == 1 else "single_label_classification"
+        if problem not in (None, supported):
+            raise InputError(f"with {labels} labels the loss is for {supported}, not for {problem}")
+
+    def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
+        return self.body.classifier_costs(hidden)
+
+
+class SupernetForClassificationAndRegression(SupernetForSequenceClassification):
+    """Two heads, whose losses add. A row of `labels` is a class and a value; a row of `logits` is
+    the classes' logits and then the value."""
+
+    def checked_labels(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        labels = batch["labels"]
+        if labels.shape[1:] != (2,):
+            raise InputError("each example's labels must be a class and a value")
+        as_classes(labels[:, 0], self.config.num_labels)
+        return {"labels": as_values(labels)}
+
+    def _add_heads(self) -> None:
+        super()._add_heads()
+        self.regressor = ek.SlicedLinear(self.config.hidden_size, 1)
+
+    def _heads(self) -> list[ek.SlicedLinear]:
+        return [*super()._heads(), self.regressor]
+
+    def _loss(self, parts: list[Tensor], labels: Tensor, in_use: Tensor | None) -> Tensor:
+        classes, values = labels.view(-1, 2).unbind(1)
+        return _mean_loss(parts[0], classes.long(), in_use) + _mean_loss(parts[1], values, in_use)
+
+    def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
+        parameters, macs = super()._head_costs(hidden, length)
+        return parameters + hidden + 1, macs + hidden
+
+
+def _mean_loss(logits: Tensor, labels: Tensor, in_use: Tensor | None) -> Tensor:
+    logits, (batch, classes) = precise(logits), logits.shape
+    if classes > 1 and labels.is_floating_point():
+        raise InputError(f"labels for {classes} classes must be integers, not {labels.dtype}")
+    if classes > 1 and in_use is None and labels.is_cpu:
+        check_range("label", labels[labels != IGNORED_LABEL], classes)
+    labels = placed(labels, logits.device)
+    if in_use is not None:
+        logits = logits.where(in_use[:, None], 0)
+        labels = labels.where(in_use, 0 if classes == 1 else IGNORED_LABEL)
+    if classes == 1:
+        count = batch if in_use is None else in_use.sum()
+        return F.mse_loss(logits[:, 0], labels.to(logits.dtype), reduction="sum") / count
+    return F.cross_entropy(logits, labels.long(), ignore_index=IGNORED_LABEL)

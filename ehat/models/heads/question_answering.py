@@ -1,0 +1,87 @@
+"""Extractive question answering: where the answer starts and ends."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.modeling_outputs import QuestionAnsweringModelOutput
+
+import ehat_kernels as ek
+
+from ...errors import InputError
+from ...spaces import Subnet
+from ..labels import IGNORED_LABEL, as_classes, precise, sequences_in_use
+from ..packing import placed
+from ..sizes import SizeLike, Sizes
+from ..stack import StackSupernet
+from ..supernet import beside
+from ..trace import Trace
+
+PADDING_LOGIT = -1e30
+
+
+class SupernetForQuestionAnswering(StackSupernet):
+    """Padding gets a logit of -1e30, so that a sequence's loss does not depend on its batch."""
+
+    label_names = ("start_positions", "end_positions")
+
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.qa_outputs = ek.SlicedLinear(config.hidden_size, 2)
+        self.post_init()
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        *,
+        start_positions: Tensor | None = None,
+        end_positions: Tensor | None = None,
+        subnet: Subnet | Sizes | None = None,
+        num_examples: SizeLike | None = None,
+        trace: Trace | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+    ) -> Any:
+        """Takes a padded batch. A position outside its sequence is left out of the loss."""
+        sizes = self.sizes_for(subnet)
+        mask = beside(input_ids, "attention_mask", attention_mask, 1)
+        rows = self._encode(
+            input_ids, mask, token_type_ids, sizes, "all", trace, output_hidden_states
+        )
+        packed = self.qa_outputs(rows.x, in_features=sizes.hidden_size, rows=rows.packing.rows)
+        logits = rows.padded(precise(packed), mask, PADDING_LOGIT)
+        start, end = logits.permute(2, 0, 1).contiguous()
+        in_use = sequences_in_use(input_ids, num_examples)
+        if trace is not None:
+            trace.outputs += [(start, in_use), (end, in_use)]
+        loss = None
+        if start_positions is not None and end_positions is not None:
+            real = mask != 0 if in_use is None else (mask != 0) & in_use[:, None]
+            loss = (_loss(start, start_positions, real) + _loss(end, end_positions, real)) / 2
+        out = QuestionAnsweringModelOutput(
+            loss=loss, start_logits=start, end_logits=end, hidden_states=rows.hidden_states
+        )
+        return self._returned(out, return_dict)
+
+    def checked_labels(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        lengths = batch["attention_mask"].sum(1)
+        for name in self.label_names:
+            if len(wrong := batch[name][(batch[name] < 0) | (batch[name] >= lengths)]):
+                raise InputError(f"{name} has {wrong[0]:.0f}, which is outside its example")
+        return {name: as_classes(batch[name], int(lengths.max())) for name in self.label_names}
+
+    def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
+        return 2 * (hidden + 1), 2 * hidden * length
+
+
+def _loss(logits: Tensor, positions: Tensor, real: Tensor) -> Tensor:
+    if positions.numel() != len(logits):
+        raise InputError(f"{positions.numel()} positions were given for {len(logits)} sequences")
+    positions = placed(positions.flatten().long(), real.device)
+    columns = torch.arange(real.size(1), device=real.device)
+    inside = (real & (columns == positions[:, None])).any(1)
+    return F.cross_entropy(logits, placed(positions.where(inside, IGNORED_LABEL), logits.device))

@@ -1,0 +1,293 @@
+"""HAT's encoder-decoder (Wang et al., 2020)."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.utils import ModelOutput
+
+import ehat_kernels as ek
+
+from ...compat.hat_checkpoint import read_hat_checkpoint
+from ...errors import InputError, SubnetError
+from ...files import PathLike, read_settings
+from ...spaces import Space, TranslationSubnet
+from ...spaces.catalogue import parse_space
+from .. import hat_costs
+from ..configs import check_parameter_count
+from ..decoding.decoder import CachedDecoder, Ends, Source
+from ..decoding.generation import Generating, Start
+from ..families.hat import HatStack, WordTable, joined_outputs
+from ..hat_config import EOS, PAD, HatConfig, attention_width, hat_config, shape_of
+from ..labels import IGNORED_LABEL, as_token_labels
+from ..layer import Block, Memory
+from ..packing import PackedBatch
+from ..sizes import LayerSizes, SizeLike, Sizes, TranslationSizes
+from ..supernet import Supernet, beside, check_matrix
+from ..trace import State, Trace
+from .word_output import WordOutput, wants_logits
+
+
+@dataclass
+class TranslationOutput(ModelOutput):
+    """`loss` is smoothed, and `nll`, which only evaluation gives, is not. Both are means."""
+
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    nll: Tensor | None = None
+
+
+class SupernetForTranslation(Generating, Supernet):
+    """Ids 0 to 3 are the start, padding, end and unknown tokens. Padding may be on either side."""
+
+    config_class = HatConfig
+    token_labels = "target"
+    default_new_tokens, banned_tokens, always_ends = 200, (PAD,), True
+
+    def __init__(self, config: Any) -> None:
+        if not isinstance(config, HatConfig):
+            raise InputError(f"the model type is {config.model_type!r}, which does not translate")
+        if config.share_all_embeddings and config.vocab_size != config.source_vocab_size:
+            raise InputError("share-all-embeddings needs one vocabulary for both languages")
+        super().__init__(config)
+        self._shape = shape_of(config)
+        check_parameter_count(self.count_parameters(self._shape))
+        self.encoder = HatStack(config, self._shape, "encoder")
+        self.decoder = HatStack(config, self._shape, "decoder")
+        self.post_init()
+
+    @classmethod
+    def from_hat_config(
+        cls, path: PathLike, *, vocab_size: int, source_vocab_size: int | None = None
+    ) -> Self:
+        """A new model, from a supertransformer's YAML file or a `common.yml`."""
+        return cls(hat_config(read_settings(path), vocab_size, source_vocab_size, str(path)))
+
+    @classmethod
+    def from_hat_checkpoint(cls, path: PathLike) -> Self:
+        settings, weights = read_hat_checkpoint(Path(path))
+        words = (len(weights[f"{side}.embed_tokens.weight"]) for side in ("decoder", "encoder"))
+        with torch.device("meta"):
+            model = cls(hat_config(settings, next(words), next(words), str(path)))
+        if model.config.share_all_embeddings:
+            del weights["decoder.embed_tokens.weight"]
+        try:
+            model.load_state_dict({name: x.float() for name, x in weights.items()}, assign=True)
+        except RuntimeError as error:
+            raise InputError(f"the weights of {path} do not fit its own args: {error}") from None
+        return model.eval()
+
+    @property
+    def full_subnet(self) -> TranslationSubnet:
+        return self._shape
+
+    @property
+    def max_length(self) -> int:
+        return min(self.encoder.max_length, self.decoder.max_length)
+
+    @property
+    def max_prompt_length(self) -> int:
+        return self.encoder.max_length
+
+    def blocks(self, subnet: TranslationSubnet | None = None) -> Sequence[Block]:
+        subnet = subnet or self._shape
+        encoder = self.encoder.layers[: len(subnet.encoder_heads)]
+        return [*encoder, *self.decoder.layers[: len(subnet.decoder_heads)]]
+
+    def load_space(self, name_or_path: PathLike = "default") -> Space:
+        """The default is the space that the model's HAT config or checkpoint named, if any."""
+        if name_or_path != "default":
+            return super().load_space(name_or_path)
+        choices = getattr(self.config, "ehat_space", None)
+        return parse_space(choices, "the model") if choices else super().load_space("full")
+
+    def get_input_embeddings(self) -> WordTable:
+        return self.encoder.embed_tokens
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        decoder_input_ids: Tensor | None = None,
+        decoder_attention_mask: Tensor | None = None,
+        *,
+        labels: Tensor | None = None,
+        subnet: TranslationSubnet | TranslationSizes | None = None,
+        output_logits: bool | None = None,
+        num_examples: SizeLike | None = None,
+        trace: Trace | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+    ) -> Any:
+        """Labels of -100 or of the padding id are left out. Without `decoder_input_ids`, the labels
+        are shifted behind an end token. In training with labels there are no logits, unless
+        `output_logits`."""
+        sizes = self.sizes_for(subnet)
+        if self._wants_states(output_hidden_states):
+            raise InputError("a translation model has no output_hidden_states")
+        if labels is not None:
+            check_matrix("labels", labels)
+            labels = labels.where(labels != PAD, IGNORED_LABEL)
+        if decoder_input_ids is None:
+            decoder_input_ids = _shifted(labels)
+        ids, mask = decoder_input_ids, _mask(decoder_input_ids, decoder_attention_mask, "decoder_")
+        if len(ids) != len(input_ids):
+            raise InputError(f"there are {len(input_ids)} sources, but {len(ids)} targets")
+        memories = self._encode(input_ids, attention_mask, sizes)
+
+        own, decoder = sizes.decoder, self.decoder
+        width, table = own.hidden_size, self._target_table
+        batch = PackedBatch(mask, "all", width, decoder.max_length, table.weight.device)
+        packing = batch.packing
+        x = decoder.embed(table, batch.take(ids), batch.positions(), own, packing.rows)
+        for number, layer in own.layers.items():
+            if trace is not None and number:
+                trace.states[number] = State(x, packing.starts, width)
+            x = decoder.layers[number](x, packing, own, layer, None, memories[number])
+        x = decoder.finish(x, width=width, rows=packing.rows)
+        if trace is not None:
+            trace.states[len(decoder.layers)] = State(x, packing.starts, width)
+
+        words = WordOutput(batch.read_rows(x), width, self._output_weight)
+        loss = nll = None
+        if labels is not None:
+            labels = beside(ids, "labels", labels, 0).where(mask, IGNORED_LABEL)
+            loss = words.loss(labels, trace, self.config.label_smoothing)
+            with torch.no_grad():
+                nll = None if self.training else words.loss(labels)
+        logits = words.logits(mask) if wants_logits(output_logits, labels, self.training) else None
+        return self._returned(TranslationOutput(loss, logits, nll), return_dict)
+
+    def read_sources(
+        self, input_ids: Tensor, attention_mask: Tensor | None, subnet: Any
+    ) -> CachedDecoder:
+        """Runs the encoder, and returns a decoder that is ready to start."""
+        sizes, stack = self.sizes_of(self.checked(subnet), with_dropout=False), self.decoder
+        memories = self._encode(input_ids, attention_mask, sizes)
+        sources = [_source(stack.layers[n], memory) for n, memory in memories.items()]
+        embed = partial(stack.embed, self._target_table, sizes=sizes.decoder)
+        ends = Ends(embed, stack.finish, self._output_weight, stack.max_length)
+        return CachedDecoder(self, stack.layers, sizes.decoder, ends, sources)
+
+    def start_decoding(
+        self, input_ids: Tensor, attention_mask: Tensor | None, subnet: Any, beams: int, steps: int
+    ) -> Start:
+        decoder = self.read_sources(input_ids, attention_mask, subnet)
+        starts = input_ids.new_full((len(input_ids), 1), EOS)
+        steps = min(steps, self.decoder.max_length)
+        first = decoder.start(starts, starts == EOS, beams, steps)
+        return Start(decoder, first, [steps] * len(starts), starts)
+
+    def count_targets(self, batch: Mapping[str, Tensor]) -> Tensor:
+        return ((batch["labels"] != IGNORED_LABEL) & (batch["labels"] != PAD)).sum(1)
+
+    def checked_labels(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return as_token_labels(batch["labels"], self.config.vocab_size)
+
+    def checked(self, subnet: Any) -> TranslationSubnet:
+        subnet = super().checked(subnet)
+        decoder_heads = *subnet.decoder_heads, *subnet.cross_heads
+        for side, counts in ("encoder", subnet.encoder_heads), ("decoder", decoder_heads):
+            width = attention_width(self.config, side)
+            if wrong := [count for count in counts if width % count]:
+                raise SubnetError(f"{wrong[0]} heads do not divide the attention width {width}")
+        return subnet
+
+    @property
+    def _target_table(self) -> WordTable:
+        return getattr(self.decoder, "embed_tokens", self.encoder.embed_tokens)
+
+    @property
+    def _output_weight(self) -> Tensor:
+        return getattr(self.decoder, "embed_out", self._target_table.weight)
+
+    def _encode(
+        self, input_ids: Tensor, attention_mask: Tensor | None, sizes: TranslationSizes
+    ) -> dict[int, Memory]:
+        """What each decoder layer attends to."""
+        own, encoder = sizes.encoder, self.encoder
+        mask, device = _mask(input_ids, attention_mask, ""), encoder.embed_tokens.weight.device
+        batch = PackedBatch(mask, "all", own.hidden_size, encoder.max_length, device)
+        ids, packing, outputs = batch.take(input_ids), batch.packing, []
+        x = encoder.embed(encoder.embed_tokens, ids, batch.positions(), own, packing.rows)
+        for number, layer in own.layers.items():
+            outputs.append(x := encoder.layers[number](x, packing, own, layer))
+        outputs[-1] = encoder.finish(x, width=own.hidden_size, rows=packing.rows)
+        counts: dict[int, Any] = {
+            n: layer.attended_layers for n, layer in sizes.decoder.layers.items()
+        }
+        joined = {
+            k: joined_outputs(outputs, packing, own.hidden_size, k)
+            for k in dict.fromkeys(counts.values())
+        }
+        return {number: joined[count] for number, count in counts.items()}
+
+    def sizes_of(self, subnet: TranslationSubnet, with_dropout: bool) -> TranslationSizes:
+        """Dropout shrinks with the width, except on attention weights."""
+        config = self.config
+
+        def stack(side: str, *cross: Sequence[int]) -> Sizes:
+            width, heads, ffn_sizes = (
+                getattr(subnet, f"{side}_{n}") for n in ("width", "heads", "ffn_sizes")
+            )
+            share = with_dropout * width / getattr(self._shape, f"{side}_width")
+            rate, inner = config.dropout * share, attention_width(config, side)
+            rates = (
+                float(config.attention_dropout * with_dropout),
+                rate,
+                config.activation_dropout * share,
+            )
+            layers = {
+                number: LayerSizes(count, inner, ffn_size, *rates, *more)
+                for number, (count, ffn_size, *more) in enumerate(
+                    zip(heads, ffn_sizes, *cross, strict=True)
+                )
+            }
+            return Sizes(width, rate, rate, 0.0, layers, math.sqrt(width))
+
+        return TranslationSizes(
+            stack("encoder"), stack("decoder", subnet.cross_heads, subnet.attended_layers)
+        )
+
+    def _resize_config(self, config: Any, subnet: TranslationSubnet) -> None:
+        config.ehat_shape, config.ehat_space = subnet.to_dict(), None
+
+    def _count_parameters(self, subnet: TranslationSubnet, embeddings: bool) -> int:
+        return hat_costs.count_parameters(self.config, subnet, embeddings)
+
+    def _count_macs(self, subnet: TranslationSubnet, length: int, output_layer: bool) -> int:
+        return hat_costs.count_macs(self.config, subnet, length, output_layer)
+
+
+def _mask(ids: Tensor, given: Tensor | None, side: str) -> Tensor:
+    check_matrix(f"{side}input_ids", ids)
+    return ids != PAD if given is None else beside(ids, f"{side}attention_mask", given, 1) != 0
+
+
+def _shifted(labels: Tensor | None) -> Tensor:
+    if labels is None:
+        raise InputError("a translation needs decoder_input_ids or labels")
+    previous = F.pad(labels[:, :-1], (1, 0), value=IGNORED_LABEL)
+    return previous.where(previous != IGNORED_LABEL, EOS).where(labels != IGNORED_LABEL, PAD)
+
+
+def _source(block: Block, memory: Memory) -> Source:
+    """Projects the packed memory once, and pads it for the decoding steps."""
+    weights, biases = block.sublayers()[1].arguments()
+    (offsets, rows, key_mask), starts = memory.packing, memory.packing.starts
+    assert isinstance(offsets, ek.Offsets), "the encoder runs eagerly"
+    slots = starts[:-1, None] + torch.arange(max(offsets.lengths), device=starts.device)
+    is_inside = slots < starts[1:, None]
+    slots = slots.where(is_inside, 0).long()
+    keys, values = (
+        ek.sliced_linear(memory.x, weights[i], biases[i], in_features=memory.width, rows=rows)
+        for i in (1, 2)
+    )
+    is_seen = is_inside if key_mask is None else key_mask[slots] & is_inside
+    return Source(keys[slots], values[slots], is_seen)

@@ -1,0 +1,127 @@
+"""What a search has found, in words and in files."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ..compat.hat_files import subnet_settings
+from ..files import replacing, write_json
+from ..folders import staged
+from ..spaces import TranslationSubnet
+from ..tasks.evaluation import describe
+from .candidates import Candidate, Costs, pareto_front
+from .finalists import Verdict
+from .journal import results_in
+from .latency.predictor import Predictor
+from .latency.profile_csv import Profile
+from .latency.timing import noise_doubts
+from .report import write_report
+
+
+@dataclass
+class Outcome:
+    candidates: Sequence[Candidate]
+    verdict: Verdict
+    costs: Costs
+    fitness: str
+    profile: Profile | None
+    predictor: Predictor | None
+    doubts_of_score: Sequence[str] = ()
+
+    def summary(self) -> list[str]:
+        winner, limit = self.verdict.winner, self.costs.limits.latency_ms
+        sizes = (
+            f"{winner.costs['parameters']:,} parameters, {winner.costs['flops'] / 1e9:.3g} GFLOPs"
+        )
+        lines = [f"Best of {len(self.candidates)} subnets: {winner.subnet}"]
+        lines.append(f"It has {sizes}, and with inherited weights {describe(winner.scores)}.")
+        if self.profile is None:
+            return lines
+        predicted = f"{winner.costs['latency_ms']:.4g} ms"
+        if timing := self.verdict.timings.get(winner.subnet):
+            measured = f"{timing.latency_ms:.4g} ± {self.profile.noise_ms(timing):.2g} ms"
+            said = f"measured {measured}, predicted {predicted}"
+        else:
+            said = f"{predicted}, only predicted, since the profile is from another device"
+        return [*lines, f"Latency: {said}." + (f" The limit is {limit:g} ms." if limit else "")]
+
+    def notes(self) -> list[str]:
+        if self.profile is None or self.predictor is None:
+            return []
+        how = ", ".join(f"{key} {value}" for key, value in self.profile.settings().items())
+        device = self.profile.conditions.get("device")
+        accuracy = self.predictor.accuracy or "none needed, since the whole space was timed"
+        return [
+            f"Profile: {device}; {how}." if device else "Profile: HAT's.",
+            f"Predictor: {accuracy}.",
+        ]
+
+    def doubts(self) -> list[str]:
+        doubts = [*self.doubts_of_score, *(self.predictor.doubts() if self.predictor else ())]
+        if self.profile and (timing := self.verdict.timings.get(self.verdict.winner.subnet)):
+            doubts += noise_doubts(
+                "the winner's", self.profile.noise_ms(timing) / timing.latency_ms
+            )
+        return doubts
+
+    def write(self, folder: Path, run: str, labels: Sequence[str], hat_path: str | None) -> None:
+        winner, hats_text = self.verdict.winner.subnet, None
+        if isinstance(winner, TranslationSubnet) and max(winner.attended_layers) <= 3:
+            hats_text = yaml.safe_dump(subnet_settings(winner), default_flow_style=None)
+        with staged(folder, results_in) as draft:
+            winner.save(draft / "best.json")
+            if hats_text:
+                (draft / "best.yml").write_text(hats_text, encoding="utf-8")
+            self._write_results(draft, folder, run, labels)
+        if hats_text and hat_path:
+            with replacing(hat_path) as draft:
+                draft.write_text(hats_text, encoding="utf-8")
+
+    def _write_results(self, draft: Path, folder: Path, run: str, labels: Sequence[str]) -> None:
+        winner, best = self.verdict.winner, folder / "best.json"
+        front = pareto_front(self.candidates, self.costs.axis)
+        accuracy = self.predictor.accuracy if self.predictor else None
+        timed = (one for one in self.candidates if one.subnet in self.verdict.timings)
+        results = {
+            "fitness": self.fitness,
+            "limits": asdict(self.costs.limits),
+            "scored": len(self.candidates),
+            "latency_is_measured": bool(self.verdict.timings),
+            "profile": self.profile and self.profile.conditions,
+            "predictor": accuracy and accuracy._asdict(),
+            "warnings": self.doubts(),
+            "winner": self._record(winner),
+            "finalists": list(map(self._record, timed)),
+            "front": list(map(self._record, front)),
+        }
+        write_json(draft / "results.json", results)
+
+        onnx = (
+            ["--onnx"] if self.profile and self.profile.conditions.get("runtime") == "onnx" else []
+        )
+        chosen = [run, "--subnet", str(best)]
+        commands = (
+            ["eval", *chosen],
+            ["export", *chosen, "--output_dir", str(folder / "model"), *onnx],
+        )
+        classes = [f"Classes: {', '.join(labels[:20])}"] if labels else []
+        summary = self.summary() + [f"Warning: {doubt}." for doubt in self.doubts()]
+        words = {"run": run, "fitness": self.fitness, "summary": summary}
+        words |= {
+            "notes": self.notes() + classes,
+            "commands": [shlex.join(["ehat", *c]) for c in commands],
+        }
+        parts = self.candidates, front, self.verdict, self.costs, self.predictor
+        write_report(draft / "report.html", *parts, words)
+
+    def _record(self, candidate: Candidate) -> dict[str, Any]:
+        costs, timing = dict(candidate.costs), self.verdict.timings.get(candidate.subnet)
+        record: dict[str, Any] = {"predicted_ms": costs.pop("latency_ms", None), **costs}
+        record["measured"] = None
+        if timing and self.profile:
+            record["measured"] = timing._asdict() | {"noise_ms": self.profile.noise_ms(timing)}
+        return record | {"scores": candidate.scores, "subnet": candidate.subnet.to_dict()}

@@ -1,0 +1,144 @@
+"""report.html: one file that works offline."""
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from plotly import graph_objects as go
+from plotly.offline import get_plotlyjs
+
+from ..files import replacing
+from .candidates import Candidate, Costs
+from .finalists import Verdict
+from .latency.predictor import Predictor
+
+_AXES = {"latency_ms": "predicted latency (ms)", "parameters": "parameters", "flops": "FLOPs"}
+# By name, since the default ones include one that uploads the chart.
+_CONTROLS = {
+    "displaylogo": False,
+    "modeBarButtons": [["zoom2d", "pan2d", "resetScale2d", "toImage"]],
+}
+_GREY, _BLUE, _ORANGE = "#b6bec9", "#1f6fb2", "#d9590b"
+
+
+def write_report(
+    path: Path,
+    candidates: Sequence[Candidate],
+    front: Sequence[Candidate],
+    verdict: Verdict,
+    costs: Costs,
+    predictor: Predictor | None,
+    words: Mapping[str, Any],
+) -> None:
+    """`words` may hold the user's text. It reaches only the template, which escapes it."""
+    fitness = words["fitness"]
+    figures = {"front": _front(candidates, front, verdict.winner, costs, fitness)}
+    if predictor is not None and (predictor.accuracy or verdict.timings):
+        figures["latency"] = _agreement(predictor, verdict)
+    figures["progress"] = _progress(candidates, costs, fitness)
+    options = {"full_html": False, "include_plotlyjs": False, "config": _CONTROLS}
+    charts = {name: figure.to_html(div_id=name, **options) for name, figure in figures.items()}
+    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+    text = pages.get_template("report.html.jinja").render(
+        plotly=get_plotlyjs(),
+        charts=charts,
+        front=front,
+        verdict=verdict,
+        predictor=predictor,
+        **words,
+    )
+    with replacing(path) as draft:
+        draft.write_text(text, encoding="utf-8")
+
+
+def _figure(x: str, y: str, *traces: Any) -> Any:
+    layout = {"template": "simple_white", "height": 360, "margin": {"t": 30, "r": 20, "b": 50}}
+    layout["hoverlabel"] = {"bgcolor": "white"}
+    legend = {"orientation": "h", "y": 1.1}
+    return go.Figure(traces, layout).update_layout(xaxis_title=x, yaxis_title=y, legend=legend)
+
+
+def _front(
+    candidates: Sequence[Candidate],
+    front: Sequence[Candidate],
+    winner: Candidate,
+    costs: Costs,
+    fitness: str,
+) -> Any:
+    def trace(name: str, group: Sequence[Candidate], **style: Any) -> Any:
+        return go.Scatter(
+            name=name,
+            x=[one.costs[costs.axis] for one in group],
+            y=[one.scores[fitness] for one in group],
+            text=[_shape(one) for one in group],
+            hovertemplate="%{text}<br>%{xaxis.title.text} %{x:.4s}, score %{y:.4f}<extra></extra>",
+            **{"mode": "markers"} | style,
+        )
+
+    figure = _figure(
+        _AXES[costs.axis],
+        fitness,
+        trace("scored", candidates, marker={"color": _GREY, "size": 5}),
+        trace("Pareto front", front, mode="lines+markers", line={"color": _BLUE, "shape": "hv"}),
+        trace("winner", [winner], marker={"color": _ORANGE, "size": 16, "symbol": "star"}),
+    )
+    if limit := costs.most.get(costs.axis):
+        line = {"color": _ORANGE, "dash": "dash", "width": 1.5}
+        figure.add_vline(limit, line=line, opacity=1, annotation_text=f" limit {limit:g}")
+    return figure
+
+
+def _shape(candidate: Candidate) -> str:
+    parts = str(candidate.subnet).replace("; ", "<br>")
+    return f"{parts}<br>{candidate.costs['parameters']:,} parameters"
+
+
+def _agreement(predictor: Predictor, verdict: Verdict) -> Any:
+    ends = [min(predictor.measured), max(predictor.measured)]
+    traces = [go.Scatter(name="exact", x=ends, y=ends, mode="lines", line={"color": _GREY})]
+    finalists = (
+        [own.latency_ms for own in verdict.timings.values()],
+        [*map(predictor, verdict.timings)],
+    )
+    profiled = (
+        (predictor.measured.tolist(), predictor.held_out.tolist())
+        if predictor.accuracy
+        else ([], [])
+    )
+    for name, (x, y), colour in (
+        ("profile, held out", profiled, _BLUE),
+        ("finalists", finalists, _ORANGE),
+    ):
+        traces.append(go.Scatter(name=name, x=x, y=y, mode="markers", marker={"color": colour}))
+    return _figure("measured latency (ms)", "predicted latency (ms)", *traces)
+
+
+def _progress(candidates: Sequence[Candidate], costs: Costs, fitness: str) -> Any:
+    allowed = {
+        n: one
+        for n, one in enumerate(candidates, 1)
+        if costs.allow(one.subnet) and math.isfinite(one.rank[0])
+    }
+    best = accumulate(allowed.values(), lambda *pair: min(pair, key=lambda one: one.rank))
+    each, so_far = ([one.scores[fitness] for one in group] for group in (allowed.values(), best))
+    return _figure(
+        "subnets scored",
+        fitness,
+        go.Scatter(
+            name="within the limits",
+            x=[*allowed],
+            y=each,
+            mode="markers",
+            marker={"color": _GREY, "size": 4},
+        ),
+        go.Scatter(
+            name="best so far",
+            x=[*allowed],
+            y=so_far,
+            mode="lines",
+            line={"color": _BLUE, "shape": "hv"},
+        ),
+    )
