@@ -4,10 +4,8 @@ import pytest
 import torch
 
 import ehat
-from ehat.exporting.checks import random_batch
 from ehat.exporting.entry_points import entry_points
 from ehat.exporting.onnx_files import write_onnx
-from ehat.models.plain import plain_twin
 
 from .machine import ON_GPU
 
@@ -25,11 +23,11 @@ def test_sentence(races, setting, dtype, rehearsal, tmp_path):
     model, exported = ehat.SupernetForSequenceClassification(config).eval(), {}
     for subnet in space.sample_distinct(1 if rehearsal else SUBNETS, seed=0):
         small = model.get_active_subnet(subnet)
-        points = entry_points(plain_twin(small).holding(small), small)
+        points = entry_points(small.plain_twin().holding(small), small)
         exported[subnet] = write_onnx(points, ["model"], small, tmp_path)["model"]
 
     def sides(length):
-        batch = random_batch(model, 1, length)
+        batch = model.example_inputs(1, length)
         calls = {
             "baseline": lambda subnet: exported[subnet](batch)[0],
             "ehat": lambda subnet: model(**batch, subnet=subnet).logits,

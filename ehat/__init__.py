@@ -3,10 +3,19 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .api.options import Comparison, RunOptions
 from .errors import InputError, SubnetError
+from .models.decoding.settings import GenerationSettings
+from .searching.settings import Limits, SearchSettings, TimingOptions
 from .spaces import SearchSpace, Subnet, TranslationSpace, TranslationSubnet, load_subnet
+from .training.config import TrainingConfig
 
 if TYPE_CHECKING:
+    from .api.exporting import export
+    from .api.profiling import profile
+    from .api.scoring import evaluate, predict
+    from .api.searching import search
+    from .api.training import train
     from .models.heads.causal_lm import SupernetForCausalLM
     from .models.heads.classification import (
         SupernetForClassificationAndRegression,
@@ -16,13 +25,17 @@ if TYPE_CHECKING:
     from .models.heads.question_answering import SupernetForQuestionAnswering
     from .models.heads.translation import SupernetForTranslation
     from .tasks.corpus import TextBlocks
-    from .training.config import TrainingConfig
     from .training.trainer import Trainer
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Comparison",
+    "GenerationSettings",
     "InputError",
+    "Limits",
+    "RunOptions",
+    "SearchSettings",
     "SearchSpace",
     "Subnet",
     "SubnetError",
@@ -33,28 +46,29 @@ __all__ = [
     "SupernetForSequenceClassification",
     "SupernetForTranslation",
     "TextBlocks",
+    "TimingOptions",
     "Trainer",
     "TrainingConfig",
     "TranslationSpace",
     "TranslationSubnet",
+    "evaluate",
+    "export",
     "load_subnet",
+    "predict",
+    "profile",
+    "search",
+    "train",
 ]
 
 # Loaded on first use: torch and transformers take seconds to import, which `ehat --help` avoids.
-_HOMES = {
-    "SupernetForCausalLM": ".models.heads.causal_lm",
-    "SupernetForClassificationAndRegression": ".models.heads.classification",
-    "SupernetForMaskedLM": ".models.heads.masked_lm",
-    "SupernetForQuestionAnswering": ".models.heads.question_answering",
-    "SupernetForSequenceClassification": ".models.heads.classification",
-    "SupernetForTranslation": ".models.heads.translation",
-    "TextBlocks": ".tasks.corpus",
-    "Trainer": ".training.trainer",
-    "TrainingConfig": ".training.config",
-}
+_HEADS = "classification", "causal_lm", "masked_lm", "question_answering", "translation"
+_JOBS = "scoring", "training", "exporting", "profiling", "searching"
+_HOMES = [*(f"models.heads.{name}" for name in _HEADS), "tasks.corpus", "training.trainer"]
+_HOMES += [f"api.{name}" for name in _JOBS]
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'ehat' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    for home in _HOMES * (name in __all__):
+        if hasattr(module := import_module(f".{home}", __name__), name):
+            return getattr(module, name)
+    raise AttributeError(f"module 'ehat' has no attribute {name!r}")

@@ -1,6 +1,6 @@
+import logging
 import os
 import re
-import sys
 
 _LONGEST_MESSAGE, _LONGEST_WORD = 900, 240
 
@@ -26,7 +26,17 @@ def shortened(message: str) -> str:
     return cut(words, _LONGEST_MESSAGE)
 
 
+def is_main_rank() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
 def notify(message: str) -> None:
-    """Tells a command's user of a doubt or a choice, once for all ranks."""
-    if os.environ.get("RANK", "0") == "0":
-        print(f"ehat: {shortened(message)}", file=sys.stderr, flush=True)
+    """Tells the user of a doubt or a choice, once for all ranks."""
+    if is_main_rank():
+        logging.getLogger("ehat").warning(shortened(message))
+
+
+def say(text: str) -> None:
+    """Progress and results, once for all ranks."""
+    if is_main_rank():
+        print(text, flush=True)

@@ -6,14 +6,14 @@ import os
 import re
 import secrets
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 from .errors import InputError
+from .types import Record, RecordLike
 
 FORMAT_VERSION = 1
 MAX_SETTINGS_BYTES, MAX_OWN_BYTES = 2**20, 2**26
@@ -22,14 +22,14 @@ _OWN_START = b'{\n  "format_version": '  # what `write_json` spreads out may gro
 PathLike = str | os.PathLike[str]
 
 
-def check_version(version: Any, source: PathLike) -> None:
+def check_version(version: object, source: PathLike) -> None:
     if version != FORMAT_VERSION:
         raise InputError(
             f"{source} has the format version {version!r}, but this eHAT reads {FORMAT_VERSION}"
         )
 
 
-def read_settings(path: PathLike) -> dict[str, Any]:
+def read_settings(path: PathLike) -> Record:
     """The mapping in a JSON or YAML file. A file without a format version has the first one."""
     path = Path(path)
     is_json = path.suffix.lower() == ".json"
@@ -52,7 +52,7 @@ def read_settings(path: PathLike) -> dict[str, Any]:
     return settings
 
 
-def read_own(path: Path, mark: str = "format_version") -> dict[str, Any]:
+def read_own(path: Path, mark: str = "format_version") -> Record:
     """What a JSON file holds, or nothing if it is absent, damaged or somebody else's."""
     if not path.is_file() or path.stat().st_size > MAX_OWN_BYTES:
         return {}
@@ -64,7 +64,7 @@ def read_own(path: Path, mark: str = "format_version") -> dict[str, Any]:
 
 
 def check_keys(
-    settings: Any,
+    settings: object,
     source: PathLike,
     known: Collection[str] | None = None,
     required: Collection[str] = (),
@@ -80,7 +80,7 @@ def check_keys(
             raise InputError(f"{source} lacks the key {key!r}")
 
 
-def write_json(path: PathLike, content: dict[str, Any]) -> None:
+def write_json(path: PathLike, content: Record) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2)
     if len(text) >= MAX_OWN_BYTES:
         raise InputError(f"{path} would be larger than the limit of {MAX_OWN_BYTES} bytes")
@@ -88,7 +88,7 @@ def write_json(path: PathLike, content: dict[str, Any]) -> None:
         draft.write_text(text + "\n", encoding="utf-8")
 
 
-def write_records(path: PathLike, records: Iterable[Mapping[str, Any]]) -> None:
+def write_records(path: PathLike, records: Iterable[RecordLike]) -> None:
     """As CSV or TSV where the name says so, and otherwise as JSON lines."""
     separator = {".csv": ",", ".tsv": "\t"}.get(Path(path).suffix.lower())
     with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
@@ -100,7 +100,7 @@ def write_records(path: PathLike, records: Iterable[Mapping[str, Any]]) -> None:
                 table.writerows([record.keys()] * (number == 0) + [map(_cell, record.values())])
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: object) -> object:
     if isinstance(value, list | dict):
         return json.dumps(value, ensure_ascii=False)
     # A spreadsheet would run such text as a formula.

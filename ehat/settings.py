@@ -3,10 +3,12 @@
 import math
 import os
 import typing
+from collections.abc import Mapping
 from dataclasses import Field, field, fields
-from typing import Any
+from typing import Any, ClassVar, Self
 
 from .errors import InputError
+from .types import Record
 
 
 def setting(
@@ -30,9 +32,28 @@ def is_list(spec: Field[Any]) -> bool:
 
 
 class Settings:
+    """It knows which keywords it was given, since a run or a task may supply the others."""
+
+    __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
+    _given: list[str]
+
+    def __new__(cls, **given: object) -> Self:
+        object.__setattr__(own := super().__new__(cls), "_given", list(given))
+        return own
+
+    @classmethod
+    def of(cls, values: Mapping[str, object], whole: bool = True) -> Self:
+        """From those of the values that it has fields for. Unless they are the `whole`, each is
+        checked only by itself."""
+        own = {key: value for key, value in values.items() if key in cls.__dataclass_fields__}
+        if whole:
+            return cls(**own)
+        vars(part := cls.__new__(cls, **own)).update(own)
+        Settings.__post_init__(part)
+        return part
+
     def __post_init__(self) -> None:
-        spec: Field[Any]
-        for spec in fields(typing.cast(Any, self)):
+        for spec in fields(self):
             value = getattr(self, spec.name)
             if is_list(spec):
                 items = [value] if isinstance(value, str | os.PathLike) else value
@@ -42,8 +63,16 @@ class Settings:
             object.__setattr__(self, spec.name, value)
 
 
+def given(*options: Settings | None) -> Record:
+    """What the caller has set. A later value overrides an earlier one."""
+    pairs = ((key, getattr(own, key)) for own in options if own for key in own._given)
+    return {key: value for key, value in pairs if value is not None}
+
+
 def _checked(spec: Field[Any], value: Any) -> Any:
     name, kind = spec.name, value_type(spec)
+    if isinstance(value, typing.get_args(spec.type)[1:]):  # an object in place of its name
+        return value
     least, most, choices = (spec.metadata[key] for key in ("least", "most", "choices"))
     value = os.fspath(value) if isinstance(value, os.PathLike) else value
     accepted = {float: (int, float), bool: (int,)}.get(kind, (kind,))

@@ -14,11 +14,7 @@ PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("doc
 # These install or test eHAT, or need several ranks. tests/gpu/test_check.py runs `ehat check`.
 NOT_RUN = ("#", "make ", "pip ", "python3 -m venv", "source ", "accelerate ", "ehat check")
 # Pages that go on from where so many commands of another page have led.
-AFTER = {
-    "search.md": ("training.md", 1),
-    "export.md": ("README.md", 3),
-    "generation.md": ("translation.md", 1),
-}
+AFTER = {"search.md": ("training.md", 1)}
 
 
 def blocks(page, language):

@@ -1,6 +1,7 @@
 """Programs and files from earlier releases keep working. What is in stored/ is only added to."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -34,7 +35,7 @@ def test_every_released_flag_keeps_its_default():
 
 
 def test_every_public_name_is_documented_and_recorded():
-    assert [n for n in ehat.__all__ + ehat_kernels.__all__ if f"`{n}`" not in API_PAGE] == []
+    assert {*ehat.__all__, *ehat_kernels.__all__} <= {*re.findall(r"`(\w+)[`(]", API_PAGE)}
     assert signatures().keys() == released("signatures").keys()
 
 

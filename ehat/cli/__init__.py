@@ -1,6 +1,7 @@
 """The `ehat` command. Heavy libraries are imported only once a command runs."""
 
 import argparse
+import logging
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -55,6 +56,13 @@ def build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argu
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    notices, handler = logging.getLogger("ehat"), logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("ehat: %(message)s"))
+    before, notices.handlers, notices.propagate = (
+        (notices.handlers, notices.propagate),
+        [handler],
+        False,
+    )
     try:
         args = parse(*build_parsers(), sys.argv[1:] if argv is None else argv)
         return COMMANDS[args.command].run(args)
@@ -67,3 +75,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("ehat: interrupted", file=sys.stderr)
         return 130
+    finally:
+        notices.handlers, notices.propagate = before

@@ -11,9 +11,9 @@ import subprocess
 import sys
 from collections import defaultdict
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
 
 from .. import __version__
+from ..types import Record
 from .flags import add_flag
 
 BACKENDS = ("cpu", "triton", "cuda", "library")
@@ -42,7 +42,7 @@ def _version(package: str) -> str:
         return "not installed"
 
 
-def _events(name: str) -> list[dict[str, Any]]:
+def _events(name: str) -> list[Record]:
     """What the child reported. A crash becomes an error in the check that it had started."""
     # It must import the eHAT that is running, and not an unbuilt checkout in the current folder.
     variables, pipe = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, subprocess.PIPE
@@ -62,7 +62,7 @@ def _events(name: str) -> list[dict[str, Any]]:
     return [event for event in events if "error" in event or "unavailable" in event]
 
 
-def _report(events: list[dict[str, Any]], required: bool) -> bool:
+def _report(events: list[Record], required: bool) -> bool:
     by_backend = defaultdict(list)
     for event in events:
         by_backend[event["backend"]].append(event)

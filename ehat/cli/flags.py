@@ -2,18 +2,30 @@
 
 import argparse
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from itertools import pairwise
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
 
+from ..api.options import RunOptions
+from ..api.outputs import check_output
 from ..compat import hat_files
 from ..errors import InputError, notify
 from ..files import read_settings
-from ..settings import is_list, value_type
+from ..models.decoding.settings import GenerationSettings
+from ..settings import Settings, is_list, value_type
 
-Kind = TypeVar("Kind")
+Kind = TypeVar("Kind", bound=Settings)
+Flags: TypeAlias = argparse._ActionsContainer  # a parser, or one of its groups
+
+LANGUAGE_FLAGS = ("data_dir", "source_lang", "target_lang")  # HAT's dictionaries are with its data
+INPUT_FLAGS = (*LANGUAGE_FLAGS, "text_columns", "labels", "assin_target", "doc_stride")
+_LABEL_FLAGS = ("label_column", "skip_labels", "mlm_probability")
+SCORING_FLAGS = (*INPUT_FLAGS, "validation_file", "split", *_LABEL_FLAGS)
+DEVICE_FLAGS = ("per_gpu_eval_batch_size", "mixed_precision", "cpu")
+_NAMES_A_FILE = ("run", "input", "subnet", "space", "validation_file", "tokenizer_name")
 
 # HAT's names for flags of any command. Those that need more than renaming are in `hat_flags`.
 _ALIASES = {
@@ -31,7 +43,7 @@ _LISTS_AS_TEXT = ("adam_betas", "lr", "update_freq")  # HAT's, which `hat_flags`
 _BOOLEANS = ("0", "1", "false", "true")
 
 
-def add_flag(parser: Any, name: str, default: Any, help: str, **options: Any) -> None:
+def add_flag(parser: Flags, name: str, default: object, help: str, **options: Any) -> None:
     if isinstance(default, bool):
         options |= {"type": boolean, "nargs": "?", "const": True, "metavar": "0|1"}
     elif isinstance(default, tuple):
@@ -46,11 +58,14 @@ def add_flag(parser: Any, name: str, default: Any, help: str, **options: Any) ->
 
 
 def add_settings(
-    parser: Any, settings: Any, leave_out: Collection[str] = (), only: Collection[str] | None = None
+    parser: Flags,
+    settings: type[Settings],
+    leave_out: Collection[str] = (),
+    only: Collection[str] = (),
 ) -> None:
     """Adds a flag for each field of a dataclass."""
     for spec in fields(settings):
-        if spec.name not in leave_out and (only is None or spec.name in only):
+        if spec.name not in leave_out and (not only or spec.name in only):
             options = {"type": value_type(spec)}
             # For a list, argparse would hold the empty default against the choices.
             if spec.metadata["choices"] and not is_list(spec):
@@ -58,29 +73,48 @@ def add_settings(
             add_flag(parser, spec.name, spec.default, spec.metadata["help"], **options)
 
 
-def add_common_flags(parser: Any) -> None:
+def add_common_flags(parser: Flags) -> None:
     parser.add_argument(
         *("--config", "--configs", "--sub_configs"),
         action="append",
         metavar="FILE",
         help="a YAML file of flags, ours or HAT's; later files and the command line override it",
     )
-    add_flag(
-        parser,
-        "backend",
-        None,
-        "auto, torch, cpu, triton, cuda or library, instead of EHAT_BACKEND",
-    )
+    backends = "auto, torch, cpu, triton, cuda or library"
+    add_flag(parser, "backend", None, f"{backends}, instead of EHAT_BACKEND")
 
 
-def settings_from(args: argparse.Namespace, kind: type[Kind], **changes: Any) -> Kind:
-    names = [spec.name for spec in fields(kind)]  # type: ignore[arg-type]
-    return kind(**{name: getattr(args, name) for name in names if name in args} | changes)
+def add_run_flags(parser: Flags, *names: str, one_subnet: bool = True) -> None:
+    """A command gets only those of the options that it `names`. The run supplies the others."""
+    help = "a run, whose best/ is used, or a saved model"
+    parser.add_argument("run", metavar="RUN", nargs=None if one_subnet else "?", help=help)
+    if one_subnet:
+        add_flag(parser, "subnet", "largest", "a subnet file, or largest or smallest")
+    add_common_flags(parser)
+    always = "task", "space", "tokenizer_name", "max_seq_length"
+    known = parser.add_argument_group("what a run already knows")
+    add_settings(known, RunOptions, only=[*always, *names])
 
 
-def fill_in(args: argparse.Namespace, values: Mapping[str, Any]) -> None:
-    """Uses the values for the flags that were not given."""
-    vars(args).update({k: v for k, v in values.items() if k in args and k not in args.given})
+def add_decoding_flags(parser: Flags) -> None:
+    group = parser.add_argument_group("decoding")
+    add_flag(group, "num_beams", None, "1 is greedy; by default 5 to translate, else 1", type=int)
+    add_settings(group, GenerationSettings, leave_out=["num_beams", "num_return_sequences"])
+
+
+def options_from(args: argparse.Namespace, kind: type[Kind], **more: object) -> Kind:
+    """Of only the flags that were given, so that a run can supply the others."""
+    return kind.of({name: getattr(args, name) for name in args.given} | more, whole=False)
+
+
+def check_output_flag(args: argparse.Namespace, also: Iterable[Path] = ()) -> None:
+    named = (getattr(args, flag, None) for flag in _NAMES_A_FILE)
+    check_output(args.output, [*named, *(args.config or ()), *also])
+
+
+def warn_of(doubts: Iterable[str]) -> None:
+    for doubt in doubts:
+        notify(f"warning: {doubt}")
 
 
 @contextmanager
@@ -123,7 +157,7 @@ def parse(
         from_files += [*_words_of_file(file, args), f"--config={file}"]
     args = parser.parse_args([command, *from_files, *typed])
     args.typed, args.given = (
-        {word[2:].partition("=")[0] for word in words if word.startswith("--")}
+        {word[2:].partition("=")[0] for word in words if word.startswith("--")} & {*vars(args)}
         for words in (typed, from_files + typed)
     )
     return args

@@ -10,13 +10,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO, cast
 
-from ..errors import InputError
+from ..api.options import RunOptions
+from ..errors import InputError, notify
 from ..files import replacing
-from . import trained
-from .flags import add_flag, chosen_backend
-from .outputs import check_output
+from ..models.decoding.settings import GenerationSettings
+from ..training.config import TrainingConfig
+from . import flags
+from .flags import add_flag
+
+if TYPE_CHECKING:
+    from ..api.run import Run
+    from ..models.decoding.generation import Generating
 
 _BATCHES_AT_ONCE = 16  # that are read, so that lines of like length can share one
 _BREAKS = {
@@ -29,20 +35,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "output", None, "a text file, instead of standard output")
     add_flag(parser, "json", False, "write JSON lines with the input and the output")
     add_flag(parser, "seed", 42, "for sampling")
-    trained.add_arguments(parser, data_flags=trained.LANGUAGE_FLAGS)
-    trained.add_device_flags(parser)
-    trained.add_decoding_flags(parser)
+    flags.add_run_flags(parser, *flags.LANGUAGE_FLAGS, *flags.DEVICE_FLAGS)
+    flags.add_decoding_flags(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    check_output(args.output, args)
-    with chosen_backend(args), ExitStack() as files:
+    flags.check_output_flag(args)
+    seed = TrainingConfig(seed=args.seed).seed
+    with flags.chosen_backend(args), ExitStack() as files:
         import torch
 
-        run, out = trained.open_trained(args), sys.stdout
+        from ..api.run import Run
+
+        run, out = Run(args.run, flags.options_from(args, RunOptions)), sys.stdout
         run.task.encode_prompts([""], run.tokenizer)  # refuses other tasks before waiting for input
-        check_output(args.output, args, run.data_files)
-        torch.manual_seed(run.config.seed)
+        flags.check_output_flag(args, run.data_files)
+        torch.manual_seed(seed)
         if args.output:
             draft = files.enter_context(replacing(args.output))
             out = files.enter_context(draft.open("w", encoding="utf-8"))
@@ -65,31 +73,27 @@ def _lines(path: str | None) -> Iterator[str]:
             ) from None
 
 
-def _write_results(args: argparse.Namespace, run: trained.Trained, out: TextIO) -> int:
+def _write_results(args: argparse.Namespace, run: "Run", out: TextIO) -> int:
     """One line for each line. Returns how many were too long, and so got an empty one."""
     from ..tasks.examples import in_runs
 
-    generate, refused = trained.text_generator(args, run), 0
-    is_typed = args.input is None and sys.stdin.isatty()
-    size = 1 if is_typed else _BATCHES_AT_ONCE * run.config.per_gpu_eval_batch_size
+    generate = run.generator(run.subnet(args.subnet), flags.options_from(args, GenerationSettings))
+    limit = cast("Generating", run.model).max_prompt_length
+    is_typed, refused = args.input is None and sys.stdin.isatty(), 0
+    size = 1 if is_typed else _BATCHES_AT_ONCE * run.options.per_gpu_eval_batch_size
     for numbered in in_runs(enumerate(_lines(args.input), 1), size):
         numbers, lines = zip(*numbered, strict=True)
         prompts = run.task.encode_prompts(lines, run.tokenizer)
         for number, prompt in zip(numbers, prompts, strict=True):
-            if len(prompt) > (limit := run.model.max_prompt_length):
-                print(
-                    f"ehat: line {number} has {len(prompt)} tokens or more, but the model takes "
-                    f"{limit}; its result is left empty",
-                    file=sys.stderr,
+            if len(prompt) > limit:
+                said = (
+                    f"line {number} has {len(prompt)} tokens or more, but the model takes {limit}"
                 )
+                notify(f"{said}; its result is left empty")
                 prompt.clear()
                 refused += 1
         for line, text in zip(lines, generate(prompts), strict=True):
-            print(
-                json.dumps({"input": line, "output": text})
-                if args.json
-                else text.translate(_BREAKS),
-                file=out,
-            )
+            record = {"input": line, "output": text}
+            print(json.dumps(record) if args.json else text.translate(_BREAKS), file=out)
         out.flush()
     return refused

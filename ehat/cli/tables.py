@@ -1,28 +1,37 @@
 """Tables for the console."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from ..api.scoring import EvalResult
+from ..searching.latency.timing import Timing
+from ..spaces import Architecture
 from ..spaces.catalogue import parse_subnet
+from ..types import Record
 
 
-def print_scores(records: list[dict[str, Any]]) -> None:
-    metrics = [k for k, v in records[0].items() if isinstance(v, float) and k != "flops_share"]
+def record_of(result: EvalResult) -> Record:
+    signature = {"bleu_signature": result.bleu_signature} if result.bleu_signature else {}
+    costs = dict(zip(result._fields[1:5], result[1:5], strict=True))
+    return result.scores | signature | costs | {"subnet": result.subnet.to_dict()}
+
+
+def print_scores(results: Sequence[EvalResult]) -> None:
     rows = (
-        [*_describe(record), f"{record['flops_share']:.1%}", *(f"{record[m]:.4f}" for m in metrics)]
-        for record in records
+        [str(own.subnet), f"{own.parameters:,}", f"{own.flops_share:.1%}"]
+        + [f"{score:.4f}" for score in own.scores.values()]
+        for own in results
     )
-    _print(["parameters", "FLOPs", *metrics], rows)
-    if signature := records[0].get("bleu_signature"):
+    _print(["parameters", "FLOPs", *results[0].scores], rows)
+    if signature := results[0].bleu_signature:
         print(f"BLEU: {signature}")
 
 
-def print_comparison(table: dict[str, Any]) -> None:
+def print_comparison(table: Record) -> None:
     columns = [key for key in table["subnets"][0] if key not in ("name", "subnet", "parameters")]
     print(f"\nEach subnet's {table['metric']}:")
     _print(
@@ -36,7 +45,7 @@ def print_comparison(table: dict[str, Any]) -> None:
         print(f"Spearman's rank correlation, {pair.replace('-', ' and ')}: {said}")
 
 
-def print_timings(timings: Mapping[Any, Any]) -> None:
+def print_timings(timings: Mapping[Architecture, Timing]) -> None:
     rows = [
         (str(subnet), own._asdict())
         for subnet, own in sorted(timings.items(), key=lambda pair: pair[1])
@@ -47,7 +56,7 @@ def print_timings(timings: Mapping[Any, Any]) -> None:
     _print(columns, ([subnet, *(f"{own[name]:.4g}" for name in columns)] for subnet, own in rows))
 
 
-def _describe(record: dict[str, Any]) -> list[str]:
+def _describe(record: Record) -> list[str]:
     return [str(parse_subnet(record["subnet"], "")), f"{record['parameters']:,}"]
 
 

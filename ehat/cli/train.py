@@ -4,17 +4,25 @@ Example: ehat train --config examples/mrpc.yaml --data_dir glue/MRPC --output_di
 """
 
 import argparse
+import shlex
+import shutil
+import subprocess
+from collections.abc import Callable
 from pathlib import Path
 
+from ..api.options import Comparison, RunOptions
 from ..compat import hat_flags
-from ..spaces.catalogue import NAMES
-from ..tasks import TASK_DEFAULTS, TASKS, DataOptions
+from ..errors import InputError, is_main_rank, notify, say
+from ..spaces import SearchSpace, Space, load_subnet
+from ..spaces.catalogue import parse_subnet
+from ..tasks import TASKS, DataOptions
 from ..training.config import LAST, TrainingConfig
-from ..training.locations import relocated
-from ..training.run_files import check_is_free, stored_settings
-from .flags import add_common_flags, add_flag, add_settings, chosen_backend, fill_in, settings_from
+from .flags import add_common_flags, add_flag, add_settings, chosen_backend, options_from
 
-_NEVER_INHERITED = ("output_dir", "overwrite", "resume", "task", "save_hook", "config")
+_ADVICE = (
+    "Random subnets from the first step, as in the original recipe, undo most of a model's "
+    "pretraining. For a recipe that keeps it, see examples/mrpc.yaml and docs/training.md."
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,62 +32,76 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(data, DataOptions)
 
     model = parser.add_argument_group("model")
-    add_flag(
-        model, "model_name_or_path", "bert-base-uncased", "a checkpoint or a run to start from"
-    )
-    add_flag(model, "tokenizer_name", None, "a tokenizer, instead of the model's")
+    add_flag(model, "model_name_or_path", "bert-base-uncased", "a checkpoint or run to start from")
+    add_settings(model, RunOptions, only=["tokenizer_name", "space"])
     add_flag(model, "use_pretrained_supertransformer", True, "0 starts from random weights")
-    add_flag(model, "space", None, f"a search space file, or one of {', '.join(NAMES)}")
     add_flag(model, "limit_subtransformer_choices", False, "use the space default-limited")
     add_flag(model, "subnet", None, "a subnet file: train only that one")
     add_flag(model, "teacher", None, "a trained model or run to distil from")
 
-    training = parser.add_argument_group("training")
-    add_flag(
-        training, "resume", None, "continue the run, or another's checkpoint", nargs="?", const=LAST
-    )
-    add_settings(training, TrainingConfig, leave_out=["resume"])
-    add_flag(training, "save_hook", None, "a command to run after each save, with last/ added")
-
-    after = parser.add_argument_group("comparing subnets afterwards")
-    add_flag(after, "finetune_subnets", 0, "fine-tune this many sampled subnets of the best model")
-    add_flag(after, "subnet_files", (), "fine-tune these subnets")
-    add_flag(after, "train_subtransformers_from_scratch", False, "train those, or 10, alone")
-    add_flag(after, "finetune_epochs", None, "for each; by default 10, or max_steps", type=float)
+    group = parser.add_argument_group("training")
+    add_flag(group, "resume", None, "continue the run, or another's save", nargs="?", const=LAST)
+    add_settings(group, TrainingConfig, leave_out=["resume"])
+    add_flag(group, "save_hook", None, "a command to run after each save, with last/ added")
+    add_settings(parser.add_argument_group("comparing subnets afterwards"), Comparison)
     hat_flags.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     hat_flags.translate(args)
-    folder = Path(args.output_dir, args.task)
-    fill_in(args, TASK_DEFAULTS.get(args.task, {}))
-    options = settings_from(args, DataOptions)
-    fill_in(args, {"corpus_order": "by_epoch"} if len(options.shards) > 1 else {})
-    if "per_gpu_train_batch_size" in args.typed and "max_tokens" not in args.typed:
-        args.max_tokens = 0
-        args.given.add("max_tokens")
-    args.architecture = hat_flags.architecture(args)
-    checkpoint = _inherit_settings(args, folder)
-    config = settings_from(args, TrainingConfig, output_dir=str(folder))
-    if not config.overwrite and not config.resume:
-        check_is_free(folder)
+    options = options_from(args, RunOptions, task=args.task, space=_space(args))
+    config = options_from(args, TrainingConfig, output_dir=Path(args.output_dir, args.task))
+    comparison, given = options_from(args, Comparison), {key: vars(args)[key] for key in args.given}
     with chosen_backend(args):
-        from .training_job import train
+        from ..api.training import train
+        from ..tasks.evaluation import describe
+        from .tables import print_comparison
 
-        train(args, config, settings_from(args, DataOptions), checkpoint)
+        done = train(
+            given.get("model_name_or_path"),
+            options,
+            config,
+            teacher=args.teacher,
+            pretrained=given.get("use_pretrained_supertransformer"),
+            architecture=hat_flags.architecture(args),
+            comparison=comparison,
+            on_save=None if args.save_hook is None else _hook(args.save_hook),
+        )
+    ending = ", and stopped early" * done.stopped_early
+    say(f"Made {done.steps} updates in {done.seconds:.0f} s{ending}.")
+    say(f"Best, at step {done.best_step}: {describe(done.scores)}\nThe run is in {done.path}")
+    if metric := next(iter(done.constant), None):
+        say(f"A constant answer scores {metric} {done.constant[metric]:.4f}.")
+    for doubt in done.warnings:
+        say(f"Warning: {doubt}. {_ADVICE}")
+    if done.comparison and is_main_rank():
+        print_comparison(done.comparison)
     return 0
 
 
-def _inherit_settings(args: argparse.Namespace, folder: Path) -> Path | None:
-    """A resumed run keeps the flags that are not given again. Returns where they came from."""
-    if args.resume is None:
-        return None
-    source = folder if args.resume == LAST else Path(args.resume)
-    source = source / LAST if (source / LAST).is_dir() else source
-    if not (stored := relocated(stored_settings(source), source)):
-        return None
-    stored["architecture"] = stored.get("architecture", {}) | args.architecture
-    has_new_epochs = "num_epochs" in args.given and args.num_epochs != stored.get("num_epochs")
-    dropped = [*_NEVER_INHERITED, *["max_steps"] * has_new_epochs]
-    fill_in(args, {key: value for key, value in stored.items() if key not in dropped})
-    return source
+def _space(args: argparse.Namespace) -> str | Space | None:
+    flags = [key for key in ("space", "subnet", "limit_subtransformer_choices") if vars(args)[key]]
+    if len(flags) > 1:
+        raise InputError(f"--{flags[0]} and --{flags[1]} both choose the search space")
+    if args.subnet:
+        return SearchSpace.of([load_subnet(args.subnet)])
+    if (keys := hat_flags.subnet_keys(args)) and not flags:
+        return SearchSpace.of([parse_subnet(keys, "the subtransformer's settings")])
+    if args.train_subtransformer and not flags and not args.resume:
+        raise InputError("train-subtransformer needs a subnet, as --sub_configs or --subnet")
+    return "default-limited" if args.limit_subtransformer_choices else args.space
+
+
+def _hook(command: str) -> Callable[[Path], None]:
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise InputError(f"cannot read the save_hook {command!r}: {error}") from None
+    if not words or shutil.which(words[0]) is None:
+        raise InputError(f"the save_hook {command!r} does not start with a program")
+
+    def run(checkpoint: Path) -> None:
+        if status := subprocess.run([*words, str(checkpoint)], check=False).returncode:
+            notify(f"the save_hook ended with status {status}; going on")
+
+    return run

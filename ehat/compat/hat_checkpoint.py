@@ -2,12 +2,12 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..errors import InputError
+from ..types import Record
 
 _METERS = [f"fairseq.meters.{name}Meter" for name in ("Average", "Time", "Stopwatch")]
 _CONSTANTS = (".version", "._float_tensor")
@@ -17,7 +17,7 @@ class _Inert:
     """Stands in for the meters that a training run pickles beside the weights."""
 
 
-def read_hat_checkpoint(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def read_hat_checkpoint(path: Path) -> tuple[Record, dict[str, Tensor]]:
     """The arguments that it was trained with, and its weights."""
     if not path.is_file():
         raise InputError(f"there is no checkpoint at {path}")

@@ -7,6 +7,7 @@ from ..errors import SubnetError
 from ..files import check_keys
 from ..spaces.architecture import whole_number, whole_numbers
 from ..spaces.translation import DECODER_LISTS, ENCODER_LISTS, TranslationSubnet
+from ..types import Record, RecordLike
 
 _LISTS = {
     "encoder_self_attention_heads": "encoder_heads",
@@ -29,20 +30,20 @@ FILE_KEYS = {"arch", "evo_iter", "feature_norm", "lat_dataset_path", *SPACE_KEYS
 _ATTENDED = {-1: 1, 1: 2, 2: 3}
 
 
-def underscored(settings: Mapping[Any, Any]) -> dict[str, Any]:
+def underscored(settings: Mapping[Any, Any]) -> Record:
     return {str(key).replace("-", "_"): value for key, value in settings.items()}
 
 
-def has_keys(settings: Mapping[str, Any], keys: Collection[str]) -> bool:
+def has_keys(settings: RecordLike, keys: Collection[str]) -> bool:
     return any(key in keys for key in underscored(settings))
 
 
-def space_arguments(settings: Mapping[str, Any], source: str) -> dict[str, Any]:
+def space_arguments(settings: RecordLike, source: str) -> Record:
     """A supertransformer's file also holds a recipe, which is no part of its space."""
     return _renamed(underscored(settings), SPACE_KEYS, source)
 
 
-def subnet_arguments(settings: Mapping[str, Any], source: str) -> dict[str, Any]:
+def subnet_arguments(settings: RecordLike, source: str) -> Record:
     """HAT's search writes lists as long as the supernet, of which only the first entries count."""
     check_keys(settings := underscored(settings), source, known=SUBNET_KEYS)
     sizes = _renamed(settings, SUBNET_KEYS, source)
@@ -58,7 +59,7 @@ def subnet_arguments(settings: Mapping[str, Any], source: str) -> dict[str, Any]
     return sizes
 
 
-def subnet_settings(subnet: TranslationSubnet) -> dict[str, Any]:
+def subnet_settings(subnet: TranslationSubnet) -> Record:
     """The keys and values of a subtransformer's file."""
     codes, sizes = {count: code for code, count in _ATTENDED.items()}, subnet.to_dict()
     sizes["attended_layers"] = [codes[count] for count in subnet.attended_layers]
@@ -66,7 +67,7 @@ def subnet_settings(subnet: TranslationSubnet) -> dict[str, Any]:
     return {key.replace("_", "-"): sizes[name] for key, name in SUBNET_KEYS.items()}
 
 
-def _renamed(settings: dict[str, Any], keys: Mapping[str, str], source: str) -> dict[str, Any]:
+def _renamed(settings: Record, keys: Mapping[str, str], source: str) -> Record:
     for key in keys:
         if key not in settings:
             raise SubnetError(f"{source} lacks the key {key.replace('_', '-')!r}")

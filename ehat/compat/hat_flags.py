@@ -2,15 +2,22 @@
 
 import argparse
 import re
-import sys
 from collections.abc import Callable, Iterable
 from dataclasses import fields
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from ..cli.flags import add_flag, add_settings
-from ..errors import InputError
+from ..cli.flags import Flags, add_flag, add_settings, options_from
+from ..errors import InputError, notify
 from ..models.hat_options import UNSUPPORTED, HatOptions
+from ..spaces import Space
+from ..spaces.catalogue import parse_space
+from ..tasks import DataOptions
+from ..types import Record
 from .hat_files import FILE_KEYS, SPACE_KEYS, SUBNET_KEYS
+
+if TYPE_CHECKING:
+    from ..models.supernet import Supernet
 
 
 def _single(text: str) -> str:
@@ -20,12 +27,12 @@ def _single(text: str) -> str:
     return value
 
 
-def _renamed(name: str, kind: Callable[[str], Any]) -> Callable[[str], dict[str, Any]]:
+def _renamed(name: str, kind: Callable[[str], object]) -> Callable[[str], Record]:
     return lambda text: {name: kind(text)}
 
 
-def _only(*allowed: str) -> Callable[[str], dict[str, Any]]:
-    def check(text: str) -> dict[str, Any]:
+def _only(*allowed: str) -> Callable[[str], Record]:
+    def check(text: str) -> Record:
         if text not in allowed:
             raise ValueError(f"eHAT has only {' and '.join(allowed)}")
         return {}
@@ -33,12 +40,12 @@ def _only(*allowed: str) -> Callable[[str], dict[str, Any]]:
     return check
 
 
-def _betas(text: str) -> dict[str, Any]:
+def _betas(text: str) -> Record:
     first, second = map(float, re.split(r"\s*,\s*", text.strip("()[] ")))
     return {"adam_beta1": first, "adam_beta2": second}
 
 
-_MEANINGS: dict[str, Callable[[str], dict[str, Any]]] = {
+_MEANINGS: dict[str, Callable[[str], Record]] = {
     "save_dir": _renamed("output_dir", str),
     "max_sentences": lambda text: {"per_gpu_train_batch_size": int(text), "max_tokens": 0},
     "update_freq": _renamed("gradient_accumulation_steps", lambda text: int(_single(text))),
@@ -78,21 +85,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     _add_sizes(group, SUBNET_KEYS)
 
 
-def add_model_flags(group: Any) -> None:
+def add_model_flags(group: Flags) -> None:
     add_settings(group, HatOptions)
     for name in UNSUPPORTED:
         group.add_argument(f"--{name}", nargs="?", const=True, type=_is_on, help=argparse.SUPPRESS)
     add_space_flags(group)
 
 
-def add_space_flags(group: Any) -> None:
+def add_space_flags(group: Flags) -> None:
     _add_sizes(group, SPACE_KEYS)
 
 
-def _add_sizes(group: Any, names: Iterable[str]) -> None:
+def _add_sizes(group: Flags, names: Iterable[str]) -> None:
     for name in names:
         is_list = name.endswith(("_choice", "_all_subtransformer"))
-        options: dict[str, Any] = {"nargs": "+", "default": ()} if is_list else {}
+        options: Record = {"nargs": "+", "default": ()} if is_list else {}
         group.add_argument(f"--{name}", type=int, help=argparse.SUPPRESS, **options)
 
 
@@ -118,18 +125,20 @@ def translate(args: argparse.Namespace) -> None:
                 args.given.add(key)
     if args.typed & {"num_epochs", "max_epoch"} and not args.typed & {"max_steps", "max_update"}:
         args.max_steps = 0  # a file's count of updates would override the epochs
+    if "per_gpu_train_batch_size" in args.typed and "max_tokens" not in args.typed:
+        args.max_tokens, args.given = 0, args.given | {"max_tokens"}
 
 
-def _rate(args: argparse.Namespace, name: str) -> dict[str, Any]:
+def _rate(args: argparse.Namespace, name: str) -> Record:
     rate, is_cosine = float(_single(getattr(args, name))), args.lr_scheduler_type == "cosine"
     if name == "lr":
         return {"final_learning_rate" if is_cosine and args.max_lr else "learning_rate": rate}
     if not is_cosine:
-        print("ehat: max-lr has no effect, since the schedule is not cosine", file=sys.stderr)
+        notify("max-lr has no effect, since the schedule is not cosine")
     return {"learning_rate": rate} if is_cosine else {}
 
 
-def architecture(args: argparse.Namespace) -> dict[str, Any]:
+def architecture(args: argparse.Namespace) -> Record:
     """The flags that were given for the model's shape, its dropout and its space."""
     given = {name: getattr(args, name) for name in sorted(ARCHITECTURE & args.given)}
     if given and args.task != "translation":
@@ -137,5 +146,29 @@ def architecture(args: argparse.Namespace) -> dict[str, Any]:
     return given
 
 
-def subnet_keys(args: argparse.Namespace) -> dict[str, Any]:
+def space(args: argparse.Namespace) -> str | Space | None:
+    choices = {key: getattr(args, key) for key in SPACE_KEYS if key in args.given}
+    return parse_space(choices, "the settings") if choices else args.space
+
+
+def new_model(args: argparse.Namespace) -> "Supernet":
+    """Of the shape that the flags give, and the vocabulary of the data or of `--vocab_size`."""
+    from ..models.hat_config import hat_config
+    from ..models.heads.translation import SupernetForTranslation
+    from ..tasks.parallel_files import find_sides
+
+    args.task, options = args.task or "translation", options_from(args, DataOptions)
+    if not (shape := architecture(args)):
+        raise InputError("name a run or a model, or give one of HAT's files as --configs")
+    target = source = args.vocab_size
+    if target is None:
+        if not options.shards or not any(Path(options.shards[0]).glob("*.idx")):
+            raise InputError(
+                "the latency depends on the vocabulary: give --vocab_size, or binarised data"
+            )
+        source, target = map(len, find_sides(options, "*")[0].dictionaries())
+    return SupernetForTranslation(hat_config(shape, target, source, "the settings"))
+
+
+def subnet_keys(args: argparse.Namespace) -> Record:
     return {name: getattr(args, name) for name in SUBNET_KEYS if name in args.given}

@@ -1,15 +1,19 @@
-"""The `pytorch_model.bin` of the original scripts, which may come without a config."""
+"""The original scripts' `pytorch_model.bin`, which may lack a config, and their subnets."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import BertConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
+from transformers.models.bert import BertConfig
 
-from ..errors import InputError
+from ..errors import InputError, SubnetError
 from ..files import PathLike
 from ..models.configs import read_config
+from ..spaces import Architecture, Subnet
+from ..spaces.architecture import per_layer
+from ..types import Config, Record
 
 _HEAD_SIZE = 64  # of Google's BERTs; the weights do not show it
 
@@ -22,8 +26,8 @@ def find_pickled_weights(name: PathLike) -> Path | None:
 
 
 def read_pickled_checkpoint(
-    file: Path, config: Any, keywords: dict[str, Any]
-) -> tuple[dict[str, Tensor], Any, dict[str, Any]]:
+    file: Path, config: Config | PathLike | None, keywords: Record
+) -> tuple[dict[str, Tensor], Config, Record]:
     """The weights, the config, and the keywords that were not the config's."""
     try:
         stored = torch.load(file, map_location="cpu", weights_only=True)
@@ -67,3 +71,16 @@ def _sizes_in(weights: dict[str, Tensor], file: Path) -> dict[str, int]:
         "type_vocab_size": len(types),
         "num_labels": len(weights.get("classifier.weight", range(2))),
     }
+
+
+def as_subnet(config: Any) -> Architecture:
+    """A subnet, or the one that a config object of the original scripts has sampled."""
+    if isinstance(config, Architecture):
+        return config
+    try:
+        hidden, depth = config.sample_hidden_size, config.sample_num_hidden_layers
+        lists = config.sample_num_attention_heads, config.sample_intermediate_size
+    except AttributeError as error:
+        raise SubnetError(f"expected a Subnet or a config with sample_* sizes: {error}") from None
+    heads, ffn_sizes = ([v] * depth if isinstance(v, int) else v[:depth] for v in lists)
+    return Subnet(hidden, per_layer("sample_num_attention_heads", heads, depth), ffn_sizes)

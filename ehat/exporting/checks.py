@@ -2,53 +2,37 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
-import transformers
 from torch import Tensor
+from transformers.models.auto import AutoTokenizer
 
 from ..errors import InputError
+from ..models.decoding.generation import Shapes
 from ..models.supernet import Supernet
 from ..spaces import Architecture
 from ..tasks.task import Task
-from .entry_points import Call, Shapes, decoding
+from ..types import Batch, Tokenizer
+from .entry_points import Call, decoding
 
 TOLERANCE = 1e-4  # of the largest logit, or absolute if that is under 1
 _TEXTS = ("a b", "  A naïve café\tcosts 3.50 €, a 東京 one\nmore. ", "a </s> [SEP] <|endoftext|> b")
 
 
-def random_batch(model: Supernet, count: int, length: int) -> dict[str, Tensor]:
-    """Without padding, or any other special token of the usual vocabularies."""
-    config, generator = model.config, torch.Generator().manual_seed(0)
-
-    def ids(least: int, limit: int) -> Tensor:
-        drawn = torch.randint(min(least, limit - 1), limit, (count, length), generator=generator)
-        return drawn.to(model.device)
-
-    batch = {"input_ids": ids(4, getattr(config, "source_vocab_size", config.vocab_size))}
-    batch["attention_mask"] = torch.ones_like(batch["input_ids"])
-    if model.token_types > 1:
-        batch["token_type_ids"] = ids(0, model.token_types)
-    if model.token_labels == "target":
-        batch["decoder_input_ids"] = ids(4, config.vocab_size)
-    return batch
-
-
 def batches_from_text(
-    supernet: Supernet, task: Task, tokenizer: Any, export: Path
-) -> list[dict[str, Tensor]]:
+    supernet: Supernet, task: Task, tokenizer: Tokenizer, export: Path
+) -> list[Batch]:
     """Made by the export's own tokenizer, which must give the ids that eHAT's commands do."""
-    theirs = transformers.AutoTokenizer.from_pretrained(export, config=supernet.config)
+    theirs = AutoTokenizer.from_pretrained(export, config=supernet.config)
     groups: list[list[Sequence[str]]] = [[[text] for text in _TEXTS]]
     room = task.max_length - theirs.num_special_tokens_to_add(pair=True)
-    if not supernet.token_labels:  # these tasks cut their texts, and take pairs
+    if cuts := not supernet.predicts_words:  # these tasks cut their texts, and take pairs
         long = "a b c d " * task.max_length
         groups[0].append([long])
         groups += [[_TEXTS[:2], (long, _TEXTS[2])]] if room >= 2 else []
     batches = []
     for texts in groups:
-        rows = [theirs(*own, truncation=not supernet.token_labels, verbose=False) for own in texts]
+        rows = [theirs(*own, truncation=cuts, verbose=False) for own in texts]
         for own, row, ids in zip(texts, rows, task.encode_texts(texts, tokenizer), strict=True):
             if row["input_ids"] != ids:
                 raise InputError(
@@ -58,7 +42,7 @@ def batches_from_text(
         rows = [{key: x[: supernet.max_length] for key, x in row.items()} for row in rows]
         rows = rows if theirs.pad_token else rows[:1]
         padded = theirs.pad(rows, padding=bool(theirs.pad_token), return_tensors="pt")
-        batch = random_batch(supernet, *padded["input_ids"].shape)
+        batch = supernet.example_inputs(*padded["input_ids"].shape)
         batches.append(
             {key: padded.get(key, x * key.startswith("decoder")) for key, x in batch.items()}
         )
@@ -70,7 +54,7 @@ def largest_difference(
     supernet: Supernet,
     subnet: Architecture,
     past: Shapes,
-    batches: Sequence[dict[str, Tensor]],
+    batches: Sequence[Batch],
     calls: Mapping[str, Call],
     runtime: str,
 ) -> float:
@@ -92,9 +76,9 @@ def _results(
     subnet: Architecture,
     calls: Mapping[str, Call],
     past: Shapes,
-    batches: Sequence[dict[str, Tensor]],
+    batches: Sequence[Batch],
 ) -> Iterator[tuple[Tensor, Tensor]]:
-    for batch in *batches, random_batch(supernet, 1, 3):
+    for batch in *batches, supernet.example_inputs(1, 3):
         expected = list(
             supernet(**batch, subnet=subnet, **supernet.scoring_options(batch)).values()
         )

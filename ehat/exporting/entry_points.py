@@ -3,18 +3,20 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import cast
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
+from transformers.cache_utils import DynamicLayer
 
-from ..models.hat_config import attention_width
-from ..models.stack import DECODERS
+from ..models.decoding.generation import Caches, Generating, Shapes
+from ..models.families import DECODERS
 from ..models.supernet import Supernet
+from ..remote_code.modeling_hat import HatForTranslation
+from ..types import Batch
 
 Call = Callable[[Mapping[str, Tensor]], Sequence[Tensor]]
-Shapes = dict[str, tuple[int, int]]  # the heads and their size, of each cached tensor
 
 
 class EntryPoint(nn.Module):
@@ -35,41 +37,21 @@ class EntryPoint(nn.Module):
         return self._function(self.model, {name: inputs[name] for name in self.axes})
 
 
-class Caches(NamedTuple):
-    past: Shapes
-    memory: Shapes  # of a translation's source
-
-
-def caches_of(subnet_model: Supernet) -> Caches:
-    def pairs(prefix: str, heads: Sequence[int], widths: Sequence[int]) -> Shapes:
-        return {
-            f"{prefix}.{number}.{part}": (count, widths[number] // count)
-            for number, count in enumerate(heads)
-            for part in ("key", "value")
-        }
-
-    subnet = subnet_model.full_subnet
-    if subnet_model.token_labels == "target":
-        widths = [attention_width(subnet_model.config, "decoder")] * len(subnet.decoder_heads)
-        past = pairs("past", subnet.decoder_heads, widths)
-        return Caches(past, pairs("memory", subnet.cross_heads, widths))
-    widths = [shape.attention_width for shape in subnet.layer_shapes()]
-    return Caches(
-        pairs("past", subnet.num_heads, widths) if subnet_model.token_labels == "next" else {}, {}
-    )
+def caches_of(model: Supernet) -> Caches:
+    return model.caches() if isinstance(model, Generating) else Caches({}, {})
 
 
 def entry_points(plain: nn.Module, subnet_model: Supernet) -> dict[str, EntryPoint]:
     """`model` is the forward pass. `encoder` and `decoder` decode with a cache."""
     (past, memory), tokens = caches_of(subnet_model), {0: "batch", 1: "length"}
     inputs = {"input_ids": tokens, "attention_mask": tokens}
-    more = {"token_type_ids": tokens} if subnet_model.token_types > 1 else {}
-    more |= {"decoder_input_ids": {0: "batch", 1: "target_length"}} if memory else {}
+    axes = dict.fromkeys(subnet_model.example_inputs(1, 1), tokens)
+    axes |= {"decoder_input_ids": {0: "batch", 1: "target_length"}} if memory else {}
     outputs = [
         name.replace("positions", "logits").replace("labels", "logits")
         for name in subnet_model.label_names
     ]
-    points = {"model": EntryPoint(plain, _logits, inputs | more, outputs)}
+    points = {"model": EntryPoint(plain, _logits, axes, outputs)}
     if memory:
         points["encoder"] = EntryPoint(plain, _encode, inputs, list(memory))
     if past:
@@ -119,46 +101,41 @@ def decoding(
     yield inputs
 
 
-def _logits(model: Any, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
-    options: dict[str, Any] = {"return_dict": True}
+def _logits(model: PreTrainedModel, inputs: Batch) -> Sequence[Tensor]:
+    options: dict[str, object] = {"return_dict": True}
     if model.config.model_type in DECODERS and not hasattr(model, "score"):
         options |= {"position_ids": _positions(inputs["attention_mask"])}
         options |= {"use_cache": False} if hasattr(model, "lm_head") else {}
     return [x for name, x in model(**inputs, **options).items() if name.endswith("logits")]
 
 
-def _encode(model: Any, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
+def _encode(model: HatForTranslation, inputs: Batch) -> Sequence[Tensor]:
     return model.encode(**inputs)
 
 
-def _translate(model: Any, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
+def _translate(model: HatForTranslation, inputs: Batch) -> Sequence[Tensor]:
     ids, mask, *cached = inputs.values()
     half = len(cached) // 2
     logits, present = model.decode(ids, mask, cached[:half], cached[half:])
     return [logits[:, -1], *present]
 
 
-def _continue(model: Any, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
+def _continue(model: PreTrainedModel, inputs: Batch) -> Sequence[Tensor]:
     ids, mask, *past = inputs.values()
     # Filled by hand, since its constructor would copy the past.
     cache = DynamicCache([(keys[:, :, :0], keys[:, :, :0]) for keys in past[::2]])
-    for layer, keys, values in zip(cache.layers, past[::2], past[1::2], strict=True):
+    layers = cast(list[DynamicLayer], cache.layers)
+    for layer, keys, values in zip(layers, past[::2], past[1::2], strict=True):
         layer.keys, layer.values = keys, values
-    options = {
-        _cache_keyword(model.transformer.__class__): cache,
-        "use_cache": True,
-        "return_dict": True,
-    }
+    options = {_cache_keyword(cast(type, type(model.base_model))): cache, "use_cache": True}
     positions = _positions(mask)[:, past[0].size(2) :]
-    x = model.transformer(ids, attention_mask=mask, position_ids=positions, **options)[0]
-    return [
-        model.lm_head(x[:, -1]),
-        *(x for layer in cache.layers for x in (layer.keys, layer.values)),
-    ]
+    x = model.base_model(ids, attention_mask=mask, position_ids=positions, **options)[0]
+    present = (cast(Tensor, own) for layer in layers for own in (layer.keys, layer.values))
+    return [model.get_output_embeddings()(x[:, -1]), *present]
 
 
 @functools.cache
-def _cache_keyword(kind: Any) -> str:
+def _cache_keyword(kind: type[nn.Module]) -> str:
     """transformers has renamed it."""
     return "cache" if "cache" in inspect.signature(kind.forward).parameters else "past_key_values"
 

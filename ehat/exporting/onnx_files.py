@@ -5,12 +5,14 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import cast
 
 import torch
 from torch import Tensor
 
 from ..errors import InputError
 from ..models.supernet import Supernet
+from ..spaces import TranslationSubnet
 from .entry_points import Call, EntryPoint, caches_of
 
 # torch would take a size of 0 or 1 for a constant, and equal sizes for one and the same.
@@ -52,7 +54,8 @@ def _example(point: EntryPoint, subnet_model: Supernet) -> dict[str, Tensor]:
         if name in past | memory:
             (heads, size), length = (past | memory)[name], _EXAMPLE_SIZES["past_length"]
             if name in memory:
-                attended = subnet_model.full_subnet.attended_layers[int(name.split(".")[1])]
+                shape = cast(TranslationSubnet, subnet_model.full_subnet)
+                attended = shape.attended_layers[int(name.split(".")[1])]
                 length = _EXAMPLE_SIZES["length"] * attended
             example[name] = torch.zeros(_EXAMPLE_SIZES["batch"], heads, length, size)
         else:

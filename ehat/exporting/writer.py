@@ -3,26 +3,29 @@
 import shutil
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import transformers
 from safetensors.torch import save_file
 
 from ..folders import staged
 from ..models.model_files import WEIGHTS_FILE, replaceable_model, save_settings
-from ..models.plain import plain_twin, pools_by_pad_id
 from ..models.supernet import Supernet
 from ..spaces import Architecture
 from ..tasks.task import Task
 from ..tasks.vocabulary import SPECIALS, Vocabularies
+from ..types import Record, Tokenizer
 from .checks import batches_from_text, largest_difference
 from .entry_points import caches_of, entry_points
 from .onnx_files import write_onnx
 
 
-class Exported(NamedTuple):
-    loader: str
-    is_stock: bool
+class ExportResult(NamedTuple):
+    path: Path
+    subnet: Architecture
+    parameters: int
+    loader: str  # transformers' class that loads it
+    needs_remote_code: bool
     differences: dict[str, float]  # from the supernet's logits, by runtime
 
 
@@ -30,16 +33,16 @@ def export_subnet(
     supernet: Supernet,
     subnet: Architecture,
     task: Task,
-    tokenizer: Any,
-    settings: dict[str, Any],
+    tokenizer: Tokenizer,
+    settings: Record,
     folder: Path,
     onnx: bool,
     overwrite: bool,
-) -> Exported:
+) -> ExportResult:
     """The files reach `folder` only once they have been loaded again and checked. `settings` are
     what eHAT's own commands need to run them."""
     small = supernet.get_active_subnet(subnet)
-    plain, past = plain_twin(small), caches_of(small).past
+    plain, past = small.plain_twin(), caches_of(small).past
     with staged(folder, partial(replaceable_model, overwrite=overwrite)) as draft:
         save_file(small.state_dict(), draft / WEIGHTS_FILE, {"format": "pt"})
         plain.save(draft)
@@ -55,10 +58,11 @@ def export_subnet(
             calls = write_onnx(points, points, small, draft)
             differences["ONNX Runtime"] = compare(batches, calls, "ONNX")
         save_settings(draft, settings)
-    return Exported(plain.loader, not plain.files, differences)
+    size, loader = small.count_parameters(), f"AutoModelFor{small.auto_class}"
+    return ExportResult(folder, subnet, size, loader, bool(plain.files), differences)
 
 
-def _save_tokenizer(tokenizer: Any, model: Supernet, folder: Path) -> None:
+def _save_tokenizer(tokenizer: Tokenizer, model: Supernet, folder: Path) -> None:
     """GPT's have no padding token, without which they make no batches."""
     if isinstance(tokenizer, Vocabularies):
         tokenizer.save_pretrained(folder)
@@ -75,14 +79,15 @@ def _save_tokenizer(tokenizer: Any, model: Supernet, folder: Path) -> None:
             ),
         )
     pad = model.config.pad_token_id
-    if pools_by_pad_id(model):  # a word that became the padding token would be tokenised otherwise
+    # A word that became the padding token would be tokenised otherwise.
+    if getattr(model, "pools_by_pad_id", False):
         special = tokenizer.added_tokens_decoder.get(pad)
         tokenizer.pad_token = special and special.content
     elif tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
     # Most classes count padding among the positions.
-    side = "left" if model.token_labels == "next" else "right"
+    side = "left" if model.auto_class == "CausalLM" else "right"
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = side
-    if not model.token_labels and tokenizer.is_fast:  # for servers that read tokenizer.json alone
+    if not model.predicts_words and tokenizer.is_fast:  # some servers read tokenizer.json alone
         tokenizer("", truncation=True)
     tokenizer.save_pretrained(folder)

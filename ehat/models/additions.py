@@ -1,12 +1,10 @@
 """Refuses hooks and adapters that would never run."""
 
-from typing import Any
-
 import torch
 from torch import nn
 
 from ..errors import InputError
-from .layer import Block
+from .layer import Layer
 
 _ONLY_HOLDS = nn.Module.forward
 _HOLDERS_IN_A_LAYER = frozenset((_ONLY_HOLDS, nn.Linear.forward, nn.LayerNorm.forward))
@@ -24,11 +22,10 @@ def check_nothing_added(model: nn.Module) -> None:
 
 
 def _first_ignored(parent: nn.Module, in_layer: bool) -> nn.Module | None:
-    module: Any
     for module in parent._modules.values():
-        forward = getattr(type(module), "forward", None)
-        if forward is None:
+        if module is None:
             continue
+        forward = type(module).forward
         if (in_layer or forward is _ONLY_HOLDS) and (
             forward not in _HOLDERS_IN_A_LAYER
             or "forward" in vars(module)
@@ -40,7 +37,7 @@ def _first_ignored(parent: nn.Module, in_layer: bool) -> nn.Module | None:
             return module
         # A parametrisation is honoured, since it runs whenever the weight is read.
         if module._modules and "parametrizations" not in module._modules:
-            found = _first_ignored(module, in_layer or isinstance(module, Block))
+            found = _first_ignored(module, in_layer or isinstance(module, Layer))
             if found is not None:
                 return found
     return None

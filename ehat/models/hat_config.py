@@ -1,15 +1,16 @@
 """A translation model's config, and what follows from it."""
 
-from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from transformers import AutoConfig, PreTrainedConfig
+from transformers import PreTrainedConfig
+from transformers.models.auto import AutoConfig
 
 from ..compat import hat_files
 from ..errors import InputError
 from ..spaces import TranslationSubnet
 from ..spaces.catalogue import parse_space
+from ..types import Config, Record, RecordLike
 from .hat_options import HatOptions
 
 BOS, PAD, EOS, UNK = range(4)
@@ -24,7 +25,7 @@ class HatConfig(PreTrainedConfig):
         self, vocab_size: int = 4, source_vocab_size: int | None = None, **given: Any
     ) -> None:
         options = asdict(HatOptions.from_hat(given))
-        tokens = {"bos_token_id": BOS, "pad_token_id": PAD, "eos_token_id": EOS}
+        tokens: Record = {"bos_token_id": BOS, "pad_token_id": PAD, "eos_token_id": EOS}
         super().__init__(**given | options | tokens)
         self.vocab_size, self.source_vocab_size = vocab_size, source_vocab_size or vocab_size
 
@@ -33,7 +34,7 @@ AutoConfig.register(HatConfig.model_type, HatConfig, exist_ok=True)
 
 
 def hat_config(
-    settings: Mapping[str, Any], vocab_size: int, source_vocab_size: int | None, source: str
+    settings: RecordLike, vocab_size: int, source_vocab_size: int | None, source: str
 ) -> HatConfig:
     try:
         options = asdict(HatOptions.from_hat(settings))
@@ -49,7 +50,7 @@ def hat_config(
     return config
 
 
-def shape_of(config: Any) -> TranslationSubnet:
+def shape_of(config: Config) -> TranslationSubnet:
     if hasattr(config, "ehat_shape"):
         return TranslationSubnet(**config.ehat_shape)
     encoder, decoder = config.encoder_layers, config.decoder_layers
@@ -65,5 +66,5 @@ def shape_of(config: Any) -> TranslationSubnet:
     )
 
 
-def attention_width(config: Any, side: str) -> int:
+def attention_width(config: Config, side: str) -> int:
     return int(config.qkv_dim or getattr(config, f"{side}_embed_dim"))

@@ -1,6 +1,5 @@
 """The shape of a translation supernet, under HAT's names. Each field is also a flag."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -8,17 +7,18 @@ from ..compat.hat_files import underscored
 from ..errors import InputError
 from ..limits import MAX_FFN_SIZE, MAX_LAYERS, MAX_POSITIONS, MAX_WIDTH
 from ..settings import Settings, setting
+from ..types import Record, RecordLike
 
 _BASE = {"encoder_embed_dim": 512, "encoder_ffn_embed_dim": 2048}
 _BASE |= {"encoder_attention_heads": 8, "decoder_attention_heads": 8}
 
 
-def _both(**settings: Any) -> dict[str, Any]:
+def _both(**settings: Any) -> Record:
     return {f"{side}_{key}": v for side in ("encoder", "decoder") for key, v in settings.items()}
 
 
 _BIG = _both(embed_dim=1024, ffn_embed_dim=4096, attention_heads=16) | {"dropout": 0.3}
-ARCHITECTURES: dict[str, dict[str, Any]] = {
+ARCHITECTURES: dict[str, Record] = {
     "transformersuper": {},
     "transformersuper_wmt_en_de": {},
     "transformersuper_wmt_en_fr": {},
@@ -69,7 +69,7 @@ class HatOptions(Settings):
     label_smoothing: float = setting(0.1, "of the loss", 0, 1)
 
     @classmethod
-    def from_hat(cls, settings: Mapping[str, Any]) -> "HatOptions":
+    def from_hat(cls, settings: RecordLike) -> "HatOptions":
         """From the keys of a YAML file or a checkpoint's arguments, which also hold a recipe."""
         settings = {key: v for key, v in underscored(settings).items() if v is not None}
         for key in UNSUPPORTED:

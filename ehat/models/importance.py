@@ -15,9 +15,10 @@ Reordering = dict[str, tuple[int, Tensor]]
 def order_by_importance(model: Supernet, losses: Iterable[Tensor]) -> Reordering:
     """A unit's importance is how much removing it would change each loss, to first order: the
     size of weight times gradient, summed over its outgoing weights."""
-    sublayers = [sublayer for block in model.blocks() for sublayer in block.sublayers()]
+    sublayers = [sublayer for layer in model.blocks() for sublayer in layer.weights()]
+    units = [count for layer in model.blocks() for count in layer.units]
     outgoing = [sublayer.projections[-1] for sublayer in sublayers]
-    scores = [last.weight.new_zeros(s.units) for last, s in zip(outgoing, sublayers, strict=True)]
+    scores = [last.weight.new_zeros(count) for last, count in zip(outgoing, units, strict=True)]
     for loss in losses:
         grads = torch.autograd.grad(loss, [last.weight for last in outgoing])
         for score, last, grad in zip(scores, outgoing, grads, strict=True):

@@ -4,15 +4,16 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
+from transformers.models.auto import AutoTokenizer
 
 from ..compat.original_bert import find_pickled_weights
 from ..errors import InputError
+from ..types import Config, Tokenizer
 from . import hat_config  # noqa: F401  (registers its config)
 from .configs import read_config
 from .stored_weights import check_is_no_adapter
@@ -22,8 +23,8 @@ _ORIGINAL_TOKENIZER, _ORIGINAL_VOCABULARY = "bert-base-uncased", 30522
 
 
 def load_model(
-    kind: type[Supernet], name: str, pretrained: bool = True, **options: Any
-) -> tuple[Any, list[str]]:
+    kind: type[Supernet], name: str, pretrained: bool = True, **options: object
+) -> tuple[Supernet, list[str]]:
     """The model in fp32, and the names of the head's weights that the checkpoint did not have."""
     with _loading(f"the model {name}"):
         if not pretrained:
@@ -54,7 +55,7 @@ def _changes_a_layer(key: str, model: Supernet) -> bool:
     return inside is not None and int(inside[1]) < len(model.blocks())
 
 
-def stored_config(name: str) -> Any:
+def stored_config(name: str) -> "Config | None":
     """None for weights that come without one."""
     check_is_no_adapter(name)
     if file := find_pickled_weights(name):
@@ -65,8 +66,8 @@ def stored_config(name: str) -> Any:
         return read_config(name)
 
 
-def load_tokenizer(name: str, model: Supernet) -> Any:
-    vocabulary = model.config.vocab_size
+def load_tokenizer(name: str, config: Config) -> Tokenizer:
+    vocabulary = config.vocab_size
     if file := find_pickled_weights(name):
         name = str(file.parent)
         if vocabulary == _ORIGINAL_VOCABULARY and not _has_tokenizer(file.parent):
@@ -74,12 +75,11 @@ def load_tokenizer(name: str, model: Supernet) -> Any:
     if Path(name).is_dir() and not _has_tokenizer(Path(name)):
         raise InputError(f"{name} has no tokenizer files; name a tokenizer with --tokenizer_name")
     with _loading(f"the tokenizer {name}"):
-        tokenizer = transformers.AutoTokenizer.from_pretrained(name, config=model.config)
+        tokenizer = AutoTokenizer.from_pretrained(name, config=config)
     if len(tokenizer) > vocabulary:
         raise InputError(
             f"the tokenizer {name} has {len(tokenizer)} tokens, but the model only {vocabulary}"
         )
-    tokenizer.model_max_length = int(min(tokenizer.model_max_length, model.max_length))
     return tokenizer
 
 

@@ -1,12 +1,11 @@
 """Which files of a model's folder eHAT has written."""
 
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from ..errors import InputError
 from ..files import read_own, write_json
 from ..folders import check_not_in_the_way
+from ..types import RecordLike
 
 SETTINGS_FILE, SPACE_FILE, STATE_FILE = "run.json", "space.json", "training_state.json"
 WEIGHTS_FILE, OPTIMIZER_FILE = "model.safetensors", "optimizer.safetensors"
@@ -38,7 +37,7 @@ def files_of_checkpoint(folder: Path) -> list[Path]:
     return [file for name in names if (file := folder / Path(name).name).is_file()]
 
 
-def save_settings(folder: Path, settings: Mapping[str, Any]) -> None:
+def save_settings(folder: Path, settings: RecordLike) -> None:
     """After a new model's other files, which it lists."""
     files = sorted({SETTINGS_FILE, *(file.name for file in folder.iterdir())})
     write_json(folder / SETTINGS_FILE, {**settings, "files": files})

@@ -46,13 +46,36 @@ class Selection(NamedTuple):
         return rows if self.in_use is None else rows.where(self.in_use[:, None], 0)
 
 
+class Tokens(NamedTuple):
+    """Which part of a layer's input is in use. Without offsets it is [rows, tokens, width]."""
+
+    width: SizeLike
+    offsets: Offsets | Tensor | None = None
+    rows: SizeLike | None = None
+    key_mask: Tensor | None = None
+    read: Selection | None = None  # the rows whose output is wanted, if not all
+
+    def keep_read(self, x: Tensor) -> Tensor:
+        return x if self.read is None else self.read.take(x)
+
+    def after_reading(self) -> "Tokens":
+        return self if self.read is None else Tokens(self.width, *self.read.packing)
+
+
+class Memory(NamedTuple):
+    """Packed rows that other rows attend to."""
+
+    x: Tensor
+    tokens: Tokens
+
+
 class Rows(NamedTuple):
     """A body's output, with each row's flat place in the padded batch."""
 
     x: Tensor
     packing: Packing
     places: Tensor
-    hidden_states: tuple[Tensor, ...] | None = None  # padded, as transformers gives them
+    hidden_states: tuple[Tensor, ...] | None = None
 
     def take(self, values: Tensor) -> Tensor:
         """Each row's entry in a tensor of the padded batch's shape."""

@@ -1,56 +1,160 @@
-"""Where a sublayer's parameters live, however a family names, stacks or transposes them."""
+"""A layer's parts by role, however a checkpoint names, stacks or transposes them."""
 
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-import ehat_kernels as ek
+from ..types import Config
+
+
+class Dims(NamedTuple):
+    hidden: int
+    attention: int
+    ffn: int
+    source: int = 0  # the width of what a decoder attends to
+
+
+class Role(NamedTuple):
+    sublayer: str
+    inputs: tuple[str, ...]  # a field of `Dims` for each of the parts that are stacked
+    outputs: str
+
+    def shape(self, dims: Dims) -> tuple[list[int], int]:
+        return [getattr(dims, name) for name in self.inputs], getattr(dims, self.outputs)
+
+
+# In the order that they run. Each sublayer also has a norm, as in `attention_norm`.
+LINEARS = {
+    **dict.fromkeys(("query", "key", "value"), Role("attention", ("hidden",), "attention")),
+    "qkv": Role("attention", ("hidden",) * 3, "attention"),
+    "out": Role("attention", ("attention",), "hidden"),
+    "cross_qkv": Role("cross", ("hidden", "source", "source"), "attention"),
+    "cross_out": Role("cross", ("attention",), "hidden"),
+    "up": Role("ffn", ("hidden",), "ffn"),
+    "down": Role("ffn", ("ffn",), "hidden"),
+}
 
 
 class Projection(NamedTuple):
     weight: Tensor
     bias: Tensor | None
-    parts: int = 1  # stacked along the outputs, as query, key and value may be
+    parts: int = 1  # stacked along the outputs
     transposed: bool = False  # stored as [in, out]
 
-    @classmethod
-    def of(cls, module: Any) -> "Projection":
-        return cls(module.weight, module.bias)
 
-    def matrices(self) -> tuple[Tensor, ...]:
-        weight = self.weight.T if self.transposed else self.weight
-        return (weight,) if self.parts == 1 else weight.chunk(self.parts)
+class Weights(NamedTuple):
+    """Of one sublayer. The last projection leads back to the hidden size."""
 
-    def biases(self) -> tuple[Tensor | None, ...]:
-        if self.bias is None or self.parts == 1:
-            return (self.bias,) * self.parts
-        return self.bias.chunk(self.parts)
-
-
-class Sublayer(NamedTuple):
-    projections: list[Projection]  # the last one leads back to the hidden size
+    projections: list[Projection]
     norm: nn.LayerNorm
-    units: int  # heads or neurons
+    matrices: list[Tensor]  # an [out, in] view of each part
+    biases: list[Tensor | None]
 
-    def arguments(self) -> tuple[list[Tensor], list[Tensor | None]]:
-        """The weights as [out, in] views, and their biases."""
-        weights = [weight for one in self.projections for weight in one.matrices()]
-        return weights, [bias for one in self.projections for bias in one.biases()]
+    @classmethod
+    def of(cls, projections: list[Projection], norm: nn.LayerNorm) -> "Weights":
+        own = cls(projections, norm, [], [])
+        for weight, bias, parts, transposed in projections:
+            weight = weight.T if transposed else weight
+            own.matrices.extend(weight.chunk(parts) if parts > 1 else [weight])
+            own.biases.extend([bias] * parts if bias is None or parts == 1 else bias.chunk(parts))
+        return own
 
     def tensors(self) -> list[Tensor]:
-        weights, biases = self.arguments()
-        return [*weights, *(bias for bias in biases if bias is not None), *self.norm.parameters()]
-
-    def add_norm(self, dropout: float | Tensor) -> ek.AddNorm:
-        return ek.AddNorm(self.norm.weight, self.norm.bias, self.norm.eps, dropout)
-
-    def normalise(self, x: Tensor, **options: Any) -> Tensor:
-        return ek.sliced_layer_norm(x, self.norm.weight, self.norm.bias, self.norm.eps, **options)
+        return [*self.matrices, *(x for x in self.biases if x is not None), *self.norm.parameters()]
 
 
-def group(**modules: nn.Module) -> Any:
-    """A level of a checkpoint's names that has no behaviour of its own."""
-    return nn.ModuleDict(modules)
+@dataclass(frozen=True)
+class Linear:
+    """A projection that is an `nn.Linear`. A family that stores its own otherwise subclasses it."""
+
+    path: str
+    bias: bool = True
+
+    def build(self, config: Config, inputs: Sequence[int], outputs: int) -> nn.Module:
+        return nn.Linear(inputs[0], len(inputs) * outputs, self.bias)
+
+    def read(self, module: nn.Linear, parts: int) -> list[Projection]:
+        return [Projection(module.weight, module.bias, parts)]
+
+
+class LayerTable:
+    """From roles to paths within a layer. Stored searches depend on the order of the parameters,
+    which is that of the keywords."""
+
+    def __init__(self, **paths: str | Linear) -> None:
+        self._paths = paths
+        self.linears = {
+            name: Linear(own) if isinstance(own, str) else own
+            for name in LINEARS
+            if (own := paths.get(name))
+        }
+        self._sublayers = {
+            str(paths[f"{sublayer}_norm"]): [
+                (linear, len(LINEARS[name].inputs))
+                for name, linear in self.linears.items()
+                if LINEARS[name].sublayer == sublayer
+            ]
+            for sublayer in dict.fromkeys(LINEARS[name].sublayer for name in self.linears)
+        }
+
+    def build(self, layer: nn.Module, config: Config, dims: Dims, eps: float) -> None:
+        for name, path in self._paths.items():
+            if linear := self.linears.get(name):
+                place(layer, linear.path, linear.build(config, *LINEARS[name].shape(dims)))
+            else:
+                place(layer, str(path), nn.LayerNorm(dims.hidden, eps))
+
+    def read(self, layer: nn.Module) -> list[Weights]:
+        """Anew for each call, since FSDP swaps parameters and users may swap modules."""
+        return [
+            Weights.of(
+                [x for own, parts in linears for x in own.read(find(layer, own.path), parts)],
+                find(layer, norm),
+            )
+            for norm, linears in self._sublayers.items()
+        ]
+
+    def count_parameters(self, dims: Dims) -> int:
+        count = 2 * dims.hidden * len(self._sublayers)
+        for name, linear in self.linears.items():
+            inputs, outputs = LINEARS[name].shape(dims)
+            count += outputs * (sum(inputs) + linear.bias * len(inputs))
+        return count
+
+    def count_macs(self, dims: Dims, length: int, attended: int = 0) -> int:
+        """As HAT counts them: the matmuls, the norms and the queries' scaling. A source has
+        `attended` rows for each token."""
+        each = dims.hidden * len(self._sublayers)
+        each += dims.attention * (len(self._sublayers) - 1 + 2 * length * (1 + attended))
+        for name in self.linears:
+            inputs, outputs = LINEARS[name].shape(dims._replace(source=dims.source * attended))
+            each += sum(inputs) * outputs
+        return length * each
+
+    def layout(self) -> dict[str, tuple[str, int, str]]:
+        """For a modelling file: each linear's inputs, parts and outputs, by its path."""
+        roles: Iterable[Role] = (LINEARS[name] for name in self.linears)
+        pairs = zip(self.linears.values(), roles, strict=True)
+        return {own.path: (role.inputs[0], len(role.inputs), role.outputs) for own, role in pairs}
+
+
+def place(root: nn.Module, path: str, module: nn.Module) -> None:
+    """Levels of a checkpoint's names that have no behaviour of their own become `ModuleDict`s."""
+    *levels, name = path.split(".")
+    for level in levels:
+        if level not in root._modules:
+            root.add_module(level, nn.ModuleDict())
+        root = find(root, level)
+    root.add_module(name, module)
+
+
+def find(root: Any, path: str) -> Any:
+    """`get_submodule`, ten times as fast."""
+    for level in path.split("."):
+        root = root._modules[level]
+    return root
 
 
 def owner(x: Tensor) -> Tensor:

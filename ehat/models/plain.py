@@ -1,37 +1,26 @@
 """The class that holds an extracted subnet without eHAT: a stock one, or a modelling file's."""
 
 import copy
+import pprint
+import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import transformers
+from transformers import GenerationConfig, PreTrainedModel
 
-from ..remote_code import modeling_hat, modeling_subnet
-from .heads.causal_lm import SupernetForCausalLM
-from .heads.classification import (
-    SupernetForClassificationAndRegression,
-    SupernetForSequenceClassification,
-)
-from .heads.masked_lm import SupernetForMaskedLM
-from .heads.question_answering import SupernetForQuestionAnswering
-from .heads.translation import SupernetForTranslation
-from .stack import DECODERS
-from .supernet import Supernet
-
-_HEADS = {
-    SupernetForSequenceClassification: ("SequenceClassification", "SEQUENCE_CLASSIFICATION"),
-    SupernetForQuestionAnswering: ("QuestionAnswering", "QUESTION_ANSWERING"),
-    SupernetForMaskedLM: ("MaskedLM", "MASKED_LM"),
-    SupernetForCausalLM: ("CausalLM", "CAUSAL_LM"),
-}
+from ..remote_code import modeling_subnet
+from ..types import Config
+from .family import Family
 
 
 class Plain(NamedTuple):
-    kind: Any
-    config: Any
-    loader: str  # the name of transformers' Auto class
+    kind: type[PreTrainedModel]
+    config: Config
     files: dict[str, str]  # the modelling file, if one is needed
-    generation_config: Any = None
+    generation_config: GenerationConfig | None = None
 
     def save(self, folder: Path) -> None:
         """All but the weights."""
@@ -41,63 +30,44 @@ class Plain(NamedTuple):
         if self.generation_config is not None:  # its own saving refuses settings that loading takes
             self.generation_config.to_json_file(folder / "generation_config.json")
 
-    def holding(self, subnet_model: Supernet) -> Any:
+    def holding(self, subnet_model: PreTrainedModel) -> PreTrainedModel:
         weights = dict(subnet_model.state_dict())
         config = copy.deepcopy(self.config)
         model = self.kind.from_pretrained(None, config=config, state_dict=weights)
         return model.to(subnet_model.device, subnet_model.dtype)
 
 
-def pools_by_pad_id(model: Supernet) -> bool:
-    """Whether it is a GPT classifier that the stock class runs rightly, also on batches."""
-    config, pad = model.config, model.config.pad_token_id
-    is_gpts = isinstance(model, SupernetForSequenceClassification) and config.model_type in DECODERS
-    has_pad = pad is not None and 0 <= pad < config.vocab_size
-    return is_gpts and has_pad and not config.ehat_reads_end_token
-
-
-def plain_twin(subnet_model: Supernet) -> Plain:
-    config = copy.deepcopy(subnet_model.config)
+def plain_config(model: PreTrainedModel) -> Config:
+    config = copy.deepcopy(model.config)
     for key in "auto_map", "custom_pipelines":
-        vars(config).pop(key, None)
+        config.__dict__.pop(key, None)
     config.chunk_size_feed_forward = 0  # it only saves memory, and fails on other lengths
     config._attn_implementation = None  # each plain class picks its own
-    config.dtype = subnet_model.dtype
-    if isinstance(subnet_model, SupernetForTranslation):
-        config = modeling_hat.HatConfig(**config.to_dict())
-        if not hasattr(config, "ehat_shape"):  # a supernet, which no other library needs to load
-            return Plain(None, config, "", {})
-        config.auto_map = {"AutoConfig": "modeling_hat.HatConfig"}
-        return _remote(modeling_hat.HatForTranslation, config, "Seq2SeqLM", modeling_hat)
+    config.dtype = model.dtype
+    return config
 
-    head, table = next(names for kind, names in _HEADS.items() if isinstance(subnet_model, kind))
+
+def stock_twin(config: Config, family: Family, head: str, mixins: Sequence[type]) -> Plain:
+    """transformers' class for the head, behind the `mixins` and whatever the shape needs."""
+    table = re.sub("(?<=[a-z])(?=[A-Z])", "_", head).upper()
     stock = getattr(transformers, f"MODEL_FOR_{table}_MAPPING")[type(config)]
-    needs = {
-        modeling_subnet.WithValue: isinstance(subnet_model, SupernetForClassificationAndRegression),
-        modeling_subnet.PooledByMask: head == "SequenceClassification"
-        and config.model_type in DECODERS
-        and not pools_by_pad_id(subnet_model),
-        modeling_subnet.Reshaped: hasattr(config, "ehat_shape"),
-    }
-    generation = getattr(subnet_model, "generation_config", None)
-    if not (parts := [part for part, is_needed in needs.items() if is_needed]):
-        config.architectures = [stock.__name__]
-        return Plain(stock, config, f"AutoModelFor{head}", {}, generation)
+    mixins = [*mixins, *[modeling_subnet.Reshaped] * hasattr(config, "ehat_shape")]
+    config.architectures = [name := stock.__name__]
+    if not mixins:
+        return Plain(stock, config, {})
     # It keeps the stock name, by which pipelines know what it can do.
-    name, bases = stock.__name__, ", ".join(part.__name__ for part in parts)
-    kind = type(name, (*parts, stock), {"__module__": modeling_subnet.__name__})
-    definition = f"\n\nclass {name}({bases}, transformers.{stock.__name__}):\n    pass\n"
-    config.auto_map = {}
-    if head == "SequenceClassification":
-        pipeline = {"impl": "modeling_subnet.TextPipeline", "pt": [f"AutoModelFor{head}"]}
-        config.custom_pipelines = {"text-classification": pipeline}
-    return _remote(kind, config, head, modeling_subnet, definition)._replace(
-        generation_config=generation
-    )
+    layout = family.body["layers"], family.layer.layout()
+    kind = type(name, (*mixins, stock), {"__module__": modeling_subnet.__name__, "layout": layout})
+    bases, config.auto_map = ", ".join(mixin.__name__ for mixin in mixins), {}
+    definition = f"\n\nclass {name}({bases}, transformers.{name}):\n    layout = "
+    definition += pprint.pformat(layout, sort_dicts=False).replace("\n", "\n" + " " * 13) + "\n"
+    return remote_twin(kind, config, head, modeling_subnet, definition)
 
 
-def _remote(kind: Any, config: Any, head: str, module: Any, definition: str = "") -> Plain:
-    file, loader = Path(module.__file__), f"AutoModelFor{head}"
+def remote_twin(
+    kind: type[PreTrainedModel], config: Config, head: str, module: ModuleType, definition: str = ""
+) -> Plain:
+    file = Path(str(module.__file__))
     config.architectures = [kind.__name__]
-    config.auto_map[loader] = f"{file.stem}.{kind.__name__}"
-    return Plain(kind, config, loader, {file.name: file.read_text("utf-8") + definition})
+    config.auto_map[f"AutoModelFor{head}"] = f"{file.stem}.{kind.__name__}"
+    return Plain(kind, config, {file.name: file.read_text("utf-8") + definition})

@@ -21,9 +21,10 @@ class LayerSizes(NamedTuple):
     ffn_size: SizeLike
     attention_dropout: Rate
     ffn_dropout: Rate
+    output_dropout: Rate  # of the attention's output
     activation_dropout: Rate = 0.0
-    cross_heads: SizeLike | None = None
-    attended_layers: SizeLike | None = None
+    cross_heads: SizeLike = 0
+    attended_layers: SizeLike = 0
 
 
 class Sizes(NamedTuple):
@@ -31,10 +32,9 @@ class Sizes(NamedTuple):
 
     hidden_size: SizeLike
     embedding_dropout: Rate
-    hidden_dropout: Rate
     head_dropout: Rate
     layers: dict[int, LayerSizes]  # by the supernet's layer number
-    embedding_scale: Rate | None = None
+    embedding_scale: Rate = 0.0  # only HAT scales
 
 
 class TranslationSizes(NamedTuple):
@@ -42,25 +42,40 @@ class TranslationSizes(NamedTuple):
     decoder: Sizes
 
 
+ModelSizes = Sizes | TranslationSizes
+
+
 class DropoutRates(NamedTuple):
     embedding: float = 0.0
-    hidden: float = 0.0
     attention: float = 0.0
+    output: float = 0.0
+    ffn: float = 0.0
     head: float = 0.0
+
+
+class Costs(NamedTuple):
+    parameters: int  # beside the embeddings' tables
+    tables: int
+    macs: int  # multiply-adds, beside the head's
+    head_macs: int = 0
+
+    @property
+    def all_parameters(self) -> int:
+        return self.parameters + self.tables
 
 
 def sizes_of(subnet: Subnet, supernet: Subnet, rates: DropoutRates) -> Sizes:
     """Each dropout rate shrinks with the size that it acts on."""
+    share = subnet.hidden_size / supernet.hidden_size
     layers = {
         layer: LayerSizes(
             heads,
             width,
             ffn_size,
             rates.attention * heads / supernet.num_heads[layer],
-            rates.hidden * ffn_size / supernet.ffn_sizes[layer],
+            rates.ffn * ffn_size / supernet.ffn_sizes[layer],
+            rates.output * share,
         )
         for layer, heads, width, ffn_size in subnet.layer_shapes()
     }
-    share = subnet.hidden_size / supernet.hidden_size
-    scaled = rates.embedding * share, rates.hidden * share, rates.head * share
-    return Sizes(subnet.hidden_size, *scaled, layers)
+    return Sizes(subnet.hidden_size, rates.embedding * share, rates.head * share, layers)

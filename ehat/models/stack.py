@@ -1,60 +1,63 @@
-"""A supernet with one stack of layers: a body, chosen by the model type, under a task's head."""
+"""A supernet with one stack of layers: a family's body under a task's head."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import ClassVar, cast
 
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..spaces import Subnet
+from ..spaces import Architecture, Subnet
+from ..types import Config
+from .body import Body
 from .configs import check_supported
-from .families.bert import BertBody
-from .families.gpt2 import Gpt2Body, NeoBody
-from .families.roberta import RobertaBody
-from .layer import Block
+from .families import FAMILIES
+from .family import ACTIVATIONS, Family
+from .layer import Layer
 from .packing import Read, Rows
-from .sizes import DropoutRates, Sizes, sizes_of
+from .plain import Plain, plain_config, stock_twin
+from .sizes import Costs, DropoutRates, Sizes, sizes_of
 from .supernet import Supernet, beside, check_matrix
 from .trace import Trace
-from .transformer import Body
-
-ENCODERS: dict[str, type[Body]] = {
-    "bert": BertBody,
-    "roberta": RobertaBody,
-    "xlm-roberta": RobertaBody,
-}
-DECODERS: dict[str, type[Body]] = {"gpt2": Gpt2Body, "gpt_neo": NeoBody}
 
 
 class StackSupernet(Supernet):
-    bodies = ENCODERS | DECODERS
+    model_types: ClassVar[Sequence[str]] = list(FAMILIES)
     # Tied output layers, and the constant masks that old GPT checkpoints store.
     _keys_to_ignore_on_load_unexpected = [  # noqa: RUF012
         r"\.decoder\.(weight|bias)$",
         r"^lm_head\.weight$",
+        *(rf"^{own.word_head.tied}\.weight$" for own in FAMILIES.values() if own.word_head),
         r"\.attn\.(attention\.)?(masked_)?bias$",
     ]
 
-    def __init__(self, config: Any) -> None:
-        if config.model_type not in self.bodies:
+    def __init__(self, config: Config) -> None:
+        if config.model_type not in self.model_types:
             raise InputError(
                 f"the model type is {config.model_type!r}, but {type(self).__name__} takes "
-                f"{', '.join(self.bodies)}"
+                f"{', '.join(self.model_types)}"
             )
-        if self.token_labels and not getattr(config, "tie_word_embeddings", True):
+        if self.predicts_words and not getattr(config, "tie_word_embeddings", True):
             raise InputError("the model has tie_word_embeddings off, but eHAT's are always tied")
-        is_causal = [config.model_type in DECODERS, None]
+        family = FAMILIES[config.model_type]
         check_supported(
-            config, is_encoder_decoder=[False], add_cross_attention=[False], is_causal=is_causal
+            config,
+            is_encoder_decoder=[False],
+            add_cross_attention=[False],
+            is_causal=[family.is_causal, None],
+            **{family.activation: list(ACTIVATIONS), **family.supported},
         )
         super().__init__(config)
-        body = self.bodies[config.model_type](config)
-        self.base_model_prefix, self.token_types = body.prefix, body.token_types
-        self.add_module(body.prefix, body)
+        self.base_model_prefix = family.prefix
+        self.add_module(family.prefix, Body(config))
+        self.token_types = self.body.token_types
 
     @property
-    def body(self) -> Any:
+    def body(self) -> Body:
         return getattr(self, self.base_model_prefix)
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.config.model_type]
 
     @property
     def full_subnet(self) -> Subnet:
@@ -64,37 +67,46 @@ class StackSupernet(Supernet):
     def max_length(self) -> int:
         return self.body.max_length
 
-    def blocks(self, subnet: Subnet | None = None) -> Sequence[Block]:
-        return [
-            self.body.blocks[shape.layer] for shape in (subnet or self.full_subnet).layer_shapes()
-        ]
+    def blocks(self, subnet: Architecture | None = None) -> Sequence[Layer]:
+        shapes = cast(Subnet, subnet or self.full_subnet).layer_shapes()
+        return [self.body.blocks[shape.layer] for shape in shapes]
 
     def get_input_embeddings(self) -> nn.Embedding:
         return self.body.word_table
 
-    def set_input_embeddings(self, table: nn.Embedding) -> None:
+    def set_input_embeddings(self, table: nn.Embedding) -> None:  # type: ignore[override]
         """Takes over the table's weight, as `resize_token_embeddings` needs."""
         own = self.body.word_table
         own.weight, own.num_embeddings = table.weight, table.num_embeddings
+
+    def plain_twin(self) -> Plain:
+        twin = stock_twin(plain_config(self), self.family, self.auto_class, self._plain_mixins())
+        return twin._replace(generation_config=getattr(self, "generation_config", None))
+
+    def _plain_mixins(self) -> list[type]:
+        """Those of `modeling_subnet.py` that make transformers' class answer as this head does."""
+        return []
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
         """The head's parameters and multiply-adds."""
         raise NotImplementedError
 
-    def _count_parameters(self, subnet: Subnet, embeddings: bool) -> int:
-        head, _ = self._head_costs(subnet.hidden_size, 0)
-        return self.body.count_parameters(subnet, embeddings) + head
+    def _costs(self, subnet: Architecture, length: int) -> Costs:
+        own = cast(Subnet, subnet)
+        body, (head, macs) = self.body.costs(own, length), self._head_costs(own.hidden_size, length)
+        return body._replace(parameters=body.parameters + head, head_macs=macs)
 
-    def _count_macs(self, subnet: Subnet, length: int, output_layer: bool) -> int:
-        _, head = self._head_costs(subnet.hidden_size, length)
-        return self.body.count_macs(subnet, length) + head * output_layer
+    def sizes_for(self, subnet: object) -> Sizes:
+        return cast(Sizes, super().sizes_for(subnet))
 
-    def sizes_of(self, subnet: Subnet, with_dropout: bool) -> Sizes:
-        rates = self.body.dropout_rates() if with_dropout else DropoutRates()
-        return sizes_of(subnet, self.full_subnet, rates)
+    def sizes_of(self, subnet: Architecture, with_dropout: bool) -> Sizes:
+        rates = DropoutRates()
+        if with_dropout:
+            rates = self.family.dropout_rates(self.config, self.auto_class)
+        return sizes_of(cast(Subnet, subnet), self.full_subnet, rates)
 
-    def _resize_config(self, config: Any, subnet: Subnet) -> None:
-        self.body.resize_config(config, subnet)
+    def _resize_config(self, config: Config, subnet: Architecture) -> None:
+        self.family.resize(config, cast(Subnet, subnet))
 
     def _encode(
         self,

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -12,6 +11,7 @@ from transformers.utils import cached_file
 
 from ..errors import InputError
 from ..files import PathLike
+from ..types import RecordLike
 
 
 def check_is_no_adapter(name: PathLike) -> None:
@@ -19,9 +19,7 @@ def check_is_no_adapter(name: PathLike) -> None:
         raise InputError(f"{name} holds a PEFT adapter; merge it into its model, and save that")
 
 
-def stored_tensors(
-    name: PathLike, keys: Collection[str], hub: Mapping[str, Any]
-) -> dict[str, Tensor]:
+def stored_tensors(name: PathLike, keys: Collection[str], hub: RecordLike) -> dict[str, Tensor]:
     """Those of the keys that the checkpoint has."""
 
     def find(file: str) -> str | None:

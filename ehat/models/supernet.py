@@ -1,50 +1,57 @@
 """What every supernet does, whatever its family and task head."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import ModelOutput
 
-from ..compat.original_bert import find_pickled_weights, read_pickled_checkpoint
+from ..compat.original_bert import as_subnet, find_pickled_weights, read_pickled_checkpoint
 from ..errors import InputError
 from ..files import FORMAT_VERSION, PathLike, check_version
 from ..folders import finish_writing, staged
 from ..spaces import Architecture, SearchSpace, Space
-from ..spaces.subnet import as_subnet
+from ..types import Batch, Config, Example, RecordLike, Tokenizer
 from .additions import check_nothing_added
 from .configs import check_sizes, hub_keywords, read_config
-from .layer import Block
+from .layer import Layer
 from .model_files import DESCRIPTION_FILES
 from .parts import owner
-from .sizes import Sizes, TranslationSizes
+from .plain import Plain
+from .sizes import Costs, ModelSizes
 from .stored_weights import check_is_no_adapter, check_tied, stored_tensors
+
+Masking = Callable[[Sequence[Example], Sequence[Sequence[int]], Batch], Sequence[Example]]
+"""Hides words of a batch by a seed for each example, and returns the examples with labels."""
 
 
 class Supernet(PreTrainedModel):
     """A `subnet` of None is the one from `set_sample_config`, or else the full model."""
 
-    _no_split_modules = ["BertLayer", "Gpt2Layer", "NeoLayer", "HatLayer"]  # noqa: RUF012
+    _no_split_modules = ["Layer"]  # noqa: RUF012
     _supports_sdpa = True  # only so that a config which Hugging Face has marked is accepted
     supports_gradient_checkpointing = True
 
+    config: Config
     label_names: tuple[str, ...] = ("labels",)
-    # Where there is a label for each token: whether it is that token, the next one or a target's.
-    token_labels: Literal["masked", "next", "target"] | None = None
+    auto_class: ClassVar[str]  # what follows AutoModelFor, in the class that loads an export
+    predicts_words: ClassVar[bool] = False  # so its logits are many, and its loss a perplexity's
+    has_source: ClassVar[bool] = False  # beside the text that it predicts
     token_types = 0  # none are passed to a model that has no table of them
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Config) -> None:
         check_version(getattr(config, "ehat_format_version", FORMAT_VERSION), "the model")
-        check_sizes(vars(config))
+        check_sizes(vars(config), config.model_type)
         config.ehat_format_version = FORMAT_VERSION
         super().__init__(config)
         self._default_subnet: Architecture | None = None
 
     @classmethod
-    def from_pretrained(cls, pretrained_model_name_or_path: PathLike, **kwargs: Any) -> Any:
+    def from_pretrained(cls, pretrained_model_name_or_path: PathLike, **kwargs: Any) -> Any:  # type: ignore[override]
         """Loads a Hugging Face checkpoint, with the keywords of `transformers`."""
         name, config = pretrained_model_name_or_path, kwargs.pop("config", None)
         finish_writing(name)
@@ -67,10 +74,10 @@ class Supernet(PreTrainedModel):
         """The output layer's tensors, under the names that transformers may store them by."""
         return {}
 
-    def _read_defaults(self, name: PathLike, hub: Mapping[str, Any]) -> None:
+    def _read_defaults(self, name: PathLike, hub: RecordLike) -> None:
         """Reads what else the checkpoint says of how to run the model."""
 
-    def save_pretrained(self, save_directory: PathLike, **kwargs: Any) -> None:
+    def save_pretrained(self, save_directory: PathLike, **kwargs: Any) -> None:  # type: ignore[override]
         """Saves in Hugging Face's format. The folder never holds parts of two saves."""
         if not kwargs.get("is_main_process", True):
             return
@@ -88,11 +95,13 @@ class Supernet(PreTrainedModel):
 
     def save_description(self, folder: Path, dtype: torch.dtype) -> None:
         """All but the weights: the configs, and any code that transformers needs to load them."""
-        from .plain import plain_twin
-
-        twin = plain_twin(self)
+        twin = self.plain_twin()
         twin.config.architectures, twin.config.dtype = [self.plain_class().__name__], dtype
         twin.save(folder)
+
+    def plain_twin(self) -> Plain:
+        """The class and config that hold this model without eHAT."""
+        raise NotImplementedError
 
     def _set_gradient_checkpointing(self, *args: Any, **options: Any) -> None:
         """Every version of transformers comes here, whatever it calls its public method."""
@@ -107,7 +116,7 @@ class Supernet(PreTrainedModel):
         return next(kind for kind in cls.__mro__ if not kind.__name__.startswith("FSDP"))
 
     @property
-    def full_subnet(self) -> Any:
+    def full_subnet(self) -> Architecture:
         """The whole model, as a subnet."""
         raise NotImplementedError
 
@@ -115,14 +124,14 @@ class Supernet(PreTrainedModel):
     def max_length(self) -> int:
         raise NotImplementedError
 
-    def blocks(self, subnet: Any = None) -> Sequence[Block]:
+    def blocks(self, subnet: Architecture | None = None) -> Sequence[Layer]:
         """The layers that a subnet uses, or all."""
         raise NotImplementedError
 
     def load_space(self, name_or_path: PathLike = "default") -> Space:
         return SearchSpace.load(name_or_path, self.full_subnet)
 
-    def set_sample_config(self, subnet: Any) -> None:
+    def set_sample_config(self, subnet: object) -> None:
         """Sets the default subnet: a subnet, the original scripts' config object, or None."""
         self._default_subnet = None if subnet is None else self.checked(subnet)
 
@@ -142,7 +151,7 @@ class Supernet(PreTrainedModel):
             if parameter not in in_blocks
         ]
         for new, old in zip(model.blocks(), self.blocks(subnet), strict=True):
-            for own, source in zip(new.sublayers(), old.sublayers(), strict=True):
+            for own, source in zip(new.weights(), old.weights(), strict=True):
                 pairs += zip(own.tensors(), source.tensors(), strict=True)
         for target, whole in pairs:
             target.detach().copy_(whole.detach()[tuple(map(slice, target.shape))])
@@ -152,7 +161,8 @@ class Supernet(PreTrainedModel):
         return model.train(self.training)
 
     def count_parameters(self, subnet: Architecture | None = None, embeddings: bool = True) -> int:
-        return self._count_parameters(self.checked(subnet), embeddings)
+        costs = self._costs(self.checked(subnet), 0)
+        return costs.all_parameters if embeddings else costs.parameters
 
     def count_flops(
         self, subnet: Architecture | None = None, length: int = 30, output_layer: bool = False
@@ -160,46 +170,65 @@ class Supernet(PreTrainedModel):
         """Twice the multiply-adds of one sequence through every row of every layer."""
         if length < 1:
             raise InputError(f"length must be at least 1, not {length}")
-        return 2 * self._count_macs(self.checked(subnet), length, output_layer)
+        costs = self._costs(self.checked(subnet), length)
+        return 2 * (costs.macs + output_layer * costs.head_macs)
 
     def count_targets(self, batch: Mapping[str, Tensor]) -> Tensor:
         """For each sequence, how many terms it adds to the mean loss."""
         return torch.ones_like(batch["input_ids"][:, 0])
 
-    def checked_labels(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """A collated batch's labels, which arrive as float64, in the dtype that the loss takes."""
+    def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:
+        """The labels that go with a batch of these examples, checked and as the loss takes them."""
         raise NotImplementedError
 
-    def scoring_options(self, batch: Mapping[str, Any]) -> dict[str, bool]:
+    def masking(self, tokenizer: Tokenizer | None, rate: float) -> Masking | None:
+        return None
+
+    @property
+    def source_words(self) -> int:
+        return self.config.vocab_size
+
+    def example_inputs(self, count: int, length: int) -> Batch:
+        """Random ids, without padding or any other special token of the usual vocabularies."""
+        generator, batch = torch.Generator().manual_seed(0), {}
+        for name, (least, limit) in self._input_ranges().items():
+            drawn = torch.randint(
+                min(least, limit - 1), limit, (count, length), generator=generator
+            )
+            batch[name] = drawn.to(self.device)
+        return batch
+
+    def _input_ranges(self) -> dict[str, tuple[int, int]]:
+        types = {"token_type_ids": (0, self.token_types)} if self.token_types > 1 else {}
+        return {"input_ids": (4, self.source_words), "attention_mask": (1, 2), **types}
+
+    def scoring_options(self, batch: Mapping[str, object]) -> dict[str, bool]:
         """The keywords for a batch whose logits are needed only if they are few."""
-        only_loss = self.token_labels and "labels" in batch
+        only_loss = self.predicts_words and "labels" in batch
         plain = {"return_dict": True, "output_hidden_states": False}
         return plain | ({"output_logits": False} if only_loss else {})
 
-    def checked(self, subnet: Any) -> Any:
-        subnet = (self._default_subnet or self.full_subnet) if subnet is None else as_subnet(subnet)
-        subnet.check_fits(self.full_subnet)
-        return subnet
+    def checked(self, subnet: object) -> Architecture:
+        own = (self._default_subnet or self.full_subnet) if subnet is None else as_subnet(subnet)
+        own.check_fits(self.full_subnet)
+        return own
 
-    def sizes_for(self, subnet: Any) -> Any:
+    def sizes_for(self, subnet: object) -> ModelSizes:
         """What the forward pass needs, in the model's present mode."""
         check_nothing_added(self)
         if getattr(self.config, "output_attentions", False):
             raise InputError("the config has output_attentions, but those weights are never formed")
-        if isinstance(subnet, Sizes | TranslationSizes):
+        if isinstance(subnet, ModelSizes):
             return subnet
         return self.sizes_of(self.checked(subnet), self.training)
 
-    def sizes_of(self, subnet: Any, with_dropout: bool) -> Any:
+    def sizes_of(self, subnet: Architecture, with_dropout: bool) -> ModelSizes:
         raise NotImplementedError
 
-    def _resize_config(self, config: Any, subnet: Any) -> None:
+    def _resize_config(self, config: Config, subnet: Architecture) -> None:
         raise NotImplementedError
 
-    def _count_parameters(self, subnet: Any, embeddings: bool) -> int:
-        raise NotImplementedError
-
-    def _count_macs(self, subnet: Any, length: int, output_layer: bool) -> int:
+    def _costs(self, subnet: Architecture, length: int) -> Costs:
         raise NotImplementedError
 
     @torch.no_grad()
@@ -209,7 +238,7 @@ class Supernet(PreTrainedModel):
     def _wants_states(self, asked: bool | None) -> bool:
         return bool(self.config.output_hidden_states if asked is None else asked)
 
-    def _returned(self, out: Any, return_dict: bool | None) -> Any:
+    def _returned(self, out: ModelOutput, return_dict: bool | None) -> Any:
         as_dict = self.config.return_dict if return_dict is None else return_dict
         return out if as_dict else out.to_tuple()
 

@@ -43,7 +43,7 @@ class Attention(nn.Module):
 
 
 class Layer(nn.Module):
-    def __init__(self, config: Any, side: str, number: int) -> None:
+    def __init__(self, config: HatConfig, side: str, number: int) -> None:
         super().__init__()
         shape, inner = config.ehat_shape, config.qkv_dim or getattr(config, f"{side}_embed_dim")
         width, ffn = shape[f"{side}_width"], shape[f"{side}_ffn_sizes"][number]
@@ -78,7 +78,7 @@ class Layer(nn.Module):
 
 
 class Stack(nn.Module):
-    def __init__(self, config: Any, side: str) -> None:
+    def __init__(self, config: HatConfig, side: str) -> None:
         super().__init__()
         shape = config.ehat_shape
         self.width, self.wave_width = shape[f"{side}_width"], getattr(config, f"{side}_embed_dim")
@@ -100,7 +100,7 @@ class HatForTranslation(transformers.PreTrainedModel):
 
     config_class = HatConfig
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: HatConfig) -> None:
         super().__init__(config)
         self.encoder: Any = Stack(config, "encoder")
         self.decoder: Any = Stack(config, "decoder")

@@ -1,6 +1,7 @@
-"""A stock BERT, RoBERTa or GPT whose layers have sizes of their own. It needs only transformers."""
+"""A stock model whose layers have sizes of their own. It needs only transformers."""
 
 import copy
+import inspect
 from typing import Any
 
 import torch
@@ -15,7 +16,11 @@ from transformers.utils import can_return_tuple
 class Reshaped(transformers.PreTrainedModel):
     """Goes before the stock class."""
 
-    def __init__(self, config: Any) -> None:
+    # The layers' path, and within a layer each linear's inputs, stacked parts and outputs. The
+    # first linear belongs to the module that attends.
+    layout: tuple[str, dict[str, tuple[str, int, str]]]
+
+    def __init__(self, config: transformers.PreTrainedConfig) -> None:
         if not hasattr(config, "ehat_shape"):
             super().__init__(config)
             return
@@ -23,50 +28,29 @@ class Reshaped(transformers.PreTrainedModel):
         stored, config.num_attention_heads = config.num_attention_heads, 1
         super().__init__(config)
         config.num_attention_heads, shape = stored, config.ehat_shape
-        is_gpt = config.model_type in ("gpt2", "gpt_neo")
-        for number, layer in enumerate(
-            self.base_model.h if is_gpt else self.base_model.encoder.layer
-        ):
+        layers, linears = self.layout
+        attention = next(iter(linears)).rpartition(".")[0]
+        for number, layer in enumerate(self.base_model.get_submodule(layers).children()):
             own = copy.copy(config)
             own.num_attention_heads = shape["num_heads"][number]
             if "head_sizes" in shape:
                 own.hidden_size = own.num_attention_heads * shape["head_sizes"][number]
-            reshape = {"gpt2": _gpt2, "gpt_neo": _neo}.get(config.model_type, _bert)
-            reshape(
-                layer, number, own, config.hidden_size, shape["ffn_sizes"][number]
-            ).config = config
-
-
-def _bert(layer: Any, number: int, own: Any, hidden: int, ffn: int) -> Any:
-    attention = layer.attention.self = type(layer.attention.self)(own, layer_idx=number)
-    for name in "query", "key", "value":
-        setattr(attention, name, nn.Linear(hidden, own.hidden_size))
-    layer.attention.output.dense = nn.Linear(own.hidden_size, hidden)
-    layer.intermediate.dense, layer.output.dense = nn.Linear(hidden, ffn), nn.Linear(ffn, hidden)
-    return attention
-
-
-def _gpt2(layer: Any, number: int, own: Any, hidden: int, ffn: int) -> Any:
-    layer.attn, width = type(layer.attn)(own, layer_idx=number), own.hidden_size
-    layer.attn.c_attn, layer.attn.c_proj = Conv1D(3 * width, hidden), Conv1D(hidden, width)
-    layer.mlp.c_fc, layer.mlp.c_proj = Conv1D(ffn, hidden), Conv1D(hidden, ffn)
-    return layer.attn
-
-
-def _neo(layer: Any, number: int, own: Any, hidden: int, ffn: int) -> Any:
-    layer.attn = type(layer.attn)(own, number)
-    attention = layer.attn.attention
-    for name in "q_proj", "k_proj", "v_proj":
-        setattr(attention, name, nn.Linear(hidden, own.hidden_size, bias=False))
-    attention.out_proj = nn.Linear(own.hidden_size, hidden)
-    layer.mlp.c_fc, layer.mlp.c_proj = nn.Linear(hidden, ffn), nn.Linear(ffn, hidden)
-    return attention
+            arguments = (own, number)[: len(inspect.signature(type(layer)).parameters)]
+            attends = type(layer)(*arguments).get_submodule(attention)
+            attends.config = config
+            layer.set_submodule(attention, attends)
+            sizes = {"hidden": config.hidden_size, "attention": own.hidden_size}
+            sizes["ffn"] = shape["ffn_sizes"][number]
+            for path, (inputs, parts, outputs) in linears.items():
+                old, ins, outs = layer.get_submodule(path), sizes[inputs], parts * sizes[outputs]
+                new = nn.Linear(ins, outs, old.bias is not None)
+                layer.set_submodule(path, Conv1D(outs, ins) if isinstance(old, Conv1D) else new)
 
 
 class WithValue(transformers.PreTrainedModel):
     """A second head on the classifier's features. Its value is the last column of the logits."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: transformers.PreTrainedConfig) -> None:
         super().__init__(config)
         self.regressor = nn.Linear(config.hidden_size, 1)
         head: Any = self.score if hasattr(self, "score") else self.classifier
@@ -97,6 +81,8 @@ class WithValue(transformers.PreTrainedModel):
 
 class PooledByMask(transformers.PreTrainedModel):
     """A GPT classifier reads each text's end token, which the stock class takes for padding."""
+
+    score: nn.Linear
 
     @can_return_tuple
     def forward(

@@ -2,9 +2,8 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ..errors import InputError
 from ..files import check_keys, read_own, read_settings, write_json
@@ -12,13 +11,14 @@ from ..folders import check_not_in_the_way, finish_writing
 from ..spaces import Architecture
 from ..spaces.catalogue import parse_subnet
 from ..tasks.evaluation import is_better
+from ..types import Record, RecordLike
 from .candidates import Candidate, Costs
 
 SETTINGS_FILE, SCORES_FILE, PROFILE_FILE = "search.json", "scores.jsonl", "search-profile.csv"
 _RESULTS, _HATS_RESULT = ("best.json", "results.json", "report.html"), "best.yml"
 
 
-def stored_settings(folder: Path) -> dict[str, Any]:
+def stored_settings(folder: Path) -> Record:
     """None of a search that has no scores to continue from."""
     has_both = (folder / SETTINGS_FILE).exists() and (folder / SCORES_FILE).exists()
     return read_settings(folder / SETTINGS_FILE) if has_both else {}
@@ -56,8 +56,8 @@ class Journal:
     def __init__(
         self,
         folder: Path,
-        settings: Mapping[str, Any],
-        evaluate: Callable[[Architecture], Mapping[str, Any]],
+        settings: RecordLike,
+        evaluate: Callable[[Architecture], RecordLike],
         costs: Costs,
     ) -> None:
         """A folder without settings has no scores that count."""

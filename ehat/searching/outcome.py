@@ -4,15 +4,16 @@ import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import yaml
 
 from ..compat.hat_files import subnet_settings
 from ..files import replacing, write_json
 from ..folders import staged
-from ..spaces import TranslationSubnet
+from ..spaces import Architecture, TranslationSubnet
 from ..tasks.evaluation import describe
+from ..types import Record
 from .candidates import Candidate, Costs, pareto_front
 from .finalists import Verdict
 from .journal import results_in
@@ -20,6 +21,16 @@ from .latency.predictor import Predictor
 from .latency.profile_csv import Profile
 from .latency.timing import noise_doubts
 from .report import write_report
+
+
+class SearchResult(NamedTuple):
+    path: Path
+    subnet: Architecture
+    scores: dict[str, float]
+    costs: dict[str, float]  # its parameters and flops, and with a profile its predicted latency_ms
+    measured_ms: float | None
+    summary: str
+    warnings: list[str]
 
 
 @dataclass
@@ -68,20 +79,23 @@ class Outcome:
             )
         return doubts
 
-    def write(self, folder: Path, run: str, labels: Sequence[str], hat_path: str | None) -> None:
-        winner, hats_text = self.verdict.winner.subnet, None
+    def write(self, folder: Path, run: str, hat_path: str | None) -> SearchResult:
+        (winner, costs, scores, _), hats_text = self.verdict.winner, None
         if isinstance(winner, TranslationSubnet) and max(winner.attended_layers) <= 3:
             hats_text = yaml.safe_dump(subnet_settings(winner), default_flow_style=None)
         with staged(folder, results_in) as draft:
             winner.save(draft / "best.json")
             if hats_text:
                 (draft / "best.yml").write_text(hats_text, encoding="utf-8")
-            self._write_results(draft, folder, run, labels)
+            self._write_results(draft, folder, run)
         if hats_text and hat_path:
             with replacing(hat_path) as draft:
                 draft.write_text(hats_text, encoding="utf-8")
+        timing, summary = self.verdict.timings.get(winner), "\n".join(self.summary() + self.notes())
+        measured = timing.latency_ms if timing else None
+        return SearchResult(folder, winner, scores, costs, measured, summary, self.doubts())
 
-    def _write_results(self, draft: Path, folder: Path, run: str, labels: Sequence[str]) -> None:
+    def _write_results(self, draft: Path, folder: Path, run: str) -> None:
         winner, best = self.verdict.winner, folder / "best.json"
         front = pareto_front(self.candidates, self.costs.axis)
         accuracy = self.predictor.accuracy if self.predictor else None
@@ -108,7 +122,9 @@ class Outcome:
             ["eval", *chosen],
             ["export", *chosen, "--output_dir", str(folder / "model"), *onnx],
         )
-        classes = [f"Classes: {', '.join(labels[:20])}"] if labels else []
+        model = self.costs.model
+        labels = [*map(str, model.config.id2label.values())] * hasattr(model, "class_layer")
+        classes = [f"Classes: {', '.join(labels[:20])}"] if len(labels) > 1 else []
         summary = self.summary() + [f"Warning: {doubt}." for doubt in self.doubts()]
         words = {"run": run, "fitness": self.fitness, "summary": summary}
         words |= {
@@ -118,9 +134,9 @@ class Outcome:
         parts = self.candidates, front, self.verdict, self.costs, self.predictor
         write_report(draft / "report.html", *parts, words)
 
-    def _record(self, candidate: Candidate) -> dict[str, Any]:
+    def _record(self, candidate: Candidate) -> Record:
         costs, timing = dict(candidate.costs), self.verdict.timings.get(candidate.subnet)
-        record: dict[str, Any] = {"predicted_ms": costs.pop("latency_ms", None), **costs}
+        record: Record = {"predicted_ms": costs.pop("latency_ms", None), **costs}
         record["measured"] = None
         if timing and self.profile:
             record["measured"] = timing._asdict() | {"noise_ms": self.profile.noise_ms(timing)}

@@ -1,16 +1,16 @@
 """report.html: one file that works offline."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import jinja2
 from plotly import graph_objects as go
 from plotly.offline import get_plotlyjs
 
 from ..files import replacing
+from ..types import RecordLike
 from .candidates import Candidate, Costs
 from .finalists import Verdict
 from .latency.predictor import Predictor
@@ -31,7 +31,7 @@ def write_report(
     verdict: Verdict,
     costs: Costs,
     predictor: Predictor | None,
-    words: Mapping[str, Any],
+    words: RecordLike,
 ) -> None:
     """`words` may hold the user's text. It reaches only the template, which escapes it."""
     fitness = words["fitness"]
@@ -54,7 +54,7 @@ def write_report(
         draft.write_text(text, encoding="utf-8")
 
 
-def _figure(x: str, y: str, *traces: Any) -> Any:
+def _figure(x: str, y: str, *traces: go.Scatter) -> go.Figure:
     layout = {"template": "simple_white", "height": 360, "margin": {"t": 30, "r": 20, "b": 50}}
     layout["hoverlabel"] = {"bgcolor": "white"}
     legend = {"orientation": "h", "y": 1.1}
@@ -67,8 +67,8 @@ def _front(
     winner: Candidate,
     costs: Costs,
     fitness: str,
-) -> Any:
-    def trace(name: str, group: Sequence[Candidate], **style: Any) -> Any:
+) -> go.Figure:
+    def trace(name: str, group: Sequence[Candidate], **style: object) -> go.Scatter:
         return go.Scatter(
             name=name,
             x=[one.costs[costs.axis] for one in group],
@@ -96,27 +96,18 @@ def _shape(candidate: Candidate) -> str:
     return f"{parts}<br>{candidate.costs['parameters']:,} parameters"
 
 
-def _agreement(predictor: Predictor, verdict: Verdict) -> Any:
+def _agreement(predictor: Predictor, verdict: Verdict) -> go.Figure:
     ends = [min(predictor.measured), max(predictor.measured)]
     traces = [go.Scatter(name="exact", x=ends, y=ends, mode="lines", line={"color": _GREY})]
-    finalists = (
-        [own.latency_ms for own in verdict.timings.values()],
-        [*map(predictor, verdict.timings)],
-    )
-    profiled = (
-        (predictor.measured.tolist(), predictor.held_out.tolist())
-        if predictor.accuracy
-        else ([], [])
-    )
-    for name, (x, y), colour in (
-        ("profile, held out", profiled, _BLUE),
-        ("finalists", finalists, _ORANGE),
-    ):
+    timings, profiled = verdict.timings, (predictor.measured.tolist(), predictor.held_out.tolist())
+    finalists = [own.latency_ms for own in timings.values()], [*map(predictor, timings)]
+    groups = [("profile, held out", profiled, _BLUE)] if predictor.accuracy else []
+    for name, (x, y), colour in *groups, ("finalists", finalists, _ORANGE):
         traces.append(go.Scatter(name=name, x=x, y=y, mode="markers", marker={"color": colour}))
     return _figure("measured latency (ms)", "predicted latency (ms)", *traces)
 
 
-def _progress(candidates: Sequence[Candidate], costs: Costs, fitness: str) -> Any:
+def _progress(candidates: Sequence[Candidate], costs: Costs, fitness: str) -> go.Figure:
     allowed = {
         n: one
         for n, one in enumerate(candidates, 1)
@@ -124,21 +115,7 @@ def _progress(candidates: Sequence[Candidate], costs: Costs, fitness: str) -> An
     }
     best = accumulate(allowed.values(), lambda *pair: min(pair, key=lambda one: one.rank))
     each, so_far = ([one.scores[fitness] for one in group] for group in (allowed.values(), best))
-    return _figure(
-        "subnets scored",
-        fitness,
-        go.Scatter(
-            name="within the limits",
-            x=[*allowed],
-            y=each,
-            mode="markers",
-            marker={"color": _GREY, "size": 4},
-        ),
-        go.Scatter(
-            name="best so far",
-            x=[*allowed],
-            y=so_far,
-            mode="lines",
-            line={"color": _BLUE, "shape": "hv"},
-        ),
-    )
+    dots, steps = {"color": _GREY, "size": 4}, {"color": _BLUE, "shape": "hv"}
+    scored = go.Scatter(name="within the limits", x=[*allowed], y=each, mode="markers", marker=dots)
+    leading = go.Scatter(name="best so far", x=[*allowed], y=so_far, mode="lines", line=steps)
+    return _figure("subnets scored", fitness, scored, leading)

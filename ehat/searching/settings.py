@@ -35,6 +35,14 @@ class TimingSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TimingOptions(TimingSettings):
+    """With how much is timed, on which a latency does not depend."""
+
+    samples: int = setting(100, "subnets to profile", 1, MAX_SUBNETS)
+    repeats: int = setting(21, "timed calls of each", 1, 10_000)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Limits(Settings):
     latency_ms: float | None = setting(None, "the limit on latency", 0)
     max_parameters: float | None = setting(None, "the limit on parameters, such as 40e6", 0)

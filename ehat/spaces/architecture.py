@@ -9,6 +9,7 @@ from typing import Any, cast
 from ..errors import SubnetError
 from ..files import PathLike, write_json
 from ..limits import MAX_FFN_SIZE, MAX_LAYERS
+from ..types import Record
 
 Gene = tuple[str, int | None]
 """A field and a layer. Without a layer it is a width, or of a list its length."""
@@ -26,7 +27,7 @@ class Architecture:
         """Raises `SubnetError` unless every size is within the supernet's."""
         raise NotImplementedError
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Record:
         stated = {key: v for key, v in asdict(cast(Any, self)).items() if v is not None}
         return {key: list(v) if isinstance(v, tuple) else v for key, v in stated.items()}
 
@@ -75,13 +76,13 @@ def whole_numbers(
     return tuple(whole_number(name, value, least, most) for value in values)
 
 
-def choices_of(name: str, values: Any, is_depth: bool) -> tuple[int, ...]:
+def choices_of(name: str, values: object, is_depth: bool) -> tuple[int, ...]:
     return tuple(
         sorted(set(whole_numbers(name, values, 1, MAX_LAYERS if is_depth else MAX_FFN_SIZE)))
     )
 
 
-def per_layer(name: str, values: Any, depth: int, least: int = 1) -> tuple[int, ...]:
+def per_layer(name: str, values: object, depth: int, least: int = 1) -> tuple[int, ...]:
     numbers = whole_numbers(name, values, least)
     if len(numbers) != depth:
         raise SubnetError(f"{name} has {len(numbers)} entries, but the subnet has {depth} layers")

@@ -9,6 +9,7 @@ from ..compat import hat_files
 from ..errors import InputError, SubnetError
 from ..files import PathLike, check_keys, read_settings
 from ..limits import MAX_LISTED_SUBNETS
+from ..types import Record
 from .architecture import Architecture
 from .search_space import SearchSpace
 from .space import Space
@@ -92,7 +93,7 @@ def load_space(name_or_path: PathLike, supernet: Architecture | None) -> Space:
     return space
 
 
-def parse_space(settings: dict[str, Any], source: str) -> Space:
+def parse_space(settings: Record, source: str) -> Space:
     if "subnets" in settings:
         check_keys(settings, source, known=["subnets"])
         if not isinstance(listed := settings["subnets"], list) or not listed:
@@ -110,20 +111,20 @@ def parse_space(settings: dict[str, Any], source: str) -> Space:
     )
 
 
-def load_subnet(path: PathLike) -> Any:
+def load_subnet(path: PathLike) -> Architecture:
     """Reads a JSON or YAML file with the arguments of `Subnet` or `TranslationSubnet`, or one of
     HAT's subtransformer files."""
     return parse_subnet(read_settings(path), str(path))
 
 
-def parse_subnet(settings: Any, source: str) -> Any:
+def parse_subnet(settings: Record, source: str) -> Architecture:
     check_keys(settings, source)
     if hat_files.has_keys(settings, hat_files.SUBNET_KEYS):
         settings = hat_files.subnet_arguments(settings, source)
     return _build(TranslationSubnet if "encoder_width" in settings else Subnet, settings, source)
 
 
-def _build(kind: Any, settings: dict[str, Any], source: str) -> Any:
+def _build(kind: Any, settings: Record, source: str) -> Any:
     required = [field.name for field in fields(kind) if field.default is MISSING]
     check_keys(settings, source, [field.name for field in fields(kind)], required)
     try:

@@ -4,10 +4,10 @@ import itertools
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ..errors import SubnetError
 from ..files import PathLike
+from ..types import Record
 from .architecture import Architecture, choices_of, whole_number
 from .space import ListedSpace, Pick, Space
 from .subnet import Subnet
@@ -57,7 +57,7 @@ class SearchSpace(Space):
         """The space of exactly these subnets."""
         return ListedSpace(subnets)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Record:
         return {name: list(getattr(self, name)) for name in CHOICES} | {"head_size": self.head_size}
 
     def sample(self, rng: random.Random) -> Subnet:

@@ -4,10 +4,10 @@ import hashlib
 import json
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
 from ..errors import SubnetError
 from ..files import PathLike, write_json
+from ..types import Record
 from .architecture import Architecture, Gene
 
 Pick = Callable[[Gene, Sequence[int]], int]
@@ -33,7 +33,7 @@ class Space:
         """Subnets in which, between them, every layer has each of its choices."""
         raise NotImplementedError
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Record:
         raise NotImplementedError
 
     def _extreme(self, end: int) -> Architecture:
@@ -91,7 +91,7 @@ class ListedSpace(Space):
     def size(self) -> int:
         return len(self._subnets)
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Record:
         return {"subnets": [subnet.to_dict() for subnet in self._subnets]}
 
     def sample(self, rng: random.Random) -> Architecture:

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import SubnetError
 from .architecture import Architecture, brief, check_within, per_layer, whole_number, whole_numbers
@@ -86,16 +86,3 @@ class Subnet(Architecture):
     def __str__(self) -> str:
         heads, ffn_sizes = brief(self.num_heads), brief(self.ffn_sizes)
         return f"depth {self.num_layers}, width {self.hidden_size}, heads {heads}, FFN {ffn_sizes}"
-
-
-def as_subnet(config: Any) -> Architecture:
-    """A subnet, or the one that a config object of the original scripts has sampled."""
-    if isinstance(config, Architecture):
-        return config
-    try:
-        hidden, depth = config.sample_hidden_size, config.sample_num_hidden_layers
-        lists = config.sample_num_attention_heads, config.sample_intermediate_size
-    except AttributeError as error:
-        raise SubnetError(f"expected a Subnet or a config with sample_* sizes: {error}") from None
-    heads, ffn_sizes = ([v] * depth if isinstance(v, int) else v[:depth] for v in lists)
-    return Subnet(hidden, per_layer("sample_num_attention_heads", heads, depth), ffn_sizes)

@@ -5,9 +5,9 @@ import math
 import random
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
-from typing import Any
 
 from ..errors import SubnetError
+from ..types import Record
 from .architecture import (
     Architecture,
     brief,
@@ -136,7 +136,7 @@ class TranslationSpace(Space):
         most = max(map(len, asdict(self).values()))
         return [self._nth(depths, number) for number in range(most)]
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> Record:
         return {name: list(choices) for name, choices in asdict(self).items()}
 
     def _extreme(self, end: int) -> TranslationSubnet:
@@ -147,9 +147,7 @@ class TranslationSpace(Space):
 
     def _subnet(self, depths: tuple[int, int], pick: Pick) -> TranslationSubnet:
         widths = "encoder_width", "decoder_width"
-        sizes: dict[str, Any] = {
-            name: pick((name, None), getattr(self, f"{name}s")) for name in widths
-        }
+        sizes: Record = {name: pick((name, None), getattr(self, f"{name}s")) for name in widths}
         for depth, names in zip(depths, (ENCODER_LISTS, DECODER_LISTS), strict=True):
             for name in names:
                 sizes[name] = [pick((name, layer), getattr(self, name)) for layer in range(depth)]

@@ -1,8 +1,9 @@
 """The tasks by name. Each is imported on use, so that listing them costs nothing."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from ..types import Record
 from .options import DataOptions
 
 if TYPE_CHECKING:
@@ -19,7 +20,7 @@ TASKS = dict.fromkeys(_GLUE, "glue.Glue") | {
     "translation": "translation.Translation",
     "text": "own_table.OwnTable",
 }
-TASK_DEFAULTS: dict[str, dict[str, Any]] = {
+TASK_DEFAULTS: dict[str, Record] = {
     "squad": {"max_seq_length": 384},
     "squad_v2": {"max_seq_length": 384},
     "clm": {"model_name_or_path": "openai-community/gpt2"},
@@ -40,7 +41,7 @@ TASK_DEFAULTS: dict[str, dict[str, Any]] = {
 
 
 def load_task(
-    name: str, options: DataOptions, max_length: int, architecture: dict[str, Any] | None = None
+    name: str, options: DataOptions, max_length: int, architecture: Record | None = None
 ) -> "Task":
     module, kind = TASKS[name].split(".")
     return getattr(import_module(f".{module}", __name__), kind)(

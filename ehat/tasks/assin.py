@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
@@ -14,7 +13,7 @@ from ..models.supernet import Supernet
 from . import metrics
 from .evaluation import Metrics
 from .label_text import Classes, parse_value
-from .sentences import Labelled, SentenceTask, Texts
+from .sentences import Label, Labelled, SentenceTask, Texts
 from .task import corpus_names, hub_split
 
 HUB_PATHS = {"assin": ("nilc-nlp/assin", "full"), "assin2": ("nilc-nlp/assin2", None)}
@@ -61,7 +60,7 @@ class Assin(SentenceTask):
             return (texts for _, texts, _ in _pairs(path))
         return self._unlabelled(path, [["premise", "t"], ["hypothesis", "h"]])
 
-    def _label(self, entailment: Any, similarity: Any) -> Any:
+    def _label(self, entailment: float, similarity: float) -> Label:
         if not self.classes:
             return similarity
         return (entailment, similarity) if self.has_value else entailment
@@ -75,8 +74,8 @@ class Assin(SentenceTask):
         classes = Classes(self.classes, numbered=False)
         for where, texts, pair in _pairs(path):
             name, value = (pair.get(key, "").strip() for key in ("entailment", "similarity"))
-            entailment = classes.parse(name, where) if self.classes else None
-            similarity = parse_value(value, where, 1, 5) if self.has_value else None
+            entailment = classes.parse(name, where) if self.classes else 0
+            similarity = parse_value(value, where, 1, 5) if self.has_value else 0
             yield texts, self._label(entailment, similarity)
 
 

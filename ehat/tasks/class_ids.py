@@ -2,18 +2,18 @@
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 
 from ..errors import InputError
+from ..types import Config
 from .label_text import class_key, is_number
 
 Order = list[int]  # for each output, the place of its class among the task's
 
 
-def output_names(config: Any, source: str) -> list[str]:
+def output_names(config: Config, source: str) -> list[str]:
     if sorted(config.id2label) != list(range(config.num_labels)):
         raise InputError(f"the id2label of {source} must count from 0, without gaps")
     return [str(config.id2label[number]) for number in range(config.num_labels)]
@@ -23,13 +23,13 @@ def are_unnamed(outputs: Sequence[str]) -> bool:
     return all(re.fullmatch(r"LABEL_\d+", name) for name in outputs)
 
 
-def has_head_to_keep(config: Any) -> bool:
+def has_head_to_keep(config: Config) -> bool:
     """A tagger's weights have a classifier's names."""
     kinds = "ForTokenClassification", "ForMultipleChoice"
     return not any(name.endswith(kinds) for name in config.architectures or ())
 
 
-def unsupported_problem(config: Any) -> str | None:
+def unsupported_problem(config: Config) -> str | None:
     if config.problem_type == "multi_label_classification":
         return "a multi-label classifier"
     if config.problem_type == "regression" and config.num_labels > 1:
@@ -37,7 +37,7 @@ def unsupported_problem(config: Any) -> str | None:
     return None
 
 
-def ends_in_sigmoid(config: Any) -> bool:
+def ends_in_sigmoid(config: Config) -> bool:
     """As transformers' pipeline reads it."""
     return config.num_labels == 1 and config.problem_type != "regression"
 

@@ -1,7 +1,7 @@
 """Loads a classifier for a task, whose classes a trained head may name and order otherwise."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -10,18 +10,20 @@ from ..errors import InputError, notify
 from ..models.heads.classification import SupernetForSequenceClassification
 from ..models.loading import stored_config
 from ..models.supernet import Supernet
+from ..types import Config, Record, Tokenizer
 from . import class_ids
 from .class_ids import Order
 from .evaluation import Metrics
-from .task import Loaded, Task
+from .pretrained import PretrainedTask
+from .task import Loaded
 
 
-class ClassifierTask(Task):
+class ClassifierTask(PretrainedTask):
     """`classes` are in the task's order. A trained head keeps its own, and its names."""
 
     has_numbered_classes = True
     _order: Order | None = None
-    _model_config: Any = None
+    _model_config: Config
 
     @property
     def classes(self) -> Sequence[str]:
@@ -40,22 +42,24 @@ class ClassifierTask(Task):
     def model_class(self) -> type[Supernet]:
         return SupernetForSequenceClassification
 
-    def model_options(self) -> dict[str, Any]:
+    def model_options(self) -> Record:
         return _named(self.classes) | {
             "problem_type": "single_label_classification" if self.classes else "regression"
         }
 
-    def fit_length(self, model: Any, tokenizer: Any, is_chosen: bool) -> None:
+    def fit_length(self, model: Supernet, tokenizer: Tokenizer, is_chosen: bool) -> None:
         """Unless told otherwise, a trained model reads as much as it does in transformers."""
         wanted = self.max_length if is_chosen else tokenizer.model_max_length
         self.max_length = tokenizer.model_max_length = min(wanted, model.max_length)
 
-    def load_start(self, name: str | None, pretrained: bool, tokenizer_name: str | None) -> Loaded:
+    def load_start(
+        self, name: str | None, pretrained: bool, tokenizer_name: str | None
+    ) -> Loaded[Tokenizer]:
         loaded = super().load_start(name, pretrained, tokenizer_name)
         model, source = loaded.model, str(name)
         if not pretrained or not (stored := stored_config(source)):
             return loaded
-        head = model.body.class_layer(model)
+        head = _class_layer(model)
         keys = [key for key, own in model.named_parameters() if own in {*head.parameters()}]
         if not class_ids.has_head_to_keep(stored):
             torch.nn.init.normal_(head.weight, std=stored.initializer_range)
@@ -74,7 +78,7 @@ class ClassifierTask(Task):
             self._use(order, model.config)
         return loaded
 
-    def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded:
+    def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded[Tokenizer]:
         loaded = self._load_classifier(name, tokenizer_name)
         outputs = class_ids.output_names(config := loaded.model.config, name)
         self.adopt(outputs if len(outputs) > 1 else [])
@@ -90,7 +94,7 @@ class ClassifierTask(Task):
         self._use(order, config)
         return loaded
 
-    def load_teacher(self, name: str, tokenizer: Any) -> Supernet:
+    def load_teacher(self, name: str, tokenizer: Tokenizer) -> Supernet:
         """Its outputs are put in the student's order."""
         teacher, own, _ = self._load_classifier(name, None)
         self._check_same_tokens(own, tokenizer, name)
@@ -98,17 +102,19 @@ class ClassifierTask(Task):
         if self.classes:
             order = self._order_of(outputs, teacher, tokenizer, name)
             rows = [order.index(place) for place in self._order or range(len(order))]
-            for parameter in teacher.body.class_layer(teacher).parameters():
+            for parameter in _class_layer(teacher).parameters():
                 parameter.data = parameter.data[rows]
         return teacher
 
     def adopt(self, outputs: Sequence[str]) -> None:
         """Takes from a trained model the classes that would otherwise come from training data."""
 
-    def _load_classifier(self, name: str, tokenizer_name: str | None) -> Loaded:
+    def _load_classifier(self, name: str, tokenizer_name: str | None) -> Loaded[Tokenizer]:
         loaded = super().load_trained(name, tokenizer_name)
         if not class_ids.has_head_to_keep(config := loaded.model.config):
-            raise InputError(f"{name} is a {config.architectures[0]}, not a classifier of texts")
+            raise InputError(
+                f"{name} is a {' and '.join(config.architectures or ())}, not a classifier of texts"
+            )
         if problem := class_ids.unsupported_problem(config):
             raise InputError(f"{name} is {problem}, which eHAT does not support")
         return loaded
@@ -117,7 +123,7 @@ class ClassifierTask(Task):
         if len(outputs) != (needed := len(self.classes) or 1):
             raise InputError(f"{name} has {len(outputs)} outputs, but {self.name} needs {needed}")
 
-    def _check_head_may_change(self, stored: Any, name: str) -> None:
+    def _check_head_may_change(self, stored: Config, name: str) -> None:
         """A named task, or `--problem_type`, says that the head is meant to change."""
         kind = class_ids.unsupported_problem(stored)
         if class_ids.ends_in_sigmoid(stored):
@@ -135,7 +141,9 @@ class ClassifierTask(Task):
             )
         notify(f"{name} is {kind}, and becomes {becomes}")
 
-    def _order_of(self, outputs: Sequence[str], model: Any, tokenizer: Any, name: str) -> Order:
+    def _order_of(
+        self, outputs: Sequence[str], model: Supernet, tokenizer: Tokenizer, name: str
+    ) -> Order:
         """Where names do not tell, the head's answers to training rows do."""
         if order := class_ids.order_by_name(outputs, self.classes, self.has_numbered_classes):
             return order
@@ -148,11 +156,13 @@ class ClassifierTask(Task):
         )
         return order
 
-    def _use(self, order: Order, config: Any) -> None:
+    def _use(self, order: Order, config: Config) -> None:
         self._order, self._model_config = order, config
         self.renumbers_classes = order != sorted(order)
 
-    def _answers_and_labels(self, model: Any, tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _answers_and_labels(
+        self, model: Supernet, tokenizer: Tokenizer
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Of some training rows: the head's likeliest outputs, and the places of their classes."""
         raise NotImplementedError
 
@@ -166,6 +176,10 @@ class ClassifierTask(Task):
         return dict(self.metrics(logits, labels))
 
 
-def _named(classes: Sequence[str]) -> dict[str, Any]:
+def _class_layer(model: Supernet) -> torch.nn.Linear:
+    return cast(SupernetForSequenceClassification, model).class_layer
+
+
+def _named(classes: Sequence[str]) -> Record:
     names = list(classes) or ["value"]
     return {"id2label": dict(enumerate(names)), "label2id": {n: i for i, n in enumerate(names)}}

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from filelock import FileLock
@@ -11,7 +10,8 @@ from huggingface_hub import cached_assets_path
 
 from ..errors import InputError
 from ..files import FORMAT_VERSION, PathLike, replacing
-from .examples import Example, in_runs
+from ..types import Example, Tokenizer
+from .examples import in_runs
 from .text_files import open_text
 
 _TOKEN = np.dtype("<i4")
@@ -24,7 +24,7 @@ class TextBlocks:
     The first use tokenises the file, piece by piece, into Hugging Face's assets cache.
     """
 
-    def __init__(self, path: PathLike, tokenizer: Any, length: int) -> None:
+    def __init__(self, path: PathLike, tokenizer: Tokenizer, length: int) -> None:
         specials = tokenizer("")["input_ids"]
         self._opening, self._closing = specials[:1], specials[1:]
         self.length, self._words = length, length - len(specials)
@@ -44,7 +44,7 @@ class TextBlocks:
         return {"input_ids": [*self._opening, *words.tolist(), *self._closing]}
 
 
-def _tokenised(path: Path, tokenizer: Any) -> Path:
+def _tokenised(path: Path, tokenizer: Tokenizer) -> Path:
     with open_text(path):
         status = path.stat()
     identity = FORMAT_VERSION, path.resolve(), status.st_size, status.st_mtime_ns, _rules(tokenizer)
@@ -61,7 +61,7 @@ def _tokenised(path: Path, tokenizer: Any) -> Path:
     return cache
 
 
-def _rules(tokenizer: Any) -> str:
+def _rules(tokenizer: Tokenizer) -> str:
     if not tokenizer.is_fast:
         merges = getattr(tokenizer, "bpe_ranks", None)
         return repr(

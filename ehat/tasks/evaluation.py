@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +13,8 @@ from ..errors import InputError
 from ..models.supernet import Supernet
 from ..ranks import Ranks
 from ..spaces import Architecture
-from .collate import Batch, Collator
+from ..types import Batch, Record
+from .collate import Collator
 from .examples import Dataset, fetch
 
 Metrics = Callable[[np.ndarray, np.ndarray], Mapping[str, float]]
@@ -90,7 +90,7 @@ class Evaluator:
     def _collated(self, name: str, indices: range) -> Batch:
         return self._collate(fetch(self.sets[name][0], indices), [[i] for i in indices])
 
-    def _batches(self, name: str, subnet: Architecture) -> list[dict[str, Any]]:
+    def _batches(self, name: str, subnet: Architecture) -> list[Record]:
         data, _ = self.sets[name]
         model, size, ranks, parts = self._model, self._batch_size, self._ranks, []
         for shared_start in range(0, len(data), size * ranks.count):
@@ -99,7 +99,7 @@ class Evaluator:
             # Under FSDP, a rank with nothing left must still run the model.
             batch = self._batch(name, indices or range(1))
             outputs = self._forward(batch, subnet)
-            part: dict[str, Any] = {"start": start, "loss": outputs.pop("loss")}
+            part: Record = {"start": start, "loss": outputs.pop("loss")}
             part["nll"] = outputs.pop("nll", part["loss"])
             part["targets"] = int(model.count_targets(batch).sum())
             if outputs:
@@ -112,14 +112,14 @@ class Evaluator:
             }
         return sorted(ranks.gather(parts), key=lambda part: part["start"])
 
-    def _score(self, parts: list[dict[str, Any]], metrics: Metrics | None) -> dict[str, float]:
+    def _score(self, parts: list[Record], metrics: Metrics | None) -> dict[str, float]:
         if not (targets := sum(part["targets"] for part in parts)):
             raise InputError("the validation data has no token to predict")
         loss, nll = (
             sum(float(part[key]) * part["targets"] for part in parts) / targets
             for key in ("loss", "nll")
         )
-        if self._model.token_labels:
+        if self._model.predicts_words:
             return {"loss": loss, "perplexity": math.exp(min(nll, 700))}
         if metrics is None or not math.isfinite(loss):
             return {"loss": loss}

@@ -2,13 +2,14 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
-Example = Mapping[str, Any]
+from ..types import Example
+
 Item = TypeVar("Item")
 
 TOKEN_KEYS = ("input_ids", "attention_mask", "token_type_ids")
@@ -23,7 +24,7 @@ class Dataset(Protocol):
 class Examples:
     def __init__(self, examples: Iterable[Example]) -> None:
         self._tokens: dict[str, array[int]] = defaultdict(lambda: array("i"))
-        self._others: dict[str, list[Any]] = defaultdict(list)
+        self._others: dict[str, list[object]] = defaultdict(list)
         self._offsets = array("q", [0])
         for example in examples:
             self._offsets.append(self._offsets[-1] + len(example["input_ids"]))

@@ -1,16 +1,16 @@
 """Decodes many prompts, in batches of like length."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
+from ..models.decoding.generation import GenerateOutput
 from .examples import in_runs
 
 
 def generate_all(
-    generate: Callable[..., Any],
+    generate: Callable[..., GenerateOutput],
     prompts: Sequence[Sequence[int]],
     batch_size: int,
     device: torch.device,
@@ -24,7 +24,7 @@ def generate_all(
             pad_sequence(part, True).to(device) for part in (rows, [*map(torch.ones_like, rows)])
         )
         out = generate(ids, mask, return_dict_in_generate=True)
-        new = out.sequences[:, -out.token_scores.size(1) :].tolist()
-        for number, tokens, length in zip(numbers, new, out.lengths.tolist(), strict=True):
+        new = out["sequences"][:, -out["token_scores"].size(1) :].tolist()
+        for number, tokens, length in zip(numbers, new, out["lengths"].tolist(), strict=True):
             results[number] = tokens[:length]
     return results

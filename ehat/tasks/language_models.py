@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..errors import InputError
 from ..models.heads.causal_lm import SupernetForCausalLM
 from ..models.heads.masked_lm import SupernetForMaskedLM
 from ..models.model_files import SETTINGS_FILE
 from ..models.supernet import Supernet
+from ..types import Prediction, Tokenizer
 from .corpus import TextBlocks
 from .examples import Dataset, in_runs
-from .task import DevSet, Loaded, Predict, Task, corpus_names
+from .pretrained import PretrainedTask
+from .task import DevSet, Loaded, Predict, corpus_names
 from .text_files import open_text
 from .tokenising import bounded_for, remove_end_tokens
 
@@ -19,25 +20,25 @@ _MAX_PREDICTED_TOKENS = 1024  # in one batch, since predicting makes every token
 _NAMES = {"train": ["train"], "validation": ["valid", "validation", "dev"], "test": ["test"]}
 
 
-class TextTask(Task):
-    def train_data(self, tokenizer: Any) -> dict[str, Dataset]:
+class TextTask(PretrainedTask):
+    def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
         return self._blocks("train", tokenizer)
 
-    def dev_sets(self, tokenizer: Any) -> dict[str, DevSet]:
+    def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
         sets = self._blocks(self.options.split, tokenizer)
         return {name: DevSet(data, None, {}) for name, data in sets.items()}
 
-    def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Any) -> list[list[int]]:
+    def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Tokenizer) -> list[list[int]]:
         return [tokenizer(text, verbose=False)["input_ids"] for (text,) in texts]
 
-    def _blocks(self, split: str, tokenizer: Any) -> dict[str, Dataset]:
+    def _blocks(self, split: str, tokenizer: Tokenizer) -> dict[str, Dataset]:
         names = _NAMES.get(split, [split]) if self.options.data_dir else []
         patterns = [pattern for name in names for pattern in (f"{name}.txt", f"*[._-]{name}.*")]
         files = corpus_names(self._files(split, *patterns))
         return {name: TextBlocks(file, tokenizer, self.max_length) for name, file in files.items()}
 
     def _ready_tokenizer(
-        self, loaded: Loaded, name: str, tokenizer_name: str | None, has_new_head: bool
+        self, loaded: Loaded[Tokenizer], name: str, tokenizer_name: str | None, has_new_head: bool
     ) -> None:
         loaded.tokenizer.model_max_length = loaded.model.max_length
 
@@ -47,27 +48,29 @@ class CausalLm(TextTask):
     def model_class(self) -> type[Supernet]:
         return SupernetForCausalLM
 
-    def load_start(self, name: str | None, pretrained: bool, tokenizer_name: str | None) -> Loaded:
+    def load_start(
+        self, name: str | None, pretrained: bool, tokenizer_name: str | None
+    ) -> Loaded[Tokenizer]:
         loaded = super().load_start(name, pretrained, tokenizer_name)
         remove_end_tokens(loaded.tokenizer)
         return loaded
 
-    def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Any) -> list[list[int]]:
+    def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Tokenizer) -> list[list[int]]:
         return self.encode_prompts([text for (text,) in texts], tokenizer)
 
-    def ready_to_serve(self, tokenizer: Any) -> None:
+    def ready_to_serve(self, tokenizer: Tokenizer) -> None:
         """A run's blocks had such a token only at their very end."""
         remove_end_tokens(tokenizer, Path(tokenizer.name_or_path, SETTINGS_FILE).exists())
 
-    def encode_prompts(self, lines: Sequence[str], tokenizer: Any) -> list[list[int]]:
+    def encode_prompts(self, lines: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
         self.ready_to_serve(tokenizer)
         parts = [bounded_for(tokenizer, line, tokenizer.model_max_length) for line in lines]
         prompts = tokenizer(parts, verbose=False)["input_ids"]
         start = tokenizer.bos_token_id
         return [ids or ([] if start is None else [start]) for ids in prompts]
 
-    def decode_result(self, ids: Sequence[int], tokenizer: Any) -> str:
-        return str(tokenizer.decode(ids, skip_special_tokens=True))
+    def decode_result(self, ids: Sequence[int], tokenizer: Tokenizer) -> str:
+        return str(tokenizer.decode(list(ids), skip_special_tokens=True))
 
 
 class MaskedLm(TextTask):
@@ -76,8 +79,8 @@ class MaskedLm(TextTask):
         return SupernetForMaskedLM
 
     def predict(
-        self, path: Path, tokenizer: Any, predict: Predict, batch_size: int
-    ) -> Iterator[dict[str, Any]]:
+        self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
+    ) -> Iterator[Prediction]:
         """The likeliest token for each mask token of each line."""
         with open_text(path) as file:
             texts = [line.strip() for line in file]
@@ -96,4 +99,4 @@ class MaskedLm(TextTask):
                 fills = [
                     guesses[i] for i, token in enumerate(ids) if token == tokenizer.mask_token_id
                 ]
-                yield {"text": text, "fills": [tokenizer.decode([fill]).strip() for fill in fills]}
+                yield {"text": text, "fills": [str(tokenizer.decode([i])).strip() for i in fills]}

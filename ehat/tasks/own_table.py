@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..errors import InputError
 from ..limits import MAX_CLASSES
+from ..types import Config
 from . import metrics
 from .class_ids import Order
 from .evaluation import Metrics
@@ -43,7 +43,7 @@ class OwnTable(SentenceTask):
         self._classes = self._listed() if self.options.labels and outputs else outputs
         self._takes_ids = not self.options.train_file and not any(map(is_number, self._classes))
 
-    def _use(self, order: Order, config: Any) -> None:
+    def _use(self, order: Order, config: Config) -> None:
         if not self.options.labels:
             self._classes, order = [self.classes[place] for place in order], []
         super()._use(order, config)

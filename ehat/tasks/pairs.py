@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .examples import Example
+from ..types import Example
 
 
 class Sentences(NamedTuple):

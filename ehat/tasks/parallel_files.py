@@ -1,14 +1,13 @@
 """Finds and reads a translation's splits, as parallel text or as fairseq's binarised folders."""
 
 import glob
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from ..compat.binarised import read_sentences
-from ..errors import InputError
+from ..errors import InputError, notify
 from .examples import in_runs
 from .options import DataOptions
 from .pairs import Pairs, Sentences
@@ -123,10 +122,9 @@ def read_pairs(sides: Sides, words: Vocabularies, max_length: int, is_training: 
     empty = is_training & (np.minimum(sources.lengths, targets.lengths) == 1)
     for left_out, reason in (empty, "an empty side"), (too_long, f"over {max_length} tokens"):
         if left_out.any():
-            print(
-                f"ehat: {sides.source}: left out {left_out.sum()} pairs with {reason}, the first "
-                f"at line {left_out.argmax() + 1}",
-                file=sys.stderr,
+            count, first = left_out.sum(), left_out.argmax() + 1
+            notify(
+                f"{sides.source}: left out {count} pairs with {reason}, the first at line {first}"
             )
     if not (kept := ~(empty | too_long)).any():
         raise InputError(f"{sides.source} has no usable pair of sentences")

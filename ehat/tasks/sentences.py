@@ -4,17 +4,18 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 
 from ..errors import InputError, notify
+from ..models.supernet import Supernet
+from ..types import Example, Prediction, Tokenizer
 from . import class_ids
 from .classifiers import ClassifierTask
 from .collate import Collator
 from .evaluation import is_better
-from .examples import Dataset, Example, Examples, in_runs
+from .examples import Dataset, Examples, in_runs
 from .label_text import Classes, class_name, is_mark
 from .table import Column, read_table
 from .task import DevSet, Predict
@@ -22,7 +23,8 @@ from .text_files import open_text
 from .tokenising import bounded_for
 
 Texts = Sequence[str]
-Labelled = Iterable[tuple[Texts, Any]]
+Label = float | tuple[float, float]  # a class's place, a value, or both
+Labelled = Iterable[tuple[Texts, Label]]
 
 _MATCHED_ROWS = 512
 
@@ -37,10 +39,10 @@ class SentenceTask(ClassifierTask):
     def read_texts(self, path: Path) -> Iterable[Texts]:
         raise NotImplementedError
 
-    def train_data(self, tokenizer: Any) -> dict[str, Dataset]:
+    def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
         return {name: self._encode(rows, tokenizer) for name, rows in self.read_train().items()}
 
-    def dev_sets(self, tokenizer: Any) -> dict[str, DevSet]:
+    def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
         sets = {name: self._encode(rows, tokenizer) for name, rows in self.read_dev().items()}
         return {
             name: DevSet(data, self._scores, self._constant_scores(data.column("labels")))
@@ -48,23 +50,28 @@ class SentenceTask(ClassifierTask):
         }
 
     def predict(
-        self, path: Path, tokenizer: Any, predict: Predict, batch_size: int
-    ) -> Iterator[dict[str, Any]]:
+        self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
+    ) -> Iterator[Prediction]:
         config, count = self._model_config, len(self.classes)
         for rows in in_runs(self.read_texts(path), batch_size):
             for texts, logits in zip(rows, predict(self._tokens(rows, tokenizer)), strict=True):
-                record: dict[str, Any] = dict(zip(("text", "text_pair"), texts, strict=False))
+                record = Prediction(text=texts[0])
+                if len(texts) == 2:
+                    record["text_pair"] = texts[1]
                 if count or class_ids.ends_in_sigmoid(config):
-                    chance, number = (logits[:count].softmax(0) if count else logits.sigmoid()).max(
-                        0
-                    )
-                    record |= {"label": config.id2label[int(number)], "probability": float(chance)}
-                yield record | ({"value": float(logits[-1])} if self.has_value else {})
+                    chances = logits[:count].softmax(0) if count else logits.sigmoid()
+                    record["label"] = config.id2label[int(chances.argmax())]
+                    record["probability"] = float(chances.max())
+                if self.has_value:
+                    record["value"] = float(logits[-1])
+                yield record
 
-    def encode_texts(self, texts: Sequence[Texts], tokenizer: Any) -> list[list[int]]:
+    def encode_texts(self, texts: Sequence[Texts], tokenizer: Tokenizer) -> list[list[int]]:
         return [self._tokens([own], tokenizer)[0]["input_ids"] for own in texts]
 
-    def _answers_and_labels(self, model: Any, tokenizer: Any) -> tuple[np.ndarray, np.ndarray]:
+    def _answers_and_labels(
+        self, model: Supernet, tokenizer: Tokenizer
+    ) -> tuple[np.ndarray, np.ndarray]:
         rows = list(chain(*self.read_train().values()))
         rows, answers = rows[:: -(-len(rows) // _MATCHED_ROWS)], []
         length = min(self.max_length, model.max_length)
@@ -115,7 +122,9 @@ class SentenceTask(ClassifierTask):
         else:
             yield from (row.values for row in read_table(path, columns, implied_header))
 
-    def _tokens(self, rows: Sequence[Texts], tokenizer: Any, length: int = 0) -> list[Example]:
+    def _tokens(
+        self, rows: Sequence[Texts], tokenizer: Tokenizer, length: int = 0
+    ) -> list[Example]:
         length = length or self.max_length
         columns = [
             [bounded_for(tokenizer, text, length) for text in column]
@@ -127,13 +136,13 @@ class SentenceTask(ClassifierTask):
         tokens = tokenizer(*columns, truncation=True, max_length=length)
         return [{key: values[i] for key, values in tokens.items()} for i in range(len(rows))]
 
-    def _encode(self, labelled: Labelled, tokenizer: Any) -> Examples:
-        ids = {place: number for number, place in enumerate(self._order or ())}
+    def _encode(self, labelled: Labelled, tokenizer: Tokenizer) -> Examples:
+        ids: dict[float, int] = {place: number for number, place in enumerate(self._order or ())}
 
-        def renumbered(label: Any) -> Any:
-            if not ids:
-                return label
-            return (ids[label[0]], label[1]) if self.has_value else ids.get(label, label)
+        def renumbered(label: Label) -> Label:
+            if isinstance(label, tuple):
+                return ids.get(label[0], label[0]), label[1]
+            return ids.get(label, label)
 
         def examples() -> Iterator[Example]:
             for run in in_runs(labelled, 1000):

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -11,12 +11,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ..errors import InputError, notify
 from ..models.heads.question_answering import SupernetForQuestionAnswering
 from ..models.supernet import Supernet
+from ..types import Example, Prediction, Record, Tokenizer
 from . import squad_files
 from .evaluation import concatenated
-from .examples import Dataset, Example, Examples, in_runs
+from .examples import Dataset, Examples, in_runs
+from .pretrained import PretrainedTask
 from .squad_files import Question
 from .squad_scores import score_answers
-from .task import DevSet, Predict, Task, corpus_names
+from .task import DevSet, Predict, corpus_names
 
 MAX_QUESTION_TOKENS, MAX_ANSWER_TOKENS = 64, 30
 _COLUMNS = ("input_ids", "token_type_ids")
@@ -31,7 +33,7 @@ class Window(NamedTuple):
     spans: np.ndarray  # of each context token, its first character and the one after its last
 
 
-class Squad(Task):
+class Squad(PretrainedTask):
     @property
     def model_class(self) -> type[Supernet]:
         return SupernetForQuestionAnswering
@@ -40,14 +42,14 @@ class Squad(Task):
     def may_abstain(self) -> bool:
         return self.name == "squad_v2"
 
-    def train_data(self, tokenizer: Any) -> dict[str, Dataset]:
+    def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
         files: dict[str, Path | None] = {**corpus_names(self._find("train", "train"))}
         return {
             name: Examples(one for one, _ in self._windows(self._trainable(file), tokenizer))
             for name, file in (files or {"train": None}).items()
         }
 
-    def dev_sets(self, tokenizer: Any) -> dict[str, DevSet]:
+    def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
         questions = self._read(next(iter(self._find("validation", "dev")), None), "validation")
         data, windows = self._encode(questions, tokenizer)
 
@@ -61,8 +63,8 @@ class Squad(Task):
         }
 
     def predict(
-        self, path: Path, tokenizer: Any, predict: Predict, batch_size: int
-    ) -> Iterator[dict[str, Any]]:
+        self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
+    ) -> Iterator[Prediction]:
         is_json = path.suffix.lower() == ".json"
         asked = squad_files.from_json(path, False) if is_json else squad_files.from_table(path)
         for questions in in_runs(asked, 16 * batch_size):
@@ -107,7 +109,7 @@ class Squad(Task):
         return kept
 
     def _encode(
-        self, questions: Sequence[Question], tokenizer: Any
+        self, questions: Sequence[Question], tokenizer: Tokenizer
     ) -> tuple[Examples, list[Window]]:
         windows: list[Window] = []
 
@@ -119,7 +121,7 @@ class Squad(Task):
         return Examples(examples()), windows
 
     def _windows(
-        self, questions: Sequence[Question], tokenizer: Any
+        self, questions: Sequence[Question], tokenizer: Tokenizer
     ) -> Iterator[tuple[Example, Window]]:
         room = self.max_length - tokenizer.num_special_tokens_to_add(pair=True)
         if room < 4:
@@ -170,7 +172,7 @@ class Squad(Task):
         return ["" if no else answer.strip() for answer, no in zip(answers, declines, strict=True)]
 
 
-def _by_offsets(questions: Sequence[Question], tokenizer: Any) -> Iterator[_Tokens]:
+def _by_offsets(questions: Sequence[Question], tokenizer: Tokenizer) -> Iterator[_Tokens]:
     texts = [q.text.strip() for q in questions], [q.context for q in questions]
     encoded = tokenizer(*texts, return_offsets_mapping=True, verbose=False)
     for row, spans in enumerate(encoded["offset_mapping"]):
@@ -179,7 +181,7 @@ def _by_offsets(questions: Sequence[Question], tokenizer: Any) -> Iterator[_Toke
         yield columns, np.array(parts), np.array(spans)
 
 
-def _by_words(questions: Sequence[Question], tokenizer: Any) -> Iterator[_Tokens]:
+def _by_words(questions: Sequence[Question], tokenizer: Tokenizer) -> Iterator[_Tokens]:
     """A tokenizer in Python gives no offsets, so each token spans its whole word."""
     for question in questions:
         asked, ids = tokenizer.encode(question.text.strip(), add_special_tokens=False), []
@@ -196,7 +198,7 @@ def _by_words(questions: Sequence[Question], tokenizer: Any) -> Iterator[_Tokens
         yield {key: np.array(pair[key]) for key in _COLUMNS if key in pair}, parts, spans
 
 
-def _positions(question: Question, window: Window) -> dict[str, Any]:
+def _positions(question: Question, window: Window) -> Record:
     """The first answer's tokens, or the summary token if the window lacks some of them."""
     start = end = window.summary
     if (answer := squad_files.located(question)) and len(spans := window.spans):

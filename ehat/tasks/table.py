@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..errors import InputError
 from .text_files import open_text
@@ -184,7 +184,7 @@ def _parquet_rows(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
         raise InputError(f"cannot read {path} as Parquet: {error}") from error
 
 
-def _as_row(where: str, items: list[tuple[str, Any]]) -> Row:
+def _as_row(where: str, items: list[tuple[str, object]]) -> Row:
     for name, value in items:
         if value is None or value != value:
             raise InputError(f"{where}: {name} has no value")

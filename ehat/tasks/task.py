@@ -1,20 +1,19 @@
 """What the commands need to know of a task."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from ..errors import InputError
-from ..models.loading import load_model, load_tokenizer
-from ..models.model_files import SETTINGS_FILE
 from ..models.supernet import Supernet
+from ..types import Example, Prediction, Record
 from .evaluation import Metrics
-from .examples import Dataset, Example
+from .examples import Dataset
 from .options import DataOptions
-from .tokenising import add_end_tokens, adds_end_tokens
 
+Words = TypeVar("Words")  # what turns a task's text into ids
 Predict = Callable[[Sequence[Example]], Tensor]
 """The model's predictions for one batch of unlabelled examples."""
 
@@ -26,13 +25,13 @@ class DevSet(NamedTuple):
     scored: int | None = None  # how many things, if they are not the examples
 
 
-class Loaded(NamedTuple):
-    model: Any
-    tokenizer: Any
+class Loaded(NamedTuple, Generic[Words]):
+    model: Supernet
+    tokenizer: Words
     new_weights: list[str]
 
 
-class Task:
+class Task(Generic[Words]):
     """`architecture` holds the flags that were given for a translation model's shape."""
 
     default_beams = 1
@@ -40,7 +39,7 @@ class Task:
     generated_metrics: Sequence[str] = ()  # that `score_generated` gives
 
     def __init__(
-        self, name: str, options: DataOptions, max_length: int, architecture: dict[str, Any]
+        self, name: str, options: DataOptions, max_length: int, architecture: Record
     ) -> None:
         self.name, self.options, self.max_length = name, options, max_length
         self.architecture, self._typical_length = architecture, max_length
@@ -51,107 +50,72 @@ class Task:
         """The length that FLOPs are counted at."""
         return min(self._typical_length, self.max_length)
 
-    def fit_length(self, model: Any, tokenizer: Any, is_chosen: bool) -> None:
+    def choose_length(
+        self, model: Supernet, tokenizer: Words, is_chosen: bool, is_demanded: bool
+    ) -> None:
+        if is_demanded and self.max_length > (limit := model.max_length):
+            raise InputError(f"max_seq_length is {self.max_length}, but the model takes {limit}")
+        self.fit_length(model, tokenizer, is_chosen)
+
+    def fit_length(self, model: Supernet, tokenizer: Words, is_chosen: bool) -> None:
         """A length that nobody has chosen gives way to the model's limit."""
-        self.max_length = min(self.max_length, model.max_length)
-        tokenizer.model_max_length = model.max_length
+        raise NotImplementedError
 
     @property
     def model_class(self) -> type[Supernet]:
         raise NotImplementedError
 
-    def model_options(self) -> dict[str, Any]:
+    def model_options(self) -> Record:
         """What the task sets in a new model's config."""
         return {}
 
-    def load_start(self, name: str | None, pretrained: bool, tokenizer_name: str | None) -> Loaded:
+    def load_start(
+        self, name: str | None, pretrained: bool, tokenizer_name: str | None
+    ) -> Loaded[Words]:
         """What a run begins with."""
-        assert name is not None
-        model, new = load_model(self.model_class, name, pretrained, **self.model_options())
-        loaded = Loaded(model, load_tokenizer(tokenizer_name or name, model), new)
-        self._ready_tokenizer(loaded, name, tokenizer_name, bool(new) or not pretrained)
-        return loaded
+        raise NotImplementedError
 
-    def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded:
+    def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded[Words]:
         """The model as it is, which must be one for this task."""
-        model, new = load_model(self.model_class, name)
-        if new:
-            raise InputError(f"{name} is not trained for {self.name}: it lacks {new[0]}")
-        loaded = Loaded(model, load_tokenizer(tokenizer_name or name, model), [])
-        self._ready_tokenizer(loaded, name, tokenizer_name, False)
-        return loaded
+        raise NotImplementedError
 
-    def load_teacher(self, name: str, tokenizer: Any) -> Supernet:
+    def load_teacher(self, name: str, tokenizer: Words) -> Supernet:
         """It will be given the student's tokens."""
-        teacher, own, _ = self.load_trained(name, None)
-        self._check_same_tokens(own, tokenizer, name)
-        return teacher
+        raise NotImplementedError
 
-    def _check_same_tokens(self, teachers: Any, students: Any, name: str) -> None:
-        if teachers.get_vocab() != students.get_vocab():
-            raise InputError(f"the teacher {name} has another vocabulary than the model")
-        if (
-            adds_end_tokens(teachers) != adds_end_tokens(students)
-            and not self.model_class.token_labels
-        ):
-            raise InputError(
-                f"only one of the model and the teacher {name} ends each text with a token; start "
-                f"from the teacher, as --model_name_or_path"
-            )
-
-    def ready_to_serve(self, tokenizer: Any) -> None:
+    def ready_to_serve(self, tokenizer: Words) -> None:
         """Makes it tokenise a user's input, where training tokenised otherwise."""
 
-    def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Any) -> list[list[int]]:
+    def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Words) -> list[list[int]]:
         """The ids that the commands give each text or pair of texts, for an export to match."""
-        return [tokenizer(*own, truncation=True)["input_ids"] for own in texts]
+        raise NotImplementedError
 
-    def train_data(self, tokenizer: Any) -> dict[str, Dataset]:
+    def train_data(self, tokenizer: Words) -> dict[str, Dataset]:
         """The corpora, by name."""
         raise NotImplementedError
 
-    def dev_sets(self, tokenizer: Any) -> dict[str, DevSet]:
+    def dev_sets(self, tokenizer: Words) -> dict[str, DevSet]:
         """The scores of all but the first get their set's name as a suffix."""
         raise NotImplementedError
 
     def predict(
-        self, path: Path, tokenizer: Any, predict: Predict, batch_size: int
-    ) -> Iterator[dict[str, Any]]:
+        self, path: Path, tokenizer: Words, predict: Predict, batch_size: int
+    ) -> Iterator[Prediction]:
         """One record for each row of a file, in order."""
         raise InputError(f"the task {self.name} has no labels to predict; use ehat generate")
 
-    def encode_prompts(self, lines: Sequence[str], tokenizer: Any) -> list[list[int]]:
+    def encode_prompts(self, lines: Sequence[str], tokenizer: Words) -> list[list[int]]:
         """A line without ids gets an empty result."""
         raise InputError(f"the task {self.name} generates no text; use ehat predict")
 
-    def decode_result(self, ids: Sequence[int], tokenizer: Any) -> str:
+    def decode_result(self, ids: Sequence[int], tokenizer: Words) -> str:
         raise NotImplementedError
 
     def score_generated(
-        self, tokenizer: Any, generate: Callable[[list[list[int]]], list[str]]
-    ) -> dict[str, Any]:
-        """The scores that need decoding, and so are too slow for each validation."""
-        return {}
-
-    def _ready_tokenizer(
-        self, loaded: Loaded, name: str, tokenizer_name: str | None, has_new_head: bool
-    ) -> None:
-        """A GPT's new head gets an end token after each text. A trained one gets what it knows."""
-        model, tokenizer, _ = loaded
-        if model.token_types:
-            return
-        is_run = Path(name, SETTINGS_FILE).exists()
-        knew_them = getattr(model.config, "ehat_reads_end_token", is_run)
-        if has_new_head or (tokenizer_name and is_run and knew_them):
-            add_end_tokens(tokenizer)
-        model.config.ehat_reads_end_token = adds_end_tokens(tokenizer) or (
-            knew_them and not has_new_head
-        )
-        if "token_type_ids" in (inputs := tokenizer.model_input_names):
-            if not has_new_head and not is_run:
-                raise InputError(f"{name} is a GPT with token_type_ids, which eHAT does not read")
-            tokenizer.model_input_names = [key for key in inputs if key != "token_type_ids"]
-            tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names
+        self, tokenizer: Words, generate: Callable[[list[list[int]]], list[str]]
+    ) -> Record:
+        """The scores that are too slow for each validation, and their `bleu_signature`."""
+        raise NotImplementedError
 
     def _files(self, split: str, *patterns: str) -> list[Path]:
         self.files_found += (files := self._matching_files(split, patterns))
@@ -188,7 +152,7 @@ def corpus_names(files: Sequence[Path]) -> dict[str, Path]:
     )
 
 
-def hub_split(path: str, subset: str | None, split: str) -> Any:
+def hub_split(path: str, subset: str | None, split: str) -> Iterable[Record]:
     import datasets
 
     datasets.disable_progress_bars()

@@ -2,16 +2,16 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from tokenizers.processors import TemplateProcessing
 
 from ..errors import InputError
+from ..types import Tokenizer
 
 _CHARACTERS_PER_TOKEN, _SHORT_TEXT = 16, 2**14
 
 
-def add_end_tokens(tokenizer: Any) -> None:
+def add_end_tokens(tokenizer: Tokenizer) -> None:
     """GPT's tokenizers add nothing between or after texts. Each then gets an end token, whose row
     has seen all that precedes it."""
     if not tokenizer.num_special_tokens_to_add(pair=True) and tokenizer.eos_token:
@@ -20,7 +20,7 @@ def add_end_tokens(tokenizer: Any) -> None:
         tokenizer.backend_tokenizer.post_processor = _ending(tokenizer)
 
 
-def remove_end_tokens(tokenizer: Any, of_any_kind: bool = False) -> None:
+def remove_end_tokens(tokenizer: Tokenizer, of_any_kind: bool = False) -> None:
     """A language model's prompt must not end."""
     closes = of_any_kind and tokenizer.is_fast and len(tokenizer("")["input_ids"]) > 1
     if closes or adds_end_tokens(tokenizer):
@@ -28,14 +28,14 @@ def remove_end_tokens(tokenizer: Any, of_any_kind: bool = False) -> None:
         tokenizer.backend_tokenizer.post_processor = plain
 
 
-def adds_end_tokens(tokenizer: Any) -> bool:
+def adds_end_tokens(tokenizer: Tokenizer) -> bool:
     own = tokenizer.is_fast and tokenizer.eos_token and tokenizer.backend_tokenizer.post_processor
     if not own:
         return False
     return bool(json.loads(own.__getstate__()) == json.loads(_ending(tokenizer).__getstate__()))
 
 
-def _ending(tokenizer: Any) -> TemplateProcessing:
+def _ending(tokenizer: Tokenizer) -> TemplateProcessing:
     end = tokenizer.eos_token
     return TemplateProcessing(
         single=["$A", end],
@@ -45,7 +45,7 @@ def _ending(tokenizer: Any) -> TemplateProcessing:
 
 
 def bounded(
-    text: str, tokens: int, tokenise: Callable[[str], Sequence[Any]], from_end: bool = False
+    text: str, tokens: int, tokenise: Callable[[str], Sequence[int]], from_end: bool = False
 ) -> str:
     """The text, or a part with far more than `tokens` tokens. Tokenising takes 150 bytes of memory
     for each byte, however few tokens are kept."""
@@ -58,7 +58,7 @@ def bounded(
     return text
 
 
-def bounded_for(tokenizer: Any, text: str, tokens: int) -> str:
+def bounded_for(tokenizer: Tokenizer, text: str, tokens: int) -> str:
     def tokenise(part: str) -> Sequence[int]:
         return tokenizer(part, verbose=False)["input_ids"]
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from ..compat import hat_files
 from ..errors import InputError
@@ -15,6 +15,7 @@ from ..models.heads.translation import SupernetForTranslation
 from ..models.loading import load_model, stored_config
 from ..models.supernet import Supernet
 from ..spaces.catalogue import parse_space
+from ..types import Config, Record
 from .examples import Dataset
 from .parallel_files import find_sides, read_pairs
 from .task import DevSet, Loaded, Task
@@ -23,7 +24,7 @@ from .tokenising import bounded
 from .vocabulary import Dictionary, Subwords, Vocabularies
 
 
-class Translation(Task):
+class Translation(Task[Vocabularies]):
     default_beams, generated_metrics = 5, ("bleu",)
     _longest_source = MAX_POSITIONS
 
@@ -35,7 +36,9 @@ class Translation(Task):
     def typical_length(self) -> int:
         return 30  # as in HAT's published counts
 
-    def load_start(self, name: str | None, pretrained: bool, tokenizer_name: str | None) -> Loaded:
+    def load_start(
+        self, name: str | None, pretrained: bool, tokenizer_name: str | None
+    ) -> Loaded[Vocabularies]:
         if name is not None:
             model, words, _ = self.load_trained(name, tokenizer_name)
             self._apply_options(model.config, name)
@@ -54,7 +57,7 @@ class Translation(Task):
             raise InputError("share-all-embeddings needs one dictionary for both languages")
         return Loaded(SupernetForTranslation(config), words, [])
 
-    def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded:
+    def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded[Vocabularies]:
         if Path(name).is_file():
             model = SupernetForTranslation.from_hat_checkpoint(name)
         else:
@@ -68,7 +71,7 @@ class Translation(Task):
                 )
         return Loaded(model, words, [])
 
-    def train_data(self, tokenizer: Any) -> dict[str, Dataset]:
+    def train_data(self, tokenizer: Vocabularies) -> dict[str, Dataset]:
         found = find_sides(self.options, "train")
         shards = [part for sides in found for part in sides.parts()]
         if len(shards) > len(found) > 1:
@@ -80,34 +83,38 @@ class Translation(Task):
             for number, sides in enumerate(shards, 1)
         }
 
-    def dev_sets(self, tokenizer: Any) -> dict[str, DevSet]:
+    def dev_sets(self, tokenizer: Vocabularies) -> dict[str, DevSet]:
         (sides,) = find_sides(self.options, self.options.split)
         self.files_found += sides.files
         return {"": DevSet(read_pairs(sides, tokenizer, self.max_length, False), None, {})}
 
-    def fit_length(self, model: Any, tokenizer: Any, is_chosen: bool) -> None:
+    def fit_length(self, model: Supernet, tokenizer: Vocabularies, is_chosen: bool) -> None:
         self.max_length = min(self.max_length, model.max_length)
-        self._longest_source = model.max_prompt_length
+        self._longest_source = cast(SupernetForTranslation, model).max_prompt_length
 
-    def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Any) -> list[list[int]]:
+    def encode_texts(
+        self, texts: Sequence[Sequence[str]], tokenizer: Vocabularies
+    ) -> list[list[int]]:
         return tokenizer.source.encode([text for (text,) in texts])
 
-    def encode_prompts(self, lines: Sequence[str], tokenizer: Any) -> list[list[int]]:
+    def encode_prompts(self, lines: Sequence[str], tokenizer: Vocabularies) -> list[list[int]]:
         words = tokenizer.source
         parts = [bounded(x, self._longest_source, lambda t: words.encode([t])[0]) for x in lines]
         return [ids if len(ids) > 1 else [] for ids in words.encode(parts)]
 
-    def _check_same_tokens(self, teachers: Any, students: Any, name: str) -> None:
-        for theirs, ours in zip(teachers, students, strict=True):
+    def load_teacher(self, name: str, tokenizer: Vocabularies) -> Supernet:
+        teacher, own, _ = self.load_trained(name, None)
+        for theirs, ours in zip(own, tokenizer, strict=True):
             if theirs.standalone().get_vocab() != ours.standalone().get_vocab():
                 raise InputError(f"the teacher {name} has another vocabulary than the model")
+        return teacher
 
-    def decode_result(self, ids: Sequence[int], tokenizer: Any) -> str:
+    def decode_result(self, ids: Sequence[int], tokenizer: Vocabularies) -> str:
         return str(tokenizer.target.decode(ids))
 
     def score_generated(
-        self, tokenizer: Any, generate: Callable[[list[list[int]]], list[str]]
-    ) -> dict[str, Any]:
+        self, tokenizer: Vocabularies, generate: Callable[[list[list[int]]], list[str]]
+    ) -> Record:
         from sacrebleu.metrics import BLEU
 
         (sides,), words = find_sides(self.options, self.options.split), tokenizer.target
@@ -135,7 +142,7 @@ class Translation(Task):
             return sides.dictionaries()
         raise InputError(f"{folder} has no vocabulary; give its binarised folder as --data_dir")
 
-    def _apply_options(self, config: Any, name: str) -> None:
+    def _apply_options(self, config: Config, name: str) -> None:
         """To a model that exists, whose shape they must not contradict."""
         wanted = asdict(HatOptions.from_hat(vars(config) | self.architecture))
         for key in {spec.name for spec in fields(HatOptions)} & self.architecture.keys() - {"arch"}:

@@ -13,6 +13,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..files import FORMAT_VERSION, read_own
 from ..folders import staged
+from ..models.families import DECODERS
 from ..models.heads.translation import SupernetForTranslation
 from ..models.model_files import (
     CHECKPOINT_FILES,
@@ -21,7 +22,6 @@ from ..models.model_files import (
     replaceable_model,
     save_settings,
 )
-from ..models.stack import DECODERS
 from .run_folder import ONLY_FOR_RESUMING
 
 

@@ -6,12 +6,13 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..errors import InputError
 from ..files import read_settings, write_json, write_records
 from ..models.supernet import Supernet
 from ..spaces import Architecture
+from ..types import Record
 from .config import LAST, TrainingConfig
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ def compare(
     finetune: bool,
     untrained: Supernet | None,
     epochs: float | None,
-) -> dict[str, Any]:
+) -> Record:
     run = Path(trainer.config.output_dir)
     if not (run / "results.json").exists():
         raise InputError(f"{run} has no finished run whose subnets could be compared")
@@ -92,7 +93,7 @@ def _for_one_subnet(
     )
 
 
-def _rank_correlations(rows: list[dict[str, Any]]) -> dict[str, float | None]:
+def _rank_correlations(rows: list[Record]) -> dict[str, float | None]:
     """Spearman's, or None where all subnets score the same."""
     from scipy import stats
 

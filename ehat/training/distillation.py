@@ -99,7 +99,7 @@ def check_teacher(teacher: Supernet, student: Supernet, config: TrainingConfig) 
         raise InputError(
             f"the teacher is a {type(teacher).__name__}, not a {type(student).__name__}"
         )
-    has_classes = student.label_names == ("labels",) and not student.token_labels
+    has_classes = student.label_names == ("labels",) and not student.predicts_words
     for key in ["vocab_size"] + ["num_labels"] * has_classes:
         theirs, ours = getattr(teacher.config, key), getattr(student.config, key)
         if theirs != ours:

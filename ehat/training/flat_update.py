@@ -1,11 +1,11 @@
 """Gradients in one flat buffer, and the update that consumes them without a host read."""
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..types import Record
 from .config import TrainingConfig
 from .steps import make_optimizer
 
@@ -38,12 +38,12 @@ class FlatUpdate:
         self.loss_scale = torch.full((), _INITIAL_SCALE if scale_loss else 1.0, device=lr.device)
         self._good_steps = torch.zeros((), dtype=torch.int32, device=lr.device)
 
-    def scaler_state(self) -> dict[str, Any]:
+    def scaler_state(self) -> Record:
         """Under the names that `GradScaler` uses."""
         state = {"scale": float(self.loss_scale), "_growth_tracker": int(self._good_steps)}
         return state if self._scales_loss else {}
 
-    def restore_scaler(self, state: dict[str, Any]) -> None:
+    def restore_scaler(self, state: Record) -> None:
         if self._scales_loss and state:
             self.loss_scale.fill_(state["scale"])
             self._good_steps.fill_(state.get("_growth_tracker", 0))

@@ -3,19 +3,20 @@
 import warnings
 from collections.abc import Callable, Hashable, Iterable
 from functools import cache
-from typing import Any
 
 import torch
 from accelerate import Accelerator
 from accelerate.utils import broadcast
 from torch import Tensor
 from torch.func import functional_call
+from transformers.utils import ModelOutput
 
 from ..graphs import Recorder
+from ..models.sizes import ModelSizes
 from ..models.supernet import Supernet
 from ..models.trace import Trace
 from ..spaces import Architecture, Space
-from ..tasks.collate import Batch
+from ..types import Batch, Record
 from .config import TrainingConfig
 from .distillation import Lesson, keep_trace
 from .flat_update import FlatUpdate
@@ -157,8 +158,8 @@ class GraphSteps:
     def _pass(
         self,
         batch: Batch,
-        structure: Any,
-        sizes: Any,
+        structure: ModelSizes,
+        sizes: ModelSizes,
         weight: float,
         lr: float,
         lesson: Lesson | None,
@@ -217,11 +218,11 @@ class GraphSteps:
 
     def _forward(
         self,
-        model: Callable[..., Any],
-        arguments: dict[str, Any],
-        sizes: Any,
+        model: Callable[..., ModelOutput],
+        arguments: Record,
+        sizes: ModelSizes,
         trace: Trace | None = None,
-    ) -> Any:
+    ) -> ModelOutput:
         device, dtype = self._accelerator.device.type, self.autocast
         with torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False):
             options = self._model.scoring_options(arguments)
@@ -230,17 +231,18 @@ class GraphSteps:
     def _add_gradient(
         self,
         layers: Hashable,
-        arguments: dict[str, Any],
-        sizes: Any,
+        arguments: Record,
+        sizes: ModelSizes,
         weight: float | Tensor,
         lesson: Lesson | None,
         is_graph: bool,
     ) -> None:
-        def on_aliases(**keywords: Any) -> Any:
+        def on_aliases(**keywords: object) -> ModelOutput:
             return functional_call(self._model, self._update.aliases, (), keywords)
 
         trace = Trace() if lesson else None
-        loss = self._forward(on_aliases if is_graph else self._model, arguments, sizes, trace).loss
+        model = on_aliases if is_graph else self._model
+        loss = self._forward(model, arguments, sizes, trace)["loss"]
         loss = (lesson.loss(loss, trace) if lesson and trace else loss) * weight
         self._used_by[layers] = self._update.add_gradient(loss, is_graph)
         self._loss += loss.detach()

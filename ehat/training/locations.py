@@ -2,12 +2,12 @@
 
 import filecmp
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from ..errors import notify
 from ..models.model_files import SETTINGS_FILE
+from ..types import Record, RecordLike
 
 HOME_KEY = "written_in"
 _DATA_KEYS = ("data_dir", "train_file", "validation_file")
@@ -16,7 +16,7 @@ _OTHER_KEYS = ("model_name_or_path", "tokenizer_name", "teacher", "subnet_files"
 _NEARBY_FOLDERS = 3
 
 
-def anchored(settings: Mapping[str, Any]) -> dict[str, Any]:
+def anchored(settings: RecordLike) -> Record:
     """With absolute paths, so that they hold in any working folder."""
 
     def absolute(key: str, path: str) -> str:
@@ -25,7 +25,7 @@ def anchored(settings: Mapping[str, Any]) -> dict[str, Any]:
     return _with_paths(settings, absolute)
 
 
-def relocated(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+def relocated(settings: RecordLike, folder: Path) -> Record:
     """Where the files are now that `folder` holds these settings. A copy that lies to the run as
     the original did comes first, then the original, and then a file of that name near the run."""
     home, old_home = _run_around(folder.resolve()), settings.get(HOME_KEY)
@@ -69,8 +69,8 @@ def _differ(first: Path, second: Path) -> bool:
     return not filecmp.cmp(first, second)
 
 
-def _with_paths(settings: Mapping[str, Any], change: Callable[[str, str], str]) -> dict[str, Any]:
-    def changed(key: str, value: Any) -> Any:
+def _with_paths(settings: RecordLike, change: Callable[[str, str], str]) -> Record:
+    def changed(key: str, value: object) -> object:
         if isinstance(value, list | tuple):
             return [changed(key, item) for item in value]
         if not isinstance(value, str) or not value:

@@ -5,12 +5,12 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ..errors import InputError
 from ..ranks import Ranks
 from ..spaces import Architecture
 from ..tasks.evaluation import Evaluator, describe
+from ..types import Record
 from .config import TrainingConfig
 from .plan import Plan
 from .progress import Progress
@@ -134,7 +134,7 @@ class Loop:
         self.save(bests)
         self._saved_step = self.progress.step
 
-    def _moment(self) -> dict[str, Any]:
+    def _moment(self) -> Record:
         return {"step": self.progress.step, "epoch": self.plan.epochs_after(self.progress.step)}
 
     def _check_finite(self, loss: float, kind: str) -> None:

@@ -1,11 +1,11 @@
 """How far a run has come. Its checkpoints store this."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from ..errors import InputError
 from ..tasks.evaluation import is_better
+from ..types import Record, RecordLike
 from .run_files import best_folder
 
 
@@ -18,18 +18,18 @@ class Progress:
     unlogged_loss: float = 0.0  # summed over the updates since `logged_step`
     logged_step: int = 0
     log_bytes: int = 0  # of metrics.jsonl
-    last: dict[str, Any] = field(default_factory=dict)  # the latest validation
-    best: dict[str, dict[str, Any]] = field(default_factory=dict)  # by metric, the main one first
+    last: Record = field(default_factory=dict)  # the latest validation
+    best: dict[str, Record] = field(default_factory=dict)  # by metric, the main one first
     validations_since_best: int = 0
-    loss_scaler: dict[str, Any] = field(default_factory=dict)
-    tier: dict[str, Any] = field(default_factory=dict)  # what a GPU's trial chose
+    loss_scaler: Record = field(default_factory=dict)
+    tier: Record = field(default_factory=dict)  # what a GPU's trial chose
 
     def count(self, corpus: str, examples: int, tokens: int) -> None:
         seen = self.seen.setdefault(corpus, {"examples": 0, "tokens": 0})
         seen["examples"] += examples
         seen["tokens"] += tokens
 
-    def validated(self, record: Mapping[str, Any], metrics: Sequence[str]) -> list[str]:
+    def validated(self, record: RecordLike, metrics: Sequence[str]) -> list[str]:
         """Takes in a validation, and returns the folders for which it is a new best."""
         for metric in metrics:
             if metric not in record:

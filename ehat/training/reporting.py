@@ -1,14 +1,14 @@
 """Tells of a run's progress: the console, metrics.jsonl, the trackers and the subnets' chart."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from accelerate import Accelerator
 from tqdm.auto import tqdm
 
 from ..files import replacing
+from ..types import Record, RecordLike
 from .run_folder import RunFolder
 
 
@@ -20,7 +20,7 @@ class Reporter:
         self._is_main = accelerator.is_main_process
 
     @contextmanager
-    def opened(self, settings: Mapping[str, Any], step: int, steps: int) -> Iterator[None]:
+    def opened(self, settings: RecordLike, step: int, steps: int) -> Iterator[None]:
         accelerator, folder = self._accelerator, self._run.path
         plain = {k: v if isinstance(v, int | float | str) else str(v) for k, v in settings.items()}
         options = {"wandb": {"name": folder.name, "dir": str(folder)}}
@@ -42,7 +42,7 @@ class Reporter:
             with tqdm.external_write_mode():
                 print(text, flush=True)
 
-    def log(self, record: dict[str, Any]) -> None:
+    def log(self, record: Record) -> None:
         if self._is_main:
             self._run.log(record)
             self._accelerator.log(dict(_numbers(record)), step=record["step"])
@@ -55,7 +55,7 @@ class Reporter:
             _draw(records, metric, flops, self._run.path / "random-subnets.png")
 
 
-def _numbers(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
+def _numbers(record: RecordLike, prefix: str = "") -> Iterator[tuple[str, float]]:
     for key, value in record.items():
         if isinstance(value, dict):
             yield from _numbers(value, f"{prefix}{key}/")
@@ -63,7 +63,7 @@ def _numbers(record: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield prefix + key, value
 
 
-def _draw(records: list[dict[str, Any]], metric: str, flops: Sequence[int], path: Path) -> None:
+def _draw(records: list[Record], metric: str, flops: Sequence[int], path: Path) -> None:
     from matplotlib.figure import Figure
 
     points = [

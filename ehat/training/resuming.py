@@ -2,9 +2,8 @@
 
 import hashlib
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from ..files import read_settings
 from ..models.model_files import SETTINGS_FILE, STATE_FILE, WEIGHTS_FILE
 from ..models.supernet import Supernet
 from ..tasks.examples import Dataset, fetch, in_runs
+from ..types import RecordLike
 from .config import LAST, TrainingConfig
 from .locations import HOME_KEY
 from .progress import Progress
@@ -67,7 +67,7 @@ def find_checkpoint(config: TrainingConfig) -> Path | None:
     return named
 
 
-def read_progress(checkpoint: Path, settings: Mapping[str, Any]) -> Progress:
+def read_progress(checkpoint: Path, settings: RecordLike) -> Progress:
     try:
         progress = Progress(**read_settings(checkpoint / STATE_FILE))
     except TypeError as error:
@@ -87,9 +87,7 @@ def read_progress(checkpoint: Path, settings: Mapping[str, Any]) -> Progress:
     return progress
 
 
-def check_unchanged(
-    old: Mapping[str, Any], new: Mapping[str, Any], free: Collection[str], resumed: str
-) -> None:
+def check_unchanged(old: RecordLike, new: RecordLike, free: Collection[str], resumed: str) -> None:
     differences = [
         f"{key} was {old[key]!r}, but is now {value!r}"
         for key, value in new.items()

@@ -1,14 +1,14 @@
 """Which files of a run's folder are the run's. eHAT moves and removes no others."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from ..errors import InputError
 from ..files import PathLike, read_own, read_settings
 from ..models.model_files import SETTINGS_FILE, SPACE_FILE, WEIGHTS_FILE, files_of_checkpoint
+from ..types import Record, RecordLike
 
 COMMITTED, PREVIOUS = ".saved", "replaced-run"
 RESULTS_FILE, LOG_FILE = "results.json", "metrics.jsonl"
@@ -20,7 +20,7 @@ _BESIDE_CHECKPOINTS = (
 _COMPARED = re.compile(r"[0-9a-f]{8}/(standalone|finetuned-\d+)")
 
 
-def stored_settings(folder: Path) -> dict[str, Any]:
+def stored_settings(folder: Path) -> Record:
     """None are known of a model that eHAT did not train."""
     return read_settings(folder / SETTINGS_FILE) if (folder / SETTINGS_FILE).is_file() else {}
 
@@ -34,7 +34,7 @@ def kept_checkpoints(run: Path) -> list[Path]:
     return [path for path in _numbered(run) if (path / WEIGHTS_FILE).exists()]
 
 
-def files_of_run(run: Path, settings: Mapping[str, Any] | None = None) -> list[Path]:
+def files_of_run(run: Path, settings: RecordLike | None = None) -> list[Path]:
     """Those of the run that is there. With `settings`, those that such a run would take for its."""
     if settings is None:
         stored = (read_own(run / name / SETTINGS_FILE) for name in (".", "last", "best"))

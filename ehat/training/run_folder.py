@@ -8,14 +8,14 @@ always holds a model that loads.
 import json
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
 
 from ..files import PathLike, flush_to_disk, read_own, write_json
 from ..folders import check_not_in_the_way, claimed
 from ..models.model_files import OPTIMIZER_FILE, STATE_FILE, WEIGHTS_FILE, files_of_checkpoint
+from ..types import Record, RecordLike
 from .run_files import (
     COMMITTED,
     LOG_FILE,
@@ -45,7 +45,7 @@ class RunFolder:
     def close(self) -> None:
         self._held.close()
 
-    def start_anew(self, settings: Mapping[str, Any]) -> None:
+    def start_anew(self, settings: RecordLike) -> None:
         """Sets an old run aside, until this one has a checkpoint to replace it with."""
         old = files_of_run(self.path)
         check_not_in_the_way({*files_of_run(self.path, settings)} - {*old})
@@ -58,11 +58,11 @@ class RunFolder:
         with self._log.open("ab") as file:
             file.truncate(min(log_bytes, file.tell()))
 
-    def log(self, record: dict[str, Any]) -> None:
+    def log(self, record: Record) -> None:
         with self._log.open("a", encoding="utf-8") as file:
             file.write(json.dumps(record) + "\n")
 
-    def logged(self) -> list[dict[str, Any]]:
+    def logged(self) -> list[Record]:
         """Without the lines that are damaged."""
         records = []
         for line in self._log.read_bytes().splitlines():
@@ -104,7 +104,7 @@ class RunFolder:
         if keep:
             self._prune(keep)
 
-    def write_results(self, results: dict[str, Any]) -> None:
+    def write_results(self, results: Record) -> None:
         """A comparison of subnets stays for as long as the weights that it was made with."""
         earlier = read_own(file := self.path / RESULTS_FILE)
         write_json(file, (earlier if earlier.get("steps") == results["steps"] else {}) | results)

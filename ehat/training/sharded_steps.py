@@ -36,7 +36,7 @@ class FsdpSteps(EagerSteps):
             make_optimizer(model.parameters(), self._config)
         )
 
-    def _reducing(self, last: bool) -> AbstractContextManager[Any]:
+    def _reducing(self, last: bool) -> AbstractContextManager[object]:
         return nullcontext()  # after every pass, so that whole gradients are never kept
 
 
@@ -110,7 +110,7 @@ class DeepSpeedSteps(EagerSteps):
         settings["gradient_clipping"] = self._config.max_grad_norm
         return super()._prepare()
 
-    def _reducing(self, last: bool) -> AbstractContextManager[Any]:
+    def _reducing(self, last: bool) -> AbstractContextManager[object]:
         self._accelerator.sync_gradients = last
         return nullcontext()
 

@@ -13,6 +13,7 @@ from ..errors import InputError
 from ..files import FORMAT_VERSION
 from ..models.importance import Reordering
 from ..models.model_files import OPTIMIZER_FILE, WEIGHTS_FILE
+from ..types import Record
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -20,10 +21,10 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 class Snapshot(NamedTuple):
     weights: dict[str, Tensor]
     optimizer: dict[str, Tensor]  # NAME/step and NAME/MOMENT of each weight that has been updated
-    loss_scaler: dict[str, Any]
+    loss_scaler: Record
 
     @classmethod
-    def read(cls, folder: Path, loss_scaler: dict[str, Any]) -> "Snapshot":
+    def read(cls, folder: Path, loss_scaler: Record) -> "Snapshot":
         files = []
         for file in folder / WEIGHTS_FILE, folder / OPTIMIZER_FILE:
             try:
@@ -67,7 +68,7 @@ def _assign(target: Any, whole: Tensor) -> None:
 
 
 @torch.no_grad()
-def take_snapshot(model: torch.nn.Module, optimizer: Any, loss_scaler: dict[str, Any]) -> Snapshot:
+def take_snapshot(model: torch.nn.Module, optimizer: Any, loss_scaler: Record) -> Snapshot:
     """Tensors that are already whole and on the CPU are not copied."""
     parameters = dict(model.named_parameters())
     state = {

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,9 +11,10 @@ from torch import Tensor
 from ehat_kernels import Size
 
 from ..models.labels import IGNORED_LABEL
+from ..models.sizes import ModelSizes
 from ..models.supernet import Supernet
 from ..spaces import Architecture
-from ..tasks.collate import Batch
+from ..types import Batch
 from .config import TrainingConfig
 
 Path = tuple[int, ...]
@@ -33,7 +34,7 @@ def numbers_in(sizes: Any, path: Path = (), found: Numbers | None = None) -> Num
     return found
 
 
-def _replaced(sizes: Any, values: dict[Path, Any], path: Path = ()) -> Any:
+def _replaced(sizes: Any, values: Mapping[Path, object], path: Path = ()) -> Any:
     if isinstance(sizes, dict):
         return {key: _replaced(value, values, (*path, key)) for key, value in sizes.items()}
     if isinstance(sizes, tuple):
@@ -41,7 +42,7 @@ def _replaced(sizes: Any, values: dict[Path, Any], path: Path = ()) -> Any:
     return values.get(path, sizes)
 
 
-def fixed_on_device(model: Supernet, subnet: Architecture) -> Any:
+def fixed_on_device(model: Supernet, subnet: Architecture) -> ModelSizes:
     """The sizes of a teacher, whose rows must be laid out like a graph's."""
     sizes = model.sizes_of(subnet, False)
     whole = {path: n for path, n in numbers_in(sizes).items() if isinstance(n, int)}
@@ -132,7 +133,7 @@ class StepInputs:
             padded[key].numpy()[tuple(map(slice, values.shape))] = values.numpy()
         self._buffer.copy_(staging, non_blocking=True)
 
-    def following(self, sizes: Any) -> Any:
+    def following(self, sizes: ModelSizes) -> ModelSizes:
         """Sizes of the same structure that follow the buffer."""
 
         def on_device(path: Path) -> Size | Tensor:

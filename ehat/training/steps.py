@@ -7,13 +7,14 @@ from typing import Any, Protocol
 import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from ehat_kernels import SlicedAdamW
 
 from ..models.supernet import Supernet
 from ..models.trace import Trace
 from ..spaces import Architecture
-from ..tasks.collate import Batch
+from ..types import Batch, Record
 from .config import TrainingConfig
 from .distillation import Lesson
 from .snapshot import Snapshot, restore_snapshot, take_snapshot
@@ -56,7 +57,7 @@ class Steps(Protocol):
 
 def make_optimizer(parameters: Iterable[nn.Parameter], config: TrainingConfig) -> SlicedAdamW:
     trained = [p for p in parameters if p.requires_grad]
-    groups: list[dict[str, Any]] = [{"params": trained, "weight_decay": 0.0}]
+    groups: list[Record] = [{"params": trained, "weight_decay": 0.0}]
     if config.weight_decay:  # not on biases and norms
         groups = [
             {"params": [p for p in trained if p.dim() > 1], "weight_decay": config.weight_decay},
@@ -92,7 +93,7 @@ class EagerSteps:
             group["lr"] = lr
         with self._reducing(last):
             trace = Trace()
-            loss = self._forward(batch, subnet, trace if lesson else None).loss
+            loss = self._forward(batch, subnet, trace if lesson else None)["loss"]
             loss = (lesson.loss(loss, trace) if lesson else loss) * weight
             self._accelerator.backward(loss)
         self._loss += loss.detach()
@@ -133,10 +134,10 @@ class EagerSteps:
         optimizer = make_optimizer(self._model.parameters(), self._config)
         return self._accelerator.prepare(self._model, optimizer)
 
-    def _reducing(self, last: bool) -> AbstractContextManager[Any]:
+    def _reducing(self, last: bool) -> AbstractContextManager[object]:
         return nullcontext() if last else self._accelerator.no_sync(self._wrapped)
 
-    def _forward(self, batch: Batch, subnet: Architecture, trace: Trace | None) -> Any:
+    def _forward(self, batch: Batch, subnet: Architecture, trace: Trace | None) -> ModelOutput:
         """The model packs a batch on the host. A hook hands it over, since DDP and FSDP would
         move their arguments to the GPU."""
         hook = self._model.register_forward_pre_hook(

@@ -5,7 +5,6 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 _NOTICE = b"\nSaving after this step. Press Ctrl-C again to stop at once.\n"
 
@@ -16,7 +15,7 @@ def stop_requests(may_insist: bool) -> Iterator[threading.Event]:
     have already had from the terminal, so they must not take that for a second one."""
     requested = threading.Event()
 
-    def handle(number: int, _: Any) -> None:
+    def handle(number: int, _: object) -> None:
         if may_insist and requested.is_set() and number == signal.SIGINT:
             raise KeyboardInterrupt
         if may_insist:

@@ -16,7 +16,7 @@ import ehat_kernels as ek
 
 from ..models.supernet import Supernet
 from ..spaces import Architecture
-from ..tasks.collate import Batch
+from ..types import Batch
 from .graph_steps import GraphSteps
 from .plan import Plan
 from .updates import Updates

@@ -6,7 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -22,6 +21,7 @@ from ..spaces import Architecture, SearchSpace, Space
 from ..tasks.collate import Collator
 from ..tasks.evaluation import Evaluator, Metrics
 from ..tasks.examples import Dataset
+from ..types import Record, Tokenizer
 from . import comparison
 from .config import LAST, TrainingConfig
 from .distillation import check_teacher
@@ -63,10 +63,10 @@ class Trainer:
         *,
         space: Space | PathLike = "default",
         metrics: Metrics | Mapping[str, Metrics | None] | None = None,
-        tokenizer: Any = None,
+        tokenizer: "Tokenizer | None" = None,
         teacher: Supernet | None = None,
-        on_save: Callable[[Path], Any] | None = None,
-        notes: dict[str, Any] | None = None,
+        on_save: Callable[[Path], object] | None = None,
+        notes: Record | None = None,
     ) -> None:
         self._corpora, self._dev_sets = _named(train_data, "train"), _named(eval_data, "eval")
         if not isinstance(space, Space):
@@ -118,7 +118,7 @@ class Trainer:
         with self._on_tier():
             return self._evaluate(subnet or self.space.largest)
 
-    def train(self) -> dict[str, Any]:
+    def train(self) -> Record:
         """Writes the run to `config.output_dir`, and returns what `results.json` holds. The model
         is left with its last weights. Ctrl-C or SIGTERM saves, and raises `KeyboardInterrupt`."""
         config, ranks, run = self.config, self._ranks, RunFolder(self.config.output_dir)
@@ -170,7 +170,7 @@ class Trainer:
         finetune: bool = True,
         untrained: Supernet | None = None,
         epochs: float | None = None,
-    ) -> dict[str, Any]:
+    ) -> Record:
         """After `train`: scores each subnet as inherited from `best/`, after fine-tuning a fresh
         copy of it, and after training it alone from the weights of `untrained`.
 
@@ -230,7 +230,7 @@ class Trainer:
         )
         return {s: self.model.count_flops(s, self.config.max_seq_length) for s in watched}
 
-    def _settings(self) -> dict[str, Any]:
+    def _settings(self) -> Record:
         """What `run.json` holds: all that a resumed run must share with this one."""
         return {
             **self._notes,
@@ -247,7 +247,7 @@ class Trainer:
             "validation_data": [fingerprint(data, self.model) for data in self._dev_sets.values()],
         }
 
-    def _open(self, run: RunFolder, settings: dict[str, Any]) -> tuple[Path | None, Progress]:
+    def _open(self, run: RunFolder, settings: Record) -> tuple[Path | None, Progress]:
         run.open()
         checkpoint = find_checkpoint(self.config)
         progress = Progress() if checkpoint is None else read_progress(checkpoint, settings)
@@ -264,7 +264,7 @@ class Trainer:
         return checkpoint, progress
 
     def _save(
-        self, run: RunFolder, settings: dict[str, Any], progress: Progress, bests: Sequence[str]
+        self, run: RunFolder, settings: Record, progress: Progress, bests: Sequence[str]
     ) -> None:
         snapshot = self._steps.snapshot()
         if not self._ranks.on_main(snapshot.is_finite):
@@ -295,7 +295,7 @@ def _widen(model: Supernet) -> None:
         model.to(torch.float32)
 
 
-def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
+def _save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
     try:
         tokenizer.save_pretrained(folder)
     except Exception as error:  # `tokenizers` reports a full disk as a bare Exception

@@ -12,8 +12,9 @@ from ..models.importance import Reordering, order_by_importance
 from ..models.supernet import Supernet
 from ..ranks import Ranks
 from ..spaces import Architecture
-from ..tasks.collate import Batch, Collator
+from ..tasks.collate import Collator
 from ..tasks.examples import Dataset, fetch, in_runs
+from ..types import Batch
 from .config import TrainingConfig
 from .distillation import Lesson
 from .order import Draw

@@ -5,7 +5,6 @@ It is a process of its own because a faulty kernel can crash it, or poison its C
 
 import json
 import sys
-from typing import Any
 
 import torch
 
@@ -14,7 +13,7 @@ from ..backends.interface import DTYPE_CODES
 from .cases import checks
 
 
-def emit(**event: Any) -> None:
+def emit(**event: object) -> None:
     print(json.dumps(event), flush=True)
 
 

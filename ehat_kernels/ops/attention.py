@@ -1,7 +1,7 @@
 """Attention for any head size, on padded or packed batches, without the score matrix."""
 
 import operator
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from ..offsets import Offsets
 from ..size import Size, SizeLike, capacity
 from .checks import check_device, check_dims, check_scalar, check_size, compute_dtype, leading
 from .dropout import draw
-from .recording import apply, keep, opaque, opaque_backward
+from .recording import Context, apply, keep, opaque, opaque_backward
 
 
 @opaque
@@ -33,6 +33,7 @@ def attention(
     window: int | None = None,
     scale: float | Tensor | None = None,
     dropout: float | Tensor = 0.0,
+    rows: SizeLike | None = None,
 ) -> Tensor:
     """`softmax(q k^T * scale) v` for `num_heads` contiguous groups of channels.
 
@@ -40,7 +41,9 @@ def attention(
     row after each sequence, as a tensor or as `Offsets`. `key_offsets` cuts packed keys
     differently. Rows after the last sequence give zeros. The heads fill `width` channels: by
     default all, or `num_heads * head_size`. `key_length` counts the keys in use, as in a cache, and
-    `key_mask` is true for those that may be seen. A query that sees no key gives zeros.
+    `key_mask` is true for those that may be seen. A query that sees no key gives zeros. `rows`
+    counts the packed queries. As a `Size`, it leaves rows after the last sequence undefined, in the
+    result and in all three gradients, which saves a GPU the launches that would clear them.
 
     The last query stands at the last key. `causal` hides later keys, and `window` those that are
     `window` or more positions away. `scale` defaults to 1 / sqrt(head size).
@@ -52,6 +55,9 @@ def attention(
     if width is None and head_size is None and not q.size(-1) == k.size(-1) == v.size(-1):
         widths = f"{q.size(-1)}, {k.size(-1)} and {v.size(-1)}"
         raise ValueError(f"q, k and v must be equally wide, not {widths}")
+    if rows is not None:
+        check_dims("q, when its rows are given,", q, 2)
+        q = leading(q, 0, check_size("rows", rows, len(q), "q's first dimension", q.device))
     channels = min(x.size(-1) for x in (q, k, v))
     width = joint_width(num_heads, head_size, width, channels, q.device)
     width = check_size("width", width, channels, "the inputs' last dimension", q.device, least=1)
@@ -72,17 +78,21 @@ def attention(
     )
     k, v = (leading(x, -2, spec.key_length) for x in (k, v))
     qkv = [leading(x, -1, width).to(dtype) for x in (q, k, v)]
-    if offsets is not None:
-        qkv = [x[None] for x in qkv]
     kernels = backends.select(q.device, dtype)
     if kernels is None:
-        out = reference.attention(spec, *qkv)
-    else:
-        has_gaps = offsets is not None and not (
-            covers(spec, 0, q.size(0)) and covers(spec, 1, k.size(0))
-        )
-        out = apply(_Attention, kernels, spec, has_gaps, torch.is_grad_enabled(), *qkv)
-    return out if offsets is None else out.squeeze(0)
+        out = reference.attention(spec, *_batched(qkv))
+        return out if offsets is None else out.squeeze(0)
+    has_gaps = (
+        offsets is not None
+        and not isinstance(rows, Size)
+        and not (covers(spec, 0, q.size(0)) and covers(spec, 1, k.size(0)))
+    )
+    return apply(_Attention, kernels, spec, has_gaps, torch.is_grad_enabled(), *qkv)
+
+
+def _batched(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Packed rows are a batch of one."""
+    return tensors if tensors[0].dim() == 3 else [x[None] for x in tensors]
 
 
 def check_batches(inputs: dict[str, Tensor], offsets: Tensor | Offsets | None) -> None:
@@ -206,23 +216,25 @@ def make_spec(
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: Context,
         kernels: Kernels,
         spec: AttentionSpec,
         has_gaps: bool,
         for_backward: bool,
         *qkv: Tensor,
     ) -> Tensor:
-        kernels = kernels.for_attention(spec, qkv[0])
-        out, stats = kernels.attend(spec, qkv, has_gaps, for_backward)
+        batched = _batched(qkv)
+        kernels = kernels.for_attention(spec, batched[0])
+        out, stats = kernels.attend(spec, batched, has_gaps, for_backward)
         keep(ctx, kernels, spec, has_gaps)
-        ctx.save_for_backward(out, stats, *qkv)
-        return out
+        ctx.save_for_backward(out, stats, *batched)
+        # Not a view, which autograd would not let the caller modify in place.
+        return out if batched is qkv else out[0].detach()
 
     @staticmethod
     @opaque_backward
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernels, spec, has_gaps = ctx.call
         out, stats, *qkv = ctx.saved_tensors
-        grads = kernels.attend_backward(spec, qkv, out, stats, grad, has_gaps)
-        return None, None, None, None, *grads
+        grads = kernels.attend_backward(spec, qkv, out, stats, _batched([grad])[0], has_gaps)
+        return None, None, None, None, *(grads if grad.dim() == 3 else (x[0] for x in grads))

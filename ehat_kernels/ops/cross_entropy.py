@@ -13,7 +13,7 @@ from ..memory import empty, empty_like
 from ..size import Size, SizeLike, capacity
 from .checks import active_input, check_device, compute_dtype, leading
 from .linear import check_block
-from .recording import keep, opaque, opaque_backward
+from .recording import Context, keep, opaque, opaque_backward
 
 CHUNK_LOGITS = 2**24  # fewer would leave too little work for each pass over the weight
 GPU_CHUNK_ROWS = 2048  # fewer would leave most of a card idle in the input's gradient
@@ -136,7 +136,7 @@ class _CrossEntropy(torch.autograd.Function):
     """The loss is one number, so forward can find the gradients, and backward only scales them."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], labels: Tensor, *inputs: Any) -> Tensor:
+    def forward(ctx: Context, call: tuple[Any, ...], labels: Tensor, *inputs: Any) -> Tensor:
         kernels, spec, smoothing, for_backward = call
         keep(ctx, kernels, spec, smoothing)
         wanted = tuple(need and for_backward for need in ctx.needs_input_grad[2:])
@@ -146,7 +146,7 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     @opaque_backward
-    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, scale: Tensor) -> tuple[Tensor | None, ...]:
         labels, x, weight, bias = ctx.saved_tensors
         grads, ctx.grads = ctx.grads, None
         if grads is None:  # an earlier backward pass has used them up

@@ -1,7 +1,5 @@
 """Dropout whose mask is recomputed from a seed instead of stored."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,7 +8,7 @@ from ..backends import host, reference
 from ..backends.interface import Dropout, Kernels
 from ..memory import empty_like
 from .checks import active_input, check_scalar, compute_dtype, with_batch_shape
-from .recording import keep, opaque, opaque_backward
+from .recording import Context, keep, opaque, opaque_backward
 
 _SEEDS = 2**61
 
@@ -55,12 +53,12 @@ def _apply(kernels: Kernels, spec: Dropout, x: Tensor) -> Tensor:
 
 class _Dropout(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, kernels: Kernels, spec: Dropout, x: Tensor) -> Tensor:
+    def forward(ctx: Context, kernels: Kernels, spec: Dropout, x: Tensor) -> Tensor:
         keep(ctx, kernels, spec)
         return _apply(kernels, spec, x)
 
     @staticmethod
     @opaque_backward
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernels, spec = ctx.call
         return None, None, _apply(kernels, spec, grad)

@@ -1,7 +1,5 @@
 """Lookups in the leading columns of an embedding table."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -11,7 +9,7 @@ from ..backends.interface import EmbeddingSpec, Kernels
 from ..memory import empty, empty_like
 from ..size import Size, SizeLike, capacity
 from .checks import check_device, check_dims, check_size, compute_dtype, leading, with_batch_shape
-from .recording import apply, keep, opaque, opaque_backward
+from .recording import Context, apply, keep, opaque, opaque_backward
 
 
 @opaque
@@ -59,7 +57,7 @@ def sliced_embedding(
 class _Embedding(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, kernels: Kernels, spec: EmbeddingSpec, ids: Tensor, weight: Tensor
+        ctx: Context, kernels: Kernels, spec: EmbeddingSpec, ids: Tensor, weight: Tensor
     ) -> Tensor:
         out = empty((ids.size(0), capacity(spec.width)), weight.dtype, weight.device)
         kernels.embedding_forward(spec, ids, weight, out)
@@ -69,7 +67,7 @@ class _Embedding(torch.autograd.Function):
 
     @staticmethod
     @opaque_backward
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernels, spec = ctx.call
         ids, weight = ctx.saved_tensors
         weight_grad = empty_like(weight)

@@ -13,7 +13,7 @@ from ..size import SizeLike
 from . import linear
 from .checks import active_input, compute_dtype, with_batch_shape
 from .layer_norm import AddNorm
-from .recording import apply, keep, opaque, opaque_backward
+from .recording import Context, apply, keep, opaque, opaque_backward
 from .sublayer import Ending, norm_parameters
 
 
@@ -54,7 +54,7 @@ def sliced_feed_forward(
 class _FeedForward(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: Context,
         call: tuple[Kernels, LinearSpec, Ending, bool],
         x: Tensor,
         weight: Tensor,
@@ -72,7 +72,7 @@ class _FeedForward(torch.autograd.Function):
 
     @staticmethod
     @opaque_backward
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernels, expand, ending, x_grad_dtype = ctx.call
         slope, weight, bias, *saved = ctx.saved_tensors
         operands, ended, closing = saved[:2], saved[2:5], saved[5:]

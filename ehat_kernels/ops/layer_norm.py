@@ -1,6 +1,6 @@
 """LayerNorm over the leading channels, fused with dropout and the residual."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +19,7 @@ from .checks import (
     with_batch_shape,
 )
 from .dropout import draw
-from .recording import apply, keep, opaque, opaque_backward
+from .recording import Context, apply, keep, opaque, opaque_backward
 
 MAX_WIDTH = 2**15  # a GPU holds a row in registers
 
@@ -122,7 +122,7 @@ def backward_pass(
 class _LayerNorm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: Context,
         kernels: Kernels,
         spec: NormSpec,
         x: Tensor,
@@ -137,6 +137,7 @@ class _LayerNorm(torch.autograd.Function):
 
     @staticmethod
     @opaque_backward
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernels, spec, *dtypes = ctx.call
-        return None, None, *backward_pass(kernels, spec, grad, *ctx.saved_tensors, *dtypes)
+        total, weight, bias = ctx.saved_tensors
+        return None, None, *backward_pass(kernels, spec, grad, total, weight, bias, *dtypes)

@@ -20,7 +20,7 @@ from .checks import (
     needs_grad,
     with_batch_shape,
 )
-from .recording import apply, keep, opaque, opaque_backward
+from .recording import Context, apply, keep, opaque, opaque_backward
 
 
 @opaque
@@ -52,8 +52,8 @@ def sliced_qkv(
     in_features: SizeLike | None = None,
     rows: SizeLike | None = None,
 ) -> tuple[Tensor, ...]:
-    """`sliced_linear` of one input with three weights, in one call."""
-    biases = check_counts(weights, biases, 3)
+    """`sliced_linear` of one input with three weights, or the key's and value's, in one call."""
+    biases = check_counts(weights, biases, 2 if len(weights) == 2 else 3)
     return _linear(x, weights, biases, out_features, None, in_features, rows)
 
 
@@ -66,7 +66,7 @@ def _linear(
     in_features: SizeLike | None,
     rows: SizeLike | None,
 ) -> tuple[Tensor, ...]:
-    labels = ("",) if len(weights) == 1 else ("query ", "key ", "value ")
+    labels = ("",) if len(weights) == 1 else ("query ", "key ", "value ")[-len(weights) :]
     dtype = compute_dtype({"x": x, **named_parameters(labels, weights, biases)})
     x, rows, in_features, batch_shape = active_input("x", x, rows, in_features, "in_features")
     for label, weight, bias in zip(labels, weights, biases, strict=True):
@@ -214,7 +214,7 @@ def running_sums(weights: Sequence[Tensor]) -> list[Tensor] | None:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, kernels: Kernels, spec: LinearSpec, x: Tensor, *parameters: Tensor
+        ctx: Context, kernels: Kernels, spec: LinearSpec, x: Tensor, *parameters: Tensor
     ) -> tuple[Tensor, ...]:
         weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
         outs, slope, operands = forward_pass(kernels, spec, x, weights, biases, True)
@@ -224,7 +224,7 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     @opaque_backward
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
         (kernels, spec, x_grad_dtype), count = ctx.call, len(grads)
         slope, *saved = ctx.saved_tensors
         weights, biases, operands = saved[:count], saved[count : 2 * count], saved[2 * count :]

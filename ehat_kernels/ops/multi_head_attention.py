@@ -14,7 +14,7 @@ from ..size import Size, SizeLike
 from . import attention, linear
 from .checks import active_input, check_dims, compute_dtype, with_batch_shape
 from .layer_norm import AddNorm
-from .recording import apply, keep, opaque, opaque_backward
+from .recording import Context, apply, keep, opaque, opaque_backward
 from .sublayer import Ending, norm_parameters
 
 _LABELS = ("query ", "key ", "value ", "output ")
@@ -159,7 +159,7 @@ def _reference(plan: _Plan, x: Tensor, memory: Tensor, parameters: Sequence[Tens
 class _MultiHeadAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
+        ctx: Context,
         kernels: Kernels,
         plan: _Plan,
         x: Tensor,
@@ -186,7 +186,7 @@ class _MultiHeadAttention(torch.autograd.Function):
 
     @staticmethod
     @opaque_backward
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernels, mixer, plan, grad_dtypes = ctx.call
         mixed, stats, *saved = ctx.saved_tensors
         qkv, ended, weights, biases = saved[:3], saved[3:6], saved[6:9], saved[9:12]

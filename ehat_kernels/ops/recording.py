@@ -1,8 +1,8 @@
 """How the ops appear to autograd and to `torch.compile`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -10,6 +10,18 @@ from torch import Tensor
 from ..size import Size
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+class Context(Protocol):
+    """What the ops use of autograd's `ctx`."""
+
+    call: tuple[Any, ...]  # as `keep` left it
+    versions: list[tuple[Tensor, int]]
+    grads: Sequence[Tensor | None] | None  # that a forward pass has already computed
+    saved_tensors: tuple[Tensor, ...]
+    needs_input_grad: tuple[bool, ...]
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
 
 
 def opaque(function: Function) -> Function:
@@ -22,7 +34,7 @@ def opaque_backward(backward: Function) -> Function:
     gradient without a word."""
 
     @wraps(backward)
-    def guarded(ctx: Any, *grads: Any) -> Any:
+    def guarded(ctx: Context, *grads: Tensor) -> object:
         if torch.is_grad_enabled():
             raise RuntimeError(
                 "eHAT's kernels have no second derivative, so they refuse create_graph=True; run "
@@ -40,11 +52,11 @@ def opaque_backward(backward: Function) -> Function:
 
 
 class _NoContext:
-    def save_for_backward(self, *tensors: Any) -> None:
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
         pass
 
 
-def keep(ctx: Any, *call: Any) -> None:
+def keep(ctx: Context, *call: object) -> None:
     """Leaves specs to the backward pass. Autograd does not see the tensors in them."""
     if type(ctx) is not _NoContext:
         ctx.call, ctx.versions = call, _versions(call, [])
@@ -53,7 +65,9 @@ def keep(ctx: Any, *call: Any) -> None:
 _PLAIN = frozenset((int, float, bool, str, type(None), torch.dtype, list))
 
 
-def _versions(spec: tuple[Any, ...], found: list[tuple[Tensor, int]]) -> list[tuple[Tensor, int]]:
+def _versions(
+    spec: tuple[object, ...], found: list[tuple[Tensor, int]]
+) -> list[tuple[Tensor, int]]:
     for item in spec:
         if type(item) in _PLAIN:
             continue
@@ -64,7 +78,7 @@ def _versions(spec: tuple[Any, ...], found: list[tuple[Tensor, int]]) -> list[tu
     return found
 
 
-def apply(function: type[torch.autograd.Function], *inputs: Any) -> Any:
+def apply(function: type[torch.autograd.Function], *inputs: object) -> Any:
     """`function.apply`, without its cost where nothing is recorded."""
     if not torch.is_grad_enabled():
         return function.forward(_NoContext(), *inputs)

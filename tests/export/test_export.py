@@ -12,7 +12,6 @@ import transformers
 from safetensors.torch import save_file
 
 import ehat
-from ehat.exporting import checks
 from ehat.tasks import DataOptions, load_task
 
 from ..support.corpora import binarise, write_config, write_text
@@ -47,14 +46,14 @@ def saved(folder, family, head):
 
 @torch.no_grad()
 def store_expected(model, subnet, task, source, folder):
-    batch = checks.random_batch(model, 4, 9)
+    batch = model.example_inputs(4, 9)
     batch["attention_mask"][1:, 4:] = 0
     stored = batch | dict(model(**batch, subnet=subnet))
     is_per_token = task in ("squad", "mlm", "clm")
     stored["real"] = (
         batch["attention_mask"] != 0 if is_per_token else torch.ones(4, dtype=torch.bool)
     )
-    if model.token_labels in ("next", "target"):
+    if task in ("clm", "translation"):
         beams = 3 if task == "translation" else 1
         prompt = batch["input_ids"][:1]
         stored["generated"] = model.generate(

@@ -10,8 +10,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import ehat
+from ehat.models.families import DECODERS, ENCODERS
 
-from ..support.stock import DECODERS, ENCODERS, TEXTS, save_stock
+from ..support.stock import TEXTS, save_stock
 
 TEXT = "--task text --text_columns text"
 BACKWARDS = {"id2label": {0: "positive", 1: "negative"}}
@@ -41,7 +42,9 @@ def classifies_alike(model, tokenizer, records, ehat_says):
     ehat_says(f"export model {TEXT} --output_dir out")
     exported = pipeline("text-classification", "out", trust_remote_code=True)
     assert exported.model.config.id2label == names
-    assert exported(texts, batch_size=3) == [pytest.approx(one, abs=1e-5) for one in expected]
+    pad = model.config.pad_token_id  # an ordinary word cannot pad a batch, in the source either
+    size = 3 if pad is None or pad in tokenizer.all_special_ids else 1
+    assert exported(texts, batch_size=size) == [pytest.approx(one, abs=1e-5) for one in expected]
     losses = [
         model(**tokenizer(text, return_tensors="pt"), labels=torch.tensor([label])).loss
         for text, label in zip(texts, labels, strict=True)

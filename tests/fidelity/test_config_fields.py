@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import ehat
-from ehat.models.stack import DECODERS, ENCODERS
+from ehat.models.families import DECODERS, ENCODERS
 
 from ..support.stock import save_stock
 
@@ -112,7 +112,8 @@ def test_each_accepted_value_gives_the_logits_of_transformers(family):
 def test_each_other_value_is_refused_by_name(family):
     changes = {key: value for key, value in REFUSED.items() if key in fields_of(family)}
     changes |= UNDECLARED | {"is_causal": family in ENCODERS}
-    changes |= {"position_embedding_type": "relative_key"} if family in ENCODERS else {}
+    is_berts = "type_vocab_size" in fields_of(family)
+    changes |= {"position_embedding_type": "relative_key"} if is_berts else {}
     changes |= {key: None for own, key in IMPOSSIBLE if own == family}
     for key, value in changes.items():
         save_stock("model", family, "SequenceClassification")

@@ -98,6 +98,7 @@ def test_faults_in_the_short_cut_are_seen_at_the_driver(offline):
         assert f"fill_kernel, short cut: {text}" in "\n".join(found[fault]), fault
 
 
-def test_a_thousand_subnets_select_the_variants_of_the_first(offline):
-    counts = offline("count", 1000)
-    assert counts[0] == counts[-1] <= 40
+def test_only_an_aligned_head_size_adds_variants_to_those_of_the_first_subnet(offline):
+    found = offline("count")
+    assert found["shapes"] > 50 and len(found["first"]) < 40
+    assert found["added"] == ["attention_kernel"] * 3

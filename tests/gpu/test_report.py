@@ -83,7 +83,7 @@ def test_a_crash_costs_one_case_and_a_hang_ends_at_the_deadline(tmp_path, monkey
             communicate = processes.subprocess.Popen.communicate
 
             def until_it_hangs(self, timeout=None):
-                while self.poll() is None and timeout > 100:
+                while self.poll() is None and (timeout or 0) > 100:
                     if any(row["case"] == "hang" for row in run.rows()):
                         run.deadline = 0
                         return communicate(self, timeout=0.01)

@@ -145,7 +145,7 @@ def test_what_changes_after_the_forward_pass_is_checked_again():
         }
     weight.data = ones(2, 2)
     offsets.data[1], ids.data[0] = 99, 77
-    heads.value.fill_(3)
+    heads.value.data.fill_(3)
     for message, out in outs.items():
         with pytest.raises((ValueError, IndexError), match=message):
             out.sum().backward()

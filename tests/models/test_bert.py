@@ -187,8 +187,8 @@ def test_the_default_subnet_and_the_original_config_object():
 def test_dropout_shrinks_with_the_subnet():
     model = tiny_model(hidden_dropout_prob=0.2, attention_probs_dropout_prob=0.4).train()
     sizes = model.sizes_for(REGROUPED)
-    assert (sizes.hidden_dropout, sizes.head_dropout) == pytest.approx((0.15, 0.15))
-    assert sizes.layers[1][:5] == pytest.approx((2, 18, 7, 0.4 * 2 / 4, 0.2 * 7 / 40))
+    assert (sizes.embedding_dropout, sizes.head_dropout) == pytest.approx((0.15, 0.15))
+    assert sizes.layers[1][:6] == pytest.approx((2, 18, 7, 0.4 * 2 / 4, 0.2 * 7 / 40, 0.15))
 
 
 def test_position_0_and_type_0_get_gradients():

@@ -24,7 +24,7 @@ PROMPTS = sentences([5, 1, 3])
 
 
 def translates(model):
-    return model.token_labels == "target"
+    return model.has_source
 
 
 def subnets_of(model):
@@ -219,15 +219,15 @@ def test_decoding_goes_on_after_a_failed_capture(monkeypatch):
 def test_the_stopwatch_times_only_replays(monkeypatch):
     from ehat.searching.latency import timing
     from ehat.searching.latency.stopwatch import Stopwatch
-    from ehat.searching.settings import TimingSettings
+    from ehat.searching.settings import TimingOptions
 
     captures, clock = [], timing._milliseconds
     monkeypatch.setattr(timing, "WARM_UPS", 1)
     monkeypatch.setattr(
         timing, "_milliseconds", lambda *call: captures.append(card.captures) or clock(*call)
     )
-    subnet, settings = ehat.Subnet(8, [1], [4]), TimingSettings(new_tokens=2)
+    subnet, settings = ehat.Subnet(8, [1], [4]), TimingOptions(new_tokens=2, repeats=1)
     with gpu() as card:
-        Stopwatch(tiny_gpt(), subnet, settings, 2, 1, HAS_GPU).time([subnet])
+        Stopwatch(tiny_gpt(), subnet, settings, 2, HAS_GPU).time([subnet])
     assert captures == [0, 1, *[2] * (len(captures) - 2)]
     assert card.captures == 2 < card.replays

@@ -11,7 +11,7 @@ from ehat.searching.latency import stopwatch, timing
 from ehat.searching.latency.predictor import Predictor
 from ehat.searching.latency.profile_csv import Profile, read_profile
 from ehat.searching.latency.timing import Timing
-from ehat.searching.settings import TimingSettings
+from ehat.searching.settings import TimingOptions
 
 from ..support.corpora import write_config
 from ..support.generators import GENERATORS
@@ -59,8 +59,10 @@ def test_each_runtime_is_timed_without_dropout_or_autograd(monkeypatch, kind, ru
         pytest.importorskip("onnxscript")
     model, seen = GENERATORS.get(kind, tiny_model)().train(), set()
     decoding = {} if kind == "bert" else {"num_beams": 2, "new_tokens": 3}
-    settings = TimingSettings(runtime=runtime, dtype=dtype, batch_size=2, threads=1, **decoding)
-    watch = stopwatch.Stopwatch(model, model.load_space().smallest, settings, 5, 3, on_gpu=False)
+    settings = TimingOptions(
+        runtime=runtime, repeats=3, dtype=dtype, batch_size=2, threads=1, **decoding
+    )
+    watch = stopwatch.Stopwatch(model, model.load_space().smallest, settings, 5, on_gpu=False)
 
     def look(module, _):
         seen.add((module.training, torch.is_grad_enabled(), torch.get_num_threads()))

@@ -1,4 +1,19 @@
+ehat.Comparison: ['* finetune_subnets=0', '* subnet_files=()', '* train_subtransformers_from_scratch=False',
+  '* finetune_epochs=None']
+ehat.GenerationSettings: ['* max_new_tokens=None', '* min_new_tokens=0', '* num_beams=1', '*
+    num_return_sequences=1', '* length_penalty=1.0', '* do_sample=False', '* temperature=1.0',
+  '* top_k=0', '* top_p=1.0']
 ehat.InputError: []
+ehat.Limits: ['* latency_ms=None', '* max_parameters=None', '* max_flops=None']
+ehat.RunOptions: ['* data_dir=None', '* train_file=()', '* validation_file=None', '* text_columns=()',
+  '* label_column=''label''', '* labels=()', '* skip_labels=()', '* problem_type=''auto''',
+  '* assin_target=''both''', '* doc_stride=128', '* source_lang=None', '* target_lang=None',
+  '* vocab_size=8000', '* split=''validation''', '* task=None', '* space=None', '* tokenizer_name=None',
+  '* max_seq_length=128', '* mlm_probability=0.15', '* per_gpu_eval_batch_size=64', '* mixed_precision=None',
+  '* cpu=False']
+ehat.SearchSettings: ['* strategy=''evolution''', '* fitness=''loss''', '* evo_iter=30', '*
+    population_size=125', '* parent_size=25', '* mutation_size=50', '* crossover_size=50', '*
+    mutation_prob=0.3', '* seed=42']
 ehat.SearchSpace: [hidden_sizes, num_heads, ffn_sizes, num_layers, head_size=None]
 ehat.SearchSpace.largest: []
 ehat.SearchSpace.load: [name_or_path, supernet=None]
@@ -89,6 +104,8 @@ ehat.SupernetForTranslation.load_space: [name_or_path='default']
 ehat.SupernetForTranslation.save_pretrained: [save_directory, '**kwargs']
 ehat.SupernetForTranslation.set_sample_config: [subnet]
 ehat.TextBlocks: [path, tokenizer, length]
+ehat.TimingOptions: ['* runtime=''ehat''', '* batch_size=1', '* length=None', '* new_tokens=None',
+  '* num_beams=None', '* dtype=''fp32''', '* threads=None', '* samples=100', '* repeats=21']
 ehat.Trainer: [model, config, train_data, eval_data, '* space=''default''', '* metrics=None',
   '* tokenizer=None', '* teacher=None', '* on_save=None', '* notes=None']
 ehat.Trainer.compare_subnets: [subnets, '* finetune=True', '* untrained=None', '* epochs=None']
@@ -121,7 +138,15 @@ ehat.TranslationSubnet: ['* encoder_width', '* encoder_heads', '* encoder_ffn_si
   '* decoder_heads', '* decoder_ffn_sizes', '* cross_heads', '* attended_layers']
 ehat.TranslationSubnet.save: [path]
 ehat.TranslationSubnet.to_dict: []
+ehat.evaluate: [source, options=None, '* subnets=(''largest'',)', '* decoding=None', '* flops_length=None']
+ehat.export: [source, output_dir, options=None, '* subnet=''largest''', '* onnx=False', '* overwrite=False']
 ehat.load_subnet: [path]
+ehat.predict: [source, rows, options=None, '* subnet=''largest''']
+ehat.profile: [source, output, options=None, timing=None, '* subnets=()', '* seed=42', '* overwrite=False']
+ehat.search: [source, output_dir, options=None, limits=None, settings=None, timing=None, '*
+    profile=None', '* resume=False', '* overwrite=False', '* write_config_path=None']
+ehat.train: [source, options, config=None, '* teacher=None', '* pretrained=None', '* architecture=None',
+  '* comparison=None', '* on_save=None']
 ehat_kernels.AddNorm: [weight, bias, eps=1e-05, dropout=0.0]
 ehat_kernels.BackendError: []
 ehat_kernels.Offsets: [lengths, device]
@@ -141,7 +166,7 @@ ehat_kernels.SlicedMultiheadAttention.forward: [query, key=None, value=None, key
 ehat_kernels.active_backend: [device, '* resolve=True']
 ehat_kernels.attention: [q, k, v, num_heads, '* head_size=None', '* width=None', '* offsets=None',
   '* key_offsets=None', '* key_length=None', '* key_mask=None', '* causal=False', '* window=None',
-  '* scale=None', '* dropout=0.0']
+  '* scale=None', '* dropout=0.0', '* rows=None']
 ehat_kernels.dropout: [x, rate]
 ehat_kernels.sliced_cross_entropy: [x, weight, bias, labels, '* label_smoothing=0.0', '* reduction=''mean''',
   '* in_features=None', '* rows=None']

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 aten = torch.ops.aten
 # Allocation is free, and dropout's seed is drawn on the host.
 _NO_LAUNCH = (aten.empty, aten.empty_like, aten.new_empty, aten._unsafe_view, aten.promote_types)
-_NO_LAUNCH += (aten._local_scalar_dense,)
+_NO_LAUNCH += (aten._local_scalar_dense, aten.is_same_size)
 
 
 class Launches(TorchDispatchMode):

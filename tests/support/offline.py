@@ -1,9 +1,11 @@
 """Drives Triton's real compiler without a GPU, with the arguments that the real launchers pass.
 
-Run as `python -m tests.support.offline JOB [ARGUMENTS]`, without TRITON_INTERPRET. Prints JSON.
+Run as `python -m tests.support.offline [JOB [ARGUMENTS]]`, without TRITON_INTERPRET. Prints JSON.
+Without a job, it reads one from each line and forks for it, which spares each the imports.
 """
 
 import json
+import multiprocessing
 import random
 import re
 import subprocess
@@ -11,6 +13,7 @@ import sys
 import tempfile
 from collections import Counter
 from dataclasses import asdict
+from itertools import product
 from types import SimpleNamespace
 from unittest import mock
 
@@ -92,8 +95,10 @@ def main_loops(sass):
     lines = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
     # After the last exit come out-of-line waits, whose jumps back are no loops.
     end = max(at for at, text in lines if "EXIT" in text)
-    jumps = [(at, re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)) for at, text in lines if at < end]
-    loops = [(int(jump[1], 16), at) for at, jump in jumps if jump and int(jump[1], 16) < at]
+    labels = re.findall(r"^(\.L_\w+):(?=[^*]*\*([0-9a-f]{4,})\*)", sass, re.MULTILINE)
+    places = {label: int(at, 16) for label, at in labels}
+    jumps = [(at, re.search(r"\bBRA\b.*`\((.*)\)", text)) for at, text in lines if at < end]
+    loops = [(places[jump[1]], at) for at, jump in jumps if jump and places[jump[1]] < at]
     bodies = {loop: [text for at, text in lines if loop[0] <= at <= loop[1]] for loop in loops}
     loops = [
         loop
@@ -122,26 +127,19 @@ def summarise(loop):
     }
 
 
-def inspect(kernel):
+def inspect(kernel, with_loops=True):
     names = kernel.src.fn.arg_names
     options = {names[path[0]]: value for path, value in kernel.src.constants.items()}
     about = {"name": kernel.name, "shared": kernel.metadata.shared}
     about["options"] = {key: str(value) for key, value in options.items()}
-    if "PRECISION" not in options:
+    if "PRECISION" not in options or not with_loops:
         return about
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-sass", "-res-usage", file.name]
-        dump = subprocess.run(command, capture_output=True, text=True, check=True)
-    sass = dump.stdout + dump.stderr
-    registers = int(re.search(r"REG:(\d+)", sass)[1])
-    stack = int(re.search(r"STACK:(\d+)", sass)[1])
-    return about | {
-        "registers": registers,
-        "stack": stack,
-        "loops": list(map(summarise, main_loops(sass))),
-    }
+        command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", file.name]
+        sass = subprocess.check_output(command, text=True)
+    return about | {"loops": list(map(summarise, main_loops(sass)))}
 
 
 def gpt2_step():
@@ -178,7 +176,7 @@ def compile_variants(arch, dtype, scope):
         kernel = launch.kernel
         launches.append(kernel.hash)
         if kernel.hash not in found:
-            found[kernel.hash] = inspect(kernel)
+            found[kernel.hash] = inspect(kernel, dtype != "fp32")  # which uses no tensor cores
 
     def skip_repeats(fn, compile, **_):
         names = fn.jit_function.arg_names
@@ -249,26 +247,43 @@ def plant_faults():
     return found
 
 
-def count_variants(subnets):
-    """How many variants have been selected after each of some random subnets. Compiles none."""
-    keys, counts, rng = set(), [], random.Random(0)
+def count_variants():
+    """The kernels of the variants that one subnet selects, and of those that all the space's other
+    shapes of a layer add. It compiles none."""
+    keys, rng, model = {}, random.Random(0), bert_base(2).train()
     pretend_gpu(90, lambda *_: None)
-    triton.knobs.runtime.jit_cache_hook = lambda key, fn, **_: keys.add((fn.name, key)) or True
-    model = bert_base(12).train()
-    for _ in range(int(subnets)):
+    triton.knobs.runtime.jit_cache_hook = lambda key, fn, **_: keys.setdefault((fn.name, key), True)
+    choices = product(SPACE.hidden_sizes, SPACE.num_heads, SPACE.ffn_sizes)
+    shapes = [(hidden, heads, ffn) for hidden, heads, ffn in choices if hidden % heads == 0]
+    for number, (hidden, heads, ffn) in enumerate(shapes):
         batch = tiny_batch([rng.randint(33, 64), rng.randint(33, 64)])
         with torch.autocast("cpu", torch.bfloat16):
-            model(**batch, subnet=SPACE.sample(rng)).loss.backward()
+            model(**batch, subnet=ehat.Subnet(hidden, [heads] * 2, [ffn] * 2)).loss.backward()
         model.zero_grad()
-        counts.append(len(keys))
-    return counts
+        if number == 0:
+            first = len(keys)
+    names = [name for name, _ in keys]
+    return {"shapes": len(shapes), "first": names[:first], "added": names[first:]}
 
 
-if __name__ == "__main__":
+def run_job(name, *arguments):
     jobs = {
         "compile": compile_variants,
         "count": count_variants,
         "faults": plant_faults,
         "gpt2": compile_gpt2,
     }
-    print(json.dumps(jobs[sys.argv[1]](*sys.argv[2:])))
+    print(json.dumps(jobs[name](*arguments)), flush=True)
+
+
+def serve():
+    for line in sys.stdin:
+        job = multiprocessing.get_context("fork").Process(target=run_job, args=line.split())
+        job.start()
+        job.join()
+        if job.exitcode:
+            print("null", flush=True)
+
+
+if __name__ == "__main__":
+    run_job(*sys.argv[1:]) if sys.argv[1:] else serve()

@@ -42,7 +42,8 @@ def signatures():
             found[f"{package.__name__}.{name}"] = arguments_of(value)
             for member in documented:
                 own = getattr(value, member, None)
-                if getattr(getattr(own, "fget", own), "__module__", "").startswith("ehat"):
+                home = getattr(getattr(own, "fget", own), "__module__", "")
+                if home.startswith("ehat") and home != "ehat.settings":
                     found[f"{package.__name__}.{name}.{member}"] = arguments_of(own)
     return found
 
@@ -62,5 +63,5 @@ def flags():
 @torch.no_grad()
 def logits_of(folder, name):
     model, ids = MODELS[name].from_pretrained(folder / name), torch.tensor([[5, 7, 6, 2]])
-    more = {"decoder_input_ids": ids} if model.token_labels == "target" else {}
+    more = {"decoder_input_ids": ids} if model.has_source else {}
     return model(input_ids=ids, **more).logits.flatten()[-8:].tolist()

@@ -6,17 +6,20 @@ import torch
 import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
+from ehat.models.families import DECODERS, FAMILIES
+
 from .generators import randomised
 
-ENCODERS, DECODERS = ("bert", "roberta", "xlm-roberta"), ("gpt2", "gpt_neo")
 TEXTS = ["a fine film", "dull", "the ship sailed on, and on", "not good at all " * 4]
 
 
 def stock_tokenizer(family):
-    if family == "bert":
+    if family not in DECODERS and FAMILIES[family].positions == "column":
         words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ",", *string.ascii_lowercase]
         words += [f"##{letter}" for letter in string.ascii_lowercase]
-        return transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)})
+        return transformers.TOKENIZER_MAPPING[transformers.CONFIG_MAPPING[family]](
+            vocab={word: i for i, word in enumerate(words)}
+        )
     is_gpt = family in DECODERS
     specials = ["<|endoftext|>", "<pad>"] if is_gpt else ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
     words = {word: i for i, word in enumerate([*specials, *sorted(ByteLevel.alphabet())])}
@@ -28,7 +31,7 @@ def stock_config(family, **changes):
     sizes = {"vocab_size": len(stock_tokenizer(family)), "hidden_size": 16, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "max_position_embeddings": 200}
     sizes |= {"bos_token_id": 0, "eos_token_id": 0} if family in DECODERS else {}
-    sizes |= {} if family == "gpt2" else {"intermediate_size": 24}
+    sizes |= {} if family == "gpt2" else {FAMILIES[family].ffn_size: 24}
     if family == "gpt_neo":
         sizes |= {"num_layers": sizes.pop("num_hidden_layers"), "window_size": 4}
         sizes |= {"attention_types": [[["global", "local"], 1]]}

@@ -57,12 +57,12 @@ def test_punctuation_keeps_its_spacing_and_special_tokens_are_only_text(tmp_path
     assert min(ids[:-1]) > 2 and words.decode(ids) == line
 
 
-def test_empty_and_long_pairs_are_left_out_of_training_only(tmp_path, capsys):
+def test_empty_and_long_pairs_are_left_out_of_training_only(tmp_path, caplog):
     for split in "train", "valid":
         (tmp_path / f"{split}.de").write_text("a\n\nb\nc\n")
         (tmp_path / f"{split}.en").write_text("a\nb\nb b b b\nc\n")
     assert read(tmp_path, limit=4) == [("a", "a"), ("c", "c")]
-    said = capsys.readouterr().err
+    said = caplog.text
     assert "an empty side, the first at line 2" in said and "4 tokens, the first at line 3" in said
     assert len(read(tmp_path, "validation")) == 4
     with pytest.raises(InputError, match=r"valid.en, line 3 has 5 tokens, but the limit is 4"):

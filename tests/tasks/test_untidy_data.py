@@ -55,18 +55,18 @@ def test_a_title_above_the_header_makes_no_difference(separator, title):
 
 
 @pytest.mark.parametrize("mark", ["-", "?", "\u2013"])
-def test_rows_marked_as_unlabelled_are_left_out_and_counted(capsys, mark):
+def test_rows_marked_as_unlabelled_are_left_out_and_counted(caplog, mark):
     assert labels_of(column("yes", mark, "no", mark)) == [1, 0]
     assert labels_of(column("0.5", mark, "2")) == [0.5, 2]
-    assert f"left out 2 rows whose label is {mark!r}" in capsys.readouterr().err
+    assert f"left out 2 rows whose label is {mark!r}" in caplog.text
 
 
-def test_a_mark_is_a_class_where_it_plainly_is_one(capsys):
+def test_a_mark_is_a_class_where_it_plainly_is_one(caplog):
     assert column("+", "-", "0").classes == ["+", "-", "0"]
     assert column("-1", "1").classes == ["-1", "1"]
     assert column("A+", "A", "A-", "C++", "C#").classes == ["A", "A+", "A-", "C#", "C++"]
     assert labels_of(column("a", "b", "-", labels=["a", "b", "-"])) == [0, 1, 2]
-    assert "warning" not in capsys.readouterr().err
+    assert "warning" not in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -78,17 +78,17 @@ def test_a_mark_is_a_class_where_it_plainly_is_one(capsys):
         (["positive"] * 30 + ["negative", "postive"], "postive"),
     ],
 )
-def test_a_doubtful_class_gets_a_warning_and_a_way_on(capsys, labels, odd):
+def test_a_doubtful_class_gets_a_warning_and_a_way_on(caplog, labels, odd):
     assert odd in column(*labels).classes
-    said = capsys.readouterr().err
+    said = caplog.text
     assert repr(odd) in said and "--skip_labels" in said
     task = column(*labels, skip_labels=[odd])
     assert len(task.classes) == 2 and len(labels_of(task)) == len(labels) - 1
 
 
-def test_whole_amounts_get_a_warning(capsys):
+def test_whole_amounts_get_a_warning(caplog):
     assert len(column(*range(100, 130)).classes) == 30
-    assert "--problem_type regression" in capsys.readouterr().err
+    assert "--problem_type regression" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -101,12 +101,12 @@ def test_one_class_spelt_two_ways(spellings):
     assert labels_of(column(*spellings, labels=spellings)) == [0, 1]
 
 
-def test_a_text_column_that_is_empty_throughout(capsys):
+def test_a_text_column_that_is_empty_throughout(caplog):
     rows = "text,body,label\n,a,yes\n,b,no\n"
     with pytest.raises(InputError, match="the column 'text' is empty in every row"):
         labels_of(table(rows))
     assert labels_of(table(rows, text_columns=["text", "body"])) == [1, 0]
-    assert "'text' is empty in every row" in capsys.readouterr().err
+    assert "'text' is empty in every row" in caplog.text
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -143,12 +143,12 @@ def python_tokenizer():
 
 
 @pytest.mark.parametrize("make", [tiny_tokenizer, python_tokenizer])
-def test_a_wrong_answer_start_is_mended_or_counted(capsys, make):
+def test_a_wrong_answer_start_is_mended_or_counted(caplog, make):
     starts = [("c d", 2), ("c d", 5), ("e", "6"), ("g", 0), ("z", 1)]
     answers = [[{"text": text, "answer_start": start}] for text, start in starts]
     trained, dev = squad([*answers, [{"text": "z"}, {"text": "b", "answer_start": 0}]], make())
     assert trained == ["c d", "c d", "e", "b"] and dev.scored == 6
-    said = capsys.readouterr().err
+    said = caplog.text
     assert "1 answers are not at their answer_start, but nearby" in said and "2 answers" in said
 
 
@@ -208,7 +208,8 @@ def test_a_perfect_translation_scores_100_in_any_script(targets, tokenizer):
         Path(f"{split}.tgt").write_text("\n".join(targets), "utf-8")
     options = DataOptions(data_dir=".", source_lang="src", target_lang="tgt")
     task = load_task("translation", options, 64, SMALL)
-    scores = task.score_generated(task.load_start(None, False, None).tokenizer, lambda _: targets)
+    words = task.load_start(None, False, None).tokenizer
+    scores = task.score_generated(words, lambda _: targets)
     assert scores["bleu"] == pytest.approx(100) and f"tok:{tokenizer}|" in scores["bleu_signature"]
 
 

@@ -1,7 +1,6 @@
 """Runs a subnet's layers one token at a time, on a cache that is allocated once."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,38 +9,14 @@ import ehat_kernels as ek
 
 from ... import graphs
 from ...errors import InputError
-from ..layer import Block
-from ..parts import Projection, Sublayer
-from ..sizes import LayerSizes, SizeLike, Sizes
+from ..kv_cache import Keys, KVCache
+from ..packing import Tokens
+from ..parts import Projection, Weights
+from ..sizes import SizeLike, Sizes
+from ..transformer import Beside, Transformer
 from .workspaces import BUCKET, Workspace, shelf_of
 
 _STREAMED_ROWS = 4  # up to here, a GPU's kernel reads fp32 weights as they are
-
-
-class Source(NamedTuple):
-    """A layer's keys and values of the encoder's output: [sentences, keys, width]. A sentence's
-    beams share them."""
-
-    keys: Tensor
-    values: Tensor
-    mask: Tensor
-
-
-class Ends(NamedTuple):
-    """What comes before and after a model's layers."""
-
-    embed: Callable[[Tensor, Tensor], Tensor]  # of ids and positions
-    norm: Callable[[Tensor], Tensor]
-    words: Tensor  # the output layer's weight
-    max_length: int
-
-
-class _Layer(NamedTuple):
-    block: Block
-    sublayers: Sequence[Sublayer]
-    arguments: list[tuple[list[Tensor], list[Tensor | None]]]
-    sizes: LayerSizes
-    source: Source | None
 
 
 class CachedDecoder:
@@ -51,26 +26,29 @@ class CachedDecoder:
     def __init__(
         self,
         model: nn.Module,
-        blocks: Sequence[Block],
+        stack: Transformer,
         sizes: Sizes,
-        ends: Ends,
-        sources: Sequence[Source] = (),
+        embed: Callable[[Tensor, Tensor, Sizes], Tensor],
+        words: Tensor,
+        sources: Sequence[Keys] = (),
     ) -> None:
-        self._model, self._ends, self._width, self._layers = model, ends, sizes.hidden_size, []
-        for place, (number, own) in enumerate(sizes.layers.items()):
-            if blocks[number]._forward_hooks or blocks[number]._forward_pre_hooks:
-                raise InputError(f"layer {number} has a hook, which decoding would never call")
-            sublayers, source = blocks[number].sublayers(), sources[place] if sources else None
-            arguments = [sublayer.arguments() for sublayer in sublayers]
-            self._layers.append(_Layer(blocks[number], sublayers, arguments, own, source))
-        self._subnet = sizes.hidden_size, *sizes.layers.items()
+        """`embed` takes ids and positions, and `words` is the output layer. The `sources` are each
+        layer's keys of the encoder's output, which a sentence's beams share."""
+        self._model, self._stack, self._sizes = model, stack, sizes
+        self._embed, self._words = embed, words
+        self._sources = [x for source in sources for x in source[:3] if isinstance(x, Tensor)]
+        self._weights = {number: stack.blocks[number].weights() for number in sizes.layers}
+        self._widths = [_as_int(own.attention_width) for own in sizes.layers.values()]
+        for number in sizes.layers:
+            if stack.blocks[number]._forward_hooks or stack.blocks[number]._forward_pre_hooks:
+                raise InputError(f"layer {number} has a hook, which a graph would never call")
 
     def start(self, prompts: Tensor, real: Tensor, beams: int, steps: int) -> Tensor:
         """Reads prompts that are padded on the left, and returns each one's next logits."""
-        (count, length), device = prompts.shape, self._ends.words.device
+        (count, length), device = prompts.shape, self._words.device
         prompts, real = prompts.to(device), real.to(device)
         positions = (real.cumsum(1) - 1).clamp(min=0)
-        x = self._ends.embed(prompts, positions)
+        x = self._embed(prompts, positions, self._sizes)
         autocast = torch.is_autocast_enabled(device.type)
         dtype = torch.get_autocast_dtype(device.type) if autocast else x.dtype
         self._length, self._beams, self._sentences = length, beams, count
@@ -111,10 +89,9 @@ class CachedDecoder:
             self._shelf.put(self._key, self._space)
 
     def _allocate(self, length: int, dtype: torch.dtype) -> Workspace:
-        rows, like = self._sentences * self._beams, self._ends.words
-        width = max(_as_int(layer.sizes.attention_width) for layer in self._layers)
+        rows, like = self._sentences * self._beams, self._words
         return Workspace(
-            like.new_empty(len(self._layers), 2, rows, length, width, dtype=dtype),
+            like.new_empty(len(self._widths), 2, rows, length, max(self._widths), dtype=dtype),
             like.new_ones(rows, length, dtype=torch.bool),
             like.new_zeros(rows, 1, dtype=torch.int64),
             like.new_zeros(rows, 1, dtype=torch.int64),
@@ -123,51 +100,40 @@ class CachedDecoder:
 
     def _kept_workspace(self, length: int, dtype: torch.dtype) -> Workspace:
         """With this call's sources and twins copied into it."""
-        sources = [x for layer in self._layers for x in layer.source or ()]
+        sources, subnet = self._sources, (self._sizes.hidden_size, *self._sizes.layers.items())
         shapes = [(len(x), _in_buckets(x.size(1)), *x.shape[2:]) for x in sources]
         modes = torch.is_inference_mode_enabled(), torch.backends.cuda.matmul.fp32_precision
-        backend = ek.active_backend(self._ends.words.device, resolve=False)
-        self._key = (
-            self._subnet,
-            self._sentences,
-            self._beams,
-            length,
-            dtype,
-            modes,
-            backend,
-            *shapes,
-        )
+        backend = ek.active_backend(self._words.device, resolve=False)
+        self._key = subnet, self._sentences, self._beams, length, dtype, modes, backend, *shapes
         self._shelf = shelf_of(self._model)
         space = self._shelf.take(self._key) or self._allocate(length, dtype)
         space.sources = space.sources or [*map(Tensor.new_empty, sources, shapes)]
         for kept, source in zip(space.sources, sources, strict=True):
             kept.zero_()[:, : source.size(1)] = source
-        for place, layer in enumerate(self._layers if sources else ()):
-            own = Source(*space.sources[3 * place : 3 * place + 3])
-            self._layers[place] = layer._replace(source=own)
-        if dtype != self._ends.words.dtype and len(space.tokens) > _STREAMED_ROWS:
+        self._sources = space.sources
+        if dtype != self._words.dtype and len(space.tokens) > _STREAMED_ROWS:
             self._use_twins(space, dtype)
         return space
 
     def _use_twins(self, space: Workspace, dtype: torch.dtype) -> None:
         """Under autocast, the weights are cast once for the call, and not by each step."""
-        projections = [p for layer in self._layers for s in layer.sublayers for p in s.projections]
-        wholes = [self._ends.words, *(x for p in projections for x in p[:2] if x is not None)]
+        projections = [p for layer in self._weights.values() for s in layer for p in s.projections]
+        wholes = [self._words, *(x for p in projections for x in p[:2] if x is not None)]
         space.twins = space.twins or [torch.empty_like(x, dtype=dtype) for x in wholes]
         torch._foreach_copy_(space.twins, wholes)
         twins = iter(space.twins)
-        self._ends = self._ends._replace(words=next(twins))
+        self._words = next(twins)
 
         def narrowed(p: Projection) -> Projection:
             return p._replace(weight=next(twins), bias=None if p.bias is None else next(twins))
 
-        for place, layer in enumerate(self._layers):
-            own = [s._replace(projections=[*map(narrowed, s.projections)]) for s in layer.sublayers]
-            arguments = [sublayer.arguments() for sublayer in own]
-            self._layers[place] = layer._replace(sublayers=own, arguments=arguments)
+        for number, layer in self._weights.items():
+            self._weights[number] = [
+                Weights.of([*map(narrowed, s.projections)], s.norm) for s in layer
+            ]
 
     def _logits(self, x: Tensor) -> Tensor:
-        return ek.sliced_linear(self._ends.norm(x), self._ends.words)
+        return ek.sliced_linear(self._stack.finish(x, self._sizes.hidden_size), self._words)
 
     def _advance_all(self) -> None:
         space = self._space
@@ -179,8 +145,8 @@ class CachedDecoder:
     def _advance(self, rows: int, length: SizeLike) -> Tensor:
         space = self._space
         # Only rows that have finished can get past the last position.
-        positions = space.positions[:rows].add_(1).clamp(max=self._ends.max_length - 1)
-        x = self._ends.embed(space.tokens[:rows], positions)
+        positions = space.positions[:rows].add_(1).clamp(max=self._stack.max_length - 1)
+        x = self._embed(space.tokens[:rows], positions, self._sizes)
         return self._logits(self._run(x, space.used.long().view(1) - 1, length, self._beams)[:, 0])
 
     def _reorder(self, parents: Sequence[int], sentences: Sequence[int]) -> None:
@@ -192,51 +158,26 @@ class CachedDecoder:
                 tensor.index_copy_(dim, targets, tensor.index_select(dim, origins))
         if len(sentences) < self._sentences:
             kept, self._sentences = torch.tensor(sentences, device=device), len(sentences)
-            for tensor in (tensor for layer in self._layers for tensor in layer.source or ()):
+            for tensor in self._sources:
                 tensor[: len(kept)] = tensor.index_select(0, kept)
 
     def _run(self, x: Tensor, slots: Tensor, length: SizeLike, beams: int) -> Tensor:
         """`x` is [rows, new tokens, width]. Their keys go to `slots`, which end at `length`."""
-        rows = len(x)
-        key_mask = self._space.key_mask[:rows] if self._is_padded else None
-        for cache, (block, sublayers, arguments, own, source) in zip(
-            self._space.cache, self._layers, strict=True
-        ):
-            weights, biases = arguments[0]
-            inner = _as_int(own.attention_width)
-            keys, values = cache[:, :rows, :, :inner]
-            q, k, v = ek.sliced_qkv(_opened(block, sublayers[0], x), weights[:3], biases[:3], inner)
-            keys.index_copy_(1, slots, k)
-            values.index_copy_(1, slots, v)
-            options: dict[str, Any] = {"key_length": length, "key_mask": key_mask}
-            mixed = ek.attention(
-                q, keys, values, own.num_heads, **options, **block.attention_options()
+        rows, beside = len(x), {}
+        mask = self._space.key_mask[:rows] if self._is_padded else None
+        caches, sources = (
+            self._space.cache[:, :, :rows],
+            [x[: rows // beams] for x in self._sources],
+        )
+        for place, (number, weights) in enumerate(self._weights.items()):
+            k, v = caches[place, ..., : self._widths[place]].unbind()
+            source = (
+                Keys(sources[3 * place], sources[3 * place + 1], sources[3 * place + 2])
+                if sources
+                else None
             )
-            x = _closed(
-                block, sublayers[0], x, ek.sliced_linear(mixed, weights[3], biases[3], self._width)
-            )
-
-            if source is not None and own.cross_heads is not None:
-                (weights, biases), count = arguments[1], rows // beams
-                q = ek.sliced_linear(_opened(block, sublayers[1], x), weights[0], biases[0], inner)
-                keys, values, mask = (tensor[:count] for tensor in source)
-                mixed = ek.attention(
-                    q.view(count, -1, inner), keys, values, own.cross_heads, key_mask=mask
-                )
-                change = ek.sliced_linear(
-                    mixed.reshape(q.shape), weights[3], biases[3], self._width
-                )
-                x = _closed(block, sublayers[1], x, change)
-            x = block.feed_forward(x, sublayers[-1], own, {})
-        return x
-
-
-def _opened(block: Block, sublayer: Sublayer, x: Tensor) -> Tensor:
-    return sublayer.normalise(x) if block.pre_norm else x
-
-
-def _closed(block: Block, sublayer: Sublayer, x: Tensor, change: Tensor) -> Tensor:
-    return x + change if block.pre_norm else sublayer.normalise(change, residual=x)
+            beside[number] = Beside(source, KVCache(Keys(k, v, mask, None, length), slots), weights)
+        return self._stack.run_layers(x, self._sizes, Tokens(self._sizes.hidden_size), beside)
 
 
 def _in_buckets(length: int) -> int:

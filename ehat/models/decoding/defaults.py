@@ -1,14 +1,13 @@
 """A checkpoint's `generation_config.json`. Each entry is followed, harmless, or refused."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import fields
-from typing import Any
 
 from transformers import GenerationConfig, PreTrainedConfig
 
 from ...errors import InputError
 from ...files import PathLike
+from ...types import Record, RecordLike
 from .settings import GenerationSettings
 
 _SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # with transformers' defaults
@@ -26,7 +25,7 @@ _HARMLESS = {
 _OFF_AT_ONE = {"repetition_penalty", "encoder_repetition_penalty", "typical_p", "num_beam_groups"}
 
 
-def read_generation_config(name: PathLike, hub: Mapping[str, Any]) -> GenerationConfig | None:
+def read_generation_config(name: PathLike, hub: RecordLike) -> GenerationConfig | None:
     """Old checkpoints keep it in `config.json`."""
     with suppress(OSError):
         return GenerationConfig.from_pretrained(name, **hub)
@@ -36,7 +35,7 @@ def read_generation_config(name: PathLike, hub: Mapping[str, Any]) -> Generation
     return GenerationConfig(**old) if old else None
 
 
-def with_defaults(given: Mapping[str, Any], config: GenerationConfig | None) -> dict[str, Any]:
+def with_defaults(given: RecordLike, config: GenerationConfig | None) -> Record:
     """The keywords of `generate`, and for those not given what the config says."""
     stated = {} if config is None else vars(config)
     known = vars(GenerationConfig()).keys() - _HARMLESS if stated else set()

@@ -1,21 +1,40 @@
 """Greedy, sampled and beam decoding. The first two are a beam of one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig
 from transformers.utils import ModelOutput
 
 from ...errors import InputError
+from ...spaces import Architecture
 from ..additions import check_nothing_added
-from ..supernet import check_matrix
+from ..supernet import Supernet, check_matrix
 from .decoder import CachedDecoder
 from .defaults import with_defaults
 from .settings import GenerationSettings
+
+Shapes = dict[str, tuple[int, int]]  # the heads and their size, of each cached tensor
+
+
+class Caches(NamedTuple):
+    """What an export keeps between its decoding steps."""
+
+    past: Shapes
+    memory: Shapes  # of a translation's source
+
+
+def cache_shapes(prefix: str, heads_and_widths: Iterable[tuple[int, int]]) -> Shapes:
+    return {
+        f"{prefix}.{number}.{part}": (heads, width // heads)
+        for number, (heads, width) in enumerate(heads_and_widths)
+        for part in ("key", "value")
+    }
 
 
 class Start(NamedTuple):
@@ -53,15 +72,27 @@ class GenerateOutput(ModelOutput):
     lengths: Tensor | None = None
 
 
-class Generating:
-    config: Any
-    generation_config: Any = None
+class Generating(Supernet):
+    generation_config: GenerationConfig | None = None  # type: ignore[assignment]
+    predicts_words = True
     default_new_tokens = 50
     banned_tokens: Sequence[int] = ()
     always_ends = False  # with its end token, which is forced at the limit and is never the first
 
+    @property
+    def max_prompt_length(self) -> int:
+        raise NotImplementedError
+
+    def caches(self) -> Caches:
+        raise NotImplementedError
+
     def start_decoding(
-        self, input_ids: Tensor, attention_mask: Tensor | None, subnet: Any, beams: int, steps: int
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None,
+        subnet: Architecture | None,
+        beams: int,
+        steps: int,
     ) -> Start:
         raise NotImplementedError
 
@@ -71,7 +102,7 @@ class Generating:
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         *,
-        subnet: Any = None,
+        subnet: Architecture | None = None,
         eos_token_id: int | Sequence[int] | None = None,
         pad_token_id: int | None = None,
         return_dict_in_generate: bool = False,

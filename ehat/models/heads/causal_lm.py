@@ -1,6 +1,6 @@
 """GPT language models."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,13 +10,15 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from ...errors import InputError
 from ...files import PathLike
-from ...spaces import Subnet
-from ..decoding.decoder import CachedDecoder, Ends
+from ...spaces import Architecture, Subnet
+from ...types import Batch, Config, Example, RecordLike
+from ..decoding.decoder import CachedDecoder
 from ..decoding.defaults import read_generation_config
-from ..decoding.generation import Generating, Start
-from ..labels import IGNORED_LABEL, as_token_labels
+from ..decoding.generation import Caches, Generating, Start, cache_shapes
+from ..families import DECODERS
+from ..labels import IGNORED_LABEL, lengths_of, token_labels
 from ..sizes import SizeLike, Sizes
-from ..stack import DECODERS, StackSupernet
+from ..stack import StackSupernet
 from ..supernet import beside
 from ..trace import Trace
 from .word_output import WordOutput, wants_logits
@@ -25,9 +27,9 @@ from .word_output import WordOutput, wants_logits
 class SupernetForCausalLM(Generating, StackSupernet):
     """The output layer is the word table."""
 
-    bodies, token_labels = DECODERS, "next"
+    auto_class, model_types = "CausalLM", DECODERS
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.post_init()
 
@@ -52,7 +54,7 @@ class SupernetForCausalLM(Generating, StackSupernet):
         rows = self._encode(
             input_ids, mask, token_type_ids, sizes, "all", trace, output_hidden_states
         )
-        words = WordOutput(rows, sizes.hidden_size, self.body.wte.weight)
+        words = WordOutput(rows, sizes.hidden_size, self.body.word_table.weight)
         loss = logits = None
         if labels is not None:
             loss = words.loss(_next_tokens(beside(input_ids, "labels", labels, 0), mask), trace)
@@ -62,9 +64,9 @@ class SupernetForCausalLM(Generating, StackSupernet):
         return self._returned(out, return_dict)
 
     def tied_outputs(self) -> dict[str, Tensor]:
-        return {"lm_head.weight": self.body.wte.weight}
+        return {"lm_head.weight": self.body.word_table.weight}
 
-    def _read_defaults(self, name: PathLike, hub: Mapping[str, Any]) -> None:
+    def _read_defaults(self, name: PathLike, hub: RecordLike) -> None:
         self.generation_config = read_generation_config(name, hub)
 
     @property
@@ -74,14 +76,27 @@ class SupernetForCausalLM(Generating, StackSupernet):
     def count_targets(self, batch: Mapping[str, Tensor]) -> Tensor:
         return (_next_tokens(batch["labels"], batch["attention_mask"]) != IGNORED_LABEL).sum(1)
 
-    def checked_labels(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return as_token_labels(batch["labels"], self.config.vocab_size)
+    def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:
+        """An example without labels is its own."""
+        lengths = lengths_of(examples, "input_ids", self.max_length)
+        labels = token_labels(examples, lengths, self.config.vocab_size)["labels"]
+        is_own = torch.tensor([["labels" not in example] for example in examples])
+        return {"labels": batch["input_ids"].where(is_own & (batch["attention_mask"] != 0), labels)}
+
+    def caches(self) -> Caches:
+        shapes = [shape[1:3] for shape in self.full_subnet.layer_shapes()]
+        return Caches(cache_shapes("past", shapes), {})
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
         return 0, length * hidden * self.config.vocab_size
 
     def start_decoding(
-        self, input_ids: Tensor, attention_mask: Tensor | None, subnet: Any, beams: int, steps: int
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None,
+        subnet: Architecture | None,
+        beams: int,
+        steps: int,
     ) -> Start:
         body, sizes = self.body, self.sizes_of(self.checked(subnet), with_dropout=False)
         real = beside(input_ids, "attention_mask", attention_mask, 1) != 0
@@ -92,12 +107,7 @@ class SupernetForCausalLM(Generating, StackSupernet):
         to_the_right = torch.argsort(real.to(torch.uint8), stable=True)[:, -max(lengths) :]
         prompts, real = input_ids.gather(1, to_the_right), real.gather(1, to_the_right)
         limits = [min(steps, self.max_length - length) for length in lengths]
-
-        def embed(ids: Tensor, positions: Tensor) -> Tensor:
-            return body.wte(ids, sizes.hidden_size) + body.wpe(positions, sizes.hidden_size)
-
-        ends = Ends(embed, body.ln_f, body.wte.weight, self.max_length)
-        decoder = CachedDecoder(self, body.blocks, sizes, ends)
+        decoder = CachedDecoder(self, body, sizes, body.embed, body.word_table.weight)
         first = decoder.start(prompts.where(real, 0), real, beams, max(limits))
         return Start(decoder, first, limits, input_ids)
 

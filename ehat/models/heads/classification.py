@@ -1,6 +1,6 @@
 """Sequence classification and regression."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,11 +11,25 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 import ehat_kernels as ek
 
 from ...errors import InputError
+from ...remote_code.modeling_subnet import PooledByMask, WithValue
 from ...spaces import Subnet
-from ..labels import IGNORED_LABEL, as_classes, as_values, check_range, precise, sequences_in_use
-from ..packing import placed
+from ...types import Batch, Config, Example
+from ..families import DECODERS
+from ..labels import (
+    IGNORED_LABEL,
+    as_classes,
+    as_values,
+    check_range,
+    numbers,
+    precise,
+    sequences_in_use,
+)
+from ..packing import Read, placed
+from ..parts import find, place
+from ..plain import Plain
 from ..sizes import SizeLike, Sizes
-from ..stack import DECODERS, StackSupernet
+from ..stack import StackSupernet
+from ..sublayers import dropped
 from ..supernet import beside, check_matrix
 from ..trace import Trace
 
@@ -27,7 +41,9 @@ class SupernetForSequenceClassification(StackSupernet):
     config has `ehat_reads_end_token`: the end token that eHAT appends may be that very id.
     """
 
-    def __init__(self, config: Any) -> None:
+    auto_class = "SequenceClassification"
+
+    def __init__(self, config: Config) -> None:
         if config.model_type in DECODERS and not hasattr(config, "ehat_reads_end_token"):
             config.ehat_reads_end_token = hasattr(config, "ehat_format_version")
         super().__init__(config)
@@ -48,12 +64,13 @@ class SupernetForSequenceClassification(StackSupernet):
         return_dict: bool | None = None,
     ) -> Any:
         """Takes a padded batch. Only its first `num_examples` sequences count in the loss."""
-        sizes, read = self.sizes_for(subnet), self.body.pooled_token
+        sizes = self.sizes_for(subnet)
+        read: Read = "last" if self.family.is_causal else "first"
         mask = self._up_to_the_read_token(input_ids, attention_mask)
         rows = self._encode(
             input_ids, mask, token_type_ids, sizes, read, trace, output_hidden_states
         )
-        features = ek.dropout(self.body.pool(self, rows.x, sizes), sizes.head_dropout)
+        features = dropped(self._pooled(rows.x, sizes), sizes.head_dropout)
         parts = [head(features, in_features=sizes.hidden_size) for head in self._heads()]
         in_use = sequences_in_use(features, num_examples)
         if trace is not None:
@@ -79,15 +96,46 @@ class SupernetForSequenceClassification(StackSupernet):
         real = beside(input_ids, "attention_mask", mask, 1) != 0
         return real & ((real & (input_ids != pad)).flip(1).cumsum(1).flip(1) > 0)
 
-    def checked_labels(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        labels, classes = batch["labels"], self.config.num_labels
+    def _pooled(self, x: Tensor, sizes: Sizes) -> Tensor:
+        table, width = self.family.classifier, sizes.hidden_size
+        if table.pooler is None:
+            return x
+        x = dropped(x, sizes.head_dropout) if table.drops_before_pooler else x
+        return table.activation(find(self, table.pooler)(x, width, in_features=width))
+
+    def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:
+        labels, classes = numbers(examples, "labels"), self.config.num_labels
         return {"labels": as_values(labels) if classes == 1 else as_classes(labels, classes)}
 
+    @property
+    def class_layer(self) -> ek.SlicedLinear:
+        return find(self, self.family.classifier.output)
+
+    @property
+    def pools_by_pad_id(self) -> bool:
+        """Whether it is a GPT's that the stock class runs rightly, also on batches."""
+        config, pad = self.config, self.config.pad_token_id
+        has_pad = pad is not None and 0 <= pad < config.vocab_size
+        return self.family.is_causal and has_pad and not config.ehat_reads_end_token
+
+    def plain_twin(self) -> Plain:
+        if (twin := super().plain_twin()).files:
+            loaders = [f"AutoModelFor{self.auto_class}"]
+            pipeline = {"impl": "modeling_subnet.TextPipeline", "pt": loaders}
+            twin.config.custom_pipelines = {"text-classification": pipeline}
+        return twin
+
+    def _plain_mixins(self) -> list[type]:
+        return [PooledByMask] if self.family.is_causal and not self.pools_by_pad_id else []
+
     def _add_heads(self) -> None:
-        self.body.add_classifier(self)
+        table, hidden = self.family.classifier, self.config.hidden_size
+        if table.pooler is not None:
+            place(self, table.pooler, ek.SlicedLinear(hidden, hidden))
+        place(self, table.output, ek.SlicedLinear(hidden, self.config.num_labels, table.bias))
 
     def _heads(self) -> list[ek.SlicedLinear]:
-        return [self.body.class_layer(self)]
+        return [self.class_layer]
 
     def _loss(self, parts: list[Tensor], labels: Tensor, in_use: Tensor | None) -> Tensor:
         return _mean_loss(parts[0], labels.flatten(), in_use)
@@ -99,19 +147,25 @@ class SupernetForSequenceClassification(StackSupernet):
             raise InputError(f"with {labels} labels the loss is for {supported}, not for {problem}")
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
-        return self.body.classifier_costs(hidden)
+        table = self.family.classifier
+        labels, pooled = self.config.num_labels, hidden if table.pooler else 0
+        weights = hidden * (pooled + labels)
+        return weights + pooled + table.bias * labels, weights
 
 
 class SupernetForClassificationAndRegression(SupernetForSequenceClassification):
     """Two heads, whose losses add. A row of `labels` is a class and a value; a row of `logits` is
     the classes' logits and then the value."""
 
-    def checked_labels(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        labels = batch["labels"]
+    def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:
+        labels = numbers(examples, "labels")
         if labels.shape[1:] != (2,):
             raise InputError("each example's labels must be a class and a value")
         as_classes(labels[:, 0], self.config.num_labels)
         return {"labels": as_values(labels)}
+
+    def _plain_mixins(self) -> list[type]:
+        return [WithValue, *super()._plain_mixins()]
 
     def _add_heads(self) -> None:
         super()._add_heads()

@@ -1,34 +1,57 @@
 """Masked-LM pretraining, whose last layer and head compute only the masked tokens."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
+import numpy as np
+import torch
 from torch import Tensor, nn
+from transformers import initialization
 from transformers.modeling_outputs import MaskedLMOutput
 
 import ehat_kernels as ek
 
+from ...errors import InputError
 from ...spaces import Subnet
-from ..labels import IGNORED_LABEL, as_token_labels, sequences_in_use
+from ...types import Batch, Config, Example, Tokenizer
+from ..families import FAMILIES
+from ..family import WordHead
+from ..labels import IGNORED_LABEL, lengths_of, sequences_in_use, token_labels
 from ..packing import Read
+from ..parts import find, place
 from ..sizes import SizeLike, Sizes
-from ..stack import ENCODERS, StackSupernet
-from ..supernet import beside
+from ..stack import StackSupernet
+from ..supernet import Masking, beside
 from ..trace import Trace
 from .word_output import WordOutput, wants_logits
+
+
+class OutputBias(nn.Module):
+    def __init__(self, words: int) -> None:
+        super().__init__()
+        self.bias = nn.Parameter(torch.zeros(words))
+
+    def initialise(self) -> None:
+        initialization.zeros_(self.bias)
 
 
 class SupernetForMaskedLM(StackSupernet):
     """The output layer is the word table."""
 
-    bodies, token_labels = ENCODERS, "masked"
+    auto_class, predicts_words = "MaskedLM", True
+    model_types = tuple(name for name, family in FAMILIES.items() if family.word_head)
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__(config)
-        hidden = config.hidden_size
-        norm = ek.SlicedLayerNorm(hidden, config.layer_norm_eps)
-        self.body.add_word_head(self, ek.SlicedLinear(hidden, hidden), norm)
+        hidden, paths = config.hidden_size, self._paths
+        place(self, paths.bias, OutputBias(config.vocab_size))
+        place(self, paths.dense, ek.SlicedLinear(hidden, hidden))
+        place(self, paths.norm, ek.SlicedLayerNorm(hidden, self.family.style(config).norm_eps))
         self.post_init()
+
+    @property
+    def _paths(self) -> WordHead:
+        return cast(WordHead, self.family.word_head)
 
     def forward(
         self,
@@ -60,7 +83,8 @@ class SupernetForMaskedLM(StackSupernet):
             input_ids, mask, token_type_ids, sizes, read, trace, output_hidden_states
         )
 
-        head, dense, norm, activation = self.body.word_head(self)
+        head, dense, norm = (find(self, path) for path in self._paths[:3])
+        activation = self._paths.activation or self.family.style(self.config).activation
         width, count = sizes.hidden_size, rows.packing.rows
         x = dense(rows.x, width, activation=activation, in_features=width, rows=count)
         rows = rows._replace(x=norm(x, width=width, rows=count))
@@ -71,25 +95,62 @@ class SupernetForMaskedLM(StackSupernet):
         return self._returned(out, return_dict)
 
     def tied_outputs(self) -> dict[str, Tensor]:
-        head = self.body.word_head(self)[0]
-        name = next(name for name, module in self.named_modules() if module is head)
-        return {
-            f"{name}.decoder.weight": self.body.word_table.weight,
-            f"{name}.decoder.bias": head.bias,
-        }
+        paths, words = self._paths, self.body.word_table.weight
+        return {f"{paths.tied}.weight": words, f"{paths.tied}.bias": find(self, paths.bias).bias}
 
     def count_targets(self, batch: Mapping[str, Tensor]) -> Tensor:
         return (batch["labels"] != IGNORED_LABEL).sum(1)
 
-    def checked_labels(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return as_token_labels(batch["labels"], self.config.vocab_size)
+    def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:
+        lengths = lengths_of(examples, "input_ids", self.max_length)
+        return token_labels(examples, lengths, self.config.vocab_size)
 
-    def set_input_embeddings(self, table: nn.Embedding) -> None:
+    def masking(self, tokenizer: Tokenizer | None, rate: float) -> Masking:
+        return _BertsMasking(tokenizer, self.config.vocab_size, rate)
+
+    def set_input_embeddings(self, table: nn.Embedding) -> None:  # type: ignore[override]
         super().set_input_embeddings(table)
-        head = self.body.word_head(self)[0]
+        head = find(self, self._paths.bias)
         growth = table.num_embeddings - len(head.bias)
         head.bias = nn.Parameter(nn.functional.pad(head.bias.detach(), (0, growth)))
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
         words = self.config.vocab_size
         return (hidden + 3) * hidden + words, length * hidden * (hidden + 1 + words)
+
+
+class _BertsMasking:
+    """Of the chosen tokens, 80% become the mask and 10% another word. Examples that come with
+    labels stay as they are."""
+
+    def __init__(self, tokenizer: Tokenizer | None, words: int, rate: float) -> None:
+        self._rate, self._mask_id = rate, getattr(tokenizer, "mask_token_id", None)
+        if tokenizer is not None and self._mask_id is not None:
+            self._is_word = np.ones(words, bool)
+            self._is_word[tokenizer.all_special_ids] = False
+            self._words = np.flatnonzero(self._is_word[: len(tokenizer)])
+
+    def __call__(
+        self, examples: Sequence[Example], seeds: Sequence[Sequence[int]], batch: Batch
+    ) -> list[Example]:
+        labelled, rows = [], (batch["input_ids"].numpy(), batch["attention_mask"].numpy())
+        for example, seed, ids, real in zip(examples, seeds, *rows, strict=True):
+            if "labels" not in example:
+                labels = self._hide(np.random.default_rng(seed), ids, real)
+                example = {**example, "labels": labels[: len(example["input_ids"])]}
+            labelled.append(example)
+        return labelled
+
+    def _hide(self, rng: np.random.Generator, ids: np.ndarray, real: np.ndarray) -> np.ndarray:
+        if self._mask_id is None:
+            raise InputError("masking examples needs a tokenizer with a mask token")
+        labels, places = (
+            np.full_like(ids, IGNORED_LABEL),
+            np.flatnonzero(self._is_word[ids] & (real != 0)),
+        )
+        chosen = rng.permutation(places)[: max(round(self._rate * len(places)), 1)]
+        labels[chosen], fate = ids[chosen], rng.random(len(chosen))
+        replaced = chosen[fate >= 0.9]
+        ids[chosen[fate < 0.8]] = self._mask_id
+        ids[replaced] = rng.choice(self._words, len(replaced))
+        return labels

@@ -1,6 +1,6 @@
 """Extractive question answering: where the answer starts and ends."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,10 +12,12 @@ import ehat_kernels as ek
 
 from ...errors import InputError
 from ...spaces import Subnet
-from ..labels import IGNORED_LABEL, as_classes, precise, sequences_in_use
+from ...types import Batch, Config, Example
+from ..labels import IGNORED_LABEL, as_classes, numbers, precise, sequences_in_use
 from ..packing import placed
 from ..sizes import SizeLike, Sizes
 from ..stack import StackSupernet
+from ..sublayers import dropped
 from ..supernet import beside
 from ..trace import Trace
 
@@ -25,9 +27,10 @@ PADDING_LOGIT = -1e30
 class SupernetForQuestionAnswering(StackSupernet):
     """Padding gets a logit of -1e30, so that a sequence's loss does not depend on its batch."""
 
+    auto_class = "QuestionAnswering"
     label_names = ("start_positions", "end_positions")
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Config) -> None:
         super().__init__(config)
         self.qa_outputs = ek.SlicedLinear(config.hidden_size, 2)
         self.post_init()
@@ -52,7 +55,8 @@ class SupernetForQuestionAnswering(StackSupernet):
         rows = self._encode(
             input_ids, mask, token_type_ids, sizes, "all", trace, output_hidden_states
         )
-        packed = self.qa_outputs(rows.x, in_features=sizes.hidden_size, rows=rows.packing.rows)
+        x = dropped(rows.x, sizes.head_dropout)
+        packed = self.qa_outputs(x, in_features=sizes.hidden_size, rows=rows.packing.rows)
         logits = rows.padded(precise(packed), mask, PADDING_LOGIT)
         start, end = logits.permute(2, 0, 1).contiguous()
         in_use = sequences_in_use(input_ids, num_examples)
@@ -67,12 +71,13 @@ class SupernetForQuestionAnswering(StackSupernet):
         )
         return self._returned(out, return_dict)
 
-    def checked_labels(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:
         lengths = batch["attention_mask"].sum(1)
-        for name in self.label_names:
-            if len(wrong := batch[name][(batch[name] < 0) | (batch[name] >= lengths)]):
+        labels = {name: numbers(examples, name) for name in self.label_names}
+        for name, positions in labels.items():
+            if len(wrong := positions[(positions < 0) | (positions >= lengths)]):
                 raise InputError(f"{name} has {wrong[0]:.0f}, which is outside its example")
-        return {name: as_classes(batch[name], int(lengths.max())) for name in self.label_names}
+        return {name: as_classes(own, int(lengths.max())) for name, own in labels.items()}
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
         return 2 * (hidden + 1), 2 * hidden * length

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -17,20 +17,25 @@ import ehat_kernels as ek
 from ...compat.hat_checkpoint import read_hat_checkpoint
 from ...errors import InputError, SubnetError
 from ...files import PathLike, read_settings
-from ...spaces import Space, TranslationSubnet
+from ...remote_code import modeling_hat
+from ...spaces import Architecture, Space, TranslationSubnet
 from ...spaces.catalogue import parse_space
-from .. import hat_costs
+from ...types import Batch, Config, Example
 from ..configs import check_parameter_count
-from ..decoding.decoder import CachedDecoder, Ends, Source
-from ..decoding.generation import Generating, Start
-from ..families.hat import HatStack, WordTable, joined_outputs
+from ..decoding.decoder import CachedDecoder
+from ..decoding.generation import Caches, Generating, Start, cache_shapes
+from ..families.hat import HatStack, WordTable, costs_of, joined_outputs
 from ..hat_config import EOS, PAD, HatConfig, attention_width, hat_config, shape_of
-from ..labels import IGNORED_LABEL, as_token_labels
-from ..layer import Block, Memory
-from ..packing import PackedBatch
-from ..sizes import LayerSizes, SizeLike, Sizes, TranslationSizes
-from ..supernet import Supernet, beside, check_matrix
-from ..trace import State, Trace
+from ..kv_cache import Keys
+from ..labels import IGNORED_LABEL, lengths_of, token_labels
+from ..layer import Layer
+from ..packing import Memory, PackedBatch, Tokens
+from ..plain import Plain, plain_config, remote_twin
+from ..sizes import Costs, LayerSizes, SizeLike, Sizes, TranslationSizes
+from ..sublayers import bind
+from ..supernet import beside, check_matrix
+from ..trace import Trace
+from ..transformer import Beside
 from .word_output import WordOutput, wants_logits
 
 
@@ -43,14 +48,14 @@ class TranslationOutput(ModelOutput):
     nll: Tensor | None = None
 
 
-class SupernetForTranslation(Generating, Supernet):
+class SupernetForTranslation(Generating):
     """Ids 0 to 3 are the start, padding, end and unknown tokens. Padding may be on either side."""
 
     config_class = HatConfig
-    token_labels = "target"
+    auto_class, has_source = "Seq2SeqLM", True
     default_new_tokens, banned_tokens, always_ends = 200, (PAD,), True
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: Config) -> None:
         if not isinstance(config, HatConfig):
             raise InputError(f"the model type is {config.model_type!r}, which does not translate")
         if config.share_all_embeddings and config.vocab_size != config.source_vocab_size:
@@ -95,10 +100,14 @@ class SupernetForTranslation(Generating, Supernet):
     def max_prompt_length(self) -> int:
         return self.encoder.max_length
 
-    def blocks(self, subnet: TranslationSubnet | None = None) -> Sequence[Block]:
-        subnet = subnet or self._shape
-        encoder = self.encoder.layers[: len(subnet.encoder_heads)]
-        return [*encoder, *self.decoder.layers[: len(subnet.decoder_heads)]]
+    @property
+    def source_words(self) -> int:
+        return self.config.source_vocab_size
+
+    def blocks(self, subnet: Architecture | None = None) -> Sequence[Layer]:
+        own = cast(TranslationSubnet, subnet or self._shape)
+        encoder = self.encoder.blocks[: len(own.encoder_heads)]
+        return [*encoder, *self.decoder.blocks[: len(own.decoder_heads)]]
 
     def load_space(self, name_or_path: PathLike = "default") -> Space:
         """The default is the space that the model's HAT config or checkpoint named, if any."""
@@ -128,7 +137,7 @@ class SupernetForTranslation(Generating, Supernet):
         """Labels of -100 or of the padding id are left out. Without `decoder_input_ids`, the labels
         are shifted behind an end token. In training with labels there are no logits, unless
         `output_logits`."""
-        sizes = self.sizes_for(subnet)
+        sizes = cast(TranslationSizes, self.sizes_for(subnet))
         if self._wants_states(output_hidden_states):
             raise InputError("a translation model has no output_hidden_states")
         if labels is not None:
@@ -144,17 +153,11 @@ class SupernetForTranslation(Generating, Supernet):
         own, decoder = sizes.decoder, self.decoder
         width, table = own.hidden_size, self._target_table
         batch = PackedBatch(mask, "all", width, decoder.max_length, table.weight.device)
-        packing = batch.packing
-        x = decoder.embed(table, batch.take(ids), batch.positions(), own, packing.rows)
-        for number, layer in own.layers.items():
-            if trace is not None and number:
-                trace.states[number] = State(x, packing.starts, width)
-            x = decoder.layers[number](x, packing, own, layer, None, memories[number])
-        x = decoder.finish(x, width=width, rows=packing.rows)
-        if trace is not None:
-            trace.states[len(decoder.layers)] = State(x, packing.starts, width)
+        x = decoder.embed(table, batch.take(ids), batch.positions(), own, batch.packing.rows)
+        sources = {number: Beside(memory) for number, memory in memories.items()}
+        rows = decoder.run_packed(x, batch, own, trace, beside=sources)
 
-        words = WordOutput(batch.read_rows(x), width, self._output_weight)
+        words = WordOutput(rows, width, self._output_weight)
         loss = nll = None
         if labels is not None:
             labels = beside(ids, "labels", labels, 0).where(mask, IGNORED_LABEL)
@@ -165,18 +168,22 @@ class SupernetForTranslation(Generating, Supernet):
         return self._returned(TranslationOutput(loss, logits, nll), return_dict)
 
     def read_sources(
-        self, input_ids: Tensor, attention_mask: Tensor | None, subnet: Any
+        self, input_ids: Tensor, attention_mask: Tensor | None, subnet: Architecture | None
     ) -> CachedDecoder:
         """Runs the encoder, and returns a decoder that is ready to start."""
         sizes, stack = self.sizes_of(self.checked(subnet), with_dropout=False), self.decoder
         memories = self._encode(input_ids, attention_mask, sizes)
-        sources = [_source(stack.layers[n], memory) for n, memory in memories.items()]
-        embed = partial(stack.embed, self._target_table, sizes=sizes.decoder)
-        ends = Ends(embed, stack.finish, self._output_weight, stack.max_length)
-        return CachedDecoder(self, stack.layers, sizes.decoder, ends, sources)
+        own, embed = sizes.decoder, partial(stack.embed, self._target_table)
+        sources = [_source(stack.blocks[n], own.layers[n], x) for n, x in memories.items()]
+        return CachedDecoder(self, stack, own, embed, self._output_weight, sources)
 
     def start_decoding(
-        self, input_ids: Tensor, attention_mask: Tensor | None, subnet: Any, beams: int, steps: int
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None,
+        subnet: Architecture | None,
+        beams: int,
+        steps: int,
     ) -> Start:
         decoder = self.read_sources(input_ids, attention_mask, subnet)
         starts = input_ids.new_full((len(input_ids), 1), EOS)
@@ -187,11 +194,29 @@ class SupernetForTranslation(Generating, Supernet):
     def count_targets(self, batch: Mapping[str, Tensor]) -> Tensor:
         return ((batch["labels"] != IGNORED_LABEL) & (batch["labels"] != PAD)).sum(1)
 
-    def checked_labels(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return as_token_labels(batch["labels"], self.config.vocab_size)
+    def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:
+        lengths = lengths_of(examples, "labels", self.max_length)
+        return token_labels(examples, lengths, self.config.vocab_size)
 
-    def checked(self, subnet: Any) -> TranslationSubnet:
-        subnet = super().checked(subnet)
+    def _input_ranges(self) -> dict[str, tuple[int, int]]:
+        return super()._input_ranges() | {"decoder_input_ids": (4, self.config.vocab_size)}
+
+    def caches(self) -> Caches:
+        width, shape = attention_width(self.config, "decoder"), self._shape
+        past, memory = (
+            [(n, width) for n in own] for own in (shape.decoder_heads, shape.cross_heads)
+        )
+        return Caches(cache_shapes("past", past), cache_shapes("memory", memory))
+
+    def plain_twin(self) -> Plain:
+        config = modeling_hat.HatConfig(**plain_config(self).to_dict())
+        if not hasattr(config, "ehat_shape"):  # a supernet, which no other library needs to load
+            return Plain(type(self), config, {})
+        config.auto_map = {"AutoConfig": "modeling_hat.HatConfig"}
+        return remote_twin(modeling_hat.HatForTranslation, config, self.auto_class, modeling_hat)
+
+    def checked(self, subnet: object) -> TranslationSubnet:
+        subnet = cast(TranslationSubnet, super().checked(subnet))
         decoder_heads = *subnet.decoder_heads, *subnet.cross_heads
         for side, counts in ("encoder", subnet.encoder_heads), ("decoder", decoder_heads):
             width = attention_width(self.config, side)
@@ -214,55 +239,44 @@ class SupernetForTranslation(Generating, Supernet):
         own, encoder = sizes.encoder, self.encoder
         mask, device = _mask(input_ids, attention_mask, ""), encoder.embed_tokens.weight.device
         batch = PackedBatch(mask, "all", own.hidden_size, encoder.max_length, device)
-        ids, packing, outputs = batch.take(input_ids), batch.packing, []
+        ids, packing = batch.take(input_ids), batch.packing
         x = encoder.embed(encoder.embed_tokens, ids, batch.positions(), own, packing.rows)
-        for number, layer in own.layers.items():
-            outputs.append(x := encoder.layers[number](x, packing, own, layer))
-        outputs[-1] = encoder.finish(x, width=own.hidden_size, rows=packing.rows)
-        counts: dict[int, Any] = {
-            n: layer.attended_layers for n, layer in sizes.decoder.layers.items()
-        }
+        _, *outputs = encoder.run_packed(x, batch, own, with_states=True).hidden_states or ()
+        counts = {n: layer.attended_layers for n, layer in sizes.decoder.layers.items()}
         joined = {
             k: joined_outputs(outputs, packing, own.hidden_size, k)
             for k in dict.fromkeys(counts.values())
         }
         return {number: joined[count] for number, count in counts.items()}
 
-    def sizes_of(self, subnet: TranslationSubnet, with_dropout: bool) -> TranslationSizes:
+    def sizes_of(self, subnet: Architecture, with_dropout: bool) -> TranslationSizes:
         """Dropout shrinks with the width, except on attention weights."""
-        config = self.config
-
-        def stack(side: str, *cross: Sequence[int]) -> Sizes:
-            width, heads, ffn_sizes = (
-                getattr(subnet, f"{side}_{n}") for n in ("width", "heads", "ffn_sizes")
-            )
-            share = with_dropout * width / getattr(self._shape, f"{side}_width")
-            rate, inner = config.dropout * share, attention_width(config, side)
-            rates = (
-                float(config.attention_dropout * with_dropout),
-                rate,
-                config.activation_dropout * share,
-            )
-            layers = {
-                number: LayerSizes(count, inner, ffn_size, *rates, *more)
-                for number, (count, ffn_size, *more) in enumerate(
-                    zip(heads, ffn_sizes, *cross, strict=True)
-                )
-            }
-            return Sizes(width, rate, rate, 0.0, layers, math.sqrt(width))
-
+        own = cast(TranslationSubnet, subnet)
         return TranslationSizes(
-            stack("encoder"), stack("decoder", subnet.cross_heads, subnet.attended_layers)
+            self._stack_sizes(own, with_dropout, "encoder"),
+            self._stack_sizes(own, with_dropout, "decoder", own.cross_heads, own.attended_layers),
         )
 
-    def _resize_config(self, config: Any, subnet: TranslationSubnet) -> None:
+    def _stack_sizes(
+        self, subnet: TranslationSubnet, with_dropout: bool, side: str, *cross: Sequence[int]
+    ) -> Sizes:
+        config = self.config
+        width, *lists = (getattr(subnet, f"{side}_{n}") for n in ("width", "heads", "ffn_sizes"))
+        share = with_dropout * width / getattr(self._shape, f"{side}_width")
+        rate, inner = config.dropout * share, attention_width(config, side)
+        on_weights = float(config.attention_dropout * with_dropout)
+        rates = on_weights, rate, rate, config.activation_dropout * share
+        layers = {
+            number: LayerSizes(heads, inner, ffn_size, *rates, *more)
+            for number, (heads, ffn_size, *more) in enumerate(zip(*lists, *cross, strict=True))
+        }
+        return Sizes(width, rate, 0.0, layers, math.sqrt(width))
+
+    def _resize_config(self, config: Config, subnet: Architecture) -> None:
         config.ehat_shape, config.ehat_space = subnet.to_dict(), None
 
-    def _count_parameters(self, subnet: TranslationSubnet, embeddings: bool) -> int:
-        return hat_costs.count_parameters(self.config, subnet, embeddings)
-
-    def _count_macs(self, subnet: TranslationSubnet, length: int, output_layer: bool) -> int:
-        return hat_costs.count_macs(self.config, subnet, length, output_layer)
+    def _costs(self, subnet: Architecture, length: int) -> Costs:
+        return costs_of(self.config, cast(TranslationSubnet, subnet), length)
 
 
 def _mask(ids: Tensor, given: Tensor | None, side: str) -> Tensor:
@@ -277,17 +291,14 @@ def _shifted(labels: Tensor | None) -> Tensor:
     return previous.where(previous != IGNORED_LABEL, EOS).where(labels != IGNORED_LABEL, PAD)
 
 
-def _source(block: Block, memory: Memory) -> Source:
+def _source(layer: Layer, size: LayerSizes, memory: Memory) -> Keys:
     """Projects the packed memory once, and pads it for the decoding steps."""
-    weights, biases = block.sublayers()[1].arguments()
-    (offsets, rows, key_mask), starts = memory.packing, memory.packing.starts
+    _, cross, _ = bind(layer.weights(), layer.style, size, Tokens(0))
+    assert cross is not None
+    k, v, key_mask, offsets, _ = cross.keys(memory)
     assert isinstance(offsets, ek.Offsets), "the encoder runs eagerly"
+    starts = offsets.values
     slots = starts[:-1, None] + torch.arange(max(offsets.lengths), device=starts.device)
     is_inside = slots < starts[1:, None]
     slots = slots.where(is_inside, 0).long()
-    keys, values = (
-        ek.sliced_linear(memory.x, weights[i], biases[i], in_features=memory.width, rows=rows)
-        for i in (1, 2)
-    )
-    is_seen = is_inside if key_mask is None else key_mask[slots] & is_inside
-    return Source(keys[slots], values[slots], is_seen)
+    return Keys(k[slots], v[slots], is_inside if key_mask is None else key_mask[slots] & is_inside)

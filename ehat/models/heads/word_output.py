@@ -1,6 +1,6 @@
 """The output layer over a vocabulary, which masked LMs, GPTs and translation share."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -23,17 +23,17 @@ class WordOutput(NamedTuple):
         targets = self.rows.take(labels)
         if trace is not None:
             trace.outputs.append((self._packed_logits(), targets != IGNORED_LABEL))
-        layer = self.rows.x, self.weight, self.bias
-        return ek.sliced_cross_entropy(*layer, targets, label_smoothing=smoothing, **self._block())
+        layer, rows = (self.rows.x, self.weight, self.bias), self.rows.packing.rows
+        return ek.sliced_cross_entropy(
+            *layer, targets, label_smoothing=smoothing, in_features=self.width, rows=rows
+        )
 
     def logits(self, mask: Tensor) -> Tensor:
         return self.rows.padded(self._packed_logits(), mask, 0)
 
     def _packed_logits(self) -> Tensor:
-        return ek.sliced_linear(self.rows.x, self.weight, self.bias, **self._block())
-
-    def _block(self) -> dict[str, Any]:
-        return {"in_features": self.width, "rows": self.rows.packing.rows}
+        x, rows = self.rows.x, self.rows.packing.rows
+        return ek.sliced_linear(x, self.weight, self.bias, in_features=self.width, rows=rows)
 
 
 def wants_logits(output_logits: bool | None, labels: Tensor | None, training: bool) -> bool:

@@ -15,6 +15,7 @@ from ...spaces.catalogue import parse_subnet
 from ...tasks.label_text import class_name, parse_value
 from ...tasks.table import read_table, spelling
 from ...tasks.text_files import open_text
+from ...types import Record
 from ..settings import TimingSettings
 from .terms import HAT_COLUMNS, terms_of, translation_terms
 from .timing import Timing
@@ -64,7 +65,7 @@ class Profile:
         )
         write_records(self.path, records)
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Record:
         stored = {key: value for key, value in self.conditions.items() if key in SETTINGS and value}
         return {key: int(value) if value.isdecimal() else value for key, value in stored.items()}
 

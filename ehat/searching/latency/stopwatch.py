@@ -10,25 +10,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 import ehat_kernels as ek
 
 from ... import __version__
 from ...errors import InputError
-from ...exporting.checks import random_batch
 from ...exporting.entry_points import Call, caches_of, decoding, entry_points
 from ...exporting.onnx_files import check_installed, write_onnx
+from ...models.decoding.generation import Generating
 from ...models.hat_config import EOS
-from ...models.plain import plain_twin
+from ...models.heads.translation import SupernetForTranslation
 from ...models.supernet import Supernet
 from ...spaces import Architecture
-from ..settings import TimingSettings
+from ...types import Batch
+from ..settings import TimingOptions, TimingSettings
 from .timing import Timing, Workload, time_workloads
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _GROUP_SUBNETS, _GROUP_PARAMETERS = 16, 10**9  # that are in memory, and timed, together
-MAX_REPEATS = 10_000
 
 
 class Stopwatch:
@@ -36,18 +35,15 @@ class Stopwatch:
         self,
         model: Supernet,
         yardstick: Architecture,
-        settings: TimingSettings,
+        settings: TimingOptions,
         length: int,
-        repeats: int,
         on_gpu: bool,
     ) -> None:
         """`yardstick` is a cheap subnet that tracks the machine's speed. `length` is a default."""
-        if not 1 <= repeats <= MAX_REPEATS:
-            raise InputError(f"repeats must be 1 to {MAX_REPEATS}, not {repeats}")
         if settings.runtime == "onnx":
             check_installed()
-        self._model, self._repeats = model, repeats
-        self.settings = _completed(settings, model, length)
+        self._model, self._repeats = model, settings.repeats
+        self.settings = _completed(TimingSettings.of(asdict(settings)), model, length)
         self._yardstick = cache(lambda: self._workload(yardstick))
         self._device = torch.device("cuda" if on_gpu and settings.runtime != "onnx" else "cpu")
 
@@ -83,13 +79,13 @@ class Stopwatch:
     def _workload(self, subnet: Architecture) -> Workload:
         how: Any = self.settings
         small = self._model.get_active_subnet(subnet).eval().to(self._device, _DTYPES[how.dtype])
-        batch, past = random_batch(small, how.batch_size, how.length), caches_of(small).past
-        if how.runtime == "ehat" and past:
+        batch, past = small.example_inputs(how.batch_size, how.length), caches_of(small).past
+        if how.runtime == "ehat" and isinstance(small, Generating):
             return lambda: _cached_steps(small, batch, how.num_beams, how.new_tokens)
         if how.runtime == "ehat":
             return lambda: (small(**batch) for _ in range(1))
 
-        points = entry_points(plain_twin(small).holding(small), small)
+        points = entry_points(small.plain_twin().holding(small), small)
         calls: Mapping[str, Call] = points
         if how.runtime == "onnx":
             with tempfile.TemporaryDirectory() as folder:
@@ -103,9 +99,9 @@ class Stopwatch:
         return lambda: decoding(calls, past, batch, tokens, how.num_beams, _DTYPES[how.dtype])
 
 
-def _cached_steps(model: Any, batch: dict[str, Tensor], beams: int, steps: int) -> Iterator[None]:
+def _cached_steps(model: Generating, batch: Batch, beams: int, steps: int) -> Iterator[None]:
     ids, sentences = batch["input_ids"], range(len(batch["input_ids"]))
-    if model.token_labels == "target":
+    if isinstance(model, SupernetForTranslation):
         decoder, starts = model.read_sources(ids, None, None), ids.new_full((len(ids), 1), EOS)
         yield
         decoder.start(starts, starts == EOS, beams, steps)
@@ -120,7 +116,7 @@ def _cached_steps(model: Any, batch: dict[str, Tensor], beams: int, steps: int) 
 
 
 def _completed(settings: TimingSettings, model: Supernet, length: int) -> TimingSettings:
-    translates, continues = model.token_labels == "target", model.token_labels == "next"
+    translates, continues = model.has_source, model.auto_class == "CausalLM"
     if not translates and not continues and (settings.new_tokens or settings.num_beams):
         raise InputError("new_tokens and num_beams are only for models that generate text")
     steps = (settings.new_tokens or min(30, model.max_length // 2)) if continues else 0

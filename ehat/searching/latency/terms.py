@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any
+from typing import cast
 
-from ...spaces import Subnet, TranslationSubnet
+from ...spaces import Architecture, Subnet, TranslationSubnet
 
 HAT_COLUMNS = (
     *("encoder_embed_dim", "encoder_layer_num"),
@@ -15,9 +15,10 @@ HAT_COLUMNS = (
 )
 
 
-def terms_of(subnet: Any) -> list[float]:
-    is_stack = isinstance(subnet, Subnet)
-    return _stack_terms(subnet) if is_stack else translation_terms(hat_averages(subnet))
+def terms_of(subnet: Architecture) -> list[float]:
+    if isinstance(subnet, Subnet):
+        return _stack_terms(subnet)
+    return translation_terms(hat_averages(cast(TranslationSubnet, subnet)))
 
 
 def hat_averages(subnet: TranslationSubnet) -> list[float]:

@@ -12,7 +12,7 @@ import torch
 from scipy.ndimage import median_filter
 from scipy.stats import iqr
 
-Workload = Callable[[], Iterator[Any]]
+Workload = Callable[[], Iterator[object]]
 """One call of a model. It yields at its end, and if it decodes, after its encoder too."""
 
 WARM_UPS = 5

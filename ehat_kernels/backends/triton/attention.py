@@ -11,7 +11,6 @@ the size is device data both are launched, and the one that does not apply retur
 import math
 from collections.abc import Sequence
 from itertools import product
-from typing import Any
 
 import triton
 import triton.language as tl
@@ -153,7 +152,10 @@ def attention_kernel(
 
 
 def _launch(
-    passes: Sequence[int], spec: AttentionSpec, qkv: Sequence[Tensor], *tensors: Any
+    passes: Sequence[int],
+    spec: AttentionSpec,
+    qkv: Sequence[Tensor],
+    *tensors: Tensor | tuple[Tensor, ...] | None,
 ) -> None:
     q, k, v = map(unit_stride, qkv)
     (batch, query_rows, width), heads, device = q.shape, capacity(spec.heads), q.device

@@ -45,7 +45,7 @@ class Kernel:
         self.jitted = triton.jit(function, do_not_specialize=fixed)
         self.variants: dict[Hashable, tuple[Any, ...]] = {}
 
-    def __call__(self, programs: int, device: torch.device, *args: Any, **options: Any) -> None:
+    def __call__(self, programs: int, device: torch.device, *args: Any, **options: object) -> None:
         """Launches on one grid axis, since the others end at 65,535, and on the tensors' device."""
         if programs == 0:
             return

@@ -142,7 +142,7 @@ def _dense(x: Tensor | None) -> Tensor | None:
     return None if x is None else x.contiguous()
 
 
-def _arguments(spec: NormSpec) -> tuple[Any, ...]:
+def _arguments(spec: NormSpec) -> tuple[object, ...]:
     return spec.eps, *size_args(spec.rows, spec.width), *dropout_args(spec.dropout)
 
 

@@ -1,0 +1,127 @@
+"""A trained model, opened with its task, its data and its space."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import fields
+from functools import cached_property, partial
+from pathlib import Path
+
+import torch
+
+from ..errors import InputError
+from ..files import PathLike
+from ..models.decoding.defaults import with_defaults
+from ..models.decoding.generation import Generating
+from ..models.decoding.settings import GenerationSettings
+from ..settings import given
+from ..spaces import Architecture, load_subnet
+from ..tasks import TASK_DEFAULTS, TASKS, load_task
+from ..tasks.collate import Collator
+from ..tasks.evaluation import Evaluator, plain_forward
+from ..tasks.generating import generate_all
+from ..tasks.task import DevSet
+from ..training.launch import uses_gpu
+from ..training.locations import relocated
+from ..training.run_files import stored_settings
+from ..training.steps import AUTOCAST
+from .options import RunOptions
+from .outputs import data_files
+from .sources import Source, evident_task, find_weights, on_disk, space_of
+
+SubnetLike = Architecture | PathLike
+"""A subnet, its file, or the word largest or smallest."""
+
+_INHERITED = {spec.name for spec in fields(RunOptions)} - {
+    *("train_file", "problem_type", "vocab_size"),  # which only training uses
+    *("mixed_precision", "cpu", "tokenizer_name"),
+}
+_FILES = {"data_dir", "validation_file"}
+
+
+class Run:
+    def __init__(
+        self, source: Source, options: RunOptions | None, keeps_length: bool = False
+    ) -> None:
+        """`keeps_length` holds on to the default, where a model would read more."""
+        asked = given(options)
+        with on_disk(source, "tokenizer_name" not in asked) as name:
+            weights = find_weights(str(name))
+            stored = relocated(stored_settings(weights), weights)
+            task = asked.get("task") or stored.get("task") or evident_task(weights)
+            if task not in TASKS:
+                raise InputError(f"{weights} does not say what its task is; give --task")
+            has_other_files = asked.keys() & _FILES or task != stored.get("task")
+            dropped = _FILES if has_other_files else {"validation_file"} if "split" in asked else ()
+            inherited = {key: stored[key] for key in _INHERITED.difference(dropped) & stored.keys()}
+            own = RunOptions.of(TASK_DEFAULTS.get(task, {}) | inherited | asked | {"task": task})
+            self.options, self.task = own, load_task(task, own, own.max_seq_length)
+            model, self.tokenizer, _ = self.task.load_trained(str(weights), own.tokenizer_name)
+        is_chosen = keeps_length or "max_seq_length" in asked | stored
+        self.task.choose_length(model, self.tokenizer, is_chosen, "max_seq_length" in asked)
+        self.model, self.space = model, space_of(model, own.space, weights)
+        self.data_files = data_files(stored)
+
+        on_gpu, precision = uses_gpu(own.cpu), own.mixed_precision or "auto"
+        if precision == "auto":
+            precision = stored.get("precision", "no")
+            precision = "no" if precision == "fp16" and not on_gpu else precision
+        self.autocast = AUTOCAST.get(precision)
+        self.forward = plain_forward(model.to("cuda" if on_gpu else "cpu").eval(), self.autocast)
+        self.collate = Collator(model, self.tokenizer, own.mlm_probability)
+        if name == str(source):
+            print(f"Loaded {weights}", file=sys.stderr)
+
+    @classmethod
+    def of(cls, source: "Source | Run", options: RunOptions | None) -> "Run":
+        return source if isinstance(source, Run) else cls(source, options)
+
+    def subnet(self, name: SubnetLike) -> Architecture:
+        if name in ("largest", "smallest"):
+            name = getattr(self.space, str(name))
+        return self.model.checked(name if isinstance(name, Architecture) else load_subnet(name))
+
+    @cached_property
+    def dev_sets(self) -> dict[str, DevSet]:
+        return self.task.dev_sets(self.tokenizer)
+
+    @property
+    def first_dev_set(self) -> DevSet:
+        return next(iter(self.dev_sets.values()))
+
+    def input_files(self) -> list[Path]:
+        """With those of the validation data, which is read to find them."""
+        return [*self.task.files_found, *self.data_files] if self.dev_sets else []
+
+    def evaluator(self, keep_batches: bool = False) -> Evaluator:
+        sets = {name: (dev.data, dev.metrics) for name, dev in self.dev_sets.items()}
+        size = self.options.per_gpu_eval_batch_size
+        return Evaluator(self.model, sets, self.forward, self.collate, size, None, keep_batches)
+
+    def generator(
+        self, subnet: Architecture, decoding: GenerationSettings | None
+    ) -> Callable[[list[list[int]]], list[str]]:
+        """From prompts to texts. Wrong settings are refused here, before any input is read."""
+        model, how = self.model, given(decoding)
+        how["num_return_sequences"] = 1
+        if not how.get("do_sample") and self.task.default_beams > 1:
+            how.setdefault("num_beams", self.task.default_beams)
+        GenerationSettings.of(with_defaults(how, getattr(model, "generation_config", None)))
+
+        def texts(prompts: list[list[int]]) -> list[str]:
+            assert isinstance(model, Generating)
+            generate, device = partial(model.generate, subnet=subnet, **how), model.device
+            with torch.autocast(device.type, self.autocast, enabled=self.autocast is not None):
+                found = generate_all(
+                    generate, prompts, self.options.per_gpu_eval_batch_size, device
+                )
+            return [self.task.decode_result(ids, self.tokenizer) for ids in found]
+
+        return texts
+
+    def generated_scores(
+        self, subnet: Architecture, decoding: GenerationSettings | None
+    ) -> tuple[dict[str, float], str | None]:
+        if not self.task.generated_metrics:
+            return {}, None
+        scores = self.task.score_generated(self.tokenizer, self.generator(subnet, decoding))
+        return scores, scores.pop("bleu_signature")

@@ -1,0 +1,186 @@
+"""A layer's steps as calls of the ops, with the weights, sizes and tokens bound once."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+import ehat_kernels as ek
+
+from .kv_cache import Keys
+from .packing import Memory, Tokens
+from .parts import Weights
+from .sizes import LayerSizes, Rate, SizeLike
+
+
+class Mask(NamedTuple):
+    causal: bool = False
+    window: int | None = None
+    scale: float | None = None
+
+
+class Style(NamedTuple):
+    """All that a layer's arithmetic depends on, beside its sizes."""
+
+    activation: str
+    norm_eps: float
+    pre_norm: bool
+    mask: Mask
+
+
+class Sublayer:
+    """It widens `tokens` to `inner` channels, and gives the rows that are read."""
+
+    def __init__(
+        self, weights: Weights, style: Style, tokens: Tokens, inner: SizeLike, dropout: Rate
+    ) -> None:
+        _, self._norm, self._matrices, self._biases = weights
+        self._style, self._tokens, self._inner, self._dropout = style, tokens, inner, dropout
+        self._width, self._read = tokens.width, tokens.after_reading()
+
+    def norm_before(self, x: Tensor) -> Tensor:
+        if not self._style.pre_norm:
+            return x
+        norm, rows = self._norm, self._tokens.rows
+        return ek.sliced_layer_norm(
+            x, norm.weight, norm.bias, norm.eps, width=self._width, rows=rows
+        )
+
+    def out(self, x: Tensor) -> Tensor:
+        weight, bias, rows = self._matrices[-1], self._biases[-1], self._read.rows
+        return ek.sliced_linear(x, weight, bias, self._width, in_features=self._inner, rows=rows)
+
+    def add(self, x: Tensor, change: Tensor) -> Tensor:
+        """Dropout, the residual, and the norm unless it came before."""
+        if self._style.pre_norm:
+            return x + dropped(change, self._dropout)
+        norm, rate, width, rows = self._norm, self._dropout, self._width, self._read.rows
+        return ek.sliced_layer_norm(
+            change,
+            norm.weight,
+            norm.bias,
+            norm.eps,
+            residual=x,
+            dropout=rate,
+            width=width,
+            rows=rows,
+        )
+
+    def _ending(self) -> ek.AddNorm | None:
+        """`add`, for an op to end with. A residual without a norm is left to the caller."""
+        norm, rate = self._norm, self._dropout
+        return None if self._style.pre_norm else ek.AddNorm(norm.weight, norm.bias, norm.eps, rate)
+
+    def _widened(self, x: Tensor, activation: str | None = None) -> Tensor:
+        first, rows = (self._matrices[0], self._biases[0], self._inner), self._read.rows
+        return ek.sliced_linear(
+            x, *first, activation=activation, in_features=self._width, rows=rows
+        )
+
+
+class Attention(Sublayer):
+    def __init__(
+        self, weights: Weights, style: Style, size: LayerSizes, tokens: Tokens, is_cross: bool
+    ) -> None:
+        super().__init__(weights, style, tokens, size.attention_width, size.output_dropout)
+        self._heads = size.cross_heads if is_cross else size.num_heads
+        self._mask, self._rate = _UNMASKED if is_cross else style.mask, size.attention_dropout
+
+    def add_output(self, x: Tensor, seen: Tensor) -> Tensor:
+        """Self-attention and `add` as one autograd node, which spares a tenth of Python's time."""
+        tokens, ending = self._tokens, self._ending()
+        out = ek.sliced_multi_head_attention(
+            seen,
+            self._matrices,
+            self._biases,
+            self._heads,
+            attention_width=self._inner,
+            offsets=tokens.offsets,
+            key_mask=tokens.key_mask,
+            dropout=self._rate,
+            add_norm=ending,
+            width=self._width,
+            rows=tokens.rows,
+            **self._mask._asdict(),
+        )
+        return out if ending else self.add(x, out)
+
+    def project(self, x: Tensor) -> tuple[Tensor, Keys]:
+        """The queries of the rows that are read, and the keys and values of all."""
+        tokens = self._tokens
+        if tokens.read is not None:
+            return self.query(tokens.keep_read(x)), self.keys(Memory(x, tokens))
+        q, k, v = self._projected(x, tokens, slice(0, 3))
+        return q, Keys(k, v, tokens.key_mask, tokens.offsets)
+
+    def query(self, x: Tensor) -> Tensor:
+        return self._widened(x)
+
+    def keys(self, source: Memory | Keys) -> Keys:
+        if isinstance(source, Keys):
+            return source
+        k, v = self._projected(*source, slice(1, 3))
+        return Keys(k, v, source.tokens.key_mask, source.tokens.offsets)
+
+    def attend(self, q: Tensor, keys: Keys) -> Tensor:
+        if keys.offsets is None and len(q) != len(keys.k):  # a sentence's beams share its source
+            return self.attend(q.view(len(keys.k), -1, q.size(2)), keys).reshape(q.shape)
+        return ek.attention(
+            q,
+            keys.k,
+            keys.v,
+            self._heads,
+            width=self._inner,
+            rows=self._read.rows,
+            offsets=self._read.offsets,
+            key_offsets=keys.offsets,
+            key_length=keys.length,
+            key_mask=keys.mask,
+            causal=self._mask.causal,
+            window=self._mask.window,
+            scale=self._mask.scale,
+            dropout=self._rate,
+        )
+
+    def _projected(self, x: Tensor, tokens: Tokens, parts: slice) -> tuple[Tensor, ...]:
+        own = self._matrices[parts], self._biases[parts], self._inner
+        return ek.sliced_qkv(x, *own, in_features=tokens.width, rows=tokens.rows)
+
+
+class FeedForward(Sublayer):
+    def __init__(self, weights: Weights, style: Style, size: LayerSizes, tokens: Tokens) -> None:
+        super().__init__(weights, style, tokens, size.ffn_size, size.ffn_dropout)
+        self._rate = size.activation_dropout
+
+    def add_output(self, x: Tensor, seen: Tensor) -> Tensor:
+        """`add(x, ffn(seen))`, in one op as far as that goes: it has no dropout inside."""
+        activation, ending = self._style.activation, self._ending()
+        if _drops(self._rate):
+            return self.add(x, self.out(ek.dropout(self._widened(seen, activation), self._rate)))
+        own, rows = (self._matrices, self._biases, self._inner), self._read.rows
+        out = ek.sliced_feed_forward(
+            seen, *own, activation=activation, add_norm=ending, width=self._width, rows=rows
+        )
+        return out if ending else self.add(x, out)
+
+
+_UNMASKED = Mask()
+
+
+def bind(
+    weights: list[Weights], style: Style, size: LayerSizes, tokens: Tokens
+) -> tuple[Attention, Attention | None, FeedForward]:
+    read = tokens.after_reading()
+    return (
+        Attention(weights[0], style, size, tokens, False),
+        Attention(weights[1], style, size, read, True) if len(weights) == 3 else None,
+        FeedForward(weights[-1], style, size, read),
+    )
+
+
+def dropped(x: Tensor, rate: Rate) -> Tensor:
+    """Without the op's checks where there is no dropout, since decoding would feel them."""
+    return ek.dropout(x, rate) if _drops(rate) else x
+
+
+def _drops(rate: Rate) -> bool:
+    return isinstance(rate, Tensor) or rate != 0
