@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# uv does not read pip's settings, and a folder of wheels may hold the torch for this machine.
+INSTALL := $(BIN)/uv pip install -q --python $(BIN)/python $(addprefix --find-links ,$(PIP_FIND_LINKS))
 OLD_TRITON := $(VENV)/triton-3.6
 NATIVE := $(wildcard csrc/*/* tests/gpu/shim/* tests/native/*.h tests/native/*.cpp)
 PYTEST := EHAT_OLD_TRITON=$(abspath $(OLD_TRITON)) $(BIN)/pytest
@@ -9,6 +11,8 @@ PYTEST := EHAT_OLD_TRITON=$(abspath $(OLD_TRITON)) $(BIN)/pytest
 IN_PARALLEL := OMP_WAIT_POLICY=passive $(PYTEST) -n auto --maxprocesses 8 --dist worksteal
 
 export PATH := $(abspath $(BIN)):$(PATH)
+# Python compiles what it imports, once. The installer would compile all, and most is never used.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint format benchmark fuzz fuzz-neon installs gpu-compile-all gpu-report
 
@@ -47,17 +51,16 @@ gpu-compile-all: $(VENV)/built $(OLD_TRITON)
 gpu-report:
 	$(PYTHON) -m tools.gpu_report $(ARGS)
 
-# torch comes first, so that no other package chooses its version.
 $(VENV)/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -q torch==2.13.0
-	$(BIN)/pip install -q -e ".[dev]"
-	touch $@ $(VENV)/built
+	$(BIN)/pip install -q uv
+	$(INSTALL) torch==2.13.0 -r pyproject.toml --extra dev
+	touch $@
 
-$(VENV)/built: setup.py $(wildcard csrc/*/*) | $(VENV)/installed
-	$(BIN)/python setup.py -q build_ext --inplace
+$(VENV)/built: $(VENV)/installed setup.py $(wildcard csrc/*/*)
+	$(INSTALL) --no-deps --no-build-isolation --reinstall -e .
 	touch $@
 
 # The oldest supported Triton has another assembler, so the kernels are compiled with both.
 $(OLD_TRITON): | $(VENV)/installed
-	test "$$(uname)" != Linux || $(BIN)/pip install -q --no-deps --target $@ "triton==3.6.*"
+	test "$$(uname)" != Linux || $(INSTALL) --no-deps --target $@ "triton==3.6.*"

@@ -50,23 +50,30 @@ def escaped(path: Path) -> str:
     return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
 
 
+def ninja_lines(extension: Extension, target: Path) -> list[str]:
+    compile_command, link_command = commands(extension)
+    name = extension.name
+    objects = {f"{name}/{Path(source).name}.o": ROOT / source for source in extension.sources}
+    return [
+        f"rule compile_{name}",
+        f"  command = {shlex.join(compile_command)} -MMD -MF $out.d -c $in -o $out",
+        "  depfile = $out.d",
+        "  description = compile $in",
+        f"rule link_{name}",
+        f"  command = {shlex.join(link_command)} -shared $in -o $out",
+        "  description = link $out",
+        *(f"build {made}: compile_{name} {escaped(source)}" for made, source in objects.items()),
+        f"build {escaped(target)}: link_{name} {' '.join(objects)}",
+    ]
+
+
 class NinjaBuild(build_ext):
-    def build_extension(self, extension: Extension) -> None:
-        compile_command, link_command = commands(extension)
-        objects = {f"{Path(source).name}.o": ROOT / source for source in extension.sources}
-        target = Path(self.get_ext_fullpath(extension.name)).resolve()
-        lines = [
-            "rule compile",
-            f"  command = {shlex.join(compile_command)} -MMD -MF $out.d -c $in -o $out",
-            "  depfile = $out.d",
-            "  description = compile $in",
-            "rule link",
-            f"  command = {shlex.join(link_command)} -shared $in -o $out",
-            "  description = link $out",
-            *(f"build {name}: compile {escaped(source)}" for name, source in objects.items()),
-            f"build {escaped(target)}: link {' '.join(objects)}",
-        ]
-        folder = Path(self.build_temp, extension.name)
+    def build_extensions(self) -> None:
+        lines = []
+        for each in self.extensions:
+            lines += ninja_lines(each, Path(self.get_ext_fullpath(each.name)).resolve())
+        # An installer's own folder is new each time, and would have everything compiled again.
+        folder = ROOT / "build" / f"{sys.implementation.cache_tag}-{sysconfig.get_platform()}"
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "build.ninja").write_text("\n".join(lines) + "\n")
         subprocess.run(["ninja", "-C", str(folder)], check=True)

@@ -1,3 +1,6 @@
+import atexit
+import gc
+import os
 import shlex
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +14,7 @@ from accelerate.state import AcceleratorState
 from ehat.cli import main
 
 from .support.backends import ALL_BACKENDS, DTYPES, FAMILIES, HAS_GPU, KERNEL_BACKENDS
-from .support.interpreter import patch_language_once_per_launch
+from .support.interpreter import speed_up_the_interpreter
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -26,7 +29,22 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 if not HAS_GPU and find_spec("triton"):
-    patch_language_once_per_launch()
+    speed_up_the_interpreter()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all that torch and transformers have imported
+    atexit.register(gc.unfreeze)  # Triton's bindings would report leaks
+
+
+@pytest.fixture(autouse=True)
+def threads(request):
+    """Workers share the cores. The kernels' own tests keep their threads, to show any race."""
+    count = torch.get_num_threads()
+    if "PYTEST_XDIST_WORKER" in os.environ and request.path.parent.name != "kernels":
+        torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(count)
 
 
 @pytest.fixture(autouse=True)

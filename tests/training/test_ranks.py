@@ -7,6 +7,7 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -50,6 +51,8 @@ def trainer_for(folder, kind, case, batch_size, dropout=NO_DROPOUT, **more):
 
 
 def run_as_rank(root, kind):
+    if kind == "zero":  # which would first compile an all-reduce that only its inference uses
+        mock.patch("deepspeed.comm.torch.build_shm_op", lambda: None).start()
     for case in CASES:
         trainer = trainer_for(root / case, kind, case, 3)
         trainer.train()

@@ -305,9 +305,9 @@ def test_a_run_resumes_into_graphs(tmp_path):
 RANK = """
 import sys, ehat_kernels as ek
 from tests.support.gpu import gpu
-from tests.support.interpreter import patch_language_once_per_launch
+from tests.support.interpreter import speed_up_the_interpreter
 from tests.training.test_replay import train
-patch_language_once_per_launch()
+speed_up_the_interpreter()
 with gpu(), ek.use_backend("triton"):
     assert train(sys.argv[1] + "/graphs", True, 2)["tier"] == "replay"
 train(sys.argv[1] + "/ddp", False, 2)

@@ -21,11 +21,12 @@ namespace shim {
 
 struct Warp {
   std::barrier<> barrier{32};
-  float values[32];
+  float values[2][32];  // used in turn, so that one barrier serves a shuffle
 };
 
 inline thread_local std::barrier<>* block_barrier;
 inline thread_local Warp* warp;
+inline thread_local int turn = 0;
 inline int current_device = 0;
 constexpr int kDevices = 2;
 
@@ -37,11 +38,10 @@ inline void __syncthreads() { shim::block_barrier->arrive_and_wait(); }
 
 inline float __shfl_xor_sync(unsigned, float value, int distance) {
   const unsigned lane = threadIdx.x % 32;
-  shim::warp->values[lane] = value;
+  float* values = shim::warp->values[shim::turn ^= 1];
+  values[lane] = value;
   shim::warp->barrier.arrive_and_wait();
-  value = shim::warp->values[lane ^ distance];
-  shim::warp->barrier.arrive_and_wait();
-  return value;
+  return values[lane ^ distance];
 }
 
 template <class Problem>
