@@ -70,6 +70,7 @@ def store_expected(model, subnet, task, source, folder):
     [
         ("bert", ["classes", "both", "spans", "words"]),
         ("roberta", ["both", "words", "classes"]),
+        ("distilbert", ["both", "classes", "spans", "words"]),
         ("gpt2", ["next", "both", "spans"]),
         ("gpt_neo", ["next", "classes"]),
         (

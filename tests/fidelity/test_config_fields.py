@@ -16,6 +16,7 @@ from ehat.models.families import DECODERS, ENCODERS
 from ..support.stock import save_stock
 
 RATES = [0, 0.3]
+ACTIVATION_KEYS = "hidden_act", "activation_function", "activation"
 # Values that must give transformers' logits, whether or not the field changes them.
 ACCEPTED = {
     "transformers_version": ["4.2.0", None],
@@ -28,16 +29,18 @@ ACCEPTED = {
     "label2id": [{"b": "0", "a": "1"}, {"LABEL_0": 0, "LABEL_1": 1}, None],
     "problem_type": ["regression", "multi_label_classification", None],
     "vocab_size": [300],
-    **{key: [12] for key in ("hidden_size", "n_embd")},
-    **{key: [2] for key in ("num_layers", "num_attention_heads", "n_head", "num_heads")},
-    **{key: [1] for key in ("num_hidden_layers", "n_layer", "type_vocab_size")},
-    **{key: [9, None] for key in ("intermediate_size", "n_inner")},
+    **{key: [12] for key in ("hidden_size", "n_embd", "dim")},
+    **{key: [2] for key in ("num_layers", "num_attention_heads", "n_head", "n_heads", "num_heads")},
+    **{key: [1] for key in ("num_hidden_layers", "n_layer", "n_layers", "type_vocab_size")},
+    **{key: [9, None] for key in ("intermediate_size", "n_inner", "hidden_dim")},
     **{key: [40] for key in ("max_position_embeddings", "n_positions")},
-    **{key: ["relu", "gelu", "gelu_new"] for key in ("hidden_act", "activation_function")},
+    **{key: ["relu", "gelu", "gelu_new"] for key in ACTIVATION_KEYS},
     **{key: [0.1] for key in ("layer_norm_eps", "layer_norm_epsilon", "initializer_range")},
     **dict.fromkeys(("hidden_dropout_prob", "attention_probs_dropout_prob"), RATES),
     **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop", "summary_first_dropout"), RATES),
     **dict.fromkeys(("resid_dropout", "embed_dropout", "attention_dropout"), RATES),
+    **dict.fromkeys(("dropout", "qa_dropout", "seq_classif_dropout"), RATES),
+    "sinusoidal_pos_embds": [True],
     "classifier_dropout": [*RATES, None],
     "pad_token_id": [7, None],
     "bos_token_id": [7, None],
@@ -55,8 +58,7 @@ REFUSED = {
     "is_decoder": True,
     "add_cross_attention": True,
     "scale_attn_by_inverse_layer_idx": True,
-    "hidden_act": "silu",
-    "activation_function": "silu",
+    **dict.fromkeys(ACTIVATION_KEYS, "silu"),
 }
 # transformers has no field for these, but reads them, or once did.
 UNDECLARED = {

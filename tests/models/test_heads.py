@@ -42,7 +42,7 @@ def stock_twin(model, head, folder):
 
 
 @pytest.mark.parametrize("head", STOCK)
-@pytest.mark.parametrize("name", ["bert", "roberta"])
+@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert"])
 def test_losses_and_gradients(family, tmp_path, name, head):
     model = tiny_model(HEADS[head], family=name).to(family.device)
     # Hugging Face lets padding into the softmax over answer positions.
@@ -56,7 +56,7 @@ def test_losses_and_gradients(family, tmp_path, name, head):
 
 
 @pytest.mark.parametrize("head", ["spans", "words"])
-@pytest.mark.parametrize("name", ["bert", "xlm-roberta"])
+@pytest.mark.parametrize("name", ["bert", "xlm-roberta", "distilbert"])
 def test_logits_of_real_tokens_and_loading_a_stock_checkpoint(tmp_path, name, head):
     twin = stock_twin(tiny_model(HEADS[head], family=name), head, tmp_path / "ours")
     twin.save_pretrained(tmp_path / "stock")
@@ -83,7 +83,7 @@ def test_two_heads_add_their_losses():
 
 
 @pytest.mark.parametrize("head", HEADS)
-@pytest.mark.parametrize("name", ["bert", "roberta"])
+@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert"])
 def test_extracted_subnets(tmp_path, name, head):
     model, batch = tiny_model(HEADS[head], family=name), batch_for(head)
     subnet = Subnet(18, [3, 2], [40, 7], layers=[0, 2])
@@ -108,6 +108,18 @@ def test_a_masked_lm_s_vocabulary_grows(tmp_path):
     assert not model.cls["predictions"].bias.any()
     with pytest.raises(InputError, match="tie_word_embeddings"):
         tiny_model(ehat.SupernetForMaskedLM, tie_word_embeddings=False)
+
+
+def test_a_real_distilbert(from_the_hub):
+    name = from_the_hub("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    texts = ["A gorgeous, witty, seductive movie.", "Dull.", "It never quite earns its ending."]
+    batch = transformers.AutoTokenizer.from_pretrained(name)(
+        texts, padding=True, return_tensors="pt"
+    )
+    ours, theirs = (
+        kind.from_pretrained(name)(**batch).logits for kind in (HEADS["classes"], STOCK["classes"])
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
 
 
 def test_a_real_masked_lm(small_bert):

@@ -22,6 +22,30 @@ bert SequenceClassification:
   exact:
     counts: [4258, 58016, 8418, 58592, 861, 9912, 3981, 10248]
     names: 9c045ab79b9c
+distilbert ClassificationAndRegression:
+  close: {extracted: 9.534237189997416, gradients with dropout: -3.9213306852907386, logits: -0.16057167848768805,
+    weights: 0.7254312435763333}
+  exact:
+    counts: [4275, 58016, 8403, 58624, 874, 9912, 3970, 10272]
+    names: 3a680b8ea12f
+distilbert MaskedLM:
+  close: {extracted: 9.91988344072443, gradients with dropout: -2.9881779935539585, logits: -4.971940739181818,
+    weights: -1.6208454168189432}
+  exact:
+    counts: [4314, 58016, 8442, 74816, 917, 9912, 4013, 21840]
+    names: 5a107dd87855
+distilbert QuestionAnswering:
+  close: {extracted: 9.684665245374536, gradients with dropout: -2.0967212620162243, logits: -2.357956000592112,
+    weights: 0.6630478271886356}
+  exact:
+    counts: [3986, 58016, 8114, 58464, 705, 9912, 3801, 10248]
+    names: 3764daf2672c
+distilbert SequenceClassification:
+  close: {extracted: 9.557772802675343, gradients with dropout: 1.988270519261524, logits: -0.08212895603925971,
+    weights: 2.1839571796218893}
+  exact:
+    counts: [4258, 58016, 8386, 58592, 861, 9912, 3957, 10248]
+    names: 8d22751cd652
 gpt2 CausalLM:
   close: {extracted: 41.59882942951421, gradients with dropout: -6.2334736463994975, logits: -2.2991115732452236,
     weights: -9.847613738452162}

@@ -31,7 +31,7 @@ def _hat(changes):
 
 MAKERS = {
     f"{family} {head}": partial(_stack, family, head)
-    for family in ("bert", "roberta", "gpt2", "gpt_neo")
+    for family in ("bert", "roberta", "distilbert", "gpt2", "gpt_neo")
     for head in (*LABELS, "CausalLM" if "gpt" in family else "MaskedLM")
 } | {
     "hat post-norm": partial(_hat, {"activation_dropout": 0.1}),
