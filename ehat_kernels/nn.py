@@ -53,7 +53,7 @@ class SlicedMultiheadAttention(nn.MultiheadAttention):
     """`nn.MultiheadAttention` on the query's width, regrouped into `num_heads` heads.
 
     With `head_size` it keeps that many heads of that size instead. It never forms the attention
-    weights, so it returns None for them and takes `attn_mask` only as a hint beside `is_causal`.
+    weights, so it returns None for them. Beside `is_causal`, `attn_mask` is taken to be that mask.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -83,8 +83,6 @@ class SlicedMultiheadAttention(nn.MultiheadAttention):
     ) -> tuple[Tensor, None]:
         if need_weights:
             raise ValueError("need_weights must be False: the attention weights are never formed")
-        if attn_mask is not None and not is_causal:
-            raise ValueError("attn_mask is not supported; use key_padding_mask and is_causal")
         key = query if key is None else key
         value = key if value is None else value
         x, keys, values = (self._batch_first(t) for t in (query, key, value))
@@ -99,7 +97,9 @@ class SlicedMultiheadAttention(nn.MultiheadAttention):
             "causal": is_causal,
             "dropout": self.dropout if self.training else 0.0,
         }
-        if key is value:
+        if attn_mask is not None and not is_causal:
+            options["bias"] = _as_bias(attn_mask, len(x), (heads, self.num_heads))
+        if key is value and "bias" not in options:
             memory = None if key is query else keys
             out = sliced_multi_head_attention(
                 x, weights, biases, heads, memory=memory, head_size=head_size, **options
@@ -128,6 +128,20 @@ class SlicedMultiheadAttention(nn.MultiheadAttention):
             weights = list(self.in_proj_weight.chunk(3))
         biases = [None] * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
         return [*weights, out.weight], [*biases, out.bias]
+
+
+def _as_bias(mask: Tensor, batch: int, heads: tuple[int, int]) -> Tensor:
+    """A mask of [batch * heads, queries, keys] may be for the heads in use, or for all."""
+    if mask.dtype == torch.bool:
+        mask = torch.zeros_like(mask, dtype=torch.float32).masked_fill_(mask, -torch.inf)
+    if mask.dim() == 2:
+        return mask
+    if mask.dim() != 3 or len(mask) not in (batch * count for count in heads):
+        raise ValueError(
+            f"attn_mask is {list(mask.shape)}, but must be [queries, keys] or "
+            f"[{batch * heads[0]}, queries, keys]"
+        )
+    return mask.unflatten(0, (batch, -1))
 
 
 def _real_keys(padding: Tensor) -> Tensor:

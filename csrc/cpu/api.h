@@ -1,6 +1,8 @@
 // What the Python module and the per-instruction-set kernels agree on.
 #pragma once
 
+#include <algorithm>
+#include <array>
 #include <cstdint>
 #include <utility>
 #include <vector>
@@ -54,6 +56,20 @@ struct Batch {
   Index batch_stride = 0;
 };
 
+// Added to attention's scores, or their gradient. Without data there is none.
+struct Bias {
+  float* data = nullptr;
+  std::array<Index, 4> strides{};  // between sequences, heads, queries and keys
+  Index reach = -1;                // from 0 on, a head has one row, for the distances up to this
+
+  // The query stands `shift` positions further on among the keys.
+  float& at(Index sequence, Index head, Index query, Index key, Index shift) const {
+    float* const own = data + sequence * strides[0] + head * strides[1];
+    if (reach < 0) return own[query * strides[2] + key * strides[3]];
+    return own[(std::clamp(key - query - shift, -reach, reach) + reach) * strides[3]];
+  }
+};
+
 struct Attention {
   Batch q, k, v, out;
   float* stats;  // [heads][2][stats_stride]: each query's largest score and 1 / softmax sum
@@ -65,10 +81,12 @@ struct Attention {
   Index reach_back, reach_ahead;                  // how far from its own position a query sees
   float scale;
   Dropout dropout;
+  Bias bias;
 };
 
 struct AttentionGrads {
   Batch out, q, k, v;
+  Bias bias;  // is added to; no two heads share a part of it
 };
 
 // out = norm(total) * weight + bias, where total = dropout(x) + residual

@@ -98,6 +98,22 @@ struct Head {
     }
   }
 
+  // Calls `pair` with each entry of a tile and the bias's entry for it.
+  template <typename Pair>
+  void beside(const Bias bias, Index query, Index query_count, Index key, Index key_count,
+              float* tile, Pair pair) const {
+    if (!bias.data) return;
+    const Index shift = keys - queries;
+    for (Index k = 0; k < key_count; ++k) {
+      for (Index q = 0; q < query_count; ++q)
+        pair(tile[k * kBlock + q], bias.at(sequence, index, query + q, key + k, shift));
+    }
+  }
+  void add_bias(Index query, Index query_count, Index key, Index key_count, float* tile) const {
+    beside(p.bias, query, query_count, key, key_count, tile,
+           [](float& score, float bias) { score += bias; });
+  }
+
   const Attention& p;
   const Index sequence, index, size, stride;
   const DropoutMask dropout;
@@ -162,6 +178,7 @@ void attend(const Head& head, Index query) {
     head.load_keys(p.k, key, keys, p.scale, k);
     head.load_keys(p.v, key, keys, 1, v);
     head.dot(k, keys, q, queries, tile);
+    head.add_bias(query, queries, key, keys, tile);
     soften(head, query, queries, key, keys, tile, maxima, sums, rescale);
     for (Index row = 0; key > first && row < queries; ++row) {
       for (Index i = row * stride; i < (row + 1) * stride; i += kLanes)
@@ -197,6 +214,7 @@ void attend_alone(const Head& head) {
     for (Index col = 0; col < head.size; col += kLanes)
       sum += load(keys, key, col) * p.scale * load(q + col);
     weights[key] = sum_lanes(sum);
+    head.add_bias(0, 1, first + key, 1, weights + key);
     maximum = std::max(maximum, weights[key]);
   }
   Vec sums{};
@@ -293,9 +311,12 @@ void differentiate_head(const Head& head, const AttentionGrads& grads) {
       head.load_keys(p.k, key, keys, p.scale, k);
       head.load_keys(p.v, key, keys, 1, v);
       head.dot(k, keys, q_t, queries, weights);
+      head.add_bias(query, queries, key, keys, weights);
       head.dot(v, keys, out_grad_t, queries, score_grads);
       differentiate_softmax(head, query, queries, key, keys, one_tile ? nullptr : means, weights,
                             score_grads);
+      head.beside(grads.bias, query, queries, key, keys, score_grads,
+                  [](float grad, float& sum) { sum += grad; });
       const Index spare = (round_up(keys, kWideRows) - keys) * kBlock;
       std::fill_n(weights + keys * kBlock, spare, 0.f);
       std::fill_n(score_grads + keys * kBlock, spare, 0.f);

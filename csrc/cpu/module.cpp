@@ -36,6 +36,18 @@ struct type_caster<Batch> {
   }
 };
 
+// (address, strides, reach)
+template <>
+struct type_caster<Bias> {
+  PYBIND11_TYPE_CASTER(Bias, const_name("Bias"));
+  bool load(handle source, bool) {
+    const auto [address, strides, reach] =
+        source.cast<std::tuple<std::uintptr_t, std::array<Index, 4>, Index>>();
+    value = {reinterpret_cast<float*>(address), strides, reach};
+    return true;
+  }
+};
+
 // (rate, seed)
 template <>
 struct type_caster<Dropout> {
@@ -79,7 +91,8 @@ PYBIND11_MODULE(_cpu, m) {
       .def(py::init([](Batch q, Batch k, Batch v, Batch out, std::uintptr_t stats,
                        Index stats_stride, Index sequences, Index heads, Indices query_offsets,
                        Indices key_offsets, std::uintptr_t key_mask, Index key_mask_stride,
-                       Index reach_back, Index reach_ahead, float scale, Dropout dropout) {
+                       Index reach_back, Index reach_ahead, float scale, Dropout dropout,
+                       Bias bias) {
         return Attention{q,
                          k,
                          v,
@@ -95,7 +108,8 @@ PYBIND11_MODULE(_cpu, m) {
                          reach_back,
                          reach_ahead,
                          scale,
-                         dropout};
+                         dropout,
+                         bias};
       }));
 
   py::class_<Kernels>(m, "Kernels")
@@ -118,8 +132,9 @@ PYBIND11_MODULE(_cpu, m) {
       .def(
           "attention_backward",
           [](const Kernels& k, const Attention& p, Batch out_grad, Batch q_grad, Batch k_grad,
-             Batch v_grad,
-             int threads) { k.attention_backward(p, {out_grad, q_grad, k_grad, v_grad}, threads); },
+             Batch v_grad, Bias bias_grad, int threads) {
+            k.attention_backward(p, {out_grad, q_grad, k_grad, v_grad, bias_grad}, threads);
+          },
           no_gil)
       .def(
           "layer_norm_forward",

@@ -18,6 +18,7 @@ from .interface import (
     AdamWSpec,
     AdamWTensors,
     AttentionSpec,
+    Bias,
     CrossEntropySpec,
     Dropout,
     EmbeddingSpec,
@@ -80,10 +81,25 @@ def _batch(x: Tensor, shape: tuple[int, int, int], packed: bool) -> tuple[_View,
     return view, 0 if packed else batch_stride
 
 
+def _bias(bias: Bias | None, whole: tuple[int, int, int, int]) -> tuple[int, Sequence[int], int]:
+    """Its address, its strides over the `whole`, and a relative one's reach."""
+    if bias is None:
+        return 0, (0, 0, 0, 0), -1
+    values = bias.values
+    if values.dtype != torch.float32:
+        raise ValueError("the bias has changed its dtype since the forward pass")
+    needed = (*whole[:2], 1, max(values.size(3), 1)) if bias.is_relative else whole
+    values = values.expand(
+        *(n if own == 1 else -1 for own, n in zip(values.shape, needed, strict=True))
+    )
+    reach = (values.size(3) - 1) // 2 if bias.is_relative else -1
+    return _address(values, *needed), values.stride(), reach
+
+
 def _attention(
     spec: AttentionSpec, qkv: Sequence[Tensor], out: Tensor, stats: Tensor
-) -> tuple[Any, list[tuple[int, int, int]]]:
-    """The native problem, and the shapes in use of the queries, keys and values."""
+) -> tuple[Any, list[tuple[int, int, int]], tuple[int, int, int, int]]:
+    """The native problem, and the shapes in use of the queries, keys, values and scores."""
     heads, width, scale = host.read_heads(spec)
     batch, queries, keys = out.size(0), out.size(1), read(spec.key_length)
     shapes = [(batch, queries, width), (batch, keys, width), (batch, keys, width)]
@@ -108,8 +124,9 @@ def _attention(
         spec.reach_ahead,
         scale,
         host.read_dropout(spec.dropout),
+        _bias(spec.bias, whole := (sequences, heads, queries, keys)),
     )
-    return problem, shapes
+    return problem, shapes, whole
 
 
 def _checked_ids(ids: Tensor, rows: int, table: Tensor) -> Tensor:
@@ -222,7 +239,7 @@ class CpuKernels(Kernels):
     def attention_forward(
         self, spec: AttentionSpec, qkv: Sequence[Tensor], out: Tensor, stats: Tensor
     ) -> None:
-        problem, _ = _attention(spec, qkv, out, stats)
+        problem, *_ = _attention(spec, qkv, out, stats)
         self._native.attention_forward(problem, torch.get_num_threads())
 
     def attention_backward(
@@ -233,13 +250,18 @@ class CpuKernels(Kernels):
         stats: Tensor,
         grad: Tensor,
         qkv_grads: Sequence[Tensor],
+        bias_grad: Tensor | None,
     ) -> None:
-        problem, shapes = _attention(spec, qkv, out, stats)
+        problem, shapes, whole = _attention(spec, qkv, out, stats)
+        sums = (
+            None if spec.bias is None or bias_grad is None else spec.bias._replace(values=bias_grad)
+        )
         packed = spec.query_offsets is not None
         self._native.attention_backward(
             problem,
             _batch(grad, shapes[0], packed),
             *(_batch(x, shape, packed) for x, shape in zip(qkv_grads, shapes, strict=True)),
+            _bias(sums, whole),
             torch.get_num_threads(),
         )
 

@@ -37,6 +37,14 @@ class LinearSpec(NamedTuple):
     input_activation: str | None = None  # the one that made x, in an FFN's second linear
 
 
+class Bias(NamedTuple):
+    """Added to the scores. `values` is [sequences, heads, queries, keys], where a size of 1 stands
+    for all. A relative one has a single row, whose middle is for a query's own position."""
+
+    values: Tensor
+    is_relative: bool
+
+
 class AttentionSpec(NamedTuple):
     """Tensors are [batch, length, width]. A packed batch is [1, rows, width], with offsets."""
 
@@ -51,6 +59,7 @@ class AttentionSpec(NamedTuple):
     scale: float | Tensor | None
     dropout: Dropout | None
     lengths: tuple[Offsets, Offsets] | None = None  # both offsets again, if the host knows them
+    bias: Bias | None = None
 
 
 class NormSpec(NamedTuple):
@@ -180,9 +189,17 @@ class Kernels:
         grad: Tensor,
         has_gaps: bool,
     ) -> Sequence[Tensor]:
+        """The gradients of q, k and v, and then that of a bias which requires one."""
         grads = [empty_like(x).zero_() if has_gaps else empty_like(x) for x in qkv]
-        self.attention_backward(spec, qkv, out, stats, grad, grads)
-        return grads
+        if spec.bias is None or not spec.bias.values.requires_grad:
+            self.attention_backward(spec, qkv, out, stats, grad, grads, None)
+            return grads
+        (values, is_relative), offsets = spec.bias, spec.query_offsets
+        each = values.shape[2:] if is_relative else (out.size(1), qkv[1].size(1))
+        sequences = len(out) if offsets is None else len(offsets) - 1
+        parts = values.new_zeros(sequences, capacity(spec.heads), *each)
+        self.attention_backward(spec, qkv, out, stats, grad, grads, parts)
+        return [*grads, parts.sum_to_size(values.shape)]
 
     def attention_forward(
         self, spec: AttentionSpec, qkv: Sequence[Tensor], out: Tensor, stats: Tensor
@@ -198,7 +215,9 @@ class Kernels:
         stats: Tensor,
         grad: Tensor,
         qkv_grads: Sequence[Tensor],
+        bias_grad: Tensor | None,
     ) -> None:
+        """`bias_grad` is contiguous and zero, with a part for each sequence and head."""
         raise NotImplementedError
 
     def layer_norm_forward(

@@ -15,6 +15,7 @@ from .interface import (
     AdamWSpec,
     AdamWTensors,
     AttentionSpec,
+    Bias,
     Dropout,
     EmbeddingSpec,
     LinearSpec,
@@ -104,8 +105,17 @@ def mix(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scal
     precise = torch.promote_types(q.dtype, torch.float32)
     with torch.autocast(q.device.type, enabled=False):
         scores = q.to(precise) @ (k.to(precise) * scale).mT
-        weights = attention_dropout(spec, scores.where(mask, -torch.inf).softmax(-1))
+        scores = scores + mask if mask.is_floating_point() else scores.where(mask, -torch.inf)
+        weights = attention_dropout(spec, scores.softmax(-1))
         return (weights @ v.to(precise)).to(q.dtype)
+
+
+def _dense(bias: Bias, heads: int, behind: Tensor) -> Tensor:
+    values = bias.values[:, :heads]
+    if not bias.is_relative:
+        return values[..., : behind.size(2)]
+    reach = values.size(3) // 2
+    return values[0, :, 0][:, (reach - behind).clamp(0, 2 * reach)].transpose(0, 1)
 
 
 def attention(
@@ -133,7 +143,12 @@ def attention(
     q, k, v = q.where(sees, 0), k.where(seen, 0), v.where(seen, 0)
 
     q, k, v = (x.unflatten(2, (heads, width // heads)).transpose(1, 2) for x in (q, k, v))
-    out = mix(spec, q, k, v, mask=(visible | ~sees)[:, None], scale=scale)
+    if spec.bias is None:
+        out = mix(spec, q, k, v, mask=(visible | ~sees)[:, None], scale=scale)
+    else:
+        added = _dense(spec.bias, heads, behind).to(q.dtype).where(visible[:, None], -torch.inf)
+        is_blind = (added == -torch.inf).all(3, keepdim=True)
+        out = mix(spec, q, k, v, mask=added.where(~is_blind, 0), scale=scale).where(~is_blind, 0)
     out = out.transpose(1, 2).flatten(2).where(sees, 0)
     if spec.query_offsets is not None:
         out = out.flatten(0, 1).index_select(0, query_layout.slots)[None]

@@ -57,6 +57,13 @@ def checks(backend: str, device: str, dtype: torch.dtype) -> Iterator[tuple[str,
     for head_size, causal in (45, False), (64, True):
         op = partial(ek.attention, num_heads=2, offsets=lengths, causal=causal)
         yield "attention, ragged", case(op, **{name: randn(75, 2 * head_size) for name in "qkv"})
+    for head_size in 45, 64:
+        op = partial(ek.attention, num_heads=2)
+        packed = {name: randn(75, 2 * head_size) for name in "qkv"}
+        by_distance = case(partial(op, offsets=lengths), relative_bias=randn(3, 21), **packed)
+        yield "attention, bias", by_distance
+    padded = {name: randn(2, 9, 90) for name in "qkv"}
+    yield "attention, bias", case(op, bias=randn(2, 9, 9), **padded)
     if backend.startswith("library"):
         qkv = [randn(25, 24) for _ in range(3)]
         yield "attention, own dropout", partial(check_fused_dropout, backend, [19, 6], *qkv)

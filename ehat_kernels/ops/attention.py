@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import backends
 from ..backends import host, reference
-from ..backends.interface import UNLIMITED, AttentionSpec, Kernels
+from ..backends.interface import UNLIMITED, AttentionSpec, Bias, Kernels
 from ..offsets import Offsets
 from ..size import Size, SizeLike, capacity
 from .checks import check_device, check_dims, check_scalar, check_size, compute_dtype, leading
@@ -34,8 +34,10 @@ def attention(
     scale: float | Tensor | None = None,
     dropout: float | Tensor = 0.0,
     rows: SizeLike | None = None,
+    bias: Tensor | None = None,
+    relative_bias: Tensor | None = None,
 ) -> Tensor:
-    """`softmax(q k^T * scale) v` for `num_heads` contiguous groups of channels.
+    """`softmax(q k^T * scale + bias) v` for `num_heads` contiguous groups of channels.
 
     Inputs are [batch, length, channels], or packed [rows, channels] with `offsets`: 0, then the
     row after each sequence, as a tensor or as `Offsets`. `key_offsets` cuts packed keys
@@ -47,6 +49,10 @@ def attention(
 
     The last query stands at the last key. `causal` hides later keys, and `window` those that are
     `window` or more positions away. `scale` defaults to 1 / sqrt(head size).
+
+    A padded batch's `bias` broadcasts to [batch, heads, queries, keys], and -inf hides a key.
+    `relative_bias` is [heads, 2 * R + 1] instead, for any batch: a key that is d positions after
+    its query reads column R + d, or the nearest that exists. Either may have spare heads.
     """
     dtype = compute_dtype({"q": q, "k": k, "v": v})
     check_batches({"q": q, "k": k, "v": v}, offsets)
@@ -76,6 +82,8 @@ def attention(
         scale=scale,
         dropout=dropout,
     )
+    if bias is not None or relative_bias is not None:
+        spec = spec._replace(bias=_checked_bias(bias, relative_bias, spec, q, k))
     k, v = (leading(x, -2, spec.key_length) for x in (k, v))
     qkv = [leading(x, -1, width).to(dtype) for x in (q, k, v)]
     kernels = backends.select(q.device, dtype)
@@ -87,7 +95,36 @@ def attention(
         and not isinstance(rows, Size)
         and not (covers(spec, 0, q.size(0)) and covers(spec, 1, k.size(0)))
     )
-    return apply(_Attention, kernels, spec, has_gaps, torch.is_grad_enabled(), *qkv)
+    values = spec.bias and spec.bias.values
+    return apply(_Attention, kernels, spec, has_gaps, torch.is_grad_enabled(), values, *qkv)
+
+
+def _checked_bias(
+    dense: Tensor | None, relative: Tensor | None, spec: AttentionSpec, q: Tensor, k: Tensor
+) -> Bias:
+    heads, name = capacity(spec.heads), "bias" if relative is None else "relative_bias"
+    if dense is not None and relative is not None:
+        raise ValueError("give a bias or a relative_bias, not both")
+    if relative is not None:
+        check_dims(name, relative, 2)
+        if relative.size(1) % 2 == 0:
+            raise ValueError(f"{name} needs an odd number of columns, not {relative.size(1)}")
+        values = relative[None, :, None]
+    elif dense is None or spec.query_offsets is not None:
+        raise ValueError("a packed batch takes a relative_bias, but no bias")
+    else:
+        check_dims(name, dense, 2, 3, 4)
+        values, whole = dense[(None,) * (4 - dense.dim())], [len(q), heads, q.size(1), k.size(1)]
+        if any(values.size(dim) not in (1, whole[dim]) for dim in (0, 2, 3)):
+            raise ValueError(f"{name} is {list(dense.shape)}, which does not broadcast to {whole}")
+        values = values if values.size(3) == 1 else leading(values, 3, spec.key_length)
+    check_device(name, values, q.device)
+    if not values.is_floating_point():
+        raise TypeError(f"{name} must be floating point, not {values.dtype}")
+    if values.size(1) != 1:
+        check_size("num_heads", spec.heads, values.size(1), name, q.device)
+        values = leading(values, 1, heads)
+    return Bias(values.to(torch.promote_types(q.dtype, torch.float32)), relative is not None)
 
 
 def _batched(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -221,6 +258,7 @@ class _Attention(torch.autograd.Function):
         spec: AttentionSpec,
         has_gaps: bool,
         for_backward: bool,
+        bias: Tensor | None,
         *qkv: Tensor,
     ) -> Tensor:
         batched = _batched(qkv)
@@ -237,4 +275,5 @@ class _Attention(torch.autograd.Function):
         kernels, spec, has_gaps = ctx.call
         out, stats, *qkv = ctx.saved_tensors
         grads = kernels.attend_backward(spec, qkv, out, stats, _batched([grad])[0], has_gaps)
-        return None, None, None, None, *(grads if grad.dim() == 3 else (x[0] for x in grads))
+        qkv_grads = grads[:3] if grad.dim() == 3 else [x[0] for x in grads[:3]]
+        return None, None, None, None, grads[3] if len(grads) == 4 else None, *qkv_grads

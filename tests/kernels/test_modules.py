@@ -67,6 +67,15 @@ def test_unbatched_causal_attention_without_bias(family):
     )
 
 
+@pytest.mark.parametrize("kind", ["boolean", "added", "for each head"])
+def test_attn_mask_is_torchs(family, kind):
+    modules = twins(family, ek.SlicedMultiheadAttention, nn.MultiheadAttention, 12, 3)
+    query, key = family.randn(4, 2, 12), family.randn(5, 2, 12)
+    mask = family.randn(6, 4, 5) if kind == "for each head" else family.randn(4, 5)
+    mask = (mask > 0).triu(1) if kind == "boolean" else mask
+    assert_same(modules, lambda m: m(query, key, key, attn_mask=mask, need_weights=False)[0])
+
+
 def test_narrow_attention_equals_a_small_torch_module(family):
     sliced, _ = twins(
         family, ek.SlicedMultiheadAttention, nn.MultiheadAttention, 12, 3, dropout=0.5
@@ -110,7 +119,7 @@ def test_a_plain_loop_learns_at_two_widths(optimizer_kind):
         (lambda: ek.SlicedMultiheadAttention(4, 2, add_bias_kv=True), "add_bias_kv"),
         (lambda: ek.SlicedMultiheadAttention(4, 2)(torch.ones(2, 4), need_weights=True), "weights"),
         (
-            lambda: ek.SlicedMultiheadAttention(4, 2)(torch.ones(2, 4), attn_mask=torch.eye(2)),
+            lambda: ek.SlicedMultiheadAttention(4, 2)(torch.ones(2, 4), attn_mask=torch.ones(3, 2, 2)),
             "attn_mask",
         ),
     ],

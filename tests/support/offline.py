@@ -80,6 +80,7 @@ def op_calls(dtype):
         ek.sliced_linear(x[:9], weight.T, None, 540, activation="relu"),
         ek.sliced_linear(odd[:9], weight[::2, ::2], bias, 111),
         ek.attention(padded, padded, padded, 2, causal=True, scale=1.0),
+        ek.attention(*[leaf(2, 9, 128)] * 3, 2, relative_bias=leaf(2, 9)),
         ek.sliced_layer_norm(odd),
         ek.sliced_embedding(torch.zeros(3, dtype=torch.int32), weight, 59),
     ]

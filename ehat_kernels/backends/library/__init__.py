@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from .. import host
 from ..interface import AttentionSpec, Kernels, LinearSpec
 from . import attention, linear
 from .abilities import Abilities
@@ -83,5 +84,6 @@ class GpuAuto(LibraryKernels):
             and (q.size(1) > 1 if spec.query_offsets is None else spec.lengths is not None)
             and (spec.dropout is None or spec.dropout.counter is None)
             and not isinstance(spec.scale, Tensor)
+            and (spec.bias is None or host.must_repeat_exactly())  # it would store all scores
         )
         return self if suits else self._own

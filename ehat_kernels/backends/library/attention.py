@@ -42,9 +42,13 @@ def _recorded(
     can: Abilities, spec: AttentionSpec, qkv: Sequence[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
     leaves = [x.detach().requires_grad_() for x in qkv]
+    bias = spec.bias
+    if bias is not None and bias.values.requires_grad:
+        leaves.append(bias.values.detach().requires_grad_())
+        spec = spec._replace(bias=bias._replace(values=leaves[3]))
     # These hooks hide the inner graph from checkpointing's, which would run the layer once more.
     with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
-        return _attend(can, spec, *leaves), leaves
+        return _attend(can, spec, *leaves[:3]), leaves
 
 
 @contextmanager
@@ -78,7 +82,7 @@ def _fused(
     if packing is not None:
         is_plain &= all(own.shortest > 0 for own in packing)
         is_plain &= (packing[0].rows, packing[1].rows) == (rows, keys)
-    if not (is_plain and batch and rows and keys and scale > 0):
+    if not (is_plain and spec.bias is None and batch and rows and keys and scale > 0):
         return _masked(spec, q, k, v, rate)
 
     causal, is_near = spec.reach_ahead == 0, spec.reach_back < UNLIMITED

@@ -17,7 +17,8 @@ import triton.language as tl
 from torch import Tensor
 
 from ...size import capacity
-from ..interface import AttentionSpec
+from .. import host
+from ..interface import AttentionSpec, Bias
 from .attention_passes import forward, key_value_grads, query_grad
 from .common import active, aligned, scalar
 from .dropout import mask_key
@@ -58,6 +59,13 @@ def attention_kernel(
     grad: tl.tensor,
     means: tl.tensor,
     grads: tl.tuple,
+    bias_grad: tl.tensor,
+    bias: tl.tensor,
+    bias_sequence: tl.int64,
+    bias_head: tl.int64,
+    bias_query: tl.int64,
+    bias_key: tl.int64,
+    bias_reach: tl.int32,
     q_batch: tl.int64,
     q_row: tl.int64,
     k_batch: tl.int64,
@@ -99,7 +107,7 @@ def attention_kernel(
     program = tl.program_id(0)
     share, slot = program % shares, program // shares % chunk_slots
     number = (program // shares // chunk_slots).to(tl.int64)
-    heads = active(heads, heads_at)
+    all_heads, heads = heads, active(heads, heads_at)
     size = active(width, width_at) // tl.maximum(heads, 1)
     chunks = tl.cdiv(size, CHUNK)
     is_siblings = (has_sibling != 0) & ((size % 8 == 0) if ALIGN == 1 else (size % 8 != 0))
@@ -128,6 +136,17 @@ def attention_kernel(
     dropout = mask_key(rate, rate_at, seed, counter_at, index) if DROPOUT else 0
     stats += 2 * index.to(tl.int64) * all_queries + first_row
     head = (size, slot % chunks * CHUNK, scale, stats, all_queries, dropout)
+    BIASED: tl.constexpr = bias is not None
+    LEARNS_BIAS: tl.constexpr = bias_grad is not None
+    added, added_grad = 0, 0
+    if BIASED:
+        own = bias + number * bias_sequence + index.to(tl.int64) * bias_head
+        added = (own, bias_query, bias_key, bias_reach)
+    if LEARNS_BIAS:
+        cols = tl.where(bias_reach < 0, key_rows, 2 * bias_reach + 1).to(tl.int64)
+        row = tl.where(bias_reach < 0, cols, 0)
+        part = (number * all_heads + index) * tl.where(bias_reach < 0, query_rows, 1) * cols
+        added_grad = (bias_grad + part, row, 1, bias_reach)
     if PASS != FORWARD:
         means += index.to(tl.int64) * all_queries + first_row
 
@@ -135,20 +154,31 @@ def attention_kernel(
         if PASS == FORWARD:
             forward(
                 inputs, (out + at_query, width),
-                start, sequence, head, MASKED, DROPOUT, DTYPE, PRECISION, BLOCK, CHUNK,
+                start, sequence, head, added, BIASED,
+                MASKED, DROPOUT, DTYPE, PRECISION, BLOCK, CHUNK,
             )  # fmt: skip
         elif PASS == QUERY_GRAD:
             query_grad(
                 inputs, (out + at_query, width), (grad + at_query, width),
-                (grads[0] + at_query, width), means,
-                start, sequence, head, MASKED, DROPOUT, DTYPE, PRECISION, BLOCK, CHUNK,
+                (grads[0] + at_query, width), added_grad, LEARNS_BIAS, means,
+                start, sequence, head, added, BIASED,
+                MASKED, DROPOUT, DTYPE, PRECISION, BLOCK, CHUNK,
             )  # fmt: skip
         else:
             key_value_grads(
                 inputs, (grad + at_query, width),
                 (grads[1] + at_key, width), (grads[2] + at_key, width), means,
-                start, sequence, head, MASKED, DROPOUT, DTYPE, PRECISION, BLOCK, CHUNK,
+                start, sequence, head, added, BIASED,
+                MASKED, DROPOUT, DTYPE, PRECISION, BLOCK, CHUNK,
             )  # fmt: skip
+
+
+def _bias_args(bias: Bias | None) -> tuple[Tensor | int | None, ...]:
+    if bias is None:
+        return None, 0, 0, 0, 0, -1
+    values = bias.values
+    strides = (step * (size > 1) for size, step in zip(values.shape, values.stride(), strict=True))
+    return values, *strides, values.size(3) // 2 if bias.is_relative else -1
 
 
 def _launch(
@@ -169,7 +199,7 @@ def _launch(
         variants = ["aligned", "any"] if may_align else ["any"]
     sequences = batch if spec.query_offsets is None else spec.query_offsets.numel() - 1
     arguments = (
-        *(q, k, v, *tensors, *strides),
+        *(q, k, v, *tensors, *_bias_args(spec.bias), *strides),
         *(spec.query_offsets, spec.key_offsets, spec.key_mask, batch * query_rows, query_rows),
         *size_args(spec.key_length, spec.heads, spec.width),
         *(spec.reach_back, spec.reach_ahead),
@@ -199,7 +229,7 @@ def _launch(
 def attention_forward(
     spec: AttentionSpec, qkv: Sequence[Tensor], out: Tensor, stats: Tensor
 ) -> None:
-    _launch([FORWARD.value], spec, qkv, out, stats, None, None, None)
+    _launch([FORWARD.value], spec, qkv, out, stats, None, None, None, None)
 
 
 def attention_backward(
@@ -209,8 +239,14 @@ def attention_backward(
     stats: Tensor,
     grad: Tensor,
     qkv_grads: Sequence[Tensor],
+    bias_grad: Tensor | None,
 ) -> None:
+    if bias_grad is not None and spec.bias and spec.bias.is_relative and host.must_repeat_exactly():
+        raise RuntimeError(
+            "Triton sums a relative_bias's gradient in any order; for deterministic algorithms, "
+            "use the back end library"
+        )
     heads, _, queries = stats.shape
     means = stats.new_empty(heads, queries)
     tensors = out.contiguous(), stats.contiguous(), grad.contiguous(), means, tuple(qkv_grads)
-    _launch([QUERY_GRAD.value, KEY_VALUE_GRADS.value], spec, qkv, *tensors)
+    _launch([QUERY_GRAD.value, KEY_VALUE_GRADS.value], spec, qkv, *tensors, bias_grad)

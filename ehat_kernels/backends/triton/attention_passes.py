@@ -10,6 +10,7 @@ from .dropout import factors
 #   a matrix: (pointer to the head's first element in this sequence, row stride)
 #   sequence: (queries, keys, first row in the batch, key mask or None, reach back, reach ahead)
 #   head:     (size, this program's first channel, scale, statistics, their stride, dropout key)
+#   a bias:   (pointer to this head's part, query stride, key stride, a relative one's reach or -1)
 
 
 @triton.jit
@@ -65,6 +66,31 @@ def _in_reach(sequence: tl.tuple, queries: tl.tensor, keys: tl.tensor) -> tl.ten
 
 
 @triton.jit
+def _bias_at(bias: tl.tuple, sequence: tl.tuple, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
+    pointer, query_stride, key_stride, reach = bias
+    ahead = keys - queries - (sequence[1] - sequence[0])
+    cols = tl.where(reach < 0, keys, tl.minimum(tl.maximum(ahead, -reach), reach) + reach)
+    return pointer + queries.to(tl.int64) * query_stride + cols.to(tl.int64) * key_stride
+
+
+@triton.jit
+def _scores(
+    dots: tl.tensor,
+    scale: tl.tensor,
+    bias: tl.tuple,
+    sequence: tl.tuple,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    real_keys: tl.tensor,
+    BIASED: tl.constexpr,
+) -> tl.tensor:
+    visible, scores = real_keys & _in_reach(sequence, queries, keys), dots * scale
+    if BIASED:
+        scores += load(_bias_at(bias, sequence, queries, keys), visible & (queries < sequence[0]))
+    return tl.where(visible, scores, float("-inf"))
+
+
+@triton.jit
 def _span(
     first: tl.tensor, last: tl.tensor, before: tl.tensor, after: tl.tensor, end: tl.tensor
 ) -> tl.tuple:
@@ -79,6 +105,8 @@ def forward(
     start: tl.tensor,
     sequence: tl.tuple,
     head: tl.tuple,
+    bias: tl.tuple,
+    BIASED: tl.constexpr,
     MASKED: tl.constexpr,
     DROPOUT: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -99,8 +127,16 @@ def forward(
         keys = key + tl.arange(0, BLOCK)
         real_keys = _real_keys(sequence, keys, end, MASKED)
         scores = _dots(q, queries, real_queries, k, keys, real_keys, size, PRECISION, BLOCK, CHUNK)
-        visible = real_keys[None, :] & _in_reach(sequence, queries[:, None], keys[None, :])
-        scores = tl.where(visible, scores * scale, float("-inf"))
+        scores = _scores(
+            scores,
+            scale,
+            bias,
+            sequence,
+            queries[:, None],
+            keys[None, :],
+            real_keys[None, :],
+            BIASED,
+        )
         new_maxima = tl.maximum(maxima, tl.max(scores, 1))
         weights, shrink = tl.exp(scores - new_maxima[:, None]), tl.exp(maxima - new_maxima)
         maxima, sums = new_maxima, sums * shrink + tl.sum(weights, 1)
@@ -123,10 +159,14 @@ def query_grad(
     out: tl.tuple,
     grad: tl.tuple,
     q_grad: tl.tuple,
+    bias_grad: tl.tuple,
+    LEARNS_BIAS: tl.constexpr,
     means: tl.tensor,
     start: tl.tensor,
     sequence: tl.tuple,
     head: tl.tuple,
+    bias: tl.tuple,
+    BIASED: tl.constexpr,
     MASKED: tl.constexpr,
     DROPOUT: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -154,8 +194,16 @@ def query_grad(
         keys = key + tl.arange(0, BLOCK)
         real_keys = _real_keys(sequence, keys, end, MASKED)
         scores = _dots(q, queries, real_queries, k, keys, real_keys, size, PRECISION, BLOCK, CHUNK)
-        visible = real_keys[None, :] & _in_reach(sequence, queries[:, None], keys[None, :])
-        scores = tl.where(visible, scores * scale, float("-inf"))
+        scores = _scores(
+            scores,
+            scale,
+            bias,
+            sequence,
+            queries[:, None],
+            keys[None, :],
+            real_keys[None, :],
+            BIASED,
+        )
         weights = tl.exp(scores - maxima[:, None]) * inverses[:, None]
         grads = _dots(
             grad, queries, real_queries, v, keys, real_keys, size, PRECISION, BLOCK, CHUNK
@@ -164,7 +212,13 @@ def query_grad(
             grads *= factors(dropout, first_row + queries[:, None], keys[None, :])
         if end - first <= BLOCK:  # free of the output's rounding, which few keys cannot average out
             mean = tl.sum(weights * grads, 1)
-        grads = operand(weights * (grads - mean[:, None]), DTYPE)
+        grads = weights * (grads - mean[:, None])
+        if LEARNS_BIAS:  # scores at one distance share an entry
+            counts = real_queries[:, None] & real_keys[None, :]
+            at = _bias_at(bias_grad, sequence, queries[:, None], keys[None, :])
+            if channel == 0:
+                tl.atomic_add(at, grads, counts, sem="relaxed")
+        grads = operand(grads, DTYPE)
         sums = tl.dot(grads, _read(k, keys, real_keys, cols, size), sums, input_precision=PRECISION)
     if channel == 0:
         tl.store(means + queries, mean, real_queries)
@@ -183,6 +237,8 @@ def key_value_grads(
     start: tl.tensor,
     sequence: tl.tuple,
     head: tl.tuple,
+    bias: tl.tuple,
+    BIASED: tl.constexpr,
     MASKED: tl.constexpr,
     DROPOUT: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -204,8 +260,16 @@ def key_value_grads(
         queries = query + tl.arange(0, BLOCK)
         real_queries = queries < end
         scores = _dots(k, keys, real_keys, q, queries, real_queries, size, PRECISION, BLOCK, CHUNK)
-        visible = real_keys[:, None] & _in_reach(sequence, queries[None, :], keys[:, None])
-        scores = tl.where(visible, scores * scale, float("-inf"))
+        scores = _scores(
+            scores,
+            scale,
+            bias,
+            sequence,
+            queries[None, :],
+            keys[:, None],
+            real_keys[:, None],
+            BIASED,
+        )
         weights = tl.exp(scores - load(stats + queries, real_queries)[None, :])
         weights *= load(stats + stats_stride + queries, real_queries)[None, :]
         grads = _dots(
