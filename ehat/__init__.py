@@ -16,13 +16,16 @@ if TYPE_CHECKING:
     from .api.scoring import evaluate, predict
     from .api.searching import search
     from .api.training import train
+    from .models.heads.base import SupernetModel
     from .models.heads.causal_lm import SupernetForCausalLM
     from .models.heads.classification import (
         SupernetForClassificationAndRegression,
         SupernetForSequenceClassification,
     )
+    from .models.heads.embedding import SupernetForEmbedding
     from .models.heads.masked_lm import SupernetForMaskedLM
     from .models.heads.question_answering import SupernetForQuestionAnswering
+    from .models.heads.tagging import SupernetForTokenClassification
     from .models.heads.translation import SupernetForTranslation
     from .tasks.corpus import TextBlocks
     from .training.trainer import Trainer
@@ -41,10 +44,13 @@ __all__ = [
     "SubnetError",
     "SupernetForCausalLM",
     "SupernetForClassificationAndRegression",
+    "SupernetForEmbedding",
     "SupernetForMaskedLM",
     "SupernetForQuestionAnswering",
     "SupernetForSequenceClassification",
+    "SupernetForTokenClassification",
     "SupernetForTranslation",
+    "SupernetModel",
     "TextBlocks",
     "TimingOptions",
     "Trainer",
@@ -61,7 +67,14 @@ __all__ = [
 ]
 
 # Loaded on first use: torch and transformers take seconds to import, which `ehat --help` avoids.
-_HEADS = "classification", "causal_lm", "masked_lm", "question_answering", "translation"
+_HEADS: tuple[str, ...] = (
+    "classification",
+    "causal_lm",
+    "masked_lm",
+    "question_answering",
+    "translation",
+)
+_HEADS += "tagging", "embedding", "base"
 _JOBS = "scoring", "training", "exporting", "profiling", "searching"
 _HOMES = [*(f"models.heads.{name}" for name in _HEADS), "tasks.corpus", "training.trainer"]
 _HOMES += [f"api.{name}" for name in _JOBS]

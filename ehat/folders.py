@@ -8,6 +8,7 @@ never loads. After a crash, the next write or load finishes that.
 import fcntl
 import json
 import os
+import re
 import shutil
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -47,9 +48,9 @@ def staged(folder: PathLike, replaceable: Callable[[Path], Collection[str]]) -> 
         draft.mkdir()
         try:
             yield draft
-            check_not_in_the_way(folder / x.name for x in draft.iterdir() if x.name not in old)
+            check_not_in_the_way(folder / name for name in names_in(draft) if name not in old)
             (draft / _REPLACED).write_text(json.dumps(sorted(old)))
-            for written in *draft.iterdir(), draft:
+            for written in *draft.rglob("*"), draft:
                 flush_to_disk(written)
             draft.rename(folder / _COMMITTED)
         finally:
@@ -61,6 +62,16 @@ def finish_writing(folder: PathLike) -> None:
     if Path(folder, _COMMITTED).is_dir():
         with _alone_in(Path(folder)):
             _move_in(Path(folder))
+
+
+def names_in(folder: Path) -> list[str]:
+    return [str(file.relative_to(folder)) for file in folder.rglob("*") if not file.is_dir()]
+
+
+def inside(folder: Path, name: str) -> Path:
+    """A stored name never leads out of the folder. Only an embedder's modules lie a level down."""
+    is_a_modules = re.fullmatch(r"\d+_[A-Za-z]+/\w[\w.]*", name)
+    return folder / (name if is_a_modules else Path(name).name)
 
 
 def check_not_in_the_way(paths: Iterable[Path]) -> None:
@@ -76,12 +87,16 @@ def _move_in(folder: Path) -> None:
         return
     if (listed := committed / _REPLACED).exists():
         for name in sorted(json.loads(listed.read_bytes()), key=lambda name: name != _KEY_FILE):
-            (folder / Path(name).name).unlink(missing_ok=True)
+            (file := inside(folder, name)).unlink(missing_ok=True)
+            if file.parent != folder:
+                with suppress(OSError):
+                    file.parent.rmdir()
         listed.unlink()
-    for file in sorted(committed.iterdir(), key=lambda file: file.name == _KEY_FILE):
-        file.replace(folder / file.name)
+    for name in sorted(names_in(committed), key=lambda name: name == _KEY_FILE):
+        (folder / name).parent.mkdir(exist_ok=True)
+        (committed / name).replace(folder / name)
     flush_to_disk(folder)
-    committed.rmdir()
+    shutil.rmtree(committed)
 
 
 @contextmanager

@@ -24,6 +24,14 @@ Record: TypeAlias = dict[str, Any]
 RecordLike: TypeAlias = Mapping[str, Any]
 
 
+class Entity(TypedDict):
+    type: str
+    text: str
+    start: int  # in characters
+    end: int
+    probability: float
+
+
 class Prediction(TypedDict, total=False):
     """A row's input, and what its task makes of it."""
 
@@ -32,6 +40,10 @@ class Prediction(TypedDict, total=False):
     label: str
     probability: float
     value: float
+    labels: list[str]
+    probabilities: dict[str, float]
+    entities: list[Entity]
+    embedding: list[float]
     fills: list[str]
     id: str
     question: str

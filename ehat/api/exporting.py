@@ -15,7 +15,7 @@ from .sources import Source
 
 _TASK_SETTINGS = (
     *("task", "text_columns", "label_column", "assin_target", "doc_stride"),
-    *("source_lang", "target_lang"),
+    *("source_lang", "target_lang", "label_columns", "prompt_name"),
 )
 
 

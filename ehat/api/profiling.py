@@ -10,6 +10,7 @@ import ehat
 from ..errors import InputError
 from ..files import PathLike
 from ..folders import finish_writing
+from ..models.adapters import merged
 from ..models.heads.translation import SupernetForTranslation
 from ..models.loading import stored_config
 from ..models.supernet import Supernet
@@ -21,13 +22,13 @@ from ..searching.latency.timing import Timing, noise_doubts
 from ..searching.settings import TimingOptions
 from ..settings import given
 from ..spaces import Architecture, load_subnet
-from ..tasks import TASKS, DataOptions, load_task
+from ..tasks import OWN_LENGTH_TASKS, TASKS, USUAL_LENGTH, DataOptions, load_task
 from ..training.launch import uses_gpu
 from ..training.locations import relocated
 from ..training.run_files import stored_settings
 from .options import RunOptions
 from .outputs import check_output, data_files
-from .sources import Source, on_disk, space_of, usual_task
+from .sources import Source, evident_task, on_disk, space_of, usual_task
 
 
 class ProfileResult(NamedTuple):
@@ -68,7 +69,10 @@ def profile(
     )
     chosen = [model.checked(s if isinstance(s, Architecture) else load_subnet(s)) for s in subnets]
     length = 30 if model.has_source else given(options).get("max_seq_length")
-    length = length or stored.get("max_seq_length", options.max_seq_length)
+    usual = stored.get("max_seq_length", options.max_seq_length)
+    length = length or (
+        min(usual, USUAL_LENGTH) if stored.get("task") in OWN_LENGTH_TASKS else usual
+    )
     stopwatch = Stopwatch(model, space.smallest, timing, length, uses_gpu(options.cpu))
     chosen = chosen or subnets_to_profile(space, timing.samples, seed)
     done = fill_profile(path, model, space, chosen, stopwatch, anew=overwrite)
@@ -101,6 +105,9 @@ def _untrained(name: str, folder: Path, task: str | None, own_task: str | None) 
     named = next((kind for kind in config.architectures or () if kind in ehat.__all__), None)
     if named and not task:
         return getattr(ehat, named)(config)
-    if (task := task or own_task or usual_task(config.model_type) or "mrpc") not in TASKS:
+    task = task or own_task or (None if name.endswith(".json") else evident_task(folder))
+    if (task := task or usual_task(config.model_type) or "mrpc") not in TASKS:
         raise InputError(f"{folder} has the unknown task {task!r}; give --task")
-    return load_task(task, DataOptions(), 1).model_class(config)
+    kind = load_task(task, DataOptions(), 1).model_class
+    kind.complete_config(config, merged(folder), {})
+    return kind(config)

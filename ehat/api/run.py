@@ -13,6 +13,7 @@ from ..files import PathLike
 from ..models.decoding.defaults import with_defaults
 from ..models.decoding.generation import Generating
 from ..models.decoding.settings import GenerationSettings
+from ..models.loading import find_weights
 from ..settings import given
 from ..spaces import Architecture, load_subnet
 from ..tasks import TASK_DEFAULTS, TASKS, load_task
@@ -26,7 +27,7 @@ from ..training.run_files import stored_settings
 from ..training.steps import AUTOCAST
 from .options import RunOptions
 from .outputs import data_files
-from .sources import Source, evident_task, find_weights, on_disk, space_of
+from .sources import IN_MEMORY, Source, evident_task, on_disk, space_of
 
 SubnetLike = Architecture | PathLike
 """A subnet, its file, or the word largest or smallest."""
@@ -53,6 +54,8 @@ class Run:
             has_other_files = asked.keys() & _FILES or task != stored.get("task")
             dropped = _FILES if has_other_files else {"validation_file"} if "split" in asked else ()
             inherited = {key: stored[key] for key in _INHERITED.difference(dropped) & stored.keys()}
+            if inherited.get("source_model") == IN_MEMORY:
+                del inherited["source_model"]
             own = RunOptions.of(TASK_DEFAULTS.get(task, {}) | inherited | asked | {"task": task})
             self.options, self.task = own, load_task(task, own, own.max_seq_length)
             model, self.tokenizer, _ = self.task.load_trained(str(weights), own.tokenizer_name)

@@ -9,19 +9,22 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError
 from ..files import PathLike
-from ..folders import finish_writing
+from ..models.adapters import merged
 from ..models.additions import check_nothing_added
 from ..models.families import DECODERS
 from ..models.loading import load_tokenizer, stored_config
-from ..models.model_files import SPACE_FILE, WEIGHTS_FILE
+from ..models.model_files import SPACE_FILE
+from ..models.module_files import module_list
 from ..models.supernet import Supernet
 from ..spaces import Space
+from ..tasks.class_ids import is_multi_label
 
 Source = PathLike | PreTrainedModel | tuple[PreTrainedModel, PreTrainedTokenizerBase]
 """A run, a saved model or its name on the hub; or a model in memory, with its tokenizer or not."""
 
 IN_MEMORY = "model-in-memory"
-_OTHER_HEADS = ("Classification", "Regression", "QuestionAnswering")
+_TASKS_BY_HEAD = {"TokenClassification": "tag", "QuestionAnswering": "squad", "MaskedLM": "mlm"}
+_CROSS_ENCODER_KEYS = {"sentence_transformers", "sbert_ce_default_activation_function"}
 
 
 @contextmanager
@@ -47,31 +50,28 @@ def on_disk(source: Source | None, needs_tokenizer: bool = True) -> Iterator[str
         yield str(folder)
 
 
-def find_weights(name: str) -> Path:
-    """A name that cannot be a path here is left to the model hub."""
-    path = Path(name)
-    if not path.exists() and (len(path.parts) > 2 or (path.parent.name and path.parent.exists())):
-        raise InputError(f"there is no run or model at {path}")
-    finish_writing(path)
-    if (path / "best" / WEIGHTS_FILE).exists():
-        return path / "best"
-    if path.is_dir() and not any(path.glob("*.safetensors")) and not any(path.glob("*.bin")):
-        runs = ", ".join(str(found.parent) for found in sorted(path.glob("*/best")))
-        raise InputError(f"{path} holds no weights" + f"; its runs are {runs}" * bool(runs))
-    return path
-
-
 def usual_task(model_type: str) -> str | None:
     return "clm" if model_type in DECODERS else {"ehat_translation": "translation"}.get(model_type)
 
 
 def evident_task(weights: Path) -> str | None:
+    """What a checkpoint's own files say that it is."""
     if weights.suffix == ".pt":
         return "translation"
-    config = stored_config(str(weights))
-    if config is None or any(kind.endswith(_OTHER_HEADS) for kind in config.architectures or ()):
+    if (config := stored_config(str(weights))) is None:
         return None
-    return usual_task(config.model_type)
+    kinds, name = " ".join(config.architectures or ()), merged(weights)
+    is_saved_by_them = not weights.is_file() and len(module_list(name, {}))
+    if "ForSequenceClassification" in kinds:
+        is_cross_encoder = is_saved_by_them or vars(config).keys() & _CROSS_ENCODER_KEYS
+        if config.num_labels == 1 and is_cross_encoder:
+            return "rerank"
+        return "multilabel" if is_multi_label(config) else "text"
+    if is_saved_by_them:
+        return "embed"
+    if task := next((task for head, task in _TASKS_BY_HEAD.items() if head in kinds), None):
+        return task
+    return None if "Regression" in kinds else usual_task(config.model_type)
 
 
 def space_of(model: Supernet, chosen: str | Space | None, folder: Path | None) -> Space:

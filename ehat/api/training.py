@@ -8,6 +8,7 @@ from typing import NamedTuple
 import transformers
 
 from ..errors import InputError, say
+from ..models.loading import find_weights
 from ..models.model_files import SETTINGS_FILE, SPACE_FILE, WEIGHTS_FILE
 from ..models.supernet import Supernet
 from ..settings import given
@@ -21,7 +22,7 @@ from ..training.run_files import check_is_free, files_of_run, stored_settings
 from ..training.trainer import Trainer
 from ..types import Record, RecordLike
 from .options import Comparison, RunOptions
-from .sources import IN_MEMORY, Source, find_weights, on_disk, space_of
+from .sources import IN_MEMORY, Source, evident_task, on_disk, space_of
 
 _SUBNETS_ALONE = 10
 _NEVER_INHERITED = ("output_dir", "overwrite", "resume")
@@ -62,8 +63,16 @@ def train(
     with on_disk(source, "tokenizer_name" not in asked) as start, on_disk(teacher) as teaching:
         named = {_START: start, "teacher": teaching, _PRETRAINED: pretrained}
         asked |= {key: value for key, value in named.items() if value is not None}
+        if start and not asked.get("resume") and "task" not in asked:
+            asked |= {"task": task} if (task := task_of(start)) else {}
         flags, resumed = _completed(asked, architecture or {})
         return _train(flags, "max_seq_length" in asked, resumed, on_save)
+
+
+def task_of(name: str) -> str | None:
+    """Of a run or a checkpoint, where its files say."""
+    weights = find_weights(name)
+    return stored_settings(weights).get("task") or evident_task(weights)
 
 
 def _completed(asked: Record, architecture: RecordLike) -> tuple[Record, Path | None]:
@@ -94,6 +103,11 @@ def _train(
     if not config.overwrite and not config.resume:
         check_is_free(config.output_dir)
     task = load_task(flags["task"], options, config.max_seq_length, flags["architecture"])
+    if flags[_PRETRAINED] and not flags["teacher"] and task.learns_from_teacher():
+        flags["teacher"] = flags[_START]
+    if not options.source_model and task.compares_with_source():
+        task.options = options = replace(options, source_model=flags["teacher"] or flags[_START])
+    _check_outlasts_the_run("the source_model", options.source_model, config)
     if resumed is not None and (resumed / WEIGHTS_FILE).exists():
         model, tokenizer, _ = task.load_trained(str(resumed), None)
     else:
@@ -114,9 +128,8 @@ def _train(
         labels = list(model.config.id2label.values())
         say(f"Classes: {', '.join(labels[:20])}" if len(labels) > 1 else "Predicting a value")
     _check_outlasts_the_run("the teacher", teacher := flags["teacher"], config)
-    noted = {
-        key: IN_MEMORY if str(flags[key]).endswith(IN_MEMORY) else flags[key] for key in _NOTED
-    }
+    noted = {key: flags[key] for key in _NOTED} | asdict(after) | asdict(options)
+    noted = {key: IN_MEMORY if str(x).endswith(IN_MEMORY) else x for key, x in noted.items()}
 
     trainer = Trainer(
         model,
@@ -128,7 +141,7 @@ def _train(
         tokenizer=tokenizer,
         teacher=teacher and task.load_teacher(str(find_weights(teacher)), tokenizer),
         on_save=on_save,
-        notes=anchored(noted | asdict(after) | asdict(options)),
+        notes=anchored(noted),
     )
     done, table, dev = trainer.train(), None, next(iter(dev_sets.values()))
     if compared:

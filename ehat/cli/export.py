@@ -27,7 +27,11 @@ def run(args: argparse.Namespace) -> int:
         done = export(args.run, args.output_dir, options_from(args, RunOptions), **more)
     print(f"Exported {done.subnet}: {done.parameters:,} parameters")
     for runtime, difference in done.differences.items():
-        print(f"In {runtime}, its logits are within {difference:.1e} of the supernet's.")
+        print(f"In {runtime}, its outputs are within {difference:.1e} of the supernet's.")
     remote = ", trust_remote_code=True" * done.needs_remote_code
-    print(f"Load it with transformers.{done.loader}.from_pretrained({str(done.path)!r}{remote})")
+    loader = f"transformers.{done.loader}.from_pretrained"
+    loader = (
+        f"sentence_transformers.{done.loader}" if done.loader == "SentenceTransformer" else loader
+    )
+    print(f"Load it with {loader}({str(done.path)!r}{remote})")
     return 0

@@ -21,11 +21,35 @@ Kind = TypeVar("Kind", bound=Settings)
 Flags: TypeAlias = argparse._ActionsContainer  # a parser, or one of its groups
 
 LANGUAGE_FLAGS = ("data_dir", "source_lang", "target_lang")  # HAT's dictionaries are with its data
-INPUT_FLAGS = (*LANGUAGE_FLAGS, "text_columns", "labels", "assin_target", "doc_stride")
-_LABEL_FLAGS = ("label_column", "skip_labels", "mlm_probability")
+INPUT_FLAGS = (
+    *LANGUAGE_FLAGS,
+    "text_columns",
+    "labels",
+    "assin_target",
+    "doc_stride",
+    "query_prompt",
+    "document_prompt",
+    "prompt_name",
+)
+_LABEL_FLAGS = (
+    "label_column",
+    "label_columns",
+    "skip_labels",
+    "mlm_probability",
+    "source_model",
+    "candidates",
+)
 SCORING_FLAGS = (*INPUT_FLAGS, "validation_file", "split", *_LABEL_FLAGS)
 DEVICE_FLAGS = ("per_gpu_eval_batch_size", "mixed_precision", "cpu")
-_NAMES_A_FILE = ("run", "input", "subnet", "space", "validation_file", "tokenizer_name")
+_NAMES_A_FILE = (
+    "run",
+    "input",
+    "subnet",
+    "space",
+    "validation_file",
+    "tokenizer_name",
+    "source_model",
+)
 
 # HAT's names for flags of any command. Those that need more than renaming are in `hat_flags`.
 _ALIASES = {

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from ..api.options import Comparison, RunOptions
@@ -28,7 +29,13 @@ _ADVICE = (
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common_flags(parser)
     data = parser.add_argument_group("data")
-    add_flag(data, "task", "mrpc", "the run is written to OUTPUT_DIR/TASK", choices=list(TASKS))
+    add_flag(
+        data,
+        "task",
+        "mrpc",
+        "the run goes to OUTPUT_DIR/TASK; with your own files, the model's",
+        choices=list(TASKS),
+    )
     add_settings(data, DataOptions)
 
     model = parser.add_argument_group("model")
@@ -49,6 +56,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     hat_flags.translate(args)
+    args.task = _task(args)
     options = options_from(args, RunOptions, task=args.task, space=_space(args))
     config = options_from(args, TrainingConfig, output_dir=Path(args.output_dir, args.task))
     comparison, given = options_from(args, Comparison), {key: vars(args)[key] for key in args.given}
@@ -77,6 +85,21 @@ def run(args: argparse.Namespace) -> int:
     if done.comparison and is_main_rank():
         print_comparison(done.comparison)
     return 0
+
+
+def _task(args: argparse.Namespace) -> str:
+    """The default is MRPC, which the user's own training file shows not to be meant."""
+    if "task" in args.given or "model_name_or_path" not in args.given or not args.train_file:
+        return args.task
+    from ..api.training import task_of
+    from ..tasks.glue import LAYOUTS
+    from ..tasks.table import has_columns
+
+    mrpc, first = LAYOUTS[args.task], Path(args.train_file[0])
+    with suppress(InputError):
+        if not args.text_columns and has_columns(first, [mrpc.label, *mrpc.texts]):
+            return args.task
+    return task_of(args.model_name_or_path) or args.task
 
 
 def _space(args: argparse.Namespace) -> str | Space | None:

@@ -47,11 +47,8 @@ def entry_points(plain: nn.Module, subnet_model: Supernet) -> dict[str, EntryPoi
     inputs = {"input_ids": tokens, "attention_mask": tokens}
     axes = dict.fromkeys(subnet_model.example_inputs(1, 1), tokens)
     axes |= {"decoder_input_ids": {0: "batch", 1: "target_length"}} if memory else {}
-    outputs = [
-        name.replace("positions", "logits").replace("labels", "logits")
-        for name in subnet_model.label_names
-    ]
-    points = {"model": EntryPoint(plain, _logits, axes, outputs)}
+    outputs = subnet_model.output_names
+    points = {"model": EntryPoint(plain, functools.partial(_outputs, outputs), axes, outputs)}
     if memory:
         points["encoder"] = EntryPoint(plain, _encode, inputs, list(memory))
     if past:
@@ -101,12 +98,13 @@ def decoding(
     yield inputs
 
 
-def _logits(model: PreTrainedModel, inputs: Batch) -> Sequence[Tensor]:
+def _outputs(names: Sequence[str], model: PreTrainedModel, inputs: Batch) -> Sequence[Tensor]:
     options: dict[str, object] = {"return_dict": True}
     if model.config.model_type in DECODERS and not hasattr(model, "score"):
         options |= {"position_ids": _positions(inputs["attention_mask"])}
         options |= {"use_cache": False} if hasattr(model, "lm_head") else {}
-    return [x for name, x in model(**inputs, **options).items() if name.endswith("logits")]
+    out = model(**inputs, **options)
+    return [out[name] for name in names]
 
 
 def _encode(model: HatForTranslation, inputs: Batch) -> Sequence[Tensor]:

@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import transformers
-from safetensors.torch import save_file
 
 from ..folders import staged
 from ..models.model_files import WEIGHTS_FILE, replaceable_model, save_settings
+from ..models.plain import loader_of
 from ..models.supernet import Supernet
 from ..spaces import Architecture
 from ..tasks.task import Task
@@ -24,7 +24,7 @@ class ExportResult(NamedTuple):
     path: Path
     subnet: Architecture
     parameters: int
-    loader: str  # transformers' class that loads it
+    loader: str  # the class that loads it
     needs_remote_code: bool
     differences: dict[str, float]  # from the supernet's logits, by runtime
 
@@ -44,21 +44,21 @@ def export_subnet(
     small = supernet.get_active_subnet(subnet)
     plain, past = small.plain_twin(), caches_of(small).past
     with staged(folder, partial(replaceable_model, overwrite=overwrite)) as draft:
-        save_file(small.state_dict(), draft / WEIGHTS_FILE, {"format": "pt"})
-        plain.save(draft)
+        small.save_export(draft)
         shutil.copymode(draft / "config.json", draft / WEIGHTS_FILE)  # it is made private
         task.ready_to_serve(tokenizer)
         _save_tokenizer(tokenizer, small, draft)
 
         compare = partial(largest_difference, supernet, subnet, past)
         batches = batches_from_text(supernet, task, tokenizer, draft)
-        points = entry_points(plain.kind.from_pretrained(draft, return_dict=True), small)
+        points = entry_points(small.plain_model(draft), small)
         differences = {"PyTorch": compare(batches, points, "PyTorch")}
         if onnx:
             calls = write_onnx(points, points, small, draft)
             differences["ONNX Runtime"] = compare(batches, calls, "ONNX")
         save_settings(draft, settings)
-    size, loader = small.count_parameters(), f"AutoModelFor{small.auto_class}"
+    size, loader = small.count_parameters(), loader_of(small.auto_class)
+    loader = "SentenceTransformer" if hasattr(small, "embedder") else loader
     return ExportResult(folder, subnet, size, loader, bool(plain.files), differences)
 
 

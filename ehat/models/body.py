@@ -13,6 +13,7 @@ from ..types import Config
 from .configs import check_parameter_count
 from .families import FAMILIES
 from .family import Family
+from .inputs import Inputs
 from .layer import Layer
 from .packing import PackedBatch, Read, Rows, placed
 from .parts import Dims, find, place
@@ -22,11 +23,19 @@ from .trace import Trace
 from .transformer import Transformer
 
 
+class DistanceTable(nn.Embedding):
+    """It is read whole and never called, so a hook on it is refused."""
+
+    forward = nn.Module.forward
+
+
 class Body(Transformer):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config, family = config, FAMILIES[config.model_type]
-        self.full_subnet, self.max_length = family.shape(config), config.max_position_embeddings
+        self.full_subnet, self.max_length = family.shape(config), family.max_positions(config)
+        self.has_relative_bias = family.relative_bias is not None
+        self._position_rows = self.max_length if "positions" in family.body else 0
         self.token_types = config.type_vocab_size if "types" in family.body else 0
         self._padding_position = None
         if family.positions == "after_padding":
@@ -53,9 +62,12 @@ class Body(Transformer):
             )
         if role.endswith("_norm"):
             return ek.SlicedLayerNorm(hidden, family.style(config).norm_eps)
+        if role == "head_bias":
+            heads = max(self.full_subnet.num_heads)
+            return DistanceTable(config.relative_attention_num_buckets, heads)
         rows, padding = {
             "words": (config.vocab_size, config.pad_token_id if family.has_padding_word else None),
-            "positions": (config.max_position_embeddings, self._padding_position),
+            "positions": (self._position_rows, self._padding_position),
             "types": (self.token_types, None),
         }[role]
         return ek.SlicedEmbedding(rows, hidden, padding)
@@ -74,9 +86,7 @@ class Body(Transformer):
 
     def forward(
         self,
-        input_ids: Tensor,
-        attention_mask: Tensor,
-        token_type_ids: Tensor | None,
+        inputs: Inputs,
         sizes: Sizes,
         read: Read,
         trace: Trace | None,
@@ -84,15 +94,20 @@ class Body(Transformer):
     ) -> Rows:
         """The last layer computes only the rows that are `read`, unless all states are wanted."""
         device = self.word_table.weight.device
-        batch = PackedBatch(attention_mask, read, sizes.hidden_size, self.max_length, device)
-        ids, positions = batch.take(input_ids), self._positions(input_ids, batch)
-        types = None if token_type_ids is None else batch.take(token_type_ids)
-        x = self.embed(ids, positions, sizes, batch.packing.rows, types)
+        width, keeps_gaps = sizes.hidden_size, "head_bias" in self.family.body
+        batch = PackedBatch(inputs.mask, read, width, self.max_length, device, keeps_gaps)
+        words = (
+            batch.take(inputs.ids)
+            if inputs.embeds is None
+            else self._given(inputs.embeds, batch, width)
+        )
+        types = None if inputs.types is None else batch.take(inputs.types)
+        x = self.embed(words, self._positions(inputs, batch), sizes, batch.packing.rows, types)
         rows = self.run_packed(x, batch, sizes, trace, with_states)
         if rows.hidden_states is None:
             return rows
         whole = Rows(x, batch.packing, batch.places)
-        padded = (whole.padded(state, attention_mask, 0) for state in rows.hidden_states)
+        padded = (whole.padded(state, inputs.mask, 0) for state in rows.hidden_states)
         return rows._replace(hidden_states=tuple(padded))
 
     def embed(
@@ -103,21 +118,47 @@ class Body(Transformer):
         rows: SizeLike | None = None,
         types: Tensor | None = None,
     ) -> Tensor:
+        """The `ids` may be their vectors already."""
         paths, width, words = self.family.body, sizes.hidden_size, self.word_table
-        x = words(ids, width, rows=rows)
+        x, places = ids if ids.is_floating_point() else words(ids, width, rows=rows), None
         if self.token_types:
             kinds = torch.zeros_like(ids) if types is None else types
             x = x + find(self, paths["types"])(kinds, width, rows=rows)
-        places = find(self, paths["positions"])(positions, width, rows=rows)
+        if "positions" in paths:
+            places = find(self, paths["positions"])(positions, width, rows=rows)
         if "embedding_norm" in paths:
             x = find(self, paths["embedding_norm"])(x, residual=places, width=width, rows=rows)
-        else:
+        elif places is not None:
             x = x + places
-        if types is not None and self.family.is_causal:  # a GPT has no table of its own for them
+        # A GPT has no table of its own for types, and BLOOM ignores them.
+        if types is not None and self.family.is_causal and "positions" in paths:
             x = x + words(types, width, rows=rows)
         return dropped(x, sizes.embedding_dropout)
 
-    def _positions(self, input_ids: Tensor, batch: PackedBatch) -> Tensor:
+    def relative_bias(self, heads: SizeLike, keys: int) -> Tensor:
+        paths, make = self.family.body, self.family.relative_bias
+        assert make is not None
+        table = find(self, paths.get("head_bias", paths["words"])).weight
+        return make(table, heads, min(keys, self.max_length))
+
+    def _given(self, embeds: Tensor, batch: PackedBatch, width: SizeLike) -> Tensor:
+        used, whole = (
+            width if isinstance(width, int) else width.capacity,
+            self.full_subnet.hidden_size,
+        )
+        if embeds.size(2) not in (used, whole) or not embeds.is_floating_point():
+            raise InputError(
+                f"inputs_embeds has {embeds.size(2)} channels of {embeds.dtype}, but the model "
+                f"takes {whole} floats"
+            )
+        return batch.take_vectors(embeds[..., :used])
+
+    def _positions(self, inputs: Inputs, batch: PackedBatch) -> Tensor:
+        input_ids = inputs.ids
+        if inputs.positions is not None:
+            if not self._position_rows:
+                raise InputError(f"a {self.config.model_type} model has no position_ids")
+            return batch.take(inputs.positions)
         if self.family.positions == "real_tokens":
             return batch.positions()
         if (padding := self._padding_position) is None:
@@ -133,8 +174,11 @@ class Body(Transformer):
         config, table, hidden = self.config, self.family.layer, subnet.hidden_size
         layers = [Dims(hidden, s.attention_width, s.ffn_size) for s in subnet.layer_shapes()]
         norms = hidden * sum(role.endswith("_norm") for role in self.family.body)
+        biases = 0
+        if "head_bias" in self.family.body:
+            biases = config.relative_attention_num_buckets * max(subnet.num_heads)
         return Costs(
             parameters=2 * norms + sum(map(table.count_parameters, layers)),
-            tables=hidden * (config.vocab_size + config.max_position_embeddings + self.token_types),
+            tables=hidden * (config.vocab_size + self._position_rows + self.token_types) + biases,
             macs=length * norms + sum(table.count_macs(dims, length) for dims in layers),
         )

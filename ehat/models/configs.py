@@ -15,10 +15,10 @@ from .families import FAMILIES
 HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 _OWN_CODE = ("modeling_subnet.", "modeling_hat.")
 _LARGEST = {
-    **dict.fromkeys(("hidden_size", "type_vocab_size"), limits.MAX_WIDTH),
+    **dict.fromkeys(("hidden_size", "n_embed", "type_vocab_size"), limits.MAX_WIDTH),
     "num_attention_heads": limits.MAX_WIDTH + 1,  # one more than the width marks an export
     "num_hidden_layers": limits.MAX_LAYERS,
-    "max_position_embeddings": limits.MAX_POSITIONS,
+    **dict.fromkeys(("max_position_embeddings", "seq_length"), limits.MAX_POSITIONS),
     **dict.fromkeys(("vocab_size", "source_vocab_size"), limits.MAX_WORDS),
     "num_labels": limits.MAX_CLASSES,
 }
@@ -52,7 +52,7 @@ def check_sizes(settings: RecordLike, model_type: object) -> None:
     if family := FAMILIES.get(str(model_type)):
         own_names = CONFIG_MAPPING[model_type].attribute_map
         largest |= {own_names.get(key, key): most for key, most in _LARGEST.items()}
-        largest[family.ffn_size] = limits.MAX_FFN_SIZE
+        largest |= {family.ffn_size: limits.MAX_FFN_SIZE} if family.ffn_size else {}
     for key, most in largest.items():
         value = settings.get(key)
         if value is not None and not (hasattr(value, "__index__") and 1 <= value <= most):

@@ -1,40 +1,120 @@
-"""Orders each layer's heads and neurons by importance, so that subnets keep the best ones."""
+"""Orders heads, neurons and hidden channels by importance, so that subnets keep the best ones."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .parts import owner
-from .supernet import Supernet
+from ..spaces import Space, Subnet
+from .parts import LINEARS, Weights, find, owner
+from .stack import StackSupernet
+from .supernet import CHANNELS_KEY, Supernet
 
-Reordering = dict[str, tuple[int, Tensor]]
-"""For a parameter's name, a dimension and its new order. The full model's output stays the same."""
+_Place = tuple[Tensor, int]  # a parameter, and one of its dimensions
 
 
-def order_by_importance(model: Supernet, losses: Iterable[Tensor]) -> Reordering:
+class Reordering(NamedTuple):
+    """The full model's output stays the same."""
+
+    moves: list[tuple[str, int, Tensor]]  # a parameter's name, a dimension and its new order
+    channels: list[int] | None = None  # where each hidden channel first was, if they move
+
+
+def cuts_channels(model: Supernet, space: Space) -> bool:
+    """Whether subnets keep their heads whole, but only the leading hidden channels."""
+    full, smallest = model.full_subnet, space.smallest
+    if not isinstance(full, Subnet) or not isinstance(smallest, Subnet):
+        return False
+    sizes = [shape.attention_width // shape.num_heads for shape in full.layer_shapes()]
+    shapes = (shape for one in space.extremes() for shape in Subnet.layer_shapes(one))  # type: ignore[arg-type]
+    is_whole = all(s.attention_width == s.num_heads * sizes[s.layer] for s in shapes)
+    return is_whole and smallest.hidden_size < full.hidden_size
+
+
+def order_by_importance(
+    model: Supernet, losses: Iterable[Tensor], with_channels: bool = False
+) -> Reordering:
     """A unit's importance is how much removing it would change each loss, to first order: the
-    size of weight times gradient, summed over its outgoing weights."""
+    size of weight times gradient, summed over its outgoing weights, or for a channel its norms."""
     sublayers = [sublayer for layer in model.blocks() for sublayer in layer.weights()]
     units = [count for layer in model.blocks() for count in layer.units]
     outgoing = [sublayer.projections[-1] for sublayer in sublayers]
     scores = [last.weight.new_zeros(count) for last, count in zip(outgoing, units, strict=True)]
+    gates: list[Tensor] = [
+        x for sublayer in sublayers for x in sublayer.norm.parameters()
+    ] * with_channels
+    by_channel = torch.zeros_like(gates[0]) if gates else torch.zeros(0)
     for loss in losses:
-        grads = torch.autograd.grad(loss, [last.weight for last in outgoing])
-        for score, last, grad in zip(scores, outgoing, grads, strict=True):
-            by_channel = (last.weight.detach() * grad).sum(int(last.transposed))
-            score += by_channel.view(len(score), -1).sum(1).abs()
+        grads = torch.autograd.grad(loss, [last.weight for last in outgoing] + gates)
+        for score, last, grad in zip(scores, outgoing, grads, strict=False):
+            by_input = (last.weight.detach() * grad).sum(int(last.transposed))
+            score += by_input.view(len(score), -1).sum(1).abs()
+        if gates:
+            changes = torch.stack(gates).detach() * torch.stack(grads[len(outgoing) :])
+            by_channel += changes.unflatten(0, (-1, 2)).sum(1).abs().sum(0)
 
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-    reordering: Reordering = {}
-    for sublayer, last, score in zip(sublayers, outgoing, scores, strict=True):
+    moves = [(names[x], dim, order) for x, dim, order in _unit_moves(model, sublayers, scores)]
+    if not gates or not isinstance(model, StackSupernet):
+        return Reordering(moves)
+    before = channels_of(model)
+    moved = to_channels(model, [before[place] for place in _ranked(by_channel).tolist()])
+    return Reordering(moves + moved.moves, moved.channels)
+
+
+def _ranked(scores: Tensor) -> Tensor:
+    return scores.cpu().argsort(descending=True, stable=True)
+
+
+def _unit_moves(
+    model: Supernet, sublayers: Sequence[Weights], scores: Sequence[Tensor]
+) -> Iterator[tuple[Tensor, int, Tensor]]:
+    """Heads that share a bias across layers get one order. With ALiBi, whose slopes follow a
+    head's place, they stay."""
+    orders: dict[int, Tensor] = dict(enumerate(map(_ranked, scores)))
+    if isinstance(model, StackSupernet) and model.body.has_relative_bias:
+        path, heads = model.family.body.get("head_bias"), scores[::2]
+        orders = {place: order for place, order in orders.items() if place % 2}
+        if path is not None and len(set(map(len, heads))) == 1:
+            shared = _ranked(sum(own / own.sum().clamp(min=1e-30) for own in heads))  # type: ignore[arg-type]
+            orders |= dict.fromkeys(range(0, len(scores), 2), shared)
+            yield find(model.body, path).weight, 1, shared
+    for place, ranking in orders.items():
+        *firsts, last = sublayers[place].projections
         inputs = int(not last.transposed)
-        channels = torch.arange(last.weight.size(inputs)).view(len(score), -1)
-        order = channels[score.cpu().argsort(descending=True, stable=True)].flatten()
-        reordering[names[last.weight]] = inputs, order
-        for weight, bias, _, transposed in sublayer.projections[:-1]:
+        order = torch.arange(last.weight.size(inputs)).view(len(ranking), -1)[ranking].flatten()
+        yield last.weight, inputs, order
+        for weight, bias, _, transposed in firsts:
             for tensor, dim in [(weight, int(transposed))] + ([] if bias is None else [(bias, 0)]):
                 parameter = owner(tensor)  # of stacked parts, each is ordered alike
                 starts = range(0, parameter.size(dim), len(order))
-                reordering[names[parameter]] = dim, torch.cat([order + start for start in starts])
-    return reordering
+                yield parameter, dim, torch.cat([order + start for start in starts])
+
+
+def channels_of(model: Supernet) -> list[int]:
+    return getattr(model.config, CHANNELS_KEY, None) or [*range(model.config.hidden_size)]
+
+
+def to_channels(model: StackSupernet, channels: list[int]) -> Reordering:
+    """Puts the hidden channels in this order, which counts them as they first were."""
+    order = torch.tensor(channels_of(model)).argsort()[channels]
+    names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
+    places = *_body_channels(model), *model.head_channels()
+    return Reordering([(names[parameter], dim, order) for parameter, dim in places], channels)
+
+
+def _body_channels(model: StackSupernet) -> Iterator[_Place]:
+    body, table = model.body, model.family.layer
+    for role in model.family.body.keys() & {"words", "positions", "types"}:
+        yield find(body, model.family.body[role]).weight, 1
+    for norm in body.modules():
+        yield from ((x, 0) for x in (norm.parameters() if isinstance(norm, nn.LayerNorm) else ()))
+    for layer in body.blocks:
+        for name, linear in table.linears.items():
+            module = find(layer, linear.path)
+            outputs = int(not isinstance(module, nn.Linear))  # GPT-2's are transposed
+            if LINEARS[name].outputs != "hidden":
+                yield module.weight, 1 - outputs
+            else:
+                yield from ((module.weight, outputs), (module.bias, 0))

@@ -1,12 +1,13 @@
 """The transformer layer of every family. Training, scoring and decoding all run it."""
 
+import torch
 from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..types import Config
 from .kv_cache import Keys, KVCache
 from .packing import Memory, Tokens
-from .parts import Dims, LayerTable, Weights
+from .parts import Dims, LayerTable, Weights, find
 from .sizes import LayerSizes
 from .sublayers import Style, bind
 
@@ -21,7 +22,19 @@ class Layer(GradientCheckpointingLayer):
         table.build(self, config, dims, style.norm_eps)
 
     def weights(self) -> list[Weights]:
-        return self.table.read(self)
+        return self.table.read(self, self.units[0])
+
+    @torch.no_grad()
+    def copy_from(self, wider: "Layer") -> None:
+        """Takes the leading block of each of its parts."""
+        for own, source in zip(weights := self.weights(), wider.weights(), strict=True):
+            for target, whole in zip(own.tensors(), source.tensors(), strict=True):
+                target.copy_(whole[tuple(map(slice, target.shape))])
+        self.table.write(self, weights, self.units[0])
+        theirs = dict(wider.named_parameters())
+        for name, parameter in self.named_parameters():  # HAT stacks only parts of equal widths
+            sibling = next(find(wider, name.rpartition(".")[0]).parameters())
+            parameter.requires_grad_(theirs.get(name, sibling).requires_grad)
 
     def forward(
         self,
@@ -36,7 +49,7 @@ class Layer(GradientCheckpointingLayer):
         attention, cross, ffn = bind(weights or self.weights(), self.style, size, tokens)
 
         seen = attention.norm_before(x)
-        if cache is None and tokens.read is None:
+        if cache is None and tokens.read is None and tokens.bias is None:
             x = attention.add_output(x, seen)  # the steps below, as one op
         else:
             q, keys = attention.project(seen)

@@ -13,13 +13,29 @@ from transformers.models.auto import AutoTokenizer
 
 from ..compat.original_bert import find_pickled_weights
 from ..errors import InputError
+from ..folders import finish_writing
 from ..types import Config, Tokenizer
 from . import hat_config  # noqa: F401  (registers its config)
+from .adapters import merged
 from .configs import read_config
-from .stored_weights import check_is_no_adapter
+from .model_files import WEIGHTS_FILE
 from .supernet import Supernet
 
 _ORIGINAL_TOKENIZER, _ORIGINAL_VOCABULARY = "bert-base-uncased", 30522
+
+
+def find_weights(name: str) -> Path:
+    """A name that cannot be a path here is left to the model hub."""
+    path = Path(name)
+    if not path.exists() and (len(path.parts) > 2 or (path.parent.name and path.parent.exists())):
+        raise InputError(f"there is no run or model at {path}")
+    finish_writing(path)
+    if (path / "best" / WEIGHTS_FILE).exists():
+        return path / "best"
+    if path.is_dir() and not any(path.glob("*.safetensors")) and not any(path.glob("*.bin")):
+        runs = ", ".join(str(found.parent) for found in sorted(path.glob("*/best")))
+        raise InputError(f"{path} holds no weights" + f"; its runs are {runs}" * bool(runs))
+    return path
 
 
 def load_model(
@@ -28,7 +44,8 @@ def load_model(
     """The model in fp32, and the names of the head's weights that the checkpoint did not have."""
     with _loading(f"the model {name}"):
         if not pretrained:
-            return kind(read_config(name, **options)), []
+            kind.complete_config(config := read_config(merged(name), **options), merged(name), {})
+            return kind(config), []
         model, report = kind.from_pretrained(
             name,
             dtype=torch.float32,
@@ -57,13 +74,12 @@ def _changes_a_layer(key: str, model: Supernet) -> bool:
 
 def stored_config(name: str) -> "Config | None":
     """None for weights that come without one."""
-    check_is_no_adapter(name)
     if file := find_pickled_weights(name):
         if not (file.parent / "config.json").exists():
             return None
         name = str(file.parent)
     with _loading(f"the model {name}"):
-        return read_config(name)
+        return read_config(merged(name))
 
 
 def load_tokenizer(name: str, config: Config) -> Tokenizer:
@@ -72,10 +88,12 @@ def load_tokenizer(name: str, config: Config) -> Tokenizer:
         name = str(file.parent)
         if vocabulary == _ORIGINAL_VOCABULARY and not _has_tokenizer(file.parent):
             name = _ORIGINAL_TOKENIZER  # the original scripts do not save theirs
-    if Path(name).is_dir() and not _has_tokenizer(Path(name)):
+    with _loading(f"the tokenizer {name}"):
+        folder = merged(name)
+    if Path(folder).is_dir() and not _has_tokenizer(Path(folder)):
         raise InputError(f"{name} has no tokenizer files; name a tokenizer with --tokenizer_name")
     with _loading(f"the tokenizer {name}"):
-        tokenizer = AutoTokenizer.from_pretrained(name, config=config)
+        tokenizer = AutoTokenizer.from_pretrained(folder, config=config)
     if len(tokenizer) > vocabulary:
         raise InputError(
             f"the tokenizer {name} has {len(tokenizer)} tokens, but the model only {vocabulary}"

@@ -1,10 +1,11 @@
 """Which files of a model's folder eHAT has written."""
 
+import re
 from pathlib import Path
 
 from ..errors import InputError
 from ..files import read_own, write_json
-from ..folders import check_not_in_the_way
+from ..folders import check_not_in_the_way, inside, names_in
 from ..types import RecordLike
 
 SETTINGS_FILE, SPACE_FILE, STATE_FILE = "run.json", "space.json", "training_state.json"
@@ -13,7 +14,7 @@ DESCRIPTION_FILES = (
     *("config.json", "generation_config.json"),
     *("modeling_hat.py", "modeling_subnet.py"),
 )
-_TOKENIZER_FILES = (
+TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.txt", "vocab.json", "merges.txt", "bpe.codes", "chat_template.jinja"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
@@ -21,8 +22,11 @@ _TOKENIZER_FILES = (
 )
 CHECKPOINT_FILES = (
     *(*DESCRIPTION_FILES, STATE_FILE, WEIGHTS_FILE, OPTIMIZER_FILE),
-    *(*_TOKENIZER_FILES, SPACE_FILE, SETTINGS_FILE),
+    *(*TOKENIZER_FILES, SPACE_FILE, SETTINGS_FILE),
 )
+MODULES_FILE, LIMITS_FILE = "modules.json", "sentence_bert_config.json"
+EMBEDDER_KEY = "ehat_embedder"  # in a config
+PROMPTS_FILE = "config_sentence_transformers.json"
 ONNX_FILES = tuple(
     f"{name}.onnx{end}" for name in ("model", "encoder", "decoder") for end in ("", ".data")
 )
@@ -34,12 +38,25 @@ def files_of_checkpoint(folder: Path) -> list[Path]:
     is_export = settings and "seed" not in settings
     listed = settings.get("files") or [*CHECKPOINT_FILES, *(ONNX_FILES if is_export else ())]
     names = sorted(listed, key=lambda name: (name == SETTINGS_FILE, name != "config.json"))
-    return [file for name in names if (file := folder / Path(name).name).is_file()]
+    return [file for name in names if (file := inside(folder, name)).is_file()]
+
+
+def holds_an_embedder(folder: Path) -> bool:
+    return bool(read_own(folder / "config.json", EMBEDDER_KEY))
+
+
+def module_files(folder: Path) -> list[str]:
+    """Those of sentence-transformers' format, where the folder has it."""
+    if not (folder / MODULES_FILE).is_file():
+        return []
+    modules = re.compile(r"\d+_(Pooling|Dense|Normalize)/(config\.json|model\.safetensors)")
+    found = (str(file.relative_to(folder)) for file in folder.glob("*_*/*"))
+    return [MODULES_FILE, LIMITS_FILE, PROMPTS_FILE, *filter(modules.fullmatch, found)]
 
 
 def save_settings(folder: Path, settings: RecordLike) -> None:
     """After a new model's other files, which it lists."""
-    files = sorted({SETTINGS_FILE, *(file.name for file in folder.iterdir())})
+    files = sorted({SETTINGS_FILE, *names_in(folder)})
     write_json(folder / SETTINGS_FILE, {**settings, "files": files})
 
 
@@ -50,4 +67,5 @@ def replaceable_model(folder: Path, overwrite: bool) -> list[str]:
         return []
     if not overwrite:
         raise InputError(f"{folder} already holds a model; pass --overwrite to replace it")
-    return [file.name for file in files_of_checkpoint(folder)]
+    names = [str(file.relative_to(folder)) for file in files_of_checkpoint(folder)]
+    return names + module_files(folder) * holds_an_embedder(folder)

@@ -1,5 +1,6 @@
 """Removes a batch's padding once, before the embedding."""
 
+from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import torch
@@ -54,6 +55,7 @@ class Tokens(NamedTuple):
     rows: SizeLike | None = None
     key_mask: Tensor | None = None
     read: Selection | None = None  # the rows whose output is wanted, if not all
+    bias: Callable[[SizeLike, int], Tensor] | None = None  # by distance, for these heads and keys
 
     def keep_read(self, x: Tensor) -> Tensor:
         return x if self.read is None else self.read.take(x)
@@ -104,7 +106,9 @@ class PackedBatch:
         width: SizeLike,
         max_length: int,
         device: torch.device,
+        keeps_gaps: bool = False,
     ) -> None:
+        """`keeps_gaps` leaves padding between tokens in place, so that their distances hold."""
         count, length = attention_mask.shape
         if not 1 <= length <= max_length:
             raise InputError(f"the input is {length} tokens long, but 1 to {max_length} fit")
@@ -117,6 +121,8 @@ class PackedBatch:
         else:  # no sequence is left empty
             kept = real.clone()
             kept[:, 0] |= True if read == "first" else ~real.any(1)
+        if keeps_gaps:
+            kept = (kept.cumsum(1) > 0) & (kept.flip(1).cumsum(1).flip(1) > 0)
         places, self.packing = self._gather(kept.flatten(), lengths := kept.sum(1))
         key_mask = real.take(places)
         if self._on_device or not key_mask.all():
@@ -141,6 +147,11 @@ class PackedBatch:
     def take(self, values: Tensor) -> Tensor:
         """Each row's entry in a tensor of the padded batch's shape."""
         return _taken(values, self.places, self._device)
+
+    def take_vectors(self, vectors: Tensor) -> Tensor:
+        """The same for [batch, length, width]."""
+        places = placed(self.places, vectors.device)
+        return placed(vectors.flatten(0, 1).index_select(0, places), self._device)
 
     def positions(self) -> Tensor:
         """For each row, the real tokens before it in its sequence."""

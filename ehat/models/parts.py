@@ -75,8 +75,11 @@ class Linear:
     def build(self, config: Config, inputs: Sequence[int], outputs: int) -> nn.Module:
         return nn.Linear(inputs[0], len(inputs) * outputs, self.bias)
 
-    def read(self, module: nn.Linear, parts: int) -> list[Projection]:
+    def read(self, module: nn.Linear, parts: int, heads: int) -> list[Projection]:
         return [Projection(module.weight, module.bias, parts)]
+
+    def write(self, module: nn.Linear, stacked: Projection, heads: int) -> None:
+        """Stores what `read` gave, if that was a copy."""
 
 
 class LayerTable:
@@ -106,15 +109,25 @@ class LayerTable:
             else:
                 place(layer, str(path), nn.LayerNorm(dims.hidden, eps))
 
-    def read(self, layer: nn.Module) -> list[Weights]:
+    def read(self, layer: nn.Module, heads: int) -> list[Weights]:
         """Anew for each call, since FSDP swaps parameters and users may swap modules."""
         return [
             Weights.of(
-                [x for own, parts in linears for x in own.read(find(layer, own.path), parts)],
+                [
+                    x
+                    for own, parts in linears
+                    for x in own.read(find(layer, own.path), parts, heads)
+                ],
                 find(layer, norm),
             )
             for norm, linears in self._sublayers.items()
         ]
+
+    def write(self, layer: nn.Module, weights: Sequence[Weights], heads: int) -> None:
+        """After the `weights` that were read have been changed in place."""
+        for linears, sublayer in zip(self._sublayers.values(), weights, strict=True):
+            first = linears[0][0]
+            first.write(find(layer, first.path), sublayer.projections[0], heads)
 
     def count_parameters(self, dims: Dims) -> int:
         count = 2 * dims.hidden * len(self._sublayers)

@@ -12,7 +12,7 @@ import transformers
 from transformers import GenerationConfig, PreTrainedModel
 
 from ..remote_code import modeling_subnet
-from ..types import Config
+from ..types import Batch, Config
 from .family import Family
 
 
@@ -30,11 +30,15 @@ class Plain(NamedTuple):
         if self.generation_config is not None:  # its own saving refuses settings that loading takes
             self.generation_config.to_json_file(folder / "generation_config.json")
 
-    def holding(self, subnet_model: PreTrainedModel) -> PreTrainedModel:
-        weights = dict(subnet_model.state_dict())
+    def holding(self, subnet_model: PreTrainedModel, only: Batch | None = None) -> PreTrainedModel:
+        weights = dict(only or subnet_model.state_dict())
         config = copy.deepcopy(self.config)
         model = self.kind.from_pretrained(None, config=config, state_dict=weights)
         return model.to(subnet_model.device, subnet_model.dtype)
+
+
+def loader_of(head: str) -> str:
+    return f"AutoModelFor{head}" if head else "AutoModel"
 
 
 def plain_config(model: PreTrainedModel) -> Config:
@@ -50,7 +54,9 @@ def plain_config(model: PreTrainedModel) -> Config:
 def stock_twin(config: Config, family: Family, head: str, mixins: Sequence[type]) -> Plain:
     """transformers' class for the head, behind the `mixins` and whatever the shape needs."""
     table = re.sub("(?<=[a-z])(?=[A-Z])", "_", head).upper()
-    stock = getattr(transformers, f"MODEL_FOR_{table}_MAPPING")[type(config)]
+    stock = getattr(transformers, f"MODEL_FOR_{table}_MAPPING" if head else "MODEL_MAPPING")[
+        type(config)
+    ]
     mixins = [*mixins, *[modeling_subnet.Reshaped] * hasattr(config, "ehat_shape")]
     config.architectures = [name := stock.__name__]
     if not mixins:
@@ -69,5 +75,5 @@ def remote_twin(
 ) -> Plain:
     file = Path(str(module.__file__))
     config.architectures = [kind.__name__]
-    config.auto_map[f"AutoModelFor{head}"] = f"{file.stem}.{kind.__name__}"
+    config.auto_map[loader_of(head)] = f"{file.stem}.{kind.__name__}"
     return Plain(kind, config, {file.name: file.read_text("utf-8") + definition})

@@ -6,17 +6,20 @@ from typing import ClassVar, cast
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..spaces import Architecture, Subnet
+from ..files import PathLike
+from ..spaces import Architecture, Space, Subnet
+from ..spaces.catalogue import stock_space
 from ..types import Config
 from .body import Body
 from .configs import check_supported
 from .families import FAMILIES
 from .family import ACTIVATIONS, Family
+from .inputs import Inputs, checked_inputs
 from .layer import Layer
 from .packing import Read, Rows
 from .plain import Plain, plain_config, stock_twin
 from .sizes import Costs, DropoutRates, Sizes, sizes_of
-from .supernet import Supernet, beside, check_matrix
+from .supernet import Supernet
 from .trace import Trace
 
 
@@ -108,19 +111,26 @@ class StackSupernet(Supernet):
     def _resize_config(self, config: Config, subnet: Architecture) -> None:
         self.family.resize(config, cast(Subnet, subnet))
 
+    def load_space(self, name_or_path: PathLike = "default") -> Space:
+        if name_or_path == "stock" and self.family.ffn_size is None:
+            return stock_space(self.full_subnet, ffn_follows_width=True)
+        return super().load_space(name_or_path)
+
+    def head_channels(self) -> list[tuple[Tensor, int]]:
+        """The head's parameters that lie along the hidden channels, each with that dimension."""
+        return []
+
+    def _inputs(self, *given: Tensor | None) -> Inputs:
+        """From the ids, the mask, the types, the positions and the embeddings."""
+        ids, mask, types, positions, embeds = given
+        return checked_inputs(ids, mask, types, positions, embeds, self.config.pad_token_id)
+
     def _encode(
         self,
-        input_ids: Tensor,
-        attention_mask: Tensor | None,
-        token_type_ids: Tensor | None,
+        inputs: Inputs,
         sizes: Sizes,
         read: Read,
         trace: Trace | None,
         output_hidden_states: bool | None,
     ) -> Rows:
-        check_matrix("input_ids", input_ids)
-        mask = beside(input_ids, "attention_mask", attention_mask, 1)
-        if token_type_ids is not None:
-            beside(input_ids, "token_type_ids", token_type_ids, 0)
-        with_states = self._wants_states(output_hidden_states)
-        return self.body(input_ids, mask, token_type_ids, sizes, read, trace, with_states)
+        return self.body(inputs, sizes, read, trace, self._wants_states(output_hidden_states))

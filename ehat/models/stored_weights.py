@@ -1,8 +1,10 @@
 """Looks into a checkpoint for what transformers would use, and a supernet has no place for."""
 
 import json
+import posixpath
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -14,16 +16,34 @@ from ..files import PathLike
 from ..types import RecordLike
 
 
-def check_is_no_adapter(name: PathLike) -> None:
-    if Path(name, "adapter_config.json").exists():
-        raise InputError(f"{name} holds a PEFT adapter; merge it into its model, and save that")
+def stored_file(name: PathLike, file: str, hub: RecordLike) -> str | None:
+    """A file of a folder or of a model on the hub, if there is one."""
+    if Path(name).exists():
+        path = Path(name, hub.get("subfolder") or "", file)
+        return str(path) if path.is_file() else None
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
 
 
-def stored_tensors(name: PathLike, keys: Collection[str], hub: RecordLike) -> dict[str, Tensor]:
-    """Those of the keys that the checkpoint has."""
+def stored_json(name: PathLike, file: str, hub: RecordLike, kind: type = dict) -> Any:
+    """Empty if there is no such file."""
+    if (path := stored_file(name, file, hub)) is None:
+        return kind()
+    try:
+        content = json.loads(Path(path).read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"the {file} of {name} is not valid JSON: {error}") from None
+    if not isinstance(content, kind):
+        raise InputError(f"the {file} of {name} must hold a {kind.__name__}")
+    return content
+
+
+def stored_tensors(
+    name: PathLike, keys: Collection[str], hub: RecordLike, inside: str = ""
+) -> dict[str, Tensor]:
+    """Those of the keys that the checkpoint has, or its folder `inside`."""
 
     def find(file: str) -> str | None:
-        return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+        return stored_file(name, posixpath.join(inside, file), hub)
 
     for single in "model.safetensors", "pytorch_model.bin":
         files = [find(single)]

@@ -124,6 +124,7 @@ class Attention(Sublayer):
     def attend(self, q: Tensor, keys: Keys) -> Tensor:
         if keys.offsets is None and len(q) != len(keys.k):  # a sentence's beams share its source
             return self.attend(q.view(len(keys.k), -1, q.size(2)), keys).reshape(q.shape)
+        bias = self._tokens.bias and self._tokens.bias(self._heads, keys.k.size(-2))
         return ek.attention(
             q,
             keys.k,
@@ -139,6 +140,7 @@ class Attention(Sublayer):
             window=self._mask.window,
             scale=self._mask.scale,
             dropout=self._rate,
+            relative_bias=bias,
         )
 
     def _projected(self, x: Tensor, tokens: Tokens, parts: slice) -> tuple[Tensor, ...]:

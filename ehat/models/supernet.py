@@ -1,11 +1,13 @@
 """What every supernet does, whatever its family and task head."""
 
 import copy
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
@@ -16,14 +18,22 @@ from ..files import FORMAT_VERSION, PathLike, check_version
 from ..folders import finish_writing, staged
 from ..spaces import Architecture, SearchSpace, Space
 from ..types import Batch, Config, Example, RecordLike, Tokenizer
+from .adapters import merged
 from .additions import check_nothing_added
 from .configs import check_sizes, hub_keywords, read_config
 from .layer import Layer
-from .model_files import DESCRIPTION_FILES
-from .parts import owner
+from .model_files import (
+    DESCRIPTION_FILES,
+    EMBEDDER_KEY,
+    WEIGHTS_FILE,
+    holds_an_embedder,
+    module_files,
+)
 from .plain import Plain
 from .sizes import Costs, ModelSizes
-from .stored_weights import check_is_no_adapter, check_tied, stored_tensors
+from .stored_weights import check_tied, stored_tensors
+
+CHANNELS_KEY = "ehat_channels"  # in a config: where each hidden channel was before it was sorted
 
 Masking = Callable[[Sequence[Example], Sequence[Sequence[int]], Batch], Sequence[Example]]
 """Hides words of a batch by a seed for each example, and returns the examples with labels."""
@@ -39,6 +49,7 @@ class Supernet(PreTrainedModel):
     config: Config
     label_names: tuple[str, ...] = ("labels",)
     auto_class: ClassVar[str]  # what follows AutoModelFor, in the class that loads an export
+    labels_tokens: ClassVar[bool] = False  # so only the logits of labelled ones are scored
     predicts_words: ClassVar[bool] = False  # so its logits are many, and its loss a perplexity's
     has_source: ClassVar[bool] = False  # beside the text that it predicts
     token_types = 0  # none are passed to a model that has no table of them
@@ -55,20 +66,26 @@ class Supernet(PreTrainedModel):
         """Loads a Hugging Face checkpoint, with the keywords of `transformers`."""
         name, config = pretrained_model_name_or_path, kwargs.pop("config", None)
         finish_writing(name)
-        check_is_no_adapter(name)
         hub, weights = hub_keywords(kwargs), None
+        if (plain := merged(name, hub)) != str(name):
+            name, kwargs, hub = plain, {k: v for k, v in kwargs.items() if k not in hub}, {}
         if file := find_pickled_weights(name):
             weights, config, kwargs = read_pickled_checkpoint(file, config, kwargs)
             loaded = super().from_pretrained(None, config=config, state_dict=weights, **kwargs)
         else:
             if not isinstance(config, PreTrainedConfig):
                 config, kwargs = read_config(config or name, return_unused_kwargs=True, **kwargs)
+            cls.complete_config(config, name, hub)
             loaded = super().from_pretrained(name, config=config, **kwargs | hub)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         if tied := model.tied_outputs():
             check_tied(weights or stored_tensors(name, tied, hub), tied, name)
         model._read_defaults(file.parent if file else name, hub)
         return loaded
+
+    @classmethod
+    def complete_config(cls, config: PreTrainedConfig, name: PathLike, hub: RecordLike) -> None:
+        """Adds what the checkpoint's other files say of the model's shape."""
 
     def tied_outputs(self) -> dict[str, Tensor]:
         """The output layer's tensors, under the names that transformers may store them by."""
@@ -87,7 +104,9 @@ class Supernet(PreTrainedModel):
         patterns = f"{stem}.safetensors", f"{stem}-*-of-*.safetensors", index, *DESCRIPTION_FILES
 
         def earlier_save(folder: Path) -> list[str]:
-            return [file.name for pattern in patterns for file in folder.glob(pattern)]
+            found = [file.name for pattern in patterns for file in folder.glob(pattern)]
+            has_modules = hasattr(self.config, EMBEDDER_KEY) or holds_an_embedder(folder)
+            return found + module_files(folder) * has_modules
 
         with staged(save_directory, earlier_save) as draft:
             super().save_pretrained(draft, **kwargs)
@@ -102,6 +121,24 @@ class Supernet(PreTrainedModel):
     def plain_twin(self) -> Plain:
         """The class and config that hold this model without eHAT."""
         raise NotImplementedError
+
+    @property
+    def output_names(self) -> list[str]:
+        return [re.sub("positions|labels", "logits", name) for name in self.label_names]
+
+    def save_export(self, folder: Path) -> None:
+        """As `save_pretrained`, but with nothing that only a supernet needs."""
+        save_file(self.state_dict(), folder / WEIGHTS_FILE, {"format": "pt"})
+        self.plain_twin().save(folder)
+
+    def plain_model(self, export: Path | None = None) -> nn.Module:
+        """What gives this model's outputs without eHAT, from its weights or from its export."""
+        twin = self.plain_twin()
+        return twin.kind.from_pretrained(export, return_dict=True) if export else twin.holding(self)
+
+    def importance_loss(self, batch: Batch) -> Tensor:
+        """What a head or a neuron must change to count as important."""
+        return self(**batch, **self.scoring_options(batch)).loss
 
     def _set_gradient_checkpointing(self, *args: Any, **options: Any) -> None:
         """Every version of transformers comes here, whatever it calls its public method."""
@@ -141,21 +178,18 @@ class Supernet(PreTrainedModel):
         subnet = self.checked(subnet)
         config = copy.deepcopy(self.config)
         self._resize_config(config, subnet)
+        config.__dict__.pop(CHANNELS_KEY, None)
         with torch.device("meta"):
             model = self.plain_class()(config)
         model.to(self.dtype).to_empty(device=self.device)
         in_blocks = {parameter for block in model.blocks() for parameter in block.parameters()}
-        pairs: list[tuple[Tensor, Tensor]] = [
-            (parameter, self.get_parameter(name))
-            for name, parameter in model.named_parameters()
-            if parameter not in in_blocks
-        ]
+        for name, target in model.named_parameters():
+            if target not in in_blocks:
+                whole = self.get_parameter(name)
+                target.detach().copy_(whole.detach()[tuple(map(slice, target.shape))])
+                target.requires_grad_(whole.requires_grad)
         for new, old in zip(model.blocks(), self.blocks(subnet), strict=True):
-            for own, source in zip(new.weights(), old.weights(), strict=True):
-                pairs += zip(own.tensors(), source.tensors(), strict=True)
-        for target, whole in pairs:
-            target.detach().copy_(whole.detach()[tuple(map(slice, target.shape))])
-            owner(target).requires_grad_(owner(whole).requires_grad)
+            new.copy_from(old)
         if stored := getattr(self, "generation_config", None):
             model.generation_config = copy.deepcopy(stored)
         return model.train(self.training)
@@ -241,20 +275,3 @@ class Supernet(PreTrainedModel):
     def _returned(self, out: ModelOutput, return_dict: bool | None) -> Any:
         as_dict = self.config.return_dict if return_dict is None else return_dict
         return out if as_dict else out.to_tuple()
-
-
-def check_matrix(name: str, ids: Tensor) -> None:
-    if ids.dim() != 2:
-        raise InputError(f"{name} must be [batch, length], not {list(ids.shape)}")
-
-
-def beside(input_ids: Tensor, name: str, given: Tensor | None, default: int) -> Tensor:
-    """A tensor with an entry for each token."""
-    if given is None:
-        return torch.full_like(input_ids, default)
-    if given.shape != input_ids.shape or given.device != input_ids.device:
-        raise InputError(
-            f"{name} is {list(given.shape)} on {given.device}, but input_ids is "
-            f"{list(input_ids.shape)} on {input_ids.device}"
-        )
-    return given

@@ -23,6 +23,7 @@ class Beside(NamedTuple):
 
 class Transformer(nn.Module):
     max_length: int
+    has_relative_bias = False
 
     @property
     def blocks(self) -> Sequence[Layer]:
@@ -30,6 +31,9 @@ class Transformer(nn.Module):
 
     def finish(self, x: Tensor, width: SizeLike, rows: SizeLike | None = None) -> Tensor:
         """The norm after the last layer, if there is one."""
+        raise NotImplementedError
+
+    def relative_bias(self, heads: SizeLike, keys: int) -> Tensor:
         raise NotImplementedError
 
     def run_layers(
@@ -41,6 +45,7 @@ class Transformer(nn.Module):
         inputs: dict[int, Tensor] | None = None,
     ) -> Tensor:
         """Only the last layer is told which rows are read. `inputs` gets each one's input."""
+        tokens = tokens._replace(bias=self.relative_bias) if self.has_relative_bias else tokens
         layers, last, whole = self.blocks, max(sizes.layers), tokens._replace(read=None)
         for number, size in sizes.layers.items():
             if inputs is not None:
@@ -60,11 +65,13 @@ class Transformer(nn.Module):
     ) -> Rows:
         """From the embeddings to the rows that are read."""
         width, inputs = sizes.hidden_size, dict[int, Tensor]()
-        tokens = Tokens(width, *batch.packing, None if with_states else batch.selection)
+        # A query that is taken out of its sequence would lose its distances.
+        runs_all = with_states or self.has_relative_bias
+        tokens = Tokens(width, *batch.packing, None if runs_all else batch.selection)
         keeps_inputs = with_states or trace is not None
         x = self.run_layers(x, sizes, tokens, beside, inputs if keeps_inputs else None)
         x = self.finish(x, width, tokens.after_reading().rows)
-        rows = batch.read_rows(batch.selection.take(x) if with_states and batch.selection else x)
+        rows = batch.read_rows(batch.selection.take(x) if runs_all and batch.selection else x)
         if trace is not None:
             for number in list(inputs)[1:]:
                 trace.states[number] = State(inputs[number], batch.packing.starts, width)

@@ -1,6 +1,7 @@
 """A stock model whose layers have sizes of their own. It needs only transformers."""
 
 import copy
+import functools
 import inspect
 from typing import Any
 
@@ -9,8 +10,25 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor, nn
 from transformers.modeling_outputs import SequenceClassifierOutput
+from transformers.models.bloom.modeling_bloom import build_alibi_tensor
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import can_return_tuple
+
+
+def _first_heads(heads: int, _: nn.Module, args: tuple, options: dict) -> tuple[tuple, dict]:
+    x, mask, bias = args
+    return (x, mask, bias[:, :heads]), options
+
+
+def _own_slopes(heads: int, _: nn.Module, args: tuple, options: dict) -> tuple[tuple, dict]:
+    """The model's ALiBi is that of one head, whose slope is 1 / 256."""
+    positions = options["alibi"] * 256
+    slopes = build_alibi_tensor(positions.new_ones(1, 2).long(), heads, positions.dtype)[:, :, 1]
+    return args, options | {"alibi": (positions * slopes).flatten(0, 1)[:, None]}
+
+
+# Each layer gets the attention bias of its own heads.
+_BIASES = {"mpnet": _first_heads, "bloom": _own_slopes}
 
 
 class Reshaped(transformers.PreTrainedModel):
@@ -28,6 +46,9 @@ class Reshaped(transformers.PreTrainedModel):
         stored, config.num_attention_heads = config.num_attention_heads, 1
         super().__init__(config)
         config.num_attention_heads, shape = stored, config.ehat_shape
+        if config.model_type == "mpnet":
+            table = nn.Embedding(config.relative_attention_num_buckets, max(shape["num_heads"]))
+            self.base_model.set_submodule("encoder.relative_attention_bias", table)
         layers, linears = self.layout
         attention = next(iter(linears)).rpartition(".")[0]
         for number, layer in enumerate(self.base_model.get_submodule(layers).children()):
@@ -39,6 +60,9 @@ class Reshaped(transformers.PreTrainedModel):
             attends = type(layer)(*arguments).get_submodule(attention)
             attends.config = config
             layer.set_submodule(attention, attends)
+            if config.model_type in _BIASES:
+                hook = functools.partial(_BIASES[config.model_type], own.num_attention_heads)
+                attends.register_forward_pre_hook(hook, with_kwargs=True)
             sizes = {"hidden": config.hidden_size, "attention": own.hidden_size}
             sizes["ffn"] = shape["ffn_sizes"][number]
             for path, (inputs, parts, outputs) in linears.items():

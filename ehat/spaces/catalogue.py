@@ -63,10 +63,27 @@ def _dynabert(supernet: Subnet) -> Space:
     )
 
 
+def stock_space(supernet: Subnet, ffn_follows_width: bool = False) -> Space:
+    """The shapes that transformers' own classes have: layers alike, whose heads fill the width."""
+    heads, head_size, ffn_size = _uniform_sizes(supernet)
+    return SearchSpace.of(
+        Subnet(
+            count * head_size,
+            [count] * depth,
+            [4 * count * head_size if ffn_follows_width else size] * depth,
+            layers=[i * supernet.num_layers // depth for i in range(depth)],
+        )
+        for depth in _quarters(supernet.num_layers, 2)
+        for count in _quarters(heads, 2)
+        for size in _quarters(ffn_size, 1)
+    )
+
+
 _DERIVED: dict[str, Callable[[Subnet], Space]] = {
     "default": _default,
     "default-limited": lambda supernet: _default(supernet, is_limited=True),
     "dynabert": _dynabert,
+    "stock": stock_space,
 }
 NAMES = sorted([*_FIXED, *_DERIVED, "full"])
 

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ..types import Record
-from .options import DataOptions
+from .options import OWN_LENGTH, DataOptions
 
 if TYPE_CHECKING:
     from .task import Task
@@ -19,10 +19,17 @@ TASKS = dict.fromkeys(_GLUE, "glue.Glue") | {
     "clm": "language_models.CausalLm",
     "translation": "translation.Translation",
     "text": "own_table.OwnTable",
+    "multilabel": "multi_label.MultiLabel",
+    "tag": "tagging.Tagging",
+    "embed": "embedding.Embedding",
+    "rerank": "reranking.Reranking",
 }
+# These keep their model's limit, which is far more than a usual text is long.
+OWN_LENGTH_TASKS, USUAL_LENGTH = ("tag", "embed", "rerank"), 128
 TASK_DEFAULTS: dict[str, Record] = {
     "squad": {"max_seq_length": 384},
     "squad_v2": {"max_seq_length": 384},
+    **{name: {"max_seq_length": OWN_LENGTH} for name in OWN_LENGTH_TASKS},
     "clm": {"model_name_or_path": "openai-community/gpt2"},
     "translation": {  # HAT's recipe for IWSLT
         "model_name_or_path": None,

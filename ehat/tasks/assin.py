@@ -13,8 +13,9 @@ from ..models.supernet import Supernet
 from . import metrics
 from .evaluation import Metrics
 from .label_text import Classes, parse_value
-from .sentences import Label, Labelled, SentenceTask, Texts
+from .sentences import Label, Labelled, SentenceTask
 from .task import corpus_names, hub_split
+from .texts import Texts
 
 HUB_PATHS = {"assin": ("nilc-nlp/assin", "full"), "assin2": ("nilc-nlp/assin2", None)}
 _CLASSES = ("None", "Entailment", "Paraphrase")  # in the hub's order; ASSIN 2 has the first two

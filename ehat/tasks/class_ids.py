@@ -29,8 +29,12 @@ def has_head_to_keep(config: Config) -> bool:
     return not any(name.endswith(kinds) for name in config.architectures or ())
 
 
+def is_multi_label(config: Config) -> bool:
+    return config.problem_type == "multi_label_classification" and config.num_labels > 1
+
+
 def unsupported_problem(config: Config) -> str | None:
-    if config.problem_type == "multi_label_classification":
+    if is_multi_label(config):
         return "a multi-label classifier"
     if config.problem_type == "regression" and config.num_labels > 1:
         return f"a regression of {config.num_labels} values"

@@ -1,10 +1,8 @@
 """Loads a classifier for a task, whose classes a trained head may name and order otherwise."""
 
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
-import torch
 
 from ..errors import InputError, notify
 from ..models.heads.classification import SupernetForSequenceClassification
@@ -14,11 +12,11 @@ from ..types import Config, Record, Tokenizer
 from . import class_ids
 from .class_ids import Order
 from .evaluation import Metrics
-from .pretrained import PretrainedTask
 from .task import Loaded
+from .texts import TextsTask, class_keys, class_layer, named
 
 
-class ClassifierTask(PretrainedTask):
+class ClassifierTask(TextsTask):
     """`classes` are in the task's order. A trained head keeps its own, and its names."""
 
     has_numbered_classes = True
@@ -43,14 +41,9 @@ class ClassifierTask(PretrainedTask):
         return SupernetForSequenceClassification
 
     def model_options(self) -> Record:
-        return _named(self.classes) | {
+        return named(self.classes) | {
             "problem_type": "single_label_classification" if self.classes else "regression"
         }
-
-    def fit_length(self, model: Supernet, tokenizer: Tokenizer, is_chosen: bool) -> None:
-        """Unless told otherwise, a trained model reads as much as it does in transformers."""
-        wanted = self.max_length if is_chosen else tokenizer.model_max_length
-        self.max_length = tokenizer.model_max_length = min(wanted, model.max_length)
 
     def load_start(
         self, name: str | None, pretrained: bool, tokenizer_name: str | None
@@ -59,22 +52,16 @@ class ClassifierTask(PretrainedTask):
         model, source = loaded.model, str(name)
         if not pretrained or not (stored := stored_config(source)):
             return loaded
-        head = _class_layer(model)
-        keys = [key for key, own in model.named_parameters() if own in {*head.parameters()}]
         if not class_ids.has_head_to_keep(stored):
-            torch.nn.init.normal_(head.weight, std=stored.initializer_range)
-            for bias in list(head.parameters())[1:]:
-                torch.nn.init.zeros_(bias)
-            self._ready_tokenizer(loaded, source, tokenizer_name, has_new_head=True)
-            return loaded._replace(new_weights=sorted({*loaded.new_weights, *keys}))
+            return self._with_new_head(loaded, source, tokenizer_name)
         if any("SequenceClassification" in kind for kind in stored.architectures or ()):
             self._check_head_may_change(stored, source)
-        if self.classes and keys[0] not in loaded.new_weights:
+        if self.classes and class_keys(model)[0] not in loaded.new_weights:
             outputs = class_ids.output_names(stored, source)
             order = self._order_of(outputs, model, loaded.tokenizer, source)
             names = [self.classes[place] for place in order]
             is_respelt = list(map(str.casefold, names)) == list(map(str.casefold, outputs))
-            model.config.update(_named(outputs if is_respelt else names))
+            model.config.update(named(outputs if is_respelt else names))
             self._use(order, model.config)
         return loaded
 
@@ -90,7 +77,7 @@ class ClassifierTask(PretrainedTask):
             )
         if self.classes and class_ids.are_unnamed(outputs) and outputs != list(self.classes):
             notify(f"{name} names no classes, so they are {', '.join(self.classes)}, in order")
-            config.update(_named(self.classes))
+            config.update(named(self.classes))
         self._use(order, config)
         return loaded
 
@@ -102,7 +89,7 @@ class ClassifierTask(PretrainedTask):
         if self.classes:
             order = self._order_of(outputs, teacher, tokenizer, name)
             rows = [order.index(place) for place in self._order or range(len(order))]
-            for parameter in _class_layer(teacher).parameters():
+            for parameter in class_layer(teacher).parameters():
                 parameter.data = parameter.data[rows]
         return teacher
 
@@ -116,7 +103,10 @@ class ClassifierTask(PretrainedTask):
                 f"{name} is a {' and '.join(config.architectures or ())}, not a classifier of texts"
             )
         if problem := class_ids.unsupported_problem(config):
-            raise InputError(f"{name} is {problem}, which eHAT does not support")
+            way_on = "; its task is multilabel" * class_ids.is_multi_label(config)
+            raise InputError(f"{name} is {problem}, which {self.name} does not take{way_on}")
+        if config.problem_type == "multi_label_classification":  # a reranker's one output
+            config.problem_type = None
         return loaded
 
     def _check_outputs(self, outputs: Sequence[str], name: str) -> None:
@@ -134,7 +124,7 @@ class ClassifierTask(PretrainedTask):
         is_meant = self.name != "text" or self.options.problem_type != "auto"
         if not is_meant and (self.classes or stored.num_labels > 1):
             raise InputError(
-                f"{name} is {kind}, which eHAT does not train. To make it {becomes}, pass "
+                f"{name} is {kind}, which {self.name} does not train. To make it {becomes}, pass "
                 f"--problem_type {'classification' if self.classes else 'regression'}"
                 + "; with regression instead, it keeps its head"
                 * (stored.num_labels == 1)
@@ -174,12 +164,3 @@ class ClassifierTask(PretrainedTask):
             classes = labels.reshape(len(labels), -1)[:, 0]
             classes[:] = np.array(order)[classes.astype(int)]
         return dict(self.metrics(logits, labels))
-
-
-def _class_layer(model: Supernet) -> torch.nn.Linear:
-    return cast(SupernetForSequenceClassification, model).class_layer
-
-
-def _named(classes: Sequence[str]) -> Record:
-    names = list(classes) or ["value"]
-    return {"id2label": dict(enumerate(names)), "label2id": {n: i for i, n in enumerate(names)}}

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import InputError
+from ..models.labels import IGNORED_LABEL
 from ..models.supernet import Supernet
 from ..ranks import Ranks
 from ..spaces import Architecture
@@ -99,22 +100,31 @@ class Evaluator:
             # Under FSDP, a rank with nothing left must still run the model.
             batch = self._batch(name, indices or range(1))
             outputs = self._forward(batch, subnet)
-            part: Record = {"start": start, "loss": outputs.pop("loss")}
-            part["nll"] = outputs.pop("nll", part["loss"])
+            part: Record = {"start": start}
+            if "loss" in outputs:  # an embedder's single texts have none
+                part["loss"] = outputs.pop("loss")
+                part["nll"] = outputs.pop("nll", part["loss"])
             part["targets"] = int(model.count_targets(batch).sum())
             if outputs:
                 part["logits"] = joined(list(outputs.values()))
-                part["labels"] = joined([batch[key] for key in model.label_names])
+                labels = [batch[key] for key in model.label_names if key in batch]
+                part["labels"] = joined(labels) if labels else torch.empty(0)
             parts += [part] if indices else []
         for part in parts:  # only now, so that a GPU was never waited for
             part |= {
                 key: part[key].float().cpu() for key in ("loss", "nll", "logits") if key in part
             }
+            if model.labels_tokens:
+                counts = part["labels"] != IGNORED_LABEL
+                part["logits"] = part["logits"][:, : counts.size(1)][counts]
+                part["labels"] = part["labels"][counts]
         return sorted(ranks.gather(parts), key=lambda part: part["start"])
 
     def _score(self, parts: list[Record], metrics: Metrics | None) -> dict[str, float]:
         if not (targets := sum(part["targets"] for part in parts)):
             raise InputError("the validation data has no token to predict")
+        if "loss" not in parts[0]:
+            return self._score_vectors(concatenated([part["logits"] for part in parts]), metrics)
         loss, nll = (
             sum(float(part[key]) * part["targets"] for part in parts) / targets
             for key in ("loss", "nll")
@@ -125,3 +135,10 @@ class Evaluator:
             return {"loss": loss}
         labels = torch.cat([part["labels"] for part in parts]).numpy()
         return {**metrics(concatenated([part["logits"] for part in parts]), labels), "loss": loss}
+
+    def _score_vectors(self, vectors: np.ndarray, metrics: Metrics | None) -> dict[str, float]:
+        if not np.isfinite(vectors).all():
+            return {"loss": math.nan}
+        if metrics is None or "loss" not in (scores := dict(metrics(vectors, np.empty(0)))):
+            raise InputError("an embedder's single texts need metrics that give a loss")
+        return {key: x for key, x in scores.items() if key != "loss"} | {"loss": scores["loss"]}

@@ -8,9 +8,10 @@ from typing import NamedTuple
 from . import metrics
 from .evaluation import Metrics
 from .label_text import Classes, parse_value
-from .sentences import Labelled, SentenceTask, Texts
+from .sentences import Labelled, SentenceTask
 from .table import Column
 from .task import corpus_names, hub_split
+from .texts import Texts
 
 HUB_PATH = "nyu-mll/glue"
 

@@ -34,3 +34,28 @@ def correlations(logits: np.ndarray, labels: np.ndarray) -> Scores:
         "spearman": float(stats.spearmanr(values, labels)[0]) if varies else 0.0,
         "mse": float(mean_squared_error(labels, values)),
     }
+
+
+def label_f1s(logits: np.ndarray, labels: np.ndarray) -> Scores:
+    """Of a multi-label classifier, whose labels apply from a probability of one half."""
+    return {
+        f"{average}_f1": float(f1_score(labels > 0.5, logits > 0, average=average, zero_division=0))
+        for average in ("micro", "macro")
+    }
+
+
+def retrieval(scores: np.ndarray, is_relevant: np.ndarray) -> Scores:
+    """Of [queries, documents]. Ties count against the model."""
+    top = np.lexsort((is_relevant, -scores))[:, :10]
+    found, relevant = np.take_along_axis(is_relevant, top, 1), is_relevant.sum(1)
+    gains = 1 / np.log2(np.arange(top.shape[1]) + 2)
+    ideal = gains.cumsum()[np.minimum(relevant, len(gains)) - 1]
+    return {
+        "ndcg_at_10": float((found @ gains / ideal).mean()),
+        "recall_at_10": float((found.sum(1) / relevant).mean()),
+    }
+
+
+def reciprocal_rank(scores: np.ndarray, is_relevant: np.ndarray) -> float:
+    """Of one query's best relevant document. Ties count against the model."""
+    return float(1 / (1 + (scores[~is_relevant] >= scores[is_relevant].max()).sum()))

@@ -4,8 +4,10 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..limits import MAX_WORDS
+from ..limits import MAX_POSITIONS, MAX_WORDS
 from ..settings import Settings, setting
+
+OWN_LENGTH = MAX_POSITIONS + 1  # as a default max_seq_length, it stands for the model's limit
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,9 +15,10 @@ class DataOptions(Settings):
     data_dir: str | None = setting(None, "a folder with the task's files, instead of the hub")
     train_file: Sequence[str] = setting((), "training files; each is a corpus of its own")
     validation_file: str | None = setting(None, "the file to score on")
-    text_columns: Sequence[str] = setting((), "task text: one or two columns")
-    label_column: str = setting("label", "task text: the column to predict")
-    labels: Sequence[str] = setting((), "task text: the classes, in order; by default those found")
+    text_columns: Sequence[str] = setting((), "of a table: one or two columns; by default text")
+    label_column: str = setting("label", "of a table: the column to predict")
+    label_columns: Sequence[str] = setting((), "task multilabel: a column for each label, instead")
+    labels: Sequence[str] = setting((), "the classes or tags, in order; by default those found")
     skip_labels: Sequence[str] = setting((), "tables: leave out the rows with these labels")
     problem_type: str = setting(
         "auto",
@@ -25,7 +28,15 @@ class DataOptions(Settings):
     assin_target: str = setting(
         "both", "ASSIN: what to predict", choices=("entailment", "similarity", "both")
     )
-    doc_stride: int = setting(128, "SQuAD: tokens that windows share; at most half of one", 0)
+    doc_stride: int = setting(128, "SQuAD, tag: tokens that windows share; at most half of one", 0)
+    query_prompt: str | None = setting(
+        None, "task embed: goes before a query, instead of the model's"
+    )
+    document_prompt: str | None = setting(None, "task embed: the same for a document")
+    prompt_name: str | None = setting(None, "task embed: the model's prompt for any other text")
+    source_model: str | None = setting(None, "task embed: also score against this model's vectors")
+    negatives: int = setting(3, "task rerank: wrong documents to find for each training query", 1)
+    candidates: int = setting(10, "task rerank: documents to find for each validation query", 2)
     source_lang: str | None = setting(None, "translation: the sources' file suffix")
     target_lang: str | None = setting(None, "translation: the targets' file suffix")
     vocab_size: int = setting(8000, "translation: subwords to learn from text", 5, MAX_WORDS)

@@ -11,9 +11,10 @@ from .class_ids import Order
 from .evaluation import Metrics
 from .label_columns import check_enough, find_classes
 from .label_text import Classes, class_name, is_number, parse_value
-from .sentences import Labelled, SentenceTask, Texts
+from .sentences import Labelled, SentenceTask
 from .table import Column, read_table, spelling
 from .task import corpus_names
+from .texts import Texts
 
 
 class OwnTable(SentenceTask):
@@ -58,12 +59,10 @@ class OwnTable(SentenceTask):
         return self._unlabelled(path, self._columns()[1:])
 
     def _columns(self) -> list[Column]:
-        label, texts = self.options.label_column, self.options.text_columns
-        if len(texts) not in (1, 2):
-            raise InputError(f"--text_columns must name 1 or 2 columns, not {len(texts)}")
-        if spelling(label) in map(spelling, texts):
+        label, texts = self.options.label_column, self._text_columns()
+        if spelling(label) in (spelling(name) for (name,) in texts):
             raise InputError(f"the label column {label!r} is also one of --text_columns")
-        return [[name] for name in (label, *texts)]
+        return [[label], *texts]
 
     def _read(self, path: Path) -> Labelled:
         advice = "; --skip_labels leaves such rows out"

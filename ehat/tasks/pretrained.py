@@ -23,7 +23,7 @@ class PretrainedTask(Task[Tokenizer]):
     ) -> Loaded[Tokenizer]:
         assert name is not None
         model, new = load_model(self.model_class, name, pretrained, **self.model_options())
-        loaded = Loaded(model, _tokenizer_of(tokenizer_name or name, model), new)
+        loaded = Loaded(model, tokenizer_of(tokenizer_name or name, model), new)
         self._ready_tokenizer(loaded, name, tokenizer_name, bool(new) or not pretrained)
         return loaded
 
@@ -31,7 +31,7 @@ class PretrainedTask(Task[Tokenizer]):
         model, new = load_model(self.model_class, name)
         if new:
             raise InputError(f"{name} is not trained for {self.name}: it lacks {new[0]}")
-        loaded = Loaded(model, _tokenizer_of(tokenizer_name or name, model), [])
+        loaded = Loaded(model, tokenizer_of(tokenizer_name or name, model), [])
         self._ready_tokenizer(loaded, name, tokenizer_name, False)
         return loaded
 
@@ -74,7 +74,7 @@ class PretrainedTask(Task[Tokenizer]):
             tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names
 
 
-def _tokenizer_of(name: str, model: Supernet) -> Tokenizer:
+def tokenizer_of(name: str, model: Supernet) -> Tokenizer:
     tokenizer = load_tokenizer(name, model.config)
     tokenizer.model_max_length = int(min(tokenizer.model_max_length, model.max_length))
     return tokenizer

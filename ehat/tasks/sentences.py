@@ -19,10 +19,8 @@ from .examples import Dataset, Examples, in_runs
 from .label_text import Classes, class_name, is_mark
 from .table import Column, read_table
 from .task import DevSet, Predict
-from .text_files import open_text
-from .tokenising import bounded_for
+from .texts import Texts, with_texts
 
-Texts = Sequence[str]
 Label = float | tuple[float, float]  # a class's place, a value, or both
 Labelled = Iterable[tuple[Texts, Label]]
 
@@ -55,9 +53,7 @@ class SentenceTask(ClassifierTask):
         config, count = self._model_config, len(self.classes)
         for rows in in_runs(self.read_texts(path), batch_size):
             for texts, logits in zip(rows, predict(self._tokens(rows, tokenizer)), strict=True):
-                record = Prediction(text=texts[0])
-                if len(texts) == 2:
-                    record["text_pair"] = texts[1]
+                record = with_texts(texts)
                 if count or class_ids.ends_in_sigmoid(config):
                     chances = logits[:count].softmax(0) if count else logits.sigmoid()
                     record["label"] = config.id2label[int(chances.argmax())]
@@ -65,9 +61,6 @@ class SentenceTask(ClassifierTask):
                 if self.has_value:
                     record["value"] = float(logits[-1])
                 yield record
-
-    def encode_texts(self, texts: Sequence[Texts], tokenizer: Tokenizer) -> list[list[int]]:
-        return [self._tokens([own], tokenizer)[0]["input_ids"] for own in texts]
 
     def _answers_and_labels(
         self, model: Supernet, tokenizer: Tokenizer
@@ -111,30 +104,6 @@ class SentenceTask(ClassifierTask):
                 raise InputError(said)
             if not is_used:
                 notify(f"warning: {said}")
-
-    def _unlabelled(
-        self, path: Path, columns: Sequence[Column], implied_header: Sequence[str] = ()
-    ) -> Iterator[Texts]:
-        """A table's texts. Where a row is one text, a .txt file holds one on each line."""
-        if len(columns) == 1 and path.suffix.lower() == ".txt":
-            with open_text(path) as file:
-                yield from ([line.strip()] for line in file)
-        else:
-            yield from (row.values for row in read_table(path, columns, implied_header))
-
-    def _tokens(
-        self, rows: Sequence[Texts], tokenizer: Tokenizer, length: int = 0
-    ) -> list[Example]:
-        length = length or self.max_length
-        columns = [
-            [bounded_for(tokenizer, text, length) for text in column]
-            for column in zip(*rows, strict=True)
-        ]
-        least = tokenizer.num_special_tokens_to_add(pair=len(columns) == 2) + len(columns)
-        if length < least:
-            raise InputError(f"max_seq_length is {length}, but {self.name} needs {least}")
-        tokens = tokenizer(*columns, truncation=True, max_length=length)
-        return [{key: values[i] for key, values in tokens.items()} for i in range(len(rows))]
 
     def _encode(self, labelled: Labelled, tokenizer: Tokenizer) -> Examples:
         ids: dict[float, int] = {place: number for number, place in enumerate(self._order or ())}

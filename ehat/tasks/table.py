@@ -1,5 +1,6 @@
 """Reads named columns from CSV, TSV, JSON lines and Parquet files, as text."""
 
+import ast
 import csv
 import json
 import re
@@ -25,16 +26,53 @@ class Row(NamedTuple):
     values: list[str]
 
 
+class MissingColumn(InputError):
+    pass
+
+
+def has_columns(path: Path, columns: Sequence[Column]) -> bool:
+    try:
+        return bool(next(read_table(path, columns, with_lists=True)))
+    except MissingColumn:
+        return False
+
+
+def list_in(cell: str, where: str) -> list[str] | None:
+    """A cell's items, if it is a list as JSON or Python writes one."""
+    if not (cell.startswith("[") and cell.endswith("]")):
+        return None
+    try:
+        items = json.loads(cell)
+    except (ValueError, RecursionError):
+        items = _python_list(cell)
+    if items is None or not all(isinstance(item, str | int | float) for item in items):
+        raise InputError(f'{where}: {cell[:60]} is not a list of texts, such as ["a", "b"]')
+    return [str(item) for item in items]
+
+
+def _python_list(cell: str) -> list[object] | None:
+    if re.search(r"""['"]\s+['"]""", cell):  # NumPy leaves out commas, and Python would join items
+        return None
+    try:
+        items = ast.literal_eval(cell)
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return None
+    return items if isinstance(items, list) else None
+
+
 def read_table(
-    path: Path, columns: Sequence[Column], implied_header: Sequence[str] = ()
+    path: Path,
+    columns: Sequence[Column],
+    implied_header: Sequence[str] = (),
+    with_lists: bool = False,
 ) -> Iterator[Row]:
     """Blank rows, and a title above the header, are skipped. A file without a header has the
-    `implied_header`, if there is one."""
+    `implied_header`, if there is one. `with_lists` takes a list as a cell, in JSON."""
     suffix = path.suffix.lower()
     if suffix == ".parquet":
-        rows = _parquet_rows(path, columns)
+        rows = _parquet_rows(path, columns, with_lists)
     elif suffix in (".jsonl", ".ndjson", ".json"):
-        rows = _json_rows(path, columns)
+        rows = _json_rows(path, columns, with_lists)
     else:
         rows = _delimited_rows(path, columns, implied_header)
     if (first := next(rows, None)) is None:
@@ -57,7 +95,7 @@ def _places(header: Sequence[str], columns: Sequence[Column], where: str) -> lis
     found = [_matches(header, column) for column in columns]
     for column, places in zip(columns, found, strict=True):
         if len(places) != 1:
-            raise InputError(
+            raise (InputError if places else MissingColumn)(
                 f"{where}: there must be one column {' or '.join(map(repr, column))}, but there "
                 f"are {len(places)}; the columns are {[name[:60] for name in header[:20]]}"
             )
@@ -153,7 +191,7 @@ def _tabs_are_quoted(path: Path, skipped: int) -> bool:
         return False
 
 
-def _json_rows(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
+def _json_rows(path: Path, columns: Sequence[Column], with_lists: bool) -> Iterator[Row]:
     with open_text(path) as file:
         for number, text in enumerate(file, 1):
             if not text.strip():
@@ -166,10 +204,12 @@ def _json_rows(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
             if not isinstance(record, dict):
                 raise InputError(f"{where} is a {type(record).__name__}, not one JSON object")
             items = list(record.items())
-            yield _as_row(where, [items[place] for place in _places(list(record), columns, where)])
+            yield _as_row(
+                where, [items[place] for place in _places(list(record), columns, where)], with_lists
+            )
 
 
-def _parquet_rows(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
+def _parquet_rows(path: Path, columns: Sequence[Column], with_lists: bool) -> Iterator[Row]:
     import pyarrow.parquet
 
     try:
@@ -179,12 +219,20 @@ def _parquet_rows(path: Path, columns: Sequence[Column]) -> Iterator[Row]:
             batches = file.iter_batches(4096, columns=names)
             for number, record in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
                 if any(value is not None for value in record.values()):
-                    yield _as_row(f"{path}, row {number}", [(n, record[n]) for n in names])
+                    yield _as_row(
+                        f"{path}, row {number}", [(n, record[n]) for n in names], with_lists
+                    )
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"cannot read {path} as Parquet: {error}") from error
 
 
-def _as_row(where: str, items: list[tuple[str, object]]) -> Row:
+def _as_json(items: list[object]) -> str:
+    return json.dumps(items, ensure_ascii=False, default=str)
+
+
+def _as_row(where: str, items: list[tuple[str, object]], with_lists: bool) -> Row:
+    if with_lists:
+        items = [(name, _as_json(x) if isinstance(x, list) else x) for name, x in items]
     for name, value in items:
         if value is None or value != value:
             raise InputError(f"{where}: {name} has no value")

@@ -83,6 +83,14 @@ class Task(Generic[Words]):
         """It will be given the student's tokens."""
         raise NotImplementedError
 
+    def learns_from_teacher(self) -> bool:
+        """Whether the training data has nothing else to learn from."""
+        return False
+
+    def compares_with_source(self) -> bool:
+        """Whether the validation data has nothing else to be scored by."""
+        return False
+
     def ready_to_serve(self, tokenizer: Words) -> None:
         """Makes it tokenise a user's input, where training tokenised otherwise."""
 

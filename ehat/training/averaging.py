@@ -17,11 +17,14 @@ from ..models.families import DECODERS
 from ..models.heads.translation import SupernetForTranslation
 from ..models.model_files import (
     CHECKPOINT_FILES,
+    EMBEDDER_KEY,
     SETTINGS_FILE,
     WEIGHTS_FILE,
     replaceable_model,
     save_settings,
 )
+from ..models.module_files import write_modules
+from ..models.supernet import CHANNELS_KEY
 from .run_folder import ONLY_FOR_RESUMING
 
 
@@ -32,7 +35,10 @@ def average_checkpoints(paths: Sequence[Path], output: Path, overwrite: bool) ->
     for path in paths[1:]:
         weights = _weights(path)
         if _classes(path) != _classes(paths[0]):
-            raise InputError(f"{path} has other classes, or another order of them, than {paths[0]}")
+            raise InputError(
+                f"{path} has other classes, or another order of them or of its channels, "
+                f"than {paths[0]}"
+            )
         if {name: weight.shape for name, weight in weights.items()} != shapes:
             raise InputError(f"{path} has weights of other names or shapes than {paths[0]}")
         for name, weight in weights.items():
@@ -50,12 +56,15 @@ def average_checkpoints(paths: Sequence[Path], output: Path, overwrite: bool) ->
         if config.get("model_type") in DECODERS and "ehat_format_version" not in config:
             marked["ehat_reads_end_token"] = False
         (draft / "config.json").write_text(json.dumps(marked, indent=2), encoding="utf-8")
+        if EMBEDDER_KEY in config:
+            write_modules(draft)
         if settings := read_own(draft / SETTINGS_FILE):
             save_settings(draft, settings)
 
 
 def _classes(path: Path) -> object:
-    return read_own(path / "config.json", "id2label").get("id2label")
+    config = read_own(path / "config.json", "model_type")
+    return config.get("id2label"), config.get(CHANNELS_KEY)
 
 
 def _weights(path: Path) -> dict[str, Tensor]:

@@ -53,7 +53,7 @@ class TrainingConfig(Settings):
     )
     random_subnets: int = setting(1, "sampled subnets in each update", 0, 1000)
     full_size_steps: int = setting(0, "first updates, which train only the largest subnet", 0)
-    importance_examples: int = setting(0, "after those, sort heads and neurons on this many", 0)
+    importance_examples: int = setting(0, "after those, sort by importance on this many", 0)
     distill: bool = setting(False, "learn from the largest subnet, or from the teacher")
     distill_weight: float = setting(0.5, "the share of the loss that is the teacher's output", 0, 1)
     distill_hidden_weight: float = setting(1.0, "the weight of the teacher's hidden states", 0)

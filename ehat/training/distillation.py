@@ -1,6 +1,6 @@
 """A subnet's loss when it also learns from a teacher's outputs and hidden states."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from ..models.packing import placed
 from ..models.supernet import Supernet
 from ..models.trace import State, Trace
 from ..spaces import Architecture
+from ..tasks.examples import Dataset
 from .config import TrainingConfig
 
 
@@ -67,6 +68,8 @@ class Lesson:
 def _state_gap(own: State, taught: State, shares: Tensor) -> Tensor:
     """The mean square over the channels that both have, and over each sequence's rows."""
     x, offsets = own.x, own.offsets
+    if (each := (len(offsets) - 1) // len(shares)) > 1:  # an embedder's pair is two sequences
+        shares = shares[:, None].expand(-1, each).flatten() / each
     rows = torch.arange(len(x), dtype=offsets.dtype, device=x.device)
     per_row = F.pad(shares / offsets.diff().clamp(min=1), (0, 1))  # spare rows get the 0
     weights = per_row.take(torch.searchsorted(offsets[1:], rows, right=True))
@@ -94,12 +97,23 @@ def keep_trace(trace: Trace, kept: Trace) -> None:
         kept.states[layer].x.copy_(state.x.detach())
 
 
+def check_has_a_lesson(corpora: Iterable[Dataset], teacher: object) -> None:
+    """For an embedder, whose batches mix the corpora."""
+    kinds = {("pair_input_ids" in data[0], "labels" in data[0]) for data in corpora}
+    if len(kinds) > 1:
+        raise InputError("an embedder's corpora must all be texts, all pairs, or all scored pairs")
+    if kinds == {(False, False)} and teacher is None:
+        raise InputError("an embedder learns single texts only from a teacher")
+
+
 def check_teacher(teacher: Supernet, student: Supernet, config: TrainingConfig) -> None:
     if type(teacher) is not type(student):
         raise InputError(
             f"the teacher is a {type(teacher).__name__}, not a {type(student).__name__}"
         )
-    has_classes = student.label_names == ("labels",) and not student.predicts_words
+    has_classes = hasattr(student, "class_layer")
+    if (size := getattr(teacher, "embedding_size", 0)) != getattr(student, "embedding_size", 0):
+        raise InputError(f"the teacher's vectors have {size} numbers, unlike the model's")
     for key in ["vocab_size"] + ["num_labels"] * has_classes:
         theirs, ours = getattr(teacher.config, key), getattr(student.config, key)
         if theirs != ours:

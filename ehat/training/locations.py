@@ -12,7 +12,14 @@ from ..types import Record, RecordLike
 HOME_KEY = "written_in"
 _DATA_KEYS = ("data_dir", "train_file", "validation_file")
 # These may instead be the name of a model on the hub, or of a space.
-_OTHER_KEYS = ("model_name_or_path", "tokenizer_name", "teacher", "subnet_files", "space")
+_OTHER_KEYS = (
+    "model_name_or_path",
+    "tokenizer_name",
+    "teacher",
+    "source_model",
+    "subnet_files",
+    "space",
+)
 _NEARBY_FOLDERS = 3
 
 

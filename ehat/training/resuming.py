@@ -26,7 +26,7 @@ _MAY_CHANGE = {
     *("cpu", "cuda_graphs", "mixed_precision", "fp16"),
     *("eval_epochs", "stop_min_lr", "device", "teacher", "finetune_epochs", "subnet_files"),
     *("finetune_subnets", "train_subtransformers_from_scratch"),
-    *("data_dir", "train_file", "validation_file", HOME_KEY),
+    *("data_dir", "train_file", "validation_file", "source_model", HOME_KEY),
 }
 _BATCH_FACTORS = {"ranks", "per_gpu_train_batch_size", "gradient_accumulation_steps"}
 _FINGERPRINTED_EXAMPLES = 20_000
@@ -35,6 +35,7 @@ _FINGERPRINTED_EXAMPLES = 20_000
 def fingerprint(data: Dataset, model: Supernet) -> str:
     """Of a large data set, only evenly spread examples are read."""
     keys = ["input_ids", "token_type_ids", *model.label_names]
+    keys += ["pair_input_ids"] * ("pair_input_ids" in data[0])
     digest = hashlib.blake2b(digest_size=6)
     for indices in in_runs(range(0, len(data), -(-len(data) // _FINGERPRINTED_EXAMPLES)), 500):
         for example in fetch(data, indices):

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ..files import PathLike, flush_to_disk, read_own, write_json
-from ..folders import check_not_in_the_way, claimed
+from ..folders import check_not_in_the_way, claimed, names_in
 from ..models.model_files import OPTIMIZER_FILE, STATE_FILE, WEIGHTS_FILE, files_of_checkpoint
 from ..types import Record, RecordLike
 from .run_files import (
@@ -118,7 +118,7 @@ class RunFolder:
 
     def _prune(self, keep: int) -> None:
         for old in kept_checkpoints(self.path)[:-keep]:
-            if {*(files := files_of_checkpoint(old))} == {*old.iterdir()}:
+            if {*(files := files_of_checkpoint(old))} == {old / name for name in names_in(old)}:
                 shutil.rmtree(old.rename(self.path / _DRAFT))  # so that no half of one stays
             else:
                 remove(files, self.path)

@@ -48,7 +48,7 @@ class Snapshot(NamedTuple):
 
     def reordered(self, reordering: Reordering) -> "Snapshot":
         weights, optimizer = dict(self.weights), dict(self.optimizer)
-        for name, (dim, order) in reordering.items():
+        for name, dim, order in reordering.moves:
             weights[name] = weights[name].index_select(dim, order)
             for key in optimizer.keys() & {f"{name}/{moment}" for moment in MOMENTS}:
                 optimizer[key] = optimizer[key].index_select(dim, order)

@@ -12,10 +12,11 @@ import torch
 import ehat_kernels as ek
 
 from ..errors import InputError
-from ..files import PathLike, write_json
+from ..files import PathLike, read_own, write_json
 from ..limits import MAX_LISTED_SUBNETS
+from ..models.heads.embedding import SupernetForEmbedding
 from ..models.model_files import SETTINGS_FILE, SPACE_FILE, STATE_FILE, save_settings
-from ..models.supernet import Supernet
+from ..models.supernet import CHANNELS_KEY, Supernet
 from ..ranks import Ranks
 from ..spaces import Architecture, SearchSpace, Space
 from ..tasks.collate import Collator
@@ -24,7 +25,7 @@ from ..tasks.examples import Dataset
 from ..types import Record, Tokenizer
 from . import comparison
 from .config import LAST, TrainingConfig
-from .distillation import check_teacher
+from .distillation import check_has_a_lesson, check_teacher
 from .graph_steps import GraphSteps
 from .launch import make_accelerator, make_steps
 from .locations import HOME_KEY
@@ -79,6 +80,8 @@ class Trainer:
         if teacher is not None:
             config = replace(config, distill=True)
             check_teacher(teacher, model, config)
+        if isinstance(model, SupernetForEmbedding):
+            check_has_a_lesson(self._corpora.values(), teacher)
         _widen(model)
         self.model, self.config, self.space = model, config, space
         self._metrics, self._tokenizer, self._teacher = metrics, tokenizer, teacher
@@ -129,6 +132,8 @@ class Trainer:
             tier = self._tier = self._tier or self._settle_tier(progress, reporter)
             if checkpoint is not None:
                 self._steps.restore(Snapshot.read(checkpoint, progress.loss_scaler))
+                if channels := read_own(checkpoint / "config.json", CHANNELS_KEY):
+                    setattr(self.model.config, CHANNELS_KEY, channels[CHANNELS_KEY])
                 reporter.say(f"Resuming from {checkpoint}, at step {progress.step}.")
             elif config.resume:
                 reporter.say(f"{run.path} has no checkpoint yet, so the run starts at step 0.")

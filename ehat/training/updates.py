@@ -8,8 +8,15 @@ from itertools import chain, groupby, islice
 import torch
 from torch import Tensor
 
-from ..models.importance import Reordering, order_by_importance
-from ..models.supernet import Supernet
+from ..models.importance import (
+    Reordering,
+    channels_of,
+    cuts_channels,
+    order_by_importance,
+    to_channels,
+)
+from ..models.stack import StackSupernet
+from ..models.supernet import CHANNELS_KEY, Supernet
 from ..ranks import Ranks
 from ..spaces import Architecture
 from ..tasks.collate import Collator
@@ -39,6 +46,13 @@ class Updates:
         self._model, self._config, self._plan, self.steps = model, config, plan, steps
         self._corpora, self._collate, self._ranks = list(corpora.values()), collate, ranks
         self._names = list(corpora)
+        self._sorts_channels = bool(config.importance_examples) and cuts_channels(model, plan.space)
+        self._aligns_teacher = (
+            isinstance(teacher, StackSupernet)
+            and config.distill_hidden_weight > 0
+            and (self._sorts_channels or channels_of(teacher) != channels_of(model))
+        )
+        teacher = copy.deepcopy(teacher) if self._aligns_teacher else teacher
         self._teacher = None if teacher is None else teacher.to(model.device).eval()
 
     def make(self, step: int) -> dict[str, list[int]]:
@@ -48,6 +62,9 @@ class Updates:
             snapshot = self.steps.snapshot()
             reordering = self._ranks.on_main(lambda: self._importance(snapshot.weights))
             self.steps.restore(snapshot.reordered(reordering))
+            if reordering.channels is not None:
+                setattr(model.config, CHANNELS_KEY, reordering.channels)
+        self._align_teacher()
         _seed_dropout(config.seed, step, model.device)
 
         seen, parts = [0] * (2 * len(self._corpora)), []
@@ -65,6 +82,16 @@ class Updates:
             weight = targets * self._ranks.count / max(total, 1)
             self._passes(step, batch, weight, ends_update=place == len(parts))
         return dict(zip(self._names, in_runs(map(int, all_seen), 2), strict=True))
+
+    def _align_teacher(self) -> None:
+        """Hidden states are compared channel by channel. In place, since graphs hold addresses."""
+        if not self._aligns_teacher or not isinstance(teacher := self._teacher, StackSupernet):
+            return
+        if (channels := channels_of(self._model)) != channels_of(teacher):
+            for name, dim, order in to_channels(teacher, channels).moves:
+                weight = teacher.get_parameter(name).detach()
+                weight.copy_(weight.index_select(dim, order.to(weight.device)))
+            setattr(teacher.config, CHANNELS_KEY, channels)
 
     def first_batch(self, step: int) -> Batch:
         return self._batch(self._plan.batches(step)[0] or [Draw(0, 0, 0)])
@@ -115,10 +142,9 @@ class Updates:
             groups = (order.group(0, place) for place in range(order.epoch_sizes[0]))
             draws = islice(chain.from_iterable(groups), wanted)
             for run in in_runs(draws, _IMPORTANCE_BATCH):
-                batch = self._batch(run)
-                yield twin(**batch, **twin.scoring_options(batch)).loss
+                yield twin.importance_loss(self._batch(run))
 
-        return order_by_importance(twin, losses())
+        return order_by_importance(twin, losses(), self._sorts_channels)
 
 
 def _seed_dropout(seed: int, step: int, device: torch.device) -> None:

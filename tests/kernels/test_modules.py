@@ -119,7 +119,9 @@ def test_a_plain_loop_learns_at_two_widths(optimizer_kind):
         (lambda: ek.SlicedMultiheadAttention(4, 2, add_bias_kv=True), "add_bias_kv"),
         (lambda: ek.SlicedMultiheadAttention(4, 2)(torch.ones(2, 4), need_weights=True), "weights"),
         (
-            lambda: ek.SlicedMultiheadAttention(4, 2)(torch.ones(2, 4), attn_mask=torch.ones(3, 2, 2)),
+            lambda: ek.SlicedMultiheadAttention(4, 2)(
+                torch.ones(2, 4), attn_mask=torch.ones(3, 2, 2)
+            ),
             "attn_mask",
         ),
     ],

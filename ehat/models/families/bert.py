@@ -30,10 +30,14 @@ FAMILY = Family(
         norm="cls.predictions.transform.LayerNorm",
         tied="cls.predictions.decoder",
     ),
+    pooler="bert.pooler.dense",
     dropout={
         **dict.fromkeys(("embedding", "output", "ffn"), "hidden_dropout_prob"),
         "attention": "attention_probs_dropout_prob",
-        "SequenceClassification": ("classifier_dropout", "hidden_dropout_prob"),
+        **dict.fromkeys(
+            ("SequenceClassification", "TokenClassification"),
+            ("classifier_dropout", "hidden_dropout_prob"),
+        ),
     },
     supported={"position_embedding_type": ["absolute"], "is_decoder": [False]},
 )

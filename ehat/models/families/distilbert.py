@@ -35,7 +35,7 @@ FAMILY = Family(
     activation="activation",
     norm_eps=1e-12,
     dropout={
-        **dict.fromkeys(("embedding", "ffn"), "dropout"),
+        **dict.fromkeys(("embedding", "ffn", "TokenClassification"), "dropout"),
         "attention": "attention_dropout",
         "SequenceClassification": "seq_classif_dropout",
         "QuestionAnswering": "qa_dropout",

@@ -34,7 +34,7 @@ class Transposed(Linear):
         deviation = config.initializer_range / damping
         return TransposedLinear(inputs[0], len(inputs) * outputs, deviation)
 
-    def read(self, module: nn.Linear, parts: int) -> list[Projection]:
+    def read(self, module: nn.Linear, parts: int, heads: int) -> list[Projection]:
         return [Projection(module.weight, module.bias, parts, transposed=True)]
 
 
@@ -63,6 +63,7 @@ FAMILY = Family(
         "embedding": "embd_pdrop",
         "attention": "attn_pdrop",
         **dict.fromkeys(("output", "ffn"), "resid_pdrop"),
+        "TokenClassification": ("classifier_dropout", "hidden_dropout", 0.1),
     },
     supported={"scale_attn_by_inverse_layer_idx": [False]},
 )

@@ -39,5 +39,6 @@ FAMILY = replace(
         "embedding": "embed_dropout",
         "attention": "attention_dropout",
         **dict.fromkeys(("output", "ffn"), "resid_dropout"),
+        "TokenClassification": "classifier_dropout",
     },
 )

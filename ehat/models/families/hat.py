@@ -65,7 +65,7 @@ class Inputs(Linear):
     def build(self, config: Config, inputs: Sequence[int], outputs: int) -> nn.Module:
         return InputProjections(inputs, outputs)
 
-    def read(self, module: nn.Module, parts: int) -> list[Projection]:
+    def read(self, module: nn.Module, parts: int, heads: int) -> list[Projection]:
         own = cast(InputProjections, module)
         weights = [getattr(own, name) for name in own.names]
         if len(weights) == 1:

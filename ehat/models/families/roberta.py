@@ -9,6 +9,7 @@ FAMILY = replace(
     bert.FAMILY,
     model_types=("roberta", "xlm-roberta"),
     prefix="roberta",
+    pooler="roberta.pooler.dense",
     positions="after_padding",
     classifier=Classifier(
         "classifier.out_proj", pooler="classifier.dense", drops_before_pooler=True

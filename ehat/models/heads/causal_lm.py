@@ -16,10 +16,10 @@ from ..decoding.decoder import CachedDecoder
 from ..decoding.defaults import read_generation_config
 from ..decoding.generation import Caches, Generating, Start, cache_shapes
 from ..families import DECODERS
+from ..inputs import beside
 from ..labels import IGNORED_LABEL, lengths_of, token_labels
 from ..sizes import SizeLike, Sizes
 from ..stack import StackSupernet
-from ..supernet import beside
 from ..trace import Trace
 from .word_output import WordOutput, wants_logits
 
@@ -35,10 +35,12 @@ class SupernetForCausalLM(Generating, StackSupernet):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
         *,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         subnet: Subnet | Sizes | None = None,
         output_logits: bool | None = None,
@@ -50,14 +52,15 @@ class SupernetForCausalLM(Generating, StackSupernet):
         """`labels` are shifted here, so they may be `input_ids`. Padding predicts nothing and is
         never predicted. In training with labels there are no logits, unless `output_logits`."""
         sizes = self.sizes_for(subnet)
-        mask = beside(input_ids, "attention_mask", attention_mask, 1)
-        rows = self._encode(
-            input_ids, mask, token_type_ids, sizes, "all", trace, output_hidden_states
+        inputs = self._inputs(
+            input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
         )
+        mask = inputs.mask
+        rows = self._encode(inputs, sizes, "all", trace, output_hidden_states)
         words = WordOutput(rows, sizes.hidden_size, self.body.word_table.weight)
         loss = logits = None
         if labels is not None:
-            loss = words.loss(_next_tokens(beside(input_ids, "labels", labels, 0), mask), trace)
+            loss = words.loss(_next_tokens(beside(inputs.ids, "labels", labels, 0), mask), trace)
         if wants_logits(output_logits, labels, self.training):
             logits = words.logits(mask)
         out = CausalLMOutput(loss=loss, logits=logits, hidden_states=rows.hidden_states)

@@ -11,10 +11,12 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 import ehat_kernels as ek
 
 from ...errors import InputError
+from ...files import PathLike
 from ...remote_code.modeling_subnet import PooledByMask, WithValue
 from ...spaces import Subnet
-from ...types import Batch, Config, Example
+from ...types import Batch, Config, Example, RecordLike
 from ..families import DECODERS
+from ..inputs import Inputs
 from ..labels import (
     IGNORED_LABEL,
     as_classes,
@@ -24,18 +26,21 @@ from ..labels import (
     precise,
     sequences_in_use,
 )
+from ..model_files import PROMPTS_FILE
+from ..module_files import module_list
 from ..packing import Read, placed
 from ..parts import find, place
 from ..plain import Plain
 from ..sizes import SizeLike, Sizes
 from ..stack import StackSupernet
+from ..stored_weights import stored_json
 from ..sublayers import dropped
-from ..supernet import beside, check_matrix
 from ..trace import Trace
 
 
 class SupernetForSequenceClassification(StackSupernet):
-    """The loss is the mean squared error for one label, and otherwise the cross-entropy.
+    """The loss is the mean squared error for one label, and otherwise the cross-entropy. With the
+    `problem_type` multi_label_classification, each label has a binary one.
 
     A GPT's reads the last token that is not `pad_token_id`, as transformers' does, unless the
     config has `ehat_reads_end_token`: the end token that eHAT appends may be that very id.
@@ -52,10 +57,12 @@ class SupernetForSequenceClassification(StackSupernet):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
         *,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         subnet: Subnet | Sizes | None = None,
         num_examples: SizeLike | None = None,
@@ -65,36 +72,48 @@ class SupernetForSequenceClassification(StackSupernet):
     ) -> Any:
         """Takes a padded batch. Only its first `num_examples` sequences count in the loss."""
         sizes = self.sizes_for(subnet)
-        read: Read = "last" if self.family.is_causal else "first"
-        mask = self._up_to_the_read_token(input_ids, attention_mask)
-        rows = self._encode(
-            input_ids, mask, token_type_ids, sizes, read, trace, output_hidden_states
+        inputs = self._inputs(
+            input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
         )
+        read: Read = "last" if self.family.is_causal else "first"
+        inputs = inputs._replace(mask=self._up_to_the_read_token(inputs))
+        rows = self._encode(inputs, sizes, read, trace, output_hidden_states)
         features = dropped(self._pooled(rows.x, sizes), sizes.head_dropout)
         parts = [head(features, in_features=sizes.hidden_size) for head in self._heads()]
         in_use = sequences_in_use(features, num_examples)
         if trace is not None:
-            trace.outputs += [(part.squeeze(1), in_use) for part in parts]
+            trace.outputs += [self._shown(part, in_use) for part in parts]
         loss = None
         if labels is not None:
             self._check_problem_type()
-            if labels.numel() != len(input_ids) * len(parts):
+            each = self.config.num_labels if self._is_multi_label else len(parts)
+            if labels.numel() != len(features) * each:
                 raise InputError(
-                    f"labels is {list(labels.shape)}, but the batch has {len(input_ids)} sequences "
-                    f"with {len(parts)} each"
+                    f"labels is {list(labels.shape)}, but the batch has {len(features)} sequences "
+                    f"with {each} each"
                 )
             loss = self._loss(parts, labels, in_use)
         logits = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
         out = SequenceClassifierOutput(loss=loss, logits=logits, hidden_states=rows.hidden_states)
         return self._returned(out, return_dict)
 
-    def _up_to_the_read_token(self, input_ids: Tensor, mask: Tensor | None) -> Tensor | None:
+    @property
+    def _is_multi_label(self) -> bool:
+        return self.config.problem_type == "multi_label_classification"
+
+    def _shown(self, logits: Tensor, in_use: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """To distillation, each of several labels is a choice between no and yes."""
+        if not self._is_multi_label or (count := logits.size(1)) == 1:
+            return logits.squeeze(1), in_use
+        used = None if in_use is None else in_use[:, None].expand(-1, count).flatten()
+        return F.pad(logits.reshape(-1, 1), (1, 0)), used
+
+    def _up_to_the_read_token(self, inputs: Inputs) -> Tensor:
         pad = self.config.pad_token_id
         if pad is None or getattr(self.config, "ehat_reads_end_token", True):
-            return mask
-        check_matrix("input_ids", input_ids)
-        real = beside(input_ids, "attention_mask", mask, 1) != 0
-        return real & ((real & (input_ids != pad)).flip(1).cumsum(1).flip(1) > 0)
+            return inputs.mask
+        real = inputs.mask != 0
+        return real & ((real & (inputs.ids != pad)).flip(1).cumsum(1).flip(1) > 0)
 
     def _pooled(self, x: Tensor, sizes: Sizes) -> Tensor:
         table, width = self.family.classifier, sizes.hidden_size
@@ -105,7 +124,26 @@ class SupernetForSequenceClassification(StackSupernet):
 
     def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:
         labels, classes = numbers(examples, "labels"), self.config.num_labels
-        return {"labels": as_values(labels) if classes == 1 else as_classes(labels, classes)}
+        if not self._is_multi_label:
+            return {"labels": as_values(labels) if classes == 1 else as_classes(labels, classes)}
+        if labels[0].numel() != classes or not ((labels >= 0) & (labels <= 1)).all():
+            raise InputError(f"each example's labels must be {classes} numbers from 0 to 1")
+        return {"labels": labels.float()}
+
+    def head_channels(self) -> list[tuple[Tensor, int]]:
+        pooler = self.family.classifier.pooler
+        return [(own.weight, 1) for own in ([find(self, pooler)] if pooler else self._heads())]
+
+    def _read_defaults(self, name: PathLike, hub: RecordLike) -> None:
+        """A `CrossEncoder`'s folder names its activation in a file that an export would lack."""
+        if not (modules := module_list(name, hub)):
+            return
+        shared = stored_json(name, PROMPTS_FILE, hub)
+        if shared.get("model_type") != "CrossEncoder":
+            return
+        if extra := [kind for kind, _ in modules[1:]] or shared.get("default_prompt_name"):
+            raise InputError(f"the CrossEncoder {name} has {extra}, which eHAT does not support")
+        self.config.sentence_transformers = {"activation_fn": shared.get("activation_fn")}
 
     @property
     def class_layer(self) -> ek.SlicedLinear:
@@ -138,12 +176,22 @@ class SupernetForSequenceClassification(StackSupernet):
         return [self.class_layer]
 
     def _loss(self, parts: list[Tensor], labels: Tensor, in_use: Tensor | None) -> Tensor:
-        return _mean_loss(parts[0], labels.flatten(), in_use)
+        if not self._is_multi_label:
+            return _mean_loss(parts[0], labels.flatten(), in_use)
+        logits = precise(parts[0])
+        chances = placed(labels, logits.device).to(logits.dtype).view_as(logits)
+        if in_use is None:
+            return F.binary_cross_entropy_with_logits(logits, chances)
+        logits, chances = (x.where(in_use[:, None], 0) for x in (logits, chances))
+        losses = F.binary_cross_entropy_with_logits(logits, chances, reduction="none")
+        return (losses.mean(1) * in_use).sum() / in_use.sum()
 
     def _check_problem_type(self) -> None:
         labels, problem = self.config.num_labels, self.config.problem_type
         supported = "regression" if labels == 1 else "single_label_classification"
-        if problem not in (None, supported):
+        if problem not in (None, supported) and not (
+            self._is_multi_label and len(self._heads()) == 1
+        ):
             raise InputError(f"with {labels} labels the loss is for {supported}, not for {problem}")
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:

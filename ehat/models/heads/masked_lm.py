@@ -16,12 +16,13 @@ from ...spaces import Subnet
 from ...types import Batch, Config, Example, Tokenizer
 from ..families import FAMILIES
 from ..family import WordHead
+from ..inputs import beside
 from ..labels import IGNORED_LABEL, lengths_of, sequences_in_use, token_labels
 from ..packing import Read
 from ..parts import find, place
 from ..sizes import SizeLike, Sizes
 from ..stack import StackSupernet
-from ..supernet import Masking, beside
+from ..supernet import Masking
 from ..trace import Trace
 from .word_output import WordOutput, wants_logits
 
@@ -55,10 +56,12 @@ class SupernetForMaskedLM(StackSupernet):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
         *,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         subnet: Subnet | Sizes | None = None,
         output_logits: bool | None = None,
@@ -70,18 +73,19 @@ class SupernetForMaskedLM(StackSupernet):
         """`labels` is -100 for the tokens that are not to be predicted. In training with labels
         there are no logits, unless `output_logits`."""
         sizes = self.sizes_for(subnet)
-        mask = beside(input_ids, "attention_mask", attention_mask, 1)
+        inputs = self._inputs(
+            input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
+        )
+        mask = inputs.mask
         with_logits = wants_logits(output_logits, labels, self.training)
         read: Read = "all"
         if labels is not None:
-            labels = beside(input_ids, "labels", labels, IGNORED_LABEL)
-            if (in_use := sequences_in_use(input_ids, num_examples)) is not None:
+            labels = beside(inputs.ids, "labels", labels, IGNORED_LABEL)
+            if (in_use := sequences_in_use(mask, num_examples)) is not None:
                 labels = labels.where(in_use[:, None], IGNORED_LABEL)
             labels = labels.where(mask != 0, IGNORED_LABEL)
             read = "all" if with_logits else labels != IGNORED_LABEL
-        rows = self._encode(
-            input_ids, mask, token_type_ids, sizes, read, trace, output_hidden_states
-        )
+        rows = self._encode(inputs, sizes, read, trace, output_hidden_states)
 
         head, dense, norm = (find(self, path) for path in self._paths[:3])
         activation = self._paths.activation or self.family.style(self.config).activation
@@ -113,6 +117,10 @@ class SupernetForMaskedLM(StackSupernet):
         head = find(self, self._paths.bias)
         growth = table.num_embeddings - len(head.bias)
         head.bias = nn.Parameter(nn.functional.pad(head.bias.detach(), (0, growth)))
+
+    def head_channels(self) -> list[tuple[Tensor, int]]:
+        dense, norm = (find(self, path) for path in self._paths[1:3])
+        return [(dense.weight, 1), *((x, 0) for x in (*dense.parameters(), *norm.parameters()))]
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
         words = self.config.vocab_size

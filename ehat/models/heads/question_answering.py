@@ -18,7 +18,6 @@ from ..packing import placed
 from ..sizes import SizeLike, Sizes
 from ..stack import StackSupernet
 from ..sublayers import dropped
-from ..supernet import beside
 from ..trace import Trace
 
 PADDING_LOGIT = -1e30
@@ -37,10 +36,12 @@ class SupernetForQuestionAnswering(StackSupernet):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         token_type_ids: Tensor | None = None,
         *,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         start_positions: Tensor | None = None,
         end_positions: Tensor | None = None,
         subnet: Subnet | Sizes | None = None,
@@ -51,15 +52,16 @@ class SupernetForQuestionAnswering(StackSupernet):
     ) -> Any:
         """Takes a padded batch. A position outside its sequence is left out of the loss."""
         sizes = self.sizes_for(subnet)
-        mask = beside(input_ids, "attention_mask", attention_mask, 1)
-        rows = self._encode(
-            input_ids, mask, token_type_ids, sizes, "all", trace, output_hidden_states
+        inputs = self._inputs(
+            input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
         )
+        mask = inputs.mask
+        rows = self._encode(inputs, sizes, "all", trace, output_hidden_states)
         x = dropped(rows.x, sizes.head_dropout)
         packed = self.qa_outputs(x, in_features=sizes.hidden_size, rows=rows.packing.rows)
         logits = rows.padded(precise(packed), mask, PADDING_LOGIT)
         start, end = logits.permute(2, 0, 1).contiguous()
-        in_use = sequences_in_use(input_ids, num_examples)
+        in_use = sequences_in_use(mask, num_examples)
         if trace is not None:
             trace.outputs += [(start, in_use), (end, in_use)]
         loss = None
@@ -78,6 +80,9 @@ class SupernetForQuestionAnswering(StackSupernet):
             if len(wrong := positions[(positions < 0) | (positions >= lengths)]):
                 raise InputError(f"{name} has {wrong[0]:.0f}, which is outside its example")
         return {name: as_classes(own, int(lengths.max())) for name, own in labels.items()}
+
+    def head_channels(self) -> list[tuple[Tensor, int]]:
+        return [(self.qa_outputs.weight, 1)]
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
         return 2 * (hidden + 1), 2 * hidden * length

@@ -26,6 +26,7 @@ from ..decoding.decoder import CachedDecoder
 from ..decoding.generation import Caches, Generating, Start, cache_shapes
 from ..families.hat import HatStack, WordTable, costs_of, joined_outputs
 from ..hat_config import EOS, PAD, HatConfig, attention_width, hat_config, shape_of
+from ..inputs import beside, check_matrix
 from ..kv_cache import Keys
 from ..labels import IGNORED_LABEL, lengths_of, token_labels
 from ..layer import Layer
@@ -33,7 +34,6 @@ from ..packing import Memory, PackedBatch, Tokens
 from ..plain import Plain, plain_config, remote_twin
 from ..sizes import Costs, LayerSizes, SizeLike, Sizes, TranslationSizes
 from ..sublayers import bind
-from ..supernet import beside, check_matrix
 from ..trace import Trace
 from ..transformer import Beside
 from .word_output import WordOutput, wants_logits

@@ -85,7 +85,7 @@ class Stopwatch:
         if how.runtime == "ehat":
             return lambda: (small(**batch) for _ in range(1))
 
-        points = entry_points(small.plain_twin().holding(small), small)
+        points = entry_points(small.plain_model(), small)
         calls: Mapping[str, Call] = points
         if how.runtime == "onnx":
             with tempfile.TemporaryDirectory() as folder:

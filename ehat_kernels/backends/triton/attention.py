@@ -138,7 +138,7 @@ def attention_kernel(
     head = (size, slot % chunks * CHUNK, scale, stats, all_queries, dropout)
     BIASED: tl.constexpr = bias is not None
     LEARNS_BIAS: tl.constexpr = bias_grad is not None
-    added, added_grad = 0, 0
+    added, added_grad = (0, 0, 0, 0), (0, 0, 0, 0)
     if BIASED:
         own = bias + number * bias_sequence + index.to(tl.int64) * bias_head
         added = (own, bias_query, bias_key, bias_reach)

@@ -1,0 +1,327 @@
+"""A vector for each text, as a sentence-transformers model gives it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self, cast
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, initialization
+from transformers.utils import ModelOutput
+
+import ehat_kernels as ek
+
+from ...errors import InputError
+from ...files import PathLike
+from ...spaces import Architecture, Subnet
+from ...types import Batch, Config, Example, RecordLike, Tokenizer
+from ..inputs import Inputs
+from ..labels import as_values, check_range, lengths_of, numbers, padded, precise, sequences_in_use
+from ..model_files import EMBEDDER_KEY, WEIGHTS_FILE
+from ..module_files import (
+    Embedder,
+    read_embedder,
+    read_steps,
+    steps_of,
+    write_modules,
+)
+from ..packing import Read, Rows, placed
+from ..pooling import ACTIVATIONS, Step, finished, pool_packed, pool_padded, token_weights
+from ..sizes import SizeLike, Sizes
+from ..stored_weights import stored_tensors
+from ..trace import Trace
+from .base import Headless
+from .pair_losses import in_batch_loss, ranking_loss
+
+_HEAD = ("projection.", "correction.", "dense.")
+
+
+@dataclass
+class EmbeddingOutput(ModelOutput):
+    loss: Tensor | None = None
+    embeddings: Tensor | None = None
+    pair_embeddings: Tensor | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+
+
+class Projection(nn.Module):
+    """It starts as the identity times `diagonal`."""
+
+    def __init__(self, in_features: int, out_features: int, diagonal: float) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(out_features, in_features))
+        self.bias, self.diagonal = nn.Parameter(torch.empty(out_features)), diagonal
+
+    def initialise(self) -> None:
+        initialization.copy_(self.weight, self.diagonal * torch.eye(*self.weight.shape))
+        initialization.zeros_(self.bias)
+
+
+class SupernetForEmbedding(Headless):
+    """Every subnet's vectors have the source's size, and lie in its space.
+
+    The fixed `projection` takes each hidden channel to its place in that space. The `correction`
+    learns to make up for the channels that a narrow subnet lacks, and counts by their share.
+    """
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        own, hidden = Embedder(**getattr(config, EMBEDDER_KEY, {})), config.hidden_size
+        own.pooled_size = own.pooled_size or hidden
+        setattr(config, EMBEDDER_KEY, asdict(own))
+        self.projection = Projection(hidden, own.pooled_size, 1.0)
+        self.correction = Projection(hidden, own.pooled_size, 0.0)
+        self.dense, size = nn.ModuleDict(), len(own.pooling) * own.pooled_size
+        for number, step in enumerate(own.steps):
+            if step is not None:
+                if step["in_features"] != size:
+                    raise InputError(f"a Dense module takes {step['in_features']}, but gets {size}")
+                self.dense[str(number)] = nn.Linear(
+                    size, size := step["out_features"], step["bias"]
+                )
+        self.embedding_size = min(size, own.truncate_dim or size)
+        self.post_init()
+
+    @property
+    def embedder(self) -> Embedder:
+        return Embedder(**getattr(self.config, EMBEDDER_KEY))
+
+    @classmethod
+    def complete_config(cls, config: PreTrainedConfig, name: PathLike, hub: RecordLike) -> None:
+        if not hasattr(config, EMBEDDER_KEY) or not _is_supernet(name, hub):
+            setattr(config, EMBEDDER_KEY, asdict(read_embedder(name, hub)))
+
+    def _read_defaults(self, name: PathLike, hub: RecordLike) -> None:
+        if self.dense and not _is_supernet(name, hub):
+            stored = filter(None, read_steps(name, hub))
+            for module, step in zip(self.dense.values(), stored, strict=True):
+                for own, values in zip(module.parameters(), step[:2], strict=False):
+                    own.detach().copy_(cast(Tensor, values))
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        *,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        pair_input_ids: Tensor | None = None,
+        pair_attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        subnet: Subnet | Sizes | None = None,
+        num_examples: SizeLike | None = None,
+        trace: Trace | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+    ) -> Any:
+        """Pairs have a loss. With `labels`, their similarities must rank as those do. Without, each
+        text must pick its own partner among the batch's. Single texts learn only from a teacher."""
+        sizes = self.sizes_for(subnet)
+        inputs = self._inputs(
+            input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
+        )
+        count, own = len(inputs.ids), self.embedder
+        if pair_input_ids is not None:
+            second = self._inputs(pair_input_ids, pair_attention_mask, None, None, None)
+            inputs = _interleaved(inputs, second)
+        elif labels is not None:
+            raise InputError("an embedder's labels score pairs, so they need pair_input_ids")
+        real = inputs.mask != 0
+        read: Read = "all"
+        if own.pooling in (["cls"], ["lasttoken"]):
+            read = token_weights(own.pooling[0], real) > 0
+        rows = self._encode(inputs, sizes, read, trace, output_hidden_states)
+        vectors = self._vectors(rows, real, sizes.hidden_size, own).unflatten(0, (count, -1))
+
+        in_use, loss = sequences_in_use(vectors, num_examples), None
+        if in_use is not None:
+            vectors = vectors.where(in_use[:, None, None], 0)
+        if trace is not None:  # as values, whose mean squared error is the squared distance
+            used = None if in_use is None else in_use[:, None, None].expand_as(vectors).flatten()
+            factor = vectors.size(2) ** 0.5 if None in own.steps else 1
+            trace.outputs.append((vectors.flatten() * factor, used))
+            loss = vectors.new_zeros(())
+        if labels is not None:
+            if labels.numel() != count:
+                raise InputError(f"labels is {list(labels.shape)}, but the batch has {count} pairs")
+            loss = ranking_loss(vectors, placed(labels.flatten(), vectors.device), in_use, own)
+        elif pair_input_ids is not None:
+            texts = placed(inputs.ids.where(real, -1).unflatten(0, (count, 2)), vectors.device)
+            loss = in_batch_loss(vectors, texts, in_use, own)
+        partners = None if pair_input_ids is None else vectors[:, 1]
+        out = EmbeddingOutput(loss, vectors[:, 0], partners, rows.hidden_states)
+        return self._returned(out, return_dict)
+
+    def _vectors(self, rows: Rows, real: Tensor, width: SizeLike, own: Embedder) -> Tensor:
+        pooled = torch.stack([pool_packed(rows, real, mode) for mode in own.pooling], 1)
+        pooled, fixed, learned = pooled.flatten(0, 1), self.projection, self.correction
+        with torch.autocast(pooled.device.type, enabled=False):
+            pooled = pooled.to(fixed.weight.dtype)
+            x = ek.sliced_linear(
+                pooled, fixed.weight.detach(), fixed.bias.detach(), in_features=width
+            )
+            if width != self.config.hidden_size:
+                share = (
+                    1 - (width if isinstance(width, int) else width.value) / self.config.hidden_size
+                )
+                x = x + share * ek.sliced_linear(
+                    pooled, learned.weight, learned.bias, in_features=width
+                )
+            x = x.reshape(len(real), -1)
+            for number, step in enumerate(own.steps):
+                if step is None:
+                    x = F.normalize(x, dim=1)
+                else:
+                    x = ACTIVATIONS[step["activation"]](self.dense[str(number)](x))
+        return precise(x[:, : own.truncate_dim])
+
+    def tokenised(
+        self, texts: Sequence[str], tokenizer: Tokenizer, prompt_name: str | None = None
+    ) -> list[list[int]]:
+        """With the prompt and up to the length limit."""
+        own = self.embedder
+        if (name := prompt_name or own.default_prompt_name) and name not in own.prompts:
+            raise InputError(f"the model has no prompt {name!r}; it has {list(own.prompts)}")
+        prompt = own.prompts[name] if name else ""
+        whole = [(prompt + text).lower() if own.do_lower_case else prompt + text for text in texts]
+        limit = min(own.max_seq_length or tokenizer.model_max_length, self.max_length)
+        only_ids = {"return_attention_mask": False, "return_token_type_ids": False}
+        return (
+            tokenizer(whole, truncation=True, max_length=limit, **only_ids)["input_ids"]
+            if whole
+            else []
+        )
+
+    @torch.no_grad()
+    def encode(
+        self,
+        texts: Sequence[str],
+        tokenizer: Tokenizer,
+        *,
+        subnet: Subnet | None = None,
+        prompt_name: str | None = None,
+        batch_tokens: int = 4096,
+    ) -> Tensor:
+        """The texts' vectors, on the CPU and without dropout."""
+        if isinstance(texts, str):
+            raise InputError("encode takes a list of texts, not one")
+        return self.encode_ids(self.tokenised(texts, tokenizer, prompt_name), subnet, batch_tokens)
+
+    @torch.no_grad()
+    def encode_ids(
+        self, rows: Sequence[Sequence[int]], subnet: Subnet | None = None, batch_tokens: int = 4096
+    ) -> Tensor:
+        sizes, parts, start, tokens = self.sizes_of(self.checked(subnet), False), [], 0, 0
+        for end, ids in enumerate(rows, 1):
+            if (tokens := tokens + len(ids)) >= batch_tokens or end == len(rows):
+                batch = self._padded([{"input_ids": ids} for ids in rows[start:end]], "input_ids")
+                parts.append(self(*batch, subnet=sizes, return_dict=True).embeddings)
+                start, tokens = end, 0
+        return torch.cat(parts).cpu() if parts else torch.empty(0, self.embedding_size)
+
+    def _padded(self, examples: Sequence[Example], key: str) -> tuple[Tensor, Tensor]:
+        lengths = lengths_of(examples, key, self.max_length)
+        ids = padded(examples, key, lengths, max(self.config.pad_token_id or 0, 0))
+        check_range("token id", ids, self.config.vocab_size)
+        return ids, (torch.arange(ids.size(1)) < torch.from_numpy(lengths)[:, None]).long()
+
+    def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:
+        keys, more = {key for example in examples for key in example}, dict[str, Tensor]()
+        if "pair_input_ids" in keys:
+            names = "pair_input_ids", "pair_attention_mask"
+            more |= zip(names, self._padded(examples, names[0]), strict=True)
+        return more | (
+            {"labels": as_values(numbers(examples, "labels"))} if "labels" in keys else {}
+        )
+
+    def importance_loss(self, batch: Batch) -> Tensor:
+        """How the vectors move in a random direction, which needs no labels."""
+        out = self(**batch, **self.scoring_options(batch))
+        vectors = torch.cat([out[key] for key in out if key.endswith("embeddings")])
+        generator = torch.Generator().manual_seed(int(batch["input_ids"].sum()))
+        return (vectors * torch.randn(vectors.shape, generator=generator).to(vectors)).sum()
+
+    def head_channels(self) -> list[tuple[Tensor, int]]:
+        return [*super().head_channels(), (self.projection.weight, 1), (self.correction.weight, 1)]
+
+    def get_active_subnet(self, subnet: Architecture | None = None) -> Self:
+        small = super().get_active_subnet(subnet)
+        share = 1 - small.config.hidden_size / self.config.hidden_size
+        for fixed, learned in zip(
+            small.projection.parameters(), small.correction.parameters(), strict=True
+        ):
+            fixed.detach().add_(learned.detach(), alpha=share)
+            learned.detach().zero_()
+        return small
+
+    @property
+    def output_names(self) -> list[str]:
+        return ["sentence_embedding"]
+
+    def save_description(self, folder: Path, dtype: torch.dtype) -> None:
+        super().save_description(folder, dtype)
+        write_modules(folder)
+
+    def save_export(self, folder: Path) -> None:
+        """Only the modules' own files then hold the head, and the body has its plain names."""
+        super().save_export(folder)
+        write_modules(folder)
+        save_file(self.body.state_dict(), folder / WEIGHTS_FILE, {"format": "pt"})
+        delattr((twin := self.plain_twin()).config, EMBEDDER_KEY)
+        twin.save(folder)
+
+    def plain_model(self, export: Path | None = None) -> nn.Module:
+        if export is not None:
+            return PlainEmbedder(
+                super().plain_model(export), read_embedder(export, {}), read_steps(export, {})
+            )
+        body = self.plain_twin().holding(self, self.body.state_dict())
+        return PlainEmbedder(body, self.embedder, steps_of(self.embedder, self.state_dict()))
+
+    def _input_ranges(self) -> dict[str, tuple[int, int]]:
+        ranges = super()._input_ranges()
+        return {key: ranges[key] for key in ("input_ids", "attention_mask")}
+
+    def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
+        """As in an export, where only a narrow subnet needs its projection."""
+        own, dense = self.embedder, sum(x.numel() for x in self.dense.parameters())
+        projected = own.pooled_size * len(own.pooling) if hidden < own.pooled_size else 0
+        weights = dense + projected * (hidden * len(own.pooling) + 1)
+        return super()._head_costs(hidden, length)[0] + weights, weights
+
+
+class PlainEmbedder(nn.Module):
+    """transformers' base model under the modules, to check, time and write as ONNX."""
+
+    def __init__(self, body: nn.Module, own: Embedder, steps: Sequence[Step]) -> None:
+        super().__init__()
+        self.body, self.config, self._own, self._steps = body, body.config, own, steps
+
+    def forward(self, attention_mask: Tensor, **inputs: Any) -> Mapping[str, Tensor]:
+        x, real = self.body(attention_mask=attention_mask, **inputs)[0], attention_mask != 0
+        pooled = torch.cat([pool_padded(x, real, mode) for mode in self._own.pooling], 1)
+        return {"sentence_embedding": finished(pooled, self._steps, self._own.truncate_dim)}
+
+
+def _is_supernet(name: PathLike, hub: RecordLike) -> bool:
+    """sentence-transformers saves the body alone, so its folders must be read by their modules."""
+    return bool(stored_tensors(name, ["projection.bias"], hub))
+
+
+def _interleaved(first: Inputs, second: Inputs) -> Inputs:
+    """Both sides as one batch, in which each text is followed by its partner."""
+    if first.embeds is not None or first.positions is not None:
+        raise InputError("pairs take no inputs_embeds or position_ids")
+    if len(first.ids) != len(second.ids):
+        raise InputError(f"there are {len(first.ids)} texts, but {len(second.ids)} partners")
+    length = max(first.ids.size(1), second.ids.size(1))
+
+    def both(*sides: Tensor) -> Tensor:
+        return torch.stack([F.pad(x, (0, length - x.size(1))) for x in sides], 1).flatten(0, 1)
+
+    types = None if first.types is None else both(first.types, torch.zeros_like(second.ids))
+    return Inputs(both(first.ids, second.ids), both(first.mask, second.mask), types)

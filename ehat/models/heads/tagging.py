@@ -1,0 +1,93 @@
+"""Token classification. In training, the last layer computes only the labelled tokens."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.modeling_outputs import TokenClassifierOutput
+
+import ehat_kernels as ek
+
+from ...spaces import Subnet
+from ...types import Batch, Config, Example
+from ..inputs import beside
+from ..labels import IGNORED_LABEL, check_range, lengths_of, precise, token_labels
+from ..packing import Read
+from ..sizes import SizeLike, Sizes
+from ..stack import StackSupernet
+from ..sublayers import dropped
+from ..trace import Trace
+from .word_output import wants_logits
+
+
+class SupernetForTokenClassification(StackSupernet):
+    auto_class, labels_tokens = "TokenClassification", True
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.classifier = ek.SlicedLinear(config.hidden_size, config.num_labels)
+        self.post_init()
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        token_type_ids: Tensor | None = None,
+        *,
+        position_ids: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        subnet: Subnet | Sizes | None = None,
+        output_logits: bool | None = None,
+        num_examples: SizeLike | None = None,
+        trace: Trace | None = None,
+        output_hidden_states: bool | None = None,
+        return_dict: bool | None = None,
+    ) -> Any:
+        """`labels` is -100 for the tokens that have none. In training with labels there are no
+        logits, unless `output_logits`."""
+        sizes = self.sizes_for(subnet)
+        inputs = self._inputs(
+            input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
+        )
+        # A teacher must show the very rows that its student does.
+        with_logits = wants_logits(output_logits, labels, self.training or trace is not None)
+        read: Read = "all"
+        if labels is not None:
+            labels = beside(inputs.ids, "labels", labels, 0).where(inputs.mask != 0, IGNORED_LABEL)
+            read = "all" if with_logits else labels != IGNORED_LABEL
+            if labels.is_cpu and num_examples is None:
+                check_range("label", labels[labels != IGNORED_LABEL], self.config.num_labels)
+        rows = self._encode(inputs, sizes, read, trace, output_hidden_states)
+
+        x, loss = dropped(rows.x, sizes.head_dropout), None
+        packed = self.classifier(x, in_features=sizes.hidden_size, rows=rows.packing.rows)
+        if labels is not None:
+            counts = (targets := rows.take(labels).long()) != IGNORED_LABEL
+            total = F.cross_entropy(
+                precise(packed).where(counts[:, None], 0), targets, reduction="sum"
+            )
+            loss = total / counts.sum().clamp(min=1)
+            if trace is not None:
+                trace.outputs.append((packed, counts))
+        logits = rows.padded(packed, inputs.mask, 0) if with_logits else None
+        out = TokenClassifierOutput(loss=loss, logits=logits, hidden_states=rows.hidden_states)
+        return self._returned(out, return_dict)
+
+    @property
+    def class_layer(self) -> ek.SlicedLinear:
+        return self.classifier
+
+    def count_targets(self, batch: Mapping[str, Tensor]) -> Tensor:
+        return (batch["labels"] != IGNORED_LABEL).sum(1)
+
+    def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:
+        lengths = lengths_of(examples, "labels", self.max_length)
+        return token_labels(examples, lengths, self.config.num_labels)
+
+    def head_channels(self) -> list[tuple[Tensor, int]]:
+        return [(self.classifier.weight, 1)]
+
+    def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
+        return (hidden + 1) * self.config.num_labels, length * hidden * self.config.num_labels

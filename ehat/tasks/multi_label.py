@@ -1,0 +1,115 @@
+"""Any number of labels for each row: in a column each, or listed in one cell."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import InputError
+from ..models.heads.classification import SupernetForSequenceClassification
+from ..models.supernet import Supernet
+from ..types import Config, Example, Prediction, Record, Tokenizer
+from . import metrics
+from .class_ids import is_multi_label
+from .examples import Dataset, Examples, in_runs
+from .label_text import Classes, class_key, class_name
+from .named_outputs import NamedOutputs
+from .table import Column, has_columns, list_in, read_table
+from .task import DevSet, Predict, corpus_names
+from .texts import Texts, with_texts
+
+_MARKS = dict.fromkeys(("1", "true", "yes", "y", "x"), True)
+_MARKS |= dict.fromkeys(("0", "false", "no", "n", ""), False)
+_Row = tuple[str, Texts, list[str]]  # where it is, its texts, and the labels that apply
+
+
+class MultiLabel(NamedOutputs):
+    kind = "a multi-label classifier"
+
+    @property
+    def model_class(self) -> type[Supernet]:
+        return SupernetForSequenceClassification
+
+    def model_options(self) -> Record:
+        return super().model_options() | {"problem_type": "multi_label_classification"}
+
+    def is_own_kind(self, config: Config) -> bool:
+        return is_multi_label(config)
+
+    def listed_names(self) -> Sequence[str]:
+        return self.options.labels or self.options.label_columns
+
+    def names_in_training(self) -> list[str]:
+        known, spellings = Classes(self.names, False), dict[str, str]()
+        for where, _, labels in (row for file in self._files("train") for row in self._rows(file)):
+            for label in labels:
+                name = (
+                    class_name(label) if (place := known.find(label)) is None else self.names[place]
+                )
+                if (first := spellings.setdefault(class_key(name), name)) != name:
+                    raise InputError(
+                        f"{where}: the label {name!r} is spelt {first!r} elsewhere. If they are "
+                        f"one label, list the labels with --labels"
+                    )
+        return sorted(spellings.values())
+
+    def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
+        files = corpus_names(self._files("train"))
+        return {name: Examples(self._examples(file, tokenizer)) for name, file in files.items()}
+
+    def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
+        (file,) = self._files("validation")
+        return {"": DevSet(Examples(self._examples(file, tokenizer)), metrics.label_f1s, {})}
+
+    def predict(
+        self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
+    ) -> Iterator[Prediction]:
+        for rows in in_runs(self._unlabelled(path, self._text_columns()), batch_size):
+            found = predict(self._tokens(rows, tokenizer)).sigmoid().tolist()
+            for texts, chances in zip(rows, found, strict=True):
+                record, by_name = with_texts(texts), dict(zip(self.names, chances, strict=True))
+                record["labels"] = [name for name, chance in by_name.items() if chance > 0.5]
+                record["probabilities"] = by_name
+                yield record
+
+    def _examples(self, path: Path, tokenizer: Tokenizer) -> Iterator[Example]:
+        known = Classes(self.names, not any(name.isdecimal() for name in self.names))
+        for run in in_runs(self._rows(path), 1000):
+            encoded = self._tokens([texts for _, texts, _ in run], tokenizer)
+            for tokens, (where, _, labels) in zip(encoded, run, strict=True):
+                applies = np.zeros(len(self.names), bool)
+                applies[[known.parse(label, where) for label in labels]] = True
+                yield {**tokens, "labels": applies}
+
+    def _rows(self, path: Path) -> Iterator[_Row]:
+        """Without either flag, a trained model's labels may be the columns."""
+        texts, named = self._text_columns(), self.options.label_column
+        cell: Column = [named, "labels", "tags"] if named == "label" else [named]
+        names = self.options.label_columns
+        if not names and not has_columns(path, [cell, *texts]):
+            is_wide = self.names and has_columns(path, [*([name] for name in self.names), *texts])
+            names = self.names if is_wide else ()
+        return _marked(path, texts, names) if names else _listed(path, [cell, *texts], self.names)
+
+
+def _marked(path: Path, texts: Sequence[Column], names: Sequence[str]) -> Iterator[_Row]:
+    for where, values in read_table(path, [*texts, *([name] for name in names)]):
+        labels = []
+        for name, cell in zip(names, values[len(texts) :], strict=True):
+            if (applies := _MARKS.get(class_name(cell).casefold())) is None:
+                raise InputError(f"{where}: {name} is {cell[:60]!r}, but must be 1 or 0")
+            labels += [name] * applies
+        yield where, values[: len(texts)], labels
+
+
+def _listed(path: Path, columns: Sequence[Column], known: Sequence[str]) -> Iterator[_Row]:
+    """A file has one separator, so that with semicolons a label may hold a comma."""
+    rows = list(read_table(path, columns, with_lists=True))
+    plain = [cell for _, (cell, *_) in rows if not cell.startswith("[") and cell not in known]
+    separator = next((mark for mark in ";|" if any(mark in cell for cell in plain)), ",")
+    for where, (cell, *texts) in rows:
+        items = [cell] if cell in known else list_in(cell, where)
+        labels = [item.strip() for item in (cell.split(separator) if items is None else items)]
+        if len(labels) > 2 and {*map(class_name, labels)} <= {"0", "1"}:
+            raise InputError(f"{where}: the cell must list the labels that apply, not 1s and 0s")
+        yield where, texts, [label for label in labels if label]

@@ -1,0 +1,86 @@
+"""Texts for embedders and rerankers: alone, in pairs, or in pairs with a score."""
+
+import json
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import InputError
+from . import squad_files
+from .label_text import class_name, parse_value
+from .table import Column, has_columns, read_table, spelling
+from .text_files import open_text
+
+
+class TextRows(NamedTuple):
+    texts: list[Sequence[str]]  # one or two in each row
+    scores: list[float] | None = None
+
+    @property
+    def are_pairs(self) -> bool:
+        return len(self.texts[0]) == 2
+
+
+def read_rows(
+    path: Path,
+    columns: Sequence[Column],
+    label: str,
+    bounds: tuple[float, float] = (-math.inf, math.inf),
+) -> TextRows:
+    """Lines, SQuAD's answerable questions with their paragraphs, or a table. Its pairs are scored
+    if it has the column `label`, which it may lack only by default."""
+    rows = _read(path, columns, label, bounds)
+    if not any(text for texts in rows.texts for text in texts):
+        raise InputError(f"{path} has no text")
+    return rows
+
+
+def _read(
+    path: Path, columns: Sequence[Column], label: str, bounds: tuple[float, float]
+) -> TextRows:
+    if path.suffix.lower() == ".txt":
+        with open_text(path) as file:
+            return TextRows([[text] for line in file if (text := line.strip())])
+    if is_squad(path):
+        questions = squad_files.from_json(path)
+        return TextRows(
+            [(one.text.strip(), one.context.strip()) for one in questions if one.answers]
+        )
+    texts = {spelling(name) for name, *_ in columns}
+    score = [
+        name
+        for name in ([label, "score"] if label == "label" else [label])
+        if spelling(name) not in texts
+    ]
+    if (
+        len(columns) == 1
+        or not score
+        or (label == "label" and not has_columns(path, [*columns, score]))
+    ):
+        return TextRows([row.values for row in read_table(path, columns)])
+    rows = list(read_table(path, [*columns, score]))
+    truths = {"true": "1", "false": "0"}
+    scores = [
+        parse_value(truths.get(class_name(row[2]), row[2]), where, *bounds) for where, row in rows
+    ]
+    return TextRows([row[:2] for _, row in rows], scores)
+
+
+def is_squad(path: Path) -> bool:
+    """Rather than JSON lines, each of which is a whole object."""
+    if path.suffix.lower() != ".json":
+        return False
+    with open_text(path) as file:
+        first = next((line for line in file if line.strip()), "")
+    try:
+        content = json.loads(first)
+    except (ValueError, RecursionError):
+        return True
+    return isinstance(content, dict) and isinstance(content.get("data"), list)
+
+
+def numbered(texts: Sequence[str]) -> tuple[list[str], list[int]]:
+    """The different texts, and each one's number among them."""
+    numbers = {text: number for number, text in enumerate(dict.fromkeys(texts))}
+    return list(numbers), [numbers[text] for text in texts]

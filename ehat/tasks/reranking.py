@@ -1,0 +1,143 @@
+"""Cross-encoders, which read a query with a document and say how relevant it is."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Final
+
+import numpy as np
+from sklearn.feature_extraction.text import TfidfVectorizer
+
+from ..errors import InputError
+from ..models.heads.classification import SupernetForSequenceClassification
+from ..models.loading import stored_config
+from ..models.supernet import Supernet
+from ..types import Config, Example, Prediction, Record, Tokenizer
+from . import metrics
+from .class_ids import has_head_to_keep
+from .examples import Dataset, Examples, in_runs
+from .pair_files import TextRows, is_squad, numbered, read_rows
+from .table import Column
+from .task import DevSet, Loaded, Predict, corpus_names
+from .texts import Texts, TextsTask, with_texts
+
+# transformers' name for it, also with one output
+_BINARY_LOSS: Final = "multi_label_classification"
+
+
+class Reranking(TextsTask):
+    _config: Config
+
+    @property
+    def model_class(self) -> type[Supernet]:
+        return SupernetForSequenceClassification
+
+    def model_options(self) -> Record:
+        return {"num_labels": 1, "problem_type": _BINARY_LOSS}
+
+    def load_start(
+        self, name: str | None, pretrained: bool, tokenizer_name: str | None
+    ) -> Loaded[Tokenizer]:
+        loaded = super().load_start(name, pretrained, tokenizer_name)
+        if pretrained and (stored := stored_config(str(name))) and not has_head_to_keep(stored):
+            return self._with_new_head(loaded, str(name), tokenizer_name)
+        return loaded
+
+    def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded[Tokenizer]:
+        loaded = super().load_trained(name, tokenizer_name)
+        if (config := loaded.model.config).num_labels != 1 or not has_head_to_keep(config):
+            raise InputError(f"{name} is no reranker, which gives one score to a pair of texts")
+        return loaded
+
+    def load_teacher(self, name: str, tokenizer: Tokenizer) -> Supernet:
+        (teacher := super().load_teacher(name, tokenizer)).config.problem_type = _BINARY_LOSS
+        return teacher
+
+    def fit_length(self, model: Supernet, tokenizer: Tokenizer, is_chosen: bool) -> None:
+        self._config = model.config
+        super().fit_length(model, tokenizer, is_chosen)
+
+    def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
+        files, count = corpus_names(self._files("train")), self.options.negatives
+        return {
+            name: self._encode(self._read(file, count), tokenizer) for name, file in files.items()
+        }
+
+    def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
+        """A query without a relevant document has no rank, and counts only in the loss."""
+        self._config.problem_type = _BINARY_LOSS
+        (file,) = self._files("validation")
+        rows, groups = self._read(file, self.options.candidates - 1), defaultdict(list)
+        for number, (query, _) in enumerate(rows.texts):
+            groups[query].append(number)
+        is_relevant = np.array(rows.scores) >= 0.5
+        if not (
+            ranked := [own for own in groups.values() if 0 < is_relevant[own].sum() < len(own)]
+        ):
+            raise InputError(f"{file} has no query with both a relevant and an irrelevant document")
+
+        def mrr(logits: np.ndarray, _: np.ndarray) -> dict[str, float]:
+            ranks = [metrics.reciprocal_rank(logits[own, 0], is_relevant[own]) for own in ranked]
+            return {"mrr": float(np.mean(ranks))}
+
+        return {"": DevSet(self._encode(rows, tokenizer), mrr, {})}
+
+    def predict(
+        self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
+    ) -> Iterator[Prediction]:
+        pairs = (
+            read_rows(path, [], "").texts
+            if is_squad(path)
+            else self._unlabelled(path, self._text_columns())
+        )
+        for rows in in_runs(pairs, batch_size):
+            for texts, logit in zip(rows, predict(self._tokens(rows, tokenizer)), strict=True):
+                record = with_texts(texts)
+                record["value"], record["probability"] = float(logit), float(logit.sigmoid())
+                yield record
+
+    def _text_columns(self) -> list[Column]:
+        if not self.options.text_columns:
+            return [["query", "question"], ["document", "passage", "context"]]
+        if len(columns := super()._text_columns()) != 2:
+            raise InputError("--text_columns must name a query's column, and a document's")
+        return columns
+
+    def _read(self, path: Path, negatives: int) -> TextRows:
+        rows = read_rows(path, self._text_columns(), self.options.label_column, (0, 1))
+        if not rows.are_pairs:
+            raise InputError(
+                f"{path} holds single texts, but reranking needs queries and documents"
+            )
+        return (
+            rows
+            if rows.scores and min(rows.scores) < 0.5
+            else _with_negatives(rows.texts, negatives, path)
+        )
+
+    def _encode(self, rows: TextRows, tokenizer: Tokenizer) -> Examples:
+        def examples() -> Iterator[Example]:
+            for run in in_runs(zip(rows.texts, rows.scores or (), strict=True), 1000):
+                encoded = self._tokens([texts for texts, _ in run], tokenizer)
+                yield from ({**own, "labels": x} for own, (_, x) in zip(encoded, run, strict=True))
+
+        return Examples(examples())
+
+
+def _with_negatives(pairs: Sequence[Texts], count: int, path: Path) -> TextRows:
+    """Each query also gets the other documents that share its words most, as from a first stage."""
+    (queries, asked), (documents, answers) = (numbered(side) for side in zip(*pairs, strict=True))
+    relevant = defaultdict(list)
+    for query, document in dict.fromkeys(zip(asked, answers, strict=True)):
+        relevant[query].append(document)
+    if len(documents) < 2:
+        raise InputError(f"{path} has only one document, so there is no wrong one to rank it above")
+    words = TfidfVectorizer(sublinear_tf=True, token_pattern=r"[\u2e80-\ud7ff]|\w+|\S")
+    index, texts, scores = words.fit_transform(documents).T.tocsr(), list[Texts](), []
+    for query, row in enumerate(words.transform(queries)):
+        own = relevant[query]
+        nearest = np.argsort(-(row @ index).toarray()[0], kind="stable")[: count + len(own)]
+        wrong = [number for number in nearest.tolist() if number not in own][:count]
+        texts += [(queries[query], documents[number]) for number in own + wrong]
+        scores += [1.0] * len(own) + [0.0] * len(wrong)
+    return TextRows(texts, scores)

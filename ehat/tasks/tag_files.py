@@ -1,0 +1,80 @@
+"""Sentences of words with tags, from CoNLL files and from tables of lists."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import InputError
+from .table import Column, list_in, read_table
+from .text_files import open_text
+
+TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv")
+_Line = tuple[int, list[str]]
+
+
+class Sentence(NamedTuple):
+    words: list[str]
+    tags: list[str]
+    places: Sequence[str]  # each word's file and line, for messages
+
+
+def read_sentences(path: Path, words: Column, tags: Column | None) -> list[Sentence]:
+    is_table = path.suffix.lower() in TABLE_SUFFIXES
+    found = list(
+        _from_table(path, words, tags) if is_table else _from_conll(path, tags is not None)
+    )
+    if not found:
+        raise InputError(f"{path} has 0 sentences, and needs at least 1")
+    return found
+
+
+def _from_table(path: Path, words: Column, tags: Column | None) -> Iterator[Sentence]:
+    columns = [words, *([tags] if tags else [])]
+    for where, cells in read_table(path, columns, with_lists=True):
+        lists = []
+        for column, cell in zip(columns, cells, strict=True):
+            if (items := list_in(cell, where)) is None:
+                raise InputError(f"{where}: {column[0]} must be a list, with an item for each word")
+            lists.append(items)
+        if len(lists[0]) != len(lists[-1]):
+            raise InputError(f"{where}: there are {len(lists[0])} tokens, but {len(lists[1])} tags")
+        if lists[0] or tags is None:
+            own = [tag.strip() for tag in lists[1]] if tags else []
+            yield Sentence(lists[0], own, [where] * len(lists[0]))
+
+
+def _from_conll(path: Path, with_tags: bool) -> Iterator[Sentence]:
+    """The word comes first, or after its number, and the tag last."""
+    groups = (
+        list(lines) for is_text, lines in groupby(_lines(path), lambda x: bool(x[1])) if is_text
+    )
+    sentences = list(groups)
+    width = len(sentences[0][0][1]) if sentences else 0
+    is_numbered = width > 2 and all(
+        fields[0] == str(place)
+        for lines in sentences[:20]
+        for place, (_, fields) in enumerate(lines, 1)
+    )
+    for lines in sentences:
+        for number, fields in lines:
+            if len(fields) != width or len(fields) < 1 + with_tags or not fields[is_numbered]:
+                needed = f"{width} fields, as the first has" if width > 1 else "a word and its tag"
+                raise InputError(f"{path}, line {number}: {fields[:6]} should be {needed}")
+        words, tags = ([fields[place] for _, fields in lines] for place in (is_numbered, -1))
+        yield Sentence(words, tags * with_tags, [f"{path}, line {number}" for number, _ in lines])
+
+
+def _lines(path: Path) -> Iterator[_Line]:
+    """One that ends a sentence has no fields. Only spaces and tabs part those, never a word's own
+    no-break space."""
+    with open_text(path) as file:
+        is_inside = False
+        for number, line in enumerate(file, 1):
+            text = line.rstrip(" \t\n")
+            if not is_inside and re.match(r"# ?\w[\w. ]* ?= |# newdoc|# newpar", text):
+                continue
+            is_inside = bool(text.strip()) and not text.lstrip().startswith("-DOCSTART-")
+            fields = re.split(" *\t[ \t]*" if "\t" in text else " +", text.lstrip(" "))
+            yield number, fields if is_inside else []

@@ -1,0 +1,188 @@
+"""A tag for each word, which its first piece carries."""
+
+import re
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+from pathlib import Path
+
+import numpy as np
+import torch
+from seqeval.metrics.sequence_labeling import get_entities, precision_recall_fscore_support
+
+from ..errors import InputError
+from ..models.heads.tagging import SupernetForTokenClassification
+from ..models.labels import IGNORED_LABEL
+from ..models.supernet import Supernet
+from ..types import Config, Entity, Example, Prediction, Tokenizer
+from .class_ids import are_unnamed
+from .examples import Dataset, Examples, in_runs
+from .named_outputs import NamedOutputs
+from .table import Column, has_columns, read_table
+from .tag_files import TABLE_SUFFIXES, Sentence, read_sentences
+from .task import DevSet, Loaded, Predict, corpus_names
+from .text_files import open_text
+from .word_pieces import Pieces, Spans, joined, pieces_of
+
+_SCHEME = re.compile(r"O|[BIESLU]-\S.*")
+
+
+class Tagging(NamedOutputs):
+    kind = "a tagger"
+
+    @property
+    def model_class(self) -> type[Supernet]:
+        return SupernetForTokenClassification
+
+    def is_own_kind(self, config: Config) -> bool:
+        return any(kind.endswith("ForTokenClassification") for kind in config.architectures or ())
+
+    def names_in_training(self) -> list[str]:
+        """Each type gets every prefix in use, since validation may need one that training lacks."""
+        tags = set()
+        for sentence in (one for file in self._files("train") for one in self._read(file)):
+            for tag, where in zip(sentence.tags, sentence.places, strict=True):
+                if tag not in self.names and not _SCHEME.fullmatch(tag):
+                    raise InputError(
+                        f"{where}: the tag {tag[:60]!r} is neither O nor like B-PER, with the "
+                        f"prefix B, I, E, S, L or U. For other tags, list them with --labels"
+                    )
+                tags.add(tag)
+        if tags <= {*self.names}:
+            return list(self.names)
+        prefixes, types = (
+            sorted({tag[part] for tag in tags if "-" in tag}) for part in (0, slice(2, None))
+        )
+        return ["O", *(f"{prefix}-{kind}" for kind in types for prefix in prefixes)]
+
+    def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
+        files = corpus_names(self._files("train"))
+        return {name: self._encode(self._read(file), tokenizer)[0] for name, file in files.items()}
+
+    def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
+        sentences = self._read(*self._files("validation"))
+        data, seen = self._encode(sentences, tokenizer)
+        truth = [[_as_entity_tag(tag) for tag in sentence.tags] for sentence in sentences]
+        ends = list(accumulate(map(len, seen), initial=0))
+
+        def metrics(logits: np.ndarray, _: np.ndarray) -> dict[str, float]:
+            best = logits.argmax(1)
+            found = [
+                self._tags(len(tags), words, best[start:end])
+                for tags, words, (start, end) in zip(truth, seen, pairwise(ends), strict=True)
+            ]
+            scores = precision_recall_fscore_support(truth, found, average="micro", zero_division=0)
+            return {"f1": scores[2], "precision": scores[0], "recall": scores[1]}
+
+        return {"": DevSet(data, metrics, {"f1": 0.0})}
+
+    def predict(
+        self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
+    ) -> Iterator[Prediction]:
+        for run in in_runs(self._texts(path), 16 * batch_size):
+            pieces, logits = self._pieces(run, tokenizer), []
+            for windows in in_runs((one for own in pieces for one in own.windows), batch_size):
+                for window, rows in zip(windows, predict(windows), strict=True):
+                    logits.append(rows[np.flatnonzero(window["labels"] != IGNORED_LABEL)])
+            chances = torch.cat(logits or [torch.empty(0, 1)]).softmax(1)
+            parts = chances.split([len(own.seen) for own in pieces])
+            for (text, _), own, part in zip(run, pieces, parts, strict=True):
+                yield {"text": text, "entities": list(self._entities(text, own, part.numpy()))}
+
+    def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Tokenizer) -> list[list[int]]:
+        return [tokenizer(*own, truncation=True)["input_ids"] for own in texts]
+
+    def _ready_tokenizer(
+        self, loaded: Loaded[Tokenizer], name: str, tokenizer_name: str | None, has_new_head: bool
+    ) -> None:
+        if not loaded.tokenizer.is_fast:
+            raise InputError(f"the tokenizer of {name} gives no offsets, which tagging needs")
+
+    def _word_column(self) -> Column:
+        return self.options.text_columns[:1] or ["tokens", "words"]
+
+    def _read(self, path: Path) -> list[Sentence]:
+        """Numbers count the tags of `--labels`, or else the model's."""
+        named = self.options.label_column
+        column = ["tags", "ner_tags", "labels", named] if named == "label" else [named]
+        known = self.options.labels or ([] if are_unnamed(self.names) else self.names)
+        numbered = {str(number): tag for number, tag in enumerate(known)} | {x: x for x in known}
+        sentences = read_sentences(path, self._word_column(), column)
+        # CoNLL files name their tags, and there a 0 is a mistyped O.
+        if path.suffix.lower() not in TABLE_SUFFIXES:
+            return sentences
+        return [one._replace(tags=[numbered.get(x, x) for x in one.tags]) for one in sentences]
+
+    def _texts(self, path: Path) -> Iterator[tuple[str, Spans | None]]:
+        """Plain texts, or given words with spaces between them."""
+        suffix, words = path.suffix.lower(), self._word_column()
+        if suffix in TABLE_SUFFIXES:
+            has_words = has_columns(path, [words]) and next(
+                read_table(path, [words], (), True)
+            ).values[0].startswith("[")
+        else:
+            has_words = suffix not in (".txt", ".tsv")
+        if has_words:
+            return (joined(one.words) for one in read_sentences(path, words, None))
+        if suffix == ".txt":  # as they are, since the offsets count their spaces
+            return ((line, None) for line in _plain_lines(path))
+        column = self._text_columns()[:1]
+        return (
+            (text, None)
+            for (text,) in self._unlabelled(
+                path, column if has_columns(path, column) else [["text"]]
+            )
+        )
+
+    def _encode(
+        self, sentences: Sequence[Sentence], tokenizer: Tokenizer
+    ) -> tuple[Examples, list[np.ndarray]]:
+        numbers, seen = {name: number for number, name in enumerate(self.names)}, []
+
+        def examples() -> Iterator[Example]:
+            for run in in_runs(sentences, 1000):
+                pieces = self._pieces([joined(one.words) for one in run], tokenizer)
+                for sentence, own in zip(run, pieces, strict=True):
+                    for tag, where in zip(sentence.tags, sentence.places, strict=True):
+                        if tag not in numbers:
+                            known = [*self.names][:20]
+                            raise InputError(f"{where}: the tag {tag[:60]!r} is not one of {known}")
+                    tags = np.array([numbers[tag] for tag in sentence.tags], np.int16)
+                    seen.append(own.seen)
+                    for window in own.windows:
+                        words = window["labels"]
+                        labels = np.where(words < 0, IGNORED_LABEL, tags[words.clip(0)])
+                        yield {"input_ids": window["input_ids"], "labels": labels}
+
+        return Examples(examples()), seen
+
+    def _pieces(
+        self, texts: Sequence[tuple[str, Spans | None]], tokenizer: Tokenizer
+    ) -> list[Pieces]:
+        return pieces_of(texts, tokenizer, self.max_length, self.options.doc_stride)
+
+    def _tags(self, count: int, seen: np.ndarray, best: np.ndarray) -> list[str]:
+        tags = ["O"] * count
+        for word, number in zip(seen.tolist(), best.tolist(), strict=True):
+            tags[word] = _as_entity_tag(self.names[number])
+        return tags
+
+    def _entities(self, text: str, pieces: Pieces, chances: np.ndarray) -> Iterator[Entity]:
+        count, seen = len(pieces.spans), pieces.seen
+        sure = np.zeros(count)
+        sure[seen] = chances.max(1)
+        for kind, first, last in get_entities(self._tags(count, seen, chances.argmax(1))):
+            start, end = int(pieces.spans[first, 0]), int(pieces.spans[last, 1])
+            chance = float(sure[first : last + 1].mean())
+            yield Entity(type=kind, text=text[start:end], start=start, end=end, probability=chance)
+
+
+def _as_entity_tag(tag: str) -> str:
+    """As seqeval takes it. A tag without a prefix, such as NOUN, makes its word an entity."""
+    if not _SCHEME.fullmatch(tag):
+        return f"S-{tag}"
+    return {"L": "E", "U": "S"}.get(tag[0], tag[0]) + tag[1:]
+
+
+def _plain_lines(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
+        yield from (line.rstrip("\n") for line in file)
