@@ -38,17 +38,15 @@ def bert_layer(layer, x, mask, heads, width, ffn_size, rates):
     return norm(layer.output.LayerNorm, x + F.dropout(y, rates[2]))
 
 
-def bert_loss(
-    model, subnet, input_ids, attention_mask, token_type_ids, labels, run_layer=bert_layer
-):
-    """Slices the parameters of Hugging Face's BERT classifier, on a padded batch."""
+def bert_states(model, subnet, input_ids, attention_mask, token_type_ids, run_layer=bert_layer):
+    """Slices Hugging Face's BERT, on a padded batch. It also gives a head's dropout rate."""
     config, hidden = model.config, subnet.hidden_size
     mask = None if attention_mask is None else attention_mask.bool()
     rate = config.hidden_dropout_prob * model.training
     head_rate = config.attention_probs_dropout_prob * model.training / config.num_attention_heads
     hidden_rate = rate * hidden / config.hidden_size
 
-    tables = model.bert.embeddings
+    tables = model.embeddings
     # Slicing after the lookup spares backward a second table-sized tensor.
     x = tables.word_embeddings(input_ids)[..., :hidden]
     x = x + tables.token_type_embeddings(token_type_ids)[..., :hidden]
@@ -56,9 +54,16 @@ def bert_loss(
     x = F.dropout(norm(tables.LayerNorm, x), hidden_rate)
     for number, heads, width, ffn_size in subnet.layer_shapes():
         rates = head_rate * heads, hidden_rate, rate * ffn_size / config.intermediate_size
-        x = run_layer(model.bert.encoder.layer[number], x, mask, heads, width, ffn_size, rates)
-    pooled = F.dropout(torch.tanh(dense(model.bert.pooler.dense, x[:, 0], hidden)), hidden_rate)
-    return F.cross_entropy(dense(model.classifier, pooled, config.num_labels), labels)
+        x = run_layer(model.encoder.layer[number], x, mask, heads, width, ffn_size, rates)
+    return x, hidden_rate
+
+
+def bert_loss(
+    model, subnet, input_ids, attention_mask, token_type_ids, labels, run_layer=bert_layer
+):
+    x, rate = bert_states(model.bert, subnet, input_ids, attention_mask, token_type_ids, run_layer)
+    pooled = F.dropout(torch.tanh(dense(model.bert.pooler.dense, x[:, 0], x.size(2))), rate)
+    return F.cross_entropy(dense(model.classifier, pooled, model.config.num_labels), labels)
 
 
 def compiled_layer():

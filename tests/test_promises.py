@@ -23,7 +23,11 @@ def released(name):
 def test_every_released_call_still_works():
     today = signatures()
     for name, old in released("signatures").items():
-        new, in_order = today[name], [one for one in old if not one.startswith("*")]
+        # An argument that was required may gain a default.
+        new = [
+            one.partition("=")[0] if one.partition("=")[0] in old else one for one in today[name]
+        ]
+        in_order = [one for one in old if not one.startswith("*")]
         assert new[: len(in_order)] == in_order and set(old) <= set(new), name
         assert all("=" in one for one in set(new) - set(old)), name
 

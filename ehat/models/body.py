@@ -122,7 +122,7 @@ class Body(Transformer):
         paths, width, words = self.family.body, sizes.hidden_size, self.word_table
         x, places = ids if ids.is_floating_point() else words(ids, width, rows=rows), None
         if self.token_types:
-            kinds = torch.zeros_like(ids) if types is None else types
+            kinds = torch.zeros_like(positions) if types is None else types
             x = x + find(self, paths["types"])(kinds, width, rows=rows)
         if "positions" in paths:
             places = find(self, paths["positions"])(positions, width, rows=rows)

@@ -151,8 +151,8 @@ def test_hugging_face_conventions():
     torch.testing.assert_close(model(**batch).to_tuple(), (loss, logits))
     assert model(torch.tensor([[39]])).logits.shape == (1, 2)
     assert model.count_parameters() == sum(p.numel() for p in model.parameters())
-    with pytest.raises(InputError, match="not for multi_label_classification"):
-        tiny_model(problem_type="multi_label_classification")(**batch)
+    with pytest.raises(InputError, match="not for regression"):
+        tiny_model(problem_type="regression")(**batch)
     with pytest.raises(InputError, match="the label 2 is outside the model's 0 to 1"):
         model(**batch | {"labels": torch.tensor([0, 2, -100])})
 

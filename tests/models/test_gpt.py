@@ -83,7 +83,7 @@ def test_training_stores_no_logits_unless_asked():
 def test_sorting_by_importance_keeps_the_full_model(name):
     model, ids = tiny_gpt(name), torch.tensor(sentences([9, 9]))
     before = model(ids, labels=ids)
-    for key, (dim, order) in order_by_importance(model, [before.loss]).items():
+    for key, dim, order in order_by_importance(model, [before.loss]).moves:
         parameter = model.get_parameter(key)
         parameter.data = parameter.data.index_select(dim, order)
     torch.testing.assert_close(model(ids).logits, before.logits)

@@ -42,7 +42,7 @@ def stock_twin(model, head, folder):
 
 
 @pytest.mark.parametrize("head", STOCK)
-@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert"])
+@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "mpnet"])
 def test_losses_and_gradients(family, tmp_path, name, head):
     model = tiny_model(HEADS[head], family=name).to(family.device)
     # Hugging Face lets padding into the softmax over answer positions.
@@ -83,7 +83,7 @@ def test_two_heads_add_their_losses():
 
 
 @pytest.mark.parametrize("head", HEADS)
-@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert"])
+@pytest.mark.parametrize("name", ["bert", "roberta", "distilbert", "mpnet"])
 def test_extracted_subnets(tmp_path, name, head):
     model, batch = tiny_model(HEADS[head], family=name), batch_for(head)
     subnet = Subnet(18, [3, 2], [40, 7], layers=[0, 2])

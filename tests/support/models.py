@@ -13,7 +13,7 @@ def tiny_config(family="bert", **changes):
         "hidden_size": 24,
         "num_hidden_layers": 3,
         "num_attention_heads": 4,
-        FAMILIES[family].ffn_size: 40,
+        FAMILIES[family].ffn_size or "unused": 40,
         "max_position_embeddings": 16,
     }
     return transformers.AutoConfig.for_model(family, **sizes | changes)

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 
 import ehat
+from ehat.models.families import DECODERS
 from ehat.models.hat_config import hat_config
 
 from .generators import HAT_SETTINGS, PRE_NORM, randomised
@@ -31,8 +32,8 @@ def _hat(changes):
 
 MAKERS = {
     f"{family} {head}": partial(_stack, family, head)
-    for family in ("bert", "roberta", "distilbert", "gpt2", "gpt_neo")
-    for head in (*LABELS, "CausalLM" if "gpt" in family else "MaskedLM")
+    for family in ("bert", "roberta", "distilbert", "mpnet", "gpt2", "gpt_neo", "bloom")
+    for head in (*LABELS, "CausalLM" if family in DECODERS else "MaskedLM")
 } | {
     "hat post-norm": partial(_hat, {"activation_dropout": 0.1}),
     "hat pre-norm": partial(_hat, PRE_NORM | {"share_all_embeddings": True}),

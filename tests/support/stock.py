@@ -31,7 +31,7 @@ def stock_config(family, **changes):
     sizes = {"vocab_size": len(stock_tokenizer(family)), "hidden_size": 16, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "max_position_embeddings": 200}
     sizes |= {"bos_token_id": 0, "eos_token_id": 0} if family in DECODERS else {}
-    sizes |= {} if family == "gpt2" else {FAMILIES[family].ffn_size: 24}
+    sizes |= {} if family in ("gpt2", "bloom") else {FAMILIES[family].ffn_size: 24}
     if family == "gpt_neo":
         sizes |= {"num_layers": sizes.pop("num_hidden_layers"), "window_size": 4}
         sizes |= {"attention_types": [[["global", "local"], 1]]}

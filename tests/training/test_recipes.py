@@ -105,7 +105,8 @@ def test_units_that_do_nothing_are_sorted_last():
     with torch.no_grad():
         layer.attention["output"]["dense"].weight[:, 6:12] = 0
         layer.output["dense"].weight[:, 3] = 0
-    orders = order_by_importance(model, [model(**tiny_batch()).loss])
+    moves = order_by_importance(model, [model(**tiny_batch()).loss]).moves
+    orders = {name: (dim, order) for name, dim, order in moves}
     assert orders["bert.encoder.layer.1.attention.self.key.bias"][1][-6:].tolist() == [
         *range(6, 12)
     ]

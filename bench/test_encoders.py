@@ -1,0 +1,140 @@
+"""Real embedders and taggers, on real sentences of mixed lengths."""
+
+import random
+import statistics
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+
+import ehat
+import ehat_kernels as ek
+from ehat.tasks.collate import Collator
+from ehat.tasks.table import read_table
+from ehat.tasks.tag_files import read_sentences
+from ehat.tasks.word_pieces import joined, pieces_of
+
+from . import baseline
+from .machine import DEVICE, seconds
+from .workload import Loop, OwnLoop
+
+DATA = Path(__file__).parents[2] / "shared/data"
+EMBEDDER, TAGGER = "sentence-transformers/all-MiniLM-L6-v2", "dslim/bert-base-NER"
+ROUNDS, BATCH = 8, 32
+
+
+@pytest.fixture(autouse=True)
+def real_data(rehearsal):
+    if rehearsal or not DATA.exists():
+        pytest.skip("needs real models, and ../shared/data")
+
+
+def sts_pairs():
+    table = read_table(DATA / "glue/STS-B/train.tsv", [["sentence1"], ["sentence2"]])
+    return random.Random(0).sample([row.values for row in table], 1000)
+
+
+def forward_flops(subnet, lengths):
+    tokens, pairs, hidden = sum(lengths), sum(n * n for n in lengths), subnet.hidden_size
+    return sum(
+        (8 * hidden * width + 4 * hidden * ffn_size) * tokens + 4 * width * pairs
+        for _, _, width, ffn_size in subnet.layer_shapes()
+    )
+
+
+def test_encoding(race):
+    """Both sides tokenise. sentence-transformers sorts by length, and gets its best batch size."""
+    from sentence_transformers import SentenceTransformer
+
+    texts, theirs = (
+        [x for pair in sts_pairs() for x in pair],
+        SentenceTransformer(EMBEDDER, device=str(DEVICE)),
+    )
+    model = ehat.SupernetForEmbedding.from_pretrained(EMBEDDER).to(DEVICE)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(EMBEDDER)
+    size = min(
+        (32, 64, 128), key=lambda size: seconds(lambda _: theirs.encode(texts, batch_size=size), 0)
+    )
+    sides = {
+        "baseline": lambda _: theirs.encode(texts, batch_size=size),
+        "ehat": lambda _: model.encode(texts, tokenizer),
+    }
+    lengths = list(map(len, model.tokenised(texts, tokenizer)))
+    race(sides, 5, torch.float32, forward_flops(model.full_subnet, lengths))
+
+
+class Plain(Loop):
+    def __init__(self, model, loss):
+        super().__init__(
+            model.to(DEVICE), torch.optim.AdamW(model.parameters(), 2e-5, fused=True), torch.float32
+        )
+        self.loss = lambda subnet, batch: loss(model, subnet, batch)
+
+
+class Ours(OwnLoop):
+    def __init__(self, model):
+        super().__init__(model.to(DEVICE), ek.SlicedAdamW(model.parameters(), 2e-5), torch.float32)
+
+    def loss(self, subnet, batch):
+        return self.model(**batch, subnet=subnet).loss
+
+
+def race_steps(race, model, plain, examples):
+    """Over subnets of the space `stock`, after a warm-up on the largest."""
+    space, rng = model.load_space("stock"), random.Random(0)
+    subnets = [space.largest, *(space.sample(rng) for _ in range(ROUNDS))]
+    groups = [rng.sample(examples, BATCH) for _ in subnets]
+    batches = [Collator(model)(group, []) for group in groups]
+    flops = statistics.mean(
+        3
+        * forward_flops(subnet, [len(x) for one in group for key, x in one.items() if "ids" in key])
+        for subnet, group in zip(subnets[1:], groups[1:], strict=True)
+    )
+    loops = {"baseline": plain, "ehat": Ours(model)}
+    sides = {
+        name: lambda n, own=own: own.step(subnets[n], batches[n]) for name, own in loops.items()
+    }
+    race(sides, ROUNDS, torch.float32, flops, statistics.mean)
+
+
+def test_taggers_step(race):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(TAGGER)
+    sentences = read_sentences(DATA / "wnut17/wnut17train.conll", ["tokens"], ["tags"])
+    pieces = pieces_of([joined(one.words) for one in sentences], tokenizer, 512, 0)
+    examples = [
+        one | {"labels": one["labels"].clip(max=8)} for own in pieces for one in own.windows
+    ]
+
+    def loss(model, subnet, batch):
+        x, rate = baseline.bert_states(model.bert, subnet, *list(batch.values())[:3])
+        logits = baseline.dense(model.classifier, F.dropout(x, rate), model.config.num_labels)
+        return F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
+
+    plain = Plain(transformers.BertForTokenClassification.from_pretrained(TAGGER), loss)
+    race_steps(race, ehat.SupernetForTokenClassification.from_pretrained(TAGGER), plain, examples)
+
+
+def test_embedders_step(race):
+    """With in-batch negatives. The baseline pads each side by itself, and has no projection."""
+    model = ehat.SupernetForEmbedding.from_pretrained(EMBEDDER)
+    tokenizer, keys = (
+        transformers.AutoTokenizer.from_pretrained(EMBEDDER),
+        ("input_ids", "pair_input_ids"),
+    )
+    examples = [
+        dict(zip(keys, model.tokenised(pair, tokenizer), strict=True)) for pair in sts_pairs()
+    ]
+
+    def loss(body, subnet, batch):
+        def vectors(side):
+            ids, mask = batch[f"{side}input_ids"], batch[f"{side}attention_mask"]
+            x, _ = baseline.bert_states(body, subnet, ids, mask, torch.zeros_like(ids))
+            return F.normalize((x * mask[..., None]).sum(1), dim=1)
+
+        return F.cross_entropy(
+            20 * vectors("") @ vectors("pair_").T, torch.arange(BATCH, device=DEVICE)
+        )
+
+    race_steps(race, model, Plain(transformers.BertModel.from_pretrained(EMBEDDER), loss), examples)

@@ -1,0 +1,67 @@
+"""Taggers, embedders, multi-label heads and distance biases train alike with and without graphs."""
+
+import pytest
+
+import ehat
+import ehat_kernels as ek
+from ehat.models.families import DECODERS
+
+from ..support.generators import randomised
+from ..support.models import NO_DROPOUT, tiny_config, tiny_examples
+from .test_replay import SANDWICH, SETTINGS, assert_same_run, card, pytestmark  # noqa: F401
+
+EMBEDDER = {"pooling": ["mean", "max"], "steps": [None]}
+CASES = {
+    "tags": (
+        "TokenClassification",
+        "mpnet",
+        {},
+        lambda e, _: {"labels": [(0, 1, -100)[x % 3] for x in e]},
+    ),
+    "labels": (
+        "SequenceClassification",
+        "bloom",
+        {"problem_type": "multi_label_classification"},
+        lambda e, _: {"labels": [e[0] % 2, e[1] % 2]},
+    ),
+    "scored": (
+        "Embedding",
+        "bert",
+        {"ehat_embedder": EMBEDDER},
+        lambda e, other: {"pair_input_ids": other, "labels": e[0] / 9},
+    ),
+    "pairs": (
+        "Embedding",
+        "bert",
+        {"ehat_embedder": {"pooling": ["cls"]}},
+        lambda _, other: {"pair_input_ids": other},
+    ),
+}
+SPACE = ehat.SearchSpace([12, 24], [2, 4], [40], [1, 2], head_size=6)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("case", CASES)
+def test_with_and_without_graphs(tmp_path, card, case):  # noqa: F811
+    """The second batch is short, so that a graph has spare sequences."""
+    head, name, changes, labelled = CASES[case]
+    texts = [example["input_ids"] for example in tiny_examples(5)]
+    data = [{"input_ids": ids, **labelled(ids, texts[n % 2 - 2])} for n, ids in enumerate(texts)]
+
+    def run(folder, graphs):
+        config = tiny_config(
+            name, num_hidden_layers=2, **changes, **({} if name in DECODERS else NO_DROPOUT)
+        )
+        model = randomised(getattr(ehat, f"SupernetFor{head}")(config))
+        settings = (
+            SETTINGS | SANDWICH | {"max_steps": 2, "random_subnets": 0, "cuda_graphs": graphs}
+        )
+        settings |= {"learning_rate": 0.01, "warmup_steps": 0, "mixed_precision": "no"}
+        settings |= {"importance_examples": 4, "output_dir": tmp_path / folder}
+        return ehat.Trainer(model, ehat.TrainingConfig(**settings), data, data, space=SPACE).train()
+
+    replayed = run("graphs", True)
+    with ek.use_backend("torch"):
+        assert replayed["last"] == pytest.approx(run("eager", False)["last"], rel=1e-4)
+    assert replayed["tier"] == "replay" and card.replays > 0
+    assert_same_run(tmp_path / "graphs", tmp_path / "eager")
