@@ -22,6 +22,33 @@ bert SequenceClassification:
   exact:
     counts: [4258, 58016, 8418, 58592, 861, 9912, 3981, 10248]
     names: 9c045ab79b9c
+bloom CausalLM:
+  close: {extracted: 19.876706822930196, gradients with dropout: -0.8297528741210265, logits: 1.8264796831495556,
+    weights: -6.358136157817981}
+  exact:
+    counts: [6624, 94080, 10752, 151872, 703, 10080, 3799, 53424]
+    generated:
+    - [5, 9, 6, 7, 8, 11, 2, 220, 220, 220, 220, 220, 220]
+    - [12, 4, 2, 1, 1, 1, 1, 220, 220, 220, 220, 220, 220]
+    names: a5b6ee022a07
+bloom ClassificationAndRegression:
+  close: {extracted: 18.719483182916846, gradients with dropout: -5.054025083905634, logits: -0.1185193969323422,
+    weights: -6.275848005421249}
+  exact:
+    counts: [6673, 94080, 10801, 94176, 740, 10080, 3836, 10152]
+    names: 99c843ac38a0
+bloom QuestionAnswering:
+  close: {extracted: 18.578673044588065, gradients with dropout: 0.14530842971689734, logits: 0.4471990621982066,
+    weights: -4.0750677281376655}
+  exact:
+    counts: [6658, 94080, 10786, 94528, 729, 10080, 3825, 10416]
+    names: f30d5d85e644
+bloom SequenceClassification:
+  close: {extracted: 18.564294755958496, gradients with dropout: 0.6424093112212077, logits: -0.30536507102796245,
+    weights: -5.118168458621497}
+  exact:
+    counts: [6656, 94080, 10784, 94144, 727, 10080, 3823, 10128]
+    names: dd0742d62d76
 distilbert ClassificationAndRegression:
   close: {extracted: 9.534237189997416, gradients with dropout: -3.9213306852907386, logits: -0.16057167848768805,
     weights: 0.7254312435763333}
@@ -127,6 +154,30 @@ hat pre-norm:
     - [2, 14, 14, 14, 14, 14, 2]
     - [2, 12, 14, 14, 14, 14, 2]
     names: cbc02215da69
+mpnet ClassificationAndRegression:
+  close: {extracted: 35.172541543437745, gradients with dropout: -9.692868161200561, logits: -0.3981025139143799,
+    weights: 3.4135303265089707}
+  exact:
+    counts: [4275, 58016, 11715, 58624, 874, 9912, 6438, 10272]
+    names: 68a3e4986567
+mpnet MaskedLM:
+  close: {extracted: 37.90120289873423, gradients with dropout: 0.1573463472356416, logits: -14.734301731887117,
+    weights: 5.048701202856273}
+  exact:
+    counts: [4517, 58016, 11957, 120288, 1120, 9912, 6684, 55944]
+    names: edbe4e3a9af5
+mpnet QuestionAnswering:
+  close: {extracted: 35.08060474147981, gradients with dropout: 0.39842248534188984, logits: -2.09573341350323,
+    weights: 3.351088255882568}
+  exact:
+    counts: [3986, 58016, 11426, 58464, 705, 9912, 6269, 10248]
+    names: 4cc710744c2a
+mpnet SequenceClassification:
+  close: {extracted: 35.2279968186843, gradients with dropout: -6.756000898440156, logits: 0.16629379434928093,
+    weights: 3.753112068969171}
+  exact:
+    counts: [4258, 58016, 11698, 58592, 861, 9912, 6425, 10248]
+    names: 87a512a66164
 roberta ClassificationAndRegression:
   close: {extracted: 41.95649595684134, gradients with dropout: 7.040707227251522, logits: 0.23278730054489388,
     weights: -0.486914983236787}

@@ -6,11 +6,12 @@ ehat.GenerationSettings: ['* max_new_tokens=None', '* min_new_tokens=0', '* num_
 ehat.InputError: []
 ehat.Limits: ['* latency_ms=None', '* max_parameters=None', '* max_flops=None']
 ehat.RunOptions: ['* data_dir=None', '* train_file=()', '* validation_file=None', '* text_columns=()',
-  '* label_column=''label''', '* labels=()', '* skip_labels=()', '* problem_type=''auto''',
-  '* assin_target=''both''', '* doc_stride=128', '* source_lang=None', '* target_lang=None',
-  '* vocab_size=8000', '* split=''validation''', '* task=None', '* space=None', '* tokenizer_name=None',
-  '* max_seq_length=128', '* mlm_probability=0.15', '* per_gpu_eval_batch_size=64', '* mixed_precision=None',
-  '* cpu=False']
+  '* label_column=''label''', '* label_columns=()', '* labels=()', '* skip_labels=()', '* problem_type=''auto''',
+  '* assin_target=''both''', '* doc_stride=128', '* query_prompt=None', '* document_prompt=None',
+  '* prompt_name=None', '* source_model=None', '* negatives=3', '* candidates=10', '* source_lang=None',
+  '* target_lang=None', '* vocab_size=8000', '* split=''validation''', '* task=None', '* space=None',
+  '* tokenizer_name=None', '* max_seq_length=128', '* mlm_probability=0.15', '* per_gpu_eval_batch_size=64',
+  '* mixed_precision=None', '* cpu=False']
 ehat.SearchSettings: ['* strategy=''evolution''', '* fitness=''loss''', '* evo_iter=30', '*
     population_size=125', '* parent_size=25', '* mutation_size=50', '* crossover_size=50', '*
     mutation_prob=0.3', '* seed=42']
@@ -31,8 +32,9 @@ ehat.SubnetError: []
 ehat.SupernetForCausalLM: [config]
 ehat.SupernetForCausalLM.count_flops: [subnet=None, length=30, output_layer=False]
 ehat.SupernetForCausalLM.count_parameters: [subnet=None, embeddings=True]
-ehat.SupernetForCausalLM.forward: [input_ids, attention_mask=None, token_type_ids=None, '* labels=None',
-  '* subnet=None', '* output_logits=None', '* output_hidden_states=None', '* return_dict=None']
+ehat.SupernetForCausalLM.forward: [input_ids=None, attention_mask=None, token_type_ids=None,
+  '* position_ids=None', '* inputs_embeds=None', '* labels=None', '* subnet=None', '* output_logits=None',
+  '* output_hidden_states=None', '* return_dict=None']
 ehat.SupernetForCausalLM.from_pretrained: [pretrained_model_name_or_path, '**kwargs']
 ehat.SupernetForCausalLM.full_subnet: []
 ehat.SupernetForCausalLM.generate: [input_ids, attention_mask=None, '* subnet=None', '* eos_token_id=None',
@@ -44,8 +46,9 @@ ehat.SupernetForCausalLM.set_sample_config: [subnet]
 ehat.SupernetForClassificationAndRegression: [config]
 ehat.SupernetForClassificationAndRegression.count_flops: [subnet=None, length=30, output_layer=False]
 ehat.SupernetForClassificationAndRegression.count_parameters: [subnet=None, embeddings=True]
-ehat.SupernetForClassificationAndRegression.forward: [input_ids, attention_mask=None, token_type_ids=None,
-  '* labels=None', '* subnet=None', '* output_hidden_states=None', '* return_dict=None']
+ehat.SupernetForClassificationAndRegression.forward: [input_ids=None, attention_mask=None, token_type_ids=None,
+  '* position_ids=None', '* inputs_embeds=None', '* labels=None', '* subnet=None', '* output_hidden_states=None',
+  '* return_dict=None']
 ehat.SupernetForClassificationAndRegression.from_pretrained: [pretrained_model_name_or_path,
   '**kwargs']
 ehat.SupernetForClassificationAndRegression.full_subnet: []
@@ -53,11 +56,26 @@ ehat.SupernetForClassificationAndRegression.get_active_subnet: [subnet=None]
 ehat.SupernetForClassificationAndRegression.load_space: [name_or_path='default']
 ehat.SupernetForClassificationAndRegression.save_pretrained: [save_directory, '**kwargs']
 ehat.SupernetForClassificationAndRegression.set_sample_config: [subnet]
+ehat.SupernetForEmbedding: [config]
+ehat.SupernetForEmbedding.count_flops: [subnet=None, length=30, output_layer=False]
+ehat.SupernetForEmbedding.count_parameters: [subnet=None, embeddings=True]
+ehat.SupernetForEmbedding.encode: [texts, tokenizer, '* subnet=None', '* prompt_name=None',
+  '* batch_tokens=4096']
+ehat.SupernetForEmbedding.forward: [input_ids=None, attention_mask=None, token_type_ids=None,
+  '* position_ids=None', '* inputs_embeds=None', '* pair_input_ids=None', '* pair_attention_mask=None',
+  '* labels=None', '* subnet=None', '* output_hidden_states=None', '* return_dict=None']
+ehat.SupernetForEmbedding.from_pretrained: [pretrained_model_name_or_path, '**kwargs']
+ehat.SupernetForEmbedding.full_subnet: []
+ehat.SupernetForEmbedding.get_active_subnet: [subnet=None]
+ehat.SupernetForEmbedding.load_space: [name_or_path='default']
+ehat.SupernetForEmbedding.save_pretrained: [save_directory, '**kwargs']
+ehat.SupernetForEmbedding.set_sample_config: [subnet]
 ehat.SupernetForMaskedLM: [config]
 ehat.SupernetForMaskedLM.count_flops: [subnet=None, length=30, output_layer=False]
 ehat.SupernetForMaskedLM.count_parameters: [subnet=None, embeddings=True]
-ehat.SupernetForMaskedLM.forward: [input_ids, attention_mask=None, token_type_ids=None, '* labels=None',
-  '* subnet=None', '* output_logits=None', '* output_hidden_states=None', '* return_dict=None']
+ehat.SupernetForMaskedLM.forward: [input_ids=None, attention_mask=None, token_type_ids=None,
+  '* position_ids=None', '* inputs_embeds=None', '* labels=None', '* subnet=None', '* output_logits=None',
+  '* output_hidden_states=None', '* return_dict=None']
 ehat.SupernetForMaskedLM.from_pretrained: [pretrained_model_name_or_path, '**kwargs']
 ehat.SupernetForMaskedLM.full_subnet: []
 ehat.SupernetForMaskedLM.get_active_subnet: [subnet=None]
@@ -67,9 +85,9 @@ ehat.SupernetForMaskedLM.set_sample_config: [subnet]
 ehat.SupernetForQuestionAnswering: [config]
 ehat.SupernetForQuestionAnswering.count_flops: [subnet=None, length=30, output_layer=False]
 ehat.SupernetForQuestionAnswering.count_parameters: [subnet=None, embeddings=True]
-ehat.SupernetForQuestionAnswering.forward: [input_ids, attention_mask=None, token_type_ids=None,
-  '* start_positions=None', '* end_positions=None', '* subnet=None', '* output_hidden_states=None',
-  '* return_dict=None']
+ehat.SupernetForQuestionAnswering.forward: [input_ids=None, attention_mask=None, token_type_ids=None,
+  '* position_ids=None', '* inputs_embeds=None', '* start_positions=None', '* end_positions=None',
+  '* subnet=None', '* output_hidden_states=None', '* return_dict=None']
 ehat.SupernetForQuestionAnswering.from_pretrained: [pretrained_model_name_or_path, '**kwargs']
 ehat.SupernetForQuestionAnswering.full_subnet: []
 ehat.SupernetForQuestionAnswering.get_active_subnet: [subnet=None]
@@ -79,14 +97,27 @@ ehat.SupernetForQuestionAnswering.set_sample_config: [subnet]
 ehat.SupernetForSequenceClassification: [config]
 ehat.SupernetForSequenceClassification.count_flops: [subnet=None, length=30, output_layer=False]
 ehat.SupernetForSequenceClassification.count_parameters: [subnet=None, embeddings=True]
-ehat.SupernetForSequenceClassification.forward: [input_ids, attention_mask=None, token_type_ids=None,
-  '* labels=None', '* subnet=None', '* output_hidden_states=None', '* return_dict=None']
+ehat.SupernetForSequenceClassification.forward: [input_ids=None, attention_mask=None, token_type_ids=None,
+  '* position_ids=None', '* inputs_embeds=None', '* labels=None', '* subnet=None', '* output_hidden_states=None',
+  '* return_dict=None']
 ehat.SupernetForSequenceClassification.from_pretrained: [pretrained_model_name_or_path, '**kwargs']
 ehat.SupernetForSequenceClassification.full_subnet: []
 ehat.SupernetForSequenceClassification.get_active_subnet: [subnet=None]
 ehat.SupernetForSequenceClassification.load_space: [name_or_path='default']
 ehat.SupernetForSequenceClassification.save_pretrained: [save_directory, '**kwargs']
 ehat.SupernetForSequenceClassification.set_sample_config: [subnet]
+ehat.SupernetForTokenClassification: [config]
+ehat.SupernetForTokenClassification.count_flops: [subnet=None, length=30, output_layer=False]
+ehat.SupernetForTokenClassification.count_parameters: [subnet=None, embeddings=True]
+ehat.SupernetForTokenClassification.forward: [input_ids=None, attention_mask=None, token_type_ids=None,
+  '* position_ids=None', '* inputs_embeds=None', '* labels=None', '* subnet=None', '* output_logits=None',
+  '* output_hidden_states=None', '* return_dict=None']
+ehat.SupernetForTokenClassification.from_pretrained: [pretrained_model_name_or_path, '**kwargs']
+ehat.SupernetForTokenClassification.full_subnet: []
+ehat.SupernetForTokenClassification.get_active_subnet: [subnet=None]
+ehat.SupernetForTokenClassification.load_space: [name_or_path='default']
+ehat.SupernetForTokenClassification.save_pretrained: [save_directory, '**kwargs']
+ehat.SupernetForTokenClassification.set_sample_config: [subnet]
 ehat.SupernetForTranslation: [config]
 ehat.SupernetForTranslation.count_flops: [subnet=None, length=30, output_layer=False]
 ehat.SupernetForTranslation.count_parameters: [subnet=None, embeddings=True]
@@ -103,6 +134,17 @@ ehat.SupernetForTranslation.get_active_subnet: [subnet=None]
 ehat.SupernetForTranslation.load_space: [name_or_path='default']
 ehat.SupernetForTranslation.save_pretrained: [save_directory, '**kwargs']
 ehat.SupernetForTranslation.set_sample_config: [subnet]
+ehat.SupernetModel: [config]
+ehat.SupernetModel.count_flops: [subnet=None, length=30, output_layer=False]
+ehat.SupernetModel.count_parameters: [subnet=None, embeddings=True]
+ehat.SupernetModel.forward: [input_ids=None, attention_mask=None, token_type_ids=None, '* position_ids=None',
+  '* inputs_embeds=None', '* subnet=None', '* output_hidden_states=None', '* return_dict=None']
+ehat.SupernetModel.from_pretrained: [pretrained_model_name_or_path, '**kwargs']
+ehat.SupernetModel.full_subnet: []
+ehat.SupernetModel.get_active_subnet: [subnet=None]
+ehat.SupernetModel.load_space: [name_or_path='default']
+ehat.SupernetModel.save_pretrained: [save_directory, '**kwargs']
+ehat.SupernetModel.set_sample_config: [subnet]
 ehat.TextBlocks: [path, tokenizer, length]
 ehat.TimingOptions: ['* runtime=''ehat''', '* batch_size=1', '* length=None', '* new_tokens=None',
   '* num_beams=None', '* dtype=''fp32''', '* threads=None', '* samples=100', '* repeats=21']
@@ -166,7 +208,7 @@ ehat_kernels.SlicedMultiheadAttention.forward: [query, key=None, value=None, key
 ehat_kernels.active_backend: [device, '* resolve=True']
 ehat_kernels.attention: [q, k, v, num_heads, '* head_size=None', '* width=None', '* offsets=None',
   '* key_offsets=None', '* key_length=None', '* key_mask=None', '* causal=False', '* window=None',
-  '* scale=None', '* dropout=0.0', '* rows=None']
+  '* scale=None', '* dropout=0.0', '* rows=None', '* bias=None', '* relative_bias=None']
 ehat_kernels.dropout: [x, rate]
 ehat_kernels.sliced_cross_entropy: [x, weight, bias, labels, '* label_smoothing=0.0', '* reduction=''mean''',
   '* in_features=None', '* rows=None']

@@ -1,11 +1,13 @@
 """A folder with a tiny stand-in for each model and file that the docs' commands name. A local
 folder goes before the hub, so the commands run as they are written."""
 
+import json
 import random
 import shutil
 from pathlib import Path
 
 import transformers
+import yaml
 
 from ehat.searching.latency.terms import HAT_COLUMNS
 
@@ -19,6 +21,10 @@ ENCODERS = [
     "sentence-transformers/all-MiniLM-L6-v2",
     "google/bert_uncased_L-2_H-128_A-2",
 ]
+FINE_TUNED = {
+    "cross-encoder/ms-marco-MiniLM-L6-v2": transformers.BertForSequenceClassification,
+    "dslim/bert-base-NER": transformers.BertForTokenClassification,
+}
 SPLITS = ("train", 40), ("valid", 6), ("test", 6)
 
 
@@ -27,10 +33,21 @@ def fill_current_folder():
     for name in ENCODERS:
         tiny_tokenizer().save_pretrained(name)
         transformers.BertModel(tiny_config(max_position_embeddings=128)).save_pretrained(name)
+    for name, kind in FINE_TUNED.items():
+        tiny_tokenizer().save_pretrained(name)
+        config = tiny_config(max_position_embeddings=128, num_labels=1 + ("NER" in name))
+        kind(config).save_pretrained(name)
+    _shorten_recipes()
     tiny_gpt_tokenizer().save_pretrained("distilbert/distilgpt2")
     tiny_gpt(n_positions=128).save_pretrained("distilbert/distilgpt2")
     _write_texts(random.Random(0))
     _write_translation_files(random.Random(0))
+
+
+def _shorten_recipes():
+    for job in "rerank", "tag", "multilabel":
+        recipe = yaml.safe_load((path := Path(f"examples/{job}.yaml")).read_text())
+        path.write_text(yaml.safe_dump(recipe | {"max_steps": 3, "full_size_steps": 1}))
 
 
 def _write(path, lines):
@@ -51,7 +68,24 @@ def _write_texts(rng):
         table(f"{split}.csv", ",", ("title", "body", "topic"), ("art", "law"), count)
         header, labels = ("sentence1", "sentence2", "label"), ("entailment", "not_entailment")
         table(f"glue/RTE/{split}.tsv", "\t", header, labels, 8)
-    for name in "wiki", "books", "valid", "wikitext-2/valid", "wikitext-2/test":
+        _write(f"{split}.conll", ["a B-X", "b I-X", "c O"])
+        answers = [{"text": "a", "answer_start": 0}]
+        paragraphs = [
+            {"context": text(), "qas": [{"question": text(), "answers": answers}]} for _ in range(3)
+        ]
+        _write(f"{split}.json", [json.dumps({"data": [{"paragraphs": paragraphs}]})])
+    table("pairs.csv", ",", ("sentence1", "sentence2", "score"), "05", 8)
+    for name in "tagged", "tagged-dev":
+        _write(f"{name}.csv", ["text,labels", f"{text()},art;law", f"{text()},"])
+    for name in (
+        "texts",
+        "held-out",
+        "wiki",
+        "books",
+        "valid",
+        "wikitext-2/valid",
+        "wikitext-2/test",
+    ):
         _write(f"{name}.txt", [text() for _ in range(100)])
 
 
