@@ -3,7 +3,7 @@ task: embed
 model_name_or_path: sentence-transformers/all-MiniLM-L6-v2
 space: stock
 
-num_epochs: 3
+num_epochs: 4
 learning_rate: 2.0e-4
 warmup_steps: 30
 max_grad_norm: 1.0

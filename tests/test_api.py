@@ -99,7 +99,7 @@ def test_what_cannot_be_a_source_is_refused(stock):
     with pytest.raises(ehat.InputError, match=r"pass \(model, tokenizer\)"):
         ehat.evaluate(new, OPTIONS)
     with pytest.raises(ehat.InputError, match="name the task"):
-        ehat.train("model", ehat.RunOptions(**DATA))
+        ehat.train(None, ehat.RunOptions(**DATA))
 
 
 def test_options_know_what_they_were_given():

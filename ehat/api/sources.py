@@ -60,16 +60,17 @@ def evident_task(weights: Path) -> str | None:
         return "translation"
     if (config := stored_config(str(weights))) is None:
         return None
-    kinds, name = " ".join(config.architectures or ()), merged(weights)
-    is_saved_by_them = not weights.is_file() and len(module_list(name, {}))
+    kinds = " ".join(config.architectures or ())
+    modules = 0 if weights.is_file() else len(module_list(merged(weights), {}))
     if "ForSequenceClassification" in kinds:
-        is_cross_encoder = is_saved_by_them or vars(config).keys() & _CROSS_ENCODER_KEYS
+        is_cross_encoder = modules == 1 or vars(config).keys() & _CROSS_ENCODER_KEYS
         if config.num_labels == 1 and is_cross_encoder:
             return "rerank"
         return "multilabel" if is_multi_label(config) else "text"
-    if is_saved_by_them:
+    task = next((task for head, task in _TASKS_BY_HEAD.items() if head in kinds), None)
+    if modules and task in (None, "mlm"):  # an embedder's config may still name its pretraining
         return "embed"
-    if task := next((task for head, task in _TASKS_BY_HEAD.items() if head in kinds), None):
+    if task is not None:
         return task
     return None if "Regression" in kinds else usual_task(config.model_type)
 

@@ -64,15 +64,18 @@ def train(
         named = {_START: start, "teacher": teaching, _PRETRAINED: pretrained}
         asked |= {key: value for key, value in named.items() if value is not None}
         if start and not asked.get("resume") and "task" not in asked:
-            asked |= {"task": task} if (task := task_of(start)) else {}
+            asked |= {"task": task} if (task := task_of(start, DataOptions.of(asked))) else {}
         flags, resumed = _completed(asked, architecture or {})
         return _train(flags, "max_seq_length" in asked, resumed, on_save)
 
 
-def task_of(name: str) -> str | None:
-    """Of a run or a checkpoint, where its files say."""
+def task_of(name: str, data: DataOptions) -> str | None:
+    """Of a run or a checkpoint, where its files say. A language model may be only the start for
+    another task, so it needs plain text to be taken for one."""
     weights = find_weights(name)
-    return stored_settings(weights).get("task") or evident_task(weights)
+    task = stored_settings(weights).get("task") or evident_task(weights)
+    is_prose = data.train_file and all(file.lower().endswith(".txt") for file in data.train_file)
+    return None if task in ("mlm", "clm") and (data.text_columns or not is_prose) else task
 
 
 def _completed(asked: Record, architecture: RecordLike) -> tuple[Record, Path | None]:
@@ -103,7 +106,10 @@ def _train(
     if not config.overwrite and not config.resume:
         check_is_free(config.output_dir)
     task = load_task(flags["task"], options, config.max_seq_length, flags["architecture"])
-    if flags[_PRETRAINED] and not flags["teacher"] and task.learns_from_teacher():
+    if options.source_model == IN_MEMORY:  # found again below, among the models that were passed
+        task.options = options = replace(options, source_model=None)
+    is_untaught = not flags["teacher"] or flags["teacher"] == IN_MEMORY != flags[_START]
+    if flags[_PRETRAINED] and is_untaught and task.learns_from_teacher():
         flags["teacher"] = flags[_START]
     if not options.source_model and task.compares_with_source():
         task.options = options = replace(options, source_model=flags["teacher"] or flags[_START])

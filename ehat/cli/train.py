@@ -96,10 +96,13 @@ def _task(args: argparse.Namespace) -> str:
     from ..tasks.table import has_columns
 
     mrpc, first = LAYOUTS[args.task], Path(args.train_file[0])
-    with suppress(InputError):
-        if not args.text_columns and has_columns(first, [mrpc.label, *mrpc.texts]):
+    with suppress(InputError):  # a file of another kind may be no table at all
+        if has_columns(first, [mrpc.label, *mrpc.texts]):
             return args.task
-    return task_of(args.model_name_or_path) or args.task
+    task = task_of(args.model_name_or_path, options_from(args, DataOptions))
+    if task is None:
+        raise InputError(f"{first} is not MRPC's, and the model does not say its task; give --task")
+    return task
 
 
 def _space(args: argparse.Namespace) -> str | Space | None:

@@ -58,7 +58,7 @@ def export_subnet(
             differences["ONNX Runtime"] = compare(batches, calls, "ONNX")
         save_settings(draft, settings)
     size, loader = small.count_parameters(), loader_of(small.auto_class)
-    loader = "SentenceTransformer" if hasattr(small, "embedder") else loader
+    loader = "SentenceTransformer" if small.has_modules else loader
     return ExportResult(folder, subnet, size, loader, bool(plain.files), differences)
 
 

@@ -1,6 +1,7 @@
 """A PEFT LoRA folder as the plain checkpoint that it stands for."""
 
 import shutil
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,7 +15,7 @@ from ..errors import InputError, notify
 from ..files import PathLike
 from ..types import RecordLike
 from .configs import read_config
-from .model_files import TOKENIZER_FILES
+from .model_files import PROMPTS_FILE, TOKENIZER_FILES
 from .module_files import files_of_modules
 from .stored_weights import stored_file, stored_json
 
@@ -26,6 +27,7 @@ _HEADS = {
     "CAUSAL_LM": "ForCausalLM",
     "FEATURE_EXTRACTION": "",
 }
+_Source = tuple[str, RecordLike]  # a name, and its keywords for the hub
 _OUTPUT_LAYERS = ("classifier.weight", "classifier.out_proj.weight", "score.weight")
 
 
@@ -56,21 +58,31 @@ def _merge(name: str, keywords: tuple[tuple[str, Any], ...], version: object) ->
     with torch.random.fork_rng([]):  # since a later load finds it merged, and draws nothing
         model, weights = _with_adapter((name, hub), (base, base_hub), settings)
     model.save_pretrained(folder.name, state_dict=weights)
-    for listed in (lambda *_: TOKENIZER_FILES), files_of_modules:
-        for source, where in (name, hub), (base, base_hub):
-            found = {file: stored_file(source, file, where) for file in listed(source, where)}
-            for file, path in found.items():
-                if path is not None:
-                    Path(folder.name, file).parent.mkdir(parents=True, exist_ok=True)
-                    shutil.copyfile(path, Path(folder.name, file))
-            if any(found.values()):
-                break
+    own, inherited = (name, hub), (base, base_hub)
+    _copy_first([own, inherited], lambda *_: TOKENIZER_FILES, Path(folder.name))
+    # An embedder's modules say nothing of a head that was put on it.
+    is_cross_encoder = stored_json(base, PROMPTS_FILE, base_hub).get("model_type") == "CrossEncoder"
+    inherits = is_cross_encoder or not _HEADS.get(settings.get("task_type"))
+    _copy_first([own, *[inherited] * inherits], files_of_modules, Path(folder.name))
     notify(f"merged the LoRA adapter {name} into {base}")
     return folder
 
 
+def _copy_first(
+    sources: Sequence[_Source], listed: Callable[..., Sequence[str]], folder: Path
+) -> None:
+    """The listed files of the first source that has any."""
+    for name, hub in sources:
+        found = {file: path for file in listed(name, hub) if (path := stored_file(name, file, hub))}
+        for file, path in found.items():
+            (folder / file).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(path, folder / file)
+        if found:
+            return
+
+
 def _with_adapter(
-    adapter: tuple[str, RecordLike], base: tuple[str, RecordLike], settings: RecordLike
+    adapter: _Source, base: _Source, settings: RecordLike
 ) -> tuple[Any, dict[str, torch.Tensor]]:
     """The model, and its weights without those that neither checkpoint has."""
     import peft

@@ -39,6 +39,11 @@ def checked_inputs(
         positions = beside(
             ids, "position_ids", positions.expand_as(ids) if is_shared else positions, 0
         )
+        if mask is None and (positions.diff() != 1).any():
+            raise InputError(
+                "position_ids jump, which transformers may take for several texts in a row. Give "
+                "each text its own row, or pass an attention_mask if they are one"
+            )
     return Inputs(ids, beside(ids, "attention_mask", mask, 1), types, positions, embeds)
 
 

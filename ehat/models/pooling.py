@@ -1,11 +1,11 @@
 """From tokens' vectors to a text's, as sentence-transformers' modules do it."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from .labels import precise
 from .packing import Rows
@@ -77,6 +77,22 @@ def finished(x: Tensor, steps: Sequence[Step], size: int | None) -> Tensor:
         else:
             x = ACTIVATIONS[step.activation](F.linear(x, step.weight, step.bias))
     return x[:, :size]
+
+
+class PlainEmbedder(nn.Module):
+    """transformers' base model under the modules, to check, time and write as ONNX."""
+
+    def __init__(
+        self, body: nn.Module, modes: Sequence[str], steps: Sequence[Step], size: int | None
+    ) -> None:
+        super().__init__()
+        self.body, self.config = body, body.config
+        self._modes, self._steps, self._size = modes, steps, size
+
+    def forward(self, attention_mask: Tensor, **inputs: Any) -> Mapping[str, Tensor]:
+        x, real = self.body(attention_mask=attention_mask, **inputs)[0], attention_mask != 0
+        pooled = torch.cat([pool_padded(x, real, mode) for mode in self._modes], 1)
+        return {"sentence_embedding": finished(pooled, self._steps, self._size)}
 
 
 def similarities(a: Tensor, b: Tensor, kind: str) -> Tensor:

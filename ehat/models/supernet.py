@@ -52,12 +52,15 @@ class Supernet(PreTrainedModel):
     labels_tokens: ClassVar[bool] = False  # so only the logits of labelled ones are scored
     predicts_words: ClassVar[bool] = False  # so its logits are many, and its loss a perplexity's
     has_source: ClassVar[bool] = False  # beside the text that it predicts
+    has_modules: ClassVar[bool] = False  # of sentence-transformers'
     token_types = 0  # none are passed to a model that has no table of them
 
     def __init__(self, config: Config) -> None:
         check_version(getattr(config, "ehat_format_version", FORMAT_VERSION), "the model")
         check_sizes(vars(config), config.model_type)
         config.ehat_format_version = FORMAT_VERSION
+        if not self.has_modules:
+            config.__dict__.pop(EMBEDDER_KEY, None)
         super().__init__(config)
         self._default_subnet: Architecture | None = None
 
@@ -105,7 +108,7 @@ class Supernet(PreTrainedModel):
 
         def earlier_save(folder: Path) -> list[str]:
             found = [file.name for pattern in patterns for file in folder.glob(pattern)]
-            has_modules = hasattr(self.config, EMBEDDER_KEY) or holds_an_embedder(folder)
+            has_modules = self.has_modules or holds_an_embedder(folder)
             return found + module_files(folder) * has_modules
 
         with staged(save_directory, earlier_save) as draft:
@@ -178,7 +181,8 @@ class Supernet(PreTrainedModel):
         subnet = self.checked(subnet)
         config = copy.deepcopy(self.config)
         self._resize_config(config, subnet)
-        config.__dict__.pop(CHANNELS_KEY, None)
+        if len(getattr(config, CHANNELS_KEY, ())) > getattr(config, "hidden_size", 0):
+            delattr(config, CHANNELS_KEY)
         with torch.device("meta"):
             model = self.plain_class()(config)
         model.to(self.dtype).to_empty(device=self.device)

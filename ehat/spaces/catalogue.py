@@ -63,6 +63,11 @@ def _dynabert(supernet: Subnet) -> Space:
     )
 
 
+def _from_first_to_last(layers: int, depth: int) -> list[int]:
+    """A fine-tuned head has learned to read the last layer."""
+    return [(layers - 1) - (layers - 1) * i // max(depth - 1, 1) for i in reversed(range(depth))]
+
+
 def stock_space(supernet: Subnet, ffn_follows_width: bool = False) -> Space:
     """The shapes that transformers' own classes have: layers alike, whose heads fill the width."""
     heads, head_size, ffn_size = _uniform_sizes(supernet)
@@ -71,7 +76,7 @@ def stock_space(supernet: Subnet, ffn_follows_width: bool = False) -> Space:
             count * head_size,
             [count] * depth,
             [4 * count * head_size if ffn_follows_width else size] * depth,
-            layers=[i * supernet.num_layers // depth for i in range(depth)],
+            layers=_from_first_to_last(supernet.num_layers, depth),
         )
         for depth in _quarters(supernet.num_layers, 2)
         for count in _quarters(heads, 2)

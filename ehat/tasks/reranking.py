@@ -9,8 +9,11 @@ import numpy as np
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from ..errors import InputError
+from ..models.adapters import merged
 from ..models.heads.classification import SupernetForSequenceClassification
 from ..models.loading import stored_config
+from ..models.model_files import LIMITS_FILE
+from ..models.stored_weights import stored_json
 from ..models.supernet import Supernet
 from ..types import Config, Example, Prediction, Record, Tokenizer
 from . import metrics
@@ -52,6 +55,16 @@ class Reranking(TextsTask):
     def load_teacher(self, name: str, tokenizer: Tokenizer) -> Supernet:
         (teacher := super().load_teacher(name, tokenizer)).config.problem_type = _BINARY_LOSS
         return teacher
+
+    def _ready_tokenizer(
+        self, loaded: Loaded[Tokenizer], name: str, tokenizer_name: str | None, has_new_head: bool
+    ) -> None:
+        super()._ready_tokenizer(loaded, name, tokenizer_name, has_new_head)
+        limits = {} if Path(name).is_file() else stored_json(merged(name), LIMITS_FILE, {})
+        if limits.get("do_lower_case"):
+            raise InputError(f"the reranker {name} has do_lower_case, which eHAT does not support")
+        if limits.get("max_seq_length"):
+            loaded.tokenizer.model_max_length = limits["max_seq_length"]
 
     def fit_length(self, model: Supernet, tokenizer: Tokenizer, is_chosen: bool) -> None:
         self._config = model.config

@@ -242,7 +242,15 @@ class GraphSteps:
 
         trace = Trace() if lesson else None
         model = on_aliases if is_graph else self._model
-        loss = self._forward(model, arguments, sizes, trace)["loss"]
+        loss = _loss_of(self._forward(model, arguments, sizes, trace))
         loss = (lesson.loss(loss, trace) if lesson and trace else loss) * weight
         self._used_by[layers] = self._update.add_gradient(loss, is_graph)
         self._loss += loss.detach()
+
+
+def _loss_of(out: ModelOutput) -> Tensor:
+    """An embedder's single texts have none without a lesson, but a trial needs some gradient."""
+    if "loss" in out:
+        return out["loss"]
+    vectors = out["embeddings"]
+    return (vectors * torch.arange(vectors.size(1), device=vectors.device).cos()).square().sum()

@@ -14,7 +14,6 @@ import ehat_kernels as ek
 from ..errors import InputError
 from ..files import PathLike, read_own, write_json
 from ..limits import MAX_LISTED_SUBNETS
-from ..models.heads.embedding import SupernetForEmbedding
 from ..models.model_files import SETTINGS_FILE, SPACE_FILE, STATE_FILE, save_settings
 from ..models.supernet import CHANNELS_KEY, Supernet
 from ..ranks import Ranks
@@ -80,7 +79,7 @@ class Trainer:
         if teacher is not None:
             config = replace(config, distill=True)
             check_teacher(teacher, model, config)
-        if isinstance(model, SupernetForEmbedding):
+        if model.has_modules:
             check_has_a_lesson(self._corpora.values(), teacher)
         _widen(model)
         self.model, self.config, self.space = model, config, space

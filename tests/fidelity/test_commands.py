@@ -158,7 +158,7 @@ def test_a_generation_config_that_cannot_be_followed_is_refused(ehat_says, key):
 
 def test_a_gpt_classifier_is_not_taken_for_a_language_model(ehat_says):
     save_stock("model", "gpt2", "SequenceClassification")
-    assert "give --task" in ehat_says("export model --output_dir out", 2)
+    assert "AutoModelForSequenceClassification" in ehat_says("export model --output_dir out")
 
 
 @pytest.mark.parametrize(

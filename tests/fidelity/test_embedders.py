@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import onnxruntime
+import peft
 import pytest
 import torch
 import transformers
@@ -11,10 +12,11 @@ from sentence_transformers import SentenceTransformer
 from torch.testing import assert_close
 
 import ehat
+from ehat.api.sources import evident_task
 from ehat.models.pooling import MODES
 
 from ..support.embedders import save_embedder
-from ..support.stock import TEXTS
+from ..support.stock import TEXTS, save_stock
 
 DENSE = {"in_features": 16, "out_features": 10}
 NARROW = ehat.Subnet(8, [1], [12], layers=[1])
@@ -135,3 +137,24 @@ def test_what_ehat_lacks_is_refused_by_name(ehat_says, file, change, cause):
     (content[-1] if isinstance(content, list) else content).update(change)
     path.write_text(json.dumps(content))
     assert cause in ehat_says("export model --output_dir out", 2)
+
+
+@pytest.mark.parametrize(("name", "head"), [("bert", "MaskedLM"), ("bloom", "CausalLM")])
+def test_a_plain_checkpoint_is_pooled_as_the_library_would(name, head):
+    _, tokenizer = save_stock("model", name, head, pad_token_id=1)
+    tokenizer.pad_token = tokenizer.pad_token or "<pad>"
+    tokenizer.save_pretrained("model")
+    assert_close(load("model")[0].encode(TEXTS, tokenizer), theirs("model"))
+
+
+def test_another_head_on_an_embedder_is_no_embedder():
+    save_embedder("model")
+    load("model")[0].save_pretrained("saved")
+    classifier = ehat.SupernetForSequenceClassification.from_pretrained("saved")
+    assert not hasattr(classifier.config, "ehat_embedder")
+
+    settings = peft.LoraConfig(task_type="SEQ_CLS")
+    scorer = transformers.AutoModelForSequenceClassification.from_pretrained("model", num_labels=1)
+    peft.get_peft_model(scorer, settings).save_pretrained("lora")
+    save_stock("model", "bert", "TokenClassification")
+    assert [evident_task(Path(name)) for name in ("lora", "model")] == ["text", "tag"]

@@ -48,9 +48,14 @@ def test_inputs_embeds_and_position_ids(name, head):
     positions = torch.tensor([[9, 3, 4, 2, 30]])
     if name == "bloom":
         with pytest.raises(ehat.InputError, match="no position_ids"):
-            own(IDS, position_ids=positions)
+            own(IDS, REAL, position_ids=positions)
     else:
-        assert_close(*(m(IDS[:1], position_ids=positions).logits for m in (own, stock)))
+        assert_close(
+            *(
+                m(IDS[:1], attention_mask=REAL[:1], position_ids=positions).logits
+                for m in (own, stock)
+            )
+        )
 
 
 def test_wrong_inputs_are_named():
@@ -59,6 +64,7 @@ def test_wrong_inputs_are_named():
     for inputs, cause in [
         ({}, "either input_ids or inputs_embeds"),
         ({"input_ids": IDS, "inputs_embeds": torch.ones(2, 5, 16)}, "either"),
+        ({"input_ids": IDS, "position_ids": torch.tensor([0, 1, 0, 1, 2])}, "several texts"),
         ({"inputs_embeds": torch.ones(2, 5, 9)}, "9 channels"),
         ({"input_ids": IDS, "position_ids": IDS[:, :3]}, r"position_ids is \[2, 3\]"),
     ]:

@@ -152,3 +152,28 @@ def test_a_reranker_is_its_cross_encoder_and_learns(records, ehat_says):
     assert "line 2: the label 3 is outside 0 to 1" in ehat_says(
         "eval model --validation_file graded.csv", 2
     )
+
+
+def test_a_rerankers_folder_may_limit_its_length(records):
+    save_stock("model", "bert", "SequenceClassification", num_labels=1)
+    Path("model/sentence_bert_config.json").write_text('{"max_seq_length": 9}')
+    own = records("predict model --task rerank --input scored.csv --text_columns a b")
+    theirs = CrossEncoder("model", device="cpu", max_length=9).predict(
+        [*zip(QUERIES, DOCUMENTS, strict=True)]
+    )
+    assert [one["probability"] for one in own] == pytest.approx(theirs, abs=1e-6)
+
+
+def test_an_embedder_in_memory_teaches_itself_also_after_resuming():
+    save_embedder("model")
+    model = ehat.SupernetForEmbedding.from_pretrained("model")
+    options = ehat.RunOptions(train_file="texts.txt", validation_file="texts.txt")
+    ehat.train(model, options, ehat.TrainingConfig(output_dir="run", max_steps=1, cpu=True))
+    config = ehat.TrainingConfig(output_dir="run", max_steps=2, cpu=True, resume=True)
+    assert ehat.train(model, options, config).scores["source_cosine"] > 0.99
+
+
+def test_a_table_does_not_train_a_language_model(ehat_says):
+    save_stock("model", "bert", "MaskedLM")
+    files = "--train_file scored.csv --validation_file scored.csv --text_columns a"
+    assert "give --task" in ehat_says(f"{TRAIN} {files}", 2)

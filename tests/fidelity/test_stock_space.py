@@ -86,6 +86,7 @@ def test_a_teacher_follows_the_channels_also_after_resuming(tmp_path):
     train("parts", 2)
     assert channels_of(train("parts", 4, resume=True)) == channels_of(whole) != [*range(24)]
     assert_identical(weights_in(tmp_path / "parts"), weights_in(tmp_path / "whole"))
+    assert channels_of(whole.get_active_subnet()) == channels_of(whole)
     assert_identical(teacher.state_dict(), tiny_model(**NO_DROPOUT).state_dict())
 
     # A sorted copy of the teacher has nothing to learn from it.

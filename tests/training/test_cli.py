@@ -197,7 +197,7 @@ def test_eval_and_predict(command, tmp_path, data, capsys):
     [
         ("eval {tmp}/nowhere", "there is no run or model at"),
         ("eval {tmp}/glue", "holds no weights"),
-        ("eval {tmp}/model", "give --task"),
+        ("eval {tmp}/model", "the task text needs --validation_file"),
         ("eval {tmp}/model --task mrpc --max_seq_length 9", "has 3 outputs, but mrpc needs 2"),
         ("eval {tmp}/model --task squad", "is not trained for squad: it lacks qa_outputs"),
         ("predict {tmp}/model --input a --output a", "would replace the input"),

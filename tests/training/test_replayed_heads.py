@@ -1,5 +1,7 @@
 """Taggers, embedders, multi-label heads and distance biases train alike with and without graphs."""
 
+import copy
+
 import pytest
 
 import ehat
@@ -65,3 +67,20 @@ def test_with_and_without_graphs(tmp_path, card, case):  # noqa: F811
         assert replayed["last"] == pytest.approx(run("eager", False)["last"], rel=1e-4)
     assert replayed["tier"] == "replay" and card.replays > 0
     assert_same_run(tmp_path / "graphs", tmp_path / "eager")
+
+
+def test_single_texts_pass_the_trial_and_train_the_correction(tmp_path):
+    model = randomised(ehat.SupernetForEmbedding(tiny_config(num_hidden_layers=2, **NO_DROPOUT)))
+    texts = [{"input_ids": example["input_ids"]} for example in tiny_examples(3)]
+    pairs = [text | {"pair_input_ids": text["input_ids"][::-1]} for text in texts]
+    settings = SETTINGS | SANDWICH | {"max_steps": 1, "random_subnets": 0, "warmup_steps": 0}
+    config = ehat.TrainingConfig(
+        output_dir=tmp_path, mixed_precision="no", **settings | {"weight_decay": 0}
+    )
+    before = model.correction.weight.detach().clone()
+    with ek.use_backend("auto"):
+        trainer = ehat.Trainer(
+            model, config, texts, pairs, space=SPACE, teacher=copy.deepcopy(model)
+        )
+        trainer.train()
+    assert not trainer._tier.is_fault and not model.correction.weight.cpu().equal(before)

@@ -203,7 +203,7 @@ def refuse(*_):
 
 FAULTS = {
     "attention_backward": (
-        lambda *a: [a[-1][0].mul_(1.2)],
+        lambda *a: [a[-2][0].mul_(1.2)],
         "library",
         "query.weight is off by 20%",
     ),

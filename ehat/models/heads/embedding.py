@@ -1,6 +1,6 @@
 """A vector for each text, as a sentence-transformers model gives it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self, cast
@@ -23,13 +23,19 @@ from ..labels import as_values, check_range, lengths_of, numbers, padded, precis
 from ..model_files import EMBEDDER_KEY, WEIGHTS_FILE
 from ..module_files import (
     Embedder,
+    module_list,
     read_embedder,
     read_steps,
     steps_of,
     write_modules,
 )
 from ..packing import Read, Rows, placed
-from ..pooling import ACTIVATIONS, Step, finished, pool_packed, pool_padded, token_weights
+from ..pooling import (
+    ACTIVATIONS,
+    PlainEmbedder,
+    pool_packed,
+    token_weights,
+)
 from ..sizes import SizeLike, Sizes
 from ..stored_weights import stored_tensors
 from ..trace import Trace
@@ -67,6 +73,8 @@ class SupernetForEmbedding(Headless):
     learns to make up for the channels that a narrow subnet lacks, and counts by their share.
     """
 
+    has_modules = True
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         own, hidden = Embedder(**getattr(config, EMBEDDER_KEY, {})), config.hidden_size
@@ -92,7 +100,10 @@ class SupernetForEmbedding(Headless):
     @classmethod
     def complete_config(cls, config: PreTrainedConfig, name: PathLike, hub: RecordLike) -> None:
         if not hasattr(config, EMBEDDER_KEY) or not _is_supernet(name, hub):
-            setattr(config, EMBEDDER_KEY, asdict(read_embedder(name, hub)))
+            own, (kind, *_) = read_embedder(name, hub), config.architectures or [""]
+            if kind.endswith("ForCausalLM") and not module_list(name, hub):  # as the library does
+                own.pooling = ["lasttoken"]
+            setattr(config, EMBEDDER_KEY, asdict(own))
 
     def _read_defaults(self, name: PathLike, hub: RecordLike) -> None:
         if self.dense and not _is_supernet(name, hub):
@@ -164,7 +175,8 @@ class SupernetForEmbedding(Headless):
             x = ek.sliced_linear(
                 pooled, fixed.weight.detach(), fixed.bias.detach(), in_features=width
             )
-            if width != self.config.hidden_size:
+            # At full width it still gets a gradient, of zero, as it does in a graph.
+            if width != self.config.hidden_size or torch.is_grad_enabled():
                 share = (
                     1 - (width if isinstance(width, int) else width.value) / self.config.hidden_size
                 )
@@ -275,12 +287,13 @@ class SupernetForEmbedding(Headless):
         twin.save(folder)
 
     def plain_model(self, export: Path | None = None) -> nn.Module:
-        if export is not None:
+        if export is None:
+            body, own = self.plain_twin().holding(self, self.body.state_dict()), self.embedder
             return PlainEmbedder(
-                super().plain_model(export), read_embedder(export, {}), read_steps(export, {})
+                body, own.pooling, steps_of(own, self.state_dict()), own.truncate_dim
             )
-        body = self.plain_twin().holding(self, self.body.state_dict())
-        return PlainEmbedder(body, self.embedder, steps_of(self.embedder, self.state_dict()))
+        own, steps = read_embedder(export, {}), read_steps(export, {})
+        return PlainEmbedder(super().plain_model(export), own.pooling, steps, own.truncate_dim)
 
     def _input_ranges(self) -> dict[str, tuple[int, int]]:
         ranges = super()._input_ranges()
@@ -292,19 +305,6 @@ class SupernetForEmbedding(Headless):
         projected = own.pooled_size * len(own.pooling) if hidden < own.pooled_size else 0
         weights = dense + projected * (hidden * len(own.pooling) + 1)
         return super()._head_costs(hidden, length)[0] + weights, weights
-
-
-class PlainEmbedder(nn.Module):
-    """transformers' base model under the modules, to check, time and write as ONNX."""
-
-    def __init__(self, body: nn.Module, own: Embedder, steps: Sequence[Step]) -> None:
-        super().__init__()
-        self.body, self.config, self._own, self._steps = body, body.config, own, steps
-
-    def forward(self, attention_mask: Tensor, **inputs: Any) -> Mapping[str, Tensor]:
-        x, real = self.body(attention_mask=attention_mask, **inputs)[0], attention_mask != 0
-        pooled = torch.cat([pool_padded(x, real, mode) for mode in self._own.pooling], 1)
-        return {"sentence_embedding": finished(pooled, self._steps, self._own.truncate_dim)}
 
 
 def _is_supernet(name: PathLike, hub: RecordLike) -> bool:
