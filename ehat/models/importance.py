@@ -41,9 +41,8 @@ def order_by_importance(
     units = [count for layer in model.blocks() for count in layer.units]
     outgoing = [sublayer.projections[-1] for sublayer in sublayers]
     scores = [last.weight.new_zeros(count) for last, count in zip(outgoing, units, strict=True)]
-    gates: list[Tensor] = [
-        x for sublayer in sublayers for x in sublayer.norm.parameters()
-    ] * with_channels
+    norms = [sublayer.norm for sublayer in sublayers if with_channels]
+    gates: list[Tensor] = [x for norm in norms for x in norm.parameters()]
     by_channel = torch.zeros_like(gates[0]) if gates else torch.zeros(0)
     for loss in losses:
         grads = torch.autograd.grad(loss, [last.weight for last in outgoing] + gates)

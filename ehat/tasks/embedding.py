@@ -109,9 +109,6 @@ class Embedding(TextsTask):
                     )
                 yield record
 
-    def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Tokenizer) -> list[list[int]]:
-        return [tokenizer(*own, truncation=True)["input_ids"] for own in texts]
-
     def _ready_tokenizer(
         self, loaded: Loaded[Tokenizer], name: str, tokenizer_name: str | None, has_new_head: bool
     ) -> None:

@@ -81,7 +81,7 @@ class MultiLabel(NamedOutputs):
                 applies[[known.parse(label, where) for label in labels]] = True
                 yield {**tokens, "labels": applies}
 
-    def _rows(self, path: Path) -> Iterator[_Row]:
+    def _rows(self, path: Path) -> list[_Row]:
         """Without either flag, a trained model's labels may be the columns."""
         texts, named = self._text_columns(), self.options.label_column
         cell: Column = [named, "labels", "tags"] if named == "label" else [named]
@@ -89,7 +89,12 @@ class MultiLabel(NamedOutputs):
         if not names and not has_columns(path, [cell, *texts]):
             is_wide = self.names and has_columns(path, [*([name] for name in self.names), *texts])
             names = self.names if is_wide else ()
-        return _marked(path, texts, names) if names else _listed(path, [cell, *texts], self.names)
+        rows = list(
+            _marked(path, texts, names) if names else _listed(path, [cell, *texts], self.names)
+        )
+        if not any(text for _, own, _ in rows for text in own):
+            raise InputError(f"{path} has no text in any row; check --text_columns")
+        return rows
 
 
 def _marked(path: Path, texts: Sequence[Column], names: Sequence[str]) -> Iterator[_Row]:

@@ -2,14 +2,14 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InputError
 from . import squad_files
 from .label_text import class_name, parse_value
-from .table import Column, has_columns, read_table, spelling
+from .table import Column, Row, has_columns, read_table
 from .text_files import open_text
 
 
@@ -47,24 +47,23 @@ def _read(
         return TextRows(
             [(one.text.strip(), one.context.strip()) for one in questions if one.answers]
         )
-    texts = {spelling(name) for name, *_ in columns}
-    score = [
-        name
-        for name in ([label, "score"] if label == "label" else [label])
-        if spelling(name) not in texts
-    ]
-    if (
-        len(columns) == 1
-        or not score
-        or (label == "label" and not has_columns(path, [*columns, score]))
-    ):
-        return TextRows([row.values for row in read_table(path, columns)])
-    rows = list(read_table(path, [*columns, score]))
+    score = ["label", "score"] if label == "label" else [label]
+    if len(columns) == 1 or (label == "label" and not has_columns(path, [*columns, score])):
+        return TextRows([row.values for row in _whole(read_table(path, columns))])
+    rows = list(_whole(read_table(path, [*columns, score])))
     truths = {"true": "1", "false": "0"}
     scores = [
         parse_value(truths.get(class_name(row[2]), row[2]), where, *bounds) for where, row in rows
     ]
     return TextRows([row[:2] for _, row in rows], scores)
+
+
+def _whole(rows: Iterable[Row]) -> Iterator[Row]:
+    """Half a pair, as in a spreadsheet's row of totals, would be learned like any other."""
+    for row in rows:
+        if not all(row.values[:2]):
+            raise InputError(f"{row.where}: a text of the pair is empty")
+        yield row
 
 
 def is_squad(path: Path) -> bool:

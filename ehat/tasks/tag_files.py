@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InputError
-from .table import Column, list_in, read_table
+from .table import Column, has_columns, list_in, read_table
 from .text_files import open_text
 
 TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv")
@@ -28,6 +28,16 @@ def read_sentences(path: Path, words: Column, tags: Column | None) -> list[Sente
     if not found:
         raise InputError(f"{path} has 0 sentences, and needs at least 1")
     return found
+
+
+def has_words(path: Path, words: Column) -> bool:
+    """Rather than whole texts in a table."""
+    if path.suffix.lower() not in (*TABLE_SUFFIXES, ".tsv"):
+        return True
+    if path.suffix.lower() == ".tsv" or not has_columns(path, [words]):
+        return False
+    (cell,) = next(read_table(path, [words], with_lists=True)).values
+    return cell.startswith("[") and cell.endswith("]")
 
 
 def _from_table(path: Path, words: Column, tags: Column | None) -> Iterator[Sentence]:

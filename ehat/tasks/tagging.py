@@ -17,8 +17,8 @@ from ..types import Config, Entity, Example, Prediction, Tokenizer
 from .class_ids import are_unnamed
 from .examples import Dataset, Examples, in_runs
 from .named_outputs import NamedOutputs
-from .table import Column, has_columns, read_table
-from .tag_files import TABLE_SUFFIXES, Sentence, read_sentences
+from .table import Column, read_table
+from .tag_files import TABLE_SUFFIXES, Sentence, has_words, read_sentences
 from .task import DevSet, Loaded, Predict, corpus_names
 from .text_files import open_text
 from .word_pieces import Pieces, Spans, joined, pieces_of
@@ -88,9 +88,6 @@ class Tagging(NamedOutputs):
             for (text, _), own, part in zip(run, pieces, parts, strict=True):
                 yield {"text": text, "entities": list(self._entities(text, own, part.numpy()))}
 
-    def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Tokenizer) -> list[list[int]]:
-        return [tokenizer(*own, truncation=True)["input_ids"] for own in texts]
-
     def _ready_tokenizer(
         self, loaded: Loaded[Tokenizer], name: str, tokenizer_name: str | None, has_new_head: bool
     ) -> None:
@@ -114,24 +111,15 @@ class Tagging(NamedOutputs):
 
     def _texts(self, path: Path) -> Iterator[tuple[str, Spans | None]]:
         """Plain texts, or given words with spaces between them."""
-        suffix, words = path.suffix.lower(), self._word_column()
-        if suffix in TABLE_SUFFIXES:
-            has_words = has_columns(path, [words]) and next(
-                read_table(path, [words], (), True)
-            ).values[0].startswith("[")
+        words = self._word_column()
+        if path.suffix.lower() == ".txt":  # unstripped, since the offsets count the spaces
+            with open_text(path) as file:
+                yield from ((line.rstrip("\n"), None) for line in file)
+        elif has_words(path, words):
+            yield from (joined(one.words) for one in read_sentences(path, words, None))
         else:
-            has_words = suffix not in (".txt", ".tsv")
-        if has_words:
-            return (joined(one.words) for one in read_sentences(path, words, None))
-        if suffix == ".txt":  # as they are, since the offsets count their spaces
-            return ((line, None) for line in _plain_lines(path))
-        column = self._text_columns()[:1]
-        return (
-            (text, None)
-            for (text,) in self._unlabelled(
-                path, column if has_columns(path, column) else [["text"]]
-            )
-        )
+            column = [*self.options.text_columns[:1], "text"]
+            yield from ((row.values[0], None) for row in read_table(path, [column]))
 
     def _encode(
         self, sentences: Sequence[Sentence], tokenizer: Tokenizer
@@ -181,8 +169,3 @@ def _as_entity_tag(tag: str) -> str:
     if not _SCHEME.fullmatch(tag):
         return f"S-{tag}"
     return {"L": "E", "U": "S"}.get(tag[0], tag[0]) + tag[1:]
-
-
-def _plain_lines(path: Path) -> Iterator[str]:
-    with open_text(path) as file:
-        yield from (line.rstrip("\n") for line in file)

@@ -73,6 +73,7 @@ def test_an_encoder_learns_them(records, ehat_says, file, flags):
         ('text,law,"art, old",sea\nab,0,2,1', "line 2: art, old is '2', but must be 1 or 0"),
         ("text,labels\nab,sea\ncd,see", "line 3: the label 'see' is not one of"),
         ('text,labels\nab,"[1, 0, 1]"', "line 2: the cell must list the labels that apply"),
+        ("text,labels\n,sea", "no text in any row"),
         ("text,topic\nab,sea", "there must be one column 'label'"),
     ],
 )

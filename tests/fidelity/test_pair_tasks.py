@@ -125,6 +125,9 @@ def test_what_an_embedder_cannot_learn_or_be_scored_by(ehat_says):
     said = ehat_says(f"{TRAIN} --train_file squad.json texts.txt --validation_file squad.json", 2)
     assert "must all be texts, all pairs" in said
     words = "eval model --validation_file scored.csv --text_columns a b --label_column grade"
+    Path("total.csv").write_text("a,b,score\nsea,sky,1\nTotal,,1\n")
+    said = ehat_says("eval model --validation_file total.csv --text_columns a b", 2)
+    assert "line 3: a text of the pair is empty" in said
     assert "one column 'grade'" in ehat_says(words, 2)
 
 

@@ -161,3 +161,14 @@ def test_a_head_that_has_the_tags_stays_and_numbers_are_its_ids(ehat_says):
         ehat.evaluate("model", ehat.RunOptions(validation_file=x)) for x in ("b.conll", "a.jsonl")
     )
     assert by_name[0].scores == by_number[0].scores
+
+
+def test_every_kind_of_input_gives_the_same_entities(records):
+    save_stock("model", "bert", "TokenClassification", id2label={0: "NOUN", 1: "VERB"})
+    inputs = {"a.txt": "to rome", "a.conll": "to\nrome", "a.csv": "id,text\n1,to rome"}
+    inputs |= {"a.tsv": "text\nto rome", "a.jsonl": '{"tokens": ["to", "rome"]}'}
+    found = []
+    for name, content in inputs.items():
+        Path(name).write_text(content)
+        found += records(f"predict model --input {name}")
+    assert found == found[:1] * 5 and [x["start"] for x in found[0]["entities"]] == [0, 3]

@@ -30,19 +30,12 @@ from ..module_files import (
     write_modules,
 )
 from ..packing import Read, Rows, placed
-from ..pooling import (
-    ACTIVATIONS,
-    PlainEmbedder,
-    pool_packed,
-    token_weights,
-)
+from ..pooling import ACTIVATIONS, PlainEmbedder, pool_packed, token_weights
 from ..sizes import SizeLike, Sizes
 from ..stored_weights import stored_tensors
 from ..trace import Trace
 from .base import Headless
 from .pair_losses import in_batch_loss, ranking_loss
-
-_HEAD = ("projection.", "correction.", "dense.")
 
 
 @dataclass
