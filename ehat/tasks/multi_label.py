@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from ..errors import InputError
 from ..models.heads.classification import SupernetForSequenceClassification
@@ -15,8 +16,8 @@ from .examples import Dataset, Examples, in_runs
 from .label_text import Classes, class_key, class_name
 from .named_outputs import NamedOutputs
 from .table import Column, has_columns, list_in, read_table
-from .task import DevSet, Predict, corpus_names
-from .texts import Texts, with_texts
+from .task import DevSet, Loaded, Predict, corpus_names
+from .texts import Texts, class_layer, with_texts
 
 _MARKS = dict.fromkeys(("1", "true", "yes", "y", "x"), True)
 _MARKS |= dict.fromkeys(("0", "false", "no", "n", ""), False)
@@ -53,6 +54,18 @@ class MultiLabel(NamedOutputs):
                     )
         return sorted(spellings.values())
 
+    def _with_new_head(
+        self, loaded: Loaded[Tokenizer], name: str, tokenizer_name: str | None
+    ) -> Loaded[Tokenizer]:
+        """It starts at each label's odds. Otherwise the first updates bend the whole encoder to
+        say that most labels are rare."""
+        loaded = super()._with_new_head(loaded, name, tokenizer_name)
+        if (bias := class_layer(loaded.model).bias) is not None:
+            rows = [row for file in self._files("train") for row in self._rows(file)]
+            applies = torch.from_numpy(self._applying(rows))
+            bias.detach().copy_(((applies.sum(0) + 1) / (len(applies) + 2)).logit())
+        return loaded
+
     def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
         files = corpus_names(self._files("train"))
         return {name: Examples(self._examples(file, tokenizer)) for name, file in files.items()}
@@ -73,13 +86,17 @@ class MultiLabel(NamedOutputs):
                 yield record
 
     def _examples(self, path: Path, tokenizer: Tokenizer) -> Iterator[Example]:
-        known = Classes(self.names, not any(name.isdecimal() for name in self.names))
         for run in in_runs(self._rows(path), 1000):
             encoded = self._tokens([texts for _, texts, _ in run], tokenizer)
-            for tokens, (where, _, labels) in zip(encoded, run, strict=True):
-                applies = np.zeros(len(self.names), bool)
-                applies[[known.parse(label, where) for label in labels]] = True
+            for tokens, applies in zip(encoded, self._applying(run), strict=True):
                 yield {**tokens, "labels": applies}
+
+    def _applying(self, rows: Sequence[_Row]) -> np.ndarray:
+        known = Classes(self.names, not any(name.isdecimal() for name in self.names))
+        table = np.zeros((len(rows), len(self.names)), bool)
+        for applies, (where, _, labels) in zip(table, rows, strict=True):
+            applies[[known.parse(label, where) for label in labels]] = True
+        return table
 
     def _rows(self, path: Path) -> list[_Row]:
         """Without either flag, a trained model's labels may be the columns."""

@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from sklearn.metrics import f1_score
 
 from ..support.stock import TEXTS, save_stock
@@ -81,3 +82,12 @@ def test_a_bad_row_is_refused_with_its_line(ehat_says, content, cause):
     save_stock("model", "bert", "SequenceClassification", **MULTI)
     Path("a.csv").write_text(content)
     assert cause in ehat_says("eval model --validation_file a.csv", 2)
+
+
+def test_a_new_head_starts_at_each_labels_share(ehat_says):
+    save_stock("model", "bert", "")
+    Path("a.jsonl").write_text(FILES["lists.jsonl"])
+    words = "train --task multilabel --model_name_or_path model --output_dir runs --max_steps 1"
+    ehat_says(f"{words} --train_file a.jsonl --validation_file a.jsonl --learning_rate 0")
+    bias = load_file("runs/multilabel/best/model.safetensors")["classifier.bias"]
+    assert bias.sigmoid().tolist() == pytest.approx([3 / 5, 2 / 5, 2 / 5])
