@@ -4,6 +4,7 @@ import random
 import statistics
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,6 +30,10 @@ ROUNDS, BATCH = 8, 32
 def real_data(rehearsal):
     if rehearsal or not DATA.exists():
         pytest.skip("needs real models, and ../shared/data")
+    try:
+        huggingface_hub.hf_hub_download(EMBEDDER, "config.json")
+    except OSError:
+        pytest.skip(f"{EMBEDDER} cannot be downloaded")
 
 
 def sts_pairs():

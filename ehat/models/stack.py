@@ -25,10 +25,11 @@ from .trace import Trace
 
 class StackSupernet(Supernet):
     model_types: ClassVar[Sequence[str]] = list(FAMILIES)
-    # Tied output layers, and the constant masks that old GPT checkpoints store.
+    # Tied output layers, and the constant masks and positions that old checkpoints store.
     _keys_to_ignore_on_load_unexpected = [  # noqa: RUF012
         r"\.decoder\.(weight|bias)$",
         r"^lm_head\.weight$",
+        r"\.position_ids$",
         *(rf"^{own.word_head.tied}\.weight$" for own in FAMILIES.values() if own.word_head),
         r"\.attn\.(attention\.)?(masked_)?bias$",
     ]

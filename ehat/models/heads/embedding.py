@@ -67,6 +67,7 @@ class SupernetForEmbedding(Headless):
     """
 
     has_modules = True
+    _keys_to_ignore_on_load_missing = [r"^(projection|correction|dense)\."]  # noqa: RUF012
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
