@@ -62,7 +62,7 @@ def test_an_encoder_learns_them(records, ehat_says, file, flags):
     words = f"train --task multilabel --model_name_or_path model --train_file {file} {flags} --cpu"
     words += f" --validation_file {file} --output_dir runs --space full --warmup_steps 0"
     assert "macro_f1 1.0000" in ehat_says(
-        f"{words} --max_steps 80 --eval_steps 80 --learning_rate 0.02"
+        f"{words} --max_steps 200 --eval_steps 200 --learning_rate 0.005"
     )
     found = [sorted(one["labels"]) for one in records(f"predict runs/multilabel --input {file}")]
     assert found == list(map(sorted, LISTS))

@@ -123,6 +123,6 @@ def attention(name, batch, length, size, candidates):
         results, call = [out], partial(KERNELS.attention_forward, spec, (q, k, v), out, stats)
     else:
         results = [torch.empty_like(q) for _ in range(3)]
-        call = partial(KERNELS.attention_backward, spec, (q, k, v), out, stats, grad, results)
+        call = partial(KERNELS.attention_backward, spec, (q, k, v), out, stats, grad, results, None)
     row = f"attention {name}, {'any' if size % 8 else 'aligned'}"
     return race(row, candidates, [call], results, sdpa(), microseconds([sdpa]))
