@@ -44,7 +44,8 @@ def load_model(
     """The model in fp32, and the names of the head's weights that the checkpoint did not have."""
     with _loading(f"the model {name}"):
         if not pretrained:
-            kind.complete_config(config := read_config(merged(name), **options), merged(name), {})
+            config = read_config(folder := merged(name), **options)
+            kind.complete_config(config, folder, {})
             return kind(config), []
         model, report = kind.from_pretrained(
             name,

@@ -161,7 +161,7 @@ def _step(kind: str, settings: RecordLike, name: PathLike) -> Record | None:
     return stated | {"bias": bool(settings.get("bias", True)), "activation": short}
 
 
-def head_keys(own: Embedder) -> list[str]:
+def _head_keys(own: Embedder) -> list[str]:
     dense = [f"dense.{number}" for number, step in enumerate(own.steps) if step]
     return [f"{path}.{part}" for path in ("projection", *dense) for part in ("weight", "bias")]
 
@@ -181,11 +181,14 @@ def steps_of(own: Embedder, weights: Mapping[str, Tensor]) -> list[Step]:
     return steps
 
 
-def write_modules(folder: Path) -> None:
-    """For the embedder that eHAT has saved there. All versions of that library read these names."""
-    config = stored_json(folder, "config.json", {})
-    own = Embedder(**config[EMBEDDER_KEY])
-    weights = stored_tensors(folder, head_keys(own), {})
+def add_modules(folder: Path) -> None:
+    """To the embedder's supernet that eHAT has saved there."""
+    own = Embedder(**stored_json(folder, "config.json", {})[EMBEDDER_KEY])
+    write_modules(folder, own, stored_tensors(folder, _head_keys(own), {}))
+
+
+def write_modules(folder: Path, own: Embedder, weights: Mapping[str, Tensor]) -> None:
+    """Under the library's older names, which its newer releases read too."""
     pooling: Record = {"word_embedding_dimension": weights["projection.weight"].size(1)}
     if own.pooling == [mode for mode in MODES.values() if mode in own.pooling]:
         pooling |= {key: mode in own.pooling for key, mode in MODES.items()}

@@ -13,7 +13,7 @@ from . import class_ids
 from .class_ids import Order
 from .evaluation import Metrics
 from .task import Loaded
-from .texts import TextsTask, class_keys, class_layer, named
+from .texts import TextsTask, class_keys, named, reorder_outputs
 
 
 class ClassifierTask(TextsTask):
@@ -89,8 +89,7 @@ class ClassifierTask(TextsTask):
         if self.classes:
             order = self._order_of(outputs, teacher, tokenizer, name)
             rows = [order.index(place) for place in self._order or range(len(order))]
-            for parameter in class_layer(teacher).parameters():
-                parameter.data = parameter.data[rows]
+            reorder_outputs(teacher, rows)
         return teacher
 
     def adopt(self, outputs: Sequence[str]) -> None:

@@ -138,14 +138,8 @@ class Embedding(TextsTask):
 
     def _examples(self, path: Path, tokenizer: Tokenizer) -> Iterator[Example]:
         rows = self._read(path)
-        kind = (
-            "texts, from a teacher"
-            if not rows.are_pairs
-            else "pairs, with in-batch negatives"
-            if rows.scores is None
-            else "scored pairs"
-        )
-        say(f"{path.name} holds {kind}")
+        pairs = "pairs, with in-batch negatives" if rows.scores is None else "scored pairs"
+        say(f"{path.name} holds {pairs if rows.are_pairs else 'texts, from a teacher'}")
         parts = zip(zip(*rows.texts, strict=True), self._prompts(rows), strict=True)
         columns: list[Sequence[object]] = [
             self._ids(self._model, tokenizer, part) for part in parts

@@ -9,7 +9,7 @@ import torch
 from ..errors import InputError
 from ..models.heads.classification import SupernetForSequenceClassification
 from ..models.supernet import Supernet
-from ..types import Config, Example, Prediction, Record, Tokenizer
+from ..types import Config, Prediction, Record, Tokenizer
 from . import metrics
 from .class_ids import is_multi_label
 from .examples import Dataset, Examples, in_runs
@@ -68,11 +68,11 @@ class MultiLabel(NamedOutputs):
 
     def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
         files = corpus_names(self._files("train"))
-        return {name: Examples(self._examples(file, tokenizer)) for name, file in files.items()}
+        return {name: self._encode(file, tokenizer) for name, file in files.items()}
 
     def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
         (file,) = self._files("validation")
-        return {"": DevSet(Examples(self._examples(file, tokenizer)), metrics.label_f1s, {})}
+        return {"": DevSet(self._encode(file, tokenizer), metrics.label_f1s, {})}
 
     def predict(
         self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
@@ -85,11 +85,10 @@ class MultiLabel(NamedOutputs):
                 record["probabilities"] = by_name
                 yield record
 
-    def _examples(self, path: Path, tokenizer: Tokenizer) -> Iterator[Example]:
-        for run in in_runs(self._rows(path), 1000):
-            encoded = self._tokens([texts for _, texts, _ in run], tokenizer)
-            for tokens, applies in zip(encoded, self._applying(run), strict=True):
-                yield {**tokens, "labels": applies}
+    def _encode(self, path: Path, tokenizer: Tokenizer) -> Examples:
+        rows = self._rows(path)
+        labelled = zip((texts for _, texts, _ in rows), self._applying(rows), strict=True)
+        return self._with_labels(labelled, tokenizer)
 
     def _applying(self, rows: Sequence[_Row]) -> np.ndarray:
         known = Classes(self.names, not any(name.isdecimal() for name in self.names))

@@ -9,7 +9,7 @@ from ..models.supernet import Supernet
 from ..types import Config, Record, Tokenizer
 from .class_ids import are_unnamed, output_names
 from .task import Loaded
-from .texts import TextsTask, class_layer, named
+from .texts import TextsTask, named, reorder_outputs
 
 
 class NamedOutputs(TextsTask):
@@ -61,8 +61,7 @@ class NamedOutputs(TextsTask):
         if {*theirs} != {*self.names}:
             odd = min({*theirs} ^ {*self.names})
             raise InputError(f"only one of the model and the teacher {name} has the output {odd!r}")
-        for parameter in class_layer(teacher).parameters():
-            parameter.data = parameter.data[[theirs.index(own) for own in self.names]]
+        reorder_outputs(teacher, [theirs.index(own) for own in self.names])
         return teacher
 
     def _load_own_kind(self, name: str, tokenizer_name: str | None) -> Loaded[Tokenizer]:

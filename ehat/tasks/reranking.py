@@ -15,7 +15,7 @@ from ..models.loading import stored_config
 from ..models.model_files import LIMITS_FILE
 from ..models.stored_weights import stored_json
 from ..models.supernet import Supernet
-from ..types import Config, Example, Prediction, Record, Tokenizer
+from ..types import Config, Prediction, Record, Tokenizer
 from . import metrics
 from .class_ids import has_head_to_keep
 from .examples import Dataset, Examples, in_runs
@@ -129,12 +129,7 @@ class Reranking(TextsTask):
         )
 
     def _encode(self, rows: TextRows, tokenizer: Tokenizer) -> Examples:
-        def examples() -> Iterator[Example]:
-            for run in in_runs(zip(rows.texts, rows.scores or (), strict=True), 1000):
-                encoded = self._tokens([texts for texts, _ in run], tokenizer)
-                yield from ({**own, "labels": x} for own, (_, x) in zip(encoded, run, strict=True))
-
-        return Examples(examples())
+        return self._with_labels(zip(rows.texts, rows.scores or (), strict=True), tokenizer)
 
 
 def _with_negatives(pairs: Sequence[Texts], count: int, path: Path) -> TextRows:

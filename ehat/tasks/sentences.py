@@ -10,7 +10,7 @@ import torch
 
 from ..errors import InputError, notify
 from ..models.supernet import Supernet
-from ..types import Example, Prediction, Tokenizer
+from ..types import Prediction, Tokenizer
 from . import class_ids
 from .classifiers import ClassifierTask
 from .collate import Collator
@@ -113,13 +113,7 @@ class SentenceTask(ClassifierTask):
                 return ids.get(label[0], label[0]), label[1]
             return ids.get(label, label)
 
-        def examples() -> Iterator[Example]:
-            for run in in_runs(labelled, 1000):
-                rows, labels = zip(*run, strict=True)
-                for tokens, label in zip(self._tokens(rows, tokenizer), labels, strict=True):
-                    yield {**tokens, "labels": renumbered(label)}
-
-        return Examples(examples())
+        return self._with_labels(((own, renumbered(label)) for own, label in labelled), tokenizer)
 
     def _constant_scores(self, labels: np.ndarray) -> dict[str, float]:
         """Of always answering the commonest class or the last one, and the mean value."""

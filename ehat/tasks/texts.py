@@ -1,6 +1,6 @@
 """What the tasks share whose rows are one or two texts, cut to a length."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -10,6 +10,7 @@ from ..errors import InputError
 from ..models.supernet import Supernet
 from ..types import Example, Prediction, Record, Tokenizer
 from . import OWN_LENGTH_TASKS, USUAL_LENGTH
+from .examples import Examples, in_runs
 from .options import OWN_LENGTH
 from .pretrained import PretrainedTask
 from .table import Column, read_table
@@ -67,6 +68,15 @@ class TextsTask(PretrainedTask):
         tokens = tokenizer(*columns, truncation=True, max_length=length)
         return [{key: values[i] for key, values in tokens.items()} for i in range(len(rows))]
 
+    def _with_labels(self, rows: Iterable[tuple[Texts, object]], tokenizer: Tokenizer) -> Examples:
+        def examples() -> Iterator[Example]:
+            for run in in_runs(rows, 1000):
+                texts, labels = zip(*run, strict=True)
+                for tokens, label in zip(self._tokens(texts, tokenizer), labels, strict=True):
+                    yield {**tokens, "labels": label}
+
+        return Examples(examples())
+
     def _with_new_head(
         self, loaded: Loaded[Tokenizer], name: str, tokenizer_name: str | None
     ) -> Loaded[Tokenizer]:
@@ -81,6 +91,11 @@ class TextsTask(PretrainedTask):
 
 def class_layer(model: Supernet) -> torch.nn.Linear:
     return cast(torch.nn.Linear, model.class_layer)
+
+
+def reorder_outputs(model: Supernet, rows: list[int]) -> None:
+    for parameter in class_layer(model).parameters():
+        parameter.data = parameter.data[rows]
 
 
 def class_keys(model: Supernet) -> list[str]:

@@ -23,7 +23,7 @@ from ..models.model_files import (
     replaceable_model,
     save_settings,
 )
-from ..models.module_files import write_modules
+from ..models.module_files import add_modules
 from ..models.supernet import CHANNELS_KEY
 from .run_folder import ONLY_FOR_RESUMING
 
@@ -57,7 +57,7 @@ def average_checkpoints(paths: Sequence[Path], output: Path, overwrite: bool) ->
             marked["ehat_reads_end_token"] = False
         (draft / "config.json").write_text(json.dumps(marked, indent=2), encoding="utf-8")
         if EMBEDDER_KEY in config:
-            write_modules(draft)
+            add_modules(draft)
         if settings := read_own(draft / SETTINGS_FILE):
             save_settings(draft, settings)
 

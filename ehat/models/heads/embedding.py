@@ -23,6 +23,7 @@ from ..labels import as_values, check_range, lengths_of, numbers, padded, precis
 from ..model_files import EMBEDDER_KEY, WEIGHTS_FILE
 from ..module_files import (
     Embedder,
+    add_modules,
     module_list,
     read_embedder,
     read_steps,
@@ -270,15 +271,14 @@ class SupernetForEmbedding(Headless):
 
     def save_description(self, folder: Path, dtype: torch.dtype) -> None:
         super().save_description(folder, dtype)
-        write_modules(folder)
+        add_modules(folder)
 
     def save_export(self, folder: Path) -> None:
         """Only the modules' own files then hold the head, and the body has its plain names."""
-        super().save_export(folder)
-        write_modules(folder)
         save_file(self.body.state_dict(), folder / WEIGHTS_FILE, {"format": "pt"})
         delattr((twin := self.plain_twin()).config, EMBEDDER_KEY)
         twin.save(folder)
+        write_modules(folder, self.embedder, self.state_dict())
 
     def plain_model(self, export: Path | None = None) -> nn.Module:
         if export is None:
