@@ -86,7 +86,9 @@ def race_steps(race, dtype, model, twin, plain_loss, items, flops):
         return lambda number: loop.step(*items[number])
 
     work = statistics.mean(flops(model, *item) for item in items[1:])
-    race({"baseline": side(plain), "ehat": side(ours)}, ROUNDS, dtype, work, statistics.mean)
+    race(
+        {"baseline": side(plain), "ehat": side(ours)}, len(items) - 1, dtype, work, statistics.mean
+    )
 
 
 def subnets_of(space):

@@ -7,7 +7,14 @@ from .api.options import Comparison, RunOptions
 from .errors import InputError, SubnetError
 from .models.decoding.settings import GenerationSettings
 from .searching.settings import Limits, SearchSettings, TimingOptions
-from .spaces import SearchSpace, Subnet, TranslationSpace, TranslationSubnet, load_subnet
+from .spaces import (
+    GroupedSpace,
+    SearchSpace,
+    Subnet,
+    TranslationSpace,
+    TranslationSubnet,
+    load_subnet,
+)
 from .training.config import TrainingConfig
 
 if TYPE_CHECKING:
@@ -15,6 +22,7 @@ if TYPE_CHECKING:
     from .api.profiling import profile
     from .api.scoring import evaluate, predict
     from .api.searching import search
+    from .api.sorting import sort
     from .api.training import train
     from .models.heads.base import SupernetModel
     from .models.heads.causal_lm import SupernetForCausalLM
@@ -35,6 +43,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Comparison",
     "GenerationSettings",
+    "GroupedSpace",
     "InputError",
     "Limits",
     "RunOptions",
@@ -63,6 +72,7 @@ __all__ = [
     "predict",
     "profile",
     "search",
+    "sort",
     "train",
 ]
 
@@ -75,7 +85,7 @@ _HEADS: tuple[str, ...] = (
     "translation",
 )
 _HEADS += "tagging", "embedding", "base"
-_JOBS = "scoring", "training", "exporting", "profiling", "searching"
+_JOBS = "scoring", "training", "exporting", "profiling", "searching", "sorting"
 _HOMES = [*(f"models.heads.{name}" for name in _HEADS), "tasks.corpus", "training.trainer"]
 _HOMES += [f"api.{name}" for name in _JOBS]
 

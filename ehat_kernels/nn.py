@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from .ops.attention import attention
 from .ops.embedding import sliced_embedding
-from .ops.layer_norm import sliced_layer_norm
+from .ops.layer_norm import sliced_layer_norm, sliced_rms_norm
 from .ops.linear import sliced_linear
 from .ops.multi_head_attention import sliced_multi_head_attention
 from .size import SizeLike
@@ -35,6 +35,20 @@ class SlicedLayerNorm(nn.LayerNorm):
         return sliced_layer_norm(
             input, self.weight, self.bias, self.eps, dropout=dropout, **options
         )
+
+
+class SlicedRMSNorm(nn.RMSNorm):
+    """`nn.RMSNorm` over the input's last dimension. Keywords go to `sliced_rms_norm`."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if len(self.normalized_shape) != 1:
+            raise ValueError(f"normalized_shape must be 1 dimension, not {self.normalized_shape}")
+
+    def forward(self, x: Tensor, **options: Any) -> Tensor:
+        precise = torch.promote_types(x.dtype, torch.float32)
+        eps = torch.finfo(precise).eps if self.eps is None else self.eps
+        return sliced_rms_norm(x, self.weight, eps, **options)
 
 
 class SlicedEmbedding(nn.Embedding):

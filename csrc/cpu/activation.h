@@ -34,6 +34,13 @@ EHAT_INLINE Activated gelu_tanh(Vec x) {
   return {x * gate, gate + x * larger * smaller * (kLinear + 3 * kCubic * x * x)};
 }
 
+EHAT_INLINE Activated silu(Vec x) {
+  const Vec small = exp_nonpositive(x < 0.f ? x : -x);
+  const Vec larger = 1.f / (1.f + small), smaller = small * larger;
+  const Vec gate = x < 0.f ? smaller : larger;
+  return {x * gate, gate + x * larger * smaller};
+}
+
 EHAT_INLINE Activated activate(Vec x, Activation activation) {
   if (activation == Activation::gelu) return gelu(x);
   if (activation == Activation::gelu_tanh) return gelu_tanh(x);

@@ -12,7 +12,7 @@ namespace ehat {
 using Index = std::int64_t;
 
 enum class DType { f32, bf16, f16 };
-enum class Activation { none, gelu, gelu_tanh, relu };
+enum class Activation { none, gelu, gelu_tanh, relu, silu };
 
 constexpr Index size_of(DType dtype) { return dtype == DType::f32 ? 4 : 2; }
 constexpr Index ceil_div(Index n, Index step) { return (n + step - 1) / step; }
@@ -82,6 +82,7 @@ struct Attention {
   float scale;
   Dropout dropout;
   Bias bias;
+  Index group = 1;  // adjacent query heads that share their keys and values
 };
 
 struct AttentionGrads {
@@ -89,17 +90,33 @@ struct AttentionGrads {
   Bias bias;  // is added to; no two heads share a part of it
 };
 
-// out = norm(total) * weight + bias, where total = dropout(x) + residual
+// out = norm(total) * boost * weight + bias, where total = dropout(x) + residual
 struct LayerNorm {
   Matrix x, residual, weight, bias, total, out;
   float eps;
   Dropout dropout;
+  bool is_rms = false;  // the mean stays
+  float boost = 1;
 };
 
 struct LayerNormGrads {
   Matrix grad, total, weight, x_grad, residual_grad, weight_grad, bias_grad;
   float eps;
   Dropout dropout;
+  bool is_rms = false;
+  float boost = 1;
+};
+
+// Turns channels i and i + size / 2 of each head. A row of `turns` has the cosines, then the sines.
+struct Rotary {
+  Matrix x, turns, out;
+  bool backwards;
+};
+
+// product = activation(gate) * up. With the product's `grad`, also the gradients of both.
+struct Gate {
+  Matrix gate, up, product, grad, gate_grad, up_grad;
+  Activation activation;
 };
 
 struct CrossEntropy {
@@ -107,6 +124,15 @@ struct CrossEntropy {
   std::vector<Index> labels;  // negative for a row that is left out
   float* losses;
   float smoothing;
+  bool with_grad;
+};
+
+// Of the softened logits from the taught ones, which may be replaced by the logits' gradient.
+struct Divergence {
+  Matrix logits, taught;
+  std::vector<Index> labels;  // negative for a row that is left out
+  float* losses;
+  float temperature;
   bool with_grad;
 };
 
@@ -132,6 +158,9 @@ struct Kernels {
   void (*embedding_backward)(const std::vector<Index>&, const Matrix&, const Matrix&, Index, int);
   void (*dropout)(const Matrix&, const Matrix&, const Dropout&, int);
   void (*cross_entropy)(const CrossEntropy&, int);
+  void (*divergence)(const Divergence&, int);
+  void (*rotary)(const Rotary&, int);
+  void (*gate)(const Gate&, int);
   void (*adamw)(const AdamW&, int);
   double (*peak_flops)(bool, int);
 };

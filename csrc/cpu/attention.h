@@ -43,10 +43,10 @@ struct Head {
   }
 
   Matrix query_rows(const Batch& batch, Index first, Index count) const {
-    return cut(batch, query_start + first, count);
+    return cut(batch, query_start + first, count, index);
   }
   Matrix key_rows(const Batch& batch, Index first, Index count) const {
-    return cut(batch, key_start + first, count);
+    return cut(batch, key_start + first, count, index / p.group);
   }
   float* maxima(Index query) const {
     return p.stats + 2 * index * p.stats_stride + first_row + query;
@@ -121,8 +121,8 @@ struct Head {
   Index first_row;  // of the batch, counted over all sequences
 
  private:
-  Matrix cut(const Batch& batch, Index first, Index count) const {
-    Matrix rows = batch.matrix.block(first, index * size, count, size);
+  Matrix cut(const Batch& batch, Index first, Index count, Index head) const {
+    Matrix rows = batch.matrix.block(first, head * size, count, size);
     rows.data += sequence * batch.batch_stride * size_of(rows.dtype);
     return rows;
   }
@@ -273,7 +273,8 @@ void differentiate_softmax(const Head& head, Index query, Index queries, Index k
 }
 
 // One task does a whole head, so that the sums over blocks have a fixed order.
-void differentiate_head(const Head& head, const AttentionGrads& grads) {
+void differentiate_head(const Head& head, const AttentionGrads& grads, const Matrix k_grad_rows,
+                        const Matrix v_grad_rows) {
   const Attention& p = head.p;
   const Index stride = head.stride, block = kBlock * stride;
   // Register tiles run past the last key of a block. They add zeros there.
@@ -332,17 +333,49 @@ void differentiate_head(const Head& head, const AttentionGrads& grads) {
     const Matrix q_grad_rows = head.query_rows(grads.q, query, queries);
     for (Index row = 0; row < queries; ++row) store_row(q_grad_rows, row, q_grad + row * stride);
   }
-  const Matrix k_grad_rows = head.key_rows(grads.k, 0, head.keys);
-  const Matrix v_grad_rows = head.key_rows(grads.v, 0, head.keys);
   for (Index key = 0; key < head.keys; ++key) {
     store_row(k_grad_rows, key, k_grad + key * stride, p.scale);
     store_row(v_grad_rows, key, v_grad + key * stride);
   }
 }
 
+// A group's heads run side by side, each with its own share of the keys' and values' gradients.
+void differentiate_groups(const Attention& p, const AttentionGrads& grads, int threads) {
+  const Index width = p.q.matrix.cols, length = p.k.matrix.rows;
+  const bool packed = !p.key_offsets.empty();
+  const Index side = (packed ? 1 : p.sequences) * length * width;
+  const std::unique_ptr<float[]> shares(new float[2 * side]);
+  const auto share = [&](const Head& head, Index member, bool of_values) {
+    const Index row = packed ? head.key_start : head.sequence * length;
+    const Index start = of_values * side + row * width + (head.index + member) * head.size;
+    return Matrix{reinterpret_cast<char*>(shares.get() + start), DType::f32, head.keys, head.size,
+                  width};
+  };
+  parallel_for(p.sequences * p.heads, threads, [&](Index task) {
+    const Head head(p, task);
+    differentiate_head(head, grads, share(head, 0, false), share(head, 0, true));
+  });
+  parallel_for(2 * p.sequences * p.heads / p.group, threads, [&](Index task) {
+    const Head head(p, task / 2 * p.group);
+    const Matrix target = head.key_rows(task % 2 ? grads.v : grads.k, 0, head.keys);
+    for (Index key = 0; key < head.keys; ++key) {
+      for (Index col = 0; col < head.size; col += kLanes) {
+        Vec sum{};
+        for (Index member = 0; member < p.group; ++member)
+          sum += load(share(head, member, task % 2), key, col);
+        store(target, key, col, sum);
+      }
+    }
+  });
+}
+
 void attention_backward(const Attention& p, const AttentionGrads& grads, int threads) {
-  parallel_for(p.sequences * p.heads, threads,
-               [&](Index task) { differentiate_head(Head(p, task), grads); });
+  if (p.group > 1) return differentiate_groups(p, grads, threads);
+  parallel_for(p.sequences * p.heads, threads, [&](Index task) {
+    const Head head(p, task);
+    differentiate_head(head, grads, head.key_rows(grads.k, 0, head.keys),
+                       head.key_rows(grads.v, 0, head.keys));
+  });
 }
 
 }  // namespace

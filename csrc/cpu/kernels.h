@@ -10,6 +10,7 @@
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <memory>
 #include <numeric>
 #include <utility>
 
@@ -32,11 +33,14 @@ EHAT_PRAGMA(GCC target(EHAT_TARGET))
 #include "adamw.h"
 #include "attention.h"
 #include "cross_entropy.h"
+#include "divergence.h"
 #include "dropout.h"
 #include "embedding.h"
+#include "gate.h"
 #include "layer_norm.h"
 #include "matmul.h"
 #include "peak.h"
+#include "rotary.h"
 
 #if defined(EHAT_TARGET) && defined(__clang__)
 #pragma clang attribute pop
@@ -52,6 +56,9 @@ const Kernels EHAT_TABLE = {matmul,
                             embedding_backward,
                             dropout,
                             cross_entropy,
+                            divergence,
+                            rotary,
+                            gate,
                             adamw,
                             peak_flops};
 }

@@ -1,5 +1,5 @@
-// LayerNorm with dropout and the residual. A row stays in L1, so backward recomputes the
-// statistics.
+// LayerNorm and RMSNorm, with dropout and the residual. A row stays in L1, so backward recomputes
+// the statistics.
 #pragma once
 
 #include "dropout.h"
@@ -25,6 +25,16 @@ EHAT_INLINE float centre(float* row, Index width, float eps) {
   return 1 / std::sqrt(sum_lanes(squares) / width + eps);
 }
 
+EHAT_INLINE float inverse_root_mean_square(const float* row, Index width, float eps) {
+  Vec squares{};
+  for (Index col = 0; col < width; col += kLanes) squares += load(row + col) * load(row + col);
+  return 1 / std::sqrt(sum_lanes(squares) / width + eps);
+}
+
+EHAT_INLINE float scale_of(float* row, Index width, float eps, bool is_rms) {
+  return is_rms ? inverse_root_mean_square(row, width, eps) : centre(row, width, eps);
+}
+
 EHAT_INLINE void load_or_fill(const Matrix& vector, Index padded, float fill, float* target) {
   if (vector) return load_row(vector, 0, target);
   std::fill_n(target, padded, fill);
@@ -45,7 +55,7 @@ void normalise_rows(const LayerNorm p, Index first, Index last) {
       store(values + col, total);
     }
     if (p.total) store_row(p.total, row, values);
-    const float scale = centre(values, width, p.eps);
+    const float scale = scale_of(values, width, p.eps, p.is_rms) * p.boost;
     for (Index col = 0; col < width; col += kLanes)
       store(p.out, row, col, load(values + col) * scale * load(weight + col) + load(bias + col));
   }
@@ -65,19 +75,19 @@ void differentiate_rows(const LayerNormGrads p, Index first, Index last, float* 
   const DropoutMask mask(p.dropout);
   for (Index row = first; row < last; ++row) {
     load_row(p.total, row, normed);
-    const float scale = centre(normed, width, p.eps);
+    const float scale = scale_of(normed, width, p.eps, p.is_rms);
     Vec sum{}, dot{};
     for (Index col = 0; col < width; col += kLanes) {
       const Vec grad = load(p.grad, row, col), value = load(normed + col) * scale;
-      const Vec weighted = grad * load(weight + col);
+      const Vec weighted = grad * p.boost * load(weight + col);
       store(normed + col, value);
       store(normed_grad + col, weighted);
-      store(weight_grad + col, load(weight_grad + col) + grad * value);
+      store(weight_grad + col, load(weight_grad + col) + grad * p.boost * value);
       store(bias_grad + col, load(bias_grad + col) + grad);
       sum += weighted;
       dot += weighted * value;
     }
-    const float mean = sum_lanes(sum) / width, projection = sum_lanes(dot) / width;
+    const float mean = p.is_rms ? 0 : sum_lanes(sum) / width, projection = sum_lanes(dot) / width;
     const Bits key = mask.row_keys(same_in_lanes(row));
     for (Index col = 0; col < width; col += kLanes) {
       const Vec grad = (load(normed_grad + col) - mean - load(normed + col) * projection) * scale;

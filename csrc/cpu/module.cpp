@@ -91,8 +91,8 @@ PYBIND11_MODULE(_cpu, m) {
       .def(py::init([](Batch q, Batch k, Batch v, Batch out, std::uintptr_t stats,
                        Index stats_stride, Index sequences, Index heads, Indices query_offsets,
                        Indices key_offsets, std::uintptr_t key_mask, Index key_mask_stride,
-                       Index reach_back, Index reach_ahead, float scale, Dropout dropout,
-                       Bias bias) {
+                       Index reach_back, Index reach_ahead, float scale, Dropout dropout, Bias bias,
+                       Index group) {
         return Attention{q,
                          k,
                          v,
@@ -109,7 +109,8 @@ PYBIND11_MODULE(_cpu, m) {
                          reach_ahead,
                          scale,
                          dropout,
-                         bias};
+                         bias,
+                         group};
       }));
 
   py::class_<Kernels>(m, "Kernels")
@@ -139,18 +140,19 @@ PYBIND11_MODULE(_cpu, m) {
       .def(
           "layer_norm_forward",
           [](const Kernels& k, Matrix x, Matrix residual, Matrix weight, Matrix bias, Matrix total,
-             Matrix out, float eps, Dropout dropout, int threads) {
-            k.layer_norm_forward({x, residual, weight, bias, total, out, eps, dropout}, threads);
+             Matrix out, float eps, Dropout dropout, bool is_rms, float boost, int threads) {
+            k.layer_norm_forward(
+                {x, residual, weight, bias, total, out, eps, dropout, is_rms, boost}, threads);
           },
           no_gil)
       .def(
           "layer_norm_backward",
           [](const Kernels& k, Matrix grad, Matrix total, Matrix weight, Matrix x_grad,
              Matrix residual_grad, Matrix weight_grad, Matrix bias_grad, float eps, Dropout dropout,
-             int threads) {
-            k.layer_norm_backward(
-                {grad, total, weight, x_grad, residual_grad, weight_grad, bias_grad, eps, dropout},
-                threads);
+             bool is_rms, float boost, int threads) {
+            k.layer_norm_backward({grad, total, weight, x_grad, residual_grad, weight_grad,
+                                   bias_grad, eps, dropout, is_rms, boost},
+                                  threads);
           },
           no_gil)
       .def(
@@ -179,6 +181,28 @@ PYBIND11_MODULE(_cpu, m) {
             k.cross_entropy(
                 {logits, std::move(labels), reinterpret_cast<float*>(losses), smoothing, with_grad},
                 threads);
+          },
+          no_gil)
+      .def(
+          "divergence",
+          [](const Kernels& k, Matrix logits, Matrix taught, Indices labels, std::uintptr_t losses,
+             float temperature, bool with_grad, int threads) {
+            k.divergence({logits, taught, std::move(labels), reinterpret_cast<float*>(losses),
+                          temperature, with_grad},
+                         threads);
+          },
+          no_gil)
+      .def(
+          "rotary",
+          [](const Kernels& k, Matrix x, Matrix turns, Matrix out, bool backwards, int threads) {
+            k.rotary({x, turns, out, backwards}, threads);
+          },
+          no_gil)
+      .def(
+          "gate",
+          [](const Kernels& k, Matrix gate, Matrix up, Matrix product, Matrix grad,
+             Matrix gate_grad, Matrix up_grad, int activation, int threads) {
+            k.gate({gate, up, product, grad, gate_grad, up_grad, Activation(activation)}, threads);
           },
           no_gil)
       .def(

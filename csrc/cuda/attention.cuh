@@ -24,7 +24,7 @@ struct Decode {
   float* stats;                  // [heads][2][batch]: the largest score and 1 / softmax sum
   const std::uint8_t* key_mask;  // [batch][key capacity], or null
   int batch;
-  Size keys, heads, width;
+  Size keys, heads, width, key_heads;  // adjacent query heads share a head of keys and values
   int reach_back;
   bool has_scale;
   float scale;
@@ -42,9 +42,11 @@ __global__ void __launch_bounds__(kGroups* kGroupLanes) decode_kernel(const Deco
   if (head >= heads) return;
   const int size = p.width.get() / heads;
   const int thread = threadIdx.x, group = thread / kGroupLanes, lane = thread % kGroupLanes;
-  const auto row = [&](const Batch& batch, int number) {
+  const int key_heads = p.key_heads.get();
+  const int key_head = head * key_heads / heads;
+  const auto row = [&](const Batch& batch, int number, int own) {
     return static_cast<const T*>(batch.data) + sequence * batch.batch_stride +
-           number * batch.row_stride + head * size;
+           number * batch.row_stride + own * size;
   };
   const float given_scale = p.scale_at != nullptr ? *p.scale_at : p.scale;
   const float scale = p.has_scale ? given_scale : 1.f / sqrtf(static_cast<float>(size));
@@ -60,8 +62,8 @@ __global__ void __launch_bounds__(kGroups* kGroupLanes) decode_kernel(const Deco
       float score = 0;
       for (int col = lane * kRun; real && col < size; col += kStep) {
         float q[kRun], k[kRun];
-        load_run(row(p.q, 0) + col, size - col, q);
-        load_run(row(p.k, key) + col, size - col, k);
+        load_run(row(p.q, 0, head) + col, size - col, q);
+        load_run(row(p.k, key, key_head) + col, size - col, k);
 #pragma unroll
         for (int i = 0; i < kRun; ++i) score += q[i] * k[i];
       }
@@ -75,7 +77,7 @@ __global__ void __launch_bounds__(kGroups* kGroupLanes) decode_kernel(const Deco
       for (int run = 0; run < kRuns; ++run) {
         const int col = chunk + run * kStep + lane * kRun;
         float v[kRun];
-        load_run(row(p.v, key) + col, size - col, v);
+        load_run(row(p.v, key, key_head) + col, size - col, v);
 #pragma unroll
         for (int i = 0; i < kRun; ++i) mixed[run][i] = mixed[run][i] * shrink + weight * v[i];
       }

@@ -45,11 +45,11 @@ void bind_linear(ArrayArg x, Index x_row_stride, Index x_col_stride,
 }
 
 void bind_decode(BatchArg q, BatchArg k, BatchArg v, ArrayArg out, Address stats, Address key_mask,
-                 int sequences, SizeArg keys, SizeArg heads, SizeArg width, int reach_back,
-                 bool has_scale, std::pair<float, Address> scale, TargetArg where) {
+                 int sequences, SizeArg keys, SizeArg heads, SizeArg width, SizeArg key_heads,
+                 int reach_back, bool has_scale, std::pair<float, Address> scale, TargetArg where) {
   decode({batch(q), batch(k), batch(v), array(out), pointer<float>(stats),
           pointer<std::uint8_t>(key_mask), sequences, size(keys), size(heads), size(width),
-          reach_back, has_scale, scale.first, pointer<float>(scale.second)},
+          size(key_heads), reach_back, has_scale, scale.first, pointer<float>(scale.second)},
          target(where));
 }
 

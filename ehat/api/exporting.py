@@ -1,18 +1,28 @@
 """Writes one subnet as a standalone model."""
 
+import math
 from pathlib import Path
+from statistics import fmean
+from typing import cast
 
-from ..errors import InputError
+from ..errors import InputError, say
+from ..exporting.gguf_files import check_writable
 from ..exporting.onnx_files import check_installed
 from ..exporting.writer import ExportResult, export_subnet
 from ..files import PathLike
 from ..folders import finish_writing
+from ..models.heads.causal_lm import llama_style
 from ..models.model_files import SPACE_FILE, replaceable_model
+from ..models.refitting import refitted
+from ..models.supernet import Supernet
 from ..settings import given
+from ..spaces import Subnet
+from ..tasks.evaluation import plain_forward
 from .options import RunOptions
 from .run import Run, SubnetLike
 from .sources import Source
 
+_HELD_OUT = 8  # one batch in so many
 _TASK_SETTINGS = (
     *("task", "text_columns", "label_column", "assin_target", "doc_stride"),
     *("source_lang", "target_lang", "label_columns", "prompt_name"),
@@ -27,15 +37,17 @@ def export(
     subnet: SubnetLike = "largest",
     onnx: bool = False,
     overwrite: bool = False,
+    gguf: str | None = None,
+    refit: int = 0,
 ) -> ExportResult:
-    """Writes a model that transformers loads, and with `onnx` files for ONNX Runtime too."""
+    """Writes a model that transformers loads, and with `onnx` files for ONNX Runtime too.
+
+    A Llama-style model may also be written for llama.cpp, with `gguf` as f16, q8_0 or q4_0. With
+    `refit`, it is first fitted to the full model on that many sequences of its training text.
+    """
     folder, asked = Path(output_dir), given(options)
     asked |= {"cpu": True, "mixed_precision": "no"}
-    is_the_source = isinstance(source, str | Path) and folder.resolve() == Path(source).resolve()
-    if is_the_source or (folder / SPACE_FILE).exists():
-        raise InputError(f"{folder} holds a supernet; choose another --output_dir")
-    if (tokenizer := asked.get("tokenizer_name")) and folder.resolve() == Path(tokenizer).resolve():
-        raise InputError(f"the export would replace its tokenizer in {folder}")
+    check_is_no_source(folder, source, asked.get("tokenizer_name"))
     finish_writing(folder)
     replaceable_model(folder, overwrite)
     if onnx:
@@ -43,5 +55,36 @@ def export(
     run = Run(source, RunOptions.of(asked))
     settings = {key: getattr(run.options, key) for key in _TASK_SETTINGS}
     settings["max_seq_length"] = run.task.max_length
-    parts = run.model, run.subnet(subnet), run.task, run.tokenizer
-    return export_subnet(*parts, settings, folder, onnx, overwrite)
+    model, chosen = run.model, run.subnet(subnet)
+    if gguf is not None:
+        check_writable(llama_style(model, "GGUF"), cast(Subnet, chosen), gguf)
+    better = _refitted_if_better(run, cast(Subnet, chosen), refit) if refit else None
+    parts = (better, better.full_subnet) if better else (model, chosen)
+    done = export_subnet(*parts, run.task, run.tokenizer, settings, folder, onnx, overwrite, gguf)
+    return done._replace(subnet=chosen)
+
+
+def check_is_no_source(folder: Path, source: Source, tokenizer: str | None) -> None:
+    is_the_source = isinstance(source, str | Path) and folder.resolve() == Path(source).resolve()
+    if is_the_source or (folder / SPACE_FILE).exists():
+        raise InputError(f"{folder} holds a supernet; choose another --output_dir")
+    if tokenizer and folder.resolve() == Path(tokenizer).resolve():
+        raise InputError(f"the export would replace its tokenizer in {folder}")
+
+
+def _refitted_if_better(run: Run, subnet: Subnet, count: int) -> Supernet | None:
+    """A subnet that has been trained may already be better than the fit."""
+    supernet = llama_style(run.model, "refitting")
+    batches = run.training_batches(max(count, 0))
+    if len(batches) < 2:
+        raise InputError(f"refitting needs more text than {count} such sequences give")
+    held_out, batches = batches[::_HELD_OUT], [x for i, x in enumerate(batches) if i % _HELD_OUT]
+    model = refitted(supernet, subnet, batches)
+    scored = ((supernet, subnet), (model, model.full_subnet))
+    before, after = (
+        math.exp(fmean(float(plain_forward(own, None)(x, shape)["loss"]) for x in held_out))
+        for own, shape in scored
+    )
+    verdict = "" if after < before else ", so the subnet stays as it was"
+    say(f"Refitting takes held-out perplexity from {before:.2f} to {after:.2f}{verdict}.")
+    return model if after < before else None

@@ -1,8 +1,9 @@
 """A trained model, opened with its task, its data and its space."""
 
+import random
 import sys
-from collections.abc import Callable
-from dataclasses import fields
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -13,18 +14,22 @@ from ..files import PathLike
 from ..models.decoding.defaults import with_defaults
 from ..models.decoding.generation import Generating
 from ..models.decoding.settings import GenerationSettings
+from ..models.heads.causal_lm import is_llama_style
 from ..models.loading import find_weights
 from ..settings import given
 from ..spaces import Architecture, load_subnet
 from ..tasks import TASK_DEFAULTS, TASKS, load_task
 from ..tasks.collate import Collator
+from ..tasks.conversations import encode_questions
 from ..tasks.evaluation import Evaluator, plain_forward
+from ..tasks.examples import fetch, in_runs
 from ..tasks.generating import generate_all
 from ..tasks.task import DevSet
 from ..training.launch import uses_gpu
 from ..training.locations import relocated
 from ..training.run_files import stored_settings
 from ..training.steps import AUTOCAST
+from ..types import Batch
 from .options import RunOptions
 from .outputs import data_files
 from .sources import IN_MEMORY, Source, evident_task, on_disk, space_of
@@ -37,6 +42,7 @@ _INHERITED = {spec.name for spec in fields(RunOptions)} - {
     *("mixed_precision", "cpu", "tokenizer_name"),
 }
 _FILES = {"data_dir", "validation_file"}
+_CALIBRATION_TOKENS = 512  # in a batch, all of whose activations are held
 
 
 class Run:
@@ -63,6 +69,9 @@ class Run:
         self.task.choose_length(model, self.tokenizer, is_chosen, "max_seq_length" in asked)
         self.model, self.space = model, space_of(model, own.space, weights)
         self.data_files = data_files(stored)
+        self.train_file = own.train_file or (
+            () if "data_dir" in asked else stored.get("train_file", ())
+        )
 
         on_gpu, precision = uses_gpu(own.cpu), own.mixed_precision or "auto"
         if precision == "auto":
@@ -99,6 +108,31 @@ class Run:
         sets = {name: (dev.data, dev.metrics) for name, dev in self.dev_sets.items()}
         size = self.options.per_gpu_eval_batch_size
         return Evaluator(self.model, sets, self.forward, self.collate, size, None, keep_batches)
+
+    def training_batches(self, count: int) -> list[Batch]:
+        """Of so many examples, drawn evenly from the files that were named, or else the run's."""
+        own = replace(self.options, train_file=self.train_file)
+        task = load_task(self.task.name, own, self.task.max_length)
+        corpora = [*task.train_data(self.tokenizer).values()]
+        rng, total = random.Random(0), sum(map(len, corpora))
+        drawn = (
+            rng.sample(range(len(x)), min(-(-count * len(x) // total), len(x))) for x in corpora
+        )
+        examples = [
+            one for data, some in zip(corpora, drawn, strict=True) for one in fetch(data, some)
+        ]
+        rng.shuffle(examples)
+        runs = in_runs(examples, -(-_CALIBRATION_TOKENS // self.task.max_length))
+        return [self.collate(run, [[0]] * len(run)) for run in runs]
+
+    def prompts(self, lines: Sequence[str], chat: bool | None) -> list[list[int]]:
+        """By default a Llama-style model's chat template is used, if it has one."""
+        prompts = self.task.encode_prompts(lines, self.tokenizer)
+        if chat is None:
+            chat = is_llama_style(self.model) and bool(self.tokenizer.chat_template)
+        if chat and self.task.name != "clm":
+            raise InputError(f"a chat needs a causal language model, not one for {self.task.name}")
+        return encode_questions(lines, self.tokenizer) if chat else prompts
 
     def generator(
         self, subnet: Architecture, decoding: GenerationSettings | None

@@ -9,10 +9,11 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import InputError, shortened
-from . import average, check, evaluate, export, generate, predict, profile, search, train
+from . import average, check, evaluate, export, generate, predict, profile, search, sort, train
 from .flags import parse
 
 COMMANDS = {
+    "sort": sort,
     "train": train,
     "eval": evaluate,
     "predict": predict,

@@ -1,4 +1,4 @@
-"""Write one subnet as a standalone model, which transformers or ONNX Runtime can run.
+"""Write one subnet as a standalone model, which transformers, ONNX Runtime or llama.cpp can run.
 
 Example: ehat export runs/mrpc --subnet search/best.json --output_dir small --onnx
 """
@@ -13,8 +13,10 @@ from .flags import INPUT_FLAGS, add_flag, add_run_flags, chosen_backend, options
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "output_dir", None, "where to write the model")
     add_flag(parser, "onnx", False, "also write ONNX files, with dynamic batch and length")
+    add_flag(parser, "gguf", None, "also write model.gguf for llama.cpp: f16, q8_0 or q4_0")
+    add_flag(parser, "refit", 0, "first fit a Llama-style subnet on this many training sequences")
     add_flag(parser, "overwrite", False, "replace an export that is already there")
-    add_run_flags(parser, *INPUT_FLAGS, "label_column")
+    add_run_flags(parser, *INPUT_FLAGS, "label_column", "train_file")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -23,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     with chosen_backend(args):
         from ..api.exporting import export
 
-        more = {key: vars(args)[key] for key in ("subnet", "onnx", "overwrite")}
+        more = {key: vars(args)[key] for key in ("subnet", "onnx", "overwrite", "gguf", "refit")}
         done = export(args.run, args.output_dir, options_from(args, RunOptions), **more)
     print(f"Exported {done.subnet}: {done.parameters:,} parameters")
     for runtime, difference in done.differences.items():

@@ -34,6 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "input", None, "a text file, instead of standard input")
     add_flag(parser, "output", None, "a text file, instead of standard output")
     add_flag(parser, "json", False, "write JSON lines with the input and the output")
+    chat = "put each line through the chat template; by default, if a Llama-style model has one"
+    add_flag(parser, "chat", None, chat, type=flags.boolean, nargs="?", const=True, metavar="0|1")
     add_flag(parser, "seed", 42, "for sampling")
     flags.add_run_flags(parser, *flags.LANGUAGE_FLAGS, *flags.DEVICE_FLAGS)
     flags.add_decoding_flags(parser)
@@ -48,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         from ..api.run import Run
 
         run, out = Run(args.run, flags.options_from(args, RunOptions)), sys.stdout
-        run.task.encode_prompts([""], run.tokenizer)  # refuses other tasks before waiting for input
+        run.prompts([""], args.chat)  # refuses other tasks before waiting for input
         flags.check_output_flag(args, run.data_files)
         torch.manual_seed(seed)
         if args.output:
@@ -83,7 +85,7 @@ def _write_results(args: argparse.Namespace, run: "Run", out: TextIO) -> int:
     size = 1 if is_typed else _BATCHES_AT_ONCE * run.options.per_gpu_eval_batch_size
     for numbered in in_runs(enumerate(_lines(args.input), 1), size):
         numbers, lines = zip(*numbered, strict=True)
-        prompts = run.task.encode_prompts(lines, run.tokenizer)
+        prompts = run.prompts(lines, args.chat)
         for number, prompt in zip(numbers, prompts, strict=True):
             if len(prompt) > limit:
                 said = (

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import transformers
 
 from ..folders import staged
+from ..models.heads.causal_lm import llama_style
 from ..models.model_files import WEIGHTS_FILE, replaceable_model, save_settings
 from ..models.plain import loader_of
 from ..models.supernet import Supernet
@@ -17,6 +18,7 @@ from ..tasks.vocabulary import SPECIALS, Vocabularies
 from ..types import Record, Tokenizer
 from .checks import batches_from_text, largest_difference
 from .entry_points import caches_of, entry_points
+from .gguf_files import write_gguf
 from .onnx_files import write_onnx
 
 
@@ -38,6 +40,7 @@ def export_subnet(
     folder: Path,
     onnx: bool,
     overwrite: bool,
+    gguf: str | None = None,
 ) -> ExportResult:
     """The files reach `folder` only once they have been loaded again and checked. `settings` are
     what eHAT's own commands need to run them."""
@@ -53,6 +56,8 @@ def export_subnet(
         batches = batches_from_text(supernet, task, tokenizer, draft)
         points = entry_points(small.plain_model(draft), small)
         differences = {"PyTorch": compare(batches, points, "PyTorch")}
+        if gguf:
+            write_gguf(llama_style(small, "GGUF"), tokenizer, gguf, draft)
         if onnx:
             calls = write_onnx(points, points, small, draft)
             differences["ONNX Runtime"] = compare(batches, calls, "ONNX")

@@ -7,7 +7,9 @@ from ..errors import InputError
 from .layer import Layer
 
 _ONLY_HOLDS = nn.Module.forward
-_HOLDERS_IN_A_LAYER = frozenset((_ONLY_HOLDS, nn.Linear.forward, nn.LayerNorm.forward))
+_HOLDERS_IN_A_LAYER = frozenset(
+    kind.forward for kind in (nn.Module, nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Identity)
+)
 
 
 @torch.compiler.disable

@@ -1,6 +1,7 @@
 """Embeddings and layers as a family's table describes them: all of a model but its head."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,7 @@ from torch import Tensor, nn
 import ehat_kernels as ek
 
 from ..errors import InputError
+from ..limits import MAX_POSITIONS
 from ..spaces import Subnet
 from ..types import Config
 from .configs import check_parameter_count
@@ -16,7 +18,7 @@ from .family import Family
 from .inputs import Inputs
 from .layer import Layer
 from .packing import PackedBatch, Read, Rows, placed
-from .parts import Dims, find, place
+from .parts import Dims, NormKind, find, place
 from .sizes import Costs, SizeLike, Sizes
 from .sublayers import dropped
 from .trace import Trace
@@ -29,11 +31,31 @@ class DistanceTable(nn.Embedding):
     forward = nn.Module.forward
 
 
+def make_norm(kind: NormKind, width: int, eps: float) -> nn.Module:
+    if kind == "rms":
+        return ek.SlicedRMSNorm(width, eps)
+    return ek.SlicedLayerNorm(width, eps, bias=kind == "layer")
+
+
+def layer_dims(subnet: Subnet) -> list[Dims]:
+    pairs = zip(subnet.layer_shapes(), subnet.group_sizes(), strict=True)
+    return [
+        Dims(subnet.hidden_size, width, ffn_size, group=group, head=width // heads)
+        for (_, heads, width, ffn_size), group in pairs
+    ]
+
+
 class Body(Transformer):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config, family = config, FAMILIES[config.model_type]
         self.full_subnet, self.max_length = family.shape(config), family.max_positions(config)
+        self.max_length = min(self.max_length, MAX_POSITIONS)
+        styles = [family.style(config, n) for n in range(self.full_subnet.num_layers)]
+        self.rotaries = [*dict.fromkeys(style.rotary for style in styles if style.rotary)]
+        # Where distances count, padding between tokens must stay.
+        has_windows = bool(self.rotaries) and any(style.mask.window for style in styles)
+        self._keeps_gaps = "head_bias" in family.body or has_windows
         self.has_relative_bias = family.relative_bias is not None
         self._position_rows = self.max_length if "positions" in family.body else 0
         self.token_types = config.type_vocab_size if "types" in family.body else 0
@@ -51,17 +73,13 @@ class Body(Transformer):
         config, family, hidden = self.config, self.family, self.full_subnet.hidden_size
         if role == "layers":
             return nn.ModuleList(
-                Layer(
-                    config,
-                    family.layer,
-                    family.style(config, n),
-                    Dims(hidden, width, ffn),
-                    [h, ffn],
+                Layer(config, family.layer, family.style(config, n), dims, [heads, dims.ffn])
+                for n, (heads, dims) in enumerate(
+                    zip(self.full_subnet.num_heads, layer_dims(self.full_subnet), strict=True)
                 )
-                for n, h, width, ffn in self.full_subnet.layer_shapes()
             )
         if role.endswith("_norm"):
-            return ek.SlicedLayerNorm(hidden, family.style(config).norm_eps)
+            return make_norm(family.layer.norm, hidden, family.style(config).norm_eps)
         if role == "head_bias":
             heads = max(self.full_subnet.num_heads)
             return DistanceTable(config.relative_attention_num_buckets, heads)
@@ -84,6 +102,14 @@ class Body(Transformer):
     def word_table(self) -> ek.SlicedEmbedding:
         return find(self, self.family.body["words"])
 
+    def stream_norms(self) -> list[Any]:
+        """All that are as wide as the hidden size."""
+        outer = [
+            find(self, path) for role, path in self.family.body.items() if role.endswith("_norm")
+        ]
+        inner = (own.norm for layer in self.blocks for own in layer.weights())
+        return [*(norm for norm in inner if not isinstance(norm, nn.Identity)), *outer]
+
     def forward(
         self,
         inputs: Inputs,
@@ -94,16 +120,17 @@ class Body(Transformer):
     ) -> Rows:
         """The last layer computes only the rows that are `read`, unless all states are wanted."""
         device = self.word_table.weight.device
-        width, keeps_gaps = sizes.hidden_size, "head_bias" in self.family.body
-        batch = PackedBatch(inputs.mask, read, width, self.max_length, device, keeps_gaps)
+        width = sizes.hidden_size
+        batch = PackedBatch(inputs.mask, read, width, self.max_length, device, self._keeps_gaps)
         words = (
             batch.take(inputs.ids)
             if inputs.embeds is None
             else self._given(inputs.embeds, batch, width)
         )
         types = None if inputs.types is None else batch.take(inputs.types)
-        x = self.embed(words, self._positions(inputs, batch), sizes, batch.packing.rows, types)
-        rows = self.run_packed(x, batch, sizes, trace, with_states)
+        positions = self._positions(inputs, batch)
+        x = self.embed(words, positions, sizes, batch.packing.rows, types)
+        rows = self.run_packed(x, batch, sizes, trace, with_states, positions=positions)
         if rows.hidden_states is None:
             return rows
         whole = Rows(x, batch.packing, batch.places)
@@ -156,7 +183,7 @@ class Body(Transformer):
     def _positions(self, inputs: Inputs, batch: PackedBatch) -> Tensor:
         input_ids = inputs.ids
         if inputs.positions is not None:
-            if not self._position_rows:
+            if not self._position_rows and not self.rotaries:
                 raise InputError(f"a {self.config.model_type} model has no position_ids")
             return batch.take(inputs.positions)
         if self.family.positions == "real_tokens":
@@ -168,17 +195,18 @@ class Body(Transformer):
 
     def finish(self, x: Tensor, width: SizeLike, rows: SizeLike | None = None) -> Tensor:
         path = self.family.body.get("final_norm")
-        return x if path is None else find(self, path)(x, width=width, rows=rows)
+        whole = {"full_width": self.full_subnet.hidden_size} if self.family.has_groups else {}
+        return x if path is None else find(self, path)(x, width=width, rows=rows, **whole)
 
     def costs(self, subnet: Subnet, length: int) -> Costs:
         config, table, hidden = self.config, self.family.layer, subnet.hidden_size
-        layers = [Dims(hidden, s.attention_width, s.ffn_size) for s in subnet.layer_shapes()]
+        layers = layer_dims(subnet)
         norms = hidden * sum(role.endswith("_norm") for role in self.family.body)
-        biases = 0
+        norms, biases = norms - hidden * (not self.family.has_first_norm), 0
         if "head_bias" in self.family.body:
             biases = config.relative_attention_num_buckets * max(subnet.num_heads)
         return Costs(
-            parameters=2 * norms + sum(map(table.count_parameters, layers)),
+            parameters=table.norm_tensors * norms + sum(map(table.count_parameters, layers)),
             tables=hidden * (config.vocab_size + self._position_rows + self.token_types) + biases,
             macs=length * norms + sum(table.count_macs(dims, length) for dims in layers),
         )

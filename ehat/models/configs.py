@@ -53,6 +53,9 @@ def check_sizes(settings: RecordLike, model_type: object) -> None:
         own_names = CONFIG_MAPPING[model_type].attribute_map
         largest |= {own_names.get(key, key): most for key, most in _LARGEST.items()}
         largest |= {family.ffn_size: limits.MAX_FFN_SIZE} if family.ffn_size else {}
+        if family.rotary:  # which needs no table
+            del largest["max_position_embeddings"]
+            largest |= dict.fromkeys(("head_dim", "num_key_value_heads"), limits.MAX_WIDTH)
     for key, most in largest.items():
         value = settings.get(key)
         if value is not None and not (hasattr(value, "__index__") and 1 <= value <= most):

@@ -7,9 +7,11 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ..errors import InputError
 from ..spaces import Subnet
 from ..types import Config
 from .parts import LayerTable
+from .rotary import Rotary, head_size
 from .sizes import DropoutRates, SizeLike
 from .sublayers import Mask, Style
 
@@ -19,6 +21,8 @@ ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
+GATES = ACTIVATIONS | {"silu": "silu", "swish": "silu"}
+LAYER_ORDER_KEY = "ehat_layer_order"  # in a config: the layers, the most important first
 
 
 class Classifier(NamedTuple):
@@ -27,6 +31,14 @@ class Classifier(NamedTuple):
     pooler: str | None = None  # a square linear before it
     activation: Callable[[Tensor], Tensor] = torch.tanh
     drops_before_pooler: bool = False
+    pooling: str | None = None  # a config's key, if that may ask for the tokens' mean
+
+
+class Transform(NamedTuple):
+    """A square linear, GELU and a norm, with no biases, which every head begins with."""
+
+    dense: str
+    norm: str
 
 
 class WordHead(NamedTuple):
@@ -37,6 +49,17 @@ class WordHead(NamedTuple):
     norm: str
     tied: str  # transformers' output layer
     activation: str | None = None  # by default the FFN's
+
+
+def is_sliding(config: Config, layer: int) -> bool:
+    kind = config.layer_types[layer]
+    if kind not in ("full_attention", "sliding_attention"):
+        raise InputError(f"the model's layer_types has {kind!r}, which eHAT does not support")
+    return kind == "sliding_attention"
+
+
+def keep_layer_types(config: Config, layers: Sequence[int]) -> None:
+    config.layer_types = [config.layer_types[layer] for layer in layers]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +74,8 @@ class Family:
     classifier: Classifier
     word_head: WordHead | None = None
     pooler: str | None = None  # the base model's
+    transform: Transform | None = None
+    span_output: str = "qa_outputs"
 
     is_causal: bool = False
     pre_norm: bool = False
@@ -60,6 +85,9 @@ class Family:
     mask: Callable[[Config, int], Mask] = lambda config, layer: Mask()
     # From the table `head_bias` (or any weight), the heads in use, and the most keys there can be.
     relative_bias: Callable[[Tensor, SizeLike, int], Tensor] | None = None
+    rotary: Callable[[Config, int], Rotary] | None = None
+    has_groups: bool = False  # of heads, as Llama has. Its output layer may be untied, too
+    has_first_norm: bool = True  # without, the first layer reads the embedding's norm
     max_positions: Callable[[Config], int] = lambda config: config.max_position_embeddings
     # Rewrites a config's lists that have an entry for each layer.
     keep_layers: Callable[[Config, Sequence[int]], None] = lambda config, layers: None
@@ -77,17 +105,28 @@ class Family:
             return Subnet(**config.ehat_shape)
         depth, hidden = config.num_hidden_layers, config.hidden_size
         ffn_size = (getattr(config, self.ffn_size) if self.ffn_size else None) or 4 * hidden
-        return Subnet(hidden, [config.num_attention_heads] * depth, [ffn_size] * depth)
+        sizes = hidden, [config.num_attention_heads] * depth, [ffn_size] * depth
+        if not self.has_groups:
+            return Subnet(*sizes)
+        return Subnet(
+            *sizes, [head_size(config)] * depth, None, [config.num_key_value_heads] * depth
+        )
+
+    @property
+    def is_gated(self) -> bool:
+        return bool(self.layer.linears.keys() & {"gate", "gate_up"})
 
     def style(self, config: Config, layer: int = 0) -> Style:
         eps = getattr(config, self.norm_eps) if isinstance(self.norm_eps, str) else self.norm_eps
-        activation = ACTIVATIONS[getattr(config, self.activation, self.activation)]
-        return Style(activation, eps, self.pre_norm, self.mask(config, layer))
+        activation = GATES[getattr(config, self.activation, self.activation)]
+        rotary = self.rotary(config, layer) if self.rotary else None
+        is_normed = layer == 0 and not self.has_first_norm
+        return Style(activation, eps, self.pre_norm, self.mask(config, layer), rotary, is_normed)
 
     def dropout_rates(self, config: Config, head: str) -> DropoutRates:
         rates = []
-        for role in *DropoutRates._fields[:-1], head:
-            keys = self.dropout.get(role, ())
+        for role in DropoutRates._fields:
+            keys = self.dropout.get(head if role == "head" else role, ())
             found = (
                 getattr(config, key, None) if isinstance(key, str) else key
                 for key in ([keys] if isinstance(keys, str) else keys)
@@ -97,16 +136,30 @@ class Family:
 
     def resize(self, config: Config, subnet: Subnet) -> None:
         """Makes `config` describe a model of the subnet's shape: a stock one where it is one."""
-        self.keep_layers(config, [shape.layer for shape in subnet.layer_shapes()])
+        self.keep_layers(config, kept := [shape.layer for shape in subnet.layer_shapes()])
+        if order := getattr(config, LAYER_ORDER_KEY, None):
+            setattr(config, LAYER_ORDER_KEY, [kept.index(n) for n in order if n in kept])
+        size = head_size(config) if self.rotary else None
         config.hidden_size, config.num_hidden_layers = subnet.hidden_size, subnet.num_layers
         stock_ffn_size = max(subnet.ffn_sizes) if self.ffn_size else 4 * subnet.hidden_size
         if self.ffn_size:
             setattr(config, self.ffn_size, stock_ffn_size)
         uniform = len(set(subnet.num_heads)) == 1 and set(subnet.ffn_sizes) == {stock_ffn_size}
-        if uniform and subnet.head_sizes is None:
+        heads, groups = subnet.num_heads[0], set(subnet.group_sizes())
+        if self.has_groups:  # only Llama's config insists that the heads divide the hidden size
+            fits = len(groups) == 1 and not (
+                subnet.hidden_size % heads and config.model_type == "llama"
+            )
+        else:
+            fits = subnet.head_sizes is None
+        if is_stock := uniform and fits:
             config.__dict__.pop("ehat_shape", None)
-            config.num_attention_heads = subnet.num_heads[0]
         else:
             config.ehat_shape = {k: v for k, v in subnet.to_dict().items() if k != "layers"}
             # The stock model refuses this count. Otherwise it might load, with the wrong heads.
-            config.num_attention_heads = subnet.hidden_size + 1
+            heads, groups = 1 if self.has_groups else subnet.hidden_size + 1, {1}
+        config.num_attention_heads = heads
+        if self.has_groups:
+            config.num_key_value_heads = heads // min(groups)
+        if self.has_groups or (size and not is_stock):
+            config.head_dim = size

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..spaces import Space, Subnet
-from .parts import LINEARS, Weights, find, owner
+from .parts import LINEARS, find, owner
 from .stack import StackSupernet
 from .supernet import CHANNELS_KEY, Supernet
 
@@ -19,6 +19,14 @@ class Reordering(NamedTuple):
 
     moves: list[tuple[str, int, Tensor]]  # a parameter's name, a dimension and its new order
     channels: list[int] | None = None  # where each hidden channel first was, if they move
+
+    def apply(self, model: Supernet) -> None:
+        """In place, since graphs hold addresses."""
+        for name, dim, order in self.moves:
+            weight = model.get_parameter(name).detach()
+            weight.copy_(weight.index_select(dim, order.to(weight.device)))
+        if self.channels is not None:
+            setattr(model.config, CHANNELS_KEY, self.channels)
 
 
 def cuts_channels(model: Supernet, space: Space) -> bool:
@@ -41,8 +49,8 @@ def order_by_importance(
     units = [count for layer in model.blocks() for count in layer.units]
     outgoing = [sublayer.projections[-1] for sublayer in sublayers]
     scores = [last.weight.new_zeros(count) for last, count in zip(outgoing, units, strict=True)]
-    norms = [sublayer.norm for sublayer in sublayers if with_channels]
-    gates: list[Tensor] = [x for norm in norms for x in norm.parameters()]
+    norms = [[*sublayer.norm.parameters()] for sublayer in sublayers if with_channels]
+    gates: list[Tensor] = [x for norm in norms for x in norm]
     by_channel = torch.zeros_like(gates[0]) if gates else torch.zeros(0)
     for loss in losses:
         grads = torch.autograd.grad(loss, [last.weight for last in outgoing] + gates)
@@ -51,11 +59,18 @@ def order_by_importance(
             score += by_input.view(len(score), -1).sum(1).abs()
         if gates:
             changes = torch.stack(gates).detach() * torch.stack(grads[len(outgoing) :])
-            by_channel += changes.unflatten(0, (-1, 2)).sum(1).abs().sum(0)
+            by_channel += changes.unflatten(0, (-1, len(norms[-1]))).sum(1).abs().sum(0)
 
+    return order_by_scores(model, scores, by_channel if gates else None)
+
+
+def order_by_scores(
+    model: Supernet, scores: Sequence[Tensor], by_channel: Tensor | None
+) -> Reordering:
+    """From each sublayer's scores of its heads or neurons. The highest come first."""
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-    moves = [(names[x], dim, order) for x, dim, order in _unit_moves(model, sublayers, scores)]
-    if not gates or not isinstance(model, StackSupernet):
+    moves = [(names[x], dim, order) for x, dim, order in _unit_moves(model, scores)]
+    if by_channel is None or not isinstance(model, StackSupernet):
         return Reordering(moves)
     before = channels_of(model)
     moved = to_channels(model, [before[place] for place in _ranked(by_channel).tolist()])
@@ -66,12 +81,19 @@ def _ranked(scores: Tensor) -> Tensor:
     return scores.cpu().argsort(descending=True, stable=True)
 
 
-def _unit_moves(
-    model: Supernet, sublayers: Sequence[Weights], scores: Sequence[Tensor]
-) -> Iterator[tuple[Tensor, int, Tensor]]:
+def _ranked_in_groups(scores: Tensor, size: int) -> Tensor:
+    groups = _ranked((scores := scores.view(-1, size)).sum(1))
+    return (groups[:, None] * size + _ranked(scores)[groups]).flatten()
+
+
+def _unit_moves(model: Supernet, scores: Sequence[Tensor]) -> Iterator[tuple[Tensor, int, Tensor]]:
     """Heads that share a bias across layers get one order. With ALiBi, whose slopes follow a
     head's place, they stay."""
-    orders: dict[int, Tensor] = dict(enumerate(map(_ranked, scores)))
+    sublayers = [sublayer for layer in model.blocks() for sublayer in layer.weights()]
+    sizes = [
+        n for layer in model.blocks() for n in (layer.group_size, *[1] * (len(layer.units) - 1))
+    ]
+    orders: dict[int, Tensor] = dict(enumerate(map(_ranked_in_groups, scores, sizes)))
     if isinstance(model, StackSupernet) and model.body.has_relative_bias:
         path, heads = model.family.body.get("head_bias"), scores[::2]
         orders = {place: order for place, order in orders.items() if place % 2}
@@ -82,9 +104,11 @@ def _unit_moves(
     for place, ranking in orders.items():
         *firsts, last = sublayers[place].projections
         inputs = int(not last.transposed)
-        order = torch.arange(last.weight.size(inputs)).view(len(ranking), -1)[ranking].flatten()
-        yield last.weight, inputs, order
-        for weight, bias, _, transposed in firsts:
+        channels = torch.arange(last.weight.size(inputs)).view(len(ranking), -1)
+        yield last.weight, inputs, channels[ranking].flatten()
+        for number, (weight, bias, _, transposed) in enumerate(firsts):
+            size = sizes[place] if number else 1  # keys and values follow their group
+            order = channels[ranking[::size] // size].flatten()
             for tensor, dim in [(weight, int(transposed))] + ([] if bias is None else [(bias, 0)]):
                 parameter = owner(tensor)  # of stacked parts, each is ordered alike
                 starts = range(0, parameter.size(dim), len(order))
@@ -107,8 +131,7 @@ def _body_channels(model: StackSupernet) -> Iterator[_Place]:
     body, table = model.body, model.family.layer
     for role in model.family.body.keys() & {"words", "positions", "types"}:
         yield find(body, model.family.body[role]).weight, 1
-    for norm in body.modules():
-        yield from ((x, 0) for x in (norm.parameters() if isinstance(norm, nn.LayerNorm) else ()))
+    yield from ((x, 0) for norm in body.stream_norms() for x in norm.parameters())
     for layer in body.blocks:
         for name, linear in table.linears.items():
             module = find(layer, linear.path)
@@ -116,4 +139,5 @@ def _body_channels(model: StackSupernet) -> Iterator[_Place]:
             if LINEARS[name].outputs != "hidden":
                 yield module.weight, 1 - outputs
             else:
-                yield from ((module.weight, outputs), (module.bias, 0))
+                yield module.weight, outputs
+                yield from [] if module.bias is None else [(module.bias, 0)]

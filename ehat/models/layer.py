@@ -5,11 +5,12 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..types import Config
+from .groups import regrouped
 from .kv_cache import Keys, KVCache
 from .packing import Memory, Tokens
 from .parts import Dims, LayerTable, Weights, find
-from .sizes import LayerSizes
-from .sublayers import Style, bind
+from .sizes import LayerSizes, SizeLike
+from .sublayers import Attention, FeedForward, Style, bind
 
 
 class Layer(GradientCheckpointingLayer):
@@ -19,15 +20,27 @@ class Layer(GradientCheckpointingLayer):
         """`units` counts each sublayer's heads or neurons."""
         super().__init__()
         self.table, self.style, self.units = table, style, units
-        table.build(self, config, dims, style.norm_eps)
+        self.group_size, self._head_size = dims.group, dims.head
+        table.build(self, config, dims, style)
 
-    def weights(self) -> list[Weights]:
-        return self.table.read(self, self.units[0])
+    def weights(self, heads: SizeLike = 0, group_size: SizeLike = 0) -> list[Weights]:
+        """With a `group_size`, as a subnet of such groups reads them."""
+        weights = self.table.read(self, self.units[0])
+        if group_size:
+            weights[0] = regrouped(weights[0], heads, group_size, self.group_size, self._head_size)
+        return weights
+
+    def sublayers(
+        self, size: LayerSizes, tokens: Tokens, weights: list[Weights] | None = None
+    ) -> tuple[Attention, Attention | None, FeedForward]:
+        weights = weights or self.weights(size.num_heads, size.group_size)
+        return bind(weights, self.style, size, tokens)
 
     @torch.no_grad()
     def copy_from(self, wider: "Layer") -> None:
         """Takes the leading block of each of its parts."""
-        for own, source in zip(weights := self.weights(), wider.weights(), strict=True):
+        sources = wider.weights(self.units[0], self.group_size)
+        for own, source in zip(weights := self.weights(), sources, strict=True):
             for target, whole in zip(own.tensors(), source.tensors(), strict=True):
                 target.copy_(whole[tuple(map(slice, target.shape))])
         self.table.write(self, weights, self.units[0])
@@ -46,13 +59,12 @@ class Layer(GradientCheckpointingLayer):
         weights: list[Weights] | None = None,
     ) -> Tensor:
         """Decoding reads the `weights` once for all its steps, and passes them in."""
-        attention, cross, ffn = bind(weights or self.weights(), self.style, size, tokens)
+        attention, cross, ffn = self.sublayers(size, tokens, weights)
 
-        seen = attention.norm_before(x)
-        if cache is None and tokens.read is None and tokens.bias is None:
-            x = attention.add_output(x, seen)  # the steps below, as one op
+        if cache is None and attention.is_one_op:
+            x = attention.add_output(x)  # the steps below
         else:
-            q, keys = attention.project(seen)
+            q, keys = attention.project(attention.norm_before(x))
             keys = keys if cache is None else cache.append(keys)
             change = attention.out(attention.attend(q, keys))
             x = attention.add(tokens.keep_read(x), change)  # fewer rows only in the last layer
@@ -61,4 +73,4 @@ class Layer(GradientCheckpointingLayer):
             q = cross.query(cross.norm_before(x))
             x = cross.add(x, cross.out(cross.attend(q, cross.keys(source))))
 
-        return ffn.add_output(x, ffn.norm_before(x))
+        return ffn.add_output(x)

@@ -1,6 +1,6 @@
 """Removes a batch's padding once, before the embedding."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Literal, NamedTuple
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from ehat_kernels import Offsets, Size
 
 from ..errors import InputError
+from .rotary import Rotary
 from .sizes import SizeLike
 
 Read = Literal["first", "last", "all"] | Tensor
@@ -56,6 +57,7 @@ class Tokens(NamedTuple):
     key_mask: Tensor | None = None
     read: Selection | None = None  # the rows whose output is wanted, if not all
     bias: Callable[[SizeLike, int], Tensor] | None = None  # by distance, for these heads and keys
+    turns: Mapping[Rotary, Tensor] | None = None  # of each row
 
     def keep_read(self, x: Tensor) -> Tensor:
         return x if self.read is None else self.read.take(x)
@@ -131,6 +133,7 @@ class PackedBatch:
         self.places = self._read_places = placed(places, home)
 
         self.selection: Selection | None = None
+        self.reads_last = isinstance(read, str) and read == "last"
         if isinstance(read, Tensor):
             chosen = read.take(places)
             numbers, packing = self._gather(chosen, read.sum(1))

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
 from ..types import Config
+
+if TYPE_CHECKING:
+    from .sublayers import Style
 
 
 class Dims(NamedTuple):
@@ -14,6 +17,15 @@ class Dims(NamedTuple):
     attention: int
     ffn: int
     source: int = 0  # the width of what a decoder attends to
+    group: int = 1  # query heads for each key head
+    head: int = 0  # a head's size, where a norm needs it
+
+    @property
+    def keys(self) -> int:
+        return self.attention // self.group
+
+
+NormKind = Literal["layer", "gain", "rms"]  # the second is a LayerNorm without a bias
 
 
 class Role(NamedTuple):
@@ -27,14 +39,19 @@ class Role(NamedTuple):
 
 # In the order that they run. Each sublayer also has a norm, as in `attention_norm`.
 LINEARS = {
-    **dict.fromkeys(("query", "key", "value"), Role("attention", ("hidden",), "attention")),
+    "query": Role("attention", ("hidden",), "attention"),
+    **dict.fromkeys(("key", "value"), Role("attention", ("hidden",), "keys")),
     "qkv": Role("attention", ("hidden",) * 3, "attention"),
     "out": Role("attention", ("attention",), "hidden"),
     "cross_qkv": Role("cross", ("hidden", "source", "source"), "attention"),
     "cross_out": Role("cross", ("attention",), "hidden"),
-    "up": Role("ffn", ("hidden",), "ffn"),
+    **dict.fromkeys(("gate", "up"), Role("ffn", ("hidden",), "ffn")),
+    "gate_up": Role("ffn", ("hidden",) * 2, "ffn"),
     "down": Role("ffn", ("ffn",), "hidden"),
 }
+
+
+HEAD_NORMS = "query_norm", "key_norm"
 
 
 class Projection(NamedTuple):
@@ -48,13 +65,16 @@ class Weights(NamedTuple):
     """Of one sublayer. The last projection leads back to the hidden size."""
 
     projections: list[Projection]
-    norm: nn.LayerNorm
+    norm: Any  # LayerNorm, RMSNorm or Identity
     matrices: list[Tensor]  # an [out, in] view of each part
     biases: list[Tensor | None]
+    head_norms: Sequence[Any] = ()  # of each query head, and of each key head
 
     @classmethod
-    def of(cls, projections: list[Projection], norm: nn.LayerNorm) -> "Weights":
-        own = cls(projections, norm, [], [])
+    def of(
+        cls, projections: list[Projection], norm: nn.Module, head_norms: Sequence[nn.Module] = ()
+    ) -> "Weights":
+        own = cls(projections, norm, [], [], head_norms)
         for weight, bias, parts, transposed in projections:
             weight = weight.T if transposed else weight
             own.matrices.extend(weight.chunk(parts) if parts > 1 else [weight])
@@ -62,7 +82,8 @@ class Weights(NamedTuple):
         return own
 
     def tensors(self) -> list[Tensor]:
-        return [*self.matrices, *(x for x in self.biases if x is not None), *self.norm.parameters()]
+        gains = (x for norm in (self.norm, *self.head_norms) for x in norm.parameters())
+        return [*self.matrices, *(x for x in self.biases if x is not None), *gains]
 
 
 @dataclass(frozen=True)
@@ -86,8 +107,10 @@ class LayerTable:
     """From roles to paths within a layer. Stored searches depend on the order of the parameters,
     which is that of the keywords."""
 
-    def __init__(self, **paths: str | Linear) -> None:
-        self._paths = paths
+    def __init__(self, norm: NormKind = "layer", **paths: str | Linear) -> None:
+        self.norm, self._paths = norm, paths
+        self.norm_tensors = 2 if norm == "layer" else 1
+        self._head_norms = [str(paths[name]) for name in HEAD_NORMS if name in paths]
         self.linears = {
             name: Linear(own) if isinstance(own, str) else own
             for name in LINEARS
@@ -102,12 +125,18 @@ class LayerTable:
             for sublayer in dict.fromkeys(LINEARS[name].sublayer for name in self.linears)
         }
 
-    def build(self, layer: nn.Module, config: Config, dims: Dims, eps: float) -> None:
+    def build(self, layer: nn.Module, config: Config, dims: Dims, style: "Style") -> None:
         for name, path in self._paths.items():
             if linear := self.linears.get(name):
                 place(layer, linear.path, linear.build(config, *LINEARS[name].shape(dims)))
+            elif name == "attention_norm" and style.input_is_normed:
+                place(layer, str(path), nn.Identity())
+            elif self.norm == "rms":
+                width = dims.head if name in HEAD_NORMS else dims.hidden
+                place(layer, str(path), nn.RMSNorm(width, style.norm_eps))
             else:
-                place(layer, str(path), nn.LayerNorm(dims.hidden, eps))
+                norm = nn.LayerNorm(dims.hidden, style.norm_eps, bias=self.norm == "layer")
+                place(layer, str(path), norm)
 
     def read(self, layer: nn.Module, heads: int) -> list[Weights]:
         """Anew for each call, since FSDP swaps parameters and users may swap modules."""
@@ -119,8 +148,9 @@ class LayerTable:
                     for x in own.read(find(layer, own.path), parts, heads)
                 ],
                 find(layer, norm),
+                [find(layer, path) for path in self._head_norms] if place == 0 else (),
             )
-            for norm, linears in self._sublayers.items()
+            for place, (norm, linears) in enumerate(self._sublayers.items())
         ]
 
     def write(self, layer: nn.Module, weights: Sequence[Weights], heads: int) -> None:
@@ -130,7 +160,8 @@ class LayerTable:
             first.write(find(layer, first.path), sublayer.projections[0], heads)
 
     def count_parameters(self, dims: Dims) -> int:
-        count = 2 * dims.hidden * len(self._sublayers)
+        count = self.norm_tensors * dims.hidden * len(self._sublayers)
+        count += dims.head * len(self._head_norms)
         for name, linear in self.linears.items():
             inputs, outputs = LINEARS[name].shape(dims)
             count += outputs * (sum(inputs) + linear.bias * len(inputs))

@@ -25,6 +25,10 @@ class LayerSizes(NamedTuple):
     activation_dropout: Rate = 0.0
     cross_heads: SizeLike = 0
     attended_layers: SizeLike = 0
+    # Where the supernet's heads come in groups:
+    key_heads: SizeLike = 0
+    key_width: SizeLike = 0
+    group_size: SizeLike = 0
 
 
 class Sizes(NamedTuple):
@@ -51,6 +55,7 @@ class DropoutRates(NamedTuple):
     output: float = 0.0
     ffn: float = 0.0
     head: float = 0.0
+    activation: float = 0.0
 
 
 class Costs(NamedTuple):
@@ -75,7 +80,15 @@ def sizes_of(subnet: Subnet, supernet: Subnet, rates: DropoutRates) -> Sizes:
             rates.attention * heads / supernet.num_heads[layer],
             rates.ffn * ffn_size / supernet.ffn_sizes[layer],
             rates.output * share,
+            rates.activation * ffn_size / supernet.ffn_sizes[layer],
         )
         for layer, heads, width, ffn_size in subnet.layer_shapes()
     }
+    if supernet.key_heads:
+        for shape, size in zip(subnet.layer_shapes(), subnet.group_sizes(), strict=True):
+            keys = {
+                "key_heads": shape.num_heads // size,
+                "key_width": shape.attention_width // size,
+            }
+            layers[shape.layer] = layers[shape.layer]._replace(**keys, group_size=size)
     return Sizes(subnet.hidden_size, rates.embedding * share, rates.head * share, layers)

@@ -1,25 +1,29 @@
 """A supernet with one stack of layers: a family's body under a task's head."""
 
 from collections.abc import Sequence
-from typing import ClassVar, cast
+from typing import ClassVar, Self, cast
 
 from torch import Tensor, nn
 
-from ..errors import InputError
+import ehat_kernels as ek
+
+from ..errors import InputError, SubnetError
 from ..files import PathLike
 from ..spaces import Architecture, Space, Subnet
-from ..spaces.catalogue import stock_space
+from ..spaces.catalogue import load_space, stock_space
+from ..spaces.grouped import Traits
 from ..types import Config
-from .body import Body
+from .body import Body, make_norm
 from .configs import check_supported
 from .families import FAMILIES
-from .family import ACTIVATIONS, Family
+from .family import ACTIVATIONS, GATES, LAYER_ORDER_KEY, Family
 from .inputs import Inputs, checked_inputs
 from .layer import Layer
 from .packing import Read, Rows
+from .parts import find, place
 from .plain import Plain, plain_config, stock_twin
-from .sizes import Costs, DropoutRates, Sizes, sizes_of
-from .supernet import Supernet
+from .sizes import Costs, DropoutRates, SizeLike, Sizes, sizes_of
+from .supernet import ROTATION_KEY, Supernet
 from .trace import Trace
 
 
@@ -29,7 +33,7 @@ class StackSupernet(Supernet):
     _keys_to_ignore_on_load_unexpected = [  # noqa: RUF012
         r"\.decoder\.(weight|bias)$",
         r"^lm_head\.weight$",
-        r"\.position_ids$",
+        r"\.(position_ids|rotary_emb\.inv_freq)$",
         *(rf"^{own.word_head.tied}\.weight$" for own in FAMILIES.values() if own.word_head),
         r"\.attn\.(attention\.)?(masked_)?bias$",
     ]
@@ -40,15 +44,20 @@ class StackSupernet(Supernet):
                 f"the model type is {config.model_type!r}, but {type(self).__name__} takes "
                 f"{', '.join(self.model_types)}"
             )
-        if self.predicts_words and not getattr(config, "tie_word_embeddings", True):
-            raise InputError("the model has tie_word_embeddings off, but eHAT's are always tied")
-        family = FAMILIES[config.model_type]
+        family, is_tied = FAMILIES[config.model_type], getattr(config, "tie_word_embeddings", True)
+        if self.predicts_words and not is_tied and not family.has_groups:
+            raise InputError(
+                f"the model has tie_word_embeddings off, but eHAT ties a {config.model_type}"
+            )
         check_supported(
             config,
             is_encoder_decoder=[False],
             add_cross_attention=[False],
             is_causal=[family.is_causal, None],
-            **{family.activation: list(ACTIVATIONS), **family.supported},
+            **{
+                family.activation: list(GATES if family.is_gated else ACTIVATIONS),
+                **family.supported,
+            },
         )
         super().__init__(config)
         self.base_model_prefix = family.prefix
@@ -115,7 +124,60 @@ class StackSupernet(Supernet):
     def load_space(self, name_or_path: PathLike = "default") -> Space:
         if name_or_path == "stock" and self.family.ffn_size is None:
             return stock_space(self.full_subnet, ffn_follows_width=True)
-        return super().load_space(name_or_path)
+        if not self.family.has_groups:
+            return super().load_space(name_or_path)
+        order, is_rotated = (
+            getattr(self.config, key, None) for key in (LAYER_ORDER_KEY, ROTATION_KEY)
+        )
+        traits = Traits(order, bool(is_rotated), self.family.layer.linears["query"].bias)
+        return load_space(name_or_path, self.full_subnet, traits)
+
+    def checked(self, subnet: object) -> Architecture:
+        own = cast(Subnet, super().checked(subnet))
+        if rotaries := self.body.rotaries:
+            for layer, heads, width, _ in own.layer_shapes():
+                if width != heads * (size := rotaries[0].head_size):
+                    raise SubnetError(
+                        f"layer {layer}'s heads have the size {width // heads}, but rotary "
+                        f"positions need the model's own: give head_sizes of {size}"
+                    )
+        if not self.family.has_first_norm and own.layers and own.layers[0]:
+            raise SubnetError(
+                f"a {self.config.model_type} subnet must keep layer 0, which has no norm"
+            )
+        return own
+
+    def get_active_subnet(self, subnet: Architecture | None = None) -> Self:
+        model = super().get_active_subnet(subnet)
+        if self.family.has_groups:  # its norms' scaling for the channels that were cut
+            boost = (self.config.hidden_size / model.config.hidden_size) ** 0.5
+            for norm in model.body.stream_norms():
+                norm.weight.detach().mul_(boost)
+        return model
+
+    def _add_transform(self) -> None:
+        if paths := self.family.transform:
+            hidden, eps = self.config.hidden_size, self.family.style(self.config).norm_eps
+            place(self, paths.dense, ek.SlicedLinear(hidden, hidden, bias=False))
+            place(self, paths.norm, make_norm("gain", hidden, eps))
+
+    def _transformed(self, x: Tensor, width: SizeLike, rows: SizeLike | None = None) -> Tensor:
+        if (paths := self.family.transform) is None:
+            return x
+        x = find(self, paths.dense)(x, width, activation="gelu", in_features=width, rows=rows)
+        return find(self, paths.norm)(x, width=width, rows=rows)
+
+    def _first_readers(self, *outputs: nn.Module) -> list[tuple[Tensor, int]]:
+        """`head_channels` for a head of these linears, behind any transform."""
+        paths = self.family.transform
+        return [
+            (own.get_parameter("weight"), 1)
+            for own in ([find(self, paths.dense)] if paths else outputs)
+        ]
+
+    def _transform_size(self, hidden: int) -> int:
+        """Its parameters, and also its multiply-adds for one row."""
+        return (hidden + 1) * hidden if self.family.transform else 0
 
     def head_channels(self) -> list[tuple[Tensor, int]]:
         """The head's parameters that lie along the hidden channels, each with that dimension."""

@@ -34,6 +34,7 @@ from .sizes import Costs, ModelSizes
 from .stored_weights import check_tied, stored_tensors
 
 CHANNELS_KEY = "ehat_channels"  # in a config: where each hidden channel was before it was sorted
+ROTATION_KEY = "ehat_rotation"  # a hash of the rotation that they have undergone, if any
 
 Masking = Callable[[Sequence[Example], Sequence[Sequence[int]], Batch], Sequence[Example]]
 """Hides words of a batch by a seed for each example, and returns the examples with labels."""

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ehat_kernels import Teacher
+
 from .sizes import SizeLike
 
 
@@ -18,7 +20,11 @@ class State(NamedTuple):
 class Trace:
     """Filled by the model. It is no dataclass, because FSDP would hand the model a copy."""
 
-    def __init__(self) -> None:
+    def __init__(self, taught: Teacher | None = None, only_teaches: bool = False) -> None:
+        """A vocabulary's logits are too many to show. Such a head shows its output layer as `words`
+        instead, and mixes what it is `taught` into its loss. One that `only_teaches` has none."""
+        self.taught, self.only_teaches = taught, only_teaches
+        self.words: Teacher | None = None
         # By the layer that they enter; the output enters none.
         self.states: dict[int, State] = {}
         # Logits [targets, choices], or values [targets], each with the mask of those in use.

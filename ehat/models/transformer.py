@@ -9,6 +9,7 @@ from .kv_cache import Keys, KVCache
 from .layer import Layer
 from .packing import Memory, PackedBatch, Rows, Tokens
 from .parts import Weights
+from .rotary import Rotary
 from .sizes import SizeLike, Sizes
 from .trace import State, Trace
 
@@ -24,6 +25,7 @@ class Beside(NamedTuple):
 class Transformer(nn.Module):
     max_length: int
     has_relative_bias = False
+    rotaries: Sequence[Rotary] = ()
 
     @property
     def blocks(self) -> Sequence[Layer]:
@@ -36,6 +38,12 @@ class Transformer(nn.Module):
     def relative_bias(self, heads: SizeLike, keys: int) -> Tensor:
         raise NotImplementedError
 
+    def placing(self, tokens: Tokens, positions: Tensor | None) -> Tokens:
+        """With what tells the layers where each token stands."""
+        if self.rotaries and positions is not None:
+            return tokens._replace(turns={own: own.turns(positions) for own in self.rotaries})
+        return tokens._replace(bias=self.relative_bias) if self.has_relative_bias else tokens
+
     def run_layers(
         self,
         x: Tensor,
@@ -43,9 +51,10 @@ class Transformer(nn.Module):
         tokens: Tokens,
         beside: Mapping[int, Beside] | None = None,
         inputs: dict[int, Tensor] | None = None,
+        positions: Tensor | None = None,
     ) -> Tensor:
         """Only the last layer is told which rows are read. `inputs` gets each one's input."""
-        tokens = tokens._replace(bias=self.relative_bias) if self.has_relative_bias else tokens
+        tokens = self.placing(tokens, positions)
         layers, last, whole = self.blocks, max(sizes.layers), tokens._replace(read=None)
         for number, size in sizes.layers.items():
             if inputs is not None:
@@ -62,14 +71,17 @@ class Transformer(nn.Module):
         trace: Trace | None = None,
         with_states: bool = False,
         beside: Mapping[int, Beside] | None = None,
+        positions: Tensor | None = None,
     ) -> Rows:
         """From the embeddings to the rows that are read."""
         width, inputs = sizes.hidden_size, dict[int, Tensor]()
-        # A query that is taken out of its sequence would lose its distances.
-        runs_all = with_states or self.has_relative_bias
+        # A query that is taken out of its sequence would lose its place, unless it is the last.
+        mask = self.blocks[max(sizes.layers)].style.mask
+        needs_places = (mask.causal or mask.window is not None) and not batch.reads_last
+        runs_all = with_states or self.has_relative_bias or needs_places
         tokens = Tokens(width, *batch.packing, None if runs_all else batch.selection)
         keeps_inputs = with_states or trace is not None
-        x = self.run_layers(x, sizes, tokens, beside, inputs if keeps_inputs else None)
+        x = self.run_layers(x, sizes, tokens, beside, inputs if keeps_inputs else None, positions)
         x = self.finish(x, width, tokens.after_reading().rows)
         rows = batch.read_rows(batch.selection.take(x) if runs_all and batch.selection else x)
         if trace is not None:

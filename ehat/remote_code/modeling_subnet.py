@@ -54,6 +54,7 @@ class Reshaped(transformers.PreTrainedModel):
         for number, layer in enumerate(self.base_model.get_submodule(layers).children()):
             own = copy.copy(config)
             own.num_attention_heads = shape["num_heads"][number]
+            own.num_key_value_heads = shape.get("key_heads", shape["num_heads"])[number]
             if "head_sizes" in shape:
                 own.hidden_size = own.num_attention_heads * shape["head_sizes"][number]
             arguments = (own, number)[: len(inspect.signature(type(layer)).parameters)]
@@ -64,6 +65,7 @@ class Reshaped(transformers.PreTrainedModel):
                 hook = functools.partial(_BIASES[config.model_type], own.num_attention_heads)
                 attends.register_forward_pre_hook(hook, with_kwargs=True)
             sizes = {"hidden": config.hidden_size, "attention": own.hidden_size}
+            sizes["keys"] = own.hidden_size // own.num_attention_heads * own.num_key_value_heads
             sizes["ffn"] = shape["ffn_sizes"][number]
             for path, (inputs, parts, outputs) in linears.items():
                 old, ins, outs = layer.get_submodule(path), sizes[inputs], parts * sizes[outputs]

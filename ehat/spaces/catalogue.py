@@ -11,6 +11,7 @@ from ..files import PathLike, check_keys, read_settings
 from ..limits import MAX_LISTED_SUBNETS
 from ..types import Record
 from .architecture import Architecture
+from .grouped import GroupedSpace, Traits, named_space
 from .search_space import SearchSpace
 from .space import Space
 from .subnet import Subnet
@@ -93,7 +94,10 @@ _DERIVED: dict[str, Callable[[Subnet], Space]] = {
 NAMES = sorted([*_FIXED, *_DERIVED, "full"])
 
 
-def load_space(name_or_path: PathLike, supernet: Architecture | None) -> Space:
+def load_space(
+    name_or_path: PathLike, supernet: Architecture | None, traits: Traits | None = None
+) -> Space:
+    """`traits` are a Llama-style model's."""
     name = str(name_or_path)
     space: Space
     if name in _FIXED:
@@ -105,7 +109,8 @@ def load_space(name_or_path: PathLike, supernet: Architecture | None) -> Space:
     elif name in _DERIVED:
         if not isinstance(supernet, Subnet):
             raise InputError(f"a translation model has no space {name}; choose full, or a file")
-        space = _DERIVED[name](supernet)
+        traits = traits or (Traits() if supernet.key_heads else None)
+        space = named_space(name, supernet, traits) if traits else _DERIVED[name](supernet)
     elif Path(name).exists():
         space = parse_space(read_settings(name), name)
     else:
@@ -128,6 +133,8 @@ def parse_space(settings: Record, source: str) -> Space:
         return SearchSpace.of(parse_subnet(one, f"{source}, subnet {n}") for n, one in numbered)
     if hat_files.has_keys(settings, hat_files.SPACE_KEYS):
         settings = hat_files.space_arguments(settings, source)
+    if "key_heads" in settings:
+        return _build(GroupedSpace, settings, source)
     return _build(
         TranslationSpace if "encoder_widths" in settings else SearchSpace, settings, source
     )

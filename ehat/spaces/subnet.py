@@ -23,7 +23,8 @@ class Subnet(Architecture):
 
     By default the heads regroup the hidden size, and the layers are the supernet's first ones.
     With `head_sizes`, each layer keeps its first heads at that size; with `layers`, the subnet
-    keeps those layers. Either is stored as None where it only repeats the default, so that equal
+    keeps those layers. With `key_heads`, each layer's heads form so many equal groups, which share
+    their keys and values. Each is stored as None where it only repeats the default, so that equal
     architectures are equal values.
     """
 
@@ -32,6 +33,7 @@ class Subnet(Architecture):
     ffn_sizes: Sequence[int]
     head_sizes: Sequence[int] | None = None
     layers: Sequence[int] | None = None
+    key_heads: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         hidden = whole_number("hidden_size", self.hidden_size)
@@ -54,7 +56,15 @@ class Subnet(Architecture):
                 raise SubnetError(f"layers must increase, unlike {list(layers)}")
             if layers[-1] == len(heads) - 1:
                 layers = None
-        values = hidden, heads, ffn_sizes, head_sizes, layers
+        groups = (
+            heads if self.key_heads is None else per_layer("key_heads", self.key_heads, len(heads))
+        )
+        for layer, (count, keys) in enumerate(zip(heads, groups, strict=True)):
+            if count % keys:
+                raise SubnetError(
+                    f"layer {layer}: {keys} key heads do not divide its {count} heads"
+                )
+        values = hidden, heads, ffn_sizes, head_sizes, layers, None if groups == heads else groups
         for field, value in zip(fields(self), values, strict=True):
             object.__setattr__(self, field.name, value)
 
@@ -67,10 +77,15 @@ class Subnet(Architecture):
             width = self.hidden_size if self.head_sizes is None else heads * self.head_sizes[i]
             yield LayerShape(i if self.layers is None else self.layers[i], heads, width, ffn_size)
 
+    def group_sizes(self) -> list[int]:
+        """Each layer's query heads for one key head."""
+        return [*map(operator.floordiv, self.num_heads, self.key_heads or self.num_heads)]
+
     @property
     def bulk(self) -> int:
-        shapes = self.layer_shapes()
-        return self.hidden_size * sum(4 * s.attention_width + 2 * s.ffn_size for s in shapes)
+        pairs = zip(self.layer_shapes(), self.group_sizes(), strict=True)
+        widths = (s.attention_width + s.attention_width // n + s.ffn_size for s, n in pairs)
+        return 2 * self.hidden_size * sum(widths)
 
     def check_fits(self, supernet: Architecture) -> None:
         if not isinstance(supernet, Subnet):
@@ -82,7 +97,13 @@ class Subnet(Architecture):
             names = "head count", "attention width", "FFN size"
             for name, size, limit in zip(names, sizes, limits[layer][1:], strict=True):
                 check_within(f"layer {layer}'s {name}", size, limit)
+        most = supernet.group_sizes()
+        for (layer, heads, *_), size in zip(shapes, self.group_sizes(), strict=True):
+            keys = limits[layer].num_heads // most[layer]
+            check_within(f"layer {layer}'s count of key_heads", heads // size, keys)
+            check_within(f"layer {layer}'s count of heads for each key head", size, most[layer])
 
     def __str__(self) -> str:
         heads, ffn_sizes = brief(self.num_heads), brief(self.ffn_sizes)
+        heads += f" with {brief(self.key_heads)} for keys" if self.key_heads else ""
         return f"depth {self.num_layers}, width {self.hidden_size}, heads {heads}, FFN {ffn_sizes}"

@@ -9,6 +9,7 @@ from ..models.heads.masked_lm import SupernetForMaskedLM
 from ..models.model_files import SETTINGS_FILE
 from ..models.supernet import Supernet
 from ..types import Prediction, Tokenizer
+from .conversations import holds_conversations, read_conversations
 from .corpus import TextBlocks
 from .examples import Dataset, in_runs
 from .pretrained import PretrainedTask
@@ -35,7 +36,10 @@ class TextTask(PretrainedTask):
         names = _NAMES.get(split, [split]) if self.options.data_dir else []
         patterns = [pattern for name in names for pattern in (f"{name}.txt", f"*[._-]{name}.*")]
         files = corpus_names(self._files(split, *patterns))
-        return {name: TextBlocks(file, tokenizer, self.max_length) for name, file in files.items()}
+        return {name: self._read(file, tokenizer) for name, file in files.items()}
+
+    def _read(self, file: Path, tokenizer: Tokenizer) -> Dataset:
+        return TextBlocks(file, tokenizer, self.max_length)
 
     def _ready_tokenizer(
         self, loaded: Loaded[Tokenizer], name: str, tokenizer_name: str | None, has_new_head: bool
@@ -47,6 +51,11 @@ class CausalLm(TextTask):
     @property
     def model_class(self) -> type[Supernet]:
         return SupernetForCausalLM
+
+    def _read(self, file: Path, tokenizer: Tokenizer) -> Dataset:
+        if holds_conversations(file):
+            return read_conversations(file, tokenizer, self.max_length)
+        return super()._read(file, tokenizer)
 
     def load_start(
         self, name: str | None, pretrained: bool, tokenizer_name: str | None

@@ -24,7 +24,7 @@ from ..models.model_files import (
     save_settings,
 )
 from ..models.module_files import add_modules
-from ..models.supernet import CHANNELS_KEY
+from ..models.supernet import CHANNELS_KEY, ROTATION_KEY
 from .run_folder import ONLY_FOR_RESUMING
 
 
@@ -64,7 +64,7 @@ def average_checkpoints(paths: Sequence[Path], output: Path, overwrite: bool) ->
 
 def _classes(path: Path) -> object:
     config = read_own(path / "config.json", "model_type")
-    return config.get("id2label"), config.get(CHANNELS_KEY)
+    return config.get("id2label"), config.get(CHANNELS_KEY), config.get(ROTATION_KEY)
 
 
 def _weights(path: Path) -> dict[str, Tensor]:

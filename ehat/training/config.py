@@ -70,6 +70,9 @@ class TrainingConfig(Settings):
     logging_steps: int = setting(10, "updates between lines of metrics.jsonl", 1)
     report_to: Sequence[str] = setting((), "trackers to log to", choices=("tensorboard", "wandb"))
 
+    gradient_checkpointing: bool = setting(
+        False, "recompute each layer in backward, to save memory"
+    )
     mixed_precision: str = setting(
         "auto",
         "auto is accelerate launch's, or else --fp16",

@@ -11,7 +11,7 @@ from ehat_kernels import Size
 from ..errors import InputError
 from ..models.labels import precise
 from ..models.packing import placed
-from ..models.supernet import Supernet
+from ..models.supernet import ROTATION_KEY, Supernet
 from ..models.trace import State, Trace
 from ..spaces import Architecture
 from ..tasks.examples import Dataset
@@ -31,16 +31,24 @@ class Lesson:
     ) -> None:
         self._config, self.targets, self.teacher, self.subnets = config, targets, teacher, subnets
 
+    def trace(self) -> Trace:
+        """For a pass that trains."""
+        if self.teacher is None or (words := self.teacher.words) is None:
+            return Trace()
+        share, heat = self._config.distill_weight, self._config.distill_temperature
+        return Trace(words._replace(share=share, temperature=heat))
+
     def loss(self, label_loss: Tensor, student: Trace) -> Tensor:
         config, teacher = self._config, self.teacher
         if teacher is None:
             self.teacher = student
             return label_loss
-        pairs = zip(student.outputs, teacher.outputs, strict=True)
-        outputs = sum(
-            self._output_gap(own, taught.detach(), used) for (own, used), (taught, _) in pairs
-        )
-        loss = (1 - config.distill_weight) * label_loss + config.distill_weight * outputs
+        loss, pairs = label_loss, zip(student.outputs, teacher.outputs, strict=True)
+        if student.taught is None:  # or else the head has done this
+            outputs = sum(
+                self._output_gap(own, taught.detach(), used) for (own, used), (taught, _) in pairs
+            )
+            loss = (1 - config.distill_weight) * label_loss + config.distill_weight * outputs
         if not config.distill_hidden_weight:
             return loss
         # As in the labels' loss, so that it does not matter how an update is cut into batches.
@@ -85,16 +93,25 @@ def _state_gap(own: State, taught: State, shares: Tensor) -> Tensor:
 def keep_trace(trace: Trace, kept: Trace) -> None:
     """Copies a teacher's trace out of a graph's pool. The first call, in the real run that precedes
     the capture, allocates."""
-    if not kept.outputs:
+    if not kept.states:
         kept.outputs = [(torch.empty_like(values), None) for values, _ in trace.outputs]
         for layer, (x, offsets, width) in trace.states.items():
-            assert isinstance(width, Size)
-            own_width = Size(width.value.clone(), width.capacity)  # a student's will replace it
-            kept.states[layer] = State(torch.empty_like(x), offsets, own_width)
+            kept.states[layer] = State(torch.empty_like(x), offsets, _lasting(width))
+        if (words := trace.words) is not None:
+            own = torch.empty_like(words.x)
+            kept.words = words._replace(x=own, in_features=_lasting(words.in_features))
+    if kept.words is not None and trace.words is not None:
+        kept.words.x.copy_(trace.words.x)
     for (target, _), (values, _) in zip(kept.outputs, trace.outputs, strict=True):
         target.copy_(values.detach())
     for layer, state in trace.states.items():
         kept.states[layer].x.copy_(state.x.detach())
+
+
+def _lasting(width: object) -> Size:
+    """A student's would replace its value."""
+    assert isinstance(width, Size)
+    return Size(width.value.clone(), width.capacity, width.multiple)
 
 
 def check_has_a_lesson(corpora: Iterable[Dataset], teacher: object) -> None:
@@ -122,4 +139,10 @@ def check_teacher(teacher: Supernet, student: Supernet, config: TrainingConfig) 
         raise InputError(
             f"the teacher has {teacher.full_subnet}, but the model {student.full_subnet}; their "
             f"hidden states cannot be matched, so set distill_hidden_weight to 0"
+        )
+    rotations = {getattr(own.config, ROTATION_KEY, None) for own in (teacher, student)}
+    if config.distill_hidden_weight and len(rotations) > 1:
+        raise InputError(
+            "the teacher's hidden channels are not rotated like the model's; teach with the sorted "
+            "model, or set distill_hidden_weight to 0"
         )

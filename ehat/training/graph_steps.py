@@ -114,7 +114,7 @@ class GraphSteps:
         numbers = numbers_in(sizes) if is_own else {}
         inputs = self._inputs_for(batch, [numbers], lesson, teacher.max_length)
         if inputs is None:
-            lesson.teacher = Trace()
+            lesson.teacher = Trace(only_teaches=True)
             self._forward(teacher, batch, sizes, lesson.teacher)
             return
         inputs.upload(batch, numbers)
@@ -122,7 +122,7 @@ class GraphSteps:
         own = inputs.following(sizes) if is_own else self._fixed_sizes(teacher, subnet)
 
         def work() -> None:
-            self._forward(teacher, inputs.arguments, own, trace := Trace())
+            self._forward(teacher, inputs.arguments, own, trace := Trace(only_teaches=True))
             keep_trace(trace, taught)
 
         self._graphs.run(("observe", inputs), numbers, work)
@@ -240,7 +240,7 @@ class GraphSteps:
         def on_aliases(**keywords: object) -> ModelOutput:
             return functional_call(self._model, self._update.aliases, (), keywords)
 
-        trace = Trace() if lesson else None
+        trace = lesson.trace() if lesson else None
         model = on_aliases if is_graph else self._model
         loss = _loss_of(self._forward(model, arguments, sizes, trace))
         loss = (lesson.loss(loss, trace) if lesson and trace else loss) * weight

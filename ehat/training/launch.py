@@ -83,7 +83,9 @@ def recorder_for(accelerator: Accelerator) -> Recorder | None:
 def make_steps(
     accelerator: Accelerator, model: Supernet, config: TrainingConfig, space: Space
 ) -> Steps:
-    if config.cuda_graphs and (recorder := recorder_for(accelerator)):
+    if config.gradient_checkpointing:  # whose second forward pass a graph's aliases would miss
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    elif config.cuda_graphs and (recorder := recorder_for(accelerator)):
         return GraphSteps(accelerator, model, config, space, recorder)
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
         return DeepSpeedSteps(accelerator, model, config)

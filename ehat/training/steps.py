@@ -92,9 +92,9 @@ class EagerSteps:
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         with self._reducing(last):
-            trace = Trace()
-            loss = self._forward(batch, subnet, trace if lesson else None)["loss"]
-            loss = (lesson.loss(loss, trace) if lesson else loss) * weight
+            trace = lesson.trace() if lesson else None
+            loss = self._forward(batch, subnet, trace)["loss"]
+            loss = (lesson.loss(loss, trace) if lesson and trace else loss) * weight
             self._accelerator.backward(loss)
         self._loss += loss.detach()
         if last:
@@ -108,7 +108,7 @@ class EagerSteps:
     def observe(
         self, batch: Batch, teacher: Supernet, subnet: Architecture, lesson: Lesson
     ) -> None:
-        lesson.teacher = trace = Trace()
+        lesson.teacher = trace = Trace(only_teaches=True)
         if teacher is self._model:
             teacher.eval()
             self._forward(batch, subnet, trace)

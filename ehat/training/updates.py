@@ -84,14 +84,11 @@ class Updates:
         return dict(zip(self._names, in_runs(map(int, all_seen), 2), strict=True))
 
     def _align_teacher(self) -> None:
-        """Hidden states are compared channel by channel. In place, since graphs hold addresses."""
+        """Hidden states are compared channel by channel."""
         if not self._aligns_teacher or not isinstance(teacher := self._teacher, StackSupernet):
             return
         if (channels := channels_of(self._model)) != channels_of(teacher):
-            for name, dim, order in to_channels(teacher, channels).moves:
-                weight = teacher.get_parameter(name).detach()
-                weight.copy_(weight.index_select(dim, order.to(weight.device)))
-            setattr(teacher.config, CHANNELS_KEY, channels)
+            to_channels(teacher, channels).apply(teacher)
 
     def first_batch(self, step: int) -> Batch:
         return self._batch(self._plan.batches(step)[0] or [Draw(0, 0, 0)])

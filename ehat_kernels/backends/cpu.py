@@ -15,16 +15,20 @@ from .host import linear_sizes, zero_outside
 from .interface import (
     ACTIVATIONS,
     DTYPE_CODES,
+    GATES,
     AdamWSpec,
     AdamWTensors,
     AttentionSpec,
     Bias,
     CrossEntropySpec,
+    DivergenceSpec,
     Dropout,
     EmbeddingSpec,
+    GateSpec,
     Kernels,
     LinearSpec,
     NormSpec,
+    RotarySpec,
 )
 
 try:
@@ -102,7 +106,8 @@ def _attention(
     """The native problem, and the shapes in use of the queries, keys, values and scores."""
     heads, width, scale = host.read_heads(spec)
     batch, queries, keys = out.size(0), out.size(1), read(spec.key_length)
-    shapes = [(batch, queries, width), (batch, keys, width), (batch, keys, width)]
+    group = host.read_group(spec)
+    shapes = [(batch, queries, width), *[(batch, keys, width // group)] * 2]
     sequences, query_offsets, key_offsets = batch, [], []
     if spec.query_offsets is not None and spec.key_offsets is not None:
         query_offsets = host.read_offsets(spec.query_offsets, queries)
@@ -125,6 +130,7 @@ def _attention(
         scale,
         host.read_dropout(spec.dropout),
         _bias(spec.bias, whole := (sequences, heads, queries, keys)),
+        group,
     )
     return problem, shapes, whole
 
@@ -285,6 +291,8 @@ class CpuKernels(Kernels):
             _matrix(out, rows, width),
             spec.eps,
             host.read_dropout(spec.dropout),
+            spec.is_rms,
+            host.read_boost(spec),
             torch.get_num_threads(),
         )
 
@@ -305,6 +313,8 @@ class CpuKernels(Kernels):
             *(_vector(t, width) for t in parameter_grads),
             spec.eps,
             host.read_dropout(spec.dropout),
+            spec.is_rms,
+            host.read_boost(spec),
             torch.get_num_threads(),
         )
         for parameter_grad in parameter_grads:
@@ -357,6 +367,33 @@ class CpuKernels(Kernels):
             spec.with_grad,
             torch.get_num_threads(),
         )
+
+    def divergence(
+        self, spec: DivergenceSpec, logits: Tensor, taught: Tensor, labels: Tensor, losses: Tensor
+    ) -> None:
+        rows, classes = read(spec.rows), logits.size(1)
+        _address(labels, rows)
+        self._native.divergence(
+            *(_matrix(t, rows, classes) for t in (logits, taught)),
+            labels[:rows].tolist(),
+            _dense_address(losses, torch.float32, rows),
+            spec.temperature,
+            spec.with_grad,
+            torch.get_num_threads(),
+        )
+
+    def rotary(self, spec: RotarySpec, x: Tensor, turns: Tensor, out: Tensor) -> None:
+        rows, width, size = read(spec.rows), read(spec.width), turns.size(1) // 2 * 2
+        host.check_whole_heads(width, size)
+        views = _matrix(x, rows, width), _matrix(turns, rows, size), _matrix(out, rows, width)
+        self._native.rotary(*views, spec.backwards, torch.get_num_threads())
+
+    def gate(
+        self, spec: GateSpec, gate: Tensor, up: Tensor, product: Tensor, grads: Sequence[Tensor]
+    ) -> None:
+        rows, width = read(spec.rows), read(spec.width)
+        views = (_matrix(t, rows, width) for t in (gate, up, product, *(grads or [None] * 3)))
+        self._native.gate(*views, GATES.index(spec.activation), torch.get_num_threads())
 
     def adamw(self, spec: AdamWSpec, tensors: AdamWTensors) -> None:
         if spec.found_inf is not None and spec.found_inf:

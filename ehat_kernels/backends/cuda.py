@@ -62,7 +62,7 @@ def _decode(spec: AttentionSpec, qkv: Sequence[Tensor], out: Tensor, stats: Tens
     native.decode(
         *((x.data_ptr(), x.stride(0), x.stride(1)) for x in qkv),
         *(_array(out), stats.data_ptr(), address(spec.key_mask), out.size(0)),
-        *map(size_args, (spec.key_length, spec.heads, spec.width)),
+        *map(size_args, (spec.key_length, spec.heads, spec.width, spec.key_heads or spec.heads)),
         spec.reach_back,
         spec.scale is not None,
         scalar_args(1.0 if spec.scale is None else spec.scale),

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..offsets import Offsets
 from ..size import read
-from .interface import IGNORED_LABEL, AttentionSpec, Dropout, LinearSpec
+from .interface import IGNORED_LABEL, AttentionSpec, Dropout, LinearSpec, NormSpec
 
 
 def linear_sizes(spec: LinearSpec) -> tuple[int, int, int]:
@@ -74,6 +74,28 @@ def read_heads(spec: AttentionSpec) -> tuple[int, int, float]:
     heads, width = read(spec.heads), read(spec.width)
     check_heads(heads, width)
     return heads, width, (width // heads) ** -0.5 if spec.scale is None else float(spec.scale)
+
+
+def read_group(spec: AttentionSpec) -> int:
+    """How many query heads share their keys."""
+    if spec.key_heads is None:
+        return 1
+    return check_group(read(spec.heads), read(spec.key_heads))
+
+
+def check_group(heads: int, key_heads: int) -> int:
+    if key_heads < 1 or heads % key_heads:
+        raise ValueError(f"{key_heads} key heads do not divide the {heads} query heads")
+    return heads // key_heads
+
+
+def read_boost(spec: NormSpec) -> float:
+    return (spec.full_width / max(read(spec.width), 1)) ** 0.5 if spec.full_width else 1.0
+
+
+def check_whole_heads(width: int, head_size: int) -> None:
+    if head_size < 1 or width % head_size:
+        raise ValueError(f"heads of size {head_size} do not fill the width {width}")
 
 
 def check_rate(rate: float) -> float:

@@ -15,6 +15,7 @@ from ..offsets import Offsets
 from ..size import SizeLike, capacity
 
 ACTIVATIONS = (None, "gelu", "gelu_tanh", "relu")  # kernels receive the index
+GATES = (*ACTIVATIONS, "silu")
 DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc
 UNLIMITED = 2**30  # the longest sequence, and the reach of a query that sees all of it
 IGNORED_LABEL = -100
@@ -60,6 +61,7 @@ class AttentionSpec(NamedTuple):
     dropout: Dropout | None
     lengths: tuple[Offsets, Offsets] | None = None  # both offsets again, if the host knows them
     bias: Bias | None = None
+    key_heads: SizeLike | None = None  # if groups of adjacent heads share their keys and values
 
 
 class NormSpec(NamedTuple):
@@ -68,6 +70,20 @@ class NormSpec(NamedTuple):
     eps: float
     dropout: Dropout | None
     dtype: torch.dtype  # of the output
+    is_rms: bool = False
+    full_width: int = 0  # if given, the output is scaled by the root of this over the width
+
+
+class RotarySpec(NamedTuple):
+    rows: SizeLike
+    width: SizeLike
+    backwards: bool = False
+
+
+class GateSpec(NamedTuple):
+    rows: SizeLike
+    width: SizeLike
+    activation: str | None
 
 
 class EmbeddingSpec(NamedTuple):
@@ -79,6 +95,12 @@ class EmbeddingSpec(NamedTuple):
 class CrossEntropySpec(NamedTuple):
     rows: SizeLike
     smoothing: float
+    with_grad: bool
+
+
+class DivergenceSpec(NamedTuple):
+    rows: SizeLike
+    temperature: float
     with_grad: bool
 
 
@@ -263,6 +285,23 @@ class Kernels:
     ) -> None:
         """Fills each row's loss, and may replace the logits by their gradient. All are contiguous,
         except that a GPU's rows of logits may be padded with zeros, which stay."""
+        raise NotImplementedError
+
+    def divergence(
+        self, spec: DivergenceSpec, logits: Tensor, taught: Tensor, labels: Tensor, losses: Tensor
+    ) -> None:
+        """Fills each row's divergence, times the temperature's square, and may replace `taught` by
+        the logits' gradient. Both are laid out as for `cross_entropy`."""
+        raise NotImplementedError
+
+    def rotary(self, spec: RotarySpec, x: Tensor, turns: Tensor, out: Tensor) -> None:
+        raise NotImplementedError
+
+    def gate(
+        self, spec: GateSpec, gate: Tensor, up: Tensor, product: Tensor, grads: Sequence[Tensor]
+    ) -> None:
+        """Fills the product. If there are `grads`, the first is the product's, and the others
+        receive those of `gate` and `up`. All are contiguous."""
         raise NotImplementedError
 
     def adamw(self, spec: AdamWSpec, tensors: AdamWTensors) -> None:

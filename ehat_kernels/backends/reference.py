@@ -12,20 +12,24 @@ from ..size import SizeLike, capacity, read
 from . import host
 from .host import block
 from .interface import (
+    IGNORED_LABEL,
     AdamWSpec,
     AdamWTensors,
     AttentionSpec,
     Bias,
     Dropout,
     EmbeddingSpec,
+    GateSpec,
     LinearSpec,
     NormSpec,
+    RotarySpec,
 )
 
 ACTIVATION_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
+    "silu": F.silu,
 }
 
 
@@ -69,8 +73,27 @@ def layer_norm(
     if weight is not None and weight.dtype != total.dtype:
         total = total.float()
     weight, bias = (None if p is None else p[:width].to(total.dtype) for p in (weight, bias))
-    out = F.layer_norm(total, (width,), weight, bias, spec.eps)
+    if spec.is_rms:
+        out = F.rms_norm(total, (width,), weight, spec.eps) * host.read_boost(spec)
+    else:
+        out = F.layer_norm(total, (width,), weight, bias, spec.eps)
     return _at_capacity(out.to(spec.dtype), spec.rows, spec.width)
+
+
+def rotary(spec: RotarySpec, x: Tensor, turns: Tensor) -> Tensor:
+    rows, width, size = read(spec.rows), read(spec.width), turns.size(1)
+    host.check_whole_heads(width, size)
+    a, b = block(x, rows, width).unflatten(1, (width // size, size)).chunk(2, 2)
+    cos, sin = turns[:rows, None].chunk(2, 2)
+    sin = -sin if spec.backwards else sin
+    out = torch.cat([a * cos - b * sin, b * cos + a * sin], 2).flatten(1)
+    return _at_capacity(out.to(x.dtype), spec.rows, spec.width)
+
+
+def gate(spec: GateSpec, gate: Tensor, up: Tensor) -> Tensor:
+    gate, up = (block(x, read(spec.rows), read(spec.width)) for x in (gate, up))
+    opened = gate if spec.activation is None else ACTIVATION_FUNCTIONS[spec.activation](gate)
+    return _at_capacity(opened * up, spec.rows, spec.width)
 
 
 def embedding(spec: EmbeddingSpec, ids: Tensor, weight: Tensor) -> Tensor:
@@ -84,6 +107,23 @@ def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     host.check_labels(labels, logits.size(1))
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
+
+
+def divergences(logits: Tensor, taught: Tensor, labels: Tensor, temperature: float) -> Tensor:
+    precise = torch.promote_types(logits.dtype, torch.float32)
+    own, taught = ((x.to(precise) / temperature).log_softmax(1) for x in (logits, taught))
+    terms = F.kl_div(own, taught, reduction="none", log_target=True)
+    return temperature**2 * terms.sum(1).where(labels != IGNORED_LABEL, 0)
+
+
+def ungrouped(spec: AttentionSpec, k: Tensor, v: Tensor) -> tuple[AttentionSpec, Tensor, Tensor]:
+    """The same call, with a copy of its keys and values for each query head."""
+    if spec.key_heads is None:
+        return spec, k, v
+    (heads, width, _), group = host.read_heads(spec), host.read_group(spec)
+    k, v = (x[..., : width // group].unflatten(2, (heads // group, 1, -1)) for x in (k, v))
+    k, v = (x.expand(-1, -1, -1, group, -1).flatten(2) for x in (k, v))
+    return spec._replace(key_heads=None), k, v
 
 
 def _layout(offsets: Tensor, rows: int, known: Offsets | None) -> Padding:
@@ -121,6 +161,7 @@ def _dense(bias: Bias, heads: int, behind: Tensor) -> Tensor:
 def attention(
     spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, *, mix: Callable[..., Tensor] = mix
 ) -> Tensor:
+    spec, k, v = ungrouped(spec, k, v)
     heads, width, scale = host.read_heads(spec)
     rows, keys = q.size(1), read(spec.key_length)
     q, k, v = q[..., :width], k[:, :keys, :width], v[:, :keys, :width]

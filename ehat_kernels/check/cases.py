@@ -78,6 +78,7 @@ def checks(backend: str, device: str, dtype: torch.dtype) -> Iterator[tuple[str,
 
     norm = {"x": randn(9, 59), "residual": randn(9, 59), "weight": randn(64), "bias": randn(64)}
     yield "layer norm", case(partial(ek.sliced_layer_norm, dropout=0.1), **norm)
+    yield from _llama_cases(case, randn, size, lengths)
     ids = torch.tensor([5, 0, 5, 143], device=device)
     yield (
         "embedding",
@@ -86,8 +87,44 @@ def checks(backend: str, device: str, dtype: torch.dtype) -> Iterator[tuple[str,
     labels, table = torch.tensor([5, -100, 4998, 0], device=device), randn(4999, 24, scale=0.3)
     op = partial(ek.sliced_cross_entropy, bias=None, labels=labels, label_smoothing=0.1)
     yield "cross-entropy", case(op, x=randn(4, 20), weight=table)
+
+    taught = randn(4, 24), randn(4999, 24, scale=0.3)
+
+    def distilled(x: Tensor, weight: Tensor) -> Tensor:
+        teacher = ek.Teacher(taught[0].to(x), taught[1].to(x), share=0.7, temperature=2.0)
+        return ek.sliced_cross_entropy(x, weight, None, labels, teacher=teacher)
+
+    yield "divergence", case(distilled, x=randn(4, 20), weight=table)
     yield "dropout", case(partial(ek.dropout, rate=0.3), x=randn(5, 59))
     yield "AdamW", partial(_check_adamw, backend, weight, randn(144, 96).abs() + 0.1)
+
+
+def _llama_cases(
+    case: Callable[..., Check],
+    randn: Callable[..., Tensor],
+    size: Callable[..., ek.Size],
+    lengths: ek.Offsets,
+) -> Iterator[tuple[str, Check]]:
+    norm = partial(ek.sliced_rms_norm, full_width=64)
+    yield "RMS norm", case(norm, x=randn(9, 59), weight=randn(64))
+    for half in 5, 32:
+        angles = randn(9, half).float()
+        turns = torch.cat([angles.cos(), angles.sin()], 1)
+        yield "rotary", case(partial(ek.rotary, turns=turns), x=randn(9, 6 * half))
+
+    def gated(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
+        return ek.sliced_gated_feed_forward(x, [gate, up, down], None, 60)
+
+    weights = {name: randn(64, 64, scale=0.1) for name in ("gate", "up", "down")}
+    yield "gated FFN", case(gated, x=randn(37, 44), **weights)
+    for head_size in 45, 64:
+        op = partial(ek.attention, num_heads=4, num_key_heads=2, causal=True, window=40)
+        keys = {name: randn(75, 2 * head_size) for name in "kv"}
+        packed = case(partial(op, offsets=lengths), q=randn(75, 4 * head_size), **keys)
+        yield "attention, grouped", packed
+    keys = {name: randn(2, 19, 128) for name in "kv"}
+    step = partial(op, num_key_heads=size(2, 2), window=17)
+    yield "attention, grouped", case(step, q=randn(2, 1, 256), **keys)
 
 
 def check_fused_dropout(backend: str, lengths: list[int], q: Tensor, k: Tensor, v: Tensor) -> None:

@@ -36,6 +36,7 @@ def attention(
     rows: SizeLike | None = None,
     bias: Tensor | None = None,
     relative_bias: Tensor | None = None,
+    num_key_heads: SizeLike | None = None,
 ) -> Tensor:
     """`softmax(q k^T * scale + bias) v` for `num_heads` contiguous groups of channels.
 
@@ -53,18 +54,21 @@ def attention(
     A padded batch's `bias` broadcasts to [batch, heads, queries, keys], and -inf hides a key.
     `relative_bias` is [heads, 2 * R + 1] instead, for any batch: a key that is d positions after
     its query reads column R + d, or the nearest that exists. Either may have spare heads.
+
+    With `num_key_heads`, k and v have only that many heads, each for a group of adjacent queries.
     """
     dtype = compute_dtype({"q": q, "k": k, "v": v})
     check_batches({"q": q, "k": k, "v": v}, offsets)
     if k.shape[:-1] != v.shape[:-1]:
         raise ValueError(f"k is {list(k.shape)}, but v is {list(v.shape)}")
-    if width is None and head_size is None and not q.size(-1) == k.size(-1) == v.size(-1):
+    sized = (q, k, v) if num_key_heads is None else (q,)
+    if width is None and head_size is None and len({x.size(-1) for x in sized}) > 1:
         widths = f"{q.size(-1)}, {k.size(-1)} and {v.size(-1)}"
         raise ValueError(f"q, k and v must be equally wide, not {widths}")
     if rows is not None:
         check_dims("q, when its rows are given,", q, 2)
         q = leading(q, 0, check_size("rows", rows, len(q), "q's first dimension", q.device))
-    channels = min(x.size(-1) for x in (q, k, v))
+    channels = min(x.size(-1) for x in sized)
     width = joint_width(num_heads, head_size, width, channels, q.device)
     width = check_size("width", width, channels, "the inputs' last dimension", q.device, least=1)
     spec = make_spec(
@@ -85,7 +89,10 @@ def attention(
     if bias is not None or relative_bias is not None:
         spec = spec._replace(bias=_checked_bias(bias, relative_bias, spec, q, k))
     k, v = (leading(x, -2, spec.key_length) for x in (k, v))
-    qkv = [leading(x, -1, width).to(dtype) for x in (q, k, v)]
+    key_width = width
+    if num_key_heads is not None:
+        spec, key_width = _grouped(spec, num_key_heads, k, v)
+    qkv = [leading(x, -1, own).to(dtype) for x, own in ((q, width), (k, key_width), (v, key_width))]
     kernels = backends.select(q.device, dtype)
     if kernels is None:
         out = reference.attention(spec, *_batched(qkv))
@@ -97,6 +104,21 @@ def attention(
     )
     values = spec.bias and spec.bias.values
     return apply(_Attention, kernels, spec, has_gaps, torch.is_grad_enabled(), values, *qkv)
+
+
+def _grouped(
+    spec: AttentionSpec, key_heads: SizeLike, k: Tensor, v: Tensor
+) -> tuple[AttentionSpec, int]:
+    """With the keys' width, which is all that there is if only the device knows it."""
+    if spec.bias is not None:
+        raise ValueError("attention with num_key_heads takes no bias")
+    heads, width, most = spec.heads, spec.width, min(k.size(-1), v.size(-1))
+    key_heads = check_size("num_key_heads", key_heads, capacity(heads), "num_heads", k.device, 1)
+    if type(heads) is int and type(width) is int and type(key_heads) is int:
+        used = width // host.check_group(heads, key_heads)
+        check_size("the keys' width", used, most, "the last dimension of k and v", k.device)
+        return spec._replace(key_heads=None if key_heads == heads else key_heads), used
+    return spec._replace(key_heads=key_heads), most
 
 
 def _checked_bias(

@@ -1,22 +1,40 @@
 """An output layer and its loss, a few rows at a time, so that the logits are never stored."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import backends
 from ..backends import host, reference
-from ..backends.interface import IGNORED_LABEL, CrossEntropySpec, Kernels, LinearSpec
+from ..backends.interface import (
+    IGNORED_LABEL,
+    CrossEntropySpec,
+    DivergenceSpec,
+    Kernels,
+    LinearSpec,
+)
 from ..memory import empty, empty_like
 from ..size import Size, SizeLike, capacity
 from .checks import active_input, check_device, compute_dtype, leading
 from .linear import check_block
 from .recording import Context, keep, opaque, opaque_backward
 
-CHUNK_LOGITS = 2**24  # fewer would leave too little work for each pass over the weight
+CHUNK_LOGITS = 2**25  # fewer would leave too little work for each pass over the weight
 GPU_CHUNK_ROWS = 2048  # fewer would leave most of a card idle in the input's gradient
+
+
+class Teacher(NamedTuple):
+    """Another output layer and its input. The `share` of the loss is then the divergence from its
+    logits, softened by the `temperature` and scaled by that squared. It gets no gradient."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    in_features: SizeLike | None = None
+    share: float = 1.0
+    temperature: float = 1.0
 
 
 @opaque
@@ -30,6 +48,7 @@ def sliced_cross_entropy(
     reduction: str = "mean",
     in_features: SizeLike | None = None,
     rows: SizeLike | None = None,
+    teacher: Teacher | None = None,
 ) -> Tensor:
     """`F.cross_entropy(sliced_linear(x, weight, bias), labels)` in float32, as "mean" or "sum".
 
@@ -46,6 +65,7 @@ def sliced_cross_entropy(
         raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
     if not 0 <= label_smoothing <= 1:
         raise ValueError(f"label_smoothing must be between 0 and 1, not {label_smoothing}")
+    teacher = None if teacher is None else _checked(teacher, x, weight, rows)
     x, rows, in_features, _ = active_input("x", x, rows, in_features, "in_features")
     classes = check_block("", weight, bias, ("classes", None), ("in_features", in_features))
     labels = leading(labels.reshape(-1), 0, rows).long().contiguous()
@@ -59,11 +79,37 @@ def sliced_cross_entropy(
     spec, smoothing = LinearSpec(rows, in_features, classes, dtype), float(label_smoothing)
     kernels = backends.select(x.device, dtype)
     if kernels is None:
-        total = reference.cross_entropy(reference.linear(spec, x, weight, bias), labels, smoothing)
+        logits = reference.linear(spec, x, weight, bias)
+        total = reference.cross_entropy(logits, labels, smoothing)
+        if teacher is not None:
+            taught = reference.linear(spec._replace(in_features=_width(teacher)), *teacher[:3])
+            gap = reference.divergences(logits, taught, labels, teacher.temperature).sum()
+            total = total.lerp(gap, teacher.share)
     else:
-        call = kernels, spec, smoothing, torch.is_grad_enabled()
+        call = kernels, spec, smoothing, teacher, torch.is_grad_enabled()
         total = _CrossEntropy.apply(call, labels, x, weight, bias)
     return total if reduction == "sum" else total / (labels != IGNORED_LABEL).sum().clamp(min=1)
+
+
+def _checked(teacher: Teacher, own: Tensor, own_weight: Tensor, rows: SizeLike | None) -> Teacher:
+    x, weight, bias, width, share, heat = teacher
+    compute_dtype({"x": own, "the teacher's x": x, "its weight": weight, "its bias": bias})
+    if x.shape[:-1] != own.shape[:-1] or weight.shape[:1] != own_weight.shape[:1]:
+        raise ValueError(
+            f"the teacher's x and weight are {list(x.shape)} and {list(weight.shape)}, which "
+            f"do not match {list(own.shape)} and {list(own_weight.shape)}"
+        )
+    if not (0 <= share <= 1 and heat > 0):
+        raise ValueError(f"a share is 0 to 1 and a temperature above 0, unlike {share} and {heat}")
+    x, _, width, _ = active_input("the teacher's x", x.detach(), rows, width, "in_features")
+    check_block("teacher's ", weight, bias, ("classes", None), ("in_features", width))
+    bias = None if bias is None else bias.detach()
+    return Teacher(x, weight.detach(), bias, width, float(share), float(heat))
+
+
+def _width(teacher: Teacher) -> SizeLike:
+    assert teacher.in_features is not None
+    return teacher.in_features
 
 
 def _chunks(rows: SizeLike, classes: int, least: int) -> Iterator[tuple[slice, SizeLike]]:
@@ -89,35 +135,57 @@ def _with_padded_classes(x: Tensor, dtype: torch.dtype) -> Tensor:
     return padded
 
 
+def _operands(
+    kernels: Kernels, spec: LinearSpec, x: Tensor, weight: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    if len(weight) < capacity(spec.out_features):
+        weight = _with_padded_classes(weight, spec.dtype)
+        bias = None if bias is None else _with_padded_classes(bias, bias.dtype)
+    x, weight = kernels.linear_operands(spec, x, [weight], True)
+    return x, weight, bias
+
+
 def _loss_and_grads(
     kernels: Kernels,
     spec: LinearSpec,
     smoothing: float,
+    teacher: Teacher | None,
     labels: Tensor,
     inputs: tuple[Tensor, Tensor, Tensor | None],
     wanted: tuple[bool, ...],
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The summed loss, and the float32 gradients of x, the weight and the bias."""
-    (x, weight, bias), classes = inputs, capacity(spec.out_features)
-    if kernels.is_for_gpu and spec.dtype != torch.float32 and classes % 64:
-        weight = _with_padded_classes(weight, spec.dtype)
-        bias = None if bias is None else _with_padded_classes(bias, bias.dtype)
-        spec = spec._replace(out_features=len(weight))
+    classes, is_for_gpu = capacity(spec.out_features), kernels.is_for_gpu
+    if is_for_gpu and spec.dtype != torch.float32:
+        spec = spec._replace(out_features=classes + -classes % 64)
+    kernels = kernels.for_product(spec, any(wanted))
+    x, weight, bias = _operands(kernels, spec, *inputs)
     needed = wanted[0], any(wanted[1:]), wanted[2]
     x_grad, weight_grad, bias_grad = (
         empty_like(tensor, torch.float32) if need and tensor is not None else None
         for tensor, need in zip((x, weight, bias), needed, strict=True)
     )
     losses = x.new_zeros(len(x), dtype=torch.float32)
-    chunks = list(_chunks(spec.rows, classes, GPU_CHUNK_ROWS if kernels.is_for_gpu else 1))
+    chunks = list(_chunks(spec.rows, classes, GPU_CHUNK_ROWS if is_for_gpu else 1))
     buffer = empty((chunks[0][0].stop, len(weight)), spec.dtype, x.device)
-    kernels = kernels.for_product(spec, any(wanted))
-    x, weight = kernels.linear_operands(spec, x, [weight], True)
+    if teacher is not None:
+        teaching = spec._replace(in_features=_width(teacher))
+        taught_x, taught_weight, taught_bias = _operands(kernels, teaching, *teacher[:3])
+        gaps, taught_buffer = torch.zeros_like(losses), empty_like(buffer)
     for part, rows in chunks:
         logits, chunk = buffer[: capacity(rows)], spec._replace(rows=rows)
         kernels.linear_forward(chunk, x[part], [weight], [bias], [logits], None)
+        if teacher is not None:
+            taught, theirs = taught_buffer[: len(logits)], teaching._replace(rows=rows)
+            layer = [taught_weight], [taught_bias]
+            kernels.linear_forward(theirs, taught_x[part], *layer, [taught], None)
+            both = logits[:, :classes], taught[:, :classes]
+            gap_spec = DivergenceSpec(rows, teacher.temperature, any(wanted))
+            kernels.divergence(gap_spec, *both, labels[part], gaps[part])
         loss_spec = CrossEntropySpec(rows, smoothing, any(wanted))
         kernels.cross_entropy(loss_spec, logits[:, :classes], labels[part], losses[part])
+        if teacher is not None:
+            logits.lerp_(taught, teacher.share)
         if x_grad is not None:
             kernels.linear_input_grad(chunk, [logits], [weight], x_grad[part], None, None)
         if weight_grad is not None:
@@ -129,7 +197,8 @@ def _loss_and_grads(
     unpadded = [
         g if g is None or len(g) == classes else g[:classes] for g in (weight_grad, bias_grad)
     ]
-    return losses.sum(), [x_grad, *unpadded]
+    total = losses.sum() if teacher is None else losses.sum().lerp(gaps.sum(), teacher.share)
+    return total, [x_grad, *unpadded]
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -137,10 +206,12 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Context, call: tuple[Any, ...], labels: Tensor, *inputs: Any) -> Tensor:
-        kernels, spec, smoothing, for_backward = call
-        keep(ctx, kernels, spec, smoothing)
+        kernels, spec, smoothing, teacher, for_backward = call
+        keep(ctx, kernels, spec, smoothing, teacher)
         wanted = tuple(need and for_backward for need in ctx.needs_input_grad[2:])
-        total, ctx.grads = _loss_and_grads(kernels, spec, smoothing, labels, inputs, wanted)
+        total, ctx.grads = _loss_and_grads(
+            kernels, spec, smoothing, teacher, labels, inputs, wanted
+        )
         ctx.save_for_backward(labels, *inputs)
         return total
 
@@ -150,7 +221,9 @@ class _CrossEntropy(torch.autograd.Function):
         labels, x, weight, bias = ctx.saved_tensors
         grads, ctx.grads = ctx.grads, None
         if grads is None:  # an earlier backward pass has used them up
-            kernels, spec, smoothing = ctx.call
+            kernels, spec, smoothing, teacher = ctx.call
             wanted = ctx.needs_input_grad[2:]
-            _, grads = _loss_and_grads(kernels, spec, smoothing, labels, (x, weight, bias), wanted)
+            _, grads = _loss_and_grads(
+                kernels, spec, smoothing, teacher, labels, (x, weight, bias), wanted
+            )
         return None, None, *(None if grad is None else grad.mul_(scale) for grad in grads)

@@ -1,4 +1,4 @@
-"""LayerNorm over the leading channels, fused with dropout and the residual."""
+"""LayerNorm over the leading channels, fused with dropout and the residual; and RMSNorm."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from .. import backends
 from ..backends import reference
 from ..backends.interface import Kernels, NormSpec
 from ..memory import empty_like, grad_buffer
-from ..size import SizeLike
+from ..size import SizeLike, capacity
 from .checks import (
     active_input,
     check_device,
@@ -46,6 +46,41 @@ def sliced_layer_norm(
     rows: SizeLike | None = None,
 ) -> Tensor:
     """The norm of `dropout(x) + residual` over `x.size(-1)` channels, or the first `width`."""
+    return _norm(x, residual, AddNorm(weight, bias, eps, dropout), width, rows)
+
+
+@opaque
+def sliced_rms_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    eps: float = 1e-6,
+    *,
+    full_width: int | None = None,
+    width: SizeLike | None = None,
+    rows: SizeLike | None = None,
+) -> Tensor:
+    """`F.rms_norm` over `x.size(-1)` channels, or the first `width`.
+
+    With `full_width` the result is scaled by the root of `full_width / width`. It is then what the
+    wide norm would give, had the channels that were cut been zero.
+    """
+    full = (
+        0
+        if full_width is None
+        else check_size("full_width", full_width, MAX_WIDTH, "RMSNorm", x.device, 1)
+    )
+    return _norm(x, None, AddNorm(weight, None, eps), width, rows, capacity(full))
+
+
+def _norm(
+    x: Tensor,
+    residual: Tensor | None,
+    norm: AddNorm,
+    width: SizeLike | None,
+    rows: SizeLike | None,
+    rms_width: int | None = None,
+) -> Tensor:
+    weight, bias = norm[:2]
     if weight is not None and weight.dtype == torch.float32 and x.element_size() == 2:
         # Like torch's, a norm may stay in fp32 among 16-bit layers.
         compute_dtype({"x": x, "residual": residual})
@@ -60,7 +95,9 @@ def sliced_layer_norm(
         dtype = torch.promote_types(dtype, residual.dtype)
         residual = active_input("residual", residual, rows, width)[0]
     x, rows, width, batch_shape = active_input("x", x, rows, width)
-    spec = make_spec(AddNorm(weight, bias, eps, dropout), rows, width, dtype, x.device)
+    spec = make_spec(norm, rows, width, dtype, x.device)
+    if rms_width is not None:
+        spec = spec._replace(is_rms=True, full_width=rms_width)
     kernels = backends.select(x.device, x.dtype)
     if kernels is None:
         out = reference.layer_norm(spec, x, residual, weight, bias)

@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import ehat
-from ehat.models.families import DECODERS, ENCODERS
+from ehat.models.families import DECODERS, ENCODERS, TOKEN_READERS
 
 from ..support.stock import TEXTS, save_stock
 
@@ -104,11 +104,13 @@ HEADS = {
 }
 CASES = [
     *((family, "SequenceClassification", BACKWARDS) for family in ENCODERS + DECODERS),
-    *((family, "QuestionAnswering", {}) for family in ENCODERS + DECODERS),
+    *((family, "QuestionAnswering", {}) for family in TOKEN_READERS),
     *((family, "MaskedLM", {}) for family in ENCODERS),
     *((family, "CausalLM", {}) for family in DECODERS),
     *((family, "SequenceClassification", {"pad_token_id": 0}) for family in DECODERS),
     ("gpt2", "SequenceClassification", {"pad_token_id": 1, "num_labels": 3}),
+    ("modernbert", "SequenceClassification", {"classifier_pooling": "mean"}),
+    ("llama", "CausalLM", {"tie_word_embeddings": True}),
     ("bert", "SequenceClassification", {"num_labels": 1}),
     ("roberta", "SequenceClassification", {"num_labels": 1, "problem_type": "regression"}),
     ("bert", "SequenceClassification", {"output_hidden_states": True, "dtype": "bfloat16"}),
@@ -129,6 +131,8 @@ def test_every_family_and_head_gives_what_transformers_gives(
     [
         {"max_new_tokens": 7, "min_new_tokens": 3, "eos_token_id": list(range(40, 200))},
         {"max_length": 30},
+        {"max_new_tokens": 9, "repetition_penalty": 1.5},
+        {"max_new_tokens": 6, "repetition_penalty": 1.5, "num_beams": 3, "early_stopping": True},
         {"max_new_tokens": 6, "num_beams": 3, "early_stopping": True},
         {"max_new_tokens": 6, "do_sample": True, "top_k": 1, "temperature": 0.5},
     ],

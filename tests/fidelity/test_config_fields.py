@@ -16,7 +16,7 @@ from ehat.models.families import DECODERS, ENCODERS
 from ..support.stock import save_stock
 
 RATES = [0, 0.3]
-ACTIVATION_KEYS = "hidden_act", "activation_function", "activation"
+ACTIVATION_KEYS = "hidden_act", "activation_function", "activation", "hidden_activation"
 # Values that must give transformers' logits, whether or not the field changes them.
 ACCEPTED = {
     "transformers_version": ["4.2.0", None],
@@ -53,7 +53,21 @@ ACCEPTED = {
     "attention_types": [[[["local"], 2]], ((("global",), 2),)],
     "window_size": [2],
     "hidden_dropout": RATES,
-    "pretraining_tp": [2],
+    "pretraining_tp": [2, None],
+    **{key: [0.1] for key in ("rms_norm_eps", "norm_eps", "initializer_cutoff_factor")},
+    **dict.fromkeys(("embedding_dropout", "mlp_dropout"), RATES),
+    **{key: [7, None] for key in ("cls_token_id", "sep_token_id")},
+    "num_key_value_heads": [2, None],
+    "head_dim": [6, None],
+    "rope_parameters": [None],  # test_llama.py has the scalings, and the windows of a Qwen
+    "sliding_window": [3, None],
+    "use_sliding_window": [True],
+    "max_window_layers": [1],
+    "layer_types": [["full_attention"] * 2, None],
+    "local_attention": [2, 7],
+    "classifier_pooling": ["mean"],
+    "deterministic_flash_attn": [True],
+    "sparse_pred_ignore_index": [-1],
 }
 REFUSED = {
     "is_encoder_decoder": True,
@@ -63,7 +77,11 @@ REFUSED = {
     "relative_attention_num_buckets": 64,
     "apply_residual_connection_post_layernorm": True,
     "slow_but_exact": True,
-    **dict.fromkeys(ACTIVATION_KEYS, "silu"),
+    **dict.fromkeys(ACTIVATION_KEYS, "mish"),
+    **{f"{part}_bias": True for part in ("attention", "mlp", "norm", "classifier")},
+    "decoder_bias": False,
+    "classifier_activation": "silu",
+    "sparse_prediction": True,
 }
 # transformers has no field for these, but reads them, or once did.
 UNDECLARED = {
@@ -143,6 +161,7 @@ def test_each_other_value_is_refused_by_name(family):
         ("roberta", "MaskedLM"),
         ("bert", "QuestionAnswering"),
         ("gpt_neo", "CausalLM"),
+        ("qwen3", "CausalLM"),
     ],
 )
 def test_hidden_states_are_those_of_transformers(family, head):

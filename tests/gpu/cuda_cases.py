@@ -78,6 +78,11 @@ def check_attention(backend, dtype):
             backend, lambda *qkv, h=heads: ek.attention(*qkv, h), *inputs(1, keys, heads * size)
         )
 
+    def grouped(q, k, v):
+        k, v = (F.pad(x[..., :10], (0, 5), value=torch.nan) for x in (k, v))
+        return ek.attention(q, k, v, 6, num_key_heads=backend.size(2, 3), causal=True, window=4)
+
+    compare_forward(backend, grouped, *inputs(2, 7, 30))
     mask = backend.randn(2, 24) > 0
     mask[1] = False
 

@@ -19,7 +19,7 @@ MATMULS = {"linear_forward_kernel", "linear_input_grad_kernel", "linear_paramete
 OTHERS = (
     "attention dropout adamw adamw_count embedding_forward embedding_backward layer_norm_forward"
 )
-OTHERS += " layer_norm_backward layer_norm_sum cross_entropy"
+OTHERS += " layer_norm_backward layer_norm_sum cross_entropy divergence rotary gate"
 KERNELS = MATMULS | {f"{name}_kernel" for name in OTHERS.split()}
 
 if os.environ.get("EHAT_COMPILE_ALL") == "1":

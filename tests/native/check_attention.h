@@ -18,6 +18,7 @@ struct AttentionReference {
       return part + std::min(std::max<Index>(reach + key - position, 0), 2 * reach);
     };
     const Index size = out.cols / p.heads, start = head * size, end = start + size;
+    const Index shift = (head / p.group - head) * size;  // from a query's channel to its key's
     std::vector<double> weights(keys), kept(keys), grads(keys);
     double total = 0, mean = 0;
     for (Index key = 0; key < keys; ++key) {
@@ -26,8 +27,8 @@ struct AttentionReference {
       double score = p.bias.data ? p.bias.data[bias_of(key)] : 0;
       kept[key] = dropout_factor(p.dropout, head, row, key);
       for (Index col = start; col < end; ++col) {
-        score += q(row, col) * k(first + key, col) * p.scale;
-        grads[key] += out_grad(row, col) * v(first + key, col) * kept[key];
+        score += q(row, col) * k(first + key, col + shift) * p.scale;
+        grads[key] += out_grad(row, col) * v(first + key, col + shift) * kept[key];
       }
       total += weights[key] = std::exp(score);
       mean += weights[key] * grads[key];
@@ -37,10 +38,10 @@ struct AttentionReference {
       const double score_grad = weight * (grads[key] - mean / total) * p.scale;
       if (p.bias.data) bias_grad(0, bias_of(key)) += score_grad / p.scale;
       for (Index col = start; col < end; ++col) {
-        out(row, col) += weight * kept[key] * v(first + key, col);
-        v_grad(first + key, col) += weight * kept[key] * out_grad(row, col);
-        q_grad(row, col) += score_grad * k(first + key, col);
-        k_grad(first + key, col) += score_grad * q(row, col);
+        out(row, col) += weight * kept[key] * v(first + key, col + shift);
+        v_grad(first + key, col + shift) += weight * kept[key] * out_grad(row, col);
+        q_grad(row, col) += score_grad * k(first + key, col + shift);
+        k_grad(first + key, col + shift) += score_grad * q(row, col);
       }
     }
   }
@@ -48,8 +49,9 @@ struct AttentionReference {
 
 inline void check_attention(Trial& trial) {
   const bool packed = trial.one_in(2);
-  const Index sequences = trial.between(1, 3), heads = trial.between(1, 3);
-  const Index size = trial.size(1, 140), width = heads * size;
+  const Index sequences = trial.between(1, 3), group = trial.one_in(2) ? 1 : trial.between(2, 3);
+  const Index heads = group * trial.between(1, group == 1 ? 3 : 2);
+  const Index size = trial.size(1, 140), width = heads * size, key_width = width / group;
   Index queries = trial.size(0, 210), keys = trial.size(0, 210);
   std::vector<Index> query_offsets{0}, key_offsets{0};
   for (Index sequence = 0; sequence < sequences; ++sequence) {
@@ -63,11 +65,12 @@ inline void check_attention(Trial& trial) {
     return Batch{all, packed || !all ? 0 : length * all.row_stride};
   };
   const Array q = Array::input(trial, rows, width), out_grad = Array::input(trial, rows, width);
-  const Array k = Array::input(trial, key_rows, width), v = Array::input(trial, key_rows, width);
+  const Array k = Array::input(trial, key_rows, key_width),
+              v = Array::input(trial, key_rows, key_width);
   const Array out(DType::f32, rows, width, width + 1, 1);  // backward reads it, rounding and all
   const Array q_grad = Array::output(trial, rows, width);
-  const Array k_grad = Array::output(trial, key_rows, width);
-  const Array v_grad = Array::output(trial, key_rows, width);
+  const Array k_grad = Array::output(trial, key_rows, key_width);
+  const Array v_grad = Array::output(trial, key_rows, key_width);
   std::vector<float> stats(heads * 2 * rows, NAN);
   std::vector<std::uint8_t> mask(trial.one_in(2) ? key_rows : 0);
   for (auto& is_real : mask) is_real = !trial.one_in(4);
@@ -95,14 +98,15 @@ inline void check_attention(Trial& trial) {
                     trial.one_in(2) ? 0 : reach,
                     1 / std::sqrt(1.f * size),
                     trial.dropout(),
-                    as_bias(bias)};
+                    as_bias(bias),
+                    group};
   trial.kernels.attention_forward(p, trial.threads());
   trial.kernels.attention_backward(p,
                                    {batch(out_grad, queries), batch(q_grad, queries),
                                     batch(k_grad, keys), batch(v_grad, keys), as_bias(bias_grad)},
                                    trial.threads());
 
-  const Table by_query(rows, width), by_key(key_rows, width);
+  const Table by_query(rows, width), by_key(key_rows, key_width);
   AttentionReference exact{p,        q,        k,      v,      out_grad,
                            by_query, by_query, by_key, by_key, Table(1, bias.size())};
   for (Index sequence = 0; sequence < sequences; ++sequence) {

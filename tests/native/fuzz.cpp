@@ -16,6 +16,9 @@ constexpr std::pair<const char*, void (*)(Trial&)> kChecks[] = {
     {"embedding", check_embedding},
     {"dropout", check_dropout},
     {"cross-entropy", check_cross_entropy},
+    {"divergence", check_divergence},
+    {"rotary", check_rotary},
+    {"gate", check_gate},
     {"AdamW", check_adamw}};
 
 int main(int argc, char** argv) {

@@ -17,7 +17,8 @@ def stock_tokenizer(family):
     if family not in DECODERS and FAMILIES[family].positions == "column":
         words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ",", *string.ascii_lowercase]
         words += [f"##{letter}" for letter in string.ascii_lowercase]
-        return transformers.TOKENIZER_MAPPING[transformers.CONFIG_MAPPING[family]](
+        like = "distilbert" if family == "modernbert" else family  # which has no class of its own
+        return transformers.TOKENIZER_MAPPING[transformers.CONFIG_MAPPING[like]](
             vocab={word: i for i, word in enumerate(words)}
         )
     is_gpt = family in DECODERS
@@ -32,6 +33,10 @@ def stock_config(family, **changes):
     sizes |= {"num_attention_heads": 2, "max_position_embeddings": 200}
     sizes |= {"bos_token_id": 0, "eos_token_id": 0} if family in DECODERS else {}
     sizes |= {} if family in ("gpt2", "bloom") else {FAMILIES[family].ffn_size: 24}
+    sizes |= {"num_key_value_heads": 1, "head_dim": 8} if FAMILIES[family].has_groups else {}
+    if family == "modernbert":
+        sizes |= {"local_attention": 4, "pad_token_id": 0, "cls_token_id": 2, "sep_token_id": 3}
+        sizes |= {"bos_token_id": 2, "eos_token_id": 3}
     if family == "gpt_neo":
         sizes |= {"num_layers": sizes.pop("num_hidden_layers"), "window_size": 4}
         sizes |= {"attention_types": [[["global", "local"], 1]]}

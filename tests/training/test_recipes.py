@@ -68,7 +68,7 @@ def test_distilling_with_sizes_on_the_device(family, head, monkeypatch):
     def gradients():
         lesson = Lesson(ehat.TrainingConfig(), model.count_targets(batch), None)
         for subnet in SPACE.largest, SPACE.smallest:
-            trace = Trace()
+            trace = lesson.trace()
             loss = lesson.loss(model(**batch, subnet=subnet, trace=trace).loss, trace)
         return torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True)
 

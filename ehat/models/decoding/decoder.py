@@ -11,7 +11,7 @@ from ... import graphs
 from ...errors import InputError
 from ..kv_cache import Keys, KVCache
 from ..packing import Tokens
-from ..parts import Projection, Weights
+from ..parts import Projection, Weights, owner
 from ..sizes import SizeLike, Sizes
 from ..transformer import Beside, Transformer
 from .workspaces import BUCKET, Workspace, shelf_of
@@ -37,8 +37,13 @@ class CachedDecoder:
         self._model, self._stack, self._sizes = model, stack, sizes
         self._embed, self._words = embed, words
         self._sources = [x for source in sources for x in source[:3] if isinstance(x, Tensor)]
-        self._weights = {number: stack.blocks[number].weights() for number in sizes.layers}
-        self._widths = [_as_int(own.attention_width) for own in sizes.layers.values()]
+        self._weights = {
+            number: stack.blocks[number].weights(own.num_heads, own.group_size)
+            for number, own in sizes.layers.items()
+        }
+        self._widths = [
+            _as_int(own.key_width or own.attention_width) for own in sizes.layers.values()
+        ]
         for number in sizes.layers:
             if stack.blocks[number]._forward_hooks or stack.blocks[number]._forward_pre_hooks:
                 raise InputError(f"layer {number} has a hook, which a graph would never call")
@@ -61,7 +66,7 @@ class CachedDecoder:
         self._space.key_mask.fill_(True)[:count, :length] = real
         self._space.positions.zero_()[:count] = positions[:, -1:]
         slots = torch.arange(length, device=device)
-        return self._logits(self._run(x, slots, length, beams=1)[:, -1])
+        return self._logits(self._run(x, positions, slots, length, beams=1)[:, -1])
 
     def step(
         self, tokens: Sequence[int], parents: Sequence[int], sentences: Sequence[int]
@@ -111,25 +116,29 @@ class CachedDecoder:
         for kept, source in zip(space.sources, sources, strict=True):
             kept.zero_()[:, : source.size(1)] = source
         self._sources = space.sources
-        if dtype != self._words.dtype and len(space.tokens) > _STREAMED_ROWS:
-            self._use_twins(space, dtype)
+        is_cast = dtype != self._words.dtype and len(space.tokens) > _STREAMED_ROWS
+        self._use_twins(space, dtype if is_cast else None)
         return space
 
-    def _use_twins(self, space: Workspace, dtype: torch.dtype) -> None:
-        """Under autocast, the weights are cast once for the call, and not by each step."""
+    def _use_twins(self, space: Workspace, dtype: torch.dtype | None) -> None:
+        """Under autocast, the weights are cast once for the call, and not by each step. Those that
+        were copied to be read need a lasting address too."""
         projections = [p for layer in self._weights.values() for s in layer for p in s.projections]
         wholes = [self._words, *(x for p in projections for x in p[:2] if x is not None)]
+        if not (wholes := [x for x in wholes if dtype or not isinstance(owner(x), nn.Parameter)]):
+            return
         space.twins = space.twins or [torch.empty_like(x, dtype=dtype) for x in wholes]
         torch._foreach_copy_(space.twins, wholes)
-        twins = iter(space.twins)
-        self._words = next(twins)
+        twins = dict(zip(wholes, space.twins, strict=True))
+        self._words = twins.get(self._words, self._words)
 
         def narrowed(p: Projection) -> Projection:
-            return p._replace(weight=next(twins), bias=None if p.bias is None else next(twins))
+            bias = None if p.bias is None else twins.get(p.bias, p.bias)
+            return p._replace(weight=twins.get(p.weight, p.weight), bias=bias)
 
         for number, layer in self._weights.items():
             self._weights[number] = [
-                Weights.of([*map(narrowed, s.projections)], s.norm) for s in layer
+                Weights.of([*map(narrowed, s.projections)], s.norm, s.head_norms) for s in layer
             ]
 
     def _logits(self, x: Tensor) -> Tensor:
@@ -147,7 +156,8 @@ class CachedDecoder:
         # Only rows that have finished can get past the last position.
         positions = space.positions[:rows].add_(1).clamp(max=self._stack.max_length - 1)
         x = self._embed(space.tokens[:rows], positions, self._sizes)
-        return self._logits(self._run(x, space.used.long().view(1) - 1, length, self._beams)[:, 0])
+        slots = space.used.long().view(1) - 1
+        return self._logits(self._run(x, positions, slots, length, self._beams)[:, 0])
 
     def _reorder(self, parents: Sequence[int], sentences: Sequence[int]) -> None:
         space, device = self._space, self._space.cache.device
@@ -161,7 +171,9 @@ class CachedDecoder:
             for tensor in self._sources:
                 tensor[: len(kept)] = tensor.index_select(0, kept)
 
-    def _run(self, x: Tensor, slots: Tensor, length: SizeLike, beams: int) -> Tensor:
+    def _run(
+        self, x: Tensor, positions: Tensor, slots: Tensor, length: SizeLike, beams: int
+    ) -> Tensor:
         """`x` is [rows, new tokens, width]. Their keys go to `slots`, which end at `length`."""
         rows, beside = len(x), {}
         mask = self._space.key_mask[:rows] if self._is_padded else None
@@ -177,7 +189,8 @@ class CachedDecoder:
                 else None
             )
             beside[number] = Beside(source, KVCache(Keys(k, v, mask, None, length), slots), weights)
-        return self._stack.run_layers(x, self._sizes, Tokens(self._sizes.hidden_size), beside)
+        tokens = Tokens(self._sizes.hidden_size)
+        return self._stack.run_layers(x, self._sizes, tokens, beside, positions=positions)
 
 
 def _in_buckets(length: int) -> int:

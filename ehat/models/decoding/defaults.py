@@ -22,7 +22,7 @@ _HARMLESS = {
     *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
     *("assistant_lookbehind", "target_lookbehind"),
 }
-_OFF_AT_ONE = {"repetition_penalty", "encoder_repetition_penalty", "typical_p", "num_beam_groups"}
+_OFF_AT_ONE = {"encoder_repetition_penalty", "typical_p", "num_beam_groups"}
 
 
 def read_generation_config(name: PathLike, hub: RecordLike) -> GenerationConfig | None:

@@ -130,7 +130,9 @@ class Generating(Supernet):
             rooms = (max_length - real.sum(1)).clamp(min=1).tolist()
             start = start._replace(limits=[*map(min, start.limits, rooms)])
         ends = [end for end in ends if 0 <= end < start.logits.size(1)]
-        finished = _Search(how, ends, self.banned_tokens, self.always_ends).run(start)
+        finished = _Search(how, ends, self.banned_tokens, self.always_ends).run(
+            start, attention_mask
+        )
         start.decoder.finish()
 
         count, device = how.num_return_sequences, input_ids.device
@@ -150,6 +152,13 @@ class Generating(Supernet):
         )
 
 
+def _seen_in(start: Start, mask: Tensor | None) -> Tensor:
+    """For each sentence and word, whether its prefix has it. A source's mask is not a prefix's."""
+    ids, counts = start.prefixes, torch.zeros_like(start.logits, dtype=torch.int64)
+    real = torch.ones_like(ids) if mask is None or mask.shape != ids.shape else mask != 0
+    return counts.scatter_add_(1, (ids * real).to(counts), real.to(counts)) > 0
+
+
 class _Search(NamedTuple):
     """HAT's rule: a sentence ends once as many hypotheses as it has beams have ended, and only an
     end among a step's best candidates counts."""
@@ -159,13 +168,16 @@ class _Search(NamedTuple):
     banned: Sequence[int]
     always_ends: bool
 
-    def run(self, start: Start) -> list[list[tuple[float, Hypothesis]]]:
+    def run(self, start: Start, mask: Tensor | None) -> list[list[tuple[float, Hypothesis]]]:
         beams, logits, limits = self.how.num_beams, start.logits, start.limits
         finished: list[list[tuple[float, Hypothesis]]] = [[] for _ in limits]
         alive = {sentence: [Hypothesis()] for sentence in range(len(limits))}
+        seen = None if self.how.repetition_penalty == 1 else _seen_in(start, mask)
         for length in range(1, max(limits) + 1):
             at_limit = [length == limits[sentence] for sentence in alive]
-            candidates = self._candidates(logits, list(alive.values()), length, at_limit)
+            candidates = self._candidates(
+                self._scores(logits, seen), [*alive.values()], length, at_limit
+            )
             following, parents, places = {}, [], []
             for place, (sentence, hypotheses) in enumerate(alive.items()):
                 going = []
@@ -187,13 +199,26 @@ class _Search(NamedTuple):
                 break
             tokens = [hypothesis.token for own in alive.values() for hypothesis in own]
             logits = start.decoder.step(tokens, parents, places)
+            if seen is not None:
+                seen = seen[parents].scatter_(
+                    1, torch.tensor(tokens, device=seen.device)[:, None], True
+                )
         return [sorted(own, key=lambda result: -result[0]) for own in finished]
 
+    def _scores(self, logits: Tensor, seen: Tensor | None) -> Tensor:
+        """As in transformers, the penalty falls on logits, or for beams on log-probabilities."""
+        if seen is None:
+            return logits.float().log_softmax(1)
+        has_beams, penalty = self.how.num_beams > 1, self.how.repetition_penalty
+        scores = logits.float().log_softmax(1) if has_beams else logits.float()
+        scores = scores.where(~seen, torch.where(scores < 0, scores * penalty, scores / penalty))
+        return scores if has_beams else scores.log_softmax(1)
+
     def _candidates(
-        self, logits: Tensor, alive: list[list[Hypothesis]], length: int, at_limit: list[bool]
+        self, scores: Tensor, alive: list[list[Hypothesis]], length: int, at_limit: list[bool]
     ) -> list[list[tuple[float, int, int]]]:
         """For each sentence, best first: a total log-probability, the beam, and its next token."""
-        scores = logits.float().log_softmax(1).view(len(alive), -1, logits.size(1))
+        scores = scores.view(len(alive), -1, scores.size(1))
         for token in self.banned:
             scores[..., token] = -math.inf
         for end in self.ends:

@@ -17,6 +17,9 @@ class GenerationSettings(Settings):
     temperature: float = setting(1.0, "in sampling, divides the logits", 1e-4)
     top_k: int = setting(0, "in sampling, keep only this many tokens; 0 is off", 0)
     top_p: float = setting(1.0, "in sampling, keep the likeliest tokens up to this mass", 0, 1)
+    repetition_penalty: float = setting(
+        1.0, "shrinks the score of each token so far; 1 is off", 0.01
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,17 +1,18 @@
-"""GPT language models."""
+"""Causal language models: the GPTs, and Llama's kind."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutput
 
 from ...errors import InputError
 from ...files import PathLike
 from ...spaces import Architecture, Subnet
 from ...types import Batch, Config, Example, RecordLike
+from ..body import layer_dims
 from ..decoding.decoder import CachedDecoder
 from ..decoding.defaults import read_generation_config
 from ..decoding.generation import Caches, Generating, Start, cache_shapes
@@ -20,18 +21,51 @@ from ..inputs import beside
 from ..labels import IGNORED_LABEL, lengths_of, token_labels
 from ..sizes import SizeLike, Sizes
 from ..stack import StackSupernet
+from ..supernet import Supernet
 from ..trace import Trace
 from .word_output import WordOutput, wants_logits
 
 
+class OutputLayer(nn.Linear):
+    """It is read and never called, so a hook on it is refused."""
+
+    forward = nn.Module.forward
+
+
 class SupernetForCausalLM(Generating, StackSupernet):
-    """The output layer is the word table."""
+    """The output layer is the word table, unless a Llama-style model has its own."""
 
     auto_class, model_types = "CausalLM", DECODERS
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
+        if not getattr(config, "tie_word_embeddings", True):
+            self.lm_head = OutputLayer(config.hidden_size, config.vocab_size, bias=False)
         self.post_init()
+
+    @property
+    def is_tied(self) -> bool:
+        return "lm_head" not in self._modules
+
+    @property
+    def output_weight(self) -> Tensor:
+        return (self.body.word_table if self.is_tied else self.lm_head).weight
+
+    def untie(self) -> None:
+        if self.is_tied:
+            table, self.config.tie_word_embeddings = self.output_weight, False
+            self.lm_head = OutputLayer(table.size(1), len(table), bias=False, device="meta")
+            self.lm_head.weight = nn.Parameter(table.detach().clone(), table.requires_grad)
+
+    def get_output_embeddings(self) -> nn.Module | None:
+        return None if self.is_tied else self.lm_head
+
+    def set_output_embeddings(self, layer: nn.Linear) -> None:
+        """Takes over its weight, as `resize_token_embeddings` needs."""
+        self.lm_head.weight, self.lm_head.out_features = layer.weight, layer.out_features
+
+    def head_channels(self) -> list[tuple[Tensor, int]]:
+        return [] if self.is_tied else [(self.output_weight, 1)]
 
     def forward(
         self,
@@ -57,7 +91,7 @@ class SupernetForCausalLM(Generating, StackSupernet):
         )
         mask = inputs.mask
         rows = self._encode(inputs, sizes, "all", trace, output_hidden_states)
-        words = WordOutput(rows, sizes.hidden_size, self.body.word_table.weight)
+        words = WordOutput(rows, sizes.hidden_size, self.output_weight)
         loss = logits = None
         if labels is not None:
             loss = words.loss(_next_tokens(beside(inputs.ids, "labels", labels, 0), mask), trace)
@@ -67,7 +101,7 @@ class SupernetForCausalLM(Generating, StackSupernet):
         return self._returned(out, return_dict)
 
     def tied_outputs(self) -> dict[str, Tensor]:
-        return {"lm_head.weight": self.body.word_table.weight}
+        return {"lm_head.weight": self.output_weight} if self.is_tied else {}
 
     def _read_defaults(self, name: PathLike, hub: RecordLike) -> None:
         self.generation_config = read_generation_config(name, hub)
@@ -87,11 +121,12 @@ class SupernetForCausalLM(Generating, StackSupernet):
         return {"labels": batch["input_ids"].where(is_own & (batch["attention_mask"] != 0), labels)}
 
     def caches(self) -> Caches:
-        shapes = [shape[1:3] for shape in self.full_subnet.layer_shapes()]
+        shapes = [(own.keys // own.head, own.keys) for own in layer_dims(self.full_subnet)]
         return Caches(cache_shapes("past", shapes), {})
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
-        return 0, length * hidden * self.config.vocab_size
+        table = hidden * self.config.vocab_size
+        return 0 if self.is_tied else table, length * table
 
     def start_decoding(
         self,
@@ -110,9 +145,22 @@ class SupernetForCausalLM(Generating, StackSupernet):
         to_the_right = torch.argsort(real.to(torch.uint8), stable=True)[:, -max(lengths) :]
         prompts, real = input_ids.gather(1, to_the_right), real.gather(1, to_the_right)
         limits = [min(steps, self.max_length - length) for length in lengths]
-        decoder = CachedDecoder(self, body, sizes, body.embed, body.word_table.weight)
+        decoder = CachedDecoder(self, body, sizes, body.embed, self.output_weight)
         first = decoder.start(prompts.where(real, 0), real, beams, max(limits))
         return Start(decoder, first, limits, input_ids)
+
+
+def is_llama_style(model: object) -> bool:
+    return isinstance(model, SupernetForCausalLM) and model.family.has_groups
+
+
+def llama_style(model: Supernet, feature: str) -> SupernetForCausalLM:
+    if not is_llama_style(model):
+        raise InputError(
+            f"{feature} is for Llama-style language models, not for a {model.config.model_type} "
+            f"{type(model).__name__}"
+        )
+    return cast(SupernetForCausalLM, model)
 
 
 def _next_tokens(labels: Tensor, mask: Tensor) -> Tensor:

@@ -31,6 +31,7 @@ from ..module_files import module_list
 from ..packing import Read, placed
 from ..parts import find, place
 from ..plain import Plain
+from ..pooling import pool_packed
 from ..sizes import SizeLike, Sizes
 from ..stack import StackSupernet
 from ..stored_weights import stored_json
@@ -75,10 +76,12 @@ class SupernetForSequenceClassification(StackSupernet):
         inputs = self._inputs(
             input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
         )
-        read: Read = "last" if self.family.is_causal else "first"
+        is_mean = getattr(self.config, self.family.classifier.pooling or "", None) == "mean"
+        read: Read = "all" if is_mean else "last" if self.family.is_causal else "first"
         inputs = inputs._replace(mask=self._up_to_the_read_token(inputs))
         rows = self._encode(inputs, sizes, read, trace, output_hidden_states)
-        features = dropped(self._pooled(rows.x, sizes), sizes.head_dropout)
+        x = pool_packed(rows, inputs.mask != 0, "mean").to(rows.x.dtype) if is_mean else rows.x
+        features = dropped(self._pooled(x, sizes), sizes.head_dropout)
         parts = [head(features, in_features=sizes.hidden_size) for head in self._heads()]
         in_use = sequences_in_use(features, num_examples)
         if trace is not None:
@@ -118,7 +121,7 @@ class SupernetForSequenceClassification(StackSupernet):
     def _pooled(self, x: Tensor, sizes: Sizes) -> Tensor:
         table, width = self.family.classifier, sizes.hidden_size
         if table.pooler is None:
-            return x
+            return self._transformed(x, width)
         x = dropped(x, sizes.head_dropout) if table.drops_before_pooler else x
         return table.activation(find(self, table.pooler)(x, width, in_features=width))
 
@@ -132,7 +135,7 @@ class SupernetForSequenceClassification(StackSupernet):
 
     def head_channels(self) -> list[tuple[Tensor, int]]:
         pooler = self.family.classifier.pooler
-        return [(own.weight, 1) for own in ([find(self, pooler)] if pooler else self._heads())]
+        return self._first_readers(*([find(self, pooler)] if pooler else self._heads()))
 
     def _read_defaults(self, name: PathLike, hub: RecordLike) -> None:
         """A `CrossEncoder`'s folder names its activation in a file that an export would lack."""
@@ -168,6 +171,7 @@ class SupernetForSequenceClassification(StackSupernet):
 
     def _add_heads(self) -> None:
         table, hidden = self.family.classifier, self.config.hidden_size
+        self._add_transform()
         if table.pooler is not None:
             place(self, table.pooler, ek.SlicedLinear(hidden, hidden))
         place(self, table.output, ek.SlicedLinear(hidden, self.config.num_labels, table.bias))
@@ -197,7 +201,7 @@ class SupernetForSequenceClassification(StackSupernet):
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
         table = self.family.classifier
         labels, pooled = self.config.num_labels, hidden if table.pooler else 0
-        weights = hidden * (pooled + labels)
+        weights = hidden * (pooled + labels) + self._transform_size(hidden)
         return weights + pooled + table.bias * labels, weights
 
 

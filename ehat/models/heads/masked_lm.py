@@ -46,8 +46,9 @@ class SupernetForMaskedLM(StackSupernet):
         super().__init__(config)
         hidden, paths = config.hidden_size, self._paths
         place(self, paths.bias, OutputBias(config.vocab_size))
-        place(self, paths.dense, ek.SlicedLinear(hidden, hidden))
-        place(self, paths.norm, ek.SlicedLayerNorm(hidden, self.family.style(config).norm_eps))
+        has_biases, eps = self.family.transform is None, self.family.style(config).norm_eps
+        place(self, paths.dense, ek.SlicedLinear(hidden, hidden, has_biases))
+        place(self, paths.norm, ek.SlicedLayerNorm(hidden, eps, bias=has_biases))
         self.post_init()
 
     @property
@@ -124,7 +125,8 @@ class SupernetForMaskedLM(StackSupernet):
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
         words = self.config.vocab_size
-        return (hidden + 3) * hidden + words, length * hidden * (hidden + 1 + words)
+        first = self._transform_size(hidden) or (hidden + 3) * hidden
+        return first + words, length * hidden * (hidden + 1 + words)
 
 
 class _BertsMasking:

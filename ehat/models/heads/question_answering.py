@@ -13,8 +13,10 @@ import ehat_kernels as ek
 from ...errors import InputError
 from ...spaces import Subnet
 from ...types import Batch, Config, Example
+from ..families import TOKEN_READERS
 from ..labels import IGNORED_LABEL, as_classes, numbers, precise, sequences_in_use
 from ..packing import placed
+from ..parts import find, place
 from ..sizes import SizeLike, Sizes
 from ..stack import StackSupernet
 from ..sublayers import dropped
@@ -26,12 +28,13 @@ PADDING_LOGIT = -1e30
 class SupernetForQuestionAnswering(StackSupernet):
     """Padding gets a logit of -1e30, so that a sequence's loss does not depend on its batch."""
 
-    auto_class = "QuestionAnswering"
+    auto_class, model_types = "QuestionAnswering", TOKEN_READERS
     label_names = ("start_positions", "end_positions")
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        self.qa_outputs = ek.SlicedLinear(config.hidden_size, 2)
+        self._add_transform()
+        place(self, self.family.span_output, ek.SlicedLinear(config.hidden_size, 2))
         self.post_init()
 
     def forward(
@@ -57,8 +60,9 @@ class SupernetForQuestionAnswering(StackSupernet):
         )
         mask = inputs.mask
         rows = self._encode(inputs, sizes, "all", trace, output_hidden_states)
-        x = dropped(rows.x, sizes.head_dropout)
-        packed = self.qa_outputs(x, in_features=sizes.hidden_size, rows=rows.packing.rows)
+        width, count = sizes.hidden_size, rows.packing.rows
+        x = dropped(self._transformed(rows.x, width, count), sizes.head_dropout)
+        packed = find(self, self.family.span_output)(x, in_features=width, rows=count)
         logits = rows.padded(precise(packed), mask, PADDING_LOGIT)
         start, end = logits.permute(2, 0, 1).contiguous()
         in_use = sequences_in_use(mask, num_examples)
@@ -82,10 +86,11 @@ class SupernetForQuestionAnswering(StackSupernet):
         return {name: as_classes(own, int(lengths.max())) for name, own in labels.items()}
 
     def head_channels(self) -> list[tuple[Tensor, int]]:
-        return [(self.qa_outputs.weight, 1)]
+        return self._first_readers(find(self, self.family.span_output))
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
-        return 2 * (hidden + 1), 2 * hidden * length
+        first = self._transform_size(hidden)
+        return first + 2 * (hidden + 1), length * (first + 2 * hidden)
 
 
 def _loss(logits: Tensor, positions: Tensor, real: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ import ehat_kernels as ek
 
 from ...spaces import Subnet
 from ...types import Batch, Config, Example
+from ..families import TOKEN_READERS
 from ..inputs import beside
 from ..labels import IGNORED_LABEL, check_range, lengths_of, precise, token_labels
 from ..packing import Read
@@ -24,8 +25,11 @@ from .word_output import wants_logits
 class SupernetForTokenClassification(StackSupernet):
     auto_class, labels_tokens = "TokenClassification", True
 
+    model_types = TOKEN_READERS
+
     def __init__(self, config: Config) -> None:
         super().__init__(config)
+        self._add_transform()
         self.classifier = ek.SlicedLinear(config.hidden_size, config.num_labels)
         self.post_init()
 
@@ -61,7 +65,8 @@ class SupernetForTokenClassification(StackSupernet):
                 check_range("label", labels[labels != IGNORED_LABEL], self.config.num_labels)
         rows = self._encode(inputs, sizes, read, trace, output_hidden_states)
 
-        x, loss = dropped(rows.x, sizes.head_dropout), None
+        x = self._transformed(rows.x, sizes.hidden_size, rows.packing.rows)
+        x, loss = dropped(x, sizes.head_dropout), None
         packed = self.classifier(x, in_features=sizes.hidden_size, rows=rows.packing.rows)
         if labels is not None:
             counts = (targets := rows.take(labels).long()) != IGNORED_LABEL
@@ -87,7 +92,8 @@ class SupernetForTokenClassification(StackSupernet):
         return token_labels(examples, lengths, self.config.num_labels)
 
     def head_channels(self) -> list[tuple[Tensor, int]]:
-        return [(self.classifier.weight, 1)]
+        return self._first_readers(self.classifier)
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
-        return (hidden + 1) * self.config.num_labels, length * hidden * self.config.num_labels
+        first, labels = self._transform_size(hidden), self.config.num_labels
+        return first + (hidden + 1) * labels, length * (first + hidden * labels)

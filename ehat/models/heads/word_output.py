@@ -6,7 +6,6 @@ from torch import Tensor
 
 import ehat_kernels as ek
 
-from ..labels import IGNORED_LABEL
 from ..packing import Rows
 from ..sizes import SizeLike
 from ..trace import Trace
@@ -20,12 +19,19 @@ class WordOutput(NamedTuple):
 
     def loss(self, labels: Tensor, trace: Trace | None = None, smoothing: float = 0.0) -> Tensor:
         """`labels` has the padded batch's shape."""
-        targets = self.rows.take(labels)
         if trace is not None:
-            trace.outputs.append((self._packed_logits(), targets != IGNORED_LABEL))
-        layer, rows = (self.rows.x, self.weight, self.bias), self.rows.packing.rows
+            trace.words = ek.Teacher(self.rows.x.detach(), self.weight, self.bias, self.width)
+            if trace.only_teaches:
+                return self.rows.x.new_zeros(())
         return ek.sliced_cross_entropy(
-            *layer, targets, label_smoothing=smoothing, in_features=self.width, rows=rows
+            self.rows.x,
+            self.weight,
+            self.bias,
+            self.rows.take(labels),
+            label_smoothing=smoothing,
+            in_features=self.width,
+            rows=self.rows.packing.rows,
+            teacher=None if trace is None else trace.taught,
         )
 
     def logits(self, mask: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ...size import Size
 from .. import host
 from ..interface import AttentionSpec, Kernels, LinearSpec
 from . import attention, linear
@@ -20,7 +21,7 @@ _LARGE_PRODUCT, _LARGE_ATTENTION = 2**32, 2**29
 _FEW_ROWS = 64  # as in a decoding step, for which Triton has too few tiles
 
 _KEPT = "layer_norm_forward layer_norm_backward embedding_forward embedding_backward"
-_KEPT += " dropout cross_entropy adamw"
+_KEPT += " dropout cross_entropy divergence rotary gate adamw"
 
 
 class LibraryKernels(Kernels):
@@ -81,6 +82,7 @@ class GpuAuto(LibraryKernels):
             type(keys) is int
             and (q.numel() * keys >= _LARGE_ATTENTION or q.dtype == torch.float32)
             and type(spec.heads) is type(spec.width) is type(spec.key_length) is int
+            and not isinstance(spec.key_heads, Size)
             and (q.size(1) > 1 if spec.query_offsets is None else spec.lengths is not None)
             and (spec.dropout is None or spec.dropout.counter is None)
             and not isinstance(spec.scale, Tensor)

@@ -65,6 +65,7 @@ def _seeded(device: torch.device, seed: int) -> Iterator[None]:
 
 
 def _attend(can: Abilities, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    spec, k, v = reference.ungrouped(spec, k, v)
     rate, seed = host.read_dropout(spec.dropout)
     if not 0 < rate < 1:
         return _fused(can, spec, q, k, v, 0.0) if rate == 0 else reference.attention(spec, q, k, v)

@@ -1,5 +1,7 @@
 """eHAT's fused ops from torch's operators, for a device on which its own kernels cannot run."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -11,10 +13,13 @@ from ..interface import (
     AdamWSpec,
     AdamWTensors,
     CrossEntropySpec,
+    DivergenceSpec,
     Dropout,
     EmbeddingSpec,
+    GateSpec,
     Kernels,
     NormSpec,
+    RotarySpec,
 )
 
 
@@ -31,6 +36,19 @@ def _mask(dropout: Dropout, x: Tensor) -> tuple[Tensor, float]:
 
 def _leading(parameter: Tensor | None, width: int) -> Tensor | None:
     return None if parameter is None else parameter[:width].float()
+
+
+def _norm_grads(spec: NormSpec, grad: Tensor, total: Tensor, gain: Tensor) -> Sequence[Tensor]:
+    """Of the input, the gain and the bias."""
+    if not spec.is_rms:
+        _, *moments = torch.native_layer_norm(total, gain.shape, None, None, spec.eps)
+        return torch.ops.aten.native_layer_norm_backward.default(
+            grad, total, gain.shape, *moments, gain, gain, [True] * 3
+        )
+    scale = (total.square().mean(1, keepdim=True) + spec.eps).rsqrt()
+    normed, boosted = total * scale, grad * host.read_boost(spec)
+    along = (boosted * gain * normed).mean(1, keepdim=True)
+    return (boosted * gain - normed * along) * scale, (boosted * normed).sum(0), grad.sum(0)
 
 
 class TorchOperators(Kernels):
@@ -57,7 +75,11 @@ class TorchOperators(Kernels):
         if total is not None:
             block(total, rows, width).copy_(x)
         parameters = _leading(weight, width), _leading(bias, width)
-        block(out, rows, width).copy_(torch.layer_norm(x.float(), [width], *parameters, spec.eps))
+        if spec.is_rms:
+            x = torch.rms_norm(x.float(), [width], parameters[0], spec.eps) * host.read_boost(spec)
+        else:
+            x = torch.layer_norm(x.float(), [width], *parameters, spec.eps)
+        block(out, rows, width).copy_(x)
 
     def layer_norm_backward(
         self,
@@ -70,11 +92,8 @@ class TorchOperators(Kernels):
     ) -> None:
         rows, width = read(spec.rows), read(spec.width)
         grad, total = (block(x, rows, width).float().contiguous() for x in (grad, total))
-        _, *moments = torch.native_layer_norm(total, [width], None, None, spec.eps)
-        gain = total.new_ones(width) if weight is None else _leading(weight, width)
-        grad, *sums = torch.ops.aten.native_layer_norm_backward.default(
-            grad, total, [width], *moments, gain, gain, [True] * 3
-        )
+        gain = total.new_ones(width) if weight is None else weight[:width].float()
+        grad, *sums = _norm_grads(spec, grad, total, gain)
         x_grad, residual_grad = input_grads
         if residual_grad is not None:
             block(residual_grad, rows, width).copy_(grad)
@@ -122,6 +141,29 @@ class TorchOperators(Kernels):
             grad = scores.exp_().scatter_add_(1, inside, torch.full_like(loss, smoothing - 1))
             logits.copy_(grad.sub_(smoothing / classes) if smoothing else grad)
             logits.masked_fill_(~counts, 0)
+
+    def divergence(
+        self, spec: DivergenceSpec, logits: Tensor, taught: Tensor, labels: Tensor, losses: Tensor
+    ) -> None:
+        rows, heat = read(spec.rows), spec.temperature
+        logits, taught, labels = logits[:rows], taught[:rows], labels[:rows]
+        losses[:rows] = reference.divergences(logits, taught, labels, heat)
+        if spec.with_grad:
+            own, wanted = ((x.float() / heat).softmax(1) for x in (logits, taught))
+            taught.copy_(((own - wanted) * heat).where(labels[:, None] != IGNORED_LABEL, 0))
+
+    def rotary(self, spec: RotarySpec, x: Tensor, turns: Tensor, out: Tensor) -> None:
+        out.copy_(reference.rotary(spec, x, turns))
+
+    def gate(
+        self, spec: GateSpec, gate: Tensor, up: Tensor, product: Tensor, grads: Sequence[Tensor]
+    ) -> None:
+        factors = [x.detach().float().requires_grad_() for x in (gate, up)]
+        with torch.set_grad_enabled(bool(grads)):
+            whole = reference.gate(spec, *factors)
+        product.copy_(whole.detach())
+        if grads:
+            torch._foreach_copy_([*grads[1:]], torch.autograd.grad(whole, factors, grads[0]))
 
     def adamw(self, spec: AdamWSpec, tensors: AdamWTensors) -> None:
         if spec.active_only:

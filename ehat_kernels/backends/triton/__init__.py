@@ -1,7 +1,20 @@
 """The Triton kernels. They read every `Size` on the device, and never wait for it."""
 
 from ..interface import Kernels
-from . import adamw, attention, card, cross_entropy, dropout, embedding, layer_norm, linear, twins
+from . import (
+    adamw,
+    attention,
+    card,
+    cross_entropy,
+    divergence,
+    dropout,
+    embedding,
+    gate,
+    layer_norm,
+    linear,
+    rotary,
+    twins,
+)
 from .launch import device_type
 
 __all__ = ["TritonKernels", "device_type"]
@@ -23,4 +36,7 @@ class TritonKernels(Kernels):
     embedding_backward = staticmethod(embedding.embedding_backward)
     dropout = staticmethod(dropout.dropout)
     cross_entropy = staticmethod(cross_entropy.cross_entropy)
+    divergence = staticmethod(divergence.divergence)
+    rotary = staticmethod(rotary.rotary)
+    gate = staticmethod(gate.gate)
     adamw = staticmethod(adamw.adamw)

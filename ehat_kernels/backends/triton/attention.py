@@ -83,6 +83,9 @@ def attention_kernel(
     heads_at: tl.int64,
     width: tl.int32,
     width_at: tl.int64,
+    key_heads: tl.int32,
+    key_heads_at: tl.int64,
+    key_width: tl.int32,
     back: tl.int32,
     ahead: tl.int32,
     scale: tl.float32,
@@ -95,6 +98,7 @@ def attention_kernel(
     shares: tl.int32,
     has_sibling: tl.int32,
     PASS: tl.constexpr,
+    GROUPED: tl.constexpr,
     ALIGN: tl.constexpr,
     SCALED: tl.constexpr,
     DROPOUT: tl.constexpr,
@@ -111,25 +115,34 @@ def attention_kernel(
     size = active(width, width_at) // tl.maximum(heads, 1)
     chunks = tl.cdiv(size, CHUNK)
     is_siblings = (has_sibling != 0) & ((size % 8 == 0) if ALIGN == 1 else (size % 8 != 0))
-    if (slot >= heads * chunks) | is_siblings:
+    group = tl.maximum(heads // tl.maximum(active(key_heads, key_heads_at), 1), 1) if GROUPED else 1
+    index = slot // tl.maximum(chunks, 1)
+    is_idle = (slot >= heads * chunks) | is_siblings
+    if GROUPED:  # sizes that do not agree must not lead outside the tensors
+        is_idle |= ((index // group + 1) * size > key_width) | (heads % group != 0)
+        if PASS == KEY_VALUE_GRADS:  # a group's first head sums over all of them
+            is_idle |= index % group != 0
+    if is_idle:
         return
     size, width = aligned(size, ALIGN), aligned(width, ALIGN)
     q_batch, q_row = aligned(q_batch, ALIGN), aligned(q_row, ALIGN)
     k_batch, k_row = aligned(k_batch, ALIGN), aligned(k_row, ALIGN)
     v_batch, v_row = aligned(v_batch, ALIGN), aligned(v_row, ALIGN)
-    index = slot // chunks
     query, queries = _extent(query_offsets, number, query_rows)
     key, keys = _extent(key_offsets, number, active(key_rows, key_rows_at))
     batch = number if query_offsets is None else number * 0
     first_row, first_key, col = batch * query_rows + query, batch * key_rows + key, index * size
 
+    key_col = index // group * size
+
     inputs = (
         (q + batch * q_batch + query * q_row + col, q_row),
-        (k + batch * k_batch + key * k_row + col, k_row),
-        (v + batch * v_batch + key * v_row + col, v_row),
+        (k + batch * k_batch + key * k_row + key_col, k_row),
+        (v + batch * v_batch + key * v_row + key_col, v_row),
     )
     # Everything but q, k and v is contiguous.
-    at_query, at_key = first_row * width + col, first_key * width + col
+    key_width = aligned(key_width, ALIGN)
+    at_query, at_key = first_row * width + col, first_key * key_width + key_col
     MASKED: tl.constexpr = key_mask is not None
     sequence = (queries, keys, first_row, key_mask + first_key if MASKED else 0, back, ahead)
     scale = scalar(scale, scale_at) if SCALED else 1 / tl.sqrt_rn(size.to(tl.float32))
@@ -167,7 +180,7 @@ def attention_kernel(
         else:
             key_value_grads(
                 inputs, (grad + at_query, width),
-                (grads[1] + at_key, width), (grads[2] + at_key, width), means,
+                (grads[1] + at_key, key_width), (grads[2] + at_key, key_width), means, group,
                 start, sequence, head, added, BIASED,
                 MASKED, DROPOUT, DTYPE, PRECISION, BLOCK, CHUNK,
             )  # fmt: skip
@@ -190,7 +203,7 @@ def _launch(
     q, k, v = map(unit_stride, qkv)
     (batch, query_rows, width), heads, device = q.shape, capacity(spec.heads), q.device
     strides = q.stride()[:2] + k.stride()[:2] + v.stride()[:2]
-    may_align = q.element_size() == 2 and math.gcd(width, *strides) % 8 == 0
+    may_align = q.element_size() == 2 and math.gcd(width, k.size(2), *strides) % 8 == 0
     if isinstance(spec.heads, int) and isinstance(spec.width, int):
         chunk_slots = heads * ceil_div(width // heads, _CHUNK)
         variants = ["aligned" if may_align and width // heads % 8 == 0 else "any"]
@@ -201,8 +214,8 @@ def _launch(
     arguments = (
         *(q, k, v, *tensors, *_bias_args(spec.bias), *strides),
         *(spec.query_offsets, spec.key_offsets, spec.key_mask, batch * query_rows, query_rows),
-        *size_args(spec.key_length, spec.heads, spec.width),
-        *(spec.reach_back, spec.reach_ahead),
+        *size_args(spec.key_length, spec.heads, spec.width, spec.key_heads or spec.heads),
+        *(k.size(2), spec.reach_back, spec.reach_ahead),
         *(*scalar_args(1.0 if spec.scale is None else spec.scale), *dropout_args(spec.dropout)),
     )
     for which, variant in product(passes, variants):
@@ -215,6 +228,7 @@ def _launch(
             device,
             *(*arguments, chunk_slots, shares, len(variants) - 1),
             PASS=which,
+            GROUPED=spec.key_heads is not None,
             ALIGN=8 if variant == "aligned" else 1,
             SCALED=spec.scale is not None,
             DROPOUT=spec.dropout is not None,

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .common import load, operand, store
-from .dropout import factors
+from .dropout import factors, later_stream
 
 # The passes share these tuples:
 #   a matrix: (pointer to the head's first element in this sequence, row stride)
@@ -230,10 +230,11 @@ def query_grad(
 @triton.jit
 def key_value_grads(
     inputs: tl.tuple,
-    grad: tl.tuple,
+    first_grad: tl.tuple,
     k_grad: tl.tuple,
     v_grad: tl.tuple,
-    means: tl.tensor,
+    first_means: tl.tensor,
+    group: tl.tensor,
     start: tl.tensor,
     sequence: tl.tuple,
     head: tl.tuple,
@@ -246,44 +247,55 @@ def key_value_grads(
     BLOCK: tl.constexpr,
     CHUNK: tl.constexpr,
 ) -> None:
-    """Computes its scores as [key][query]: on Hopper, some Triton versions miscompile a dot whose
+    """Sums over the `group` of heads that begins with this one.
+
+    It computes its scores as [key][query]: on Hopper, some Triton versions miscompile a dot whose
     operand is another dot's transposed result."""
-    q, k, v = inputs
+    k, v = inputs[1], inputs[2]
     query_count, key_count, first_row, _, back, ahead = sequence
-    size, channel, scale, stats, stats_stride, dropout = head
+    size, channel, scale, stats_stride = head[0], head[1], head[2], head[4]
     keys, cols = start + tl.arange(0, BLOCK), channel + tl.arange(0, CHUNK)
     shift = key_count - query_count
     real_keys = _real_keys(sequence, keys, key_count, MASKED) & (shift - keys <= back)
     first, end = _span(start - shift, start - shift + BLOCK, ahead, back, query_count)
     k_sums, v_sums = tl.zeros((BLOCK, CHUNK), tl.float32), tl.zeros((BLOCK, CHUNK), tl.float32)
-    for query in range(first, end, BLOCK):
-        queries = query + tl.arange(0, BLOCK)
-        real_queries = queries < end
-        scores = _dots(k, keys, real_keys, q, queries, real_queries, size, PRECISION, BLOCK, CHUNK)
-        scores = _scores(
-            scores,
-            scale,
-            bias,
-            sequence,
-            queries[None, :],
-            keys[:, None],
-            real_keys[:, None],
-            BIASED,
+    for member in range(group):
+        q, grad = (
+            (inputs[0][0] + member * size, inputs[0][1]),
+            (first_grad[0] + member * size, first_grad[1]),
         )
-        weights = tl.exp(scores - load(stats + queries, real_queries)[None, :])
-        weights *= load(stats + stats_stride + queries, real_queries)[None, :]
-        grads = _dots(
-            v, keys, real_keys, grad, queries, real_queries, size, PRECISION, BLOCK, CHUNK
-        )
-        kept = weights
-        if DROPOUT:
-            mask = factors(dropout, first_row + queries[None, :], keys[:, None])
-            kept, grads = weights * mask, grads * mask
-        grads = weights * (grads - load(means + queries, real_queries)[None, :])
-        out_grads = _read(grad, queries, real_queries, cols, size)
-        v_sums = tl.dot(operand(kept, DTYPE), out_grads, v_sums, input_precision=PRECISION)
-        q_values = _read(q, queries, real_queries, cols, size)
-        k_sums = tl.dot(operand(grads, DTYPE), q_values, k_sums, input_precision=PRECISION)
+        stats, means = head[3] + 2 * member * stats_stride, first_means + member * stats_stride
+        dropout = later_stream(head[5], member) if DROPOUT else 0
+        for query in range(first, end, BLOCK):
+            queries = query + tl.arange(0, BLOCK)
+            real_queries = queries < end
+            scores = _dots(
+                k, keys, real_keys, q, queries, real_queries, size, PRECISION, BLOCK, CHUNK
+            )
+            scores = _scores(
+                scores,
+                scale,
+                bias,
+                sequence,
+                queries[None, :],
+                keys[:, None],
+                real_keys[:, None],
+                BIASED,
+            )
+            weights = tl.exp(scores - load(stats + queries, real_queries)[None, :])
+            weights *= load(stats + stats_stride + queries, real_queries)[None, :]
+            grads = _dots(
+                v, keys, real_keys, grad, queries, real_queries, size, PRECISION, BLOCK, CHUNK
+            )
+            kept = weights
+            if DROPOUT:
+                mask = factors(dropout, first_row + queries[None, :], keys[:, None])
+                kept, grads = weights * mask, grads * mask
+            grads = weights * (grads - load(means + queries, real_queries)[None, :])
+            out_grads = _read(grad, queries, real_queries, cols, size)
+            v_sums = tl.dot(operand(kept, DTYPE), out_grads, v_sums, input_precision=PRECISION)
+            q_values = _read(q, queries, real_queries, cols, size)
+            k_sums = tl.dot(operand(grads, DTYPE), q_values, k_sums, input_precision=PRECISION)
     inside = (keys < key_count)[:, None] & (cols < size)[None, :]
     store(_tile(k_grad, keys, cols), k_sums * scale, inside)
     store(_tile(v_grad, keys, cols), v_sums, inside)

@@ -29,6 +29,12 @@ def mask_key(
 
 
 @triton.jit
+def later_stream(key: tl.tuple, steps: tl.tensor) -> tl.tuple:
+    low, high, threshold, boost = key
+    return low, high + tl.cast(steps, tl.uint32) * 0x9E3779B9, threshold, boost
+
+
+@triton.jit
 def factors(key: tl.tuple, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     """0 where an element is dropped, 1 / (1 - rate) where it is kept."""
     low, high, threshold, boost = key

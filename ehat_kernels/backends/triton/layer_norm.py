@@ -1,4 +1,4 @@
-"""LayerNorm with dropout and the residual. A program holds a row in registers."""
+"""LayerNorm and RMSNorm, with dropout and the residual. A program holds a row in registers."""
 
 from functools import cache
 from typing import Any
@@ -17,13 +17,21 @@ _MAX_PARTS = 256  # of a parameter's gradient, each summed by one program
 
 
 @triton.jit
-def _normalise(x: tl.tensor, inside: tl.tensor, width: tl.tensor, eps: tl.tensor) -> tl.tuple:
+def _normalise(
+    x: tl.tensor, inside: tl.tensor, width: tl.tensor, eps: tl.tensor, RMS: tl.constexpr
+) -> tl.tuple:
     """The normalised row and 1 / deviation. Centring twice removes the first mean's rounding
     error, which matters when the mean dwarfs the deviation."""
-    x = tl.where(inside, x - tl.sum(x) / width, 0.0)
-    x = tl.where(inside, x - tl.sum(x) / width, 0.0)
+    if not RMS:
+        x = tl.where(inside, x - tl.sum(x) / width, 0.0)
+        x = tl.where(inside, x - tl.sum(x) / width, 0.0)
     scale = 1 / tl.sqrt(tl.sum(x * x) / width + eps)
     return x * scale, scale
+
+
+@triton.jit
+def _boost(full_width: tl.tensor, width: tl.tensor) -> tl.tensor:
+    return tl.where(full_width > 0, tl.sqrt_rn(full_width / tl.maximum(width, 1)), 1.0)
 
 
 @Kernel
@@ -35,6 +43,7 @@ def layer_norm_forward_kernel(
     total: tl.tensor,
     out: tl.tensor,
     eps: tl.float32,
+    full_width: tl.int32,
     m: tl.int32,
     m_at: tl.int64,
     n: tl.int32,
@@ -43,6 +52,7 @@ def layer_norm_forward_kernel(
     rate_at: tl.int64,
     seed: tl.int64,
     counter_at: tl.int64,
+    RMS: tl.constexpr,
     DROPOUT: tl.constexpr,
     ALIGN: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -59,7 +69,9 @@ def layer_norm_forward_kernel(
         values += load(residual + offsets, inside)
     if total is not None:
         store(total + offsets, values, inside)
-    values, _ = _normalise(values, inside, width, eps)
+    values, _ = _normalise(values, inside, width, eps, RMS)
+    if RMS:
+        values *= _boost(full_width, width)
     if weight is not None:
         values *= load(weight + cols, inside)
     if bias is not None:
@@ -76,6 +88,7 @@ def layer_norm_backward_kernel(
     residual_grad: tl.tensor,
     parts: tl.tensor,
     eps: tl.float32,
+    full_width: tl.int32,
     m: tl.int32,
     m_at: tl.int64,
     n: tl.int32,
@@ -84,6 +97,7 @@ def layer_norm_backward_kernel(
     rate_at: tl.int64,
     seed: tl.int64,
     counter_at: tl.int64,
+    RMS: tl.constexpr,
     DROPOUT: tl.constexpr,
     ALIGN: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -99,13 +113,16 @@ def layer_norm_backward_kernel(
     for i in range(part, active(m, m_at), tl.num_programs(0)):
         row = tl.cast(i, tl.int64)
         offsets = row * aligned(n, ALIGN) + cols
-        normed, scale = _normalise(load(total + offsets, inside), inside, width, eps)
+        normed, scale = _normalise(load(total + offsets, inside), inside, width, eps, RMS)
         grads = load(grad + offsets, inside)
+        if RMS:
+            grads *= _boost(full_width, width)
         weight_grad += grads * normed
         bias_grad += grads
         if weight is not None:
             grads *= gains
-        grads = (grads - (tl.sum(grads) + normed * tl.sum(grads * normed)) / width) * scale
+        along = normed * tl.sum(grads * normed)
+        grads = (grads - (along if RMS else tl.sum(grads) + along) / width) * scale
         if residual_grad is not None:
             store(residual_grad + offsets, grads, inside)
         if DROPOUT:
@@ -143,19 +160,20 @@ def _dense(x: Tensor | None) -> Tensor | None:
 
 
 def _arguments(spec: NormSpec) -> tuple[object, ...]:
-    return spec.eps, *size_args(spec.rows, spec.width), *dropout_args(spec.dropout)
+    return spec.eps, spec.full_width, *size_args(spec.rows, spec.width), *dropout_args(spec.dropout)
 
 
 def _options(spec: NormSpec, x: Tensor, weight: Tensor | None) -> dict[str, Any]:
     # The block fits the super width, so that a narrower subnet compiles nothing.
     widest = x.shape[1] if weight is None else weight.numel()
-    return _options_for(widest, spec.dropout is not None, alignment(spec.width))
+    return _options_for(widest, spec.is_rms, spec.dropout is not None, alignment(spec.width))
 
 
 @cache
-def _options_for(widest: int, has_dropout: bool, align: int) -> dict[str, Any]:
+def _options_for(widest: int, is_rms: bool, has_dropout: bool, align: int) -> dict[str, Any]:
     block = max(1 << (min(widest, 2**15) - 1).bit_length(), 128)
     return {
+        "RMS": is_rms,
         "DROPOUT": has_dropout,
         "ALIGN": align,
         "BLOCK": block,

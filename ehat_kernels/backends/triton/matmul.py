@@ -105,6 +105,11 @@ def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
         larger = 1 / (1 + small)
         gate = tl.where(u < 0, small * larger, larger)
         value, slope = x * gate, gate + x * larger * small * larger * (linear + 3 * cubic)
+    elif ACTIVATION == "silu":
+        small = tl.exp(-tl.abs(x))
+        larger = 1 / (1 + small)
+        gate = tl.where(x < 0, small * larger, larger)
+        value, slope = x * gate, gate + x * larger * small * larger
     else:
         value, slope = tl.where(x <= 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
     return value, slope

@@ -1,0 +1,53 @@
+"""Orders a Llama-style model for cutting, without training it."""
+
+from functools import partial
+from pathlib import Path
+
+from ..errors import InputError
+from ..files import PathLike
+from ..folders import finish_writing, staged
+from ..models.heads.causal_lm import llama_style
+from ..models.model_files import replaceable_model, save_settings
+from ..models.nesting import nest
+from ..settings import given
+from ..training.locations import HOME_KEY, anchored
+from .exporting import check_is_no_source
+from .options import RunOptions
+from .run import Run
+from .sources import Source
+
+
+def sort(
+    source: Source,
+    output_dir: PathLike,
+    options: RunOptions,
+    *,
+    sequences: int = 256,
+    untie_head: bool = False,
+    overwrite: bool = False,
+) -> Path:
+    """Writes a checkpoint with the source's outputs, whose leading blocks make good subnets.
+
+    It measures on so many `sequences` of `options.train_file`. Hidden channels can be spared only
+    where the output layer is not the word table; `untie_head` pays for a copy of that.
+    """
+    folder, asked = Path(output_dir), given(options) | {"mixed_precision": "no"}
+    if sequences < 1:
+        raise InputError(f"sequences must be at least 1, not {sequences}")
+    check_is_no_source(folder, source, asked.get("tokenizer_name"))
+    finish_writing(folder)
+    replaceable_model(folder, overwrite)
+    run = Run(source, RunOptions.of(asked), keeps_length=True)
+    model = llama_style(run.model, "Unlike --importance_examples in training, sorting")
+    batches = run.training_batches(sequences)
+    if untie_head:
+        model.untie()
+    nest(model, batches)
+    own = run.options
+    settings = {"task": own.task, "max_seq_length": run.task.max_length, "data_dir": own.data_dir}
+    settings |= {"train_file": run.train_file, HOME_KEY: str(folder.resolve())}
+    with staged(folder, partial(replaceable_model, overwrite=overwrite)) as draft:
+        model.save_export(draft)
+        run.tokenizer.save_pretrained(draft)
+        save_settings(draft, anchored(settings))
+    return folder

@@ -1,0 +1,30 @@
+"""Order a Llama-style model's heads, neurons, channels and layers for cutting, without training.
+
+Example: ehat sort HuggingFaceTB/SmolLM2-135M --train_file text.txt --output_dir sorted
+"""
+
+import argparse
+
+from ..api.options import RunOptions
+from ..errors import InputError
+from .flags import add_flag, add_run_flags, chosen_backend, options_from
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_flag(parser, "output_dir", None, "where to write the model")
+    add_flag(parser, "sequences", 256, "of the training text, to measure on")
+    add_flag(parser, "untie_head", False, "copy a tied output layer, so that the width can be cut")
+    add_flag(parser, "overwrite", False, "replace a model that is already there")
+    add_run_flags(parser, "train_file", "data_dir", "cpu", one_subnet=False)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.run is None or args.output_dir is None:
+        raise InputError("name a model, and say where to write it with --output_dir")
+    with chosen_backend(args):
+        from ..api.sorting import sort
+
+        more = {key: vars(args)[key] for key in ("sequences", "untie_head", "overwrite")}
+        folder = sort(args.run, args.output_dir, options_from(args, RunOptions), **more)
+    print(f"Wrote {folder}, whose full model answers as before. Train, search or export it.")
+    return 0

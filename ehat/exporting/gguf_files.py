@@ -1,0 +1,100 @@
+"""Writes a Llama-style model as a GGUF file, which llama.cpp runs."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from ..errors import InputError
+from ..models.body import layer_dims
+from ..models.heads.causal_lm import SupernetForCausalLM
+from ..models.rotary import frequencies
+from ..spaces import Subnet
+from ..types import Tokenizer
+
+if TYPE_CHECKING:
+    from gguf import GGUFWriter
+
+GGUF_FILE, GGUF_TYPES = "model.gguf", ("f16", "q8_0", "q4_0")
+_BLOCK = 32
+_TABLES = "token_embd.weight", "output.weight"
+
+
+def check_writable(model: SupernetForCausalLM, subnet: Subnet, kind: str) -> None:
+    """Before any work is done."""
+    if not find_spec("gguf"):
+        raise InputError("GGUF needs: pip install gguf")
+    if kind not in GGUF_TYPES:
+        raise InputError(f"gguf must be one of {', '.join(GGUF_TYPES)}, not {kind!r}")
+    dims, *others = set(layer_dims(subnet))
+    if others:
+        raise InputError("llama.cpp needs all layers alike: export a subnet of the space stock")
+    if model.config.model_type == "qwen2" and dims.attention != dims.hidden:
+        raise InputError("llama.cpp needs a Qwen2's heads to fill its width, as in the space stock")
+    if model.body.rotaries[0].band and _architecture(model) != "llama":
+        raise InputError(f"llama.cpp has no llama3 scaling for a {model.config.model_type}")
+    if kind != "f16" and (odd := [n for n in dims[:3] if n % _BLOCK]):
+        raise InputError(f"{kind} needs widths that {_BLOCK} divides, unlike {odd[0]}; choose f16")
+
+
+def write_gguf(model: SupernetForCausalLM, tokenizer: Tokenizer, kind: str, folder: Path) -> None:
+    import gguf
+
+    from .gguf_vocabulary import add_vocabulary
+
+    writer = gguf.GGUFWriter(folder / GGUF_FILE, _architecture(model))
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _add_shape(writer, model)
+    add_vocabulary(writer, tokenizer, model)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[writer.arch.upper()], len(model.blocks()))
+    for key, weight in model.state_dict().items():
+        name = str(names.get_name(key, (".weight", ".bias")))
+        if writer.arch == "llama" and name.endswith(("attn_q.weight", "attn_k.weight")):
+            weight = _in_adjacent_pairs(weight, model.config.head_dim)
+        # Four bits in the tables cost much for what they save.
+        own = "f32" if weight.dim() == 1 else "q8_0" if kind == "q4_0" and name in _TABLES else kind
+        stored = gguf.GGMLQuantizationType[own.upper()]
+        writer.add_tensor(name, gguf.quantize(weight.float().cpu().numpy(), stored), None, stored)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _architecture(model: SupernetForCausalLM) -> str:
+    return "llama" if model.config.model_type == "mistral" else model.config.model_type
+
+
+def _in_adjacent_pairs(weight: Tensor, head_size: int) -> Tensor:
+    """llama.cpp's Llama turns neighbouring channels, and transformers' those half a head apart."""
+    return weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
+
+
+def _add_shape(writer: "GGUFWriter", model: SupernetForCausalLM) -> None:
+    from gguf import RopeScalingType
+
+    config, (rotary,) = model.config, model.body.rotaries
+    # These architectures have no window there, so they are right only within it.
+    windows = [layer.style.mask.window for layer in model.blocks()]
+    writer.add_context_length(min([model.max_length, *filter(None, windows)]))
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    dims = layer_dims(model.full_subnet)[0]
+    writer.add_head_count(dims.attention // dims.head)
+    writer.add_head_count_kv(dims.keys // dims.head)
+    writer.add_key_length(dims.head)
+    writer.add_value_length(dims.head)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_dimension_count(dims.head)
+    writer.add_rope_freq_base(float(rotary.theta))
+    if rotary.band:
+        slowed = rotary.unscaled() / frequencies(rotary, torch.device("cpu"))
+        writer.add_tensor("rope_freqs.weight", slowed.numpy())
+    elif rotary.factor != 1:
+        writer.add_rope_scaling_type(RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(float(rotary.factor))

@@ -1,0 +1,40 @@
+"""Llama (Touvron et al., 2023): RMSNorm, rotary positions, grouped queries and a gated FFN."""
+
+from ..family import Classifier, Family
+from ..parts import LayerTable, Linear
+from ..rotary import Rotary
+from ..sublayers import Mask
+
+
+def layer_table(qkv_bias: bool = False, **head_norms: str) -> LayerTable:
+    return LayerTable(
+        norm="rms",
+        query=Linear("self_attn.q_proj", qkv_bias),
+        key=Linear("self_attn.k_proj", qkv_bias),
+        value=Linear("self_attn.v_proj", qkv_bias),
+        out=Linear("self_attn.o_proj", bias=False),
+        **head_norms,
+        gate=Linear("mlp.gate_proj", bias=False),
+        up=Linear("mlp.up_proj", bias=False),
+        down=Linear("mlp.down_proj", bias=False),
+        attention_norm="input_layernorm",
+        ffn_norm="post_attention_layernorm",
+    )
+
+
+FAMILY = Family(
+    model_types=("llama",),
+    prefix="model",
+    body={"words": "embed_tokens", "layers": "layers", "final_norm": "norm"},
+    layer=layer_table(),
+    classifier=Classifier("score", bias=False),
+    is_causal=True,
+    pre_norm=True,
+    positions="real_tokens",
+    mask=lambda config, layer: Mask(causal=True),
+    rotary=lambda config, layer: Rotary.of(config, config.rope_parameters),
+    has_groups=True,
+    norm_eps="rms_norm_eps",
+    dropout={"attention": "attention_dropout"},
+    supported={"attention_bias": [False], "mlp_bias": [False]},
+)

@@ -1,0 +1,13 @@
+"""Mistral: Llama, which may have a window in every layer."""
+
+from dataclasses import replace
+
+from ..sublayers import Mask
+from . import llama
+
+FAMILY = replace(
+    llama.FAMILY,
+    model_types=("mistral",),
+    mask=lambda config, layer: Mask(causal=True, window=config.sliding_window),
+    supported={"layer_types": [None]},
+)

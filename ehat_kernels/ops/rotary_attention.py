@@ -1,0 +1,171 @@
+"""Self-attention with rotary positions and grouped queries, as one autograd node."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..backends import host, reference
+from ..backends.interface import AttentionSpec, Kernels, LinearSpec, NormSpec, RotarySpec
+from ..memory import empty_like
+from ..offsets import Offsets
+from ..size import SizeLike, capacity
+from . import attention, linear
+from . import pre_norm as pre_norms
+from .checks import active_input, check_dims, check_size, compute_dtype
+from .pre_norm import PreNorm
+from .recording import Context, apply, keep, opaque, opaque_backward
+from .rotary import checked_turns
+
+_LABELS = ("query ", "key ", "value ", "output ")
+_PARTS = slice(0, 1), slice(1, 3)  # of the weights, for the query's and for the keys' linear call
+
+
+@opaque
+def sliced_rotary_attention(
+    x: Tensor,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None] | None,
+    num_heads: SizeLike,
+    num_key_heads: SizeLike,
+    *,
+    turns: Tensor,
+    offsets: Tensor | Offsets,
+    key_mask: Tensor | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    dropout: float | Tensor = 0.0,
+    pre_norm: PreNorm | None = None,
+    width: SizeLike | None = None,
+    rows: SizeLike | None = None,
+) -> Tensor:
+    """`attention` between sliced projections: query, key, value and output, in that order.
+
+    `x` is a packed batch whose sequences fill its `rows`. Queries and keys go through `rotary`,
+    whose `turns` give the head size.
+    """
+    biases, gain = linear.check_counts(weights, biases, 4), pre_norms.gain_of(pre_norm)
+    named = linear.named_parameters(_LABELS, weights, biases)
+    dtype = compute_dtype({"x": x, **named, "the norm's weight": gain})
+    check_dims("x", x, 2)
+    turns = checked_turns(turns, x, rows)
+    x, rows, width, _ = active_input("x", x, rows, width)
+    linears, outer, size = [], ("width", width), turns.size(1)
+    for label, weight, bias, heads in zip(
+        _LABELS, weights, biases, (num_heads, num_key_heads, num_key_heads), strict=False
+    ):
+        check_dims(label + "weight", weight, 2)
+        inner = "the heads' width", attention.joint_width(heads, size, None, len(weight), x.device)
+        own = linear.check_block(label, weight, bias, inner, outer)
+        linears.append(LinearSpec(rows, width, own, dtype))
+    joint = linears[0].out_features
+    linear.check_block("output ", weights[3], biases[3], outer, ("the heads' width", joint))
+    options = {"key_mask": key_mask, "causal": causal, "window": window, "dropout": dropout}
+    options |= dict.fromkeys(("key_offsets", "key_length", "scale")) | {"offsets": offsets}
+    spec = attention.make_spec(x.shape[:1], x.shape[:1], x.device, num_heads, joint, **options)  # type: ignore[arg-type]
+    if type(rows) is int and (spec.lengths or x.is_cpu) and not attention.covers(spec, 0, rows):
+        raise ValueError(f"the offsets must end at the last of the {rows} rows")
+    key_heads = check_size(
+        "num_key_heads", num_key_heads, capacity(num_heads), "num_heads", x.device, 1
+    )
+    if type(spec.heads) is int and type(key_heads) is int:
+        host.check_group(spec.heads, key_heads)
+    plan = _Plan(
+        pre_norms.make_spec(pre_norm, rows, width, x),
+        (linears[0], linears[1]),
+        spec if key_heads is num_heads else spec._replace(key_heads=key_heads),
+        LinearSpec(rows, joint, width, dtype),
+        torch.is_grad_enabled(),
+    )
+    kernels = backends.select(x.device, dtype)
+    if kernels is not None:
+        return apply(_RotaryAttention, kernels, plan, turns, x, gain, *weights, *biases)
+    seen = x if plan.norm is None else reference.layer_norm(plan.norm, x, None, gain, None)
+    q, k, v = map(reference.linear, linears, [seen] * 3, weights, biases)
+    q, k = map(reference.rotary, plan.rotaries(), (q, k), (turns, turns))
+    mixed = reference.attention(plan.attention, q[None], k[None], v[None])[0]
+    out = reference.linear(plan.out, mixed, weights[3], biases[3])
+    return out if plan.norm is None else x + out
+
+
+class _Plan(NamedTuple):
+    norm: NormSpec | None
+    projections: tuple[LinearSpec, LinearSpec]
+    attention: AttentionSpec
+    out: LinearSpec
+    for_backward: bool
+
+    def rotaries(self, backwards: bool = False) -> list[RotarySpec]:
+        return [RotarySpec(own.rows, own.out_features, backwards) for own in self.projections]
+
+
+def _turned(
+    kernels: Kernels, specs: list[RotarySpec], turns: Tensor, qkv: Sequence[Tensor]
+) -> list[Tensor]:
+    outs = [*map(empty_like, qkv[:2])]
+    for spec, x, out in zip(specs, qkv, outs, strict=False):
+        kernels.rotary(spec, x, turns, out)
+    return [*outs, qkv[2]]
+
+
+class _RotaryAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Context,
+        kernels: Kernels,
+        plan: _Plan,
+        turns: Tensor,
+        x: Tensor,
+        gain: Tensor | None,
+        *parameters: Tensor,
+    ) -> Tensor:
+        weights, biases, for_backward = parameters[:4], parameters[4:], plan.for_backward
+        seen, qkv, firsts = pre_norms.normed(kernels, plan.norm, x, gain), [], []
+        for spec, part in zip(plan.projections, _PARTS, strict=True):
+            outs, _, (seen, *read) = linear.forward_pass(
+                kernels, spec, seen, weights[part], biases[part], for_backward
+            )
+            qkv += outs
+            firsts += read
+        qkv = [own[None] for own in _turned(kernels, plan.rotaries(), turns, qkv)]
+        mixer = kernels.for_attention(plan.attention, qkv[0])
+        mixed, stats = mixer.attend(plan.attention, qkv, False, for_backward)
+        (out,), _, (_, last) = linear.forward_pass(
+            kernels, plan.out, mixed[0], weights[3:], biases[3:], for_backward
+        )
+        keep(ctx, kernels, mixer, plan, plan.norm.dtype if plan.norm else x.dtype)
+        source = x if plan.norm else seen
+        ctx.save_for_backward(source, gain, turns, mixed, stats, last, *qkv, *firsts, *parameters)
+        return pre_norms.added(out, x) if plan.norm else out
+
+    @staticmethod
+    @opaque_backward
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        kernels, mixer, plan, grad_dtype = ctx.call
+        x, gain, turns, mixed, stats, last, *saved = ctx.saved_tensors
+        qkv, firsts, weights, biases = saved[:3], saved[3:6], saved[6:10], saved[10:]
+        dtype, weight_grads, bias_grads = plan.out.dtype, [*weights], [*biases]
+        mixed_grad, weight_grads[3:], bias_grads[3:] = linear.backward_pass(  # type: ignore[assignment]
+            kernels, plan.out, [grad.to(dtype)], [mixed[0], last], weights[3:], biases[3:], dtype
+        )
+        assert mixed_grad is not None
+        grads = mixer.attend_backward(plan.attention, qkv, mixed, stats, mixed_grad[None], False)
+        grads = _turned(kernels, plan.rotaries(True), turns, [own[0] for own in grads])
+        seen, x_grad, gain_grad = pre_norms.normed(kernels, plan.norm, x, gain), None, None
+        for spec, part in zip(plan.projections, _PARTS, strict=True):
+            seen, *_ = operands = pre_norms.operands_again(kernels, spec, seen, firsts[part])
+            x_grad, weight_grads[part], bias_grads[part] = linear.backward_pass(  # type: ignore[assignment]
+                kernels,
+                spec,
+                grads[part],
+                operands,
+                weights[part],
+                biases[part],
+                grad_dtype,
+                addend=x_grad,
+            )
+        if plan.norm and x_grad is not None:
+            x_grad, gain_grad = pre_norms.backward_pass(kernels, plan.norm, x_grad, grad, x, gain)
+        return None, None, None, x_grad, gain_grad, *weight_grads, *bias_grads
