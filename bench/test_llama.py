@@ -1,5 +1,6 @@
 """A training step of SmolLM2-135M at 4 × 512 tokens: its time and its memory."""
 
+import json
 import statistics
 
 import pytest
@@ -17,7 +18,12 @@ from .test_memory import bytes_after_and_at_peak
 
 SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
 SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49152}
-SMALL = SMOLLM2 | {"hidden_size": 72, "intermediate_size": 64, "num_hidden_layers": 2}
+SMALL = SMOLLM2 | {
+    "hidden_size": 72,
+    "head_dim": 8,
+    "intermediate_size": 64,
+    "num_hidden_layers": 2,
+}
 BATCH, ROUNDS = (4, 512), 4
 
 
@@ -67,3 +73,9 @@ def test_llama_memory(benchmark, report, dtype, work):
     plain = peak(twin, lambda **inputs: llama_loss(twin, **inputs))
     ours = benchmark.pedantic(peak, (model, lambda **inputs: model(**inputs).loss))
     report("MiB", {"baseline": plain, "ehat": ours})
+
+
+if __name__ == "__main__":  # the subnets, for whittle_step.py
+    with torch.device("meta"):
+        shell = ehat.SupernetForCausalLM(transformers.LlamaConfig(**SMOLLM2))
+    print(json.dumps([subnet.to_dict() for subnet, _ in llama_items(shell, (1, 1))]))

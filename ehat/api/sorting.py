@@ -11,6 +11,7 @@ from ..models.model_files import replaceable_model, save_settings
 from ..models.nesting import nest
 from ..settings import given
 from ..training.locations import HOME_KEY, anchored
+from ..types import Record
 from .exporting import check_is_no_source
 from .options import RunOptions
 from .run import Run
@@ -44,7 +45,11 @@ def sort(
         model.untie()
     nest(model, batches)
     own = run.options
-    settings = {"task": own.task, "max_seq_length": run.task.max_length, "data_dir": own.data_dir}
+    settings: Record = {
+        "task": own.task,
+        "max_seq_length": run.task.max_length,
+        "data_dir": own.data_dir,
+    }
     settings |= {"train_file": run.train_file, HOME_KEY: str(folder.resolve())}
     with staged(folder, partial(replaceable_model, overwrite=overwrite)) as draft:
         model.save_export(draft)

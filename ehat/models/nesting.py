@@ -15,6 +15,7 @@ from .heads.causal_lm import SupernetForCausalLM
 from .importance import order_by_scores
 from .probing import Passage, probed
 from .supernet import CHANNELS_KEY, ROTATION_KEY
+from .trace import Trace
 
 # The next layer to drop is the best, on so many batches, of so many that change the stream least.
 _TRIAL_BATCHES, _TRIED_LAYERS = 2, 4
@@ -84,14 +85,22 @@ def _layer_order(
     full, dropped = model.full_subnet, list[int]()
     kept: list[int] = turning.argsort(descending=True, stable=True).tolist()
 
-    def loss_without(layer: int) -> float:
+    taught = [Trace(only_teaches=True) for _ in batches]
+    for batch, trace in zip(batches, taught, strict=True):
+        model(**batch, subnet=full, trace=trace, output_logits=False)
+
+    def divergence_without(layer: int) -> float:
         layers = sorted(set(kept) - {layer})
         lists = full.num_heads, full.ffn_sizes, full.head_sizes, range(len(turning)), full.key_heads
         subnet = Subnet(full.hidden_size, *(x and [x[n] for n in layers] for x in lists))  # type: ignore[arg-type]
-        return sum(float(model(**x, subnet=subnet, output_logits=False).loss) for x in batches)
+        outs = (
+            model(**batch, subnet=subnet, trace=Trace(trace.words), output_logits=False)
+            for batch, trace in zip(batches, taught, strict=True)
+        )
+        return sum(float(out.loss) for out in outs)
 
     for _ in range(full.num_layers // 4):
-        dropped.insert(0, min(kept[-_TRIED_LAYERS:], key=loss_without))
+        dropped.insert(0, min(kept[-_TRIED_LAYERS:], key=divergence_without))
         kept.remove(dropped[0])
     return kept + dropped
 
@@ -111,14 +120,14 @@ def _rotate(model: SupernetForCausalLM, covariance: Tensor) -> None:
         weight.copy_(weight.double() @ axes)
     digest = hashlib.blake2b(axes.cpu().numpy().tobytes(), digest_size=6).hexdigest()
     setattr(model.config, ROTATION_KEY, digest)
-    vars(model.config).pop(CHANNELS_KEY, None)
+    model.config.__dict__.pop(CHANNELS_KEY, None)
 
 
 def nest(model: SupernetForCausalLM, batches: Sequence[Batch]) -> None:
     """Orders heads, neurons and hidden channels in place, and notes the layers' order in the
     config. The channels are rotated if the output layer is untied, and else only permuted."""
     survey, scores = _Survey(model), []
-    with probed(model) as passages:
+    with probed(model) as passages, torch.enable_grad():
         for batch in batches:
             loss = model(**batch, subnet=model.full_subnet, output_logits=False).loss
             survey.add(passages, loss * model.count_targets(batch).sum())

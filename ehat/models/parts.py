@@ -107,7 +107,7 @@ class LayerTable:
     """From roles to paths within a layer. Stored searches depend on the order of the parameters,
     which is that of the keywords."""
 
-    def __init__(self, norm: NormKind = "layer", **paths: str | Linear) -> None:
+    def __init__(self, norm: NormKind = "layer", /, **paths: str | Linear) -> None:
         self.norm, self._paths = norm, paths
         self.norm_tensors = 2 if norm == "layer" else 1
         self._head_norms = [str(paths[name]) for name in HEAD_NORMS if name in paths]

@@ -113,7 +113,8 @@ def named_space(name: str, supernet: Subnet, traits: Traits) -> Space:
     hidden, is_limited = supernet.hidden_size, name == "default-limited"
     space = GroupedSpace(
         _eighths(hidden, 6 + is_limited, _BLOCK) if traits.cuts_channels else [hidden],
-        *(_eighths(count, 6 if is_limited else 4)[::2] for count in (heads // group, group)),
+        _eighths(heads // group, 6 if is_limited else 4)[::2],
+        _eighths(group, 6 if is_limited else 4)[::2],
         _eighths(ffn_size, 6 if is_limited else 3, _BLOCK),
         _eighths(depth, 6 + is_limited),
         width // heads,

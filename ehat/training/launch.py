@@ -2,6 +2,7 @@
 
 import os
 import warnings
+from functools import partial
 from importlib.util import find_spec
 
 import torch
@@ -12,6 +13,7 @@ from accelerate import (
     InitProcessGroupKwargs,
 )
 from accelerate.utils import GradientAccumulationPlugin, parse_flag_from_env
+from torch.utils.checkpoint import checkpoint
 
 from ..errors import InputError
 from ..graphs import Recorder, recorder_on
@@ -84,7 +86,9 @@ def make_steps(
     accelerator: Accelerator, model: Supernet, config: TrainingConfig, space: Space
 ) -> Steps:
     if config.gradient_checkpointing:  # whose second forward pass a graph's aliases would miss
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model._set_gradient_checkpointing(
+            enable=True, gradient_checkpointing_func=partial(checkpoint, use_reentrant=False)
+        )
     elif config.cuda_graphs and (recorder := recorder_for(accelerator)):
         return GraphSteps(accelerator, model, config, space, recorder)
     if accelerator.distributed_type == DistributedType.DEEPSPEED:

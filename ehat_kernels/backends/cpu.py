@@ -392,7 +392,7 @@ class CpuKernels(Kernels):
         self, spec: GateSpec, gate: Tensor, up: Tensor, product: Tensor, grads: Sequence[Tensor]
     ) -> None:
         rows, width = read(spec.rows), read(spec.width)
-        views = (_matrix(t, rows, width) for t in (gate, up, product, *(grads or [None] * 3)))
+        views = (_matrix(t, rows, width) for t in (gate, up, product, *(grads or (None,) * 3)))
         self._native.gate(*views, GATES.index(spec.activation), torch.get_num_threads())
 
     def adamw(self, spec: AdamWSpec, tensors: AdamWTensors) -> None:

@@ -62,9 +62,21 @@ def sliced_rotary_attention(
         linears.append(LinearSpec(rows, width, own, dtype))
     joint = linears[0].out_features
     linear.check_block("output ", weights[3], biases[3], outer, ("the heads' width", joint))
-    options = {"key_mask": key_mask, "causal": causal, "window": window, "dropout": dropout}
-    options |= dict.fromkeys(("key_offsets", "key_length", "scale")) | {"offsets": offsets}
-    spec = attention.make_spec(x.shape[:1], x.shape[:1], x.device, num_heads, joint, **options)  # type: ignore[arg-type]
+    spec = attention.make_spec(
+        x.shape[:1],
+        x.shape[:1],
+        x.device,
+        num_heads,
+        joint,
+        offsets=offsets,
+        key_offsets=None,
+        key_length=None,
+        key_mask=key_mask,
+        causal=causal,
+        window=window,
+        scale=None,
+        dropout=dropout,
+    )
     if type(rows) is int and (spec.lengths or x.is_cpu) and not attention.covers(spec, 0, rows):
         raise ValueError(f"the offsets must end at the last of the {rows} rows")
     key_heads = check_size(

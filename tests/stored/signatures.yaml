@@ -2,7 +2,17 @@ ehat.Comparison: ['* finetune_subnets=0', '* subnet_files=()', '* train_subtrans
   '* finetune_epochs=None']
 ehat.GenerationSettings: ['* max_new_tokens=None', '* min_new_tokens=0', '* num_beams=1', '*
     num_return_sequences=1', '* length_penalty=1.0', '* do_sample=False', '* temperature=1.0',
-  '* top_k=0', '* top_p=1.0']
+  '* top_k=0', '* top_p=1.0', '* repetition_penalty=1.0']
+ehat.GroupedSpace: [hidden_sizes, key_heads, group_sizes, ffn_sizes, num_layers, head_size,
+  layer_order=None]
+ehat.GroupedSpace.largest: []
+ehat.GroupedSpace.sample: [rng]
+ehat.GroupedSpace.sample_distinct: [count, seed]
+ehat.GroupedSpace.save: [path]
+ehat.GroupedSpace.size: []
+ehat.GroupedSpace.smallest: []
+ehat.GroupedSpace.subnet: [hidden, layers]
+ehat.GroupedSpace.to_dict: []
 ehat.InputError: []
 ehat.Limits: ['* latency_ms=None', '* max_parameters=None', '* max_flops=None']
 ehat.RunOptions: ['* data_dir=None', '* train_file=()', '* validation_file=None', '* text_columns=()',
@@ -25,7 +35,7 @@ ehat.SearchSpace.save: [path]
 ehat.SearchSpace.size: []
 ehat.SearchSpace.smallest: []
 ehat.SearchSpace.to_dict: []
-ehat.Subnet: [hidden_size, num_heads, ffn_sizes, head_sizes=None, layers=None]
+ehat.Subnet: [hidden_size, num_heads, ffn_sizes, head_sizes=None, layers=None, key_heads=None]
 ehat.Subnet.save: [path]
 ehat.Subnet.to_dict: []
 ehat.SubnetError: []
@@ -164,8 +174,8 @@ ehat.TrainingConfig: ['* output_dir=''checkpoints''', '* overwrite=False', '* re
   '* full_size_steps=0', '* importance_examples=0', '* distill=False', '* distill_weight=0.5',
   '* distill_hidden_weight=1.0', '* distill_temperature=1.0', '* eval_epochs=1', '* eval_steps=0',
   '* eval_smallest=False', '* eval_random_subtransformers=False', '* best_metrics=()', '* early_stopping_patience=5',
-  '* save_steps=0', '* save_total_limit=0', '* logging_steps=10', '* report_to=()', '* mixed_precision=''auto''',
-  '* fp16=True', '* cpu=False', '* cuda_graphs=True']
+  '* save_steps=0', '* save_total_limit=0', '* logging_steps=10', '* report_to=()', '* gradient_checkpointing=False',
+  '* mixed_precision=''auto''', '* fp16=True', '* cpu=False', '* cuda_graphs=True']
 ehat.TranslationSpace: ['* encoder_widths', '* encoder_layers', '* encoder_heads', '* encoder_ffn_sizes',
   '* decoder_widths', '* decoder_layers', '* decoder_heads', '* decoder_ffn_sizes', '* cross_heads',
   '* attended_layers']
@@ -181,17 +191,20 @@ ehat.TranslationSubnet: ['* encoder_width', '* encoder_heads', '* encoder_ffn_si
 ehat.TranslationSubnet.save: [path]
 ehat.TranslationSubnet.to_dict: []
 ehat.evaluate: [source, options=None, '* subnets=(''largest'',)', '* decoding=None', '* flops_length=None']
-ehat.export: [source, output_dir, options=None, '* subnet=''largest''', '* onnx=False', '* overwrite=False']
+ehat.export: [source, output_dir, options=None, '* subnet=''largest''', '* onnx=False', '* overwrite=False',
+  '* gguf=None', '* refit=0']
 ehat.load_subnet: [path]
 ehat.predict: [source, rows, options=None, '* subnet=''largest''']
 ehat.profile: [source, output, options=None, timing=None, '* subnets=()', '* seed=42', '* overwrite=False']
 ehat.search: [source, output_dir, options=None, limits=None, settings=None, timing=None, '*
     profile=None', '* resume=False', '* overwrite=False', '* write_config_path=None']
+ehat.sort: [source, output_dir, options, '* sequences=256', '* untie_head=False', '* overwrite=False']
 ehat.train: [source, options, config=None, '* teacher=None', '* pretrained=None', '* architecture=None',
   '* comparison=None', '* on_save=None']
 ehat_kernels.AddNorm: [weight, bias, eps=1e-05, dropout=0.0]
 ehat_kernels.BackendError: []
 ehat_kernels.Offsets: [lengths, device]
+ehat_kernels.PreNorm: [weight, eps=1e-06, is_rms=True, full_width=None]
 ehat_kernels.Size: [value, capacity, multiple=1]
 ehat_kernels.SlicedAdamW: [params, lr=0.001, 'betas=(0.9, 0.999)', eps=1e-08, weight_decay=0.01,
   '* active_only=False']
@@ -205,16 +218,23 @@ ehat_kernels.SlicedMultiheadAttention: ['*args', '**kwargs']
 ehat_kernels.SlicedMultiheadAttention.forward: [query, key=None, value=None, key_padding_mask=None,
   need_weights=False, attn_mask=None, average_attn_weights=True, is_causal=False, '* num_heads=None',
   '* head_size=None']
+ehat_kernels.SlicedRMSNorm: ['*args', '**kwargs']
+ehat_kernels.SlicedRMSNorm.forward: [x, '**options']
+ehat_kernels.Teacher: [x, weight, bias=None, in_features=None, share=1.0, temperature=1.0]
 ehat_kernels.active_backend: [device, '* resolve=True']
 ehat_kernels.attention: [q, k, v, num_heads, '* head_size=None', '* width=None', '* offsets=None',
   '* key_offsets=None', '* key_length=None', '* key_mask=None', '* causal=False', '* window=None',
-  '* scale=None', '* dropout=0.0', '* rows=None', '* bias=None', '* relative_bias=None']
+  '* scale=None', '* dropout=0.0', '* rows=None', '* bias=None', '* relative_bias=None', '*
+    num_key_heads=None']
 ehat_kernels.dropout: [x, rate]
+ehat_kernels.rotary: [x, turns, '* width=None', '* rows=None']
 ehat_kernels.sliced_cross_entropy: [x, weight, bias, labels, '* label_smoothing=0.0', '* reduction=''mean''',
-  '* in_features=None', '* rows=None']
+  '* in_features=None', '* rows=None', '* teacher=None']
 ehat_kernels.sliced_embedding: [ids, weight, width=None, '* padding_idx=None', '* rows=None']
 ehat_kernels.sliced_feed_forward: [x, weights, biases=None, ffn_size=None, '* activation=''gelu''',
   '* add_norm=None', '* width=None', '* rows=None']
+ehat_kernels.sliced_gated_feed_forward: [x, weights, biases=None, ffn_size=None, '* activation=''silu''',
+  '* pre_norm=None', '* width=None', '* rows=None']
 ehat_kernels.sliced_layer_norm: [x, weight=None, bias=None, eps=1e-05, '* residual=None', '*
     dropout=0.0', '* width=None', '* rows=None']
 ehat_kernels.sliced_linear: [x, weight, bias=None, out_features=None, '* activation=None', '*
@@ -225,4 +245,9 @@ ehat_kernels.sliced_multi_head_attention: [x, weights, biases, num_heads, '* mem
     width=None', '* rows=None', '* memory_width=None', '* memory_rows=None']
 ehat_kernels.sliced_qkv: [x, weights, biases=None, out_features=None, '* in_features=None',
   '* rows=None']
+ehat_kernels.sliced_rms_norm: [x, weight=None, eps=1e-06, '* full_width=None', '* width=None',
+  '* rows=None']
+ehat_kernels.sliced_rotary_attention: [x, weights, biases, num_heads, num_key_heads, '* turns',
+  '* offsets', '* key_mask=None', '* causal=False', '* window=None', '* dropout=0.0', '* pre_norm=None',
+  '* width=None', '* rows=None']
 ehat_kernels.use_backend: [name]

@@ -13,8 +13,10 @@ from ehat.searching.latency.terms import HAT_COLUMNS
 
 from .corpora import binarise, write_config, write_text
 from .generators import tiny_gpt, tiny_gpt_tokenizer
+from .llamas import TEMPLATE, save_llama
 from .models import tiny_config, tiny_tokenizer
 from .runs import ROOT
+from .stock import stock_tokenizer
 
 ENCODERS = [
     "bert-base-uncased",
@@ -40,6 +42,13 @@ def fill_current_folder():
     _shorten_recipes()
     tiny_gpt_tokenizer().save_pretrained("distilbert/distilgpt2")
     tiny_gpt(n_positions=128).save_pretrained("distilbert/distilgpt2")
+    for name in "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct":
+        sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+        save_llama(folder=name, **sizes, head_dim=32, intermediate_size=64, num_hidden_layers=2)
+    (tokenizer := stock_tokenizer("llama")).chat_template = TEMPLATE
+    tokenizer.save_pretrained(name)
+    turns = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+    _write("chats.jsonl", [json.dumps({"messages": turns})] * 2)
     _write_texts(random.Random(0))
     _write_translation_files(random.Random(0))
 

@@ -82,10 +82,24 @@ def op_calls(dtype):
         ek.attention(padded, padded, padded, 2, causal=True, scale=1.0),
         ek.attention(*[leaf(2, 9, 128)] * 3, 2, relative_bias=leaf(2, 9)),
         ek.sliced_layer_norm(odd),
+        ek.sliced_gated_feed_forward(x, [weight] * 3, None, 540),
+        ek.sliced_rotary_attention(
+            x,
+            [weight] * 4,
+            None,
+            4,
+            2,
+            turns=torch.zeros(100, 64),
+            offsets=ek.Offsets([100], "cpu"),
+            causal=True,
+            dropout=0.1,
+            pre_norm=ek.PreNorm(bias[:768], full_width=768),
+        ),
         ek.sliced_embedding(torch.zeros(3, dtype=torch.int32), weight, 59),
     ]
     with mock.patch.multiple(cross_entropy, CHUNK_LOGITS=80 * 3072, GPU_CHUNK_ROWS=1):
-        outs.append(ek.sliced_cross_entropy(x, weight, bias, torch.zeros(100, dtype=torch.int64)))
+        labels, teacher = torch.zeros(100, dtype=torch.int64), ek.Teacher(x, weight, bias)
+        outs.append(ek.sliced_cross_entropy(x, weight, bias, labels, teacher=teacher))
     torch.autograd.backward(outs, [torch.zeros_like(out) for out in outs])
     for active_only in False, True:
         ek.SlicedAdamW([weight], active_only=active_only).step()

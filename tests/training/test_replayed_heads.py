@@ -3,12 +3,14 @@
 import copy
 
 import pytest
+import torch
 
 import ehat
 import ehat_kernels as ek
 from ehat.models.families import DECODERS
 
 from ..support.generators import randomised
+from ..support.llamas import save_llama
 from ..support.models import NO_DROPOUT, tiny_config, tiny_examples
 from .test_replay import SANDWICH, SETTINGS, assert_same_run, card, pytestmark  # noqa: F401
 
@@ -67,6 +69,33 @@ def test_with_and_without_graphs(tmp_path, card, case):  # noqa: F811
         assert replayed["last"] == pytest.approx(run("eager", False)["last"], rel=1e-4)
     assert replayed["tier"] == "replay" and card.replays > 0
     assert_same_run(tmp_path / "graphs", tmp_path / "eager")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+def test_a_llama_distils_and_decodes_with_and_without_graphs(tmp_path, card, kind):  # noqa: F811
+    start = save_llama(kind, tmp_path / "start", num_hidden_layers=2, vocab_size=50)[1]
+    space = ehat.GroupedSpace([32, 48], [1, 2], [2, 3], [24, 40], [1, 2], 8, [1, 0])
+    data = [{"input_ids": example["input_ids"]} for example in tiny_examples(5)]
+
+    def run(folder, graphs):
+        settings = SETTINGS | SANDWICH | {"max_steps": 2, "random_subnets": 0}
+        settings |= {"learning_rate": 0.01, "warmup_steps": 0, "mixed_precision": "no"}
+        config = ehat.TrainingConfig(**settings, cuda_graphs=graphs, output_dir=tmp_path / folder)
+        return ehat.Trainer(copy.deepcopy(start), config, data, data, space=space).train()
+
+    replayed = run("graphs", True)
+    with ek.use_backend("torch"):
+        assert replayed["last"] == pytest.approx(run("eager", False)["last"], rel=1e-4)
+    assert replayed["tier"] == "replay" and card.replays > 0
+    assert_same_run(tmp_path / "graphs", tmp_path / "eager")
+
+    ids, how = torch.tensor([[5, 6, 7]]), {"max_new_tokens": 4, "min_new_tokens": 4}
+    for _ in range(2):  # the second call replays, and must see the weights that were regrouped anew
+        plain = randomised(start).get_active_subnet(space.smallest).plain_model().cpu()
+        assert torch.equal(
+            start.generate(ids, subnet=space.smallest, **how), plain.generate(ids, **how)
+        )
 
 
 def test_single_texts_pass_the_trial_and_train_the_correction(tmp_path):

@@ -56,6 +56,7 @@ def tests(run):
     chosen += ["-n", str(3 * SHARDS)] if run.on_gpu and find_spec("xdist") else []
     paths = ["tests/training/test_tiers.py", "tests/training/test_replay.py"]
     paths += ["tests/training/test_replayed_heads.py", "tests/gpu", "tests/models", "tests/kernels"]
+    paths += ["tests/fidelity/test_llama.py"]
     jobs = [partial(run.command, "tests", "pytest", PYTEST + chosen + paths, OMP_NUM_THREADS="1")]
     for tool in ("memcheck", "racecheck") if run.has("compute-sanitizer", "tests") else ():
         command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1"]

@@ -13,6 +13,8 @@ import ehat
 import ehat_kernels as ek
 from bench import baseline
 from bench.baseline_generators import gpt_loss
+from bench.baseline_llama import llama_loss
+from bench.test_llama import SMALL, SMOLLM2, llama_items
 from bench.workload import Loop, OwnLoop, choose_sdpa, graph_steps, recorder, stream
 
 from .worker import DEVICE, ON_GPU
@@ -29,6 +31,7 @@ def cases(once):
         "BERT-base, 32 × 384": partial(bert, BF16, "full", 384),
         "BERT-base, 1,700 tokens, largest": partial(bert, BF16, "full"),
         "GPT-2, 2 × 1,024": partial(gpt, {}, (2, 1024)),
+        "SmolLM2, 4 × 512, random subnets": llama,
         "GPT-2 of 1B, 8 × 2,048, 128k words": partial(gpt, BILLION, (8, 2048)),
         "BERT-base, random subnets, fp16": partial(bert, torch.float16, "ehat"),
         "BERT-base, random subnets, fp32": partial(bert, torch.float32, "ehat"),
@@ -86,6 +89,21 @@ def gpt(sizes, shape):
 
     items = [(model.full_subnet, batch) for batch in batches]
     return model, transformers.GPT2LMHeadModel, plain_loss, model.load_space("full"), items, BF16
+
+
+def llama():
+    config = transformers.LlamaConfig(**SMOLLM2 if ON_GPU else SMALL | {"vocab_size": 99})
+    with DEVICE:
+        model = ehat.SupernetForCausalLM(config)
+    items = llama_items(model, (4, 512) if ON_GPU else (2, 8))[: None if ON_GPU else 2]
+    for _, batch in items:
+        batch["attention_mask"] = torch.ones_like(batch["input_ids"])
+
+    def plain_loss(twin, subnet, input_ids, labels, **_):
+        return llama_loss(twin, subnet, input_ids, labels)
+
+    space = ehat.SearchSpace.of(subnet for subnet, _ in items)
+    return model, transformers.LlamaForCausalLM, plain_loss, space, items, BF16
 
 
 def race(workload, once):

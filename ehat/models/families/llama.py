@@ -8,7 +8,7 @@ from ..sublayers import Mask
 
 def layer_table(qkv_bias: bool = False, **head_norms: str) -> LayerTable:
     return LayerTable(
-        norm="rms",
+        "rms",
         query=Linear("self_attn.q_proj", qkv_bias),
         key=Linear("self_attn.k_proj", qkv_bias),
         value=Linear("self_attn.v_proj", qkv_bias),

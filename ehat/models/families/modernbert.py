@@ -25,7 +25,7 @@ FAMILY = Family(
         "final_norm": "final_norm",
     },
     layer=LayerTable(
-        norm="gain",
+        "gain",
         attention_norm="attn_norm",
         qkv=Linear("attn.Wqkv", bias=False),
         out=Linear("attn.Wo", bias=False),

@@ -50,7 +50,7 @@ def gate(
     gate_kernel(
         gate.size(0) * ceil_div(gate.size(1), _BLOCK),
         gate.device,
-        *(gate, up, product, *(grads or [None] * 3), *size_args(spec.rows, spec.width)),
+        *(gate, up, product, *(grads or (None,) * 3), *size_args(spec.rows, spec.width)),
         ACTIVATION=spec.activation,
         ALIGN=alignment(spec.width),
         BLOCK=_BLOCK,
