@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from tqdm import tqdm
 
 from ..spaces import Subnet
 from ..types import Batch
@@ -99,7 +100,7 @@ def _layer_order(
         )
         return sum(float(out.loss) for out in outs)
 
-    for _ in range(full.num_layers // 4):
+    for _ in tqdm(range(full.num_layers // 4), "Ranking layers", leave=False, disable=None):
         dropped.insert(0, min(kept[-_TRIED_LAYERS:], key=divergence_without))
         kept.remove(dropped[0])
     return kept + dropped
@@ -128,7 +129,7 @@ def nest(model: SupernetForCausalLM, batches: Sequence[Batch]) -> None:
     config. The channels are rotated if the output layer is untied, and else only permuted."""
     survey, scores = _Survey(model), []
     with probed(model) as passages, torch.enable_grad():
-        for batch in batches:
+        for batch in tqdm(batches, "Measuring", leave=False, disable=None):
             loss = model(**batch, subnet=model.full_subnet, output_logits=False).loss
             survey.add(passages, loss * model.count_targets(batch).sum())
             passages.clear()

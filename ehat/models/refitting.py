@@ -5,6 +5,7 @@ from typing import cast
 
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from ..spaces import Subnet
 from ..types import Batch
@@ -82,7 +83,8 @@ def refitted(
 
     skip(0, kept[0])
     ends = [*kept[1:], len(supernet.blocks())]
-    for number, (layer, block) in enumerate(zip(kept, model.blocks(), strict=True)):
+    for number, block in enumerate(tqdm(model.blocks(), "Refitting", leave=False, disable=None)):
+        layer = kept[number]
         wholes = supernet.blocks()[layer].weights(block.units[0], block.group_size)
         for is_ffn, weights, whole in zip((False, True), block.weights(), wholes, strict=True):
             sublayers = own.sublayers(number, is_ffn)

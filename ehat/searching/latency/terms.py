@@ -42,6 +42,12 @@ def translation_terms(averages: Sequence[float]) -> list[float]:
 def _stack_terms(subnet: Subnet) -> list[float]:
     """The last layer stands apart, since a classifier may compute only one of its rows."""
     hidden, (*shapes, last) = subnet.hidden_size, subnet.layer_shapes()
-    layers = [(1, hidden, hidden * w, hidden * f, w, f, heads) for _, heads, w, f in shapes]
+    # The attention's four projections, of which those of grouped keys and values are narrower.
+    pairs = zip(subnet.layer_shapes(), subnet.group_sizes(), strict=True)
+    *areas, last_area = (
+        hidden * (s.attention_width + s.attention_width // n) / 2 for s, n in pairs
+    )
+    rows = zip(areas, shapes, strict=True)
+    layers = [(1, hidden, area, hidden * f, w, f, heads) for area, (_, heads, w, f) in rows]
     sums = map(sum, zip([0] * 7, *layers, strict=True))
-    return [1, hidden, hidden * last.attention_width, hidden * last.ffn_size, *sums]
+    return [1, hidden, last_area, hidden * last.ffn_size, *sums]
