@@ -1,6 +1,5 @@
 """Conversations in JSON lines, through the model's chat template, with the answers as labels."""
 
-import json
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from pathlib import Path
@@ -11,7 +10,7 @@ from jinja2 import TemplateError
 from ..errors import InputError, notify
 from ..models.labels import IGNORED_LABEL
 from ..types import Example, Record, Tokenizer
-from .text_files import open_text
+from .text_files import json_objects, open_text
 from .tokenising import bounded_for
 
 _ROLES = ("system", "user", "assistant", "tool")
@@ -47,7 +46,8 @@ def encode_questions(lines: Sequence[str], tokenizer: Tokenizer) -> list[list[in
 def read_conversations(path: Path, tokenizer: Tokenizer, length: int) -> list[Example]:
     examples: list[Example] = []
     total = cut = 0
-    for where, messages in _records(path):
+    for where, record in json_objects(path):
+        messages = _checked(record.get("messages"), where)
         try:
             text = rendered(tokenizer, messages)
             spans = [*_answers(tokenizer, messages, text)]
@@ -91,22 +91,6 @@ def _answers(tokenizer: Tokenizer, messages: list[Record], text: str) -> Iterato
         if not answer or answer not in so_far or answer not in text[start:]:
             raise InputError(f"the chat template hides where the answer in message {number + 1} is")
         yield start, text.index(answer, start) + len(so_far) - so_far.rindex(answer)
-
-
-def _records(path: Path) -> Iterator[tuple[str, list[Record]]]:
-    with open_text(path) as file:
-        for number, line in enumerate(file, 1):
-            if not line.strip():
-                continue
-            where = f"{path}, line {number}"
-            try:
-                record = json.loads(line)
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{where} is not one JSON object: {error}") from None
-            yield (
-                where,
-                _checked(record.get("messages") if isinstance(record, dict) else None, where),
-            )
 
 
 def _checked(messages: object, where: str) -> list[Record]:

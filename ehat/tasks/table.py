@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InputError
-from .text_files import open_text
+from .text_files import json_objects, open_text
 
 Column = Sequence[str]  # the names that it may have
 _Line = tuple[int, list[str]]
@@ -192,21 +192,9 @@ def _tabs_are_quoted(path: Path, skipped: int) -> bool:
 
 
 def _json_rows(path: Path, columns: Sequence[Column], with_lists: bool) -> Iterator[Row]:
-    with open_text(path) as file:
-        for number, text in enumerate(file, 1):
-            if not text.strip():
-                continue
-            where = f"{path}, line {number}"
-            try:
-                record = json.loads(text)
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{where} is not one JSON object: {error}") from None
-            if not isinstance(record, dict):
-                raise InputError(f"{where} is a {type(record).__name__}, not one JSON object")
-            items = list(record.items())
-            yield _as_row(
-                where, [items[place] for place in _places(list(record), columns, where)], with_lists
-            )
+    for where, record in json_objects(path):
+        items, places = list(record.items()), _places(list(record), columns, where)
+        yield _as_row(where, [items[place] for place in places], with_lists)
 
 
 def _parquet_rows(path: Path, columns: Sequence[Column], with_lists: bool) -> Iterator[Row]:

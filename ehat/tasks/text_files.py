@@ -1,11 +1,13 @@
 """Opens UTF-8 files, and says what is wrong with them."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TextIO
 
 from ..errors import InputError
+from ..types import Record
 
 
 @contextmanager
@@ -31,3 +33,19 @@ def read_lines(path: Path) -> Iterator[str]:
     """Only a line feed ends a line. Any other break would shift one side of a parallel corpus."""
     with open_text(path, newline="\n") as file:
         yield from map(str.strip, lines_of(file, path))
+
+
+def json_objects(path: Path) -> Iterator[tuple[str, Record]]:
+    """Of each line that is not blank: where it is, and its object."""
+    with open_text(path) as file:
+        for number, text in enumerate(file, 1):
+            if not text.strip():
+                continue
+            where = f"{path}, line {number}"
+            try:
+                record = json.loads(text)
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"{where} is not one JSON object: {error}") from None
+            if not isinstance(record, dict):
+                raise InputError(f"{where} is a {type(record).__name__}, not one JSON object")
+            yield where, record

@@ -105,6 +105,8 @@ class CudaKernels(triton.TritonKernels):
         self, spec: AttentionSpec, qkv: Sequence[Tensor], out: Tensor, stats: Tensor
     ) -> None:
         is_one_step = out.size(1) == 1 and spec.query_offsets is None and spec.dropout is None
-        if is_one_step and spec.bias is None and all(x.stride(2) == 1 for x in qkv):
+        # Only Triton's kernel checks that groups of unknown size stay inside the keys.
+        is_plain = spec.key_heads is None or type(spec.heads) is type(spec.width) is int
+        if is_one_step and is_plain and spec.bias is None and all(x.stride(2) == 1 for x in qkv):
             return _decode(spec, qkv, out, stats)
         super().attention_forward(spec, qkv, out, stats)

@@ -114,11 +114,13 @@ def _grouped(
         raise ValueError("attention with num_key_heads takes no bias")
     heads, width, most = spec.heads, spec.width, min(k.size(-1), v.size(-1))
     key_heads = check_size("num_key_heads", key_heads, capacity(heads), "num_heads", k.device, 1)
-    if type(heads) is int and type(width) is int and type(key_heads) is int:
-        used = width // host.check_group(heads, key_heads)
-        check_size("the keys' width", used, most, "the last dimension of k and v", k.device)
-        return spec._replace(key_heads=None if key_heads == heads else key_heads), used
-    return spec._replace(key_heads=key_heads), most
+    if type(heads) is not int or type(width) is not int:
+        return spec._replace(key_heads=key_heads), most
+    if type(key_heads) is int:
+        host.check_group(heads, key_heads)
+    used = width // heads * capacity(key_heads)
+    check_size("the keys' width", used, most, "the last dimension of k and v", k.device)
+    return spec._replace(key_heads=None if key_heads == heads else key_heads), used
 
 
 def _checked_bias(

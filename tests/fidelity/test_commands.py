@@ -150,7 +150,7 @@ def test_the_generation_config_is_followed_and_exported(records, ehat_says, sett
     assert settings.items() <= stored.items()
 
 
-@pytest.mark.parametrize("key", ["repetition_penalty", "no_repeat_ngram_size", "num_beams"])
+@pytest.mark.parametrize("key", ["typical_p", "no_repeat_ngram_size", "num_beams"])
 def test_a_generation_config_that_cannot_be_followed_is_refused(ehat_says, key):
     save_stock("model", "gpt2", "CausalLM")
     Path("model/generation_config.json").write_text(json.dumps({key: 2}))

@@ -2,6 +2,7 @@
 and LoRA folders."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import peft
@@ -12,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import ehat
-from ehat.models.families import FAMILIES
+from ehat.models.families import FAMILIES, TOKEN_READERS
 
 from ..support.stock import TEXTS, save_stock
 
@@ -30,13 +31,18 @@ def test_a_base_model(name):
     assert_close([x[REAL] for x in got.hidden_states], [x[REAL] for x in expected.hidden_states])
 
     subnet = ehat.Subnet(12, [1, 2], [7, 9], head_sizes=[8, 4])
+    if FAMILIES[name].rotary:  # whose heads keep their size
+        subnet = replace(subnet, head_sizes=[8, 8], key_heads=own.full_subnet.key_heads)
     own.get_active_subnet(subnet).save_pretrained("small")
     small = transformers.AutoModel.from_pretrained("small", trust_remote_code=True)
     assert_close(small(IDS, attention_mask=REAL)[0][REAL], own(IDS, REAL, subnet=subnet)[0][REAL])
 
 
-@pytest.mark.parametrize("head", ["SequenceClassification", "TokenClassification"])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    ("name", "head"),
+    [(name, "SequenceClassification") for name in FAMILIES]
+    + [(name, "TokenClassification") for name in TOKEN_READERS],
+)
 def test_inputs_embeds_and_position_ids(name, head):
     stock, _ = save_stock("model", name, head, pad_token_id=1)
     own = getattr(ehat, f"SupernetFor{head}").from_pretrained("model")

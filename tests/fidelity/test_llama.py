@@ -1,5 +1,6 @@
 """Llama, Mistral, the Qwens and ModernBERT against transformers, whole and cut."""
 
+import os
 import random
 from pathlib import Path
 
@@ -182,3 +183,15 @@ def test_the_real_smollm2(from_the_hub):
     # length of the text.
     assert gaps[1:].max() < 1e-4 and gaps[0] < 5e-4
     assert torch.equal(*(model.generate(ids, max_new_tokens=12) for model in (own, stock)))
+
+
+@pytest.mark.skipif(not os.environ.get("EHAT_ALL_MODELS"), reason="EHAT_ALL_MODELS is not set")
+@torch.no_grad()
+def test_the_real_modernbert(from_the_hub):
+    name = from_the_hub("answerdotai/ModernBERT-base")
+    kinds = ehat.SupernetForMaskedLM, transformers.AutoModelForMaskedLM
+    text = "The capital of France is [MASK]. " + "It lies on a river, far from the sea. " * 9
+    ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
+    got, expected = (kind.from_pretrained(name)(ids).logits for kind in kinds)
+    print(f"{(got - expected).abs().max():.1e} of {expected.abs().max():.1f}")
+    torch.testing.assert_close(got.softmax(2), expected.softmax(2), rtol=0, atol=1e-4)

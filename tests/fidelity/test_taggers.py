@@ -8,7 +8,7 @@ import transformers
 from seqeval.metrics import f1_score
 
 import ehat
-from ehat.models.families import FAMILIES
+from ehat.models.families import TOKEN_READERS
 from ehat.tasks.tag_files import read_sentences
 from ehat.tasks.word_pieces import joined, pieces_of
 
@@ -132,7 +132,7 @@ def test_a_long_text_is_tagged_to_its_end(records):
     assert [entity["text"] for entity in got["entities"]] == ["some", "words"] * 200
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", TOKEN_READERS)
 def test_a_tagger_learns_new_tags_and_exports(records, ehat_says, name):
     save_stock("model", name, "TokenClassification", **TAGS)
     Path("a.conll").write_text(CLEAN.replace("LOC", "city"))

@@ -44,6 +44,7 @@ def fill_current_folder():
     tiny_gpt(n_positions=128).save_pretrained("distilbert/distilgpt2")
     for name in "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct":
         sizes = {"hidden_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
+        sizes |= {"max_position_embeddings": 512}
         save_llama(folder=name, **sizes, head_dim=32, intermediate_size=64, num_hidden_layers=2)
     (tokenizer := stock_tokenizer("llama")).chat_template = TEMPLATE
     tokenizer.save_pretrained(name)
