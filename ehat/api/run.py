@@ -125,11 +125,12 @@ class Run:
         runs = in_runs(examples, -(-_CALIBRATION_TOKENS // self.task.max_length))
         return [self.collate(run, [[0]] * len(run)) for run in runs]
 
-    def prompts(self, lines: Sequence[str], chat: bool | None) -> list[list[int]]:
-        """By default a Llama-style model's chat template is used, if it has one."""
+    @property
+    def is_for_chat(self) -> bool:
+        return is_llama_style(self.model) and bool(self.tokenizer.chat_template)
+
+    def prompts(self, lines: Sequence[str], chat: bool) -> list[list[int]]:
         prompts = self.task.encode_prompts(lines, self.tokenizer)
-        if chat is None:
-            chat = is_llama_style(self.model) and bool(self.tokenizer.chat_template)
         if chat and self.task.name != "clm":
             raise InputError(f"a chat needs a causal language model, not one for {self.task.name}")
         return encode_questions(lines, self.tokenizer) if chat else prompts

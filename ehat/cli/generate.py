@@ -50,6 +50,9 @@ def run(args: argparse.Namespace) -> int:
         from ..api.run import Run
 
         run, out = Run(args.run, flags.options_from(args, RunOptions)), sys.stdout
+        if args.chat is None and run.is_for_chat:
+            args.chat = True
+            notify("each line goes through the chat template; --chat 0 continues it instead")
         run.prompts([""], args.chat)  # refuses other tasks before waiting for input
         flags.check_output_flag(args, run.data_files)
         torch.manual_seed(seed)

@@ -14,6 +14,7 @@ from .text_files import json_objects, open_text
 from .tokenising import bounded_for
 
 _ROLES = ("system", "user", "assistant", "tool")
+_MARK = "\ue000answer\ue000"  # from Unicode's private area
 
 
 def holds_conversations(path: Path) -> bool:
@@ -75,22 +76,35 @@ def read_conversations(path: Path, tokenizer: Tokenizer, length: int) -> list[Ex
     return examples
 
 
+def end_of_turn(tokenizer: Tokenizer) -> int | None:
+    """The special token that follows an answer."""
+    turns = [{"role": "user", "content": "a"}, {"role": "assistant", "content": _MARK}]
+    closing = rendered(tokenizer, turns).rpartition(_MARK)[2]
+    ids = tokenizer(closing, add_special_tokens=False)["input_ids"]
+    return next((one for one in ids if one in tokenizer.added_tokens_decoder), None)
+
+
 def _answers(tokenizer: Tokenizer, messages: list[Record], text: str) -> Iterator[tuple[int, int]]:
-    """Where each lies in the text, with the tokens that end its turn."""
+    """Where each lies in the text, with the tokens that end its turn. A mark in its place shows
+    that, since some templates write a turn otherwise once another follows."""
     for number, message in enumerate(messages):
         if message["role"] != "assistant":
             continue
-        prompt = rendered(tokenizer, messages[:number], True) if number else ""
-        start = sum(takewhile(bool, map(str.__eq__, prompt, text)))
-        so_far = rendered(tokenizer, messages[: number + 1])
-        if text.startswith(so_far):
-            yield start, len(so_far)
-            continue
-        # Some templates leave an answer's reasoning out once another turn follows.
-        answer = (message.get("content") or "").rpartition("</think>")[2].strip()
-        if not answer or answer not in so_far or answer not in text[start:]:
+        so_far = [*messages[:number], message | {"content": _MARK}]
+        before, found, after = rendered(tokenizer, so_far + messages[number + 1 :]).partition(_MARK)
+        rest = after[_shared(after, rendered(tokenizer, so_far).partition(_MARK)[2]) :]
+        if not found or not text.endswith(rest):
             raise InputError(f"the chat template hides where the answer in message {number + 1} is")
-        yield start, text.index(answer, start) + len(so_far) - so_far.rindex(answer)
+        prompt = rendered(tokenizer, messages[:number], True) if number else before
+        yield (
+            len(prompt) if text.startswith(prompt) else _shared(before, text),
+            len(text) - len(rest),
+        )
+
+
+def _shared(first: str, second: str) -> int:
+    """The length of their common beginning."""
+    return sum(takewhile(bool, map(str.__eq__, first, second)))
 
 
 def _checked(messages: object, where: str) -> list[Record]:

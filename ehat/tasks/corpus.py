@@ -52,13 +52,23 @@ def _tokenised(path: Path, tokenizer: Tokenizer) -> Path:
     cache = cached_assets_path("ehat", "corpora") / f"{name}.tokens"
     with FileLock(cache.with_suffix(".lock")):
         if not cache.exists():
+            lead = _lead(tokenizer)
+            skipped = len(tokenizer(lead, add_special_tokens=False)["input_ids"])
             with replacing(cache) as draft, draft.open("wb") as file:
                 for pieces in in_runs(_pieces(path), 256):
                     if not tokenizer.is_fast:  # it may take a line feed for part of a word
                         pieces = [piece.strip() for piece in pieces]
-                    encoded = tokenizer(pieces, add_special_tokens=False, verbose=False)
-                    file.writelines(np.array(ids, _TOKEN).tobytes() for ids in encoded["input_ids"])
+                    texts = [lead + piece for piece in pieces]
+                    rows = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+                    file.writelines(np.array(ids[skipped:], _TOKEN).tobytes() for ids in rows)
     return cache
+
+
+def _lead(tokenizer: Tokenizer) -> str:
+    """What goes before each piece, and is then dropped. Llama 2's and Mistral's tokenizers would
+    otherwise begin every line with a space."""
+    model = tokenizer.backend_tokenizer.model if tokenizer.is_fast else None
+    return "\n" if getattr(model, "byte_fallback", False) else ""
 
 
 def _rules(tokenizer: Tokenizer) -> str:

@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..errors import InputError
+from transformers import GenerationConfig
+
+from ..errors import InputError, notify
 from ..models.heads.causal_lm import SupernetForCausalLM
 from ..models.heads.masked_lm import SupernetForMaskedLM
 from ..models.model_files import SETTINGS_FILE
 from ..models.supernet import Supernet
 from ..types import Prediction, Tokenizer
-from .conversations import holds_conversations, read_conversations
+from .conversations import end_of_turn, holds_conversations, read_conversations
 from .corpus import TextBlocks
 from .examples import Dataset, in_runs
 from .pretrained import PretrainedTask
@@ -62,6 +64,8 @@ class CausalLm(TextTask):
     ) -> Loaded[Tokenizer]:
         loaded = super().load_start(name, pretrained, tokenizer_name)
         remove_end_tokens(loaded.tokenizer)
+        if any(holds_conversations(Path(file)) for file in self.options.train_file):
+            _stop_at(loaded.model, end_of_turn(loaded.tokenizer))
         return loaded
 
     def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Tokenizer) -> list[list[int]]:
@@ -80,6 +84,16 @@ class CausalLm(TextTask):
 
     def decode_result(self, ids: Sequence[int], tokenizer: Tokenizer) -> str:
         return str(tokenizer.decode(list(ids), skip_special_tokens=True))
+
+
+def _stop_at(model: Supernet, token: int | None) -> None:
+    """A base model that learns to chat must also stop where its template ends an answer."""
+    config = model.generation_config or GenerationConfig()
+    stated = model.config.eos_token_id if config.eos_token_id is None else config.eos_token_id
+    ends = [] if stated is None else stated if isinstance(stated, list) else [stated]
+    if token is not None and token not in ends:
+        config.eos_token_id, model.generation_config = [*ends, token], config
+        notify(f"generation will also end at token {token}, as the chat template's answers do")
 
 
 class MaskedLm(TextTask):

@@ -93,6 +93,12 @@ def sliced_cross_entropy(
 
 def _checked(teacher: Teacher, own: Tensor, own_weight: Tensor, rows: SizeLike | None) -> Teacher:
     x, weight, bias, width, share, heat = teacher
+    if not torch.is_autocast_enabled(own.device.type):  # a 16-bit student may have an fp32 teacher
+        x, weight, bias = (
+            x.to(own.dtype),
+            weight.to(own.dtype),
+            bias if bias is None else bias.to(own.dtype),
+        )
     compute_dtype({"x": own, "the teacher's x": x, "its weight": weight, "its bias": bias})
     if x.shape[:-1] != own.shape[:-1] or weight.shape[:1] != own_weight.shape[:1]:
         raise ValueError(

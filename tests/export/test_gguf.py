@@ -117,6 +117,12 @@ def test_a_cut_of_the_real_smollm2(from_the_hub):
     assert theirs == pytest.approx(ours, rel=0.02)
 
 
+def test_a_sentencepiece_tokenizer_adds_no_space_to_a_line():
+    tokenizer = tokenizer_like("mistral")
+    Path("text.txt").write_text(text := "the Work\nand the\n License\n")
+    assert tokenizer.decode(ehat.TextBlocks("text.txt", tokenizer, 99)[0]["input_ids"][1:]) == text
+
+
 def test_four_bits_keep_the_weights_roughly_and_the_template():
     save("qwen3")
     ehat.export("model", "out", subnet=CUT, gguf="q4_0")

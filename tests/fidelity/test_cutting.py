@@ -39,6 +39,7 @@ def test_sorting_keeps_the_output_in_transformers(ehat_says, kind, head):
     torch.testing.assert_close(again(IDS).logits, stock(IDS).logits, rtol=0, atol=1e-4)
     assert again.config.tie_word_embeddings == (head == "tied")
     assert hasattr(again.config, "ehat_rotation") == (head != "tied")
+    assert len({file.stat().st_mode for file in Path("sorted").glob("[cm]*")}) == 1
     assert sorted(again.config.ehat_layer_order) == [0, 1, 2, 3]
 
 
@@ -106,10 +107,29 @@ def learned(example, tokenizer):
 def test_only_answers_and_their_ends_are_learned():
     (example,) = read_conversations(write_talks(TALK), tokenizer := chat_tokenizer(), 99)
     assert learned(example, tokenizer) == "yes?<|endoftext|>ok<|endoftext|>"
-    forgetful = TEMPLATE.replace("m.content", "(m.content if loop.last else m.content[-4:])")
+    forgetful = TEMPLATE.replace(
+        "m.content", "(m.content if loop.last else m.content.split('>')[-1])"
+    )
     talk = [TALK[0], ("assistant", "<think>hm</think>yes?"), *TALK[2:]]
     (example,) = read_conversations(write_talks(talk), chat_tokenizer(forgetful), 99)
     assert learned(example, tokenizer) == "yes?<|endoftext|>ok<|endoftext|>"
+    # As Mistral's does, this moves a text to the last turn. And "d" also occurs in the end token.
+    moving = TEMPLATE.replace(
+        "m.role + ':'", "m.role + (':!' if loop.last and m.role == 'user' else ':')"
+    )
+    (example,) = read_conversations(
+        write_talks([TALK[0], ("assistant", "d"), *TALK[2:]]), chat_tokenizer(moving), 99
+    )
+    assert learned(example, tokenizer) == "d<|endoftext|>ok<|endoftext|>"
+
+
+def test_a_call_of_a_tool_is_an_answer():
+    template = TEMPLATE.replace("m.content", "m.content + ('call' if m.tool_calls else '')")
+    talk = [{"role": role, "content": "a"} for role in ("user", "assistant", "tool", "assistant")]
+    talk[1] |= {"content": "", "tool_calls": [{"name": "f"}]}
+    (path := Path("talks.jsonl")).write_text(json.dumps({"messages": talk}))
+    (example,) = read_conversations(path, tokenizer := chat_tokenizer(template), 99)
+    assert learned(example, tokenizer) == "call<|endoftext|>a<|endoftext|>"
 
 
 @pytest.mark.parametrize(
@@ -129,7 +149,7 @@ def test_bad_conversations_are_refused(talk, template, length, cause):
 
 
 def test_a_chat_model_from_training_to_its_answers(ehat_says, records):
-    save_llama()
+    save_llama(eos_token_id=1)  # which is not the template's
     chat_tokenizer().save_pretrained("model")
     write_talks(*[TALK[:2], TALK[2:]] * 4)
     train = "train --model_name_or_path model --task clm --train_file talks.jsonl --space stock"

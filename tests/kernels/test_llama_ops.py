@@ -144,6 +144,8 @@ def test_a_teachers_share_of_the_loss_is_the_divergence(backend):
     teacher = ek.Teacher(theirs, weight, share=0.75, temperature=2)
     got = ek.sliced_cross_entropy(x, weight, None, labels, teacher=teacher)
     torch.testing.assert_close(got, expected)
+    narrow = ek.sliced_cross_entropy(x.half(), weight.half(), None, labels, teacher=teacher)
+    torch.testing.assert_close(narrow, expected, rtol=0.01, atol=0)
 
 
 def test_distilling_in_chunks_with_sizes_on_the_device(kernels, dtype, monkeypatch):
