@@ -1,6 +1,6 @@
-"""The time and memory of a training step of Llama-3.2-1B's shape, with random weights, on the CPU.
+"""The time and memory of a training step of a 1B model's shape, with random weights, on the CPU.
 
-Usage: python -m tools.large_step [--gradient_checkpointing]
+Usage: python -m tools.large_step [tinyllama | llama-3.2]
 """
 
 import resource
@@ -12,17 +12,19 @@ import transformers
 
 import ehat
 
-SHAPE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
-SHAPE |= {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
+SHAPES = {
+    "tinyllama": {"intermediate_size": 5632, "num_hidden_layers": 22, "num_key_value_heads": 4}
+    | {"vocab_size": 32000, "tie_word_embeddings": False},
+    "llama-3.2": {"intermediate_size": 8192, "num_hidden_layers": 16, "num_key_value_heads": 8}
+    | {"vocab_size": 128256, "tie_word_embeddings": True},
+}
 
-model = ehat.SupernetForCausalLM(transformers.LlamaConfig(**SHAPE, tie_word_embeddings=True))
-data = [{"input_ids": ids} for ids in torch.randint(SHAPE["vocab_size"], (2, 512)).tolist()]
-config = ehat.TrainingConfig(
-    max_seq_length=512,
-    per_gpu_train_batch_size=2,
-    gradient_checkpointing="--gradient_checkpointing" in sys.argv,
-    cpu=True,
+shape = SHAPES[sys.argv[1] if sys.argv[1:] else "tinyllama"]
+model = ehat.SupernetForCausalLM(
+    transformers.LlamaConfig(hidden_size=2048, num_attention_heads=32, **shape)
 )
+data = [{"input_ids": ids} for ids in torch.randint(shape["vocab_size"], (2, 512)).tolist()]
+config = ehat.TrainingConfig(max_seq_length=512, per_gpu_train_batch_size=2, cpu=True)
 trainer = ehat.Trainer(model.train(), config, data, data, space="full")
 for step in range(2):  # only the second has the moments beside its activations
     start = time.perf_counter()

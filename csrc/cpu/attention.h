@@ -12,14 +12,32 @@ namespace {
 
 constexpr Index kBlock = 96;  // queries or keys in a tile
 
-// c[rows][cols] (+)= a * b, on buffers that are padded to whole register tiles.
-__attribute__((noinline)) void multiply_small(const TileOperands whole, Index rows, Index cols) {
-  for (Index col = 0; col < cols; col += kWideVectors * kLanes) {
-    for (Index row = 0; row < rows; row += kWideRows) {
+// The entries (i, j) of a tile with -below <= j - i <= above. The others are masked.
+struct Band {
+  Index below = 1 << 30, above = 1 << 30;
+
+  Band transposed() const { return {above, below}; }
+  // The columns, of so many, that some of `count` rows reach.
+  std::pair<Index, Index> span(Index row, Index count, Index cols) const {
+    const Index first = std::clamp<Index>(row - below, 0, cols);
+    return {first, std::clamp(row + count + above, first, cols)};
+  }
+};
+
+// c[rows][cols] (+)= a * b, on buffers that are padded to whole register tiles. Outside their
+// bands, a is zero, and c may be left as it was.
+__attribute__((noinline)) void multiply_small(const TileOperands whole, Index rows, Index cols,
+                                              Band of_a, Band of_c = {}) {
+  constexpr Index kCols = kWideVectors * kLanes;
+  for (Index col = 0; col < cols; col += kCols) {
+    const auto [top, bottom] = of_c.transposed().span(col, kCols, rows);
+    for (Index row = top / kWideRows * kWideRows; row < bottom; row += kWideRows) {
+      const auto [first, last] = of_a.span(row, kWideRows, whole.words);
       TileOperands tile = whole;
-      tile.a += row * tile.a_row;
-      tile.b += col;
+      tile.a += row * tile.a_row + first * tile.a_step;
+      tile.b += col + first * tile.b_step;
       tile.c += row * tile.c_row + col;
+      tile.words = last - first;
       multiply_tile<Fp32Dot, kWideRows, kWideVectors>(tile, ceil_div(cols - col, kLanes));
     }
   }
@@ -64,6 +82,20 @@ struct Head {
             std::min(position + count + p.reach_ahead, keys)};
   }
 
+  // Of the tile [key][query] that starts at these.
+  Band band(Index query, Index key) const {
+    const Index own = key - (keys - queries) - query;
+    return {p.reach_ahead - own, p.reach_back + own};
+  }
+
+  // Sets a tile's masked scores to -inf, for a vector of queries and the keys in `span`.
+  EHAT_INLINE void mask(float* scores, Index query, Index key, std::pair<Index, Index> span) const {
+    const Band own = band(query, key);
+    const bool is_whole = span.second <= own.below + 1 && span.first >= kLanes - 1 - own.above;
+    for (Index k = span.first; (p.key_mask || !is_whole) && k < span.second; ++k)
+      store(scores + k * kBlock, masked(load(scores + k * kBlock), query, key + k));
+  }
+
   // The scores of one key for the queries from `query` on: -inf for those that do not see it.
   EHAT_INLINE Vec masked(Vec scores, Index query, Index key) const {
     if (!is_real(key)) return splat(-kInfinity);
@@ -88,13 +120,13 @@ struct Head {
   }
 
   // tile[key][query] = keys[key] . queries[query], for queries from load_transposed.
-  void dot(const float* keys, Index key_count, const float* queries, Index query_count,
+  void dot(const float* keys, Index key_count, const float* queries, Index query_count, Band band,
            float* tile) const {
     constexpr Index kRun = 64;  // short sums round less, and the softmax magnifies their errors
     for (Index i = 0; i < size; i += kRun) {
       multiply_small({keys + i, stride, 1, queries + i * kBlock, kBlock, tile, kBlock,
                       std::min(kRun, size - i), i > 0},
-                     key_count, query_count);
+                     key_count, query_count, {}, band);
     }
   }
 
@@ -133,22 +165,30 @@ void load_transposed(const Matrix& rows, float* target) {
       rows, [=](Index line, Index word) { return target + word * kBlock + line; }, kBlock);
 }
 
+// A vector's worth of each of a tile's `keys` that lie outside the span.
+EHAT_INLINE void clear_around(float* tile, std::pair<Index, Index> span, Index keys) {
+  for (Index k = 0; k < span.first; ++k) store(tile + k * kBlock, Vec{});
+  for (Index k = span.second; k < keys; ++k) store(tile + k * kBlock, Vec{});
+}
+
 // Turns a tile of scores into unnormalised weights and updates each query's running maximum and
 // sum. `rescale` receives the factor by which earlier tiles' results shrink.
 void soften(const Head& head, Index query, Index queries, Index key, Index keys, float* tile,
             float* maxima, float* sums, float* rescale) {
   const DropoutMask dropout = head.dropout;
   for (Index q = 0; q < queries; q += kLanes) {
+    const auto span = head.band(query, key).transposed().span(q, kLanes, keys);
+    head.mask(tile + q, query + q, key, span);
+    clear_around(tile + q, span, keys);
     Vec maximum = load(maxima + q);
-    for (Index k = 0; k < keys; ++k) {
-      const Vec scores = head.masked(load(tile + k * kBlock + q), query + q, key + k);
-      store(tile + k * kBlock + q, scores);
+    for (Index k = span.first; k < span.second; ++k) {
+      const Vec scores = load(tile + k * kBlock + q);
       maximum = scores > maximum ? scores : maximum;
     }
     const Vec shrink = exp_nonpositive(load(maxima + q) - maximum);
     const Bits row_keys = dropout.row_keys(counting_from(head.first_row + query + q));
     Vec sum = load(sums + q) * shrink;
-    for (Index k = 0; k < keys; ++k) {
+    for (Index k = span.first; k < span.second; ++k) {
       const Vec weights = exp_nonpositive(load(tile + k * kBlock + q) - maximum);
       sum += weights;
       store(tile + k * kBlock + q, weights * dropout.factors(row_keys, same_in_lanes(key + k)));
@@ -177,14 +217,16 @@ void attend(const Head& head, Index query) {
     const Index keys = std::min(kBlock, last - key);
     head.load_keys(p.k, key, keys, p.scale, k);
     head.load_keys(p.v, key, keys, 1, v);
-    head.dot(k, keys, q, queries, tile);
+    const Band band = head.band(query, key);
+    head.dot(k, keys, q, queries, band, tile);
     head.add_bias(query, queries, key, keys, tile);
     soften(head, query, queries, key, keys, tile, maxima, sums, rescale);
     for (Index row = 0; key > first && row < queries; ++row) {
       for (Index i = row * stride; i < (row + 1) * stride; i += kLanes)
         store(out + i, load(out + i) * rescale[row]);
     }
-    multiply_small({tile, 1, kBlock, v, stride, out, stride, keys, key > first}, queries, stride);
+    multiply_small({tile, 1, kBlock, v, stride, out, stride, keys, key > first}, queries, stride,
+                   band.transposed());
   }
   const Matrix result = head.query_rows(p.out, query, queries);
   for (Index row = 0; row < queries; ++row) {
@@ -256,18 +298,22 @@ void differentiate_softmax(const Head& head, Index query, Index queries, Index k
     const Vec maximum = read<Vec>(stat(head.maxima(query + q)), queries - q);
     const Vec inverse = read<Vec>(stat(head.inverse_sums(query + q)), queries - q);
     const Bits row_keys = dropout.row_keys(counting_from(head.first_row + query + q));
+    const auto span = head.band(query, key).transposed().span(q, kLanes, keys);
+    head.mask(scores + q, query + q, key, span);
+    clear_around(scores + q, span, keys);
+    clear_around(grads + q, span, keys);
+    const Index start = span.first * kBlock + q;
     Vec weights[kBlock], mean{};
-    for (Index k = 0, at = q; k < keys; ++k, at += kBlock) {
-      const Vec masked = head.masked(load(scores + at), query + q, key + k);
+    for (Index k = span.first, at = start; k < span.second; ++k, at += kBlock) {
       const Vec kept = dropout.factors(row_keys, same_in_lanes(key + k));
       const Vec grad = load(grads + at) * kept;
-      weights[k] = exp_nonpositive(masked - maximum) * inverse;
+      weights[k] = exp_nonpositive(load(scores + at) - maximum) * inverse;
       mean += weights[k] * grad;
       store(scores + at, weights[k] * kept);
       store(grads + at, grad);
     }
     if (means) mean = load(means + q);
-    for (Index k = 0, at = q; k < keys; ++k, at += kBlock)
+    for (Index k = span.first, at = start; k < span.second; ++k, at += kBlock)
       store(grads + at, weights[k] * (load(grads + at) - mean));
   }
 }
@@ -311,9 +357,10 @@ void differentiate_head(const Head& head, const AttentionGrads& grads, const Mat
       const Index keys = std::min(kBlock, last - key);
       head.load_keys(p.k, key, keys, p.scale, k);
       head.load_keys(p.v, key, keys, 1, v);
-      head.dot(k, keys, q_t, queries, weights);
+      const Band band = head.band(query, key);
+      head.dot(k, keys, q_t, queries, band, weights);
       head.add_bias(query, queries, key, keys, weights);
-      head.dot(v, keys, out_grad_t, queries, score_grads);
+      head.dot(v, keys, out_grad_t, queries, band, score_grads);
       differentiate_softmax(head, query, queries, key, keys, one_tile ? nullptr : means, weights,
                             score_grads);
       head.beside(grads.bias, query, queries, key, keys, score_grads,
@@ -323,12 +370,12 @@ void differentiate_head(const Head& head, const AttentionGrads& grads, const Mat
       std::fill_n(score_grads + keys * kBlock, spare, 0.f);
       multiply_small(
           {weights, kBlock, 1, out_grad, stride, v_grad + key * stride, stride, queries, true},
-          keys, stride);
+          keys, stride, band);
       multiply_small(
           {score_grads, kBlock, 1, q, stride, k_grad + key * stride, stride, queries, true}, keys,
-          stride);
+          stride, band);
       multiply_small({score_grads, 1, kBlock, k, stride, q_grad, stride, keys, key > first},
-                     queries, stride);
+                     queries, stride, band.transposed());
     }
     const Matrix q_grad_rows = head.query_rows(grads.q, query, queries);
     for (Index row = 0; row < queries; ++row) store_row(q_grad_rows, row, q_grad + row * stride);

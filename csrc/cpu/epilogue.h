@@ -14,13 +14,35 @@ struct Rectangle {
   Index row, col, rows, cols;
 };
 
+// Whether the sums can gather in the output, where the tiles hide the wait for its memory.
+bool holds_its_sums(const Matmul& p) {
+  return p.out.dtype == DType::f32 && p.out.cols % kLanes == 0 &&
+         reinterpret_cast<std::uintptr_t>(p.out.data) % 4 == 0 && p.out.data != p.addend.data &&
+         p.out.data != p.multiplier.data;
+}
+
+bool has_epilogue(const Matmul& p) {
+  return p.bias || p.multiplier || p.addend || p.activation != Activation::none;
+}
+
+// Starts to fetch what `finish` will read and write.
+void prefetch_epilogue(const Matmul& p, const Rectangle r) {
+  for (const Matrix* m : {&p.multiplier, &p.addend, &p.slope}) {
+    for (Index row = r.row; *m && row < r.row + r.rows; ++row) {
+      for (const char* at = m->at(row, r.col); at < m->at(row, r.col + r.cols); at += 64)
+        __builtin_prefetch(at, 0, 2);
+    }
+  }
+}
+
 // Applies the epilogue to finished sums and writes them out.
 void finish(const Matmul& p, const Rectangle r, const float* sums, Index sums_stride) {
   const auto part = [&](const Matrix& m) { return m ? m.block(r.row, r.col, r.rows, r.cols) : m; };
   const Matrix out = part(p.out), slope = part(p.slope);
   const Matrix multiplier = part(p.multiplier), addend = part(p.addend);
   const Activation activation = p.activation;
-  float bias[kMaxTaskCols] = {};
+  float bias[kMaxTaskCols];
+  std::fill_n(bias, round_up(r.cols, kLanes), 0.f);
   if (p.bias) load_row(p.bias.block(0, r.col, 1, r.cols), 0, bias);
   for (Index row = 0; row < r.rows; ++row) {
     for (Index col = 0; col < r.cols; col += kLanes) {

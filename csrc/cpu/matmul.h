@@ -80,7 +80,7 @@ void multiply_rectangle(const Matmul& p, const Rectangle r) {
   const auto right_at = [=](Index line, Index word) {
     return right + line / kPanelCols * panel_size + word * kPanelCols + line % kPanelCols;
   };
-  const bool sum_left = p.left_sums && r.col == 0;
+  const bool sum_left = p.left_sums && r.col == 0, in_output = holds_its_sums(p);
   float left_sums[kMaxTaskRows] = {};
 
   for (Index s = 0; s < steps; ++s) {
@@ -92,19 +92,23 @@ void multiply_rectangle(const Matmul& p, const Rectangle r) {
     const Index in_place = is_packed<Dot>(source) && !sum_left ? r.rows / kTileRows * kTileRows : 0;
     for (Index row = 0; row < r.rows; row += kTileRows) {
       const Index rows = std::min<Index>(kTileRows, r.rows - row);
-      float* sums = right + right_size + (steps > 1 ? row * sums_stride : 0);
+      const Rectangle strip{r.row + row, r.col, rows, r.cols};
+      const bool is_direct = in_output && rows == kTileRows, is_last = s == steps - 1;
+      float* const sums = is_direct ? reinterpret_cast<float*>(p.out.at(strip.row, r.col))
+                                    : right + right_size + (steps > 1 ? row * sums_stride : 0);
+      const Index stride = is_direct ? p.out.row_stride : sums_stride;
+      if (is_last) prefetch_epilogue(p, strip);
       if (row < in_place) {
         multiply_strip<Dot, true>(reinterpret_cast<const float*>(source.at(row, 0)),
-                                  source.row_stride / Dot::kPerWord, panels, sums, sums_stride,
-                                  s > 0);
+                                  source.row_stride / Dot::kPerWord, panels, sums, stride, s > 0);
       } else {
         const Index line = (row - in_place) % kLeftRows;
         const Matrix next = source.block(row, 0, std::min(kLeftRows, r.rows - row), count);
         if (line == 0) pack<Dot, Along::depth>(next, left_at, kLeftStride);
-        multiply_strip<Dot, false>(left_at(line, 0), kLeftStride, panels, sums, sums_stride, s > 0);
+        multiply_strip<Dot, false>(left_at(line, 0), kLeftStride, panels, sums, stride, s > 0);
         if (sum_left) add_row_sums<Dot>(left_at(line, 0), rows, words, left_sums + row);
       }
-      if (s == steps - 1) finish(p, {r.row + row, r.col, rows, r.cols}, sums, sums_stride);
+      if (is_last && (!is_direct || has_epilogue(p))) finish(p, strip, sums, stride);
     }
   }
   if (sum_left) store_row(p.left_sums.block(0, r.row, 1, r.rows), 0, left_sums);
@@ -116,8 +120,10 @@ void multiply(const Matmul& p, int threads) {
   if (rows == 0 || (cols == 0 && !p.left_sums)) return;
   threads = useful_threads(p, threads);
 
-  const Index cols_in_l2 = l2_cache_bytes() * 5 / 8 / (4 * step_words<Dot>(depth));
-  const Index max_cols = std::clamp(cols_in_l2 / kPanelCols * kPanelCols, kPanelCols, kMaxTaskCols);
+  // L3 keeps up with tiles of 8 lanes, so wider tasks pay there, which pack the left less often.
+  const Index right_bytes = l2_cache_bytes() * (kLanes == 8 ? 12 : 5) / 8;
+  const Index in_cache = right_bytes / (4 * step_words<Dot>(depth));
+  const Index max_cols = std::clamp(in_cache / kPanelCols * kPanelCols, kPanelCols, kMaxTaskCols);
   const Index min_down = ceil_div(rows, kMaxTaskRows);
   const Index min_across = std::max<Index>(ceil_div(cols, max_cols), 1);
 

@@ -116,7 +116,12 @@ EHAT_INLINE void store(const Matrix& m, Index row, Index col, Vec value) {
 
 // Widens a row into `target`, which is padded with zeros to whole vectors.
 EHAT_INLINE void load_row(const Matrix m, Index row, float* target, float factor = 1) {
-  for (Index col = 0; col < m.cols; col += kLanes) store(target + col, load(m, row, col) * factor);
+  Index col = 0;
+  if (m.dtype == DType::f32 && m.col_stride == 1) {
+    for (const char* source = m.at(row, 0); col + kLanes <= m.cols; col += kLanes)
+      store(target + col, read<Vec>(source + 4 * col, kLanes) * factor);
+  }
+  for (; col < m.cols; col += kLanes) store(target + col, load(m, row, col) * factor);
 }
 
 EHAT_INLINE void store_row(const Matrix m, Index row, const float* source, float factor = 1) {

@@ -1,8 +1,6 @@
 """Writes one subnet as a standalone model."""
 
-import math
 from pathlib import Path
-from statistics import fmean
 from typing import cast
 
 from ..errors import InputError, say
@@ -17,7 +15,8 @@ from ..models.refitting import refitted
 from ..models.supernet import Supernet
 from ..settings import given
 from ..spaces import Subnet
-from ..tasks.evaluation import plain_forward
+from ..tasks.evaluation import Evaluator, plain_forward
+from ..tasks.examples import in_runs
 from .options import RunOptions
 from .run import Run, SubnetLike
 from .sources import Source
@@ -75,16 +74,18 @@ def check_is_no_source(folder: Path, source: Source, tokenizer: str | None) -> N
 def _refitted_if_better(run: Run, subnet: Subnet, count: int) -> Supernet | None:
     """A subnet that has been trained may already be better than the fit."""
     supernet = llama_style(run.model, "refitting")
-    batches = run.training_batches(max(count, 0))
-    if len(batches) < 2:
+    runs = [*in_runs(run.training_examples(max(count, 0)), run.calibration_size)]
+    if len(runs) < 2:
         raise InputError(f"refitting needs more text than {count} such sequences give")
-    held_out, batches = batches[::_HELD_OUT], [x for i, x in enumerate(batches) if i % _HELD_OUT]
-    model = refitted(supernet, subnet, batches)
-    scored = ((supernet, subnet), (model, model.full_subnet))
-    before, after = (
-        math.exp(fmean(float(plain_forward(own, None)(x, shape)["loss"]) for x in held_out))
-        for own, shape in scored
-    )
+    held_out = [one for examples in runs[::_HELD_OUT] for one in examples]
+    fitted = [one for place, examples in enumerate(runs) if place % _HELD_OUT for one in examples]
+    model = refitted(supernet, subnet, run.calibration_batches(fitted))
+
+    def perplexity(own: Supernet, shape: Subnet) -> float:
+        parts = plain_forward(own, None), run.collate, run.calibration_size
+        return Evaluator(own, {"": (held_out, None)}, *parts)(shape)["perplexity"]
+
+    before, after = perplexity(supernet, subnet), perplexity(model, model.full_subnet)
     verdict = "" if after < before else ", so the subnet stays as it was"
     say(f"Refitting takes held-out perplexity from {before:.2f} to {after:.2f}{verdict}.")
     return model if after < before else None

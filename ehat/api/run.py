@@ -29,7 +29,7 @@ from ..training.launch import uses_gpu
 from ..training.locations import relocated
 from ..training.run_files import stored_settings
 from ..training.steps import AUTOCAST
-from ..types import Batch
+from ..types import Batch, Example
 from .options import RunOptions
 from .outputs import data_files
 from .sources import IN_MEMORY, Source, evident_task, on_disk, space_of
@@ -109,8 +109,8 @@ class Run:
         size = self.options.per_gpu_eval_batch_size
         return Evaluator(self.model, sets, self.forward, self.collate, size, None, keep_batches)
 
-    def training_batches(self, count: int) -> list[Batch]:
-        """Of so many examples, drawn evenly from the files that were named, or else the run's."""
+    def training_examples(self, count: int) -> list[Example]:
+        """So many, drawn evenly from the files that were named, or else the run's."""
         own = replace(self.options, train_file=self.train_file)
         task = load_task(self.task.name, own, self.task.max_length)
         corpora = [*task.train_data(self.tokenizer).values()]
@@ -122,7 +122,14 @@ class Run:
             one for data, some in zip(corpora, drawn, strict=True) for one in fetch(data, some)
         ]
         rng.shuffle(examples)
-        runs = in_runs(examples, -(-_CALIBRATION_TOKENS // self.task.max_length))
+        return examples
+
+    @property
+    def calibration_size(self) -> int:
+        return -(-_CALIBRATION_TOKENS // self.task.max_length)
+
+    def calibration_batches(self, examples: Sequence[Example]) -> list[Batch]:
+        runs = in_runs(examples, self.calibration_size)
         return [self.collate(run, [[0]] * len(run)) for run in runs]
 
     @property
@@ -130,10 +137,11 @@ class Run:
         return is_llama_style(self.model) and bool(self.tokenizer.chat_template)
 
     def prompts(self, lines: Sequence[str], chat: bool) -> list[list[int]]:
-        prompts = self.task.encode_prompts(lines, self.tokenizer)
-        if chat and self.task.name != "clm":
+        if not chat:
+            return self.task.encode_prompts(lines, self.tokenizer)
+        if self.task.name != "clm":
             raise InputError(f"a chat needs a causal language model, not one for {self.task.name}")
-        return encode_questions(lines, self.tokenizer) if chat else prompts
+        return encode_questions(lines, self.tokenizer)
 
     def generator(
         self, subnet: Architecture, decoding: GenerationSettings | None

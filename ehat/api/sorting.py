@@ -1,6 +1,5 @@
 """Orders a Llama-style model for cutting, without training it."""
 
-import shutil
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +7,7 @@ from ..errors import InputError
 from ..files import PathLike
 from ..folders import finish_writing, staged
 from ..models.heads.causal_lm import llama_style
-from ..models.model_files import WEIGHTS_FILE, replaceable_model, save_settings
+from ..models.model_files import replaceable_model, save_settings
 from ..models.nesting import nest
 from ..settings import given
 from ..training.locations import HOME_KEY, anchored
@@ -41,7 +40,7 @@ def sort(
     replaceable_model(folder, overwrite)
     run = Run(source, RunOptions.of(asked), keeps_length=True)
     model = llama_style(run.model, "Unlike --importance_examples in training, sorting")
-    batches = run.training_batches(sequences)
+    batches = run.calibration_batches(run.training_examples(sequences))
     if untie_head:
         model.untie()
     nest(model, batches)
@@ -54,7 +53,6 @@ def sort(
     settings |= {"train_file": run.train_file, HOME_KEY: str(folder.resolve())}
     with staged(folder, partial(replaceable_model, overwrite=overwrite)) as draft:
         model.save_export(draft)
-        shutil.copymode(draft / "config.json", draft / WEIGHTS_FILE)  # it is made private
         run.tokenizer.save_pretrained(draft)
         save_settings(draft, anchored(settings))
     return folder

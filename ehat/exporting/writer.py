@@ -1,6 +1,5 @@
 """Writes one subnet as a model that needs no eHAT."""
 
-import shutil
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +8,7 @@ import transformers
 
 from ..folders import staged
 from ..models.heads.causal_lm import llama_style
-from ..models.model_files import WEIGHTS_FILE, replaceable_model, save_settings
+from ..models.model_files import replaceable_model, save_settings
 from ..models.plain import loader_of
 from ..models.supernet import Supernet
 from ..spaces import Architecture
@@ -48,7 +47,6 @@ def export_subnet(
     plain, past = small.plain_twin(), caches_of(small).past
     with staged(folder, partial(replaceable_model, overwrite=overwrite)) as draft:
         small.save_export(draft)
-        shutil.copymode(draft / "config.json", draft / WEIGHTS_FILE)  # it is made private
         task.ready_to_serve(tokenizer)
         _save_tokenizer(tokenizer, small, draft)
 

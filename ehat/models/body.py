@@ -20,7 +20,7 @@ from .layer import Layer
 from .packing import PackedBatch, Read, Rows, placed
 from .parts import Dims, NormKind, find, place
 from .sizes import Costs, SizeLike, Sizes
-from .sublayers import dropped
+from .sublayers import Style, dropped
 from .trace import Trace
 from .transformer import Transformer
 
@@ -67,19 +67,17 @@ class Body(Transformer):
             self.max_length -= config.pad_token_id + 1
         check_parameter_count(self.costs(self.full_subnet, 0).all_parameters)
         for role, path in family.body.items():
-            place(self, path, self._built(role))
+            place(self, path, self._built(role, styles))
 
-    def _built(self, role: str) -> nn.Module:
+    def _built(self, role: str, styles: Sequence[Style]) -> nn.Module:
         config, family, hidden = self.config, self.family, self.full_subnet.hidden_size
         if role == "layers":
             return nn.ModuleList(
-                Layer(config, family.layer, family.style(config, n), dims, [heads, dims.ffn])
-                for n, (heads, dims) in enumerate(
-                    zip(self.full_subnet.num_heads, layer_dims(self.full_subnet), strict=True)
-                )
+                Layer(config, family.layer, style, dims, [dims.attention // dims.head, dims.ffn])
+                for style, dims in zip(styles, layer_dims(self.full_subnet), strict=True)
             )
         if role.endswith("_norm"):
-            return make_norm(family.layer.norm, hidden, family.style(config).norm_eps)
+            return make_norm(family.layer.norm, hidden, styles[0].norm_eps)
         if role == "head_bias":
             heads = max(self.full_subnet.num_heads)
             return DistanceTable(config.relative_attention_num_buckets, heads)

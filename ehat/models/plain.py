@@ -3,17 +3,20 @@
 import copy
 import pprint
 import re
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
 import transformers
+from safetensors.torch import save_file
 from transformers import GenerationConfig, PreTrainedModel
 
 from ..remote_code import modeling_subnet
 from ..types import Batch, Config
 from .family import Family
+from .model_files import WEIGHTS_FILE
 
 
 class Plain(NamedTuple):
@@ -29,6 +32,11 @@ class Plain(NamedTuple):
             (folder / name).write_text(code, encoding="utf-8")
         if self.generation_config is not None:  # its own saving refuses settings that loading takes
             self.generation_config.to_json_file(folder / "generation_config.json")
+
+    def save_with(self, weights: Batch, folder: Path) -> None:
+        self.save(folder)
+        save_file(weights, folder / WEIGHTS_FILE, {"format": "pt"})
+        shutil.copymode(folder / "config.json", folder / WEIGHTS_FILE)  # it is made private
 
     def holding(self, subnet_model: PreTrainedModel, only: Batch | None = None) -> PreTrainedModel:
         weights = dict(only or subnet_model.state_dict())

@@ -1,6 +1,6 @@
 """A supernet with one stack of layers: a family's body under a task's head."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, Self, cast
 
 from torch import Tensor, nn
@@ -12,7 +12,6 @@ from ..files import PathLike
 from ..spaces import Architecture, Space, Subnet
 from ..spaces.catalogue import load_space, stock_space
 from ..spaces.grouped import Traits
-from ..spaces.space import ListedSpace
 from ..types import Config
 from .body import Body, make_norm
 from .configs import check_supported
@@ -125,9 +124,6 @@ class StackSupernet(Supernet):
     def load_space(self, name_or_path: PathLike = "default") -> Space:
         if name_or_path == "stock" and self.family.ffn_size is None:
             return stock_space(self.full_subnet, ffn_follows_width=True)
-        if name_or_path == "stock" and not self.family.has_first_norm:
-            subnets = cast(Iterable[Subnet], stock_space(self.full_subnet))
-            return ListedSpace(own for own in subnets if not (own.layers and own.layers[0]))
         if not self.family.has_groups:
             return super().load_space(name_or_path)
         order, is_rotated = (

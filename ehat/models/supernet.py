@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
@@ -25,7 +24,6 @@ from .layer import Layer
 from .model_files import (
     DESCRIPTION_FILES,
     EMBEDDER_KEY,
-    WEIGHTS_FILE,
     holds_an_embedder,
     module_files,
 )
@@ -132,8 +130,7 @@ class Supernet(PreTrainedModel):
 
     def save_export(self, folder: Path) -> None:
         """As `save_pretrained`, but with nothing that only a supernet needs."""
-        save_file(self.state_dict(), folder / WEIGHTS_FILE, {"format": "pt"})
-        self.plain_twin().save(folder)
+        self.plain_twin().save_with(self.state_dict(), folder)
 
     def plain_model(self, export: Path | None = None) -> nn.Module:
         """What gives this model's outputs without eHAT, from its weights or from its export."""

@@ -65,8 +65,10 @@ def _dynabert(supernet: Subnet) -> Space:
 
 
 def _from_first_to_last(layers: int, depth: int) -> list[int]:
-    """A fine-tuned head has learned to read the last layer."""
-    return [(layers - 1) - (layers - 1) * i // max(depth - 1, 1) for i in reversed(range(depth))]
+    """A fine-tuned head has learned to read the last layer, and ModernBERT needs its first."""
+    if depth == 1:
+        return [0]
+    return [(layers - 1) - (layers - 1) * i // (depth - 1) for i in reversed(range(depth))]
 
 
 def stock_space(supernet: Subnet, ffn_follows_width: bool = False) -> Space:

@@ -64,12 +64,7 @@ def sliced_rms_norm(
     With `full_width` the result is scaled by the root of `full_width / width`. It is then what the
     wide norm would give, had the channels that were cut been zero.
     """
-    full = (
-        0
-        if full_width is None
-        else check_size("full_width", full_width, MAX_WIDTH, "RMSNorm", x.device, 1)
-    )
-    return _norm(x, None, AddNorm(weight, None, eps), width, rows, capacity(full))
+    return _norm(x, None, AddNorm(weight, None, eps), width, rows, True, full_width)
 
 
 def _norm(
@@ -78,7 +73,8 @@ def _norm(
     norm: AddNorm,
     width: SizeLike | None,
     rows: SizeLike | None,
-    rms_width: int | None = None,
+    is_rms: bool = False,
+    full_width: int | None = None,
 ) -> Tensor:
     weight, bias = norm[:2]
     if weight is not None and weight.dtype == torch.float32 and x.element_size() == 2:
@@ -95,9 +91,7 @@ def _norm(
         dtype = torch.promote_types(dtype, residual.dtype)
         residual = active_input("residual", residual, rows, width)[0]
     x, rows, width, batch_shape = active_input("x", x, rows, width)
-    spec = make_spec(norm, rows, width, dtype, x.device)
-    if rms_width is not None:
-        spec = spec._replace(is_rms=True, full_width=rms_width)
+    spec = make_spec(norm, rows, width, dtype, x.device, is_rms, full_width)
     kernels = backends.select(x.device, x.dtype)
     if kernels is None:
         out = reference.layer_norm(spec, x, residual, weight, bias)
@@ -109,7 +103,13 @@ def _norm(
 
 
 def make_spec(
-    norm: AddNorm, rows: SizeLike, width: SizeLike, dtype: torch.dtype, device: torch.device
+    norm: AddNorm,
+    rows: SizeLike,
+    width: SizeLike,
+    dtype: torch.dtype,
+    device: torch.device,
+    is_rms: bool = False,
+    full_width: int | None = None,
 ) -> NormSpec:
     check_size("width", width, MAX_WIDTH, "LayerNorm", device, least=1)
     for name, parameter in ("the norm's weight", norm.weight), ("the norm's bias", norm.bias):
@@ -118,7 +118,11 @@ def make_spec(
             check_size("width", width, parameter.size(0), name, device)
     if device.type == "cuda" and torch.is_autocast_enabled("cuda"):
         dtype = torch.promote_types(dtype, torch.float32)  # as autocast treats F.layer_norm there
-    return NormSpec(rows, width, float(norm.eps), draw(norm.dropout, device), dtype)
+    spec = NormSpec(rows, width, float(norm.eps), draw(norm.dropout, device), dtype, is_rms)
+    if not is_rms or full_width is None:
+        return spec
+    full = check_size("full_width", full_width, MAX_WIDTH, "RMSNorm", device, least=1)
+    return spec._replace(full_width=capacity(full))
 
 
 def forward_pass(

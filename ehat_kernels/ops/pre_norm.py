@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from ..backends.interface import Kernels, LinearSpec, NormSpec
-from ..size import SizeLike, capacity
+from ..size import SizeLike
 from . import layer_norm
-from .checks import check_size
-from .layer_norm import MAX_WIDTH, AddNorm
+from .layer_norm import AddNorm
 
 
 class PreNorm(NamedTuple):
@@ -30,13 +29,8 @@ def gain_of(norm: PreNorm | None) -> Tensor | None:
 def make_spec(norm: PreNorm | None, rows: SizeLike, width: SizeLike, x: Tensor) -> NormSpec | None:
     if norm is None:
         return None
-    spec = layer_norm.make_spec(
-        AddNorm(norm.weight, None, norm.eps), rows, width, x.dtype, x.device
-    )
-    if not norm.is_rms:
-        return spec
-    full = check_size("full_width", norm.full_width or 0, MAX_WIDTH, "RMSNorm", x.device)
-    return spec._replace(is_rms=True, full_width=capacity(full))
+    plain = AddNorm(norm.weight, None, norm.eps)
+    return layer_norm.make_spec(plain, rows, width, x.dtype, x.device, norm.is_rms, norm.full_width)
 
 
 def normed(kernels: Kernels, spec: NormSpec | None, x: Tensor, gain: Tensor | None) -> Tensor:

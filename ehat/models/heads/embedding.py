@@ -7,7 +7,6 @@ from typing import Any, Self, cast
 
 import torch
 import torch.nn.functional as F
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, initialization
 from transformers.utils import ModelOutput
@@ -20,7 +19,7 @@ from ...spaces import Architecture, Subnet
 from ...types import Batch, Config, Example, RecordLike, Tokenizer
 from ..inputs import Inputs
 from ..labels import as_values, check_range, lengths_of, numbers, padded, precise, sequences_in_use
-from ..model_files import EMBEDDER_KEY, WEIGHTS_FILE
+from ..model_files import EMBEDDER_KEY
 from ..module_files import (
     Embedder,
     add_modules,
@@ -275,9 +274,8 @@ class SupernetForEmbedding(Headless):
 
     def save_export(self, folder: Path) -> None:
         """Only the modules' own files then hold the head, and the body has its plain names."""
-        save_file(self.body.state_dict(), folder / WEIGHTS_FILE, {"format": "pt"})
         delattr((twin := self.plain_twin()).config, EMBEDDER_KEY)
-        twin.save(folder)
+        twin.save_with(self.body.state_dict(), folder)
         write_modules(folder, self.embedder, self.state_dict())
 
     def plain_model(self, export: Path | None = None) -> nn.Module:
