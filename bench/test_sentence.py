@@ -5,7 +5,7 @@ import torch
 
 import ehat
 from ehat.exporting.entry_points import entry_points
-from ehat.exporting.onnx_files import write_onnx
+from ehat.exporting.onnx_files import in_onnx
 
 from .machine import ON_GPU
 
@@ -24,7 +24,7 @@ def test_sentence(races, setting, dtype, rehearsal, tmp_path):
     for subnet in space.sample_distinct(1 if rehearsal else SUBNETS, seed=0):
         small = model.get_active_subnet(subnet)
         points = entry_points(small.plain_twin().holding(small), small)
-        exported[subnet] = write_onnx(points, ["model"], small, tmp_path)["model"]
+        exported[subnet] = in_onnx(points, ["model"], small, False)["model"]
 
     def sides(length):
         batch = model.example_inputs(1, length)

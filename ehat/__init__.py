@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .api.options import Comparison, RunOptions
+from .compressing.settings import Target
 from .errors import InputError, SubnetError
 from .models.decoding.settings import GenerationSettings
 from .searching.settings import Limits, SearchSettings, TimingOptions
@@ -18,6 +19,7 @@ from .spaces import (
 from .training.config import TrainingConfig
 
 if TYPE_CHECKING:
+    from .api.compressing import compress
     from .api.exporting import export
     from .api.profiling import profile
     from .api.scoring import evaluate, predict
@@ -60,12 +62,14 @@ __all__ = [
     "SupernetForTokenClassification",
     "SupernetForTranslation",
     "SupernetModel",
+    "Target",
     "TextBlocks",
     "TimingOptions",
     "Trainer",
     "TrainingConfig",
     "TranslationSpace",
     "TranslationSubnet",
+    "compress",
     "evaluate",
     "export",
     "load_subnet",
@@ -85,7 +89,7 @@ _HEADS: tuple[str, ...] = (
     "translation",
 )
 _HEADS += "tagging", "embedding", "base"
-_JOBS = "scoring", "training", "exporting", "profiling", "searching", "sorting"
+_JOBS = "scoring", "training", "exporting", "profiling", "searching", "sorting", "compressing"
 _HOMES = [*(f"models.heads.{name}" for name in _HEADS), "tasks.corpus", "training.trainer"]
 _HOMES += [f"api.{name}" for name in _JOBS]
 

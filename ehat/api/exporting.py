@@ -17,6 +17,7 @@ from ..settings import given
 from ..spaces import Subnet
 from ..tasks.evaluation import Evaluator, plain_forward
 from ..tasks.examples import in_runs
+from ..types import Record
 from .options import RunOptions
 from .run import Run, SubnetLike
 from .sources import Source
@@ -38,8 +39,10 @@ def export(
     overwrite: bool = False,
     gguf: str | None = None,
     refit: int = 0,
+    quantize: str | None = None,
 ) -> ExportResult:
     """Writes a model that transformers loads, and with `onnx` files for ONNX Runtime too.
+    `quantize="int8"` writes those, and a quantised twin of each.
 
     A Llama-style model may also be written for llama.cpp, with `gguf` as f16, q8_0 or q4_0. With
     `refit`, it is first fitted to the full model on that many sequences of its training text.
@@ -49,18 +52,26 @@ def export(
     check_is_no_source(folder, source, asked.get("tokenizer_name"))
     finish_writing(folder)
     replaceable_model(folder, overwrite)
-    if onnx:
+    if quantize not in (None, "int8"):
+        raise InputError(f"quantize must be int8, not {quantize!r}")
+    if onnx := onnx or bool(quantize):
         check_installed()
     run = Run(source, RunOptions.of(asked))
-    settings = {key: getattr(run.options, key) for key in _TASK_SETTINGS}
-    settings["max_seq_length"] = run.task.max_length
+    settings = task_settings(run)
     model, chosen = run.model, run.subnet(subnet)
     if gguf is not None:
         check_writable(llama_style(model, "GGUF"), cast(Subnet, chosen), gguf)
     better = _refitted_if_better(run, cast(Subnet, chosen), refit) if refit else None
     parts = (better, better.full_subnet) if better else (model, chosen)
-    done = export_subnet(*parts, run.task, run.tokenizer, settings, folder, onnx, overwrite, gguf)
+    done = export_subnet(
+        *parts, run.task, run.tokenizer, settings, folder, onnx, overwrite, gguf, quantize
+    )
     return done._replace(subnet=chosen)
+
+
+def task_settings(run: Run) -> Record:
+    settings = {key: getattr(run.options, key) for key in _TASK_SETTINGS}
+    return settings | {"max_seq_length": run.task.max_length}
 
 
 def check_is_no_source(folder: Path, source: Source, tokenizer: str | None) -> None:

@@ -65,7 +65,7 @@ class Run:
             own = RunOptions.of(TASK_DEFAULTS.get(task, {}) | inherited | asked | {"task": task})
             self.options, self.task = own, load_task(task, own, own.max_seq_length)
             model, self.tokenizer, _ = self.task.load_trained(str(weights), own.tokenizer_name)
-        is_chosen = keeps_length or "max_seq_length" in asked | stored
+        self.has_own_length = is_chosen = keeps_length or "max_seq_length" in asked | stored
         self.task.choose_length(model, self.tokenizer, is_chosen, "max_seq_length" in asked)
         self.model, self.space = model, space_of(model, own.space, weights)
         self.data_files = data_files(stored)

@@ -1,6 +1,7 @@
 """Trains a supernet on one of the tasks."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -15,12 +16,14 @@ from ..settings import given
 from ..spaces import Architecture, Space, load_subnet
 from ..tasks import TASK_DEFAULTS, DataOptions, load_task
 from ..tasks.noise import score_doubts
+from ..tasks.splitting import FOLDER_PREFIX, Split
 from ..tasks.task import Loaded, Task
 from ..training.config import LAST, TrainingConfig
 from ..training.locations import anchored, relocated
 from ..training.run_files import check_is_free, files_of_run, stored_settings
 from ..training.trainer import Trainer
 from ..types import Record, RecordLike
+from .data import OWN_FILE_TASKS, held_out, missing_columns
 from .options import Comparison, RunOptions
 from .sources import IN_MEMORY, Source, evident_task, on_disk, space_of
 
@@ -66,7 +69,9 @@ def train(
         if start and not asked.get("resume") and "task" not in asked:
             asked |= {"task": task} if (task := task_of(start, DataOptions.of(asked))) else {}
         flags, resumed = _completed(asked, architecture or {})
-        return _train(flags, "max_seq_length" in asked, resumed, on_save)
+        split = _complete_data(flags, asked)
+        with split.blaming_the_source() if split else nullcontext():
+            return _train(flags, "max_seq_length" in asked, resumed, on_save)
 
 
 def task_of(name: str, data: DataOptions) -> str | None:
@@ -95,6 +100,29 @@ def _completed(asked: Record, architecture: RecordLike) -> tuple[Record, Path | 
     flags |= {key: value for key, value in stored.items() if key not in dropped} | asked
     flags["architecture"] = {**stored.get("architecture", {}), **architecture}
     return flags, resumed if stored else None
+
+
+def _complete_data(flags: Record, asked: Record) -> Split | None:
+    """Without validation data, rows of the first training file are held out."""
+    task, data, config = flags["task"], DataOptions.of(flags), TrainingConfig.of(flags)
+    if task not in OWN_FILE_TASKS or not asked.get("train_file"):
+        return None
+    first, *others = data.train_file
+    flags |= missing_columns(task, data, Path(first))
+    is_from_a_split = Path(data.validation_file or "").parent.parent.name.startswith(FOLDER_PREFIX)
+    if (
+        data.data_dir
+        or "validation_file" in asked
+        or (data.validation_file and not is_from_a_split)
+    ):
+        return None
+    if not config.overwrite and not config.resume:
+        check_is_free(config.output_dir)
+    home = Path(config.output_dir)
+    split = held_out(task, DataOptions.of(flags), Path(first), ["validation"], config.seed, home)
+    training, validation = map(str, split.files.values())
+    flags |= {"train_file": (training, *others), "validation_file": validation}
+    return split
 
 
 def _train(

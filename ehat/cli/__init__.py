@@ -9,10 +9,23 @@ from typing import NoReturn
 
 from .. import __version__
 from ..errors import InputError, shortened
-from . import average, check, evaluate, export, generate, predict, profile, search, sort, train
+from . import (
+    average,
+    check,
+    compress,
+    evaluate,
+    export,
+    generate,
+    predict,
+    profile,
+    search,
+    sort,
+    train,
+)
 from .flags import parse
 
 COMMANDS = {
+    "compress": compress,
     "sort": sort,
     "train": train,
     "eval": evaluate,
@@ -36,7 +49,7 @@ def build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argu
     """The program's, and each command's."""
     parser = _Parser(
         "ehat",
-        description="Train, time, search and export supernets.",
+        description="Make a model faster in one command; or train, time, search and export supernets.",
         epilog="Each command's --help has an example.",
     )
     parser.add_argument("--version", action="version", version=__version__)

@@ -173,8 +173,10 @@ def parse(
 ) -> argparse.Namespace:
     """Parses a command line whose own flags override those of its `--config` files. `typed` names
     the flags of the command line, and `given` those of the files too."""
-    command, *typed = [_underscored(word) for word in argv] or ["--help"]
-    typed = list(_with_switches_closed(typed, commands.get(command, parser)))
+    command, *typed = argv or ["--help"]
+    own = commands.get(command, parser)
+    flags = {action.dest for action in own._actions}
+    typed = list(_with_switches_closed([_underscored(word, flags) for word in typed], own))
     args, from_files = parser.parse_args([command, *typed]), list[str]()
     for file in getattr(args, "config", None) or ():
         # The flag after them ends a list, which would otherwise swallow a positional argument.
@@ -197,7 +199,7 @@ def _with_switches_closed(words: list[str], parser: argparse.ArgumentParser) -> 
 def _words_of_file(file: str, args: argparse.Namespace) -> Iterator[str]:
     settings = read_settings(file)
     for key, value in settings.items():
-        name = _own_name(str(key))
+        name = _own_name(str(key), vars(args))
         if name not in args or name in ("command", "config", "run"):
             if not hat_files.has_keys(settings, hat_files.FILE_KEYS):
                 raise InputError(f"{file} has the key {key!r}, which is not a flag of the command")
@@ -220,10 +222,11 @@ def _words_of_file(file: str, args: argparse.Namespace) -> Iterator[str]:
             yield from [f"--{name}", *words] if takes_list else [f"--{name}={words[0]}"]
 
 
-def _underscored(word: str) -> str:
+def _underscored(word: str, flags: Collection[str]) -> str:
     name, equals, value = word.partition("=")
-    return f"--{_own_name(name[2:])}{equals}{value}" if word.startswith("--") else word
+    return f"--{_own_name(name[2:], flags)}{equals}{value}" if word.startswith("--") else word
 
 
-def _own_name(name: str) -> str:
-    return _ALIASES.get(name := name.replace("-", "_"), name)
+def _own_name(name: str, flags: Collection[str]) -> str:
+    name = name.replace("-", "_")
+    return name if name in flags else _ALIASES.get(name, name)

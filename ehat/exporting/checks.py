@@ -57,12 +57,13 @@ def largest_difference(
     batches: Sequence[Batch],
     calls: Mapping[str, Call],
     runtime: str,
+    tolerance: float = TOLERANCE,
 ) -> float:
     """Of the logits, over the batches and a single sequence. Raises if it is too large."""
     largest = 0.0
     for got, expected in _results(supernet, subnet, calls, past, batches):
         difference = float((got - expected).abs().max())
-        if not difference <= TOLERANCE * max(float(expected.abs().max()), 1):
+        if not difference <= tolerance * max(float(expected.abs().max()), 1):
             raise InputError(
                 f"in {runtime}, the export's logits differ from the supernet's by "
                 f"{difference:.2g}, so nothing was written"

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Collection, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import cast
 
 import torch
@@ -26,8 +27,7 @@ def check_installed() -> None:
 
 def write_onnx(
     points: Mapping[str, EntryPoint], names: Collection[str], subnet_model: Supernet, folder: Path
-) -> dict[str, Call]:
-    """Returns a call into ONNX Runtime for each of the named entry points."""
+) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     for name in names:
         point = points[name]
@@ -44,8 +44,51 @@ def write_onnx(
         assert program is not None
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # stack traces, with this machine's paths
-        program.save(folder / f"{name}.onnx")
-    return {name: _session(folder / f"{name}.onnx") for name in names}
+        program.save(_file(folder, name))
+
+
+def write_quantised(names: Collection[str], folder: Path) -> None:
+    """Adds a twin of each file, whose products have weights of 8 bits and a scale for each output."""
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    for name in names:
+        model = onnx.load(_file(folder, name))
+        del model.graph.value_info[:]  # the quantiser transposes weights, and then trips over these
+        is_large = Path(f"{_file(folder, name)}.data").exists()
+        before = logging.root.manager.disable
+        logging.disable(logging.WARNING)  # it advises steps that are for static quantising
+        try:
+            quantize_dynamic(
+                model,
+                _file(folder, name, True),
+                ["MatMul", "Gather"],
+                per_channel=True,
+                reduce_range=True,  # or the sums saturate on processors without VNNI
+                use_external_data_format=is_large,
+            )
+        finally:
+            logging.disable(before)
+
+
+def open_onnx(names: Collection[str], folder: Path, quantised: bool = False) -> dict[str, Call]:
+    """A call into ONNX Runtime for each of the named entry points."""
+    return {name: _session(_file(folder, name, quantised)) for name in names}
+
+
+def in_onnx(
+    points: Mapping[str, EntryPoint], names: Collection[str], model: Supernet, quantised: bool
+) -> dict[str, Call]:
+    """The same without keeping any file."""
+    with TemporaryDirectory() as scratch:
+        write_onnx(points, names, model, folder := Path(scratch))
+        if quantised:
+            write_quantised(names, folder)
+        return open_onnx(names, folder, quantised)
+
+
+def _file(folder: Path, name: str, quantised: bool = False) -> Path:
+    return folder / f"{name}{'_quantized' * quantised}.onnx"  # as Optimum names it
 
 
 def _example(point: EntryPoint, subnet_model: Supernet) -> dict[str, Tensor]:

@@ -1,5 +1,6 @@
 """Writes one subnet as a model that needs no eHAT."""
 
+import math
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +19,7 @@ from ..types import Record, Tokenizer
 from .checks import batches_from_text, largest_difference
 from .entry_points import caches_of, entry_points
 from .gguf_files import write_gguf
-from .onnx_files import write_onnx
+from .onnx_files import open_onnx, write_onnx, write_quantised
 
 
 class ExportResult(NamedTuple):
@@ -40,6 +41,8 @@ def export_subnet(
     onnx: bool,
     overwrite: bool,
     gguf: str | None = None,
+    quantize: str | None = None,
+    card: str | None = None,
 ) -> ExportResult:
     """The files reach `folder` only once they have been loaded again and checked. `settings` are
     what eHAT's own commands need to run them."""
@@ -57,8 +60,14 @@ def export_subnet(
         if gguf:
             write_gguf(llama_style(small, "GGUF"), tokenizer, gguf, draft)
         if onnx:
-            calls = write_onnx(points, points, small, draft)
-            differences["ONNX Runtime"] = compare(batches, calls, "ONNX")
+            write_onnx(points, points, small, draft)
+            differences["ONNX Runtime"] = compare(batches, open_onnx(points, draft), "ONNX")
+        if quantize:
+            write_quantised(points, draft)
+            calls, runtime = open_onnx(points, draft, True), f"ONNX Runtime with {quantize}"
+            differences[runtime] = compare(batches, calls, runtime, math.inf)
+        if card:
+            (draft / "README.md").write_text(card, encoding="utf-8")
         save_settings(draft, settings)
     size, loader = small.count_parameters(), loader_of(small.auto_class)
     loader = "SentenceTransformer" if small.has_modules else loader

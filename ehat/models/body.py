@@ -117,8 +117,19 @@ class Body(Transformer):
         with_states: bool = False,
     ) -> Rows:
         """The last layer computes only the rows that are `read`, unless all states are wanted."""
-        device = self.word_table.weight.device
-        width = sizes.hidden_size
+        x, batch, positions = self.entering(inputs, sizes, read)
+        rows = self.run_packed(x, batch, sizes, trace, with_states, positions=positions)
+        if rows.hidden_states is None:
+            return rows
+        whole = Rows(x, batch.packing, batch.places)
+        padded = (whole.padded(state, inputs.mask, 0) for state in rows.hidden_states)
+        return rows._replace(hidden_states=tuple(padded))
+
+    def entering(
+        self, inputs: Inputs, sizes: Sizes, read: Read
+    ) -> tuple[Tensor, PackedBatch, Tensor]:
+        """The first layer's input, its packing and its positions."""
+        device, width = self.word_table.weight.device, sizes.hidden_size
         batch = PackedBatch(inputs.mask, read, width, self.max_length, device, self._keeps_gaps)
         words = (
             batch.take(inputs.ids)
@@ -127,13 +138,7 @@ class Body(Transformer):
         )
         types = None if inputs.types is None else batch.take(inputs.types)
         positions = self._positions(inputs, batch)
-        x = self.embed(words, positions, sizes, batch.packing.rows, types)
-        rows = self.run_packed(x, batch, sizes, trace, with_states, positions=positions)
-        if rows.hidden_states is None:
-            return rows
-        whole = Rows(x, batch.packing, batch.places)
-        padded = (whole.padded(state, inputs.mask, 0) for state in rows.hidden_states)
-        return rows._replace(hidden_states=tuple(padded))
+        return self.embed(words, positions, sizes, batch.packing.rows, types), batch, positions
 
     def embed(
         self,

@@ -1,20 +1,21 @@
-"""Orders a Llama-style model so that its leading blocks lose little, and its output stays."""
+"""Orders a model so that its leading blocks lose little, and its output stays."""
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from tqdm import tqdm
 
+from ..bars import bar
 from ..spaces import Subnet
 from ..types import Batch
 from .family import LAYER_ORDER_KEY
 from .heads.causal_lm import SupernetForCausalLM
 from .importance import order_by_scores
 from .probing import Passage, probed
+from .stack import StackSupernet
 from .supernet import CHANNELS_KEY, ROTATION_KEY
 from .trace import Trace
 
@@ -27,7 +28,7 @@ class _Survey:
     matrix, so units that cancel each other go together. One matrix measures the change in the
     stream, and one that in the loss; each alone misjudges some units."""
 
-    def __init__(self, model: SupernetForCausalLM) -> None:
+    def __init__(self, model: StackSupernet) -> None:
         self._outs = [own.matrices[-1] for layer in model.blocks() for own in layer.weights()]
         self._units = [count for layer in model.blocks() for count in layer.units]
         width, zeros = model.config.hidden_size, self._outs[0].new_zeros
@@ -78,20 +79,28 @@ def _head_scores(costs: Tensor, group_size: int) -> Tensor:
     return groups.repeat_interleave(group_size) * len(costs) + _survival(costs)
 
 
+def dropping_order(
+    layers: Sequence[int], least: int, tried: int, gap: Callable[[list[int]], float]
+) -> list[int]:
+    """The `layers`, which come likeliest last, with the first to be dropped last. Until the `least`
+    are left, trials pick among so many of the likeliest."""
+    kept, dropped = [*layers], list[int]()
+    for _ in bar("Ranking layers", range(len(kept) - least)):
+        dropped.insert(0, min(kept[-tried:], key=lambda layer: gap(sorted({*kept} - {layer}))))
+        kept.remove(dropped[0])
+    return kept + dropped
+
+
 @torch.no_grad()
 def _layer_order(
     model: SupernetForCausalLM, turning: Tensor, batches: Sequence[Batch]
 ) -> list[int]:
     """The most important first. Trials settle the last quarter, which is what spaces drop."""
-    full, dropped = model.full_subnet, list[int]()
-    kept: list[int] = turning.argsort(descending=True, stable=True).tolist()
-
-    taught = [Trace(only_teaches=True) for _ in batches]
+    full, taught = model.full_subnet, [Trace(only_teaches=True) for _ in batches]
     for batch, trace in zip(batches, taught, strict=True):
         model(**batch, subnet=full, trace=trace, output_logits=False)
 
-    def divergence_without(layer: int) -> float:
-        layers = sorted(set(kept) - {layer})
+    def divergence(layers: list[int]) -> float:
         lists = full.num_heads, full.ffn_sizes, full.head_sizes, range(len(turning)), full.key_heads
         subnet = Subnet(full.hidden_size, *(x and [x[n] for n in layers] for x in lists))  # type: ignore[arg-type]
         outs = (
@@ -100,10 +109,8 @@ def _layer_order(
         )
         return sum(float(out.loss) for out in outs)
 
-    for _ in tqdm(range(full.num_layers // 4), "Ranking layers", leave=False, disable=None):
-        dropped.insert(0, min(kept[-_TRIED_LAYERS:], key=divergence_without))
-        kept.remove(dropped[0])
-    return kept + dropped
+    layers = turning.argsort(descending=True, stable=True).tolist()
+    return dropping_order(layers, len(layers) - len(layers) // 4, _TRIED_LAYERS, divergence)
 
 
 @torch.no_grad()
@@ -124,18 +131,40 @@ def _rotate(model: SupernetForCausalLM, covariance: Tensor) -> None:
     model.config.__dict__.pop(CHANNELS_KEY, None)
 
 
-def nest(model: SupernetForCausalLM, batches: Sequence[Batch]) -> None:
-    """Orders heads, neurons and hidden channels in place, and notes the layers' order in the
-    config. The channels are rotated if the output layer is untied, and else only permuted."""
-    survey, scores = _Survey(model), []
+def _loss_to_keep(model: StackSupernet, batch: Batch, generator: torch.Generator) -> Tensor:
+    """A language model's own. For another head it is how the outputs move in a random direction,
+    which needs no true labels."""
+    trace, options = Trace(), model.scoring_options(batch)
+    out = model(**batch, subnet=model.full_subnet, trace=trace, **options)
+    if model.predicts_words:
+        return out.loss * model.count_targets(batch).sum()
+    moves = (x * torch.randn(x.shape, generator=generator).to(x) for x, _ in trace.outputs)
+    return torch.stack([move.sum() for move in moves]).sum()
+
+
+def _surveyed(model: StackSupernet, batches: Iterable[Batch]) -> tuple[_Survey, list[Tensor]]:
+    """With each sublayer's scores of its heads or neurons."""
+    survey, scores, generator = _Survey(model), [], torch.Generator().manual_seed(0)
     with probed(model) as passages, torch.enable_grad():
-        for batch in tqdm(batches, "Measuring", leave=False, disable=None):
-            loss = model(**batch, subnet=model.full_subnet, output_logits=False).loss
-            survey.add(passages, loss * model.count_targets(batch).sum())
+        for batch in batches:
+            survey.add(passages, _loss_to_keep(model, batch, generator))
             passages.clear()
     for number, layer in enumerate(model.blocks()):
         scores.append(_head_scores(survey.costs(2 * number), layer.group_size))
         scores.append(_survival(survey.costs(2 * number + 1)))
+    return survey, scores
+
+
+def unit_scores(model: StackSupernet, batches: Iterable[Batch]) -> tuple[list[Tensor], Tensor]:
+    """Of any family: each sublayer's, and how far each layer turns the stream."""
+    survey, scores = _surveyed(model, batches)
+    return scores, survey.turning.cpu()
+
+
+def nest(model: SupernetForCausalLM, batches: Sequence[Batch]) -> None:
+    """Orders heads, neurons and hidden channels in place, and notes the layers' order in the
+    config. The channels are rotated if the output layer is untied, and else only permuted."""
+    survey, scores = _surveyed(model, bar("Measuring", batches))
     shares = (x / x.sum() for x in (survey.channels, survey.covariance.diagonal()))
     order_by_scores(model, scores, torch.add(*shares) if model.is_tied else None).apply(model)
     if not model.is_tied:

@@ -29,6 +29,7 @@ from .trace import Trace
 
 class StackSupernet(Supernet):
     model_types: ClassVar[Sequence[str]] = list(FAMILIES)
+    uses_dropout = True  # unlike its config's rates, this is never saved
     # Tied output layers, and the constant masks and positions that old checkpoints store.
     _keys_to_ignore_on_load_unexpected = [  # noqa: RUF012
         r"\.decoder\.(weight|bias)$",
@@ -114,7 +115,7 @@ class StackSupernet(Supernet):
 
     def sizes_of(self, subnet: Architecture, with_dropout: bool) -> Sizes:
         rates = DropoutRates()
-        if with_dropout:
+        if with_dropout and self.uses_dropout:
             rates = self.family.dropout_rates(self.config, self.auto_class)
         return sizes_of(cast(Subnet, subnet), self.full_subnet, rates)
 

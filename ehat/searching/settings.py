@@ -25,13 +25,15 @@ class TimingSettings(Settings):
     num_beams: int | None = setting(
         None, "rows of a step; by default 5 to translate, else 1", 1, 256
     )
-    dtype: str = setting("fp32", "of the weights", choices=("fp32", "bf16", "fp16"))
+    dtype: str = setting("fp32", "of the weights", choices=("fp32", "bf16", "fp16", "int8"))
     threads: int | None = setting(None, "by default as many as torch uses", 1, 1024)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.runtime == "onnx" and self.dtype != "fp32":
-            raise InputError(f"ONNX files are exported in fp32, not {self.dtype}")
+        if self.runtime == "onnx" and self.dtype not in ("fp32", "int8"):
+            raise InputError(f"ONNX files are exported in fp32 or int8, not {self.dtype}")
+        if self.runtime != "onnx" and self.dtype == "int8":
+            raise InputError("only the runtime onnx has int8")
 
 
 @dataclass(frozen=True, kw_only=True)

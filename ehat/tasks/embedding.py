@@ -69,6 +69,14 @@ class Embedding(TextsTask):
         files = corpus_names(self._files("train"))
         return {name: Examples(self._examples(file, tokenizer)) for name, file in files.items()}
 
+    def inputs(self, path: Path, tokenizer: Tokenizer) -> Dataset:
+        """Each side of a pair is a text of its own."""
+        rows = self._read(path)
+        sides = ([*dict.fromkeys(side)] for side in zip(*rows.texts, strict=True))
+        parts = zip(sides, self._prompts(rows), strict=True)
+        found = (ids for part in parts for ids in self._ids(self._model, tokenizer, part))
+        return Examples({"input_ids": ids} for ids in found)
+
     def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
         """Each text is embedded once, however many rows it is in."""
         rows, own = self._read(*self._files("validation")), self._model.embedder

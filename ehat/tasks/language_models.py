@@ -27,6 +27,9 @@ class TextTask(PretrainedTask):
     def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
         return self._blocks("train", tokenizer)
 
+    def inputs(self, path: Path, tokenizer: Tokenizer) -> Dataset:
+        return self._read(path, tokenizer)
+
     def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
         sets = self._blocks(self.options.split, tokenizer)
         return {name: DevSet(data, None, {}) for name, data in sets.items()}

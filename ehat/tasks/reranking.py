@@ -76,6 +76,9 @@ class Reranking(TextsTask):
             name: self._encode(self._read(file, count), tokenizer) for name, file in files.items()
         }
 
+    def inputs(self, path: Path, tokenizer: Tokenizer) -> Dataset:
+        return self._encode(self._read(path, self.options.negatives), tokenizer)
+
     def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
         """A query without a relevant document has no rank, and counts only in the loss."""
         self._config.problem_type = _BINARY_LOSS

@@ -49,6 +49,9 @@ class Squad(PretrainedTask):
             for name, file in (files or {"train": None}).items()
         }
 
+    def inputs(self, path: Path, tokenizer: Tokenizer) -> Dataset:
+        return self._encode(_unanswered(path), tokenizer)[0]
+
     def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
         questions = self._read(next(iter(self._find("validation", "dev")), None), "validation")
         data, windows = self._encode(questions, tokenizer)
@@ -65,9 +68,7 @@ class Squad(PretrainedTask):
     def predict(
         self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
     ) -> Iterator[Prediction]:
-        is_json = path.suffix.lower() == ".json"
-        asked = squad_files.from_json(path, False) if is_json else squad_files.from_table(path)
-        for questions in in_runs(asked, 16 * batch_size):
+        for questions in in_runs(_unanswered(path), 16 * batch_size):
             data, windows = self._encode(questions, tokenizer)
             batches = in_runs((data[i] for i in range(len(data))), batch_size)
             answers = self._answers(questions, windows, concatenated(list(map(predict, batches))))
@@ -170,6 +171,11 @@ class Squad(PretrainedTask):
                 ]
         declines = self.may_abstain & (abstaining > best)
         return ["" if no else answer.strip() for answer, no in zip(answers, declines, strict=True)]
+
+
+def _unanswered(path: Path) -> list[Question]:
+    is_json = path.suffix.lower() == ".json"
+    return squad_files.from_json(path, False) if is_json else squad_files.from_table(path)
 
 
 def _by_offsets(questions: Sequence[Question], tokenizer: Tokenizer) -> Iterator[_Tokens]:

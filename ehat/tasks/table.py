@@ -5,12 +5,14 @@ import csv
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import InputError
+from ..types import Record
 from .text_files import json_objects, open_text
 
 Column = Sequence[str]  # the names that it may have
@@ -19,6 +21,7 @@ _Line = tuple[int, list[str]]
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 MAX_FIELD_LENGTH = 2**24
 _TITLE_LINES = 20
+JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 
 
 class Row(NamedTuple):
@@ -35,6 +38,25 @@ def has_columns(path: Path, columns: Sequence[Column]) -> bool:
         return bool(next(read_table(path, columns, with_lists=True)))
     except MissingColumn:
         return False
+
+
+def first_rows(path: Path, usual: Column, count: int = 500) -> dict[str, list[str]]:
+    """Each column's first cells, by its name. A header with a `usual` name may follow a title."""
+    suffix, records = path.suffix.lower(), list[Record]()
+    if suffix == ".parquet":
+        with _parquet_file(path) as file:
+            records = next((batch.to_pylist() for batch in file.iter_batches(count)), [])
+    elif suffix in JSON_SUFFIXES:
+        records = [record for _, record in islice(json_objects(path), count)]
+    else:
+        lines = _lines(path, *_layout(path, [usual], ()))
+        names = [name.strip() for name in next(lines, (1, []))[1]]
+        records = [dict(zip(names, fields, strict=False)) for _, fields in islice(lines, count)]
+    if not records:
+        raise InputError(f"{path} has 0 rows, and needs at least 1")
+    return {
+        name: [str(row.get(name, "")).strip() for row in records] for name in records[0] if name
+    }
 
 
 def list_in(cell: str, where: str) -> list[str] | None:
@@ -71,7 +93,7 @@ def read_table(
     suffix = path.suffix.lower()
     if suffix == ".parquet":
         rows = _parquet_rows(path, columns, with_lists)
-    elif suffix in (".jsonl", ".ndjson", ".json"):
+    elif suffix in JSON_SUFFIXES:
         rows = _json_rows(path, columns, with_lists)
     else:
         rows = _delimited_rows(path, columns, implied_header)
@@ -197,21 +219,25 @@ def _json_rows(path: Path, columns: Sequence[Column], with_lists: bool) -> Itera
         yield _as_row(where, [items[place] for place in places], with_lists)
 
 
-def _parquet_rows(path: Path, columns: Sequence[Column], with_lists: bool) -> Iterator[Row]:
+@contextmanager
+def _parquet_file(path: Path) -> Iterator[Any]:
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
-            header = file.schema_arrow.names
-            names = [header[place] for place in _places(header, columns, str(path))]
-            batches = file.iter_batches(4096, columns=names)
-            for number, record in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
-                if any(value is not None for value in record.values()):
-                    yield _as_row(
-                        f"{path}, row {number}", [(n, record[n]) for n in names], with_lists
-                    )
+            yield file
     except (OSError, pyarrow.ArrowException) as error:
         raise InputError(f"cannot read {path} as Parquet: {error}") from error
+
+
+def _parquet_rows(path: Path, columns: Sequence[Column], with_lists: bool) -> Iterator[Row]:
+    with _parquet_file(path) as file:
+        header = file.schema_arrow.names
+        names = [header[place] for place in _places(header, columns, str(path))]
+        batches = file.iter_batches(4096, columns=names)
+        for number, record in enumerate((r for batch in batches for r in batch.to_pylist()), 1):
+            if any(value is not None for value in record.values()):
+                yield _as_row(f"{path}, row {number}", [(n, record[n]) for n in names], with_lists)
 
 
 def _as_json(items: list[object]) -> str:

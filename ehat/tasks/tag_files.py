@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +28,12 @@ def read_sentences(path: Path, words: Column, tags: Column | None) -> list[Sente
     if not found:
         raise InputError(f"{path} has 0 sentences, and needs at least 1")
     return found
+
+
+def is_conll(path: Path) -> bool:
+    """Rather than a text on each line. Most of a tagged text's words have the tag O."""
+    lines = [fields for _, fields in islice(_lines(path), 500) if fields]
+    return sum(bool(re.fullmatch(r"O|[BIESLU]-\S+", own[-1])) for own in lines) > len(lines) / 2
 
 
 def has_words(path: Path, words: Column) -> bool:

@@ -1,7 +1,7 @@
 """A tag for each word, which its first piece carries."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 
@@ -18,12 +18,13 @@ from .class_ids import are_unnamed
 from .examples import Dataset, Examples, in_runs
 from .named_outputs import NamedOutputs
 from .table import Column, read_table
-from .tag_files import TABLE_SUFFIXES, Sentence, has_words, read_sentences
+from .tag_files import TABLE_SUFFIXES, Sentence, has_words, is_conll, read_sentences
 from .task import DevSet, Loaded, Predict, corpus_names
 from .text_files import open_text
 from .word_pieces import Pieces, Spans, joined, pieces_of
 
 _SCHEME = re.compile(r"O|[BIESLU]-\S.*")
+_Text = tuple[str, Spans | None]
 
 
 class Tagging(NamedOutputs):
@@ -57,6 +58,14 @@ class Tagging(NamedOutputs):
     def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
         files = corpus_names(self._files("train"))
         return {name: self._encode(self._read(file), tokenizer)[0] for name, file in files.items()}
+
+    def inputs(self, path: Path, tokenizer: Tokenizer) -> Dataset:
+        if path.suffix.lower() not in TABLE_SUFFIXES and is_conll(path):
+            texts: Iterable[_Text] = (joined(one.words) for one in self._read(path))
+        else:
+            texts = self._texts(path)
+        pieces = (own for run in in_runs(texts, 1000) for own in self._pieces(run, tokenizer))
+        return Examples({"input_ids": one["input_ids"]} for own in pieces for one in own.windows)
 
     def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
         sentences = self._read(*self._files("validation"))
@@ -109,7 +118,7 @@ class Tagging(NamedOutputs):
             return sentences
         return [one._replace(tags=[numbered.get(x, x) for x in one.tags]) for one in sentences]
 
-    def _texts(self, path: Path) -> Iterator[tuple[str, Spans | None]]:
+    def _texts(self, path: Path) -> Iterator[_Text]:
         """Plain texts, or given words with spaces between them."""
         words = self._word_column()
         if path.suffix.lower() == ".txt":  # unstripped, since the offsets count the spaces
@@ -143,9 +152,7 @@ class Tagging(NamedOutputs):
 
         return Examples(examples()), seen
 
-    def _pieces(
-        self, texts: Sequence[tuple[str, Spans | None]], tokenizer: Tokenizer
-    ) -> list[Pieces]:
+    def _pieces(self, texts: Sequence[_Text], tokenizer: Tokenizer) -> list[Pieces]:
         return pieces_of(texts, tokenizer, self.max_length, self.options.doc_stride)
 
     def _tags(self, count: int, seen: np.ndarray, best: np.ndarray) -> list[str]:

@@ -102,6 +102,10 @@ class Task(Generic[Words]):
         """The corpora, by name."""
         raise NotImplementedError
 
+    def inputs(self, path: Path, tokenizer: Words) -> Dataset:
+        """A file's examples for a teacher to label. It needs no labels, and any are ignored."""
+        raise InputError(f"the task {self.name} cannot learn from a teacher alone")
+
     def dev_sets(self, tokenizer: Words) -> dict[str, DevSet]:
         """The scores of all but the first get their set's name as a suffix."""
         raise NotImplementedError

@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..models.supernet import Supernet
 from ..types import Example, Prediction, Record, Tokenizer
 from . import OWN_LENGTH_TASKS, USUAL_LENGTH
-from .examples import Examples, in_runs
+from .examples import Dataset, Examples, in_runs
 from .options import OWN_LENGTH
 from .pretrained import PretrainedTask
 from .table import Column, read_table
@@ -38,6 +38,10 @@ class TextsTask(PretrainedTask):
 
     def encode_texts(self, texts: Sequence[Texts], tokenizer: Tokenizer) -> list[list[int]]:
         return [self._tokens([own], tokenizer)[0]["input_ids"] for own in texts]
+
+    def inputs(self, path: Path, tokenizer: Tokenizer) -> Dataset:
+        runs = in_runs(filter(any, self._unlabelled(path, self._text_columns())), 1000)
+        return Examples(one for run in runs for one in self._tokens(run, tokenizer))
 
     def _text_columns(self) -> list[Column]:
         if len(texts := self.options.text_columns or ["text"]) > 2:

@@ -33,12 +33,12 @@ class Loop:
 
     def run(self) -> None:
         """A checkpoint may be older than its step's validation, so that comes first."""
-        progress, config = self.progress, self.config
+        progress = self.progress
         self._saved_step, self._clock = progress.step, time.perf_counter()
         while True:
             if self._validation_is_due():
                 self._validate()
-            elif config.save_steps and progress.step % config.save_steps == 0:
+            elif self.plan.saves_after(progress.step):
                 self._save()
             if progress.step >= self.plan.steps or self.has_stopped_early:
                 return
@@ -57,7 +57,7 @@ class Loop:
         for corpus, counts in self.updates.make(progress.step).items():
             progress.count(corpus, *counts)
         progress.step += 1
-        self.reporter.advance()
+        self.reporter.advance(self.plan.steps)
         if progress.step % config.logging_steps == 0 or self._validation_is_due():
             self._collect_loss()
             loss = progress.unlogged_loss / (progress.step - progress.logged_step)

@@ -65,6 +65,9 @@ class Plan:
         floor = config.final_learning_rate
         return floor + (peak - floor) * SCHEDULES[config.lr_scheduler_type](now)
 
+    def saves_after(self, steps: int) -> bool:
+        return bool(self._config.save_steps) and steps % self._config.save_steps == 0
+
     def epochs_after(self, steps: int) -> float:
         epoch, place = self._locate(steps)
         return epoch + place / self._epoch_steps[epoch % len(self._epoch_steps)]

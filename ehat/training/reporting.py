@@ -5,8 +5,9 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from accelerate import Accelerator
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
+from ..bars import bar
 from ..files import replacing
 from ..types import Record, RecordLike
 from .run_folder import RunFolder
@@ -26,15 +27,15 @@ class Reporter:
         options = {"wandb": {"name": folder.name, "dir": str(folder)}}
         if accelerator.log_with:
             accelerator.init_trackers("ehat", plain, options)
-        hidden = None if self._is_main else True  # None hides it where there is no terminal
         try:
-            with tqdm(initial=step, total=steps, unit="step", disable=hidden) as self._bar:
+            with bar("Training", initial=step, total=steps, disable=not self._is_main) as self._bar:
                 yield
         finally:
             while accelerator.trackers:  # `end_training` would also end the process group
                 accelerator.trackers.pop().finish()
 
-    def advance(self) -> None:
+    def advance(self, steps: int) -> None:
+        self._bar.total = steps
         self._bar.update()
 
     def say(self, text: str) -> None:
@@ -47,7 +48,7 @@ class Reporter:
             self._run.log(record)
             self._accelerator.log(dict(_numbers(record)), step=record["step"])
             if "train_loss" in record:
-                self._bar.set_postfix(loss=f"{record['train_loss']:.4f}")
+                self._bar.set_postfix(loss=f"{record['train_loss']:.4f}", refresh=False)
 
     def chart(self, metric: str, flops: Sequence[int]) -> None:
         if self._is_main:

@@ -88,7 +88,7 @@ class Trainer:
 
         self._accelerator = accelerator = make_accelerator(config)
         self._ranks = ranks = Ranks(accelerator.process_index, accelerator.num_processes)
-        self._plan = Plan(config, space, self._corpora, ranks.number, ranks.count)
+        self._plan = self._make_plan()
         steps = make_steps(accelerator, model, config, space)
         self._asked_for = ek.active_backend(accelerator.device, resolve=False)
         self._tier: Tier | None = None
@@ -106,6 +106,9 @@ class Trainer:
         self._evaluate = Evaluator(
             model, scored, lambda *inputs: self._steps.predict(*inputs), collate, size, ranks
         )
+
+    def _make_plan(self) -> Plan:
+        return Plan(self.config, self.space, self._corpora, self._ranks.number, self._ranks.count)
 
     @property
     def _steps(self) -> Steps:

@@ -1,5 +1,6 @@
 """Predicts a subnet's latency from a profile."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from sklearn.model_selection import KFold
 
 from ...errors import InputError
 from ...spaces import Architecture, Space
+from ...spaces.space import ListedSpace
 from .profile_csv import Profile
 from .terms import terms_of
 
@@ -42,12 +44,14 @@ class Predictor:
         self.held_out, self.accuracy = self.measured.copy(), None
         if self.is_whole:
             return
-        if len(terms) < MIN_ROWS:
+        if len(terms) < (needed := _rows_needed(terms, space)):
             raise InputError(
-                f"{profile.path} has {len(terms)} rows, but a predictor needs {MIN_ROWS}, or the "
+                f"{profile.path} has {len(terms)} rows, but a predictor needs {needed}, or the "
                 f"whole space"
             )
-        for fitted, held in KFold(_FOLDS, shuffle=True, random_state=0).split(terms):
+        for fitted, held in KFold(min(_FOLDS, len(terms)), shuffle=True, random_state=0).split(
+            terms
+        ):
             self.held_out[held] = terms[held] @ _fit(terms[fitted], self.measured[fitted])
         self._costs, pair = _fit(terms, self.measured), (self.measured, self.held_out)
         self.accuracy = Accuracy(
@@ -70,6 +74,22 @@ class Predictor:
             f"correlation of {own.rank_correlation:.2f}, so a search on it may miss the best "
             f"subnet; profile on a quiet machine, or with more --repeats"
         ]
+
+
+def _rows_needed(terms: np.ndarray, space: Space | None) -> int:
+    """Listed subnets may differ in so few ways that two rows for each way will do."""
+    if not isinstance(space, ListedSpace) or not len(terms):
+        return MIN_ROWS
+    both = np.concatenate([terms, np.array([*map(terms_of, space)], float)])
+    both /= np.maximum(both.max(0), 1)
+    own, ways = (int(np.linalg.matrix_rank(rows)) for rows in (both[: len(terms)], both))
+    return min(2 * ways, MIN_ROWS) if own == ways else MIN_ROWS
+
+
+def fitted_latency(profile: Profile) -> Callable[[Architecture], float]:
+    """Without the checks, for a caller that has chosen the rows and measures its winner."""
+    costs = _fit(np.array(profile.terms, float), np.array(profile.latencies))
+    return lambda subnet: float(terms_of(subnet) @ costs)
 
 
 def _fit(terms: np.ndarray, latencies: np.ndarray) -> np.ndarray:

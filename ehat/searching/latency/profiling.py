@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from tqdm.auto import tqdm
 
+from ...bars import bar
 from ...errors import InputError
 from ...models.supernet import Supernet
 from ...spaces import Architecture, Space, TranslationSubnet
@@ -35,11 +35,11 @@ def fill_profile(
         raise InputError(f"{path} is one of HAT's files, which eHAT does not add to")
     profile.check_made_for(conditions)
     missing = [subnet for subnet in dict.fromkeys(subnets) if subnet not in profile.timings]
-    with tqdm(total=len(missing), desc="timing", unit="subnet", leave=False, disable=None) as bar:
+    with bar("Profiling", total=len(missing)) as progress:
         for group in stopwatch.groups(missing):
             profile.timings |= group
             profile.save(model)
-            bar.update(len(group))
+            progress.update(len(group))
     return profile
 
 

@@ -1,12 +1,10 @@
 """Times subnets as they would be deployed: extracted, and in the chosen runtime."""
 
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cache
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +12,10 @@ import torch
 import ehat_kernels as ek
 
 from ... import __version__
+from ...bars import bar
 from ...errors import InputError
 from ...exporting.entry_points import Call, caches_of, decoding, entry_points
-from ...exporting.onnx_files import check_installed, write_onnx
+from ...exporting.onnx_files import check_installed, in_onnx
 from ...models.decoding.generation import Generating
 from ...models.hat_config import EOS
 from ...models.heads.translation import SupernetForTranslation
@@ -27,6 +26,7 @@ from ..settings import TimingOptions, TimingSettings
 from .timing import Timing, Workload, time_workloads
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DTYPES["int8"] = torch.float32  # from which ONNX Runtime quantises
 _GROUP_SUBNETS, _GROUP_PARAMETERS = 16, 10**9  # that are in memory, and timed, together
 
 
@@ -44,12 +44,16 @@ class Stopwatch:
             check_installed()
         self._model, self._repeats = model, settings.repeats
         self.settings = _completed(TimingSettings.of(asdict(settings)), model, length)
-        self._yardstick = cache(lambda: self._workload(yardstick))
+        self._yardstick = cache(lambda: self.workload(yardstick))
         self._device = torch.device("cuda" if on_gpu and settings.runtime != "onnx" else "cpu")
 
     @property
     def length(self) -> int:
         return self.settings.length or 0
+
+    @property
+    def on_gpu(self) -> bool:
+        return self._device.type == "cuda"
 
     def conditions(self) -> dict[str, str]:
         """All that a latency depends on, beside the model."""
@@ -65,18 +69,17 @@ class Stopwatch:
     def groups(self, subnets: Sequence[Architecture]) -> Iterator[dict[Architecture, Timing]]:
         largest = max(map(self._model.count_parameters, subnets), default=1)
         size = min(max(_GROUP_PARAMETERS // largest, 2), _GROUP_SUBNETS)
-        on_gpu = self._device.type == "cuda"
         for group in (subnets[start : start + size] for start in range(0, len(subnets), size)):
             with _threads(self.settings.threads):
-                workloads = [self._workload(subnet) for subnet in group]
-                timings = time_workloads(workloads, self._yardstick(), self._repeats, on_gpu)
+                workloads = [*map(self.workload, bar("Building subnets", group))]
+                timings = time_workloads(workloads, self._yardstick(), self._repeats, self.on_gpu)
                 del workloads
             yield dict(zip(group, timings, strict=True))
 
     def time(self, subnets: Sequence[Architecture]) -> dict[Architecture, Timing]:
         return {subnet: own for group in self.groups(subnets) for subnet, own in group.items()}
 
-    def _workload(self, subnet: Architecture) -> Workload:
+    def workload(self, subnet: Architecture) -> Workload:
         how: Any = self.settings
         small = self._model.get_active_subnet(subnet).eval().to(self._device, _DTYPES[how.dtype])
         batch, past = small.example_inputs(how.batch_size, how.length), caches_of(small).past
@@ -88,9 +91,8 @@ class Stopwatch:
         points = entry_points(small.plain_model(), small)
         calls: Mapping[str, Call] = points
         if how.runtime == "onnx":
-            with tempfile.TemporaryDirectory() as folder:
-                names = points.keys() - {"model"} or {"model"}
-                calls = write_onnx(points, names, small, Path(folder))
+            names = points.keys() - {"model"} or {"model"}
+            calls = in_onnx(points, names, small, how.dtype == "int8")
         if not past:
             return lambda: (calls["model"](batch) for _ in range(1))
         # A prompt's own pass gives the first new token.

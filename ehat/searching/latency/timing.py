@@ -12,6 +12,8 @@ import torch
 from scipy.ndimage import median_filter
 from scipy.stats import iqr
 
+from ...bars import bar
+
 Workload = Callable[[], Iterator[object]]
 """One call of a model. It yields at its end, and if it decodes, after its encoder too."""
 
@@ -41,7 +43,7 @@ def time_workloads(
 ) -> list[Timing]:
     """The `yardstick` runs before every turn. Calls are scaled by its time around them, so that
     all workloads are measured at the machine's median speed."""
-    for workload in [*workloads, yardstick] * WARM_UPS:
+    for workload in [*workloads, yardstick] * min(WARM_UPS, -(-repeats // _BURST)):
         _milliseconds(workload, on_gpu)
     gc.collect()  # or the garbage of building the models would be charged to one of them
 
@@ -49,7 +51,7 @@ def time_workloads(
         return np.array([_milliseconds(workload, on_gpu) for _ in range(1 + calls)][1:])
 
     rng, paces, turns = random.Random(0), [], []
-    for done in range(0, repeats, _BURST):
+    for done in bar("Timing them", range(0, repeats, _BURST)):
         for number in rng.sample(range(len(workloads)), len(workloads)):
             paces.append(burst(yardstick, 1).sum())
             turns.append((number, burst(workloads[number], min(_BURST, repeats - done))))

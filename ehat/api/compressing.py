@@ -1,0 +1,130 @@
+"""One call from a user's model to a faster one."""
+
+import os
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import transformers
+
+from ..compressing.pacing import PacedTrainer
+from ..compressing.recipe import learning_rate
+from ..compressing.settings import Target
+from ..compressing.state import LEARNED, State, check_is_free
+from ..errors import notify, say
+from ..exporting.onnx_files import check_installed
+from ..files import PathLike
+from ..folders import claimed
+from ..models.loading import find_weights
+from ..settings import given
+from ..tasks import TASK_DEFAULTS, load_task
+from ..tasks.noise import score_doubts
+from ..training.config import TrainingConfig
+from ..training.locations import anchored
+from ..types import Record
+from .compression import TRAINING, Compression, CompressResult
+from .data import held_out
+from .job import Job, Problems, read_job
+from .options import RunOptions
+from .run import Run
+from .sources import Source, on_disk
+
+_LEARNING_SHARE, _LEARNING_EPOCHS, _LEARNING_BATCH = 0.3, 4, 16
+
+
+def compress(
+    source: Source,
+    data: PathLike,
+    output_dir: PathLike,
+    target: Target | None = None,
+    options: RunOptions | None = None,
+    *,
+    minutes: float = 20.0,
+    seed: int = 42,
+    overwrite: bool = False,
+) -> CompressResult:
+    """Cuts `source` to the `target` on the texts of `data`, within so many `minutes`.
+
+    The same call continues after a kill. Another target in the same folder needs no training.
+    """
+    started, target, asked, problems = (
+        time.perf_counter(),
+        target or Target(),
+        given(options),
+        Problems(),
+    )
+    needed = {"a model": source, "--data": data, "--output_dir": output_dir}
+    if missing := [name for name, value in needed.items() if value is None]:
+        problems.append(f"give {' and '.join(missing)}")
+    if not 0 < minutes < 1e6:
+        problems.append(f"minutes must be above 0, not {minutes}")
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        problems.append("compress runs in one process, without a launcher")
+    if unused := asked.keys() & {"data_dir", "train_file", "validation_file", "space"}:
+        problems.append(f"compress chooses its own {' and '.join(sorted(unused))}")
+    with problems.noted():
+        if target.runtime == "onnx":
+            check_installed()
+    with problems.noted():
+        if output_dir is not None:
+            check_is_free(Path(output_dir))
+    with on_disk(source, "tokenizer_name" not in asked) as name:
+        job = read_job(name, None if data is None else Path(data), asked, problems)
+        problems.check()
+        assert job is not None and name is not None
+        say(str(job))
+        with claimed(folder := Path(output_dir), "compressing"):
+            state = State(folder, minutes, started, overwrite)
+            # A tagger's plain texts are split like any others.
+            task = (
+                "text" if job.flags["task"] == "tag" and not job.has_labels else job.flags["task"]
+            )
+            parts = ["validation", "testing"]
+            split = held_out(task, RunOptions.of(job.flags), Path(data), parts, seed, folder)
+            state.check_same(
+                model=Path(name).resolve().name,
+                split=split.files["training"].parents[1].name,
+                task=repr(sorted(item for item in job.flags.items() if item[0] != "cpu")),
+                any_shape=target.any_shape,
+            )
+            with split.blaming_the_source():
+                config = TRAINING | {"seed": seed, "cpu": bool(asked.get("cpu"))}
+                flags = job.flags | {"mixed_precision": "no"}
+                if job.must_learn:
+                    _learn(name, job, split.files, state, config)
+                    flags.pop("tokenizer_name", None)
+                run = Run(folder / LEARNED if job.must_learn else name, RunOptions.of(flags))
+                labels = "asked" if job.must_learn or "label_column" in asked else job.has_labels
+                return Compression(run, name, split, labels, state, target, config).result()
+
+
+def _learn(name: str, job: Job, files: dict[str, Path], state: State, config: Record) -> None:
+    """An ordinary run at full size, whose best model is then the source."""
+    if state.get("has_learned"):
+        return
+    state.announce("Learning the task")
+    named = {"train_file": [files["training"]], "validation_file": files["validation"]}
+    options = RunOptions.of(TASK_DEFAULTS.get(job.flags["task"], {}) | job.flags | named)
+    task, is_chosen = (
+        load_task(job.flags["task"], options, options.max_seq_length),
+        "max_seq_length" in job.flags,
+    )
+    transformers.set_seed(config["seed"])
+    model, tokenizer, _ = task.load_start(str(find_weights(name)), True, options.tokenizer_name)
+    task.choose_length(model, tokenizer, is_chosen, is_chosen)
+    dev = next(iter(task.dev_sets(tokenizer).values()))
+    config = config | {"output_dir": state.folder / LEARNED, "max_seq_length": task.max_length}
+    config |= {"num_epochs": _LEARNING_EPOCHS, "per_gpu_train_batch_size": _LEARNING_BATCH}
+    config |= {"learning_rate": learning_rate(model) / 2}  # type: ignore[arg-type]
+    done = PacedTrainer(
+        *(_LEARNING_SHARE * state.budget - state.spent, None, model, TrainingConfig.of(config)),
+        *(task.train_data(tokenizer), dev.data),
+        space="full",
+        metrics=dev.metrics,
+        tokenizer=tokenizer,
+        notes=anchored(asdict(options)),
+        on_save=lambda _: state.keep(),
+    ).train()
+    for doubt in score_doubts(done["best"], dev):
+        notify(f"warning: {doubt}; the model needs more rows or more --minutes to learn the task")
+    state.keep(has_learned=True)

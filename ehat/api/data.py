@@ -1,0 +1,60 @@
+"""Completes what a user says of their own files: the columns, and the rows to hold out."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..errors import say
+from ..tasks import DataOptions
+from ..tasks.columns import TABLE_SUFFIXES, find_columns
+from ..tasks.pair_files import is_squad
+from ..tasks.splitting import Split, split_file
+from ..tasks.table import first_rows, has_columns, spelling
+from ..tasks.tag_files import TABLE_SUFFIXES as TAG_TABLES
+from ..types import Record
+
+TABLE_TASKS = ("text", "multilabel", "embed", "rerank")
+OWN_FILE_TASKS = (*TABLE_TASKS, "tag", "clm", "mlm", "squad", "squad_v2")
+# What each task's readers look for by themselves.
+_USUAL_COLUMNS = {
+    "rerank": [["query", "question"], ["document", "passage", "context"]],
+    "tag": [["tokens", "words"]],
+}
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in TABLE_SUFFIXES and not is_squad(path)
+
+
+def missing_columns(task: str, data: DataOptions, path: Path) -> Record:
+    """The flags for the columns that the task would not find by itself."""
+    if task not in TABLE_TASKS or not is_table(path):
+        return {}
+    named = [[name] for name in data.text_columns]
+    lacks_texts = not named and not has_columns(path, _USUAL_COLUMNS.get(task, [["text"]]))
+    lacks_label = task == "text" and data.label_column == "label"
+    lacks_label = lacks_label and not has_columns(path, [["label"]])
+    if not lacks_texts and not lacks_label:
+        return {}
+    columns = find_columns(path, data.text_columns, task == "rerank")
+    found: Record = {"text_columns": tuple(columns.texts)} if lacks_texts else {}
+    found |= {"label_column": columns.only_label(path)} if lacks_label else {}
+    say(f"In {path.name}, " + "; ".join(f"{key} is {x!r}" for key, x in found.items()) + ".")
+    return found
+
+
+def held_out(
+    task: str, data: DataOptions, path: Path, parts: Sequence[str], seed: int, home: Path
+) -> Split:
+    column = None
+    if task in (*TABLE_TASKS, "squad", "squad_v2") and is_table(path):
+        usual = ["context"] if "squad" in task else _USUAL_COLUMNS.get(task, [["text"]])[0]
+        column = _column(path, data.text_columns[:1] or usual)
+    elif task == "tag" and path.suffix.lower() in TAG_TABLES:
+        column = _column(path, data.text_columns[:1] or [*_USUAL_COLUMNS[task][0], "text"])
+    say(str(split := split_file(path, task, column, parts, seed, home)))
+    return split
+
+
+def _column(path: Path, names: Sequence[str]) -> str:
+    header = {*map(spelling, first_rows(path, names, 1))}
+    return next((name for name in names if spelling(name) in header), names[0])

@@ -1,0 +1,125 @@
+"""Works out what a model is for and how to read the user's file, without loading the model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from ..errors import InputError
+from ..models.loading import find_weights
+from ..tasks import squad_files
+from ..tasks.columns import find_columns
+from ..tasks.conversations import holds_conversations
+from ..tasks.pair_files import is_squad
+from ..tasks.table import has_columns
+from ..tasks.tag_files import TABLE_SUFFIXES as TAG_TABLES
+from ..tasks.tag_files import is_conll
+from ..types import Record
+from .data import OWN_FILE_TASKS, is_table
+from .sources import evident_task
+
+_MAY_BE_A_START = (None, "mlm", "clm", "embed")
+
+
+class Job(NamedTuple):
+    flags: Record  # the user's, with the task and the columns
+    must_learn: bool  # the task, for which the model has no trained head
+    has_labels: bool
+
+    def __str__(self) -> str:
+        said = (
+            f"The task is {self.flags['task']}" + ", which the model learns first" * self.must_learn
+        )
+        if texts := self.flags.get("text_columns"):
+            said += f". Texts: {' and '.join(map(repr, texts))}"
+            said += (
+                f". Labels: {self.flags['label_column']!r}" if "label_column" in self.flags else ""
+            )
+        return said + ". There are no labels" * (not self.has_labels) + "."
+
+
+class Problems(list[str]):
+    """So that one message names them all."""
+
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.append(str(error))
+
+    def check(self) -> None:
+        if self:
+            raise InputError(
+                self[0] if len(self) == 1 else "\n- ".join(["there are several problems:", *self])
+            )
+
+
+def read_job(
+    source: str | None, data: Path | None, asked: Record, problems: Problems
+) -> Job | None:
+    own, is_known = None, False
+    if source is not None:
+        with problems.noted():
+            own, is_known = evident_task(find_weights(source)), True
+    if (asked.get("task") or own) not in (None, *OWN_FILE_TASKS):
+        problems.append(
+            f"compress takes the tasks {', '.join(OWN_FILE_TASKS)}; for {asked.get('task') or own}, "
+            f"use ehat train, search and export"
+        )
+    elif data is not None:
+        with problems.noted():
+            return _job(own if is_known else "text", data, asked)
+    return None
+
+
+def _job(own: str | None, data: Path, asked: Record) -> Job:
+    if not data.is_file():
+        raise InputError(f"cannot read {data}: there is no such file")
+    task = asked.get("task") or (None if own in _MAY_BE_A_START else own)
+    flags, labels = dict(asked), None  # the latter is the task that the file has labels for
+    if is_squad(data):
+        answered = [bool(one.answers) for one in squad_files.from_json(data)]
+        labels = "squad" if all(answered) else "squad_v2" if any(answered) else None
+        task = labels or task if task == "squad" and "task" not in asked else task
+    elif data.suffix.lower() not in TAG_TABLES and is_conll(data):
+        labels = "tag"
+    elif is_table(data) and not holds_conversations(data) and task not in ("squad", "squad_v2"):
+        if task in ("tag", None) and has_columns(data, [["tokens", "words"]]):
+            labels = "tag"
+        else:
+            flags, labels = _with_columns(own, task, data, flags)
+    elif (
+        data.suffix.lower() != ".txt" and not is_table(data) and (task or own) not in ("clm", "mlm")
+    ):
+        raise InputError(f"{data} must be a .txt, .csv, .tsv, .jsonl or .parquet file, or CoNLL")
+    is_for_vectors = own == "embed" and (labels != "text" or len(flags["text_columns"]) == 2)
+    task = task or (own if is_for_vectors and labels != "tag" else labels or own)
+    must_learn = task != own and task != "embed" and (own, task) != ("squad", "squad_v2")
+    if task is None or (must_learn and not labels):
+        raise InputError(
+            f"the model is not trained for {task or 'any task'}, and {data} has no labels to teach "
+            f"it by; give a fine-tuned model, or --label_column"
+        )
+    if task in ("clm", "mlm") and "text_columns" in flags:
+        raise InputError(
+            f"a language model needs a .txt file or conversations, or labels in {data}"
+        )
+    return Job(flags | {"task": task}, must_learn, bool(labels) and task not in ("clm", "mlm"))
+
+
+def _with_columns(
+    own: str | None, task: str | None, data: Path, flags: Record
+) -> tuple[Record, str | None]:
+    """A column that merely has few values does not turn an embedder or a GPT into a classifier."""
+    columns = find_columns(data, flags.get("text_columns", ()), task == "rerank")
+    flags = flags | {"text_columns": tuple(columns.texts)}
+    if "label_columns" in flags:
+        return flags, "multilabel"
+    if "label_column" not in flags:
+        needs_one = own in (None, "mlm") or task not in (None, own)
+        if needs_one and columns.labels:
+            flags["label_column"] = columns.only_label(data)
+        elif columns.labels_are_named and len(columns.labels) == 1:
+            flags["label_column"] = columns.labels[0]
+    return flags, "text" if "label_column" in flags else None

@@ -1,0 +1,101 @@
+"""The user's texts as examples for a teacher to label, and variations on them."""
+
+import random
+from collections.abc import Sequence
+from functools import cached_property
+from statistics import fmean
+
+from ..models.stack import StackSupernet
+from ..tasks.collate import Collator
+from ..tasks.examples import TOKEN_KEYS, Dataset, in_runs
+from ..types import Batch, Example, Tokenizer
+
+_MEASURED = 2000  # examples, for the mean length
+_SPLICED, _REPLACED = 0.5, 0.1  # shares of a variation's texts, and of its tokens
+
+
+class Lessons:
+    """The examples in a seeded order. Their labels only hold a place, unless a text is its own."""
+
+    def __init__(
+        self, data: Dataset, model: StackSupernet, tokenizer: Tokenizer, seed: int
+    ) -> None:
+        self._data, self._model, self._seed = data, model, seed
+        self._order = random.Random(seed).sample(range(len(data)), len(data))
+        self._collate, self._special = Collator(model, tokenizer), {*tokenizer.all_special_ids}
+
+    def __len__(self) -> int:
+        return len(self._order)
+
+    def __getitem__(self, index: int) -> Example:
+        return self._labelled(self._data[self._order[index]])
+
+    @cached_property
+    def mean_length(self) -> float:
+        return fmean(len(self[i]["input_ids"]) for i in range(min(len(self), _MEASURED)))
+
+    def rows_in(self, tokens: float) -> int:
+        return max(round(tokens / self.mean_length), 1)
+
+    def batches(self, tokens: float, size: int) -> list[Batch]:
+        """Of about `size` tokens each, and so many in all, as far as there are any."""
+        runs = in_runs(range(min(self.rows_in(tokens), len(self))), self.rows_in(size))
+        return [self.collated(run) for run in runs]
+
+    def collated(self, indices: Sequence[int]) -> Batch:
+        return self._collate([self[i] for i in indices], [[i] for i in indices])
+
+    def varied(self, number: int) -> Example:
+        """A text may get the end of another, and some of its tokens are others' tokens."""
+        example, rng = self[number % len(self)], random.Random(f"vary {self._seed} {number}")
+        if self._model.predicts_words:
+            return example
+        tokens = {key: [*example[key]] for key in TOKEN_KEYS if key in example}
+        ids = tokens["input_ids"]
+        if (own := self._ending(ids)) and rng.random() < _SPLICED:
+            other = self._any(rng)
+            if theirs := self._ending(other):
+                cut, added = rng.choice(own), other[rng.choice(theirs) : theirs.stop]
+                added = added[: max(len(ids), len(other)) - cut - len(ids) + own.stop]
+                for key, values in tokens.items():
+                    fill = added if key == "input_ids" else [values[cut]] * len(added)
+                    values[cut : own.stop] = fill
+        for place, token in enumerate(ids):
+            if token not in self._special and rng.random() < _REPLACED:
+                ids[place] = token if (new := rng.choice(self._any(rng))) in self._special else new
+        return self._labelled(tokens)
+
+    def _any(self, rng: random.Random) -> list[int]:
+        return [*self._data[rng.randrange(len(self))]["input_ids"]]
+
+    def _ending(self, ids: Sequence[int]) -> range:
+        """The last run of ordinary tokens, which in a pair lies in the second text."""
+        end = len(ids)
+        while end and ids[end - 1] in self._special:
+            end -= 1
+        return range(next((i for i in range(end, 0, -1) if ids[i - 1] in self._special), 0), end)
+
+    def _labelled(self, example: Example) -> Example:
+        model = self._model
+        if model.predicts_words or model.has_modules:
+            return example
+        label: object = 0
+        if model.labels_tokens:
+            label = [0] * len(example["input_ids"])
+        elif model.config.problem_type == "multi_label_classification":
+            label = [0] * model.config.num_labels
+        return {**example, **dict.fromkeys(model.label_names, label)}
+
+
+class Varied:
+    """Each lesson once as it is, and then so many passes of variations."""
+
+    def __init__(self, lessons: Lessons, passes: int) -> None:
+        self._lessons, self._length = lessons, len(lessons) * (1 + passes)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Example:
+        lessons = self._lessons
+        return lessons[index] if index < len(lessons) else lessons.varied(index)

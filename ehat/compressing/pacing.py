@@ -1,0 +1,72 @@
+"""Training that ends on time, since its schedule follows the clock."""
+
+import random
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..files import read_own
+from ..models.model_files import STATE_FILE
+from ..spaces import Architecture
+from ..training.config import LAST
+from ..training.order import Draw
+from ..training.plan import Plan
+from ..training.trainer import Trainer
+
+Choose = Callable[[float, random.Random], Architecture]
+"""An update's subnet, from the share of the run that has passed."""
+
+_WARM_UP, _SECONDS_BETWEEN_SAVES = 0.06, 120
+
+
+def seconds_trained(run: Path) -> float:
+    return read_own(run / LAST / STATE_FILE).get("seconds", 0.0)
+
+
+class PacedTrainer(Trainer):
+    """It trains for so many more `seconds`, or to the config's end if that comes first."""
+
+    def __init__(self, seconds: float, choose: Choose | None, *args: Any, **options: Any) -> None:
+        self._deadline, self._choose = time.perf_counter() + seconds, choose
+        super().__init__(*args, **options)
+
+    def _make_plan(self) -> Plan:
+        plan = _PacedPlan(self.config, self.space, self._corpora, 0, 1)
+        plan.deadline, plan.choose = self._deadline, self._choose
+        return plan
+
+
+class _PacedPlan(Plan):
+    deadline: float
+    choose: Choose | None
+    _start: tuple[int, float] | None = None  # this process's first step, and its time
+    _passed = 0.0
+
+    def batches(self, step: int) -> list[list[Draw]]:
+        """Each update begins here, so this is where the end is planned anew."""
+        now = time.perf_counter()
+        if self._start is None:
+            self._start, self._saved = (step, now), now
+            self._earlier = seconds_trained(Path(self._config.output_dir))
+        first, start = self._start
+        done, left = self._earlier + now - start, max(self.deadline - now, 1e-9)
+        self._passed = max(done / (done + left), step / self._scheduled)
+        if step > first:
+            more = int(left * (step - first) / (now - start))
+            self.steps = min(step + max(more, 1), self._scheduled)
+        return super().batches(step)
+
+    def subnets(self, step: int) -> list[Architecture]:
+        rng = random.Random(f"subnet {self._config.seed} {step}")
+        return [self.choose(self._passed, rng)] if self.choose else super().subnets(step)
+
+    def learning_rate(self, step: int) -> float:
+        share = min(self._passed / _WARM_UP, (1 - self._passed) / (1 - _WARM_UP))
+        return self._config.learning_rate * share
+
+    def saves_after(self, steps: int) -> bool:
+        now = time.perf_counter()
+        if is_due := self._start is not None and now - self._saved > _SECONDS_BETWEEN_SAVES:
+            self._saved = now
+        return is_due

@@ -1,0 +1,66 @@
+"""compress.json: what has been settled in a folder, and how much of the budget that took."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from ..errors import InputError, say
+from ..files import read_own, read_settings, write_json
+from ..folders import check_not_in_the_way
+from ..training.run_files import files_of_run, remove
+from ..types import Record
+
+STATE_FILE, ORDER_FILE, RUN, LEARNED = "compress.json", "order.safetensors", "run", "learned"
+
+
+def check_is_free(folder: Path) -> None:
+    if not read_own(folder / STATE_FILE, "inputs"):
+        check_not_in_the_way(folder / name for name in (STATE_FILE, ORDER_FILE, RUN, LEARNED))
+
+
+class State:
+    """Time that a kill has cost is not counted, since its work is lost too."""
+
+    def __init__(self, folder: Path, minutes: float, started: float, overwrite: bool) -> None:
+        self.folder, self._file, self.budget = folder, folder / STATE_FILE, 60 * minutes
+        if overwrite:
+            for run in folder / RUN, folder / LEARNED:
+                remove(files_of_run(run), folder)
+            (folder / ORDER_FILE).unlink(missing_ok=True)
+        is_kept = self._file.exists() and not overwrite
+        self._stored: Record = read_settings(self._file) if is_kept else {"inputs": {}}
+        self._started = started - self._stored.get("seconds", 0)
+
+    @property
+    def spent(self) -> float:
+        return time.perf_counter() - self._started
+
+    @property
+    def left(self) -> float:
+        return self.budget - self.spent
+
+    def get(self, key: str) -> Any:
+        return self._stored.get(key)
+
+    def keep(self, **settled: object) -> None:
+        self._stored |= {"seconds": self.spent} | settled
+        write_json(self._file, self._stored)
+
+    def check_same(self, **inputs: object) -> None:
+        """Until something has been learned from them, they may change."""
+        old, has_work = (
+            self._stored["inputs"],
+            any((self.folder / x).exists() for x in (ORDER_FILE, LEARNED)),
+        )
+        if has_work and (
+            other := [key for key in inputs if old.get(key, inputs[key]) != inputs[key]]
+        ):
+            raise InputError(
+                f"{self.folder} holds a compression with another {' and '.join(other)}; choose "
+                f"another --output_dir, or pass --overwrite"
+            )
+        self.keep(inputs=old | inputs)
+
+    def announce(self, stage: str) -> None:
+        minutes, seconds = divmod(int(self.spent), 60)
+        say(f"[{minutes:2}:{seconds:02}] {stage}")
