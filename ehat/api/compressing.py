@@ -7,7 +7,7 @@ from pathlib import Path
 
 import transformers
 
-from ..compressing.pacing import PacedTrainer
+from ..compressing.pacing import PacedTrainer, seconds_trained
 from ..compressing.recipe import learning_rate
 from ..compressing.settings import Target
 from ..compressing.state import LEARNED, State, check_is_free
@@ -47,12 +47,23 @@ def compress(
 
     The same call continues after a kill. Another target in the same folder needs no training.
     """
-    started, target, asked, problems = (
-        time.perf_counter(),
-        target or Target(),
-        given(options),
-        Problems(),
-    )
+    settings = target or Target(), options, minutes, seed, overwrite
+    return compress_since(time.perf_counter(), source, data, output_dir, *settings)
+
+
+def compress_since(
+    started: float,
+    source: Source,
+    data: PathLike,
+    output_dir: PathLike,
+    target: Target,
+    options: RunOptions | None,
+    minutes: float,
+    seed: int,
+    overwrite: bool,
+) -> CompressResult:
+    """For the command, whose budget also pays for importing the libraries."""
+    asked, problems = given(options), Problems()
     needed = {"a model": source, "--data": data, "--output_dir": output_dir}
     if missing := [name for name, value in needed.items() if value is None]:
         problems.append(f"give {' and '.join(missing)}")
@@ -114,6 +125,7 @@ def _learn(name: str, job: Job, files: dict[str, Path], state: State, config: Re
     task.choose_length(model, tokenizer, is_chosen, is_chosen)
     dev = next(iter(task.dev_sets(tokenizer).values()))
     config = config | {"output_dir": state.folder / LEARNED, "max_seq_length": task.max_length}
+    config |= {"resume": bool(seconds_trained(state.folder / LEARNED))}
     config |= {"num_epochs": _LEARNING_EPOCHS, "per_gpu_train_batch_size": _LEARNING_BATCH}
     config |= {"learning_rate": learning_rate(model) / 2}  # type: ignore[arg-type]
     done = PacedTrainer(

@@ -40,7 +40,7 @@ from .run import Run
 from .scoring import predict
 from .sources import IN_MEMORY
 
-TRAINING: Record = {"resume": True, "early_stopping_patience": 0, "max_grad_norm": 1.0}
+TRAINING: Record = {"early_stopping_patience": 0, "max_grad_norm": 1.0}
 TRAINING |= {"adam_beta2": 0.99, "adam_epsilon": 1e-8}
 _BLOCK_TOKENS, _PROMPT_TOKENS = 512, 64  # of a causal LM: to learn from, and to be timed at
 _LATER_EFFORT = 0.4  # of the first target's, in the stages that another one repeats
@@ -229,7 +229,7 @@ class Compression:
         return doubts
 
     def _quality(self, choice: Choice, part: str) -> Quality:
-        """Quantising scales a batch as a whole, so it is scored in the batches that it will serve."""
+        """A quantised model scales a whole batch, so it is scored in those that it will serve."""
         source, lessons, target = self._source, self._lessons[part], self._target
         sides = (
             _answer(source, source.full_subnet, False),

@@ -29,8 +29,11 @@ def missing_columns(task: str, data: DataOptions, path: Path) -> Record:
     """The flags for the columns that the task would not find by itself."""
     if task not in TABLE_TASKS or not is_table(path):
         return {}
-    named = [[name] for name in data.text_columns]
+    named = data.text_columns
     lacks_texts = not named and not has_columns(path, _USUAL_COLUMNS.get(task, [["text"]]))
+    # Without a validation file, this was refused in every release, so no run's meaning changes.
+    is_new = not data.validation_file and not data.data_dir
+    lacks_texts |= not named and is_new and has_columns(path, [["text"], ["text_pair"]])
     lacks_label = task == "text" and data.label_column == "label"
     lacks_label = lacks_label and not has_columns(path, [["label"]])
     if not lacks_texts and not lacks_label:

@@ -64,8 +64,8 @@ def read_job(
             own, is_known = evident_task(find_weights(source)), True
     if (asked.get("task") or own) not in (None, *OWN_FILE_TASKS):
         problems.append(
-            f"compress takes the tasks {', '.join(OWN_FILE_TASKS)}; for {asked.get('task') or own}, "
-            f"use ehat train, search and export"
+            f"compress takes the tasks {', '.join(OWN_FILE_TASKS)}; for others, use "
+            f"ehat train, search and export"
         )
     elif data is not None:
         with problems.noted():

@@ -49,7 +49,7 @@ def build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argu
     """The program's, and each command's."""
     parser = _Parser(
         "ehat",
-        description="Make a model faster in one command; or train, time, search and export supernets.",
+        description="Compress a model; or train, time, search and export supernets.",
         epilog="Each command's --help has an example.",
     )
     parser.add_argument("--version", action="version", version=__version__)

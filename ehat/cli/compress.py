@@ -4,6 +4,7 @@ Example: ehat compress MODEL --data reviews.csv --speedup 2 --output_dir small
 """
 
 import argparse
+import time
 
 from ..api.options import RunOptions
 from ..compressing.settings import Target
@@ -32,12 +33,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    started = time.perf_counter()
     target, options = Target.of(vars(args)), flags.options_from(args, RunOptions)
     with flags.chosen_backend(args):
-        from ..api.compressing import compress
+        from ..api.compressing import compress_since
 
         more = {key: vars(args)[key] for key in ("minutes", "seed", "overwrite")}
-        done = compress(args.model, args.data, args.output_dir, target, options, **more)
+        done = compress_since(
+            started, args.model, args.data, args.output_dir, target, options, **more
+        )
     print(f"\n{done.summary}\nThe trade-off curve is in {done.report}")
     print(how_to_load(done.path, done.loader, done.needs_remote_code))
     flags.warn_of(done.warnings)

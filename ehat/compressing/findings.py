@@ -53,8 +53,9 @@ class Findings(NamedTuple):
         return [
             f"The result is {self.speedup:.2f} times as fast as the {self.rows[-2].name}. It has "
             f"{self.subnet}, and weights {weights}.",
-            f"Its {quality.metric} differs by {quality.result - quality.source:+.4f}, with a standard "
-            f"error of {quality.error:.4f}, on {quality.examples:,} examples that neither training nor the search saw.",
+            f"Its {quality.metric} differs by {quality.result - quality.source:+.4f}, with a "
+            f"standard error of {quality.error:.4f}, on {quality.examples:,} examples that "
+            f"neither training nor the search saw.",
             f"Latency is for a batch of {how['batch_size']} with {how['length']} tokens{steps}, in "
             f"{how['runtime']} with {how['threads']} threads, on {how['device']}.",
         ]
@@ -78,8 +79,8 @@ class Findings(NamedTuple):
         paragraphs = [
             f"---\n{yaml.safe_dump(facts)}---",
             f"# A faster {_literal(source if is_on_hub else Path(source).resolve().name)}",
-            f"`ehat compress` made this model from that one, on the texts of {_literal(data)}. It may "
-            f"be worse on texts of another kind. The source's licence and limits apply to it too.",
+            f"`ehat compress` made this model from that one, on the texts of {_literal(data)}. "
+            f"It may be worse on texts of another kind. The source's licence and limits apply.",
             "\n".join([header, "|---" * 5 + "|", *rows]),
             " ".join(self.sentences()),
         ]

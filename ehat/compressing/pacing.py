@@ -12,6 +12,8 @@ from ..spaces import Architecture
 from ..training.config import LAST
 from ..training.order import Draw
 from ..training.plan import Plan
+from ..training.run_files import COMMITTED
+from ..training.run_folder import RunFolder
 from ..training.trainer import Trainer
 
 Choose = Callable[[float, random.Random], Architecture]
@@ -21,6 +23,10 @@ _WARM_UP, _SECONDS_BETWEEN_SAVES = 0.06, 120
 
 
 def seconds_trained(run: Path) -> float:
+    """Up to the last save, which is finished first if a kill has cut it short."""
+    if (run / COMMITTED).exists():
+        (folder := RunFolder(run)).open()
+        folder.close()
     return read_own(run / LAST / STATE_FILE).get("seconds", 0.0)
 
 

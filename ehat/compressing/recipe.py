@@ -21,7 +21,7 @@ from ..models.refitting import put_back, refitted
 from ..models.stack import StackSupernet
 from ..spaces import SearchSpace, Space, Subnet
 from ..training.config import TrainingConfig
-from ..types import Record, Tokenizer
+from ..types import Batch, Record, Tokenizer
 from .clock import Clock
 from .lessons import Lessons, Varied
 from .pacing import PacedTrainer, seconds_trained
@@ -39,7 +39,7 @@ _LEAST_TOKENS, _MOST_FITTED_TOKENS, _BATCH_TOKENS = 512, 32_000, 512
 
 FASTEST, SLOWEST = 1.6, 0.6  # the trained range, as multiples of the target's speed
 _OTHERS, _POLISH = 0.25, 0.8  # the share of updates for other subnets, until the polish begins
-_TRIED_SHAPES, _TRIED_LAYERS = 4, 4
+_TRIED_SHAPES, _TRIED_LAYERS, _CAUTION = 4, 4, 1.5
 _UPDATES, _MOST_PASSES, _MOST_PASSES_AS_IS = 2500, 100, 8
 
 
@@ -129,10 +129,7 @@ class Recipe:
                 )
                 tried[shapes.subnet(outline, own.ffn_sizes[0])] = order
         batches = self.training.batches(self.tokens("shapes", len(tried)), 2 * _BATCH_TOKENS)
-        gaps = {
-            own: self.gap(Choice(own, refitted(self.source, own, batches), True))
-            for own in bar("Trying shapes", tried)
-        }
+        gaps = {own: self.gap(self._fitted(own, batches)) for own in bar("Trying shapes", tried)}
         best = min(gaps, key=gaps.__getitem__)
         return best, tried[best], gaps[best]
 
@@ -141,7 +138,7 @@ class Recipe:
 
     def fit(self, subnet: Subnet) -> Choice:
         batches = self.training.batches(self.tokens("fitting"), 2 * _BATCH_TOKENS)
-        return Choice(subnet, refitted(self.source, subnet, batches), True)
+        return self._fitted(subnet, batches)
 
     def gap(self, choice: Choice) -> float:
         return self.judge.mean_gap(*choice.parts)
@@ -167,7 +164,7 @@ class Recipe:
     ) -> None:
         """From the subnet's fit, until only the `reserve` of the budget is left."""
         state, run, model = self.state, self.state.folder / RUN, copy.deepcopy(self.source)
-        if not seconds_trained(run):
+        if not (has_begun := bool(seconds_trained(run))):
             state.announce(f"Fitting {subnet}")
             put_back(self.fit(subnet).model, subnet, model)
             state.keep(lessons=self._lessons_in(state.left - reserve, subnet))
@@ -177,12 +174,20 @@ class Recipe:
         model.uses_dropout = False
         most = _MOST_PASSES_AS_IS if model.predicts_words else _MOST_PASSES
         steps = most * math.ceil(len(self.training) / size)
-        config |= teaching(model) | {
-            **{"output_dir": run, "max_steps": steps, "eval_steps": steps},
-            **{"per_gpu_train_batch_size": size, "learning_rate": learning_rate(model)},
-            # A stream that no norm bounds has a few huge channels, which would be all that counts.
-            "distill_hidden_weight": 0.0 if model.family.pre_norm else 3.0,
-        }
+        config = (
+            config
+            | teaching(model)
+            | {
+                "output_dir": run,
+                "resume": has_begun,
+                "max_steps": steps,
+                "eval_steps": steps,
+                "per_gpu_train_batch_size": size,
+                "learning_rate": learning_rate(self.source),
+                # Without a norm on it, a stream's few huge channels would be all that counts.
+                "distill_hidden_weight": 0.0 if model.family.pre_norm else 3.0,
+            }
+        )
 
         def choose(passed: float, rng: random.Random) -> Subnet:
             is_other = passed < _POLISH and rng.random() < _OTHERS
@@ -215,6 +220,9 @@ class Recipe:
         widest = {self.shapes.outline_of(own): own for own in within}
         gap = partial(self.judge.gap, self.supernet)
         return Choice(race(widest.values(), gap, len(self.judge.batches)), self.supernet)
+
+    def _fitted(self, subnet: Subnet, batches: Sequence[Batch]) -> Choice:
+        return Choice(subnet, refitted(self.source, subnet, batches, _CAUTION), True)
 
     def _within(self, outlines: Iterable[Outline], limit: float) -> list[Subnet]:
         return self.shapes.at_the_limit(outlines, lambda own: self.clock.share(own) <= limit)

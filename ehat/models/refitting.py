@@ -65,49 +65,62 @@ class _Streams:
         return [self._body.finish(x, self._sizes.hidden_size) for x in self.x]
 
 
-def _solve(pairs: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
+def _solve(pairs: Iterable[tuple[Tensor, Tensor]], caution: float) -> Tensor:
     """A small matrix [inputs, outputs] that takes the first of each pair nearest to the second."""
     gram = cross = torch.zeros((), dtype=torch.float64)
+    rows = 0
     for inputs, errors in pairs:
+        rows += len(inputs)
         gram, cross = gram + (inputs.T @ inputs).double(), cross + (inputs.T @ errors).double()
     energy = gram.diagonal()
-    energy += _RIDGE * (energy + _RIDGE * energy.mean()) + 1e-30
+    ridge = max(_RIDGE, caution * len(gram) / rows)
+    energy += ridge * (energy + _RIDGE * energy.mean()) + 1e-30
     return torch.cholesky_solve(cross, torch.linalg.cholesky(gram)).float()
 
 
 def _fit_readers(
-    weights: Sequence[Tensor], wholes: Sequence[Tensor], own: list[Tensor], wanted: list[Tensor]
+    weights: Sequence[Tensor],
+    wholes: Sequence[Tensor],
+    own: list[Tensor],
+    wanted: list[Tensor],
+    caution: float,
 ) -> None:
     """They all read one norm, so one map from the subnet's to the supernet's serves them all."""
     start = torch.eye(own[0].size(1), wanted[0].size(1), device=own[0].device)
     errors = (
         goal - F.pad(x, (0, goal.size(1) - x.size(1))) for x, goal in zip(own, wanted, strict=True)
     )
-    widening = start + _solve(zip(own, errors, strict=True))
+    widening = start + _solve(zip(own, errors, strict=True), caution)
     for weight, whole in zip(weights, wholes, strict=True):
         weight.copy_(whole[: len(weight)] @ widening.T)
 
 
-def _fit_writer(weights: Weights, own: _Streams, goals: Sequence[Tensor]) -> None:
+def _fit_writer(weights: Weights, own: _Streams, goals: Sequence[Tensor], caution: float) -> None:
     """The stream is read through norms, so a token's error counts relative to its size."""
     matrix, bias, inners = weights.matrices[-1], weights.biases[-1], own.widen()
     scales = (1 / goal.norm(dim=1, keepdim=True).clamp(min=1e-12) for goal in goals)
-    change = _solve(
+    pairs = (
         (
             F.pad(inner, (0, int(bias is not None)), value=1) * scale,
             (goal[:, : len(matrix)] - x) * scale,
         )
         for inner, x, goal, scale in zip(inners, own.sums(), goals, scales, strict=True)
     )
+    change = _solve(pairs, caution)
     matrix += change[: matrix.size(1)].T
     if bias is not None:
         bias += change[-1]
 
 
 @torch.no_grad()
-def refitted(supernet: Model, subnet: Subnet, batches: Sequence[Batch]) -> Model:
+def refitted(
+    supernet: Model, subnet: Subnet, batches: Sequence[Batch], caution: float = 0
+) -> Model:
     """Sublayer by sublayer, the subnet's stream is drawn to the full model's. So each one makes up
-    for what was cut before it, and a layer's FFN also for the dropped layers that follow."""
+    for what was cut before it, and a layer's FFN also for the dropped layers that follow.
+
+    With `caution`, the ridge grows where there are few tokens for each weight to be fitted by.
+    """
     model, sources = supernet.get_active_subnet(subnet).eval(), supernet.blocks()
     own, full = _Streams(model, batches), _Streams(supernet, batches)
     kept = [shape.layer for shape in subnet.layer_shapes()]
@@ -128,7 +141,7 @@ def refitted(supernet: Model, subnet: Subnet, batches: Sequence[Batch]) -> Model
         wholes = sources[layer].weights(block.units[0], block.group_size)
         for is_ffn, weights, whole in zip((False, True), both, wholes, strict=True):
             seen, wanted = own.enter(number, is_ffn, both), full.enter(layer, is_ffn)
-            _fit_readers(weights.matrices[:-1], whole.matrices[:-1], seen, wanted)
+            _fit_readers(weights.matrices[:-1], whole.matrices[:-1], seen, wanted, caution)
             full.widen()
             goals = full.leave()
             if is_ffn and dropped:
@@ -137,12 +150,12 @@ def refitted(supernet: Model, subnet: Subnet, batches: Sequence[Batch]) -> Model
                     theirs = sources[dropped[-1]].weights()[-1].norm.parameters()
                     for target, source in zip(weights.norm.parameters(), theirs, strict=True):
                         target.copy_(source[: len(target)])
-            _fit_writer(weights, own, goals)
+            _fit_writer(weights, own, goals, caution)
             own.leave()
         block.table.write(block, both, block.units[0])
     if isinstance(model, SupernetForCausalLM) and not model.is_tied:
         whole_table = cast(Tensor, supernet.output_weight)
-        _fit_readers([model.output_weight], [whole_table], own.finished(), full.finished())
+        _fit_readers([model.output_weight], [whole_table], own.finished(), full.finished(), caution)
     return model
 
 

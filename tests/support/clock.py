@@ -1,3 +1,4 @@
+from ehat.searching.latency.stopwatch import Stopwatch
 from ehat.searching.latency.timing import Timing
 
 
@@ -17,3 +18,11 @@ class Clock:
                 subnet: Timing(self.latency(subnet), 0.01, yardstick_ms=self.slowdown)
                 for subnet in group
             }
+
+    def stopwatch(self):
+        """Its workloads are the subnets themselves."""
+        return type("Stopwatch", (Stopwatch,), {"workload": lambda _, subnet: subnet})
+
+    def time_workloads(self, subnets, *_):
+        self.timed += subnets
+        return [Timing(self.latency(own), 0.01, yardstick_ms=self.slowdown) for own in subnets]

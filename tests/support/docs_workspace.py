@@ -26,6 +26,9 @@ ENCODERS = [
 FINE_TUNED = {
     "cross-encoder/ms-marco-MiniLM-L6-v2": transformers.BertForSequenceClassification,
     "dslim/bert-base-NER": transformers.BertForTokenClassification,
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": (
+        transformers.BertForSequenceClassification
+    ),
 }
 SPLITS = ("train", 40), ("valid", 6), ("test", 6)
 
@@ -37,7 +40,7 @@ def fill_current_folder():
         transformers.BertModel(tiny_config(max_position_embeddings=128)).save_pretrained(name)
     for name, kind in FINE_TUNED.items():
         tiny_tokenizer().save_pretrained(name)
-        config = tiny_config(max_position_embeddings=128, num_labels=1 + ("NER" in name))
+        config = tiny_config(max_position_embeddings=128, num_labels=2 - ("marco" in name))
         kind(config).save_pretrained(name)
     _shorten_recipes()
     tiny_gpt_tokenizer().save_pretrained("distilbert/distilgpt2")
@@ -85,6 +88,7 @@ def _write_texts(rng):
         ]
         _write(f"{split}.json", [json.dumps({"data": [{"paragraphs": paragraphs}]})])
     table("pairs.csv", ",", ("sentence1", "sentence2", "score"), "05", 8)
+    _write("reviews.csv", ["review", *(text() for _ in range(40))])
     for name in "tagged", "tagged-dev":
         _write(f"{name}.csv", ["text,labels", f"{text()},art;law", f"{text()},"])
     for name in (

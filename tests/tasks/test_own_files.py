@@ -1,0 +1,105 @@
+"""Columns that are inferred, and rows that are held out."""
+
+import json
+from pathlib import Path
+
+import pyarrow.parquet
+import pytest
+
+import ehat
+from ehat.files import write_records
+from ehat.tasks.columns import find_columns
+from ehat.tasks.splitting import split_file
+from ehat.tasks.table import read_table
+
+from ..support.stock import save_stock
+
+CELLS = {
+    "prose": lambda n: f'the film, part {n}, was "fine"\nand long',
+    "chinese": lambda n: f"这部电影很好看{n}",
+    "id": str,
+    "date": lambda n: f"2024-01-01 10:{n:02}",
+    "kind": lambda n: ["not spam", "spam"][n % 2],
+}
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(name, **kinds):
+    rows = [{key: CELLS[kind](n) for key, kind in kinds.items()} for n in range(40)]
+    if name.endswith(".parquet"):
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), name)
+    else:
+        write_records(name, rows)
+    return Path(name)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl", "a.parquet"])
+@pytest.mark.parametrize(
+    ("kinds", "texts", "labels"),
+    [
+        ({"n": "id", "when": "date", "Body": "prose", "spam?": "kind"}, ["Body"], ["spam?"]),
+        ({"a": "chinese", "b": "kind", "c": "kind"}, ["a"], ["b", "c"]),
+        (
+            {"title": "prose", "Review": "prose", "lang": "kind", "Class": "id"},
+            ["Review"],
+            ["Class"],
+        ),
+        ({"hypothesis": "prose", "premise": "prose"}, ["premise", "hypothesis"], []),
+    ],
+)
+def test_columns_are_found_by_name_or_by_content(name, kinds, texts, labels):
+    assert find_columns(write(name, **kinds))[:2] == (texts, labels)
+
+
+def test_two_readings_are_refused():
+    with pytest.raises(ehat.InputError, match=r"\['title', 'body'\] all hold texts"):
+        find_columns(write("a.csv", title="prose", body="prose"))
+    Path("b.csv").write_text("".join(f"the film number {n} was very fine,1\n" for n in range(9)))
+    with pytest.raises(ehat.InputError, match="give it a header"):
+        find_columns(Path("b.csv"))
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.tsv", "a.jsonl", "a.parquet"])
+def test_the_parts_have_each_row_once_and_at_its_place(name):
+    def rows(path):
+        return [(where.rpartition(", ")[2], *x) for where, x in read_table(path, [["a"], ["b"]])]
+
+    path = write(name, a="prose", b="kind")
+    split = split_file(path, "text", "a", ["one", "two"], 0, Path())
+    assert [len(rows(file)) for file in split.files.values()] == [32, 4, 4]
+    assert sorted(row for file in split.files.values() for row in rows(file)) == sorted(rows(path))
+    assert split_file(path, "text", "a", ["one", "two"], 1, Path()).files != split.files
+
+
+def test_equal_texts_stay_together():
+    Path("a.txt").write_text("".join(f"text {n % 20}\n" for n in range(100)))
+    split = split_file(Path("a.txt"), "embed", None, ["one"], 0, Path())
+    first, second = ({*file.read_text().split("\n")} - {""} for file in split.files.values())
+    assert (len(first), len(second)) == (18, 2)
+    with pytest.raises(ehat.InputError, match="has 2 different rows, too few"):
+        split_file(split.files["one"], "embed", None, ["one", "two"], 0, Path())
+
+
+def test_train_needs_only_a_file_and_resumes_on_the_same_split(ehat_says):
+    save_stock("model", "bert", "SequenceClassification")
+    write("a.csv", n="id", body="prose", topic="kind")
+    command = "train --model_name_or_path model --train_file a.csv --output_dir runs"
+    said = ehat_says(f"{command} --max_steps 1")
+    assert "('body',)" in said and "'topic'" in said and "36 for training, 4 for validation" in said
+    ehat_says(f"{command} --max_steps 2 --resume")
+    assert json.loads(Path("runs/text/results.json").read_text())["resumed_from_step"] == 1
+    assert "accuracy" in ehat_says("eval runs/text")
+
+
+def test_a_fault_in_a_part_is_named_in_the_users_file(ehat_says):
+    save_stock("model", "bert", "SequenceClassification")
+    Path("a.csv").write_text(
+        "text,label\n" + "".join(f"a {n},{'' if n == 7 else n % 2}\n" for n in range(20))
+    )
+    assert "error: a.csv, line 9" in ehat_says(
+        "train --model_name_or_path model --train_file a.csv", 2
+    )

@@ -1,0 +1,156 @@
+"""What a competent user would do in plain transformers: drop layers, and distil for as long.
+
+The layers are the best of the usual patterns on held-out texts. Batches are of like lengths, the
+teacher's outputs are kept for later epochs, the word table is frozen, and dropout is off.
+"""
+
+import copy
+import random
+import time
+from collections.abc import Iterator
+from itertools import count
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import transformers
+from sentence_transformers import SentenceTransformer
+from torch import Tensor, nn
+
+from .jobs import BLOCK, Job
+from .timing import speedups
+
+_RATES = {"AutoModel": 2e-4, "AutoModelForCausalLM": 3e-4}  # and else 7e-5, as eHAT's are about
+_BATCH_TOKENS, _HELD_OUT, _WARM_UP, _TEMPERATURE = 512, 4, 0.06, 4
+_TRIAL_SHARE = 0.03  # of the budget, for which each pattern of an encoder is trained
+
+Batch = dict[str, Tensor]
+
+
+def keeping(source: nn.Module, layers: list[int]) -> nn.Module:
+    model = copy.deepcopy(source)
+    name, stack = next(own for own in model.named_modules() if isinstance(own[1], nn.ModuleList))
+    model.set_submodule(name, stack := nn.ModuleList(stack[n] for n in layers))
+    model.config.num_hidden_layers = len(layers)
+    for number, layer in enumerate(stack):
+        for module in (own for own in layer.modules() if hasattr(own, "layer_idx")):
+            module.layer_idx = number
+    model.get_input_embeddings().requires_grad_(False)
+    return model
+
+
+def patterns(total: int, depth: int) -> list[list[int]]:
+    """The first layers, evenly spread ones, both ends, and all but a block before the last two."""
+    spread = [round(i * (total - 1) / max(depth - 1, 1)) for i in range(depth)]
+    ends = ([*range(depth - last), *range(total - last, total)] for last in (0, depth // 2, 2))
+    return [[*own] for own in dict.fromkeys(map(tuple, [spread, *ends]))]
+
+
+def batches_of(job: Job, texts: list[str]) -> list[Batch]:
+    tokenizer, rng = transformers.AutoTokenizer.from_pretrained(job.model), random.Random(0)
+    if job.loader is transformers.AutoModelForCausalLM:
+        ids = tokenizer("".join(f"{x}\n" for x in texts if x.strip()), verbose=False)["input_ids"]
+        runs = [[ids[start : start + BLOCK]] for start in range(0, len(ids) - BLOCK, BLOCK)]
+        tokenizer.pad_token = tokenizer.eos_token
+    else:
+        rows, runs = tokenizer(texts, truncation=True)["input_ids"], []
+        rng.shuffle(rows)
+        for start in range(0, len(rows), 1000):
+            runs.append([])
+            for row in sorted(rows[start : start + 1000], key=len):
+                if (len(runs[-1]) + 1) * len(row) > _BATCH_TOKENS and runs[-1]:
+                    runs.append([])
+                runs[-1].append(row)
+    rng.shuffle(runs)
+    return [dict(tokenizer.pad({"input_ids": run}, return_tensors="pt")) for run in runs]
+
+
+class Teacher:
+    def __init__(self, model: nn.Module, batches: list[Batch]) -> None:
+        self._model, self.batches, self._kept = model, batches, {}
+
+    def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
+        out, real = model(**batch), batch["attention_mask"].bool()
+        if "logits" not in out:
+            return F.normalize((out.last_hidden_state * real[..., None]).sum(1))
+        return out.logits[real] if out.logits.dim() == 3 else out.logits
+
+    def loss(self, student: nn.Module, number: int) -> Tensor:
+        batch, is_lm = self.batches[number], self._model.can_generate()
+        if number not in self._kept:  # of a language model, what its output layer reads
+            with torch.no_grad():
+                own = (
+                    self._model.base_model(**batch)[0][0]
+                    if is_lm
+                    else self.outputs(self._model, batch)
+                )
+            self._kept[number] = own
+        taught, own = self._kept[number], self.outputs(student, batch)
+        if is_lm:
+            with torch.no_grad():
+                taught = self._model.lm_head(taught)
+        elif self._model.base_model is self._model:
+            return (own - taught).square().sum(1).mean()
+        heat = 1 if is_lm else _TEMPERATURE
+        own, taught = ((x / heat).log_softmax(1) for x in (own, taught))
+        return heat**2 * F.kl_div(own, taught, reduction="batchmean", log_target=True)
+
+    @torch.no_grad()
+    def held_out_loss(self, student: nn.Module, count: int) -> float:
+        return sum(float(self.loss(student, number)) for number in range(count))
+
+
+def epochs(numbers: range) -> Iterator[int]:
+    for epoch in count():
+        yield from random.Random(epoch).sample(numbers, len(numbers))
+
+
+def distil(
+    student: nn.Module, teacher: Teacher, order: Iterator[int], rate: float, seconds: float
+) -> int:
+    trained = [own for own in student.parameters() if own.requires_grad]
+    optimizer = torch.optim.AdamW(trained, rate, (0.9, 0.99), weight_decay=0, fused=True)
+    start = time.perf_counter()
+    for step, number in enumerate(order):
+        if (passed := (time.perf_counter() - start) / seconds) >= 1:
+            break
+        optimizer.param_groups[0]["lr"] = rate * min(
+            passed / _WARM_UP, (1 - passed) / (1 - _WARM_UP)
+        )
+        teacher.loss(student, number).backward()
+        nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    return step
+
+
+def run(job: Job, texts: list[str], length: int, minutes: float, folder: Path) -> dict[str, object]:
+    deadline = time.perf_counter() + 60 * minutes
+    source = job.loader.from_pretrained(job.model, dtype=torch.float32).eval()
+    total, is_lm = source.config.num_hidden_layers, source.can_generate()
+    # The deepest that is as fast as the target, within the 5% that eHAT is allowed too.
+    for depth in range(int(total / job.speedup) + 1, 0, -1):
+        if speedups([source, keeping(source, [*range(depth)])], length, 6)[1] >= 0.95 * job.speedup:
+            break
+    teacher, rate = Teacher(source, batches_of(job, texts)), _RATES.get(job.loader.__name__, 7e-5)
+    held_out = _HELD_OUT * (1 if is_lm else 3)
+    order, students = epochs(range(held_out, len(teacher.batches))), {}
+    for layers in patterns(total, depth):
+        students[tuple(layers)] = student = keeping(source, layers)
+        if not is_lm:  # whose head can read any layer, once it has been trained a little
+            distil(
+                student,
+                teacher,
+                epochs(range(held_out, len(teacher.batches))),
+                rate,
+                60 * minutes * _TRIAL_SHARE,
+            )
+    best = min(students, key=lambda own: teacher.held_out_loss(students[own], held_out))
+    updates = distil(
+        student := students[best], teacher, order, rate, deadline - time.perf_counter()
+    )
+    if job.loader is transformers.AutoModel:
+        SentenceTransformer(job.model).save(str(folder), create_model_card=False)
+    student.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(job.model).save_pretrained(folder)
+    return {"shape": f"layers {[*best]}", "updates": updates}
