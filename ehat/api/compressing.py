@@ -7,8 +7,8 @@ from pathlib import Path
 
 import transformers
 
+from ..compressing.distilling import learning_rate
 from ..compressing.pacing import PacedTrainer, seconds_trained
-from ..compressing.recipe import learning_rate
 from ..compressing.settings import Target
 from ..compressing.state import LEARNED, State, check_is_free
 from ..errors import notify, say
@@ -22,13 +22,16 @@ from ..tasks.noise import score_doubts
 from ..training.config import TrainingConfig
 from ..training.locations import anchored
 from ..types import Record
-from .compression import TRAINING, Compression, CompressResult
+from .compression import Compression, CompressResult
 from .data import held_out
 from .job import Job, Problems, read_job
+from .material import Material
 from .options import RunOptions
 from .run import Run
 from .sources import Source, on_disk
 
+_TRAINING: Record = {"early_stopping_patience": 0, "max_grad_norm": 1.0}
+_TRAINING |= {"adam_beta2": 0.99, "adam_epsilon": 1e-8}
 _LEARNING_SHARE, _LEARNING_EPOCHS, _LEARNING_BATCH = 0.3, 4, 16
 
 
@@ -86,27 +89,31 @@ def compress_since(
         say(str(job))
         with claimed(folder := Path(output_dir), "compressing"):
             state = State(folder, minutes, started, overwrite)
-            # A tagger's plain texts are split like any others.
-            task = (
-                "text" if job.flags["task"] == "tag" and not job.has_labels else job.flags["task"]
-            )
-            parts = ["validation", "testing"]
-            split = held_out(task, RunOptions.of(job.flags), Path(data), parts, seed, folder)
-            state.check_same(
-                model=Path(name).resolve().name,
-                split=split.files["training"].parents[1].name,
-                task=repr(sorted(item for item in job.flags.items() if item[0] != "cpu")),
-                any_shape=target.any_shape,
-            )
-            with split.blaming_the_source():
-                config = TRAINING | {"seed": seed, "cpu": bool(asked.get("cpu"))}
-                flags = job.flags | {"mixed_precision": "no"}
-                if job.must_learn:
-                    _learn(name, job, split.files, state, config)
-                    flags.pop("tokenizer_name", None)
-                run = Run(folder / LEARNED if job.must_learn else name, RunOptions.of(flags))
-                labels = "asked" if job.must_learn or "label_column" in asked else job.has_labels
-                return Compression(run, name, split, labels, state, target, config).result()
+            return _compress(name, job, Path(data), target, state, seed)
+
+
+def _compress(
+    name: str, job: Job, data: Path, target: Target, state: State, seed: int
+) -> CompressResult:
+    flags = job.flags | {"mixed_precision": "no"}
+    # A tagger's plain texts are split like any others.
+    kind = "text" if flags["task"] == "tag" and not job.has_labels else flags["task"]
+    split = held_out(
+        kind, RunOptions.of(flags), data, ["validation", "testing"], seed, state.folder
+    )
+    state.check_same(
+        model=Path(name).resolve().name,
+        split=split.files["training"].parents[1].name,
+        task=repr(sorted(item for item in job.flags.items() if item[0] != "cpu")),
+        any_shape=target.any_shape,
+    )
+    config = _TRAINING | {"seed": seed, "cpu": bool(flags.get("cpu"))}
+    with split.blaming_the_source():
+        if job.must_learn:
+            _learn(name, job, split.files, state, config)
+            flags.pop("tokenizer_name", None)
+        run = Run(state.folder / LEARNED if job.must_learn else name, RunOptions.of(flags))
+        return Compression(Material(run, job, split, seed), name, state, target, config).result()
 
 
 def _learn(name: str, job: Job, files: dict[str, Path], state: State, config: Record) -> None:
@@ -116,10 +123,8 @@ def _learn(name: str, job: Job, files: dict[str, Path], state: State, config: Re
     state.announce("Learning the task")
     named = {"train_file": [files["training"]], "validation_file": files["validation"]}
     options = RunOptions.of(TASK_DEFAULTS.get(job.flags["task"], {}) | job.flags | named)
-    task, is_chosen = (
-        load_task(job.flags["task"], options, options.max_seq_length),
-        "max_seq_length" in job.flags,
-    )
+    task = load_task(job.flags["task"], options, options.max_seq_length)
+    is_chosen = "max_seq_length" in job.flags
     transformers.set_seed(config["seed"])
     model, tokenizer, _ = task.load_start(str(find_weights(name)), True, options.tokenizer_name)
     task.choose_length(model, tokenizer, is_chosen, is_chosen)
@@ -127,7 +132,7 @@ def _learn(name: str, job: Job, files: dict[str, Path], state: State, config: Re
     config = config | {"output_dir": state.folder / LEARNED, "max_seq_length": task.max_length}
     config |= {"resume": bool(seconds_trained(state.folder / LEARNED))}
     config |= {"num_epochs": _LEARNING_EPOCHS, "per_gpu_train_batch_size": _LEARNING_BATCH}
-    config |= {"learning_rate": learning_rate(model) / 2}  # type: ignore[arg-type]
+    config |= {"learning_rate": learning_rate(model) / 2}
     done = PacedTrainer(
         *(_LEARNING_SHARE * state.budget - state.spent, None, model, TrainingConfig.of(config)),
         *(task.train_data(tokenizer), dev.data),

@@ -25,6 +25,7 @@ class Job(NamedTuple):
     flags: Record  # the user's, with the task and the columns
     must_learn: bool  # the task, for which the model has no trained head
     has_labels: bool
+    needs_labels: bool  # to learn by, or because the user has named them
 
     def __str__(self) -> str:
         said = (
@@ -105,7 +106,9 @@ def _job(own: str | None, data: Path, asked: Record) -> Job:
         raise InputError(
             f"a language model needs a .txt file or conversations, or labels in {data}"
         )
-    return Job(flags | {"task": task}, must_learn, bool(labels) and task not in ("clm", "mlm"))
+    needs_labels = must_learn or bool(asked.keys() & {"label_column", "label_columns"})
+    has_labels = bool(labels) and task not in ("clm", "mlm")
+    return Job(flags | {"task": task}, must_learn, has_labels, needs_labels)
 
 
 def _with_columns(

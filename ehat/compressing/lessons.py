@@ -37,7 +37,7 @@ class Lessons:
     def rows_in(self, tokens: float) -> int:
         return max(round(tokens / self.mean_length), 1)
 
-    def batches(self, tokens: float, size: int) -> list[Batch]:
+    def batches(self, tokens: float, size: float) -> list[Batch]:
         """Of about `size` tokens each, and so many in all, as far as there are any."""
         runs = in_runs(range(min(self.rows_in(tokens), len(self))), self.rows_in(size))
         return [self.collated(run) for run in runs]

@@ -44,6 +44,7 @@ class PacedTrainer(Trainer):
 
 
 class _PacedPlan(Plan):
+    how_to_continue = "The same command continues."
     deadline: float
     choose: Choose | None
     _start: tuple[int, float] | None = None  # this process's first step, and its time

@@ -72,8 +72,9 @@ def unlabelled_quality(
         error = ours * _ratio(rows[:, 1] - rows[:, 0], rows[:, 2])[1]
         return Quality("perplexity", theirs, ours, error, len(rows))
     parts = [_agreements(model, source(batch), result(batch), batch) for batch in batches]
-    got, possible = (torch.cat([part[side].double() for part in parts]) for side in (1, 2))
-    if (metric := parts[0][0]) == "R² against the source":
+    (metric, *_), *sides = zip(*parts, strict=True)
+    got, possible = (torch.cat(side).double() for side in sides)
+    if metric == "R² against the source":
         possible = (possible - possible.mean()).square()
         got = possible - got
     return Quality(metric, 1.0, *_ratio(got, possible), len(got))

@@ -45,7 +45,7 @@ class Target(Settings):
         """What sets its timing apart from the usual one, for the names of files."""
         words = [self.quantize or ("onnx" if self.runtime == "onnx" else None)]
         words += [f"batch{self.batch_size}" if self.batch_size > 1 else None]
-        return [*filter(None, [*words, self.length and f"length{self.length}"])]
+        return [*filter(None, [*words, f"length{self.length}" if self.length else None])]
 
     @property
     def name(self) -> str:

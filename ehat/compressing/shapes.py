@@ -47,7 +47,7 @@ class Shapes:
     def subnet(self, outline: Outline, ffn_size: int) -> Subnet:
         (layers, keys), depth = outline, len(outline.layers)
         lists = ([size] * depth for size in (keys * self._group, ffn_size, self._head_size))
-        return Subnet(self.full.hidden_size, *lists, layers, [keys] * depth)  # type: ignore[arg-type, call-arg]
+        return Subnet(self.full.hidden_size, *lists, layers, [keys] * depth)  # type: ignore[call-arg]
 
     def outline_of(self, subnet: Subnet) -> Outline:
         layers = tuple(shape.layer for shape in subnet.layer_shapes())

@@ -48,15 +48,11 @@ class State:
 
     def check_same(self, **inputs: object) -> None:
         """Until something has been learned from them, they may change."""
-        old, has_work = (
-            self._stored["inputs"],
-            any((self.folder / x).exists() for x in (ORDER_FILE, LEARNED)),
-        )
-        if has_work and (
-            other := [key for key in inputs if old.get(key, inputs[key]) != inputs[key]]
-        ):
+        old = self._stored["inputs"]
+        other = [key for key, value in inputs.items() if old.get(key, value) != value]
+        if other and any((self.folder / name).exists() for name in (ORDER_FILE, LEARNED)):
             raise InputError(
-                f"{self.folder} holds a compression with another {' and '.join(other)}; choose "
+                f"{self.folder} holds a compression that differs in {' and '.join(other)}; choose "
                 f"another --output_dir, or pass --overwrite"
             )
         self.keep(inputs=old | inputs)

@@ -122,7 +122,7 @@ class Loop:
         if self.ranks.sum([self.stop_requested.is_set()])[0]:
             self._saved_step = self._saved_step if self.progress.step else -1
             self._save()
-            self.reporter.say(f"Saved step {self.progress.step}. Continue with --resume.")
+            self.reporter.say(f"Saved step {self.progress.step}. {self.plan.how_to_continue}")
             raise KeyboardInterrupt
 
     def _save(self, bests: Sequence[str] = ()) -> None:

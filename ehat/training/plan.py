@@ -16,6 +16,8 @@ from .schedules import SCHEDULES, Moment
 
 
 class Plan:
+    how_to_continue = "Continue with --resume."
+
     def __init__(
         self,
         config: TrainingConfig,

@@ -9,7 +9,7 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 import ehat
-from ehat.compressing import pacing, recipe
+from ehat.compressing import distilling, pacing
 from ehat.files import write_records
 from ehat.models.families import FAMILIES
 from ehat.training.updates import Updates
@@ -170,8 +170,8 @@ def test_the_same_command_continues_after_a_kill(ehat_says, monkeypatch):
 
     monkeypatch.setattr(Updates, "make", dying)
     monkeypatch.setattr(pacing, "_SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(recipe, "_MOST_PASSES", 6)
-    monkeypatch.setattr(recipe, "_UPDATES", 10**9)
+    monkeypatch.setattr(distilling, "_MOST_PASSES", 6)
+    monkeypatch.setattr(distilling, "_UPDATES", 10**9)
     with pytest.raises(SystemExit):
         ehat_says(COMMAND)
     said = ehat_says(COMMAND)
@@ -181,9 +181,9 @@ def test_the_same_command_continues_after_a_kill(ehat_says, monkeypatch):
 def test_other_inputs_need_another_folder(ehat_says):
     save_source()
     ehat_says(COMMAND)
-    assert "with another split" in ehat_says(f"{COMMAND} --seed 1", 2)
+    assert "differs in split" in ehat_says(f"{COMMAND} --seed 1", 2)
     save_source(num_labels=3)
-    assert "with another weights" in ehat_says(COMMAND, 2)
+    assert "differs in weights" in ehat_says(COMMAND, 2)
     Path("small/run/notes.txt").write_text("mine")
     assert "Distilling" in ehat_says(f"{COMMAND} --overwrite")
     assert Path("small/run/notes.txt").exists()

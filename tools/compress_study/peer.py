@@ -113,7 +113,7 @@ def distil(
     start = time.perf_counter()
     for step, number in enumerate(order):
         if (passed := (time.perf_counter() - start) / seconds) >= 1:
-            break
+            return step
         optimizer.param_groups[0]["lr"] = rate * min(
             passed / _WARM_UP, (1 - passed) / (1 - _WARM_UP)
         )
@@ -121,7 +121,7 @@ def distil(
         nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
-    return step
+    raise AssertionError("the epochs have no end")
 
 
 def run(job: Job, texts: list[str], length: int, minutes: float, folder: Path) -> dict[str, object]:
