@@ -5,6 +5,7 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
+import torch
 import transformers
 
 from ..compressing.distilling import learning_rate
@@ -19,7 +20,9 @@ from ..models.loading import find_weights
 from ..settings import given
 from ..tasks import TASK_DEFAULTS, load_task
 from ..tasks.noise import score_doubts
+from ..tasks.splitting import Split
 from ..training.config import TrainingConfig
+from ..training.launch import uses_gpu
 from ..training.locations import anchored
 from ..types import Record
 from .compression import Compression, CompressResult
@@ -81,26 +84,28 @@ def compress_since(
             check_installed()
     with problems.noted():
         if output_dir is not None:
-            check_is_free(Path(output_dir))
+            check_is_free(Path(output_dir), target.name, [source, asked.get("tokenizer_name")])
     with on_disk(source, "tokenizer_name" not in asked) as name:
         job = read_job(name, None if data is None else Path(data), asked, problems)
         problems.check()
         assert job is not None and name is not None
         say(str(job))
         with claimed(folder := Path(output_dir), "compressing"):
-            state = State(folder, minutes, started, overwrite)
-            return _compress(name, job, Path(data), target, state, seed)
+            # A tagger's plain texts are split like any others.
+            kind = (
+                "text" if job.flags["task"] == "tag" and not job.has_labels else job.flags["task"]
+            )
+            parts, options = ["validation", "testing"], RunOptions.of(job.flags)
+            split = held_out(kind, options, Path(data), parts, seed, folder, job.must_learn)
+            return _compress(
+                name, job, split, target, State(folder, minutes, started, overwrite), seed
+            )
 
 
 def _compress(
-    name: str, job: Job, data: Path, target: Target, state: State, seed: int
+    name: str, job: Job, split: Split, target: Target, state: State, seed: int
 ) -> CompressResult:
     flags = job.flags | {"mixed_precision": "no"}
-    # A tagger's plain texts are split like any others.
-    kind = "text" if flags["task"] == "tag" and not job.has_labels else flags["task"]
-    split = held_out(
-        kind, RunOptions.of(flags), data, ["validation", "testing"], seed, state.folder
-    )
     state.check_same(
         model=Path(name).resolve().name,
         split=split.files["training"].parents[1].name,
@@ -108,6 +113,8 @@ def _compress(
         any_shape=target.any_shape,
     )
     config = _TRAINING | {"seed": seed, "cpu": bool(flags.get("cpu"))}
+    has_bf16 = uses_gpu(config["cpu"]) and torch.cuda.is_bf16_supported(including_emulation=False)
+    config["mixed_precision"] = "bf16" if has_bf16 else "no"  # some models overflow in fp16
     with split.blaming_the_source():
         if job.must_learn:
             _learn(name, job, split.files, state, config)

@@ -64,7 +64,7 @@ class Compression:
             Shapes(self._source, target.any_shape),
             target.length or material.usual_length,
         )
-        profile = state.folder / f"{'-'.join(['profile', *target.serving])}.csv"
+        profile = state.profile(f"{'-'.join(['profile', *target.serving])}.csv")
         self._clock = Clock(self._source, shapes, target, length, profile)
         is_later = state.get("is_trained") and state.get("target") != target.name
         effort = state.budget * (_LATER_EFFORT if is_later else 1)
@@ -86,7 +86,7 @@ class Compression:
             state.keep(target=target.name)
         clock.save_for(self._space)
         least = min(clock.share(cast(Subnet, own)) for own in self._space)
-        if state.get("target") != target.name and limit < least:
+        if state.get("target") != target.name and target.max_drop is None and limit < least:
             raise clock.unreachable(least, f"of the run in {state.folder}")
         if not state.get("is_trained"):
             run, notes = self._material.run, self._material.notes(self._name)
@@ -197,13 +197,10 @@ class Compression:
         return self._material.quality(choice, part, self._target, self._recipe.tokens("testing"))
 
     def _reserve(self) -> float:
-        """The seconds that all after the training will take."""
-        recipe, tests, target = self._recipe, self._material.lessons["testing"], self._target
-        tokens = len(tests) * tests.mean_length
-        tokens = tokens if self._material.dev_sets else min(tokens, recipe.tokens("testing"))
+        """The seconds that all after the training will take, up to half of those that are left."""
+        recipe, target = self._recipe, self._target
+        tokens = self._material.test_tokens(recipe.tokens("testing"))
         scorings = 1 + bool(target.quantize) + 4 * (target.max_drop is not None)
         passes = 1.7 * scorings * tokens + 6 * recipe.tokens("judging") + 6000
-        builds = 2 + 2 * scorings * bool(target.quantize)
-        return (
-            passes * recipe.pace + recipe.seconds("settling") + builds * self._clock.build_seconds
-        )
+        builds = (2 + 2 * scorings * bool(target.quantize)) * self._clock.build_seconds
+        return min(passes * recipe.pace + recipe.seconds("settling") + builds, self._state.left / 2)

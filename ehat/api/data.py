@@ -46,15 +46,29 @@ def missing_columns(task: str, data: DataOptions, path: Path) -> Record:
 
 
 def held_out(
-    task: str, data: DataOptions, path: Path, parts: Sequence[str], seed: int, home: Path
+    task: str,
+    data: DataOptions,
+    path: Path,
+    parts: Sequence[str],
+    seed: int,
+    home: Path,
+    teaches: bool = True,
 ) -> Split:
-    column = None
+    """`teaches` says that the labels will be learned, so that no class may go missing."""
+    column = label = None
     if task in (*TABLE_TASKS, "squad", "squad_v2") and is_table(path):
         usual = ["context"] if "squad" in task else _USUAL_COLUMNS.get(task, [["text"]])[0]
         column = _column(path, data.text_columns[:1] or usual)
     elif task == "tag" and path.suffix.lower() in TAG_TABLES:
         column = _column(path, data.text_columns[:1] or [*_USUAL_COLUMNS[task][0], "text"])
-    say(str(split := split_file(path, task, column, parts, seed, home)))
+    if teaches and task in ("text", "multilabel", "tag") and column:
+        label = _column(
+            path, [data.label_column, *["labels", "tags", "ner_tags"] * (task != "text")]
+        )
+        label = label if has_columns(path, [[label]]) else None
+    elif teaches and task == "tag":
+        label = data.label_column
+    say(str(split := split_file(path, task, column, parts, seed, home, label)))
     return split
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InputError
-from ..models.loading import find_weights
+from ..models.loading import find_weights, stored_config
 from ..tasks import squad_files
 from ..tasks.columns import find_columns
 from ..tasks.conversations import holds_conversations
@@ -59,10 +59,12 @@ class Problems(list[str]):
 def read_job(
     source: str | None, data: Path | None, asked: Record, problems: Problems
 ) -> Job | None:
-    own, is_known = None, False
+    own, is_known, tags = None, False, []
     if source is not None:
         with problems.noted():
-            own, is_known = evident_task(find_weights(source)), True
+            own, is_known = evident_task(weights := find_weights(source)), True
+            config = stored_config(str(weights)) if own == "tag" else None
+            tags = [*config.id2label.values()] if config else []
     if (asked.get("task") or own) not in (None, *OWN_FILE_TASKS):
         problems.append(
             f"compress takes the tasks {', '.join(OWN_FILE_TASKS)}; for others, use "
@@ -70,22 +72,28 @@ def read_job(
         )
     elif data is not None:
         with problems.noted():
-            return _job(own if is_known else "text", data, asked)
+            return _job(
+                own if is_known else "text",
+                data,
+                asked,
+                [*tags, *asked.get("labels", ())] * (own == "tag"),
+            )
     return None
 
 
-def _job(own: str | None, data: Path, asked: Record) -> Job:
+def _job(own: str | None, data: Path, asked: Record, tags: list[str]) -> Job:
     if not data.is_file():
         raise InputError(f"cannot read {data}: there is no such file")
     task = asked.get("task") or (None if own in _MAY_BE_A_START else own)
     flags, labels = dict(asked), None  # the latter is the task that the file has labels for
+    is_chat = (task or own) == "clm" and holds_conversations(data)
     if is_squad(data):
         answered = [bool(one.answers) for one in squad_files.from_json(data)]
         labels = "squad" if all(answered) else "squad_v2" if any(answered) else None
         task = labels or task if task == "squad" and "task" not in asked else task
-    elif data.suffix.lower() not in TAG_TABLES and is_conll(data):
+    elif data.suffix.lower() not in TAG_TABLES and is_conll(data, tags):
         labels = "tag"
-    elif is_table(data) and not holds_conversations(data) and task not in ("squad", "squad_v2"):
+    elif is_table(data) and not is_chat and task not in ("squad", "squad_v2"):
         if task in ("tag", None) and has_columns(data, [["tokens", "words"]]):
             labels = "tag"
         else:

@@ -28,6 +28,7 @@ from .scoring import predict
 from .sources import IN_MEMORY
 
 _BLOCK_TOKENS, _PROMPT_TOKENS = 512, 64  # of a causal LM: to learn from, and to be timed at
+_LEAST_ROWS, _LEAST_BLOCKS = 100, 4
 
 
 class Material:
@@ -49,6 +50,14 @@ class Material:
         is_prompt = self.run.task.name == "clm"
         return min(length, _PROMPT_TOKENS, self.source.max_length // 2) if is_prompt else length
 
+    def test_tokens(self, most: float) -> float:
+        """All that have labels, and else enough rows to mean something."""
+        lessons = self.lessons["testing"]
+        if dev := self.dev_sets.get("testing"):
+            return len(dev.data) * lessons.mean_length
+        least = _LEAST_BLOCKS if self.source.predicts_words else _LEAST_ROWS
+        return min(max(lessons.rows_in(most), least), len(lessons)) * lessons.mean_length
+
     def quality(self, choice: Choice, part: str, target: Target, most_tokens: float) -> Quality:
         """A quantised model scales a whole batch, so it is scored in those that it will serve."""
         source, lessons = self.source, self.lessons[part]
@@ -57,7 +66,7 @@ class Material:
         size = target.batch_size if target.quantize else lessons.rows_in(_BLOCK_TOKENS)
         if dev := self.dev_sets.get(part):
             return labelled_quality(source, theirs, ours, dev, self.run.collate, size)
-        batches = lessons.batches(most_tokens, size * lessons.mean_length)
+        batches = lessons.batches(self.test_tokens(most_tokens), size * lessons.mean_length)
         return unlabelled_quality(source, theirs, ours, batches)
 
     def notes(self, source_name: str) -> Record:

@@ -16,7 +16,7 @@ from ..settings import given
 from ..spaces import Architecture, Space, load_subnet
 from ..tasks import TASK_DEFAULTS, DataOptions, load_task
 from ..tasks.noise import score_doubts
-from ..tasks.splitting import FOLDER_PREFIX, Split
+from ..tasks.splitting import Split, is_held_out
 from ..tasks.task import Loaded, Task
 from ..training.config import LAST, TrainingConfig
 from ..training.locations import anchored, relocated
@@ -109,7 +109,7 @@ def _complete_data(flags: Record, asked: Record) -> Split | None:
         return None
     first, *others = data.train_file
     flags |= missing_columns(task, data, Path(first))
-    is_from_a_split = Path(data.validation_file or "").parent.parent.name.startswith(FOLDER_PREFIX)
+    is_from_a_split = is_held_out(data.validation_file or "")
     if (
         data.data_dir
         or "validation_file" in asked

@@ -15,11 +15,13 @@ from ..searching.latency.stopwatch import Stopwatch
 from ..searching.latency.timing import Timing, Workload, time_workloads
 from ..searching.settings import TimingOptions
 from ..spaces import SearchSpace, Space, Subnet
+from ..tasks.examples import in_runs
 from .settings import Target
 from .shapes import Outline, Shapes
 
 _LEAST_REPEATS, _MOST_REPEATS = 3, 60
 _CALLS_PER_REPEAT = 2  # in the source's time, with its own turns and the warm-up
+_GROUP_PARAMETERS = 15 * 10**8  # that are in memory together, at most
 _ROUNDS, _SLACK = 4, 0.97  # of timing a winner, until it uses this much of its limit
 
 
@@ -48,9 +50,11 @@ class Clock:
         if any(own not in timings for own in self._shapes.anchors()):
             timings.clear()
             missing = [own for own in self._shapes.anchors() if own != full]
-            workloads = [*map(self.stopwatch.workload, bar("Building subnets", missing))]
-            found = self._timed([self._source, *workloads], seconds)
-            timings |= zip([full, *missing], found, strict=True)
+            size = max(_GROUP_PARAMETERS // self._model.count_parameters(full), 1)
+            for group in in_runs(missing, size):
+                workloads = [*map(self.stopwatch.workload, bar("Building subnets", group))]
+                found = self._timed([self._source, *workloads], seconds * len(group) / len(missing))
+                self._note(group, found)
             self.profile.save(self._model)
         self.source_ms, self.predict_ms = timings[full].latency_ms, fitted_latency(self.profile)
 
@@ -139,11 +143,15 @@ class Clock:
         return time_workloads(workloads, self._source, repeats, self.stopwatch.on_gpu)
 
     def _time(self, subnet: Subnet, seconds: float) -> float:
-        timings = self.profile.timings
-        if subnet not in timings:
-            source, own = self._timed([self._source, self._workload(subnet)], seconds)
-            scale, whole = self.source_ms / source.latency_ms, timings[self._shapes.full]
-            times = (round(scale * ms, 4) for ms in own[:2])
-            timings[subnet] = Timing(*times)._replace(yardstick_ms=whole.yardstick_ms)
+        if subnet not in self.profile.timings:
+            self._note([subnet], self._timed([self._source, self._workload(subnet)], seconds))
             self.profile.save(self._model)
         return self.measured(subnet)
+
+    def _note(self, subnets: Sequence[Subnet], found: Sequence[Timing]) -> None:
+        """At the speed that the machine had for the source's row. Its own timing comes first."""
+        whole = self.profile.timings.setdefault(self._shapes.full, found[0])
+        scale = whole.latency_ms / found[0].latency_ms
+        for subnet, own in zip(subnets, found[1:], strict=True):
+            times = round(scale * own.latency_ms, 4), round(scale * own.spread_ms, 4)
+            self.profile.timings[subnet] = Timing(*times, yardstick_ms=whole.yardstick_ms)

@@ -12,8 +12,11 @@ from ..spaces import Architecture
 from ..training.config import LAST
 from ..training.order import Draw
 from ..training.plan import Plan
+from ..training.progress import Progress
+from ..training.reporting import Reporter
 from ..training.run_files import COMMITTED
 from ..training.run_folder import RunFolder
+from ..training.tiers import Tier
 from ..training.trainer import Trainer
 
 Choose = Callable[[float, random.Random], Architecture]
@@ -22,11 +25,15 @@ Choose = Callable[[float, random.Random], Architecture]
 _WARM_UP, _SECONDS_BETWEEN_SAVES = 0.06, 120
 
 
-def seconds_trained(run: Path) -> float:
-    """Up to the last save, which is finished first if a kill has cut it short."""
+def finish_saving(run: Path) -> None:
+    """Where a kill has cut a save short."""
     if (run / COMMITTED).exists():
         (folder := RunFolder(run)).open()
         folder.close()
+
+
+def seconds_trained(run: Path) -> float:
+    finish_saving(run)
     return read_own(run / LAST / STATE_FILE).get("seconds", 0.0)
 
 
@@ -42,21 +49,27 @@ class PacedTrainer(Trainer):
         plan.deadline, plan.choose = self._deadline, self._choose
         return plan
 
+    def _settle_tier(self, progress: Progress, reporter: Reporter) -> Tier:
+        """A GPU's trial rehearses updates, which say nothing of the pace."""
+        tier = super()._settle_tier(progress, reporter)
+        self._plan.start = None  # type: ignore[attr-defined]
+        return tier
+
 
 class _PacedPlan(Plan):
     how_to_continue = "The same command continues."
     deadline: float
     choose: Choose | None
-    _start: tuple[int, float] | None = None  # this process's first step, and its time
+    start: tuple[int, float] | None = None  # this process's first step, and its time
     _passed = 0.0
 
     def batches(self, step: int) -> list[list[Draw]]:
         """Each update begins here, so this is where the end is planned anew."""
         now = time.perf_counter()
-        if self._start is None:
-            self._start, self._saved = (step, now), now
+        if self.start is None:
+            self.start, self._saved = (step, now), now
             self._earlier = seconds_trained(Path(self._config.output_dir))
-        first, start = self._start
+        first, start = self.start
         done, left = self._earlier + now - start, max(self.deadline - now, 1e-9)
         self._passed = max(done / (done + left), step / self._scheduled)
         if step > first:
@@ -74,6 +87,6 @@ class _PacedPlan(Plan):
 
     def saves_after(self, steps: int) -> bool:
         now = time.perf_counter()
-        if is_due := self._start is not None and now - self._saved > _SECONDS_BETWEEN_SAVES:
+        if is_due := self.start is not None and now - self._saved > _SECONDS_BETWEEN_SAVES:
             self._saved = now
         return is_due

@@ -77,7 +77,10 @@ def unlabelled_quality(
     if metric == "R² against the source":
         possible = (possible - possible.mean()).square()
         got = possible - got
-    return Quality(metric, 1.0, *_ratio(got, possible), len(got))
+    score, error = _ratio(got, possible)
+    if not error and not model.has_modules:  # a few rows without a miss prove little
+        error = 1 / len(got)
+    return Quality(metric, 1.0, score, error, len(got))
 
 
 def _agreements(

@@ -1,19 +1,26 @@
 """compress.json: what has been settled in a folder, and how much of the budget that took."""
 
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, say
 from ..files import read_own, read_settings, write_json
-from ..folders import check_not_in_the_way
+from ..folders import check_not_in_the_way, inside
 from ..training.run_files import files_of_run, remove
 from ..types import Record
+from .pacing import finish_saving
 
 STATE_FILE, ORDER_FILE, RUN, LEARNED = "compress.json", "order.safetensors", "run", "learned"
 
 
-def check_is_free(folder: Path) -> None:
+def check_is_free(folder: Path, export: str, inputs: Iterable[object]) -> None:
+    for own in (Path(one).resolve() for one in inputs if isinstance(one, str | Path)):
+        if own.exists() and any(
+            own.is_relative_to((folder / x).resolve()) for x in (RUN, LEARNED, export)
+        ):
+            raise InputError(f"{own} would be replaced; choose another --output_dir")
     if not read_own(folder / STATE_FILE, "inputs"):
         check_not_in_the_way(folder / name for name in (STATE_FILE, ORDER_FILE, RUN, LEARNED))
 
@@ -23,13 +30,28 @@ class State:
 
     def __init__(self, folder: Path, minutes: float, started: float, overwrite: bool) -> None:
         self.folder, self._file, self.budget = folder, folder / STATE_FILE, 60 * minutes
-        if overwrite:
-            for run in folder / RUN, folder / LEARNED:
-                remove(files_of_run(run), folder)
-            (folder / ORDER_FILE).unlink(missing_ok=True)
-        is_kept = self._file.exists() and not overwrite
-        self._stored: Record = read_settings(self._file) if is_kept else {"inputs": {}}
+        self._stored: Record = read_settings(self._file) if self._file.exists() else {"inputs": {}}
+        if overwrite or self.get("is_clearing"):
+            self._clear()
         self._started = started - self._stored.get("seconds", 0)
+
+    def _clear(self) -> None:
+        """Exports and searches stay until their targets replace them."""
+        write_json(self._file, self._stored | {"is_clearing": True})
+        for run in self.folder / RUN, self.folder / LEARNED:
+            finish_saving(run)
+            remove(files_of_run(run), self.folder)
+        for name in ORDER_FILE, *self._stored.get("profiles", ()):
+            inside(self.folder, name).unlink(missing_ok=True)
+        self._stored = {"inputs": {}}
+        write_json(self._file, self._stored)
+
+    def profile(self, name: str) -> Path:
+        """Claims a name, since a user's own profile may well have it."""
+        if name not in (own := self.get("profiles") or []):
+            check_not_in_the_way([self.folder / name])
+            self.keep(profiles=[*own, name])
+        return self.folder / name
 
     @property
     def spent(self) -> float:

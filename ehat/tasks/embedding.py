@@ -71,7 +71,10 @@ class Embedding(TextsTask):
 
     def inputs(self, path: Path, tokenizer: Tokenizer) -> Dataset:
         """Each side of a pair is a text of its own."""
-        rows = self._read(path)
+        try:
+            rows = self._read(path)  # whether it has scores decides the prompts
+        except InputError:
+            rows = read_rows(path, self._text_columns(), None)
         sides = ([*dict.fromkeys(side)] for side in zip(*rows.texts, strict=True))
         parts = zip(sides, self._prompts(rows), strict=True)
         found = (ids for part in parts for ids in self._ids(self._model, tokenizer, part))

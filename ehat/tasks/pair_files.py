@@ -25,11 +25,11 @@ class TextRows(NamedTuple):
 def read_rows(
     path: Path,
     columns: Sequence[Column],
-    label: str,
+    label: str | None,
     bounds: tuple[float, float] = (-math.inf, math.inf),
 ) -> TextRows:
     """Lines, SQuAD's answerable questions with their paragraphs, or a table. Its pairs are scored
-    if it has the column `label`, which it may lack only by default."""
+    if it has the column `label`, which it may lack only by default. None ignores it."""
     rows = _read(path, columns, label, bounds)
     if not any(text for texts in rows.texts for text in texts):
         raise InputError(f"{path} has no text")
@@ -37,7 +37,7 @@ def read_rows(
 
 
 def _read(
-    path: Path, columns: Sequence[Column], label: str, bounds: tuple[float, float]
+    path: Path, columns: Sequence[Column], label: str | None, bounds: tuple[float, float]
 ) -> TextRows:
     if path.suffix.lower() == ".txt":
         with open_text(path) as file:
@@ -47,8 +47,9 @@ def _read(
         return TextRows(
             [(one.text.strip(), one.context.strip()) for one in questions if one.answers]
         )
-    score = ["label", "score"] if label == "label" else [label]
-    if len(columns) == 1 or (label == "label" and not has_columns(path, [*columns, score])):
+    score = ["label", "score"] if label == "label" else [str(label)]
+    is_plain = label is None or len(columns) == 1
+    if is_plain or (label == "label" and not has_columns(path, [*columns, score])):
         return TextRows([row.values for row in _whole(read_table(path, columns))])
     rows = list(_whole(read_table(path, [*columns, score])))
     truths = {"true": "1", "false": "0"}

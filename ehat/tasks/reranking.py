@@ -77,7 +77,12 @@ class Reranking(TextsTask):
         }
 
     def inputs(self, path: Path, tokenizer: Tokenizer) -> Dataset:
-        return self._encode(self._read(path, self.options.negatives), tokenizer)
+        try:
+            rows = self._read(path, self.options.negatives)
+        except InputError:  # labels of another kind show that not all pairs are relevant
+            if not (rows := read_rows(path, self._text_columns(), None)).are_pairs:
+                raise
+        return self._with_labels(((texts, 0) for texts in rows.texts), tokenizer)
 
     def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
         """A query without a relevant document has no rank, and counts only in the loss."""

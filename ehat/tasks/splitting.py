@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -19,7 +20,6 @@ from .table import JSON_SUFFIXES, read_table
 from .tag_files import read_sentences
 from .text_files import open_text
 
-FOLDER_PREFIX = "split-"
 # Each part that is held out has this share of the rows, up to the most. Of long rows it has fewer.
 _SHARE, _MOST_ROWS, _MOST_LONG_ROWS, _MOST_BYTES = 0.1, 1000, 200, 250_000
 _PASSAGE, _MOST_PASSAGES = 2000, 50  # running text is held out in pieces of so many characters
@@ -50,19 +50,31 @@ class Split(NamedTuple):
 
 
 def split_file(
-    path: Path, task: str, column: str | None, held_out: Sequence[str], seed: int, home: Path
+    path: Path,
+    task: str,
+    column: str | None,
+    held_out: Sequence[str],
+    seed: int,
+    home: Path,
+    label: str | None = None,
 ) -> Split:
     """Rows with the same text in `column` stay together. A tagger's file without one is CoNLL.
 
     The files lie in a folder of `home` that
-    is named by their content."""
-    is_running = task in ("clm", "mlm") and not holds_conversations(path)
+    is named by their content. With a `label` column, training keeps a row of each class."""
+    is_running = task == "mlm" or (task == "clm" and not holds_conversations(path))
     unit = "passages" if is_running else "paragraphs" if is_squad(path) else "rows"
     pairs = _passages(path) if is_running else _rows(path, task, column)
     units = np.array([(start, _hash(seed, key)) for start, key in pairs], np.int64).reshape(-1, 2)
     most = min(
         max(_MOST_BYTES * len(units) // (path.stat().st_size + 1), _MOST_LONG_ROWS), _MOST_ROWS
     )
+    if label is not None:
+        firsts = {
+            name: row for row, names in enumerate(_classes(path, column, label)) for name in names
+        }
+        if len(rows := [*{*firsts.values()}]) <= len(units) / 2:  # or else they are values
+            units[np.isin(units[:, 1], units[rows, 1]), 1] = np.iinfo(np.int64).max  # dealt last
     parts = _dealt(units[:, 1], len(held_out), _MOST_PASSAGES if is_running else most)
     counts = np.bincount(parts, minlength=1 + len(held_out)).tolist()
     if not all(counts):
@@ -72,7 +84,7 @@ def split_file(
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256")
     digest.update(parts.tobytes())
-    folder, names = home / f"{FOLDER_PREFIX}{digest.hexdigest()[:8]}", ["training", *held_out]
+    folder, names = home / f"split-{digest.hexdigest()[:8]}", ["training", *held_out]
     files = {name: folder / name / path.name for name in names}
     if not all(file.exists() for file in files.values()):
         with ExitStack() as stack:
@@ -83,6 +95,18 @@ def split_file(
             write = _write_squad if is_squad(path) else write
             write(path, dict(zip(units[:, 0].tolist(), parts.tolist(), strict=True)), drafts)
     return Split(path, files, dict(zip(names, counts, strict=True)), unit)
+
+
+def is_held_out(file: str) -> bool:
+    return bool(re.search(r"/split-[0-9a-f]{8}/validation/[^/]+$", file))
+
+
+def _classes(path: Path, column: str | None, label: str) -> Iterator[list[str]]:
+    """Of each row. A cell may list several, or a sentence's tags."""
+    if column is None:
+        return (own.tags for own in read_sentences(path, [], [label]))
+    cells = (row.values[0] for row in read_table(path, [[label]], with_lists=True))
+    return (re.split(r"""[\s"'\[\]]*(?:^|$|[,;|])[\s"'\[\]]*""", cell) for cell in cells)
 
 
 def _hash(seed: int, key: object) -> int:

@@ -1,7 +1,7 @@
 """Sentences of words with tags, from CoNLL files and from tables of lists."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -30,10 +30,10 @@ def read_sentences(path: Path, words: Column, tags: Column | None) -> list[Sente
     return found
 
 
-def is_conll(path: Path) -> bool:
-    """Rather than a text on each line. Most of a tagged text's words have the tag O."""
-    lines = [fields for _, fields in islice(_lines(path), 500) if fields]
-    return sum(bool(re.fullmatch(r"O|[BIESLU]-\S+", own[-1])) for own in lines) > len(lines) / 2
+def is_conll(path: Path, tags: Collection[str] = ()) -> bool:
+    """Rather than a text on each line. Most lines end in a usual tag, or in one of `tags`."""
+    ends = [*islice((fields[-1] for _, fields in _lines(path) if fields), 500)]
+    return sum(x in tags or bool(re.fullmatch(r"O|[BIESLU]-\S+", x)) for x in ends) > len(ends) / 2
 
 
 def has_words(path: Path, words: Column) -> bool:

@@ -60,7 +60,7 @@ class Tagging(NamedOutputs):
         return {name: self._encode(self._read(file), tokenizer)[0] for name, file in files.items()}
 
     def inputs(self, path: Path, tokenizer: Tokenizer) -> Dataset:
-        if path.suffix.lower() not in TABLE_SUFFIXES and is_conll(path):
+        if path.suffix.lower() not in TABLE_SUFFIXES and is_conll(path, self.names):
             texts: Iterable[_Text] = (joined(one.words) for one in self._read(path))
         else:
             texts = self._texts(path)

@@ -248,3 +248,53 @@ def test_a_users_text_stays_text_in_the_card():
     save_source()
     Path("texts.txt").rename(name := "`<img src=x>.txt")
     assert f"`` {name} ``" in (compress(name).path / "README.md").read_text()
+
+
+def test_neither_the_source_nor_a_users_profile_is_replaced(ehat_says):
+    save_source()
+    Path("small").mkdir()
+    Path("small/profile.csv").write_text("mine")
+    assert "small/profile.csv is in the way" in ehat_says(f"{COMMAND} --overwrite", 2)
+    Path("small/profile.csv").unlink()
+    ehat_says(COMMAND)
+    for source in "small/run", "small/2x":
+        assert "would be replaced" in ehat_says(
+            f"{COMMAND.replace('model', source)} --overwrite", 2
+        )
+
+
+def test_overwriting_loses_nothing_to_a_bad_file_and_times_anew(ehat_says, clock):
+    save_source()
+    first = compress()
+    Path("few.txt").write_text("one\ntwo\n")
+    ehat_says("compress model --data few.txt --output_dir small --overwrite", 2)
+    assert compress().subnet == first.subnet
+    clock.slowdown = 3
+    assert "The source takes 44" in ehat_says(f"{COMMAND} --overwrite")
+
+
+def test_a_limit_on_the_drop_may_follow_a_gentle_target():
+    save_source("gpt2", "CausalLM")
+    assert compress(speedup=1.1).speedup < compress(max_drop=1).speedup < 2
+
+
+@pytest.mark.parametrize("name", ["tagged.txt", "tagged.conllu", "tagged.jsonl"])
+def test_a_taggers_file_is_known_whatever_its_words_and_tags(name, in_a_folder):
+    save_source("bert", "TokenClassification", id2label={0: "NOUN", 1: "DET"})
+    rows = [["role", *text.split()] for text in in_a_folder]
+    Path(name).write_text(
+        "\n" * 600 + "\n".join("".join(f"{x} DET\n" for x in own) for own in rows)
+    )
+    if name.endswith("jsonl"):
+        write_records(name, ({"tokens": own, "tags": ["DET"] * 5} for own in rows))
+    done = compress(name)
+    assert done.metric == "f1" and "with 2" in done.summary  # tokens of sentences, and not of lines
+
+
+@pytest.mark.parametrize("is_embedder", [True, False])
+def test_pairs_with_foreign_labels_still_teach(is_embedder, in_a_folder):
+    save_embedder("model") if is_embedder else save_source(num_labels=1, sentence_transformers={})
+    write_records(
+        "nli.csv", ({"premise": x, "hypothesis": x[::-1], "label": "no"} for x in in_a_folder)
+    )
+    assert "the source" in compress("nli.csv", speedup=1.3).metric

@@ -1,5 +1,10 @@
 ehat average: [--last=10, --output_dir=None, --overwrite=False]
 ehat check: [--backend=None]
+ehat compress: [--data=None, --output_dir=None, --minutes=20.0, --seed=42, --overwrite=False,
+  --speedup=None, --latency_ms=None, --max_drop=None, --runtime=None, --quantize=None, --batch_size=1,
+  --length=None, --any_shape=False, --text_columns=(), --label_column='label', --label_columns=(),
+  --labels=(), --skip_labels=(), --problem_type='auto', --task=None, --tokenizer_name=None,
+  --max_seq_length=128, --cpu=False, --config=None, --configs=None, --sub_configs=None, --backend=None]
 ehat eval: [--subnet='largest', --config=None, --configs=None, --sub_configs=None, --backend=None,
   --data_dir=None, --validation_file=None, --text_columns=(), --label_column='label', --label_columns=(),
   --labels=(), --skip_labels=(), --assin_target='both', --doc_stride=128, --query_prompt=None,
@@ -9,11 +14,11 @@ ehat eval: [--subnet='largest', --config=None, --configs=None, --sub_configs=Non
   --cpu=False, --samples=0, --output=None, --flops_length=None, --num_beams=None, --max_new_tokens=None,
   --min_new_tokens=0, --length_penalty=1.0, --do_sample=False, --temperature=1.0, --top_k=0,
   --top_p=1.0, --repetition_penalty=1.0]
-ehat export: [--output_dir=None, --onnx=False, --gguf=None, --refit=0, --overwrite=False, --subnet='largest',
-  --config=None, --configs=None, --sub_configs=None, --backend=None, --data_dir=None, --train_file=(),
-  --text_columns=(), --label_column='label', --labels=(), --assin_target='both', --doc_stride=128,
-  --query_prompt=None, --document_prompt=None, --prompt_name=None, --source_lang=None, --target_lang=None,
-  --task=None, --space=None, --tokenizer_name=None, --max_seq_length=128]
+ehat export: [--output_dir=None, --onnx=False, --quantize=None, --gguf=None, --refit=0, --overwrite=False,
+  --subnet='largest', --config=None, --configs=None, --sub_configs=None, --backend=None, --data_dir=None,
+  --train_file=(), --text_columns=(), --label_column='label', --labels=(), --assin_target='both',
+  --doc_stride=128, --query_prompt=None, --document_prompt=None, --prompt_name=None, --source_lang=None,
+  --target_lang=None, --task=None, --space=None, --tokenizer_name=None, --max_seq_length=128]
 ehat generate: [--input=None, --output=None, --json=False, --chat=None, --seed=42, --subnet='largest',
   --config=None, --configs=None, --sub_configs=None, --backend=None, --data_dir=None, --source_lang=None,
   --target_lang=None, --task=None, --space=None, --tokenizer_name=None, --max_seq_length=128,

@@ -155,6 +155,8 @@ ehat.SupernetModel.get_active_subnet: [subnet=None]
 ehat.SupernetModel.load_space: [name_or_path='default']
 ehat.SupernetModel.save_pretrained: [save_directory, '**kwargs']
 ehat.SupernetModel.set_sample_config: [subnet]
+ehat.Target: ['* speedup=None', '* latency_ms=None', '* max_drop=None', '* runtime=None', '*
+    quantize=None', '* batch_size=1', '* length=None', '* any_shape=False']
 ehat.TextBlocks: [path, tokenizer, length]
 ehat.TimingOptions: ['* runtime=''ehat''', '* batch_size=1', '* length=None', '* new_tokens=None',
   '* num_beams=None', '* dtype=''fp32''', '* threads=None', '* samples=100', '* repeats=21']
@@ -190,9 +192,11 @@ ehat.TranslationSubnet: ['* encoder_width', '* encoder_heads', '* encoder_ffn_si
   '* decoder_heads', '* decoder_ffn_sizes', '* cross_heads', '* attended_layers']
 ehat.TranslationSubnet.save: [path]
 ehat.TranslationSubnet.to_dict: []
+ehat.compress: [source, data, output_dir, target=None, options=None, '* minutes=20.0', '* seed=42',
+  '* overwrite=False']
 ehat.evaluate: [source, options=None, '* subnets=(''largest'',)', '* decoding=None', '* flops_length=None']
 ehat.export: [source, output_dir, options=None, '* subnet=''largest''', '* onnx=False', '* overwrite=False',
-  '* gguf=None', '* refit=0']
+  '* gguf=None', '* refit=0', '* quantize=None']
 ehat.load_subnet: [path]
 ehat.predict: [source, rows, options=None, '* subnet=''largest''']
 ehat.profile: [source, output, options=None, timing=None, '* subnets=()', '* seed=42', '* overwrite=False']

@@ -103,3 +103,10 @@ def test_a_fault_in_a_part_is_named_in_the_users_file(ehat_says):
     assert "error: a.csv, line 9" in ehat_says(
         "train --model_name_or_path model --train_file a.csv", 2
     )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_training_keeps_a_row_of_each_class(seed):
+    write_records("a.csv", ({"text": n, "labels": f"a; b{min(n, 15)}"} for n in range(40)))
+    split = split_file(Path("a.csv"), "multilabel", "text", ["one", "two"], seed, Path(), "labels")
+    assert len({cell for _, (cell,) in read_table(split.files["training"], [["labels"]])}) == 16

@@ -56,7 +56,8 @@ def measured(name: str, job: Job, folder: Path) -> dict[str, object]:
 
 
 def ours(name: str, speedup: float) -> dict[str, object]:
-    minutes, target = compress(name, "--speedup", speedup), f"{speedup:g}x"
+    anew = ["--overwrite"] * (speedup == JOBS[name].speedup)  # or a rerun would seem quicker
+    minutes, target = compress(name, "--speedup", speedup, *anew), f"{speedup:g}x"
     shape = str(ehat.load_subnet(output / name / f"search-{target}/best.json"))
     return {
         "minutes": minutes,
@@ -110,7 +111,15 @@ def labelled() -> dict[str, object]:
     write_records(file := output / "labelled.csv", random.Random(0).sample(longer, _LABELLED_ROWS))
     folder = output / "labelled"
     minutes = ehat_command(
-        "compress", _PRETRAINED, "--data", file, "--speedup", 2, "--output_dir", folder
+        "compress",
+        _PRETRAINED,
+        "--data",
+        file,
+        "--speedup",
+        2,
+        "--output_dir",
+        folder,
+        "--overwrite",
     )
     ehat.export(folder / "learned", folder / "teacher", overwrite=True)
     job = JOBS["sst2"]._replace(model=str(folder / "teacher"))

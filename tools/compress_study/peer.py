@@ -8,7 +8,7 @@ import copy
 import random
 import time
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, pairwise
 from pathlib import Path
 
 import torch
@@ -22,7 +22,7 @@ from .timing import speedups
 
 _RATES = {"AutoModel": 2e-4, "AutoModelForCausalLM": 3e-4}  # and else 7e-5, as eHAT's are about
 _BATCH_TOKENS, _HELD_OUT, _WARM_UP, _TEMPERATURE = 512, 4, 0.06, 4
-_TRIAL_SHARE = 0.03  # of the budget, for which each pattern of an encoder is trained
+_TRIAL_SHARE = 0.025  # of the budget, for which each pattern of an encoder is trained
 
 Batch = dict[str, Tensor]
 
@@ -44,6 +44,14 @@ def patterns(total: int, depth: int) -> list[list[int]]:
     spread = [round(i * (total - 1) / max(depth - 1, 1)) for i in range(depth)]
     ends = ([*range(depth - last), *range(total - last, total)] for last in (0, depth // 2, 2))
     return [[*own] for own in dict.fromkeys(map(tuple, [spread, *ends]))]
+
+
+@torch.no_grad()
+def most_turning(source: nn.Module, batch: Batch, depth: int) -> list[int]:
+    """The layers whose output is least like their input."""
+    states = source(**batch, output_hidden_states=True).hidden_states
+    same = [F.cosine_similarity(*pair, dim=2).mean() for pair in pairwise(states)]
+    return sorted(torch.stack(same).argsort()[:depth].tolist())
 
 
 def batches_of(job: Job, texts: list[str]) -> list[Batch]:
@@ -106,13 +114,19 @@ def epochs(numbers: range) -> Iterator[int]:
 
 
 def distil(
-    student: nn.Module, teacher: Teacher, order: Iterator[int], rate: float, seconds: float
+    student: nn.Module,
+    teacher: Teacher,
+    order: Iterator[int],
+    rate: float,
+    seconds: float,
+    steps: int | None = None,
 ) -> int:
+    """For so many seconds, or else `steps`."""
     trained = [own for own in student.parameters() if own.requires_grad]
     optimizer = torch.optim.AdamW(trained, rate, (0.9, 0.99), weight_decay=0, fused=True)
     start = time.perf_counter()
     for step, number in enumerate(order):
-        if (passed := (time.perf_counter() - start) / seconds) >= 1:
+        if (passed := step / steps if steps else (time.perf_counter() - start) / seconds) >= 1:
             return step
         optimizer.param_groups[0]["lr"] = rate * min(
             passed / _WARM_UP, (1 - passed) / (1 - _WARM_UP)
@@ -128,23 +142,18 @@ def run(job: Job, texts: list[str], length: int, minutes: float, folder: Path) -
     deadline = time.perf_counter() + 60 * minutes
     source = job.loader.from_pretrained(job.model, dtype=torch.float32).eval()
     total, is_lm = source.config.num_hidden_layers, source.can_generate()
-    # The deepest that is as fast as the target, within the 5% that eHAT is allowed too.
-    for depth in range(int(total / job.speedup) + 1, 0, -1):
-        if speedups([source, keeping(source, [*range(depth)])], length, 6)[1] >= 0.95 * job.speedup:
-            break
+    depths = [round(total / job.speedup) - less for less in range(2 + total // 10)]
+    speeds = speedups([source, *(keeping(source, [*range(n)]) for n in depths)], length, 10)[1:]
+    _, depth = min((abs(x - job.speedup), n) for x, n in zip(speeds, depths, strict=True))
     teacher, rate = Teacher(source, batches_of(job, texts)), _RATES.get(job.loader.__name__, 7e-5)
     held_out = _HELD_OUT * (1 if is_lm else 3)
     order, students = epochs(range(held_out, len(teacher.batches))), {}
-    for layers in patterns(total, depth):
+    trial = None  # the batches that the first pattern has had time for
+    for layers in [*patterns(total, depth), most_turning(source, teacher.batches[-1], depth)]:
         students[tuple(layers)] = student = keeping(source, layers)
         if not is_lm:  # whose head can read any layer, once it has been trained a little
-            distil(
-                student,
-                teacher,
-                epochs(range(held_out, len(teacher.batches))),
-                rate,
-                60 * minutes * _TRIAL_SHARE,
-            )
+            again = epochs(range(held_out, len(teacher.batches)))
+            trial = distil(student, teacher, again, rate, 60 * minutes * _TRIAL_SHARE, trial)
     best = min(students, key=lambda own: teacher.held_out_loss(students[own], held_out))
     updates = distil(
         student := students[best], teacher, order, rate, deadline - time.perf_counter()
