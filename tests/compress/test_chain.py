@@ -270,7 +270,8 @@ def test_overwriting_loses_nothing_to_a_bad_file_and_times_anew(ehat_says, clock
     ehat_says("compress model --data few.txt --output_dir small --overwrite", 2)
     assert compress().subnet == first.subnet
     clock.slowdown = 3
-    assert "The source takes 44" in ehat_says(f"{COMMAND} --overwrite")
+    slower = 3 * first.latency_ms * first.speedup
+    assert f"The source takes {slower:.3g} ms" in ehat_says(f"{COMMAND} --overwrite")
 
 
 def test_a_limit_on_the_drop_may_follow_a_gentle_target():

@@ -11,6 +11,7 @@ import transformers
 import ehat
 from ehat.models.refitting import refitted
 from ehat.tasks.conversations import read_conversations
+from ehat.tasks.evaluation import Evaluator
 
 from ..support.llamas import IDS, LLAMAS, TEMPLATE, UNEVEN, UNIFORM, save_llama
 from ..support.runs import weights_in
@@ -82,7 +83,8 @@ def test_an_export_is_refitted_only_if_that_helps(ehat_says, monkeypatch):
     export = "export sorted --subnet subnet.json --output_dir"
     ehat_says(f"{export} plain")
     for losses, name in ([2.0, 1.0], "better"), ([1.0, 2.0], "worse"):
-        monkeypatch.setattr("ehat.api.exporting.fmean", lambda _, own=losses: own.pop(0))
+        scores = [{"perplexity": own} for own in losses]
+        monkeypatch.setattr(Evaluator, "__call__", lambda *_, own=scores: own.pop(0))
         said = ehat_says(f"{export} {name} --refit 24")
         files = (Path(own, "model.safetensors").read_bytes() for own in ("plain", name))
         assert ("stays as it was" in said) == (len({*files}) == 1) == (name == "worse")
