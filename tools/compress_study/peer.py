@@ -124,7 +124,7 @@ def distil(
     """For so many seconds, or else `steps`."""
     trained = [own for own in student.parameters() if own.requires_grad]
     optimizer = torch.optim.AdamW(trained, rate, (0.9, 0.99), weight_decay=0, fused=True)
-    start = time.perf_counter()
+    start, seconds = time.perf_counter(), max(seconds, 1)
     for step, number in enumerate(order):
         if (passed := step / steps if steps else (time.perf_counter() - start) / seconds) >= 1:
             return step
