@@ -103,3 +103,11 @@ def test_an_export_knows_its_task_and_labels(samples, ehat_says):
         for name in ("exported", "whole")
     )
     assert len(whole) == 4 and exported == [pytest.approx(row) for row in whole]
+
+
+@pytest.mark.usefixtures("clock")
+def test_a_compression_serves_another_target_without_training(samples, ehat_says, monkeypatch):
+    monkeypatch.chdir("compression")
+    said = ehat_says("compress model --data texts.txt --output_dir small --speedup 1.1 --length 9")
+    assert "Sorting" not in said and "Distilling" not in said
+    assert Path("small/1.1x-length9/model.safetensors").exists()

@@ -68,6 +68,22 @@ def write_samples(folder):
     Path("logits.json").write_text(json.dumps(logits, indent=2) + "\n")
 
 
+def write_compression(folder):
+    """Without what a later target does not read."""
+    folder.mkdir()
+    os.chdir(folder)
+    models.tiny_tokenizer().save_pretrained("model")
+    models.tiny_model(**SIZES | {"num_hidden_layers": 4}).save_pretrained("model")
+    Path("texts.txt").write_text("".join(f"{a} {b}\n" for a in "abcd" for b in "efghi"))
+    ehat.compress("model", "texts.txt", "small", ehat.Target(speedup=1.2), minutes=0.1)
+    for name in "1.2x", "search-1.2x", "run/best":
+        shutil.rmtree(Path("small", name))
+    for file in [*folder.rglob(".lock"), folder / "small/run/last/optimizer.safetensors"]:
+        file.unlink()
+    for file in folder.rglob("*.json"):
+        file.write_text(file.read_text().replace(f"{folder}/", ""))
+
+
 def main():
     for name, found in ("signatures", promises.signatures()), ("flags", promises.flags()):
         text = yaml.safe_dump(found, default_flow_style=None, width=90)
@@ -78,6 +94,8 @@ def main():
     file.write_text(yaml.safe_dump(known | new, default_flow_style=None, width=100))
     if not (folder := promises.STORED / f"v{FORMAT_VERSION}").exists():
         write_samples(folder)
+    if not (folder / "compression").exists():
+        write_compression(folder / "compression")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, dropwhile, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -41,7 +41,7 @@ def has_columns(path: Path, columns: Sequence[Column]) -> bool:
 
 
 def first_rows(path: Path, usual: Column, count: int = 500) -> dict[str, list[str]]:
-    """Each column's first cells, by its name. A header with a `usual` name may follow a title."""
+    """Each column's first cells, by its name. Lines of a single cell above them are a title."""
     suffix, records = path.suffix.lower(), list[Record]()
     if suffix == ".parquet":
         with _parquet_file(path) as file:
@@ -50,8 +50,11 @@ def first_rows(path: Path, usual: Column, count: int = 500) -> dict[str, list[st
         records = [record for _, record in islice(json_objects(path), count)]
     else:
         lines = _lines(path, *_layout(path, [usual], ()))
-        names = [name.strip() for name in next(lines, (1, []))[1]]
-        records = [dict(zip(names, fields, strict=False)) for _, fields in islice(lines, count)]
+        rows = [fields for _, fields in islice(lines, _TITLE_LINES + count)]
+        if len(widths := {len(fields) for fields in rows[len(rows) // 2 :]}) == 1 < max(widths):
+            rows = [*dropwhile(lambda fields: sum(map(bool, fields)) < 2, rows)]
+        names = [name.strip() for fields in rows[:1] for name in fields]
+        records = [dict(zip(names, fields, strict=False)) for fields in rows[1 : 1 + count]]
     if not records:
         raise InputError(f"{path} has 0 rows, and needs at least 1")
     return {

@@ -55,6 +55,13 @@ def test_columns_are_found_by_name_or_by_content(name, kinds, texts, labels):
     assert find_columns(write(name, **kinds))[:2] == (texts, labels)
 
 
+@pytest.mark.parametrize("title", ["A report\n", "A report,\n# Exported today\n\n"])
+def test_a_title_above_the_header_changes_nothing(title):
+    path = write("a.csv", body="prose", kind="kind")
+    path.write_text(title + path.read_text())
+    assert find_columns(path)[:2] == (["body"], ["kind"])
+
+
 def test_two_readings_are_refused():
     with pytest.raises(ehat.InputError, match=r"\['title', 'body'\] all hold texts"):
         find_columns(write("a.csv", title="prose", body="prose"))
