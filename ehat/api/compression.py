@@ -102,18 +102,19 @@ class Compression:
     def _within(self, limit: float) -> Choice:
         """Far from what the run was aimed at, a fit may beat its subnets."""
         state, recipe = self._state, self._recipe
-        if state.get("target") == self._target.name:
+        if is_first := state.get("target") == self._target.name:
             limit = max(limit, self._clock.measured(Subnet(**state.get("subnet"))))
         trained = recipe.search(self._space, limit)
         trained = trained._replace(
             subnet=recipe.settled(trained.subnet, state.get("layers"), limit)
         )
-        if state.get("target") == self._target.name:
+        if is_first:
             return trained
         subnet, order, gap = recipe.best_shape(limit)
-        if recipe.gap(trained) <= gap:
+        if (to_beat := recipe.gap(trained)) <= gap:
             return trained
-        return min(trained, recipe.fit(recipe.settled(subnet, order, limit)), key=recipe.gap)
+        fit = recipe.fit(recipe.settled(subnet, order, limit))
+        return fit if recipe.gap(fit) < to_beat else trained
 
     def _fastest(self) -> Choice:
         """The fastest whose drop on the validation rows is within the limit."""
@@ -165,7 +166,6 @@ class Compression:
             choice.model.cpu(), choice.parts[1], *parts, quantize=target.quantize, card=card
         )
         choice.model.to(self._source.device)
-        clock.save_for(self._space)
         write_search(
             self._search, state.folder / RUN, self._recipe, self._space, choice, findings, target
         )

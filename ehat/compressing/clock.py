@@ -47,9 +47,10 @@ class Clock:
     def start(self, seconds: float) -> None:
         """Times the anchors, unless the profile has them, in about so many seconds."""
         timings, full = self.profile.timings, self._shapes.full
-        if any(own not in timings for own in self._shapes.anchors()):
+        anchors = self._shapes.anchors()
+        if any(own not in timings for own in anchors):
             timings.clear()
-            missing = [own for own in self._shapes.anchors() if own != full]
+            missing = [own for own in anchors if own != full]
             size = max(_GROUP_PARAMETERS // self._model.count_parameters(full), 1)
             for group in in_runs(missing, size):
                 workloads = [*map(self.stopwatch.workload, bar("Building subnets", group))]

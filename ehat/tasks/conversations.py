@@ -10,6 +10,7 @@ from jinja2 import TemplateError
 from ..errors import InputError, notify
 from ..models.labels import IGNORED_LABEL
 from ..types import Example, Record, Tokenizer
+from .table import JSON_SUFFIXES
 from .text_files import json_objects, open_text
 from .tokenising import bounded_for
 
@@ -18,7 +19,7 @@ _MARK = "\ue000answer\ue000"  # from Unicode's private area
 
 
 def holds_conversations(path: Path) -> bool:
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
+    if path.suffix.lower() not in JSON_SUFFIXES:
         return False
     with open_text(path) as file:
         start = file.read(2**16).lower()

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InputError
-from .table import Column, has_columns, list_in, read_table
+from .table import JSON_SUFFIXES, Column, has_columns, list_in, read_table
 from .text_files import open_text
 
-TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".parquet", ".csv")
+TABLE_SUFFIXES = (*JSON_SUFFIXES, ".parquet", ".csv")
 _Line = tuple[int, list[str]]
 
 
