@@ -82,7 +82,7 @@ def test_from_a_supernet_in_memory_to_an_export(stock, clock, capsys):
     chances = model.eval()(**batch, subnet=found.subnet).logits.softmax(1).amax(1)
     got = [row["probability"] for row in ehat.predict(done.path, "rows.jsonl")]
     assert got == pytest.approx(chances.tolist(), abs=1e-5)
-    assert all(line.startswith("Scored ") for line in capsys.readouterr().out.splitlines())
+    assert capsys.readouterr().out == ""
 
 
 def test_notices_go_to_the_logger(caplog):

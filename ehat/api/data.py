@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..errors import say
 from ..tasks import DataOptions
-from ..tasks.columns import TABLE_SUFFIXES, find_columns
+from ..tasks.columns import DOCUMENTS, QUERIES, TABLE_SUFFIXES, TAGS, WORDS, find_columns
 from ..tasks.pair_files import is_squad
 from ..tasks.splitting import Split, split_file
 from ..tasks.table import first_rows, has_columns, spelling
@@ -14,11 +14,6 @@ from ..types import Record
 
 TABLE_TASKS = ("text", "multilabel", "embed", "rerank")
 OWN_FILE_TASKS = (*TABLE_TASKS, "tag", "clm", "mlm", "squad", "squad_v2")
-# What each task's readers look for by themselves.
-_USUAL_COLUMNS = {
-    "rerank": [["query", "question"], ["document", "passage", "context"]],
-    "tag": [["tokens", "words"]],
-}
 
 
 def is_table(path: Path) -> bool:
@@ -30,7 +25,7 @@ def missing_columns(task: str, data: DataOptions, path: Path) -> Record:
     if task not in TABLE_TASKS or not is_table(path):
         return {}
     named = data.text_columns
-    lacks_texts = not named and not has_columns(path, _USUAL_COLUMNS.get(task, [["text"]]))
+    lacks_texts = not named and not has_columns(path, _usual_texts(task))
     # Without a validation file, this was refused in every release, so no run's meaning changes.
     is_new = not data.validation_file and not data.data_dir
     lacks_texts |= not named and is_new and has_columns(path, [["text"], ["text_pair"]])
@@ -57,19 +52,21 @@ def held_out(
     """`teaches` says that the labels will be learned, so that no class may go missing."""
     column = label = None
     if task in (*TABLE_TASKS, "squad", "squad_v2") and is_table(path):
-        usual = ["context"] if "squad" in task else _USUAL_COLUMNS.get(task, [["text"]])[0]
+        usual = ["context"] if "squad" in task else _usual_texts(task)[0]
         column = _column(path, data.text_columns[:1] or usual)
     elif task == "tag" and path.suffix.lower() in TAG_TABLES:
-        column = _column(path, data.text_columns[:1] or [*_USUAL_COLUMNS[task][0], "text"])
+        column = _column(path, data.text_columns[:1] or [*WORDS, "text"])
     if teaches and task in ("text", "multilabel", "tag") and column:
-        label = _column(
-            path, [data.label_column, *["labels", "tags", "ner_tags"] * (task != "text")]
-        )
+        label = _column(path, [data.label_column, *TAGS * (task != "text")])
         label = label if has_columns(path, [[label]]) else None
     elif teaches and task == "tag":
         label = data.label_column
     say(str(split := split_file(path, task, column, parts, seed, home, label)))
     return split
+
+
+def _usual_texts(task: str) -> list[Sequence[str]]:
+    return [QUERIES, DOCUMENTS] if task == "rerank" else [["text"]]
 
 
 def _column(path: Path, names: Sequence[str]) -> str:

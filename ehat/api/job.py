@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ..errors import InputError
 from ..models.loading import find_weights, stored_config
 from ..tasks import squad_files
-from ..tasks.columns import find_columns
+from ..tasks.columns import WORDS, find_columns
 from ..tasks.conversations import holds_conversations
 from ..tasks.pair_files import is_squad
 from ..tasks.table import has_columns
@@ -94,7 +94,7 @@ def _job(own: str | None, data: Path, asked: Record, tags: list[str]) -> Job:
     elif data.suffix.lower() not in TAG_TABLES and is_conll(data, tags):
         labels = "tag"
     elif is_table(data) and not is_chat and task not in ("squad", "squad_v2"):
-        if task in ("tag", None) and has_columns(data, [["tokens", "words"]]):
+        if task in ("tag", None) and has_columns(data, [WORDS]):
             labels = "tag"
         else:
             flags, labels = _with_columns(own, task, data, flags)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from torch import Tensor
-from tqdm.auto import tqdm
 
+from ..bars import bar
 from ..files import PathLike
 from ..models.decoding.settings import GenerationSettings
 from ..spaces import Architecture
@@ -40,7 +40,7 @@ def evaluate(
     """A result for each of the subnets, in their order, on the task's validation data."""
     run, results = Run.of(source, options), []
     model, length, score = run.model, flops_length or run.task.typical_length, run.evaluator()
-    for subnet in tqdm([*map(run.subnet, subnets)], unit="subnet", leave=False, disable=None):
+    for subnet in bar("Scoring", [*map(run.subnet, subnets)], unit="subnet"):
         flops, most = (model.count_flops(own, length) for own in (subnet, run.space.largest))
         counts = model.count_parameters(subnet), model.count_parameters(subnet, embeddings=False)
         scores, signature = run.generated_scores(subnet, decoding)

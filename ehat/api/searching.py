@@ -6,8 +6,7 @@ from dataclasses import asdict, replace
 from functools import cache
 from pathlib import Path
 
-from tqdm.auto import tqdm
-
+from ..bars import bar
 from ..compat import hat_files
 from ..errors import InputError
 from ..files import PathLike, replacing
@@ -177,20 +176,17 @@ def _fitness(
 def _explore(
     space: Space, how: SearchSettings, costs: Costs, book: journal.Journal
 ) -> list[Candidate]:
-    total, done = planned_scores(space, how), 0
     leader: Candidate | None = None
-    with tqdm(total=total, desc="scoring", unit="subnet", leave=False, disable=None) as bar:
+    with bar("Scoring", total=planned_scores(space, how), unit="subnet") as progress:
 
         def score(subnet: Architecture) -> Candidate:
-            nonlocal done, leader
-            candidate, done = book.candidate(subnet), done + 1
+            nonlocal leader
+            candidate = book.candidate(subnet)
             if costs.allow(subnet) and (leader is None or candidate.rank < leader.rank):
                 leader = candidate
             best = f"best {how.fitness} {leader.scores[how.fitness]:.4f}" if leader else ""
-            bar.set_postfix_str(best, refresh=False)
-            bar.update()
-            if bar.disable and done % -(-total // 10) == 0:  # a log has no bar
-                print(f"Scored {done} of {total} subnets. {best.capitalize()}", flush=True)
+            progress.set_postfix_str(best, refresh=False)
+            progress.update()
             return candidate
 
         return Explorer(space, how, costs, score).run()

@@ -14,14 +14,12 @@ from ..searching.latency.profile_csv import Profile, read_profile, subject_of
 from ..searching.latency.stopwatch import Stopwatch
 from ..searching.latency.timing import Timing, Workload, time_workloads
 from ..searching.settings import TimingOptions
-from ..spaces import SearchSpace, Space, Subnet
-from ..tasks.examples import in_runs
+from ..spaces import Architecture, SearchSpace, Space, Subnet
 from .settings import Target
 from .shapes import Outline, Shapes
 
 _LEAST_REPEATS, _MOST_REPEATS = 3, 60
 _CALLS_PER_REPEAT = 2  # in the source's time, with its own turns and the warm-up
-_GROUP_PARAMETERS = 15 * 10**8  # that are in memory together, at most
 _ROUNDS, _SLACK = 4, 0.97  # of timing a winner, until it uses this much of its limit
 
 
@@ -51,8 +49,7 @@ class Clock:
         if any(own not in timings for own in anchors):
             timings.clear()
             missing = [own for own in anchors if own != full]
-            size = max(_GROUP_PARAMETERS // self._model.count_parameters(full), 1)
-            for group in in_runs(missing, size):
+            for group in self.stopwatch.fitting_together(missing):
                 workloads = [*map(self.stopwatch.workload, bar("Building subnets", group))]
                 found = self._timed([self._source, *workloads], seconds * len(group) / len(missing))
                 self._note(group, found)
@@ -149,7 +146,7 @@ class Clock:
             self.profile.save(self._model)
         return self.measured(subnet)
 
-    def _note(self, subnets: Sequence[Subnet], found: Sequence[Timing]) -> None:
+    def _note(self, subnets: Sequence[Architecture], found: Sequence[Timing]) -> None:
         """At the speed that the machine had for the source's row. Its own timing comes first."""
         whole = self.profile.timings.setdefault(self._shapes.full, found[0])
         scale = whole.latency_ms / found[0].latency_ms

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from ..errors import InputError
 from ..models.stack import StackSupernet
 from ..spaces import Subnet
+from ..spaces.subnet import shared_sizes
 
 _FFN_STEPS = 48
 _BLOCK = 32  # llama.cpp quantises rows in runs of this length
@@ -26,13 +26,9 @@ class Shapes:
 
     def __init__(self, model: StackSupernet, any_shape: bool) -> None:
         self.full = full = model.full_subnet
-        sizes = {(*s[1:], n) for s, n in zip(full.layer_shapes(), full.group_sizes(), strict=True)}
-        if len(sizes) > 1:
-            raise InputError(
-                "this model's layers differ in size; compress the model that it was cut from"
-            )
-        ((heads, width, ffn_size, self._group),) = sizes
-        self._head_size, keys = width // heads, heads // self._group
+        advice = "compress the model that it was cut from"
+        heads, self._head_size, ffn_size, self._group = shared_sizes(full, advice)
+        keys = heads // self._group
         step = max(ffn_size // (_FFN_STEPS * _BLOCK), 1) * _BLOCK if ffn_size >= 8 * _BLOCK else 8
         is_free = any_shape or model.family.ffn_size is not None
         self.ffn_sizes = [

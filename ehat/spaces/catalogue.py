@@ -14,7 +14,7 @@ from .architecture import Architecture
 from .grouped import GroupedSpace, Traits, named_space
 from .search_space import SearchSpace
 from .space import Space
-from .subnet import Subnet
+from .subnet import Subnet, shared_sizes
 from .translation import TranslationSpace, TranslationSubnet
 
 _HEADS, _FFN_SIZES = (2, 4, 6, 8, 10, 12), (512, 1024, 2048, 3072)
@@ -22,15 +22,6 @@ _FIXED = {
     "ehat": SearchSpace((360, 480, 540, 600, 768), _HEADS, _FFN_SIZES, (6, 8, 10, 12)),
     "ehat-limited": SearchSpace((600, 768), _HEADS, _FFN_SIZES, (8, 10, 12)),
 }
-
-
-def _uniform_sizes(supernet: Subnet) -> tuple[int, int, int]:
-    """The head count, head size and FFN size that all layers share."""
-    shapes = {shape[1:] for shape in supernet.layer_shapes()}
-    if len(shapes) > 1:
-        raise InputError("this model's layers differ in size: choose the space full, or a file")
-    ((heads, width, ffn_size),) = shapes
-    return heads, width // heads, ffn_size
 
 
 def _quarters(size: int, first: int) -> Sequence[int]:
@@ -42,7 +33,7 @@ def _default(supernet: Subnet, is_limited: bool = False) -> SearchSpace:
     hidden size and head size that the model was pretrained with."""
     if supernet == _FIXED["ehat"].largest:
         return _FIXED["ehat-limited" if is_limited else "ehat"]
-    heads, head_size, ffn_size = _uniform_sizes(supernet)
+    heads, head_size, ffn_size, _ = shared_sizes(supernet)
     narrowest, shallowest = (3, 3) if is_limited else (1, 2)
     widths = _quarters(heads, narrowest), _quarters(ffn_size, narrowest)
     depths = _quarters(supernet.num_layers, shallowest)
@@ -50,7 +41,7 @@ def _default(supernet: Subnet, is_limited: bool = False) -> SearchSpace:
 
 
 def _dynabert(supernet: Subnet) -> Space:
-    heads, head_size, ffn_size = _uniform_sizes(supernet)
+    heads, head_size, ffn_size, _ = shared_sizes(supernet)
     return SearchSpace.of(
         Subnet(
             supernet.hidden_size,
@@ -73,7 +64,7 @@ def _from_first_to_last(layers: int, depth: int) -> list[int]:
 
 def stock_space(supernet: Subnet, ffn_follows_width: bool = False) -> Space:
     """The shapes that transformers' own classes have: layers alike, whose heads fill the width."""
-    heads, head_size, ffn_size = _uniform_sizes(supernet)
+    heads, head_size, ffn_size, _ = shared_sizes(supernet)
     return SearchSpace.of(
         Subnet(
             count * head_size,

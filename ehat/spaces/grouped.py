@@ -11,7 +11,7 @@ from ..limits import MAX_LAYERS
 from ..types import Record
 from .architecture import Architecture, Gene, choices_of, whole_number, whole_numbers
 from .space import ListedSpace, Pick, Space
-from .subnet import Subnet
+from .subnet import Subnet, shared_sizes
 
 _CHOICES = ("hidden_sizes", "key_heads", "group_sizes", "ffn_sizes", "num_layers")
 _BLOCK = 32  # llama.cpp quantises rows in runs of this length
@@ -102,14 +102,9 @@ def _eighths(size: int, first: int, step: int = 1) -> list[int]:
 
 
 def named_space(name: str, supernet: Subnet, traits: Traits) -> Space:
-    shapes = {
-        (*s[1:], n) for s, n in zip(supernet.layer_shapes(), supernet.group_sizes(), strict=True)
-    }
-    if len(shapes) > 1:
-        raise InputError("this model's layers differ in size: choose the space full, or a file")
+    (heads, head_size, ffn_size, group), depth = shared_sizes(supernet), supernet.num_layers
     if name not in ("default", "default-limited", "stock"):
         raise InputError(f"a Llama-style model has no space {name}; choose stock or default")
-    ((heads, width, ffn_size, group),), depth = shapes, supernet.num_layers
     hidden, is_limited = supernet.hidden_size, name == "default-limited"
     space = GroupedSpace(
         _eighths(hidden, 6 + is_limited, _BLOCK) if traits.cuts_channels else [hidden],
@@ -117,7 +112,7 @@ def named_space(name: str, supernet: Subnet, traits: Traits) -> Space:
         _eighths(group, 6 if is_limited else 4)[::2],
         _eighths(ffn_size, 6 if is_limited else 3, _BLOCK),
         _eighths(depth, 6 + is_limited),
-        width // heads,
+        head_size,
         # Unmeasured, the layers just before the last are those that matter least.
         traits.layer_order or [*dict.fromkeys([0, depth - 1, *range(depth)])],
     )

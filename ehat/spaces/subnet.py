@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from itertools import pairwise
 from typing import NamedTuple
 
-from ..errors import SubnetError
+from ..errors import InputError, SubnetError
 from .architecture import Architecture, brief, check_within, per_layer, whole_number, whole_numbers
 
 
@@ -15,6 +15,13 @@ class LayerShape(NamedTuple):
     num_heads: int
     attention_width: int
     ffn_size: int
+
+
+class SharedSizes(NamedTuple):
+    heads: int
+    head_size: int
+    ffn_size: int
+    group_size: int
 
 
 @dataclass(frozen=True)
@@ -107,3 +114,16 @@ class Subnet(Architecture):
         heads, ffn_sizes = brief(self.num_heads), brief(self.ffn_sizes)
         heads += f" with {brief(self.key_heads)} for keys" if self.key_heads else ""
         return f"depth {self.num_layers}, width {self.hidden_size}, heads {heads}, FFN {ffn_sizes}"
+
+
+def shared_sizes(model: Subnet, advice: str = "choose the space full, or a file") -> SharedSizes:
+    """Those of every layer. A model whose layers differ is refused with the `advice`."""
+    first, *others = {
+        SharedSizes(heads, width // heads, ffn_size, group)
+        for (_, heads, width, ffn_size), group in zip(
+            model.layer_shapes(), model.group_sizes(), strict=True
+        )
+    }
+    if others:
+        raise InputError(f"this model's layers differ in size: {advice}")
+    return first

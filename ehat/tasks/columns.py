@@ -9,6 +9,9 @@ from ..errors import InputError
 from .table import JSON_SUFFIXES, first_rows, spelling
 
 TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *JSON_SUFFIXES)
+# What the tasks look for by themselves.
+WORDS, TAGS = ("tokens", "words"), ("tags", "ner_tags", "labels")
+QUERIES, DOCUMENTS = ("query", "question"), ("document", "passage", "context")
 _TEXTS = ("text", "sentence", "review", "content", "comment", "message", "tweet")
 _PAIRS = (
     *(
@@ -17,11 +20,7 @@ _PAIRS = (
         for gap in ("", " ")
     ),
     *(("text", "text pair"), ("text a", "text b"), ("premise", "hypothesis")),
-    *(
-        (first, second)
-        for first in ("query", "question")
-        for second in ("document", "passage", "context", "sentence")
-    ),
+    *((first, second) for first in QUERIES for second in (*DOCUMENTS, "sentence")),
     ("anchor", "positive"),
 )
 _LABELS = (

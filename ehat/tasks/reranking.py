@@ -18,6 +18,7 @@ from ..models.supernet import Supernet
 from ..types import Config, Prediction, Record, Tokenizer
 from . import metrics
 from .class_ids import has_head_to_keep
+from .columns import DOCUMENTS, QUERIES
 from .examples import Dataset, Examples, in_runs
 from .pair_files import TextRows, is_squad, numbered, read_rows
 from .table import Column
@@ -119,7 +120,7 @@ class Reranking(TextsTask):
 
     def _text_columns(self) -> list[Column]:
         if not self.options.text_columns:
-            return [["query", "question"], ["document", "passage", "context"]]
+            return [QUERIES, DOCUMENTS]
         if len(columns := super()._text_columns()) != 2:
             raise InputError("--text_columns must name a query's column, and a document's")
         return columns

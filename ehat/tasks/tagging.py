@@ -15,6 +15,7 @@ from ..models.labels import IGNORED_LABEL
 from ..models.supernet import Supernet
 from ..types import Config, Entity, Example, Prediction, Tokenizer
 from .class_ids import are_unnamed
+from .columns import TAGS, WORDS
 from .examples import Dataset, Examples, in_runs
 from .named_outputs import NamedOutputs
 from .table import Column, read_table
@@ -104,12 +105,12 @@ class Tagging(NamedOutputs):
             raise InputError(f"the tokenizer of {name} gives no offsets, which tagging needs")
 
     def _word_column(self) -> Column:
-        return self.options.text_columns[:1] or ["tokens", "words"]
+        return self.options.text_columns[:1] or WORDS
 
     def _read(self, path: Path) -> list[Sentence]:
         """Numbers count the tags of `--labels`, or else the model's."""
         named = self.options.label_column
-        column = ["tags", "ner_tags", "labels", named] if named == "label" else [named]
+        column = [*TAGS, named] if named == "label" else [named]
         known = self.options.labels or ([] if are_unnamed(self.names) else self.names)
         numbered = {str(number): tag for number, tag in enumerate(known)} | {x: x for x in known}
         sentences = read_sentences(path, self._word_column(), column)

@@ -66,10 +66,13 @@ class Stopwatch:
             "versions": ", ".join(versions),
         }
 
-    def groups(self, subnets: Sequence[Architecture]) -> Iterator[dict[Architecture, Timing]]:
+    def fitting_together(self, subnets: Sequence[Architecture]) -> list[Sequence[Architecture]]:
         largest = max(map(self._model.count_parameters, subnets), default=1)
         size = min(max(_GROUP_PARAMETERS // largest, 2), _GROUP_SUBNETS)
-        for group in (subnets[start : start + size] for start in range(0, len(subnets), size)):
+        return [subnets[start : start + size] for start in range(0, len(subnets), size)]
+
+    def groups(self, subnets: Sequence[Architecture]) -> Iterator[dict[Architecture, Timing]]:
+        for group in self.fitting_together(subnets):
             with _threads(self.settings.threads):
                 workloads = [*map(self.workload, bar("Building subnets", group))]
                 timings = time_workloads(workloads, self._yardstick(), self._repeats, self.on_gpu)
