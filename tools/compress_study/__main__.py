@@ -2,7 +2,8 @@
 
     python -m tools.compress_study DATA OUTPUT [PART ...]
 
-DATA holds glue, wnut17 and wikitext-2. A part is a job, a job with -peer, targets, or labelled.
+DATA holds glue, wnut17 and wikitext-2. A part is a job, a job with -peer, targets, labelled, or
+shapes.
 """
 
 import json
@@ -25,6 +26,7 @@ from . import peer
 from .jobs import JOBS, Job, columns, sst2_rows
 
 _PRETRAINED, _LABELLED_ROWS, _LEAST_WORDS = "sentence-transformers/all-MiniLM-L6-v2", 2000, 15
+_BRIEF_MINUTES = 3
 data, output = map(Path, sys.argv[1:3])
 
 
@@ -35,8 +37,8 @@ def ehat_command(*words: object) -> float:
     return (time.perf_counter() - start) / 60
 
 
-def compress(name: str, *flags: object) -> float:
-    job, file = JOBS[name], output / f"{name}.txt"
+def compress(name: str, job: Job, *flags: object) -> float:
+    file = output / f"{name}.txt"
     file.write_text("\n".join(job.texts(data)), encoding="utf-8")
     budget = ["--minutes", job.minutes] * (job.minutes != 20)
     return ehat_command(
@@ -55,15 +57,11 @@ def measured(name: str, job: Job, folder: Path) -> dict[str, object]:
     return {"speedup": json.loads(timed)[1], "rows": job.rows(str(folder), data).tolist()}
 
 
-def ours(name: str, speedup: float) -> dict[str, object]:
-    anew = ["--overwrite"] * (speedup == JOBS[name].speedup)  # or a rerun would seem quicker
-    minutes, target = compress(name, "--speedup", speedup, *anew), f"{speedup:g}x"
+def ours(name: str, job: Job, speedup: float, *flags: str) -> dict[str, object]:
+    anew = ["--overwrite"] * (speedup == job.speedup)  # or a rerun would seem quicker
+    minutes, target = compress(name, job, "--speedup", speedup, *anew, *flags), f"{speedup:g}x"
     shape = str(ehat.load_subnet(output / name / f"search-{target}/best.json"))
-    return {
-        "minutes": minutes,
-        "shape": shape,
-        **measured(name, JOBS[name], output / name / target),
-    }
+    return {"minutes": minutes, "shape": shape, **measured(name, job, output / name / target)}
 
 
 def theirs(name: str) -> dict[str, object]:
@@ -74,7 +72,7 @@ def theirs(name: str) -> dict[str, object]:
 
 def quantised() -> dict[str, dict[str, object]]:
     """The source and the result in int8, each against the source in fp32, in ONNX Runtime."""
-    minutes, job = compress("sst2", "--speedup", 2, "--quantize", "int8"), JOBS["sst2"]
+    minutes = compress("sst2", job := JOBS["sst2"], "--speedup", 2, "--quantize", "int8")
     ehat_command(
         "export", job.model, "--quantize", "int8", "--output_dir", output / "int8", "--overwrite"
     )
@@ -129,20 +127,28 @@ def labelled() -> dict[str, object]:
 
 def results_of(part: str) -> dict[str, object]:
     if part == "targets":
-        return {f"{speedup}x": ours("sst2", speedup) for speedup in (1.5, 3)} | quantised()
+        return {f"{x}x": ours("sst2", JOBS["sst2"], x) for x in (1.5, 3)} | quantised()
+    if part == "shapes":
+        brief = JOBS["sst2"]._replace(minutes=_BRIEF_MINUTES)
+        return {"any": ours("any", brief, 2, "--any_shape"), "eHAT": ours("stock", brief, 2)}
     if part == "labelled":
         return labelled()
     if part.endswith("-peer"):
         return {"peer": theirs(part.removesuffix("-peer"))}
     job = JOBS[part]
-    return {"eHAT": ours(part, job.speedup), "source": {"rows": job.rows(job.model, data).tolist()}}
+    return {
+        "eHAT": ours(part, job, job.speedup),
+        "source": {"rows": job.rows(job.model, data).tolist()},
+    }
 
 
 def show(part: str) -> None:
     """The error is that of the difference from eHAT's score, by a paired bootstrap."""
     stored = read_own(output / f"{part}.json")
-    name = part.removesuffix("-peer") if part not in ("targets", "labelled") else "sst2"
-    job, beside = JOBS[name], read_own(output / f"{part if part == 'labelled' else name}.json")
+    name = own if (own := part.removesuffix("-peer")) in JOBS else "sst2"
+    job, beside = JOBS[name], stored
+    if "eHAT" not in stored["results"]:
+        beside = read_own(output / f"{name}.json")
     base, rng = np.array(beside["results"]["eHAT"]["rows"]), np.random.default_rng(0)
     print(f"{part}, on {stored['machine']}")
     for side, result in stored["results"].items():
@@ -156,6 +162,7 @@ for part in sys.argv[3:] or [
     *(x + end for x in JOBS for end in ("", "-peer")),
     "targets",
     "labelled",
+    "shapes",
 ]:
     if not (file := output / f"{part}.json").exists():
         write_json(file, {"machine": describe(), "results": results_of(part)})

@@ -41,7 +41,7 @@ def columns(path: Path, *names: str) -> list[list[str]]:
 
 def sst2_rows(folder: str, data: Path) -> np.ndarray:
     texts, labels = columns(data / "glue/SST-2/dev.tsv", "sentence", "label")
-    classify = transformers.pipeline("text-classification", folder)
+    classify = transformers.pipeline("text-classification", folder, trust_remote_code=True)
     answers = (own["label"] in ("POSITIVE", "1") for own in classify(texts, batch_size=16))
     return np.array([own == int(label) for own, label in zip(answers, labels, strict=True)])
 
