@@ -19,7 +19,7 @@ from ..errors import InputError, say
 from ..exporting.writer import export_subnet
 from ..models.model_files import replaceable_model
 from ..searching import journal
-from ..searching.latency.timing import noise_doubts
+from ..searching.latency.timing import noise_doubts, rounded
 from ..spaces import Space, Subnet
 from ..spaces.catalogue import parse_space
 from ..training.resuming import weights_fingerprint
@@ -79,7 +79,7 @@ class Compression:
         state.announce(f"Timing in {target.runtime}, for a batch of {size} with {length} tokens")
         clock.start(recipe.seconds("timing"))
         limit = clock.limit(target)
-        say(f"The source takes {clock.source_ms:.3g} ms.")
+        say(f"The source takes {rounded(clock.source_ms)} ms.")
         recipe.sort()
         if not state.get("space"):
             recipe.plan(limit)

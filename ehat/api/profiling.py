@@ -18,7 +18,7 @@ from ..searching.latency.predictor import Predictor
 from ..searching.latency.profile_csv import read_profile
 from ..searching.latency.profiling import fill_profile, subnets_to_profile
 from ..searching.latency.stopwatch import Stopwatch
-from ..searching.latency.timing import Timing, noise_doubts
+from ..searching.latency.timing import Timing, noise_doubts, rounded
 from ..searching.settings import TimingOptions
 from ..settings import given
 from ..spaces import Architecture, load_subnet
@@ -78,7 +78,9 @@ def profile(
     done = fill_profile(path, model, space, chosen, stopwatch, anew=overwrite)
 
     summary = f"{path} has {len(done.timings)} subnets, from {done.conditions['device']}.\n"
-    summary += f"Latency: {min(done.latencies):.4g} to {max(done.latencies):.4g} ms\n"
+    summary += (
+        f"Latency: {rounded(min(done.latencies), 4)} to {rounded(max(done.latencies), 4)} ms\n"
+    )
     spreads = (own.spread_ms / own.latency_ms for own in done.timings.values())
     doubts = noise_doubts("a typical subnet's", statistics.median(spreads))
     try:

@@ -12,7 +12,7 @@ from ..models.stack import StackSupernet
 from ..searching.latency.predictor import fitted_latency
 from ..searching.latency.profile_csv import Profile, read_profile, subject_of
 from ..searching.latency.stopwatch import Stopwatch
-from ..searching.latency.timing import Timing, Workload, time_workloads
+from ..searching.latency.timing import Timing, Workload, rounded, time_workloads
 from ..searching.settings import TimingOptions
 from ..spaces import Architecture, SearchSpace, Space, Subnet
 from .settings import Target
@@ -70,13 +70,16 @@ class Clock:
         if limit < least:
             raise self.unreachable(least)
         if limit >= 1:
-            raise InputError(f"the source takes {self.source_ms:.3g} ms, which is within the limit")
+            raise InputError(
+                f"the source takes {rounded(self.source_ms)} ms, which is within the limit"
+            )
         return limit
 
     def unreachable(self, least: float, which: str = "that eHAT cuts") -> InputError:
         return InputError(
             f"the target is out of reach: the smallest shape {which} is {1 / least:.1f} times as "
-            f"fast as the source, at {least * self.source_ms:.3g} ms against {self.source_ms:.3g}"
+            f"fast as the source, at {rounded(least * self.source_ms)} ms against "
+            f"{rounded(self.source_ms)}"
         )
 
     def settled(self, subnet: Subnet, order: Sequence[int], limit: float, seconds: float) -> Subnet:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import yaml
 
-from ..searching.latency.timing import Timing
+from ..searching.latency.timing import Timing, rounded
 from ..spaces import Subnet
 from ..types import RecordLike
 from .quality import Quality
@@ -38,7 +38,7 @@ class Findings(NamedTuple):
         return [["", "latency", "speed-up", "parameters", self.quality.metric]] + [
             [
                 name,
-                f"{own.latency_ms:.3g} ms",
+                f"{rounded(own.latency_ms)} ms",
                 f"{first / own.latency_ms:.2f}×",
                 f"{size:,}",
                 f"{score:.4f}",

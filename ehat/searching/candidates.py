@@ -10,6 +10,7 @@ from ..errors import InputError
 from ..models.supernet import Supernet
 from ..spaces import Architecture, Space
 from ..spaces.space import ListedSpace
+from .latency.timing import rounded
 from .settings import Limits
 
 _LIMITED = {"latency_ms": "latency_ms", "max_parameters": "parameters", "max_flops": "flops"}
@@ -60,7 +61,8 @@ class Costs:
 def unreachable(cost: str, most: float, least: float) -> InputError:
     if cost == "latency_ms":
         return InputError(
-            f"no subnet answers in {most:g} ms: the lowest latency of the space is {least:.4g} ms"
+            f"no subnet answers in {most:g} ms: the lowest latency of the space is "
+            f"{rounded(least, 4)} ms"
         )
     return InputError(
         f"no subnet has {most:,.0f} {cost} or fewer: the space's least is {least:,.0f}"

@@ -19,7 +19,7 @@ from .finalists import Verdict
 from .journal import results_in
 from .latency.predictor import Predictor
 from .latency.profile_csv import Profile
-from .latency.timing import noise_doubts
+from .latency.timing import noise_doubts, rounded
 from .report import write_report
 
 
@@ -53,9 +53,11 @@ class Outcome:
         lines.append(f"It has {sizes}, and with inherited weights {describe(winner.scores)}.")
         if self.profile is None:
             return lines
-        predicted = f"{winner.costs['latency_ms']:.4g} ms"
+        predicted = f"{rounded(winner.costs['latency_ms'], 4)} ms"
         if timing := self.verdict.timings.get(winner.subnet):
-            measured = f"{timing.latency_ms:.4g} ± {self.profile.noise_ms(timing):.2g} ms"
+            measured = (
+                f"{rounded(timing.latency_ms, 4)} ± {rounded(self.profile.noise_ms(timing), 2)} ms"
+            )
             said = f"measured {measured}, predicted {predicted}"
         else:
             said = f"{predicted}, only predicted, since the profile is from another device"

@@ -4,7 +4,7 @@ import json
 import random
 
 from ehat.searching.latency.terms import HAT_COLUMNS
-from ehat.searching.latency.timing import Timing
+from ehat.searching.latency.timing import Timing, rounded
 
 
 def test_a_noisy_machine_is_reported_everywhere(ehat_says, run, clock, tmp_path, monkeypatch):
@@ -33,3 +33,7 @@ def test_hats_file_for_its_predictor_fits_the_csv_that_it_names(ehat_says, tmp_p
     )
     assert "Predictor from 40 rows" in ehat_says(f"profile --configs {file}")
     assert table.read_text() == text
+
+
+def test_a_latency_of_seconds_has_no_exponent():
+    assert [*map(rounded, (1734.2, 999.7, 92.64, 0.01234))] == ["1730", "1000", "92.6", "0.0123"]

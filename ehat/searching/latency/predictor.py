@@ -14,6 +14,7 @@ from ...spaces import Architecture, Space
 from ...spaces.space import ListedSpace
 from .profile_csv import Profile
 from .terms import terms_of
+from .timing import rounded
 
 MIN_ROWS, _FOLDS = 30, 10
 _MOST_ERROR, _LEAST_CORRELATION = 0.15, 0.8
@@ -28,7 +29,8 @@ class Accuracy(NamedTuple):
 
     def __str__(self) -> str:
         return (
-            f"held-out RMSE {self.rmse_ms:.3g} ms, mean relative error {self.relative_error:.1%}, "
+            f"held-out RMSE {rounded(self.rmse_ms)} ms, "
+            f"mean relative error {self.relative_error:.1%}, "
             f"rank correlation {self.rank_correlation:.3f}"
         )
 

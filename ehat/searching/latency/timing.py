@@ -31,6 +31,11 @@ class Timing(NamedTuple):
     yardstick_ms: float | None = None  # says how fast the machine was meanwhile
 
 
+def rounded(ms: float, digits: int = 3) -> str:
+    """Without an exponent, which a model that takes seconds would get."""
+    return np.format_float_positional(ms, digits, fractional=False, trim="-")
+
+
 def noise_doubts(whose: str, noise: float) -> list[str]:
     """`noise` is a share of the latency."""
     said = f"{whose} latency varied by {noise:.0%}, so it says little; time on a quiet machine"
