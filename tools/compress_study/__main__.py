@@ -26,7 +26,6 @@ from . import peer
 from .jobs import JOBS, Job, columns, sst2_rows
 
 _PRETRAINED, _LABELLED_ROWS, _LEAST_WORDS = "sentence-transformers/all-MiniLM-L6-v2", 2000, 15
-_BRIEF_MINUTES = 3
 data, output = map(Path, sys.argv[1:3])
 
 
@@ -129,8 +128,7 @@ def results_of(part: str) -> dict[str, object]:
     if part == "targets":
         return {f"{x}x": ours("sst2", JOBS["sst2"], x) for x in (1.5, 3)} | quantised()
     if part == "shapes":
-        brief = JOBS["sst2"]._replace(minutes=_BRIEF_MINUTES)
-        return {"any": ours("any", brief, 2, "--any_shape"), "eHAT": ours("stock", brief, 2)}
+        return {"any shape": ours(part, JOBS["sst2"], 2, "--any_shape")}
     if part == "labelled":
         return labelled()
     if part.endswith("-peer"):
