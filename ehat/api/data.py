@@ -57,7 +57,7 @@ def held_out(
     elif task == "tag" and path.suffix.lower() in TAG_TABLES:
         column = _column(path, data.text_columns[:1] or [*WORDS, "text"])
     if teaches and task in ("text", "multilabel", "tag") and column:
-        label = _column(path, [data.label_column, *TAGS * (task != "text")])
+        label = _column(path, [data.label_column, *("labels", *TAGS) * (task != "text")])
         label = label if has_columns(path, [[label]]) else None
     elif teaches and task == "tag":
         label = data.label_column
