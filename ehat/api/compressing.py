@@ -112,10 +112,9 @@ def _compress(
         task=repr(sorted(item for item in job.flags.items() if item[0] != "cpu")),
         any_shape=target.any_shape,
     )
-    config = _TRAINING | {"seed": seed, "cpu": bool(flags.get("cpu"))}
-    has_bf16 = uses_gpu(bool(flags.get("cpu"))) and torch.cuda.is_bf16_supported(
-        including_emulation=False
-    )
+    cpu = bool(flags.get("cpu"))
+    config = _TRAINING | {"seed": seed, "cpu": cpu}
+    has_bf16 = uses_gpu(cpu) and torch.cuda.is_bf16_supported(including_emulation=False)
     config["mixed_precision"] = "bf16" if has_bf16 else "no"  # some models overflow in fp16
     with split.blaming_the_source():
         if job.must_learn:

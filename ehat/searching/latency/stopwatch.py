@@ -21,6 +21,7 @@ from ...models.hat_config import EOS
 from ...models.heads.translation import SupernetForTranslation
 from ...models.supernet import Supernet
 from ...spaces import Architecture
+from ...tasks.examples import in_runs
 from ...types import Batch
 from ..settings import TimingOptions, TimingSettings
 from .timing import Timing, Workload, time_workloads
@@ -69,7 +70,7 @@ class Stopwatch:
     def fitting_together(self, subnets: Sequence[Architecture]) -> list[Sequence[Architecture]]:
         largest = max(map(self._model.count_parameters, subnets), default=1)
         size = min(max(_GROUP_PARAMETERS // largest, 2), _GROUP_SUBNETS)
-        return [subnets[start : start + size] for start in range(0, len(subnets), size)]
+        return [*in_runs(subnets, size)]
 
     def groups(self, subnets: Sequence[Architecture]) -> Iterator[dict[Architecture, Timing]]:
         for group in self.fitting_together(subnets):
