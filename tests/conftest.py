@@ -88,7 +88,7 @@ def clock(monkeypatch):
     )
     monkeypatch.setattr("ehat.compressing.clock.Stopwatch", clock.stopwatch())
     monkeypatch.setattr("ehat.compressing.clock.time_workloads", clock.time_workloads)
-    for name in "_MOST_PASSES", "_MOST_PASSES_AS_IS":  # so that no run lasts its budget
+    for name in "MOST_PASSES", "PASSES_AS_IS":  # so that no run lasts its budget
         monkeypatch.setattr(f"ehat.compressing.distilling.{name}", 2)
     return clock
 

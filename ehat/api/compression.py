@@ -92,6 +92,8 @@ class Compression:
             run, notes = self._material.run, self._material.notes(self._name)
             config = self._config | {"max_seq_length": run.task.max_length}
             distil(recipe, self._space, self._reserve(), config, run.tokenizer, notes)
+        if state.get("target") == target.name and target.max_drop is None:
+            return self._deliver(Choice(Subnet(**state.get("subnet")), recipe.supernet))
         state.announce("Searching")
         return self._deliver(self._within(limit) if target.max_drop is None else self._fastest())
 
@@ -102,14 +104,10 @@ class Compression:
     def _within(self, limit: float) -> Choice:
         """Far from what the run was aimed at, a fit may beat its subnets."""
         state, recipe = self._state, self._recipe
-        if is_first := state.get("target") == self._target.name:
-            limit = max(limit, self._clock.measured(Subnet(**state.get("subnet"))))
         trained = recipe.search(self._space, limit)
         trained = trained._replace(
             subnet=recipe.settled(trained.subnet, state.get("layers"), limit)
         )
-        if is_first:
-            return trained
         subnet, order, gap = recipe.best_shape(limit)
         if (to_beat := recipe.gap(trained)) <= gap:
             return trained
@@ -201,6 +199,6 @@ class Compression:
         recipe, target = self._recipe, self._target
         tokens = self._material.test_tokens(recipe.tokens("testing"))
         scorings = 1 + bool(target.quantize) + 4 * (target.max_drop is not None)
-        passes = 1.7 * scorings * tokens + 6 * recipe.tokens("judging") + 6000
+        passes = 1.7 * scorings * tokens + 6 * recipe.tokens("judging") + 3000
         builds = (2 + 2 * scorings * bool(target.quantize)) * self._clock.build_seconds
         return min(passes * recipe.pace + recipe.seconds("settling") + builds, self._state.left / 2)

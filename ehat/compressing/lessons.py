@@ -8,8 +8,10 @@ from statistics import fmean
 from ..models.stack import StackSupernet
 from ..tasks.collate import Collator
 from ..tasks.examples import TOKEN_KEYS, Dataset, in_runs
+from ..training.order import Draw, Shuffle
 from ..types import Batch, Example, Tokenizer
 
+MOST_PASSES, PASSES_AS_IS = 100, 8  # up to the latter, real texts teach better than variations
 _MEASURED = 2000  # examples, for the mean length
 _SPLICED, _REPLACED = 0.5, 0.1  # shares of a variation's texts, and of its tokens
 
@@ -87,15 +89,26 @@ class Lessons:
         return {**example, **dict.fromkeys(model.label_names, label)}
 
 
-class Varied:
-    """Each lesson once as it is, and then so many passes of variations."""
+class Course:
+    """The lessons in batches of `size` rows. Each pass has the same ones in another order, so that
+    the teacher's answers can be kept. Of many `passes`, only a few are as they are, and in the
+    others a batch is varied."""
 
-    def __init__(self, lessons: Lessons, passes: int) -> None:
-        self._lessons, self._length = lessons, len(lessons) * (1 + passes)
+    def __init__(self, lessons: Lessons, size: int, passes: float, seed: int) -> None:
+        self._lessons, self._size, self._seed = lessons, size, seed
+        self._varied_share = max(passes - PASSES_AS_IS, 0) / max(passes - 1, 1)
+        self.batches_per_pass = -(-len(lessons) // size)
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._lessons) * MOST_PASSES
 
     def __getitem__(self, index: int) -> Example:
         lessons = self._lessons
         return lessons[index] if index < len(lessons) else lessons.varied(index)
+
+    def draws(self, step: int) -> list[Draw]:
+        (visit, place), count = divmod(step, self.batches_per_pass), len(self._lessons)
+        first = Shuffle(self.batches_per_pass, f"course {self._seed} {visit}")[place] * self._size
+        is_varied = random.Random(f"course {self._seed} {step}").random() < self._varied_share
+        rows = range(count)[first : first + self._size]
+        return [Draw(0, visit, row + is_varied * visit * count) for row in rows]

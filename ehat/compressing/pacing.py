@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..files import read_own
 from ..models.model_files import STATE_FILE
@@ -19,8 +19,11 @@ from ..training.run_folder import RunFolder
 from ..training.tiers import Tier
 from ..training.trainer import Trainer
 
-Choose = Callable[[float, random.Random], Architecture]
-"""An update's subnet, from the share of the run that has passed."""
+
+class Syllabus(NamedTuple):
+    draws: Callable[[int], list[Draw]]  # an update's batch, from its step
+    subnet: Callable[[float, random.Random], Architecture]  # from the share of the run that is over
+
 
 _WARM_UP, _SECONDS_BETWEEN_SAVES = 0.06, 120
 
@@ -40,13 +43,15 @@ def seconds_trained(run: Path) -> float:
 class PacedTrainer(Trainer):
     """It trains for so many more `seconds`, or to the config's end if that comes first."""
 
-    def __init__(self, seconds: float, choose: Choose | None, *args: Any, **options: Any) -> None:
-        self._deadline, self._choose = time.perf_counter() + seconds, choose
+    def __init__(
+        self, seconds: float, syllabus: Syllabus | None, *args: Any, **options: Any
+    ) -> None:
+        self._deadline, self._syllabus = time.perf_counter() + seconds, syllabus
         super().__init__(*args, **options)
 
     def _make_plan(self) -> Plan:
         plan = _PacedPlan(self.config, self.space, self._corpora, 0, 1)
-        plan.deadline, plan.choose = self._deadline, self._choose
+        plan.deadline, plan.syllabus = self._deadline, self._syllabus
         return plan
 
     def _settle_tier(self, progress: Progress, reporter: Reporter) -> Tier:
@@ -59,7 +64,7 @@ class PacedTrainer(Trainer):
 class _PacedPlan(Plan):
     how_to_continue = "The same command continues."
     deadline: float
-    choose: Choose | None
+    syllabus: Syllabus | None
     start: tuple[int, float] | None = None  # this process's first step, and its time
     _passed = 0.0
 
@@ -75,11 +80,11 @@ class _PacedPlan(Plan):
         if step > first:
             more = int(left * (step - first) / (now - start))
             self.steps = min(step + max(more, 1), self._scheduled)
-        return super().batches(step)
+        return [self.syllabus.draws(step)] if self.syllabus else super().batches(step)
 
     def subnets(self, step: int) -> list[Architecture]:
         rng = random.Random(f"subnet {self._config.seed} {step}")
-        return [self.choose(self._passed, rng)] if self.choose else super().subnets(step)
+        return [self.syllabus.subnet(self._passed, rng)] if self.syllabus else super().subnets(step)
 
     def learning_rate(self, step: int) -> float:
         share = min(self._passed / _WARM_UP, (1 - self._passed) / (1 - _WARM_UP))

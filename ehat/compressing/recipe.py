@@ -27,14 +27,14 @@ from .state import ORDER_FILE, RUN, State
 
 # Each stage's share of the budget, and for those that read text, what a token costs them in
 # forward passes of the source.
-_SHARES = {"timing": 0.03, "settling": 0.015, "judging": 0.005, "testing": 0.02}
-_SHARES |= {"sorting": 0.04, "layers": 0.03, "shapes": 0.08, "fitting": 0.04}
+_SHARES = {"timing": 0.02, "settling": 0.015, "judging": 0.003, "testing": 0.015}
+_SHARES |= {"sorting": 0.03, "layers": 0.03, "shapes": 0.05, "fitting": 0.04}
 _PASSES = {"sorting": 6, "layers": 0.8, "shapes": 2.8, "fitting": 2.8, "testing": 1.7}
 _MOST_TOKENS = {"sorting": 16_000, "layers": 4000, "judging": 8000, "testing": 100_000}
 _LEAST_TOKENS, _MOST_FITTED_TOKENS, _BATCH_TOKENS = 512, 32_000, 512
 
 _FASTEST, _SLOWEST = 1.6, 0.6  # the trained range, as multiples of the target's speed
-_TRIED_SHAPES, _TRIED_LAYERS, _CAUTION = 4, 4, 1.5
+_TRIED_SHAPES, _TRIED_LAYERS = 4, 4
 
 
 class Choice(NamedTuple):
@@ -153,7 +153,7 @@ class Recipe:
         return Choice(race(widest.values(), gap, len(self.judge.batches)), self.supernet)
 
     def _fitted(self, subnet: Subnet, batches: Sequence[Batch]) -> Choice:
-        return Choice(subnet, refitted(self.source, subnet, batches, _CAUTION), True)
+        return Choice(subnet, refitted(self.source, subnet, batches, is_cautious=True), True)
 
     def _within(self, outlines: Iterable[Outline], limit: float) -> list[Subnet]:
         return self.shapes.at_the_limit(outlines, lambda own: self.clock.share(own) <= limit)

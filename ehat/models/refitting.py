@@ -20,6 +20,9 @@ from .sublayers import Sublayer
 Model = TypeVar("Model", bound=StackSupernet)
 
 _RIDGE = 0.02  # of each input's own energy, towards the weights that the subnet has
+# With caution, in units of inputs per token. The second share is of the median input's energy. It
+# holds still the weights of neurons that are seldom active, about which a short text says little.
+_OWN_CAUTION, _EVEN_CAUTION = 0.3, 6
 
 
 class _Streams:
@@ -65,17 +68,18 @@ class _Streams:
         return [self._body.finish(x, self._sizes.hidden_size) for x in self.x]
 
 
-def _solve(pairs: Iterable[tuple[Tensor, Tensor]], caution: float) -> Tensor:
+def _solve(pairs: Iterable[tuple[Tensor, Tensor]], is_cautious: bool) -> Tensor:
     """A small matrix [inputs, outputs] that takes the first of each pair nearest to the second."""
-    gram = cross = torch.zeros((), dtype=torch.float64)
-    rows = 0
+    inputs, errors = next(pairs := iter(pairs))
+    gram, cross, rows = inputs.T @ inputs, inputs.T @ errors, len(inputs)
     for inputs, errors in pairs:
         rows += len(inputs)
-        gram, cross = gram + (inputs.T @ inputs).double(), cross + (inputs.T @ errors).double()
-    energy = gram.diagonal()
-    ridge = max(_RIDGE, caution * len(gram) / rows)
-    energy += ridge * (energy + _RIDGE * energy.mean()) + 1e-30
-    return torch.cholesky_solve(cross, torch.linalg.cholesky(gram)).float()
+        gram.addmm_(inputs.T, inputs)
+        cross.addmm_(inputs.T, errors)
+    energy, scarcity = (gram := gram.double()).diagonal(), is_cautious * len(gram) / rows
+    even = _RIDGE**2 * energy.mean() + _EVEN_CAUTION * scarcity * energy.median()
+    energy += max(_RIDGE, _OWN_CAUTION * scarcity) * energy + even + 1e-30
+    return torch.cholesky_solve(cross.double(), torch.linalg.cholesky(gram)).float()
 
 
 def _fit_readers(
@@ -83,19 +87,21 @@ def _fit_readers(
     wholes: Sequence[Tensor],
     own: list[Tensor],
     wanted: list[Tensor],
-    caution: float,
+    is_cautious: bool,
 ) -> None:
     """They all read one norm, so one map from the subnet's to the supernet's serves them all."""
     start = torch.eye(own[0].size(1), wanted[0].size(1), device=own[0].device)
     errors = (
         goal - F.pad(x, (0, goal.size(1) - x.size(1))) for x, goal in zip(own, wanted, strict=True)
     )
-    widening = start + _solve(zip(own, errors, strict=True), caution)
+    widening = start + _solve(zip(own, errors, strict=True), is_cautious)
     for weight, whole in zip(weights, wholes, strict=True):
         weight.copy_(whole[: len(weight)] @ widening.T)
 
 
-def _fit_writer(weights: Weights, own: _Streams, goals: Sequence[Tensor], caution: float) -> None:
+def _fit_writer(
+    weights: Weights, own: _Streams, goals: Sequence[Tensor], is_cautious: bool
+) -> None:
     """The stream is read through norms, so a token's error counts relative to its size."""
     matrix, bias, inners = weights.matrices[-1], weights.biases[-1], own.widen()
     scales = (1 / goal.norm(dim=1, keepdim=True).clamp(min=1e-12) for goal in goals)
@@ -106,7 +112,7 @@ def _fit_writer(weights: Weights, own: _Streams, goals: Sequence[Tensor], cautio
         )
         for inner, x, goal, scale in zip(inners, own.sums(), goals, scales, strict=True)
     )
-    change = _solve(pairs, caution)
+    change = _solve(pairs, is_cautious)
     matrix += change[: matrix.size(1)].T
     if bias is not None:
         bias += change[-1]
@@ -114,12 +120,12 @@ def _fit_writer(weights: Weights, own: _Streams, goals: Sequence[Tensor], cautio
 
 @torch.no_grad()
 def refitted(
-    supernet: Model, subnet: Subnet, batches: Sequence[Batch], caution: float = 0
+    supernet: Model, subnet: Subnet, batches: Sequence[Batch], is_cautious: bool = False
 ) -> Model:
     """Sublayer by sublayer, the subnet's stream is drawn to the full model's. So each one makes up
     for what was cut before it, and a layer's FFN also for the dropped layers that follow.
 
-    With `caution`, the ridge grows where there are few tokens for each weight to be fitted by.
+    If it `is_cautious`, the ridge grows where there are few tokens for each weight to be fitted by.
     """
     model, sources = supernet.get_active_subnet(subnet).eval(), supernet.blocks()
     own, full = _Streams(model, batches), _Streams(supernet, batches)
@@ -141,7 +147,7 @@ def refitted(
         wholes = sources[layer].weights(block.units[0], block.group_size)
         for is_ffn, weights, whole in zip((False, True), both, wholes, strict=True):
             seen, wanted = own.enter(number, is_ffn, both), full.enter(layer, is_ffn)
-            _fit_readers(weights.matrices[:-1], whole.matrices[:-1], seen, wanted, caution)
+            _fit_readers(weights.matrices[:-1], whole.matrices[:-1], seen, wanted, is_cautious)
             full.widen()
             goals = full.leave()
             if is_ffn and dropped:
@@ -150,12 +156,14 @@ def refitted(
                     theirs = sources[dropped[-1]].weights()[-1].norm.parameters()
                     for target, source in zip(weights.norm.parameters(), theirs, strict=True):
                         target.copy_(source[: len(target)])
-            _fit_writer(weights, own, goals, caution)
+            _fit_writer(weights, own, goals, is_cautious)
             own.leave()
         block.table.write(block, both, block.units[0])
     if isinstance(model, SupernetForCausalLM) and not model.is_tied:
         whole_table = cast(Tensor, supernet.output_weight)
-        _fit_readers([model.output_weight], [whole_table], own.finished(), full.finished(), caution)
+        _fit_readers(
+            [model.output_weight], [whole_table], own.finished(), full.finished(), is_cautious
+        )
     return model
 
 

@@ -89,7 +89,7 @@ class Trainer:
         self._accelerator = accelerator = make_accelerator(config)
         self._ranks = ranks = Ranks(accelerator.process_index, accelerator.num_processes)
         self._plan = self._make_plan()
-        steps = make_steps(accelerator, model, config, space)
+        steps = self._make_steps()
         self._asked_for = ek.active_backend(accelerator.device, resolve=False)
         self._tier: Tier | None = None
         if isinstance(steps, GraphSteps):
@@ -109,6 +109,9 @@ class Trainer:
 
     def _make_plan(self) -> Plan:
         return Plan(self.config, self.space, self._corpora, self._ranks.number, self._ranks.count)
+
+    def _make_steps(self) -> Steps:
+        return make_steps(self._accelerator, self.model, self.config, self.space)
 
     @property
     def _steps(self) -> Steps:

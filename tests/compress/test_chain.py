@@ -170,7 +170,7 @@ def test_the_same_command_continues_after_a_kill(ehat_says, monkeypatch):
 
     monkeypatch.setattr(Updates, "make", dying)
     monkeypatch.setattr(pacing, "_SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(distilling, "_MOST_PASSES", 6)
+    monkeypatch.setattr(distilling, "MOST_PASSES", 6)
     monkeypatch.setattr(distilling, "_UPDATES", 10**9)
     with pytest.raises(SystemExit):
         ehat_says(COMMAND)

@@ -20,6 +20,7 @@ from ehat.models.refitting import put_back, refitted
 from ehat.tasks import metrics
 from ehat.tasks.collate import Collator
 from ehat.tasks.task import DevSet
+from ehat.training.order import Draw
 
 from ..support.models import tiny_examples, tiny_model, tiny_tokenizer
 from ..support.runs import logged
@@ -90,7 +91,8 @@ def test_training_ends_on_time_when_the_machine_slows_down(monkeypatch):
 
     model, data = tiny_model(), tiny_examples(8)
     config = ehat.TrainingConfig(output_dir="run", max_steps=999, eval_steps=999, logging_steps=1)
-    pacing.PacedTrainer(100, choose, model, config, data, data, space="full").train()
+    syllabus = pacing.Syllabus(lambda step: [Draw(0, 0, step % 8)], choose)
+    pacing.PacedTrainer(100, syllabus, model, config, data, data, space="full").train()
     assert 96 <= now[0] <= 104
     rates = [record["learning_rate"] for record in logged(Path("run"), "learning_rate")]
     assert max(rates) > 0.95 * config.learning_rate > 10 * rates[-1]

@@ -21,6 +21,7 @@ WARM_UPS = 5
 _SMOOTHED_TURNS = 9
 _MOST_NOISE = 0.25
 _BURST = 3  # timed calls in a row, after one that brings the weights back into the caches
+_LONG_MS = 200  # a call so long gains nothing from that one
 
 
 class Timing(NamedTuple):
@@ -48,12 +49,13 @@ def time_workloads(
 ) -> list[Timing]:
     """The `yardstick` runs before every turn. Calls are scaled by its time around them, so that
     all workloads are measured at the machine's median speed."""
-    for workload in [*workloads, yardstick] * min(WARM_UPS, -(-repeats // _BURST)):
-        _milliseconds(workload, on_gpu)
+    warm_ups = [*workloads, yardstick] * min(WARM_UPS, -(-repeats // _BURST))
+    quickest = min(sum(_milliseconds(workload, on_gpu)) for workload in warm_ups)
     gc.collect()  # or the garbage of building the models would be charged to one of them
 
     def burst(workload: Workload, calls: int) -> np.ndarray:
-        return np.array([_milliseconds(workload, on_gpu) for _ in range(1 + calls)][1:])
+        untimed = quickest < _LONG_MS
+        return np.array([_milliseconds(workload, on_gpu) for _ in range(untimed + calls)][untimed:])
 
     rng, paces, turns = random.Random(0), [], []
     for done in bar("Timing them", range(0, repeats, _BURST)):

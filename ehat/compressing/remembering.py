@@ -1,0 +1,54 @@
+"""Spares the teacher's pass over a batch that comes again, which is about half of an update."""
+
+import hashlib
+
+import torch
+from accelerate import Accelerator
+
+from ..models.supernet import Supernet
+from ..models.trace import Trace
+from ..spaces import Architecture
+from ..training.config import TrainingConfig
+from ..training.distillation import Lesson
+from ..training.steps import EagerSteps
+from ..types import Batch
+
+_MOST_BYTES = 2 << 30
+
+
+class RememberingSteps(EagerSteps):
+    """It keeps the teacher's trace for the first `count` batches, as far as they fit, with the
+    states that enter these `layers`."""
+
+    def __init__(
+        self,
+        accelerator: Accelerator,
+        model: Supernet,
+        config: TrainingConfig,
+        count: int,
+        layers: set[int],
+    ) -> None:
+        super().__init__(accelerator, model, config)
+        self._count, self._layers = count, layers
+        self._traces, self._bytes = dict[bytes, Trace](), 0
+
+    def observe(
+        self, batch: Batch, teacher: Supernet, subnet: Architecture, lesson: Lesson
+    ) -> None:
+        contents = repr([x.tolist() for x in batch.values()])
+        if (key := hashlib.blake2b(contents.encode()).digest()) in self._traces:
+            lesson.teacher = self._traces[key]
+            return
+        super().observe(batch, teacher, subnet, lesson)
+        if (trace := lesson.teacher) and len(self._traces) < self._count:
+            trace.states = {
+                layer: state._replace(x=state.x.to(torch.bfloat16))
+                for layer, state in trace.states.items()
+                if layer in self._layers
+            }
+            if words := trace.words:  # out of the kernels' pool, which the steps need
+                trace.words = words._replace(x=words.x.clone())
+            kept = [own[0] for own in (*trace.outputs, *trace.states.values(), trace.words) if own]
+            self._bytes += sum(x.untyped_storage().nbytes() for x in kept)
+            if self._bytes <= _MOST_BYTES:
+                self._traces[key] = trace
