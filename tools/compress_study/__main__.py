@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import torch
 import transformers
 
 import ehat
@@ -77,6 +78,7 @@ def quantised() -> dict[str, dict[str, object]]:
     )
     files = "int8/model.onnx", "int8/model_quantized.onnx", "sst2/2x-int8/model_quantized.onnx"
     options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = torch.get_num_threads()
     options.add_session_config_entry("session.force_spinning_stop", "1")
     sessions = [onnxruntime.InferenceSession(output / file, options) for file in files]
     tokenizer = transformers.AutoTokenizer.from_pretrained(job.model)
