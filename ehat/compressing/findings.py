@@ -50,6 +50,7 @@ class Findings(NamedTuple):
         quality, how = self.quality, self.conditions
         steps = f" and {how['new_tokens']} new ones" if how["new_tokens"] else ""
         weights = "fitted to the source by least squares" if self.is_fit else "distilled from it"
+        threads = "1 thread" if how["threads"] == "1" else f"{how['threads']} threads"
         return [
             f"The result is {self.speedup:.2f} times as fast as the {self.rows[-2].name}. It has "
             f"{self.subnet}, and weights {weights}.",
@@ -57,7 +58,7 @@ class Findings(NamedTuple):
             f"standard error of {quality.error:.4f}, on {quality.examples:,} examples that "
             f"neither training nor the search saw.",
             f"Latency is for a batch of {how['batch_size']} with {how['length']} tokens{steps}, in "
-            f"{how['runtime']} with {how['threads']} threads, on {how['device']}.",
+            f"{how['runtime']} with {threads}, on {how['device']}.",
         ]
 
     def summary(self) -> str:

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import ehat
-from ehat.compressing import pacing
-from ehat.compressing.lessons import Lessons
+from ehat.compressing import distilling, pacing, remembering
+from ehat.compressing.lessons import PASSES_AS_IS, Course, Lessons
 from ehat.compressing.quality import labelled_quality, unlabelled_quality
 from ehat.compressing.racing import Judge, race
 from ehat.compressing.shapes import Outline, Shapes
@@ -21,6 +21,7 @@ from ehat.tasks import metrics
 from ehat.tasks.collate import Collator
 from ehat.tasks.task import DevSet
 from ehat.training.order import Draw
+from ehat.training.steps import EagerSteps
 
 from ..support.models import tiny_examples, tiny_model, tiny_tokenizer
 from ..support.runs import logged
@@ -65,6 +66,40 @@ def test_a_variation_keeps_a_pairs_frame():
         assert len(ids) == len(own["token_type_ids"]) <= 14
         assert own["token_type_ids"].count(0) == ids.index(3) + 1
     assert len({tuple(own["input_ids"]) for own in found}) > 100 and found[7] == lessons.varied(7)
+
+
+@pytest.mark.parametrize("passes", [3, 40])
+def test_a_course_repeats_its_batches_and_varies_only_the_passes_that_are_left(passes):
+    lessons = Lessons(tiny_examples(50), tiny_model(), tiny_tokenizer(), 0)
+    course = Course(lessons, 4, passes, 0)
+    batches = [tuple(draw.example for draw in course.draws(step)) for step in range(13 * passes)]
+    assert sorted(row for batch in batches[:13] for row in batch) == [*range(50)]
+    assert batches[:13] != batches[13:26]
+    real = [batch for batch in batches if batch[0] < 50]
+    assert {*real} == {*batches[:13]} and len({*batches}) == 13 + len(batches) - len(real)
+    assert len(real) / 13 == pytest.approx(min(passes, PASSES_AS_IS), rel=0.2)
+
+
+@pytest.mark.usefixtures("clock")
+@pytest.mark.parametrize("head", ["SequenceClassification", "CausalLM", "MaskedLM"])
+def test_kept_answers_spare_the_teacher_and_teach_the_same(head, monkeypatch):
+    save_source("gpt2" if head == "CausalLM" else "bert", head)
+    observe, counts, losses = EagerSteps.observe, [], []
+
+    def counted(*args):
+        counts[-1] += 1
+        observe(*args)
+
+    monkeypatch.setattr(EagerSteps, "observe", counted)
+    monkeypatch.setattr(pacing._PacedPlan, "learning_rate", lambda *_: 1e-3)
+    monkeypatch.setattr(distilling, "_OTHERS", 0)
+    for most in 0, 2**30:
+        counts.append(0)
+        monkeypatch.setattr(remembering, "_MOST_BYTES", most)
+        ehat.compress("model", "texts.txt", "small", overwrite=True)
+        losses.append([own["train_loss"] for own in logged(Path("small/run"), "train_loss")])
+    assert counts[1] == counts[0] / (1 if head == "MaskedLM" else 2) > 0  # whose masks change
+    assert losses[1] == pytest.approx(losses[0], rel=1e-3)
 
 
 def test_both_errors_are_those_of_a_paired_difference():
