@@ -69,7 +69,7 @@ def decoding(
     dtype: torch.dtype,
 ) -> Iterator[dict[str, Tensor]]:
     """Reads the source or the prompt, and then feeds the columns of `tokens`, which has a row for
-    each beam. After either part, yields the next inputs and the latest `logits`."""
+    each beam. After that reading and after each step, yields the next inputs and the latest `logits`."""
 
     def widened(x: Tensor) -> Tensor:
         return x if beams == 1 else x.repeat_interleave(beams, 0)
@@ -94,8 +94,8 @@ def decoding(
         inputs["input_ids"] = column
         if not translates:
             inputs["attention_mask"] = nn.functional.pad(inputs["attention_mask"], (0, 1), value=1)
-        inputs = step()
-    yield inputs
+        yield (inputs := step())
+    yield inputs  # so that decoding is a part, even without a step
 
 
 def _outputs(names: Sequence[str], model: PreTrainedModel, inputs: Batch) -> Sequence[Tensor]:

@@ -43,6 +43,22 @@ def test_drift_and_a_cold_start_are_not_charged_to_a_workload(monkeypatch):
     assert all(0.1 < one.spread_ms < 0.4 for one in timings)
 
 
+def test_long_calls_share_the_drift_that_falls_within_them(monkeypatch):
+    """The machine has spells at half speed, each about as long as a call."""
+    now = [0.0]
+
+    def workload(seconds):
+        for step in range(31):
+            now[0] += seconds * (1 if step else 10) * (1 + int(now[0] / 1.7) % 2)
+            yield
+
+    monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
+    workloads = [lambda: workload(0.04), lambda: workload(0.03)]
+    source, small = timing.time_workloads(workloads, workloads[0], 3, False)
+    assert source.latency_ms / small.latency_ms == pytest.approx(4 / 3, rel=0.05)
+    assert small.encoder_ms < small.decoder_ms < small.latency_ms
+
+
 @pytest.mark.parametrize(
     ("kind", "runtime", "dtype"),
     [

@@ -29,9 +29,10 @@ def speedups(models: Sequence[torch.nn.Module], length: int, seconds: float) -> 
             model(**batch)
         return time.perf_counter() - start
 
-    end = time.perf_counter() + seconds
-    while time.perf_counter() < end or len(rounds) < 4:
-        rounds.append([[call(model) for _ in range(2)][1] for model in models])
+    # A short call needs one before it, which brings its weights back into the caches.
+    end, calls = time.perf_counter() + seconds, 1 if models[0].can_generate() else 2
+    while time.perf_counter() < end or len(rounds) < 8:
+        rounds.append([[call(model) for _ in range(calls)][-1] for model in models])
     times = np.array(rounds[1:])
     return np.median(times[:, :1] / times, 0).tolist()
 
@@ -40,4 +41,4 @@ if __name__ == "__main__":
     loader, length, *folders = sys.argv[1:]
     load = getattr(transformers, loader).from_pretrained
     models = [load(own, dtype=torch.float32, trust_remote_code=True) for own in folders]
-    print(json.dumps(speedups(models, int(length), 20)))
+    print(json.dumps(speedups(models, int(length), 60 if models[0].can_generate() else 20)))
