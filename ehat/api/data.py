@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..errors import say
 from ..tasks import DataOptions
-from ..tasks.columns import DOCUMENTS, QUERIES, TABLE_SUFFIXES, TAGS, WORDS, find_columns
+from ..tasks.columns import DOCUMENTS, QUERIES, TABLE_SUFFIXES, WORDS, find_columns, label_spellings
 from ..tasks.pair_files import is_squad
 from ..tasks.splitting import Split, split_file
 from ..tasks.table import first_rows, has_columns, spelling
@@ -57,7 +57,7 @@ def held_out(
     elif task == "tag" and path.suffix.lower() in TAG_TABLES:
         column = _column(path, data.text_columns[:1] or [*WORDS, "text"])
     if teaches and task in ("text", "multilabel", "tag") and column:
-        label = _column(path, [data.label_column, *("labels", *TAGS) * (task != "text")])
+        label = _column(path, label_spellings(task, data.label_column))
         label = label if has_columns(path, [[label]]) else None
     elif teaches and task == "tag":
         label = data.label_column

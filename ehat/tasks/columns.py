@@ -53,6 +53,12 @@ class Columns(NamedTuple):
         return self.labels[0]
 
 
+def label_spellings(task: str, named: str) -> list[str]:
+    """The names under which a task looks for its labels, of which it prefers the first."""
+    usual = {"tag": [*TAGS, named], "multilabel": [named, "labels", "tags"]}
+    return usual.get(task, [named]) if named == "label" else [named]
+
+
 def find_columns(path: Path, texts: Sequence[str] = (), are_pairs: bool = False) -> Columns:
     """By their usual names, or else by what they hold. `texts` are those that the user named."""
     table = first_rows(path, [*_TEXTS, *(first for first, _ in _PAIRS), *texts])

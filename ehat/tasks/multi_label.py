@@ -12,6 +12,7 @@ from ..models.supernet import Supernet
 from ..types import Config, Prediction, Record, Tokenizer
 from . import metrics
 from .class_ids import is_multi_label
+from .columns import label_spellings
 from .examples import Dataset, Examples, in_runs
 from .label_text import Classes, class_key, class_name
 from .named_outputs import NamedOutputs
@@ -99,8 +100,7 @@ class MultiLabel(NamedOutputs):
 
     def _rows(self, path: Path) -> list[_Row]:
         """Without either flag, a trained model's labels may be the columns."""
-        texts, named = self._text_columns(), self.options.label_column
-        cell: Column = [named, "labels", "tags"] if named == "label" else [named]
+        texts, cell = self._text_columns(), label_spellings("multilabel", self.options.label_column)
         names = self.options.label_columns
         if not names and not has_columns(path, [cell, *texts]):
             is_wide = self.names and has_columns(path, [*([name] for name in self.names), *texts])

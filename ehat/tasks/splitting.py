@@ -60,8 +60,8 @@ def split_file(
 ) -> Split:
     """Rows with the same text in `column` stay together. A tagger's file without one is CoNLL.
 
-    The files lie in a folder of `home` that
-    is named by their content. With a `label` column, training keeps a row of each class."""
+    The files lie in a folder of `home` that is named by their content. With a `label` column,
+    training keeps a row of each class."""
     is_running = task == "mlm" or (task == "clm" and not holds_conversations(path))
     unit = "passages" if is_running else "paragraphs" if is_squad(path) else "rows"
     pairs = _passages(path) if is_running else _rows(path, task, column)

@@ -15,7 +15,7 @@ from ..models.labels import IGNORED_LABEL
 from ..models.supernet import Supernet
 from ..types import Config, Entity, Example, Prediction, Tokenizer
 from .class_ids import are_unnamed
-from .columns import TAGS, WORDS
+from .columns import WORDS, label_spellings
 from .examples import Dataset, Examples, in_runs
 from .named_outputs import NamedOutputs
 from .table import Column, read_table
@@ -109,8 +109,7 @@ class Tagging(NamedOutputs):
 
     def _read(self, path: Path) -> list[Sentence]:
         """Numbers count the tags of `--labels`, or else the model's."""
-        named = self.options.label_column
-        column = [*TAGS, named] if named == "label" else [named]
+        column = label_spellings("tag", self.options.label_column)
         known = self.options.labels or ([] if are_unnamed(self.names) else self.names)
         numbered = {str(number): tag for number, tag in enumerate(known)} | {x: x for x in known}
         sentences = read_sentences(path, self._word_column(), column)

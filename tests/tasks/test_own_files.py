@@ -7,7 +7,9 @@ import pyarrow.parquet
 import pytest
 
 import ehat
+from ehat.api.data import held_out
 from ehat.files import write_records
+from ehat.tasks import DataOptions
 from ehat.tasks.columns import find_columns
 from ehat.tasks.splitting import split_file
 from ehat.tasks.table import read_table
@@ -117,3 +119,12 @@ def test_training_keeps_a_row_of_each_class(seed):
     write_records("a.csv", ({"text": n, "labels": f"a; b{min(n, 15)}"} for n in range(40)))
     split = split_file(Path("a.csv"), "multilabel", "text", ["one", "two"], seed, Path(), "labels")
     assert len({cell for _, (cell,) in read_table(split.files["training"], [["labels"]])}) == 16
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_split_keeps_the_classes_of_the_column_that_the_tagger_reads(seed):
+    rows = ({"tokens": [str(n)], "label": 0, "tags": [f"B-{min(n, 15)}"]} for n in range(40))
+    write_records(path := Path("a.jsonl"), rows)
+    split = held_out("tag", DataOptions(), path, ["one", "two"], seed, Path())
+    found = read_table(split.files["training"], [["tags"]], with_lists=True)
+    assert len({cell for _, (cell,) in found}) == 16
