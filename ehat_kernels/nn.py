@@ -112,7 +112,7 @@ class SlicedMultiheadAttention(nn.MultiheadAttention):
             "dropout": self.dropout if self.training else 0.0,
         }
         if attn_mask is not None and not is_causal:
-            options["bias"] = _as_bias(attn_mask, len(x), (heads, self.num_heads))
+            options["bias"] = _as_bias(attn_mask, x.size(0), (heads, self.num_heads))
         if key is value and "bias" not in options:
             memory = None if key is query else keys
             out = sliced_multi_head_attention(
@@ -150,7 +150,7 @@ def _as_bias(mask: Tensor, batch: int, heads: tuple[int, int]) -> Tensor:
         mask = torch.zeros_like(mask, dtype=torch.float32).masked_fill_(mask, -torch.inf)
     if mask.dim() == 2:
         return mask
-    if mask.dim() != 3 or len(mask) not in (batch * count for count in heads):
+    if mask.dim() != 3 or mask.size(0) not in (batch * count for count in heads):
         raise ValueError(
             f"attn_mask is {list(mask.shape)}, but must be [queries, keys] or "
             f"[{batch * heads[0]}, queries, keys]"

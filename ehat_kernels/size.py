@@ -25,7 +25,7 @@ class Size:
             raise TypeError(f"a Size's value must be a torch.int32 tensor, not {kind}")
         if self.value.numel() != 1:
             raise ValueError(f"a Size's value must have 1 element, not {self.value.numel()}")
-        if not isinstance(self.capacity, int) or not isinstance(self.multiple, int):
+        if not isinstance(self.capacity, int | torch.SymInt) or not isinstance(self.multiple, int):
             raise TypeError(
                 f"a Size's capacity and multiple must be ints, not {self.capacity!r} "
                 f"and {self.multiple!r}"

@@ -84,7 +84,7 @@ def test_a_whole_step_inside_torch_compile():
         return loss, grads
 
     results = []
-    for run in step, torch.compile(step, dynamic=True):
+    for run in step, torch.compile(step, dynamic=True, options={"fallback_random": True}):
         torch.manual_seed(0)
         shapes = (30, 16), (16, 16), (16, 16), (16,), (16,)
         weights = [(0.3 * torch.randn(shape)).requires_grad_() for shape in shapes]

@@ -49,11 +49,22 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def select(device: torch.device, dtype: torch.dtype) -> Kernels | None:
-    """The kernels for a call, or None for the reference."""
+    """The kernels for a call, or None for the reference's path, which a compiler takes too."""
+    if torch.compiler.is_compiling():
+        return None
     kernels = _select(_asked_for(device), device, dtype)
     if forward_ad._current_level >= 0 and kernels is not None:  # a tangent would just be dropped
         raise RuntimeError('eHAT\'s kernels have no forward derivative; use the back end "torch"')
     return kernels
+
+
+@torch.compiler.assume_constant_result
+def for_compiler(device: torch.device) -> str | None:
+    """The name that a compiled call keeps, if it stands for kernels of eHAT's own."""
+    name = _asked_for(device)
+    if name in ("auto", "library"):
+        return None if _best(device) == WITHOUT_KERNELS else name
+    return None if name in _ON_ANY_DEVICE else name
 
 
 def active_backend(device: torch.device | str, *, resolve: bool = True) -> str:
@@ -67,7 +78,7 @@ def active_backend(device: torch.device | str, *, resolve: bool = True) -> str:
     name = _asked_for(device)
     if not resolve:
         return name
-    if select(device, torch.float32) is None:
+    if _select(name, device, torch.float32) is None:
         return "torch"
     return _best(device) if name == "auto" else name
 
@@ -109,14 +120,14 @@ def _select(name: str, device: torch.device, dtype: torch.dtype) -> Kernels | No
     is_served = dtype in DTYPE_CODES and device.type in _BEST_FIRST
     if name == "torch" or (name == "auto" and not is_served):
         return None
-    kernels = _kernels(name, device)
+    kernels = named(name, device)
     if dtype not in DTYPE_CODES:
         raise BackendError(f"the {name} back end runs float32, bfloat16 and float16, not {dtype}")
     return kernels
 
 
 @cache
-def _kernels(name: str, device: torch.device) -> Kernels:
+def named(name: str, device: torch.device) -> Kernels:
     if name not in _ON_ANY_DEVICE:
         kernels, served = load(name)
         if device.type != served:
@@ -131,7 +142,7 @@ def _kernels(name: str, device: torch.device) -> Kernels:
     can = abilities.abilities_of(device)
     if name == WITHOUT_KERNELS or _best(device) == WITHOUT_KERNELS:
         return LibraryKernels(TorchOperators(), can)
-    own = _kernels(_best(device), device)
+    own = named(_best(device), device)
     if name == "library":
         return LibraryKernels(own, can)
     if own.is_for_gpu:
@@ -144,7 +155,7 @@ def _best(device: torch.device) -> str:
     failure = None
     for name in _BEST_FIRST.get(device.type, ()):
         try:
-            _kernels(name, device)
+            named(name, device)
             return name
         except BackendError as error:
             failure = error

@@ -5,6 +5,7 @@ as matrices at the capacity of their sizes; weights arrive whole. Inputs may hav
 """
 
 from collections.abc import Sequence
+from operator import index
 from typing import NamedTuple
 
 import torch
@@ -62,6 +63,14 @@ class AttentionSpec(NamedTuple):
     lengths: tuple[Offsets, Offsets] | None = None  # both offsets again, if the host knows them
     bias: Bias | None = None
     key_heads: SizeLike | None = None  # if groups of adjacent heads share their keys and values
+
+
+def reaches(causal: bool, window: int | None) -> tuple[int, int]:
+    """How far back and how far ahead a query sees."""
+    if window is not None and window < 1:
+        raise ValueError(f"window must be at least 1, not {window}")
+    reach = UNLIMITED if window is None else min(index(window) - 1, UNLIMITED)
+    return reach, 0 if causal else reach
 
 
 class NormSpec(NamedTuple):
@@ -130,6 +139,7 @@ class Kernels:
 
     is_for_gpu = False
     streamed_rows = 0  # a GPU's linear calls of up to this many only stream the weight
+    for_plans: object = None  # the C++ kernels, where a launch plan may call them instead
 
     def check_device(self, device: torch.device) -> None:
         """Raises `LookupError` if the kernels cannot run on this very device."""
@@ -140,6 +150,10 @@ class Kernels:
         return self
 
     def for_attention(self, spec: AttentionSpec, q: Tensor) -> "Kernels":
+        return self
+
+    def without_library(self) -> "Kernels":
+        """For a compiler, which cannot know the shape of what the library's attention keeps."""
         return self
 
     def linear_operands(

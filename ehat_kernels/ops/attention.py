@@ -1,22 +1,32 @@
 """Attention for any head size, on padded or packed batches, without the score matrix."""
 
-import operator
 from collections.abc import Sequence
+from operator import mul
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import backends
 from ..backends import host, reference
-from ..backends.interface import UNLIMITED, AttentionSpec, Bias, Kernels
+from ..backends.interface import UNLIMITED, AttentionSpec, Bias, Kernels, reaches
 from ..offsets import Offsets
 from ..size import Size, SizeLike, capacity
-from .checks import check_device, check_dims, check_scalar, check_size, compute_dtype, leading
+from .checks import (
+    check_device,
+    check_dims,
+    check_scalar,
+    check_size,
+    compute_dtype,
+    is_readable,
+    leading,
+)
 from .dropout import draw
-from .recording import Context, apply, keep, opaque, opaque_backward
+from .recording import Context, apply, keep, opaque_backward, traceable
+from .registering import Operator, Tensors
 
 
-@opaque
+@traceable
 def attention(
     q: Tensor,
     k: Tensor,
@@ -62,12 +72,12 @@ def attention(
     if k.shape[:-1] != v.shape[:-1]:
         raise ValueError(f"k is {list(k.shape)}, but v is {list(v.shape)}")
     sized = (q, k, v) if num_key_heads is None else (q,)
-    if width is None and head_size is None and len({x.size(-1) for x in sized}) > 1:
+    if width is None and head_size is None and any(x.size(-1) != q.size(-1) for x in sized):
         widths = f"{q.size(-1)}, {k.size(-1)} and {v.size(-1)}"
         raise ValueError(f"q, k and v must be equally wide, not {widths}")
     if rows is not None:
         check_dims("q, when its rows are given,", q, 2)
-        q = leading(q, 0, check_size("rows", rows, len(q), "q's first dimension", q.device))
+        q = leading(q, 0, check_size("rows", rows, q.size(0), "q's first dimension", q.device))
     channels = min(x.size(-1) for x in sized)
     width = joint_width(num_heads, head_size, width, channels, q.device)
     width = check_size("width", width, channels, "the inputs' last dimension", q.device, least=1)
@@ -94,15 +104,15 @@ def attention(
         spec, key_width = _grouped(spec, num_key_heads, k, v)
     qkv = [leading(x, -1, own).to(dtype) for x, own in ((q, width), (k, key_width), (v, key_width))]
     kernels = backends.select(q.device, dtype)
+    values = spec.bias and spec.bias.values
     if kernels is None:
-        out = reference.attention(spec, *_batched(qkv))
+        out = operator(spec, *_batched(qkv), values)
         return out if offsets is None else out.squeeze(0)
     has_gaps = (
         offsets is not None
         and not isinstance(rows, Size)
         and not (covers(spec, 0, q.size(0)) and covers(spec, 1, k.size(0)))
     )
-    values = spec.bias and spec.bias.values
     return apply(_Attention, kernels, spec, has_gaps, torch.is_grad_enabled(), values, *qkv)
 
 
@@ -138,7 +148,7 @@ def _checked_bias(
         raise ValueError("a packed batch takes a relative_bias, but no bias")
     else:
         check_dims(name, dense, 2, 3, 4)
-        values, whole = dense[(None,) * (4 - dense.dim())], [len(q), heads, q.size(1), k.size(1)]
+        values, whole = dense[(None,) * (4 - dense.dim())], [q.size(0), heads, q.size(1), k.size(1)]
         if any(values.size(dim) not in (1, whole[dim]) for dim in (0, 2, 3)):
             raise ValueError(f"{name} is {list(dense.shape)}, which does not broadcast to {whole}")
         values = values if values.size(3) == 1 else leading(values, 3, spec.key_length)
@@ -161,7 +171,7 @@ def check_batches(inputs: dict[str, Tensor], offsets: Tensor | Offsets | None) -
     for name, x in inputs.items():
         check_dims(f"{name}, {layout} offsets,", x, dims)
     sizes = {name: x.size(0) for name, x in inputs.items()}
-    if offsets is None and len(set(sizes.values())) > 1:
+    if offsets is None and any(size != x.size(0) for size in sizes.values()):
         raise ValueError(f"the batch sizes differ: {sizes}")
 
 
@@ -171,7 +181,11 @@ def covers(spec: AttentionSpec, side: int, rows: int) -> bool:
     if spec.lengths is not None:
         return spec.lengths[side].rows == rows
     offsets = spec.key_offsets if side else spec.query_offsets
-    return offsets is not None and offsets.is_cpu and host.read_offsets(offsets, rows)[-1] == rows
+    return (
+        offsets is not None
+        and is_readable(offsets)
+        and host.read_offsets(offsets, rows)[-1] == rows
+    )
 
 
 def joint_width(
@@ -196,7 +210,7 @@ def joint_width(
     first, second = (s.multiple if isinstance(s, Size) else s for s in (heads, head_size))
     multiple = first * second
     most = min(capacity(heads) * capacity(head_size), limit // multiple * multiple)
-    return Size(operator.mul(*values), most, multiple)
+    return Size(mul(*values), most, multiple)
 
 
 def _check_offsets(name: str, offsets: Tensor | Offsets, rows: int, device: torch.device) -> Tensor:
@@ -256,9 +270,6 @@ def make_spec(
         if key_mask.shape != keys:
             raise ValueError(f"key_mask is {list(key_mask.shape)}, but the keys are {list(keys)}")
         key_mask = leading(torch.atleast_2d(key_mask), 1, key_length).bool().contiguous()
-    if window is not None and window < 1:
-        raise ValueError(f"window must be at least 1, not {window}")
-    reach = UNLIMITED if window is None else min(operator.index(window) - 1, UNLIMITED)
     return AttentionSpec(
         heads,
         width,
@@ -266,8 +277,7 @@ def make_spec(
         key_starts,
         key_length,
         key_mask,
-        reach,
-        0 if causal else reach,
+        *reaches(causal, window),
         None if scale is None else check_scalar("scale", scale, device),
         draw(dropout, device),
         lengths,
@@ -301,3 +311,33 @@ class _Attention(torch.autograd.Function):
         grads = kernels.attend_backward(spec, qkv, out, stats, _batched([grad])[0], has_gaps)
         qkv_grads = grads[:3] if grad.dim() == 3 else [x[0] for x in grads[:3]]
         return None, None, None, None, grads[3] if len(grads) == 4 else None, *qkv_grads
+
+
+class _Operator(Operator):
+    keeps_result = True
+
+    def reference(self, spec: AttentionSpec, *inputs: Any) -> Tensor:
+        return reference.attention(spec, *inputs[:3])
+
+    def forward(self, kernels: Kernels, spec: Any, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+        spec, has_gaps = _with_bias(spec, inputs[3]), spec.query_offsets is not None
+        return kernels.without_library().attend(spec, inputs[:3], has_gaps, any(wanted))
+
+    def fake(self, spec: AttentionSpec, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+        q = inputs[0]
+        stats = q.new_empty(capacity(spec.heads), 2, q.size(0) * q.size(1), dtype=torch.float32)
+        return q.new_empty(q.shape), stats
+
+    def backward(
+        self, kernels: Kernels, spec: AttentionSpec, grad: Tensor, kept: Tensors, *inputs: Any
+    ) -> Tensors:
+        spec, has_gaps = _with_bias(spec, inputs[3]), spec.query_offsets is not None
+        (out, stats), own = kept, kernels.without_library()
+        return own.attend_backward(spec, inputs[:3], out, stats, grad, has_gaps)
+
+
+def _with_bias(spec: AttentionSpec, values: Tensor) -> AttentionSpec:
+    return spec._replace(bias=spec.bias and spec.bias._replace(values=values))
+
+
+operator = _Operator("attention", "Tensor q, Tensor k, Tensor v, Tensor? bias", AttentionSpec)

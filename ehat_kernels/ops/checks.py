@@ -55,7 +55,7 @@ def check_size(
         check_device(name, size.value, device)
     elif size is None:
         size = limit
-    elif type(size) is not int:
+    elif type(size) is not int and not isinstance(size, torch.SymInt):
         try:
             size = operator.index(size)
         except TypeError:
@@ -100,7 +100,7 @@ def active_input(
     batch_shape = x.shape[:-1]
     x = leading(x, -1, width)
     if x.dim() != 2:
-        x = x.reshape(batch_shape.numel(), x.size(-1))
+        x = x.flatten(0, -2) if x.dim() > 2 else x[None]
     rows = check_size("rows", rows, x.size(0), f"{name}'s first dimension", x.device)
     shape = (capacity(rows),) if len(batch_shape) == 1 else batch_shape
     return leading(x, 0, rows), rows, width, shape
@@ -112,3 +112,8 @@ def with_batch_shape(out: Tensor, batch_shape: tuple[int, ...]) -> Tensor:
 
 def needs_grad(*tensors: Tensor | None) -> bool:
     return any(x is not None and x.requires_grad for x in tensors)
+
+
+def is_readable(x: Tensor) -> bool:
+    """Whether its values are to be had without waiting for a GPU, or breaking a graph."""
+    return x.is_cpu and not torch.compiler.is_compiling()

@@ -1,6 +1,6 @@
 """An output layer and its loss, a few rows at a time, so that the logits are never stored."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +17,10 @@ from ..backends.interface import (
 )
 from ..memory import empty, empty_like
 from ..size import Size, SizeLike, capacity
-from .checks import active_input, check_device, compute_dtype, leading
+from .checks import active_input, check_device, compute_dtype, is_readable, leading, needs_grad
 from .linear import check_block
-from .recording import Context, keep, opaque, opaque_backward
+from .recording import Context, keep, opaque_backward, traceable
+from .registering import Operator, Tensors
 
 CHUNK_LOGITS = 2**25  # fewer would leave too little work for each pass over the weight
 GPU_CHUNK_ROWS = 2048  # fewer would leave most of a card idle in the input's gradient
@@ -37,7 +38,7 @@ class Teacher(NamedTuple):
     temperature: float = 1.0
 
 
-@opaque
+@traceable
 def sliced_cross_entropy(
     x: Tensor,
     weight: Tensor,
@@ -71,20 +72,17 @@ def sliced_cross_entropy(
     labels = leading(labels.reshape(-1), 0, rows).long().contiguous()
     if isinstance(rows, Size):
         labels = labels.where(
-            torch.arange(len(labels), device=x.device) < rows.value, IGNORED_LABEL
+            torch.arange(labels.size(0), device=x.device) < rows.value, IGNORED_LABEL
         )
-    elif labels.is_cpu:
+    elif is_readable(labels):
         host.check_labels(labels, len(weight))
 
     spec, smoothing = LinearSpec(rows, in_features, classes, dtype), float(label_smoothing)
     kernels = backends.select(x.device, dtype)
     if kernels is None:
-        logits = reference.linear(spec, x, weight, bias)
-        total = reference.cross_entropy(logits, labels, smoothing)
-        if teacher is not None:
-            taught = reference.linear(spec._replace(in_features=_width(teacher)), *teacher[:3])
-            gap = reference.divergences(logits, taught, labels, teacher.temperature).sum()
-            total = total.lerp(gap, teacher.share)
+        theirs: Any = teacher or (None, None, None, None, 0.0, 1.0)
+        whole = _LossSpec(rows, in_features, classes, dtype, smoothing, *theirs[3:])
+        total = _operator(whole, x, weight, bias, labels, *theirs[:3])
     else:
         call = kernels, spec, smoothing, teacher, torch.is_grad_enabled()
         total = _CrossEntropy.apply(call, labels, x, weight, bias)
@@ -233,3 +231,55 @@ class _CrossEntropy(torch.autograd.Function):
                 kernels, spec, smoothing, teacher, labels, (x, weight, bias), wanted
             )
         return None, None, *(None if grad is None else grad.mul_(scale) for grad in grads)
+
+
+class _LossSpec(NamedTuple):
+    rows: SizeLike
+    in_features: SizeLike
+    classes: SizeLike
+    dtype: torch.dtype
+    smoothing: float
+    teacher_features: SizeLike | None
+    share: float
+    temperature: float
+
+    @property
+    def linear(self) -> LinearSpec:
+        return LinearSpec(*self[:4])
+
+    def teacher(self, x: Tensor | None, weight: Tensor, bias: Tensor | None) -> Teacher | None:
+        return None if x is None else Teacher(x, weight, bias, *self[5:])
+
+
+class _Operator(Operator):
+    def reference(self, spec: _LossSpec, *inputs: Any) -> Tensor:
+        logits, labels = reference.linear(spec.linear, *inputs[:3]), inputs[3]
+        total = reference.cross_entropy(logits, labels, spec.smoothing)
+        if (teacher := spec.teacher(*inputs[4:])) is None:
+            return total
+        taught = reference.linear(spec.linear._replace(in_features=_width(teacher)), *teacher[:3])
+        gap = reference.divergences(logits, taught, labels, teacher.temperature).sum()
+        return total.lerp(gap, teacher.share)
+
+    def forward(self, kernels: Kernels, spec: Any, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+        call = spec.linear, spec.smoothing, spec.teacher(*inputs[4:])
+        total, grads = _loss_and_grads(kernels, *call, inputs[3], inputs[:3], tuple(wanted[:3]))
+        return total, *(own for own, want in zip(grads, wanted, strict=False) if want)
+
+    def fake(self, spec: _LossSpec, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+        shapes = (x.shape for x, want in zip(inputs, wanted, strict=True) if want)
+        return [inputs[0].new_empty(shape, dtype=torch.float32) for shape in ((), *shapes)]
+
+    def backward(
+        self, kernels: Kernels, spec: _LossSpec, grad: Tensor, kept: Tensors, *inputs: Any
+    ) -> Tensors:
+        rest = iter(kept)
+        return [next(rest) * grad if needs_grad(x) else None for x in inputs]
+
+
+_operator = _Operator(
+    "cross_entropy",
+    "Tensor x, Tensor weight, Tensor? bias, Tensor labels, "
+    "Tensor? teacher_x, Tensor? teacher_weight, Tensor? teacher_bias",
+    _LossSpec,
+)

@@ -1,5 +1,8 @@
 """Dropout whose mask is recomputed from a seed instead of stored."""
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -8,12 +11,13 @@ from ..backends import host, reference
 from ..backends.interface import Dropout, Kernels
 from ..memory import empty_like
 from .checks import active_input, check_scalar, compute_dtype, with_batch_shape
-from .recording import Context, keep, opaque, opaque_backward
+from .recording import Context, keep, opaque_backward, traceable
+from .registering import Operator, Tensors
 
 _SEEDS = 2**61
 
 
-@opaque
+@traceable
 def dropout(x: Tensor, rate: float | Tensor) -> Tensor:
     """`F.dropout(x, rate)`, with a rate that may be a float32 on the device."""
     compute_dtype({"x": x})
@@ -22,7 +26,7 @@ def dropout(x: Tensor, rate: float | Tensor) -> Tensor:
     if spec is None:
         return x
     x, _, _, batch_shape = active_input("x", x, None, None)
-    out = reference.dropout(spec, x) if kernels is None else _Dropout.apply(kernels, spec, x)
+    out = _operator(_Spec(spec), x) if kernels is None else _Dropout.apply(kernels, spec, x)
     return with_batch_shape(out, batch_shape)
 
 
@@ -34,9 +38,10 @@ def draw(rate: float | Tensor, device: torch.device) -> Dropout | None:
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
     seed = torch.distributed.get_rank() * 0x9E3779B97F4A7C15 if distributed else 0
     counter = None
-    if isinstance(rate, Tensor) or (
+    is_graph = torch.compiler.is_compiling() or (
         device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    ):
+    )
+    if isinstance(rate, Tensor) or is_graph:
         # A graph would replay a seed from the host for ever. Torch advances this one.
         counter = torch.randint(_SEEDS, (), device=device)
     else:
@@ -62,3 +67,23 @@ class _Dropout(torch.autograd.Function):
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         kernels, spec = ctx.call
         return None, None, _apply(kernels, spec, grad)
+
+
+class _Spec(NamedTuple):
+    dropout: Dropout | None
+
+
+class _Operator(Operator):
+    def reference(self, spec: _Spec, *inputs: Any) -> Tensor:
+        return reference.dropout(spec.dropout, *inputs)
+
+    def forward(self, kernels: Kernels, spec: Any, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+        return [_apply(kernels, spec.dropout, *inputs)]
+
+    def backward(
+        self, kernels: Kernels, spec: Any, grad: Tensor, kept: Tensors, *inputs: Any
+    ) -> Tensors:
+        return [_apply(kernels, spec.dropout, grad)]
+
+
+_operator = _Operator("dropout", "Tensor x", _Spec)

@@ -1,5 +1,8 @@
 """Lookups in the leading columns of an embedding table."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,11 +11,20 @@ from ..backends import host, reference
 from ..backends.interface import EmbeddingSpec, Kernels
 from ..memory import empty, empty_like
 from ..size import Size, SizeLike, capacity
-from .checks import check_device, check_dims, check_size, compute_dtype, leading, with_batch_shape
-from .recording import Context, apply, keep, opaque, opaque_backward
+from .checks import (
+    check_device,
+    check_dims,
+    check_size,
+    compute_dtype,
+    is_readable,
+    leading,
+    with_batch_shape,
+)
+from .recording import Context, apply, keep, opaque_backward, traceable
+from .registering import Operator, Tensors
 
 
-@opaque
+@traceable
 def sliced_embedding(
     ids: Tensor,
     weight: Tensor,
@@ -44,14 +56,20 @@ def sliced_embedding(
     rows = check_size("rows", rows, ids.numel(), "the number of ids", device)
     batch_shape = (capacity(rows),) if ids.dim() == 1 else ids.shape
     ids = leading(ids.reshape(-1), 0, rows)
-    if ids.is_cpu and not isinstance(rows, Size):
+    if is_readable(ids) and not isinstance(rows, Size):
         host.check_ids(ids, table_rows)
 
     spec = EmbeddingSpec(rows, width, padding_idx)
     kernels = backends.select(device, weight.dtype)
     if kernels is None:
-        return with_batch_shape(reference.embedding(spec, ids, weight), batch_shape)
+        return with_batch_shape(_operator(spec, weight, ids), batch_shape)
     return with_batch_shape(apply(_Embedding, kernels, spec, ids, weight), batch_shape)
+
+
+def _looked_up(kernels: Kernels, spec: EmbeddingSpec, weight: Tensor, ids: Tensor) -> Tensor:
+    out = empty((ids.size(0), capacity(spec.width)), weight.dtype, weight.device)
+    kernels.embedding_forward(spec, ids, weight, out)
+    return out
 
 
 class _Embedding(torch.autograd.Function):
@@ -59,11 +77,9 @@ class _Embedding(torch.autograd.Function):
     def forward(
         ctx: Context, kernels: Kernels, spec: EmbeddingSpec, ids: Tensor, weight: Tensor
     ) -> Tensor:
-        out = empty((ids.size(0), capacity(spec.width)), weight.dtype, weight.device)
-        kernels.embedding_forward(spec, ids, weight, out)
         keep(ctx, kernels, spec)
         ctx.save_for_backward(ids, weight)
-        return out
+        return _looked_up(kernels, spec, weight, ids)
 
     @staticmethod
     @opaque_backward
@@ -73,3 +89,23 @@ class _Embedding(torch.autograd.Function):
         weight_grad = empty_like(weight)
         kernels.embedding_backward(spec, ids, grad, weight_grad)
         return None, None, None, weight_grad
+
+
+class _Operator(Operator):
+    def reference(self, spec: EmbeddingSpec, *inputs: Any) -> Tensor:
+        return reference.embedding(spec, inputs[1], inputs[0])
+
+    def forward(self, kernels: Kernels, spec: Any, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+        return [_looked_up(kernels, spec, *inputs)]
+
+    def fake(self, spec: EmbeddingSpec, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+        return [inputs[0].new_empty(inputs[1].size(0), capacity(spec.width))]
+
+    def backward(
+        self, kernels: Kernels, spec: EmbeddingSpec, grad: Tensor, kept: Tensors, *inputs: Any
+    ) -> Tensors:
+        kernels.embedding_backward(spec, inputs[1], grad, weight_grad := empty_like(inputs[0]))
+        return [weight_grad]
+
+
+_operator = _Operator("embedding", "Tensor weight, Tensor ids", EmbeddingSpec)

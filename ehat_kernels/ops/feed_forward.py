@@ -7,17 +7,16 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends import reference
 from ..backends.interface import Kernels, LinearSpec
 from ..size import SizeLike
 from . import linear
 from .checks import active_input, compute_dtype, with_batch_shape
 from .layer_norm import AddNorm
-from .recording import Context, apply, keep, opaque, opaque_backward
+from .recording import Context, apply, keep, opaque_backward, traceable
 from .sublayer import Ending, norm_parameters
 
 
-@opaque
+@traceable
 def sliced_feed_forward(
     x: Tensor,
     weights: Sequence[Tensor],
@@ -44,7 +43,7 @@ def sliced_feed_forward(
     closing: list[Any] = [weights[1], biases[1], *norm.values()]
     kernels = backends.select(x.device, dtype)
     if kernels is None:
-        out = ending.reference(x, reference.linear(expand, x, weights[0], biases[0]), closing)
+        out = ending.composed(x, linear.operator(expand, x, weights[0], biases[0]), closing)
     else:
         call = kernels, expand, ending, torch.is_grad_enabled()
         out = apply(_FeedForward, call, x, weights[0], biases[0], *closing)

@@ -1,7 +1,7 @@
 """A gated feed-forward sublayer, as one autograd node that keeps two of its four wide tensors."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,16 +11,17 @@ from ..backends import reference
 from ..backends.interface import GATES, GateSpec, Kernels, LinearSpec, NormSpec
 from ..memory import empty_like
 from ..size import SizeLike
-from . import linear
+from . import layer_norm, linear
 from . import pre_norm as pre_norms
 from .checks import active_input, compute_dtype, with_batch_shape
 from .pre_norm import PreNorm
-from .recording import Context, apply, keep, opaque, opaque_backward
+from .recording import Context, apply, keep, opaque_backward, traceable
+from .registering import Operator, Tensors
 
 _LABELS = ("gate ", "up ", "down ")
 
 
-@opaque
+@traceable
 def sliced_gated_feed_forward(
     x: Tensor,
     weights: Sequence[Tensor],
@@ -54,10 +55,10 @@ def sliced_gated_feed_forward(
     )
     kernels = backends.select(x.device, dtype)
     if kernels is None:
-        seen = x if plan.norm is None else reference.layer_norm(plan.norm, x, None, gain, None)
-        factors = (reference.linear(plan.expand, seen, weights[i], biases[i]) for i in (0, 1))
-        product = reference.gate(plan.gate, *factors)
-        out = reference.linear(plan.reduce, product, weights[2], biases[2])
+        seen = x if plan.norm is None else layer_norm.operator(plan.norm, x, None, gain, None)
+        factors = (linear.operator(plan.expand, seen, weights[i], biases[i]) for i in (0, 1))
+        product = _gate(plan.gate, *factors)
+        out = linear.operator(plan.reduce, product, weights[2], biases[2])
         out = out if plan.norm is None else x + out
     else:
         out = apply(_GatedFeedForward, kernels, plan, x, gain, *weights, *biases)
@@ -117,3 +118,22 @@ class _GatedFeedForward(torch.autograd.Function):
             x_grad, gain_grad = pre_norms.backward_pass(kernels, plan.norm, x_grad, grad, x, gain)
         parameter_grads = *weight_grads, *down_grads, *bias_grads, *down_bias_grads
         return None, None, x_grad, gain_grad, *parameter_grads
+
+
+class _Gate(Operator):
+    def reference(self, spec: GateSpec, *inputs: Any) -> Tensor:
+        return reference.gate(spec, *inputs)
+
+    def forward(self, kernels: Kernels, spec: Any, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+        kernels.gate(spec, inputs[0], inputs[1], product := empty_like(inputs[0]), ())
+        return [product]
+
+    def backward(
+        self, kernels: Kernels, spec: GateSpec, grad: Tensor, kept: Tensors, *inputs: Any
+    ) -> Tensors:
+        product, *grads = (empty_like(grad) for _ in range(3))
+        kernels.gate(spec, inputs[0], inputs[1], product, [grad.contiguous(), *grads])
+        return grads
+
+
+_gate = _Gate("gate", "Tensor gate, Tensor up", GateSpec)

@@ -1,6 +1,7 @@
 """LayerNorm over the leading channels, fused with dropout and the residual; and RMSNorm."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +20,8 @@ from .checks import (
     with_batch_shape,
 )
 from .dropout import draw
-from .recording import Context, apply, keep, opaque, opaque_backward
+from .recording import Context, apply, keep, opaque_backward, traceable
+from .registering import Operator, Tensors
 
 MAX_WIDTH = 2**15  # a GPU holds a row in registers
 
@@ -33,7 +35,7 @@ class AddNorm(NamedTuple):
     dropout: float | Tensor = 0.0
 
 
-@opaque
+@traceable
 def sliced_layer_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -49,7 +51,7 @@ def sliced_layer_norm(
     return _norm(x, residual, AddNorm(weight, bias, eps, dropout), width, rows)
 
 
-@opaque
+@traceable
 def sliced_rms_norm(
     x: Tensor,
     weight: Tensor | None = None,
@@ -94,7 +96,7 @@ def _norm(
     spec = make_spec(norm, rows, width, dtype, x.device, is_rms, full_width)
     kernels = backends.select(x.device, x.dtype)
     if kernels is None:
-        out = reference.layer_norm(spec, x, residual, weight, bias)
+        out = operator(spec, x, residual, weight, bias)
     elif torch.is_grad_enabled():
         out = apply(_LayerNorm, kernels, spec, x, residual, weight, bias)
     else:
@@ -182,3 +184,28 @@ class _LayerNorm(torch.autograd.Function):
         kernels, spec, *dtypes = ctx.call
         total, weight, bias = ctx.saved_tensors
         return None, None, *backward_pass(kernels, spec, grad, total, weight, bias, *dtypes)
+
+
+class _Operator(Operator):
+    def reference(self, spec: NormSpec, *inputs: Any) -> Tensor:
+        return reference.layer_norm(spec, *inputs)
+
+    def forward(self, kernels: Kernels, spec: Any, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+        x, residual, weight, bias = inputs
+        out, total = forward_pass(kernels, spec, x, residual, weight, bias, any(wanted))
+        return out, None if total is x else total
+
+    def fake(self, spec: NormSpec, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+        out = inputs[0].new_empty(inputs[0].shape, dtype=spec.dtype)
+        is_sum = inputs[1] is not None or spec.dropout is not None
+        return out, torch.empty_like(out) if any(wanted) and is_sum else None
+
+    def backward(
+        self, kernels: Kernels, spec: NormSpec, grad: Tensor, kept: Tensors, *inputs: Any
+    ) -> Tensors:
+        x, residual, weight, bias = inputs
+        dtypes = x.dtype, None if residual is None else residual.dtype
+        return backward_pass(kernels, spec, grad, kept[0] if kept else x, weight, bias, *dtypes)
+
+
+operator = _Operator("norm", "Tensor x, Tensor? residual, Tensor? weight, Tensor? bias", NormSpec)

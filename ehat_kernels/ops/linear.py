@@ -20,10 +20,11 @@ from .checks import (
     needs_grad,
     with_batch_shape,
 )
-from .recording import Context, apply, keep, opaque, opaque_backward
+from .recording import Context, apply, keep, opaque_backward, traceable
+from .registering import Operator, Tensors
 
 
-@opaque
+@traceable
 def sliced_linear(
     x: Tensor,
     weight: Tensor,
@@ -42,7 +43,7 @@ def sliced_linear(
     return _linear(x, [weight], [bias], out_features, activation, in_features, rows)[0]
 
 
-@opaque
+@traceable
 def sliced_qkv(
     x: Tensor,
     weights: Sequence[Tensor],
@@ -77,7 +78,7 @@ def _linear(
     spec = LinearSpec(rows, in_features, out_features, dtype, check_activation(activation))
     kernels = backends.select(x.device, dtype)
     if kernels is None:
-        outs = [reference.linear(spec, x, *pair) for pair in zip(weights, biases, strict=True)]
+        outs = [operator(spec, x, *pair) for pair in zip(weights, biases, strict=True)]
     elif torch.is_grad_enabled():
         outs = apply(_Linear, kernels, spec, x, *weights, *biases)
     else:
@@ -234,3 +235,31 @@ class _Linear(torch.autograd.Function):
             kernels, spec, grads, operands, weights, biases, x_grad_dtype
         )
         return None, None, x_grad, *weight_grads, *bias_grads
+
+
+class _Operator(Operator):
+    def reference(self, spec: LinearSpec, *inputs: Any) -> Tensor:
+        return reference.linear(spec, *inputs)
+
+    def forward(self, kernels: Kernels, spec: Any, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+        x, weight, bias = inputs
+        outs, slope, _ = forward_pass(kernels, spec, x, [weight], [bias], any(wanted))
+        return *outs, slope
+
+    def fake(self, spec: LinearSpec, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+        out = inputs[0].new_empty(inputs[0].size(0), capacity(spec.out_features), dtype=spec.dtype)
+        return out, torch.empty_like(out) if any(wanted) and spec.activation else None
+
+    def backward(
+        self, kernels: Kernels, spec: LinearSpec, grad: Tensor, kept: Tensors, *inputs: Any
+    ) -> Tensors:
+        (x, weight, bias), kernels = inputs, kernels.for_product(spec, True)
+        grad = kernels.through_activation(spec, grad, kept[0]) if kept else grad
+        operands = kernels.linear_operands(spec, x, [weight], True)
+        x_grad, weight_grads, bias_grads = backward_pass(
+            kernels, spec, [grad], operands, [weight], [bias], grad_dtype(x)
+        )
+        return x_grad, *weight_grads, *bias_grads
+
+
+operator = _Operator("linear", "Tensor x, Tensor weight, Tensor? bias", LinearSpec)

@@ -7,20 +7,19 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends import reference
 from ..backends.interface import AttentionSpec, Kernels, LinearSpec
 from ..offsets import Offsets
 from ..size import Size, SizeLike
 from . import attention, linear
-from .checks import active_input, check_dims, compute_dtype, with_batch_shape
+from .checks import active_input, check_dims, compute_dtype, is_readable, with_batch_shape
 from .layer_norm import AddNorm
-from .recording import Context, apply, keep, opaque, opaque_backward
+from .recording import Context, apply, keep, opaque_backward, traceable
 from .sublayer import Ending, norm_parameters
 
 _LABELS = ("query ", "key ", "value ", "output ")
 
 
-@opaque
+@traceable
 def sliced_multi_head_attention(
     x: Tensor,
     weights: Sequence[Tensor],
@@ -104,7 +103,7 @@ def sliced_multi_head_attention(
     parameters: list[Any] = [*weights[:3], *biases[:3], weights[3], biases[3], *norm.values()]
     kernels = backends.select(x.device, dtype)
     if kernels is None:
-        out = _reference(plan, x, x if memory is None else memory, parameters)
+        out = _composed(plan, x, x if memory is None else memory, parameters)
     else:
         out = apply(_MultiHeadAttention, kernels, plan, x, memory, *parameters)
     return with_batch_shape(out if used is None else out.where(used, 0), queries)
@@ -120,7 +119,7 @@ def _skip_unused_rows(
     offsets = spec.key_offsets if side else spec.query_offsets
     if offsets is None or (given and isinstance(rows, Size)):
         return x, rows, None
-    if (given and not offsets.is_cpu and not spec.lengths) or attention.covers(
+    if (given and not is_readable(offsets) and not spec.lengths) or attention.covers(
         spec, side, x.size(0)
     ):
         return x, rows, None
@@ -147,13 +146,13 @@ class _Plan(NamedTuple):
         return [(self.query, slice(0, 1)), (self.key_value, slice(1, 3))]
 
 
-def _reference(plan: _Plan, x: Tensor, memory: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-    q = reference.linear(plan.query, x, parameters[0], parameters[3])
+def _composed(plan: _Plan, x: Tensor, memory: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+    q = linear.operator(plan.query, x, parameters[0], parameters[3])
     k, v = (
-        reference.linear(plan.key_value, memory, parameters[i], parameters[i + 3]) for i in (1, 2)
+        linear.operator(plan.key_value, memory, parameters[i], parameters[i + 3]) for i in (1, 2)
     )
-    mixed = reference.attention(plan.attention, *plan.batched([q, k, v]))
-    return plan.ending.reference(x, mixed.flatten(0, 1), parameters[6:])
+    mixed = attention.operator(plan.attention, *plan.batched([q, k, v]), None)
+    return plan.ending.composed(x, mixed.flatten(0, 1), parameters[6:])
 
 
 class _MultiHeadAttention(torch.autograd.Function):

@@ -6,7 +6,9 @@ from typing import Any, Protocol, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
+from ..backends import for_compiler
 from ..size import Size
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -27,6 +29,21 @@ class Context(Protocol):
 def opaque(function: Function) -> Function:
     """One graph break. Traced, it would be cut into fragments that recompile for each subnet."""
     return cast(Function, torch.compiler.disable(function))
+
+
+def traceable(function: Function) -> Function:
+    """For an op, whose first argument is a tensor. Without kernels for that, it is `opaque`."""
+    hidden, first = opaque(function), function.__code__.co_varnames[0]
+
+    @wraps(function)
+    def op(*args: Any, **options: Any) -> Any:
+        if torch.compiler.is_compiling():
+            is_direct = bool(for_compiler((args[0] if args else options[first]).device))
+        else:
+            is_direct = get_eval_frame_callback() is None  # or a compiler would take up its parts
+        return (function if is_direct else hidden)(*args, **options)
+
+    return cast(Function, op)
 
 
 def opaque_backward(backward: Function) -> Function:

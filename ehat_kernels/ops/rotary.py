@@ -1,5 +1,8 @@
 """Rotary positions, for the heads in a projection's leading channels."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -9,10 +12,11 @@ from ..backends.interface import Kernels, RotarySpec
 from ..memory import empty_like
 from ..size import SizeLike, capacity
 from .checks import active_input, check_device, compute_dtype, with_batch_shape
-from .recording import Context, apply, keep, opaque, opaque_backward
+from .recording import Context, apply, keep, opaque_backward, traceable
+from .registering import Operator, Tensors
 
 
-@opaque
+@traceable
 def rotary(
     x: Tensor, turns: Tensor, *, width: SizeLike | None = None, rows: SizeLike | None = None
 ) -> Tensor:
@@ -27,7 +31,7 @@ def rotary(
     host.check_whole_heads(capacity(width), turns.size(1))
     spec, kernels = RotarySpec(rows, width), backends.select(x.device, x.dtype)
     if kernels is None:
-        return with_batch_shape(reference.rotary(spec, x, turns), batch_shape)
+        return with_batch_shape(operator(spec, x, turns), batch_shape)
     return with_batch_shape(apply(_Rotary, kernels, spec, x, turns), batch_shape)
 
 
@@ -57,3 +61,20 @@ class _Rotary(torch.autograd.Function):
         (kernels, spec), (turns,) = ctx.call, ctx.saved_tensors
         kernels.rotary(spec._replace(backwards=True), grad, turns, x_grad := empty_like(grad))
         return None, None, x_grad, None
+
+
+class _Operator(Operator):
+    def reference(self, spec: RotarySpec, *inputs: Any) -> Tensor:
+        return reference.rotary(spec, *inputs)
+
+    def forward(self, kernels: Kernels, spec: Any, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+        kernels.rotary(spec, inputs[0], inputs[1], out := empty_like(inputs[0]))
+        return [out]
+
+    def backward(
+        self, kernels: Kernels, spec: RotarySpec, grad: Tensor, kept: Tensors, *inputs: Any
+    ) -> Tensors:
+        return self.forward(kernels, spec._replace(backwards=True), (), grad, inputs[1])
+
+
+operator = _Operator("rotary", "Tensor x, Tensor turns", RotarySpec)

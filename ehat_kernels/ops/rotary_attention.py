@@ -7,23 +7,22 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends import host, reference
+from ..backends import host
 from ..backends.interface import AttentionSpec, Kernels, LinearSpec, NormSpec, RotarySpec
 from ..memory import empty_like
 from ..offsets import Offsets
 from ..size import SizeLike, capacity
-from . import attention, linear
+from . import attention, layer_norm, linear, rotary
 from . import pre_norm as pre_norms
-from .checks import active_input, check_dims, check_size, compute_dtype
+from .checks import active_input, check_dims, check_size, compute_dtype, is_readable
 from .pre_norm import PreNorm
-from .recording import Context, apply, keep, opaque, opaque_backward
-from .rotary import checked_turns
+from .recording import Context, apply, keep, opaque_backward, traceable
 
 _LABELS = ("query ", "key ", "value ", "output ")
 _PARTS = slice(0, 1), slice(1, 3)  # of the weights, for the query's and for the keys' linear call
 
 
-@opaque
+@traceable
 def sliced_rotary_attention(
     x: Tensor,
     weights: Sequence[Tensor],
@@ -50,7 +49,7 @@ def sliced_rotary_attention(
     named = linear.named_parameters(_LABELS, weights, biases)
     dtype = compute_dtype({"x": x, **named, "the norm's weight": gain})
     check_dims("x", x, 2)
-    turns = checked_turns(turns, x, rows)
+    turns = rotary.checked_turns(turns, x, rows)
     x, rows, width, _ = active_input("x", x, rows, width)
     linears, outer, size = [], ("width", width), turns.size(1)
     for label, weight, bias, heads in zip(
@@ -77,7 +76,11 @@ def sliced_rotary_attention(
         scale=None,
         dropout=dropout,
     )
-    if type(rows) is int and (spec.lengths or x.is_cpu) and not attention.covers(spec, 0, rows):
+    if (
+        type(rows) is int
+        and (spec.lengths or is_readable(x))
+        and not attention.covers(spec, 0, rows)
+    ):
         raise ValueError(f"the offsets must end at the last of the {rows} rows")
     key_heads = check_size(
         "num_key_heads", num_key_heads, capacity(num_heads), "num_heads", x.device, 1
@@ -94,11 +97,11 @@ def sliced_rotary_attention(
     kernels = backends.select(x.device, dtype)
     if kernels is not None:
         return apply(_RotaryAttention, kernels, plan, turns, x, gain, *weights, *biases)
-    seen = x if plan.norm is None else reference.layer_norm(plan.norm, x, None, gain, None)
-    q, k, v = map(reference.linear, linears, [seen] * 3, weights, biases)
-    q, k = map(reference.rotary, plan.rotaries(), (q, k), (turns, turns))
-    mixed = reference.attention(plan.attention, q[None], k[None], v[None])[0]
-    out = reference.linear(plan.out, mixed, weights[3], biases[3])
+    seen = x if plan.norm is None else layer_norm.operator(plan.norm, x, None, gain, None)
+    q, k, v = map(linear.operator, linears, [seen] * 3, weights, biases)
+    q, k = map(rotary.operator, plan.rotaries(), (q, k), (turns, turns))
+    mixed = attention.operator(plan.attention, q[None], k[None], v[None], None)[0]
+    out = linear.operator(plan.out, mixed, weights[3], biases[3])
     return out if plan.norm is None else x + out
 
 

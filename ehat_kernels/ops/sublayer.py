@@ -6,7 +6,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends import reference
 from ..backends.interface import Kernels, LinearSpec, NormSpec
 from . import layer_norm, linear
 from .layer_norm import AddNorm
@@ -31,11 +30,11 @@ class Ending(NamedTuple):
         sizes = projection.rows, projection.out_features
         return cls(projection, layer_norm.make_spec(add_norm, *sizes, dtype, x.device))
 
-    def reference(self, x: Tensor, inner: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-        out = reference.linear(self.projection, inner, *parameters[:2])
+    def composed(self, x: Tensor, inner: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+        out = linear.operator(self.projection, inner, *parameters[:2])
         if self.norm is None:
             return out
-        return reference.layer_norm(self.norm, out, x, *parameters[2:])
+        return layer_norm.operator(self.norm, out, x, *parameters[2:])
 
     def forward(
         self,

@@ -61,7 +61,7 @@ class Torch:
 
 
 def forget_back_ends():
-    for table in backends._select, backends._kernels, backends._best, backends.load:
+    for table in backends._select, backends.named, backends._best, backends.load:
         table.cache_clear()
 
 

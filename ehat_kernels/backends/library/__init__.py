@@ -36,6 +36,9 @@ class LibraryKernels(Kernels):
             linear_parameter_grads=partial(linear.parameter_grads, abilities),
         )
 
+    def without_library(self) -> Kernels:
+        return self._own
+
     def linear_operands(
         self, spec: LinearSpec, x: Tensor, weights: Sequence[Tensor], for_backward: bool
     ) -> Sequence[Tensor]:
