@@ -161,6 +161,7 @@ struct Kernels {
   void (*divergence)(const Divergence&, int);
   void (*rotary)(const Rotary&, int);
   void (*gate)(const Gate&, int);
+  void (*add)(const Matrix&, const Matrix&, const Matrix&, int);
   void (*adamw)(const AdamW&, int);
   double (*peak_flops)(bool, int);
 };

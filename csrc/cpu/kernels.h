@@ -31,6 +31,7 @@ EHAT_PRAGMA(GCC target(EHAT_TARGET))
 #endif
 
 #include "adamw.h"
+#include "add.h"
 #include "attention.h"
 #include "cross_entropy.h"
 #include "divergence.h"
@@ -59,6 +60,7 @@ const Kernels EHAT_TABLE = {matmul,
                             divergence,
                             rotary,
                             gate,
+                            add,
                             adamw,
                             peak_flops};
 }

@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "api.h"
+#include "plan.h"
 
 namespace py = pybind11;
 using namespace ehat;
@@ -69,6 +70,37 @@ struct type_caster<AdamWSlot> {
     for (Matrix* row : {&value.param, &value.grad, &value.exp_avg, &value.exp_avg_sq})
       *row = {reinterpret_cast<char*>(*address++), DType(dtype), 1, length, 0, 1};
     value.step = step;
+    return true;
+  }
+};
+
+// (address, element, shape, strides), or None. One that a plan cannot take gets the element
+// `other`.
+template <>
+struct type_caster<Tensor> {
+  PYBIND11_TYPE_CASTER(Tensor, const_name("Tensor"));
+  bool load(handle source, bool) {
+    static char nowhere;
+    if (source.is_none()) return true;
+    const auto [address, element, shape, strides] =
+        source.cast<std::tuple<std::uintptr_t, int, tuple, tuple>>();
+    value = {&nowhere, Element::other, {1, 1, 1}, {}};
+    if (address == 0 || shape.size() > 3) return true;
+    value.data = reinterpret_cast<char*>(address), value.element = Element(element);
+    for (std::size_t dim = 0, place = 3 - shape.size(); place < 3; ++dim, ++place)
+      value.shape[place] = shape[dim].cast<Index>(),
+      value.strides[place] = strides[dim].cast<Index>();
+    return true;
+  }
+};
+
+// (plan, tensors, sizes)
+template <>
+struct type_caster<Launch> {
+  PYBIND11_TYPE_CASTER(Launch, const_name("Launch"));
+  bool load(handle source, bool) {
+    std::tie(value.plan, value.given, value.sizes) =
+        source.cast<std::tuple<const Plan*, std::vector<Tensor>, std::vector<Index>>>();
     return true;
   }
 };
@@ -217,6 +249,27 @@ PYBIND11_MODULE(_cpu, m) {
       .def(
           "peak_flops",
           [](const Kernels& k, bool bf16, int threads) { return k.peak_flops(bf16, threads); },
+          no_gil);
+
+  py::class_<Step>(m, "Step").def(
+      py::init([](int op, std::vector<int> operands, int activation, float eps, bool is_rms,
+                  Index reach_back, Index reach_ahead, std::optional<float> scale) {
+        return Step{Op(op),      operands, Activation(activation), eps, is_rms, reach_back,
+                    reach_ahead, scale};
+      }));
+
+  py::class_<Plan>(m, "Plan").def(py::init<std::vector<Step>>());
+
+  py::class_<Run>(m, "Run")
+      .def(py::init<Tensor, std::vector<Launch>>())
+      .def("result_shape", &Run::result_shape)
+      .def("workspace_bytes", &Run::workspace_bytes)
+      .def(
+          "__call__",
+          [](const Run& run, const Kernels& k, std::uintptr_t workspace, std::uintptr_t result,
+             int threads) {
+            run(k, reinterpret_cast<char*>(workspace), reinterpret_cast<char*>(result), threads);
+          },
           no_gil);
 
   m.def("instruction_sets", instruction_sets, py::return_value_policy::reference);

@@ -10,6 +10,9 @@ namespace ehat {
 // Runs task(0) to task(count - 1) in any order, and rethrows the first exception.
 void parallel_for(Index count, int threads, const std::function<void(Index)>& task);
 
+// Runs `body` on this thread. The others stay awake meanwhile, for the tasks of its parallel_for.
+void in_one_region(int threads, const std::function<void()>& body);
+
 // The calling thread's workspace, aligned to a cache line. The next call invalidates it.
 float* scratch(Index floats);
 

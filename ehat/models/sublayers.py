@@ -95,7 +95,7 @@ class Sublayer:
 
     def _beginning(self) -> ek.PreNorm | None:
         """`norm_before` and `add`, for an op. Those have no biases and no dropout."""
-        if type(norm := self._norm) is nn.Identity or _drops(self._dropout):
+        if type(norm := self._norm) is nn.Identity or drops(self._dropout):
             return None
         return ek.PreNorm(norm.weight, norm.eps, isinstance(norm, nn.RMSNorm), len(norm.weight))
 
@@ -229,7 +229,7 @@ class FeedForward(Sublayer):
     def add_output(self, x: Tensor) -> Tensor:
         """The whole sublayer, in one op as far as that goes: it has no dropout inside."""
         activation, ending = self._style.activation, self._ending()
-        if _drops(self._rate):
+        if drops(self._rate):
             return self.add(x, self.out(ek.dropout(self.inner(self.norm_before(x)), self._rate)))
         own, rows = (self._matrices, self._biases, self._inner), self._read.rows
         if self._is_gated:
@@ -278,8 +278,8 @@ def _each_head(norm: nn.RMSNorm, x: Tensor, width: SizeLike, rows: SizeLike | No
 
 def dropped(x: Tensor, rate: Rate) -> Tensor:
     """Without the op's checks where there is no dropout, since decoding would feel them."""
-    return ek.dropout(x, rate) if _drops(rate) else x
+    return ek.dropout(x, rate) if drops(rate) else x
 
 
-def _drops(rate: Rate) -> bool:
+def drops(rate: Rate) -> bool:
     return isinstance(rate, Tensor) or rate != 0

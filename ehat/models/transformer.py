@@ -3,12 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from .kv_cache import Keys, KVCache
 from .layer import Layer
 from .packing import Memory, PackedBatch, Rows, Tokens
 from .parts import Weights
+from .planning import Call, run_planned
 from .rotary import Rotary
 from .sizes import SizeLike, Sizes
 from .trace import State, Trace
@@ -44,6 +46,7 @@ class Transformer(nn.Module):
             return tokens._replace(turns={own: own.turns(positions) for own in self.rotaries})
         return tokens._replace(bias=self.relative_bias) if self.has_relative_bias else tokens
 
+    @torch.compiler.disable  # or each subnet would be compiled anew, with its sublayers in parts
     def run_layers(
         self,
         x: Tensor,
@@ -56,11 +59,17 @@ class Transformer(nn.Module):
         """Only the last layer is told which rows are read. `inputs` gets each one's input."""
         tokens = self.placing(tokens, positions)
         layers, last, whole = self.blocks, max(sizes.layers), tokens._replace(read=None)
-        for number, size in sizes.layers.items():
+        arguments = {
+            number: (size, tokens if number == last else whole, *(beside[number] if beside else ()))
+            for number, size in sizes.layers.items()
+        }
+        calls = (Call(layers[number], *own) for number, own in arguments.items())  # type: ignore[arg-type]
+        if inputs is None and (out := run_planned(x, calls)) is not None:
+            return out
+        for number, own in arguments.items():
             if inputs is not None:
                 inputs[number] = x
-            more = beside[number] if beside else ()
-            x = layers[number](x, size, tokens if number == last else whole, *more)
+            x = layers[number](x, *own)
         return x
 
     def run_packed(

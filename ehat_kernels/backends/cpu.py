@@ -32,13 +32,13 @@ from .interface import (
 )
 
 try:
-    _native = import_module("ehat_kernels._cpu")
+    native = import_module("ehat_kernels._cpu")
 except ModuleNotFoundError:
     raise ImportError(
         "this is a checkout whose kernels are not built; run pip install -e . in it, or start "
         "Python in another folder"
     ) from None
-INSTRUCTION_SETS: dict[str, Any] = dict(_native.instruction_sets())
+INSTRUCTION_SETS: dict[str, Any] = dict(native.instruction_sets())
 
 _View = tuple[int, int, int, int, int, int]
 
@@ -114,7 +114,7 @@ def _attention(
         key_offsets = host.read_offsets(spec.key_offsets, keys)
         sequences = min(len(query_offsets), len(key_offsets)) - 1
     packed, mask = bool(query_offsets), spec.key_mask
-    problem = _native.Attention(
+    problem = native.Attention(
         *(_batch(x, shape, packed) for x, shape in zip(qkv, shapes, strict=True)),
         _batch(out, shapes[0], packed),
         _dense_address(stats, torch.float32, heads, 2, batch * queries),
@@ -155,7 +155,7 @@ class CpuKernels(Kernels):
             raise LookupError(
                 f"this processor has {', '.join(INSTRUCTION_SETS)}, but not {instruction_set}"
             )
-        self._native = INSTRUCTION_SETS[self.instruction_set]
+        self._native = self.for_plans = INSTRUCTION_SETS[self.instruction_set]
 
     def peak_flops(self, dtype: torch.dtype) -> float:
         """Times multiply-adds on registers, on all of torch's threads."""

@@ -5,6 +5,7 @@
 
 #include "check_attention.h"
 #include "check_matmul.h"
+#include "check_plan.h"
 #include "check_rows.h"
 
 using namespace ehat;
@@ -19,7 +20,8 @@ constexpr std::pair<const char*, void (*)(Trial&)> kChecks[] = {
     {"divergence", check_divergence},
     {"rotary", check_rotary},
     {"gate", check_gate},
-    {"AdamW", check_adamw}};
+    {"AdamW", check_adamw},
+    {"plan", check_plan}};
 
 int main(int argc, char** argv) {
   if (argc != 3) return std::fputs("usage: fuzz FIRST_SEED COUNT\n", stderr), 2;

@@ -1,0 +1,175 @@
+"""A launch plan gives the bits of the op-by-op path, and stands aside for what it cannot do."""
+
+import copy
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+
+import ehat
+import ehat_kernels as ek
+from ehat.models import planning
+from ehat.models.families import DECODERS, FAMILIES
+from ehat_kernels import plans
+from ehat_kernels.backends import amx
+from ehat_kernels.backends.cpu import INSTRUCTION_SETS
+from ehat_kernels.check.compare import poisoned_buffers
+
+from ..support import llamas
+from ..support.generators import GENERATORS, padded, randomised, sentences
+from ..support.models import tiny_batch, tiny_model
+from ..support.stock import stock_config
+
+
+@pytest.fixture(autouse=True)
+def for_inference():
+    with torch.no_grad(), ek.use_backend("cpu"):
+        yield
+
+
+def op_by_op(call):
+    with mock.patch.object(plans, "kernels_for", lambda _: None):
+        return call()
+
+
+def planned(call):
+    """Its result, and the layers that were called."""
+    forward = planning.Layer.forward
+    with mock.patch.object(planning.Layer, "forward", autospec=True, side_effect=forward) as spy:
+        return call(), spy.call_count
+
+
+def assert_planned_alike(call):
+    with poisoned_buffers():
+        got, layers = planned(call)
+    assert layers == 0
+    torch.testing.assert_close(got, op_by_op(call), rtol=0, atol=0)
+
+
+def model_of(family, kind):
+    changes = llamas.SIZES | llamas.WINDOWS.get(family, {}) if family in llamas.LLAMAS else {}
+    model = randomised(kind(stock_config(family, **{"pad_token_id": 1} | changes)))
+    others = model.load_space().sample_distinct(2, seed=0)
+    return model, [None, llamas.UNEVEN] if changes else [None, *others]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_scores_alike(family, dtype):
+    for kind in ehat.SupernetForSequenceClassification, ehat.SupernetForEmbedding:
+        model, subnets = model_of(family, kind)
+        model.to(dtype)
+        for subnet, lengths in zip(subnets, ([1], [7, 2, 5], [120, 90]), strict=False):
+            batch = padded(sentences(lengths), 1)
+            assert_planned_alike(lambda: model(*batch, subnet=subnet)[0])  # noqa: B023
+
+
+def generated(model, subnet, lengths, beams):
+    batch, settings = padded(sentences(lengths), 1, "left"), {"num_beams": beams}
+    settings |= {"max_new_tokens": 5, "return_dict_in_generate": True}
+    return lambda: dict(model.generate(*batch, subnet=subnet, **settings))
+
+
+@pytest.mark.parametrize("family", DECODERS)
+def test_every_family_decodes_alike(family, dtype):
+    model, subnets = model_of(family, ehat.SupernetForCausalLM)
+    assert_planned_alike(generated(model.to(dtype), subnets[0], [4], 1))
+    assert_planned_alike(generated(model, subnets[-1], [5, 1, 3], 3))
+
+
+@pytest.mark.parametrize("name", ["post-norm", "pre-norm"])
+def test_a_translator_decodes_alike(name, dtype):
+    """Its encoder's layers are called, since the decoder may attend to several of them."""
+    model = GENERATORS[name]().to(dtype)
+    for subnet in model.load_space().sample_distinct(3, seed=1):
+        call = generated(model, subnet, [5, 1, 3], 3)
+        got, layers = planned(call)
+        assert layers <= 2
+        torch.testing.assert_close(got, op_by_op(call), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
+def test_one_plan_serves_any_subnet_length_and_threads(instruction_set):
+    model = tiny_model(ehat.SupernetForTokenClassification, hidden_size=96, intermediate_size=400)
+    planning._recorded.cache_clear()
+    with ek.use_backend(f"cpu:{instruction_set}"):
+        for threads, subnet in enumerate(model.load_space().sample_distinct(4, seed=0), 1):
+            torch.set_num_threads(threads)
+            ids = torch.randint(30, (5 - threads, 4 * threads))
+            assert_planned_alike(lambda: model(ids, subnet=subnet).logits)  # noqa: B023
+    assert planning._recorded.cache_info().misses == 1
+
+
+def test_weights_may_change_between_calls():
+    model, batch = tiny_model(), tiny_batch()
+    first, (layer, other, _) = model(**batch).logits, model.blocks()
+    weight = layer.weights()[-1].matrices[0]
+    changes = (
+        lambda: weight.mul_(2),
+        lambda: setattr(weight, "data", torch.randn(weight.shape[::-1]).T),
+        lambda: layer.load_state_dict(copy.deepcopy(other.state_dict()), assign=True),
+    )
+    for change in changes:
+        change()
+        assert_planned_alike(lambda: model(**batch).logits)
+        assert not torch.equal(first, first := model(**batch).logits)
+
+
+def shrunk(weight):
+    weight.data = weight[:, :-1].clone()
+
+
+def halved(weight):
+    weight.data = weight.half()
+
+
+def freed(weight):
+    weight.untyped_storage().resize_(0)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "error"),
+    [(shrunk, "allows 0 to 23"), (halved, "is torch.float16"), (freed, "has no storage")],
+)
+def test_a_weight_that_no_longer_fits_gets_the_ops_error(spoil, error):
+    model, batch = tiny_model(), tiny_batch()
+    model(**batch)
+    spoil(model.blocks()[1].weights()[-1].matrices[0])
+    with pytest.raises((ValueError, TypeError), match=error):
+        model(**batch)
+
+
+def test_layers_are_called_where_somebody_could_tell():
+    model, batch = tiny_model(), tiny_batch()
+
+    def called(**options):
+        return planned(lambda: model(**batch, **options))[1]
+
+    assert (called(), called(output_hidden_states=True)) == (0, 3)
+    for context in (
+        torch.enable_grad,
+        lambda: torch.autocast("cpu"),
+        lambda: ek.use_backend("library"),
+        lambda: model.blocks()[1].register_forward_hook(lambda *_: None),
+        lambda: torch.nn.modules.module.register_module_forward_pre_hook(lambda *_: None),
+    ):
+        with context():
+            assert called() == 3
+    model.train()  # which drops out
+    assert called() == 3
+
+
+@pytest.mark.skipif(not amx.has_amx(), reason="the processor has no AMX")
+def test_auto_leaves_to_amx_what_the_ops_would():
+    with ek.use_backend("auto"):
+        for rows in amx.AMX_ROWS - 1, amx.AMX_ROWS:
+            found = plans.kernels_for(torch.empty(rows, 8, dtype=torch.bfloat16))
+            assert (found is None) == (rows == amx.AMX_ROWS)
+
+
+def test_threads_share_a_plan():
+    model, batches = tiny_model(), [tiny_batch(seed=seed) for seed in range(40)]
+    answer = torch.no_grad()(lambda batch: model(**batch).logits)
+    with ThreadPoolExecutor(4) as pool:
+        got = [*pool.map(answer, batches)]
+    torch.testing.assert_close(got, op_by_op(lambda: [*map(answer, batches)]), rtol=0, atol=0)
