@@ -69,7 +69,7 @@ def decoding(
     dtype: torch.dtype,
 ) -> Iterator[dict[str, Tensor]]:
     """Reads the source or the prompt, and then feeds the columns of `tokens`, which has a row for
-    each beam. After that reading and after each step, yields the next inputs and the latest `logits`."""
+    each beam. After the reading and each step, yields the next inputs and the latest `logits`."""
 
     def widened(x: Tensor) -> Tensor:
         return x if beams == 1 else x.repeat_interleave(beams, 0)

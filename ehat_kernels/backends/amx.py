@@ -7,7 +7,7 @@ from ..size import read
 from .interface import AttentionSpec, Kernels, LinearSpec
 from .library import LibraryKernels
 
-AMX_ROWS = 16  # the height of a tile
+AMX_ROWS = 32  # with fewer, the library's calls cost more than the tiles gain (bench/test_amx.py)
 
 
 def has_amx() -> bool:

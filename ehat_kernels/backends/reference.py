@@ -41,7 +41,7 @@ def _at_capacity(x: Tensor, rows: SizeLike, width: SizeLike) -> Tensor:
 def linear(spec: LinearSpec, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows, n, k = read(spec.rows), read(spec.out_features), read(spec.in_features)
     out = F.linear(
-        block(x, rows, k).to(spec.dtype),
+        block(x, rows, k).contiguous().to(spec.dtype),  # or AMX would read NaN beside a row
         weight[:n, :k].to(spec.dtype),
         None if bias is None else bias[:n].to(spec.dtype),
     )

@@ -229,5 +229,5 @@ def test_the_stopwatch_times_only_replays(monkeypatch):
     subnet, settings = ehat.Subnet(8, [1], [4]), TimingOptions(new_tokens=2, repeats=1)
     with gpu() as card:
         Stopwatch(tiny_gpt(), subnet, settings, 2, HAS_GPU).time([subnet])
-    assert captures == [0, 1, *[2] * (len(captures) - 2)]
+    assert captures == [0, 1, 1, *[2] * (len(captures) - 3)]
     assert card.captures == 2 < card.replays

@@ -35,6 +35,8 @@ def operands(spec: LinearSpec, x: Tensor, weights: Sequence[Tensor]) -> list[Ten
 def _multiply(can: Abilities, a: Tensor, b: Tensor, out: Tensor, addend: Tensor | None) -> None:
     """out = a @ b + addend, where `out` may be wider than the operands, and be the addend."""
     (m, k), n = a.shape, out.size(1)
+    if a.is_cpu and a.dtype == torch.bfloat16 and a.stride(1) == 1:
+        a = a.contiguous()  # torch's AMX kernels read past a row's end, and NaN times 0 is NaN
     if m * n * k >= PADDED_WORK and can.is_gpu and a.element_size() == 2:
         # Only a dimension along which some matrix is stored matters, and never the tokens'.
         by_rows = a.stride(1) == 1
