@@ -6,14 +6,17 @@ serves any subnet, and a weight may be replaced at any time. Only `ehat` uses th
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from . import backends
+from .backends.host import read_dropout
 from .backends.interface import DTYPE_CODES, GATES, LinearSpec, reaches
-from .memory import empty
+from .memory import empty, empty_like
+from .ops.dropout import draw
+from .ops.recording import Context, apply, keep, opaque_backward
 
 Call = TypeVar("Call")
 Getter = Callable[[Call], Any]
@@ -23,8 +26,8 @@ INPUT, _GIVEN = 0, -1
 _MOST_ROWS = 4096  # beyond which Python's time is nothing, and an interrupt would wait too long
 # As in csrc/cpu/plan.h, which lists each step's operands and sizes.
 _OPS = "linear", "norm", "head_norm", "attention", "rotary", "gate", "add", "take", "put"
-_ELEMENTS = DTYPE_CODES | {torch.int32: 3, torch.int64: 4, torch.bool: 5}
-_OTHER = 6
+_ELEMENTS = DTYPE_CODES | {torch.int32: 3, torch.int64: 4, torch.bool: 5, torch.uint8: 6}
+_OTHER = 7
 
 
 class Options(NamedTuple):
@@ -41,14 +44,21 @@ class Plan(Generic[Call]):
         self._steps: list[tuple[object, ...]] = []
         self.tensors: list[Getter[Call]] = []
         self.sizes: list[Getter[Call]] = []
+        self.rates: list[Getter[Call]] = []  # of dropout, in each norm and attention
 
     def step(
-        self, op: str, *operands: Operand[Call], sizes: Sequence[Getter[Call]] = (), **options: Any
+        self,
+        op: str,
+        *operands: Operand[Call],
+        sizes: Sequence[Getter[Call]] = (),
+        dropout: Getter[Call] = lambda _: 0.0,
+        **options: Any,
     ) -> int:
         """Records a call, and returns its result as an operand. The last one is the plan's."""
         own, numbers = Options(**options), [_GIVEN if callable(x) else x for x in operands]
         self.tensors += [x for x in operands if callable(x)]
         self.sizes += sizes
+        self.rates += [dropout] * (op in ("norm", "attention"))
         arithmetic = GATES.index(own.activation), own.eps, own.is_rms
         mask = *reaches(own.causal, own.window), own.scale
         self._steps.append((_OPS.index(op), numbers, *arithmetic, *mask))
@@ -62,13 +72,15 @@ class Plan(Generic[Call]):
 
 
 def kernels_for(x: Tensor) -> Any:
-    """The C++ kernels, if the ops would now give them all their work on `x`, and record nothing."""
-    if not x.is_cpu or torch.is_grad_enabled() or torch.is_autocast_enabled("cpu"):
+    """The C++ kernels, if the ops would now give them all their work on `x`."""
+    if not x.is_cpu or torch.jit.is_tracing() or not (rows := x.shape[:-1].numel()):
         return None
-    if not 0 < (rows := x.shape[:-1].numel()) <= _MOST_ROWS or torch.jit.is_tracing():
+    is_recorded, autocast = torch.is_grad_enabled(), _autocast()
+    if not is_recorded and (autocast or rows > _MOST_ROWS):
         return None
-    kernels = backends.select(x.device, x.dtype)
-    return kernels and kernels.for_product(LinearSpec(rows, 1, 1, x.dtype), False).for_plans
+    if x.dtype not in DTYPE_CODES or not (kernels := backends.select(x.device, x.dtype)):
+        return None
+    return kernels.for_product(LinearSpec(rows, 1, 1, autocast or x.dtype), is_recorded).for_plans
 
 
 def run(kernels: Any, x: Tensor, launches: Sequence[tuple[Plan[Call], Call]]) -> Tensor | None:
@@ -78,16 +90,84 @@ def run(kernels: Any, x: Tensor, launches: Sequence[tuple[Plan[Call], Call]]) ->
 
     given = [[get(call) for get in plan.tensors] for plan, call in launches]  # kept to the end
     bound = [
-        (plan.native, _described(tensors), [get(call) for get in plan.sizes])
+        (plan.native, _described(tensors), [get(call) for get in plan.sizes], ())
         for (plan, call), tensors in zip(launches, given, strict=True)
     ]
     try:
-        checked = native.Run(*_described([x]), bound)
+        checked = native.Run(*_described([x]), bound, False, None)
     except ValueError:
         return None
-    workspace = empty((checked.workspace_bytes() // 4,), torch.float32, x.device)
+    return _result(kernels, checked, x, 0)
+
+
+def run_for_backward(kernels: Any, x: Tensor, plan: Plan[Call], call: Call) -> Tensor | None:
+    """As `run`, with dropout and autocast, as one node of autograd. The plan must be made of
+    linears, attention and norms."""
+    dropouts = [read_dropout(draw(get(call), x.device)) for get in plan.rates]
+    launch = _Launch(plan.native, [get(call) for get in plan.sizes], dropouts, _autocast())
+    tensors = x, *(get(call) for get in plan.tensors)
+    try:
+        checked = launch.checked(tensors)
+    except ValueError:
+        return None
+    return cast(Tensor, apply(_Planned, (kernels, launch, checked), *tensors))
+
+
+class _Launch(NamedTuple):
+    plan: Any
+    sizes: list[int]
+    dropouts: list[tuple[float, int]]
+    autocast: torch.dtype | None
+
+    def checked(self, tensors: Sequence[Tensor | None]) -> Any:
+        from .backends.cpu import native
+
+        x, *given = _described(tensors)
+        launch = self.plan, given, self.sizes, self.dropouts
+        return native.Run(x, [launch], True, self.autocast and DTYPE_CODES[self.autocast])
+
+
+class _Planned(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, call: tuple[Any, _Launch, Any], x: Tensor, *given: Tensor) -> Tensor:
+        kernels, launch, checked = call
+        kept = _bytes(checked.kept_bytes(), x)
+        keep(ctx, kernels, launch)
+        ctx.save_for_backward(kept, x, *given)
+        return _result(kernels, checked, x, kept.data_ptr())
+
+    @staticmethod
+    @opaque_backward
+    def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
+        from .backends.cpu import native
+
+        (kernels, launch), (kept, *tensors) = ctx.call, ctx.saved_tensors
+        wanted = zip(tensors, ctx.needs_input_grad[1:], strict=True)
+        grads = [empty_like(x) if is_wanted else None for x, is_wanted in wanted]
+        described = _described([kept, grad := grad.contiguous(), *grads])
+        try:
+            checked = native.Backward(launch.checked(tensors), *described[:3], described[3:])
+        except ValueError as error:
+            raise ValueError(
+                f"a layer's tensor has changed since the forward pass, or has no storage: {error}"
+            ) from None
+        workspace = _bytes(checked.workspace_bytes(), grad)
+        checked(kernels, workspace.data_ptr(), torch.get_num_threads())
+        return None, *grads
+
+
+def _autocast() -> torch.dtype | None:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+
+
+def _bytes(count: int, beside: Tensor) -> Tensor:
+    return empty((count,), torch.uint8, beside.device)
+
+
+def _result(kernels: Any, checked: Any, x: Tensor, kept: int) -> Tensor:
+    workspace = _bytes(checked.workspace_bytes(), x)
     out = empty(tuple(checked.result_shape()[-x.dim() :]), x.dtype, x.device)
-    checked(kernels, workspace.data_ptr(), out.data_ptr(), torch.get_num_threads())
+    checked(kernels, workspace.data_ptr(), kept, out.data_ptr(), torch.get_num_threads())
     return out
 
 

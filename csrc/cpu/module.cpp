@@ -94,13 +94,13 @@ struct type_caster<Tensor> {
   }
 };
 
-// (plan, tensors, sizes)
+// (plan, tensors, sizes, dropouts)
 template <>
 struct type_caster<Launch> {
   PYBIND11_TYPE_CASTER(Launch, const_name("Launch"));
   bool load(handle source, bool) {
-    std::tie(value.plan, value.given, value.sizes) =
-        source.cast<std::tuple<const Plan*, std::vector<Tensor>, std::vector<Index>>>();
+    std::tie(value.plan, value.given, value.sizes, value.dropouts) = source.cast<
+        std::tuple<const Plan*, std::vector<Tensor>, std::vector<Index>, std::vector<Dropout>>>();
     return true;
   }
 };
@@ -261,14 +261,30 @@ PYBIND11_MODULE(_cpu, m) {
   py::class_<Plan>(m, "Plan").def(py::init<std::vector<Step>>());
 
   py::class_<Run>(m, "Run")
-      .def(py::init<Tensor, std::vector<Launch>>())
+      .def(py::init([](Tensor x, std::vector<Launch> launches, bool for_backward,
+                       std::optional<int> autocast) {
+        return Run(x, std::move(launches), for_backward,
+                   autocast ? std::optional(Element(*autocast)) : std::nullopt);
+      }))
+      .def("kept_bytes", &Run::kept_bytes)
       .def("result_shape", &Run::result_shape)
       .def("workspace_bytes", &Run::workspace_bytes)
       .def(
           "__call__",
-          [](const Run& run, const Kernels& k, std::uintptr_t workspace, std::uintptr_t result,
-             int threads) {
-            run(k, reinterpret_cast<char*>(workspace), reinterpret_cast<char*>(result), threads);
+          [](const Run& run, const Kernels& k, std::uintptr_t workspace, std::uintptr_t kept,
+             std::uintptr_t result, int threads) {
+            run(k, reinterpret_cast<char*>(workspace), reinterpret_cast<char*>(kept),
+                reinterpret_cast<char*>(result), threads);
+          },
+          no_gil);
+
+  py::class_<Backward>(m, "Backward")
+      .def(py::init<const Run&, Tensor, Tensor, Tensor, std::vector<Tensor>>())
+      .def("workspace_bytes", &Backward::workspace_bytes)
+      .def(
+          "__call__",
+          [](const Backward& backward, const Kernels& k, std::uintptr_t workspace, int threads) {
+            backward(k, reinterpret_cast<char*>(workspace), threads);
           },
           no_gil);
 

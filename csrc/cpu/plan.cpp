@@ -2,52 +2,12 @@
 
 #include <cmath>
 #include <cstring>
-#include <stdexcept>
 
+#include "operands.h"
 #include "runtime.h"
 
 namespace ehat {
 namespace {
-
-constexpr Index kLongest = 1 << 30, kLine = 64;
-
-void require(bool holds, const char* what) {
-  if (!holds) throw std::invalid_argument(what);
-}
-
-DType dtype_of(const Tensor& x) {
-  require(x && x.element <= Element::f16, "an operand holds no floats");
-  for (const Index size : x.shape) require(0 < size && size <= kLongest, "a size is out of range");
-  return DType(x.element);
-}
-
-Matrix one_sequence(const Tensor& x) {
-  return {x.data, dtype_of(x), x.shape[1], x.shape[2], x.strides[1], x.strides[2]};
-}
-
-Matrix all_rows(const Tensor& x) {
-  Matrix rows = one_sequence(x);
-  if (x.shape[1] == 1) rows.row_stride = x.strides[0];
-  require(x.shape[0] == 1 || x.strides[0] == rows.rows * rows.row_stride, "rows are uneven");
-  rows.rows *= x.shape[0];
-  return rows;
-}
-
-Matrix leading(Matrix m, Index rows, Index cols) {
-  require(0 < rows && rows <= m.rows && 0 < cols && cols <= m.cols, "a block is out of range");
-  return m.rows = rows, m.cols = cols, m;
-}
-
-// An operand that may be left out, and otherwise has x's very shape.
-Matrix beside(const Tensor& x, const Tensor& other) {
-  require(!other || (other.shape == x.shape && other.element == x.element), "operands differ");
-  return other ? all_rows(other) : Matrix{};
-}
-
-Matrix parameter(const Tensor& own, Index rows, Index cols, Element element) {
-  require(!own || own.element == element, "a parameter has another dtype");
-  return own ? leading(all_rows(own), rows, cols) : Matrix{};
-}
 
 // A copy, so that what was checked is what is used.
 std::vector<Index> indices(const Tensor& x, Index limit) {
@@ -69,57 +29,57 @@ std::vector<Index> offsets(const Tensor& x, Index rows) {
   return ends;
 }
 
-// Goes through a run's steps. Without kernels it only checks them, and measures their buffers.
-class Walk {
- public:
-  Walk() = default;
-  Walk(const Kernels& kernels, int threads, std::vector<char*> buffers)
-      : kernels_(&kernels), threads_(threads), buffers_(std::move(buffers)) {}
+}  // namespace
 
-  Tensor through(const Tensor& x, const std::vector<Launch>& launches) {
-    Value value{x};
-    for (const Launch& launch : launches) value = through(value, launch);
-    require(value.buffer >= 0 && value.tensor.element == x.element, "the result is not a new x");
+// Goes through a run's steps. Without kernels it only checks them, and measures their buffers.
+class Run::Walk {
+ public:
+  Walk(const Run& run, Launcher launch, Workspace space, char* kept, char* result)
+      : workspace(std::move(space)), run_(run), launch_(launch), kept_(kept), result_(result) {}
+
+  Tensor through() {
+    Value value{run_.x_};
+    for (const Launch& launch : run_.launches_) value = through(value, launch);
+    require(!run_.launches_.empty() && value.tensor.element == run_.x_.element,
+            "the result is not a new x");
     return value.tensor;
   }
 
-  std::vector<Index> buffer_bytes;
+  Workspace workspace;
+  Index kept_bytes = 0;
+  Tape tape;  // of the last launch
 
  private:
-  struct Value {
-    Tensor tensor;
-    int buffer = -1;
-  };
-
   Value through(const Value& input, const Launch& launch) {
+    const Plan& plan = *launch.plan;
     std::vector<Value> values{input};
-    auto given = launch.given.begin();
-    size_ = launch.sizes.begin(), sizes_end_ = launch.sizes.end();
-    for (const Step& step : launch.plan->steps) {
-      Operands in;
+    std::size_t given = 0;
+    current_ = &launch, sizes_used_ = dropouts_used_ = 0;
+    tape.clear();
+    for (const Step& step : plan.steps) {
+      Done& done = tape.emplace_back(Done{&step, {}, given});
       for (std::size_t i = 0; i < step.operands.size(); ++i) {
         const int number = step.operands[i];
-        require(number != kGiven || given != launch.given.end(), "a tensor is missing");
-        in[i] = number == kGiven ? *given++ : values[number].tensor;
+        require(number != kGiven || given < launch.given.size(), "a tensor is missing");
+        done.in[i] = number == kGiven ? launch.given[given++] : values[number].tensor;
       }
-      const Value result = call(step, in);
+      const Value result = call(step, done.in);
+      done.result = result.tensor;
       for (const int number : step.operands) {
-        if (number != kGiven && launch.plan->last_reader[number] == values.size())
-          release(values[number]);
+        if (number != kGiven && plan.last_reader[number] == values.size())
+          workspace.release(values[number]);
       }
       values.push_back(result);
     }
     return values.back();
   }
 
-  using Operands = std::array<Tensor, 7>;
-
   Value call(const Step& step, const Operands& in) {
     switch (step.op) {
       case Op::linear:
         return linear(step, in[0], in[1], in[2]);
       case Op::norm:
-        return norm(step, in[0], in[1], in[2], in[3]);
+        return norm(step, in[0], in[1], in[2], in[3], next_dropout());
       case Op::head_norm:
         return head_norm(step, in[0], in[1]);
       case Op::attention:
@@ -137,33 +97,33 @@ class Walk {
 
   Value linear(const Step& step, const Tensor& x, const Tensor& weight, const Tensor& bias) {
     const Index outputs = next_size();
-    const Matrix left = all_rows(x), right = parameter(weight, outputs, left.cols, x.element);
-    require(bool(right), "a weight is missing");
-    const Value out = fresh(x.element, {x.shape[0], x.shape[1], outputs});
-    launch(&Kernels::matmul, Matmul{{left},
-                                    {right},
-                                    all_rows(out.tensor),
-                                    parameter(bias, 1, outputs, x.element),
-                                    {},
-                                    {},
-                                    step.activation,
-                                    {},
-                                    {},
-                                    x.element == Element::bf16});
+    Matmul p{};
+    p.left = {all_rows(x)}, p.right = {parameter(weight, outputs, x.shape[2], x.element)};
+    require(bool(p.right[0]), "a weight is missing");
+    const Element element = run_.autocast_.value_or(x.element);
+    const Value out = output(element, {x.shape[0], x.shape[1], outputs});
+    p.out = all_rows(out.tensor), p.bias = parameter(bias, 1, outputs, x.element);
+    p.activation = step.activation, p.bf16_inputs = element == Element::bf16;
+    if (run_.for_backward_ && step.activation != Activation::none)
+      p.slope = all_rows(kept(element, out.tensor.shape).tensor);
+    record(&Kernels::matmul, std::move(p));
     return out;
   }
 
   // An RMSNorm is scaled as if the channels that its weight has to spare were zero.
   Value norm(const Step& step, const Tensor& x, const Tensor& residual, const Tensor& weight,
-             const Tensor& bias) {
+             const Tensor& bias, Dropout dropout) {
     const Matrix rows = all_rows(x);
-    const Element element = weight.element == Element::f32 ? Element::f32 : x.element;
+    const Element of_weight = weight.element == Element::f32 ? Element::f32 : x.element;
+    const Element element = residual && residual.element != x.element ? Element::f32 : x.element;
     const double share = step.is_rms && weight ? 1. * weight.shape[2] / rows.cols : 1;
-    const Value out = fresh(x.element, x.shape);
-    launch(&Kernels::layer_norm_forward,
-           LayerNorm{rows, beside(x, residual), parameter(weight, 1, rows.cols, element),
-                     parameter(bias, 1, rows.cols, element), Matrix{}, all_rows(out.tensor),
-                     step.eps, Dropout{}, step.is_rms, static_cast<float>(std::pow(share, 0.5))});
+    const Value out = output(element, x.shape);
+    record(&Kernels::layer_norm_forward,
+           LayerNorm{rows, beside(x, residual), parameter(weight, 1, rows.cols, of_weight),
+                     parameter(bias, 1, rows.cols, of_weight),
+                     run_.for_backward_ ? all_rows(kept(element, x.shape).tensor) : Matrix{},
+                     all_rows(out.tensor), step.eps, dropout, step.is_rms,
+                     static_cast<float>(std::pow(share, 0.5))});
     return out;
   }
 
@@ -173,7 +133,7 @@ class Walk {
     require(rows.cols % size == 0 && rows.col_stride == 1, "heads do not fill the width");
     const Tensor heads{
         x.data, x.element, {rows.rows, rows.cols / size, size}, {rows.row_stride, size, 1}};
-    const Value out = norm(step, heads, {}, weight, {});
+    const Value out = norm(step, heads, {}, weight, {}, {});
     return {dense(out.tensor.data, x.element, x.shape), out.buffer};
   }
 
@@ -191,7 +151,7 @@ class Walk {
     p.v = {leading(one_sequence(v), keys, rows.cols / p.group), v.strides[0]};
     require(q.shape[0] % p.sequences == 0, "sequences do not share their keys evenly");
     const Index queries = rows.rows / p.sequences;  // with those of all beams that share the keys
-    const Value out = fresh(q.element, q.shape), stats = fresh(Element::f32, {heads, 2, rows.rows});
+    const Value out = output(q.element, q.shape), stats = kept(Element::f32, {heads, 2, rows.rows});
     p.q = {leading(rows, queries, rows.cols), queries * rows.row_stride};
     p.out = {leading(all_rows(out.tensor), queries, rows.cols), queries * rows.cols};
     p.stats = reinterpret_cast<float*>(stats.tensor.data), p.stats_stride = rows.rows;
@@ -216,8 +176,9 @@ class Walk {
     }
     p.reach_back = step.reach_back, p.reach_ahead = step.reach_ahead;
     p.scale = step.scale.value_or(std::pow(rows.cols / heads, -0.5));
-    launch(&Kernels::attention_forward, p);
-    release(stats);
+    p.dropout = next_dropout();
+    record(&Kernels::attention_forward, std::move(p));
+    workspace.release(stats);
     return out;
   }
 
@@ -225,20 +186,20 @@ class Walk {
     const Matrix rows = all_rows(x), own = all_rows(turns);
     require(own.rows == rows.rows && own.cols % 2 == 0 && rows.cols % own.cols == 0,
             "the turns do not fit the heads");
-    const Value out = fresh(x.element, x.shape);
-    launch(&Kernels::rotary, Rotary{rows, own, all_rows(out.tensor), false});
+    const Value out = output(x.element, x.shape);
+    launch_(&Kernels::rotary, Rotary{rows, own, all_rows(out.tensor), false});
     return out;
   }
 
   Value pairwise(const Step& step, const Tensor& a, const Tensor& b) {
     const Matrix first = all_rows(a), second = beside(a, b);
     require(bool(second), "an operand is missing");
-    const Value out = fresh(a.element, a.shape);
+    const Value out = output(a.element, a.shape);
     if (step.op == Op::add) {
-      launch(&Kernels::add, first, second, all_rows(out.tensor));
+      launch_(&Kernels::add, first, second, all_rows(out.tensor));
     } else {
-      launch(&Kernels::gate,
-             Gate{first, second, all_rows(out.tensor), {}, {}, {}, step.activation});
+      launch_(&Kernels::gate,
+              Gate{first, second, all_rows(out.tensor), {}, {}, {}, step.activation});
     }
     return out;
   }
@@ -246,66 +207,78 @@ class Walk {
   Value take(const Tensor& x, const Tensor& numbers) {
     const Matrix rows = all_rows(x);
     const std::vector<Index> chosen = indices(numbers, rows.rows);
-    const Value out = fresh(x.element, {1, numbers.shape[2], rows.cols});
-    launch(&Kernels::embedding_forward, chosen, rows, all_rows(out.tensor));
+    const Value out = output(x.element, {1, numbers.shape[2], rows.cols});
+    launch_(&Kernels::embedding_forward, chosen, rows, all_rows(out.tensor));
     return out;
   }
 
   Value put(const Tensor& cache, const Tensor& slots, const Tensor& x) {
     const Matrix target = one_sequence(cache), rows = all_rows(x);
     const std::vector<Index> places = indices(slots, target.rows);
-    const std::array<Index, 3> wanted{cache.shape[0], slots.shape[2], target.cols};
+    const Shape wanted{cache.shape[0], slots.shape[2], target.cols};
     require(x.shape == wanted && x.element == cache.element && rows.col_stride == 1 &&
                 target.col_stride == 1,
             "the rows do not fit the cache");
     const Index size = size_of(rows.dtype), tokens = x.shape[1];
-    for (Index row = 0; kernels_ && row < rows.rows; ++row) {
+    for (Index row = 0; launch_.kernels && row < rows.rows; ++row) {
       std::memmove(target.at(places[row % tokens], 0) + row / tokens * cache.strides[0] * size,
                    rows.at(row, 0), rows.cols * size);
     }
     return {cache};
   }
 
-  template <class Kernel, class... Arguments>
-  void launch(Kernel kernel, const Arguments&... arguments) {
-    if (kernels_) (kernels_->*kernel)(arguments..., threads_);
+  // An operand that may be left out, and otherwise has x's very shape.
+  Matrix beside(const Tensor& x, const Tensor& other) const {
+    require(!other || other.shape == x.shape, "operands differ in shape");
+    return parameter(other, x.shape[0] * x.shape[1], x.shape[2], x.element);
+  }
+
+  Matrix parameter(const Tensor& own, Index rows, Index cols, Element element) const {
+    require(!own || own.element == element || run_.autocast_, "operands differ in dtype");
+    return own ? leading(all_rows(own), rows, cols) : Matrix{};
+  }
+
+  template <class Kernel, class Call>
+  void record(Kernel kernel, Call call) {
+    launch_(kernel, call);
+    tape.back().call = std::move(call);
   }
 
   Index next_size() {
-    require(size_ != sizes_end_, "a size is missing");
-    return *size_++;
+    require(sizes_used_ < current_->sizes.size(), "a size is missing");
+    return current_->sizes[sizes_used_++];
   }
 
-  static Tensor dense(char* data, Element element, std::array<Index, 3> shape) {
-    return {data, element, shape, {shape[1] * shape[2], shape[2], 1}};
+  Dropout next_dropout() {
+    if (current_->dropouts.empty()) return {};
+    require(dropouts_used_ < current_->dropouts.size(), "a dropout is missing");
+    return current_->dropouts[dropouts_used_++];
   }
 
-  // In the first buffer that is free, which is likely to be in the cache still.
-  Value fresh(Element element, std::array<Index, 3> shape) {
-    alignas(float) static char nowhere;
-    require(1. * shape[0] * shape[1] * shape[2] < 0x1p40, "a result is too large");
-    const std::size_t buffer = std::find(is_busy_.begin(), is_busy_.end(), 0) - is_busy_.begin();
-    if (buffer == is_busy_.size()) is_busy_.push_back(0), buffer_bytes.push_back(0);
-    is_busy_[buffer] = 1;
-    const Index bytes = shape[0] * shape[1] * shape[2] * size_of(DType(element));
-    buffer_bytes[buffer] = std::max(buffer_bytes[buffer], bytes);
-    return {dense(kernels_ ? buffers_[buffer] : &nowhere, element, shape), int(buffer)};
+  // For the result of the step in hand.
+  Value output(Element element, Shape shape) {
+    const Plan& plan = *current_->plan;
+    if (current_ == &run_.launches_.back() && tape.size() == plan.steps.size())
+      return {dense(result_, element, shape)};
+    return plan.is_kept[tape.size()] ? kept(element, shape) : workspace.fresh(element, shape);
   }
 
-  void release(const Value& value) {
-    if (value.buffer >= 0) is_busy_[value.buffer] = 0;
+  Value kept(Element element, Shape shape) {
+    if (!run_.for_backward_) return workspace.fresh(element, shape);
+    const Index start = std::exchange(kept_bytes, kept_bytes + padded_bytes(element, shape));
+    return {dense(kept_ ? kept_ + start : &nowhere, element, shape)};
   }
 
-  const Kernels* kernels_ = nullptr;
-  int threads_ = 1;
-  std::vector<char*> buffers_;
-  std::vector<char> is_busy_;
-  std::vector<Index>::const_iterator size_, sizes_end_;
+  const Run& run_;
+  const Launcher launch_;
+  char *const kept_, *const result_;
+  const Launch* current_ = nullptr;
+  std::size_t sizes_used_ = 0, dropouts_used_ = 0;
 };
 
-}  // namespace
-
-Plan::Plan(std::vector<Step> own) : steps(std::move(own)), last_reader(steps.size() + 1) {
+Plan::Plan(std::vector<Step> own)
+    : steps(std::move(own)), last_reader(steps.size() + 1), is_kept(steps.size() + 1) {
+  require(!steps.empty() && steps.back().op != Op::put, "a plan must end with a new tensor");
   constexpr std::size_t kOperands[] = {3, 4, 2, 7, 2, 2, 2, 2, 3};
   for (std::size_t number = 1; number <= steps.size(); ++number) {
     const Step& step = steps[number - 1];
@@ -316,25 +289,32 @@ Plan::Plan(std::vector<Step> own) : steps(std::move(own)), last_reader(steps.siz
       require(0 <= reach && reach <= kLongest, "a reach is out of range");
     for (const int operand : step.operands) {
       require(kGiven <= operand && operand < Index(number), "a step reads a later one");
-      if (operand != kGiven) last_reader[operand] = number;
+      if (operand == kGiven) continue;
+      last_reader[operand] = number;
+      is_kept[operand] |= step.op != Op::norm;
     }
+    is_kept[number] = step.op == Op::attention;
   }
 }
 
-Run::Run(Tensor x, std::vector<Launch> launches) : x_(x), launches_(std::move(launches)) {
-  Walk walk;
-  result_shape_ = walk.through(x_, launches_).shape;
-  for (const Index bytes : walk.buffer_bytes)
-    buffer_starts_.push_back(buffer_starts_.back() + round_up(bytes, kLine));
+Run::Run(Tensor x, std::vector<Launch> launches, bool for_backward, std::optional<Element> autocast)
+    : x_(x), launches_(std::move(launches)), for_backward_(for_backward), autocast_(autocast) {
+  Walk walk(*this, {}, {}, nullptr, &nowhere);
+  result_shape_ = walk.through().shape;
+  buffer_bytes_ = walk.workspace.buffer_bytes, kept_bytes_ = walk.kept_bytes;
 }
 
-void Run::operator()(const Kernels& kernels, char* workspace, char* result, int threads) const {
-  std::vector<char*> buffers;
-  for (const Index start : buffer_starts_) buffers.push_back(workspace + start);
+void Run::operator()(const Kernels& kernels, char* workspace, char* kept, char* result,
+                     int threads) const {
   in_one_region(threads, [&] {
-    const Tensor last = Walk(kernels, threads, buffers).through(x_, launches_);
-    std::memcpy(result, last.data, last.shape[0] * last.strides[0] * size_of(DType(last.element)));
+    Walk(*this, {&kernels, threads}, {buffer_bytes_, workspace}, kept, result).through();
   });
+}
+
+Tape Run::tape(char* kept) const {
+  Walk walk(*this, {}, {}, kept, &nowhere);
+  walk.through();
+  return std::move(walk.tape);
 }
 
 }  // namespace ehat

@@ -1,14 +1,15 @@
-"""`Layer.forward` as a launch plan, so that a CPU runs all layers without Python between them.
+"""`Layer.forward` as a launch plan, so that a CPU runs its kernels without Python between them.
 
 It makes the same kernel calls, and tests/models/test_plans.py holds every family to the same bits.
 """
 
 from collections.abc import Iterable
 from functools import cache
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _global_forward_hooks, _global_forward_pre_hooks
 
 from ehat_kernels import Offsets, plans
 
@@ -18,6 +19,11 @@ from .packing import Memory, Tokens
 from .parts import Weights
 from .sizes import LayerSizes
 from .sublayers import Style, drops
+
+_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+_own_hooks = attrgetter(*_HOOKS)
+_rates = attrgetter("attention_dropout", "ffn_dropout", "output_dropout", "activation_dropout")
 
 
 class Call(NamedTuple):
@@ -55,23 +61,36 @@ class _Kind(NamedTuple):
 
 
 def run_planned(x: Tensor, calls: Iterable[Call]) -> Tensor | None:
-    """None if the layers must be called, as for training or on a GPU."""
-    if not (kernels := plans.kernels_for(x)) or _global_forward_hooks or _global_forward_pre_hooks:
+    """All layers at once. None if they must go one by one, as for training or on a GPU."""
+    if torch.is_grad_enabled() or not (kernels := plans.kernels_for(x)):
         return None
     calls = [*calls]
-    return plans.run(kernels, x, [*map(_launch, calls)]) if all(map(_suits, calls)) else None
+    if any(not _suits(call) or any(map(drops, _rates(call.size))) for call in calls):
+        return None
+    return plans.run(kernels, x, [*map(_launch, calls)])
+
+
+def train_planned(x: Tensor, call: Call) -> Tensor | None:
+    """A layer of BERT's kind as one node of autograd, or None if it must be called. A node for all
+    layers would hold every activation until the last gradient."""
+    layer, size, tokens, source, cached, _ = call
+    if not torch.is_grad_enabled() or not (kernels := plans.kernels_for(x)) or not _suits(call):
+        return None
+    if layer.style.pre_norm or layer.gradient_checkpointing or drops(size.activation_dropout):
+        return None
+    if any(own is not None for own in (source, cached, tokens.read, tokens.bias)):
+        return None
+    return plans.run_for_backward(kernels, x, *_launch(call))
 
 
 def _suits(call: Call) -> bool:
-    layer, size, tokens, source, cached, _ = call
-    rates = size.attention_dropout, size.ffn_dropout, size.output_dropout, size.activation_dropout
+    layer, _, tokens, source, cached, _ = call
     return (
         type(layer) is Layer
-        and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer))
+        and not (any(_own_hooks(layer)) or any(_GLOBAL_HOOKS) or "forward" in vars(layer))
         and isinstance(tokens.width, int)
         and (cached is None or isinstance(cached.filled.length, int))
         and not isinstance(source, Memory)
-        and not any(map(drops, rates))
     )
 
 
@@ -139,6 +158,7 @@ class _LayerPlan(plans.Plan[_Bound]):
                 lambda c: c.size.key_heads or c.size.num_heads,
                 lambda c: c.cache.filled.length if c.cache else c.tokens.rows,
             ],
+            dropout=lambda c: c.size.attention_dropout,
             **self._style.mask._asdict(),
         )
         return self._after(_SELF, self._read(x), mixed)
@@ -176,15 +196,16 @@ class _LayerPlan(plans.Plan[_Bound]):
         change = self._linear(place, -1, inner, lambda c: c.tokens.width)
         if self._style.pre_norm:
             return self.step("add", x, change)
-        return self._normed(place, change, x)
+        rate = attrgetter("size.ffn_dropout" if place == _FFN else "size.output_dropout")
+        return self._normed(place, change, x, dropout=rate)
 
-    def _normed(self, place: int, x: int, residual: _Operand) -> int:
+    def _normed(self, place: int, x: int, residual: _Operand, **options: Any) -> int:
         if (norm := self._kind.norms[place]) is None:
             return x
         eps, is_rms = norm
         gain = lambda c: c.weights[place].norm.weight  # noqa: E731
         bias = _nothing if is_rms else lambda c: c.weights[place].norm.bias
-        return self.step("norm", x, residual, gain, bias, eps=eps, is_rms=is_rms)
+        return self.step("norm", x, residual, gain, bias, eps=eps, is_rms=is_rms, **options)
 
     def _each_head(self, side: int, x: int) -> int:
         if not (eps := self._kind.head_norms):

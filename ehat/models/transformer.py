@@ -1,7 +1,7 @@
 """A stack of layers, and the one loop that runs them."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from .kv_cache import Keys, KVCache
 from .layer import Layer
 from .packing import Memory, PackedBatch, Rows, Tokens
 from .parts import Weights
-from .planning import Call, run_planned
+from .planning import Call, run_planned, train_planned
 from .rotary import Rotary
 from .sizes import SizeLike, Sizes
 from .trace import State, Trace
@@ -59,17 +59,18 @@ class Transformer(nn.Module):
         """Only the last layer is told which rows are read. `inputs` gets each one's input."""
         tokens = self.placing(tokens, positions)
         layers, last, whole = self.blocks, max(sizes.layers), tokens._replace(read=None)
-        arguments = {
+        arguments: dict[int, tuple[Any, ...]] = {
             number: (size, tokens if number == last else whole, *(beside[number] if beside else ()))
             for number, size in sizes.layers.items()
         }
-        calls = (Call(layers[number], *own) for number, own in arguments.items())  # type: ignore[arg-type]
+        calls = (Call(layers[number], *own) for number, own in arguments.items())
         if inputs is None and (out := run_planned(x, calls)) is not None:
             return out
         for number, own in arguments.items():
             if inputs is not None:
                 inputs[number] = x
-            x = layers[number](x, *own)
+            out = train_planned(x, Call(layer := layers[number], *own))
+            x = layer(x, *own) if out is None else out
         return x
 
     def run_packed(

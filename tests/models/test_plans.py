@@ -2,7 +2,6 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
-from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +18,7 @@ from ehat_kernels.check.compare import poisoned_buffers
 from ..support import llamas
 from ..support.generators import GENERATORS, padded, randomised, sentences
 from ..support.models import tiny_batch, tiny_model
+from ..support.plans import op_by_op, planned
 from ..support.stock import stock_config
 
 
@@ -26,18 +26,6 @@ from ..support.stock import stock_config
 def for_inference():
     with torch.no_grad(), ek.use_backend("cpu"):
         yield
-
-
-def op_by_op(call):
-    with mock.patch.object(plans, "kernels_for", lambda _: None):
-        return call()
-
-
-def planned(call):
-    """Its result, and the layers that were called."""
-    forward = planning.Layer.forward
-    with mock.patch.object(planning.Layer, "forward", autospec=True, side_effect=forward) as spy:
-        return call(), spy.call_count
 
 
 def assert_planned_alike(call):
@@ -147,7 +135,6 @@ def test_layers_are_called_where_somebody_could_tell():
 
     assert (called(), called(output_hidden_states=True)) == (0, 3)
     for context in (
-        torch.enable_grad,
         lambda: torch.autocast("cpu"),
         lambda: ek.use_backend("library"),
         lambda: model.blocks()[1].register_forward_hook(lambda *_: None),

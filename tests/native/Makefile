@@ -3,7 +3,7 @@ FIRST ?= 0
 SEEDS ?= 6000
 BUILD := ../../build/native
 FLAGS := -std=c++17 -fopenmp -ffp-contract=fast -fno-math-errno -Wall -Wextra -Werror -MMD -MP
-OBJECTS := fuzz.o plan.o runtime.o $(notdir $(patsubst %.cpp,%.o,$(wildcard ../../csrc/cpu/isa_*.cpp)))
+OBJECTS := fuzz.o plan.o plan_backward.o runtime.o $(notdir $(patsubst %.cpp,%.o,$(wildcard ../../csrc/cpu/isa_*.cpp)))
 VPATH := ../../csrc/cpu
 
 sanitized_CXX = $(CXX) -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all

@@ -10,6 +10,24 @@
 
 namespace ehat {
 
+inline Tensor tensor(Matrix m) {
+  return {m.data, Element(m.dtype), {1, m.rows, m.cols}, {0, m.row_stride, m.col_stride}};
+}
+
+inline Tensor tensor(std::vector<Index>& own) {
+  return {reinterpret_cast<char*>(own.data()), Element::i64, {1, 1, Index(own.size())}, {0, 0, 1}};
+}
+
+template <class Work>
+void expect_refusal(Work work) {
+  try {
+    work();
+  } catch (const std::invalid_argument&) {
+    return;
+  }
+  throw std::runtime_error("a spoilt operand was taken");
+}
+
 inline Plan layer_plan(bool is_cached) {
   std::vector<Step> steps;
   const auto step = [&](Op op, std::vector<int> operands, Activation activation = {}) {
@@ -155,15 +173,6 @@ class LayerCall {
     return rows > 1 && trial_.one_in(3) ? floats(cols, rows).transposed() : floats(rows, cols);
   }
 
-  static Tensor tensor(Matrix m) {
-    return {m.data, Element(m.dtype), {1, m.rows, m.cols}, {0, m.row_stride, m.col_stride}};
-  }
-
-  static Tensor tensor(std::vector<Index>& own) {
-    return {
-        reinterpret_cast<char*>(own.data()), Element::i64, {1, 1, Index(own.size())}, {0, 0, 1}};
-  }
-
   Tensor in_sequences(Matrix m) const {
     const Index rows = m.rows / sequences_;
     return {m.data, Element(m.dtype), {sequences_, rows, m.cols}, {rows * m.cols, m.cols, 1}};
@@ -189,17 +198,13 @@ inline void check_plan(Trial& trial) {
     const auto [sequences, rows, cols] = run.result_shape();
     std::vector<float> workspace(run.workspace_bytes() / 4, NAN);
     std::vector<char> result(sequences * rows * cols * size_of(DType(call.input().element)));
-    run(trial.kernels, reinterpret_cast<char*>(workspace.data()), result.data(), trial.threads());
+    run(trial.kernels, reinterpret_cast<char*>(workspace.data()), nullptr, result.data(),
+        trial.threads());
     if (std::memcmp(result.data(), call.by_kernels(launches.size()).data, result.size()))
       throw std::runtime_error("the result is not that of the kernels");
 
     call.spoil(launches.back());
-    try {
-      Run(call.input(), launches);
-    } catch (const std::invalid_argument&) {
-      continue;
-    }
-    throw std::runtime_error("a spoilt operand was taken");
+    expect_refusal([&] { Run(call.input(), launches); });
   }
 }
 

@@ -6,6 +6,7 @@
 #include "check_attention.h"
 #include "check_matmul.h"
 #include "check_plan.h"
+#include "check_plan_backward.h"
 #include "check_rows.h"
 
 using namespace ehat;
@@ -21,7 +22,8 @@ constexpr std::pair<const char*, void (*)(Trial&)> kChecks[] = {
     {"rotary", check_rotary},
     {"gate", check_gate},
     {"AdamW", check_adamw},
-    {"plan", check_plan}};
+    {"plan", check_plan},
+    {"plan's gradients", check_plan_backward}};
 
 int main(int argc, char** argv) {
   if (argc != 3) return std::fputs("usage: fuzz FIRST_SEED COUNT\n", stderr), 2;
