@@ -12,7 +12,8 @@ from .machine import DEVICE, ON_GPU
 MODEL, PROMPT = "HuggingFaceTB/SmolLM2-135M", "The history of the city begins with"
 NEW_TOKENS, ROUNDS = 64, 7
 
-pytestmark = pytest.mark.parametrize("dtype", ["bf16"], indirect=True)
+# Not the fixture, which would skip a processor without bf16 instructions: one row needs none.
+pytestmark = pytest.mark.parametrize("dtype", [torch.bfloat16], ids=["bf16"])
 
 
 @pytest.fixture
@@ -40,6 +41,7 @@ def generating(kind, prompt, dtype):
 def test_decoding_against_generate(race, prompt, dtype):
     kinds = {"baseline": transformers.AutoModelForCausalLM, "ehat": ehat.SupernetForCausalLM}
     sides = {name: generating(kind, prompt, dtype) for name, kind in kinds.items()}
+    sides["baseline in fp32"] = generating(kinds["baseline"], prompt, torch.float32)
     race(sides, ROUNDS, dtype, calls=NEW_TOKENS)
 
 

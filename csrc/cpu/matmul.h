@@ -38,7 +38,8 @@ __attribute__((noinline)) void multiply_strip(const float* left, Index left_stri
                             1,           right.data + col / kPanelCols * right.size,
                             kPanelCols,  sums + col,
                             sums_stride, right.words,
-                            accumulate};
+                            accumulate,  left + kTileRows * left_stride,
+                            kLineWords};
     const Index vectors = ceil_div(right.cols - col, kLanes);
     if (kInPlace && col == 0) {
       multiply_tile<Dot, kTileRows, kTileVectors, true>(tile, vectors);

@@ -36,7 +36,7 @@ struct Bf16Dot {
 };
 #endif
 
-constexpr Index kStepWords = 384;
+constexpr Index kStepWords = 384, kLineWords = 16;
 
 // The depth is cut into equal steps, so that the last one is not a stub.
 template <class Dot>
@@ -58,6 +58,8 @@ struct TileOperands {
   Index c_row;
   Index words;
   bool accumulate;
+  const float* next = nullptr;  // for cold rows, where to go on fetching those after them
+  Index pace = 0;               // by so many words for each cache line that is read
 };
 
 // Multiplies kRows rows by `vectors` vectors of columns, at most kVectors. With kColdRows, `a` is
@@ -75,18 +77,26 @@ EHAT_INLINE void multiply_tile(const TileOperands t, Index vectors) {
     }
   }
   const float *a = t.a, *b = t.b;
+  const auto advance = [&](Index words) __attribute__((always_inline)) {
 #pragma GCC unroll 2
-  for (Index w = 0; w < t.words; ++w, a += t.a_step, b += t.b_step) {
-    if constexpr (kColdRows) __builtin_prefetch(a + (kRows + (w & 7)) * t.a_row, 0, 2);
-    Vec columns[kVectors];
-    EHAT_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load(b + v * kLanes);
-    EHAT_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Vec word = splat(a[r * t.a_row]);
-      EHAT_UNROLL for (int v = 0; v < kVectors; ++v) {
-        sums[r][v] = Dot::add(sums[r][v], word, columns[v]);
+    for (Index w = 0; w < words; ++w, a += t.a_step, b += t.b_step) {
+      Vec columns[kVectors];
+      EHAT_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load(b + v * kLanes);
+      EHAT_UNROLL for (int r = 0; r < kRows; ++r) {
+        const Vec word = splat(a[r * t.a_row]);
+        EHAT_UNROLL for (int v = 0; v < kVectors; ++v) {
+          sums[r][v] = Dot::add(sums[r][v], word, columns[v]);
+        }
       }
     }
+  };
+  Index left = t.words;
+  for (const float* next = t.next; kColdRows && left >= kLineWords;
+       left -= kLineWords, next += t.pace) {
+    EHAT_UNROLL for (int r = 0; r < kRows; ++r) __builtin_prefetch(next + r * t.a_row, 0, 2);
+    advance(kLineWords);
   }
+  advance(left);
   EHAT_UNROLL for (int r = 0; r < kRows; ++r) {
     EHAT_UNROLL for (int v = 0; v < kVectors; ++v) {
       float* c = t.c + r * t.c_row + v * kLanes;

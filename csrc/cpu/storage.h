@@ -70,6 +70,11 @@ EHAT_INLINE Vector read(const char* source, Index count) {
   const __mmask16 mask = (1u << count) - 1;
   if constexpr (sizeof value == 64) return _mm512_maskz_loadu_ps(mask, source);
   if constexpr (sizeof value == 32) return (Vector)_mm256_maskz_loadu_epi16(mask, source);
+#elif EHAT_LANES == 8
+  if constexpr (sizeof value == 32) {
+    const IntVec mask = lane_numbers() < static_cast<std::int32_t>(count);
+    return _mm256_maskload_ps(reinterpret_cast<const float*>(source), (__m256i)mask);
+  }
 #endif
   Vector partial{};
   std::memcpy(&partial, source, count * sizeof value[0]);

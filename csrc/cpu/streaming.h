@@ -7,57 +7,93 @@
 namespace ehat {
 namespace {
 
-constexpr Index kMaxStreamedRows = 16;
-constexpr int kStreamRows = 6;
+constexpr int kStreams = 4;  // weight rows that are read at once
 #if EHAT_LANES == 16 || defined(__aarch64__)
-constexpr int kStreams = 4;  // weight rows that are read at once: 24 sums in 32 registers
+constexpr int kStreamRows = 6;  // 24 sums in 32 registers
 #else
-constexpr int kStreams = 2;
+constexpr int kStreamRows = 3;
 #endif
+constexpr Index kStreamDepth = 768;  // so that the weight's rows stay in L1 between passes
 constexpr Index kStreamSumsStride = kMaxTaskCols + kLanes;
 
-// sums[row][line] = x[row] . weight[line], for the first kStreams lines. Lines past the weight's
-// end repeat its last one.
-template <DType kDType, int kRows>
-EHAT_INLINE void dot_lines(const float* x, Index x_stride, Index rows, const Matrix weight,
-                           float* sums) {
-  if constexpr (kRows > 1) {
-    if (rows < kRows) return dot_lines<kDType, kRows - 1>(x, x_stride, rows, weight, sums);
-  }
-  const char* lines[kStreams];
-  for (int i = 0; i < kStreams; ++i) lines[i] = weight.at(std::min<Index>(i, weight.rows - 1), 0);
-  // Rows are too short for the processor to find the next ones by itself.
-  const Index ahead = weight.rows >= 2 * kStreams ? kStreams * weight.row_stride : 0;
-  Vec totals[kRows][kStreams] = {};
-  const auto add = [&](Index at, Index count) __attribute__((always_inline)) {
-    Vec values[kStreams];
-    EHAT_UNROLL for (int i = 0; i < kStreams; ++i) {
-      values[i] = load(lines[i] + at * size_of(kDType), kDType, count);
-      __builtin_prefetch(lines[i] + (at + ahead) * size_of(kDType));
-    }
-    EHAT_UNROLL for (int r = 0; r < kRows; ++r) {
-      const Vec input = load(x + r * x_stride + at);
-      EHAT_UNROLL for (int i = 0; i < kStreams; ++i) totals[r][i] += input * values[i];
-    }
-  };
-  Index at = 0;
-  for (; at + kLanes <= weight.cols; at += kLanes) add(at, kLanes);
-  if (at < weight.cols) add(at, weight.cols - at);
-  EHAT_UNROLL for (int r = 0; r < kRows; ++r) {
-    EHAT_UNROLL for (int i = 0; i < kStreams; ++i) {
-      sums[r * kStreamSumsStride + i] = sum_lanes(totals[r][i]);
-    }
-  }
+// Four rows of a weight.
+struct Lines {
+  const char* start[kStreams];
+  Index apart, depth;
+  Index next,
+      pace;  // the byte of each to fetch next, and its step for each cache line that is read
+};
+
+// sums[i * apart] += the sum of the lanes of totals[i]
+EHAT_INLINE void add_lane_sums(const Vec (&totals)[kStreams], float* sums, Index apart) {
+  constexpr auto kAll = std::make_integer_sequence<int, kLanes>{};
+  Vec a = totals[0], b = totals[1], c = totals[2], d = totals[3];
+  exchange<1>(a, b, kAll), exchange<1>(c, d, kAll);
+  a += b, c += d;
+  exchange<2>(a, c, kAll);
+  a += c;
+  using Four = float __attribute__((vector_size(16)));
+  Four parts[kLanes / 4], total{};
+  std::memcpy(parts, &a, sizeof a);
+  EHAT_UNROLL for (const Four part : parts) total += part;
+  EHAT_UNROLL for (int i = 0; i < kStreams; ++i) sums[i * apart] += total[i];
 }
 
-// For a weight [out][in] whose inputs are adjacent.
+// One pass over the lines, which adds their products with kRows rows of x to the sums.
+template <DType kDType, int kRows>
+EHAT_INLINE void dot_lines(const float* x, Index x_stride, Index rows, Lines& lines, float* sums) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return dot_lines<kDType, kRows - 1>(x, x_stride, rows, lines, sums);
+  }
+  Vec totals[kRows][kStreams] = {};
+  const auto add = [&](Index at, Index count) __attribute__((always_inline)) {
+    Vec inputs[kRows];
+    EHAT_UNROLL for (int r = 0; r < kRows; ++r) inputs[r] = load(x + r * x_stride + at);
+    EHAT_UNROLL for (int i = 0; i < kStreams; ++i) {
+      const Vec values = load(lines.start[i] + at * size_of(kDType), kDType, count);
+      EHAT_UNROLL for (int r = 0; r < kRows; ++r) totals[r][i] += inputs[r] * values;
+    }
+  };
+  constexpr Index kRun = 32;
+  Index at = 0;
+  for (; at + kRun <= lines.depth; at += kRun) {
+    for (Index part = 0; part < kRun * size_of(kDType) / 64; ++part, lines.next += lines.pace) {
+      EHAT_UNROLL for (const char* line : lines.start) __builtin_prefetch(line + lines.next, 0, 2);
+    }
+#pragma GCC unroll 1  // or 16 registers would not hold the sums
+    for (Index i = at; i < at + kRun; i += kLanes) add(i, kLanes);
+  }
+  for (; at + kLanes <= lines.depth; at += kLanes) add(at, kLanes);
+  if (at < lines.depth) add(at, lines.depth - at);
+  EHAT_UNROLL for (int r = 0; r < kRows; ++r)
+      add_lane_sums(totals[r], sums + r * kStreamSumsStride, lines.apart);
+}
+
+// For a weight [out][in] whose inputs are adjacent. Lines past its end repeat its last one. The
+// passes over some lines share the fetching of those after them.
 template <DType kDType>
-void stream_lines(const float* x, Index x_stride, Index rows, const Matrix weight, float* sums) {
-  for (Index line = 0; line < weight.rows; line += kStreams) {
-    const Matrix rest = weight.block(line, 0, weight.rows - line, weight.cols);
-    for (Index row = 0; row < rows; row += kStreamRows) {
-      dot_lines<kDType, kStreamRows>(x + row * x_stride, x_stride, rows - row, rest,
-                                     sums + row * kStreamSumsStride + line);
+__attribute__((noinline)) void stream_lines(const float* x, Index x_stride, Index rows,
+                                            const Matrix weight, float* sums) {
+  const Index passes = ceil_div(rows, kStreamRows), count = ceil_div(weight.rows, kStreams);
+  // Far apart, the lines make four long streams, which a processor reads half as fast again.
+  const bool waits_for_memory = passes <= 2;
+  const Index apart = waits_for_memory ? count : 1, hop = waits_for_memory ? 1 : kStreams;
+  const Index steps =
+      waits_for_memory ? 1 : std::max<Index>(ceil_div(weight.cols, kStreamDepth), 1);
+  const Index step = round_up(ceil_div(weight.cols, steps), 32);
+  for (Index start = 0; start < weight.cols; start += step) {
+    for (Index line = 0; line < count * hop; line += hop) {
+      Lines lines{{},
+                  apart,
+                  std::min(step, weight.cols - start),
+                  hop * weight.row_stride * size_of(kDType),
+                  ceil_div(64, passes)};
+      for (int i = 0; i < kStreams; ++i)
+        lines.start[i] = weight.at(std::min(line + i * apart, weight.rows - 1), start);
+      for (Index row = 0; row < rows; row += kStreamRows) {
+        dot_lines<kDType, kStreamRows>(x + row * x_stride + start, x_stride, rows - row, lines,
+                                       sums + row * kStreamSumsStride + line);
+      }
     }
   }
 }
@@ -90,11 +126,14 @@ void stream_columns(const float* x, Index x_stride, Index rows, const Matrix wei
 template <DType kDType>
 void stream_rectangle(const Matmul& p, const Rectangle r) {
   const Matrix weight = p.right[0].block(r.col, 0, r.cols, p.left[0].cols);
-  const Index x_stride = round_up(weight.cols, 16);
+  const Index x_stride = round_up(weight.cols, 16) | 16;
   float* const x = scratch(r.rows * (x_stride + kStreamSumsStride));
   float* const sums = x + r.rows * x_stride;
-  std::fill_n(x, r.rows * (x_stride + kStreamSumsStride), 0.f);
-  for (Index row = 0; row < r.rows; ++row) load_row(p.left[0], row, x + row * x_stride);
+  for (Index row = 0; row < r.rows; ++row) {
+    std::fill(x + row * x_stride + weight.cols, x + (row + 1) * x_stride, 0.f);
+    load_row(p.left[0], row, x + row * x_stride);
+    std::fill_n(sums + row * kStreamSumsStride, round_up(r.cols, kLanes), 0.f);
+  }
   if (weight.col_stride == 1) {
     stream_lines<kDType>(x, x_stride, r.rows, weight, sums);
   } else {
@@ -104,10 +143,13 @@ void stream_rectangle(const Matmul& p, const Rectangle r) {
 }
 
 bool suits_streaming(const Matmul& p) {
-  constexpr Index kMaxDepth = 1 << 15;  // bounds the workspace, which holds whole rows
+  constexpr Index kMaxInputs = 1 << 19;  // bounds the workspace, which holds them all
   const Matrix& weight = p.right[0];
-  return p.out.rows <= kMaxStreamedRows && p.left.size() == 1 && !p.left_sums &&
-         weight.cols <= kMaxDepth && (weight.col_stride == 1 || weight.row_stride == 1);
+  // With 8 lanes it stays ahead for a whole sentence, whose rows need no padding here.
+  const Index most_rows = kLanes == 8 && weight.col_stride == 1 ? 56 : 16;
+  return p.out.rows <= most_rows && p.left.size() == 1 && !p.left_sums &&
+         p.out.rows * weight.cols <= kMaxInputs &&
+         (weight.col_stride == 1 || weight.row_stride == 1);
 }
 
 void stream(const Matmul& p, int threads) {

@@ -12,12 +12,17 @@ namespace {
 constexpr Index kMaxSwappedRows = 192;
 constexpr Index kSwapPanel = kWideVectors * kLanes;
 
+// The panels share the fetching of the next lines. At the pace of the reading, lines whose
+// stride is a multiple of 4 KiB would all meet in one set of L1.
 template <int kLines>
 __attribute__((noinline)) void multiply_lines(TileOperands tile, Index rows) {
+  tile.next = tile.a + kLines * tile.a_row;
+  tile.pace = ceil_div(kLineWords, ceil_div(rows, kSwapPanel));
   for (Index row = 0; row < rows; row += kSwapPanel) {
     multiply_tile<Fp32Dot, kLines, kWideVectors, true>(tile, ceil_div(rows - row, kLanes));
     tile.b += kSwapPanel * kStepWords;
     tile.c += kSwapPanel;
+    tile.next += tile.pace * (tile.words / kLineWords);
   }
 }
 
