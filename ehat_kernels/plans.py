@@ -83,26 +83,53 @@ def kernels_for(x: Tensor) -> Any:
     return kernels.for_product(LinearSpec(rows, 1, 1, autocast or x.dtype), is_recorded).for_plans
 
 
-def run(kernels: Any, x: Tensor, launches: Sequence[tuple[Plan[Call], Call]]) -> Tensor | None:
-    """Each plan takes the result of the one before. Where an operand does not fit, nothing is
-    written and the result is None: the ops will serve that call, or say what is wrong with it."""
-    from .backends.cpu import native
+class Chain(Generic[Call]):
+    """Plans with their tensors and sizes, of which each takes the result of the one before."""
 
-    given = [[get(call) for get in plan.tensors] for plan, call in launches]  # kept to the end
-    bound = [
-        (plan.native, _described(tensors), [get(call) for get in plan.sizes], ())
-        for (plan, call), tensors in zip(launches, given, strict=True)
-    ]
-    try:
-        checked = native.Run(*_described([x]), bound, False, None)
-    except ValueError:
-        return None
-    return _result(kernels, checked, x, 0)
+    def __init__(self, kernels: Any, launches: Sequence[tuple[Plan[Call], Call]]) -> None:
+        self.kernels = kernels
+        self._given = [[get(call) for get in plan.tensors] for plan, call in launches]
+        self._launches = [
+            (plan.native, _described(tensors), [get(call) for get in plan.sizes], ())
+            for (plan, call), tensors in zip(launches, self._given, strict=True)
+        ]
+
+    def __call__(self, x: Tensor) -> Tensor | None:
+        """Where an operand does not fit, nothing is written and the result is None: the ops will
+        serve that call, or say what is wrong with it."""
+        try:
+            checked = self._checked(*_described([x]))
+        except ValueError:
+            return None
+        return _result(self.kernels, checked, x, 0)
+
+    def _checked(self, x: object) -> Any:
+        from .backends.cpu import native
+
+        return native.Run(x, self._launches, False, None)
+
+
+class LastingChain(Chain[Call]):
+    """For many calls, between which the tensors' values may change. One that has moved does not
+    fit. Their storages are held, so that no other tensor can take such an address."""
+
+    def __init__(self, kernels: Any, launches: Sequence[tuple[Plan[Call], Call]]) -> None:
+        super().__init__(kernels, launches)
+        self._tensors = [x for tensors in self._given for x in tensors if x is not None]
+        self._storages = [*map(Tensor.untyped_storage, self._tensors)]
+        self._addresses = [*map(Tensor.data_ptr, self._tensors)]
+        self._run: Any = None
+
+    def _checked(self, x: object) -> Any:
+        if [*map(Tensor.data_ptr, self._tensors)] != self._addresses:
+            raise ValueError("a tensor has moved")
+        self._run = self._run.on(x) if self._run else super()._checked(x)
+        return self._run
 
 
 def run_for_backward(kernels: Any, x: Tensor, plan: Plan[Call], call: Call) -> Tensor | None:
-    """As `run`, with dropout and autocast, as one node of autograd. The plan must be made of
-    linears, attention and norms."""
+    """One plan of linears, attention and norms as a node of autograd, with dropout and autocast.
+    As for a chain, the result is None where an operand does not fit."""
     dropouts = [read_dropout(draw(get(call), x.device)) for get in plan.rates]
     launch = _Launch(plan.native, [get(call) for get in plan.sizes], dropouts, _autocast())
     tensors = x, *(get(call) for get in plan.tensors)

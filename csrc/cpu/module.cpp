@@ -266,6 +266,7 @@ PYBIND11_MODULE(_cpu, m) {
         return Run(x, std::move(launches), for_backward,
                    autocast ? std::optional(Element(*autocast)) : std::nullopt);
       }))
+      .def("on", &Run::on)
       .def("kept_bytes", &Run::kept_bytes)
       .def("result_shape", &Run::result_shape)
       .def("workspace_bytes", &Run::workspace_bytes)

@@ -139,7 +139,7 @@ class Run::Walk {
 
   Value attention(const Step& step, const Operands& in) {
     const auto& [q, k, v, mask, query_ends, key_ends, bias] = in;
-    const Index heads = next_size(), key_heads = next_size(), keys = next_size();
+    const Index heads = next_size(), key_heads = next_size(), keys = k.shape[1];
     const Matrix rows = all_rows(q);
     require(heads > 0 && key_heads > 0 && rows.cols % heads == 0 && heads % key_heads == 0,
             "heads do not divide the width");
@@ -224,7 +224,9 @@ class Run::Walk {
       std::memmove(target.at(places[row % tokens], 0) + row / tokens * cache.strides[0] * size,
                    rows.at(row, 0), rows.cols * size);
     }
-    return {cache};
+    Tensor filled = cache;
+    filled.shape[1] = places.back() + 1;
+    return {filled};
   }
 
   // An operand that may be left out, and otherwise has x's very shape.
@@ -290,6 +292,10 @@ Plan::Plan(std::vector<Step> own)
     for (const int operand : step.operands) {
       require(kGiven <= operand && operand < Index(number), "a step reads a later one");
       if (operand == kGiven) continue;
+      // Or the size of a buffer would depend on an index, which may change after it is measured.
+      const bool is_cache = operand > 0 && steps[operand - 1].op == Op::put;
+      require(!is_cache || (step.op == Op::attention && operand != step.operands[0]),
+              "a cache holds only keys and values");
       last_reader[operand] = number;
       is_kept[operand] |= step.op != Op::norm;
     }

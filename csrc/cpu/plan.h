@@ -32,12 +32,12 @@ enum class Op {
   linear,     // x, weight, bias; outputs
   norm,       // x, residual, weight, bias
   head_norm,  // x, weight
-  attention,  // q, k, v, key mask, offsets, key offsets, relative bias; heads, key heads, keys
+  attention,  // q, k, v, key mask, offsets, key offsets, relative bias; heads, key heads
   rotary,     // x, turns
   gate,       // gate, up
   add,        // a, b
   take,       // x, the numbers of some rows
-  put,        // cache, slots, x. Its result is the cache
+  put,        // cache, slots, x. Its result is the cache up to the last slot, for attention
 };
 
 constexpr int kGiven = -1;  // as an operand, the launch's next tensor
@@ -91,6 +91,9 @@ class Run {
   // `autocast`, linears give that element, and operands may differ in theirs.
   Run(Tensor x, std::vector<Launch> launches, bool for_backward = false,
       std::optional<Element> autocast = std::nullopt);
+
+  // The same launches for another input, with the indices that their tensors hold now.
+  Run on(Tensor x) const { return Run(x, launches_, for_backward_, autocast_); }
 
   Shape result_shape() const { return result_shape_; }
   Index workspace_bytes() const { return total(buffer_bytes_); }

@@ -6,7 +6,7 @@ It makes the same kernel calls, and tests/models/test_plans.py holds every famil
 from collections.abc import Iterable
 from functools import cache
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -60,14 +60,35 @@ class _Kind(NamedTuple):
     selects: bool
 
 
-def run_planned(x: Tensor, calls: Iterable[Call]) -> Tensor | None:
+def run_planned(x: Tensor, calls: list[Call]) -> Tensor | None:
     """All layers at once. None if they must go one by one, as for training or on a GPU."""
-    if torch.is_grad_enabled() or not (kernels := plans.kernels_for(x)):
+    if not (kernels := _for_inference(x)) or not _all_suit(calls):
         return None
-    calls = [*calls]
-    if any(not _suits(call) or any(map(drops, _rates(call.size))) for call in calls):
-        return None
-    return plans.run(kernels, x, [*map(_launch, calls)])
+    return plans.Chain(kernels, [*map(_launch, calls)])(x)
+
+
+class PlannedStep:
+    """The calls of a decoding step, which serve the next ones too, as a GPU's graph does."""
+
+    def __init__(self, kernels: object, x: Tensor, calls: list[Call]) -> None:
+        self._chain, self._shape = plans.LastingChain(kernels, [*map(_launch, calls)]), x.shape
+        self._turns = calls[0].tokens.turns or {}
+        self._slots = cast(KVCache, calls[0].cache).slots
+
+    @classmethod
+    def of(cls, x: Tensor, calls: Iterable[Call]) -> "PlannedStep | None":
+        if not (kernels := _for_inference(x)) or not _all_suit(calls := [*calls]):
+            return None
+        return cls(kernels, x, calls)
+
+    def __call__(self, x: Tensor, positions: Tensor, slots: Tensor) -> Tensor | None:
+        """None if the calls no longer serve."""
+        if x.shape != self._shape or _for_inference(x) is not self._chain.kernels:
+            return None
+        self._slots.copy_(slots)
+        for rotary, turns in self._turns.items():
+            turns.copy_(rotary.turns(positions))
+        return self._chain(x)
 
 
 def train_planned(x: Tensor, call: Call) -> Tensor | None:
@@ -81,6 +102,14 @@ def train_planned(x: Tensor, call: Call) -> Tensor | None:
     if any(own is not None for own in (source, cached, tokens.read, tokens.bias)):
         return None
     return plans.run_for_backward(kernels, x, *_launch(call))
+
+
+def _for_inference(x: Tensor) -> object:
+    return None if torch.is_grad_enabled() else plans.kernels_for(x)
+
+
+def _all_suit(calls: list[Call]) -> bool:
+    return all(_suits(call) and not any(map(drops, _rates(call.size))) for call in calls)
 
 
 def _suits(call: Call) -> bool:
@@ -153,11 +182,7 @@ class _LayerPlan(plans.Plan[_Bound]):
             lambda c: _starts(c.tokens.after_reading()),
             lambda c: _starts(c.tokens),
             _relative_bias,
-            sizes=[
-                lambda c: c.size.num_heads,
-                lambda c: c.size.key_heads or c.size.num_heads,
-                lambda c: c.cache.filled.length if c.cache else c.tokens.rows,
-            ],
+            sizes=[lambda c: c.size.num_heads, lambda c: c.size.key_heads or c.size.num_heads],
             dropout=lambda c: c.size.attention_dropout,
             **self._style.mask._asdict(),
         )
@@ -166,7 +191,7 @@ class _LayerPlan(plans.Plan[_Bound]):
     def cross_attention(self, x: int) -> int:
         q = self._linear(_CROSS, 0, self._before(_CROSS, x), lambda c: c.size.attention_width)
         source = lambda c: c.source.k, lambda c: c.source.v, lambda c: c.source.mask
-        sizes = [*[lambda c: c.size.cross_heads] * 2, lambda c: c.source.k.size(1)]
+        sizes = [lambda c: c.size.cross_heads] * 2
         mixed = self.step("attention", q, *source, *[_nothing] * 3, sizes=sizes)
         return self._after(_CROSS, x, mixed)
 

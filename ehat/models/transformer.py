@@ -1,7 +1,7 @@
 """A stack of layers, and the one loop that runs them."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +46,20 @@ class Transformer(nn.Module):
             return tokens._replace(turns={own: own.turns(positions) for own in self.rotaries})
         return tokens._replace(bias=self.relative_bias) if self.has_relative_bias else tokens
 
+    def calls(
+        self,
+        sizes: Sizes,
+        tokens: Tokens,
+        beside: Mapping[int, Beside] | None,
+        positions: Tensor | None,
+    ) -> Iterator[Call]:
+        """Only the last layer is told which rows are read."""
+        tokens = self.placing(tokens, positions)
+        layers, last, whole = self.blocks, max(sizes.layers), tokens._replace(read=None)
+        for number, size in sizes.layers.items():
+            own = beside[number] if beside else Beside()
+            yield Call(layers[number], size, tokens if number == last else whole, *own)
+
     @torch.compiler.disable  # or each subnet would be compiled anew, with its sublayers in parts
     def run_layers(
         self,
@@ -56,21 +70,15 @@ class Transformer(nn.Module):
         inputs: dict[int, Tensor] | None = None,
         positions: Tensor | None = None,
     ) -> Tensor:
-        """Only the last layer is told which rows are read. `inputs` gets each one's input."""
-        tokens = self.placing(tokens, positions)
-        layers, last, whole = self.blocks, max(sizes.layers), tokens._replace(read=None)
-        arguments: dict[int, tuple[Any, ...]] = {
-            number: (size, tokens if number == last else whole, *(beside[number] if beside else ()))
-            for number, size in sizes.layers.items()
-        }
-        calls = (Call(layers[number], *own) for number, own in arguments.items())
+        """`inputs` gets each one's input."""
+        calls = [*self.calls(sizes, tokens, beside, positions)]
         if inputs is None and (out := run_planned(x, calls)) is not None:
             return out
-        for number, own in arguments.items():
+        for number, call in zip(sizes.layers, calls, strict=True):
             if inputs is not None:
                 inputs[number] = x
-            out = train_planned(x, Call(layer := layers[number], *own))
-            x = layer(x, *own) if out is None else out
+            out = train_planned(x, call)
+            x = call.layer(x, *call[1:]) if out is None else out
         return x
 
     def run_packed(

@@ -2,6 +2,7 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -125,6 +126,23 @@ def test_a_weight_that_no_longer_fits_gets_the_ops_error(spoil, error):
     spoil(model.blocks()[1].weights()[-1].matrices[0])
     with pytest.raises((ValueError, TypeError), match=error):
         model(**batch)
+
+
+def test_decoding_binds_its_plans_again_only_for_a_weight_that_has_moved():
+    model, _ = model_of("llama", ehat.SupernetForCausalLM)
+    weight = model.blocks()[0].weights()[-1].matrices[0]
+
+    def logits():
+        decoder = model.start_decoding(torch.tensor([[3, 4]]), None, None, 1, 8).decoder
+        for step in range(6):
+            if step == 3:
+                weight.data = -weight
+            yield decoder.step([5], [0], [0])
+        weight.data = -weight
+
+    with mock.patch.object(plans, "LastingChain", wraps=plans.LastingChain) as bound:
+        assert_planned_alike(lambda: [*logits()])
+    assert bound.call_count == 2
 
 
 def test_layers_are_called_where_somebody_could_tell():

@@ -80,7 +80,7 @@ class LayerCall {
     give({tensor(query_), tensor(bias_), tensor(head_gain_), tensor(turns_), tensor(key_), none});
     if (is_cached_) give({in_sequences(cache_), numbers});
     give({mask, ends, ends, tensor(distances_), tensor(out_), none});
-    return {&plan, given, {inner_, key_width_, heads_, key_heads_, keys_, width_}};
+    return {&plan, given, {inner_, key_width_, heads_, key_heads_, width_}};
   }
 
   // So that the run would otherwise reach outside some memory.
@@ -89,7 +89,7 @@ class LayerCall {
     if (fault == 0) numbers_.back() = trial_.one_in(2) ? -1 : keys_;
     if (fault == 1 && !is_cached_) ++ends_.back();
     if (fault == 1 && is_cached_) own.given[own.given.size() - 6].shape[2] -= 1;
-    if (fault == 2) own.sizes[trial_.between(0, 5)] += 1000;
+    if (fault == 2) own.sizes[trial_.between(0, 4)] += 1000;
     if (fault == 3) own.given[own.given.size() - 2].shape[2] = inner_ - 1;
     if (fault == 4) own.given[own.given.size() - 2] = {};
     if (fault == 5) own.given.pop_back();
@@ -194,7 +194,7 @@ inline void check_plan(Trial& trial) {
   for (int round = 0; round < 2; ++round) {
     LayerCall call(trial, is_cached);
     std::vector<Launch> launches(trial.between(1, 2), call.launch(plan));
-    const Run run(call.input(), launches);
+    const Run run = Run(call.input(), launches).on(call.input());
     const auto [sequences, rows, cols] = run.result_shape();
     std::vector<float> workspace(run.workspace_bytes() / 4, NAN);
     std::vector<char> result(sequences * rows * cols * size_of(DType(call.input().element)));

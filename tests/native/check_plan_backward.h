@@ -40,7 +40,7 @@ class TrainedCall {
   Run run(const Plan& plan) {
     const std::vector<Tensor> own = given({parameters_.begin(), parameters_.end()}, true);
     const Launch launch{
-        &plan, own, {inner_, inner_, inner_, heads_, heads_, rows_, ffn_, width_}, dropouts_};
+        &plan, own, {inner_, inner_, inner_, heads_, heads_, ffn_, width_}, dropouts_};
     return Run(tensor(x_), {launch}, true,
                is_mixed_ ? std::optional(Element(dtype_)) : std::nullopt);
   }

@@ -12,6 +12,7 @@ from ...errors import InputError
 from ..kv_cache import Keys, KVCache
 from ..packing import Tokens
 from ..parts import Projection, Weights, owner
+from ..planning import PlannedStep
 from ..sizes import SizeLike, Sizes
 from ..transformer import Beside, Transformer
 from .workspaces import BUCKET, Workspace, shelf_of
@@ -35,7 +36,7 @@ class CachedDecoder:
         """`embed` takes ids and positions, and `words` is the output layer. The `sources` are each
         layer's keys of the encoder's output, which a sentence's beams share."""
         self._model, self._stack, self._sizes = model, stack, sizes
-        self._embed, self._words = embed, words
+        self._embed, self._words, self._tokens = embed, words, Tokens(sizes.hidden_size)
         self._sources = [x for source in sources for x in source[:3] if isinstance(x, Tensor)]
         self._weights = {
             number: stack.blocks[number].weights(own.num_heads, own.group_size)
@@ -57,6 +58,7 @@ class CachedDecoder:
         autocast = torch.is_autocast_enabled(device.type)
         dtype = torch.get_autocast_dtype(device.type) if autocast else x.dtype
         self._length, self._beams, self._sentences = length, beams, count
+        self._planned: PlannedStep | None = None
         self._recorder = graphs.recorder_on(device) if steps > 1 else None
         if self._recorder is None:
             self._space = self._allocate(length + steps - 1, dtype)
@@ -66,7 +68,7 @@ class CachedDecoder:
         self._space.key_mask.fill_(True)[:count, :length] = real
         self._space.positions.zero_()[:count] = positions[:, -1:]
         slots = torch.arange(length, device=device)
-        return self._logits(self._run(x, positions, slots, length, beams=1)[:, -1])
+        return self._logits(self._run(x, positions, self._beside(count, slots, length, 1))[:, -1])
 
     def step(
         self, tokens: Sequence[int], parents: Sequence[int], sentences: Sequence[int]
@@ -157,7 +159,13 @@ class CachedDecoder:
         positions = space.positions[:rows].add_(1).clamp(max=self._stack.max_length - 1)
         x = self._embed(space.tokens[:rows], positions, self._sizes)
         slots = space.used.long().view(1) - 1
-        return self._logits(self._run(x, positions, slots, length, self._beams)[:, 0])
+        out = self._planned(x, positions, slots) if self._planned else None
+        if out is None:
+            beside = self._beside(rows, slots, length, self._beams)
+            calls = self._stack.calls(self._sizes, self._tokens, beside, positions)
+            self._planned = PlannedStep.of(x, calls)  # for the steps after this one
+            out = self._run(x, positions, beside)
+        return self._logits(out[:, 0])
 
     def _reorder(self, parents: Sequence[int], sentences: Sequence[int]) -> None:
         space, device = self._space, self._space.cache.device
@@ -171,11 +179,13 @@ class CachedDecoder:
             for tensor in self._sources:
                 tensor[: len(kept)] = tensor.index_select(0, kept)
 
-    def _run(
-        self, x: Tensor, positions: Tensor, slots: Tensor, length: SizeLike, beams: int
-    ) -> Tensor:
-        """`x` is [rows, new tokens, width]. Their keys go to `slots`, which end at `length`."""
-        rows, beside = len(x), {}
+    def _run(self, x: Tensor, positions: Tensor, beside: dict[int, Beside]) -> Tensor:
+        """`x` is [rows, new tokens, width]."""
+        return self._stack.run_layers(x, self._sizes, self._tokens, beside, positions=positions)
+
+    def _beside(self, rows: int, slots: Tensor, length: SizeLike, beams: int) -> dict[int, Beside]:
+        """The new tokens' keys go to `slots`, which end at `length`."""
+        beside = {}
         mask = self._space.key_mask[:rows] if self._is_padded else None
         caches, sources = (
             self._space.cache[:, :, :rows],
@@ -189,8 +199,7 @@ class CachedDecoder:
                 else None
             )
             beside[number] = Beside(source, KVCache(Keys(k, v, mask, None, length), slots), weights)
-        tokens = Tokens(self._sizes.hidden_size)
-        return self._stack.run_layers(x, self._sizes, tokens, beside, positions=positions)
+        return beside
 
 
 def _in_buckets(length: int) -> int:
