@@ -67,17 +67,9 @@ int useful_threads(const Matmul& p, int threads) {
   return static_cast<int>(std::clamp<double>(work / kWorkPerThread, 1, threads));
 }
 
-// Calls body on rectangles that have all the rows, and a multiple of `step` columns.
-template <class Body>
-void for_column_runs(const Matmul& p, Index step, int threads, Body body) {
-  const Index rows = p.out.rows, cols = p.out.cols;
-  if (rows == 0 || cols == 0) return;
-  threads = useful_threads(p, threads);
-  const Index tasks = round_up(ceil_div(cols, kMaxTaskCols), threads);
-  const Index task_cols = round_up(ceil_div(cols, tasks), step);
-  parallel_for(ceil_div(cols, task_cols), threads, [&](Index task) {
-    body({0, task * task_cols, rows, std::min(task_cols, cols - task * task_cols)});
-  });
+// The fewest columns that give each thread as many tasks.
+Index even_columns(const Matmul& p, int threads) {
+  return ceil_div(p.out.cols, round_up(ceil_div(p.out.cols, kMaxTaskCols), threads));
 }
 
 }  // namespace

@@ -118,8 +118,6 @@ void multiply_rectangle(const Matmul& p, const Rectangle r) {
 template <class Dot>
 void multiply(const Matmul& p, int threads) {
   const Index rows = p.out.rows, cols = p.out.cols, depth = p.left[0].cols;
-  if (rows == 0 || (cols == 0 && !p.left_sums)) return;
-  threads = useful_threads(p, threads);
 
   // L3 keeps up with tiles of 8 lanes, so wider tasks pay there, which pack the left less often.
   const Index right_bytes = l2_cache_bytes() * (kLanes == 8 ? 12 : 5) / 8;
@@ -146,6 +144,8 @@ void multiply(const Matmul& p, int threads) {
 }
 
 void matmul(const Matmul& p, int threads) {
+  if (p.out.rows == 0 || (p.out.cols == 0 && !p.left_sums)) return;
+  threads = useful_threads(p, threads);
   if (suits_streaming(p)) return stream(p, threads);
   if (suits_swapping(p)) return multiply_swapped(p, threads);
   prefer_huge_pages(p.out);

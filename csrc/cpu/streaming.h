@@ -123,23 +123,31 @@ void stream_columns(const float* x, Index x_stride, Index rows, const Matrix wei
   }
 }
 
+// Takes runs of columns until none is left. They shrink to `least`, so that threads of unlike speed
+// end together.
 template <DType kDType>
-void stream_rectangle(const Matmul& p, const Rectangle r) {
-  const Matrix weight = p.right[0].block(r.col, 0, r.cols, p.left[0].cols);
-  const Index x_stride = round_up(weight.cols, 16) | 16;
-  float* const x = scratch(r.rows * (x_stride + kStreamSumsStride));
-  float* const sums = x + r.rows * x_stride;
-  for (Index row = 0; row < r.rows; ++row) {
-    std::fill(x + row * x_stride + weight.cols, x + (row + 1) * x_stride, 0.f);
+void stream_runs(const Matmul& p, std::atomic<Index>& claimed, int threads, Index least) {
+  const Index rows = p.out.rows, depth = p.left[0].cols, x_stride = round_up(depth, 16) | 16;
+  float* const x = scratch(rows * (x_stride + kStreamSumsStride));
+  float* const sums = x + rows * x_stride;
+  for (Index row = 0; row < rows; ++row) {
+    std::fill(x + row * x_stride + depth, x + (row + 1) * x_stride, 0.f);
     load_row(p.left[0], row, x + row * x_stride);
-    std::fill_n(sums + row * kStreamSumsStride, round_up(r.cols, kLanes), 0.f);
   }
-  if (weight.col_stride == 1) {
-    stream_lines<kDType>(x, x_stride, r.rows, weight, sums);
-  } else {
-    stream_columns<kDType>(x, x_stride, r.rows, weight.transposed(), sums);
+  for (Index col = claimed; col < p.out.cols; col = claimed) {
+    const Index rest = p.out.cols - col, share = std::max(rest * 3 / (4 * threads), least);
+    const Index cols = std::min({round_up(share, kLanes), kMaxTaskCols, rest});
+    if (!claimed.compare_exchange_weak(col, col + cols)) continue;
+    for (Index row = 0; row < rows; ++row)
+      std::fill_n(sums + row * kStreamSumsStride, round_up(cols, kLanes), 0.f);
+    const Matrix weight = p.right[0].block(col, 0, cols, depth);
+    if (weight.col_stride == 1) {
+      stream_lines<kDType>(x, x_stride, rows, weight, sums);
+    } else {
+      stream_columns<kDType>(x, x_stride, rows, weight.transposed(), sums);
+    }
+    finish(p, {0, col, rows, cols}, sums, kStreamSumsStride);
   }
-  finish(p, r, sums, kStreamSumsStride);
 }
 
 bool suits_streaming(const Matmul& p) {
@@ -153,11 +161,14 @@ bool suits_streaming(const Matmul& p) {
 }
 
 void stream(const Matmul& p, int threads) {
-  for_column_runs(p, kLanes, threads, [&](const Rectangle r) {
-    if (p.right[0].dtype == DType::f32) return stream_rectangle<DType::f32>(p, r);
-    if (p.right[0].dtype == DType::bf16) return stream_rectangle<DType::bf16>(p, r);
-    stream_rectangle<DType::f16>(p, r);
-  });
+  // A transposed weight's rows would be cut too short.
+  const Index least = p.right[0].col_stride == 1 ? 16 : even_columns(p, threads);
+  const DType dtype = p.right[0].dtype;
+  const auto runs = dtype == DType::f32    ? stream_runs<DType::f32>
+                    : dtype == DType::bf16 ? stream_runs<DType::bf16>
+                                           : stream_runs<DType::f16>;
+  std::atomic<Index> claimed{0};
+  parallel_for(threads, threads, [&](Index) { runs(p, claimed, threads, least); });
 }
 
 }  // namespace

@@ -63,7 +63,10 @@ bool suits_swapping(const Matmul& p) {
 }
 
 void multiply_swapped(const Matmul& p, int threads) {
-  for_column_runs(p, kWideRows, threads, [&](const Rectangle r) { swap_rectangle(p, r); });
+  const Index cols = p.out.cols, run = round_up(even_columns(p, threads), kWideRows);
+  parallel_for(ceil_div(cols, run), threads, [&](Index task) {
+    swap_rectangle(p, {0, task * run, p.out.rows, std::min(run, cols - task * run)});
+  });
 }
 
 }  // namespace
