@@ -77,9 +77,9 @@ class PlannedStep:
 
     @classmethod
     def of(cls, x: Tensor, calls: Iterable[Call]) -> "PlannedStep | None":
-        if not (kernels := _for_inference(x)) or not _all_suit(calls := [*calls]):
+        if not (kernels := _for_inference(x)) or not _all_suit(listed := [*calls]):
             return None
-        return cls(kernels, x, calls)
+        return cls(kernels, x, listed)
 
     def __call__(self, x: Tensor, positions: Tensor, slots: Tensor) -> Tensor | None:
         """None if the calls no longer serve."""

@@ -93,7 +93,7 @@ def _in_step(
     workloads: Sequence[Workload], yardstick: Workload, repeats: int
 ) -> tuple[list[float], list[_Turn]]:
     """All calls go on side by side, and take turns whenever they yield."""
-    rng, paces, turns = random.Random(0), [], []
+    rng, paces, turns = random.Random(0), [], list[_Turn]()
     for _ in bar("Timing them", range(repeats)):
         calls = {own: own() for own in (yardstick, *workloads)}
         parts: dict[Workload, list[float]] = {own: [] for own in calls}
