@@ -77,8 +77,9 @@ class Transformer(nn.Module):
         for number, call in zip(sizes.layers, calls, strict=True):
             if inputs is not None:
                 inputs[number] = x
-            out = train_planned(x, call)
-            x = call.layer(x, *call[1:]) if out is None else out
+            if (out := train_planned(x, call)) is None:
+                out = call.layer(x, call.size, call.tokens, *(beside[number] if beside else ()))
+            x = out
         return x
 
     def run_packed(
