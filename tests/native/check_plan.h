@@ -74,7 +74,7 @@ class LayerCall {
                       {0, keys_, 1}};
     std::vector<Tensor> given{none, tensor(gain_), none};
     const auto give = [&](std::vector<Tensor> more) {
-      given.insert(given.end(), more.begin(), more.end());
+      for (const Tensor& own : more) given.push_back(own);
     };
     if (!is_cached_) give({numbers});
     give({tensor(query_), tensor(bias_), tensor(head_gain_), tensor(turns_), tensor(key_), none});
