@@ -163,8 +163,9 @@ class CachedDecoder:
         if out is None:
             beside = self._beside(rows, slots, length, self._beams)
             calls = self._stack.calls(self._sizes, self._tokens, beside, positions)
-            self._planned = PlannedStep.of(x, calls)  # for the steps after this one
-            out = self._run(x, positions, beside)
+            self._planned = PlannedStep.of(x, calls)
+            out = self._planned(x, positions, slots) if self._planned else None
+            out = self._run(x, positions, beside) if out is None else out
         return self._logits(out[:, 0])
 
     def _reorder(self, parents: Sequence[int], sentences: Sequence[int]) -> None:
