@@ -7,6 +7,7 @@
 #include <tuple>
 
 #include "api.h"
+#include "operands.h"
 #include "plan.h"
 
 namespace py = pybind11;
@@ -80,7 +81,6 @@ template <>
 struct type_caster<Tensor> {
   PYBIND11_TYPE_CASTER(Tensor, const_name("Tensor"));
   bool load(handle source, bool) {
-    static char nowhere;
     if (source.is_none()) return true;
     const auto [address, element, shape, strides] =
         source.cast<std::tuple<std::uintptr_t, int, tuple, tuple>>();

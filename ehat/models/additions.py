@@ -23,18 +23,24 @@ def check_nothing_added(model: nn.Module) -> None:
         )
 
 
+def is_hooked(module: nn.Module) -> bool:
+    """Accelerate's hooks replace `forward` on the module itself."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+    )
+
+
 def _first_ignored(parent: nn.Module, in_layer: bool) -> nn.Module | None:
     for module in parent._modules.values():
         if module is None:
             continue
         forward = type(module).forward
         if (in_layer or forward is _ONLY_HOLDS) and (
-            forward not in _HOLDERS_IN_A_LAYER
-            or "forward" in vars(module)
-            or module._forward_hooks
-            or module._forward_pre_hooks
-            or module._backward_hooks
-            or module._backward_pre_hooks
+            forward not in _HOLDERS_IN_A_LAYER or is_hooked(module)
         ):
             return module
         # A parametrisation is honoured, since it runs whenever the weight is read.

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ehat_kernels import Offsets, plans
 
+from .additions import is_hooked
 from .kv_cache import Keys, KVCache
 from .layer import Layer
 from .packing import Memory, Tokens
@@ -20,9 +21,6 @@ from .parts import Weights
 from .sizes import LayerSizes
 from .sublayers import Style, drops
 
-_HOOKS = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-_GLOBAL_HOOKS = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
-_own_hooks = attrgetter(*_HOOKS)
 _rates = attrgetter("attention_dropout", "ffn_dropout", "output_dropout", "activation_dropout")
 
 
@@ -116,7 +114,7 @@ def _suits(call: Call) -> bool:
     layer, _, tokens, source, cached, _ = call
     return (
         type(layer) is Layer
-        and not (any(_own_hooks(layer)) or any(_GLOBAL_HOOKS) or "forward" in vars(layer))
+        and not (is_hooked(layer) or nn.modules.module._has_any_global_hook())
         and isinstance(tokens.width, int)
         and (cached is None or isinstance(cached.filled.length, int))
         and not isinstance(source, Memory)
