@@ -1,8 +1,8 @@
 // The matrix product behind all three passes of a sliced linear layer.
 //
 // Each task owns a rectangle of the output and walks the whole depth in fixed steps, so the result
-// does not depend on the thread count. Per step, the right operand is packed to stay in L2 while
-// strips of the left one pass through L1.
+// does not depend on the thread count. Per step, the right operand is packed into panels, and the
+// left one meets them in strips.
 #pragma once
 
 #include "epilogue.h"
@@ -20,7 +20,10 @@ constexpr int kTileRows = 6, kTileVectors = 2;  // 12 sums in 16 registers
 #endif
 constexpr Index kPanelCols = kTileVectors * kLanes;
 constexpr Index kLeftStride = kStepWords + 16;  // not a power of two, to spread over cache sets
-constexpr Index kLeftRows = 96;
+constexpr Index kLeftRows = 96;                 // are packed at once
+// With 8 lanes a panel fits L1, and stays there while many tiles' rows pass. Otherwise those of one
+// tile stay, and the panels pass.
+constexpr Index kStripRows = kLanes == 8 ? kLeftRows : kTileRows;
 
 // A step's right operand.
 struct Panels {
@@ -28,23 +31,30 @@ struct Panels {
   Index size, cols, words;
 };
 
-// One tile's rows, across all the panels. kInPlace: they are read from the left operand itself.
+// Some rows across all the panels. kInPlace: they are read from the left operand itself.
 template <class Dot, bool kInPlace>
-__attribute__((noinline)) void multiply_strip(const float* left, Index left_stride,
+__attribute__((noinline)) void multiply_strip(const float* left, Index left_stride, Index rows,
                                               const Panels& right, float* sums, Index sums_stride,
                                               bool accumulate) {
   for (Index col = 0; col < right.cols; col += kPanelCols) {
-    const TileOperands tile{left,        kInPlace ? left_stride : kLeftStride,
-                            1,           right.data + col / kPanelCols * right.size,
-                            kPanelCols,  sums + col,
-                            sums_stride, right.words,
-                            accumulate,  left + kTileRows * left_stride,
-                            kLineWords};
     const Index vectors = ceil_div(right.cols - col, kLanes);
-    if (kInPlace && col == 0) {
-      multiply_tile<Dot, kTileRows, kTileVectors, true>(tile, vectors);
-    } else {
-      multiply_tile<Dot, kTileRows, kTileVectors>(tile, vectors);
+    for (Index row = 0; row < std::min(rows, kStripRows); row += kTileRows) {
+      const TileOperands tile{left + row * kLeftStride,
+                              kInPlace ? left_stride : kLeftStride,
+                              1,
+                              right.data + col / kPanelCols * right.size,
+                              kPanelCols,
+                              sums + row * sums_stride + col,
+                              sums_stride,
+                              right.words,
+                              accumulate,
+                              left + kTileRows * left_stride,
+                              kLineWords};
+      if (kInPlace && col == 0) {
+        multiply_tile<Dot, kTileRows, kTileVectors, true>(tile, vectors);
+      } else {
+        multiply_tile<Dot, kTileRows, kTileVectors>(tile, vectors);
+      }
     }
   }
 }
@@ -66,51 +76,86 @@ void add_row_sums(const float* left, Index rows, Index words, float* totals) {
   }
 }
 
+// A step of the depth, for one task's rectangle.
+struct DepthStep {
+  Rectangle r;
+  Matrix left;
+  Panels right;
+  bool is_first, is_last;
+  float* sums;  // between steps; null if there is only one
+  Index sums_stride;
+  float* left_sums;  // null if they are not wanted
+};
+
+// The start of a thread's scratch memory is for the rows in hand, whoever's task they belong to.
+constexpr Index rows_scratch(Index sums_stride) {
+  return kLeftRows * kLeftStride + kStripRows * sums_stride;
+}
+
 template <class Dot>
-void multiply_rectangle(const Matmul& p, const Rectangle r) {
+void multiply_rows(const Matmul& p, const DepthStep& s, Index first) {
+  const Matrix source = s.left.block(first, 0, std::min(kLeftRows, s.r.rows - first), s.left.cols);
+  const bool may_stay = kStripRows == kTileRows && is_packed<Dot>(source) && !s.left_sums;
+  const Index in_place = may_stay ? source.rows / kTileRows * kTileRows : 0;
+  float* const left = scratch(rows_scratch(s.sums_stride));
+  const auto left_at = [=](Index line, Index word) { return left + line * kLeftStride + word; };
+  if (in_place < source.rows) {
+    pack<Dot, Along::depth>(source.block(in_place, 0, source.rows - in_place, source.cols), left_at,
+                            kLeftStride);
+  }
+  for (Index line = 0; line < source.rows; line += kStripRows) {
+    const Index row = first + line, rows = std::min(kStripRows, source.rows - line);
+    const Rectangle strip{s.r.row + row, s.r.col, rows, s.r.cols};
+    const bool is_direct = holds_its_sums(p) && rows % kTileRows == 0;
+    float* const sums = is_direct ? reinterpret_cast<float*>(p.out.at(strip.row, strip.col))
+                        : s.sums  ? s.sums + row * s.sums_stride
+                                  : left_at(kLeftRows, 0);
+    const Index stride = is_direct ? p.out.row_stride : s.sums_stride;
+    if (s.is_last) prefetch_epilogue(p, strip);
+    if (line < in_place) {
+      multiply_strip<Dot, true>(reinterpret_cast<const float*>(source.at(line, 0)),
+                                source.row_stride / Dot::kPerWord, rows, s.right, sums, stride,
+                                !s.is_first);
+    } else {
+      const float* const packed = left_at(line - in_place, 0);
+      multiply_strip<Dot, false>(packed, kLeftStride, rows, s.right, sums, stride, !s.is_first);
+      if (s.left_sums) add_row_sums<Dot>(packed, rows, s.right.words, s.left_sums + row);
+    }
+    if (s.is_last && (!is_direct || has_epilogue(p))) finish(p, strip, sums, stride);
+  }
+}
+
+template <class Dot>
+void multiply_rectangle(const Matmul& p, const Rectangle r, int threads) {
   const Index depth = p.left[0].cols, step = step_words<Dot>(depth) * Dot::kPerWord;
   const Index steps_per_term = std::max<Index>(ceil_div(depth, step), 1);
   const Index steps = steps_per_term * static_cast<Index>(p.left.size());
   const Index panel_size = step / Dot::kPerWord * kPanelCols;
   const Index right_size = ceil_div(r.cols, kPanelCols) * panel_size;
-  const Index sums_stride = round_up(r.cols, kLanes) | 16;
-  const Index sums_rows = steps > 1 ? round_up(r.rows, kTileRows) : kTileRows;
-  float* const left = scratch(kLeftRows * kLeftStride + right_size + sums_rows * sums_stride);
-  float* const right = left + kLeftRows * kLeftStride;
-  const auto left_at = [=](Index line, Index word) { return left + line * kLeftStride + word; };
+  const Index sums_stride = round_up(r.cols, kLanes) | 16, own = rows_scratch(sums_stride);
+  const Index sums_size = steps > 1 ? round_up(r.rows, kTileRows) * sums_stride : 0;
+  float* const right = scratch(own + right_size + sums_size) + own;
   const auto right_at = [=](Index line, Index word) {
     return right + line / kPanelCols * panel_size + word * kPanelCols + line % kPanelCols;
   };
-  const bool sum_left = p.left_sums && r.col == 0, in_output = holds_its_sums(p);
+  const bool sum_left = p.left_sums && r.col == 0;
   float left_sums[kMaxTaskRows] = {};
 
   for (Index s = 0; s < steps; ++s) {
     const Index term = s / steps_per_term, start = s % steps_per_term * step;
-    const Index count = std::min(step, depth - start), words = ceil_div(count, Dot::kPerWord);
+    const Index count = std::min(step, depth - start);
     pack<Dot, Along::lines>(p.right[term].block(r.col, start, r.cols, count), right_at, kPanelCols);
-    const Panels panels{right, panel_size, r.cols, words};
-    const Matrix source = p.left[term].block(r.row, start, r.rows, count);
-    const Index in_place = is_packed<Dot>(source) && !sum_left ? r.rows / kTileRows * kTileRows : 0;
-    for (Index row = 0; row < r.rows; row += kTileRows) {
-      const Index rows = std::min<Index>(kTileRows, r.rows - row);
-      const Rectangle strip{r.row + row, r.col, rows, r.cols};
-      const bool is_direct = in_output && rows == kTileRows, is_last = s == steps - 1;
-      float* const sums = is_direct ? reinterpret_cast<float*>(p.out.at(strip.row, r.col))
-                                    : right + right_size + (steps > 1 ? row * sums_stride : 0);
-      const Index stride = is_direct ? p.out.row_stride : sums_stride;
-      if (is_last) prefetch_epilogue(p, strip);
-      if (row < in_place) {
-        multiply_strip<Dot, true>(reinterpret_cast<const float*>(source.at(row, 0)),
-                                  source.row_stride / Dot::kPerWord, panels, sums, stride, s > 0);
-      } else {
-        const Index line = (row - in_place) % kLeftRows;
-        const Matrix next = source.block(row, 0, std::min(kLeftRows, r.rows - row), count);
-        if (line == 0) pack<Dot, Along::depth>(next, left_at, kLeftStride);
-        multiply_strip<Dot, false>(left_at(line, 0), kLeftStride, panels, sums, stride, s > 0);
-        if (sum_left) add_row_sums<Dot>(left_at(line, 0), rows, words, left_sums + row);
-      }
-      if (is_last && (!is_direct || has_epilogue(p))) finish(p, strip, sums, stride);
-    }
+    const DepthStep in_hand{r,
+                            p.left[term].block(r.row, start, r.rows, count),
+                            {right, panel_size, r.cols, ceil_div(count, Dot::kPerWord)},
+                            s == 0,
+                            s == steps - 1,
+                            steps > 1 ? right + right_size : nullptr,
+                            sums_stride,
+                            sum_left ? left_sums : nullptr};
+    // Where cores differ in speed, the first to run out of rectangles takes some of these rows.
+    parallel_for(ceil_div(r.rows, kLeftRows), threads,
+                 [&](Index task) { multiply_rows<Dot>(p, in_hand, task * kLeftRows); });
   }
   if (sum_left) store_row(p.left_sums.block(0, r.row, 1, r.rows), 0, left_sums);
 }
@@ -119,9 +164,10 @@ template <class Dot>
 void multiply(const Matmul& p, int threads) {
   const Index rows = p.out.rows, cols = p.out.cols, depth = p.left[0].cols;
 
-  // L3 keeps up with tiles of 8 lanes, so wider tasks pay there, which pack the left less often.
-  const Index right_bytes = l2_cache_bytes() * (kLanes == 8 ? 12 : 5) / 8;
-  const Index in_cache = right_bytes / (4 * step_words<Dot>(depth));
+  // Panels that pass once for a tile's rows must stay in L2. Wider tasks pack the left less often.
+  const Index in_cache = kStripRows > kTileRows
+                             ? kMaxTaskCols
+                             : l2_cache_bytes() * 5 / 8 / (4 * step_words<Dot>(depth));
   const Index max_cols = std::clamp(in_cache / kPanelCols * kPanelCols, kPanelCols, kMaxTaskCols);
   const Index min_down = ceil_div(rows, kMaxTaskRows);
   const Index min_across = std::max<Index>(ceil_div(cols, max_cols), 1);
@@ -139,7 +185,7 @@ void multiply(const Matmul& p, int threads) {
     const Index row = task / across * task_rows, col = task % across * task_cols;
     if (row >= rows || (col >= cols && task % across > 0)) return;
     multiply_rectangle<Dot>(
-        p, {row, col, std::min(task_rows, rows - row), std::min(task_cols, cols - col)});
+        p, {row, col, std::min(task_rows, rows - row), std::min(task_cols, cols - col)}, threads);
   });
 }
 

@@ -37,6 +37,7 @@ struct Bf16Dot {
 #endif
 
 constexpr Index kStepWords = 384, kLineWords = 16;
+constexpr int kUnrolledWords = kLanes == 8 ? 8 : 2;  // a word takes only 6 cycles with 8 lanes
 
 // The depth is cut into equal steps, so that the last one is not a stub.
 template <class Dot>
@@ -78,7 +79,7 @@ EHAT_INLINE void multiply_tile(const TileOperands t, Index vectors) {
   }
   const float *a = t.a, *b = t.b;
   const auto advance = [&](Index words) __attribute__((always_inline)) {
-#pragma GCC unroll 2
+#pragma GCC unroll kUnrolledWords
     for (Index w = 0; w < words; ++w, a += t.a_step, b += t.b_step) {
       Vec columns[kVectors];
       EHAT_UNROLL for (int v = 0; v < kVectors; ++v) columns[v] = load(b + v * kLanes);

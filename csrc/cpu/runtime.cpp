@@ -41,75 +41,87 @@ void keeping_failure(std::exception_ptr& failure, Work work) {
   }
 }
 
-// The threads of one region. The leader waits only for tasks that have been claimed, and never for
-// a thread as such, which the system may have set aside.
-class Team {
- public:
-  void share(Index count, const std::function<void(Index)>& task) {
-    task_ = &task, count_ = count;
-    unfinished_ = count;
-    unclaimed_ = count;
-    work_until([&] { return unfinished_ == 0; });
-    if (failure) std::rethrow_exception(failure);
-  }
-
-  template <class Done>
-  void work_until(Done is_done) {
-    constexpr int kSpins = 1000;
-    for (int idle = 0; !is_done();) {
-      Index left = unclaimed_;
-      if (left > 0 && unclaimed_.compare_exchange_weak(left, left - 1)) {
-        keeping_failure(failure, [&] { (*task_)(count_ - left); });
-        --unfinished_, idle = 0;
-      } else if (idle == kSpins) {
-        std::this_thread::yield();
-      } else {
-        ++idle;
-#if defined(__x86_64__)
-        __builtin_ia32_pause();
-#endif
-      }
-    }
-  }
-
+// The tasks of one parallel_for. Its caller waits only for those that have been claimed, and never
+// for a thread as such, which the system may have set aside.
+struct alignas(64) Job {
+  const std::function<void(Index)>* task = nullptr;  // only read under a claim
+  Index count = 0;
+  std::atomic<Index> unclaimed{0}, unfinished{0};
   std::exception_ptr failure;
-
- private:
-  const std::function<void(Index)>* task_ = nullptr;  // only read under a claim
-  Index count_ = 0;
-  std::atomic<Index> unclaimed_{0}, unfinished_{0};
 };
 
-thread_local Team* led_team = nullptr;
+// A thread's place in a region, whose first job is the leader's. The others are posted by its
+// tasks.
+struct Seat {
+  std::vector<Job>* jobs = nullptr;
+  Job *own = nullptr,
+      *next = nullptr;  // `next` serves this thread's next parallel_for, if any does
+};
+thread_local Seat seat;
+
+bool run_a_task(Job& job) {
+  Index left = job.unclaimed;
+  if (left == 0 || !job.unclaimed.compare_exchange_weak(left, left - 1)) return left > 0;
+  Job* const next = std::exchange(seat.next, &job == seat.jobs->data() ? seat.own : nullptr);
+  keeping_failure(job.failure, [&] { (*job.task)(job.count - left); });
+  seat.next = next;
+  --job.unfinished;
+  return true;
+}
+
+// Takes tasks from the earliest job that has any.
+template <class Done>
+void work_until(Job* first, Job* last, Done is_done) {
+  constexpr int kSpins = 1000;
+  for (int idle = 0; !is_done();) {
+    if (std::any_of(first, last, run_a_task)) {
+      idle = 0;
+    } else if (idle == kSpins) {
+      std::this_thread::yield();
+    } else {
+      ++idle;
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#endif
+    }
+  }
+}
 
 }  // namespace
 
 void parallel_for(Index count, int threads, const std::function<void(Index)>& task) {
-  if (count <= 1 || threads <= 1) {
+  if (count <= 1 || threads <= 1 || (seat.jobs && !seat.next)) {
     for (Index i = 0; i < count; ++i) task(i);
     return;
   }
-  if (led_team) return led_team->share(count, task);
-  std::exception_ptr failure;
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-  for (Index i = 0; i < count; ++i) keeping_failure(failure, [&] { task(i); });
-  if (failure) std::rethrow_exception(failure);
+  if (!seat.jobs) return in_one_region(threads, [&] { parallel_for(count, threads, task); });
+  Job& job = *seat.next;
+  job.task = &task, job.count = count;
+  job.unfinished = count;
+  job.unclaimed = count;
+  // Within a task, a thread takes no other's work, which would overwrite its scratch memory.
+  work_until(&job, &job + (&job == seat.own ? 1 : seat.jobs->size()),
+             [&] { return job.unfinished == 0; });
+  if (job.failure) std::rethrow_exception(std::exchange(job.failure, nullptr));
 }
 
-void in_one_region([[maybe_unused]] int threads, const std::function<void()>& body) {
-  Team team;
+void in_one_region(int threads, const std::function<void()>& body) {
+  std::vector<Job> jobs(1 + threads);
+  std::atomic<int> seated{0};
   std::atomic<bool> is_over{false};
+  std::exception_ptr failure;
 #pragma omp parallel num_threads(threads)
   {
+    seat = {&jobs, &jobs[++seated], jobs.data()};
 #pragma omp master
     {
-      led_team = &team;
-      keeping_failure(team.failure, body);
-      led_team = nullptr, is_over = true;
+      keeping_failure(failure, body);
+      is_over = true;
     }
-    team.work_until([&] { return is_over.load(); });
+    work_until(jobs.data(), jobs.data() + jobs.size(), [&] { return is_over.load(); });
+    seat = {};
   }
-  if (team.failure) std::rethrow_exception(team.failure);
+  if (failure) std::rethrow_exception(failure);
 }
 
 float* scratch(Index floats) {

@@ -7,13 +7,14 @@
 
 namespace ehat {
 
-// Runs task(0) to task(count - 1) in any order, and rethrows the first exception.
+// Runs task(0) to task(count - 1) in any order, and rethrows the first exception. A task may call
+// it too: threads that have run out of work then help with that task.
 void parallel_for(Index count, int threads, const std::function<void(Index)>& task);
 
 // Runs `body` on this thread. The others stay awake meanwhile, for the tasks of its parallel_for.
 void in_one_region(int threads, const std::function<void()>& body);
 
-// The calling thread's workspace, aligned to a cache line. The next call invalidates it.
+// The calling thread's workspace, aligned to a cache line. Only a call for more moves it.
 float* scratch(Index floats);
 
 // Asks for huge pages under a large output that is about to be written. Allocators hand such blocks

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "../../csrc/cpu/runtime.h"
 #include "arrays.h"
 
 namespace ehat {
@@ -38,7 +39,9 @@ inline void check_matmul(Trial& trial) {
                     slope,
                     left_sums,
                     trial.one_in(2)};
-  trial.kernels.matmul(call, trial.threads());
+  const auto multiply = [&] { trial.kernels.matmul(call, trial.threads()); };
+  // A thread without a rectangle of its own takes rows from the others.
+  trial.one_in(2) ? multiply() : in_one_region(4, multiply);
 
   Table sums(rows, cols), row_sums(1, rows), weights(cols, depth);
   for (Index term = 0; term < terms; ++term) {

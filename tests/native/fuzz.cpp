@@ -8,10 +8,12 @@
 #include "check_plan.h"
 #include "check_plan_backward.h"
 #include "check_rows.h"
+#include "check_threads.h"
 
 using namespace ehat;
 
 constexpr std::pair<const char*, void (*)(Trial&)> kChecks[] = {
+    {"threads", check_threads},
     {"matmul", check_matmul},
     {"attention", check_attention},
     {"layer norm", check_layer_norm},
@@ -41,7 +43,7 @@ int main(int argc, char** argv) {
         }
       }
     }
-    std::printf("%s: %lu calls of each of %zu kernels pass\n", set, count, std::size(kChecks));
+    std::printf("%s: %lu rounds of %zu checks pass\n", set, count, std::size(kChecks));
     std::fflush(stdout);
   }
 }
