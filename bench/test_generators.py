@@ -3,6 +3,7 @@
 import random
 import statistics
 
+import pytest
 import torch
 import transformers
 
@@ -11,7 +12,7 @@ import ehat_kernels as ek
 from ehat.models.hat_config import hat_config
 
 from .baseline_generators import gpt_loss, hat_decode, hat_loss
-from .machine import DEVICE, ON_GPU
+from .machine import DEVICE, DTYPES, ON_GPU
 from .workload import Loop, OwnLoop
 
 ROUNDS, HAT_TOKENS, GPT_BATCH = 8, 4096, (8, 256)
@@ -128,9 +129,12 @@ def trimmed_mean(times):
     return statistics.mean(sorted(times)[tenth : len(times) - tenth])
 
 
-def test_translation_latency(race, dtype, rehearsal):
-    """Both sides hold their weights in `dtype`, so that neither casts."""
-    model = hat_model(rehearsal).eval()
+@pytest.mark.parametrize("precision", DTYPES if ON_GPU else ["fp32", "bf16"])
+def test_translation_latency(race, precision, rehearsal):
+    """Both sides hold their weights in that dtype, so that neither casts. Four rows need no bf16
+    instructions, so no processor is skipped."""
+    torch.manual_seed(0)
+    model, dtype = hat_model(rehearsal).eval(), DTYPES[precision]
     subnets = model.load_space().sample_distinct(TIMED_SUBNETS, seed=0)
     source = torch.randint(4, model.config.vocab_size, (1, SENTENCE), device=DEVICE)
     tokens = torch.randint(4, model.config.vocab_size, (SENTENCE, BEAMS), device=DEVICE)
