@@ -14,7 +14,7 @@ export PATH := $(abspath $(BIN)):$(PATH)
 # Python compiles what it imports, once. The installer would compile all, and most is never used.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint format benchmark fuzz fuzz-neon installs gpu-compile-all gpu-report
+.PHONY: demo test lint format benchmark fuzz fuzz-avx512 fuzz-neon installs gpu-compile-all gpu-report
 
 demo: $(VENV)/built
 	$(BIN)/python -m examples.demo
@@ -38,6 +38,9 @@ benchmark: $(VENV)/built
 
 fuzz:
 	$(MAKE) -C tests/native sanitized
+
+fuzz-avx512:
+	$(MAKE) -C tests/native emulated
 
 fuzz-neon:
 	$(MAKE) -C tests/native neon

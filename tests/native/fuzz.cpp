@@ -27,10 +27,20 @@ constexpr std::pair<const char*, void (*)(Trial&)> kChecks[] = {
     {"plan", check_plan},
     {"plan's gradients", check_plan_backward}};
 
+#ifdef EHAT_EMULATED
+namespace ehat {
+extern const Kernels kEmulatedKernels;
+}
+const std::pair<const char*, const Kernels*> kSets[] = {
+    {"emulated avx512_bf16", &kEmulatedKernels}};
+#else
+const auto kSets = instruction_sets();
+#endif
+
 int main(int argc, char** argv) {
   if (argc != 3) return std::fputs("usage: fuzz FIRST_SEED COUNT\n", stderr), 2;
   const unsigned long first = std::stoul(argv[1]), count = std::stoul(argv[2]);
-  for (const auto& [set, kernels] : instruction_sets()) {
+  for (const auto& [set, kernels] : kSets) {
     for (unsigned long seed = first; seed < first + count; ++seed) {
       for (const auto& [name, check] : kChecks) {
         Trial trial{*kernels, std::mt19937_64(seed)};
