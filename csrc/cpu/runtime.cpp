@@ -54,8 +54,8 @@ struct alignas(64) Job {
 // tasks.
 struct Seat {
   std::vector<Job>* jobs = nullptr;
-  Job *own = nullptr,
-      *next = nullptr;  // `next` serves this thread's next parallel_for, if any does
+  Job* own = nullptr;
+  Job* next = nullptr;  // for this thread's next parallel_for, which is serial without one
 };
 thread_local Seat seat;
 
