@@ -47,5 +47,23 @@ EHAT_INLINE Activated activate(Vec x, Activation activation) {
   return {x <= 0.f ? Vec{} : x, x <= 0.f ? Vec{} : splat(1)};
 }
 
+template <Activation kActivation>
+void activate_row(float* values, float* slopes, Index cols) {
+  for (Index col = 0; !slopes && col < cols; col += kLanes)
+    store(values + col, activate(load(values + col), kActivation).value);
+  for (Index col = 0; slopes && col < cols; col += kLanes) {
+    const Activated activated = activate(load(values + col), kActivation);
+    store(values + col, activated.value), store(slopes + col, activated.slope);
+  }
+}
+
+// In place, on a row that is padded to whole vectors. `slopes` may be null.
+void activate_row(Activation activation, float* values, float* slopes, Index cols) {
+  if (activation == Activation::gelu) return activate_row<Activation::gelu>(values, slopes, cols);
+  if (activation == Activation::gelu_tanh)
+    return activate_row<Activation::gelu_tanh>(values, slopes, cols);
+  activate_row<Activation::relu>(values, slopes, cols);
+}
+
 }  // namespace
 }  // namespace ehat

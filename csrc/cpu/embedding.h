@@ -40,10 +40,7 @@ void embedding_backward(const std::vector<Index>& ids, const Matrix& grad, const
       zero_rows(table_grad.block(id, 0, next - id, table_grad.cols));
       if ((id = next) == last) break;
       std::fill_n(sum, padded, 0.f);
-      for (; use != uses.end() && use->first == id; ++use) {
-        for (Index col = 0; col < grad.cols; col += kLanes)
-          store(sum + col, load(sum + col) + load(grad, use->second, col));
-      }
+      for (; use != uses.end() && use->first == id; ++use) add_row(grad, use->second, sum);
       store_row(table_grad, id, sum);
     }
   });

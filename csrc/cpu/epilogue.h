@@ -35,27 +35,34 @@ void prefetch_epilogue(const Matmul& p, const Rectangle r) {
   }
 }
 
-// Applies the epilogue to finished sums and writes them out.
+// Applies the epilogue to finished sums and writes them out. Each part is a short loop of its own,
+// over a row that stays in L1.
 void finish(const Matmul& p, const Rectangle r, const float* sums, Index sums_stride) {
   const auto part = [&](const Matrix& m) { return m ? m.block(r.row, r.col, r.rows, r.cols) : m; };
   const Matrix out = part(p.out), slope = part(p.slope);
   const Matrix multiplier = part(p.multiplier), addend = part(p.addend);
-  const Activation activation = p.activation;
-  float bias[kMaxTaskCols];
+  const bool is_plain = p.activation == Activation::none && !multiplier && !addend;
+  alignas(64) float bias[kMaxTaskCols], values[kMaxTaskCols], slopes[kMaxTaskCols];
   std::fill_n(bias, round_up(r.cols, kLanes), 0.f);
   if (p.bias) load_row(p.bias.block(0, r.col, 1, r.cols), 0, bias);
   for (Index row = 0; row < r.rows; ++row) {
-    for (Index col = 0; col < r.cols; col += kLanes) {
-      Vec value = load(sums + row * sums_stride + col) + load(bias + col);
-      if (activation != Activation::none) {
-        const Activated activated = activate(value, activation);
-        value = activated.value;
-        if (slope) store(slope, row, col, activated.slope);
-      }
-      if (multiplier) value *= load(multiplier, row, col);
-      if (addend) value += load(addend, row, col);
-      store(out, row, col, value);
+    const float* const own = sums + row * sums_stride;
+    const auto biased = [&](Index col) EHAT_INLINED { return load(own + col) + load(bias + col); };
+    if (is_plain) {
+      write_row(out, row, biased);
+      continue;
     }
+    for (Index col = 0; col < r.cols; col += kLanes) store(values + col, biased(col));
+    if (p.activation != Activation::none) {
+      activate_row(p.activation, values, slope ? slopes : nullptr, r.cols);
+      if (slope) store_row(slope, row, slopes);
+    }
+    if (multiplier) {
+      read_row(multiplier, row,
+               [&](Index col, Vec x) EHAT_INLINED { store(values + col, load(values + col) * x); });
+    }
+    if (addend) add_row(addend, row, values);
+    store_row(out, row, values);
   }
 }
 

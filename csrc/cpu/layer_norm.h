@@ -7,28 +7,34 @@
 namespace ehat {
 namespace {
 
-// Centres a zero-padded row in place and returns 1 / deviation. The second pass removes the
-// rounding error of the first mean, which matters when the mean dwarfs the deviation.
-EHAT_INLINE float centre(float* row, Index width, float eps) {
-  Vec sum{}, squares{};
-  for (Index col = 0; col < width; col += kLanes) sum += load(row + col);
-  for (int pass = 0; pass < 2; ++pass) {
-    const float mean = sum_lanes(sum) / width;
-    sum = squares = Vec{};
-    for (Index col = 0; col < width; col += kLanes) {
-      const Vec centred = first_lanes(load(row + col) - mean, width - col);
-      store(row + col, centred);
-      sum += centred;
-      squares += centred * centred;
-    }
+// The mean of term(col) along a row. Four sums take turns, so that none waits for the one before.
+template <class Term>
+EHAT_INLINE float mean_of(Index width, Term term) {
+  Vec sums[4] = {};
+  Index col = 0;
+  while (col + 4 * kLanes <= width) {
+    EHAT_UNROLL for (Vec& sum : sums) sum += term(col), col += kLanes;
   }
-  return 1 / std::sqrt(sum_lanes(squares) / width + eps);
+  for (; col < width; col += kLanes) sums[0] += first_lanes(term(col), width - col);
+  return sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3])) / width;
+}
+
+// Centres a row in place and returns 1 / deviation. The second mean is the rounding error of the
+// first, which matters when that dwarfs the deviation.
+EHAT_INLINE float centre(float* row, Index width, float eps) {
+  const float mean = mean_of(width, [=](Index col) EHAT_INLINED { return load(row + col); });
+  const float rest = mean_of(width, [=](Index col) EHAT_INLINED { return load(row + col) - mean; });
+  const float variance = mean_of(width, [=](Index col) EHAT_INLINED {
+    const Vec centred = load(row + col) - mean - rest;
+    store(row + col, centred);
+    return centred * centred;
+  });
+  return 1 / std::sqrt(variance + eps);
 }
 
 EHAT_INLINE float inverse_root_mean_square(const float* row, Index width, float eps) {
-  Vec squares{};
-  for (Index col = 0; col < width; col += kLanes) squares += load(row + col) * load(row + col);
-  return 1 / std::sqrt(sum_lanes(squares) / width + eps);
+  const auto square = [=](Index col) EHAT_INLINED { return load(row + col) * load(row + col); };
+  return 1 / std::sqrt(mean_of(width, square) + eps);
 }
 
 EHAT_INLINE float scale_of(float* row, Index width, float eps, bool is_rms) {
@@ -49,15 +55,15 @@ void normalise_rows(const LayerNorm p, Index first, Index last) {
   const DropoutMask mask(p.dropout);
   for (Index row = first; row < last; ++row) {
     const Bits key = mask.row_keys(same_in_lanes(row));
-    for (Index col = 0; col < width; col += kLanes) {
-      Vec total = load(p.x, row, col) * mask.factors(key, counting_from(col));
-      if (p.residual) total += load(p.residual, row, col);
-      store(values + col, total);
-    }
+    read_row(p.x, row, [&](Index col, Vec x) EHAT_INLINED {
+      store(values + col, x * mask.factors(key, counting_from(col)));
+    });
+    if (p.residual) add_row(p.residual, row, values);
     if (p.total) store_row(p.total, row, values);
     const float scale = scale_of(values, width, p.eps, p.is_rms) * p.boost;
-    for (Index col = 0; col < width; col += kLanes)
-      store(p.out, row, col, load(values + col) * scale * load(weight + col) + load(bias + col));
+    write_row(p.out, row, [&](Index col) EHAT_INLINED {
+      return load(values + col) * scale * load(weight + col) + load(bias + col);
+    });
   }
 }
 
@@ -77,8 +83,8 @@ void differentiate_rows(const LayerNormGrads p, Index first, Index last, float* 
     load_row(p.total, row, normed);
     const float scale = scale_of(normed, width, p.eps, p.is_rms);
     Vec sum{}, dot{};
-    for (Index col = 0; col < width; col += kLanes) {
-      const Vec grad = load(p.grad, row, col), value = load(normed + col) * scale;
+    read_row(p.grad, row, [&](Index col, Vec grad) EHAT_INLINED {
+      const Vec value = load(normed + col) * scale;
       const Vec weighted = grad * p.boost * load(weight + col);
       store(normed + col, value);
       store(normed_grad + col, weighted);
@@ -86,14 +92,16 @@ void differentiate_rows(const LayerNormGrads p, Index first, Index last, float* 
       store(bias_grad + col, load(bias_grad + col) + grad);
       sum += weighted;
       dot += weighted * value;
-    }
+    });
     const float mean = p.is_rms ? 0 : sum_lanes(sum) / width, projection = sum_lanes(dot) / width;
     const Bits key = mask.row_keys(same_in_lanes(row));
-    for (Index col = 0; col < width; col += kLanes) {
-      const Vec grad = (load(normed_grad + col) - mean - load(normed + col) * projection) * scale;
-      if (p.residual_grad) store(p.residual_grad, row, col, grad);
-      store(p.x_grad, row, col, grad * mask.factors(key, counting_from(col)));
-    }
+    const auto total_grad = [&](Index col) EHAT_INLINED {
+      return (load(normed_grad + col) - mean - load(normed + col) * projection) * scale;
+    };
+    if (p.residual_grad) write_row(p.residual_grad, row, total_grad);
+    write_row(p.x_grad, row, [&](Index col) EHAT_INLINED {
+      return total_grad(col) * mask.factors(key, counting_from(col));
+    });
   }
 }
 

@@ -78,7 +78,7 @@ EHAT_INLINE void multiply_tile(const TileOperands t, Index vectors) {
     }
   }
   const float *a = t.a, *b = t.b;
-  const auto advance = [&](Index words) __attribute__((always_inline)) {
+  const auto advance = [&](Index words) EHAT_INLINED {
 #pragma GCC unroll kUnrolledWords
     for (Index w = 0; w < words; ++w, a += t.a_step, b += t.b_step) {
       Vec columns[kVectors];

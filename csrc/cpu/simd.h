@@ -1,7 +1,8 @@
 // The vector type of this instruction set, and arithmetic on it.
 #pragma once
 
-#define EHAT_INLINE inline __attribute__((always_inline))
+#define EHAT_INLINED __attribute__((always_inline))  // for a lambda
+#define EHAT_INLINE inline EHAT_INLINED
 #define EHAT_UNROLL _Pragma("GCC unroll 32")
 
 namespace ehat {

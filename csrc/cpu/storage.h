@@ -119,24 +119,53 @@ EHAT_INLINE void store(const Matrix& m, Index row, Index col, Vec value) {
   write(target, m.dtype == DType::bf16 ? to_bf16(value) : to_f16(value), m.cols - col);
 }
 
-// Widens a row into `target`, which is padded with zeros to whole vectors.
-EHAT_INLINE void load_row(const Matrix m, Index row, float* target, float factor = 1) {
+// Calls use(col, vector) along a row. Choosing the dtype only once keeps the loops short.
+template <class Use>
+EHAT_INLINE void read_row(const Matrix m, Index row, Use use) {
+  const char* const source = m.at(row, 0);
   Index col = 0;
   if (m.dtype == DType::f32 && m.col_stride == 1) {
-    for (const char* source = m.at(row, 0); col + kLanes <= m.cols; col += kLanes)
-      store(target + col, read<Vec>(source + 4 * col, kLanes) * factor);
+    for (; col + kLanes <= m.cols; col += kLanes) use(col, read<Vec>(source + 4 * col, kLanes));
+  } else if (m.dtype == DType::bf16 && m.col_stride == 1) {
+    for (; col + kLanes <= m.cols; col += kLanes)
+      use(col, from_bf16(read<HalfBits>(source + 2 * col, kLanes)));
   }
-  for (; col < m.cols; col += kLanes) store(target + col, load(m, row, col) * factor);
+  for (; col < m.cols; col += kLanes) use(col, load(m, row, col));
+}
+
+// Likewise writes vector_at(col) along a row.
+template <class VectorAt>
+EHAT_INLINE void write_row(const Matrix m, Index row, VectorAt vector_at) {
+  char* const target = m.at(row, 0);
+  Index col = 0;
+  if (m.dtype == DType::f32) {
+    for (; col + kLanes <= m.cols; col += kLanes) write(target + 4 * col, vector_at(col), kLanes);
+  } else if (m.dtype == DType::bf16) {
+    for (; col + kLanes <= m.cols; col += kLanes)
+      write(target + 2 * col, to_bf16(vector_at(col)), kLanes);
+  }
+  for (; col < m.cols; col += kLanes) store(m, row, col, vector_at(col));
+}
+
+// Widens a row into `target`, which is padded with zeros to whole vectors.
+EHAT_INLINE void load_row(const Matrix m, Index row, float* target, float factor = 1) {
+  read_row(m, row, [=](Index col, Vec x) EHAT_INLINED { store(target + col, x * factor); });
+}
+
+EHAT_INLINE void add_row(const Matrix m, Index row, float* sums) {
+  read_row(m, row, [=](Index col, Vec x) EHAT_INLINED { store(sums + col, load(sums + col) + x); });
 }
 
 EHAT_INLINE void store_row(const Matrix m, Index row, const float* source, float factor = 1) {
-  for (Index col = 0; col < m.cols; col += kLanes) store(m, row, col, load(source + col) * factor);
+  write_row(m, row, [=](Index col) EHAT_INLINED { return load(source + col) * factor; });
 }
 
 // Calls body(first, last) on runs of rows that are each worth handing to a thread.
 template <class Body>
 void for_row_runs(const Matrix& m, int threads, Body body) {
-  const Index run = ceil_div(1 << 15, std::max<Index>(m.cols, 1));
+  const Index elements =
+      std::clamp<Index>(m.rows * m.cols / std::max(threads, 1), 1 << 12, 1 << 15);
+  const Index run = ceil_div(elements, std::max<Index>(m.cols, 1));
   parallel_for(ceil_div(m.rows, run), threads,
                [&](Index task) { body(task * run, std::min(m.rows, (task + 1) * run)); });
 }

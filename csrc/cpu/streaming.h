@@ -46,7 +46,7 @@ EHAT_INLINE void dot_lines(const float* x, Index x_stride, Index rows, Lines& li
     if (rows < kRows) return dot_lines<kDType, kRows - 1>(x, x_stride, rows, lines, sums);
   }
   Vec totals[kRows][kStreams] = {};
-  const auto add = [&](Index at, Index count) __attribute__((always_inline)) {
+  const auto add = [&](Index at, Index count) EHAT_INLINED {
     Vec inputs[kRows];
     EHAT_UNROLL for (int r = 0; r < kRows; ++r) inputs[r] = load(x + r * x_stride + at);
     EHAT_UNROLL for (int i = 0; i < kStreams; ++i) {
