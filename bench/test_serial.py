@@ -43,7 +43,7 @@ def test_outside_the_kernels(report, benchmark, setting, precision, rehearsal):
     loop, items = EhatLoop(config, DEVICE, DTYPES[precision], "cpu"), stream(space, STEPS)
     items = items[:1] if rehearsal else items
     loop.step(space.largest, items[0][1])
-    sides = {"baseline": mock.patch.object(plans, "kernels_for", lambda _: None)}
+    sides = {"baseline": mock.patch.object(plans, "kernels_for", lambda *_: None)}
     sides["ehat"] = nullcontext()
     whole, outside = dict.fromkeys(sides, 0.0), dict.fromkeys(sides, 0.0)
 

@@ -5,7 +5,7 @@ serves any subnet, and a weight may be replaced at any time. Only `ehat` uses th
 """
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 import torch
@@ -26,8 +26,6 @@ INPUT, _GIVEN = 0, -1
 _MOST_ROWS = 4096  # beyond which Python's time is nothing, and an interrupt would wait too long
 # As in csrc/cpu/plan.h, which lists each step's operands and sizes.
 _OPS = "linear", "norm", "head_norm", "attention", "rotary", "gate", "add", "take", "put"
-_ELEMENTS = DTYPE_CODES | {torch.int32: 3, torch.int64: 4, torch.bool: 5, torch.uint8: 6}
-_OTHER = 7
 
 
 class Options(NamedTuple):
@@ -66,14 +64,13 @@ class Plan(Generic[Call]):
 
     @cached_property
     def native(self) -> Any:
-        from .backends.cpu import native
-
-        return native.Plan([native.Step(*step) for step in self._steps])
+        return _native().Plan([_native().Step(*step) for step in self._steps])
 
 
-def kernels_for(x: Tensor) -> Any:
-    """The C++ kernels, if the ops would now give them all their work on `x`."""
-    if not x.is_cpu or torch.jit.is_tracing() or not (rows := x.shape[:-1].numel()):
+def kernels_for(x: Tensor, rows: int | None = None) -> Any:
+    """The C++ kernels, if the ops would now give them all their work on `x`, or on so many rows."""
+    rows = x.shape[:-1].numel() if rows is None else rows
+    if not x.is_cpu or torch.jit.is_tracing() or not rows:
         return None
     is_recorded, autocast = torch.is_grad_enabled(), _autocast()
     if not is_recorded and (autocast or rows > _MOST_ROWS):
@@ -84,47 +81,29 @@ def kernels_for(x: Tensor) -> Any:
 
 
 class Chain(Generic[Call]):
-    """Plans with their tensors and sizes, of which each takes the result of the one before."""
+    """Plans with their tensors and sizes, of which each takes the result of the one before. Each
+    call asks the tensors anew where they lie."""
 
     def __init__(self, kernels: Any, launches: Sequence[tuple[Plan[Call], Call]]) -> None:
         self.kernels = kernels
-        self._given = [[get(call) for get in plan.tensors] for plan, call in launches]
         self._launches = [
-            (plan.native, _described(tensors), [get(call) for get in plan.sizes], ())
-            for (plan, call), tensors in zip(launches, self._given, strict=True)
+            (
+                plan.native,
+                [get(call) for get in plan.tensors],
+                [get(call) for get in plan.sizes],
+                (),
+            )
+            for plan, call in launches
         ]
 
     def __call__(self, x: Tensor) -> Tensor | None:
         """Where an operand does not fit, nothing is written and the result is None: the ops will
         serve that call, or say what is wrong with it."""
         try:
-            checked = self._checked(*_described([x]))
+            checked = _native().Run(x, self._launches, False, None)
         except ValueError:
             return None
         return _result(self.kernels, checked, x, 0)
-
-    def _checked(self, x: object) -> Any:
-        from .backends.cpu import native
-
-        return native.Run(x, self._launches, False, None)
-
-
-class LastingChain(Chain[Call]):
-    """For many calls, between which the tensors' values may change. One that has moved does not
-    fit. Their storages are held, so that no other tensor can take such an address."""
-
-    def __init__(self, kernels: Any, launches: Sequence[tuple[Plan[Call], Call]]) -> None:
-        super().__init__(kernels, launches)
-        self._tensors = [x for tensors in self._given for x in tensors if x is not None]
-        self._storages = [*map(Tensor.untyped_storage, self._tensors)]
-        self._addresses = [*map(Tensor.data_ptr, self._tensors)]
-        self._run: Any = None
-
-    def _checked(self, x: object) -> Any:
-        if [*map(Tensor.data_ptr, self._tensors)] != self._addresses:
-            raise ValueError("a tensor has moved")
-        self._run = self._run.on(x) if self._run else super()._checked(x)
-        return self._run
 
 
 def run_for_backward(kernels: Any, x: Tensor, plan: Plan[Call], call: Call) -> Tensor | None:
@@ -147,11 +126,10 @@ class _Launch(NamedTuple):
     autocast: torch.dtype | None
 
     def checked(self, tensors: Sequence[Tensor | None]) -> Any:
-        from .backends.cpu import native
-
-        x, *given = _described(tensors)
-        launch = self.plan, given, self.sizes, self.dropouts
-        return native.Run(x, [launch], True, self.autocast and DTYPE_CODES[self.autocast])
+        launch = self.plan, tensors[1:], self.sizes, self.dropouts
+        return _native().Run(
+            tensors[0], [launch], True, self.autocast and DTYPE_CODES[self.autocast]
+        )
 
 
 class _Planned(torch.autograd.Function):
@@ -166,14 +144,12 @@ class _Planned(torch.autograd.Function):
     @staticmethod
     @opaque_backward
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        from .backends.cpu import native
-
         (kernels, launch), (kept, *tensors) = ctx.call, ctx.saved_tensors
         wanted = zip(tensors, ctx.needs_input_grad[1:], strict=True)
         grads = [empty_like(x) if is_wanted else None for x, is_wanted in wanted]
-        described = _described([kept, grad := grad.contiguous(), *grads])
+        grad = grad.contiguous()
         try:
-            checked = native.Backward(launch.checked(tensors), *described[:3], described[3:])
+            checked = _native().Backward(launch.checked(tensors), kept, grad, grads[0], grads[1:])
         except ValueError as error:
             raise ValueError(
                 f"a layer's tensor has changed since the forward pass, or has no storage: {error}"
@@ -181,6 +157,14 @@ class _Planned(torch.autograd.Function):
         workspace = _bytes(checked.workspace_bytes(), grad)
         checked(kernels, workspace.data_ptr(), torch.get_num_threads())
         return None, *grads
+
+
+@cache
+def _native() -> Any:
+    """Not at import, since the extension may be missing."""
+    from .backends.cpu import native
+
+    return native
 
 
 def _autocast() -> torch.dtype | None:
@@ -196,12 +180,3 @@ def _result(kernels: Any, checked: Any, x: Tensor, kept: int) -> Tensor:
     out = empty(tuple(checked.result_shape()[-x.dim() :]), x.dtype, x.device)
     checked(kernels, workspace.data_ptr(), kept, out.data_ptr(), torch.get_num_threads())
     return out
-
-
-def _described(tensors: Sequence[Tensor | None]) -> list[tuple[object, ...] | None]:
-    return [
-        None
-        if x is None
-        else (x.data_ptr() if x.is_cpu else 0, _ELEMENTS.get(x.dtype, _OTHER), x.shape, x.stride())
-        for x in tensors
-    ]

@@ -7,7 +7,7 @@
 #include <tuple>
 
 #include "api.h"
-#include "operands.h"
+#include "dlpack.h"
 #include "plan.h"
 
 namespace py = pybind11;
@@ -75,23 +75,28 @@ struct type_caster<AdamWSlot> {
   }
 };
 
-// (address, element, shape, strides), or None. One that a plan cannot take gets the element
-// `other`.
+// A torch tensor, or None. The caller keeps it alive.
 template <>
 struct type_caster<Tensor> {
   PYBIND11_TYPE_CASTER(Tensor, const_name("Tensor"));
   bool load(handle source, bool) {
     if (source.is_none()) return true;
-    const auto [address, element, shape, strides] =
-        source.cast<std::tuple<std::uintptr_t, int, tuple, tuple>>();
-    value = {&nowhere, Element::other, {1, 1, 1}, {}};
-    if (address == 0 || shape.size() > 3) return true;
-    value.data = reinterpret_cast<char*>(address), value.element = Element(element);
-    for (std::size_t dim = 0, place = 3 - shape.size(); place < 3; ++dim, ++place)
-      value.shape[place] = shape[dim].cast<Index>(),
-      value.strides[place] = strides[dim].cast<Index>();
+    if (!PyObject_TypeCheck(source.ptr(), tensor_type)) return false;
+    dlpack::Description own{};
+    if (exchange->describe(source.ptr(), &own) != 0) PyErr_Clear(), own = {};  // it has no storage
+    value = dlpack::tensor_of(own);
     return true;
   }
+
+  static void meet_torch() {
+    const object type = module_::import("torch").attr("Tensor");
+    exchange = capsule(type.attr("__dlpack_c_exchange_api__")).get_pointer<dlpack::Exchange>();
+    if (exchange->major_version != dlpack::kMajorVersion || !exchange->describe)
+      throw import_error("this torch's version of DLPack is unknown");
+    tensor_type = reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr());
+  }
+  static inline const dlpack::Exchange* exchange = nullptr;
+  static inline PyTypeObject* tensor_type = nullptr;
 };
 
 // (plan, tensors, sizes, dropouts)
@@ -116,6 +121,7 @@ static Indices int64s_at(std::uintptr_t address, Index count) {
 }
 
 PYBIND11_MODULE(_cpu, m) {
+  py::detail::type_caster<Tensor>::meet_torch();
   using Matrices = std::vector<Matrix>;
   const py::call_guard<py::gil_scoped_release> no_gil;
 
@@ -266,7 +272,6 @@ PYBIND11_MODULE(_cpu, m) {
         return Run(x, std::move(launches), for_backward,
                    autocast ? std::optional(Element(*autocast)) : std::nullopt);
       }))
-      .def("on", &Run::on)
       .def("kept_bytes", &Run::kept_bytes)
       .def("result_shape", &Run::result_shape)
       .def("workspace_bytes", &Run::workspace_bytes)

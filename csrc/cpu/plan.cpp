@@ -205,7 +205,7 @@ class Run::Walk {
   }
 
   Value take(const Tensor& x, const Tensor& numbers) {
-    const Matrix rows = all_rows(x);
+    const Matrix whole = all_rows(x), rows = leading(whole, whole.rows, next_size());
     const std::vector<Index> chosen = indices(numbers, rows.rows);
     const Value out = output(x.element, {1, numbers.shape[2], rows.cols});
     launch_(&Kernels::embedding_forward, chosen, rows, all_rows(out.tensor));

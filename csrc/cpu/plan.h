@@ -36,7 +36,7 @@ enum class Op {
   rotary,     // x, turns
   gate,       // gate, up
   add,        // a, b
-  take,       // x, the numbers of some rows
+  take,       // x, the numbers of some rows; their width
   put,        // cache, slots, x. Its result is the cache up to the last slot, for attention
 };
 
@@ -91,9 +91,6 @@ class Run {
   // `autocast`, linears give that element, and operands may differ in theirs.
   Run(Tensor x, std::vector<Launch> launches, bool for_backward = false,
       std::optional<Element> autocast = std::nullopt);
-
-  // The same launches for another input, with the indices that their tensors hold now.
-  Run on(Tensor x) const { return Run(x, launches_, for_backward_, autocast_); }
 
   Shape result_shape() const { return result_shape_; }
   Index workspace_bytes() const { return total(buffer_bytes_); }

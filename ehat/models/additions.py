@@ -34,6 +34,13 @@ def is_hooked(module: nn.Module) -> bool:
     )
 
 
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether nobody could tell if its work were done without calling it."""
+    return type(module) is kind and not (
+        is_hooked(module) or nn.modules.module._has_any_global_hook()
+    )
+
+
 def _first_ignored(parent: nn.Module, in_layer: bool) -> nn.Module | None:
     for module in parent._modules.values():
         if module is None:

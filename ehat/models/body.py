@@ -19,6 +19,7 @@ from .inputs import Inputs
 from .layer import Layer
 from .packing import PackedBatch, Read, Rows, placed
 from .parts import Dims, NormKind, find, place
+from .planned_embedding import embed_planned
 from .sizes import Costs, SizeLike, Sizes
 from .sublayers import Style, dropped
 from .trace import Trace
@@ -138,7 +139,23 @@ class Body(Transformer):
         )
         types = None if inputs.types is None else batch.take(inputs.types)
         positions = self._positions(inputs, batch)
-        return self.embed(words, positions, sizes, batch.packing.rows, types), batch, positions
+        if (
+            inputs.embeds is not None
+            or (x := self._planned(words, positions, sizes, types)) is None
+        ):
+            x = self.embed(words, positions, sizes, batch.packing.rows, types)
+        return x, batch, positions
+
+    def _planned(
+        self, ids: Tensor, positions: Tensor, sizes: Sizes, types: Tensor | None
+    ) -> Tensor | None:
+        paths, given = self.family.body, {"words": ids, "positions": positions}
+        if "embedding_norm" not in paths or "positions" not in paths:
+            return None
+        if self.token_types:
+            given["types"] = torch.zeros_like(positions) if types is None else types
+        lookups = {role: (find(self, paths[role]), own) for role, own in given.items()}
+        return embed_planned(lookups, find(self, paths["embedding_norm"]), sizes)
 
     def embed(
         self,

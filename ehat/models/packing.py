@@ -18,6 +18,8 @@ Read = Literal["first", "last", "all"] | Tensor
 
 def placed(x: Tensor, device: torch.device) -> Tensor:
     """`x.to(device)`, without waiting for a GPU on the way there."""
+    if x.device == device:
+        return x
     if x.is_cpu and device.type == "cuda":
         return x.pin_memory().to(device, non_blocking=True)
     return x.to(device)
@@ -111,15 +113,35 @@ class PackedBatch:
         keeps_gaps: bool = False,
     ) -> None:
         """`keeps_gaps` leaves padding between tokens in place, so that their distances hold."""
-        count, length = attention_mask.shape
-        if not 1 <= length <= max_length:
+        if not 1 <= (length := attention_mask.size(1)) <= max_length:
             raise InputError(f"the input is {length} tokens long, but 1 to {max_length} fit")
         self._device, self._on_device = device, counts_on_device(width, device)
         counter = device if self._on_device else torch.device("cpu")
-        self._real = real = placed(attention_mask != 0, counter)
+        self._real = placed(attention_mask != 0, counter)
+        self.selection: Selection | None = None
+        self.reads_last = isinstance(read, str) and read == "last"
+        home = device if self._on_device else attention_mask.device
+        if self._on_device or isinstance(read, Tensor) or not self._real.all():
+            self._drop_padding(read, keeps_gaps, home)
+        else:
+            self._keep_all(read, home)
+
+    def _keep_all(self, read: Read, home: torch.device) -> None:
+        """What `_drop_padding` gives where there is none, in a quarter of the operators."""
+        (count, length), device = self._real.shape, self._device
+        self.packing = Packing(Offsets([length] * count, device), count * length, None)
+        self.places = self._read_places = torch.arange(count * length, device=home)
+        if read != "all":
+            first = length - 1 if self.reads_last else 0
+            self._read_places = torch.arange(first, first + count * length, length, device=home)
+            packing = Packing(Offsets([1] * count, device), count, None)
+            self.selection = Selection(placed(self._read_places, device), packing)
+
+    def _drop_padding(self, read: Read, keeps_gaps: bool, home: torch.device) -> None:
+        real, device = self._real, self._device
         # A token that is read is computed even where it is padding, but never attended to.
         if isinstance(read, Tensor):
-            kept = real | (read := placed(read, counter))
+            kept = real | (read := placed(read, real.device))
         else:  # no sequence is left empty
             kept = real.clone()
             kept[:, 0] |= True if read == "first" else ~real.any(1)
@@ -129,11 +151,8 @@ class PackedBatch:
         key_mask = real.take(places)
         if self._on_device or not key_mask.all():
             self.packing = self.packing._replace(key_mask=placed(key_mask, device))
-        home = device if self._on_device else attention_mask.device
         self.places = self._read_places = placed(places, home)
 
-        self.selection: Selection | None = None
-        self.reads_last = isinstance(read, str) and read == "last"
         if isinstance(read, Tensor):
             chosen = read.take(places)
             numbers, packing = self._gather(chosen, read.sum(1))
@@ -141,7 +160,7 @@ class PackedBatch:
         elif read != "all":
             ends, in_use = lengths.cumsum(0), None
             numbers = ends - lengths if read == "first" else ends - 1
-            packing = self._packing(lengths.new_ones(count), count)
+            packing = self._packing(torch.ones_like(lengths), len(lengths))
         else:
             return
         self.selection = Selection(placed(numbers, device), packing, in_use)

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 
 from ehat_kernels import Offsets, plans
 
-from .additions import is_hooked
+from .additions import is_plain
 from .kv_cache import Keys, KVCache
 from .layer import Layer
 from .packing import Memory, Tokens
-from .parts import Weights
+from .parts import Weights, parameter
 from .sizes import LayerSizes
 from .sublayers import Style, drops
 
@@ -69,7 +69,7 @@ class PlannedStep:
     """The calls of a decoding step, which serve the next ones too, as a GPU's graph does."""
 
     def __init__(self, kernels: object, x: Tensor, calls: list[Call]) -> None:
-        self._chain, self._shape = plans.LastingChain(kernels, [*map(_launch, calls)]), x.shape
+        self._chain, self._shape = plans.Chain(kernels, [*map(_launch, calls)]), x.shape
         self._turns = calls[0].tokens.turns or {}
         self._slots = cast(KVCache, calls[0].cache).slots
 
@@ -113,8 +113,7 @@ def _all_suit(calls: list[Call]) -> bool:
 def _suits(call: Call) -> bool:
     layer, _, tokens, source, cached, _ = call
     return (
-        type(layer) is Layer
-        and not (is_hooked(layer) or nn.modules.module._has_any_global_hook())
+        is_plain(layer, Layer)
         and isinstance(tokens.width, int)
         and (cached is None or isinstance(cached.filled.length, int))
         and not isinstance(source, Memory)
@@ -165,8 +164,10 @@ class _LayerPlan(plans.Plan[_Bound]):
             for part in (1, 2)
         )
         if kind.has_turns and rotary:
-            turns: _Operand = lambda c: c.tokens.turns[rotary]  # type: ignore[index]  # noqa: E731
-            q = self.step("rotary", self._each_head(0, q), self._read(turns))
+            turns: plans.Getter[_Bound] = lambda c: c.tokens.turns[rotary]  # type: ignore[index]  # noqa: E731
+            q = self.step(
+                "rotary", self._each_head(0, q), self._read(turns, lambda c: turns(c).size(-1))
+            )
             k = self.step("rotary", self._each_head(1, k), turns)
         if kind.has_cache:
             k = self.step("put", lambda c: c.cache.filled.k, lambda c: c.cache.slots, k)
@@ -226,8 +227,8 @@ class _LayerPlan(plans.Plan[_Bound]):
         if (norm := self._kind.norms[place]) is None:
             return x
         eps, is_rms = norm
-        gain = lambda c: c.weights[place].norm.weight  # noqa: E731
-        bias = _nothing if is_rms else lambda c: c.weights[place].norm.bias
+        gain = lambda c: parameter(c.weights[place].norm, "weight")  # noqa: E731
+        bias = _nothing if is_rms else lambda c: parameter(c.weights[place].norm, "bias")
         return self.step("norm", x, residual, gain, bias, eps=eps, is_rms=is_rms, **options)
 
     def _each_head(self, side: int, x: int) -> int:
@@ -236,10 +237,13 @@ class _LayerPlan(plans.Plan[_Bound]):
         gain = lambda c: c.weights[_SELF].head_norms[side].weight  # noqa: E731
         return self.step("head_norm", x, gain, eps=eps[side], is_rms=True)
 
-    def _read(self, x: _Operand) -> _Operand:
+    def _read(
+        self, x: _Operand, width: plans.Getter[_Bound] = attrgetter("tokens.width")
+    ) -> _Operand:
         if not self._kind.selects:
             return x
-        return self.step("take", x, lambda c: c.tokens.read and c.tokens.read.numbers)
+        numbers: _Operand = lambda c: c.tokens.read and c.tokens.read.numbers  # noqa: E731
+        return self.step("take", x, numbers, sizes=[width])
 
 
 def _nothing(_: _Bound) -> None:

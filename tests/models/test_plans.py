@@ -6,11 +6,14 @@ from unittest import mock
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.testing._internal.two_tensor import TwoTensor
 
 import ehat
 import ehat_kernels as ek
 from ehat.models import planning
 from ehat.models.families import DECODERS, FAMILIES
+from ehat.models.packing import PackedBatch
 from ehat_kernels import plans
 from ehat_kernels.backends import amx
 from ehat_kernels.backends.cpu import INSTRUCTION_SETS
@@ -128,7 +131,7 @@ def test_a_weight_that_no_longer_fits_gets_the_ops_error(spoil, error):
         model(**batch)
 
 
-def test_decoding_binds_its_plans_again_only_for_a_weight_that_has_moved():
+def test_decoding_binds_its_plans_once_and_follows_a_weight_that_moves():
     model, _ = model_of("llama", ehat.SupernetForCausalLM)
     weight = model.blocks()[0].weights()[-1].matrices[0]
 
@@ -140,9 +143,72 @@ def test_decoding_binds_its_plans_again_only_for_a_weight_that_has_moved():
             yield decoder.step([5], [0], [0])
         weight.data = -weight
 
-    with mock.patch.object(plans, "LastingChain", wraps=plans.LastingChain) as bound:
+    with mock.patch.object(plans, "Chain", wraps=plans.Chain) as bound:
         assert_planned_alike(lambda: [*logits()])
-    assert bound.call_count == 2
+    assert bound.call_count == 2  # the prompt's, and the steps'
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        lambda x: x.double(),
+        lambda x: x.to(torch.float8_e4m3fn),
+        lambda x: x.int(),
+        lambda x: x.to("meta"),
+        lambda x: x.to_sparse(),
+        lambda x: x.to_mkldnn(),
+        lambda x: x[None, None],
+        lambda x: x[:0],
+        lambda x: FakeTensorMode().from_tensor(x),
+        lambda x: TwoTensor(x, x.clone()),
+    ],
+)
+def test_a_chain_takes_any_view_and_refuses_what_it_cannot_read(odd):
+    plan, x = plans.Plan(), torch.randn(3, 4)
+    plan.step("add", plans.INPUT, lambda given: given)
+    view = torch.randn(9, 7)[1::2, 2:5].T
+
+    def added(given):
+        return plans.Chain(plans.kernels_for(x), [(plan, given)])(x)
+
+    assert torch.equal(added(view), x + view)
+    assert added(odd(x)) is None
+
+
+@pytest.mark.parametrize("kind", [ek.SlicedEmbedding, ek.SlicedLayerNorm])
+def test_the_embeddings_modules_are_called_only_where_somebody_could_tell(kind):
+    model, batch = tiny_model(), tiny_batch()
+    before = model(**batch).logits
+    with mock.patch.object(kind, "forward", side_effect=AssertionError):
+        assert torch.equal(model(**batch).logits, before)
+    for module in (own for own in model.modules() if type(own) is kind):
+        with module.register_forward_hook(lambda _, __, out: out.flip(-1)):
+            assert not torch.equal(model(**batch).logits, before)
+
+
+@pytest.mark.parametrize("name", ["input_ids", "token_type_ids", "position_ids"])
+@pytest.mark.parametrize("wrong", [-1, 10**6])
+def test_an_id_out_of_range_gets_the_ops_error(name, wrong):
+    batch = {"input_ids": torch.tensor([[2]]), name: torch.tensor([[wrong]])}
+    with pytest.raises(IndexError, match=str(wrong)):
+        tiny_model()(**batch)
+
+
+@pytest.mark.parametrize("read", ["first", "last", "all"])
+@pytest.mark.parametrize("shape", [(1, 1), (1, 5), (3, 4), (0, 2)])
+def test_a_batch_without_padding_is_packed_as_any_other(read, shape):
+    def packed():
+        batch = PackedBatch(torch.ones(shape), read, 8, 16, torch.device("cpu"))
+        rows, chosen = batch.read_rows(torch.empty(0)), batch.selection
+        packings = [(own.starts, own.rows, own.key_mask) for own in (batch.packing, rows.packing)]
+        return batch.places, rows.places, packings, chosen and (chosen.numbers, chosen.in_use)
+
+    def generally(batch, read, home):
+        batch._drop_padding(read, False, home)
+
+    with mock.patch.object(PackedBatch, "_keep_all", generally):
+        expected = packed()
+    torch.testing.assert_close(packed(), expected)
 
 
 def test_layers_are_called_where_somebody_could_tell():

@@ -80,7 +80,9 @@ class LayerCall {
     give({tensor(query_), tensor(bias_), tensor(head_gain_), tensor(turns_), tensor(key_), none});
     if (is_cached_) give({in_sequences(cache_), numbers});
     give({mask, ends, ends, tensor(distances_), tensor(out_), none});
-    return {&plan, given, {inner_, key_width_, heads_, key_heads_, width_}};
+    std::vector<Index> sizes{inner_, key_width_, heads_, key_heads_, width_};
+    if (!is_cached_) sizes.insert(sizes.begin(), width_);
+    return {&plan, given, sizes};
   }
 
   // So that the run would otherwise reach outside some memory.
@@ -194,7 +196,7 @@ inline void check_plan(Trial& trial) {
   for (int round = 0; round < 2; ++round) {
     LayerCall call(trial, is_cached);
     std::vector<Launch> launches(trial.between(1, 2), call.launch(plan));
-    const Run run = Run(call.input(), launches).on(call.input());
+    const Run run(call.input(), launches);
     const auto [sequences, rows, cols] = run.result_shape();
     std::vector<float> workspace(run.workspace_bytes() / 4, NAN);
     std::vector<char> result(sequences * rows * cols * size_of(DType(call.input().element)));

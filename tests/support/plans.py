@@ -7,7 +7,7 @@ from ehat_kernels import plans
 
 
 def op_by_op(call):
-    with mock.patch.object(plans, "kernels_for", lambda _: None):
+    with mock.patch.object(plans, "kernels_for", lambda *_: None):
         return call()
 
 
