@@ -274,12 +274,22 @@ void attend_alone(const Head& head) {
   store_row(head.query_rows(p.out, 0, 1), 0, out, inverse);
 }
 
+// Calls body(task) for each of `count` heads or shares of them. Neighbours share cache lines, so a
+// thread takes several in a row while that leaves enough to balance the load.
+template <class Body>
+void for_heads(const Attention& p, Index count, int threads, Body body) {
+  const Index run = std::max<Index>(std::min(count / (16 * std::max(threads, 1)), p.heads), 1);
+  parallel_for(ceil_div(count, run), threads, [&](Index task) {
+    for (Index i = task * run; i < std::min(count, (task + 1) * run); ++i) body(i);
+  });
+}
+
 void attention_forward(const Attention& p, int threads) {
   // With few heads in the batch, each one's query blocks are dealt out among several tasks.
   const Index heads = p.sequences * p.heads;
   const Index shares = ceil_div(2 * threads, std::max<Index>(heads, 1));
   const bool is_step = p.query_offsets.empty() && p.q.matrix.rows == 1 && p.dropout.rate == 0;
-  parallel_for(heads * shares, threads, [&](Index task) {
+  for_heads(p, heads * shares, threads, [&](Index task) {
     const Head head(p, task / shares);
     if (is_step) return task % shares ? void() : attend_alone(head);
     for (Index query = task % shares * kBlock; query < head.queries; query += shares * kBlock)
@@ -398,7 +408,7 @@ void differentiate_groups(const Attention& p, const AttentionGrads& grads, int t
     return Matrix{reinterpret_cast<char*>(shares.get() + start), DType::f32, head.keys, head.size,
                   width};
   };
-  parallel_for(p.sequences * p.heads, threads, [&](Index task) {
+  for_heads(p, p.sequences * p.heads, threads, [&](Index task) {
     const Head head(p, task);
     differentiate_head(head, grads, share(head, 0, false), share(head, 0, true));
   });
@@ -418,7 +428,7 @@ void differentiate_groups(const Attention& p, const AttentionGrads& grads, int t
 
 void attention_backward(const Attention& p, const AttentionGrads& grads, int threads) {
   if (p.group > 1) return differentiate_groups(p, grads, threads);
-  parallel_for(p.sequences * p.heads, threads, [&](Index task) {
+  for_heads(p, p.sequences * p.heads, threads, [&](Index task) {
     const Head head(p, task);
     differentiate_head(head, grads, head.key_rows(grads.k, 0, head.keys),
                        head.key_rows(grads.v, 0, head.keys));

@@ -7,8 +7,8 @@
 namespace ehat {
 namespace {
 
-// These two bound a thread's workspace, at about 5 MiB.
-constexpr Index kMaxTaskRows = 1152, kMaxTaskCols = 768;
+// These two bound a thread's workspace, at about 9 MiB.
+constexpr Index kMaxTaskRows = 2304, kMaxTaskCols = 768;
 
 struct Rectangle {
   Index row, col, rows, cols;
@@ -23,16 +23,6 @@ bool holds_its_sums(const Matmul& p) {
 
 bool has_epilogue(const Matmul& p) {
   return p.bias || p.multiplier || p.addend || p.activation != Activation::none;
-}
-
-// Starts to fetch what `finish` will read and write.
-void prefetch_epilogue(const Matmul& p, const Rectangle r) {
-  for (const Matrix* m : {&p.multiplier, &p.addend, &p.slope}) {
-    for (Index row = r.row; *m && row < r.row + r.rows; ++row) {
-      for (const char* at = m->at(row, r.col); at < m->at(row, r.col + r.cols); at += 64)
-        __builtin_prefetch(at, 0, 2);
-    }
-  }
 }
 
 // Applies the epilogue to finished sums and writes them out. Each part is a short loop of its own,

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "epilogue.h"
+#include "lookahead.h"
 #include "microkernel.h"
 #include "streaming.h"
 #include "swapped.h"
@@ -35,26 +36,24 @@ struct Panels {
 template <class Dot, bool kInPlace>
 __attribute__((noinline)) void multiply_strip(const float* left, Index left_stride, Index rows,
                                               const Panels& right, float* sums, Index sums_stride,
-                                              bool accumulate) {
+                                              bool accumulate, Lookahead& ahead) {
+  constexpr Index kRun = 32;
+  const Index stride = kInPlace ? left_stride : kLeftStride;
+  const Index tiles = ceil_div(right.cols, kPanelCols) * ceil_div(rows, kTileRows);
+  ahead.spread_over(tiles * (right.words / kRun));
   for (Index col = 0; col < right.cols; col += kPanelCols) {
     const Index vectors = ceil_div(right.cols - col, kLanes);
     for (Index row = 0; row < std::min(rows, kStripRows); row += kTileRows) {
-      const TileOperands tile{left + row * kLeftStride,
-                              kInPlace ? left_stride : kLeftStride,
+      const TileOperands tile{left + row * stride,
+                              stride,
                               1,
                               right.data + col / kPanelCols * right.size,
                               kPanelCols,
                               sums + row * sums_stride + col,
                               sums_stride,
                               right.words,
-                              accumulate,
-                              left + kTileRows * left_stride,
-                              kLineWords};
-      if (kInPlace && col == 0) {
-        multiply_tile<Dot, kTileRows, kTileVectors, true>(tile, vectors);
-      } else {
-        multiply_tile<Dot, kTileRows, kTileVectors>(tile, vectors);
-      }
+                              accumulate};
+      multiply_tile<Dot, kTileRows, kTileVectors, kRun>(tile, vectors, ahead);
     }
   }
 }
@@ -79,7 +78,7 @@ void add_row_sums(const float* left, Index rows, Index words, float* totals) {
 // A step of the depth, for one task's rectangle.
 struct DepthStep {
   Rectangle r;
-  Matrix left;
+  Matrix left, next_left;  // the last step has no next
   Panels right;
   bool is_first, is_last;
   float* sums;  // between steps; null if there is only one
@@ -90,6 +89,13 @@ struct DepthStep {
 // The start of a thread's scratch memory is for the rows in hand, whoever's task they belong to.
 constexpr Index rows_scratch(Index sums_stride) {
   return kLeftRows * kLeftStride + kStripRows * sums_stride;
+}
+
+// Up to `count` rows of the left operand. After its last come the first of the next step.
+Matrix rows_from(const DepthStep& s, Index row, Index count) {
+  const Matrix& m = row < s.left.rows ? s.left : s.next_left;
+  const Index first = row < s.left.rows ? row : 0;
+  return m.block(first, 0, std::min(count, m.rows - first), m.cols);
 }
 
 template <class Dot>
@@ -111,14 +117,24 @@ void multiply_rows(const Matmul& p, const DepthStep& s, Index first) {
                         : s.sums  ? s.sums + row * s.sums_stride
                                   : left_at(kLeftRows, 0);
     const Index stride = is_direct ? p.out.row_stride : s.sums_stride;
-    if (s.is_last) prefetch_epilogue(p, strip);
+    Lookahead ahead;
+    for (const Matrix& m : {p.multiplier, p.addend, p.slope, is_direct ? Matrix{} : p.out}) {
+      if (m && s.is_last) ahead.add(m.block(strip.row, strip.col, rows, strip.cols));
+    }
+    if (may_stay) {
+      ahead.add(rows_from(s, row + rows, kStripRows));
+    } else {
+      ahead.add(rows_from(s, first + source.rows, kLeftRows), line / kStripRows,
+                ceil_div(source.rows, kStripRows));
+    }
     if (line < in_place) {
       multiply_strip<Dot, true>(reinterpret_cast<const float*>(source.at(line, 0)),
                                 source.row_stride / Dot::kPerWord, rows, s.right, sums, stride,
-                                !s.is_first);
+                                !s.is_first, ahead);
     } else {
       const float* const packed = left_at(line - in_place, 0);
-      multiply_strip<Dot, false>(packed, kLeftStride, rows, s.right, sums, stride, !s.is_first);
+      multiply_strip<Dot, false>(packed, kLeftStride, rows, s.right, sums, stride, !s.is_first,
+                                 ahead);
       if (s.left_sums) add_row_sums<Dot>(packed, rows, s.right.words, s.left_sums + row);
     }
     if (s.is_last && (!is_direct || has_epilogue(p))) finish(p, strip, sums, stride);
@@ -141,13 +157,19 @@ void multiply_rectangle(const Matmul& p, const Rectangle r, int threads) {
   const bool sum_left = p.left_sums && r.col == 0;
   float left_sums[kMaxTaskRows] = {};
 
+  const auto part = [&](const std::vector<Matrix>& terms, Index s, Index line, Index lines) {
+    const Index start = s % steps_per_term * step;
+    if (s == steps) return Matrix{};
+    return terms[s / steps_per_term].block(line, start, lines, std::min(step, depth - start));
+  };
+
   for (Index s = 0; s < steps; ++s) {
-    const Index term = s / steps_per_term, start = s % steps_per_term * step;
-    const Index count = std::min(step, depth - start);
-    pack<Dot, Along::lines>(p.right[term].block(r.col, start, r.cols, count), right_at, kPanelCols);
+    const Matrix left = part(p.left, s, r.row, r.rows);
+    pack<Dot, Along::lines>(part(p.right, s, r.col, r.cols), right_at, kPanelCols);
     const DepthStep in_hand{r,
-                            p.left[term].block(r.row, start, r.rows, count),
-                            {right, panel_size, r.cols, ceil_div(count, Dot::kPerWord)},
+                            left,
+                            part(p.left, s + 1, r.row, r.rows),
+                            {right, panel_size, r.cols, ceil_div(left.cols, Dot::kPerWord)},
                             s == 0,
                             s == steps - 1,
                             steps > 1 ? right + right_size : nullptr,
@@ -167,7 +189,7 @@ void multiply(const Matmul& p, int threads) {
   // Panels that pass once for a tile's rows must stay in L2. Wider tasks pack the left less often.
   const Index in_cache = kStripRows > kTileRows
                              ? kMaxTaskCols
-                             : l2_cache_bytes() * 5 / 8 / (4 * step_words<Dot>(depth));
+                             : l2_cache_bytes() * 7 / 8 / (4 * step_words<Dot>(depth));
   const Index max_cols = std::clamp(in_cache / kPanelCols * kPanelCols, kPanelCols, kMaxTaskCols);
   const Index min_down = ceil_div(rows, kMaxTaskRows);
   const Index min_across = std::max<Index>(ceil_div(cols, max_cols), 1);

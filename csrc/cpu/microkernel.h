@@ -59,16 +59,15 @@ struct TileOperands {
   Index c_row;
   Index words;
   bool accumulate;
-  const float* next = nullptr;  // for cold rows, where to go on fetching those after them
-  Index pace = 0;               // by so many words for each cache line that is read
 };
 
-// Multiplies kRows rows by `vectors` vectors of columns, at most kVectors. With kColdRows, `a` is
-// in main memory, and the rows after these are fetched meanwhile.
-template <class Dot, int kRows, int kVectors, bool kColdRows = false>
-EHAT_INLINE void multiply_tile(const TileOperands t, Index vectors) {
+// Multiplies kRows rows by `vectors` vectors of columns, at most kVectors. `meanwhile` is called
+// once for every kRun words.
+template <class Dot, int kRows, int kVectors, Index kRun = 0, class Meanwhile = std::nullptr_t>
+EHAT_INLINE void multiply_tile(const TileOperands t, Index vectors, Meanwhile&& meanwhile = {}) {
   if constexpr (kVectors > 1) {
-    if (vectors < kVectors) return multiply_tile<Dot, kRows, kVectors - 1, kColdRows>(t, vectors);
+    if (vectors < kVectors)
+      return multiply_tile<Dot, kRows, kVectors - 1, kRun>(t, vectors, meanwhile);
   }
   Vec sums[kRows][kVectors];
   EHAT_UNROLL for (int r = 0; r < kRows; ++r) {
@@ -92,10 +91,8 @@ EHAT_INLINE void multiply_tile(const TileOperands t, Index vectors) {
     }
   };
   Index left = t.words;
-  for (const float* next = t.next; kColdRows && left >= kLineWords;
-       left -= kLineWords, next += t.pace) {
-    EHAT_UNROLL for (int r = 0; r < kRows; ++r) __builtin_prefetch(next + r * t.a_row, 0, 2);
-    advance(kLineWords);
+  if constexpr (kRun > 0) {
+    for (; left >= kRun; left -= kRun) meanwhile(), advance(kRun);
   }
   advance(left);
   EHAT_UNROLL for (int r = 0; r < kRows; ++r) {

@@ -16,13 +16,17 @@ constexpr Index kSwapPanel = kWideVectors * kLanes;
 // stride is a multiple of 4 KiB would all meet in one set of L1.
 template <int kLines>
 __attribute__((noinline)) void multiply_lines(TileOperands tile, Index rows) {
-  tile.next = tile.a + kLines * tile.a_row;
-  tile.pace = ceil_div(kLineWords, ceil_div(rows, kSwapPanel));
+  const float* next = tile.a + kLines * tile.a_row;
+  const Index pace = ceil_div(kLineWords, ceil_div(rows, kSwapPanel));
+  const auto fetch = [&]() EHAT_INLINED {
+    EHAT_UNROLL for (int i = 0; i < kLines; ++i) __builtin_prefetch(next + i * tile.a_row, 0, 2);
+    next += pace;
+  };
   for (Index row = 0; row < rows; row += kSwapPanel) {
-    multiply_tile<Fp32Dot, kLines, kWideVectors, true>(tile, ceil_div(rows - row, kLanes));
+    multiply_tile<Fp32Dot, kLines, kWideVectors, kLineWords>(tile, ceil_div(rows - row, kLanes),
+                                                             fetch);
     tile.b += kSwapPanel * kStepWords;
     tile.c += kSwapPanel;
-    tile.next += tile.pace * (tile.words / kLineWords);
   }
 }
 

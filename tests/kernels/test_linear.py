@@ -49,7 +49,7 @@ def test_autocast_keeps_fp32_gradients(kernels, autocast, n, k):
     assert got["weight's gradient"].dtype == torch.float32
 
 
-@pytest.mark.parametrize("shape", [(1200, 50, 20), (200, 830, 30), (203, 20, 830)])
+@pytest.mark.parametrize("shape", [(2400, 50, 20), (200, 830, 30), (203, 20, 830)])
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_more_than_one_block_in_each_dimension(kernels, shape, dtype):
     kernels.compare(

@@ -15,7 +15,7 @@ inline double activated(double x, Activation activation) {
 inline void check_matmul(Trial& trial) {
   // One size at a time crosses the largest blocks, so that the reference stays quick.
   const Index longest = trial.between(0, 2), terms = trial.one_in(4) ? trial.between(2, 3) : 1;
-  const auto size = [&](Index which) { return trial.size(0, which == longest ? 1700 : 140); };
+  const auto size = [&](Index which) { return trial.size(0, which == longest ? 2600 : 140); };
   const Index rows = size(0), cols = size(1), depth = size(2);
   std::vector<Array> left, right;
   for (Index term = 0; term < terms; ++term) {
