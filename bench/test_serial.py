@@ -29,8 +29,9 @@ def native_calls():
         return call
 
     kernels = [(native.Kernels, name) for name in vars(native.Kernels) if name[0] != "_"]
+    kernels += (native, "zero_outside"), (native.Run, "__call__"), (native.Backward, "__call__")
     with ExitStack() as stack:
-        for owner, name in *kernels, (native.Run, "__call__"), (native.Backward, "__call__"):
+        for owner, name in kernels:
             stack.enter_context(mock.patch.object(owner, name, timed(getattr(owner, name))))
         yield spent
 

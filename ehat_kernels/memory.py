@@ -3,23 +3,26 @@
 import math
 import os
 from functools import cache
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from .pool import Pool
-
 MIN_POOLED_BYTES = 2**20
+# As csrc/cpu/plan.h numbers them.
+_ELEMENTS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 6}
 
 
 @cache
-def _pool() -> Pool | None:
+def _pool() -> Any:
     mebibytes = os.environ.get("EHAT_POOL_MIB") or "2048"
     if not mebibytes.isdecimal():
         raise ValueError(f"EHAT_POOL_MIB must be a whole number, not {mebibytes!r}")
     try:
-        return Pool(int(mebibytes) << 20) if int(mebibytes) else None
-    except OSError:  # a small device refuses to reserve more than it has
+        from .backends.cpu import native
+
+        return native.Pool(min(int(mebibytes), 2**42) << 20) if int(mebibytes) else None
+    except (ImportError, MemoryError):  # a small device refuses to reserve more than it has
         return None
 
 
@@ -33,11 +36,10 @@ def _is_watched() -> bool:
 
 
 def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    size = math.prod(shape) * dtype.itemsize
-    is_pooled = size >= MIN_POOLED_BYTES and device.type == "cpu" and not _is_watched()
-    if is_pooled and (pool := _pool()) and (block := pool.take(size)):
-        # Not `view`: autograd forbids changing a function's output in place if it is one.
-        return torch.frombuffer(block, dtype=dtype).resize_(shape)
+    is_large = math.prod(shape) * dtype.itemsize >= MIN_POOLED_BYTES
+    is_pooled = is_large and device.type == "cpu" and dtype in _ELEMENTS and not _is_watched()
+    if is_pooled and (pool := _pool()) and (out := pool.empty(shape, _ELEMENTS[dtype])) is not None:
+        return cast(Tensor, out)
     return torch.empty(size=shape, dtype=dtype, device=device)
 
 

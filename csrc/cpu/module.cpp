@@ -1,116 +1,10 @@
 // Python bindings. They take addresses, so this module is private: ehat_kernels.backends.cpu checks
 // every view against its tensor, and every id and offset against its limit, just before each call.
-#include <pybind11/pybind11.h>
-#include <pybind11/stl.h>
-
-#include <array>
-#include <tuple>
-
-#include "api.h"
-#include "dlpack.h"
-#include "plan.h"
+#include "casters.h"
+#include "runtime.h"
 
 namespace py = pybind11;
 using namespace ehat;
-
-namespace pybind11::detail {
-
-// (address, dtype, rows, columns, row stride, column stride), or None
-template <>
-struct type_caster<Matrix> {
-  PYBIND11_TYPE_CASTER(Matrix, const_name("Matrix"));
-  bool load(handle source, bool) {
-    if (source.is_none()) return true;
-    const auto [address, dtype, rows, cols, row_stride, col_stride] =
-        source.cast<std::tuple<std::uintptr_t, int, Index, Index, Index, Index>>();
-    value = {reinterpret_cast<char*>(address), DType(dtype), rows, cols, row_stride, col_stride};
-    return true;
-  }
-};
-
-// (matrix, batch stride)
-template <>
-struct type_caster<Batch> {
-  PYBIND11_TYPE_CASTER(Batch, const_name("Batch"));
-  bool load(handle source, bool) {
-    std::tie(value.matrix, value.batch_stride) = source.cast<std::pair<Matrix, Index>>();
-    return true;
-  }
-};
-
-// (address, strides, reach)
-template <>
-struct type_caster<Bias> {
-  PYBIND11_TYPE_CASTER(Bias, const_name("Bias"));
-  bool load(handle source, bool) {
-    const auto [address, strides, reach] =
-        source.cast<std::tuple<std::uintptr_t, std::array<Index, 4>, Index>>();
-    value = {reinterpret_cast<float*>(address), strides, reach};
-    return true;
-  }
-};
-
-// (rate, seed)
-template <>
-struct type_caster<Dropout> {
-  PYBIND11_TYPE_CASTER(Dropout, const_name("Dropout"));
-  bool load(handle source, bool) {
-    std::tie(value.rate, value.seed) = source.cast<std::pair<float, std::uint64_t>>();
-    return true;
-  }
-};
-
-// (the addresses of the parameter, its gradient and its moments, dtype, length, step)
-template <>
-struct type_caster<AdamWSlot> {
-  PYBIND11_TYPE_CASTER(AdamWSlot, const_name("AdamWSlot"));
-  bool load(handle source, bool) {
-    const auto [addresses, dtype, length, step] =
-        source.cast<std::tuple<std::array<std::uintptr_t, 4>, int, Index, double>>();
-    auto address = addresses.begin();
-    for (Matrix* row : {&value.param, &value.grad, &value.exp_avg, &value.exp_avg_sq})
-      *row = {reinterpret_cast<char*>(*address++), DType(dtype), 1, length, 0, 1};
-    value.step = step;
-    return true;
-  }
-};
-
-// A torch tensor, or None. The caller keeps it alive.
-template <>
-struct type_caster<Tensor> {
-  PYBIND11_TYPE_CASTER(Tensor, const_name("Tensor"));
-  bool load(handle source, bool) {
-    if (source.is_none()) return true;
-    if (!PyObject_TypeCheck(source.ptr(), tensor_type)) return false;
-    dlpack::Description own{};
-    if (exchange->describe(source.ptr(), &own) != 0) PyErr_Clear(), own = {};  // it has no storage
-    value = dlpack::tensor_of(own);
-    return true;
-  }
-
-  static void meet_torch() {
-    const object type = module_::import("torch").attr("Tensor");
-    exchange = capsule(type.attr("__dlpack_c_exchange_api__")).get_pointer<dlpack::Exchange>();
-    if (exchange->major_version != dlpack::kMajorVersion || !exchange->describe)
-      throw import_error("this torch's version of DLPack is unknown");
-    tensor_type = reinterpret_cast<PyTypeObject*>(type.inc_ref().ptr());
-  }
-  static inline const dlpack::Exchange* exchange = nullptr;
-  static inline PyTypeObject* tensor_type = nullptr;
-};
-
-// (plan, tensors, sizes, dropouts)
-template <>
-struct type_caster<Launch> {
-  PYBIND11_TYPE_CASTER(Launch, const_name("Launch"));
-  bool load(handle source, bool) {
-    std::tie(value.plan, value.given, value.sizes, value.dropouts) = source.cast<
-        std::tuple<const Plan*, std::vector<Tensor>, std::vector<Index>, std::vector<Dropout>>>();
-    return true;
-  }
-};
-
-}  // namespace pybind11::detail
 
 using Indices = std::vector<Index>;
 
@@ -121,7 +15,7 @@ static Indices int64s_at(std::uintptr_t address, Index count) {
 }
 
 PYBIND11_MODULE(_cpu, m) {
-  py::detail::type_caster<Tensor>::meet_torch();
+  dlpack::meet_torch();
   using Matrices = std::vector<Matrix>;
   const py::call_guard<py::gil_scoped_release> no_gil;
 
@@ -294,5 +188,10 @@ PYBIND11_MODULE(_cpu, m) {
           },
           no_gil);
 
+  py::class_<Pool, std::shared_ptr<Pool>>(m, "Pool")
+      .def(py::init<Index>())
+      .def("empty", dlpack::empty_in);
+
+  m.def("zero_outside", zero_outside, no_gil);
   m.def("instruction_sets", instruction_sets, py::return_value_policy::reference);
 }

@@ -1,6 +1,4 @@
 // A run's gradients, by the kernel calls that the ops' own backward passes make.
-#include <cstring>
-
 #include "operands.h"
 #include "runtime.h"
 
@@ -141,19 +139,8 @@ class Reverse {
     const auto before = std::count(numbers.begin(), numbers.begin() + operand, kGiven);
     const Matrix whole = target(targets_[done.first_given + before], done.in[operand]);
     if (!whole) return {};
-    if (launch_.kernels) zero_outside(whole, used.rows, used.cols);
+    if (launch_.kernels) zero_outside(whole, used.rows, used.cols, launch_.threads);
     return leading(whole, used.rows, used.cols);
-  }
-
-  void zero_outside(const Matrix& whole, Index rows, Index cols) {
-    const Index run = ceil_div(1 << 16, whole.cols), first = cols < whole.cols ? 0 : rows;
-    parallel_for(ceil_div(whole.rows - first, run), launch_.threads, [&](Index task) {
-      const Index start = first + task * run;
-      for (Index row = start; row < std::min(start + run, whole.rows); ++row) {
-        const Index col = row < rows ? cols : 0;
-        std::memset(whole.at(row, col), 0, (whole.cols - col) * size_of(whole.dtype));
-      }
-    });
   }
 
   const Tape& tape_;

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <cstring>
 #include <exception>
 #include <thread>
 
@@ -132,6 +133,18 @@ float* scratch(Index floats) {
   const auto needed = static_cast<std::size_t>(ceil_div(floats, 16));
   if (lines.size() < needed) lines = std::vector<Line>(needed);
   return reinterpret_cast<float*>(lines.data());
+}
+
+void zero_outside(const Matrix& whole, Index rows, Index cols, int threads) {
+  if (whole.cols == 0) return;
+  const Index run = ceil_div(1 << 16, whole.cols), first = cols < whole.cols ? 0 : rows;
+  parallel_for(ceil_div(whole.rows - first, run), threads, [&](Index task) {
+    const Index start = first + task * run;
+    for (Index row = start; row < std::min(start + run, whole.rows); ++row) {
+      const Index col = row < rows ? cols : 0;
+      std::memset(whole.at(row, col), 0, (whole.cols - col) * size_of(whole.dtype));
+    }
+  });
 }
 
 void prefer_huge_pages([[maybe_unused]] const Matrix& out) {

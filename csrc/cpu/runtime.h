@@ -17,6 +17,9 @@ void in_one_region(int threads, const std::function<void()>& body);
 // The calling thread's workspace, aligned to a cache line. Only a call for more moves it.
 float* scratch(Index floats);
 
+// All but the leading block of a matrix whose rows are dense.
+void zero_outside(const Matrix& whole, Index rows, Index cols, int threads);
+
 // Asks for huge pages under a large output that is about to be written. Allocators hand such blocks
 // back to the system at every step, and faulting them in 4 KiB at a time takes longer than writing.
 void prefer_huge_pages(const Matrix& out);

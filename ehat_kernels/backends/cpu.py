@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..size import read
 from . import host
-from .host import linear_sizes, zero_outside
+from .host import linear_sizes
 from .interface import (
     ACTIVATIONS,
     DTYPE_CODES,
@@ -142,10 +142,20 @@ def _checked_ids(ids: Tensor, rows: int, table: Tensor) -> Tensor:
     return ids
 
 
-def _adamw_slot(*slot: Tensor) -> tuple[list[int], int, int, float]:
-    dtype, shape = slot[0].dtype, slot[0].shape
-    addresses = [_dense_address(x, dtype, *shape) for x in slot[:4]]
-    return addresses, DTYPE_CODES[dtype], shape.numel(), float(slot[4])
+def _zero_outside(grad: Tensor | None, *block: int) -> None:
+    """Of a weight's or a vector's gradient, which is contiguous."""
+    if grad is None or grad.shape == block:
+        return
+    (rows, cols), (height, width) = (1, *block)[-2:], (1, *grad.shape)[-2:]
+    whole = (
+        _dense_address(grad, grad.dtype, *block),
+        DTYPE_CODES[grad.dtype],
+        height,
+        width,
+        width,
+        1,
+    )
+    native.zero_outside(whole, rows, cols, torch.get_num_threads())
 
 
 class CpuKernels(Kernels):
@@ -239,8 +249,8 @@ class CpuKernels(Kernels):
                 left_sums=_vector(bias_grad, n),
             )
             if not add_to_weights:
-                zero_outside(weight_grad, n, k)
-            zero_outside(bias_grad, n)
+                _zero_outside(weight_grad, n, k)
+            _zero_outside(bias_grad, n)
 
     def attention_forward(
         self, spec: AttentionSpec, qkv: Sequence[Tensor], out: Tensor, stats: Tensor
@@ -318,7 +328,7 @@ class CpuKernels(Kernels):
             torch.get_num_threads(),
         )
         for parameter_grad in parameter_grads:
-            zero_outside(parameter_grad, width)
+            _zero_outside(parameter_grad, width)
 
     def embedding_forward(
         self, spec: EmbeddingSpec, ids: Tensor, weight: Tensor, out: Tensor
@@ -402,5 +412,5 @@ class CpuKernels(Kernels):
         grad_scale = 1.0 if spec.grad_scale is None else float(spec.grad_scale)
         settings = float(spec.lr), *spec.betas, spec.eps, spec.weight_decay, grad_scale
         self._native.adamw(
-            [*map(_adamw_slot, *tensors)], *settings, spec.active_only, torch.get_num_threads()
+            [*zip(*tensors, strict=True)], *settings, spec.active_only, torch.get_num_threads()
         )

@@ -3,6 +3,7 @@
 import copy
 import io
 import random
+from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 
 import ehat_kernels as ek
 from ehat_kernels import memory
-from ehat_kernels.pool import Pool
+from ehat_kernels.backends.cpu import native
 
 from ..support.runs import assert_identical, train, weights_in
 
@@ -20,7 +21,7 @@ SIZE = 2**22
 @pytest.fixture
 def pool(monkeypatch):
     """A small one, which takes tensors of any size."""
-    pool = Pool(SIZE)
+    pool = native.Pool(SIZE)
     monkeypatch.setattr(memory, "_pool", lambda: pool)
     monkeypatch.setattr(memory, "MIN_POOLED_BYTES", 1)
     return pool
@@ -28,6 +29,10 @@ def pool(monkeypatch):
 
 def is_pooled(x):
     return not x.untyped_storage().resizable()
+
+
+def floats_in(pool, size):
+    return pool.empty([size // 4], 0)
 
 
 def output():
@@ -45,7 +50,7 @@ def test_live_tensors_never_overlap_and_all_memory_returns(pool):
         live = [x for x in live if rng.random() < 0.95]
     assert kinds == {True, False}  # it has been full
     live.clear()
-    assert pool.take(SIZE) is not None
+    assert floats_in(pool, SIZE) is not None
 
 
 @pytest.mark.parametrize(
@@ -72,6 +77,25 @@ def test_a_pooled_tensor_is_an_ordinary_one(pool):
         assert_identical(twin, torch.full((8, 16), 8.0))
 
 
+def test_a_tensor_outlives_its_pool_and_may_die_in_any_thread(pool):
+    survivor = floats_in(native.Pool(SIZE), SIZE).fill_(3)
+    assert (survivor == 3).all()
+
+    def keeps_its_values(value):
+        return bool((floats_in(pool, SIZE // 8).fill_(value) == value).all())
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(keeps_its_values, range(200)))
+    assert floats_in(pool, SIZE) is not None
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.uint8])
+def test_shape_and_dtype(pool, dtype):
+    out = memory.empty((3, 1, 5), dtype, torch.device("cpu"))
+    assert is_pooled(out) and (out.shape, out.stride(), out.dtype) == ((3, 1, 5), (5, 5, 1), dtype)
+    assert out.untyped_storage().nbytes() == out.nbytes and out._base is None
+
+
 def test_inference_mode(pool):
     with torch.inference_mode():
         assert is_pooled(out := output()) and (out == 4).all()
@@ -84,21 +108,19 @@ def test_the_profiler_sees_all_memory(pool):
 
 def test_stale_contents_change_no_weight(tmp_path, request):
     train(tmp_path / "plain")
-    with request.getfixturevalue("pool").take(SIZE) as everything:
-        everything[:] = b"\xff" * SIZE  # NaN
-    del everything
+    floats_in(request.getfixturevalue("pool"), SIZE).view(torch.int32).fill_(-1)  # NaN in any dtype
     train(tmp_path / "pooled")
     assert is_pooled(output())
     assert_identical(weights_in(tmp_path / "pooled"), weights_in(tmp_path / "plain"))
 
 
 def test_the_size_comes_from_the_environment(monkeypatch):
-    for none_or_too_much in "0", str(2**42):
+    for none_or_too_much in "0", str(2**42), "9" * 30:
         monkeypatch.setenv("EHAT_POOL_MIB", none_or_too_much)
         assert memory._pool.__wrapped__() is None
     monkeypatch.setenv("EHAT_POOL_MIB", "1")
     pool = memory._pool.__wrapped__()
-    assert pool.take(2**20 + 1) is None and pool.take(2**20) is not None
+    assert floats_in(pool, 2**20 + 4) is None and floats_in(pool, 2**20) is not None
     monkeypatch.setenv("EHAT_POOL_MIB", "2GB")
     with pytest.raises(ValueError, match="whole number, not '2GB'"):
         memory._pool.__wrapped__()
