@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ehat_kernels import Offsets, Size
+from ehat_kernels import Offsets, Size, sliced_embedding
 
 from ..errors import InputError
 from .rotary import Rotary
@@ -45,7 +45,9 @@ class Selection(NamedTuple):
     in_use: Tensor | None = None
 
     def take(self, x: Tensor) -> Tensor:
-        rows = x.index_select(0, self.numbers)
+        # torch's gradient would take fresh pages for all the other rows, which a CPU must clear.
+        is_lookup = x.requires_grad and x.is_cpu and x.dim() == 2 and len(x) > 0
+        rows = sliced_embedding(self.numbers, x) if is_lookup else x.index_select(0, self.numbers)
         # The gradients of spare rows are undefined, and must not flow back into real ones.
         return rows if self.in_use is None else rows.where(self.in_use[:, None], 0)
 
