@@ -150,12 +150,19 @@ void stream_runs(const Matmul& p, std::atomic<Index>& claimed, int threads, Inde
   }
 }
 
+// With wide vectors it stays ahead for a whole sentence, whose rows need no padding here.
+Index most_streamed_rows(const Matmul& p) {
+  if (kLanes < 8 || p.right[0].col_stride != 1) return 16;
+#ifdef EHAT_BF16_DOT
+  if (p.bf16_inputs) return 32;  // the packing product's arithmetic is then twice as fast
+#endif
+  return 56;
+}
+
 bool suits_streaming(const Matmul& p) {
   constexpr Index kMaxInputs = 1 << 19;  // bounds the workspace, which holds them all
   const Matrix& weight = p.right[0];
-  // With 8 lanes it stays ahead for a whole sentence, whose rows need no padding here.
-  const Index most_rows = kLanes == 8 && weight.col_stride == 1 ? 56 : 16;
-  return p.out.rows <= most_rows && p.left.size() == 1 && !p.left_sums &&
+  return p.out.rows <= most_streamed_rows(p) && p.left.size() == 1 && !p.left_sums &&
          p.out.rows * weight.cols <= kMaxInputs &&
          (weight.col_stride == 1 || weight.row_stride == 1);
 }

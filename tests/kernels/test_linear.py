@@ -65,10 +65,13 @@ def test_a_few_rows_stream_the_weight_in_either_layout(kernels, dtype, layout, s
     kernels.compare(partial(ek.sliced_linear, out_features=shape[1], activation="gelu"), **inputs)
 
 
-@pytest.mark.parametrize("shape", [(17, 1601, 67), (56, 61, 1030), (65, 61, 1030), (192, 5, 16)])
-def test_a_sentences_rows_leave_the_weight_in_place(kernels, shape):
+@pytest.mark.parametrize(
+    "shape", [(32, 801, 67), (56, 61, 1030), (57, 801, 67), (65, 61, 1030), (192, 5, 16)]
+)
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_a_sentences_rows_leave_the_weight_in_place(kernels, shape, dtype):
     op = partial(ek.sliced_linear, out_features=shape[1], activation="gelu")
-    kernels.compare(op, **layer(kernels, *shape))
+    kernels.compare(op, **layer(kernels, *shape, dtype))
 
 
 @given(

@@ -91,7 +91,7 @@ class LayerCall {
     if (fault == 0) numbers_.back() = trial_.one_in(2) ? -1 : keys_;
     if (fault == 1 && !is_cached_) ++ends_.back();
     if (fault == 1 && is_cached_) own.given[own.given.size() - 6].shape[2] -= 1;
-    if (fault == 2) own.sizes[trial_.between(0, 4)] += 1000;
+    if (fault == 2) own.sizes[trial_.between(0, own.sizes.size() - 1)] += 1000;
     if (fault == 3) own.given[own.given.size() - 2].shape[2] = inner_ - 1;
     if (fault == 4) own.given[own.given.size() - 2] = {};
     if (fault == 5) own.given.pop_back();
