@@ -119,3 +119,17 @@ def test_state_of_another_shape_is_refused_before_any_update(family):
     with pytest.raises(ValueError, match=r"exp_avg is \[2\].* parameter is \[3\]"):
         optimizer.step()
     assert torch.equal(params[0], before)
+
+
+@pytest.mark.parametrize("name", ["exp_avg", "exp_avg_sq"])
+def test_a_moment_without_storage_is_refused_before_any_update(name):
+    params = [torch.nn.Parameter(torch.ones(2, 1, 3, 4)) for _ in range(2)]
+    optimizer = ek.SlicedAdamW(params)
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optimizer.step()
+    before = params[0].detach().clone()
+    optimizer.state[params[1]][name].untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="has no storage"):
+        optimizer.step()
+    assert (before < 1).all() and torch.equal(params[0], before)
