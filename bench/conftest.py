@@ -82,6 +82,7 @@ def races(benchmark, report, rehearsal):
             if flops:
                 shares = {name: flops / typical[name] / max(peaks) for name in ("baseline", "ehat")}
                 more = {"share_of_peak": shares, "peak_gflops": max(peaks) / 1e9}
+                more["mean_peak_gflops"] = statistics.harmonic_mean(peaks) / 1e9  # shows the load
             report("ms", {name: 1e3 * value for name, value in typical.items()}, case, **more)
 
     return run
