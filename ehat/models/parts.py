@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from torch import Tensor, nn
@@ -198,14 +197,9 @@ def place(root: nn.Module, path: str, module: nn.Module) -> None:
 
 def find(root: Any, path: str) -> Any:
     """`get_submodule`, ten times as fast."""
-    for level in _levels(path):
+    for level in path.split("."):
         root = root._modules[level]
     return root
-
-
-@cache
-def _levels(path: str) -> list[str]:
-    return path.split(".")
 
 
 def parameter(module: nn.Module, name: str) -> Any:
