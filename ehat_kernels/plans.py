@@ -23,6 +23,7 @@ Getter = Callable[[Call], Any]
 Operand = int | Getter[Call]  # the plan's input or a step's result, or else a tensor that is given
 
 INPUT, _GIVEN = 0, -1
+_CPU = torch.device("cpu")
 _MOST_ROWS = 4096  # beyond which Python's time is nothing, and an interrupt would wait too long
 # As in csrc/cpu/plan.h, which lists each step's operands and sizes.
 _OPS = "linear", "norm", "head_norm", "attention", "rotary", "gate", "add", "take", "put"
@@ -106,17 +107,25 @@ class Chain(Generic[Call]):
         return _result(self.kernels, checked, x, 0)
 
 
-def run_for_backward(kernels: Any, x: Tensor, plan: Plan[Call], call: Call) -> Tensor | None:
-    """One plan of linears, attention and norms as a node of autograd, with dropout and autocast.
-    As for a chain, the result is None where an operand does not fit."""
-    dropouts = [read_dropout(draw(get(call), x.device)) for get in plan.rates]
-    launch = _Launch(plan.native, [get(call) for get in plan.sizes], dropouts, _autocast())
-    tensors = x, *(get(call) for get in plan.tensors)
-    try:
-        checked = launch.checked(tensors)
-    except ValueError:
-        return None
-    return cast(Tensor, apply(_Planned, (kernels, launch, checked), *tensors))
+class Node(Generic[Call]):
+    """One plan of linears, attention and norms as a node of autograd, with autocast. Its dropout
+    is drawn when it is made."""
+
+    def __init__(self, kernels: Any, plan: Plan[Call], call: Call) -> None:
+        dropouts = [read_dropout(draw(get(call), _CPU)) for get in plan.rates]
+        self._launch = _Launch(
+            plan.native, [get(call) for get in plan.sizes], dropouts, _autocast()
+        )
+        self._kernels, self._given = kernels, [get(call) for get in plan.tensors]
+
+    def __call__(self, x: Tensor) -> Tensor | None:
+        """As for a chain, the result is None where an operand does not fit."""
+        tensors = x, *self._given
+        try:
+            checked = self._launch.checked(tensors)
+        except ValueError:
+            return None
+        return cast(Tensor, apply(_Planned, (self._kernels, self._launch, checked), *tensors))
 
 
 class _Launch(NamedTuple):

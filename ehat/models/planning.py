@@ -5,6 +5,7 @@ It makes the same kernel calls, and tests/models/test_plans.py holds every famil
 
 from collections.abc import Iterable
 from functools import cache
+from itertools import takewhile
 from operator import attrgetter
 from typing import Any, NamedTuple, cast
 
@@ -89,17 +90,23 @@ class PlannedStep:
         return self._chain(x)
 
 
-def train_planned(x: Tensor, call: Call) -> Tensor | None:
-    """A layer of BERT's kind as one node of autograd, or None if it must be called. A node for all
-    layers would hold every activation until the last gradient."""
+def training_nodes(x: Tensor, calls: list[Call]) -> list[plans.Node[_Bound]]:
+    """A node of autograd for each layer, up to the first that must be called. A single one would
+    hold every activation until the last gradient. All are bound before any runs, since a layer's
+    work drives Python out of the caches."""
+    if not torch.is_grad_enabled() or not (kernels := plans.kernels_for(x)):
+        return []
+    return [plans.Node(kernels, *_launch(call)) for call in takewhile(_suits_training, calls)]
+
+
+def _suits_training(call: Call) -> bool:
     layer, size, tokens, source, cached, _ = call
-    if not torch.is_grad_enabled() or not (kernels := plans.kernels_for(x)) or not _suits(call):
-        return None
-    if layer.style.pre_norm or layer.gradient_checkpointing or drops(size.activation_dropout):
-        return None
-    if any(own is not None for own in (source, cached, tokens.read, tokens.bias)):
-        return None
-    return plans.run_for_backward(kernels, x, *_launch(call))
+    return (
+        _suits(call)
+        and not (layer.style.pre_norm or layer.gradient_checkpointing)
+        and not drops(size.activation_dropout)
+        and all(own is None for own in (source, cached, tokens.read, tokens.bias))
+    )
 
 
 def _for_inference(x: Tensor) -> object:

@@ -100,6 +100,18 @@ def test_saved_tensors_may_move_and_be_read_twice():
     assert torch.equal(*(torch.autograd.grad(loss, weight, retain_graph=True)[0] for _ in range(2)))
 
 
+@pytest.mark.parametrize("place", range(3))
+def test_layers_after_a_hook_see_what_it_did(place):
+    model = randomised(tiny_model(ehat.SupernetForTokenClassification))
+    last = model.blocks()[-1].weights()[-1].projections[0].weight
+
+    def hook(layer, inputs):
+        last.data = torch.randn_like(last)
+
+    model.blocks()[place].register_forward_pre_hook(hook)
+    assert_trained_alike(step_of(model, *padded(sentences([7, 2, 5]), 1)), 1)
+
+
 def test_layers_are_called_where_somebody_could_tell():
     model, batch = tiny_model().train(), tiny_batch()
     with model.blocks()[0].register_full_backward_hook(lambda *_: None):
