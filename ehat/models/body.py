@@ -12,6 +12,7 @@ from ..errors import InputError
 from ..limits import MAX_POSITIONS
 from ..spaces import Subnet
 from ..types import Config
+from .additions import is_plain
 from .configs import check_parameter_count
 from .families import FAMILIES
 from .family import Family
@@ -170,7 +171,10 @@ class Body(Transformer):
         x, places = ids if ids.is_floating_point() else words(ids, width, rows=rows), None
         if self.token_types:
             kinds = torch.zeros_like(positions) if types is None else types
-            x = x + find(self, paths["types"])(kinds, width, rows=rows)
+            typed = find(self, paths["types"])(kinds, width, rows=rows)
+            # In place where nobody else can hold it, since a CPU must clear a new tensor's pages.
+            is_own = x is not ids and x.dtype == typed.dtype and is_plain(words, ek.SlicedEmbedding)
+            x = x.add_(typed) if is_own else x + typed
         if "positions" in paths:
             places = find(self, paths["positions"])(positions, width, rows=rows)
         if "embedding_norm" in paths:

@@ -112,6 +112,13 @@ def test_layers_after_a_hook_see_what_it_did(place):
     assert_trained_alike(step_of(model, *padded(sentences([7, 2, 5]), 1)), 1)
 
 
+def test_the_words_that_a_hook_keeps_stay_as_they_were():
+    model, kept = tiny_model().train(), []
+    model.get_input_embeddings().register_forward_hook(lambda *a: kept.extend((a[2], a[2].clone())))
+    model(**tiny_batch())
+    assert torch.equal(*kept)
+
+
 def test_layers_are_called_where_somebody_could_tell():
     model, batch = tiny_model().train(), tiny_batch()
     with model.blocks()[0].register_full_backward_hook(lambda *_: None):
