@@ -14,14 +14,15 @@ constexpr int kStreamRows = 6;  // 24 sums in 32 registers
 constexpr int kStreamRows = 3;
 #endif
 constexpr Index kStreamDepth = 768;  // so that the weight's rows stay in L1 between passes
+constexpr Index kStreamRun = 32;     // inputs between fetches
 constexpr Index kStreamSumsStride = kMaxTaskCols + kLanes;
 
 // Four rows of a weight.
 struct Lines {
   const char* start[kStreams];
   Index apart, depth;
-  Index next,
-      pace;  // the byte of each to fetch next, and its step for each cache line that is read
+  Index next, pace;            // the byte of each to fetch next, and its step after a fetch
+  const char* only = nullptr;  // the start of the only one that this pass fetches from
 };
 
 // sums[i * apart] += the sum of the lanes of totals[i]
@@ -40,10 +41,10 @@ EHAT_INLINE void add_lane_sums(const Vec (&totals)[kStreams], float* sums, Index
 }
 
 // One pass over the lines, which adds their products with kRows rows of x to the sums.
-template <DType kDType, int kRows>
+template <DType kDType, int kRows, bool kInTurns>
 EHAT_INLINE void dot_lines(const float* x, Index x_stride, Index rows, Lines& lines, float* sums) {
   if constexpr (kRows > 1) {
-    if (rows < kRows) return dot_lines<kDType, kRows - 1>(x, x_stride, rows, lines, sums);
+    if (rows < kRows) return dot_lines<kDType, kRows - 1, kInTurns>(x, x_stride, rows, lines, sums);
   }
   Vec totals[kRows][kStreams] = {};
   const auto add = [&](Index at, Index count) EHAT_INLINED {
@@ -54,14 +55,18 @@ EHAT_INLINE void dot_lines(const float* x, Index x_stride, Index rows, Lines& li
       EHAT_UNROLL for (int r = 0; r < kRows; ++r) totals[r][i] += inputs[r] * values;
     }
   };
-  constexpr Index kRun = 32;
   Index at = 0;
-  for (; at + kRun <= lines.depth; at += kRun) {
-    for (Index part = 0; part < kRun * size_of(kDType) / 64; ++part, lines.next += lines.pace) {
-      EHAT_UNROLL for (const char* line : lines.start) __builtin_prefetch(line + lines.next, 0, 2);
+  for (; at + kStreamRun <= lines.depth; at += kStreamRun) {
+    if constexpr (kInTurns) {
+      __builtin_prefetch(lines.only + lines.next, 0, 2), lines.next += lines.pace;
+    } else {
+      for (Index i = 0; i < kStreamRun * size_of(kDType) / 64; ++i, lines.next += lines.pace) {
+        EHAT_UNROLL for (const char* line : lines.start)
+            __builtin_prefetch(line + lines.next, 0, 2);
+      }
     }
 #pragma GCC unroll 1  // or 16 registers would not hold the sums
-    for (Index i = at; i < at + kRun; i += kLanes) add(i, kLanes);
+    for (Index i = at; i < at + kStreamRun; i += kLanes) add(i, kLanes);
   }
   for (; at + kLanes <= lines.depth; at += kLanes) add(at, kLanes);
   if (at < lines.depth) add(at, lines.depth - at);
@@ -70,8 +75,9 @@ EHAT_INLINE void dot_lines(const float* x, Index x_stride, Index rows, Lines& li
 }
 
 // For a weight [out][in] whose inputs are adjacent. Lines past its end repeat its last one. The
-// passes over some lines share the fetching of those after them.
-template <DType kDType>
+// passes over some lines share the fetching of those after them. kInTurns: they are so many that
+// each fetches from only one line, which spares the loop most of those instructions.
+template <DType kDType, bool kInTurns>
 __attribute__((noinline)) void stream_lines(const float* x, Index x_stride, Index rows,
                                             const Matrix weight, float* sums) {
   const Index passes = ceil_div(rows, kStreamRows), count = ceil_div(weight.rows, kStreams);
@@ -81,18 +87,21 @@ __attribute__((noinline)) void stream_lines(const float* x, Index x_stride, Inde
   const Index steps =
       waits_for_memory ? 1 : std::max<Index>(ceil_div(weight.cols, kStreamDepth), 1);
   const Index step = round_up(ceil_div(weight.cols, steps), 32);
+  const Index next = hop * weight.row_stride * size_of(kDType);
   for (Index start = 0; start < weight.cols; start += step) {
+    const Index depth = std::min(step, weight.cols - start), turn = passes / kStreams;
+    const Index fetches = std::max<Index>(depth / kStreamRun * turn, 1);
+    const Index pace =
+        kInTurns ? ceil_div(depth * size_of(kDType) + 64, fetches) : ceil_div(64, passes);
     for (Index line = 0; line < count * hop; line += hop) {
-      Lines lines{{},
-                  apart,
-                  std::min(step, weight.cols - start),
-                  hop * weight.row_stride * size_of(kDType),
-                  ceil_div(64, passes)};
+      Lines lines{{}, apart, depth, next, pace};
       for (int i = 0; i < kStreams; ++i)
         lines.start[i] = weight.at(std::min(line + i * apart, weight.rows - 1), start);
-      for (Index row = 0; row < rows; row += kStreamRows) {
-        dot_lines<kDType, kStreamRows>(x + row * x_stride + start, x_stride, rows - row, lines,
-                                       sums + row * kStreamSumsStride + line);
+      for (Index row = 0, turns = 0; row < rows; row += kStreamRows) {
+        if (kInTurns && row == turns * turn * kStreamRows)
+          lines.only = lines.start[turns++ % kStreams], lines.next = next;
+        dot_lines<kDType, kStreamRows, kInTurns>(x + row * x_stride + start, x_stride, rows - row,
+                                                 lines, sums + row * kStreamSumsStride + line);
       }
     }
   }
@@ -141,8 +150,10 @@ void stream_runs(const Matmul& p, std::atomic<Index>& claimed, int threads, Inde
     for (Index row = 0; row < rows; ++row)
       std::fill_n(sums + row * kStreamSumsStride, round_up(cols, kLanes), 0.f);
     const Matrix weight = p.right[0].block(col, 0, cols, depth);
-    if (weight.col_stride == 1) {
-      stream_lines<kDType>(x, x_stride, rows, weight, sums);
+    if (weight.col_stride == 1 && rows >= 3 * kStreams * kStreamRows) {
+      stream_lines<kDType, true>(x, x_stride, rows, weight, sums);
+    } else if (weight.col_stride == 1) {
+      stream_lines<kDType, false>(x, x_stride, rows, weight, sums);
     } else {
       stream_columns<kDType>(x, x_stride, rows, weight.transposed(), sums);
     }
