@@ -7,8 +7,13 @@ namespace {
 
 void embedding_forward(const std::vector<Index>& ids, const Matrix& table, const Matrix& out,
                        int threads) {
+  const bool is_copy = table.dtype == out.dtype && table.col_stride == 1 && out.cols > 0;
   for_row_runs(out, threads, [&](Index first, Index last) {
     for (Index row = first; row < last; ++row) {
+      if (is_copy) {
+        std::memcpy(out.at(row, 0), table.at(ids[row], 0), out.cols * size_of(out.dtype));
+        continue;
+      }
       for (Index col = 0; col < out.cols; col += kLanes)
         store(out, row, col, load(table, ids[row], col));
     }
