@@ -17,18 +17,19 @@ COLOURS = {"fp32": "#1f6fb4", "bf16": "#e08a1e"}
 
 def draw(rows, machine, output):
     gains = {row["case"]: row["gain"] for row in json.loads(rows.read_text())}
+    cases = {case: label for case, label in CASES.items() if f"{case} fp32" in gains}
     figure = Figure((8, 3.4), dpi=110, layout="constrained")
     axes = figure.subplots()
     for offset, (dtype, colour) in zip((-0.19, 0.19), COLOURS.items(), strict=True):
         bars = {
             place + offset: gains[f"{case} {dtype}"]
-            for place, case in enumerate(CASES)
+            for place, case in enumerate(cases)
             if f"{case} {dtype}" in gains
         }
         drawn = axes.barh(list(bars), list(bars.values()), 0.36, color=colour, label=dtype)
         axes.bar_label(drawn, fmt="%.2f×", padding=3)
     axes.axvline(1, color="black", linewidth=0.8, linestyle="--")
-    axes.set_yticks(range(len(CASES)), CASES.values())
+    axes.set_yticks(range(len(cases)), cases.values())
     axes.set(xlabel="Times as fast as plain PyTorch slicing, in one interleaved run", xmargin=0.12)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
