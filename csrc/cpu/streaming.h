@@ -86,11 +86,11 @@ __attribute__((noinline)) void stream_lines(const float* x, Index x_stride, Inde
   const Index apart = waits_for_memory ? count : 1, hop = waits_for_memory ? 1 : kStreams;
   const Index steps =
       waits_for_memory ? 1 : std::max<Index>(ceil_div(weight.cols, kStreamDepth), 1);
-  const Index step = round_up(ceil_div(weight.cols, steps), 32);
-  const Index next = hop * weight.row_stride * size_of(kDType);
+  const Index step = round_up(ceil_div(weight.cols, steps), kStreamRun);
+  const Index next = hop * weight.row_stride * size_of(kDType), turn_passes = passes / kStreams;
   for (Index start = 0; start < weight.cols; start += step) {
-    const Index depth = std::min(step, weight.cols - start), turn = passes / kStreams;
-    const Index fetches = std::max<Index>(depth / kStreamRun * turn, 1);
+    const Index depth = std::min(step, weight.cols - start);
+    const Index fetches = std::max<Index>(depth / kStreamRun * turn_passes, 1);
     const Index pace =
         kInTurns ? ceil_div(depth * size_of(kDType) + 64, fetches) : ceil_div(64, passes);
     for (Index line = 0; line < count * hop; line += hop) {
@@ -98,7 +98,7 @@ __attribute__((noinline)) void stream_lines(const float* x, Index x_stride, Inde
       for (int i = 0; i < kStreams; ++i)
         lines.start[i] = weight.at(std::min(line + i * apart, weight.rows - 1), start);
       for (Index row = 0, turns = 0; row < rows; row += kStreamRows) {
-        if (kInTurns && row == turns * turn * kStreamRows)
+        if (kInTurns && row == turns * turn_passes * kStreamRows)
           lines.only = lines.start[turns++ % kStreams], lines.next = next;
         dot_lines<kDType, kStreamRows, kInTurns>(x + row * x_stride + start, x_stride, rows - row,
                                                  lines, sums + row * kStreamSumsStride + line);

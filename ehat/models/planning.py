@@ -46,6 +46,9 @@ class _Bound(NamedTuple):
     cache: KVCache
 
 
+TrainingNode = plans.Node[_Bound]
+
+
 class _Kind(NamedTuple):
     """All that a layer's steps depend on."""
 
@@ -90,7 +93,7 @@ class PlannedStep:
         return self._chain(x)
 
 
-def training_nodes(x: Tensor, calls: list[Call]) -> list[plans.Node[_Bound]]:
+def training_nodes(x: Tensor, calls: list[Call]) -> list[TrainingNode]:
     """A node of autograd for each layer, up to the first that must be called. A single one would
     hold every activation until the last gradient. All are bound before any runs, since a layer's
     work drives Python out of the caches."""

@@ -1,6 +1,6 @@
 """A stack of layers, and the one loop that runs them."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,7 +10,7 @@ from .kv_cache import Keys, KVCache
 from .layer import Layer
 from .packing import Memory, PackedBatch, Rows, Tokens
 from .parts import Weights
-from .planning import Call, run_planned, training_nodes
+from .planning import Call, TrainingNode, run_planned, training_nodes
 from .rotary import Rotary
 from .sizes import SizeLike, Sizes
 from .trace import State, Trace
@@ -74,11 +74,11 @@ class Transformer(nn.Module):
         calls = [*self.calls(sizes, tokens, beside, positions)]
         if inputs is None and (out := run_planned(x, calls)) is not None:
             return out
-        nodes: list[Callable[[Tensor], Tensor | None]] = []
+        nodes: list[TrainingNode] = []
         for place, (number, call) in enumerate(zip(sizes.layers, calls, strict=True)):
             if inputs is not None:
                 inputs[number] = x
-            nodes = nodes or [*training_nodes(x, calls[place:])]
+            nodes = nodes or training_nodes(x, calls[place:])
             if not nodes or (out := nodes.pop(0)(x)) is None:
                 out = call.layer(x, call.size, call.tokens, *(beside[number] if beside else ()))
             x = out
