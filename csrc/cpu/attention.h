@@ -5,12 +5,14 @@
 #pragma once
 
 #include "dropout.h"
+#include "lookahead.h"
 #include "microkernel.h"
 
 namespace ehat {
 namespace {
 
 constexpr Index kBlock = 96;  // queries or keys in a tile
+constexpr Index kWordsPerFetch = 16;
 
 // The entries (i, j) of a tile with -below <= j - i <= above. The others are masked.
 struct Band {
@@ -27,7 +29,7 @@ struct Band {
 // c[rows][cols] (+)= a * b, on buffers that are padded to whole register tiles. Outside their
 // bands, a is zero, and c may be left as it was.
 __attribute__((noinline)) void multiply_small(const TileOperands whole, Index rows, Index cols,
-                                              Band of_a, Band of_c = {}) {
+                                              Lookahead& ahead, Band of_a, Band of_c = {}) {
   constexpr Index kCols = kWideVectors * kLanes;
   for (Index col = 0; col < cols; col += kCols) {
     const auto [top, bottom] = of_c.transposed().span(col, kCols, rows);
@@ -38,7 +40,8 @@ __attribute__((noinline)) void multiply_small(const TileOperands whole, Index ro
       tile.b += col + first * tile.b_step;
       tile.c += row * tile.c_row + col;
       tile.words = last - first;
-      multiply_tile<Fp32Dot, kWideRows, kWideVectors>(tile, ceil_div(cols - col, kLanes));
+      multiply_tile<Fp32Dot, kWideRows, kWideVectors, kWordsPerFetch>(
+          tile, ceil_div(cols - col, kLanes), ahead);
     }
   }
 }
@@ -66,10 +69,24 @@ struct Head {
   Matrix key_rows(const Batch& batch, Index first, Index count) const {
     return cut(batch, key_start + first, count, index / p.group);
   }
+  Matrix all_queries(const Batch& batch) const { return query_rows(batch, 0, queries); }
+  Matrix all_keys(const Batch& batch) const { return key_rows(batch, 0, keys); }
   float* maxima(Index query) const {
     return p.stats + 2 * index * p.stats_stride + first_row + query;
   }
   float* inverse_sums(Index query) const { return maxima(query) + p.stats_stride; }
+
+  // The first block of each operand, over the time of so many of this head's products. A head's
+  // rows are too short for the processor to find the next by itself.
+  Lookahead fetching(Index products, std::initializer_list<Matrix> operands) const {
+    Lookahead ahead;
+    // One sequence is in the cache already, and few keys give too little arithmetic to hide behind.
+    if (p.sequences == 1 || keys < 2 * kWordsPerFetch) return ahead;
+    for (const Matrix& m : operands) ahead.add(m.block(0, 0, std::min(m.rows, kBlock), m.cols));
+    const Index tiles = ceil_div(queries, kWideRows) * ceil_div(size, kWideVectors * kLanes);
+    ahead.spread_over(products * tiles * (keys / kWordsPerFetch));
+    return ahead;
+  }
 
   bool is_real(Index key) const {
     return !p.key_mask || p.key_mask[sequence * p.key_mask_stride + key_start + key];
@@ -121,12 +138,12 @@ struct Head {
 
   // tile[key][query] = keys[key] . queries[query], for queries from load_transposed.
   void dot(const float* keys, Index key_count, const float* queries, Index query_count, Band band,
-           float* tile) const {
+           float* tile, Lookahead& ahead) const {
     constexpr Index kRun = 64;  // short sums round less, and the softmax magnifies their errors
     for (Index i = 0; i < size; i += kRun) {
       multiply_small({keys + i, stride, 1, queries + i * kBlock, kBlock, tile, kBlock,
                       std::min(kRun, size - i), i > 0},
-                     key_count, query_count, {}, band);
+                     key_count, query_count, ahead, {}, band);
     }
   }
 
@@ -199,7 +216,7 @@ void soften(const Head& head, Index query, Index queries, Index key, Index keys,
   }
 }
 
-void attend(const Head& head, Index query) {
+void attend(const Head& head, Index query, Lookahead& ahead) {
   const Attention& p = head.p;
   const Index queries = std::min(kBlock, head.queries - query);
   const Index stride = head.stride, block = kBlock * stride;
@@ -218,7 +235,7 @@ void attend(const Head& head, Index query) {
     head.load_keys(p.k, key, keys, p.scale, k);
     head.load_keys(p.v, key, keys, 1, v);
     const Band band = head.band(query, key);
-    head.dot(k, keys, q, queries, band, tile);
+    head.dot(k, keys, q, queries, band, tile, ahead);
     head.add_bias(query, queries, key, keys, tile);
     soften(head, query, queries, key, keys, tile, maxima, sums, rescale);
     for (Index row = 0; key > first && row < queries; ++row) {
@@ -226,7 +243,7 @@ void attend(const Head& head, Index query) {
         store(out + i, load(out + i) * rescale[row]);
     }
     multiply_small({tile, 1, kBlock, v, stride, out, stride, keys, key > first}, queries, stride,
-                   band.transposed());
+                   ahead, band.transposed());
   }
   const Matrix result = head.query_rows(p.out, query, queries);
   for (Index row = 0; row < queries; ++row) {
@@ -274,13 +291,15 @@ void attend_alone(const Head& head) {
   store_row(head.query_rows(p.out, 0, 1), 0, out, inverse);
 }
 
-// Calls body(task) for each of `count` heads or shares of them. Neighbours share cache lines, so a
-// thread takes several in a row while that leaves enough to balance the load.
+// Calls body(task, next) for each of `count` heads or shares of them. Neighbours share cache lines,
+// so a thread takes several in a row while that leaves enough to balance the load. The last is its
+// own next.
 template <class Body>
 void for_heads(const Attention& p, Index count, int threads, Body body) {
   const Index run = std::max<Index>(std::min(count / (16 * std::max(threads, 1)), p.heads), 1);
   parallel_for(ceil_div(count, run), threads, [&](Index task) {
-    for (Index i = task * run; i < std::min(count, (task + 1) * run); ++i) body(i);
+    const Index last = std::min(count, (task + 1) * run) - 1;
+    for (Index i = task * run; i <= last; ++i) body(i, std::min(i + 1, last));
   });
 }
 
@@ -289,11 +308,14 @@ void attention_forward(const Attention& p, int threads) {
   const Index heads = p.sequences * p.heads;
   const Index shares = ceil_div(2 * threads, std::max<Index>(heads, 1));
   const bool is_step = p.query_offsets.empty() && p.q.matrix.rows == 1 && p.dropout.rate == 0;
-  for_heads(p, heads * shares, threads, [&](Index task) {
+  for_heads(p, heads * shares, threads, [&](Index task, Index next_task) {
     const Head head(p, task / shares);
     if (is_step) return task % shares ? void() : attend_alone(head);
+    const Head next(p, next_task / shares);
+    Lookahead ahead = head.fetching(2, {head.all_queries(p.out), next.all_queries(p.q),
+                                        next.all_keys(p.k), next.all_keys(p.v)});
     for (Index query = task % shares * kBlock; query < head.queries; query += shares * kBlock)
-      attend(head, query);
+      attend(head, query, ahead);
   });
 }
 
@@ -329,8 +351,8 @@ void differentiate_softmax(const Head& head, Index query, Index queries, Index k
 }
 
 // One task does a whole head, so that the sums over blocks have a fixed order.
-void differentiate_head(const Head& head, const AttentionGrads& grads, const Matrix k_grad_rows,
-                        const Matrix v_grad_rows) {
+void differentiate_head(const Head& head, const Head& next, const AttentionGrads& grads,
+                        const Matrix k_grad_rows, const Matrix v_grad_rows) {
   const Attention& p = head.p;
   const Index stride = head.stride, block = kBlock * stride;
   // Register tiles run past the last key of a block. They add zeros there.
@@ -341,6 +363,9 @@ void differentiate_head(const Head& head, const AttentionGrads& grads, const Mat
   float *const weights = q_grad + block, *const score_grads = weights + kBlock * kBlock;
   float *const k_grad = score_grads + kBlock * kBlock, *const v_grad = k_grad + all_keys;
   std::fill_n(k_grad, 2 * all_keys, 0.f);
+  Lookahead ahead =
+      head.fetching(5, {head.all_queries(grads.q), k_grad_rows, v_grad_rows, next.all_queries(p.q),
+                        next.all_queries(grads.out), next.all_keys(p.k), next.all_keys(p.v)});
 
   for (Index query = 0; query < head.queries; query += kBlock) {
     const Index queries = std::min(kBlock, head.queries - query);
@@ -368,9 +393,9 @@ void differentiate_head(const Head& head, const AttentionGrads& grads, const Mat
       head.load_keys(p.k, key, keys, p.scale, k);
       head.load_keys(p.v, key, keys, 1, v);
       const Band band = head.band(query, key);
-      head.dot(k, keys, q_t, queries, band, weights);
+      head.dot(k, keys, q_t, queries, band, weights, ahead);
       head.add_bias(query, queries, key, keys, weights);
-      head.dot(v, keys, out_grad_t, queries, band, score_grads);
+      head.dot(v, keys, out_grad_t, queries, band, score_grads, ahead);
       differentiate_softmax(head, query, queries, key, keys, one_tile ? nullptr : means, weights,
                             score_grads);
       head.beside(grads.bias, query, queries, key, keys, score_grads,
@@ -380,12 +405,12 @@ void differentiate_head(const Head& head, const AttentionGrads& grads, const Mat
       std::fill_n(score_grads + keys * kBlock, spare, 0.f);
       multiply_small(
           {weights, kBlock, 1, out_grad, stride, v_grad + key * stride, stride, queries, true},
-          keys, stride, band);
+          keys, stride, ahead, band);
       multiply_small(
           {score_grads, kBlock, 1, q, stride, k_grad + key * stride, stride, queries, true}, keys,
-          stride, band);
+          stride, ahead, band);
       multiply_small({score_grads, 1, kBlock, k, stride, q_grad, stride, keys, key > first},
-                     queries, stride, band.transposed());
+                     queries, stride, ahead, band.transposed());
     }
     const Matrix q_grad_rows = head.query_rows(grads.q, query, queries);
     for (Index row = 0; row < queries; ++row) store_row(q_grad_rows, row, q_grad + row * stride);
@@ -408,13 +433,13 @@ void differentiate_groups(const Attention& p, const AttentionGrads& grads, int t
     return Matrix{reinterpret_cast<char*>(shares.get() + start), DType::f32, head.keys, head.size,
                   width};
   };
-  for_heads(p, p.sequences * p.heads, threads, [&](Index task) {
+  for_heads(p, p.sequences * p.heads, threads, [&](Index task, Index next) {
     const Head head(p, task);
-    differentiate_head(head, grads, share(head, 0, false), share(head, 0, true));
+    differentiate_head(head, {p, next}, grads, share(head, 0, false), share(head, 0, true));
   });
   parallel_for(2 * p.sequences * p.heads / p.group, threads, [&](Index task) {
     const Head head(p, task / 2 * p.group);
-    const Matrix target = head.key_rows(task % 2 ? grads.v : grads.k, 0, head.keys);
+    const Matrix target = head.all_keys(task % 2 ? grads.v : grads.k);
     for (Index key = 0; key < head.keys; ++key) {
       for (Index col = 0; col < head.size; col += kLanes) {
         Vec sum{};
@@ -428,10 +453,9 @@ void differentiate_groups(const Attention& p, const AttentionGrads& grads, int t
 
 void attention_backward(const Attention& p, const AttentionGrads& grads, int threads) {
   if (p.group > 1) return differentiate_groups(p, grads, threads);
-  for_heads(p, p.sequences * p.heads, threads, [&](Index task) {
+  for_heads(p, p.sequences * p.heads, threads, [&](Index task, Index next) {
     const Head head(p, task);
-    differentiate_head(head, grads, head.key_rows(grads.k, 0, head.keys),
-                       head.key_rows(grads.v, 0, head.keys));
+    differentiate_head(head, {p, next}, grads, head.all_keys(grads.k), head.all_keys(grads.v));
   });
 }
 

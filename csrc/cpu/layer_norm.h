@@ -3,6 +3,7 @@
 #pragma once
 
 #include "dropout.h"
+#include "lookahead.h"
 
 namespace ehat {
 namespace {
@@ -55,13 +56,17 @@ void normalise_rows(const LayerNorm p, Index first, Index last) {
   const DropoutMask mask(p.dropout);
   for (Index row = first; row < last; ++row) {
     const Bits key = mask.row_keys(same_in_lanes(row));
+    const auto fetch_inputs = next_rows(p.x, p.residual, row);
+    const auto fetch_outputs = next_rows(p.out, p.total, row);
     read_row(p.x, row, [&](Index col, Vec x) EHAT_INLINED {
+      fetch_outputs(col);
       store(values + col, x * mask.factors(key, counting_from(col)));
     });
     if (p.residual) add_row(p.residual, row, values);
     if (p.total) store_row(p.total, row, values);
     const float scale = scale_of(values, width, p.eps, p.is_rms) * p.boost;
     write_row(p.out, row, [&](Index col) EHAT_INLINED {
+      fetch_inputs(col);
       return load(values + col) * scale * load(weight + col) + load(bias + col);
     });
   }
@@ -83,7 +88,10 @@ void differentiate_rows(const LayerNormGrads p, Index first, Index last, float* 
     load_row(p.total, row, normed);
     const float scale = scale_of(normed, width, p.eps, p.is_rms);
     Vec sum{}, dot{};
+    const auto fetch_inputs = next_rows(p.total, p.grad, row);
+    const auto fetch_outputs = next_rows(p.x_grad, p.residual_grad, row);
     read_row(p.grad, row, [&](Index col, Vec grad) EHAT_INLINED {
+      fetch_outputs(col);
       const Vec value = load(normed + col) * scale;
       const Vec weighted = grad * p.boost * load(weight + col);
       store(normed + col, value);
@@ -100,6 +108,7 @@ void differentiate_rows(const LayerNormGrads p, Index first, Index last, float* 
     };
     if (p.residual_grad) write_row(p.residual_grad, row, total_grad);
     write_row(p.x_grad, row, [&](Index col) EHAT_INLINED {
+      fetch_inputs(col);
       return total_grad(col) * mask.factors(key, counting_from(col));
     });
   }

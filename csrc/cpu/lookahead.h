@@ -30,7 +30,7 @@ class Lookahead {
   }
 
  private:
-  static constexpr int kMostAreas = 5;
+  static constexpr int kMostAreas = 7;
   static constexpr Index kLineBytes = 64;
   struct Area {
     std::uintptr_t start;
@@ -51,6 +51,14 @@ class Lookahead {
   Index lines_ = 0, pace_ = 0;
   std::uintptr_t at_ = 0, end_ = 0;
 };
+
+// For a loop along `row`, which fetches the next one as it goes. The second matrix may be missing.
+EHAT_INLINE auto next_rows(const Matrix& first, const Matrix& second, Index row) {
+  const Index next = std::min(row + 1, first.rows - 1);
+  const Matrix a = first.block(next, 0, 1, 0), b = second ? second.block(next, 0, 1, 0) : a;
+  return [=](Index col)
+             EHAT_INLINED { __builtin_prefetch(a.at(0, col)), __builtin_prefetch(b.at(0, col)); };
+}
 
 }  // namespace
 }  // namespace ehat
