@@ -34,6 +34,7 @@ EHAT_PRAGMA(GCC target(EHAT_TARGET))
 #include "adamw.h"
 #include "add.h"
 #include "attention.h"
+#include "attention_backward.h"
 #include "cross_entropy.h"
 #include "divergence.h"
 #include "dropout.h"
