@@ -8,9 +8,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from .dtypes import DTYPE_CODES
+
 MIN_POOLED_BYTES = 2**20
-# As csrc/cpu/plan.h numbers them.
-_ELEMENTS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.uint8: 6}
+_ELEMENTS = {**DTYPE_CODES, torch.uint8: 6}  # as in csrc/cpu/plan.h
 
 
 @cache

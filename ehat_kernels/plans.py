@@ -13,7 +13,8 @@ from torch import Tensor
 
 from . import backends
 from .backends.host import read_dropout
-from .backends.interface import DTYPE_CODES, GATES, LinearSpec, reaches
+from .backends.interface import GATES, LinearSpec, reaches
+from .dtypes import DTYPE_CODES
 from .memory import empty, empty_like
 from .ops.dropout import draw
 from .ops.recording import Context, apply, keep, opaque_backward

@@ -11,8 +11,9 @@ from importlib.util import find_spec
 import torch
 from torch.autograd import forward_ad
 
+from ..dtypes import DTYPE_CODES
 from . import amx
-from .interface import DTYPE_CODES, Kernels
+from .interface import Kernels
 from .library import GpuAuto, LibraryKernels, abilities
 from .library.operators import TorchOperators
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..dtypes import DTYPE_CODES
 from ..size import read
 from . import host
 from .host import linear_sizes
 from .interface import (
     ACTIVATIONS,
-    DTYPE_CODES,
     GATES,
     AdamWSpec,
     AdamWTensors,

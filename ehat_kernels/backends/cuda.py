@@ -6,8 +6,9 @@ from importlib import import_module
 import torch
 from torch import Tensor
 
+from ..dtypes import DTYPE_CODES
 from . import triton
-from .interface import ACTIVATIONS, DTYPE_CODES, AttentionSpec, LinearSpec
+from .interface import ACTIVATIONS, AttentionSpec, LinearSpec
 from .triton.launch import address, scalar_args, size_args
 
 try:

@@ -17,7 +17,6 @@ from ..size import SizeLike, capacity
 
 ACTIVATIONS = (None, "gelu", "gelu_tanh", "relu")  # kernels receive the index
 GATES = (*ACTIVATIONS, "silu")
-DTYPE_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # as in csrc
 UNLIMITED = 2**30  # the longest sequence, and the reach of a query that sees all of it
 IGNORED_LABEL = -100
 

@@ -9,7 +9,7 @@ import sys
 import torch
 
 from .. import backends
-from ..backends.interface import DTYPE_CODES
+from ..dtypes import DTYPE_CODES
 from .cases import checks
 
 
