@@ -10,6 +10,7 @@ from .support.runs import ENVIRONMENT, ROOT
 def test_the_headline_benchmarks_rehearse_and_are_drawn(tmp_path):
     """On a tiny model, for their code's sake. No time is judged."""
     rows = tmp_path / "rows.json"
+    rows.write_text("an earlier run's")
     command = [sys.executable, "-m", "pytest", "--benchmark", "--rehearse", f"--rows_json={rows}"]
     command += ["-k", "fp32 and not test_ops and not host", "-p", "no:cacheprovider"]
     # pytest-benchmark would take itself for one of several workers, and time nothing.

@@ -1,4 +1,4 @@
-"""Draws the README's chart from the file that `pytest --benchmark --rows_json FILE` wrote."""
+"""Draws the README's chart from the file that `pytest --benchmark --rows_json=FILE` wrote."""
 
 import argparse
 import json
