@@ -50,11 +50,7 @@ void attend(const Head& head, Index query, Lookahead& ahead) {
   if (first >= last) std::fill_n(out, block, 0.f);
   for (Index key = first; key < last; key += kBlock) {
     const Index keys = std::min(kBlock, last - key);
-    head.load_keys(p.k, key, keys, p.scale, k);
-    head.load_keys(p.v, key, keys, 1, v);
-    const Band band = head.band(query, key);
-    head.dot(k, keys, q, queries, band, tile, ahead);
-    head.add_bias(query, queries, key, keys, tile);
+    const Band band = head.score(query, queries, key, keys, q, k, v, tile, ahead);
     soften(head, query, queries, key, keys, tile, maxima, sums, rescale);
     for (Index row = 0; key > first && row < queries; ++row) {
       for (Index i = row * stride; i < (row + 1) * stride; i += kLanes)

@@ -43,13 +43,13 @@ void differentiate_head(const Head& head, const Head& next, const AttentionGrads
   const Attention& p = head.p;
   const Index stride = head.stride, block = kBlock * stride;
   // Register tiles run past the last key of a block. They add zeros there.
-  const Index all_keys = (head.keys + kWideRows) * stride;
-  float* const q = scratch(7 * block + 2 * kBlock * kBlock + 2 * all_keys);
+  const Index sums_size = (head.keys + kWideRows) * stride;
+  float* const q = scratch(7 * block + 2 * kBlock * kBlock + 2 * sums_size);
   float *const q_t = q + block, *const out_grad = q_t + block, *const out_grad_t = out_grad + block;
   float *const k = out_grad_t + block, *const v = k + block, *const q_grad = v + block;
   float *const weights = q_grad + block, *const score_grads = weights + kBlock * kBlock;
-  float *const k_grad = score_grads + kBlock * kBlock, *const v_grad = k_grad + all_keys;
-  std::fill_n(k_grad, 2 * all_keys, 0.f);
+  float *const k_grad = score_grads + kBlock * kBlock, *const v_grad = k_grad + sums_size;
+  std::fill_n(k_grad, 2 * sums_size, 0.f);
   Lookahead ahead =
       head.fetching(5, {head.all_queries(grads.q), k_grad_rows, v_grad_rows, next.all_queries(p.q),
                         next.all_queries(grads.out), next.all_keys(p.k), next.all_keys(p.v)});
@@ -77,11 +77,7 @@ void differentiate_head(const Head& head, const Head& next, const AttentionGrads
     if (first >= last) std::fill_n(q_grad, block, 0.f);
     for (Index key = first; key < last; key += kBlock) {
       const Index keys = std::min(kBlock, last - key);
-      head.load_keys(p.k, key, keys, p.scale, k);
-      head.load_keys(p.v, key, keys, 1, v);
-      const Band band = head.band(query, key);
-      head.dot(k, keys, q_t, queries, band, weights, ahead);
-      head.add_bias(query, queries, key, keys, weights);
+      const Band band = head.score(query, queries, key, keys, q_t, k, v, weights, ahead);
       head.dot(v, keys, out_grad_t, queries, band, score_grads, ahead);
       differentiate_softmax(head, query, queries, key, keys, one_tile ? nullptr : means, weights,
                             score_grads);

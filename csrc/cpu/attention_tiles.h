@@ -163,6 +163,19 @@ struct Head {
            [](float& score, float bias) { score += bias; });
   }
 
+  // Loads a block of keys into k and v, and gives the tile their scores and the caller its band.
+  // Backward needs the very scores that forward had.
+  EHAT_INLINE Band score(Index query, Index query_count, Index key, Index key_count,
+                         const float* transposed_queries, float* k, float* v, float* tile,
+                         Lookahead& ahead) const {
+    load_keys(p.k, key, key_count, p.scale, k);
+    load_keys(p.v, key, key_count, 1, v);
+    const Band own = band(query, key);
+    dot(k, key_count, transposed_queries, query_count, own, tile, ahead);
+    add_bias(query, query_count, key, key_count, tile);
+    return own;
+  }
+
   const Attention& p;
   const Index sequence, index, size, stride;
   const DropoutMask dropout;
