@@ -6,7 +6,7 @@ as matrices at the capacity of their sizes; weights arrive whole. Inputs may hav
 
 from collections.abc import Sequence
 from operator import index
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ ACTIVATIONS = (None, "gelu", "gelu_tanh", "relu")  # kernels receive the index
 GATES = (*ACTIVATIONS, "silu")
 UNLIMITED = 2**30  # the longest sequence, and the reach of a query that sees all of it
 IGNORED_LABEL = -100
+Hint = Annotated[int | None, "picks a faster kernel, and changes no result"]
 
 
 class Dropout(NamedTuple):
@@ -62,6 +63,7 @@ class AttentionSpec(NamedTuple):
     lengths: tuple[Offsets, Offsets] | None = None  # both offsets again, if the host knows them
     bias: Bias | None = None
     key_heads: SizeLike | None = None  # if groups of adjacent heads share their keys and values
+    head_size: Hint = None  # if the host knows it, although `heads` and `width` are device data
 
 
 def reaches(causal: bool, window: int | None) -> tuple[int, int]:

@@ -96,6 +96,8 @@ def attention(
         scale=scale,
         dropout=dropout,
     )
+    if type(head_size) is int:
+        spec = spec._replace(head_size=head_size)
     if bias is not None or relative_bias is not None:
         spec = spec._replace(bias=_checked_bias(bias, relative_bias, spec, q, k))
     k, v = (leading(x, -2, spec.key_length) for x in (k, v))

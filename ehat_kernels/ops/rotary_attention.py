@@ -75,7 +75,7 @@ def sliced_rotary_attention(
         window=window,
         scale=None,
         dropout=dropout,
-    )
+    )._replace(head_size=size if type(size) is int else None)
     if (
         type(rows) is int
         and (spec.lengths or is_readable(x))

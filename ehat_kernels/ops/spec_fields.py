@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.interface import Bias, Dropout
+from ..backends.interface import Bias, Dropout, Hint
 from ..offsets import Offsets
 from ..size import Size, SizeLike
 
@@ -53,6 +53,7 @@ def _whole_bias(rest: Iterator[Any]) -> Bias | None:
 
 
 _SIZE = Field("SymInt? NAME, Tensor? NAME_value, int NAME_multiple", _flat_size, _whole_size)
+_LEFT_OUT = Field("", lambda _: [], lambda _: None)
 _SCALAR = "float? NAME, Tensor? NAME_value"
 
 FIELDS: dict[object, Field] = {
@@ -68,5 +69,6 @@ FIELDS: dict[object, Field] = {
     float | Tensor | None: Field(_SCALAR, _flat_scalar, _whole_scalar),
     Dropout | None: Field(f"{_SCALAR}, int seed, Tensor? counter", _flat_dropout, _whole_dropout),
     Bias | None: Field("bool? NAME_is_relative", lambda own: [own and own[1]], _whole_bias),
-    tuple[Offsets, Offsets] | None: Field("", lambda _: [], lambda _: None),  # they only save waits
+    tuple[Offsets, Offsets] | None: _LEFT_OUT,  # they only save waits
+    Hint: _LEFT_OUT,
 }

@@ -7,7 +7,7 @@ import time
 import pytest
 import torch
 
-from ehat_kernels.backends.triton import tiles
+from ehat_kernels.backends.triton import blocks, tiles
 from tools.gpu_report import check, cpu, digest, processes, steps, sweep
 
 from ..support.backends import HAS_GPU, needs_triton
@@ -56,7 +56,7 @@ def test_the_package_loads_the_sweeps_table(tmp_path, monkeypatch, request):
     request.addfinalizer(tiles.table.cache_clear)
     assert tiles.table(torch.device("cpu")) == tiles.DEFAULTS | {
         "weight gradient, small": tiles.TILE_CANDIDATES[-2],
-        "attention key gradient, aligned": tiles.BLOCK_CANDIDATES[-2],
+        "attention key gradient, aligned": blocks.CANDIDATES["attention forward, any"][-2],
     }
 
 

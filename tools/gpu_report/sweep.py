@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import ehat_kernels as ek
 from bench.workload import recorder
 from ehat_kernels.backends.interface import UNLIMITED, AttentionSpec, Dropout, LinearSpec
-from ehat_kernels.backends.triton import TritonKernels, tiles
+from ehat_kernels.backends.triton import TritonKernels, blocks, tiles
 
 from .steps import seconds
 from .worker import DEVICE, ON_GPU
@@ -30,9 +30,13 @@ def cases(once):
     for name, rows, (whole, block) in product(tiles.PRODUCTS, ROWS, WEIGHTS):
         case = partial(matmul, name, rows, whole, block)
         found[f"{name}, {rows} × {block[1]} → {block[0]}"] = name, case, tiles.TILE_CANDIDATES
-    for name, shape in product(tiles.PASSES, BATCHES):
+    for name, shape in product(blocks.PASSES, BATCHES):
         case, kind = partial(attention, name, *shape), (name, shape[2])
-        found[f"attention {name}, {shape}"] = kind, case, tiles.BLOCK_CANDIDATES
+        found[f"attention {name}, {shape}"] = (
+            kind,
+            case,
+            blocks.CANDIDATES[f"attention {name}, any"],
+        )
     cases = {name: partial(case, candidates) for name, (_, case, candidates) in found.items()}
     if not once:
         return cases

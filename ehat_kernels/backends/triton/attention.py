@@ -20,6 +20,7 @@ from ...size import capacity
 from .. import host
 from ..interface import AttentionSpec, Bias
 from .attention_passes import forward, key_value_grads, query_grad
+from .blocks import PASSES
 from .common import active, aligned, scalar
 from .dropout import mask_key
 from .launch import (
@@ -31,7 +32,7 @@ from .launch import (
     size_args,
     unit_stride,
 )
-from .tiles import PASSES, table
+from .tiles import table
 
 FORWARD, QUERY_GRAD, KEY_VALUE_GRADS = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from . import blocks
 from .launch import ceil_div
 
 TUNED = Path(__file__).parent / "tuned"
 PRODUCTS = ("forward", "input gradient", "weight gradient")
-PASSES = ("forward", "query gradient", "key gradient")
 _PROCESSORS = 132  # an H100's
 _FEW_ROWS = 64
 
@@ -30,14 +30,6 @@ class Tile(NamedTuple):
     registers: int | None = None  # at 128, two blocks of 8 warps fit a processor
 
 
-class Block(NamedTuple):
-    """Of attention: so many queries against as many keys."""
-
-    rows: int
-    warps: int
-    stages: int
-
-
 _BY_SIZE = {
     "large": Tile(128, 128, 64, 8, 3, 128),
     "medium": Tile(128, 64, 64, 4, 3),
@@ -46,9 +38,7 @@ _BY_SIZE = {
 DEFAULTS: dict[str, Any] = {
     **{f"{name}, {size}": tile for name in PRODUCTS for size, tile in _BY_SIZE.items()},
     **{f"{name}, fp32": Tile(64, 64, 32, 4, 2) for name in PRODUCTS},
-    **{f"attention {name}, aligned": Block(64, 4, 1) for name in PASSES},
-    # Heads start at any address, so each element is its own load. Larger blocks spill registers.
-    **{f"attention {name}, any": Block(32, 4, 1) for name in PASSES},
+    **blocks.DEFAULTS,
 }
 TILE_CANDIDATES = (
     *_BY_SIZE.values(),
@@ -61,9 +51,6 @@ TILE_CANDIDATES = (
     Tile(64, 128, 64, 4, 4),
     Tile(64, 64, 128, 4, 3),
     Tile(64, 32, 64, 4, 4),
-)
-BLOCK_CANDIDATES = tuple(
-    Block(*row) for row in [(64, 4, 1), (64, 4, 2), (64, 8, 1), (128, 8, 1), (32, 4, 1), (32, 2, 1)]
 )
 
 
