@@ -1,11 +1,13 @@
 """Drives Triton's real compiler without a GPU, with the arguments that the real launchers pass.
 
 Run as `python -m tests.support.offline [JOB [ARGUMENTS]]`, without TRITON_INTERPRET. Prints JSON.
+A job is one of those in `run_job`, or any function by its dotted name. Its arguments are strings.
 Without a job, it reads one from each line and forks for it, which spares each the imports.
 """
 
 import json
 import multiprocessing
+import pkgutil
 import random
 import re
 import subprocess
@@ -133,6 +135,7 @@ def summarise(loop):
     opcodes = Counter(re.sub(r"^@!?U?P\w+\s+", "", text).split()[0] for text in loop)
     copies = [opcode for opcode in opcodes if opcode.startswith("LDGSTS")]
     return {
+        "instructions": len(loop),
         "async_copy_bytes": sorted({_bytes(opcode) for opcode in copies}),
         "load_bytes": sorted({_bytes(opcode) for opcode in opcodes if opcode.startswith("LDG.")}),
         "wgmma": sum(n for opcode, n in opcodes.items() if opcode.startswith("HGMMA")),
@@ -288,7 +291,8 @@ def run_job(name, *arguments):
         "faults": plant_faults,
         "gpt2": compile_gpt2,
     }
-    print(json.dumps(jobs[name](*arguments)), flush=True)
+    job = jobs.get(name) or pkgutil.resolve_name(name)
+    print(json.dumps(job(*arguments)), flush=True)
 
 
 def serve():
