@@ -20,7 +20,7 @@ import torch
 import triton
 from triton.backends.nvidia import driver as nvidia
 from triton.compiler import CompiledKernel
-from triton.runtime import build
+from triton.runtime import _allocation, build
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.jit import mangle_type
 
@@ -41,6 +41,7 @@ class Launch:
     shared: int
     stream: int | None
     parameters: list[bytes]
+    scratch: torch.Tensor | None  # what Triton's allocator gave this launch
 
 
 @dataclass
@@ -86,7 +87,14 @@ def pretend_driver(arch, on_launch):
 
 
 def install(arch, on_launch):
-    kernels, load = {}, CompiledKernel._init_handles
+    kernels, load, scratch = {}, CompiledKernel._init_handles, []
+
+    def set_noted_allocator(allocator):
+        def allocate(*request):
+            scratch.append(allocator(*request))
+            return scratch[-1]
+
+        _allocation.set_allocator(allocate)
 
     def noted_load(self):
         load(self)
@@ -99,7 +107,8 @@ def install(arch, on_launch):
         count = SCRATCH + sum(kind != "constexpr" for kind in signature(kernel).values())
         widths = [int(slot[1:]) // 8 for slot in entry(kernel)[0]] + [0] * count
         copies = list(map(ctypes.string_at, parameters[:count], widths))
-        on_launch(Launch(kernel, shape[:3], shape[3:6], shape[6], stream, copies))
+        memory = scratch.pop() if scratch else None
+        on_launch(Launch(kernel, shape[:3], shape[3:6], shape[6], stream, copies, memory))
 
     path = build_stand_in()
     library = ctypes.CDLL(path)
@@ -111,7 +120,7 @@ def install(arch, on_launch):
     driver.get_device_capability = lambda device: divmod(arch, 10)
     driver.get_current_device = lambda: 0
     driver.get_current_stream = lambda device: STREAM
-    CompiledKernel._init_handles = noted_load
+    CompiledKernel._init_handles, triton.set_allocator = noted_load, set_noted_allocator
     activate(driver)
 
 
@@ -191,6 +200,9 @@ def mismatches(launch, function, programs, args, options):
         elif isinstance(value, torch.Tensor) or value != constants[path]:
             yield f"{name} was compiled in as {constants[path]}"
 
+    address, size = 0, 0
+    if launch.scratch is not None:
+        address, size = launch.scratch.data_ptr(), launch.scratch.nbytes
     pairs = {
         "grid": (launch.grid, [programs, 1, 1]),
         "block": (launch.block, block),
@@ -198,7 +210,8 @@ def mismatches(launch, function, programs, args, options):
         "stream": (launch.stream, STREAM),
         "count of arguments": (len(passed) + SCRATCH, len(slots)),
         "count of parameters": (len(launch.parameters), len(slots)),
-        "scratch": (b"".join(launch.parameters[-SCRATCH:]), bytes(8 * SCRATCH)),
+        "scratch": (b"".join(launch.parameters[-SCRATCH:]), struct.pack("<QQ", address, 0)),
+        "scratch's size": (size, programs * kernel.metadata.global_scratch_size),
     }
     pairs |= {k: (getattr(kernel.metadata, k), v) for k, v in options.items() if k not in names}
     yield from (f"{what} is {a}, not {b}" for what, (a, b) in pairs.items() if a != b)

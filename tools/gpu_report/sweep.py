@@ -89,21 +89,21 @@ def matmul(name, m, whole, block, candidates):
     for _ in range(COPIES):
         x, weight, grad = randn(m, k), randn(*whole), randn(m, n)
         if name == "forward":
-            out, size = randn(m, n), tiles.size_class(m, whole[0], 1)
+            out, size = randn(m, n), tiles.row_of(name, m, *whole, 1)
             call = partial(KERNELS.linear_forward, spec, x, [weight], [None], [out], None)
             a, b = x, weight[:n, :k].T
         elif name == "input gradient":
-            out, size = randn(m, k), tiles.size_class(m, whole[1], 1)
+            out, size = randn(m, k), tiles.row_of(name, m, *whole, 1)
             call = partial(KERNELS.linear_input_grad, spec, [grad], [weight], out, None, None)
             a, b = grad, weight[:n, :k]
         else:
-            out, size = randn(*whole).float(), tiles.size_class(*whole, 1)
+            out, size = randn(*whole).float(), tiles.row_of(name, m, *whole, 1)
             call = partial(KERNELS.linear_parameter_grads, spec, [grad], x, [out], [None])
             a, b, out = grad.T, x, out[:n, :k]
         ours.append((call, out))
         theirs.append(partial(torch.mm, a, b))
     calls, results, expected = [call for call, _ in ours], [ours[0][1]], [theirs[0]()]
-    return race(f"{name}, {size}", candidates, calls, results, expected, microseconds(theirs))
+    return race(size, candidates, calls, results, expected, microseconds(theirs))
 
 
 def attention(name, batch, length, size, candidates):

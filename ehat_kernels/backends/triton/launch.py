@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import copy_context
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from ..interface import Dropout
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 _PROFILERS = triton.knobs.runtime.launch_enter_hook.calls  # which only Triton's own path calls
+# `torch.cuda.current_device` would first look whether CUDA has been started.
+_current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
@@ -50,7 +53,7 @@ class Kernel:
         if programs == 0:
             return
         index = device.index
-        if index is not None and index != torch.cuda.current_device():
+        if index is not None and index != _current_device():
             with torch.cuda.device(index):
                 return self(programs, device, *args, **options)
         kinds = [index, *options.values()]
@@ -66,12 +69,34 @@ class Kernel:
             launch, stream_of, handles, constants = variant
             launch(programs, 1, 1, stream_of(index), *handles, *args, *constants)
             return
-        compiled = self.jitted[programs,](*args, **{"enable_fp_fusion": True, **options})
+        options = {"enable_fp_fusion": True, **options}
+        compiled = _with_scratch(device, self.jitted[programs,])(*args, **options)
         if compiled is not None:  # the interpreter compiles nothing
             stream_of = triton.runtime.driver.active.get_current_stream
             handles = compiled.function, compiled.packed_metadata, None, None, None  # and no hooks
             constants = [options[name] for name in self._constants]
-            self.variants[key] = compiled.run, stream_of, handles, constants
+            launch = compiled.run
+            if compiled.metadata.global_scratch_size:
+                launch = _with_scratch(device, launch)
+            self.variants[key] = launch, stream_of, handles, constants
+
+
+def _with_scratch(device: torch.device, launch: Callable[..., Any]) -> Callable[..., Any]:
+    """Gives a launch the memory in which its kernel makes tensor descriptors.
+
+    That is torch's, so it follows the stream, and under capture comes from the graph's pool. Triton
+    keeps its allocator in a context variable. Setting it in a copy of the context works in any
+    thread, autograd's too, and leaves the user's allocator as it is.
+    """
+
+    def allocate(size: int, alignment: int, stream: int | None) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=device)  # aligned to 512 bytes
+
+    def run(*args: Any, **options: object) -> Any:
+        triton.set_allocator(allocate)
+        return launch(*args, **options)
+
+    return lambda *args, **options: copy_context().run(run, *args, **options)
 
 
 def ceil_div(n: int, step: int) -> int:
@@ -113,8 +138,14 @@ def alignment(*sizes: SizeLike) -> int:
 
 def alike(tensors: Sequence[Tensor | None]) -> bool:
     """Whether one set of strides and one dtype describe them all."""
-    kinds = [None if t is None else (t.shape, t.stride(), t.dtype) for t in tensors]
-    return kinds.count(kinds[0]) == len(kinds)
+    first, *others = tensors
+    if first is None:
+        return all(x is None for x in others)
+    shape, strides, dtype = first.shape, first.stride(), first.dtype
+    for x in others:
+        if x is None or x.dtype is not dtype or x.stride() != strides or x.shape != shape:
+            return False
+    return True
 
 
 def unit_stride(x: Tensor) -> Tensor:

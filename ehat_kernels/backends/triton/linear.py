@@ -1,183 +1,53 @@
-"""The three products of a sliced linear layer. Up to three weights share a launch.
-All operands are in the product's dtype, as `twins.py` leaves them.
+"""Launches the three products of a sliced linear layer.
 
-`m`, `n` and `k` are the capacities of the rows, the output features and the input features.
+An eager step waits for these functions, so they read each tensor's properties once, and leave all
+that repeats to `matmul_plan`'s cache.
 """
 
 from collections.abc import Sequence
 
-import triton.language as tl
+import torch
 from torch import Tensor
 
 from ..interface import LinearSpec
-from .common import active, aligned, load, store
-from .launch import Kernel, alignment, alike, ceil_div, dot_precision, size_args, unit_stride
-from .matmul import DEPTH, LINES, NEITHER, activate, pick, product
-from .tiles import matmul_options
+from .launch import alignment, alike, ceil_div, dot_precision, size_args
+from .linear_kernels import (
+    BIAS_COLUMNS,
+    linear_forward_kernel,
+    linear_input_grad_kernel,
+    linear_parameter_grads_kernel,
+    linear_sum_parts_kernel,
+)
+from .matmul import DEPTH, LINES, NEITHER
+from .tiles import GRAIN, matmul_plan
+
+_DEPTH, _LINES, _NEITHER = DEPTH.value, LINES.value, NEITHER.value
+_SUM_ROWS, _SUM_COLS = 32, 64
 
 
-@Kernel
-def linear_forward_kernel(
-    x: tl.tensor,
-    weights: tl.tuple,
-    biases: tl.tuple,
-    outs: tl.tuple,
-    slope: tl.tensor,
-    x_stride: tl.int64,
-    weight_n_stride: tl.int64,
-    weight_k_stride: tl.int64,
-    bias_stride: tl.int64,
-    m: tl.int32,
-    m_at: tl.int64,
-    n: tl.int32,
-    n_at: tl.int64,
-    k: tl.int32,
-    k_at: tl.int64,
-    ACTIVATION: tl.constexpr,
-    UNIT: tl.constexpr,
-    ALIGN: tl.constexpr,
-    PRECISION: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
-    STEP: tl.constexpr,
-) -> None:
-    rows, cols, depth = active(m, m_at), active(n, n_at), active(k, k_at)
-    # Tiles are numbered over the active block, so the programs with nothing to do come last.
-    across = tl.maximum(tl.cdiv(cols, COLS), 1)
-    tile, which = tl.program_id(0) // len(weights), tl.program_id(0) % len(weights)
-    if tile >= tl.cdiv(rows, ROWS) * across:
-        return
-    row, col = tile // across * ROWS, tile % across * COLS
-    sizes = depth | cols | x_stride | (weight_n_stride if UNIT == DEPTH else weight_k_stride)
-    a = (x, x_stride, 1, row, rows)
-    b = (pick(weights, which), weight_n_stride, weight_k_stride, col, cols)
-    sums = tl.zeros((ROWS, COLS), tl.float32)
-    sums = product(sums, a, b, depth, sizes, DEPTH, UNIT, ALIGN, PRECISION, STEP)
-
-    i, j = row + tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLS)[None, :]
-    offsets = i.to(tl.int64) * aligned(n, ALIGN) + j
-    inside = (i < rows) & (j < aligned(cols, ALIGN))
-    if biases is not None:
-        sums += load(pick(biases, which) + j.to(tl.int64) * bias_stride, j < cols)
-    if ACTIVATION is not None:
-        sums, slopes = activate(sums, ACTIVATION)
-        if slope is not None:
-            store(slope + offsets, slopes, inside)
-    store(pick(outs, which) + offsets, sums, inside)
-
-
-@Kernel
-def linear_input_grad_kernel(
-    grads: tl.tuple,
-    weights: tl.tuple,
-    x_grad: tl.tensor,
-    slope: tl.tensor,
-    addend: tl.tensor,
-    weight_n_stride: tl.int64,
-    weight_k_stride: tl.int64,
-    m: tl.int32,
-    m_at: tl.int64,
-    n: tl.int32,
-    n_at: tl.int64,
-    k: tl.int32,
-    k_at: tl.int64,
-    UNIT: tl.constexpr,
-    ALIGN: tl.constexpr,
-    PRECISION: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
-    STEP: tl.constexpr,
-) -> None:
-    rows, cols, depth = active(m, m_at), active(k, k_at), active(n, n_at)
-    across = tl.maximum(tl.cdiv(cols, COLS), 1)
-    tile = tl.program_id(0)
-    if tile >= tl.cdiv(rows, ROWS) * across:
-        return
-    row, col = tile // across * ROWS, tile % across * COLS
-    sizes = depth | cols | n | (weight_k_stride if UNIT == DEPTH else weight_n_stride)
-    sums = tl.zeros((ROWS, COLS), tl.float32)
-    for which in range(len(weights)):
-        a = (pick(grads, which), n, 1, row, rows)
-        b = (pick(weights, which), weight_k_stride, weight_n_stride, col, cols)
-        sums = product(sums, a, b, depth, sizes, DEPTH, UNIT, ALIGN, PRECISION, STEP)
-
-    i, j = row + tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLS)[None, :]
-    offsets = i.to(tl.int64) * aligned(k, ALIGN) + j
-    inside = (i < rows) & (j < aligned(cols, ALIGN))
-    if slope is not None:
-        sums *= load(slope + offsets, inside)
-    if addend is not None:
-        sums += load(addend + offsets, inside)
-    store(x_grad + offsets, sums, inside)
-
-
-@Kernel
-def linear_parameter_grads_kernel(
-    grads: tl.tuple,
-    x: tl.tensor,
-    weight_grads: tl.tuple,
-    bias_grads: tl.tuple,
-    x_stride: tl.int64,
-    grad_stride: tl.int64,
-    height: tl.int32,
-    width: tl.int32,
-    bias_length: tl.int32,
-    m: tl.int32,
-    m_at: tl.int64,
-    n: tl.int32,
-    n_at: tl.int64,
-    k: tl.int32,
-    k_at: tl.int64,
-    ADD: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
-    ALIGN: tl.constexpr,
-    PRECISION: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
-    STEP: tl.constexpr,
-) -> None:
-    """Tiles cover the whole super weight. The programs before them sum the bias's gradient."""
-    rows, cols, depth = active(n, n_at), active(k, k_at), active(m, m_at)
-    which = tl.program_id(0) % len(grads)
-    tile = tl.program_id(0) // len(grads) - tl.cdiv(bias_length, ROWS)
-    grad = pick(grads, which)
-    if tile < 0:
-        if bias_grads is not None:
-            first = (-tile - 1) * ROWS
-            features = first + tl.arange(0, ROWS)
-            totals = tl.zeros((STEP, ROWS), tl.float32)
-            for start in range(0, tl.where(first < rows, depth, 0), STEP):
-                steps = start + tl.arange(0, STEP)[:, None]
-                pointers = grad + steps.to(tl.int64) * aligned(n, ALIGN) + features[None, :]
-                totals += load(
-                    pointers, (steps < depth) & (features < aligned(rows, ALIGN))[None, :]
-                )
-            store(pick(bias_grads, which) + features, tl.sum(totals, 0), features < bias_length)
-        return
-
-    across = tl.cdiv(width, COLS)
-    row, col = tile // across * ROWS, tile % across * COLS
-    depth = tl.where((row < rows) & (col < cols), depth, 0)
-    a, b = (grad, 1, n, row, rows), (x, 1, x_stride, col, cols)
-    sizes = rows | cols | n | x_stride
-    sums = tl.zeros((ROWS, COLS), tl.float32)
-    sums = product(sums, a, b, depth, sizes, LINES, LINES, ALIGN, PRECISION, STEP)
-
-    i, j = row + tl.arange(0, ROWS)[:, None], col + tl.arange(0, COLS)[None, :]
-    stride = aligned(grad_stride, ALIGN).to(tl.int64)
-    targets = pick(weight_grads, which) + (j * stride + i if TRANSPOSED else i * stride + j)
-    inside = (i < aligned(rows, ALIGN)) & (j < aligned(cols, ALIGN))
-    if ADD:
-        store(targets, sums + load(targets, inside), inside)
-    else:
-        store(targets, tl.where(inside, sums, 0.0), (i < height) & (j < aligned(width, ALIGN)))
+def _sizes(spec: LinearSpec, strides: int) -> tuple[Sequence[int], int]:
+    """The kernels' last six arguments, and what divides the widths and the or-ed `strides`."""
+    m, k, n, _, _, _ = spec
+    if type(m) is int and type(n) is int and type(k) is int:
+        return (m, 0, n, 0, k, 0), 1 if (n | k | strides) & 3 else 4
+    return size_args(m, n, k), alignment(n, k, strides)
 
 
 def _layout(line_stride: int, depth_stride: int) -> tuple[int, int]:
     """Which stride of a weight is 1, and the other one."""
     if depth_stride == 1:
-        return DEPTH.value, line_stride
-    return (LINES.value, depth_stride) if line_stride == 1 else (NEITHER.value, 1)
+        return _DEPTH, line_stride
+    return (_LINES, depth_stride) if line_stride == 1 else (_NEITHER, 1)
+
+
+def _suit_descriptors(matrices: Sequence[Tensor], stride: int, length: int) -> bool:
+    """Whether these 16-bit matrices' lines start at multiples of 16 bytes, and do not overlap."""
+    if stride % 8 or not 0 < length <= stride:
+        return False
+    addresses = 0
+    for matrix in matrices:
+        addresses |= matrix.data_ptr()
+    return addresses != 0 and addresses % 16 == 0
 
 
 def linear_forward(
@@ -193,22 +63,31 @@ def linear_forward(
         for weight, bias, out in zip(weights, biases, outs, strict=True):
             linear_forward(spec, x, [weight], [bias], [out], slope)
         return
-    x, (m, n), device, strides = unit_stride(x), outs[0].shape, x.device, weight.stride()
-    x_stride, (unit, other_stride) = x.stride()[0], _layout(*strides)
-    rows, cols, options = matmul_options(
-        "forward", (m, weight.shape[0], count), spec.dtype, dot_precision(spec.dtype), device
+    x_stride, x_step = x.stride()
+    if x_step != 1:
+        x = x.contiguous()
+        x_stride = x.stride(0)
+    (n_stride, k_stride), device, dtype = weight.stride(), x.device, spec.dtype
+    unit, weight_stride = _layout(n_stride, k_stride)
+    (m, m_at, n, n_at, k, k_at), align = _sizes(spec, x_stride | weight_stride)
+    plan, described = matmul_plan(
+        "forward", -(-m // GRAIN), *weight.shape, count, dtype, dot_precision(dtype), device
     )
+    if (
+        described is not None
+        and _suit_descriptors((x,), x_stride, k)
+        and _suit_descriptors(weights, weight_stride, k if unit == _DEPTH else n)
+    ):
+        plan = described
     linear_forward_kernel(
-        ceil_div(m, rows) * ceil_div(n, cols) * count,
+        plan.programs(m, n) * count,
         device,
-        *(x, tuple(weights), None if bias is None else tuple(biases), tuple(outs), slope),
-        *(x_stride, *strides, 0 if bias is None else bias.stride()[0]),
-        *size_args(spec.rows, spec.out_features, spec.in_features),
-        ACTIVATION=spec.activation,
-        UNIT=unit,
-        ALIGN=alignment(spec.out_features, spec.in_features, x_stride | other_stride),
-        **options,
-    )
+        x, tuple(weights), None if bias is None else tuple(biases), tuple(outs), slope,
+        x_stride, n_stride, k_stride, 0 if bias is None else bias.stride()[0],
+        m, m_at, n, n_at, k, k_at,
+        ACTIVATION=spec.activation, UNIT=unit, ALIGN=align,
+        **plan.options,
+    )  # fmt: skip
 
 
 def linear_input_grad(
@@ -224,20 +103,28 @@ def linear_input_grad(
             linear_input_grad(spec, [grad], [weight], x_grad, slope, addend)
             addend = x_grad.clone()
         return
-    (m, k), device, strides = x_grad.shape, x_grad.device, weights[0].stride()
-    (unit, other_stride), whole = _layout(strides[1], strides[0]), (m, weights[0].shape[1], 1)
-    rows, cols, options = matmul_options(
-        "input gradient", whole, spec.dtype, dot_precision(spec.dtype), device
+    weight, grads = weights[0], tuple(map(Tensor.contiguous, grads))
+    (n_stride, k_stride), device, dtype = weight.stride(), x_grad.device, spec.dtype
+    unit, weight_stride = _layout(k_stride, n_stride)
+    (m, m_at, n, n_at, k, k_at), align = _sizes(spec, weight_stride)
+    plan, described = matmul_plan(
+        "input gradient", -(-m // GRAIN), *weight.shape, 1, dtype, dot_precision(dtype), device
     )
+    if (
+        described is not None
+        and _suit_descriptors(grads, n, n)
+        and _suit_descriptors(weights, weight_stride, n if unit == _DEPTH else k)
+    ):
+        plan = described
     linear_input_grad_kernel(
-        ceil_div(m, rows) * ceil_div(k, cols),
+        plan.programs(m, k),
         device,
-        *(tuple(map(Tensor.contiguous, grads)), tuple(weights), x_grad, slope, addend, *strides),
-        *size_args(spec.rows, spec.out_features, spec.in_features),
-        UNIT=unit,
-        ALIGN=alignment(spec.out_features, spec.in_features, other_stride),
-        **options,
-    )
+        grads, tuple(weights), x_grad, slope, addend,
+        n_stride, k_stride,
+        m, m_at, n, n_at, k, k_at,
+        UNIT=unit, ALIGN=align,
+        **plan.options,
+    )  # fmt: skip
 
 
 def linear_parameter_grads(
@@ -248,27 +135,52 @@ def linear_parameter_grads(
     bias_grads: Sequence[Tensor | None],
     add_to_weights: bool = False,
 ) -> None:
-    count, bias_grad = len(grads), bias_grads[0]
+    """The biases' gradients are written whole, also with `add_to_weights`."""
+    count, weight_grad, bias_grad = len(grads), weight_grads[0], bias_grads[0]
     if count > 1 and not (alike(weight_grads) and alike(bias_grads)):
         for grad, weight_grad, bias_grad in zip(grads, weight_grads, bias_grads, strict=True):
             linear_parameter_grads(spec, [grad], x, [weight_grad], [bias_grad], add_to_weights)
         return
-    x, (height, width), strides = unit_stride(x), weight_grads[0].shape, weight_grads[0].stride()
-    bias_length, device = 0 if bias_grad is None else bias_grad.numel(), x.device
-    rows, cols, options = matmul_options(
-        "weight gradient", (height, width, count), spec.dtype, dot_precision(spec.dtype), device
-    )
+    x_stride, x_step = x.stride()
+    if x_step != 1:
+        x = x.contiguous()
+        x_stride = x.stride(0)
+    grads, device, dtype = tuple(map(Tensor.contiguous, grads)), x.device, spec.dtype
+    (height, width), strides = weight_grad.shape, weight_grad.stride()
     is_transposed = add_to_weights and strides[1] != 1
-    x_stride, stride = x.stride()[0], strides[is_transposed]
-    linear_parameter_grads_kernel(
-        (ceil_div(height, rows) * ceil_div(width, cols) + ceil_div(bias_length, rows)) * count,
-        device,
-        *(tuple(map(Tensor.contiguous, grads)), x, tuple(weight_grads)),
-        None if bias_grad is None else tuple(bias_grads),
-        *(x_stride, stride, height, width, bias_length),
-        *size_args(spec.rows, spec.out_features, spec.in_features),
-        ADD=add_to_weights,
-        TRANSPOSED=is_transposed,
-        ALIGN=alignment(spec.out_features, spec.in_features, x_stride | width | stride),
-        **options,
+    stride, bias_length = strides[is_transposed], 0 if bias_grad is None else bias_grad.numel()
+    (m, m_at, n, n_at, k, k_at), align = _sizes(spec, x_stride | width | stride)
+    plan, described = matmul_plan(
+        "weight gradient", -(-m // GRAIN), height, width, count, dtype, dot_precision(dtype), device
     )
+    if (
+        described is not None
+        and _suit_descriptors(grads, n, n)
+        and _suit_descriptors((x,), x_stride, k)
+    ):
+        plan = described
+    splits, parts = plan.splits, None
+    if splits > 1:
+        shape = count, splits, n, k + BIAS_COLUMNS.value
+        parts = torch.empty(shape, dtype=torch.float32, device=device)
+    weight_grads, biases = tuple(weight_grads), None if bias_grad is None else tuple(bias_grads)
+    linear_parameter_grads_kernel(
+        (plan.programs(height, width) + ceil_div(bias_length, plan.rows)) * count * splits,
+        device,
+        grads, x, weight_grads, biases, parts,
+        x_stride, stride, height, width, bias_length, splits,
+        m, m_at, n, n_at, k, k_at,
+        ADD=add_to_weights, TRANSPOSED=is_transposed, ALIGN=align,
+        **plan.options,
+    )  # fmt: skip
+    if parts is not None:
+        tiles = ceil_div(height, _SUM_ROWS) * ceil_div(width, _SUM_COLS)
+        linear_sum_parts_kernel(
+            (tiles + ceil_div(bias_length, _SUM_ROWS)) * count,
+            device,
+            weight_grads, biases, parts,
+            stride, height, width, bias_length, splits,
+            n, n_at, k, k_at,
+            ADD=add_to_weights, TRANSPOSED=is_transposed, ALIGN=align,
+            ROWS=_SUM_ROWS, COLS=_SUM_COLS,
+        )  # fmt: skip

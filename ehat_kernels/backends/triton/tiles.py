@@ -17,8 +17,11 @@ from .launch import ceil_div
 
 TUNED = Path(__file__).parent / "tuned"
 PRODUCTS = ("forward", "input gradient", "weight gradient")
+DESCRIBED = ", descriptors"  # ends the name of a row for the calls that suit tensor descriptors
+GRAIN = 64  # a plan serves all counts of tokens that round up to the same multiple of this
 _PROCESSORS = 132  # an H100's
 _FEW_ROWS = 64
+_MANY_TOKENS, _TOKENS_PER_SPLIT = 4096, 1024  # by estimate, where a second launch starts to pay
 
 
 class Tile(NamedTuple):
@@ -28,6 +31,8 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     registers: int | None = None  # at 128, two blocks of 8 warps fit a processor
+    resident: int = 2  # the programs that a processor should hold at once
+    splits: int = 1  # the most programs that may share a weight gradient's tile
 
 
 _BY_SIZE = {
@@ -35,8 +40,14 @@ _BY_SIZE = {
     "medium": Tile(128, 64, 64, 4, 3),
     "small": Tile(64, 64, 64, 4, 4),
 }
-DEFAULTS: dict[str, Any] = {
+_LONG = "weight gradient, long"  # of few tiles and many tokens
+_MATMULS = {
     **{f"{name}, {size}": tile for name in PRODUCTS for size, tile in _BY_SIZE.items()},
+    _LONG: _BY_SIZE["large"]._replace(splits=8),
+}
+# The rows for descriptors have no default, since they must first pass their check on the card.
+DEFAULTS: dict[str, Any] = {
+    **_MATMULS,
     **{f"{name}, fp32": Tile(64, 64, 32, 4, 2) for name in PRODUCTS},
     **blocks.DEFAULTS,
 }
@@ -52,6 +63,29 @@ TILE_CANDIDATES = (
     Tile(64, 64, 128, 4, 3),
     Tile(64, 32, 64, 4, 4),
 )
+DESCRIPTOR_CANDIDATES = (
+    Tile(128, 256, 64, 8, 3, resident=1),
+    Tile(128, 128, 64, 8, 4, resident=1),
+    Tile(128, 128, 64, 8, 3, 128),
+    Tile(128, 128, 64, 4, 3),
+    Tile(64, 128, 64, 4, 4),
+    Tile(64, 64, 64, 4, 4, resident=3),
+)
+
+
+class Plan(NamedTuple):
+    """How to launch a product with a tile."""
+
+    rows: int
+    cols: int
+    most_programs: int  # for each weight
+    splits: int
+    options: dict[str, Any]  # the compile-time arguments
+
+    def programs(self, height: int, width: int) -> int:
+        rows, cols, most, _, _ = self
+        tiles = (-height // rows) * (-width // cols)
+        return tiles if tiles < most else most
 
 
 @cache
@@ -64,31 +98,72 @@ def table(device: torch.device) -> dict[str, Any]:
     return rows
 
 
-def size_class(rows: int, cols: int, outputs: int) -> str:
-    """The largest tile that fills the card. Large ones must fill it twice, since a graph's rows
-    and a subnet's widths are often half of their capacities."""
-    tiles = ceil_div(rows, 128) * ceil_div(cols, 128) * outputs
+def row_of(product: str, tokens: int, height: int, width: int, count: int) -> str:
+    """The row for a 16-bit product with `count` super weights of that height and width.
+
+    It has the largest tile that fills the card. Large ones must fill it twice, since a graph's rows
+    and a subnet's widths are often half of their capacities.
+    """
+    if product == "weight gradient":
+        rows, cols = height, width
+    else:
+        rows, cols = tokens, height if product == "forward" else width
+    tiles = ceil_div(rows, 128) * ceil_div(cols, 128) * count
+    if product == "weight gradient" and tiles < _PROCESSORS and tokens >= _MANY_TOKENS:
+        return _LONG
     if rows <= _FEW_ROWS or 2 * tiles < _PROCESSORS:
-        return "small"
-    return "medium" if tiles < 2 * _PROCESSORS else "large"
+        return f"{product}, small"
+    return f"{product}, {'medium' if tiles < 2 * _PROCESSORS else 'large'}"
 
 
-@lru_cache(maxsize=1024)
-def matmul_options(
+def processors(device: torch.device) -> int:
+    if device.type != "cuda":
+        return _PROCESSORS
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+@lru_cache(maxsize=4096)
+def matmul_plan(
     product: str,
-    whole: tuple[int, int, int],
+    grains: int,
+    height: int,
+    width: int,
+    count: int,
     dtype: torch.dtype,
     precision: str,
     device: torch.device,
-) -> tuple[int, int, dict[str, Any]]:
-    """A tile's rows and columns, and all the compile-time arguments. `whole` is the rows and
-    columns of an output at the super weight's size, and the number of outputs."""
-    tile = table(device)[f"{product}, {'fp32' if dtype == torch.float32 else size_class(*whole)}"]
-    names = "ROWS", "COLS", "STEP", "num_warps", "num_stages", "maxnreg"
-    return tile.rows, tile.cols, {"PRECISION": precision, **dict(zip(names, tile, strict=True))}
+) -> tuple[Plan, Plan | None]:
+    """The plan with pointers, and the one with descriptors if the table has one. `grains` counts
+    the tokens, and the next three are as for `row_of`."""
+    tokens, rows = grains * GRAIN, table(device)
+
+    def plan(tile: Tile, is_described: bool) -> Plan:
+        options = {
+            "PRECISION": precision,
+            "ROWS": tile.rows,
+            "COLS": tile.cols,
+            "STEP": tile.step,
+            "DESCRIPTORS": is_described,
+            "num_warps": tile.warps,
+            "num_stages": tile.stages,
+            "maxnreg": tile.registers,
+        }
+        room, most_programs, splits = max(processors(device) * tile.resident // count, 1), 2**31, 1
+        if product == "weight gradient":
+            tiles = max(ceil_div(height, tile.rows) * ceil_div(width, tile.cols), 1)
+            splits = max(min(tile.splits, room // tiles, tokens // _TOKENS_PER_SPLIT), 1)
+        elif is_described:
+            most_programs = room
+        return Plan(tile.rows, tile.cols, most_programs, splits, options)
+
+    if dtype == torch.float32:
+        return plan(rows[f"{product}, fp32"], is_described=False), None
+    name = row_of(product, tokens, height, width, count)
+    described = rows.get(name + DESCRIBED)
+    return plan(rows[name], is_described=False), described and plan(described, is_described=True)
 
 
 def use(rows: dict[str, Any], device: torch.device) -> None:
-    """Replaces some rows for this process, as the sweep does."""
+    """Replaces some rows for this process. None turns a row for descriptors off."""
     table(device).update(rows)
-    matmul_options.cache_clear()
+    matmul_plan.cache_clear()
