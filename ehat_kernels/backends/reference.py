@@ -116,16 +116,6 @@ def divergences(logits: Tensor, taught: Tensor, labels: Tensor, temperature: flo
     return temperature**2 * terms.sum(1).where(labels != IGNORED_LABEL, 0)
 
 
-def ungrouped(spec: AttentionSpec, k: Tensor, v: Tensor) -> tuple[AttentionSpec, Tensor, Tensor]:
-    """The same call, with a copy of its keys and values for each query head."""
-    if spec.key_heads is None:
-        return spec, k, v
-    (heads, width, _), group = host.read_heads(spec), host.read_group(spec)
-    k, v = (x[..., : width // group].unflatten(2, (heads // group, 1, -1)) for x in (k, v))
-    k, v = (x.expand(-1, -1, -1, group, -1).flatten(2) for x in (k, v))
-    return spec._replace(key_heads=None), k, v
-
-
 def _layout(offsets: Tensor, rows: int, known: Offsets | None) -> Padding:
     return (known or host.read_lengths(offsets, rows)).padding
 
@@ -139,6 +129,9 @@ def _unpack(packed: Tensor, layout: Padding) -> Tensor:
 
 
 def mix(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Of [batch, heads, length, size]. Keys and values may have a head for each group."""
+    if (group := q.size(1) // k.size(1)) > 1:
+        k, v = (x.repeat_interleave(group, 1) for x in (k, v))
     if spec.dropout is None:
         return F.scaled_dot_product_attention(q, k, v, mask, scale=scale)
     # What SDPA does, spelled out so that the dropout mask is ours.
@@ -161,10 +154,9 @@ def _dense(bias: Bias, heads: int, behind: Tensor) -> Tensor:
 def attention(
     spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, *, mix: Callable[..., Tensor] = mix
 ) -> Tensor:
-    spec, k, v = ungrouped(spec, k, v)
     heads, width, scale = host.read_heads(spec)
-    rows, keys = q.size(1), read(spec.key_length)
-    q, k, v = q[..., :width], k[:, :keys, :width], v[:, :keys, :width]
+    rows, keys, key_width = q.size(1), read(spec.key_length), width // host.read_group(spec)
+    q, k, v = q[..., :width], k[:, :keys, :key_width], v[:, :keys, :key_width]
     real_queries = q.new_ones(q.shape[:2], dtype=torch.bool)
     real_keys = k.new_ones(k.shape[:2], dtype=torch.bool)
     key_mask = real_keys if spec.key_mask is None else spec.key_mask[:, :keys]
@@ -183,7 +175,7 @@ def attention(
     # A weight of zero would not cancel a NaN. The copies are also aligned, as fused SDPA needs.
     q, k, v = q.where(sees, 0), k.where(seen, 0), v.where(seen, 0)
 
-    q, k, v = (x.unflatten(2, (heads, width // heads)).transpose(1, 2) for x in (q, k, v))
+    q, k, v = (x.unflatten(2, (-1, width // heads)).transpose(1, 2) for x in (q, k, v))
     if spec.bias is None:
         out = mix(spec, q, k, v, mask=(visible | ~sees)[:, None], scale=scale)
     else:

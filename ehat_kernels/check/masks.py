@@ -52,10 +52,10 @@ def kernel_masks() -> Iterator[None]:
     after its own packing and padding. `cases.py` has a check of the fused dropout."""
     fused, has_flash = attention.mix, attention.has_flash
 
-    def mix(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, *options: Any) -> Tensor:
-        mask, rate, causal, scale = options
+    def mix(can: Any, spec: AttentionSpec, qkv: Any, *options: Any) -> Tensor:
+        (q, k, v), (mask, rate, causal, scale) = qkv, options
         if not rate:
-            return fused(spec, q, k, v, *options)
+            return fused(can, spec, qkv, *options)
         if mask is None:
             mask = q.new_ones(q.size(2), k.size(2), dtype=torch.bool)
         return reference.mix(spec, q, k, v, mask.tril() if causal else mask, scale)

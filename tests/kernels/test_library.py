@@ -81,6 +81,28 @@ def test_only_ragged_16_bit_batches_take_flash_attention(kernels, lengths, size,
 
 
 @on_the_library
+@pytest.mark.parametrize("lengths", [[3, 5], [4, 4]])
+@pytest.mark.parametrize("is_masked", [False, True])
+def test_grouped_keys_are_never_copied_for_each_query_head(kernels, dtype, lengths, is_masked):
+    class KeyHeads(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if "attention" in operator.__name__:
+                seen.append(args[1].size(1))
+            assert "softmax" not in operator.__name__, "SDPA's unfused kernel copies them"
+            return operator(*args, **(kwargs or {}))
+
+    seen, inputs = [], {"q": kernels.randn(8, 48, dtype=dtype)}
+    inputs |= {name: kernels.randn(8, 16, dtype=dtype) for name in "kv"}
+    options = {"offsets": ek.Offsets(lengths, kernels.device), "causal": True}
+    options["key_mask"] = kernels.tensor([True] * 7 + [False]) if is_masked else None
+    op = partial(ek.attention, num_heads=6, num_key_heads=2, **options)
+    kernels.compare(op, **inputs)
+    with KeyHeads():
+        op(**inputs)
+    assert set(seen) == {2}
+
+
+@on_the_library
 def test_a_checkpointed_layer_runs_twice_and_repeats_its_mask(kernels):
     x, runs = kernels.randn(8, 16, dtype=torch.bfloat16).requires_grad_(), []
     weights, offsets = [x.detach().repeat(2, 1) / 4] * 4, ek.Offsets([3, 5], x.device)

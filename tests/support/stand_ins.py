@@ -33,6 +33,7 @@ def _attend(q, k, v, layout, rate, causal, state, scale, left, right):
     generator, outs = torch.Generator().manual_seed(int(state)), []
     for rows, keys in zip(pairwise(offsets.tolist()), pairwise(key_offsets.tolist()), strict=True):
         own = [x[slice(*span)].transpose(0, 1) for x, span in ((q, rows), (k, keys), (v, keys))]
+        own[1:] = (x.repeat_interleave(q.size(1) // k.size(1), 0) for x in own[1:])
         count, key_count = own[0].size(1), own[1].size(1)
         behind = torch.arange(count)[:, None] + key_count - count - torch.arange(key_count)
         ahead = 0 if causal else 2**30 if right is None else right

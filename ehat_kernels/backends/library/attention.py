@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -65,7 +66,6 @@ def _seeded(device: torch.device, seed: int) -> Iterator[None]:
 
 
 def _attend(can: Abilities, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    spec, k, v = reference.ungrouped(spec, k, v)
     rate, seed = host.read_dropout(spec.dropout)
     if not 0 < rate < 1:
         return _fused(can, spec, q, k, v, 0.0) if rate == 0 else reference.attention(spec, q, k, v)
@@ -80,11 +80,12 @@ def _fused(
     size, (batch, rows, _), keys = width // heads, q.shape, k.size(1)
     packing = _packing(spec, q, k)
     is_plain = spec.key_mask is None and width == q.size(2) and type(spec.key_length) is int
+    is_plain &= k.size(2) == v.size(2) == width // host.read_group(spec)
     if packing is not None:
         is_plain &= all(own.shortest > 0 for own in packing)
         is_plain &= (packing[0].rows, packing[1].rows) == (rows, keys)
     if not (is_plain and spec.bias is None and batch and rows and keys and scale > 0):
-        return _masked(spec, q, k, v, rate)
+        return _masked(can, spec, q, k, v, rate)
 
     causal, is_near = spec.reach_ahead == 0, spec.reach_back < UNLIMITED
     is_ragged = packing is not None and any(own.shortest < own.longest for own in packing)
@@ -92,11 +93,11 @@ def _fused(
     is_square = rows == keys if packing is None else packing[0].lengths == packing[1].lengths
     needs_mask = is_near or (causal and not is_square)
     if packing is not None and (is_ragged or needs_mask) and has_flash(can, spec, q, size):
-        q, k, v = (_aligned(x.view(-1, heads, size), can) for x in (q, k, v))
+        q, k, v = (_aligned(x.view(x.size(1), -1, size), can) for x in (q, k, v))
         out = _flash(spec, packing, q, k, v, rate, scale)
         return (out if size % 8 == 0 else out[..., :size]).reshape(1, rows, width)
     if needs_mask:
-        return _masked(spec, q, k, v, rate)
+        return _masked(can, spec, q, k, v, rate)
 
     mask = None
     if packing is not None:
@@ -106,8 +107,9 @@ def _fused(
             q = q.index_select(1, queries.rows)
             k, v = (x.index_select(1, others.rows) for x in (k, v))
             mask = None if causal else others.real[:, None, None]
-    q, k, v = (_aligned(x.reshape(batch, -1, heads, size), can).transpose(1, 2) for x in (q, k, v))
-    out = mix(spec, q, k, v, mask, rate, causal, scale)
+    split = (x.reshape(batch, -1, x.size(2) // size, size) for x in (q, k, v))
+    q, k, v = (_aligned(x, can).transpose(1, 2) for x in split)
+    out = mix(can, spec, (q, k, v), mask, rate, causal, scale)
     out = (out if out.size(3) == size else out[..., :size]).transpose(1, 2)
     out = out.reshape(batch if packing is None else 1, -1, width)
     return out.index_select(1, queries.slots) if is_ragged else out
@@ -154,25 +156,34 @@ def _flash(
 
 
 def mix(
+    can: Abilities,
     spec: AttentionSpec,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    qkv: Sequence[Tensor],
     mask: Tensor | None,
     rate: float,
     causal: bool,
     scale: float,
 ) -> Tensor:
-    return F.scaled_dot_product_attention(q, k, v, mask, rate, causal, scale=scale)
+    """Of a GPU's kernels only flash attention takes groups, and without it SDPA would copy the
+    keys. Each call then takes one head of every group."""
+    q, k, v = qkv
+    sdpa = partial(F.scaled_dot_product_attention, dropout_p=rate, is_causal=causal, scale=scale)
+    group = q.size(1) // k.size(1)
+    if group == 1 or not can.is_gpu or (mask is None and has_flash(can, spec, q, q.size(3))):
+        return sdpa(q, k, v, mask, enable_gqa=group > 1)
+    members = q.unflatten(1, (-1, group)).unbind(2)
+    return torch.stack([sdpa(member, k, v, mask) for member in members], 2).flatten(1, 2)
 
 
-def _masked(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, rate: float) -> Tensor:
+def _masked(
+    can: Abilities, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, rate: float
+) -> Tensor:
     """Any call at all: the reference's padding and mask, around SDPA with its dropout."""
 
     def fused(spec: AttentionSpec, *qkv: Tensor, mask: Tensor, scale: float) -> Tensor:
         size = qkv[0].size(3)
         if qkv[0].is_cuda and size % 8:
             qkv = tuple(F.pad(x, (0, -size % 8)) for x in qkv)
-        return mix(spec, qkv[0], qkv[1], qkv[2], mask, rate, False, scale)[..., :size]
+        return mix(can, spec, qkv, mask, rate, False, scale)[..., :size]
 
     return reference.attention(spec, q, k, v, mix=fused)
