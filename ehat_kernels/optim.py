@@ -49,16 +49,17 @@ class SlicedAdamW(torch.optim.Optimizer):
 
     @opaque
     @torch.no_grad()
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+    def step(self, closure: Callable[[], Any] | None = None, *, zero_grads: bool = False) -> Any:
+        """`zero_grads` leaves zeros in the gradients. A GPU writes them in the same pass."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         # Everything is checked before anything changes.
         batches = [(group, own) for group in self.param_groups for own in self._tensors(group)]
         for group, tensors in batches:
-            self._update(self._spec(group, tensors.params[0].device), tensors)
+            self._update(self._spec(group, tensors.params[0].device, zero_grads), tensors)
         return loss
 
-    def _spec(self, group: dict[str, Any], device: torch.device) -> AdamWSpec:
+    def _spec(self, group: dict[str, Any], device: torch.device, zero_grads: bool) -> AdamWSpec:
         def on_device(value: Any) -> Any:
             return _own_shard(value).to(device, torch.float32) if torch.is_tensor(value) else value
 
@@ -72,6 +73,7 @@ class SlicedAdamW(torch.optim.Optimizer):
             # GradScaler sets these two for the duration of a step.
             on_device(getattr(self, "grad_scale", None)),
             on_device(getattr(self, "found_inf", None)),
+            zero_grads,
         )
 
     def _tensors(self, group: dict[str, Any]) -> list[AdamWTensors]:
@@ -111,14 +113,17 @@ class SlicedAdamW(torch.optim.Optimizer):
 
     @staticmethod
     def _update(spec: AdamWSpec, tensors: AdamWTensors) -> None:
-        kernels = backends.select(*_KIND(tensors.params[0])) or reference
-        if all(map(Tensor.is_contiguous, chain(*tensors[:4]))):
-            kernels.adamw(spec, tensors)
+        kernels = backends.select(*_KIND(tensors.params[0]))
+        adamw = kernels.adamw if kernels else reference.adamw
+        if is_dense := all(map(Tensor.is_contiguous, chain(*tensors[:4]))):
+            adamw(spec, tensors)
         else:
             dense = AdamWTensors(*([*map(Tensor.contiguous, column)] for column in tensors))
-            kernels.adamw(spec, dense)
+            adamw(spec, dense)
             for column in 0, 2, 3:
                 torch._foreach_copy_(tensors[column], dense[column])
+        if spec.zero_grads and not (is_dense and kernels and kernels.adamw_zeroes_grads):
+            torch._foreach_zero_(tensors.grads)
         torch.autograd.graph.increment_version(tensors.params)
 
 

@@ -107,6 +107,12 @@ PYBIND11_MODULE(_cpu, m) {
           },
           no_gil)
       .def(
+          "add",
+          [](const Kernels& k, Matrix a, Matrix b, Matrix out, int threads) {
+            k.add(a, b, out, threads);
+          },
+          no_gil)
+      .def(
           "cross_entropy",
           [](const Kernels& k, Matrix logits, Indices labels, std::uintptr_t losses,
              float smoothing, bool with_grad, int threads) {

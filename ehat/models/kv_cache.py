@@ -1,20 +1,10 @@
-"""What queries attend to: packed keys and values, or padded ones in a cache."""
+"""The keys and values that decoding keeps."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-from ehat_kernels import Offsets
-
-from .sizes import SizeLike
-
-
-class Keys(NamedTuple):
-    k: Tensor
-    v: Tensor
-    mask: Tensor | None
-    offsets: Offsets | Tensor | None = None  # if packed
-    length: SizeLike | None = None  # that is in use, if padded
+from ehat_kernels.plans import Keys
 
 
 class KVCache(NamedTuple):
@@ -22,8 +12,3 @@ class KVCache(NamedTuple):
 
     filled: Keys
     slots: Tensor
-
-    def append(self, new: Keys) -> Keys:
-        self.filled.k.index_copy_(1, self.slots, new.k)
-        self.filled.v.index_copy_(1, self.slots, new.v)
-        return self.filled

@@ -1,16 +1,18 @@
-"""The transformer layer of every family. Training, scoring and decoding all run it."""
+"""The module that holds a layer's weights. `sublayers.py` has what it computes."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ehat_kernels import plans
 
 from ..types import Config
 from .groups import regrouped
-from .kv_cache import Keys, KVCache
+from .kv_cache import KVCache
 from .packing import Memory, Tokens
-from .parts import Dims, LayerTable, Weights, find
+from .parts import Dims, LayerTable, Weights, find, parameter
 from .sizes import LayerSizes, SizeLike
-from .sublayers import Attention, FeedForward, Style, bind
+from .sublayers import Operands, Parameters, Style, Sublayer, describe, sublayers_of
 
 
 class Layer(GradientCheckpointingLayer):
@@ -30,11 +32,40 @@ class Layer(GradientCheckpointingLayer):
             weights[0] = regrouped(weights[0], heads, group_size, self.group_size, self._head_size)
         return weights
 
+    def operands(
+        self,
+        size: LayerSizes,
+        tokens: Tokens,
+        source: Memory | plans.Keys | None = None,
+        cache: KVCache | None = None,
+        weights: list[Weights] | None = None,
+    ) -> Operands:
+        """Decoding reads the `weights` once for all its steps, and passes them in."""
+        sublayers = [
+            Parameters(matrices, biases, _norm(norm), [*map(_norm, head_norms)])  # type: ignore[list-item]
+            for _, norm, matrices, biases, head_norms in (
+                weights or self.weights(size.num_heads, size.group_size)
+            )
+        ]
+        turns = bias = None
+        if tokens.turns and (rotary := self.style.rotary):
+            turns = tokens.turns[rotary]
+        if tokens.bias is not None:
+            keys = cache.filled.k.size(1) if cache else tokens.rows
+            bias = tokens.bias(size.num_heads, keys if isinstance(keys, int) else keys.capacity)  # type: ignore[union-attr]
+            bias = bias.to(torch.promote_types(bias.dtype, torch.float32))
+        return Operands(sublayers, size, tokens, turns, bias, source, cache)
+
     def sublayers(
-        self, size: LayerSizes, tokens: Tokens, weights: list[Weights] | None = None
-    ) -> tuple[Attention, Attention | None, FeedForward]:
-        weights = weights or self.weights(size.num_heads, size.group_size)
-        return bind(weights, self.style, size, tokens)
+        self,
+        size: LayerSizes,
+        tokens: Tokens,
+        source: Memory | None = None,
+        weights: list[Weights] | None = None,
+    ) -> list[Sublayer]:
+        """For those who look at what passes between the steps, which then run one by one."""
+        operands = self.operands(size, tokens, source, weights=weights)
+        return sublayers_of(plans.Steps(), self.style, operands)
 
     @torch.no_grad()
     def copy_from(self, wider: "Layer") -> None:
@@ -45,32 +76,27 @@ class Layer(GradientCheckpointingLayer):
                 target.copy_(whole[tuple(map(slice, target.shape))])
         self.table.write(self, weights, self.units[0])
         theirs = dict(wider.named_parameters())
-        for name, parameter in self.named_parameters():  # HAT stacks only parts of equal widths
+        for name, copied in self.named_parameters():  # HAT stacks only parts of equal widths
             sibling = next(find(wider, name.rpartition(".")[0]).parameters())
-            parameter.requires_grad_(theirs.get(name, sibling).requires_grad)
+            copied.requires_grad_(theirs.get(name, sibling).requires_grad)
 
     def forward(
         self,
         x: Tensor,
         size: LayerSizes,
         tokens: Tokens,
-        source: Memory | Keys | None = None,
+        source: Memory | plans.Keys | None = None,
         cache: KVCache | None = None,
         weights: list[Weights] | None = None,
     ) -> Tensor:
-        """Decoding reads the `weights` once for all its steps, and passes them in."""
-        attention, cross, ffn = self.sublayers(size, tokens, weights)
+        operands = self.operands(size, tokens, source, cache, weights)
+        return plans.run(describe(self.style), x, operands)
 
-        if cache is None and attention.is_one_op:
-            x = attention.add_output(x)  # the steps below
-        else:
-            q, keys = attention.project(attention.norm_before(x))
-            keys = keys if cache is None else cache.append(keys)
-            change = attention.out(attention.attend(q, keys))
-            x = attention.add(tokens.keep_read(x), change)  # fewer rows only in the last layer
 
-        if cross is not None and source is not None:
-            q = cross.query(cross.norm_before(x))
-            x = cross.add(x, cross.out(cross.attend(q, cross.keys(source))))
-
-        return ffn.add_output(x)
+def _norm(module: nn.LayerNorm | nn.RMSNorm | nn.Identity) -> plans.Norm | None:
+    if isinstance(module, nn.Identity):
+        return None
+    is_rms, weight = isinstance(module, nn.RMSNorm), parameter(module, "weight")
+    return plans.Norm(
+        weight, None if is_rms else parameter(module, "bias"), module.eps or 0, is_rms
+    )

@@ -63,9 +63,6 @@ class Tokens(NamedTuple):
     bias: Callable[[SizeLike, int], Tensor] | None = None  # by distance, for these heads and keys
     turns: Mapping[Rotary, Tensor] | None = None  # of each row
 
-    def keep_read(self, x: Tensor) -> Tensor:
-        return x if self.read is None else self.read.take(x)
-
     def after_reading(self) -> "Tokens":
         return self if self.read is None else Tokens(self.width, *self.read.packing)
 

@@ -1,8 +1,6 @@
 """`Body.embed` as a launch plan, for BERT's kind: two or three lookups, their sum and a norm."""
 
-from functools import cache
-from operator import itemgetter
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +13,19 @@ from .parts import parameter
 from .sizes import Sizes
 from .sublayers import drops
 
-_Bound = dict[str, Any]
+
+class _Lookup(NamedTuple):
+    table: Tensor
+    ids: Tensor
+
+
+class _Operands(NamedTuple):
+    rows: int
+    width: int
+    norm: plans.Norm
+    words: _Lookup
+    positions: _Lookup
+    types: _Lookup | None = None
 
 
 def embed_planned(
@@ -26,28 +36,23 @@ def embed_planned(
         return None
     if not isinstance(sizes.hidden_size, int) or drops(sizes.embedding_dropout):
         return None
-    bound: _Bound = {"width": sizes.hidden_size}
+    tables = {}
     for role, (table, ids) in lookups.items():
         if not is_plain(table, ek.SlicedEmbedding):
             return None
-        bound[role], bound[f"{role} ids"] = parameter(table, "weight"), ids
-    if not is_plain(norm, ek.SlicedLayerNorm):
+        tables[role] = _Lookup(parameter(table, "weight"), ids)
+    words, rows = tables["words"].table, tables["words"].ids.numel()
+    if not is_plain(norm, ek.SlicedLayerNorm) or not (kernels := plans.kernels_for(words, rows)):
         return None
-    if not (kernels := plans.kernels_for(bound["words"], bound["words ids"].numel())):
-        return None
-    bound["gain"], bound["bias"] = parameter(norm, "weight"), parameter(norm, "bias")
-    return plans.Chain(kernels, [(_recorded("types" in lookups, norm.eps), bound)])(bound["words"])
+    parameters = plans.Norm(parameter(norm, "weight"), parameter(norm, "bias"), norm.eps)  # type: ignore[arg-type]
+    operands = _Operands(rows, sizes.hidden_size, parameters, **tables)
+    return plans.Chain(kernels, [plans.bind(_embed, operands)])(words)
 
 
-@cache
-def _recorded(has_types: bool, eps: float) -> plans.Plan[_Bound]:
-    plan = plans.Plan[_Bound]()
-
-    def looked_up(role: str) -> int:
-        table = plans.INPUT if role == "words" else itemgetter(role)
-        return plan.step("take", table, itemgetter(f"{role} ids"), sizes=[itemgetter("width")])
-
-    x = looked_up("words")
-    x = plan.step("add", x, looked_up("types")) if has_types else x
-    plan.step("norm", x, looked_up("positions"), itemgetter("gain"), itemgetter("bias"), eps=eps)
-    return plan
+def _embed(steps: plans.Steps, words: Tensor, operands: _Operands) -> Tensor:
+    rows, width = operands.rows, operands.width
+    x = steps.take(words, operands.words.ids, rows=rows, width=width)
+    if operands.types:
+        x = steps.add(x, steps.take(*operands.types, rows=rows, width=width))
+    positions = steps.take(*operands.positions, rows=rows, width=width)
+    return steps.norm(x, operands.norm, rows=rows, width=width, residual=positions)

@@ -27,12 +27,11 @@ def probed(model: StackSupernet) -> Iterator[list[Passage]]:
     passages: list[Passage] = []
 
     def forward(layer: Layer, x: Tensor, size: LayerSizes, tokens: Tokens) -> Tensor:
-        attention, _, ffn = layer.sublayers(size, tokens._replace(read=None))
-        for sublayer in attention, ffn:
+        for sublayer in layer.sublayers(size, tokens._replace(read=None)):
             inner = sublayer.inner(sublayer.norm_before(x.requires_grad_()))
             passages.append(Passage(x, inner, change := sublayer.out(inner)))
             x = sublayer.add(x, change)
-        return tokens.keep_read(x)
+        return x if tokens.read is None else tokens.read.take(x)
 
     trained, was_training = [p for p in model.parameters() if p.requires_grad], model.training
     try:

@@ -15,7 +15,6 @@ from .inputs import Inputs
 from .packing import Tokens
 from .parts import Weights
 from .stack import StackSupernet
-from .sublayers import Sublayer
 
 Model = TypeVar("Model", bound=StackSupernet)
 
@@ -42,8 +41,9 @@ class _Streams:
     def enter(self, layer: int, is_ffn: bool, weights: list[Weights] | None = None) -> list[Tensor]:
         """What that sublayer reads."""
         block, size = self._body.blocks[layer], self._sizes.layers[layer]
-        bound = (block.sublayers(size, own, weights)[2 * is_ffn] for own in self._tokens)
-        self._sublayers = cast(list[Sublayer], [*bound])
+        self._sublayers = [
+            block.sublayers(size, tokens, weights=weights)[is_ffn] for tokens in self._tokens
+        ]
         self._seen = [own.norm_before(x) for own, x in zip(self._sublayers, self.x, strict=True)]
         return self._seen
 

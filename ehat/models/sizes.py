@@ -15,6 +15,10 @@ SizeLike = int | Size
 Rate = float | Tensor
 
 
+class HostSize(int):
+    """In a graph it stays a number if the space has no other, and otherwise becomes 0."""
+
+
 class LayerSizes(NamedTuple):
     num_heads: SizeLike
     attention_width: SizeLike
@@ -29,6 +33,7 @@ class LayerSizes(NamedTuple):
     key_heads: SizeLike = 0
     key_width: SizeLike = 0
     group_size: SizeLike = 0
+    head_size: int = 0  # a `HostSize`, with which attention takes a faster kernel
 
 
 class Sizes(NamedTuple):
@@ -81,6 +86,7 @@ def sizes_of(subnet: Subnet, supernet: Subnet, rates: DropoutRates) -> Sizes:
             rates.ffn * ffn_size / supernet.ffn_sizes[layer],
             rates.output * share,
             rates.activation * ffn_size / supernet.ffn_sizes[layer],
+            head_size=HostSize(width // heads),
         )
         for layer, heads, width, ffn_size in subnet.layer_shapes()
     }

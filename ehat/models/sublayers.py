@@ -1,37 +1,47 @@
-"""A layer's steps as calls of the ops, with the weights, sizes and tokens bound once."""
+"""The transformer layer of every family, written once as steps that are either run or recorded.
 
-from collections.abc import Callable
-from functools import partial
+A recording is shared by all operands of one structure. So the code here may ask whether an operand
+is None or 0, but not what it holds.
+"""
+
+from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
-import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 import ehat_kernels as ek
+from ehat_kernels.plans import Description, Keys, Mask, Norm, Steps
 
-from .kv_cache import Keys
+from .kv_cache import KVCache
 from .packing import Memory, Tokens
-from .parts import Weights
 from .rotary import Rotary
 from .sizes import LayerSizes, Rate, SizeLike
 
-_GATES: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": F.silu,
-    "gelu": F.gelu,
-    "gelu_tanh": partial(F.gelu, approximate="tanh"),
-    "relu": F.relu,
-}
+
+class Parameters(NamedTuple):
+    """Of one sublayer. The last matrix leads back to the hidden size."""
+
+    matrices: Sequence[Tensor]
+    biases: Sequence[Tensor | None]
+    norm: Norm | None
+    head_norms: Sequence[Norm]  # of each query head, and of each key head
 
 
-class Mask(NamedTuple):
-    causal: bool = False
-    window: int | None = None
-    scale: float | None = None
+class Operands(NamedTuple):
+    """All that a layer reads beside its input."""
+
+    sublayers: Sequence[Parameters]  # self-attention, any attention to a source, and the FFN
+    size: LayerSizes
+    tokens: Tokens
+    turns: Tensor | None = None  # of each row's rotary position
+    relative_bias: Tensor | None = None
+    source: Memory | Keys | None = None
+    cache: KVCache | None = None
 
 
 class Style(NamedTuple):
-    """All that a layer's arithmetic depends on, beside its sizes."""
+    """All that a layer's arithmetic depends on, beside its operands."""
 
     activation: str
     norm_eps: float
@@ -41,239 +51,184 @@ class Style(NamedTuple):
     input_is_normed: bool = False  # so that attention has no norm of its own
 
 
-class Sublayer:
-    """It widens `tokens` to `inner` channels, and gives the rows that are read."""
+@cache
+def describe(style: Style) -> Description:
+    """The layer. Those of one style share it, and so its recordings."""
 
-    def __init__(
-        self, weights: Weights, style: Style, tokens: Tokens, inner: SizeLike, dropout: Rate
-    ) -> None:
-        _, self._norm, self._matrices, self._biases, self._head_norms = weights
-        self._style, self._tokens, self._inner, self._dropout = style, tokens, inner, dropout
-        self._width, self._read = tokens.width, tokens.after_reading()
+    def layer(steps: Steps, x: Tensor, operands: Operands) -> Tensor:
+        for sublayer in sublayers_of(steps, style, operands):
+            x = sublayer.add(x, sublayer.out(sublayer.inner(sublayer.norm_before(x))))
+        return x
+
+    return layer
+
+
+def sublayers_of(steps: Steps, style: Style, operands: Operands) -> list["Sublayer"]:
+    # Only the last layer reads fewer rows than it gets, and its attention drops the others.
+    later = operands._replace(tokens=operands.tokens.after_reading())
+    attention, ffn = SelfAttention(steps, style, operands), FeedForward(steps, style, later)
+    if operands.source is None:
+        return [attention, ffn]
+    return [attention, CrossAttention(steps, style, later), ffn]
+
+
+class Sublayer:
+    """It widens the tokens to `inner_width` channels, and adds to the rows that are read."""
+
+    def __init__(self, steps: Steps, style: Style, operands: Operands) -> None:
+        self.steps, self.style, self.operands = steps, style, operands
+        self.size, self.tokens = operands.size, operands.tokens
+        self.read = self.tokens.after_reading()
+
+    @property
+    def parameters(self) -> Parameters:
+        raise NotImplementedError
+
+    @property
+    def inner_width(self) -> SizeLike:
+        return self.size.attention_width
+
+    @property
+    def output_dropout(self) -> Rate:
+        return self.size.output_dropout
 
     def norm_before(self, x: Tensor) -> Tensor:
-        norm, rows = self._norm, self._tokens.rows
-        if not self._style.pre_norm or type(norm) is nn.Identity:
+        if not self.style.pre_norm or (norm := self.parameters.norm) is None:
             return x
-        if isinstance(norm, nn.RMSNorm):
-            gain, eps = norm.weight, self._style.norm_eps
-            return ek.sliced_rms_norm(
-                x, gain, eps, full_width=len(gain), width=self._width, rows=rows
-            )
-        return ek.sliced_layer_norm(
-            x, norm.weight, norm.bias, norm.eps, width=self._width, rows=rows
-        )
+        return self.steps.norm(x, norm, rows=self.tokens.rows, width=self.tokens.width)
 
-    def inner(self, seen: Tensor) -> Tensor:
+    def inner(self, x: Tensor) -> Tensor:
         """The last projection's input."""
         raise NotImplementedError
 
-    def out(self, x: Tensor) -> Tensor:
-        weight, bias, rows = self._matrices[-1], self._biases[-1], self._read.rows
-        return ek.sliced_linear(x, weight, bias, self._width, in_features=self._inner, rows=rows)
+    def out(self, inner: Tensor) -> Tensor:
+        read = self.read._replace(width=self.inner_width)
+        return self.project(inner, read, slice(-1, None), self.tokens.width)[0]
 
     def add(self, x: Tensor, change: Tensor) -> Tensor:
         """Dropout, the residual, and the norm unless it came before."""
-        if self._style.pre_norm:
-            return x + dropped(change, self._dropout)
-        norm, rate, width, rows = self._norm, self._dropout, self._width, self._read.rows
-        return ek.sliced_layer_norm(
-            change,
-            norm.weight,
-            norm.bias,
-            norm.eps,
-            residual=x,
-            dropout=rate,
-            width=width,
-            rows=rows,
+        x, rate, norm = (
+            self.keep_read(x, self.tokens.width),
+            self.output_dropout,
+            self.parameters.norm,
         )
+        if self.style.pre_norm or norm is None:
+            return self.steps.add(x, self.steps.dropout(change, rate) if drops(rate) else change)
+        rows, width = self.read.rows, self.read.width
+        return self.steps.norm(change, norm, rows=rows, width=width, residual=x, rate=rate)
 
-    def _ending(self) -> ek.AddNorm | None:
-        """`add`, for an op to end with. A residual without a norm is left to the caller."""
-        norm, rate = self._norm, self._dropout
-        return None if self._style.pre_norm else ek.AddNorm(norm.weight, norm.bias, norm.eps, rate)
-
-    def _beginning(self) -> ek.PreNorm | None:
-        """`norm_before` and `add`, for an op. Those have no biases and no dropout."""
-        if type(norm := self._norm) is nn.Identity or drops(self._dropout):
-            return None
-        return ek.PreNorm(norm.weight, norm.eps, isinstance(norm, nn.RMSNorm), len(norm.weight))
-
-    def _widened(self, x: Tensor, activation: str | None = None) -> Tensor:
-        first, rows = (self._matrices[0], self._biases[0], self._inner), self._read.rows
-        return ek.sliced_linear(
-            x, *first, activation=activation, in_features=self._width, rows=rows
-        )
-
-
-class Attention(Sublayer):
-    def __init__(
-        self, weights: Weights, style: Style, size: LayerSizes, tokens: Tokens, is_cross: bool
-    ) -> None:
-        super().__init__(weights, style, tokens, size.attention_width, size.output_dropout)
-        self._heads = size.cross_heads if is_cross else size.num_heads
-        self._mask, self._rate = _UNMASKED if is_cross else style.mask, size.attention_dropout
-        self._key_heads, self._key_width = size.key_heads or None, size.key_width or self._inner
-
-    def inner(self, seen: Tensor) -> Tensor:
-        return self.attend(*self.project(seen))
-
-    @property
-    def is_one_op(self) -> bool:
-        return self._tokens.read is None and self._tokens.bias is None and not self._head_norms
-
-    def add_output(self, x: Tensor) -> Tensor:
-        """Self-attention and `add` as one autograd node, which spares a tenth of Python's time."""
-        tokens, ending = self._tokens, self._ending()
-        if tokens.turns and tokens.offsets is not None and self._style.rotary:
-            beginning = self._beginning()
-            out = ek.sliced_rotary_attention(
-                x if beginning else self.norm_before(x),
-                self._matrices,
-                self._biases,
-                self._heads,
-                self._key_heads or self._heads,
-                turns=tokens.turns[self._style.rotary],
-                offsets=tokens.offsets,
-                key_mask=tokens.key_mask,
-                causal=self._mask.causal,
-                window=self._mask.window,
-                dropout=self._rate,
-                pre_norm=beginning,
-                width=self._width,
-                rows=tokens.rows,
-            )
-            return out if beginning else self.add(x, out)
-        out = ek.sliced_multi_head_attention(
-            self.norm_before(x),
-            self._matrices,
-            self._biases,
-            self._heads,
-            attention_width=self._inner,
-            offsets=tokens.offsets,
-            key_mask=tokens.key_mask,
-            dropout=self._rate,
-            add_norm=ending,
-            width=self._width,
+    def project(
+        self,
+        x: Tensor,
+        tokens: Tokens,
+        parts: slice,
+        width: SizeLike,
+        activation: str | None = None,
+    ) -> Sequence[Tensor]:
+        return self.steps.linear(
+            x,
+            self.parameters.matrices[parts],
+            self.parameters.biases[parts],
             rows=tokens.rows,
-            **self._mask._asdict(),
+            in_features=tokens.width,
+            out_features=width,
+            activation=activation,
         )
-        return out if ending else self.add(x, out)
 
-    def project(self, x: Tensor) -> tuple[Tensor, Keys]:
-        """The queries of the rows that are read, and the keys and values of all."""
-        tokens = self._tokens
-        if tokens.read is not None or self._key_heads:
-            q, keys = self.query(tokens.keep_read(x)), self.keys(Memory(x, tokens))
+    def keep_read(self, x: Tensor, width: SizeLike) -> Tensor:
+        if (read := self.tokens.read) is None:
+            return x
+        return self.steps.take(x, read.numbers, rows=read.packing.rows, width=width)
+
+
+class SelfAttention(Sublayer):
+    @property
+    def parameters(self) -> Parameters:
+        return self.operands.sublayers[0]
+
+    def inner(self, x: Tensor) -> Tensor:
+        steps, size, tokens, read = self.steps, self.size, self.tokens, self.read
+        width, key_width = size.attention_width, size.key_width or size.attention_width
+        if tokens.read is None and not size.key_width:
+            q, k, v = self.project(x, tokens, slice(0, 3), width)
         else:
-            q, k, v = self._projected(x, tokens, slice(0, 3))
-            keys = Keys(k, v, tokens.key_mask, tokens.offsets)
-        if not tokens.turns or self._style.rotary is None:
-            return q, keys
-        turns, k = tokens.turns[self._style.rotary], keys.k
-        if norms := self._head_norms:
-            q = _each_head(norms[0], q, self._inner, self._read.rows)
-            k = _each_head(norms[1], k, self._key_width, tokens.rows)
-        q = ek.rotary(q, tokens.keep_read(turns), width=self._inner, rows=self._read.rows)
-        return q, keys._replace(k=ek.rotary(k, turns, width=self._key_width, rows=tokens.rows))
+            (q,) = self.project(self.keep_read(x, tokens.width), read, slice(0, 1), width)
+            k, v = self.project(x, tokens, slice(1, 3), key_width)
 
-    def query(self, x: Tensor) -> Tensor:
-        return self._widened(x)
+        if norms := self.parameters.head_norms:
+            q = steps.head_norm(q, norms[0], rows=read.rows, width=width)
+            k = steps.head_norm(k, norms[1], rows=tokens.rows, width=key_width)
+        if (turns := self.operands.turns) is not None:
+            q = steps.rotary(q, self.keep_read(turns, size.head_size), rows=read.rows, width=width)
+            k = steps.rotary(k, turns, rows=tokens.rows, width=key_width)
 
-    def keys(self, source: Memory | Keys) -> Keys:
-        if isinstance(source, Keys):
+        keys = Keys(k, v, tokens.key_mask, tokens.offsets)
+        if cache := self.operands.cache:
+            filled, slots = cache
+            keys = filled._replace(k=steps.put(filled.k, slots, k), v=steps.put(filled.v, slots, v))
+        return steps.attention(
+            q,
+            keys,
+            mask=self.style.mask,
+            rows=read.rows,
+            offsets=read.offsets,
+            width=width,
+            heads=size.num_heads,
+            key_heads=size.key_heads or None,
+            head_size=size.head_size,
+            rate=size.attention_dropout,
+            relative_bias=self.operands.relative_bias,
+        )
+
+
+class CrossAttention(Sublayer):
+    @property
+    def parameters(self) -> Parameters:
+        return self.operands.sublayers[1]
+
+    def keys(self) -> Keys:
+        if not isinstance(source := self.operands.source, Memory):
+            assert source is not None
             return source
-        k, v = self._projected(*source, slice(1, 3))
+        k, v = self.project(source.x, source.tokens, slice(1, 3), self.inner_width)
         return Keys(k, v, source.tokens.key_mask, source.tokens.offsets)
 
-    def attend(self, q: Tensor, keys: Keys) -> Tensor:
-        if keys.offsets is None and len(q) != len(keys.k):  # a sentence's beams share its source
-            return self.attend(q.view(len(keys.k), -1, q.size(2)), keys).reshape(q.shape)
-        bias = self._tokens.bias and self._tokens.bias(self._heads, keys.k.size(-2))
-        return ek.attention(
+    def inner(self, x: Tensor) -> Tensor:
+        (q,) = self.project(x, self.tokens, slice(0, 1), self.inner_width)
+        return self.steps.attention(
             q,
-            keys.k,
-            keys.v,
-            self._heads,
-            width=self._inner,
-            rows=self._read.rows,
-            offsets=self._read.offsets,
-            key_offsets=keys.offsets,
-            key_length=keys.length,
-            key_mask=keys.mask,
-            causal=self._mask.causal,
-            window=self._mask.window,
-            scale=self._mask.scale,
-            dropout=self._rate,
-            relative_bias=bias,
-            num_key_heads=self._key_heads,
+            self.keys(),
+            mask=Mask(),
+            rows=self.tokens.rows,
+            offsets=self.tokens.offsets,
+            width=self.inner_width,
+            heads=self.size.cross_heads,
+            rate=self.size.attention_dropout,
         )
-
-    def _projected(self, x: Tensor, tokens: Tokens, parts: slice) -> tuple[Tensor, ...]:
-        own = self._matrices[parts], self._biases[parts], self._key_width
-        return ek.sliced_qkv(x, *own, in_features=tokens.width, rows=tokens.rows)
 
 
 class FeedForward(Sublayer):
-    def __init__(self, weights: Weights, style: Style, size: LayerSizes, tokens: Tokens) -> None:
-        super().__init__(weights, style, tokens, size.ffn_size, size.ffn_dropout)
-        self._rate, self._is_gated = size.activation_dropout, len(self._matrices) == 3
+    @property
+    def parameters(self) -> Parameters:
+        return self.operands.sublayers[-1]
 
-    def inner(self, seen: Tensor) -> Tensor:
-        if not self._is_gated:
-            return self._widened(seen, self._style.activation)
-        own = self._matrices[:2], self._biases[:2], self._inner
-        gate, up = ek.sliced_qkv(seen, *own, in_features=self._width, rows=self._read.rows)
-        return _GATES[self._style.activation](gate) * up
+    @property
+    def inner_width(self) -> SizeLike:
+        return self.size.ffn_size
 
-    def add_output(self, x: Tensor) -> Tensor:
-        """The whole sublayer, in one op as far as that goes: it has no dropout inside."""
-        activation, ending = self._style.activation, self._ending()
-        if drops(self._rate):
-            return self.add(x, self.out(ek.dropout(self.inner(self.norm_before(x)), self._rate)))
-        own, rows = (self._matrices, self._biases, self._inner), self._read.rows
-        if self._is_gated:
-            beginning = self._beginning()
-            seen = x if beginning else self.norm_before(x)
-            out = ek.sliced_gated_feed_forward(
-                seen, *own, pre_norm=beginning, activation=activation, width=self._width, rows=rows
-            )
-            return out if beginning else self.add(x, out)
-        out = ek.sliced_feed_forward(
-            self.norm_before(x),
-            *own,
-            add_norm=ending,
-            activation=activation,
-            width=self._width,
-            rows=rows,
-        )
-        return out if ending else self.add(x, out)
+    @property
+    def output_dropout(self) -> Rate:
+        return self.size.ffn_dropout
 
-
-_UNMASKED = Mask()
-
-
-def bind(
-    weights: list[Weights], style: Style, size: LayerSizes, tokens: Tokens
-) -> tuple[Attention, Attention | None, FeedForward]:
-    read = tokens.after_reading()
-    return (
-        Attention(weights[0], style, size, tokens, False),
-        Attention(weights[1], style, size, read, True) if len(weights) == 3 else None,
-        FeedForward(weights[-1], style, size, read),
-    )
-
-
-def _each_head(norm: nn.RMSNorm, x: Tensor, width: SizeLike, rows: SizeLike | None) -> Tensor:
-    """In a graph, spare rows and heads are undefined both ways, and must not reach the gain."""
-    used = None
-    for size, shape in (width, (-1,)), (rows, (-1, 1)):
-        if isinstance(size, ek.Size):
-            own = (torch.arange(size.capacity, device=x.device) < size.value).view(shape)
-            used = own if used is None else used & own
-    heads = (x if used is None else x.where(used, 0)).unflatten(-1, (-1, len(norm.weight)))
-    out = ek.sliced_rms_norm(heads, norm.weight, norm.eps or 0.0).flatten(-2).to(x.dtype)
-    return out if used is None else out.where(used, 0)
+    def inner(self, x: Tensor) -> Tensor:
+        tokens, width, activation = self.tokens, self.inner_width, self.style.activation
+        if len(self.parameters.matrices) == 3:
+            gate, up = self.project(x, tokens, slice(0, 2), width)
+            x = self.steps.gate(gate, up, rows=tokens.rows, width=width, activation=activation)
+        else:
+            (x,) = self.project(x, tokens, slice(0, 1), width, activation)
+        rate = self.size.activation_dropout
+        return self.steps.dropout(x, rate) if drops(rate) else x
 
 
 def dropped(x: Tensor, rate: Rate) -> Tensor:

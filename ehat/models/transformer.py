@@ -6,11 +6,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .kv_cache import Keys, KVCache
+from ehat_kernels.plans import Keys
+
+from .kv_cache import KVCache
 from .layer import Layer
 from .packing import Memory, PackedBatch, Rows, Tokens
 from .parts import Weights
-from .planning import Call, TrainingNode, run_planned, training_nodes
+from .planning import Call, chain_of
 from .rotary import Rotary
 from .sizes import SizeLike, Sizes
 from .trace import State, Trace
@@ -72,16 +74,13 @@ class Transformer(nn.Module):
     ) -> Tensor:
         """`inputs` gets each one's input."""
         calls = [*self.calls(sizes, tokens, beside, positions)]
-        if inputs is None and (out := run_planned(x, calls)) is not None:
+        chain = chain_of(x, calls) if inputs is None else None
+        if chain and (out := chain(x)) is not None:
             return out
-        nodes: list[TrainingNode] = []
-        for place, (number, call) in enumerate(zip(sizes.layers, calls, strict=True)):
+        for number, call in zip(sizes.layers, calls, strict=True):
             if inputs is not None:
                 inputs[number] = x
-            nodes = nodes or training_nodes(x, calls[place:])
-            if not nodes or (out := nodes.pop(0)(x)) is None:
-                out = call.layer(x, call.size, call.tokens, *(beside[number] if beside else ()))
-            x = out
+            x = call.layer(x, call.size, call.tokens, *(beside[number] if beside else ()))
         return x
 
     def run_packed(

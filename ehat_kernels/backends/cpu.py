@@ -363,6 +363,9 @@ class CpuKernels(Kernels):
             torch.get_num_threads(),
         )
 
+    def add(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+        self._native.add(*(_matrix(t, *out.shape) for t in (a, b, out)), torch.get_num_threads())
+
     def cross_entropy(
         self, spec: CrossEntropySpec, logits: Tensor, labels: Tensor, losses: Tensor
     ) -> None:

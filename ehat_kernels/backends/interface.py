@@ -122,6 +122,7 @@ class AdamWSpec(NamedTuple):
     active_only: bool
     grad_scale: Tensor | None
     found_inf: Tensor | None
+    zero_grads: bool = False
 
 
 class AdamWTensors(NamedTuple):
@@ -140,6 +141,7 @@ class Kernels:
 
     is_for_gpu = False
     streamed_rows = 0  # a GPU's linear calls of up to this many only stream the weight
+    adamw_zeroes_grads = False  # where its spec asks, which otherwise takes a pass of its own
     for_plans: object = None  # the C++ kernels, where a launch plan may call them instead
 
     def check_device(self, device: torch.device) -> None:
@@ -294,6 +296,10 @@ class Kernels:
 
     def dropout(self, dropout: Dropout, x: Tensor, out: Tensor) -> None:
         raise NotImplementedError
+
+    def add(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+        """Of whole matrices, whose dtypes may differ. `out` may be `a`."""
+        torch.add(a, b, out=out)
 
     def cross_entropy(
         self, spec: CrossEntropySpec, logits: Tensor, labels: Tensor, losses: Tensor

@@ -33,21 +33,28 @@ def dropout(x: Tensor, rate: float | Tensor) -> Tensor:
 def draw(rate: float | Tensor, device: torch.device) -> Dropout | None:
     """A fresh mask, which follows `torch.manual_seed` and differs between ranks."""
     rate = check_scalar("dropout", rate, device)
-    if not isinstance(rate, Tensor) and host.check_rate(rate) == 0:
-        return None
+    is_off = not isinstance(rate, Tensor) and rate == 0
+    return None if is_off else draw_each([rate], device)[0]
+
+
+def draw_each(rates: Sequence[float | Tensor], device: torch.device) -> list[Dropout]:
+    """The masks that `draw` would give in turn, for rates other than 0."""
+    if not rates:
+        return []
     distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-    seed = torch.distributed.get_rank() * 0x9E3779B97F4A7C15 if distributed else 0
-    counter = None
+    offset = torch.distributed.get_rank() * 0x9E3779B97F4A7C15 if distributed else 0
+    on_host = [host.check_rate(rate) for rate in rates if not isinstance(rate, Tensor)]
     is_graph = torch.compiler.is_compiling() or (
         device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     )
-    if isinstance(rate, Tensor) or is_graph:
-        # A graph would replay a seed from the host for ever. Torch advances this one.
-        counter = torch.randint(_SEEDS, (), device=device)
-    else:
-        seed += int(torch.randint(_SEEDS, (), device="cpu"))
     # The high bit makes every seed a 64-bit argument, so that Triton compiles one variant.
-    return Dropout(rate, seed % _SEEDS + _SEEDS, counter)
+    if is_graph or len(on_host) < len(rates):
+        # A graph would replay a seed from the host for ever. Torch advances these.
+        seed = offset % _SEEDS + _SEEDS
+        return [Dropout(rate, seed, torch.randint(_SEEDS, (), device=device)) for rate in rates]
+    seeds = torch.randint(_SEEDS, (len(rates),), device="cpu").tolist()
+    pairs = zip(on_host, seeds, strict=True)
+    return [Dropout(float(rate), (offset + seed) % _SEEDS + _SEEDS, None) for rate, seed in pairs]
 
 
 def _apply(kernels: Kernels, spec: Dropout, x: Tensor) -> Tensor:

@@ -1,22 +1,21 @@
 """A gated feed-forward sublayer, as one autograd node that keeps two of its four wide tensors."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends import reference
 from ..backends.interface import GATES, GateSpec, Kernels, LinearSpec, NormSpec
 from ..memory import empty_like
 from ..size import SizeLike
 from . import layer_norm, linear
 from . import pre_norm as pre_norms
 from .checks import active_input, compute_dtype, with_batch_shape
+from .gate import operator as gate_operator
 from .pre_norm import PreNorm
 from .recording import Context, apply, keep, opaque_backward, traceable
-from .registering import Operator, Tensors
 
 _LABELS = ("gate ", "up ", "down ")
 
@@ -57,7 +56,7 @@ def sliced_gated_feed_forward(
     if kernels is None:
         seen = x if plan.norm is None else layer_norm.operator(plan.norm, x, None, gain, None)
         factors = (linear.operator(plan.expand, seen, weights[i], biases[i]) for i in (0, 1))
-        product = _gate(plan.gate, *factors)
+        product = gate_operator(plan.gate, *factors)
         out = linear.operator(plan.reduce, product, weights[2], biases[2])
         out = out if plan.norm is None else x + out
     else:
@@ -118,22 +117,3 @@ class _GatedFeedForward(torch.autograd.Function):
             x_grad, gain_grad = pre_norms.backward_pass(kernels, plan.norm, x_grad, grad, x, gain)
         parameter_grads = *weight_grads, *down_grads, *bias_grads, *down_bias_grads
         return None, None, x_grad, gain_grad, *parameter_grads
-
-
-class _Gate(Operator):
-    def reference(self, spec: GateSpec, *inputs: Any) -> Tensor:
-        return reference.gate(spec, *inputs)
-
-    def forward(self, kernels: Kernels, spec: Any, wanted: Sequence[bool], *inputs: Any) -> Tensors:
-        kernels.gate(spec, inputs[0], inputs[1], product := empty_like(inputs[0]), ())
-        return [product]
-
-    def backward(
-        self, kernels: Kernels, spec: GateSpec, grad: Tensor, kept: Tensors, *inputs: Any
-    ) -> Tensors:
-        product, *grads = (empty_like(grad) for _ in range(3))
-        kernels.gate(spec, inputs[0], inputs[1], product, [grad.contiguous(), *grads])
-        return grads
-
-
-_gate = _Gate("gate", "Tensor gate, Tensor up", GateSpec)

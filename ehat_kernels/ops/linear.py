@@ -22,6 +22,7 @@ from .checks import (
 )
 from .recording import Context, apply, keep, opaque_backward, traceable
 from .registering import Operator, Tensors
+from .weight_buffers import running_sums, twins_of
 
 
 @traceable
@@ -152,6 +153,8 @@ def forward_pass(
     """The outputs, the activation's slope if a backward pass will need it, and the operands: `x`
     and the weights as the kernels read them."""
     kernels = kernels.for_product(spec, for_backward)
+    if kernels.is_for_gpu:
+        weights = twins_of(weights, spec.dtype, casts_missing=False)
     operands = kernels.linear_operands(spec, x, weights, for_backward)
     outs = [empty((x.shape[0], capacity(spec.out_features)), spec.dtype, x.device)]
     outs += map(empty_like, outs * (len(weights) - 1))
@@ -191,25 +194,6 @@ def backward_pass(
     weight_grads = [*map(empty_like, weights)]
     kernels.linear_parameter_grads(spec, grads, x, weight_grads, bias_grads)
     return x_grad, weight_grads, bias_grads
-
-
-def running_sums(weights: Sequence[Tensor]) -> list[Tensor] | None:
-    """Where to add these weights' gradients, instead of handing them to autograd, if anywhere.
-
-    The trainer's graphs ask for that on their own aliases of the parameters. `_grad_sum` is laid
-    out like its alias, and `_grad_added` tells the trainer that the parameter was used.
-    """
-    sums, owners = [], []
-    for weight in weights:
-        owner: Any = weight if weight._base is None else weight._base
-        if (total := getattr(owner, "_grad_sum", None)) is None:
-            return None
-        start = total.storage_offset() + weight.storage_offset() - owner.storage_offset()
-        sums.append(total.as_strided(weight.shape, weight.stride(), start))
-        owners.append(owner)
-    for owner in owners:
-        owner._grad_added = True
-    return sums
 
 
 class _Linear(torch.autograd.Function):

@@ -50,6 +50,21 @@ def test_exchanges_state_with_torch(family, order):
     torch.testing.assert_close(params, expected)
 
 
+@pytest.mark.parametrize("active_only", [False, True])
+@pytest.mark.parametrize("overflows", [False, True])
+def test_it_can_zero_the_gradients_and_makes_the_same_step(backend, active_only, overflows):
+    for count in 4, 5:  # the fifth parameter is not contiguous
+        sides = make(backend)[:count], make(backend)[:count]
+        for params, zero_grads in zip(sides, (True, False), strict=True):
+            optimizer = ek.SlicedAdamW(params, active_only=active_only)
+            optimizer.found_inf = backend.tensor(float(overflows))
+            for param in params:
+                param.grad = param.detach().round() + 1
+            optimizer.step(zero_grads=zero_grads)
+            assert any(param.grad.any() for param in params) != zero_grads
+        torch.testing.assert_close(*sides, rtol=0, atol=0)
+
+
 def test_active_only_leaves_the_rest_alone(backend):
     layer = ek.SlicedLinear(40, 6, device=backend.device)
     optimizer = ek.SlicedAdamW(layer.parameters(), lr=0.1, active_only=True)

@@ -11,7 +11,6 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import ehat
 import ehat_kernels as ek
-from ehat.models import planning
 from ehat.models.families import DECODERS, FAMILIES
 from ehat.models.packing import PackedBatch
 from ehat_kernels import plans
@@ -22,7 +21,7 @@ from ehat_kernels.check.compare import poisoned_buffers
 from ..support import llamas
 from ..support.generators import GENERATORS, padded, randomised, sentences
 from ..support.models import tiny_batch, tiny_model
-from ..support.plans import op_by_op, planned
+from ..support.plans import op_by_op, ways_of, without_cpp
 from ..support.stock import stock_config
 
 
@@ -32,11 +31,15 @@ def for_inference():
         yield
 
 
-def assert_planned_alike(call):
+def assert_planned_alike(call, called=0):
+    """C++ runs whole stacks, but for the layers that are `called`."""
     with poisoned_buffers():
-        got, layers = planned(call)
-    assert layers == 0
-    torch.testing.assert_close(got, op_by_op(call), rtol=0, atol=0)
+        got, ways = ways_of(call)
+        directly, other_ways = ways_of(lambda: without_cpp(call))
+    assert ways.keys() <= {"C++"} and sum(ways.values()) <= called
+    assert other_ways.keys() == {"direct"}
+    expected = op_by_op(call)
+    torch.testing.assert_close([got, directly], [expected, expected], rtol=0, atol=0)
 
 
 def model_of(family, kind):
@@ -74,22 +77,19 @@ def test_a_translator_decodes_alike(name, dtype):
     """Its encoder's layers are called, since the decoder may attend to several of them."""
     model = GENERATORS[name]().to(dtype)
     for subnet in model.load_space().sample_distinct(3, seed=1):
-        call = generated(model, subnet, [5, 1, 3], 3)
-        got, layers = planned(call)
-        assert layers <= 2
-        torch.testing.assert_close(got, op_by_op(call), rtol=0, atol=0)
+        assert_planned_alike(generated(model, subnet, [5, 1, 3], 3), called=2)
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
-def test_one_plan_serves_any_subnet_length_and_threads(instruction_set):
+def test_one_plan_serves_any_subnet_length_and_threads(instruction_set, monkeypatch):
     model = tiny_model(ehat.SupernetForTokenClassification, hidden_size=96, intermediate_size=400)
-    planning._recorded.cache_clear()
+    monkeypatch.setattr(plans.recording, "_plans", recorded := {})
     with ek.use_backend(f"cpu:{instruction_set}"):
         for threads, subnet in enumerate(model.load_space().sample_distinct(4, seed=0), 1):
             torch.set_num_threads(threads)
             ids = torch.randint(30, (5 - threads, 4 * threads))
             assert_planned_alike(lambda: model(ids, subnet=subnet).logits)  # noqa: B023
-    assert planning._recorded.cache_info().misses == 1
+    assert len(recorded) == 2  # the embedding, and the layer
 
 
 def test_weights_may_change_between_calls():
@@ -143,7 +143,7 @@ def test_decoding_binds_its_plans_once_and_follows_a_weight_that_moves():
             yield decoder.step([5], [0], [0])
         weight.data = -weight
 
-    with mock.patch.object(plans, "Chain", wraps=plans.Chain) as bound:
+    with mock.patch.object(plans.Chain, "of", wraps=plans.Chain.of) as bound:
         assert_planned_alike(lambda: [*logits()])
     assert bound.call_count == 2  # the prompt's, and the steps'
 
@@ -164,12 +164,11 @@ def test_decoding_binds_its_plans_once_and_follows_a_weight_that_moves():
     ],
 )
 def test_a_chain_takes_any_view_and_refuses_what_it_cannot_read(odd):
-    plan, x = plans.Plan(), torch.randn(3, 4)
-    plan.step("add", plans.INPUT, lambda given: given)
-    view = torch.randn(9, 7)[1::2, 2:5].T
+    x, view = torch.randn(3, 4), torch.randn(9, 7)[1::2, 2:5].T
 
     def added(given):
-        return plans.Chain(plans.kernels_for(x), [(plan, given)])(x)
+        launch = plans.bind(lambda steps, x, operands: steps.add(x, *operands), [given])
+        return plans.Chain(plans.kernels_for(x), [launch])(x)
 
     assert torch.equal(added(view), x + view)
     assert added(odd(x)) is None
@@ -215,7 +214,7 @@ def test_layers_are_called_where_somebody_could_tell():
     model, batch = tiny_model(), tiny_batch()
 
     def called(**options):
-        return planned(lambda: model(**batch, **options))[1]
+        return sum(ways_of(lambda: model(**batch, **options))[1].values())
 
     assert (called(), called(output_hidden_states=True)) == (0, 3)
     for context in (

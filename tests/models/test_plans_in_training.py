@@ -1,5 +1,6 @@
-"""A planned layer trains to the bits of the op-by-op path, and autograd treats it as any node."""
+"""A recorded layer trains as its steps do one by one, and autograd treats it as any node."""
 
+import copy
 from contextlib import nullcontext
 from functools import partial
 
@@ -11,12 +12,14 @@ import ehat
 import ehat_kernels as ek
 from ehat.models.families import FAMILIES
 from ehat_kernels.backends.cpu import INSTRUCTION_SETS
-from ehat_kernels.check.compare import poisoned_buffers
+from ehat_kernels.check.compare import assert_accurate, poisoned_buffers
+from ehat_kernels.check.masks import kernel_masks
 
 from ..support.generators import GENERATORS, padded, randomised, sentences
 from ..support.models import tiny_batch, tiny_model
-from ..support.plans import op_by_op, planned
+from ..support.plans import op_by_op, ways_of, without_cpp
 from ..support.stock import stock_config
+from .test_plans import freed, halved, model_of, shrunk
 
 PLAIN = [name for name, own in FAMILIES.items() if not own.pre_norm and not own.relative_bias]
 
@@ -40,11 +43,57 @@ def step_of(model, *inputs, context=nullcontext, **options):
     return step
 
 
-def assert_trained_alike(step, called=0):
+def assert_trained_alike(step, in_python=0):
+    """C++ gives the bits of the same kernel calls from Python."""
     with poisoned_buffers():
-        got, layers = planned(step)
-    assert layers == called
-    torch.testing.assert_close(got, op_by_op(step), rtol=0, atol=0)
+        got, ways = ways_of(step)
+        expected = without_cpp(step)
+    assert ways.pop("direct", 0) == in_python and ways.keys() == {"C++"}
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+
+
+def assert_near_float64(model, *inputs, autocast=None, **options):
+    """The ops' own rule of accuracy, for a whole model's output and gradients."""
+
+    def results(model, backend, autocast=None):
+        context = partial(torch.autocast, "cpu", autocast, autocast is not None)
+        with ek.use_backend(backend), kernel_masks():
+            out, grads, _ = step_of(model, *inputs, context=context, **options)()
+        return torch.cat([x.detach().flatten() for x in (out, *grads.values())])
+
+    with poisoned_buffers():
+        got, ways = ways_of(lambda: results(model, ek.active_backend("cpu"), autocast))
+    plain, exact = (
+        results(model, "torch", autocast),
+        results(copy.deepcopy(model).double(), "torch"),
+    )
+    assert "op by op" not in ways
+    assert_accurate("a gradient", got, plain, exact, autocast or model.dtype)
+
+
+@pytest.mark.parametrize("head", ["SequenceClassification", "TokenClassification"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_trains_recorded_as_op_by_op(name, head):
+    if head == "TokenClassification" and FAMILIES[name].is_causal:
+        head = "CausalLM"
+    model, subnets = model_of(name, getattr(ehat, f"SupernetFor{head}"))
+    for subnet, lengths in zip(subnets, ([1], [7, 2, 5], [120, 90]), strict=False):
+        step = step_of(model, *padded(sentences(lengths), 1), subnet=subnet)
+        with poisoned_buffers():
+            got, ways = ways_of(step)
+        assert ways and "op by op" not in ways
+        torch.testing.assert_close(got, op_by_op(step), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", ["bert", "gpt2", "mpnet", "qwen3"])
+@pytest.mark.parametrize("backend", ["cpu", "library", "library:torch"])
+@pytest.mark.parametrize("is_mixed", [False, True])
+def test_a_recorded_layer_is_as_accurate_as_torch_in_16_bits(name, backend, is_mixed):
+    model, subnets = model_of(name, ehat.SupernetForSequenceClassification)
+    model.to(torch.float32 if is_mixed else torch.bfloat16).uses_dropout = backend == "cpu"
+    inputs, autocast = padded(sentences([7, 2, 5]), 1), torch.bfloat16 if is_mixed else None
+    with ek.use_backend(backend):
+        assert_near_float64(model, *inputs, subnet=subnets[-1], autocast=autocast)
 
 
 @pytest.mark.parametrize("is_mixed", [False, True])
@@ -63,22 +112,34 @@ def test_every_family_of_berts_kind_trains_alike(family, dtype, is_mixed):
 
 
 @pytest.mark.parametrize("instruction_set", INSTRUCTION_SETS)
-def test_a_classifier_calls_only_its_last_layer(instruction_set):
+def test_only_a_classifiers_last_layer_is_walked_in_python(instruction_set):
     model = tiny_model(hidden_size=96, intermediate_size=800)
     with ek.use_backend(f"cpu:{instruction_set}"):
         for threads, subnet in enumerate(model.load_space().sample_distinct(3, seed=0), 1):
             torch.set_num_threads(threads)
-            assert_trained_alike(step_of(model, **tiny_batch([16] * 5 * threads), subnet=subnet), 1)
+            step = step_of(model, **tiny_batch([16] * 5 * threads), subnet=subnet)
+            if subnet.num_layers > 1:
+                assert_trained_alike(step, in_python=1)
 
 
-def test_a_translators_encoder_trains_alike():
-    model, (ids, mask) = GENERATORS["post-norm"](), padded(sentences([5, 1, 3]), 1)
-    subnet = model.load_space().sample_distinct(1, seed=1)[0]
-    step = step_of(model, ids, mask, labels=ids, subnet=subnet)
-    got, layers = planned(step)
-    expected, all_layers = op_by_op(lambda: planned(step))
-    assert layers < all_layers
-    torch.testing.assert_close(got, expected, rtol=0, atol=0)
+@pytest.mark.parametrize("name", ["post-norm", "pre-norm"])
+def test_a_translator_trains_alike(name):
+    model, (ids, mask) = GENERATORS[name](), padded(sentences([5, 1, 3]), 1)
+    model.config.update({"dropout": 0.1, "attention_dropout": 0.1, "activation_dropout": 0.1})
+    for subnet in model.load_space().sample_distinct(2, seed=1):
+        got, ways = ways_of(step := step_of(model, ids, mask, labels=ids, subnet=subnet))
+        assert ways.keys() == {"direct"}
+        torch.testing.assert_close(got, op_by_op(step))
+
+
+@pytest.mark.parametrize("trained", ["norm", "down_proj", "k_proj", "layers.1"])
+def test_a_pre_norm_layers_frozen_parameters_get_no_gradient(trained):
+    model, _ = model_of("qwen3", ehat.SupernetForCausalLM)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(trained in name)
+    got = (step := step_of(model, *padded(sentences([7, 2]), 1)))()
+    assert got[1].keys() == {name for name, _ in model.named_parameters() if trained in name}
+    torch.testing.assert_close(got, op_by_op(step), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("trained", ["bias", "LayerNorm", "value", "layer.1"])
@@ -109,7 +170,7 @@ def test_layers_after_a_hook_see_what_it_did(place):
         last.data = torch.randn_like(last)
 
     model.blocks()[place].register_forward_pre_hook(hook)
-    assert_trained_alike(step_of(model, *padded(sentences([7, 2, 5]), 1)), 1)
+    assert_trained_alike(step_of(model, *padded(sentences([7, 2, 5]), 1)))
 
 
 def test_the_words_that_a_hook_keeps_stay_as_they_were():
@@ -119,14 +180,30 @@ def test_the_words_that_a_hook_keeps_stay_as_they_were():
     assert torch.equal(*kept)
 
 
-def test_layers_are_called_where_somebody_could_tell():
-    model, batch = tiny_model().train(), tiny_batch()
-    with model.blocks()[0].register_full_backward_hook(lambda *_: None):
-        assert planned(lambda: model(**batch))[1] == 2
+@pytest.mark.parametrize("name", ["bert", "llama"])
+def test_a_checkpointed_layer_is_recorded_too(name):
+    model, subnets = model_of(name, ehat.SupernetForSequenceClassification)
+    step = step_of(model, *padded(sentences([7, 2, 5]), 1), subnet=subnets[-1])
+    expected = step()
     model._set_gradient_checkpointing(True, partial(checkpoint, use_reentrant=False))
-    assert planned(lambda: model(**batch))[1] == 3
+    got, ways = ways_of(step)
+    assert "op by op" not in ways
+    torch.testing.assert_close(got, expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("spoil", "error"),
+    [(shrunk, "allows 0 to 23"), (halved, "is torch.float16"), (freed, "has no storage")],
+)
+def test_a_weight_that_does_not_fit_gets_the_ops_error(spoil, error):
+    model = tiny_model().train()
+    with torch.no_grad():
+        spoil(model.blocks()[-1].weights()[-1].matrices[0])
+    with pytest.raises((ValueError, TypeError), match=error):
+        model(**tiny_batch())
+
+
+@pytest.mark.parametrize("layer", [0, -1], ids=["C++", "direct"])
 @pytest.mark.parametrize(
     ("spoil", "error"),
     [
@@ -135,9 +212,9 @@ def test_layers_are_called_where_somebody_could_tell():
         (lambda x: x.detach().mul_(2), "modified by an inplace operation"),
     ],
 )
-def test_a_weight_that_changed_since_the_forward_pass_is_refused(spoil, error):
+def test_a_weight_that_changed_since_the_forward_pass_is_refused(spoil, error, layer):
     model = tiny_model()
     loss = model(**tiny_batch()).loss
-    spoil(model.blocks()[0].weights()[-1].matrices[0])
+    spoil(model.blocks()[layer].weights()[-1].matrices[0])
     with pytest.raises((ValueError, RuntimeError), match=error):
         loss.backward()

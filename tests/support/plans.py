@@ -1,17 +1,44 @@
-"""Runs a call with and without launch plans."""
+"""Runs a call's layers in each of the three ways: in C++, straight on the kernels, or op by op."""
 
+from collections import Counter
 from unittest import mock
 
-from ehat.models.layer import Layer
+from ehat.models import sublayers
 from ehat_kernels import plans
 
 
-def op_by_op(call):
-    with mock.patch.object(plans, "kernels_for", lambda *_: None):
+def without_cpp(call):
+    with (
+        mock.patch.object(plans, "kernels_for", lambda *_: None),
+        mock.patch.object(plans.native, "kernels_for", lambda *_: None),
+    ):
         return call()
 
 
-def planned(call):
-    """Its result, and the layers that were called."""
-    with mock.patch.object(Layer, "forward", autospec=True, side_effect=Layer.forward) as spy:
-        return call(), spy.call_count
+def op_by_op(call):
+    with mock.patch.object(plans.direct, "run", lambda *_: None):
+        return without_cpp(call)
+
+
+def ways_of(call):
+    """Its result, and how many of the layers that were called went each way. None is called where
+    C++ runs a whole stack."""
+    ways, describe = Counter(), sublayers.sublayers_of
+
+    def counting(way, run):
+        def counted(*arguments):
+            ways[way] += (out := run(*arguments)) is not None
+            return out
+
+        return counted
+
+    def described(steps, *arguments):
+        ways["op by op"] += type(steps) is plans.Steps
+        return describe(steps, *arguments)
+
+    with (
+        mock.patch.object(plans.native, "run", counting("C++", plans.native.run)),
+        mock.patch.object(plans.direct, "run", counting("direct", plans.direct.run)),
+        mock.patch.object(sublayers, "sublayers_of", described),
+    ):
+        return call(), dict(+ways)

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 
 import ehat_kernels as ek
+from ehat_kernels.plans import Keys
 
 from ... import graphs
 from ...errors import InputError
-from ..kv_cache import Keys, KVCache
+from ..kv_cache import KVCache
 from ..packing import Tokens
 from ..parts import Projection, Weights, owner
 from ..planning import PlannedStep

@@ -13,6 +13,7 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 import ehat_kernels as ek
+from ehat_kernels.plans import Keys
 
 from ...compat.hat_checkpoint import read_hat_checkpoint
 from ...errors import InputError, SubnetError
@@ -27,13 +28,12 @@ from ..decoding.generation import Caches, Generating, Start, cache_shapes
 from ..families.hat import HatStack, WordTable, costs_of, joined_outputs
 from ..hat_config import EOS, PAD, HatConfig, attention_width, hat_config, shape_of
 from ..inputs import beside, check_matrix
-from ..kv_cache import Keys
 from ..labels import IGNORED_LABEL, lengths_of, token_labels
 from ..layer import Layer
 from ..packing import Memory, PackedBatch, Tokens
 from ..plain import Plain, plain_config, remote_twin
 from ..sizes import Costs, LayerSizes, SizeLike, Sizes, TranslationSizes
-from ..sublayers import bind
+from ..sublayers import CrossAttention
 from ..trace import Trace
 from ..transformer import Beside
 from .word_output import WordOutput, wants_logits
@@ -293,9 +293,8 @@ def _shifted(labels: Tensor | None) -> Tensor:
 
 def _source(layer: Layer, size: LayerSizes, memory: Memory) -> Keys:
     """Projects the packed memory once, and pads it for the decoding steps."""
-    _, cross, _ = bind(layer.weights(), layer.style, size, Tokens(0))
-    assert cross is not None
-    k, v, key_mask, offsets, _ = cross.keys(memory)
+    _, cross, _ = layer.sublayers(size, Tokens(0), memory)
+    k, v, key_mask, offsets, _ = cast(CrossAttention, cross).keys()
     assert isinstance(offsets, ek.Offsets), "the encoder runs eagerly"
     starts = offsets.values
     slots = starts[:-1, None] + torch.arange(max(offsets.lengths), device=starts.device)

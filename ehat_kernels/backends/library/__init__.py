@@ -21,7 +21,7 @@ _LARGE_PRODUCT, _LARGE_ATTENTION = 2**32, 2**29
 _FEW_ROWS = 64  # as in a decoding step, for which Triton has too few tiles
 
 _KEPT = "layer_norm_forward layer_norm_backward embedding_forward embedding_backward"
-_KEPT += " dropout cross_entropy divergence rotary gate adamw"
+_KEPT += " dropout cross_entropy divergence rotary gate add adamw adamw_zeroes_grads"
 
 
 class LibraryKernels(Kernels):

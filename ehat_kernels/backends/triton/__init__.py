@@ -21,7 +21,7 @@ __all__ = ["TritonKernels", "device_type"]
 
 
 class TritonKernels(Kernels):
-    is_for_gpu = True
+    is_for_gpu = adamw_zeroes_grads = True
 
     check_device = staticmethod(card.check)
     linear_operands = staticmethod(twins.linear_operands)

@@ -28,10 +28,13 @@ def _update(
     inside: tl.tensor,
     rule: tl.tuple,
     ACTIVE_ONLY: tl.constexpr,
+    ZERO_GRADS: tl.constexpr,
 ) -> None:
     params, grads, avgs, avg_sqs = tensors
     unscale, gain1, beta2, gain2, decay, step_size, correction2, eps = rule
     grad = load(grads + offsets, inside) * unscale
+    if ZERO_GRADS:
+        store(grads + offsets, tl.zeros_like(grad), inside)
     if ACTIVE_ONLY:
         inside &= grad != 0
     avg = load(avgs + offsets, inside)
@@ -67,14 +70,13 @@ def adamw_kernel(
     grad_scale_at: tl.int64,
     found_inf_at: tl.int64,
     ACTIVE_ONLY: tl.constexpr,
+    ZERO_GRADS: tl.constexpr,
     ALIGNED: tl.constexpr,
     DTYPE: tl.constexpr,
     TENSORS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """The table's rows hold each tensor's first program, its length and its five addresses."""
-    if scalar(0.0, found_inf_at) != 0:
-        return
     numbers, program = tl.arange(0, TENSORS), tl.program_id(0)
     firsts = tl.load(table + numbers, numbers < count, other=2**31)
     entry = table + tl.sum((firsts <= program).to(tl.int32)) - 1
@@ -85,6 +87,11 @@ def adamw_kernel(
         _pointer(entry + 4 * count, DTYPE, ALIGNED),
         _pointer(entry + 5 * count, DTYPE, ALIGNED),
     )
+    offsets = start + tl.arange(0, BLOCK)
+    if scalar(0.0, found_inf_at) != 0:
+        if ZERO_GRADS:
+            store(tensors[1] + offsets, tl.zeros((BLOCK,), tl.float32), offsets < length)
+        return
     # In fp32, 1 - beta^step would lose half of its digits in the first steps.
     step = tl.load(_pointer(entry + 6 * count, tl.float32, False)).to(tl.float64)
     bias1 = (1 - tl.exp(step * log_beta1)).to(tl.float32)
@@ -92,11 +99,10 @@ def adamw_kernel(
     lr = scalar(lr, lr_at)
     unscale, decay = 1 / scalar(1.0, grad_scale_at), 1 - lr * weight_decay
     rule = (unscale, gain1, beta2, gain2, decay, lr / bias1, 1 / tl.sqrt_rn(bias2), eps)
-    offsets = start + tl.arange(0, BLOCK)
     if start + BLOCK <= length:  # a mask of unknown alignment would rule out vector loads
-        _update(tensors, offsets, tl.full((BLOCK,), True, tl.int1), rule, ACTIVE_ONLY)
+        _update(tensors, offsets, tl.full((BLOCK,), True, tl.int1), rule, ACTIVE_ONLY, ZERO_GRADS)
     else:
-        _update(tensors, offsets, offsets < length, rule, ACTIVE_ONLY)
+        _update(tensors, offsets, offsets < length, rule, ACTIVE_ONLY, ZERO_GRADS)
 
 
 @Kernel
@@ -152,6 +158,7 @@ def adamw(spec: AdamWSpec, tensors: AdamWTensors) -> None:
             *(1 - beta1, log_beta1, beta2, 1 - beta2, log_beta2, spec.eps, spec.weight_decay),
             *(address(spec.grad_scale), found_inf),
             ACTIVE_ONLY=spec.active_only,
+            ZERO_GRADS=spec.zero_grads,
             ALIGNED=is_aligned,
             DTYPE=DTYPES[param.dtype],
             TENSORS=_TENSORS,

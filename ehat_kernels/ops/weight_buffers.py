@@ -1,0 +1,70 @@
+"""Buffers that whoever makes the updates lends to a weight, for the passes of one update.
+
+Each is laid out like its weight, so a view of the weight finds its part by the same strides.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..memory import empty_twin
+
+
+class WeightBuffers(NamedTuple):
+    """`grad_sum` receives the weight's gradient instead of autograd, where a GPU's kernels compute
+    it. Products read the 16-bit `twin` instead of casting the weight."""
+
+    grad_sum: Tensor
+    twin: Tensor | None = None
+
+
+# By the id of a weight that its lender keeps alive. A backward pass reads it in another thread.
+_lent: dict[int, WeightBuffers] = {}
+
+
+@contextmanager
+def lending(buffers: Mapping[int, WeightBuffers]) -> Iterator[None]:
+    """For contiguous weights, by their ids. Both passes must run inside the block."""
+    _lent.update(buffers)
+    try:
+        yield
+    finally:
+        for key in buffers:
+            del _lent[key]
+
+
+def _part(weight: Tensor, which: int) -> Tensor | None:
+    owner = weight if id(weight) in _lent else weight._base
+    if owner is None or (buffers := _lent.get(id(owner))) is None:
+        return None
+    if (whole := buffers[which]) is None or owner is weight:
+        return whole
+    start = whole.storage_offset() + weight.storage_offset() - owner.storage_offset()
+    return whole.as_strided(weight.shape, weight.stride(), start)
+
+
+def running_sums(weights: Sequence[Tensor]) -> list[Tensor] | None:
+    """Where to add these weights' gradients, if all of them have such a place."""
+    if not _lent:
+        return None
+    sums = [part for weight in weights if (part := _part(weight, 0)) is not None]
+    return sums if len(sums) == len(weights) else None
+
+
+def twins_of(weights: Sequence[Tensor], dtype: torch.dtype, casts_missing: bool) -> list[Tensor]:
+    """Each weight's lent twin. Those without one stay as they are, or are cast in one launch."""
+    twins, new, sources = [], [], []
+    for weight in weights:
+        twin = _part(weight, 1) if _lent else None
+        if twin is None or twin.dtype != dtype:
+            twin = weight
+            if casts_missing and weight.dtype != dtype:
+                new.append(twin := empty_twin(weight, dtype))
+                sources.append(weight)
+        twins.append(twin)
+    if new:
+        torch._foreach_copy_(new, sources)
+    return twins

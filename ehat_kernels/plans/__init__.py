@@ -1,0 +1,41 @@
+"""Launch plans: a layer's steps, recorded once and then run without the ops' Python between them.
+
+A plan holds no tensor and no size, so it serves any subnet, and a weight may be replaced at any
+time. Only `ehat` uses this package.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..ops.weight_buffers import WeightBuffers, lending
+from . import direct, native
+from .native import Chain, kernels_for
+from .recording import Description, Launch, bind
+from .steps import Keys, Mask, Norm, Steps
+
+__all__ = [
+    "Chain",
+    "Description",
+    "Keys",
+    "Launch",
+    "Mask",
+    "Norm",
+    "Steps",
+    "WeightBuffers",
+    "bind",
+    "kernels_for",
+    "lending",
+    "run",
+]
+
+
+def run(description: Description, x: Tensor, operands: Sequence[Any]) -> Tensor:
+    """`description(Steps(), x, operands)`, in C++ if that serves it, or else straight on the
+    kernels. The reference back end runs the steps one by one."""
+    launch = bind(description, operands)
+    out = native.run(launch, x)
+    if out is None:
+        out = direct.run(launch, x)
+    return description(Steps(), x, operands) if out is None else out

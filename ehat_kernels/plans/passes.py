@@ -1,0 +1,407 @@
+"""Each step's two passes as calls of a back end's kernels, without the ops' checks.
+
+A forward pass returns what its backward pass gets: a record of the call, and the tensors to save.
+Activations are matrices at the capacity of their sizes.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends.interface import (
+    AttentionSpec,
+    Bias,
+    Dropout,
+    EmbeddingSpec,
+    GateSpec,
+    Kernels,
+    LinearSpec,
+    NormSpec,
+    RotarySpec,
+    reaches,
+)
+from ..memory import empty, empty_like, grad_buffer
+from ..offsets import Offsets
+from ..ops import layer_norm
+from ..ops.weight_buffers import running_sums
+from ..size import capacity
+from .recording import Plan, Step
+from .steps import Keys, Steps, in_use
+
+Kept = tuple[Any, Sequence[Any]]
+
+
+class Forward:
+    """One launch on its way through the steps."""
+
+    __slots__ = (
+        "device",
+        "dropouts",
+        "dtype",
+        "for_backward",
+        "kernels",
+        "twins",
+        "values",
+        "widens",
+    )
+
+    kernels: Kernels
+    values: list[Any]
+    twins: list[Any]  # the values again, with 16-bit copies where weights have been cast
+    dropouts: Iterator[Dropout | None]
+    device: torch.device
+    dtype: torch.dtype  # of the products
+    widens: bool  # norms give fp32, as under CUDA's autocast
+    for_backward: bool
+
+
+class Backward:
+    """The same launch on its way back."""
+
+    def __init__(
+        self, kernels: Kernels, kept: dict["Pass", Kept], wanted: frozenset[int], places: int
+    ) -> None:
+        self.kernels, self.kept, self.wanted = kernels, kept, wanted
+        self.grads: list[Any] = [None] * places
+        self.recomputed: dict[Pass, Tensor] = {}
+
+    def add(self, place: int, grad: Tensor | None) -> None:
+        """`grad` is new, so the sum may overwrite it."""
+        if grad is not None and (earlier := self.grads[place]) is not None:
+            self.kernels.add(grad, earlier, grad)
+        self.grads[place] = grad
+
+
+class Pass:
+    is_recomputed = False  # by the backward pass of the linears that read it, to save memory
+
+    def __init__(self, step: Step, plan: Plan, earlier: dict[int, "Pass"]) -> None:
+        """`earlier` has the pass that makes each result so far."""
+        self.given, self.outputs, self.out = step.arguments, step.outputs, step.outputs[0]
+        readers = {other.op for other in plan.steps if self.out in other.inputs}
+        self.feeds_linears = readers == {"linear"}
+        self.drops = hasattr(self.given, "rate") and not plan.is_constant(self.given.rate)
+
+    def forward(self, run: Forward) -> Kept:
+        raise NotImplementedError
+
+    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+        raise NotImplementedError
+
+    def recompute(self, run: Backward) -> Tensor:
+        raise NotImplementedError
+
+
+class Linear(Pass):
+    def __init__(self, step: Step, plan: Plan, earlier: dict[int, Pass]) -> None:
+        super().__init__(step, plan, earlier)
+        source = earlier.get(self.given.x)
+        self._recomputer = source if source and source.is_recomputed else None
+        # The gradient goes through the activation that made x in the same launch.
+        is_fused = isinstance(source, Linear) and source.given.activation and source.feeds_linears
+        self._activator = source if is_fused else None
+        self._parameters = frozenset((*self.given.weights, *self.given.biases))
+
+    def forward(self, run: Forward) -> Kept:
+        given, values, dtype, for_backward = self.given, run.values, run.dtype, run.for_backward
+        x, rows, outputs = values[given.x], values[given.rows], values[given.out_features]
+        spec = LinearSpec(
+            x.shape[0] if rows is None else rows,
+            values[given.in_features],
+            outputs,
+            dtype,
+            given.activation,
+            self._activator.given.activation if self._activator else None,
+        )
+        kernels, x_dtype = run.kernels.for_product(spec, for_backward), x.dtype
+        weights, biases = [run.twins[i] for i in given.weights], [values[i] for i in given.biases]
+        if x_dtype != dtype or weights[0].dtype != dtype or weights[-1].dtype != dtype:
+            x, *weights = kernels.linear_operands(spec, x, weights, for_backward)
+        shape = x.shape[0], capacity(outputs)
+        outs = [empty(shape, dtype, run.device) for _ in weights]
+        slope = empty(shape, dtype, run.device) if for_backward and given.activation else None
+        kernels.linear_forward(spec, x, weights, biases, outs, slope)
+        values[self.out : self.out + len(outs)] = outs
+        if not for_backward:
+            return None, ()
+        wholes = [values[i] for i in given.weights]
+        sums = running_sums(wholes) if kernels.is_for_gpu else None
+        call = kernels, spec, x_dtype, sums, [whole.dtype for whole in wholes]
+        return call, (slope, None if self._recomputer else x, *weights, *biases)
+
+    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+        given, count = self.given, len(self.outputs)
+        (kernels, spec, x_dtype, sums, weight_dtypes), (slope, x) = call, saved[:2]
+        weights, biases = saved[2 : 2 + count], saved[2 + count :]
+        grads = run.grads[self.out : self.out + count]
+        if grads[0].dtype != spec.dtype:  # from a residual in fp32
+            grads = [grad.to(spec.dtype) for grad in grads]
+        if slope is not None and not self.feeds_linears:
+            grads = [kernels.through_activation(spec, grads[0], slope)]
+        if given.x in run.wanted:
+            x_grad = empty(
+                (grads[0].shape[0], capacity(spec.in_features)), x_dtype, grads[0].device
+            )
+            x_slope = self._activator and run.kept[self._activator][1][0]
+            kernels.linear_input_grad(spec, grads, weights, x_grad, x_slope, run.grads[given.x])
+            run.grads[given.x] = x_grad
+        if self._parameters.isdisjoint(run.wanted):
+            return
+        if self._recomputer:
+            x = self._recomputer.recompute(run)
+            x = x if x.dtype == spec.dtype else kernels.linear_operands(spec, x, weights, True)[0]
+        bias_grads = [*map(grad_buffer, biases)]
+        weight_grads = sums or [*map(empty_like, weights, weight_dtypes)]
+        kernels.linear_parameter_grads(spec, grads, x, weight_grads, bias_grads, bool(sums))
+        for place, grad in zip(given.biases, bias_grads, strict=True):
+            run.grads[place] = grad
+        for place, grad in zip(given.weights, () if sums else weight_grads, strict=False):
+            run.grads[place] = grad
+
+
+class Norm(Pass):
+    def __init__(self, step: Step, plan: Plan, earlier: dict[int, Pass]) -> None:
+        super().__init__(step, plan, earlier)
+        # Models with a gate are large enough for memory to matter more than a norm's time.
+        is_gated = any(other.op == "gate" for other in plan.steps)
+        is_alone = plan.is_constant(self.given.residual) and not self.drops
+        self.is_recomputed = is_gated and is_alone and self.feeds_linears
+
+    def forward(self, run: Forward) -> Kept:
+        given, values = self.given, run.values
+        x, residual, rows = values[given.x], values[given.residual], values[given.rows]
+        weight, bias, eps, is_rms = [values[i] for i in given.norm]
+        if self.feeds_linears and run.kernels.is_for_gpu:
+            dtype = run.dtype  # which spares them a cast
+        elif run.widens or (residual is not None and residual.dtype != x.dtype):
+            dtype = torch.float32
+        else:
+            dtype = x.dtype
+        spec = NormSpec(
+            x.shape[0] if rows is None else rows,
+            values[given.width],
+            eps or 0.0,
+            next(run.dropouts) if self.drops else None,
+            dtype,
+            is_rms,
+            weight.shape[0] if is_rms and weight is not None else 0,
+        )
+        values[self.out], total = layer_norm.forward_pass(
+            run.kernels, spec, x, residual, weight, bias, run.for_backward
+        )
+        return (spec, x.dtype, None if residual is None else residual.dtype), (total, weight, bias)
+
+    def recompute(self, run: Backward) -> Tensor:
+        if self not in run.recomputed:
+            (spec, *_), (x, weight, bias) = run.kept[self]
+            out, _ = layer_norm.forward_pass(run.kernels, spec, x, None, weight, bias, False)
+            run.recomputed[self] = out
+        return run.recomputed[self]
+
+    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+        given, grads, (spec, x_dtype, residual_dtype) = self.given, run.grads, call
+        run.recomputed.pop(self, None)
+        total, weight, bias = saved
+        x_grad, residual_grad, grads[given.norm.weight], grads[given.norm.bias] = (
+            layer_norm.backward_pass(
+                run.kernels, spec, grads[self.out], total, weight, bias, x_dtype, residual_dtype
+            )
+        )
+        run.add(given.x, x_grad)
+        run.add(given.residual, residual_grad)
+
+
+class HeadNorm(Pass):
+    def forward(self, run: Forward) -> Kept:
+        given, values = self.given, run.values
+        x, weight = values[given.x], values[given.norm.weight]
+        heads, out = x.view(-1, weight.shape[0]), empty_like(x)
+        spec = NormSpec(*heads.shape, values[given.norm.eps] or 0.0, None, x.dtype, True)  # type: ignore[call-arg]
+        run.kernels.layer_norm_forward(spec, heads, None, weight, None, None, out.view_as(heads))
+        values[self.out] = out
+        return (spec, values[given.rows], values[given.width]), (x, weight)
+
+    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+        (spec, rows, width), (x, weight), grad = call, saved, run.grads[self.out]
+        if (used := in_use(rows, width, x.device)) is not None:  # or they would reach the gain
+            x, grad = x.where(used, 0), grad.where(used, 0)
+        heads, head_grads = x.reshape(spec.rows, -1), grad.reshape(spec.rows, -1)
+        x_grad, _, run.grads[self.given.norm.weight], _ = layer_norm.backward_pass(
+            run.kernels, spec, head_grads, heads, weight, None, x.dtype, None
+        )
+        run.add(self.given.x, x_grad.view_as(x))
+
+
+class Attention(Pass):
+    def __init__(self, step: Step, plan: Plan, earlier: dict[int, Pass]) -> None:
+        super().__init__(step, plan, earlier)
+        causal, window, scale = self.given.mask
+        self._mask = *reaches(causal, window), None if scale is None else float(scale)
+        self._qkv = self.given.q, self.given.keys.k, self.given.keys.v
+
+    def forward(self, run: Forward) -> Kept:
+        given, values = self.given, run.values
+        offsets, key_offsets = values[given.offsets], values[given.keys.offsets]
+        if offsets is None:
+            return self._on_a_cache(run)
+        qkv = [values[i].unsqueeze(0) for i in self._qkv]
+        heads, key_heads = values[given.heads], values[given.key_heads]
+        key_mask, bias = values[given.keys.mask], values[given.relative_bias]
+        is_known = type(offsets) is Offsets and type(key_offsets) is Offsets
+        spec = AttentionSpec(
+            heads,
+            values[given.width],
+            offsets.values if type(offsets) is Offsets else offsets,
+            key_offsets.values if type(key_offsets) is Offsets else key_offsets,
+            qkv[1].shape[1],
+            None if key_mask is None else key_mask[None].contiguous(),
+            *self._mask,
+            next(run.dropouts) if self.drops else None,
+            (offsets, key_offsets) if is_known else None,
+            None if bias is None else _as_bias(bias, capacity(heads), run.for_backward),
+            None if key_heads == heads else key_heads,
+            values[given.head_size] or None,
+        )
+        kernels = run.kernels.for_attention(spec, qkv[0])
+        out, stats = kernels.attend(spec, qkv, False, run.for_backward)
+        values[self.out] = out.squeeze(0)
+        return (kernels, spec), (out, stats, bias, *qkv)
+
+    def _on_a_cache(self, run: Forward) -> Kept:
+        """Only decoding has no offsets, and it needs no gradient."""
+        values, given = run.values, dict(vars(self.given))
+        q, keys, mask = values[given.pop("q")], given.pop("keys"), given.pop("mask")
+        options = {name: values[place] for name, place in given.items()}
+        cache = Keys(*(values[place] for place in keys))
+        by_sequence = q.view(len(cache.k), -1, q.size(1))
+        values[self.out] = Steps().attention(by_sequence, cache, mask=mask, **options).flatten(0, 1)
+        return None, ()
+
+    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+        (kernels, spec), (out, stats, bias, *qkv) = call, saved
+        grad = run.grads[self.out].unsqueeze(0)
+        grads = kernels.attend_backward(spec, qkv, out, stats, grad, False)
+        for place, grad in zip(self._qkv, grads, strict=False):
+            run.grads[place] = grad.squeeze(0)
+        if len(grads) == 4:
+            used = grads[3][0, :, 0]
+            whole = torch.nn.functional.pad(used, (0, 0, 0, len(bias) - len(used)))
+            run.grads[self.given.relative_bias] = whole
+
+
+def _as_bias(by_distance: Tensor, heads: int, for_backward: bool) -> Bias:
+    values = by_distance.detach()[None, :heads, None]
+    return Bias(values.requires_grad_(for_backward and by_distance.requires_grad), is_relative=True)
+
+
+class Rotary(Pass):
+    def forward(self, run: Forward) -> Kept:
+        given, values = self.given, run.values
+        x, turns, rows = values[given.x], values[given.turns], values[given.rows]
+        spec = RotarySpec(x.shape[0] if rows is None else rows, values[given.width])
+        turns = turns if turns.dim() == 2 else turns.flatten(0, 1)
+        values[self.out] = out = empty_like(x)
+        run.kernels.rotary(spec, x, turns, out)
+        return spec, (turns,)
+
+    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+        grad, spec = run.grads[self.out], RotarySpec(call.rows, call.width, backwards=True)
+        run.kernels.rotary(spec, grad, saved[0], x_grad := empty_like(grad))
+        run.add(self.given.x, x_grad)
+
+
+class Gate(Pass):
+    def __init__(self, step: Step, plan: Plan, earlier: dict[int, Pass]) -> None:
+        super().__init__(step, plan, earlier)
+        self.is_recomputed = self.feeds_linears
+
+    def forward(self, run: Forward) -> Kept:
+        given, values = self.given, run.values
+        gate, up, rows = values[given.gate], values[given.up], values[given.rows]
+        spec = GateSpec(len(gate) if rows is None else rows, values[given.width], given.activation)
+        values[self.out] = product = empty_like(gate)
+        run.kernels.gate(spec, gate, up, product, ())
+        return spec, (gate, up)
+
+    def recompute(self, run: Backward) -> Tensor:
+        """The kernel that takes the product's gradient back to its factors gives it too."""
+        (spec, (gate, up)), grad = run.kept[self], run.grads[self.out]
+        grads = () if grad is None else (grad, empty_like(gate), empty_like(up))
+        run.kernels.gate(spec, gate, up, product := empty_like(gate), grads)
+        if grads:
+            run.grads[self.given.gate], run.grads[self.given.up] = grads[1:]
+            run.grads[self.out] = None
+        return product
+
+    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+        self.recompute(run)
+
+
+class Drop(Pass):
+    def forward(self, run: Forward) -> Kept:
+        x, dropout = run.values[self.given.x], next(run.dropouts)
+        assert dropout is not None
+        run.values[self.out] = out = empty_like(x)
+        run.kernels.dropout(dropout, x, out)
+        return (dropout, x.dtype), ()
+
+    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+        (dropout, dtype), grad = call, run.grads[self.out]
+        grad = grad if grad.dtype == dtype else grad.to(dtype)
+        run.kernels.dropout(dropout, grad, x_grad := empty_like(grad))
+        run.add(self.given.x, x_grad)
+
+
+class Add(Pass):
+    def __init__(self, step: Step, plan: Plan, earlier: dict[int, Pass]) -> None:
+        super().__init__(step, plan, earlier)
+        later = plan.steps[plan.steps.index(step) + 1 :]
+        assert not any(step.inputs & other.inputs for other in later), "a sum's terms end in it"
+
+    def forward(self, run: Forward) -> Kept:
+        x, change = run.values[self.given.x], run.values[self.given.change]
+        run.values[self.out] = out = empty_like(x, torch.promote_types(x.dtype, change.dtype))
+        run.kernels.add(x, change, out)
+        return None, ()
+
+    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+        run.grads[self.given.x] = run.grads[self.given.change] = run.grads[self.out]
+
+
+class Take(Pass):
+    def forward(self, run: Forward) -> Kept:
+        given, values = self.given, run.values
+        x, numbers = values[given.x], values[given.numbers]
+        spec = EmbeddingSpec(values[given.rows], values[given.width], None)
+        values[self.out] = out = empty((numbers.shape[0], x.shape[1]), x.dtype, run.device)
+        run.kernels.embedding_forward(spec, numbers, x, out)
+        return (spec, x.shape, x.dtype), (numbers,)
+
+    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+        (spec, shape, dtype), grad = call, run.grads[self.out]
+        x_grad = empty(shape, dtype, grad.device)
+        run.kernels.embedding_backward(spec, saved[0], grad, x_grad)
+        run.add(self.given.x, x_grad)
+
+
+class Put(Pass):
+    def forward(self, run: Forward) -> Kept:
+        cache, slots, x = (run.values[place] for place in vars(self.given).values())
+        run.values[self.out] = Steps().put(cache, slots, x.view(len(cache), len(slots), -1))
+        return None, ()
+
+
+PASSES: dict[str, type[Pass]] = {
+    "linear": Linear,
+    "norm": Norm,
+    "head_norm": HeadNorm,
+    "attention": Attention,
+    "rotary": Rotary,
+    "gate": Gate,
+    "dropout": Drop,
+    "add": Add,
+    "take": Take,
+    "put": Put,
+}
