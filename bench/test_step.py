@@ -10,7 +10,7 @@ import ehat
 
 from .baseline import compiled_layer
 from .machine import DEVICE, ON_GPU, seconds
-from .workload import BaselineLoop, EhatLoop, choose_sdpa, graph_steps, stream, useful_flops
+from .workload import BaselineLoop, EhatLoop, choose_sdpa, replayed_step, stream, useful_flops
 
 ROUNDS = 7 if ON_GPU else 16
 STEPS = 16 if ON_GPU else 1  # per round, so that a GPU's queue fills
@@ -45,12 +45,8 @@ def test_step_with_graphs(race, setting, dtype, rehearsal):
         pytest.skip("needs a GPU")
     config, space = setting
     model = ehat.SupernetForSequenceClassification(config)
-    steps = graph_steps(model, space, dtype, weight_decay=0.01)
-
-    def step(subnet, batch):
-        steps.accumulate(batch, subnet, 1.0, 2e-5, last=True)
-
-    race_steps(race, setting, dtype, {"ehat": step})
+    step = replayed_step(model, space, dtype)
+    race_steps(race, setting, dtype, {"ehat": lambda subnet, batch: step(batch, subnet)})
 
 
 def test_step(race, setting, dtype):

@@ -3,6 +3,7 @@
 import random
 from contextlib import nullcontext
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import torch
@@ -11,8 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import ehat
 import ehat_kernels as ek
-from ehat.graphs import Recorder
-from ehat.training.graph_steps import GraphSteps
+from ehat import graphs
 
 from . import baseline
 
@@ -148,15 +148,22 @@ class EhatLoop(OwnLoop):
 def recorder():
     """Without a GPU, one whose graphs merely run the work again, for a rehearsal."""
     if torch.cuda.is_available():
-        return Recorder(torch.device("cuda", torch.cuda.current_device()))
-    return SimpleNamespace(warm_up=lambda work: work(), capture=lambda work: work, is_crowded=bool)
-
-
-def graph_steps(model, space, dtype, **settings):
-    """The trainer's replayed steps, on the GPU if there is one."""
-    device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
-    precision = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype, "no")
-    accelerator = SimpleNamespace(device=device, num_processes=1, mixed_precision=precision)
-    return GraphSteps(
-        accelerator, model.train(), ehat.TrainingConfig(**settings), space, recorder()
+        return graphs.Recorder(torch.device("cuda", torch.cuda.current_device()))
+    return SimpleNamespace(
+        warm_up=lambda work: work(), capture=lambda work: work, is_crowded=bool, start_anew=bool
     )
+
+
+def replayed_step(model, space, dtype, optimizer=None):
+    """`ehat.TrainStep` on the replay tier, without a trial. It is on the GPU if there is one."""
+    model = model.train().to("cuda" if torch.cuda.is_available() else "cpu")
+    optimizer = optimizer or ek.SlicedAdamW(model.parameters(), 2e-5)
+    step = ehat.TrainStep(
+        model, optimizer, space, autocast=None if dtype == torch.float32 else dtype
+    )
+    with (
+        mock.patch.multiple(graphs, has_graphs=lambda _: True, recorder_on=lambda _: recorder()),
+        ek.use_backend(ek.active_backend(model.device)),
+    ):
+        assert step.take_known_tier().name == "replay"
+    return step

@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from .models.heads.tagging import SupernetForTokenClassification
     from .models.heads.translation import SupernetForTranslation
     from .tasks.corpus import TextBlocks
+    from .training.train_step import TrainStep
     from .training.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -65,6 +66,7 @@ __all__ = [
     "Target",
     "TextBlocks",
     "TimingOptions",
+    "TrainStep",
     "Trainer",
     "TrainingConfig",
     "TranslationSpace",
@@ -90,7 +92,8 @@ _HEADS: tuple[str, ...] = (
 )
 _HEADS += "tagging", "embedding", "base"
 _JOBS = "scoring", "training", "exporting", "profiling", "searching", "sorting", "compressing"
-_HOMES = [*(f"models.heads.{name}" for name in _HEADS), "tasks.corpus", "training.trainer"]
+_HOMES = [*(f"models.heads.{name}" for name in _HEADS), "tasks.corpus"]
+_HOMES += ["training.train_step", "training.trainer"]
 _HOMES += [f"api.{name}" for name in _JOBS]
 
 

@@ -11,13 +11,13 @@ from ..models.refitting import put_back
 from ..models.stack import StackSupernet
 from ..spaces import Architecture, Space, Subnet
 from ..training.config import TrainingConfig
-from ..training.steps import Steps
+from ..training.train_step import TrainStep
 from ..types import Record, Tokenizer
 from .lessons import MOST_PASSES, PASSES_AS_IS, Course
 from .pacing import PacedTrainer, Syllabus, seconds_trained
 from .racing import teaching
 from .recipe import Choice, Recipe
-from .remembering import RememberingSteps
+from .remembering import RememberingStep
 from .state import RUN
 
 _OTHERS, _POLISH = 0.1, 0.8  # the share of updates for other subnets, until the polish begins
@@ -102,11 +102,11 @@ class _Distiller(PacedTrainer):
         self._kept = kept_batches, layers
         super().__init__(*args, **options)
 
-    def _make_steps(self) -> Steps:
+    def _make_step(self, *args: Any, **options: Any) -> TrainStep:
         """A GPU has little memory to spare, and its graphs keep a teacher's trace in one place."""
         if self._accelerator.device.type != "cpu":
-            return super()._make_steps()
-        return RememberingSteps(self._accelerator, self.model, self.config, *self._kept)
+            return super()._make_step(*args, **options)
+        return RememberingStep(*self._kept, *args, **options)
 
     def judge_by(self, gap: Callable[[], float]) -> None:
         """The lessons' labels mean nothing, so the validation loss is the gap to the source."""

@@ -1,34 +1,26 @@
 """Spares the teacher's pass over a batch that comes again, which is about half of an update."""
 
 import hashlib
+from typing import Any
 
 import torch
-from accelerate import Accelerator
 
 from ..models.supernet import Supernet
 from ..models.trace import Trace
 from ..spaces import Architecture
-from ..training.config import TrainingConfig
 from ..training.distillation import Lesson
-from ..training.steps import EagerSteps
+from ..training.train_step import TrainStep
 from ..types import Batch
 
 _MOST_BYTES = 2 << 30
 
 
-class RememberingSteps(EagerSteps):
+class RememberingStep(TrainStep):
     """It keeps the teacher's trace for the first `count` batches, as far as they fit, with the
     states that enter these `layers`."""
 
-    def __init__(
-        self,
-        accelerator: Accelerator,
-        model: Supernet,
-        config: TrainingConfig,
-        count: int,
-        layers: set[int],
-    ) -> None:
-        super().__init__(accelerator, model, config)
+    def __init__(self, count: int, layers: set[int], *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
         self._count, self._layers = count, layers
         self._traces, self._bytes = dict[bytes, Trace](), 0
 

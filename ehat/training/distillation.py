@@ -29,17 +29,17 @@ class Lesson:
         teacher: Trace | None = None,
         subnets: Sequence[Architecture] = (),
     ) -> None:
-        self._config, self.targets, self.teacher, self.subnets = config, targets, teacher, subnets
+        self.config, self.targets, self.teacher, self.subnets = config, targets, teacher, subnets
 
     def trace(self) -> Trace:
         """For a pass that trains."""
         if self.teacher is None or (words := self.teacher.words) is None:
             return Trace()
-        share, heat = self._config.distill_weight, self._config.distill_temperature
+        share, heat = self.config.distill_weight, self.config.distill_temperature
         return Trace(words._replace(share=share, temperature=heat))
 
     def loss(self, label_loss: Tensor, student: Trace) -> Tensor:
-        config, teacher = self._config, self.teacher
+        config, teacher = self.config, self.teacher
         if teacher is None:
             self.teacher = student
             return label_loss
@@ -67,7 +67,7 @@ class Lesson:
             own, taught = (x.where(used.view(-1, *[1] * (x.dim() - 1)), 0) for x in (own, taught))
         if own.dim() == 1:
             return F.mse_loss(own, taught, reduction="sum") / count
-        heat = self._config.distill_temperature
+        heat = self.config.distill_temperature
         own, taught = ((x / heat).log_softmax(1) for x in (own, taught))
         total = F.kl_div(own, taught, reduction="sum", log_target=True)
         return heat**2 * total / count

@@ -6,12 +6,21 @@ from ..graphs import Recorder, Work
 
 
 class GraphCache:
-    """Each call does its work exactly once. After a failed capture, that is always eagerly."""
+    """Each call does its work exactly once. Without a recorder, or after a failed capture, that is
+    always eagerly."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self.has_failed = recorder, False
+    def __init__(self, recorder: Recorder | None) -> None:
+        self._recorder = recorder
         self.graphs: dict[Hashable, Work] = {}
         self._warmed: dict[Hashable, set[Hashable]] = {}
+
+    @property
+    def is_off(self) -> bool:
+        return self._recorder is None
+
+    def turn_off(self) -> None:
+        self._drop_all()
+        self._recorder = None
 
     def run(self, kind: Hashable, parts: Collection[Hashable], work: Work) -> None:
         """A pass through some `parts` of a model. A warm-up takes as much memory again as the pool
@@ -19,7 +28,7 @@ class GraphCache:
         if replay := self.graphs.get(key := (kind, *parts)):
             return replay()
         is_new = kind not in self._warmed or not self._warmed[kind].issuperset(parts)
-        if is_new and self.graphs and self._recorder.is_crowded():
+        if is_new and self.graphs and self._recorder and self._recorder.is_crowded():
             self._drop_all()
         self._record(key, work, warms_up=is_new)
         self._warmed.setdefault(kind, set()).update(parts)
@@ -31,18 +40,18 @@ class GraphCache:
         self._record(key, work, warms_up=True)
 
     def _record(self, key: Hashable, work: Work, warms_up: bool) -> None:
-        if self.has_failed:
+        if self._recorder is None:
             return work()
         if warms_up:
             self._recorder.warm_up(work)
         if replay := self._recorder.capture(work):
             self.graphs[key] = replay
         else:
-            self.has_failed = True
-            self._drop_all()
+            self.turn_off()
         if not warms_up:
             (replay or work)()
 
     def _drop_all(self) -> None:
         self.graphs.clear()
-        self._recorder.start_anew()
+        if self._recorder is not None:
+            self._recorder.start_anew()

@@ -1,29 +1,38 @@
-"""Steps as graph replays. Sizes are device data, so subnets with the same layers share a graph."""
+"""A GPU's steps, on either tier. Sizes are device data, so subnets with the same layers share a
+graph."""
 
 import warnings
 from collections.abc import Callable, Hashable, Iterable
-from functools import cache
+from functools import cache, partial
 
 import torch
-from accelerate import Accelerator
 from accelerate.utils import broadcast
 from torch import Tensor
 from torch.func import functional_call
 from transformers.utils import ModelOutput
 
 from ..graphs import Recorder
+from ..models.additions import is_hooked
 from ..models.sizes import ModelSizes
 from ..models.supernet import Supernet
 from ..models.trace import Trace
+from ..ranks import Ranks
 from ..spaces import Architecture, Space
 from ..types import Batch, Record
-from .config import TrainingConfig
 from .distillation import Lesson, keep_trace
 from .flat_update import FlatUpdate
 from .graph_cache import GraphCache
 from .snapshot import Snapshot, restore_snapshot, take_snapshot
-from .step_inputs import Numbers, StepInputs, capacities, fixed_on_device, numbers_in
-from .steps import AUTOCAST
+from .step_inputs import (
+    Capacity,
+    Numbers,
+    StepInputs,
+    fixed_on_device,
+    irregularity,
+    layout_of,
+    numbers_in,
+)
+from .steps import StepSettings, loss_of
 
 _PROBED_SCALE = 128.0  # of an fp16 loss: clear of both underflow and overflow
 
@@ -32,62 +41,100 @@ class GraphSteps:
     """Forward and backward are one graph and the update another, so that accumulation and the
     reduction over ranks fit between them. The model is not wrapped: DDP's hooks would not replay.
 
-    Passes run eagerly while `replays` is off, and once a capture has failed.
+    Passes run eagerly without a `recorder`, while `replays` is off, and once a capture has failed.
     """
 
     def __init__(
         self,
-        accelerator: Accelerator,
         model: Supernet,
-        config: TrainingConfig,
+        optimizer: torch.optim.Optimizer,
+        settings: StepSettings,
+        *,
         space: Space,
-        recorder: Recorder,
+        capacity: Capacity,
+        ranks: Ranks,
+        recorder: Recorder | None,
     ) -> None:
-        device = accelerator.device
-        self._accelerator, self._model, self._config = accelerator, model.to(device), config
+        self._model, self._capacity = model, capacity
         self._extremes = [numbers_in(model.sizes_of(one, True)) for one in space.extremes()]
-        self.autocast, self.replays = AUTOCAST.get(accelerator.mixed_precision), True
-        if accelerator.num_processes > 1:
+        self.autocast, self.replays = settings.autocast, True
+        if ranks.count > 1:
             broadcast([parameter.detach() for parameter in model.parameters()])
-        self._lr, self._loss = (torch.zeros((), device=device) for _ in range(2))
-        self._update = FlatUpdate(model, config, self._lr, self.autocast == torch.float16)
+        self._loss = torch.zeros((), device=model.device)
+        self._update = FlatUpdate(model, optimizer, settings, ranks)
         self._graphs = GraphCache(recorder)
         self._inputs: dict[Hashable, StepInputs] = {}
         self._outputs: dict[StepInputs, dict[str, Tensor]] = {}
         self._taught: dict[StepInputs, Trace] = {}  # where a teacher's graph leaves its trace
         self._fixed_sizes = cache(fixed_on_device)
-        self._used_by: dict[Hashable, frozenset[int]] = {}  # parameters, by active layers
+        self._used_by: dict[Hashable, frozenset[int]] = {}  # parameters, by graph
         self._used: frozenset[int] = frozenset()  # by the batches since the last update
-        self._has_warned = False
+        self._has_cast = self._has_warned = False
+        self._modules, self._layers, self._state = (
+            [*model.modules()],
+            model.blocks(),
+            optimizer.state,
+        )
+        self._made_for = self._fingerprint()
 
     @property
     def has_graphs(self) -> bool:
-        return not self._graphs.has_failed
+        return not self._graphs.is_off
+
+    def use_graphs(self, wanted: bool) -> None:
+        """For good, so that a trial's graphs give their memory back."""
+        self.replays = True
+        if not wanted:
+            self._graphs.turn_off()
+
+    def is_outdated(self) -> bool:
+        """Whether a weight, a hook or the optimizer's state is no longer what it was made for."""
+        is_reloaded = self._update.optimizer.state is not self._state
+        return is_reloaded or self._fingerprint() != self._made_for
+
+    def _fingerprint(self) -> list[object]:
+        found: list[object] = [
+            len(group["params"]) for group in self._update.optimizer.param_groups
+        ]
+        found += [layer.gradient_checkpointing for layer in self._layers]
+        for module in self._modules:
+            found.append(is_hooked(module))
+            found += map(id, module._modules.values())
+            for parameter in module._parameters.values():
+                if parameter is not None:
+                    found += parameter.data_ptr(), parameter.requires_grad
+        return found
 
     def accumulate(
         self,
         batch: Batch,
         subnet: Architecture,
         weight: float,
-        lr: float,
         last: bool,
         lesson: Lesson | None = None,
     ) -> None:
         sizes = self._model.sizes_for(subnet)
-        self._pass(batch, sizes, sizes, weight, lr, lesson)
+        self._pass(batch, sizes, sizes, weight, lesson, loss_of, last)
         if not last:
             return
-        if self._accelerator.num_processes > 1:
-            self._update.buffer.copy_(self._accelerator.reduce(self._update.buffer, "mean"))
-        # AdamW skips the tensors of unused layers, so each set of them has its own small graph.
-        used, self._used = self._used, frozenset()
-        self._graphs.run_small(("update", used), lambda: self._update.apply(used))
+        update = self._update
+        used, self._used, self._has_cast = update.reduce(self._used), frozenset(), False
+        if self.replays and self.has_graphs and update.can_capture():
+            update.upload_rates()
+            # AdamW skips the tensors of unused layers, so each set of them has its own small graph.
+            self._graphs.run_small(("update", used), lambda: update.apply_at_uploaded_rates(used))
+        else:
+            update.apply(used)
+
+    def obstacle(self, batch: Batch) -> str | None:
+        """Why this batch could never be replayed, if so."""
+        return irregularity(batch, self._model)
 
     def probe(self, batch: Batch, subnet: Architecture) -> None:
         """Adds a gradient without dropout. The graph is the one that trains, with rates of 0."""
         weight = min(_PROBED_SCALE / float(self._update.loss_scale), 1.0)
         structure, sizes = (self._model.sizes_of(subnet, drops) for drops in (True, False))
-        self._pass(batch, structure, sizes, weight, 0.0, None)
+        self._pass(batch, structure, sizes, weight, None, _any_loss, last=False)
 
     def take_gradient(self) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss and the gradients since the last update, which so will not see them."""
@@ -97,7 +144,7 @@ class GraphSteps:
 
     def discard_gradient(self) -> None:
         """Allocates nothing, so it works when memory has run out."""
-        self._used = frozenset()
+        self._used, self._has_cast = frozenset(), False
         self._loss.zero_()
         self._update.buffer.zero_()
 
@@ -113,16 +160,19 @@ class GraphSteps:
         sizes, is_own = teacher.sizes_of(subnet, False), teacher is self._model
         numbers = numbers_in(sizes) if is_own else {}
         inputs = self._inputs_for(batch, [numbers], lesson, teacher.max_length)
+        self._cast_weights()
         if inputs is None:
             lesson.teacher = Trace(only_teaches=True)
-            self._forward(teacher, batch, sizes, lesson.teacher)
+            with self._update.lending():
+                self._forward(teacher, batch, sizes, lesson.teacher)
             return
         inputs.upload(batch, numbers)
         lesson.teacher = taught = self._taught.setdefault(inputs, Trace())
         own = inputs.following(sizes) if is_own else self._fixed_sizes(teacher, subnet)
 
         def work() -> None:
-            self._forward(teacher, inputs.arguments, own, trace := Trace(only_teaches=True))
+            with self._update.lending():
+                self._forward(teacher, inputs.arguments, own, trace := Trace(only_teaches=True))
             keep_trace(trace, taught)
 
         self._graphs.run(("observe", inputs), numbers, work)
@@ -154,6 +204,12 @@ class GraphSteps:
     def restore(self, snapshot: Snapshot) -> None:
         restore_snapshot(self._model, self._update.optimizer, snapshot)
         self._update.restore_scaler(snapshot.loss_scaler)
+        self._has_cast = False
+
+    def _cast_weights(self) -> None:
+        if self._update.has_twins and not self._has_cast:
+            self._update.cast_weights()
+        self._has_cast = True
 
     def _pass(
         self,
@@ -161,34 +217,38 @@ class GraphSteps:
         structure: ModelSizes,
         sizes: ModelSizes,
         weight: float,
-        lr: float,
         lesson: Lesson | None,
+        read_loss: Callable[[ModelOutput], Tensor],
+        last: bool,
     ) -> None:
         """`structure` says which of the `sizes` a graph reads."""
-        slots = numbers_in(structure)
-        layers, inputs = tuple(slots), self._inputs_for(batch, [slots], lesson)
+        slots = numbers_in(structure) if self.replays and self.has_graphs else {}
+        inputs = self._inputs_for(batch, [slots], lesson)
+        add_gradient = partial(self._add_gradient, read_loss=read_loss)
+        self._cast_weights()
         if inputs is None:
-            self._lr.fill_(lr)
-            self._add_gradient(layers, batch, sizes, weight, lesson, is_graph=False)
-        else:
-            numbers = slots if sizes is structure else numbers_in(sizes)
-            inputs.upload(batch, numbers, weight, lr, None if lesson is None else lesson.targets)
-            role = "alone" if lesson is None else "teach" if lesson.teacher is None else "learn"
-            taught = self._taught.setdefault(inputs, Trace())
+            self._used |= add_gradient(batch, sizes, weight, lesson, is_graph=False, reduces=last)
+            return
+        numbers = slots if sizes is structure else numbers_in(sizes)
+        inputs.upload(batch, numbers, weight, None if lesson is None else lesson.targets)
+        role = "alone" if lesson is None else "teach" if lesson.teacher is None else "learn"
+        # Single texts have a loss only in a probe, whose graph must not stand in for their error.
+        is_labelled = any(name in batch for name in self._model.label_names)
+        kind = role, inputs, is_labelled or "pair_input_ids" in batch or read_loss
+        key, taught = (kind, *slots), self._taught.setdefault(inputs, Trace())
 
-            def work() -> None:
-                self._lr.copy_(inputs.learning_rate)
-                teacher = taught if role == "learn" else None
-                own = lesson and Lesson(self._config, inputs.targets, teacher)
-                on_device = inputs.arguments, inputs.following(structure), inputs.loss_weight
-                self._add_gradient(layers, *on_device, own, is_graph=True)
-                if own is not None and own.teacher is not None and role == "teach":
-                    keep_trace(own.teacher, taught)
+        def work() -> None:
+            teacher = taught if role == "learn" else None
+            on_device = lesson and Lesson(lesson.config, inputs.targets, teacher)
+            given = inputs.arguments, inputs.following(structure), inputs.loss_weight, on_device
+            self._used_by[key] = add_gradient(*given, is_graph=True, reduces=False)
+            if on_device is not None and on_device.teacher is not None and role == "teach":
+                keep_trace(on_device.teacher, taught)
 
-            self._graphs.run((role, inputs), slots, work)
-            if lesson is not None:
-                lesson.teacher = taught
-        self._used |= self._used_by[layers]
+        self._graphs.run(kind, slots, work)
+        if lesson is not None:
+            lesson.teacher = taught
+        self._used |= self._used_by[key]
 
     def _inputs_for(
         self,
@@ -206,15 +266,18 @@ class GraphSteps:
             return None
         if lesson is not None:
             subnets = [*subnets, *(numbers_in(self._model.sizes_for(s)) for s in lesson.subnets)]
-        longest = min(self._model.max_length, max_length or self._model.max_length)
-        layout = capacities(batch, self._config, longest, is_scoring)
-        if (key := tuple(layout.items())) not in self._inputs:
-            self._inputs[key] = StepInputs(self._extremes, layout, self._accelerator.device)
-        obstacle = self._inputs[key].obstacle(batch, subnets)
+        inputs = None
+        if (obstacle := self.obstacle(batch)) is None:
+            longest = min(self._model.max_length, max_length or self._model.max_length)
+            layout = layout_of(batch, self._model, partial(self._capacity, is_scoring), longest)
+            if (key := tuple(layout.items())) not in self._inputs:
+                self._inputs[key] = StepInputs(self._extremes, layout, self._model.device)
+            inputs = self._inputs[key]
+            obstacle = inputs.obstacle(batch, subnets)
         if obstacle is not None and not self._has_warned:
             self._has_warned = True
             warnings.warn(f"some steps run without CUDA graphs, because {obstacle}", stacklevel=2)
-        return self._inputs[key] if obstacle is None else None
+        return inputs if obstacle is None else None
 
     def _forward(
         self,
@@ -223,34 +286,38 @@ class GraphSteps:
         sizes: ModelSizes,
         trace: Trace | None = None,
     ) -> ModelOutput:
-        device, dtype = self._accelerator.device.type, self.autocast
+        device, dtype = self._model.device.type, self.autocast
         with torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False):
             options = self._model.scoring_options(arguments)
             return model(**arguments, subnet=sizes, trace=trace, **options)
 
     def _add_gradient(
         self,
-        layers: Hashable,
         arguments: Record,
         sizes: ModelSizes,
         weight: float | Tensor,
         lesson: Lesson | None,
+        *,
+        read_loss: Callable[[ModelOutput], Tensor],
         is_graph: bool,
-    ) -> None:
+        reduces: bool,
+    ) -> frozenset[int]:
         def on_aliases(**keywords: object) -> ModelOutput:
             return functional_call(self._model, self._update.aliases, (), keywords)
 
         trace = lesson.trace() if lesson else None
         model = on_aliases if is_graph else self._model
-        loss = _loss_of(self._forward(model, arguments, sizes, trace))
-        loss = (lesson.loss(loss, trace) if lesson and trace else loss) * weight
-        self._used_by[layers] = self._update.add_gradient(loss, is_graph)
+        with self._update.lending():
+            loss = read_loss(self._forward(model, arguments, sizes, trace))
+            loss = (lesson.loss(loss, trace) if lesson and trace else loss) * weight
+            used = self._update.add_gradient(loss, is_graph, reduces)
         self._loss += loss.detach()
+        return used
 
 
-def _loss_of(out: ModelOutput) -> Tensor:
+def _any_loss(out: ModelOutput) -> Tensor:
     """An embedder's single texts have none without a lesson, but a trial needs some gradient."""
-    if "loss" in out:
-        return out["loss"]
+    if "loss" in out or "embeddings" not in out:
+        return loss_of(out)
     vectors = out["embeddings"]
     return (vectors * torch.arange(vectors.size(1), device=vectors.device).cos()).square().sum()

@@ -15,14 +15,20 @@ from accelerate import (
 from accelerate.utils import GradientAccumulationPlugin, parse_flag_from_env
 from torch.utils.checkpoint import checkpoint
 
+import ehat_kernels as ek
+
+from .. import graphs
 from ..errors import InputError
-from ..graphs import Recorder, recorder_on
+from ..models.additions import is_hooked
 from ..models.supernet import Supernet
+from ..ranks import Ranks
 from ..spaces import Space
 from .config import TrainingConfig
+from .flat_update import trained_parameters
 from .graph_steps import GraphSteps
-from .sharded_steps import DeepSpeedSteps, FsdpSteps
-from .steps import AUTOCAST, EagerSteps, Steps
+from .sharded_steps import DeepSpeedSteps, FsdpSteps, shard
+from .step_inputs import Capacity
+from .steps import AUTOCAST, AcceleratedSteps, EagerSteps, Steps, StepSettings
 
 _UNSHARDED = (DistributedType.NO, DistributedType.MULTI_GPU, DistributedType.MULTI_CPU)
 
@@ -71,31 +77,75 @@ def _precision(config: TrainingConfig, on_gpu: bool) -> str:
     return precision
 
 
-def recorder_for(accelerator: Accelerator) -> Recorder | None:
-    """A recorder if the steps can be captured. Where only sharding prevents that, says so."""
-    recorder, kind = recorder_on(accelerator.device), accelerator.distributed_type
-    if recorder is None or kind in _UNSHARDED:
-        return recorder
-    if accelerator.is_main_process:
-        reason = f"{kind.value} moves parameters between steps"
-        warnings.warn(f"running without CUDA graphs, because {reason}", stacklevel=2)
+def prepare_model(model: Supernet, config: TrainingConfig, accelerator: Accelerator) -> None:
+    """All that must happen to the parameters before an optimizer holds them."""
+    if config.gradient_checkpointing:
+        model._set_gradient_checkpointing(
+            enable=True, gradient_checkpointing_func=partial(checkpoint, use_reentrant=False)
+        )
+    model.to(accelerator.device)
+    if _uses_fsdp(accelerator):
+        if os.environ.get("FSDP_VERSION") != "2":
+            raise InputError("eHAT needs FSDP2: launch with --fsdp_version 2")
+        shard(model, accelerator)
+
+
+def _uses_fsdp(accelerator: Accelerator) -> bool:
+    """On a CPU, Accelerate's own state never says FSDP."""
+    is_asked = parse_flag_from_env("ACCELERATE_USE_FSDP") and torch.distributed.is_initialized()
+    return is_asked and accelerator.distributed_type != DistributedType.DEEPSPEED
+
+
+def graphs_obstacle(
+    model: Supernet, optimizer: torch.optim.Optimizer, accelerator: Accelerator | None
+) -> str | None:
+    """Why a GPU must run a plain loop, if so."""
+    if accelerator is not None and (kind := accelerator.distributed_type) not in _UNSHARDED:
+        return f"{kind.value} moves parameters between steps"
+    parameters = trained_parameters(model, optimizer).values()
+    has_hooks = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in parameters)
+    if has_hooks or any(map(is_hooked, model.modules())):
+        return "a replay would not call the model's hooks"
+    if len({(parameter.device, parameter.dtype) for parameter in parameters}) > 1:
+        return "the trained parameters differ in dtype or device"
     return None
 
 
 def make_steps(
-    accelerator: Accelerator, model: Supernet, config: TrainingConfig, space: Space
+    model: Supernet,
+    optimizer: torch.optim.Optimizer,
+    settings: StepSettings,
+    *,
+    space: Space,
+    capacity: Capacity,
+    ranks: Ranks,
+    accelerator: Accelerator | None,
+    cuda_graphs: bool,
 ) -> Steps:
-    if config.gradient_checkpointing:  # whose second forward pass a graph's aliases would miss
-        model._set_gradient_checkpointing(
-            enable=True, gradient_checkpointing_func=partial(checkpoint, use_reentrant=False)
-        )
-    elif config.cuda_graphs and (recorder := recorder_for(accelerator)):
-        return GraphSteps(accelerator, model, config, space, recorder)
+    if not trained_parameters(model, optimizer):
+        raise InputError("the optimizer holds none of the model's parameters that need gradients")
+    if accelerator is not None:
+        model.to(accelerator.device)
+    device = model.device
+    # A graph's aliases would miss checkpointing's second forward pass.
+    is_checkpointed = any(layer.gradient_checkpointing for layer in model.blocks())
+    is_wanted = cuda_graphs and graphs.has_graphs(device) and not is_checkpointed
+    if is_wanted and ek.active_backend(device) != "torch":
+        if (obstacle := graphs_obstacle(model, optimizer, accelerator)) is None:
+            return GraphSteps(
+                model,
+                optimizer,
+                settings,
+                space=space,
+                capacity=capacity,
+                ranks=ranks,
+                recorder=graphs.recorder_on(device),
+            )
+        if ranks.is_main:
+            warnings.warn(f"running without CUDA graphs, because {obstacle}", stacklevel=2)
+    if accelerator is None:
+        return EagerSteps(model, optimizer, settings)
     if accelerator.distributed_type == DistributedType.DEEPSPEED:
-        return DeepSpeedSteps(accelerator, model, config)
-    # On a CPU, Accelerate's own state never says FSDP.
-    if parse_flag_from_env("ACCELERATE_USE_FSDP") and torch.distributed.is_initialized():
-        if os.environ.get("FSDP_VERSION") != "2":
-            raise InputError("eHAT needs FSDP2: launch with --fsdp_version 2")
-        return FsdpSteps(accelerator, model, config)
-    return EagerSteps(accelerator, model, config)
+        return DeepSpeedSteps(model, optimizer, settings, accelerator)
+    kind = FsdpSteps if _uses_fsdp(accelerator) else AcceleratedSteps
+    return kind(model, optimizer, settings, accelerator)

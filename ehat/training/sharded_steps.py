@@ -4,16 +4,28 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 
 from ..errors import InputError
+from ..models.supernet import Supernet
 from .snapshot import MOMENTS, Snapshot
-from .steps import EagerSteps, make_optimizer
+from .steps import AcceleratedSteps, StepSettings
 
 
-class FsdpSteps(EagerSteps):
-    """Each block is a unit. Accelerate's wrapping would also make one of the word table, which a
-    tied output layer reads from outside it."""
+def shard(model: Supernet, accelerator: Accelerator) -> None:
+    """For FSDP2, before the optimizer is made. Each block is a unit. Accelerate's wrapping would
+    also make one of the word table, which a tied output layer reads from outside it."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
 
+    for parameter in model.parameters():
+        torch.distributed.broadcast(parameter.detach(), 0)
+    mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
+    for unit in *model.blocks(), model:
+        fully_shard(unit, mesh=mesh)
+
+
+class FsdpSteps(AcceleratedSteps):
     def snapshot(self) -> Snapshot:
         self._wrapped.reshard()  # a forward pass without a backward leaves the root gathered
         return super().snapshot()
@@ -22,25 +34,18 @@ class FsdpSteps(EagerSteps):
         self._wrapped.reshard()
         super().restore(snapshot)
 
-    def _prepare(self) -> tuple[Any, Any]:
-        from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
-
-        accelerator, model = self._accelerator, self._model.to(self._accelerator.device)
-        for parameter in model.parameters():
-            torch.distributed.broadcast(parameter.detach(), 0)
-        mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
-        for unit in *model.blocks(), model:
-            fully_shard(unit, mesh=mesh)
-        return model, accelerator.prepare_optimizer(
-            make_optimizer(model.parameters(), self._config)
-        )
+    def _prepare(
+        self, model: Supernet, optimizer: torch.optim.Optimizer, settings: StepSettings
+    ) -> tuple[Any, Any]:
+        if not hasattr(model, "reshard"):
+            raise InputError("under FSDP, train with ehat.Trainer, which shards the model")
+        return model, self._accelerator.prepare_optimizer(optimizer)
 
     def _reducing(self, last: bool) -> AbstractContextManager[object]:
         return nullcontext()  # after every pass, so that whole gradients are never kept
 
 
-class DeepSpeedSteps(EagerSteps):
+class DeepSpeedSteps(AcceleratedSteps):
     """The engine clips and updates inside the last backward pass. Its own checkpoints are pickles,
     so the state is read and written tensor by tensor."""
 
@@ -95,20 +100,20 @@ class DeepSpeedSteps(EagerSteps):
             self._wrapped.optimizer._hp_optimizer_states_linked = False
             self._wrapped.optimizer._lazy_init_hp_params_optimizer_state()
 
-    def _prepare(self) -> tuple[Any, Any]:
-        settings = self._accelerator.state.deepspeed_plugin.deepspeed_config
-        zero = settings.get("zero_optimization", {})
+    def _prepare(
+        self, model: Supernet, optimizer: torch.optim.Optimizer, settings: StepSettings
+    ) -> tuple[Any, Any]:
+        config = self._accelerator.state.deepspeed_plugin.deepspeed_config
+        zero = config.get("zero_optimization", {})
         if zero.get("stage") not in (1, 2):
             raise InputError(f"DeepSpeed must use ZeRO stage 1 or 2, not {zero.get('stage')}")
         if zero.get("offload_optimizer", {}).get("device", "none") != "none":
             raise InputError("DeepSpeed's offloaded optimizer is not supported")
-        # The loop weights the batches and says where an update ends.
-        size = self._config.per_gpu_train_batch_size
-        settings["gradient_accumulation_steps"] = 1
-        settings["train_micro_batch_size_per_gpu"] = size
-        settings["train_batch_size"] = size * self._accelerator.num_processes
-        settings["gradient_clipping"] = self._config.max_grad_norm
-        return super()._prepare()
+        # The loop weights the batches and says where an update ends, so their size is of no matter.
+        config["gradient_accumulation_steps"] = config["train_micro_batch_size_per_gpu"] = 1
+        config["train_batch_size"] = self._accelerator.num_processes
+        config["gradient_clipping"] = settings.max_grad_norm
+        return super()._prepare(model, optimizer, settings)
 
     def _reducing(self, last: bool) -> AbstractContextManager[object]:
         self._accelerator.sync_gradients = last

@@ -1,8 +1,8 @@
-"""How the loop's forward passes and updates are carried out."""
+"""How a training step's forward passes and updates are carried out."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from accelerate import Accelerator
@@ -11,6 +11,7 @@ from transformers.utils import ModelOutput
 
 from ehat_kernels import SlicedAdamW
 
+from ..errors import InputError
 from ..models.supernet import Supernet
 from ..models.trace import Trace
 from ..spaces import Architecture
@@ -24,17 +25,19 @@ AUTOCAST = {"bf16": torch.bfloat16, "fp16": torch.float16}
 _LEFT_BY_ACCELERATE = ("forward", "_original_forward", "_is_accelerate_prepared")
 
 
-class Steps(Protocol):
-    """Batches arrive on the CPU. Only snapshots wait for the device. All ranks make all calls."""
+class StepSettings(NamedTuple):
+    autocast: torch.dtype | None = None
+    max_grad_norm: float = 0.0
 
-    autocast: torch.dtype | None
+
+class Steps(Protocol):
+    """Only snapshots wait for the device. All ranks make all calls."""
 
     def accumulate(
         self,
         batch: Batch,
         subnet: Architecture,
         weight: float,
-        lr: float,
         last: bool,
         lesson: Lesson | None = None,
     ) -> None:
@@ -67,36 +70,40 @@ def make_optimizer(parameters: Iterable[nn.Parameter], config: TrainingConfig) -
     return SlicedAdamW(groups, config.learning_rate, betas, config.adam_epsilon)
 
 
-class EagerSteps:
-    """Op by op, with Accelerate in charge of autocast, loss scaling and reduction."""
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
-    def __init__(self, accelerator: Accelerator, model: Supernet, config: TrainingConfig) -> None:
-        self._accelerator, self._model, self._config = accelerator, model, config
-        self.autocast = AUTOCAST.get(accelerator.mixed_precision)
-        before = dict(vars(model))
-        self._wrapped, self._optimizer = self._prepare()
-        for name in _LEFT_BY_ACCELERATE:
-            model.__dict__.pop(name, None)
-            model.__dict__.update({name: before[name]} if name in before else {})
-        self._loss = torch.zeros((), device=accelerator.device)
+
+def loss_of(out: ModelOutput) -> Tensor:
+    if "loss" not in out:
+        raise InputError("the batch gives the model no loss; it needs labels")
+    return out["loss"]
+
+
+class EagerSteps:
+    """A plain PyTorch loop."""
+
+    def __init__(
+        self, model: Supernet, optimizer: torch.optim.Optimizer, settings: StepSettings
+    ) -> None:
+        self._model, self._optimizer, self._settings = model, optimizer, settings
+        self._scaler = self._make_scaler()
+        self._loss = torch.zeros((), device=model.device)
 
     def accumulate(
         self,
         batch: Batch,
         subnet: Architecture,
         weight: float,
-        lr: float,
         last: bool,
         lesson: Lesson | None = None,
     ) -> None:
-        for group in self._optimizer.param_groups:
-            group["lr"] = lr
         with self._reducing(last):
             trace = lesson.trace() if lesson else None
-            loss = self._forward(batch, subnet, trace)["loss"]
+            loss = loss_of(self._forward(batch, subnet, trace))
             loss = (lesson.loss(loss, trace) if lesson and trace else loss) * weight
-            self._accelerator.backward(loss)
-        self._loss += loss.detach()
+            self._backward(loss)
+        self._loss = self._loss.to(loss.device) + loss.detach()
         if last:
             self._update()
 
@@ -113,26 +120,80 @@ class EagerSteps:
             teacher.eval()
             self._forward(batch, subnet, trace)
             teacher.train()
-            return
-        with torch.autocast(teacher.device.type, self.autocast, self.autocast is not None):
-            teacher(**batch, subnet=subnet, trace=trace, **teacher.scoring_options(batch))
+        else:
+            self._call(teacher, batch, subnet, trace)
 
     @torch.no_grad()
     def predict(self, batch: Batch, subnet: Architecture) -> dict[str, Tensor]:
         return dict(self._forward(batch, subnet, None))
 
     def snapshot(self) -> Snapshot:
-        scaler = self._accelerator.scaler
-        return take_snapshot(self._model, self._optimizer, scaler.state_dict() if scaler else {})
+        state = self._scaler.state_dict() if self._scaler else {}
+        return take_snapshot(self._model, self._optimizer, state)
 
     def restore(self, snapshot: Snapshot) -> None:
         restore_snapshot(self._model, self._optimizer, snapshot)
-        if scaler := self._accelerator.scaler:
+        if scaler := self._scaler:
             scaler.load_state_dict(scaler.state_dict() | snapshot.loss_scaler)
 
-    def _prepare(self) -> tuple[Any, Any]:
-        optimizer = make_optimizer(self._model.parameters(), self._config)
-        return self._accelerator.prepare(self._model, optimizer)
+    def _make_scaler(self) -> torch.amp.GradScaler | None:
+        is_needed = self._settings.autocast == torch.float16
+        return torch.amp.GradScaler(self._model.device.type) if is_needed else None
+
+    def _reducing(self, last: bool) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def _forward(self, batch: Batch, subnet: Architecture, trace: Trace | None) -> ModelOutput:
+        return self._call(self._model, batch, subnet, trace)
+
+    def _call(
+        self, model: Supernet, batch: Batch, subnet: Architecture, trace: Trace | None
+    ) -> ModelOutput:
+        dtype = self._settings.autocast
+        with torch.autocast(model.device.type, dtype, enabled=dtype is not None):
+            return model(**batch, subnet=subnet, trace=trace, **model.scoring_options(batch))
+
+    def _backward(self, loss: Tensor) -> None:
+        (self._scaler.scale(loss) if self._scaler else loss).backward()
+
+    def _update(self) -> None:
+        scaler, optimizer = self._scaler, self._optimizer
+        if max_grad_norm := self._settings.max_grad_norm:
+            if scaler:
+                scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(parameters_of(optimizer), max_grad_norm)
+        if scaler:
+            scaler.step(optimizer)
+            scaler.update()
+        else:
+            optimizer.step()
+        optimizer.zero_grad()
+
+
+class AcceleratedSteps(EagerSteps):
+    """With Accelerate in charge of autocast, loss scaling and reduction."""
+
+    def __init__(
+        self,
+        model: Supernet,
+        optimizer: torch.optim.Optimizer,
+        settings: StepSettings,
+        accelerator: Accelerator,
+    ) -> None:
+        self._accelerator, before = accelerator, dict(vars(model))
+        self._wrapped, prepared = self._prepare(model, optimizer, settings)
+        for name in _LEFT_BY_ACCELERATE:
+            model.__dict__.pop(name, None)
+            model.__dict__.update({name: before[name]} if name in before else {})
+        super().__init__(model, prepared, settings)
+
+    def _prepare(
+        self, model: Supernet, optimizer: torch.optim.Optimizer, settings: StepSettings
+    ) -> tuple[Any, Any]:
+        return self._accelerator.prepare(model, optimizer)
+
+    def _make_scaler(self) -> torch.amp.GradScaler | None:
+        return self._accelerator.scaler
 
     def _reducing(self, last: bool) -> AbstractContextManager[object]:
         return nullcontext() if last else self._accelerator.no_sync(self._wrapped)
@@ -146,9 +207,12 @@ class EagerSteps:
         with hook, self._accelerator.autocast():
             return self._wrapped(subnet=subnet, trace=trace, **self._model.scoring_options(batch))
 
+    def _backward(self, loss: Tensor) -> None:
+        self._accelerator.backward(loss)
+
     def _update(self) -> None:
-        if self._config.max_grad_norm:
+        if max_grad_norm := self._settings.max_grad_norm:
             self._accelerator.unscale_gradients(self._optimizer)
-            nn.utils.clip_grad_norm_(self._model.parameters(), self._config.max_grad_norm)
+            nn.utils.clip_grad_norm_(self._model.parameters(), max_grad_norm)
         self._optimizer.step()
         self._optimizer.zero_grad()

@@ -18,13 +18,11 @@ from ..models.supernet import Supernet
 from ..spaces import Architecture
 from ..types import Batch
 from .graph_steps import GraphSteps
-from .plan import Plan
-from .updates import Updates
 
 REPLAY, LIBRARY, WITHOUT_TRITON = "replay", "library", "library:torch"
 LEAST_GAIN = 1.1  # of replay, which takes more memory and overlaps no reduction
 MOST_FLOPS = 5e12  # of a pass that could still be waiting for Python
-_TIMED_STEPS = 4
+TIMED_STEPS = 4
 
 
 class Tier(NamedTuple):
@@ -49,17 +47,19 @@ def agreed(tiers: Sequence[Tier]) -> Tier:
 
 
 class Trial:
-    """It changes no weight and no moment, and waits for no other rank."""
+    """It changes no weight and no moment, and waits for no other rank. `batch` is checked on the
+    `subnets`, the largest first. The `passes` are timed."""
 
     def __init__(
-        self, model: Supernet, steps: GraphSteps, updates: Updates, plan: Plan, first_step: int
+        self,
+        model: Supernet,
+        steps: GraphSteps,
+        batch: Batch,
+        subnets: Sequence[Architecture],
+        passes: Sequence[Callable[[], None]],
     ) -> None:
-        self._model, self._steps, self._updates = model, steps, updates
-        self._batch = updates.first_batch(first_step)
-        span = max(plan.steps - first_step, 1)
-        self._timed = [first_step + span * i // _TIMED_STEPS for i in range(_TIMED_STEPS)]
-        # The largest comes first, so that a graph which will not fit fails now and not later.
-        self._subnets = [*dict.fromkeys([plan.space.largest, plan.subnets(self._timed[-1])[-1]])]
+        self._model, self._steps, self._batch, self._subnets = model, steps, batch, subnets
+        self._passes = passes
 
     def run(self) -> Tier:
         try:
@@ -76,6 +76,8 @@ class Trial:
             return Tier(LIBRARY, "there is no memory to check the other tier")
         if fault := self._attempt(lambda: _check_adamw(self._model.device) or differences(LIBRARY)):
             return Tier(WITHOUT_TRITON, f"with eHAT's kernels {fault}", is_fault=True)
+        if obstacle := self._steps.obstacle(self._batch):
+            return Tier(LIBRARY, obstacle)
         if (flops := _flops(self._model, self._batch, self._subnets[0])) > MOST_FLOPS:
             return Tier(LIBRARY, f"a pass has {flops / 1e12:.0f} TFLOP")
         if fault := self._attempt(lambda: differences(REPLAY)):
@@ -86,7 +88,7 @@ class Trial:
             return Tier(LIBRARY, f"under replay {fault}", is_fault=True)
         if not self._steps.has_graphs:  # it has warned already
             return Tier(LIBRARY, "a capture failed")
-        replay, library = (1e3 * seconds[name] / _TIMED_STEPS for name in (REPLAY, LIBRARY))
+        replay, library = (1e3 * seconds[name] / len(self._passes) for name in (REPLAY, LIBRARY))
         reason = f"a batch takes {replay:.1f} ms replayed and {library:.1f} ms on the library"
         return Tier(REPLAY if library >= LEAST_GAIN * replay else LIBRARY, reason)
 
@@ -147,8 +149,8 @@ class Trial:
         return {tier: min(seconds[1:]) for tier, seconds in rounds.items()}
 
     def _rehearse(self) -> None:
-        for step in self._timed:
-            self._updates.rehearse(step)
+        for one_pass in self._passes:
+            one_pass()
 
     def _on(self, tier: str) -> AbstractContextManager[None]:
         self._steps.replays = tier == REPLAY
@@ -183,8 +185,8 @@ def _check_adamw(device: torch.device) -> str | None:
     results = []
     for backend in LIBRARY, WITHOUT_TRITON:
         weight = torch.nn.Parameter(torch.linspace(-1, 1, 10_001, device=device))
-        weight.grad, optimizer = weight.detach().mul(9).cos(), ek.SlicedAdamW([weight], 0.1)
+        weight.grad = grad = weight.detach().mul(9).cos()
         with ek.use_backend(backend):
-            optimizer.step()
-        results.append(weight.detach())
+            ek.SlicedAdamW([weight], 0.1).step(zero_grads=True)
+        results.append(torch.cat([weight.detach(), grad]))
     return None if torch.allclose(results[0], results[1], atol=1e-5) else "AdamW's update is wrong"

@@ -2,21 +2,18 @@
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
-
-import ehat_kernels as ek
 
 from ..errors import InputError
 from ..files import PathLike, read_own, write_json
 from ..limits import MAX_LISTED_SUBNETS
 from ..models.model_files import SETTINGS_FILE, SPACE_FILE, STATE_FILE, save_settings
 from ..models.supernet import CHANNELS_KEY, Supernet
-from ..ranks import Ranks
 from ..spaces import Architecture, SearchSpace, Space
 from ..tasks.collate import Collator
 from ..tasks.evaluation import Evaluator, Metrics
@@ -25,8 +22,7 @@ from ..types import Record, Tokenizer
 from . import comparison
 from .config import LAST, TrainingConfig
 from .distillation import check_has_a_lesson, check_teacher
-from .graph_steps import GraphSteps
-from .launch import make_accelerator, make_steps
+from .launch import make_accelerator, prepare_model
 from .locations import HOME_KEY
 from .loop import Diverged, Loop
 from .plan import Plan
@@ -36,9 +32,11 @@ from .resuming import find_checkpoint, fingerprint, read_progress, weights_finge
 from .run_files import check_is_free
 from .run_folder import RunFolder
 from .snapshot import Snapshot
-from .steps import EagerSteps, Steps
+from .step_inputs import configured_capacity
+from .steps import make_optimizer
 from .stopping import stop_requests
-from .tiers import REPLAY, Tier, Trial, agreed, card_of
+from .tiers import TIMED_STEPS, Tier
+from .train_step import TrainStep
 from .updates import Updates
 
 WATCHED_SUBNETS = 25
@@ -87,35 +85,34 @@ class Trainer:
         self._on_save, self._notes = on_save, notes or {}
 
         self._accelerator = accelerator = make_accelerator(config)
-        self._ranks = ranks = Ranks(accelerator.process_index, accelerator.num_processes)
+        prepare_model(model, config, accelerator)
+        self._step = self._make_step(
+            model,
+            make_optimizer(model.parameters(), config),
+            space,
+            max_grad_norm=config.max_grad_norm,
+            cuda_graphs=config.cuda_graphs,
+            accelerator=accelerator,
+            capacity=partial(configured_capacity, config),
+        )
+        self._steps, self._ranks = self._step.steps, self._step.ranks
         self._plan = self._make_plan()
-        steps = self._make_steps()
-        self._asked_for = ek.active_backend(accelerator.device, resolve=False)
-        self._tier: Tier | None = None
-        if isinstance(steps, GraphSteps):
-            steps.replays = self._asked_for != "auto"  # which replays nothing before its trial
         collate = Collator(model, tokenizer, config.mlm_probability)
         self._updates = Updates(
-            model, config, self._plan, steps, self._corpora, collate, ranks, teacher
+            model, config, self._plan, self._step, self._corpora, collate, teacher
         )
         scored = {
             name: (data, metrics.get(name) if isinstance(metrics, Mapping) else metrics)
             for name, data in self._dev_sets.items()
         }
         size = config.per_gpu_eval_batch_size
-        self._evaluate = Evaluator(
-            model, scored, lambda *inputs: self._steps.predict(*inputs), collate, size, ranks
-        )
+        self._evaluate = Evaluator(model, scored, self._steps.predict, collate, size, self._ranks)
 
     def _make_plan(self) -> Plan:
         return Plan(self.config, self.space, self._corpora, self._ranks.number, self._ranks.count)
 
-    def _make_steps(self) -> Steps:
-        return make_steps(self._accelerator, self.model, self.config, self.space)
-
-    @property
-    def _steps(self) -> Steps:
-        return self._updates.steps
+    def _make_step(self, *args: Any, **options: Any) -> TrainStep:
+        return TrainStep(*args, **options)
 
     @property
     def is_main_process(self) -> bool:
@@ -123,7 +120,7 @@ class Trainer:
 
     def evaluate(self, subnet: Architecture | None = None) -> dict[str, float]:
         """The metrics and the loss over all of `eval_data`; by default of the largest subnet."""
-        with self._on_tier():
+        with self._step.on_tier():
             return self._evaluate(subnet or self.space.largest)
 
     def train(self) -> Record:
@@ -134,7 +131,7 @@ class Trainer:
         try:
             checkpoint, progress = ranks.on_main(partial(self._open, run, settings))
             self.model.train()
-            tier = self._tier = self._tier or self._settle_tier(progress, reporter)
+            tier = self._step.tier or self._settle_tier(progress, reporter)
             if checkpoint is not None:
                 self._steps.restore(Snapshot.read(checkpoint, progress.loss_scaler))
                 if channels := read_own(checkpoint / "config.json", CHANNELS_KEY):
@@ -146,7 +143,7 @@ class Trainer:
             if checkpoint not in (None, run.path / LAST):
                 save(())  # so that a plain resume finds where this run began
             with (
-                self._on_tier(),
+                self._step.on_tier(),
                 stop_requests(may_insist=ranks.count == 1) as stop,
                 reporter.opened(settings, first_step, self._plan.steps),
             ):
@@ -189,35 +186,22 @@ class Trainer:
         return comparison.compare(self, subnets, finetune, untrained, epochs)
 
     def _settle_tier(self, progress: Progress, reporter: Reporter) -> Tier:
-        """A resumed run keeps its tier, since each draws other dropout masks."""
-        steps, device = self._steps, self._accelerator.device
-        can_replay, stored = isinstance(steps, GraphSteps), progress.tier
-        is_stored = stored.get("card") == card_of(device)
-        if self._asked_for != "auto":
-            tier = Tier(REPLAY if can_replay else self._asked_for, f"{self._asked_for} was named")
-        elif is_stored and (can_replay or stored["name"] != REPLAY):
-            tier = Tier(stored["name"], f"at the run's start {stored['reason']}")
-        elif isinstance(steps, GraphSteps):
+        step, updates, first = self._step, self._updates, progress.step
+        stored = Tier(**progress.tier) if progress.tier else None
+        can_replay = step.can_replay
+        if (tier := step.take_known_tier(stored)) is None:
             reporter.say("Checking and timing the GPU's two tiers.")
-            own = Trial(self.model, steps, self._updates, self._plan, progress.step).run()
-            tier = agreed(self._ranks.gather([own]))
+            span = max(self._plan.steps - first, 1)
+            timed = [first + span * number // TIMED_STEPS for number in range(TIMED_STEPS)]
+            tier = step.try_tiers(
+                updates.first_batch(first),
+                self._plan.subnets(timed[-1])[-1],
+                [partial(updates.rehearse, number) for number in timed],
+            )
             progress.tier = {"name": tier.name, "reason": tier.reason, "card": tier.card}
-        else:
-            name = ek.active_backend(device)
-            tier = Tier("auto" if name in ("cuda", "triton") else name, "graphs are off")
-        if tier.is_fault and self.is_main_process:
-            warnings.warn(str(tier), stacklevel=3)
-        elif can_replay or device.type != "cpu":
+        if not tier.is_fault and (can_replay or step.device.type != "cpu"):
             reporter.say(f"Now {tier}.")
-        if isinstance(steps, GraphSteps):
-            steps.replays = True
-            if tier.name != REPLAY:
-                self._updates.steps = EagerSteps(self._accelerator, self.model, self.config)
         return tier
-
-    def _on_tier(self) -> AbstractContextManager[None]:
-        is_library = self._tier is not None and self._tier.name.startswith("library")
-        return ek.use_backend(self._tier.name) if self._tier and is_library else nullcontext()
 
     def _for_subnet(self, model: Supernet, config: TrainingConfig) -> "Trainer":
         return Trainer(

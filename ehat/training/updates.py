@@ -17,7 +17,6 @@ from ..models.importance import (
 )
 from ..models.stack import StackSupernet
 from ..models.supernet import CHANNELS_KEY, Supernet
-from ..ranks import Ranks
 from ..spaces import Architecture
 from ..tasks.collate import Collator
 from ..tasks.examples import Dataset, fetch, in_runs
@@ -26,7 +25,7 @@ from .config import TrainingConfig
 from .distillation import Lesson
 from .order import Draw
 from .plan import Plan
-from .steps import Steps
+from .train_step import TrainStep
 
 _IMPORTANCE_BATCH = 8  # fixed, so that the order does not depend on how the work is shared
 
@@ -37,14 +36,13 @@ class Updates:
         model: Supernet,
         config: TrainingConfig,
         plan: Plan,
-        steps: Steps,
+        train_step: TrainStep,
         corpora: Mapping[str, Dataset],
         collate: Collator,
-        ranks: Ranks,
         teacher: Supernet | None,
     ) -> None:
-        self._model, self._config, self._plan, self.steps = model, config, plan, steps
-        self._corpora, self._collate, self._ranks = list(corpora.values()), collate, ranks
+        self._model, self._config, self._plan, self._step = model, config, plan, train_step
+        self._corpora, self._collate, self._ranks = [*corpora.values()], collate, train_step.ranks
         self._names = list(corpora)
         self._sorts_channels = bool(config.importance_examples) and cuts_channels(model, plan.space)
         self._aligns_teacher = (
@@ -59,9 +57,9 @@ class Updates:
         """Returns the examples and the tokens that all ranks have read from each corpus."""
         config, plan, model = self._config, self._plan, self._model
         if config.importance_examples and step == config.full_size_steps:
-            snapshot = self.steps.snapshot()
+            snapshot = self._step.steps.snapshot()
             reordering = self._ranks.on_main(lambda: self._importance(snapshot.weights))
-            self.steps.restore(snapshot.reordered(reordering))
+            self._step.steps.restore(snapshot.reordered(reordering))
             if reordering.channels is not None:
                 setattr(model.config, CHANNELS_KEY, reordering.channels)
         self._align_teacher()
@@ -99,7 +97,7 @@ class Updates:
 
     def take_loss(self) -> float:
         """The sum of the updates' losses since the previous call. This waits for the device."""
-        return self._ranks.sum([float(self.steps.take_loss())])[0] / self._ranks.count
+        return self._ranks.sum([float(self._step.steps.take_loss())])[0] / self._ranks.count
 
     def _batch(self, draws: Sequence[Draw]) -> Batch:
         examples = [
@@ -111,10 +109,12 @@ class Updates:
 
     def _passes(self, step: int, batch: Batch, weight: float, ends_update: bool) -> None:
         subnets, lr = self._plan.subnets(step), self._plan.learning_rate(step)
+        for group in self._step.optimizer.param_groups:
+            group["lr"] = lr
         lesson = self._lesson(batch, subnets)
         for turn, subnet in enumerate(subnets, 1):
             last = ends_update and turn == len(subnets)
-            self.steps.accumulate(batch, subnet, weight / len(subnets), lr, last, lesson)
+            self._step.accumulate(batch, subnet, weight / len(subnets), last, lesson)
 
     def _lesson(self, batch: Batch, subnets: list[Architecture]) -> Lesson | None:
         model, teacher, largest = self._model, self._teacher, self._plan.space.largest
@@ -122,9 +122,9 @@ class Updates:
             return None
         lesson = Lesson(self._config, model.count_targets(batch), None, subnets)
         if teacher is not None:
-            self.steps.observe(batch, teacher, teacher.full_subnet, lesson)
+            self._step.observe(batch, teacher, teacher.full_subnet, lesson)
         elif subnets[0] != largest:
-            self.steps.observe(batch, model, largest, lesson)
+            self._step.observe(batch, model, largest, lesson)
         return lesson
 
     def _importance(self, weights: dict[str, Tensor]) -> Reordering:

@@ -16,7 +16,6 @@ import tempfile
 from collections import Counter
 from dataclasses import asdict
 from itertools import product
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -28,7 +27,7 @@ from triton.compiler import CompiledKernel
 
 import ehat
 import ehat_kernels as ek
-from ehat.training.graph_steps import GraphSteps
+from bench.workload import replayed_step
 from ehat_kernels.backends.triton.launch import Kernel
 from ehat_kernels.ops import cross_entropy
 
@@ -164,12 +163,9 @@ def gpt2_step():
     """One of GPT-2's layers, on 2,048 tokens, as a graph of the trainer runs it."""
     config, ids = transformers.GPT2Config(n_layer=1), torch.zeros(2, 1024, dtype=torch.int64)
     model = ehat.SupernetForCausalLM(config).train()
-    accelerator = SimpleNamespace(device=ids.device, num_processes=1, mixed_precision="bf16")
-    recorder = SimpleNamespace(warm_up=lambda work: work(), capture=lambda work: work)
-    settings = ehat.TrainingConfig(per_gpu_train_batch_size=2, max_seq_length=1024)
-    steps = GraphSteps(accelerator, model, settings, model.load_space("full"), recorder)
+    step = replayed_step(model, model.load_space("full"), torch.bfloat16)
     batch = {"input_ids": ids, "attention_mask": ids + 1, "labels": ids}
-    steps.accumulate(batch, model.full_subnet, 1.0, 0.0, last=False)
+    step.accumulate(batch, model.full_subnet, 1.0, last=False)
 
 
 def compile_gpt2():

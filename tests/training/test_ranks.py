@@ -58,7 +58,7 @@ def run_as_rank(root, kind):
         trainer.train()
     assert (
         type(trainer._steps).__name__
-        == {"ddp": "Eager", "fsdp": "Fsdp", "zero": "DeepSpeed"}[kind] + "Steps"
+        == {"ddp": "Accelerated", "fsdp": "Fsdp", "zero": "DeepSpeed"}[kind] + "Steps"
     )
     trainer.compare_subnets([trainer.space.smallest], epochs=1)
 

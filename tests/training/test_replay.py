@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import closing, nullcontext
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -13,8 +14,8 @@ import ehat_kernels as ek
 from ehat import Subnet
 from ehat.graphs import Recorder
 from ehat.training import launch
-from ehat.training.graph_steps import GraphSteps
-from ehat.training.step_inputs import capacities
+from ehat.training.step_inputs import configured_capacity
+from ehat.training.steps import make_optimizer
 from ehat_kernels.check.masks import kernel_masks
 
 from ..support.backends import HAS_GPU, needs_triton
@@ -40,12 +41,23 @@ def card():
         yield seen
 
 
-def graph_steps(model, precision="no", **settings):
-    accelerator = SimpleNamespace(
-        device=torch.device(DEVICE), num_processes=1, mixed_precision=precision
+def graph_steps(model, autocast=None):
+    """The trainer's, at a learning rate of 0.01."""
+    config = ehat.TrainingConfig(learning_rate=0.01, **SETTINGS)
+    step = ehat.TrainStep(
+        model.to(DEVICE),
+        make_optimizer(model.parameters(), config),
+        SPACE,
+        autocast=autocast,
+        max_grad_norm=config.max_grad_norm,
+        capacity=partial(configured_capacity, config),
     )
-    config = ehat.TrainingConfig(**SETTINGS | settings)
-    return GraphSteps(accelerator, model, config, SPACE, Recorder(accelerator.device))
+    return step.steps
+
+
+def set_learning_rate(steps, lr):
+    for group in steps._update.optimizer.param_groups:
+        group["lr"] = lr
 
 
 class Reference:
@@ -85,7 +97,7 @@ def assert_follows_the_reference(model, updates, label_scale=1):
     reference, steps = Reference(model), graph_steps(model)
     seed = 0
     for number, parts in enumerate(updates):
-        lr = 0.01 / (1 + number)
+        set_learning_rate(steps, lr := 0.01 / (1 + number))
         for part, (subnet, lengths) in enumerate(parts, 1):
             seed += 1
             batch = tiny_batch(lengths, seed=seed)
@@ -93,7 +105,7 @@ def assert_follows_the_reference(model, updates, label_scale=1):
             torch.manual_seed(seed)
             expected = reference.backward(batch, subnet, 1 / len(parts))
             torch.manual_seed(seed)
-            steps.accumulate(batch, subnet, 1 / len(parts), lr, last=part == len(parts))
+            steps.accumulate(batch, subnet, 1 / len(parts), last=part == len(parts))
             torch.testing.assert_close(steps.take_loss(), expected)
             if part < len(parts):
                 pairs = zip(steps._update._grads, reference.model.parameters(), strict=True)
@@ -130,25 +142,24 @@ def test_an_autograd_graph_that_the_user_kept_is_left_alone():
     for parameter in model.parameters():
         parameter.register_hook(lambda _: pytest.fail("the pass reached the user's leaf"))
     for _ in range(2):
-        steps.accumulate(tiny_batch(), SHALLOW, 1.0, 0.01, last=True)
+        steps.accumulate(tiny_batch(), SHALLOW, 1.0, last=True)
     assert steps.has_graphs and kept.grad_fn is not None
 
 
 def test_a_bad_id_in_a_replay_is_reported():
     steps, batch = graph_steps(tiny_model().train()), tiny_batch()
-    steps.accumulate(batch, SHALLOW, 1.0, 0.01, last=False)
+    steps.accumulate(batch, SHALLOW, 1.0, last=False)
     batch["input_ids"][0, 0] = 77
-    steps.accumulate(batch, SHALLOW, 1.0, 0.01, last=False)
+    steps.accumulate(batch, SHALLOW, 1.0, last=False)
     steps.take_loss().item()
     with pytest.raises(IndexError, match="id 77 is out of range"):
-        steps.accumulate(tiny_batch(), SHALLOW, 1.0, 0.01, last=False)
+        steps.accumulate(tiny_batch(), SHALLOW, 1.0, last=False)
 
 
 def test_batches_by_tokens_take_under_one_and_a_half_times_their_room():
     config, shapes = ehat.TrainingConfig(max_tokens=4096, max_seq_length=512), set()
     for length in range(1, 513):
-        batch = {"input_ids": torch.zeros(4096 // length, length, dtype=torch.int64)}
-        (rows, room), _ = capacities(batch, config, 512, False)["input_ids"]
+        rows, room = configured_capacity(config, False, 4096 // length, length)
         assert rows >= 4096 // length and room >= length and rows * room < 1.5 * 4096
         shapes.add((rows, room))
     assert len(shapes) == 18
@@ -175,9 +186,10 @@ def test_what_does_not_fit_runs_eagerly_and_says_so_once():
 
 def test_each_replay_draws_fresh_masks_and_reads_nothing_back():
     steps, losses = graph_steps(tiny_model().train()), []
+    set_learning_rate(steps, 0.0)
     for number in range(3):
         with NoHostReads() if number else nullcontext():
-            steps.accumulate(tiny_batch(), SHALLOW, 1.0, 0.0, last=True)
+            steps.accumulate(tiny_batch(), SHALLOW, 1.0, last=True)
         losses.append(steps.take_loss().item())
     assert len(set(losses)) == 3
 
@@ -197,12 +209,12 @@ def test_evaluation_replays_too():
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_an_fp16_overflow_skips_the_update():
     model = tiny_model().train()
-    steps = graph_steps(model, "fp16")
+    steps = graph_steps(model, torch.float16)
     state, scale = steps._update.optimizer.state, steps._update.loss_scale
     for loss_scale, overflows in (8.0, False), (2.0**40, True), (8.0, False):
         scale.fill_(loss_scale)
         before = copy.deepcopy([model.state_dict(), list(state.values())])
-        steps.accumulate(tiny_batch(), SHALLOW, 1.0, 0.01, last=True)
+        steps.accumulate(tiny_batch(), SHALLOW, 1.0, last=True)
         assert scale.item() == (loss_scale / 2 if overflows else loss_scale)
         if overflows:
             torch.testing.assert_close(
@@ -326,11 +338,9 @@ def test_two_ranks_equal_one_with_graphs_and_with_ddp(tmp_path):
 
 @pytest.mark.parametrize("kind", [DistributedType.FSDP, DistributedType.DEEPSPEED])
 def test_sharded_training_is_not_captured(kind):
-    accelerator = SimpleNamespace(
-        device=torch.device(DEVICE), distributed_type=kind, is_main_process=True
-    )
-    with pytest.warns(UserWarning, match=f"without CUDA graphs, because {kind.value}"):
-        assert launch.recorder_for(accelerator) is None
+    model, accelerator = tiny_model(), SimpleNamespace(distributed_type=kind)
+    obstacle = launch.graphs_obstacle(model, ek.SlicedAdamW(model.parameters()), accelerator)
+    assert obstacle == f"{kind.value} moves parameters between steps"
 
 
 @pytest.mark.parametrize("read", [torch.Tensor.item, lambda x: x.tolist(), torch.nonzero, bool])

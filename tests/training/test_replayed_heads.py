@@ -112,4 +112,4 @@ def test_single_texts_pass_the_trial_and_train_the_correction(tmp_path):
             model, config, texts, pairs, space=SPACE, teacher=copy.deepcopy(model)
         )
         trainer.train()
-    assert not trainer._tier.is_fault and not model.correction.weight.cpu().equal(before)
+    assert not trainer._step.tier.is_fault and not model.correction.weight.cpu().equal(before)

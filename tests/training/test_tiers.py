@@ -25,7 +25,7 @@ SPACE = ehat.SearchSpace([12, 24], [2], [8, 40], [1])
 
 @pytest.fixture(autouse=True)
 def card(monkeypatch):
-    monkeypatch.setattr(tiers, "_TIMED_STEPS", 1)
+    monkeypatch.setattr("ehat.training.trainer.TIMED_STEPS", 1)
     with gpu() as seen:
         yield seen
 

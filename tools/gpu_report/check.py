@@ -11,7 +11,7 @@ from accelerate.state import AcceleratorState
 
 import ehat
 import ehat_kernels as ek
-from bench.workload import examples_of, graph_steps, stream
+from bench.workload import examples_of, replayed_step, stream
 from ehat_kernels.check.cases import checks
 
 from .worker import DEVICE, ON_GPU
@@ -56,29 +56,28 @@ def small_bert(**changes):
 
 def replay_against_eager(steps):
     model = small_bert(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
-    twin, replayed = (
-        copy.deepcopy(model),
-        graph_steps(model, SPACE, torch.float32, adam_epsilon=1e-3),
+    twin, settings = copy.deepcopy(model), {"lr": 1e-3, "eps": 1e-3, "weight_decay": 0}
+    step = replayed_step(
+        model, SPACE, torch.float32, ek.SlicedAdamW(model.parameters(), **settings)
     )
-    optimizer = torch.optim.AdamW(twin.parameters(), 1e-3, eps=1e-3, weight_decay=0)
+    optimizer = torch.optim.AdamW(twin.parameters(), **settings)
     for subnet, batch in stream(SPACE, steps):
-        replayed.accumulate(batch, subnet, 1.0, 1e-3, last=True)
         with ek.use_backend("torch"):
             (loss := twin(**batch, subnet=subnet).loss).backward()
         optimizer.step()
         optimizer.zero_grad()
-        torch.testing.assert_close(replayed.take_loss(), loss.detach(), rtol=1e-3, atol=0)
-    assert replayed.has_graphs, "a capture failed"
+        torch.testing.assert_close(step(batch, subnet), loss.detach(), rtol=1e-3, atol=0)
+    assert step.can_replay, "a capture failed"
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-4)
 
 
 def overflow():
     model = small_bert()
-    steps, [(subnet, batch)] = graph_steps(model, SPACE, torch.float16), stream(SPACE, 1)
+    step, [(subnet, batch)] = replayed_step(model, SPACE, torch.float16), stream(SPACE, 1)
     for scale in 8.0, 8.0, 2.0**60, 8.0:
         before = model.classifier.bias.clone()
-        steps._update.loss_scale.fill_(scale)
-        steps.accumulate(batch, subnet, 1.0, 1e-3, last=True)
+        step.steps._update.loss_scale.fill_(scale)
+        step(batch, subnet)
         assert torch.equal(model.classifier.bias, before) == (scale > 8), scale
     assert all(parameter.isfinite().all() for parameter in model.parameters())
 
@@ -127,4 +126,4 @@ def trial(precision):
         config = ehat.TrainingConfig(output_dir=folder, max_steps=4, **recipe)
         trainer = ehat.Trainer(model, config, data, data[:8], space="dynabert")
         trainer.train()
-    return {"note": str(trainer._tier)}
+    return {"note": str(trainer._step.tier)}

@@ -15,7 +15,7 @@ from bench import baseline
 from bench.baseline_generators import gpt_loss
 from bench.baseline_llama import llama_loss
 from bench.test_llama import SMALL, SMOLLM2, llama_items
-from bench.workload import Loop, OwnLoop, choose_sdpa, graph_steps, recorder, stream
+from bench.workload import Loop, OwnLoop, choose_sdpa, recorder, replayed_step, stream
 
 from .worker import DEVICE, ON_GPU
 
@@ -133,14 +133,12 @@ def race(workload, once):
         return ek.use_backend(backend)(loop.step)
 
     def replayed():
-        rows, length = (max(b["input_ids"].size(dim) for _, b in items) for dim in (0, 1))
-        sizes = {"per_gpu_train_batch_size": rows, "max_seq_length": max(length, 128)}
-        steps = graph_steps(fresh(type(source)), space, dtype, weight_decay=0.01, **sizes)
+        train_step = replayed_step(fresh(type(source)), space, dtype)
 
         def step(subnet, batch):
-            steps.accumulate(batch, subnet, 1.0, 2e-5, last=True)
-            assert steps.has_graphs, "a capture failed"
-            return steps.take_loss()
+            loss = train_step(batch, subnet)
+            assert train_step.can_replay, "a capture failed"
+            return loss
 
         return step
 

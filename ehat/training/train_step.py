@@ -1,0 +1,217 @@
+"""A training step for a loop of one's own. The trainer's loop runs the same."""
+
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+import ehat_kernels as ek
+
+from ..errors import InputError
+from ..files import PathLike
+from ..models.supernet import Supernet
+from ..ranks import Ranks
+from ..spaces import Architecture, Space
+from ..types import Batch
+from .distillation import Lesson
+from .graph_steps import GraphSteps
+from .launch import make_steps
+from .step_inputs import Capacity, GrowingCapacity
+from .steps import AUTOCAST, Steps, StepSettings
+from .tiers import REPLAY, TIMED_STEPS, Tier, Trial, agreed, card_of
+
+
+class TrainStep:
+    """Forward, backward and the optimizer's update, as `loss = step(batch, subnet)`.
+
+    On a GPU, the first call checks both tiers against torch's operators and keeps the faster: graph
+    replay for the subnets of `space`, or the libraries. `tier` then says which. A CPU runs eagerly.
+
+    `autocast` is bfloat16 or float16, whose loss is scaled. Every `accumulation_steps` calls, the
+    mean gradient is clipped to `max_grad_norm`, the optimizer steps at the learning rates that its
+    groups have then, and the gradients are cleared. With an `accelerator`, its ranks average them.
+    `capacity` gives the rows and the length of a graph's buffers for a batch; by default they grow.
+    """
+
+    def __init__(
+        self,
+        model: Supernet,
+        optimizer: torch.optim.Optimizer,
+        space: Space | PathLike = "default",
+        *,
+        autocast: torch.dtype | None = None,
+        max_grad_norm: float = 0.0,
+        accumulation_steps: int = 1,
+        cuda_graphs: bool = True,
+        accelerator: Accelerator | None = None,
+        capacity: Capacity | None = None,
+    ) -> None:
+        if not isinstance(model, Supernet):
+            raise InputError(
+                f"TrainStep takes one of eHAT's supernets, unwrapped, not a {type(model).__name__}"
+            )
+        if not isinstance(accumulation_steps, int) or accumulation_steps < 1:
+            raise InputError(f"accumulation_steps must be at least 1, not {accumulation_steps}")
+        if not max_grad_norm >= 0:
+            raise InputError(f"max_grad_norm must be at least 0, not {max_grad_norm}")
+        self.model, self.optimizer = model, optimizer
+        self.space = space if isinstance(space, Space) else model.load_space(space)
+        self.space.check_fits(model.full_subnet)
+        self.ranks = _ranks_of(accelerator)
+        self.tier: Tier | None = None
+        self._settings = StepSettings(_precision(autocast, accelerator), max_grad_norm)
+        self._accumulation_steps, self._accumulated = accumulation_steps, 0
+        self._accelerator, self._cuda_graphs = accelerator, cuda_graphs
+        self._capacity = capacity or GrowingCapacity()
+
+    def __call__(self, batch: Mapping[str, Tensor], subnet: Architecture | None = None) -> Tensor:
+        """Takes the model's keywords, with labels, and returns their loss without waiting."""
+        batch, subnet = _checked(batch), self.model.checked(subnet)
+        if isinstance(self.steps, GraphSteps) and self.steps.is_outdated():
+            self._start_anew()
+        if self.tier is None and self.take_known_tier() is None:
+            subnets = [subnet, *self.space.sample_distinct(TIMED_STEPS - 1, seed=0)]
+            passes = [partial(self.accumulate, batch, one, 1.0, last=False) for one in subnets]
+            self.try_tiers(batch, subnet, passes)
+        count = self._accumulation_steps
+        self.accumulate(batch, subnet, 1 / count, last=self._accumulated + 1 == count)
+        self._accumulated = (self._accumulated + 1) % count
+        loss = self.steps.take_loss()
+        return loss if count == 1 else loss * count
+
+    @property
+    def has_updated(self) -> bool:
+        """Whether the last call ended an update, after which a scheduler steps."""
+        return self.tier is not None and self._accumulated == 0
+
+    @cached_property
+    def steps(self) -> Steps:
+        """Made at its first use, for the device and the back end that are in force then."""
+        self._asked_for = ek.active_backend(self.device, resolve=False)
+        steps = make_steps(
+            self.model,
+            self.optimizer,
+            self._settings,
+            space=self.space,
+            capacity=self._capacity,
+            ranks=self.ranks,
+            accelerator=self._accelerator,
+            cuda_graphs=self._cuda_graphs,
+        )
+        if isinstance(steps, GraphSteps):
+            steps.replays = self._asked_for != "auto"  # which replays nothing before its trial
+        return steps
+
+    @property
+    def device(self) -> torch.device:
+        return self._accelerator.device if self._accelerator else self.model.device
+
+    def accumulate(
+        self,
+        batch: Batch,
+        subnet: Architecture,
+        weight: float,
+        last: bool,
+        lesson: Lesson | None = None,
+    ) -> None:
+        """Adds `weight` times the batch's gradient. After the `last` batch, makes the update."""
+        with self.on_tier():
+            self.steps.accumulate(batch, subnet, weight, last, lesson)
+
+    def observe(
+        self, batch: Batch, teacher: Supernet, subnet: Architecture, lesson: Lesson
+    ) -> None:
+        """Gives the lesson a pass without dropout or gradients, of the model or of another one."""
+        with self.on_tier():
+            self.steps.observe(batch, teacher, subnet, lesson)
+
+    def on_tier(self) -> AbstractContextManager[None]:
+        is_library = self.tier is not None and self.tier.name.startswith("library")
+        return ek.use_backend(self.tier.name) if self.tier and is_library else nullcontext()
+
+    @property
+    def can_replay(self) -> bool:
+        return isinstance(self.steps, GraphSteps) and self.steps.has_graphs
+
+    def take_known_tier(self, stored: Tier | None = None) -> Tier | None:
+        """None if it takes a trial. A resumed run keeps its `stored` tier on the same kind of card,
+        since each draws other dropout masks."""
+        can_replay, is_here = self.can_replay, stored and stored.card == card_of(self.device)
+        if self._asked_for != "auto":
+            name = REPLAY if can_replay else self._asked_for
+            return self._take(Tier(name, f"{self._asked_for} was named"))
+        if stored and is_here and (can_replay or stored.name != REPLAY):
+            return self._take(Tier(stored.name, f"at the run's start {stored.reason}"))
+        if can_replay:
+            return None
+        name = ek.active_backend(self.device)
+        return self._take(Tier("auto" if name in ("cuda", "triton") else name, "graphs are off"))
+
+    def try_tiers(
+        self, batch: Batch, subnet: Architecture, passes: Sequence[Callable[[], None]]
+    ) -> Tier:
+        """Checks the batch's gradient on this subnet and the largest, and times the `passes`."""
+        assert isinstance(self.steps, GraphSteps)
+        # The largest comes first, so that a graph which will not fit fails now and not later.
+        subnets = [*dict.fromkeys([self.space.largest, subnet])]
+        trial = Trial(self.model, self.steps, batch, subnets, passes)
+        tier = agreed(self.ranks.gather([trial.run()]))
+        if tier.is_fault and self.ranks.is_main:
+            warnings.warn(str(tier), stacklevel=3)
+        return self._take(tier)
+
+    def _take(self, tier: Tier) -> Tier:
+        if isinstance(self.steps, GraphSteps):
+            self.steps.use_graphs(tier.name == REPLAY)
+        self.tier = tier
+        return tier
+
+    def _start_anew(self) -> None:
+        """Graphs hold addresses, and never see a hook."""
+        if self._accumulated:
+            raise InputError(
+                "the model's weights or hooks, or the optimizer's state, were replaced in the "
+                "middle of an update; do that after a call for which has_updated is true"
+            )
+        del self.steps
+        self.tier = None
+
+
+def _ranks_of(accelerator: Accelerator | None) -> Ranks:
+    if accelerator is not None:
+        return Ranks(accelerator.process_index, accelerator.num_processes)
+    distributed = torch.distributed
+    is_launched = distributed.is_available() and distributed.is_initialized()
+    if is_launched and (count := distributed.get_world_size()) > 1:
+        raise InputError(f"to average the gradients of {count} ranks, pass an accelerator")
+    return Ranks(0, 1)
+
+
+def _precision(autocast: torch.dtype | None, accelerator: Accelerator | None) -> torch.dtype | None:
+    if autocast is not None and autocast not in AUTOCAST.values():
+        raise InputError(f"autocast is torch.bfloat16, torch.float16 or None, not {autocast!r}")
+    if accelerator is None:
+        return autocast
+    if autocast not in (None, mixed := AUTOCAST.get(accelerator.mixed_precision)):
+        raise InputError(
+            f"autocast is {autocast}, but the accelerator's mixed_precision is "
+            f"{accelerator.mixed_precision}"
+        )
+    return mixed
+
+
+def _checked(batch: Mapping[str, Any]) -> Batch:
+    if not isinstance(batch, Mapping):
+        raise InputError(f"a batch maps the model's keywords to tensors, unlike a {type(batch)}")
+    for key, values in batch.items():
+        if values is not None and not isinstance(values, Tensor):
+            raise InputError(
+                f"the batch's {key} is a {type(values).__name__}, not a tensor; give a tokenizer "
+                f'return_tensors="pt", and drop the columns that the model does not take'
+            )
+    return {key: values for key, values in batch.items() if values is not None}
