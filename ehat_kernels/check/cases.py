@@ -64,6 +64,8 @@ def checks(backend: str, device: str, dtype: torch.dtype) -> Iterator[tuple[str,
         yield "attention, bias", by_distance
     padded = {name: randn(2, 9, 90) for name in "qkv"}
     yield "attention, bias", case(op, bias=randn(2, 9, 9), **padded)
+    if dtype != torch.float32:
+        yield from _fixed_head_cases(case, randn, size, device)
     if backend.startswith("library"):
         qkv = [randn(25, 24) for _ in range(3)]
         yield "attention, own dropout", partial(check_fused_dropout, backend, [19, 6], *qkv)
@@ -97,6 +99,40 @@ def checks(backend: str, device: str, dtype: torch.dtype) -> Iterator[tuple[str,
     yield "divergence", case(distilled, x=randn(4, 20), weight=table)
     yield "dropout", case(partial(ek.dropout, rate=0.3), x=randn(5, 59))
     yield "AdamW", partial(_check_adamw, backend, weight, randn(144, 96).abs() + 0.1)
+
+
+def _fixed_head_cases(
+    case: Callable[..., Check],
+    randn: Callable[..., Tensor],
+    size: Callable[..., ek.Size],
+    device: str,
+) -> Iterator[tuple[str, Check]]:
+    """Long enough for the loops over interior tiles to go round their pipelines' buffers."""
+    for head_size in 32, 128:
+        inputs = {name: randn(1, 200, head_size) for name in "qkv"}
+        yield "attention, fixed head", case(partial(ek.attention, num_heads=1), **inputs)
+
+    offsets = torch.tensor([0, 330, 330, 335], device=device)
+    key_mask = torch.arange(335, device=device) != 270
+
+    def as_in_a_graph(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        k, v = (x.masked_fill(~key_mask[:, None], torch.nan) for x in (k, v))
+        q, k, v = (F.pad(x, (0, 64), value=torch.nan) for x in (q, k, v))
+        out = ek.attention(
+            q,
+            k,
+            v,
+            size(2, 3),
+            num_key_heads=size(1, 2),
+            head_size=64,
+            offsets=offsets,
+            key_mask=key_mask,
+            causal=True,
+        )
+        return out[:, :128]
+
+    keys = {name: randn(335, 64) for name in "kv"}
+    yield "attention, fixed head", case(as_in_a_graph, q=randn(335, 128), **keys)
 
 
 def _llama_cases(

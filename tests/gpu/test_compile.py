@@ -44,9 +44,9 @@ def folder(release):
 @pytest.mark.parametrize(("arch", "dtype", "scope"), JOBS)
 def test_the_kernels_compile_to_good_code(offline, arch, dtype, scope, release, folder):
     result = offline("compile", arch, dtype, scope, triton_folder=folder)
-    twins = set() if dtype == "fp32" else {"twins_kernel"}
+    in_16_bits = set() if dtype == "fp32" else {"twins_kernel", "fixed_attention_kernel"}
     assert release == "installed" or result["triton"].startswith(release)
-    assert {variant["name"] for variant in result["variants"]} == KERNELS | twins
+    assert {variant["name"] for variant in result["variants"]} == KERNELS | in_16_bits
     assert result["short_cut_agrees"]
     assert result["driver"]["mismatches"] == []
     assert result["driver"]["launches"] > result["driver"]["by_short_cut"] > 0
@@ -73,14 +73,13 @@ def test_gpt2s_step_fills_an_h100_with_its_fastest_instructions(offline, folder)
         assert variant["programs"] >= 132, variant
         for loop in variant["loops"]:
             assert loop["wgmma"] and loop["conversions"] == loop["spills"] == 0, variant
-    attention = [variant for variant in result["variants"] if variant["name"] == "attention_kernel"]
-    aligned = [variant for variant in attention if variant["options"]["ALIGN"] == "8"]
-    assert [variant["options"]["PASS"] for variant in aligned] == ["0", "1", "2"]
-    for variant in aligned:
+    attention = [variant for variant in result["variants"] if "attention" in variant["name"]]
+    passes = [(variant["name"], variant["options"]["PASS"]) for variant in attention]
+    assert passes == [("fixed_attention_kernel", number) for number in "012"]
+    for variant in attention:
         assert variant["loops"], variant
-        assert all(loop["wgmma"] and loop["load_bytes"] == [16] for loop in variant["loops"]), (
-            variant
-        )
+        for loop in variant["loops"]:
+            assert loop["wgmma"] and 16 in loop["async_copy_bytes"], variant
 
 
 def test_faults_in_the_short_cut_are_seen_at_the_driver(offline):
@@ -98,7 +97,8 @@ def test_faults_in_the_short_cut_are_seen_at_the_driver(offline):
         assert f"fill_kernel, short cut: {text}" in "\n".join(found[fault]), fault
 
 
-def test_only_an_aligned_head_size_adds_variants_to_those_of_the_first_subnet(offline):
+def test_only_aligned_head_sizes_add_variants_to_those_of_the_first_subnet(offline):
     found = offline("count")
     assert found["shapes"] > 50 and len(found["first"]) < 40
-    assert found["added"] == ["attention_kernel"] * 3
+    # The three passes: once for all multiples of 8, and for the sizes 64 and 128.
+    assert sorted(found["added"]) == ["attention_kernel"] * 3 + ["fixed_attention_kernel"] * 6

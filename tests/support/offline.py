@@ -148,8 +148,9 @@ def inspect(kernel, with_loops=True):
     names = kernel.src.fn.arg_names
     options = {names[path[0]]: value for path, value in kernel.src.constants.items()}
     about = {"name": kernel.name, "shared": kernel.metadata.shared}
+    about["warps"] = kernel.metadata.num_warps
     about["options"] = {key: str(value) for key, value in options.items()}
-    if "PRECISION" not in options or not with_loops:
+    if not with_loops or options.keys().isdisjoint({"PRECISION", "PASS"}):
         return about
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(kernel.asm["cubin"])

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .attention_common import are_real, span
 from .common import load, operand, store
 from .dropout import factors, later_stream
 
@@ -50,16 +51,6 @@ def _dots(
 
 
 @triton.jit
-def _real_keys(
-    sequence: tl.tuple, keys: tl.tensor, end: tl.tensor, MASKED: tl.constexpr
-) -> tl.tensor:
-    real = keys < end
-    if MASKED:
-        real &= tl.load(sequence[3] + keys, real, other=0) != 0
-    return real
-
-
-@triton.jit
 def _in_reach(sequence: tl.tuple, queries: tl.tensor, keys: tl.tensor) -> tl.tensor:
     behind = queries + (sequence[1] - sequence[0]) - keys  # the last query stands at the last key
     return (behind <= sequence[4]) & (-behind <= sequence[5])
@@ -91,14 +82,6 @@ def _scores(
 
 
 @triton.jit
-def _span(
-    first: tl.tensor, last: tl.tensor, before: tl.tensor, after: tl.tensor, end: tl.tensor
-) -> tl.tuple:
-    """[first - before, last + after) within [0, end), in an order that cannot overflow."""
-    return first - tl.minimum(before, first), last + tl.minimum(after, end - last)
-
-
-@triton.jit
 def forward(
     inputs: tl.tuple,
     out: tl.tuple,
@@ -119,13 +102,13 @@ def forward(
     size, channel, scale, stats, stats_stride, dropout = head
     queries, cols = start + tl.arange(0, BLOCK), channel + tl.arange(0, CHUNK)
     real_queries, shift = queries < query_count, key_count - query_count
-    first, end = _span(start + shift, start + shift + BLOCK, back, ahead, key_count)
+    first, end = span(start + shift, start + shift + BLOCK, back, ahead, key_count)
     # A finite start keeps -inf - -inf out of rows that have seen no key yet.
     maxima = tl.full((BLOCK,), -3.4e38, tl.float32)
     sums, mixed = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK, CHUNK), tl.float32)
     for key in range(first, end, BLOCK):
         keys = key + tl.arange(0, BLOCK)
-        real_keys = _real_keys(sequence, keys, end, MASKED)
+        real_keys = are_real(sequence, keys, end, MASKED)
         scores = _dots(q, queries, real_queries, k, keys, real_keys, size, PRECISION, BLOCK, CHUNK)
         scores = _scores(
             scores,
@@ -188,11 +171,11 @@ def query_grad(
 
     maxima = load(stats + queries, real_queries)
     inverses = load(stats + stats_stride + queries, real_queries)
-    first, end = _span(start + shift, start + shift + BLOCK, back, ahead, key_count)
+    first, end = span(start + shift, start + shift + BLOCK, back, ahead, key_count)
     sums = tl.zeros((BLOCK, CHUNK), tl.float32)
     for key in range(first, end, BLOCK):
         keys = key + tl.arange(0, BLOCK)
-        real_keys = _real_keys(sequence, keys, end, MASKED)
+        real_keys = are_real(sequence, keys, end, MASKED)
         scores = _dots(q, queries, real_queries, k, keys, real_keys, size, PRECISION, BLOCK, CHUNK)
         scores = _scores(
             scores,
@@ -256,8 +239,8 @@ def key_value_grads(
     size, channel, scale, stats_stride = head[0], head[1], head[2], head[4]
     keys, cols = start + tl.arange(0, BLOCK), channel + tl.arange(0, CHUNK)
     shift = key_count - query_count
-    real_keys = _real_keys(sequence, keys, key_count, MASKED) & (shift - keys <= back)
-    first, end = _span(start - shift, start - shift + BLOCK, ahead, back, query_count)
+    real_keys = are_real(sequence, keys, key_count, MASKED) & (shift - keys <= back)
+    first, end = span(start - shift, start - shift + BLOCK, ahead, back, query_count)
     k_sums, v_sums = tl.zeros((BLOCK, CHUNK), tl.float32), tl.zeros((BLOCK, CHUNK), tl.float32)
     for member in range(group):
         q, grad = (
