@@ -22,6 +22,7 @@ import ehat
 import ehat_kernels as ek
 from ehat_kernels import backends
 from ehat_kernels.backends import library
+from ehat_kernels.plans.taped import SIGHTINGS
 from tests.support.launches import Launches
 from tests.support.offline import pretend_gpu
 
@@ -29,7 +30,7 @@ from . import workload
 from .baseline_llama import llama_loss
 from .workload import BaselineLoop, EhatLoop, Loop, OwnLoop, stream
 
-CPU, DTYPE, SUBNETS, ROUNDS = torch.device("cpu"), torch.bfloat16, 40, 8
+CPU, DTYPE, SUBNETS, ROUNDS = torch.device("cpu"), torch.bfloat16, 40, 7
 SPACE = ehat.SearchSpace([8, 16], [1, 2], [8, 16], [6, 8, 10, 12])
 SIZES = {"hidden_size": 16, "num_attention_heads": 2, "intermediate_size": 16, "vocab_size": 8}
 LLAMA = SIZES | {"num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 8}
@@ -74,15 +75,16 @@ def pretend_library():
     library.linear.torch = SimpleNamespace(**vars(torch) | products)
 
 
-def shortened(batch):
-    """Two sequences, of four tokens and of three."""
+def shortened(batch, number):
+    """Two sequences, of four tokens and of one to three, so that the rows differ between steps."""
     batch = {key: (x[:2, :4] if x.dim() == 2 else x[:2]).clone() for key, x in batch.items()}
-    batch["attention_mask"][1, -1] = 0
+    batch["attention_mask"][1, 1 + number % 3 :] = 0
     return batch
 
 
 def bert(replays):
-    items = [(subnet, shortened(batch)) for subnet, batch in stream(SPACE, SUBNETS, vocab_size=8)]
+    drawn = enumerate(stream(SPACE, SUBNETS, vocab_size=8))
+    items = [(subnet, shortened(batch, number)) for number, (subnet, batch) in drawn]
     config = transformers.BertConfig(**SIZES)
     # On a GPU, attention is fused despite its dropout.
     plain_config = transformers.BertConfig(**SIZES, attention_probs_dropout_prob=0.0)
@@ -121,10 +123,10 @@ def llama(replays):
 
 
 def measure(make):
-    """The sides take turns. The first round compiles and captures."""
+    """The sides take turns. The first rounds compile, capture and make tapes."""
     items, sides = make(replays := [])
     times, launches = {name: [] for name in sides}, {}
-    for item in items * ROUNDS:
+    for item in items * (SIGHTINGS + ROUNDS):
         for name, step in sides.items():
             start = time.perf_counter()
             step(*item)
@@ -135,7 +137,9 @@ def measure(make):
             for item in items:
                 step(*item)
         launches[name] = (counted.total + len(replays)) / len(items)
-    return launches, {name: 1e3 * statistics.mean(t[len(items) :]) for name, t in times.items()}
+    return launches, {
+        name: 1e3 * statistics.mean(t[SIGHTINGS * len(items) :]) for name, t in times.items()
+    }
 
 
 def main():

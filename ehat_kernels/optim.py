@@ -15,6 +15,7 @@ from .backends.interface import AdamWSpec, AdamWTensors
 from .ops.recording import opaque
 
 _KIND, _STATE = attrgetter("device", "dtype"), ("exp_avg", "exp_avg_sq", "step")
+_LAYOUT = attrgetter("shape", "device", "dtype")
 
 
 class SlicedAdamW(torch.optim.Optimizer):
@@ -94,20 +95,21 @@ class SlicedAdamW(torch.optim.Optimizer):
         if dtype.is_complex or any(map(attrgetter("is_sparse"), grads)):
             raise TypeError("SlicedAdamW needs real parameters with dense gradients")
         states = [*map(self.state.__getitem__, params)]
-        for param, state in zip(params, states, strict=True):
+        for param, state in zip(params, states, strict=True) if not all(states) else ():
             if not state:
                 state["step"] = torch.zeros((), dtype=torch.float32, device=device)
                 state["exp_avg"] = torch.zeros_like(param)
                 state["exp_avg_sq"] = torch.zeros_like(param)
-            step = state["step"]
-            if type(step) is not Tensor or _KIND(step) != (device, torch.float32):
-                state["step"] = torch.tensor(float(step), dtype=torch.float32, device=device)
+        steps = [*map(itemgetter("step"), states)]
+        if {*map(type, steps)} != {Tensor} or {*map(_KIND, steps)} != {(device, torch.float32)}:
+            for state in states:  # as torch's optimizer may have stored them
+                state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=device)
         columns = [params, grads, *([*map(itemgetter(name), states)] for name in _STATE)]
         if not {*map(type, params)} <= {Tensor, torch.nn.Parameter}:
             columns = [[*map(_own_shard, column)] for column in columns]
+        layouts = [*map(_LAYOUT, columns[0])]
         for name, column in zip(("grad", *_STATE), columns[1:4], strict=False):
-            is_alike = all(map(Tensor.is_same_size, column, columns[0]))
-            if not is_alike or [*map(_KIND, column)] != [(device, dtype)] * len(column):
+            if [*map(_LAYOUT, column)] != layouts:
                 _name_the_mismatch(name, column, columns[0])
         return AdamWTensors(*columns)
 

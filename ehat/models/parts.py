@@ -141,18 +141,14 @@ class LayerTable:
 
     def read(self, layer: nn.Module, heads: int) -> list[Weights]:
         """Anew for each call, since FSDP swaps parameters and users may swap modules."""
-        return [
-            Weights.of(
-                [
-                    x
-                    for own, parts in linears
-                    for x in own.read(find(layer, own.path), parts, heads)
-                ],
-                find(layer, norm),
-                [find(layer, path) for path in self._head_norms] if place == 0 else (),
-            )
-            for place, (norm, linears) in enumerate(self._sublayers.items())
-        ]
+        found: list[Weights] = []
+        for norm, linears in self._sublayers.items():
+            projections = []
+            for linear, parts in linears:
+                projections += linear.read(find(layer, linear.path), parts, heads)
+            head_norms = () if found else [find(layer, path) for path in self._head_norms]
+            found.append(Weights.of(projections, find(layer, norm), head_norms))
+        return found
 
     def write(self, layer: nn.Module, weights: Sequence[Weights], heads: int) -> None:
         """After the `weights` that were read have been changed in place."""

@@ -53,6 +53,7 @@ def _embed(steps: plans.Steps, words: Tensor, operands: _Operands) -> Tensor:
     rows, width = operands.rows, operands.width
     x = steps.take(words, operands.words.ids, rows=rows, width=width)
     if operands.types:
-        x = steps.add(x, steps.take(*operands.types, rows=rows, width=width))
+        types = steps.take(*operands.types, rows=rows, width=width)
+        x = steps.add(x, types, rows=rows, width=width)
     positions = steps.take(*operands.positions, rows=rows, width=width)
     return steps.norm(x, operands.norm, rows=rows, width=width, residual=positions)

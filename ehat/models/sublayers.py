@@ -112,9 +112,9 @@ class Sublayer:
             self.output_dropout,
             self.parameters.norm,
         )
-        if self.style.pre_norm or norm is None:
-            return self.steps.add(x, self.steps.dropout(change, rate) if drops(rate) else change)
         rows, width = self.read.rows, self.read.width
+        if self.style.pre_norm or norm is None:
+            return self.steps.add(x, change, rows=rows, width=width, rate=rate)
         return self.steps.norm(change, norm, rows=rows, width=width, residual=x, rate=rate)
 
     def project(
@@ -227,8 +227,9 @@ class FeedForward(Sublayer):
             x = self.steps.gate(gate, up, rows=tokens.rows, width=width, activation=activation)
         else:
             (x,) = self.project(x, tokens, slice(0, 1), width, activation)
-        rate = self.size.activation_dropout
-        return self.steps.dropout(x, rate) if drops(rate) else x
+        if drops(rate := self.size.activation_dropout):
+            x = self.steps.add(None, x, rows=tokens.rows, width=width, rate=rate)
+        return x
 
 
 def dropped(x: Tensor, rate: Rate) -> Tensor:

@@ -363,7 +363,7 @@ class CpuKernels(Kernels):
             torch.get_num_threads(),
         )
 
-    def add(self, a: Tensor, b: Tensor, out: Tensor) -> None:
+    def _sum(self, a: Tensor, b: Tensor, out: Tensor) -> None:
         self._native.add(*(_matrix(t, *out.shape) for t in (a, b, out)), torch.get_num_threads())
 
     def cross_entropy(

@@ -84,6 +84,12 @@ class NormSpec(NamedTuple):
     full_width: int = 0  # if given, the output is scaled by the root of this over the width
 
 
+class AddSpec(NamedTuple):
+    rows: SizeLike
+    width: SizeLike
+    dropout: Dropout | None = None
+
+
 class RotarySpec(NamedTuple):
     rows: SizeLike
     width: SizeLike
@@ -141,6 +147,8 @@ class Kernels:
 
     is_for_gpu = False
     streamed_rows = 0  # a GPU's linear calls of up to this many only stream the weight
+    casts_biases = False  # its products take them in their own dtype
+    has_tapes = False  # `for_tape` may give some kernels
     adamw_zeroes_grads = False  # where its spec asks, which otherwise takes a pass of its own
     for_plans: object = None  # the C++ kernels, where a launch plan may call them instead
 
@@ -154,6 +162,10 @@ class Kernels:
 
     def for_attention(self, spec: AttentionSpec, q: Tensor) -> "Kernels":
         return self
+
+    def for_tape(self, spec: LinearSpec) -> "Kernels | None":
+        """The kernels whose launches a layer with this largest product replays, if any."""
+        return None
 
     def without_library(self) -> "Kernels":
         """For a compiler, which cannot know the shape of what the library's attention keeps."""
@@ -297,8 +309,17 @@ class Kernels:
     def dropout(self, dropout: Dropout, x: Tensor, out: Tensor) -> None:
         raise NotImplementedError
 
-    def add(self, a: Tensor, b: Tensor, out: Tensor) -> None:
-        """Of whole matrices, whose dtypes may differ. `out` may be `a`."""
+    def add(self, spec: AddSpec, x: Tensor | None, change: Tensor, out: Tensor) -> None:
+        """out = x + dropout(change), in any dtypes. `out` may be `change`."""
+        if spec.dropout is not None:
+            is_result = x is None and out.dtype == change.dtype
+            self.dropout(spec.dropout, change, change := out if is_result else empty_like(change))
+        if x is not None:
+            self._sum(x, change, out)
+        elif change is not out:
+            out.copy_(change)
+
+    def _sum(self, a: Tensor, b: Tensor, out: Tensor) -> None:
         torch.add(a, b, out=out)
 
     def cross_entropy(

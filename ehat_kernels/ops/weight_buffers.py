@@ -10,15 +10,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..memory import empty_twin
-
 
 class WeightBuffers(NamedTuple):
     """`grad_sum` receives the weight's gradient instead of autograd, where a GPU's kernels compute
     it. Products read the 16-bit `twin` instead of casting the weight."""
 
-    grad_sum: Tensor
-    twin: Tensor | None = None
+    grad_sum: Tensor | None
+    twin: Tensor | None
 
 
 # By the id of a weight that its lender keeps alive. A backward pass reads it in another thread.
@@ -54,15 +52,26 @@ def running_sums(weights: Sequence[Tensor]) -> list[Tensor] | None:
     return sums if len(sums) == len(weights) else None
 
 
+def _twin(weight: Tensor, dtype: torch.dtype) -> Tensor | None:
+    twin = _part(weight, 1)
+    return twin if twin is not None and twin.dtype == dtype else None
+
+
+def lent_parts(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor | None]:
+    """For each weight in turn, its `grad_sum` and its `twin`."""
+    if not _lent:
+        return [None] * (2 * len(weights))
+    return [part for weight in weights for part in (_part(weight, 0), _twin(weight, dtype))]
+
+
 def twins_of(weights: Sequence[Tensor], dtype: torch.dtype, casts_missing: bool) -> list[Tensor]:
     """Each weight's lent twin. Those without one stay as they are, or are cast in one launch."""
     twins, new, sources = [], [], []
     for weight in weights:
-        twin = _part(weight, 1) if _lent else None
-        if twin is None or twin.dtype != dtype:
+        if not _lent or (twin := _twin(weight, dtype)) is None:
             twin = weight
             if casts_missing and weight.dtype != dtype:
-                new.append(twin := empty_twin(weight, dtype))
+                new.append(twin := torch.empty_like(weight, dtype=dtype))
                 sources.append(weight)
         twins.append(twin)
     if new:

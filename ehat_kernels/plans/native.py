@@ -46,11 +46,12 @@ class _Lowered:
         self._plan, self._numbers, self._calls = plan, {INPUT: 0}, list[tuple[Any, ...]]()
         self._norms, self._offsets = list[int](), plan.given_of(Offsets)
         self._natives: dict[tuple[object, ...], Any] = {}
-        is_known = all(step.op in _OPS for step in plan.steps) and not plan.given_of(Size)
-        for step in plan.steps if is_known else ():
+        is_on_host = not plan.given_of(Size)
+        for step in plan.steps if is_on_host else ():
             self._lower(step)
-        self.infers = is_known and all(map(plan.is_constant, self.rates))
-        self.trains = is_known and all(map(self._has_gradient, plan.steps))
+        rates = [step.arguments.rate for step in plan.steps if hasattr(step.arguments, "rate")]
+        self.infers = is_on_host and all(map(plan.is_constant, rates))
+        self.trains = is_on_host and all(map(self._has_gradient, plan.steps))
 
     def _has_gradient(self, step: Step) -> bool:
         """C++ takes BERT's kind of layer backwards."""

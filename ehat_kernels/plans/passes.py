@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..backends.interface import (
+    AddSpec,
     AttentionSpec,
     Bias,
     Dropout,
@@ -22,55 +23,56 @@ from ..backends.interface import (
     RotarySpec,
     reaches,
 )
-from ..memory import empty, empty_like, grad_buffer
+from ..memory import empty, empty_like
 from ..offsets import Offsets
 from ..ops import layer_norm
 from ..ops.weight_buffers import running_sums
-from ..size import capacity
-from .recording import Plan, Step
+from ..size import SizeLike, capacity
+from .recording import INPUT, Plan, Step
 from .steps import Keys, Steps, in_use
 
 Kept = tuple[Any, Sequence[Any]]
 
 
 class Forward:
-    """One launch on its way through the steps."""
+    """One launch on its way through the steps. `dtype` is that of the products, which `is_mixed`
+    says that autocast has chosen."""
 
-    __slots__ = (
-        "device",
-        "dropouts",
-        "dtype",
-        "for_backward",
-        "kernels",
-        "twins",
-        "values",
-        "widens",
-    )
+    dropouts: Iterator[Dropout]
 
-    kernels: Kernels
-    values: list[Any]
-    twins: list[Any]  # the values again, with 16-bit copies where weights have been cast
-    dropouts: Iterator[Dropout | None]
-    device: torch.device
-    dtype: torch.dtype  # of the products
-    widens: bool  # norms give fp32, as under CUDA's autocast
-    for_backward: bool
+    def __init__(
+        self,
+        kernels: Kernels,
+        values: list[Any],
+        dtype: torch.dtype,
+        is_mixed: bool,
+        for_backward: bool,
+    ) -> None:
+        self.kernels, self.values, self.twins = kernels, values, values
+        self.device, self.dtype, self.is_mixed = values[INPUT].device, dtype, is_mixed
+        self.for_backward = for_backward
+
+    def use_twins(self, places: Sequence[int], twins: Sequence[Tensor]) -> None:
+        """The products read these instead of the values there."""
+        self.twins = self.values.copy()
+        for place, twin in zip(places, twins, strict=True):
+            self.twins[place] = twin
 
 
 class Backward:
     """The same launch on its way back."""
 
-    def __init__(
-        self, kernels: Kernels, kept: dict["Pass", Kept], wanted: frozenset[int], places: int
-    ) -> None:
-        self.kernels, self.kept, self.wanted = kernels, kept, wanted
-        self.grads: list[Any] = [None] * places
-        self.recomputed: dict[Pass, Tensor] = {}
+    kept: dict["Pass", Kept]
+    wanted: frozenset[int]
+    grads: list[Any]
 
-    def add(self, place: int, grad: Tensor | None) -> None:
+    def __init__(self, kernels: Kernels) -> None:
+        self.kernels, self.recomputed = kernels, dict[Pass, Tensor]()
+
+    def add(self, place: int, grad: Tensor | None, rows: SizeLike, width: SizeLike) -> None:
         """`grad` is new, so the sum may overwrite it."""
         if grad is not None and (earlier := self.grads[place]) is not None:
-            self.kernels.add(grad, earlier, grad)
+            self.kernels.add(AddSpec(rows, width), earlier, grad, grad)
         self.grads[place] = grad
 
 
@@ -116,7 +118,10 @@ class Linear(Pass):
             self._activator.given.activation if self._activator else None,
         )
         kernels, x_dtype = run.kernels.for_product(spec, for_backward), x.dtype
-        weights, biases = [run.twins[i] for i in given.weights], [values[i] for i in given.biases]
+        weights, biases = (
+            [run.twins[i] for i in given.weights],
+            [run.twins[i] for i in given.biases],
+        )
         if x_dtype != dtype or weights[0].dtype != dtype or weights[-1].dtype != dtype:
             x, *weights = kernels.linear_operands(spec, x, weights, for_backward)
         shape = x.shape[0], capacity(outputs)
@@ -128,16 +133,18 @@ class Linear(Pass):
             return None, ()
         wholes = [values[i] for i in given.weights]
         sums = running_sums(wholes) if kernels.is_for_gpu else None
-        call = kernels, spec, x_dtype, sums, [whole.dtype for whole in wholes]
+        dtypes = (
+            [whole.dtype for whole in wholes],
+            [getattr(values[i], "dtype", None) for i in given.biases],
+        )
+        call = kernels, spec, x_dtype, sums, *dtypes
         return call, (slope, None if self._recomputer else x, *weights, *biases)
 
     def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
         given, count = self.given, len(self.outputs)
-        (kernels, spec, x_dtype, sums, weight_dtypes), (slope, x) = call, saved[:2]
+        (kernels, spec, x_dtype, sums, weight_dtypes, bias_dtypes), (slope, x) = call, saved[:2]
         weights, biases = saved[2 : 2 + count], saved[2 + count :]
         grads = run.grads[self.out : self.out + count]
-        if grads[0].dtype != spec.dtype:  # from a residual in fp32
-            grads = [grad.to(spec.dtype) for grad in grads]
         if slope is not None and not self.feeds_linears:
             grads = [kernels.through_activation(spec, grads[0], slope)]
         if given.x in run.wanted:
@@ -152,7 +159,8 @@ class Linear(Pass):
         if self._recomputer:
             x = self._recomputer.recompute(run)
             x = x if x.dtype == spec.dtype else kernels.linear_operands(spec, x, weights, True)[0]
-        bias_grads = [*map(grad_buffer, biases)]
+        pairs = zip(biases, bias_dtypes, strict=True)
+        bias_grads = [None if bias is None else empty_like(bias, dtype) for bias, dtype in pairs]
         weight_grads = sums or [*map(empty_like, weights, weight_dtypes)]
         kernels.linear_parameter_grads(spec, grads, x, weight_grads, bias_grads, bool(sums))
         for place, grad in zip(given.biases, bias_grads, strict=True):
@@ -175,7 +183,7 @@ class Norm(Pass):
         weight, bias, eps, is_rms = [values[i] for i in given.norm]
         if self.feeds_linears and run.kernels.is_for_gpu:
             dtype = run.dtype  # which spares them a cast
-        elif run.widens or (residual is not None and residual.dtype != x.dtype):
+        elif (residual is not None and residual.dtype != x.dtype) or (run.is_mixed and x.is_cuda):
             dtype = torch.float32
         else:
             dtype = x.dtype
@@ -209,8 +217,8 @@ class Norm(Pass):
                 run.kernels, spec, grads[self.out], total, weight, bias, x_dtype, residual_dtype
             )
         )
-        run.add(given.x, x_grad)
-        run.add(given.residual, residual_grad)
+        run.add(given.x, x_grad, spec.rows, spec.width)
+        run.add(given.residual, residual_grad, spec.rows, spec.width)
 
 
 class HeadNorm(Pass):
@@ -231,7 +239,7 @@ class HeadNorm(Pass):
         x_grad, _, run.grads[self.given.norm.weight], _ = layer_norm.backward_pass(
             run.kernels, spec, head_grads, heads, weight, None, x.dtype, None
         )
-        run.add(self.given.x, x_grad.view_as(x))
+        run.grads[self.given.x] = x_grad.view_as(x)
 
 
 class Attention(Pass):
@@ -309,7 +317,7 @@ class Rotary(Pass):
     def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
         grad, spec = run.grads[self.out], RotarySpec(call.rows, call.width, backwards=True)
         run.kernels.rotary(spec, grad, saved[0], x_grad := empty_like(grad))
-        run.add(self.given.x, x_grad)
+        run.add(self.given.x, x_grad, spec.rows, spec.width)
 
 
 class Gate(Pass):
@@ -339,35 +347,30 @@ class Gate(Pass):
         self.recompute(run)
 
 
-class Drop(Pass):
-    def forward(self, run: Forward) -> Kept:
-        x, dropout = run.values[self.given.x], next(run.dropouts)
-        assert dropout is not None
-        run.values[self.out] = out = empty_like(x)
-        run.kernels.dropout(dropout, x, out)
-        return (dropout, x.dtype), ()
-
-    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
-        (dropout, dtype), grad = call, run.grads[self.out]
-        grad = grad if grad.dtype == dtype else grad.to(dtype)
-        run.kernels.dropout(dropout, grad, x_grad := empty_like(grad))
-        run.add(self.given.x, x_grad)
-
-
 class Add(Pass):
+    """Without `x`, it is dropout."""
+
     def __init__(self, step: Step, plan: Plan, earlier: dict[int, Pass]) -> None:
         super().__init__(step, plan, earlier)
-        later = plan.steps[plan.steps.index(step) + 1 :]
-        assert not any(step.inputs & other.inputs for other in later), "a sum's terms end in it"
+        terms, later = {self.given.x, self.given.change}, plan.steps[plan.steps.index(step) + 1 :]
+        assert not any(terms & other.inputs for other in later), "a sum's terms end in it"
 
     def forward(self, run: Forward) -> Kept:
-        x, change = run.values[self.given.x], run.values[self.given.change]
-        run.values[self.out] = out = empty_like(x, torch.promote_types(x.dtype, change.dtype))
-        run.kernels.add(x, change, out)
-        return None, ()
+        given, values = self.given, run.values
+        x, change, rows = values[given.x], values[given.change], values[given.rows]
+        dropout = next(run.dropouts) if self.drops else None
+        spec = AddSpec(change.shape[0] if rows is None else rows, values[given.width], dropout)
+        dtype = change.dtype if x is None or x.dtype == change.dtype else torch.float32
+        values[self.out] = out = empty_like(change, dtype)
+        run.kernels.add(spec, x, change, out)
+        return (spec, change.dtype), ()
 
     def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
-        run.grads[self.given.x] = run.grads[self.given.change] = run.grads[self.out]
+        (spec, dtype), grad = call, run.grads[self.out]
+        run.grads[self.given.x] = run.grads[self.given.change] = grad
+        if spec.dropout is not None or grad.dtype != dtype:
+            run.grads[self.given.change] = change_grad = empty_like(grad, dtype)
+            run.kernels.add(spec, None, grad, change_grad)
 
 
 class Take(Pass):
@@ -383,7 +386,7 @@ class Take(Pass):
         (spec, shape, dtype), grad = call, run.grads[self.out]
         x_grad = empty(shape, dtype, grad.device)
         run.kernels.embedding_backward(spec, saved[0], grad, x_grad)
-        run.add(self.given.x, x_grad)
+        run.add(self.given.x, x_grad, *shape)
 
 
 class Put(Pass):
@@ -400,7 +403,6 @@ PASSES: dict[str, type[Pass]] = {
     "attention": Attention,
     "rotary": Rotary,
     "gate": Gate,
-    "dropout": Drop,
     "add": Add,
     "take": Take,
     "put": Put,

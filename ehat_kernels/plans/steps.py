@@ -139,11 +139,18 @@ class Steps:
     ) -> Tensor:
         return gated(gate, up, activation, rows=rows, width=width)
 
-    def dropout(self, x: Tensor, rate: Rate) -> Tensor:
-        return dropout(x, rate)
-
-    def add(self, x: Tensor, change: Tensor) -> Tensor:
-        return x + change
+    def add(
+        self,
+        x: Tensor | None,
+        change: Tensor,
+        *,
+        rows: SizeLike | None,
+        width: SizeLike,
+        rate: Rate = 0.0,
+    ) -> Tensor:
+        """`x + dropout(change, rate)`, where `x` may be left out."""
+        change = dropout(change, rate)
+        return change if x is None else x + change
 
     def take(self, x: Tensor, numbers: Tensor, *, rows: SizeLike, width: SizeLike) -> Tensor:
         """The rows of `x` that have the first `rows` of these numbers."""

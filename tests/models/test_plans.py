@@ -167,7 +167,7 @@ def test_a_chain_takes_any_view_and_refuses_what_it_cannot_read(odd):
     x, view = torch.randn(3, 4), torch.randn(9, 7)[1::2, 2:5].T
 
     def added(given):
-        launch = plans.bind(lambda steps, x, operands: steps.add(x, *operands), [given])
+        launch = plans.bind(lambda steps, x, more: steps.add(x, *more, rows=3, width=4), [given])
         return plans.Chain(plans.kernels_for(x), [launch])(x)
 
     assert torch.equal(added(view), x + view)

@@ -26,15 +26,22 @@ class Launches(TorchDispatchMode):
 
     def __enter__(self):
         from ehat_kernels.backends.triton.launch import Kernel
+        from ehat_kernels.backends.triton.tape import Tape
 
-        run = Kernel.__call__
+        run, replay = Kernel.__call__, Tape.__call__
 
         def counted(*args, **options):
             self.kernels += 1
             with _disable_current_modes():
                 return run(*args, **options)
 
+        def counted_tape(tape, *args):
+            self.kernels += len(tape.launches)
+            with _disable_current_modes():
+                return replay(tape, *args)
+
         self._patches.enter_context(mock.patch.object(Kernel, "__call__", counted))
+        self._patches.enter_context(mock.patch.object(Tape, "__call__", counted_tape))
         return super().__enter__()
 
     def __exit__(self, *details):

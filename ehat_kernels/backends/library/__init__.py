@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...size import Size
+from ...size import Size, capacity
 from .. import host
 from ..interface import AttentionSpec, Kernels, LinearSpec
 from . import attention, linear
@@ -19,6 +19,7 @@ from .abilities import Abilities
 # In multiply-adds, where by estimate an H100's time passes the host's.
 _LARGE_PRODUCT, _LARGE_ATTENTION = 2**32, 2**29
 _FEW_ROWS = 64  # as in a decoding step, for which Triton has too few tiles
+_TAPES_GAIN = 4
 
 _KEPT = "layer_norm_forward layer_norm_backward embedding_forward embedding_backward"
 _KEPT += " dropout cross_entropy divergence rotary gate add adamw adamw_zeroes_grads"
@@ -26,6 +27,8 @@ _KEPT += " dropout cross_entropy divergence rotary gate add adamw adamw_zeroes_g
 
 class LibraryKernels(Kernels):
     """It takes every product, and so waits for a GPU to read any `Size`."""
+
+    casts_biases = True
 
     def __init__(self, own: Kernels, abilities: Abilities) -> None:
         self._own, self._abilities, self.is_for_gpu = own, abilities, abilities.is_gpu
@@ -70,6 +73,14 @@ class GpuAuto(LibraryKernels):
     """`auto` on a GPU. The library takes the calls that keep the card busy, unless it would have
     to wait for something that only the device knows. In smaller ones the host sets the pace, and
     eHAT's kernels take half as many launches."""
+
+    casts_biases, has_tapes = False, True
+
+    def for_tape(self, spec: LinearSpec) -> Kernels | None:
+        """Without a tape a layer takes the host several times as long, so the library must have
+        that much more to gain."""
+        smaller = spec._replace(rows=capacity(spec.rows) // _TAPES_GAIN)
+        return self._own if self.for_product(smaller, True) is self._own else None
 
     def for_product(self, spec: LinearSpec, for_backward: bool) -> Kernels:
         m, k, n, dtype = spec[:4]

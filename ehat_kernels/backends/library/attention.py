@@ -1,8 +1,9 @@
 """Attention by torch's fused kernels, whose own autograd nodes give the gradients."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,21 @@ from .abilities import Abilities
 _FLASH_HEAD = 192  # wider heads have no backward pass with dropout on consumer cards
 
 
+class _Route(NamedTuple):
+    """`split` lays out a batch as `mix` takes it, and `merge` undoes that. Each is the other's
+    gradient, so autograd records only `mix`."""
+
+    mix: Callable[..., Tensor]
+    split: Callable[[Tensor], Tensor] = lambda x: x
+    merge: Callable[[Tensor], Tensor] = lambda x: x
+
+
+class _Graph(NamedTuple):
+    route: _Route
+    leaves: list[Tensor]
+    out: Tensor
+
+
 def forward(
     can: Abilities, spec: AttentionSpec, qkv: Sequence[Tensor], for_backward: bool
 ) -> tuple[Tensor, Tensor]:
@@ -24,9 +40,10 @@ def forward(
     lives exactly as long as the op's saved tensors."""
     token = torch.empty(0)
     if not for_backward:
-        return _attend(can, spec, *qkv), token
-    vars(token)["graph"] = out, _ = _recorded(can, spec, qkv)
-    return out.detach(), token
+        route = _route(can, spec, *qkv)
+        return route.merge(_mixed(route, spec, [*map(route.split, qkv)])), token
+    vars(token)["graph"] = graph = _recorded(can, spec, qkv)
+    return graph.route.merge(graph.out.detach()), token
 
 
 def backward(
@@ -36,83 +53,92 @@ def backward(
     if graph is None:  # activation checkpointing has let go of the token
         with torch.autocast(grad.device.type, enabled=False):
             graph = _recorded(can, spec, qkv)
-    return torch.autograd.grad(graph[0], graph[1], grad, retain_graph=True, materialize_grads=True)
+    route, leaves, out = graph
+    grad = route.split(grad)
+    grads = torch.autograd.grad(out, leaves, grad, retain_graph=True, materialize_grads=True)
+    return [*map(route.merge, grads[:3]), *grads[3:]]
 
 
-def _recorded(
-    can: Abilities, spec: AttentionSpec, qkv: Sequence[Tensor]
-) -> tuple[Tensor, list[Tensor]]:
-    leaves = [x.detach().requires_grad_() for x in qkv]
-    bias = spec.bias
-    if bias is not None and bias.values.requires_grad:
-        leaves.append(bias.values.detach().requires_grad_())
-        spec = spec._replace(bias=bias._replace(values=leaves[3]))
-    # These hooks hide the inner graph from checkpointing's, which would run the layer once more.
-    with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
-        return _attend(can, spec, *leaves[:3]), leaves
+def _recorded(can: Abilities, spec: AttentionSpec, qkv: Sequence[Tensor]) -> _Graph:
+    more = []
+    if (bias := spec.bias) is not None and bias.values.requires_grad:
+        more.append(bias.values.detach().requires_grad_())
+        spec = spec._replace(bias=bias._replace(values=more[0]))
+    route = _route(can, spec, *qkv)
+    leaves = [route.split(x).detach().requires_grad_() for x in qkv]
+    # Hooks of its own hide the inner graph from checkpointing's, which would run the layer again.
+    is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    hidden = saved_tensors_hooks(Tensor.detach, Tensor.detach) if is_hooked else nullcontext()
+    with torch.enable_grad(), hidden:
+        return _Graph(route, leaves + more, _mixed(route, spec, leaves))
 
 
-@contextmanager
-def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+def _mixed(route: _Route, spec: AttentionSpec, qkv: list[Tensor]) -> Tensor:
     """Fused attention takes no generator, and its mask must follow the op's seed."""
+    (rate, seed), device = host.read_dropout(spec.dropout), qkv[0].device
+    if not 0 < rate < 1:
+        return route.mix(*qkv, 0.0)
     is_gpu = device.type == "cuda"
     generator = torch.cuda.default_generators[device.index] if is_gpu else torch.default_generator
     state = generator.get_state()
     generator.manual_seed(seed)
     try:
-        yield
+        return route.mix(*qkv, rate)
     finally:
         generator.set_state(state)
 
 
-def _attend(can: Abilities, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    rate, seed = host.read_dropout(spec.dropout)
-    if not 0 < rate < 1:
-        return _fused(can, spec, q, k, v, 0.0) if rate == 0 else reference.attention(spec, q, k, v)
-    with _seeded(q.device, seed):
-        return _fused(can, spec, q, k, v, rate)
-
-
-def _fused(
-    can: Abilities, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, rate: float
-) -> Tensor:
+def _route(can: Abilities, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> _Route:
+    if host.read_dropout(spec.dropout)[0] == 1:
+        return _Route(lambda q, k, v, _: reference.attention(spec, q, k, v))
     heads, width, scale = host.read_heads(spec)
-    size, (batch, rows, _), keys = width // heads, q.shape, k.size(1)
+    size, (batch, rows, channels), (_, keys, key_width) = width // heads, q.shape, k.shape
     packing = _packing(spec, q, k)
-    is_plain = spec.key_mask is None and width == q.size(2) and type(spec.key_length) is int
-    is_plain &= k.size(2) == v.size(2) == width // host.read_group(spec)
+    is_plain = spec.key_mask is None and width == channels and type(spec.key_length) is int
+    is_plain &= key_width == v.shape[2] == width // host.read_group(spec)
     if packing is not None:
-        is_plain &= all(own.shortest > 0 for own in packing)
-        is_plain &= (packing[0].rows, packing[1].rows) == (rows, keys)
+        is_plain &= packing[0].shortest > 0 and packing[1].shortest > 0
+        is_plain &= packing[0].rows == rows and packing[1].rows == keys
     if not (is_plain and spec.bias is None and batch and rows and keys and scale > 0):
-        return _masked(can, spec, q, k, v, rate)
+        return _Route(partial(_masked, can, spec))
 
     causal, is_near = spec.reach_ahead == 0, spec.reach_back < UNLIMITED
-    is_ragged = packing is not None and any(own.shortest < own.longest for own in packing)
+    is_ragged = packing is not None and any(x.shortest < x.longest for x in packing)
     # SDPA's own causal mask puts the first query at the first key.
     is_square = rows == keys if packing is None else packing[0].lengths == packing[1].lengths
     needs_mask = is_near or (causal and not is_square)
     if packing is not None and (is_ragged or needs_mask) and has_flash(can, spec, q, size):
-        q, k, v = (_aligned(x.view(x.size(1), -1, size), can) for x in (q, k, v))
-        out = _flash(spec, packing, q, k, v, rate, scale)
-        return (out if size % 8 == 0 else out[..., :size]).reshape(1, rows, width)
+        return _Route(
+            lambda q, k, v, rate: _flash(spec, packing, q, k, v, rate, scale),
+            lambda x: _aligned(x.reshape(x.shape[1], -1, size), can),
+            lambda x: _cut(x, size).reshape(1, x.shape[0], -1),
+        )
     if needs_mask:
-        return _masked(can, spec, q, k, v, rate)
+        return _Route(partial(_masked, can, spec))
 
-    mask = None
-    if packing is not None:
-        batch = len(packing[0].lengths)
-        if is_ragged:
-            queries, others = (own.padding for own in packing)
-            q = q.index_select(1, queries.rows)
-            k, v = (x.index_select(1, others.rows) for x in (k, v))
-            mask = None if causal else others.real[:, None, None]
-    split = (x.reshape(batch, -1, x.size(2) // size, size) for x in (q, k, v))
-    q, k, v = (_aligned(x, can).transpose(1, 2) for x in split)
-    out = mix(can, spec, (q, k, v), mask, rate, causal, scale)
-    out = (out if out.size(3) == size else out[..., :size]).transpose(1, 2)
-    out = out.reshape(batch if packing is None else 1, -1, width)
-    return out.index_select(1, queries.slots) if is_ragged else out
+    sequences = batch if packing is None else len(packing[0].lengths)
+
+    def split(x: Tensor) -> Tensor:
+        return _aligned(x.reshape(sequences, -1, x.shape[2] // size, size), can).transpose(1, 2)
+
+    def merge(x: Tensor) -> Tensor:
+        return _cut(x, size).transpose(1, 2).reshape(batch, -1, x.shape[1] * size)
+
+    if packing is None or not is_ragged:
+        return _Route(lambda *x: mix(can, spec, x[:3], None, x[3], causal, scale), split, merge)
+    queries, others = (side.padding for side in packing)
+
+    def padded(q: Tensor, k: Tensor, v: Tensor, rate: float) -> Tensor:
+        sides = (q, queries), (k, others), (v, others)
+        qkv = [split(x.index_select(1, side.rows)) for x, side in sides]
+        mask = None if causal else others.real[:, None, None]
+        return merge(mix(can, spec, qkv, mask, rate, causal, scale)).index_select(1, queries.slots)
+
+    return _Route(padded)
+
+
+def _cut(x: Tensor, size: int) -> Tensor:
+    return x if x.shape[-1] == size else x[..., :size]
 
 
 def _packing(spec: AttentionSpec, q: Tensor, k: Tensor) -> tuple[Offsets, Offsets] | None:

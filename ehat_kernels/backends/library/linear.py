@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...memory import empty_twin
-from ..host import block, linear_sizes
+from ..host import linear_sizes
 from ..interface import LinearSpec
 from .abilities import Abilities
 
@@ -17,6 +17,15 @@ _APPROXIMATIONS = {"gelu": "none", "gelu_tanh": "tanh"}
 # cuBLAS's fast 16-bit kernels need sizes that 8 divides. Below this many multiply-adds, the copies
 # that pad the operands would cost more than they gain.
 PADDED_WORK = 2**32
+
+
+def block(x: Tensor, rows: int, cols: int) -> Tensor:
+    """One operator, where slicing takes two."""
+    height, width = x.shape
+    if height == rows and width == cols:
+        return x
+    is_inside = rows <= height and cols <= width
+    return x.as_strided((rows, cols), x.stride()) if is_inside else x[:rows, :cols]
 
 
 def operands(spec: LinearSpec, x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
@@ -34,17 +43,17 @@ def operands(spec: LinearSpec, x: Tensor, weights: Sequence[Tensor]) -> list[Ten
 
 def _multiply(can: Abilities, a: Tensor, b: Tensor, out: Tensor, addend: Tensor | None) -> None:
     """out = a @ b + addend, where `out` may be wider than the operands, and be the addend."""
-    (m, k), n = a.shape, out.size(1)
-    if a.is_cpu and a.dtype == torch.bfloat16 and a.stride(1) == 1:
+    (m, k), n, dtype = a.shape, out.shape[1], a.dtype
+    if dtype == torch.bfloat16 and not a.is_contiguous() and a.is_cpu and a.stride(1) == 1:
         a = a.contiguous()  # torch's AMX kernels read past a row's end, and NaN times 0 is NaN
-    if m * n * k >= PADDED_WORK and can.is_gpu and a.element_size() == 2:
+    if m * n * k >= PADDED_WORK and can.is_gpu and dtype.itemsize == 2:
         # Only a dimension along which some matrix is stored matters, and never the tokens'.
         by_rows = a.stride(1) == 1
         more_m, more_k, more_n = 0 if by_rows else -m % 8, -k % 8 if by_rows else 0, -n % 8
         if more_m or more_k or more_n:
             a, b = _padded(a, more_m, more_k), _padded(b, more_k, more_n)
             return _finish(torch.mm(a, b, out=a.new_empty(len(a), b.size(1)))[:m, :n], out, addend)
-    if out.dtype == a.dtype:
+    if out.dtype == dtype:
         torch.mm(a, b, out=out) if addend is None else torch.addmm(addend, a, b, out=out)
     elif not can.widens or out.dtype != torch.float32:
         _finish(torch.mm(a, b, out=a.new_empty(m, n)), out, addend)
@@ -78,7 +87,8 @@ def forward(
     x = block(x, m, k)
     for weight, bias, out in zip(weights, biases, outs, strict=True):
         if bias is not None:
-            bias = (bias if bias.numel() == n else bias[:n]).to(spec.dtype)
+            bias = bias if bias.numel() == n else bias[:n]
+            bias = bias if bias.dtype == spec.dtype else bias.to(spec.dtype)
         out = block(out, m, n)
         before = out if slope is None else block(slope, m, n)
         _multiply(can, x, block(weight, n, k).t(), before, bias)

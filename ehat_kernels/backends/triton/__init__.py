@@ -1,8 +1,9 @@
 """The Triton kernels. They read every `Size` on the device, and never wait for it."""
 
-from ..interface import Kernels
+from ..interface import Kernels, LinearSpec
 from . import (
     adamw,
+    add,
     attention,
     card,
     cross_entropy,
@@ -21,7 +22,10 @@ __all__ = ["TritonKernels", "device_type"]
 
 
 class TritonKernels(Kernels):
-    is_for_gpu = adamw_zeroes_grads = True
+    is_for_gpu = has_tapes = adamw_zeroes_grads = True
+
+    def for_tape(self, spec: LinearSpec) -> Kernels | None:
+        return self
 
     check_device = staticmethod(card.check)
     linear_operands = staticmethod(twins.linear_operands)
@@ -35,6 +39,7 @@ class TritonKernels(Kernels):
     embedding_forward = staticmethod(embedding.embedding_forward)
     embedding_backward = staticmethod(embedding.embedding_backward)
     dropout = staticmethod(dropout.dropout)
+    add = staticmethod(add.add)
     cross_entropy = staticmethod(cross_entropy.cross_entropy)
     divergence = staticmethod(divergence.divergence)
     rotary = staticmethod(rotary.rotary)

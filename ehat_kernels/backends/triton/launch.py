@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import copy_context
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ from ...size import SizeLike
 from ..interface import Dropout
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
-_PROFILERS = triton.knobs.runtime.launch_enter_hook.calls  # which only Triton's own path calls
+PROFILERS = triton.knobs.runtime.launch_enter_hook.calls  # which only Triton's own path calls
 # `torch.cuda.current_device` would first look whether CUDA has been started.
 _current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
+# By thread, what takes its launches while a tape is made.
+observers: dict[int, Callable[..., None]] = {}
 
 
 def device_type() -> str:
@@ -48,14 +51,7 @@ class Kernel:
         self.jitted = triton.jit(function, do_not_specialize=fixed)
         self.variants: dict[Hashable, tuple[Any, ...]] = {}
 
-    def __call__(self, programs: int, device: torch.device, *args: Any, **options: object) -> None:
-        """Launches on one grid axis, since the others end at 65,535, and on the tensors' device."""
-        if programs == 0:
-            return
-        index = device.index
-        if index is not None and index != _current_device():
-            with torch.cuda.device(index):
-                return self(programs, device, *args, **options)
+    def key(self, index: int | None, args: Sequence[Any], options: dict[str, object]) -> Hashable:
         kinds = [index, *options.values()]
         for i in self._tensors:
             x = args[i]
@@ -64,8 +60,20 @@ class Kernel:
             for x in args[i] or ():
                 kinds.append(x.dtype if x.data_ptr() % 16 == 0 else (x.dtype,))
             kinds.append(None)
-        variant = self.variants.get(key := tuple(kinds))
-        if variant is not None and not _PROFILERS:
+        return tuple(kinds)
+
+    def __call__(self, programs: int, device: torch.device, *args: Any, **options: object) -> None:
+        """Launches on one grid axis, since the others end at 65,535, and on the tensors' device."""
+        if programs == 0:
+            return
+        index = device.index
+        if index is not None and index != _current_device():
+            with torch.cuda.device(index):
+                return self(programs, device, *args, **options)
+        if observers and (observer := observers.get(get_ident())):
+            return observer(self, programs, device, args, options)
+        variant = self.variants.get(key := self.key(index, args, options))
+        if variant is not None and not PROFILERS:
             launch, stream_of, handles, constants = variant
             launch(programs, 1, 1, stream_of(index), *handles, *args, *constants)
             return
