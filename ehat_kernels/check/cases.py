@@ -10,6 +10,7 @@ from torch import Tensor
 import ehat_kernels as ek
 
 from .compare import assert_accurate, compare, outputs_and_grads
+from .layer_case import check_recorded_layer
 
 Check = Callable[[], object]
 
@@ -98,6 +99,7 @@ def checks(backend: str, device: str, dtype: torch.dtype) -> Iterator[tuple[str,
 
     yield "divergence", case(distilled, x=randn(4, 20), weight=table)
     yield "dropout", case(partial(ek.dropout, rate=0.3), x=randn(5, 59))
+    yield "a recorded layer", partial(check_recorded_layer, backend, randn)
     yield "AdamW", partial(_check_adamw, backend, weight, randn(144, 96).abs() + 0.1)
 
 

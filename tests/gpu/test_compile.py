@@ -19,7 +19,7 @@ MATMULS = {"linear_forward_kernel", "linear_input_grad_kernel", "linear_paramete
 OTHERS = (
     "attention dropout adamw adamw_count embedding_forward embedding_backward layer_norm_forward"
 )
-OTHERS += " layer_norm_backward layer_norm_sum cross_entropy divergence rotary gate"
+OTHERS += " layer_norm_backward layer_norm_sum cross_entropy divergence rotary gate add zero"
 KERNELS = MATMULS | {f"{name}_kernel" for name in OTHERS.split()}
 
 if os.environ.get("EHAT_COMPILE_ALL") == "1":
@@ -80,6 +80,12 @@ def test_gpt2s_step_fills_an_h100_with_its_fastest_instructions(offline, folder)
         assert variant["loops"], variant
         for loop in variant["loops"]:
             assert loop["wgmma"] and 16 in loop["async_copy_bytes"], variant
+
+
+def test_tritons_launcher_takes_a_tapes_plain_addresses(offline, folder):
+    result = offline("tests.support.tape_jobs.replay_a_layer", triton_folder=folder)
+    assert len(result["replayed"]) > 15 and result["replayed"] == result["rehearsed"]
+    assert result["reaches_its_tensors"]
 
 
 def test_faults_in_the_short_cut_are_seen_at_the_driver(offline):

@@ -28,8 +28,11 @@ from triton.compiler import CompiledKernel
 import ehat
 import ehat_kernels as ek
 from bench.workload import replayed_step
+from ehat_kernels.backends.interface import AddSpec, Dropout
+from ehat_kernels.backends.triton import TritonKernels, tape
 from ehat_kernels.backends.triton.launch import Kernel
 from ehat_kernels.ops import cross_entropy
+from ehat_kernels.plans import taped
 
 from .driver import SHARED_KIB, activate, pretend_driver
 from .models import tiny_batch, tiny_config
@@ -103,7 +106,9 @@ def op_calls(dtype):
         outs.append(ek.sliced_cross_entropy(x, weight, bias, labels, teacher=teacher))
     torch.autograd.backward(outs, [torch.zeros_like(out) for out in outs])
     for active_only in False, True:
-        ek.SlicedAdamW([weight], active_only=active_only).step()
+        ek.SlicedAdamW([weight], active_only=active_only).step(zero_grads=active_only)
+    TritonKernels.add(AddSpec(100, 540, Dropout(0.1, 2**61, None)), x.float(), x, x.float())
+    tape.zero_kernel(1, x.device, x, 1, BLOCK=4096)
 
 
 def main_loops(sass):
@@ -201,6 +206,7 @@ def compile_variants(arch, dtype, scope):
         return is_repeat
 
     report = pretend_driver(int(arch), on_launch)
+    taped.SIGHTINGS = float("inf")  # a rehearsal would add launches; tape_jobs.py has one
     if scope == "one":
         triton.knobs.runtime.jit_cache_hook = skip_repeats
 
