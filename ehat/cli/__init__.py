@@ -21,6 +21,7 @@ from . import (
     search,
     sort,
     train,
+    tune,
 )
 from .flags import parse
 
@@ -36,6 +37,7 @@ COMMANDS = {
     "export": export,
     "average": average,
     "check": check,
+    "tune": tune,
 }
 
 

@@ -42,10 +42,14 @@ def _version(package: str) -> str:
         return "not installed"
 
 
+def child_environment() -> dict[str, str]:
+    """A child must import the eHAT that is running, not an unbuilt checkout in its folder."""
+    return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+
+
 def _events(name: str) -> list[Record]:
     """What the child reported. A crash becomes an error in the check that it had started."""
-    # It must import the eHAT that is running, and not an unbuilt checkout in the current folder.
-    variables, pipe = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, subprocess.PIPE
+    variables, pipe = child_environment(), subprocess.PIPE
     with subprocess.Popen([*CHILD, name], env=variables, stdout=pipe, stderr=pipe) as child:
         try:
             output, errors = child.communicate(timeout=TIME_LIMIT_S)

@@ -33,3 +33,10 @@ def test_a_split_fills_an_h100_with_large_tiles(offline, folder):  # noqa: F811
     for loop in product["loops"]:
         assert loop["wgmma"] and min(loop["async_copy_bytes"]) >= 8, product
         assert loop["plain_loads"] == loop["spills"] == 0, product
+
+
+def test_the_tuner_compiles_in_a_pool_all_that_it_will_launch(offline, folder):  # noqa: F811
+    result = offline(f"{JOBS}.compile_ahead", triton_folder=folder)
+    assert len(result["ahead"]) == 4 and "MainThread" not in result["ahead"]
+    assert result["launches_ahead"] == 0 and result["later"] == []
+    assert result["driver"] == {"launches": 4, "by_short_cut": 0, "mismatches": []}

@@ -7,8 +7,9 @@ import time
 import pytest
 import torch
 
-from ehat_kernels.backends.triton import blocks, tiles
-from tools.gpu_report import check, cpu, digest, processes, steps, sweep
+from ehat.cli import build_parsers
+from tools.gpu_report import __main__ as report
+from tools.gpu_report import check, cpu, digest, processes, steps
 
 from ..support.backends import HAS_GPU, needs_triton
 
@@ -41,23 +42,16 @@ def test_every_side_trains_the_same_model():
     assert "| GPT-2, 2 × 1,024 | plain | 1.00× |" in text and len(text) < 10_000
 
 
-def test_the_package_loads_the_sweeps_table(tmp_path, monkeypatch, request):
-    names = [name for name in sweep.cases(False) if name.startswith(("weight", "attention key"))]
-    rows = rows_of(sweep, *names)
-    assert [type(took) for row in rows for _, took in row["times"]] == [float] * (12 + 6)
-    for row in rows:
-        row["times"][-2][1], row["times"][-1][1] = 1e-9, "wrong"
-    table = {"card": "cpu", "tiles": digest.best_tiles(rows)}
-    (tmp_path / "tiles.json").write_text(json.dumps(table))
-    (tmp_path / "other.json").write_text(json.dumps({"card": "H0", "tiles": {"no such row": []}}))
-
-    monkeypatch.setattr(tiles, "TUNED", tmp_path)
-    tiles.table.cache_clear()
-    request.addfinalizer(tiles.table.cache_clear)
-    assert tiles.table(torch.device("cpu")) == tiles.DEFAULTS | {
-        "weight gradient, small": tiles.TILE_CANDIDATES[-2],
-        "attention key gradient, aligned": blocks.CANDIDATES["attention forward, any"][-2],
-    }
+def test_the_tuner_leaves_its_table_in_the_reports_folder(tmp_path, monkeypatch):
+    run, commands = processes.Run(tmp_path, on_gpu=True), []
+    run.deadline = time.time() + 900
+    run._child = lambda command, _: commands.append(command) or (None, "forward, large  93%")
+    monkeypatch.setattr(processes.shutil, "which", lambda program: program)
+    report.tune(run)
+    args = build_parsers()[0].parse_args(commands[0][3:])
+    assert (args.command, args.output) == ("tune", str(tmp_path / "tiles.json"))
+    assert 0 < args.limit_s < 900
+    assert "forward, large  93%" in digest.summary(MACHINE, run.rows())
 
 
 WORKER = """

@@ -2,13 +2,16 @@
 
 import threading
 from dataclasses import asdict
+from functools import partial
 
 import torch
+import triton
 from triton.runtime import _allocation
 
 import ehat_kernels as ek
 from ehat_kernels.backends.interface import LinearSpec
 from ehat_kernels.backends.triton import linear, tiles
+from ehat_kernels.tuning.compiling import compile_launches
 
 from .driver import pretend_driver
 from .offline import inspect
@@ -52,8 +55,8 @@ def compile_descriptors(arch="90", candidate="2"):
 
     report = pretend_driver(int(arch), on_launch)
     _allocation.set_allocator(users_allocator)
-    tile = tiles.DESCRIPTOR_CANDIDATES[int(candidate)]
-    tiles.use(descriptor_rows(tile._replace(splits=8)), CPU)
+    tile = tiles.DESCRIPTOR_CANDIDATES[tiles.LONG + tiles.DESCRIBED][int(candidate)]
+    tiles.use(descriptor_rows(tile), CPU)
     products(768)
     thread = threading.Thread(target=products, args=[540])
     thread.start()
@@ -73,3 +76,24 @@ def compile_split():
     report = pretend_driver(90, lambda one: found.append(inspect(one.kernel) | {"grid": one.grid}))
     products(540)
     return {"variants": found[2:], "driver": asdict(report)}
+
+
+def compile_ahead():
+    """The threads that compiled, and how often, before and during the launches."""
+    threads, compile_source = [], triton.compiler.compile
+
+    def noting(*args, **options):
+        threads.append(threading.current_thread().name)
+        return compile_source(*args, **options)
+
+    report, triton.compiler.compile = pretend_driver(90, lambda launch: None), noting
+    tiles.use(descriptor_rows(tiles.DESCRIPTOR_CANDIDATES[tiles.LONG + tiles.DESCRIBED][2]), CPU)
+    compile_launches([partial(products, 540)])
+    ahead, launches_ahead = list(threads), report.launches
+    products(540)
+    return {
+        "ahead": ahead,
+        "later": threads[len(ahead) :],
+        "launches_ahead": launches_ahead,
+        "driver": asdict(report),
+    }

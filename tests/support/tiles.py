@@ -14,8 +14,8 @@ MATMUL_ROWS = [
 
 
 def forget_tables():
-    tiles.table.cache_clear()
-    tiles.matmul_plan.cache_clear()
+    for remembered in tiles.tuned, tiles.table, tiles.matmul_plan:
+        remembered.cache_clear()
 
 
 def descriptor_rows(tile):

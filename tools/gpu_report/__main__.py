@@ -6,7 +6,6 @@ the CPU, with tiny sizes.
 """
 
 import argparse
-import json
 import os
 import platform
 import re
@@ -25,7 +24,8 @@ from . import digest
 from .processes import ROOT, WORKER, Run
 
 # Each part's seconds. What one does not use goes to the next.
-PARTS = {"build": 85, "check": 60, "steps": 135, "sweep": 70, "tests": 130, "ncu": 30, "cpu": 50}
+PARTS = {"build": 85, "check": 60, "steps": 135, "tune": 70, "tests": 130, "ncu": 30, "cpu": 50}
+TUNER_START_S = 10  # for its imports, which come before its limit begins
 SHARDS = max((os.cpu_count() or 1) // 4, 1)
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rfE", "-p", "no:cacheprovider"]
 SANITIZED = ("linear_", "attention_", "layer_norm_", "cross_entropy_", "twins_", "decode_")
@@ -45,9 +45,17 @@ def build(run, others):
         run.command("build", "C++", command, NVCC="none")  # apart, so that nvcc may fail
         run.command("build", "CUDA C++", command)
 
-    warmed = [part for part in ("check", "steps", "sweep") if part in others and run.on_gpu]
+    warmed = [part for part in ("check", "steps") if part in others and run.on_gpu]
     shards = [(part, shard) for part in warmed for shard in range(SHARDS)]
     together(extensions, *(partial(run.warm, part, shard, SHARDS) for part, shard in shards))
+
+
+def tune(run):
+    """The table goes to the report's folder, and not to the user's cache."""
+    if run.has("nvidia-smi", "tune"):
+        limit_s = max(run.deadline - time.time() - TUNER_START_S, 1)
+        command = [sys.executable, "-m", "ehat", "tune", "--limit_s", str(limit_s)]
+        run.command("tune", "ehat tune", [*command, "--output", str(run.folder / "tiles.json")])
 
 
 def tests(run):
@@ -113,6 +121,7 @@ def main(words=None):
         "check": partial(
             together, *(partial(run.cases, "check", i, SHARDS) for i in range(SHARDS))
         ),
+        "tune": partial(tune, run),
         "tests": partial(tests, run),
         "ncu": partial(ncu, run),
     }
@@ -124,9 +133,6 @@ def main(words=None):
         work.get(part, partial(run.cases, part))()
 
     rows = run.rows()
-    if tiles := digest.best_tiles(rows):
-        table = {"card": next(row["card"] for row in rows if "card" in row), "tiles": tiles}
-        (run.folder / "tiles.json").write_text(json.dumps(table, indent=1) + "\n")
     text = digest.summary(machine, rows)
     (run.folder / "gpu-report.md").write_text(text + digest.logs(rows), encoding="utf-8")
     print(f"{text}\nThe logs and all results are in {run.folder}.")

@@ -1,37 +1,10 @@
-"""Turns the results into a short summary, and the sweep's into a tile table."""
+"""Turns the results into a short summary."""
 
-from collections import Counter, defaultdict
-from statistics import geometric_mean
+from collections import Counter
 
 MOST_CHARACTERS = 9_500
-_LEAST_GAIN = 1.02  # of a candidate over the default
 _COLUMNS = ("ms", "kernel ms", "GiB", "first step s", "loss")
 _OWN = ("linear_", "attention_", "layer_norm_", "twins_")
-
-
-def _candidates(rows):
-    """By row of the table: its default, and each sound candidate's time over the library's."""
-    ratios, defaults, unsound = defaultdict(lambda: defaultdict(list)), {}, set()
-    for row in (row for row in rows if "times" in row):
-        defaults[row["row"]] = tuple(row["default"])
-        for candidate, took in row["times"]:
-            if isinstance(took, str):
-                unsound.add((row["row"], tuple(candidate)))
-            else:
-                ratios[row["row"]][tuple(candidate)].append(took / row["library us"])
-    for name, own in ratios.items():
-        sound = {one: geometric_mean(r) for one, r in own.items() if (name, one) not in unsound}
-        if sound:
-            yield name, defaults[name], sound
-
-
-def best_tiles(rows):
-    table = {}
-    for name, default, ratios in _candidates(rows):
-        best = min(ratios, key=ratios.get)
-        is_close = default in ratios and ratios[default] < _LEAST_GAIN * ratios[best]
-        table[name] = default if is_close else best
-    return table
 
 
 def slowest_own_kernels(rows):
@@ -91,14 +64,9 @@ def summary(machine, rows):
             lines.append(f"- {row['case']}: {note[:160]}")
 
     lines += ["", *_table(["Step", "Side", "Gain", *_COLUMNS], _step_lines(rows))]
-    tiles, swept = best_tiles(rows), []
-    for name, default, ratios in _candidates(rows):
-        shares = [
-            f"{1 / ratios[one]:.0%}" if one in ratios else "" for one in (default, tiles[name])
-        ]
-        swept.append([name, shares[0], " ".join(map(str, filter(None, tiles[name]))), shares[1]])
-    if swept:
-        lines += ["", *_table(["Tile, at this share of the library", "Default", "Best", ""], swept)]
+    for row in rows:
+        if row["part"] == "tune" and "log" in row:
+            lines += ["", "```", *map(str.rstrip, row["log"].strip().splitlines()), "```"]
     if kernels := [*_kernel_lines(rows)]:
         lines += ["", "The slowest kernels, in ms a step:", *kernels]
     return "\n".join(lines)[:MOST_CHARACTERS] + "\n"

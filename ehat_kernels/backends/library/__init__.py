@@ -16,7 +16,7 @@ from ..interface import AttentionSpec, Kernels, LinearSpec
 from . import attention, linear
 from .abilities import Abilities
 
-# In multiply-adds, where by estimate an H100's time passes the host's.
+# In multiply-adds, where by estimate an H100's time passes the host's. `ehat tune` measures them.
 _LARGE_PRODUCT, _LARGE_ATTENTION = 2**32, 2**29
 _FEW_ROWS = 64  # as in a decoding step, for which Triton has too few tiles
 _TAPES_GAIN = 4
@@ -76,6 +76,15 @@ class GpuAuto(LibraryKernels):
 
     casts_biases, has_tapes = False, True
 
+    def __init__(self, own: Kernels, abilities: Abilities) -> None:
+        from ..triton.tiles import tuned  # Triton is optional, but eHAT's GPU kernels need it
+
+        super().__init__(own, abilities)
+        card = torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
+        thresholds = tuned(torch.device(card)).thresholds
+        self._large_product = thresholds.get("product", _LARGE_PRODUCT)
+        self._large_attention = thresholds.get("attention", _LARGE_ATTENTION)
+
     def for_tape(self, spec: LinearSpec) -> Kernels | None:
         """Without a tape a layer takes the host several times as long, so the library must have
         that much more to gain."""
@@ -88,13 +97,13 @@ class GpuAuto(LibraryKernels):
             return self._own
         if m <= _FEW_ROWS and not for_backward:
             return self if m > self._own.streamed_rows else self._own
-        return self if m * n * k >= _LARGE_PRODUCT or dtype == torch.float32 else self._own
+        return self if m * n * k >= self._large_product or dtype == torch.float32 else self._own
 
     def for_attention(self, spec: AttentionSpec, q: Tensor) -> Kernels:
         keys = spec.key_length if spec.lengths is None else spec.lengths[1].longest
         suits = (
             type(keys) is int
-            and (q.numel() * keys >= _LARGE_ATTENTION or q.dtype == torch.float32)
+            and (q.numel() * keys >= self._large_attention or q.dtype == torch.float32)
             and type(spec.heads) is type(spec.width) is type(spec.key_length) is int
             and not isinstance(spec.key_heads, Size)
             and (q.size(1) > 1 if spec.query_offsets is None else spec.lengths is not None)

@@ -18,6 +18,7 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 PROFILERS = triton.knobs.runtime.launch_enter_hook.calls  # which only Triton's own path calls
 # `torch.cuda.current_device` would first look whether CUDA has been started.
 _current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+COMPILER_OPTIONS: dict[str, object] = {"enable_fp_fusion": True}
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 # By thread, what takes its launches while a tape is made.
 observers: dict[int, Callable[..., None]] = {}
@@ -77,7 +78,7 @@ class Kernel:
             launch, stream_of, handles, constants = variant
             launch(programs, 1, 1, stream_of(index), *handles, *args, *constants)
             return
-        options = {"enable_fp_fusion": True, **options}
+        options = COMPILER_OPTIONS | options
         compiled = _with_scratch(device, self.jitted[programs,])(*args, **options)
         if compiled is not None:  # the interpreter compiles nothing
             stream_of = triton.runtime.driver.active.get_current_stream

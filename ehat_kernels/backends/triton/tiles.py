@@ -1,21 +1,18 @@
 """The tile table. A call's row depends on dtypes and capacities, never on the subnet.
 
 The defaults were chosen from the compiler's output, and fit the 99 KiB of shared memory of the
-smallest supported cards. `make gpu-report` times the candidates, and writes the winners to a file.
-In `tuned/`, that file replaces the defaults on the card that it names.
+smallest supported cards. `ehat tune` checks and times the candidates on a card, and its winners
+then replace the defaults there.
 """
 
-import json
 from functools import cache, lru_cache
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from . import blocks
+from . import blocks, tables
 from .launch import ceil_div
 
-TUNED = Path(__file__).parent / "tuned"
 PRODUCTS = ("forward", "input gradient", "weight gradient")
 DESCRIBED = ", descriptors"  # ends the name of a row for the calls that suit tensor descriptors
 GRAIN = 64  # a plan serves all counts of tokens that round up to the same multiple of this
@@ -40,10 +37,10 @@ _BY_SIZE = {
     "medium": Tile(128, 64, 64, 4, 3),
     "small": Tile(64, 64, 64, 4, 4),
 }
-_LONG = "weight gradient, long"  # of few tiles and many tokens
+LONG = "weight gradient, long"  # of few tiles and many tokens
 _MATMULS = {
     **{f"{name}, {size}": tile for name in PRODUCTS for size, tile in _BY_SIZE.items()},
-    _LONG: _BY_SIZE["large"]._replace(splits=8),
+    LONG: _BY_SIZE["large"]._replace(splits=8),
 }
 # The rows for descriptors have no default, since they must first pass their check on the card.
 DEFAULTS: dict[str, Any] = {
@@ -51,26 +48,45 @@ DEFAULTS: dict[str, Any] = {
     **{f"{name}, fp32": Tile(64, 64, 32, 4, 2) for name in PRODUCTS},
     **blocks.DEFAULTS,
 }
-TILE_CANDIDATES = (
+_WITH_POINTERS = [
     *_BY_SIZE.values(),
-    Tile(128, 128, 64, 8, 3),
-    Tile(128, 128, 64, 8, 4),
+    Tile(128, 128, 64, 8, 4, resident=1),
     Tile(128, 128, 64, 4, 3),
-    Tile(128, 128, 32, 8, 4, 128),
-    Tile(128, 256, 64, 8, 3),
-    Tile(128, 64, 64, 8, 4),
+    Tile(128, 256, 64, 8, 3, resident=1),
     Tile(64, 128, 64, 4, 4),
-    Tile(64, 64, 128, 4, 3),
     Tile(64, 32, 64, 4, 4),
-)
-DESCRIPTOR_CANDIDATES = (
+]
+_WITH_DESCRIPTORS = [
     Tile(128, 256, 64, 8, 3, resident=1),
     Tile(128, 128, 64, 8, 4, resident=1),
     Tile(128, 128, 64, 8, 3, 128),
     Tile(128, 128, 64, 4, 3),
     Tile(64, 128, 64, 4, 4),
     Tile(64, 64, 64, 4, 4, resident=3),
-)
+]
+
+
+def _for_long(tiles: list[Tile]) -> list[Tile]:
+    """Large tiles with a split, and small ones without."""
+    return [tile._replace(splits=8) if tile.rows * tile.cols >= 128**2 else tile for tile in tiles]
+
+
+PORTABLE_CANDIDATES: dict[str, list[Any]] = {
+    **dict.fromkeys(_MATMULS, _WITH_POINTERS),
+    LONG: _for_long(_WITH_POINTERS),
+    **blocks.CANDIDATES,
+}
+DESCRIPTOR_CANDIDATES: dict[str, list[Any]] = {
+    **{name + DESCRIBED: _WITH_DESCRIPTORS for name in _MATMULS},
+    LONG + DESCRIBED: _for_long(_WITH_DESCRIPTORS),
+}
+
+
+def candidates(device: torch.device) -> dict[str, list[Any]]:
+    """All that a tuned table may hold, by row. The interpreter has descriptors too."""
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0):
+        return PORTABLE_CANDIDATES
+    return PORTABLE_CANDIDATES | DESCRIPTOR_CANDIDATES
 
 
 class Plan(NamedTuple):
@@ -89,13 +105,13 @@ class Plan(NamedTuple):
 
 
 @cache
+def tuned(device: torch.device) -> tables.Table:
+    return tables.load(tables.empty_table(device), candidates(device), PORTABLE_CANDIDATES)
+
+
+@cache
 def table(device: torch.device) -> dict[str, Any]:
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
-    rows = dict(DEFAULTS)
-    for file in sorted(TUNED.glob("*.json")):
-        if (tuned := json.loads(file.read_bytes()))["card"] == card:
-            rows |= {name: type(rows[name])(*row) for name, row in tuned["tiles"].items()}
-    return rows
+    return DEFAULTS | tuned(device).tiles
 
 
 def row_of(product: str, tokens: int, height: int, width: int, count: int) -> str:
@@ -110,7 +126,7 @@ def row_of(product: str, tokens: int, height: int, width: int, count: int) -> st
         rows, cols = tokens, height if product == "forward" else width
     tiles = ceil_div(rows, 128) * ceil_div(cols, 128) * count
     if product == "weight gradient" and tiles < _PROCESSORS and tokens >= _MANY_TOKENS:
-        return _LONG
+        return LONG
     if rows <= _FEW_ROWS or 2 * tiles < _PROCESSORS:
         return f"{product}, small"
     return f"{product}, {'medium' if tiles < 2 * _PROCESSORS else 'large'}"

@@ -1,0 +1,44 @@
+"""`python -m ehat_kernels.tuning SECONDS [FILE]` tunes, and ends by printing a line of JSON."""
+
+import json
+import sys
+import time
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+
+def tune(limit_s: float, path: Path | None = None) -> dict[str, Any]:
+    """The summary of the findings, or an "error", or both."""
+    deadline = time.monotonic() + limit_s
+    if find_spec("triton") is None:
+        return {"error": "it needs: pip install triton"}
+    from . import worker
+    from .findings import Findings
+    from .journal import supervise
+
+    findings, ending = None, {}
+    try:
+        for result in supervise(worker.tune, deadline):
+            if isinstance(result, worker.Unavailable):
+                ending = {"error": result.reason}
+            elif isinstance(result, worker.Start):
+                findings = findings or Findings(result, path)
+            elif findings is not None:
+                findings.add(result)
+    except TimeoutError:
+        ending = {} if findings else {"error": "its time was up before it had found the card"}
+    except OSError as error:
+        ending = {"error": str(error)}
+    return (findings.summary() if findings else {}) | ending
+
+
+def main(limit_s: str, path: str | None = None) -> None:
+    print(json.dumps(tune(float(limit_s), None if path is None else Path(path))), flush=True)
+
+
+if __name__ == "__main__":
+    try:
+        main(*sys.argv[1:])
+    except KeyboardInterrupt:  # what was finished has been stored
+        sys.exit(130)

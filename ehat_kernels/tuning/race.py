@@ -1,0 +1,145 @@
+"""Finds each row's fastest candidate that is right."""
+
+from collections.abc import Iterable, Sequence
+from functools import cache, partial
+from statistics import geometric_mean
+from typing import Any, NamedTuple
+
+import torch
+
+from ..backends.triton import tiles
+from . import timing
+from .case import CaseMaker, Row
+from .compiling import compile_launches
+from .journal import Journal, Outcome
+
+LEAST_GAIN = 1.02  # a smaller one over the default may be noise
+
+
+class Verdict(NamedTuple):
+    """Speeds are relative to the library's."""
+
+    row: str
+    winner: Any  # None if no candidate is sound, or if the row's rival is as fast
+    speed: float | None
+    default_speed: float | None
+
+
+class Rejection(NamedTuple):
+    rows: Sequence[str]  # all that the kernel serves
+    kernel: str
+    candidate: Any
+    problem: str
+    is_fault: bool
+
+
+def use_only(rows: dict[str, Any], device: torch.device) -> None:
+    """These rows over the defaults, whatever an earlier table holds."""
+    tiles.use(tiles.DEFAULTS | dict.fromkeys(tiles.DESCRIPTOR_CANDIDATES) | rows, device)
+
+
+class Race:
+    """Of a group of rows, whose kernels are compiled together."""
+
+    def __init__(self, rows: Sequence[Row], journal: Journal, device: torch.device) -> None:
+        self._rows, self._journal, self._device = rows, journal, device
+        self._rejected: set[tuple[str, Any]] = set()
+
+    def run(self) -> dict[str, Any]:
+        """Reports each rejection and each verdict as it comes, and returns the winners.
+
+        Every candidate is checked in the variant that is timed. Only one that would win is
+        compiled and checked in all the others, since compiling takes most of the time.
+        """
+        entries = [(row, one) for row in self._rows for one in row.candidates]
+        self._compile("timed", [(row, one, next(iter(row.checks))) for row, one in entries])
+        speeds = {row.name: self._speeds(row) for row in self._rows}
+
+        leaders = []
+        for row in self._rows:
+            to_beat = max(speeds.get(row.rival or "", {}).values(), default=0.0)
+            for leader in self._ranking(row, speeds[row.name], to_beat)[:1]:
+                leaders += [(row, leader, label) for label in row.checks]
+        self._compile("leaders", leaders)
+
+        verdicts: dict[str | None, Verdict] = {}
+        for row in self._rows:
+            found, rival = speeds[row.name], verdicts.get(row.rival)
+            ranking = self._ranking(row, found, to_beat=(rival and rival.speed) or 0.0)
+            winner = next((one for one in ranking if self._passes_all(row, one)), None)
+            default_speed = found.get(tiles.DEFAULTS.get(row.name))
+            verdicts[row.name] = Verdict(row.name, winner, found.get(winner), default_speed)
+            self._journal.report(verdicts[row.name])
+        return {one.row: one.winner for one in verdicts.values() if one.winner is not None}
+
+    def _ranking(self, row: Row, speeds: dict[Any, float], to_beat: float) -> list[Any]:
+        default = tiles.DEFAULTS.get(row.name)
+        scores = {one: x if one == default else x / LEAST_GAIN for one, x in speeds.items()}
+        return sorted((one for one in scores if scores[one] > to_beat), key=lambda x: -scores[x])
+
+    def _speeds(self, row: Row) -> dict[Any, float]:
+        timed_variant = next(iter(row.checks))
+        ratios: dict[Any, list[float]] = {
+            one: [] for one in row.candidates if self._passes(row, one, timed_variant)
+        }
+        for number, make_case in enumerate(row.workloads):
+            make_case = cache(make_case)  # once for all candidates, and only if a step needs it
+            key = "library", row.rival or row.name, number
+            library = self._journal.once(key, partial(_time_library, make_case))
+            if library.problem is not None:
+                self._reject(row, None, library)
+                return {}
+            for one in list(ratios):
+                step = partial(self._time, row, one, make_case)
+                outcome = self._journal.once(("time", row.name, one, number), step)
+                if outcome.problem is None:
+                    ratios[one].append(library.value / outcome.value)
+                else:
+                    self._reject(row, one, outcome)
+                    del ratios[one]
+        return {one: geometric_mean(found) for one, found in ratios.items()}
+
+    def _time(self, row: Row, candidate: Any, make_case: CaseMaker) -> float:
+        """The result is checked at this size too, where races have room to show."""
+        use_only(row.forcing(candidate), self._device)
+        make_case().check()
+        return timing.replayed(make_case().run)
+
+    def _passes_all(self, row: Row, candidate: Any) -> bool:
+        return all(self._passes(row, candidate, label) for label in row.checks)
+
+    def _passes(self, row: Row, candidate: Any, label: str) -> bool:
+        def check() -> None:
+            use_only(row.forcing(candidate), self._device)
+            for make_case in row.checks[label]:
+                make_case().check()
+
+        if (row.kernel, candidate) in self._rejected:
+            return False
+        outcome = self._journal.once(("check", row.kernel, candidate, label), check)
+        if outcome.problem is not None:
+            self._reject(row, candidate, outcome._replace(problem=f"{label}: {outcome.problem}"))
+        return outcome.problem is None
+
+    def _reject(self, row: Row, candidate: Any, outcome: Outcome) -> None:
+        self._rejected.add((row.kernel, candidate))
+        names = list(row.forcing(candidate))
+        problem, is_fault = str(outcome.problem), outcome.is_fault
+        self._journal.report(Rejection(names, row.kernel, candidate, problem, is_fault))
+
+    def _compile(self, stage: str, entries: Iterable[tuple[Row, Any, str]]) -> None:
+        """If the compiler crashes here, the checks compile one by one, and find the culprit."""
+
+        def launch(row: Row, candidate: Any, label: str) -> None:
+            use_only(row.forcing(candidate), self._device)
+            for make_case in row.checks[label]:
+                make_case().run()
+
+        distinct = {(row.kernel, one, label): (row, one, label) for row, one, label in entries}
+        calls = [partial(launch, *entry) for entry in distinct.values()]
+        key = "compile", stage, self._rows[0].name
+        self._journal.once(key, partial(compile_launches, calls), is_long=True)
+
+
+def _time_library(make_case: CaseMaker) -> float:
+    return timing.replayed(make_case().run_library)
