@@ -56,6 +56,8 @@ def test_the_kernels_compile_to_good_code(offline, arch, dtype, scope, release, 
         if dtype == "fp32" or "loops" not in variant:
             continue
         assert variant["loops"], f"no tensor-core instruction: {variant}"
+        if variant["name"] == "attention_kernel" and variant["options"]["ALIGN"] == "8":
+            assert all(16 in loop["load_bytes"] for loop in variant["loops"]), variant
         # 4 divides every width of the space `ehat`. The loop for multiples of 8 is in there too.
         if variant["name"] in MATMULS and variant["options"]["ALIGN"] == "4":
             assert any(loop["async_copy_bytes"] == [16] for loop in variant["loops"]), variant

@@ -54,7 +54,7 @@ def test_every_reach(backend, compare, queries, keys, causal, window):
 
 
 @pytest.mark.parametrize("length", [63, 64, 65, 128])
-@pytest.mark.parametrize("window", [None, 64, 65, 66])
+@pytest.mark.parametrize("window", [None, 64, 65, 127])
 def test_limits_that_meet_a_tiles(backend, compare, length, window):
     op = partial(ek.attention, num_heads=1, causal=length > 64, window=window, scale=0.02)
     compare(op, **padded(backend, 1, length, 128, 32, torch.float16))

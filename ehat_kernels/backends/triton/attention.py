@@ -89,11 +89,7 @@ def _launch(
 ) -> None:
     """`tensors` are the kernels' `out`, `stats`, `grad`, scratch and `grads`."""
     q, k, v = map(unit_stride, qkv)
-    (q_batch, q_row, _), (k_batch, k_row, _), (v_batch, v_row, _) = (
-        q.stride(),
-        k.stride(),
-        v.stride(),
-    )
+    q_batch, q_row, _, k_batch, k_row, _, v_batch, v_row, _ = q.stride() + k.stride() + v.stride()
     (batch, query_rows, width), (_, key_rows, key_width) = q.shape, k.shape
     key_length, key_length_at, heads, heads_at, key_heads, key_heads_at, _, width_at = size_args(
         spec.key_length, spec.heads, spec.key_heads or spec.heads, spec.width
@@ -102,7 +98,8 @@ def _launch(
     on_device = not (isinstance(spec.heads, int) and isinstance(spec.width, int))
     if size is None and not on_device:
         size = width // heads
-    dtype, device, row_bits = q.dtype, q.device, width | key_width | q_row | k_row | v_row
+    dtype, device = q.dtype, q.device
+    row_bits = width | key_width | q_row | k_row | v_row  # as aligned and as large as the worst
     is_fixed, launches = _plan(
         passes, size, dtype, dot_precision(dtype),
         on_device,

@@ -39,7 +39,7 @@ _FIXED_DEFAULTS = {
     **_by_pass("head 32", *[FixedBlock(64, 64, 4, 3)] * 3),
     **_by_pass("head 64", *[FixedBlock(64, 64, 4, 3)] * 3),
     **_by_pass(
-        "head 128", FixedBlock(64, 64, 4, 2), FixedBlock(64, 32, 4, 3), FixedBlock(64, 32, 4, 3)
+        "head 128", FixedBlock(128, 64, 8, 2), FixedBlock(64, 32, 4, 3), FixedBlock(64, 32, 4, 3)
     ),
 }
 DEFAULTS = _GENERAL_DEFAULTS | _FIXED_DEFAULTS
@@ -50,6 +50,7 @@ _FIXED = [
     (64, 64, 4, 2),
     (64, 32, 4, 3),
     (128, 32, 8, 3),
+    (128, 64, 8, 2),
     (128, 64, 8, 3),
     (128, 128, 8, 2),
 ]
