@@ -1,16 +1,22 @@
-"""How much of BERT-base's training step one thread spends outside the C++ kernels."""
+"""How much of a training step one thread spends outside the C++ kernels."""
 
 import time
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 import pytest
+import torch
+import transformers
 
-from ehat_kernels import plans
+import ehat
+import ehat_kernels as ek
 from ehat_kernels.backends.cpu import native
+from tests.support.plans import op_by_op
 
 from .machine import DEVICE, DTYPES, ON_GPU, seconds
-from .workload import EhatLoop, stream
+from .test_generators import GPT_BATCH
+from .test_llama import BATCH, SMALL, SMOLLM2, llama_items
+from .workload import EhatLoop, OwnLoop, stream
 
 STEPS = 8
 
@@ -36,25 +42,47 @@ def native_calls():
         yield spent
 
 
+def language_model(name, dtype, rehearsal):
+    """GPT-2 or SmolLM2, which norm before each sublayer, on their benchmarks' batches."""
+    if name == "Llama":
+        config = transformers.LlamaConfig(
+            **SMALL if rehearsal else SMOLLM2, tie_word_embeddings=True
+        )
+        model = ehat.SupernetForCausalLM(config)
+        items = llama_items(model, (2, 8) if rehearsal else BATCH)[1:4]
+    else:
+        sizes = {"n_embd": 48, "n_layer": 2, "vocab_size": 99} if rehearsal else {}
+        model = ehat.SupernetForCausalLM(transformers.GPT2Config(**sizes))
+        ids = torch.randint(99, (2, 8) if rehearsal else GPT_BATCH)
+        subnets = model.load_space().sample_distinct(3, seed=0)
+        items = [(subnet, {"input_ids": ids, "labels": ids}) for subnet in subnets]
+    loop = OwnLoop(model, ek.SlicedAdamW(model.parameters(), 2e-5), dtype)
+    loop.loss = ek.use_backend("cpu")(lambda subnet, batch: model(**batch, subnet=subnet).loss)
+    return loop, items
+
+
 @pytest.mark.skipif(ON_GPU, reason="a GPU's host time is in test_host.py")
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_outside_the_kernels(report, benchmark, setting, precision, rehearsal):
+@pytest.mark.parametrize("name", ["BERT", "GPT-2", "Llama"])
+def test_outside_the_kernels(report, benchmark, setting, name, precision, rehearsal):
     """The baseline is eHAT without launch plans. torch's own operators count as outside."""
-    config, space = setting
-    loop, items = EhatLoop(config, DEVICE, DTYPES[precision], "cpu"), stream(space, STEPS)
+    (config, space), dtype = setting, DTYPES[precision]
+    if name == "BERT":
+        loop, items = EhatLoop(config, DEVICE, dtype, "cpu"), stream(space, STEPS)
+    else:
+        loop, items = language_model(name, dtype, rehearsal)
     items = items[:1] if rehearsal else items
-    loop.step(space.largest, items[0][1])
-    sides = {"baseline": mock.patch.object(plans, "kernels_for", lambda *_: None)}
-    sides["ehat"] = nullcontext()
+    loop.step(loop.model.full_subnet, items[0][1])
+    sides = {"baseline": lambda *item: op_by_op(lambda: loop.step(*item)), "ehat": loop.step}
     whole, outside = dict.fromkeys(sides, 0.0), dict.fromkeys(sides, 0.0)
 
     def run():
         for item in items:
-            for name, context in sides.items():
-                with context, native_calls() as inside:
-                    whole[name] += (taken := seconds(loop.step, *item))
-                outside[name] += taken - sum(inside)
+            for side, step in sides.items():
+                with native_calls() as inside:
+                    whole[side] += (taken := seconds(step, *item))
+                outside[side] += taken - sum(inside)
 
     benchmark.pedantic(run)
-    report("ms", {name: 1e3 * own / len(items) for name, own in outside.items()})
-    report("% of the step", {name: 100 * outside[name] / whole[name] for name in sides})
+    report("ms", {side: 1e3 * total / len(items) for side, total in outside.items()})
+    report("% of the step", {side: 100 * outside[side] / whole[side] for side in sides})
