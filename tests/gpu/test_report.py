@@ -6,10 +6,12 @@ import time
 
 import pytest
 import torch
+import transformers
 
+import ehat
 from ehat.cli import build_parsers
 from tools.gpu_report import __main__ as report
-from tools.gpu_report import check, cpu, digest, processes, steps
+from tools.gpu_report import bert, check, cpu, digest, llama, llama_cut, processes, steps
 
 from ..support.backends import HAS_GPU, needs_triton
 
@@ -31,7 +33,9 @@ def test_the_checks_pass():
 
 def test_every_side_trains_the_same_model():
     threads = torch.get_num_threads()
-    rows = rows_of(steps, "BERT-base, 32 × 384", "GPT-2, 2 × 1,024", "decoding, GPT-2")
+    rows = rows_of(bert, "BERT-base, 32 × 384") + rows_of(
+        steps, "GPT-2, 2 × 1,024", "decoding, GPT-2"
+    )
     rows += rows_of(cpu, next(iter(cpu.cases(False))))
     torch.set_num_threads(threads)
     for row in rows[:2]:
@@ -40,6 +44,53 @@ def test_every_side_trains_the_same_model():
         assert losses == pytest.approx([losses[0]] * 4, rel=0.02)
     text = digest.summary(MACHINE, rows * 100)
     assert "| GPT-2, 2 × 1,024 | plain | 1.00× |" in text and len(text) < 10_000
+
+
+@pytest.mark.parametrize("part", [llama, llama_cut])
+def test_the_llamas_peers_train_the_same_model(part):
+    rows = rows_of(part, *part.cases(once=False))
+    losses = {side: x["loss"] for row in rows for side, x in row.get("sides", {}).items()}
+    assert losses == pytest.approx(
+        dict.fromkeys(("TrainStep", "plain", "torch.compile"), losses["plain"]), rel=2e-3
+    )
+    assert "liger_kernel" in rows[-1]["skipped"]
+
+
+def test_utilisation_is_the_models_flops_over_the_cards_peak():
+    """A token takes 6 FLOPs for each of 1.236e9 parameters, and 12 × 2,048² in an attention."""
+    with torch.device("meta"):
+        model = ehat.SupernetForCausalLM(transformers.LlamaConfig(**llama.SIZES))
+    flops = llama.model_flops(model, [(None, {"attention_mask": torch.ones(8, 2048).long()})])
+    assert flops == pytest.approx(8 * 2048 * (6 * 1.236e9 + 16 * 12 * 2048**2), rel=1e-3)
+    rows = [
+        {"part": "llama", "case": side, "step": "1B", "flops": 989e9, "sides": {side: {"ms": ms}}}
+        for side, ms in {"TrainStep": 2, "plain": 4}.items()
+    ]
+    text = digest.summary({"card": "NVIDIA H100 80GB HBM3"}, rows)
+    assert (
+        "| 1B | TrainStep | 2.00× | 494 | 50% |" in text
+        and "|  | plain | 1.00× | 247 | 25% |" in text
+    )
+    assert "| 494 |  |" in digest.summary({"card": "a card whose peak is unknown"}, rows)
+
+
+def test_the_first_part_comes_alone_and_each_part_keeps_the_others_results(tmp_path, monkeypatch):
+    def cases(run, part, shard=0, shards=1):
+        if part == "tests":
+            raise KeyboardInterrupt
+        left[part] = run.deadline - time.time()
+        processes.append(tmp_path / "results.jsonl", part=part, case=str(shard))
+
+    left, folder = {}, f"--output_dir={tmp_path}"
+    monkeypatch.setattr(processes.Run, "cases", cases)
+    monkeypatch.setattr(report, "build", lambda run: None)
+    monkeypatch.setitem(report.PARTS, "tests", lambda run: run.cases("tests"))
+    assert report.main([folder]) == 0
+    assert left.keys() == {"check", "bert"} and left["check"] < left["bert"] < 180
+    with pytest.raises(KeyboardInterrupt):
+        report.main([folder, "--only", "llama", "llama", "tests"])
+    text = (tmp_path / "gpu-report.md").read_text()
+    assert "| bert | 1 | 0 | 0 |" in text and "| llama | 1 | 0 | 0 |" in text
 
 
 def test_the_tuner_leaves_its_table_in_the_reports_folder(tmp_path, monkeypatch):

@@ -1,8 +1,9 @@
-"""`make gpu-report`: builds, checks and times eHAT on the GPU, and ends with a digest.
+"""`make gpu-report`: checks and times eHAT on the GPU, in parts that take three minutes at most.
 
-It uses the Python that runs it, and needs no network and no installation. Each part has its own
-processes and a deadline, and one that fails does not stop the rest. Without a GPU it rehearses on
-the CPU, with tiny sizes.
+By default it runs the first part: the checks, and BERT-base's small and large step. Each part needs
+no other, and writes the digest anew, so that losing the machine loses only the part in hand. It
+uses the Python that runs it, and needs no network and no installation. Without a GPU it rehearses
+on the CPU, with tiny sizes.
 """
 
 import argparse
@@ -23,12 +24,20 @@ from pathlib import Path
 from . import digest
 from .processes import ROOT, WORKER, Run
 
-# Each part's seconds. What one does not use goes to the next.
-PARTS = {"build": 85, "check": 60, "steps": 135, "tune": 70, "tests": 130, "ncu": 30, "cpu": 50}
+PART_S = 170  # which leaves time to stop what is late
 TUNER_START_S = 10  # for its imports, which come before its limit begins
 SHARDS = max((os.cpu_count() or 1) // 4, 1)
 PYTEST = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rfE", "-p", "no:cacheprovider"]
-SANITIZED = ("linear_", "attention_", "layer_norm_", "cross_entropy_", "twins_", "decode_")
+SANITIZED = (
+    "linear_",
+    "attention_",
+    "fixed_",
+    "add_",
+    "layer_norm_",
+    "cross_entropy_",
+    "twins_",
+    "decode_",
+)
 
 
 def together(*jobs):
@@ -37,17 +46,36 @@ def together(*jobs):
             future.result()
 
 
-def build(run, others):
-    """Meanwhile, the other cores fill Triton's cache with what the later parts will launch."""
+def build(run):
+    command = [sys.executable, "setup.py", "-q", "build_ext", "--inplace"]
+    run.command("build", "C++", command, NVCC="none")  # apart, so that nvcc may fail
+    run.command("build", "CUDA C++", command)
 
-    def extensions():
-        command = [sys.executable, "setup.py", "-q", "build_ext", "--inplace"]
-        run.command("build", "C++", command, NVCC="none")  # apart, so that nvcc may fail
-        run.command("build", "CUDA C++", command)
 
-    warmed = [part for part in ("check", "steps") if part in others and run.on_gpu]
-    shards = [(part, shard) for part in warmed for shard in range(SHARDS)]
-    together(extensions, *(partial(run.warm, part, shard, SHARDS) for part, shard in shards))
+def warming(run, part, shards):
+    """Jobs that fill Triton's cache with what a part will launch."""
+    return [partial(run.warm, part, shard, shards) for shard in range(shards if run.on_gpu else 0)]
+
+
+def first(run):
+    """Triton needs neither extension, so the checks do not wait for them. The steps then have the
+    card to themselves."""
+    checks = [partial(run.cases, "check", shard, 2 * SHARDS) for shard in range(2 * SHARDS)]
+    with run.share(0.6):
+        together(partial(build, run), *checks, *warming(run, "bert", 2))
+    run.cases("bert")
+
+
+def steps(run):
+    with run.share(0.45):
+        together(partial(build, run), *warming(run, "steps", SHARDS))
+    run.cases("steps")
+
+
+def after_building(work, run):
+    with run.share(0.5):
+        build(run)
+    work(run)
 
 
 def tune(run):
@@ -62,7 +90,8 @@ def tests(run):
     """A rehearsal only collects them: `make test` runs the same ones in the interpreter."""
     chosen = ["-m", "gpu"] if run.on_gpu else ["--collect-only", "-q", "-m", "replay"]
     chosen += ["-n", str(3 * SHARDS)] if run.on_gpu and find_spec("xdist") else []
-    paths = ["tests/training/test_tiers.py", "tests/training/test_replay.py"]
+    paths = ["tests/training/test_train_step.py"]
+    paths += ["tests/training/test_tiers.py", "tests/training/test_replay.py"]
     paths += ["tests/training/test_replayed_heads.py", "tests/gpu", "tests/models", "tests/kernels"]
     paths += ["tests/fidelity/test_llama.py"]
     jobs = [partial(run.command, "tests", "pytest", PYTEST + chosen + paths, OMP_NUM_THREADS="1")]
@@ -106,36 +135,38 @@ def describe_machine():
     }
 
 
+PARTS = {
+    "first": first,
+    "llama": lambda run: run.cases("llama"),
+    "llama_cut": lambda run: run.cases("llama_cut"),
+    "steps": steps,
+    "tune": tune,
+    "tests": partial(after_building, tests),
+    "ncu": ncu,
+    "cpu": partial(after_building, lambda run: run.cases("cpu")),
+}
+
+
 def main(words=None):
     parser = argparse.ArgumentParser(description=__doc__)
     default = os.environ.get("OUT") or ROOT / "build" / "gpu-report"
     parser.add_argument("--output_dir", type=Path, default=default)
-    parser.add_argument("--limit_s", type=float, default=sum(PARTS.values()), help="for all of it")
-    parser.add_argument("--only", nargs="+", choices=PARTS, help="these, after the build")
+    parser.add_argument("--limit_s", type=float, default=PART_S, help="for each part")
+    parser.add_argument("--only", nargs="+", choices=[*PARTS, "all"], default=["first"])
     args = parser.parse_args(words)
-    parts = {name: s for name, s in PARTS.items() if name in ["build", *(args.only or PARTS)]}
-    machine = describe_machine()
+    parts, machine = [*PARTS] if "all" in args.only else args.only, describe_machine()
     run = Run(args.output_dir.resolve(), machine["card"] is not None)
-    work = {
-        "build": partial(build, run, parts),
-        "check": partial(
-            together, *(partial(run.cases, "check", i, SHARDS) for i in range(SHARDS))
-        ),
-        "tune": partial(tune, run),
-        "tests": partial(tests, run),
-        "ncu": partial(ncu, run),
-    }
-    end = time.time() + args.limit_s
-    for place, (part, seconds) in enumerate(parts.items()):
+    for part in parts:
         print(f"{part}: started", flush=True)
-        share = seconds / sum(list(parts.values())[place:])
-        run.deadline = time.time() + (end - time.time()) * share
-        work.get(part, partial(run.cases, part))()
-
-    rows = run.rows()
-    text = digest.summary(machine, rows)
-    (run.folder / "gpu-report.md").write_text(text + digest.logs(rows), encoding="utf-8")
-    print(f"{text}\nThe logs and all results are in {run.folder}.")
+        run.forget("build", *(("check", "bert") if part == "first" else (part,)))
+        run.deadline = time.time() + args.limit_s
+        PARTS[part](run)
+        text = digest.summary(machine, rows := run.rows())
+        (run.folder / "gpu-report.md").write_text(text + digest.logs(rows), encoding="utf-8")
+        print(text, flush=True)
+    print(f"The logs and all results are in {run.folder}.")
+    if others := [part for part in PARTS if part not in parts]:
+        print(f'Each other part runs alone, as ARGS="--only PART": {", ".join(others)}.')
     return int(any("error" in row for row in rows))
 
 

@@ -9,7 +9,8 @@ import transformers
 import ehat
 from bench.workload import BaselineLoop, EhatLoop, stream
 
-from .steps import TINY, seconds
+from .measuring import seconds
+from .steps import TINY
 from .worker import ON_GPU
 
 CPU = torch.device("cpu")

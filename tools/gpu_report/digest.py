@@ -2,9 +2,11 @@
 
 from collections import Counter
 
+from .peaks import peak_flops
+
 MOST_CHARACTERS = 9_500
 _COLUMNS = ("ms", "kernel ms", "GiB", "first step s", "loss")
-_OWN = ("linear_", "attention_", "layer_norm_", "twins_")
+_OWN = ("linear_", "attention_", "fixed_", "layer_norm_", "twins_")
 
 
 def slowest_own_kernels(rows):
@@ -19,13 +21,30 @@ def _table(header, lines):
     return [f"| {' | '.join(map(str, line))} |" for line in (header, ["---"] * len(header), *lines)]
 
 
-def _step_lines(rows):
-    for row in rows:
-        plain = row.get("sides", {}).get("plain", {}).get("ms")
-        for place, (side, own) in enumerate(row.get("sides", {}).items()):
-            gain = f"{plain / own['ms']:.2f}×" if plain and "ms" in own else own.get("failed", "")
-            cells = [f"{own[column]:.4g}" if column in own else "" for column in _COLUMNS]
-            yield ["" if place else row["case"], side, gain, *cells]
+def _steps(rows):
+    """Each with all its sides, which may have been cases of their own."""
+    steps = {}
+    for row in (row for row in rows if "sides" in row):
+        step = steps.setdefault(
+            row.get("step", row["case"]), {"sides": {}, "flops": row.get("flops")}
+        )
+        step["sides"] |= row["sides"]
+    return steps
+
+
+def _step_lines(rows, peak):
+    for name, step in _steps(rows).items():
+        plain = step["sides"].get("plain", {}).get("ms")
+        for place, (side, measured) in enumerate(step["sides"].items()):
+            ms = measured.get("ms")
+            gain = f"{plain / ms:.2f}×" if plain and ms else measured.get("failed", "")
+            rate = 1e3 * step["flops"] / ms if ms and step["flops"] else None
+            rates = [
+                f"{rate / 1e12:.0f}" if rate else "",
+                f"{rate / peak:.0%}" if rate and peak else "",
+            ]
+            cells = [f"{measured[column]:.4g}" if column in measured else "" for column in _COLUMNS]
+            yield ["" if place else name, side, gain, *rates, *cells]
 
 
 def _kernel_lines(rows):
@@ -63,7 +82,8 @@ def summary(machine, rows):
         if note := row.get("note", note):
             lines.append(f"- {row['case']}: {note[:160]}")
 
-    lines += ["", *_table(["Step", "Side", "Gain", *_COLUMNS], _step_lines(rows))]
+    header = ["Step", "Side", "Gain", "TFLOP/s", "MFU", *_COLUMNS]
+    lines += ["", *_table(header, _step_lines(rows, peak_flops(machine["card"])))]
     for row in rows:
         if row["part"] == "tune" and "log" in row:
             lines += ["", "```", *map(str.rstrip, row["log"].strip().splitlines()), "```"]

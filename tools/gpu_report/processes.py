@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -24,12 +25,26 @@ class Run:
         self.folder, self.on_gpu, self.deadline = folder, on_gpu, time.time()
         self._results = folder / "results.jsonl"
         folder.mkdir(parents=True, exist_ok=True)
-        self._results.write_text("")
-        (folder / "tiles.json").unlink(missing_ok=True)
+        self._results.touch()
+
+    def forget(self, *parts):
+        """Parts that run again replace their rows, and leave those of the others."""
+        kept = [row for row in self.rows() if row.get("part") not in (None, *parts)]
+        self._results.write_text("".join(json.dumps(row) + "\n" for row in kept))
 
     def rows(self):
         lines = self._results.read_text().splitlines(keepends=True)
         return [json.loads(line) for line in lines if line.endswith("\n")]
+
+    @contextmanager
+    def share(self, fraction):
+        """Gives the block so much of the time that is left. What it does not use stays."""
+        end, now = self.deadline, time.time()
+        self.deadline = now + fraction * (end - now)
+        try:
+            yield
+        finally:
+            self.deadline = end
 
     def has(self, program, part):
         if not (found := self.on_gpu and shutil.which(program)):

@@ -1,9 +1,6 @@
 """Whole steps, alone on the card: plain slicing against each of eHAT's tiers."""
 
-import gc
 import statistics
-import time
-from collections import Counter
 from functools import partial
 
 import torch
@@ -17,38 +14,26 @@ from bench.baseline_llama import llama_loss
 from bench.test_llama import SMALL, SMOLLM2, llama_items
 from bench.workload import Loop, OwnLoop, choose_sdpa, recorder, replayed_step, stream
 
+from .measuring import attempt, model_flops, seconds
 from .worker import DEVICE, ON_GPU
 
 BF16 = torch.bfloat16
 TINY = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 99}
-BILLION = {"n_embd": 2048, "n_layer": 16, "n_head": 32, "vocab_size": 128256, "n_positions": 2048}
 
 
 def cases(once):
     """In order of value, in case time runs out."""
     steps = {
-        "BERT-base, 1,700 tokens, random subnets": partial(bert, BF16, "ehat"),
-        "BERT-base, 32 × 384": partial(bert, BF16, "full", 384),
         "BERT-base, 1,700 tokens, largest": partial(bert, BF16, "full"),
-        "GPT-2, 2 × 1,024": partial(gpt, {}, (2, 1024)),
+        "GPT-2, 2 × 1,024": gpt,
         "SmolLM2, 4 × 512, random subnets": llama,
-        "GPT-2 of 1B, 8 × 2,048, 128k words": partial(gpt, BILLION, (8, 2048)),
         "BERT-base, random subnets, fp16": partial(bert, torch.float16, "ehat"),
         "BERT-base, random subnets, fp32": partial(bert, torch.float32, "ehat"),
     }
     found = {name: partial(race, work, once) for name, work in steps.items()}
-    if once:  # the smaller GPT-2 has the same kernels, and several processes share the card
-        return {name: case for name, case in found.items() if "1B" not in name}
+    if once:
+        return found
     return {"ceilings": ceilings, **found, "decoding, HAT": hat, "decoding, GPT-2": gpt_generate}
-
-
-def seconds(work):
-    wait = torch.cuda.synchronize if ON_GPU else bool
-    wait()
-    start = time.perf_counter()
-    work()
-    wait()
-    return time.perf_counter() - start
 
 
 def ceilings():
@@ -77,11 +62,11 @@ def bert(dtype, space, length=None):
     return model, transformers.BertForSequenceClassification, plain_loss, space, items, dtype
 
 
-def gpt(sizes, shape):
-    config = transformers.GPT2Config(**sizes if ON_GPU else TINY)
+def gpt():
+    config = transformers.GPT2Config(**{} if ON_GPU else TINY)
     with DEVICE:
         model = ehat.SupernetForCausalLM(config)
-    ids = torch.randint(config.vocab_size, (2, *shape) if ON_GPU else (2, 2, 8))
+    ids = torch.randint(config.vocab_size, (2, 2, 1024) if ON_GPU else (2, 2, 8))
     batches = [{"input_ids": x, "attention_mask": torch.ones_like(x), "labels": x} for x in ids]
 
     def plain_loss(twin, subnet, input_ids, labels, **_):
@@ -143,11 +128,15 @@ def race(workload, once):
         return step
 
     sides = {} if once else {"plain": lambda: plain().step}
-    if not once and space.size == 1 and ON_GPU and source.num_parameters() < 5e8:
+    if not once and space.size == 1 and ON_GPU:
         sides["plain, graphed"] = lambda: graphed(plain(capturable=True), items)
     sides |= {"auto": partial(eager, "auto"), "library": partial(eager, "library")}
-    sides |= {"replay": replayed} if source.num_parameters() < 5e8 else {}
-    return {"sides": {name: attempt(make, items, once) for name, make in sides.items()}}
+    sides["replay"] = replayed
+    measured = {name: attempt(make, items, once) for name, make in sides.items()}
+    return {
+        "sides": measured,
+        "flops": None if dtype == torch.float32 else model_flops(source, items),
+    }
 
 
 def graphed(loop, items):
@@ -170,56 +159,6 @@ def graphed(loop, items):
 
     step.loop = loop  # the graph holds only the addresses of its weights
     return step
-
-
-def attempt(make, items, once):
-    """One side's failure leaves the others' results."""
-    try:
-        return measure(make, items, once)
-    except Exception as error:
-        seconds(bool)  # raises if the fault has poisoned this process
-        return {"failed": f"{type(error).__name__}: {error}"[:200]}
-
-
-def measure(make, items, once):
-    gc.collect()
-    if ON_GPU:
-        torch.cuda.empty_cache()
-        torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_reserved() if ON_GPU else 0
-    step, losses = make(), []
-
-    def one_round():
-        losses[:] = [step(*item) for item in items]
-
-    first = seconds(lambda: step(*items[0]))
-    one_round()
-    if once:
-        return {}
-    loss = float(torch.stack(losses).mean())
-    rounds = [seconds(one_round) / len(items)]
-    rounds += [seconds(one_round) / len(items) for _ in range(4 if rounds[0] < 0.1 else 1)]
-    kernels = kernel_times(one_round)
-    return {
-        "ms": 1e3 * statistics.median(rounds),
-        "kernel ms": sum(kernels.values()) / len(items),
-        "GiB": (torch.cuda.max_memory_reserved() - before) / 2**30 if ON_GPU else 0,
-        "first step s": first,
-        "loss": loss,
-        "kernels": {name: ms / len(items) for name, ms in kernels.most_common(15)},
-    }
-
-
-def kernel_times(work):
-    """Milliseconds on the card, by kernel."""
-    totals = Counter()
-    if ON_GPU:
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            seconds(work)
-        for event in profile.profiler.kineto_results.events():
-            if event.device_type() == torch.autograd.DeviceType.CUDA:
-                totals[event.name()[:80]] += event.duration_ns() / 1e6
-    return totals
 
 
 def in_turns(sides):

@@ -1,0 +1,7 @@
+"""The sides of `llama.py`, on a subnet with about half of the model's FLOPs."""
+
+from functools import partial
+
+from . import llama
+
+cases = partial(llama.cases, is_cut=True)
