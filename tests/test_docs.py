@@ -11,8 +11,18 @@ from .support.docs_workspace import fill_current_folder
 from .support.runs import ROOT
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-# These install or test eHAT, or need several ranks. tests/gpu/test_check.py runs `ehat check`.
-NOT_RUN = ("#", "make ", "pip ", "python3 -m venv", "source ", "accelerate ", "ehat check")
+# These install or test eHAT, or need several ranks or a GPU.
+# tests/gpu/test_check.py runs `ehat check`.
+NOT_RUN = (
+    "#",
+    "make ",
+    "pip ",
+    "python3 -m venv",
+    "source ",
+    "accelerate ",
+    "ehat check",
+    "ehat tune",
+)
 # Pages that go on from where so many commands of another page have led.
 AFTER = {"search.md": ("training.md", 1)}
 

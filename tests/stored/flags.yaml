@@ -101,3 +101,4 @@ ehat train: [--config=None, --configs=None, --sub_configs=None, --backend=None, 
   --decoder_ffn_embed_dim_all_subtransformer=(), --decoder_ende_attention_heads_all_subtransformer=(),
   --decoder_arbitrary_ende_attn_all_subtransformer=(), --encoder_embed_dim_subtransformer=None,
   --encoder_layer_num_subtransformer=None, --decoder_embed_dim_subtransformer=None, --decoder_layer_num_subtransformer=None]
+ehat tune: [--limit_s=120.0, --output=None]

@@ -160,6 +160,9 @@ ehat.Target: ['* speedup=None', '* latency_ms=None', '* max_drop=None', '* runti
 ehat.TextBlocks: [path, tokenizer, length]
 ehat.TimingOptions: ['* runtime=''ehat''', '* batch_size=1', '* length=None', '* new_tokens=None',
   '* num_beams=None', '* dtype=''fp32''', '* threads=None', '* samples=100', '* repeats=21']
+ehat.TrainStep: [model, optimizer, space='default', '* autocast=None', '* max_grad_norm=0.0',
+  '* accumulation_steps=1', '* cuda_graphs=True', '* accelerator=None']
+ehat.TrainStep.has_updated: []
 ehat.Trainer: [model, config, train_data, eval_data, '* space=''default''', '* metrics=None',
   '* tokenizer=None', '* teacher=None', '* on_save=None', '* notes=None']
 ehat.Trainer.compare_subnets: [subnets, '* finetune=True', '* untrained=None', '* epochs=None']

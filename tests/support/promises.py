@@ -20,6 +20,7 @@ MODELS = {
     "translation/best": ehat.SupernetForTranslation,
 }
 _PRIVATE_ARGUMENTS = {"self", "trace", "num_examples"}
+_PRIVATE_KEYWORDS = {"capacity"}  # of TrainStep
 
 
 def arguments_of(member):
@@ -31,6 +32,7 @@ def arguments_of(member):
         "* " * (one.kind == one.KEYWORD_ONLY) + str(one.replace(annotation=one.empty))
         for one in parameters
         if one.name not in _PRIVATE_ARGUMENTS
+        and not (one.kind == one.KEYWORD_ONLY and one.name in _PRIVATE_KEYWORDS)
     ]
 
 
