@@ -82,6 +82,9 @@ class Attention(Case):
         if key_mask is not None:
             for x in self.qkv[1:]:
                 x[~key_mask] = torch.nan
+            # As in a model. Otherwise a short sequence's keys would sum the rounding errors of
+            # hundreds of padding's outputs, from which any fused backward pass starts.
+            self.grad[~key_mask] = 0
         bias = self.input((1, most_heads, 1, 41), (1, most_heads)).float()
         back, ahead = reaches(batch.is_causal, variant.window)
         self.spec = AttentionSpec(
