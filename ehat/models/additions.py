@@ -34,6 +34,10 @@ def is_hooked(module: nn.Module) -> bool:
     )
 
 
+def has_hooks(parameter: torch.Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether nobody could tell if its work were done without calling it."""
     return type(module) is kind and not (

@@ -70,6 +70,7 @@ class FlatUpdate:
         self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
         self._rates = [torch.zeros((), device=device) for _ in optimizer.param_groups]
         self._first_options = self._options()
+        self._captured_state: list[tuple[Tensor, str, Tensor]] = []  # each parameter's tensors
 
     def scaler_state(self) -> Record:
         """Under the names that `GradScaler` uses."""
@@ -139,6 +140,11 @@ class FlatUpdate:
         names = "betas", "eps", "weight_decay", "active_only"
         return [[group.get(name) for name in names] for group in self.optimizer.param_groups]
 
+    def has_its_state(self) -> bool:
+        """Whether the optimizer still holds the tensors that the updates' graphs write to."""
+        state = self.optimizer.state
+        return all(state.get(p, {}).get(name) is x for p, name, x in self._captured_state)
+
     def upload_rates(self) -> None:
         for rate, group in zip(self._rates, self.optimizer.param_groups, strict=True):
             rate.fill_(group["lr"])
@@ -150,6 +156,8 @@ class FlatUpdate:
             for group, rate in zip(groups, self._rates, strict=True):
                 group["lr"] = rate
             self.apply(used)
+            state = self.optimizer.state
+            self._captured_state = [(p, name, x) for p in state for name, x in state[p].items()]
         finally:
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate

@@ -12,7 +12,7 @@ from torch.func import functional_call
 from transformers.utils import ModelOutput
 
 from ..graphs import Recorder
-from ..models.additions import is_hooked
+from ..models.additions import has_hooks, is_hooked
 from ..models.sizes import ModelSizes
 from ..models.supernet import Supernet
 from ..models.trace import Trace
@@ -70,11 +70,7 @@ class GraphSteps:
         self._used_by: dict[Hashable, frozenset[int]] = {}  # parameters, by graph
         self._used: frozenset[int] = frozenset()  # by the batches since the last update
         self._has_cast = self._has_warned = False
-        self._modules, self._layers, self._state = (
-            [*model.modules()],
-            model.blocks(),
-            optimizer.state,
-        )
+        self._modules, self._layers = [*model.modules()], model.blocks()
         self._made_for = self._fingerprint()
 
     @property
@@ -89,8 +85,7 @@ class GraphSteps:
 
     def is_outdated(self) -> bool:
         """Whether a weight, a hook or the optimizer's state is no longer what it was made for."""
-        is_reloaded = self._update.optimizer.state is not self._state
-        return is_reloaded or self._fingerprint() != self._made_for
+        return not self._update.has_its_state() or self._fingerprint() != self._made_for
 
     def _fingerprint(self) -> list[object]:
         found: list[object] = [
@@ -102,7 +97,7 @@ class GraphSteps:
             found += map(id, module._modules.values())
             for parameter in module._parameters.values():
                 if parameter is not None:
-                    found += parameter.data_ptr(), parameter.requires_grad
+                    found += parameter.data_ptr(), parameter.requires_grad, has_hooks(parameter)
         return found
 
     def accumulate(

@@ -19,7 +19,7 @@ import ehat_kernels as ek
 
 from .. import graphs
 from ..errors import InputError
-from ..models.additions import is_hooked
+from ..models.additions import has_hooks, is_hooked
 from ..models.supernet import Supernet
 from ..ranks import Ranks
 from ..spaces import Space
@@ -103,8 +103,7 @@ def graphs_obstacle(
     if accelerator is not None and (kind := accelerator.distributed_type) not in _UNSHARDED:
         return f"{kind.value} moves parameters between steps"
     parameters = trained_parameters(model, optimizer).values()
-    has_hooks = any(p._backward_hooks or p._post_accumulate_grad_hooks for p in parameters)
-    if has_hooks or any(map(is_hooked, model.modules())):
+    if any(map(has_hooks, parameters)) or any(map(is_hooked, model.modules())):
         return "a replay would not call the model's hooks"
     if len({(parameter.device, parameter.dtype) for parameter in parameters}) > 1:
         return "the trained parameters differ in dtype or device"

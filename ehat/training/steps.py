@@ -46,6 +46,9 @@ class Steps(Protocol):
     def take_loss(self) -> Tensor:
         """The sum of the weighted losses since the previous call."""
 
+    def discard_gradient(self) -> None:
+        """Forgets the batches since the last update."""
+
     def observe(
         self, batch: Batch, teacher: Supernet, subnet: Architecture, lesson: Lesson
     ) -> None:
@@ -110,6 +113,10 @@ class EagerSteps:
     def take_loss(self) -> Tensor:
         loss, self._loss = self._loss, torch.zeros_like(self._loss)
         return loss
+
+    def discard_gradient(self) -> None:
+        self._loss.zero_()
+        self._optimizer.zero_grad()
 
     @torch.no_grad()
     def observe(

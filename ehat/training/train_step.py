@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
+from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor
 
 import ehat_kernels as ek
@@ -55,6 +56,8 @@ class TrainStep:
             raise InputError(
                 f"TrainStep takes one of eHAT's supernets, unwrapped, not a {type(model).__name__}"
             )
+        if isinstance(optimizer, AcceleratedOptimizer):
+            raise InputError("TrainStep takes the optimizer itself, without accelerator.prepare")
         if not isinstance(accumulation_steps, int) or accumulation_steps < 1:
             raise InputError(f"accumulation_steps must be at least 1, not {accumulation_steps}")
         if not max_grad_norm >= 0:
@@ -70,16 +73,22 @@ class TrainStep:
         self._capacity = capacity or GrowingCapacity()
 
     def __call__(self, batch: Mapping[str, Tensor], subnet: Architecture | None = None) -> Tensor:
-        """Takes the model's keywords, with labels, and returns their loss without waiting."""
+        """Takes the model's keywords, with labels, and returns their loss without waiting. If a
+        pass raises an error, the gradient of the update in hand is dropped."""
         batch, subnet = _checked(batch), self.model.checked(subnet)
         if isinstance(self.steps, GraphSteps) and self.steps.is_outdated():
             self._start_anew()
-        if self.tier is None and self.take_known_tier() is None:
-            subnets = [subnet, *self.space.sample_distinct(TIMED_STEPS - 1, seed=0)]
-            passes = [partial(self.accumulate, batch, one, 1.0, last=False) for one in subnets]
-            self.try_tiers(batch, subnet, passes)
         count = self._accumulation_steps
-        self.accumulate(batch, subnet, 1 / count, last=self._accumulated + 1 == count)
+        try:
+            if self.tier is None and self.take_known_tier() is None:
+                subnets = [subnet, *self.space.sample_distinct(TIMED_STEPS - 1, seed=0)]
+                passes = [partial(self.accumulate, batch, one, 1.0, last=False) for one in subnets]
+                self.try_tiers(batch, subnet, passes)
+            self.accumulate(batch, subnet, 1 / count, last=self._accumulated + 1 == count)
+        except BaseException:
+            self._accumulated = 0
+            self.steps.discard_gradient()
+            raise
         self._accumulated = (self._accumulated + 1) % count
         loss = self.steps.take_loss()
         return loss if count == 1 else loss * count

@@ -30,6 +30,11 @@ def must_repeat_exactly() -> bool:
     return torch.are_deterministic_algorithms_enabled()
 
 
+def has_saved_tensor_hooks() -> bool:
+    """As under activation checkpointing or offloading."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def bad_id_message(bad_id: int, table_rows: int) -> str:
     return f"id {bad_id} is out of range: the table has {table_rows} rows (0 to {table_rows - 1})"
 

@@ -122,7 +122,7 @@ class Linear(Pass):
             [run.twins[i] for i in given.weights],
             [run.twins[i] for i in given.biases],
         )
-        if x_dtype != dtype or weights[0].dtype != dtype or weights[-1].dtype != dtype:
+        if x_dtype != dtype or any(weight.dtype != dtype for weight in weights):
             x, *weights = kernels.linear_operands(spec, x, weights, for_backward)
         shape = x.shape[0], capacity(outputs)
         outs = [empty(shape, dtype, run.device) for _ in weights]

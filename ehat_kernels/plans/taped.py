@@ -35,9 +35,10 @@ _sightings = Counter[Hashable]()
 def run(
     schedule: Schedule, forward: Forward, learned: list[Tensor], needs_grad: tuple[bool, ...]
 ) -> Tensor | None:
-    """None where there is no tape. Sums follow the capacity, so deterministic mode takes none."""
+    """None where there is no tape. Sums follow the capacity, so deterministic mode takes none.
+    Nor does checkpointing, whose two forward passes must save the same tensors."""
     operands, values, dtype = operands_of(schedule), forward.values, forward.dtype
-    if not operands.suits or host.must_repeat_exactly():
+    if not operands.suits or host.must_repeat_exactly() or host.has_saved_tensor_hooks():
         return None
     precision = torch.backends.cuda.matmul.fp32_precision if dtype == torch.float32 else None
     key = [schedule, forward.kernels, dtype, precision, forward.is_mixed, needs_grad]
@@ -106,12 +107,14 @@ class _Node(torch.autograd.Function):
     @opaque_backward
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         tapes: Tapes = ctx.call[0]
-        numbers, device, saved = ctx.call[1].copy(), grad.device, ctx.saved_tensors
-        # A hook may have moved them, and autograd gives a gradient any strides.
-        kept, *saved, grad = [x if _is_ready(x) else x.clone() for x in (*saved, grad.contiguous())]  # type: ignore[assignment]
+        numbers, device, (kept, *saved) = ctx.call[1].copy(), grad.device, ctx.saved_tensors
+        if not grad.is_contiguous() or grad.data_ptr() % 16:
+            grad = grad.clone(memory_format=torch.contiguous_format)
         for number, x, layout in zip(tapes.saved, saved, tapes.saved_layouts, strict=True):
             numbers[number] = x.data_ptr()
-            if (layout and (x.shape, x.stride(), x.dtype) != layout) or not numbers[number]:
+            if (layout and (x.shape, x.stride(), x.dtype) != layout) or not _are_aligned(
+                [numbers[number]]
+            ):
                 raise ValueError("a layer's tensor has changed since the forward pass")
         scratch = _bytes(tapes.scratch_bytes[1], device)
         grads = [
@@ -120,7 +123,3 @@ class _Node(torch.autograd.Function):
         numbers += kept.data_ptr(), scratch.data_ptr(), grad.data_ptr()
         tapes.backward(numbers + [0 if x is None else x.data_ptr() for x in grads], device)
         return None, None if grads[0] is None else grads[0][: ctx.call[3]], *grads[1:]
-
-
-def _is_ready(x: Tensor) -> bool:
-    return x.data_ptr() % 16 == 0

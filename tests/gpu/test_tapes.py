@@ -33,10 +33,10 @@ def replays(monkeypatch):
         yield served
 
 
-def results(model, batch, autocast=None, context=nullcontext, **options):
+def results(model, batch, autocast=None, **options):
     torch.manual_seed(0)
     model.train().zero_grad()
-    with torch.autocast(DEVICE, autocast, autocast is not None), context():
+    with torch.autocast(DEVICE, autocast, autocast is not None):
         out = model(*batch, **options)[0]
     out.float().sin().sum().backward()
     return out, {name: x.grad for name, x in model.named_parameters() if x.grad is not None}
@@ -103,13 +103,12 @@ def test_a_tape_follows_weights_that_move_freeze_or_turn(replays):
         results(model, batch)
 
 
-def test_what_it_saves_may_be_moved_or_computed_again(replays):
-    model, batch = one_layer()
-    copying = partial(torch.autograd.graph.saved_tensors_hooks, torch.clone, torch.clone)
-    assert_alike(model, batch, context=copying)
+def test_a_checkpointed_layer_takes_no_tape_between_its_two_forward_passes(replays, monkeypatch):
+    monkeypatch.setattr(taped, "SIGHTINGS", 2)
+    model, batch = one_layer(hidden_size=12)
     model._set_gradient_checkpointing(True, partial(checkpoint, use_reentrant=False))
     assert_alike(model, batch)
-    assert len(replays) == 3
+    assert not replays
 
 
 def test_a_gain_that_changed_since_the_forward_pass_is_refused():

@@ -51,5 +51,8 @@ class Launches(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         out = operator(*args, **(kwargs or {}))
         is_seed = operator.overloadpacket is aten.randint and out.is_cpu
-        self.operators += not (operator.is_view or is_seed or operator.overloadpacket in _NO_LAUNCH)
+        is_mark = operator.namespace == "profiler"
+        self.operators += not (
+            operator.is_view or is_seed or is_mark or operator.overloadpacket in _NO_LAUNCH
+        )
         return out

@@ -19,6 +19,7 @@ from ehat.training import reduction, tiers
 from ehat.training.step_inputs import GrowingCapacity
 from ehat_kernels.backends.interface import Kernels
 from ehat_kernels.backends.library import abilities
+from ehat_kernels.ops import embedding
 from ehat_kernels.plans import direct
 from tests.support.backends import HAS_GPU, needs_triton
 from tests.support.gpu import DEVICE, gpu
@@ -174,6 +175,8 @@ CHANGES = {
     "frozen": lambda model, _: model.classifier.requires_grad_(False),
     "hooked": lambda model, _: model.blocks()[0].register_forward_hook(lambda *a: a[-1].flip(1)),
     "reloaded": reload,
+    "reset": lambda _, optimizer: optimizer.state.clear(),
+    "masked": lambda model, _: model.classifier.weight.register_hook(torch.zeros_like),
 }
 
 
@@ -211,7 +214,8 @@ def test_weights_are_cast_once_for_an_update_and_never_go_stale(tier):
                 optimizer.zero_grad()
 
     with on(tier), mock.patch.object(torch, "_foreach_copy_", wraps=torch._foreach_copy_) as casts:
-        got, count = [*losses(True)], casts.call_count
+        got = [*losses(True)]
+        count = sum(any(x.dim() == 2 for x in call.args[0]) for call in casts.call_args_list)
         torch.testing.assert_close(got, [*losses(False)])
     assert count == 2 and not torch.equal(got[1], got[2])
 
@@ -298,6 +302,32 @@ def test_bad_arguments_are_named(options, error):
     given = {"model": model, "optimizer": ek.SlicedAdamW(model.parameters())} | options
     with pytest.raises(ehat.InputError, match=error):
         ehat.TrainStep(**given, space=SPACE)(tiny_batch(), NARROW)
+
+
+def test_a_prepared_optimizer_is_refused():
+    model, accelerator = tiny_model(), Accelerator(cpu=True)
+    optimizer = accelerator.prepare(ek.SlicedAdamW(model.parameters()))
+    with pytest.raises(ehat.InputError, match=r"without accelerator\.prepare"):
+        ehat.TrainStep(model, optimizer, SPACE, accelerator=accelerator)
+
+
+@pytest.mark.parametrize("tier", ["cpu", TIERS[1]])
+def test_a_pass_that_fails_midway_leaves_no_gradient_and_no_twin_behind(tier):
+    def weights_after(fails):
+        model = model_on(tier)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        step = ehat.TrainStep(model, optimizer, SPACE, autocast=torch.bfloat16)
+        full = mock.patch.object(
+            embedding._Embedding, "backward", side_effect=torch.OutOfMemoryError
+        )
+        if fails:
+            with full, pytest.raises(torch.OutOfMemoryError):
+                step(tiny_batch((2, 3)), DEEP)
+        model.blocks()[0].weights()[-1].matrices[0].data.neg_()
+        return step(tiny_batch((2, 3)), DEEP), model.state_dict()
+
+    with on(tier):
+        torch.testing.assert_close(weights_after(True), weights_after(False))
 
 
 def test_batches_of_any_shapes_take_few_buffers():

@@ -67,7 +67,7 @@ def _recorded(can: Abilities, spec: AttentionSpec, qkv: Sequence[Tensor]) -> _Gr
     route = _route(can, spec, *qkv)
     leaves = [route.split(x).detach().requires_grad_() for x in qkv]
     # Hooks of its own hide the inner graph from checkpointing's, which would run the layer again.
-    is_hooked = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    is_hooked = host.has_saved_tensor_hooks()
     hidden = saved_tensors_hooks(Tensor.detach, Tensor.detach) if is_hooked else nullcontext()
     with torch.enable_grad(), hidden:
         return _Graph(route, leaves + more, _mixed(route, spec, leaves))
