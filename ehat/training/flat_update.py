@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -70,7 +71,7 @@ class FlatUpdate:
         self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
         self._rates = [torch.zeros((), device=device) for _ in optimizer.param_groups]
         self._first_options = self._options()
-        self._captured_state: list[tuple[Tensor, str, Tensor]] = []  # each parameter's tensors
+        self._captured_state: dict[int, Tensor] = {}  # by their ids
 
     def scaler_state(self) -> Record:
         """Under the names that `GradScaler` uses."""
@@ -142,8 +143,10 @@ class FlatUpdate:
 
     def has_its_state(self) -> bool:
         """Whether the optimizer still holds the tensors that the updates' graphs write to."""
-        state = self.optimizer.state
-        return all(state.get(p, {}).get(name) is x for p, name, x in self._captured_state)
+        return self._captured_state.keys() <= {*map(id, self._state())}
+
+    def _state(self) -> Iterator[Tensor]:
+        return chain.from_iterable(map(dict.values, self.optimizer.state.values()))
 
     def upload_rates(self) -> None:
         for rate, group in zip(self._rates, self.optimizer.param_groups, strict=True):
@@ -156,8 +159,7 @@ class FlatUpdate:
             for group, rate in zip(groups, self._rates, strict=True):
                 group["lr"] = rate
             self.apply(used)
-            state = self.optimizer.state
-            self._captured_state = [(p, name, x) for p in state for name, x in state[p].items()]
+            self._captured_state = {id(x): x for x in self._state()}
         finally:
             for group, rate in zip(groups, rates, strict=True):
                 group["lr"] = rate

@@ -4,6 +4,9 @@ graph."""
 import warnings
 from collections.abc import Callable, Hashable, Iterable
 from functools import cache, partial
+from itertools import chain
+from operator import attrgetter
+from typing import Any
 
 import torch
 from accelerate.utils import broadcast
@@ -71,6 +74,10 @@ class GraphSteps:
         self._used: frozenset[int] = frozenset()  # by the batches since the last update
         self._has_cast = self._has_warned = False
         self._modules, self._layers = [*model.modules()], model.blocks()
+        self._parameters = [*model.parameters()]
+        self._members: list[Any] = [
+            x for m in self._modules for x in (m._modules, m._parameters) if x
+        ]
         self._made_for = self._fingerprint()
 
     @property
@@ -88,17 +95,16 @@ class GraphSteps:
         return not self._update.has_its_state() or self._fingerprint() != self._made_for
 
     def _fingerprint(self) -> list[object]:
-        found: list[object] = [
-            len(group["params"]) for group in self._update.optimizer.param_groups
+        """Each replay waits for this, so it works on whole lists."""
+        members = [*chain.from_iterable(map(dict.values, self._members))]
+        parameters = self._parameters
+        return [
+            [len(group["params"]) for group in self._update.optimizer.param_groups],
+            [layer.gradient_checkpointing for layer in self._layers],
+            any(map(is_hooked, self._modules)) or any(map(has_hooks, parameters)),
+            [*map(id, members), *map(Tensor.data_ptr, parameters)],
+            [*map(attrgetter("requires_grad"), parameters)],
         ]
-        found += [layer.gradient_checkpointing for layer in self._layers]
-        for module in self._modules:
-            found.append(is_hooked(module))
-            found += map(id, module._modules.values())
-            for parameter in module._parameters.values():
-                if parameter is not None:
-                    found += parameter.data_ptr(), parameter.requires_grad, has_hooks(parameter)
-        return found
 
     def accumulate(
         self,

@@ -184,7 +184,7 @@ class StepInputs:
         if "labels" in padded:
             padded["labels"].numpy().fill(IGNORED_LABEL)
         for key, values in (batch if targets is None else batch | {"targets": targets}).items():
-            values = values.to("cpu", padded[key].dtype)
+            values = values.cpu() if values.dtype != torch.bfloat16 else values.cpu().float()
             padded[key].numpy()[tuple(map(slice, values.shape))] = values.numpy()
         self._buffer.copy_(staging, non_blocking=True)
 

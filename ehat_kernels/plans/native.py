@@ -27,13 +27,13 @@ _OPS = "linear", "norm", "head_norm", "attention", "rotary", "gate", "add", "tak
 
 def kernels_for(x: Tensor, rows: int | None = None) -> Any:
     """The C++ kernels, if the ops would now give them all their work on `x`, or on so many rows."""
-    if not x.is_cpu or torch.jit.is_tracing():
+    if not x.is_cpu or x.dtype not in DTYPE_CODES:
+        return None
+    if not (kernels := backends.select(x.device, x.dtype)) or kernels.is_for_gpu:
         return None
     rows = x.shape[:-1].numel() if rows is None else rows
     is_recorded, autocast = torch.is_grad_enabled(), _autocast()
-    if not rows or (not is_recorded and (autocast or rows > _MOST_ROWS)):
-        return None
-    if x.dtype not in DTYPE_CODES or not (kernels := backends.select(x.device, x.dtype)):
+    if torch.jit.is_tracing() or not rows or (not is_recorded and (autocast or rows > _MOST_ROWS)):
         return None
     return kernels.for_product(LinearSpec(rows, 1, 1, autocast or x.dtype), is_recorded).for_plans
 

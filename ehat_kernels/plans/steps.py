@@ -154,7 +154,7 @@ class Steps:
 
     def take(self, x: Tensor, numbers: Tensor, *, rows: SizeLike, width: SizeLike) -> Tensor:
         """The rows of `x` that have the first `rows` of these numbers."""
-        return sliced_embedding(numbers, x, width, rows=rows)
+        return sliced_embedding(numbers, x, width, rows=rows) if len(x) else x[numbers]
 
     def put(self, cache: Tensor, slots: Tensor, x: Tensor) -> Tensor:
         """Writes each sequence's new tokens into the cache, and returns that."""

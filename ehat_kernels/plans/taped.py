@@ -24,7 +24,7 @@ from .taping import Tapes, capacity_for, operands_of, record
 
 SIGHTINGS = 3  # before a tape is made, which takes as long as several launches without one
 _MOST_KEYS = 8192
-_LAYOUT = attrgetter("shape", "dtype", "device")
+_SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
 
 _UNSEEN: Any = object()
 
@@ -41,7 +41,7 @@ def run(
     if not operands.suits or host.must_repeat_exactly() or host.has_saved_tensor_hooks():
         return None
     precision = torch.backends.cuda.matmul.fp32_precision if dtype == torch.float32 else None
-    key = [schedule, forward.kernels, dtype, precision, forward.is_mixed, needs_grad]
+    key: list[object] = [schedule, forward.kernels, dtype, precision, forward.is_mixed, needs_grad]
     key += [values[place] for place in operands.numbers]
     tensors = []
     for rows_at, offsets_at in operands.offsets_of.items():
@@ -56,7 +56,9 @@ def run(
         tensors.append(x)
     lent = lent_parts([values[place] for place in schedule.weights], dtype)
     whole = [values[place] for place in operands.whole] + [x for x in lent if x is not None]
-    key += *map(_LAYOUT, whole), *map(Tensor.stride, whole), *[x is None for x in lent]
+    for fact in _SHAPE, _DTYPE, Tensor.stride, Tensor.get_device:
+        key += map(fact, whole)
+    key += [x is None for x in lent]
 
     tapes = _tapes.get(frozen := tuple(key), _UNSEEN)
     if tapes is _UNSEEN:
