@@ -139,16 +139,16 @@ class Body(Transformer):
             else self._given(inputs.embeds, batch, width)
         )
         types = None if inputs.types is None else batch.take(inputs.types)
-        positions = self._positions(inputs, batch)
+        positions, rows = self._positions(inputs, batch), batch.packing.rows
         if (
             inputs.embeds is not None
-            or (x := self._planned(words, positions, sizes, types)) is None
+            or (x := self._planned(words, positions, sizes, rows, types)) is None
         ):
-            x = self.embed(words, positions, sizes, batch.packing.rows, types)
+            x = self.embed(words, positions, sizes, rows, types)
         return x, batch, positions
 
     def _planned(
-        self, ids: Tensor, positions: Tensor, sizes: Sizes, types: Tensor | None
+        self, ids: Tensor, positions: Tensor, sizes: Sizes, rows: SizeLike, types: Tensor | None
     ) -> Tensor | None:
         paths, given = self.family.body, {"words": ids, "positions": positions}
         if "embedding_norm" not in paths or "positions" not in paths:
@@ -156,7 +156,7 @@ class Body(Transformer):
         if self.token_types:
             given["types"] = torch.zeros_like(positions) if types is None else types
         lookups = {role: (find(self, paths[role]), own) for role, own in given.items()}
-        return embed_planned(lookups, find(self, paths["embedding_norm"]), sizes)
+        return embed_planned(lookups, find(self, paths["embedding_norm"]), sizes, rows)
 
     def embed(
         self,

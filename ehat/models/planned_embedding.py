@@ -1,6 +1,6 @@
 """`Body.embed` as a launch plan, for BERT's kind: two or three lookups, their sum and a norm."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,18 +10,20 @@ from ehat_kernels import plans
 
 from .additions import is_plain
 from .parts import parameter
-from .sizes import Sizes
+from .sizes import Rate, SizeLike, Sizes
 from .sublayers import drops
 
 
 class _Lookup(NamedTuple):
     table: Tensor
     ids: Tensor
+    padding_id: int | None
 
 
 class _Operands(NamedTuple):
-    rows: int
-    width: int
+    rows: SizeLike
+    width: SizeLike
+    rate: Rate
     norm: plans.Norm
     words: _Lookup
     positions: _Lookup
@@ -29,31 +31,34 @@ class _Operands(NamedTuple):
 
 
 def embed_planned(
-    lookups: dict[str, tuple[nn.Module, Tensor]], norm: nn.Module, sizes: Sizes
+    lookups: dict[str, tuple[nn.Module, Tensor]], norm: Any, sizes: Sizes, rows: SizeLike
 ) -> Tensor | None:
     """From each role's table and packed ids. None if the modules must be called."""
-    if torch.is_grad_enabled() or torch.compiler.is_compiling():
-        return None
-    if not isinstance(sizes.hidden_size, int) or drops(sizes.embedding_dropout):
+    if torch.compiler.is_compiling() or not is_plain(norm, ek.SlicedLayerNorm):
         return None
     tables = {}
     for role, (table, ids) in lookups.items():
         if not is_plain(table, ek.SlicedEmbedding):
             return None
-        tables[role] = _Lookup(parameter(table, "weight"), ids)
-    words, rows = tables["words"].table, tables["words"].ids.numel()
-    if not is_plain(norm, ek.SlicedLayerNorm) or not (kernels := plans.kernels_for(words, rows)):
-        return None
-    parameters = plans.Norm(parameter(norm, "weight"), parameter(norm, "bias"), norm.eps)  # type: ignore[arg-type]
-    operands = _Operands(rows, sizes.hidden_size, parameters, **tables)
-    return plans.Chain(kernels, [plans.bind(_embed, operands)])(words)
+        tables[role] = _Lookup(parameter(table, "weight"), ids, table.padding_idx)  # type: ignore[arg-type]
+    parameters = plans.Norm(parameter(norm, "weight"), parameter(norm, "bias"), norm.eps)
+    operands = _Operands(rows, sizes.hidden_size, sizes.embedding_dropout, parameters, **tables)
+    words = operands.words
+    if not torch.is_grad_enabled() and (kernels := plans.kernels_for(words.table, len(words.ids))):
+        chain = plans.Chain.of(kernels, [plans.bind(_embed, operands)])
+        if chain and (out := chain(words.table)) is not None:
+            return out
+    return plans.run_in_python(_embed, words.table, operands)
 
 
 def _embed(steps: plans.Steps, words: Tensor, operands: _Operands) -> Tensor:
-    rows, width = operands.rows, operands.width
-    x = steps.take(words, operands.words.ids, rows=rows, width=width)
+    rows, width, rate = operands[:3]
+
+    def look_up(table: Tensor, ids: Tensor, padding_id: int | None) -> Tensor:
+        return steps.take(table, ids, rows=rows, width=width, padding_id=padding_id)
+
+    x = look_up(words, *operands.words[1:])
     if operands.types:
-        types = steps.take(*operands.types, rows=rows, width=width)
-        x = steps.add(x, types, rows=rows, width=width)
-    positions = steps.take(*operands.positions, rows=rows, width=width)
-    return steps.norm(x, operands.norm, rows=rows, width=width, residual=positions)
+        x = steps.add(x, look_up(*operands.types), rows=rows, width=width)
+    x = steps.norm(x, operands.norm, rows=rows, width=width, residual=look_up(*operands.positions))
+    return steps.add(None, x, rows=rows, width=width, rate=rate) if drops(rate) else x

@@ -28,6 +28,7 @@ __all__ = [
     "kernels_for",
     "lending",
     "run",
+    "run_in_python",
 ]
 
 
@@ -36,6 +37,16 @@ def run(description: Description, x: Tensor, operands: Sequence[Any]) -> Tensor:
     kernels. The reference back end runs the steps one by one."""
     launch = bind(description, operands)
     out = native.run(launch, x)
-    if out is None:
-        out = direct.run(launch, x)
+    return _in_python(description, x, operands, launch) if out is None else out
+
+
+def run_in_python(description: Description, x: Tensor, operands: Sequence[Any]) -> Tensor:
+    """As `run`, for an input whose rows are not those of the work, such as a table."""
+    return _in_python(description, x, operands, bind(description, operands))
+
+
+def _in_python(
+    description: Description, x: Tensor, operands: Sequence[Any], launch: Launch
+) -> Tensor:
+    out = direct.run(launch, x)
     return description(Steps(), x, operands) if out is None else out

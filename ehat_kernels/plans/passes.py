@@ -377,13 +377,17 @@ class Take(Pass):
     def forward(self, run: Forward) -> Kept:
         given, values = self.given, run.values
         x, numbers = values[given.x], values[given.numbers]
-        spec = EmbeddingSpec(values[given.rows], values[given.width], None)
-        values[self.out] = out = empty((numbers.shape[0], x.shape[1]), x.dtype, run.device)
+        spec = EmbeddingSpec(values[given.rows], values[given.width], values[given.padding_id])
+        values[self.out] = out = empty(
+            (numbers.shape[0], capacity(spec.width)), x.dtype, run.device
+        )
         run.kernels.embedding_forward(spec, numbers, x, out)
         return (spec, x.shape, x.dtype), (numbers,)
 
     def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
         (spec, shape, dtype), grad = call, run.grads[self.out]
+        if self.given.x not in run.wanted:
+            return
         x_grad = empty(shape, dtype, grad.device)
         run.kernels.embedding_backward(spec, saved[0], grad, x_grad)
         run.add(self.given.x, x_grad, *shape)

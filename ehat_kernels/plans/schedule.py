@@ -16,6 +16,7 @@ from .passes import PASSES, Backward, Forward, Kept, Pass
 from .recording import INPUT, Plan
 
 PLAIN_TENSORS = Tensor, nn.Parameter
+_IDS = torch.int32, torch.int64
 
 # Of a tensor that a user can replace: its place, those of its sizes, and whether it may be fp32.
 _Extent = tuple[int, tuple[int, ...], bool]
@@ -43,6 +44,8 @@ class Schedule:
         self.weights, self.biases, self.learned = list[int](), list[int](), [INPUT]
         self._extents: list[_Extent] = []
         self._inputs: list[tuple[int, int, int]] = []  # with their rows and widths
+        self._ids: list[tuple[int, int]] = []  # with their rows
+        self._tables: list[tuple[int, int]] = []  # with their widths
         for step in plan.steps:
             self._note(step.op, step.arguments)
         self.fixed = [place for place in plan.given_of(Tensor, Size) if place not in self.learned]
@@ -61,12 +64,16 @@ class Schedule:
             extents += [(i, (given.width,), True) for i in given.norm[:2]]
             if given.x == INPUT:
                 self._inputs.append((INPUT, given.rows, given.width))
+        elif op == "take":
+            self._ids.append((given.numbers, given.rows))
+            if given.x not in plan.producers:
+                self._tables.append((given.x, given.width))
         elif op == "head_norm":
             extents.append((given.norm.weight, (), True))
         elif op == "attention" and not plan.is_constant(given.relative_bias):
             self.learned.append(given.relative_bias)
         self._extents += [extent for extent in extents if not plan.is_constant(extent[0])]
-        places = [place for place, _, _ in (*self._extents, *self._inputs)]
+        places = [entry[0] for entry in (*self._extents, *self._inputs, *self._tables)]
         self.learned = [*dict.fromkeys([*self.learned, *places])]
 
     def fits(self, values: list[Any], is_mixed: bool) -> bool:
@@ -76,6 +83,20 @@ class Schedule:
             shape, rows = values[place].shape, values[rows]
             wanted = shape[0] if rows is None else capacity(rows), capacity(values[width])
             if shape != wanted or not 0 < shape[0] <= MAX_SIZE or not 0 < shape[1] <= MAX_WIDTH:
+                return False
+        for place, rows in self._ids:
+            ids = values[place]
+            if (
+                ids.shape != (capacity(values[rows]),)
+                or ids.dtype not in _IDS
+                or ids.device != device
+            ):
+                return False
+        for place, width in self._tables:
+            x = values[place]
+            if x.dim() != 2 or x.device != device or x.dtype not in (dtype, torch.float32):
+                return False
+            if x.shape[1] < capacity(values[width]) or not (x.data_ptr() or x.is_meta):
                 return False
         for place, sizes, may_be_wide in self._extents:
             x, least = values[place], [capacity(values[i]) for i in sizes] or [1]

@@ -152,9 +152,20 @@ class Steps:
         change = dropout(change, rate)
         return change if x is None else x + change
 
-    def take(self, x: Tensor, numbers: Tensor, *, rows: SizeLike, width: SizeLike) -> Tensor:
-        """The rows of `x` that have the first `rows` of these numbers."""
-        return sliced_embedding(numbers, x, width, rows=rows) if len(x) else x[numbers]
+    def take(
+        self,
+        x: Tensor,
+        numbers: Tensor,
+        *,
+        rows: SizeLike,
+        width: SizeLike,
+        padding_id: int | None = None,
+    ) -> Tensor:
+        """The rows of `x` that have the first `rows` of these numbers. That of `padding_id` gets
+        no gradient."""
+        if not len(x) and not len(numbers):
+            return x[numbers]
+        return sliced_embedding(numbers, x, width, padding_idx=padding_id, rows=rows)
 
     def put(self, cache: Tensor, slots: Tensor, x: Tensor) -> Tensor:
         """Writes each sequence's new tokens into the cache, and returns that."""

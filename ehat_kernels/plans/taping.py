@@ -12,7 +12,7 @@ from ..offsets import Offsets
 from ..ops.weight_buffers import WeightBuffers, lending, twins_of
 from ..size import Size
 from .passes import Backward, Forward
-from .recording import INPUT
+from .recording import INPUT, Plan, Step
 from .schedule import Schedule
 
 _ALIGNMENT = 256
@@ -50,10 +50,16 @@ class Operands:
         self.suits = (
             {*self.offsets_of.values()} <= {*plan.given_of(Offsets)}
             and {*self.rows_of.values(), self.result_rows} <= self.offsets_of.keys()
-            and self.rows_of.keys() & {*schedule.learned} == {INPUT}
+            and INPUT in self.rows_of
+            and all(step.op != "linear" or self._is_inner(step, plan) for step in plan.steps)
             and not plan.given_of(Size)
             and {*schedule.rates}.isdisjoint(tensors)
         )
+
+    @staticmethod
+    def _is_inner(linear: Step, plan: Plan) -> bool:
+        """Only the input's gradient is cut to its rows, and not a source's."""
+        return linear.arguments.x == INPUT or linear.arguments.x in plan.producers
 
 
 operands_of = lru_cache(maxsize=None)(Operands)
