@@ -135,7 +135,9 @@ class GraphSteps:
         """Adds a gradient without dropout. The graph is the one that trains, with rates of 0."""
         weight = min(_PROBED_SCALE / float(self._update.loss_scale), 1.0)
         structure, sizes = (self._model.sizes_of(subnet, drops) for drops in (True, False))
-        self._pass(batch, structure, sizes, weight, None, _any_loss, last=False)
+        is_single = self._model.has_modules and "pair_input_ids" not in batch
+        read_loss = _stand_in_loss if is_single else loss_of
+        self._pass(batch, structure, sizes, weight, None, read_loss, last=False)
 
     def take_gradient(self) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss and the gradients since the last update, which so will not see them."""
@@ -233,9 +235,7 @@ class GraphSteps:
         numbers = slots if sizes is structure else numbers_in(sizes)
         inputs.upload(batch, numbers, weight, None if lesson is None else lesson.targets)
         role = "alone" if lesson is None else "teach" if lesson.teacher is None else "learn"
-        # Single texts have a loss only in a probe, whose graph must not stand in for their error.
-        is_labelled = any(name in batch for name in self._model.label_names)
-        kind = role, inputs, is_labelled or "pair_input_ids" in batch or read_loss
+        kind = role, inputs, read_loss
         key, taught = (kind, *slots), self._taught.setdefault(inputs, Trace())
 
         def work() -> None:
@@ -316,9 +316,7 @@ class GraphSteps:
         return used
 
 
-def _any_loss(out: ModelOutput) -> Tensor:
+def _stand_in_loss(out: ModelOutput) -> Tensor:
     """An embedder's single texts have none without a lesson, but a trial needs some gradient."""
-    if "loss" in out or "embeddings" not in out:
-        return loss_of(out)
     vectors = out["embeddings"]
     return (vectors * torch.arange(vectors.size(1), device=vectors.device).cos()).square().sum()

@@ -73,8 +73,9 @@ class Schedule:
         elif op == "attention" and not plan.is_constant(given.relative_bias):
             self.learned.append(given.relative_bias)
         self._extents += [extent for extent in extents if not plan.is_constant(extent[0])]
-        places = [entry[0] for entry in (*self._extents, *self._inputs, *self._tables)]
-        self.learned = [*dict.fromkeys([*self.learned, *places])]
+        places = [place for place, _, _ in (*self._extents, *self._inputs)]
+        places += [place for place, _ in self._tables]
+        self.learned = list(dict.fromkeys(self.learned + places))
 
     def fits(self, values: list[Any], is_mixed: bool) -> bool:
         """Whether the kernels would stay inside every tensor, and read it as what it is."""

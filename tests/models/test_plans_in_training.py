@@ -173,6 +173,17 @@ def test_layers_after_a_hook_see_what_it_did(place):
     assert_trained_alike(step_of(model, *padded(sentences([7, 2, 5]), 1)))
 
 
+@pytest.mark.parametrize("name", ["bert", "roberta"])
+def test_the_recorded_embedding_trains_as_its_modules_do(name):
+    """A hook makes the modules be called. Padding's rows get no gradient."""
+    model, _ = model_of(name, ehat.SupernetForTokenClassification)
+    got = (step := step_of(model, torch.tensor([[1, 5, 1, 7]]), torch.ones(1, 4)))()
+    with model.get_input_embeddings().register_forward_hook(lambda *_: None):
+        torch.testing.assert_close(got, step(), rtol=0, atol=0)
+    words = model.get_input_embeddings().weight.grad
+    assert words[5].any() and not words[1].any()
+
+
 def test_the_words_that_a_hook_keeps_stay_as_they_were():
     model, kept = tiny_model().train(), []
     model.get_input_embeddings().register_forward_hook(lambda *a: kept.extend((a[2], a[2].clone())))

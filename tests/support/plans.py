@@ -26,8 +26,12 @@ def ways_of(call):
     ways, describe = Counter(), sublayers.sublayers_of
 
     def counting(way, run):
-        def counted(*arguments):
-            ways[way] += (out := run(*arguments)) is not None
+        def counted(launch, x):
+            out, is_layer = (
+                run(launch, x),
+                any(step.op == "attention" for step in launch.plan.steps),
+            )
+            ways[way] += is_layer and out is not None
             return out
 
         return counted
