@@ -19,8 +19,7 @@ from ehat.training import reduction, tiers
 from ehat.training.step_inputs import GrowingCapacity
 from ehat_kernels.backends.interface import Kernels
 from ehat_kernels.backends.library import abilities
-from ehat_kernels.ops import embedding
-from ehat_kernels.plans import direct
+from ehat_kernels.plans import direct, passes
 from tests.support.backends import HAS_GPU, needs_triton
 from tests.support.gpu import DEVICE, gpu
 from tests.support.launches import Launches
@@ -317,9 +316,7 @@ def test_a_pass_that_fails_midway_leaves_no_gradient_and_no_twin_behind(tier):
         model = model_on(tier)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         step = ehat.TrainStep(model, optimizer, SPACE, autocast=torch.bfloat16)
-        full = mock.patch.object(
-            embedding._Embedding, "backward", side_effect=torch.OutOfMemoryError
-        )
+        full = mock.patch.object(passes.Take, "backward", side_effect=torch.OutOfMemoryError)
         if fails:
             with full, pytest.raises(torch.OutOfMemoryError):
                 step(tiny_batch((2, 3)), DEEP)
