@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..dtypes import DTYPE_CODES
+from ..memory import empty_like, empty_twin
 from ..size import read
 from . import host
 from .host import linear_sizes
@@ -229,6 +230,11 @@ class CpuKernels(Kernels):
             addend=_matrix(addend, m, k),
         )
 
+    def empty_weight_grad(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """Laid out like a weight that is stored transposed, or autograd would copy it."""
+        is_transposed = weight.stride() == (1, weight.shape[0])
+        return empty_twin(weight, dtype) if is_transposed else empty_like(weight, dtype)
+
     def linear_parameter_grads(
         self,
         spec: LinearSpec,
@@ -240,16 +246,18 @@ class CpuKernels(Kernels):
     ) -> None:
         m, n, k = linear_sizes(spec)
         for grad, weight_grad, bias_grad in zip(grads, weight_grads, bias_grads, strict=True):
-            self._matmul(
-                spec,
-                [_transposed(grad, m, n)],
-                [_transposed(x, m, k)],
-                _matrix(weight_grad, n, k),
-                addend=_matrix(weight_grad, n, k) if add_to_weights else None,
-                left_sums=_vector(bias_grad, n),
-            )
+            left, right = [_transposed(grad, m, n)], [_transposed(x, m, k)]
+            block, sums = (n, k), _vector(bias_grad, n)
+            if not weight_grad.is_contiguous():  # so its transpose is, and the factors swap
+                if sums is not None:  # they are the left factor's, so a product of no columns
+                    no_columns = [_transposed(x, m, 0)], _matrix(weight_grad, n, 0)
+                    self._matmul(spec, left, *no_columns, left_sums=sums)
+                left, right, weight_grad, block, sums = right, left, weight_grad.t(), (k, n), None
+            out = _matrix(weight_grad, *block)
+            addend = out if add_to_weights else None
+            self._matmul(spec, left, right, out, addend=addend, left_sums=sums)
             if not add_to_weights:
-                _zero_outside(weight_grad, n, k)
+                _zero_outside(weight_grad, *block)
             _zero_outside(bias_grad, n)
 
     def attention_forward(

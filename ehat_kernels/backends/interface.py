@@ -207,6 +207,10 @@ class Kernels:
         `addend`."""
         raise NotImplementedError
 
+    def empty_weight_grad(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        """For `linear_parameter_grads` to fill."""
+        return empty_like(weight, dtype)
+
     def linear_parameter_grads(
         self,
         spec: LinearSpec,

@@ -191,7 +191,7 @@ def backward_pass(
     if kernels.is_for_gpu and (sums := running_sums(weights)):
         kernels.linear_parameter_grads(spec, grads, x, sums, bias_grads, True)
         return x_grad, [None] * len(weights), bias_grads
-    weight_grads = [*map(empty_like, weights)]
+    weight_grads = [kernels.empty_weight_grad(weight, weight.dtype) for weight in weights]
     kernels.linear_parameter_grads(spec, grads, x, weight_grads, bias_grads)
     return x_grad, weight_grads, bias_grads
 

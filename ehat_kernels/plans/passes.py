@@ -161,7 +161,7 @@ class Linear(Pass):
             x = x if x.dtype == spec.dtype else kernels.linear_operands(spec, x, weights, True)[0]
         pairs = zip(biases, bias_dtypes, strict=True)
         bias_grads = [None if bias is None else empty_like(bias, dtype) for bias, dtype in pairs]
-        weight_grads = sums or [*map(empty_like, weights, weight_dtypes)]
+        weight_grads = sums or [*map(kernels.empty_weight_grad, weights, weight_dtypes)]
         kernels.linear_parameter_grads(spec, grads, x, weight_grads, bias_grads, bool(sums))
         for place, grad in zip(given.biases, bias_grads, strict=True):
             run.grads[place] = grad

@@ -184,6 +184,13 @@ def test_the_recorded_embedding_trains_as_its_modules_do(name):
     assert words[5].any() and not words[1].any()
 
 
+def test_a_weight_that_is_stored_transposed_gets_its_gradient_in_that_layout():
+    model, subnets = model_of("gpt2", ehat.SupernetForCausalLM)
+    weight = model.blocks()[0].mlp.c_fc.weight
+    (grad,) = torch.autograd.grad(model(torch.tensor([[3, 4]]), subnet=subnets[1])[0].sum(), weight)
+    assert grad.is_contiguous() and grad.any()
+
+
 def test_the_words_that_a_hook_keeps_stay_as_they_were():
     model, kept = tiny_model().train(), []
     model.get_input_embeddings().register_forward_hook(lambda *a: kept.extend((a[2], a[2].clone())))
