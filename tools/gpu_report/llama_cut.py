@@ -1,4 +1,4 @@
-"""The sides of `llama.py`, on a subnet with about half of the model's FLOPs."""
+"""The sides of `llama.py`, on a subnet with 60% of the model's FLOPs."""
 
 from functools import partial
 
