@@ -95,7 +95,7 @@ class SlicedAdamW(torch.optim.Optimizer):
         if dtype.is_complex or any(map(attrgetter("is_sparse"), grads)):
             raise TypeError("SlicedAdamW needs real parameters with dense gradients")
         states = [*map(self.state.__getitem__, params)]
-        for param, state in zip(params, states, strict=True) if not all(states) else ():
+        for param, state in zip(params, states, strict=True):
             if not state:
                 state["step"] = torch.zeros((), dtype=torch.float32, device=device)
                 state["exp_avg"] = torch.zeros_like(param)
