@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from .api.options import Comparison, RunOptions
-from .compressing.settings import Target
+from .compression.settings import Target
 from .errors import InputError, SubnetError
 from .models.decoding.settings import GenerationSettings
 from .searching.settings import Limits, SearchSettings, TimingOptions

@@ -109,6 +109,20 @@ def _cell(value: object) -> object:
 
 
 @contextmanager
+def writing(path: PathLike) -> Iterator[None]:
+    """Libraries in Rust report a full disk as an error of their own, which names no file."""
+    try:
+        yield
+    except Exception as error:
+        is_unnamed = isinstance(error, OSError) and error.errno and not error.filename
+        if not is_unnamed and not re.search(r"\(os error \d+\)", str(error)):
+            raise
+        if isinstance(error, InputError) or str(error).startswith("cannot "):
+            raise
+        raise OSError(f"cannot write {path}: {error}") from error
+
+
+@contextmanager
 def replacing(path: PathLike) -> Iterator[Path]:
     """Yields a scratch path, which becomes the file that `path` names or links to once it is
     written. A pipe or a device is written directly."""
@@ -119,7 +133,8 @@ def replacing(path: PathLike) -> Iterator[Path]:
     path = path.resolve()
     draft = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.partial")
     try:
-        yield draft
+        with writing(path):
+            yield draft
         if path.exists():
             shutil.copymode(path, draft)
         flush_to_disk(draft)

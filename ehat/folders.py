@@ -17,7 +17,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from .errors import InputError
-from .files import PathLike, flush_to_disk
+from .files import PathLike, flush_to_disk, writing
 
 _DRAFT, _COMMITTED, _LOCK, _REPLACED = ".ehat-writing", ".ehat-written", ".ehat-lock", ".replaced"
 _KEY_FILE = "config.json"
@@ -43,11 +43,14 @@ def staged(folder: PathLike, replaceable: Callable[[Path], Collection[str]]) -> 
     folder.mkdir(parents=True, exist_ok=True)
     with _alone_in(folder):
         _move_in(folder)
-        old, draft = replaceable(folder), folder / _DRAFT
+        replaceable(folder)
+        draft = folder / _DRAFT
         shutil.rmtree(draft, ignore_errors=True)
         draft.mkdir()
         try:
-            yield draft
+            with writing(folder):
+                yield draft
+            old = replaceable(folder)  # again, since writing may have taken minutes
             check_not_in_the_way(folder / name for name in names_in(draft) if name not in old)
             (draft / _REPLACED).write_text(json.dumps(sorted(old)))
             for written in *draft.rglob("*"), draft:
@@ -69,9 +72,10 @@ def names_in(folder: Path) -> list[str]:
 
 
 def inside(folder: Path, name: str) -> Path:
-    """A stored name never leads out of the folder. Only an embedder's modules lie a level down."""
-    is_a_modules = re.fullmatch(r"\d+_[A-Za-z]+/\w[\w.]*", name)
-    return folder / (name if is_a_modules else Path(name).name)
+    """A stored name never leads out of the folder. Only an embedder's modules and a tokenizer's
+    named templates lie a level down."""
+    is_nested = re.fullmatch(r"(\d+_[A-Za-z]+|additional_chat_templates)/\w[^/]*", name)
+    return folder / (name if is_nested else Path(name).name)
 
 
 def check_not_in_the_way(paths: Iterable[Path]) -> None:

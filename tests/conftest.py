@@ -86,10 +86,11 @@ def clock(monkeypatch):
         "ehat.searching.latency.stopwatch.Stopwatch.groups",
         lambda _, subnets: clock.groups(subnets),
     )
-    monkeypatch.setattr("ehat.compressing.clock.Stopwatch", clock.stopwatch())
-    monkeypatch.setattr("ehat.compressing.clock.time_workloads", clock.time_workloads)
+    monkeypatch.setattr("ehat.compression.latency.Stopwatch", clock.stopwatch())
+    monkeypatch.setattr("ehat.compression.latency.time_workloads", clock.time_workloads)
+    monkeypatch.setattr("ehat.compression.latency.psutil.cpu_percent", lambda *_, **__: [0] * 999)
     for name in "MOST_PASSES", "PASSES_AS_IS":  # so that no run lasts its budget
-        monkeypatch.setattr(f"ehat.compressing.distilling.{name}", 2)
+        monkeypatch.setattr(f"ehat.compression.distilling.{name}", 2)
     return clock
 
 

@@ -109,5 +109,9 @@ def test_an_export_knows_its_task_and_labels(samples, ehat_says):
 def test_a_compression_serves_another_target_without_training(samples, ehat_says, monkeypatch):
     monkeypatch.chdir("compression")
     said = ehat_says("compress model --data texts.txt --output_dir small --speedup 1.1 --length 9")
-    assert "Sorting" not in said and "Distilling" not in said
+    assert "Distilling" not in said and "Split the" not in said
     assert Path("small/1.1x-length9/model.safetensors").exists()
+    command = "compress model --data texts.txt --output_dir small --speedup 1.2"
+    assert "differs in seed" in ehat_says(f"{command} --seed 1", 2)
+    Path("texts.txt").write_text(Path("texts.txt").read_text() + "one more\n")
+    assert "differs in data" in ehat_says(command, 2)

@@ -1,5 +1,6 @@
 """One call from a user's model to a faster one."""
 
+import hashlib
 import os
 import time
 from dataclasses import asdict
@@ -8,39 +9,45 @@ from pathlib import Path
 import torch
 import transformers
 
-from ..compressing.distilling import learning_rate
-from ..compressing.pacing import PacedTrainer, seconds_trained
-from ..compressing.settings import Target
-from ..compressing.state import LEARNED, State, check_is_free
-from ..errors import notify, say
+from ..compression.distilling import learning_rate
+from ..compression.latency import on_idle_cores
+from ..compression.pacing import PacedTrainer, Phase, progress_of
+from ..compression.settings import Target
+from ..compression.state import LEARNED, CompressionState, check_is_free
+from ..errors import say
 from ..exporting.onnx_files import check_installed
 from ..files import PathLike
-from ..folders import claimed
-from ..models.loading import find_weights
+from ..folders import claimed, finish_writing
+from ..models.loading import find_weights, stored_dtype
+from ..models.model_files import is_hashed, replaceable_model
+from ..searching import journal
 from ..settings import given
 from ..tasks import TASK_DEFAULTS, load_task
 from ..tasks.noise import score_doubts
-from ..tasks.splitting import Split
+from ..tasks.splitting import Split, stored_split
 from ..training.config import TrainingConfig
 from ..training.launch import uses_gpu
 from ..training.locations import anchored
+from ..training.run_files import stored_settings
 from ..types import Record
-from .compression import Compression, CompressResult
-from .data import held_out
+from .compression import Compression, CompressResult, Origin
+from .compression_data import CompressionData
+from .data import TABLE_TASKS, earlier_split, held_out
 from .job import Job, Problems, read_job
-from .material import Material
 from .options import RunOptions
 from .run import Run
-from .sources import Source, on_disk
+from .sources import Source, on_disk, origin_of
+from .texts import Texts, in_a_file
 
 _TRAINING: Record = {"early_stopping_patience": 0, "max_grad_norm": 1.0}
 _TRAINING |= {"adam_beta2": 0.99, "adam_epsilon": 1e-8}
 _LEARNING_SHARE, _LEARNING_EPOCHS, _LEARNING_BATCH = 0.3, 4, 16
+_BYTES_PER_MINUTE, _LEAST_BYTES = 6e6, 3e6  # of training text, since tokenising takes time too
 
 
 def compress(
     source: Source,
-    data: PathLike,
+    data: Texts,
     output_dir: PathLike,
     target: Target | None = None,
     options: RunOptions | None = None,
@@ -51,25 +58,37 @@ def compress(
 ) -> CompressResult:
     """Cuts `source` to the `target` on the texts of `data`, within so many `minutes`.
 
-    The same call continues after a kill. Another target in the same folder needs no training.
+    The same call continues after a kill. Another target in the same folder needs no training, and
+    more `minutes` than the folder has had train further.
     """
-    settings = target or Target(), options, minutes, seed, overwrite
-    return compress_since(time.perf_counter(), source, data, output_dir, *settings)
+    return compress_since(
+        time.perf_counter(),
+        source,
+        data,
+        output_dir,
+        target or Target(),
+        options,
+        minutes=minutes,
+        seed=seed,
+        overwrite=overwrite,
+    )
 
 
 def compress_since(
     started: float,
     source: Source,
-    data: PathLike,
+    data: Texts,
     output_dir: PathLike,
     target: Target,
     options: RunOptions | None,
+    *,
     minutes: float,
     seed: int,
     overwrite: bool,
 ) -> CompressResult:
     """For the command, whose budget also pays for importing the libraries."""
     asked, problems = given(options), Problems()
+    test_file = asked.pop("validation_file", None)
     needed = {"a model": source, "--data": data, "--output_dir": output_dir}
     if missing := [name for name, value in needed.items() if value is None]:
         problems.append(f"give {' and '.join(missing)}")
@@ -77,54 +96,120 @@ def compress_since(
         problems.append(f"minutes must be above 0, not {minutes}")
     if os.environ.get("WORLD_SIZE", "1") != "1":
         problems.append("compress runs in one process, without a launcher")
-    if unused := asked.keys() & {"data_dir", "train_file", "validation_file", "space"}:
+    if unused := asked.keys() & {"data_dir", "train_file", "space"}:
         problems.append(f"compress chooses its own {' and '.join(sorted(unused))}")
+    if target.serve_on == "gpu" and not uses_gpu(bool(asked.get("cpu"))):
+        problems.append("--serve_on gpu needs a GPU to time on, and to train on")
     with problems.noted():
         if target.runtime == "onnx":
             check_installed()
     with problems.noted():
         if output_dir is not None:
             check_is_free(Path(output_dir), target.name, [source, asked.get("tokenizer_name")])
-    with on_disk(source, "tokenizer_name" not in asked) as name:
-        job = read_job(name, None if data is None else Path(data), asked, problems)
+            _check_may_deliver(Path(output_dir), target.name, overwrite)
+    with on_disk(source, "tokenizer_name" not in asked) as name, in_a_file(data, name) as file:
+        job, test = read_job(name, file, asked, problems), None
+        if job and test_file:
+            flags = asked | {"task": job.flags["task"]}
+            test_job = read_job(name, Path(test_file), flags, problems)
+            test = test_job and (
+                Path(test_file),
+                test_job._replace(needs_labels=test_job.has_labels),
+            )
+        if job and target.trim_vocabulary and job.flags["task"] not in TABLE_TASKS:
+            problems.append("--trim_vocabulary takes classifiers, rerankers and embedders")
         problems.check()
-        assert job is not None and name is not None
+        assert job is not None and name is not None and file is not None
         say(str(job))
-        with claimed(folder := Path(output_dir), "compressing"):
-            # A tagger's plain texts are split like any others.
-            kind = (
-                "text" if job.flags["task"] == "tag" and not job.has_labels else job.flags["task"]
-            )
-            parts, options = ["validation", "testing"], RunOptions.of(job.flags)
-            split = held_out(kind, options, Path(data), parts, seed, folder, job.must_learn)
-            return _compress(
-                name, job, split, target, State(folder, minutes, started, overwrite), seed
-            )
+        origin = Origin(name, origin_of(source) or name, stored_dtype(name), job.must_learn)
+        with (
+            claimed(folder := Path(output_dir), "compressing"),
+            on_idle_cores(),
+            torch.enable_grad(),
+        ):
+            state = CompressionState(folder, minutes, started, overwrite)
+            with state.at_work():
+                return _compress(origin, job, file, test, target, state, seed)
+
+
+def _check_may_deliver(folder: Path, name: str, overwrite: bool) -> None:
+    """Without hashes, nothing shows that an export is still as eHAT wrote it."""
+    finish_writing(folder / name)
+    replaceable_model(folder / name, overwrite or is_hashed(folder / name))
+    journal.check_is_free(folder / f"search-{name}", may_have_search=True)
 
 
 def _compress(
-    name: str, job: Job, split: Split, target: Target, state: State, seed: int
+    origin: Origin,
+    job: Job,
+    file: Path,
+    test: tuple[Path, Job] | None,
+    target: Target,
+    state: CompressionState,
+    seed: int,
 ) -> CompressResult:
     flags = job.flags | {"mixed_precision": "no"}
     state.check_same(
-        model=Path(name).resolve().name,
-        split=split.files["training"].parents[1].name,
+        model=Path(origin.name).resolve().name,
         task=repr(sorted(item for item in job.flags.items() if item[0] != "cpu")),
-        any_shape=target.any_shape,
+        validation_file=test and _hash_of(test[0]),
     )
-    cpu = bool(flags.get("cpu"))
+    split, cpu = _split(job, file, state, seed, has_test=test is not None), bool(flags.get("cpu"))
     config = _TRAINING | {"seed": seed, "cpu": cpu}
-    has_bf16 = uses_gpu(cpu) and torch.cuda.is_bf16_supported(including_emulation=False)
-    config["mixed_precision"] = "bf16" if has_bf16 else "no"  # some models overflow in fp16
+    config["mixed_precision"] = "bf16" if _has_bf16(cpu) else "no"  # some models overflow in fp16
     with split.blaming_the_source():
         if job.must_learn:
-            _learn(name, job, split.files, state, config)
+            _learn(origin.name, job, split.files, state, config)
             flags.pop("tokenizer_name", None)
-        run = Run(state.folder / LEARNED if job.must_learn else name, RunOptions.of(flags))
-        return Compression(Material(run, job, split, seed), name, state, target, config).result()
+        run = Run(state.folder / LEARNED if job.must_learn else origin.name, RunOptions.of(flags))
+        data = CompressionData(run, job, split, seed, test)
+        return Compression(data, origin, state, target, config).result()
 
 
-def _learn(name: str, job: Job, files: dict[str, Path], state: State, config: Record) -> None:
+def _has_bf16(cpu: bool) -> bool:
+    if uses_gpu(cpu):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def _hash_of(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()[:16]
+
+
+def _split(job: Job, file: Path, state: CompressionState, seed: int, has_test: bool) -> Split:
+    """A folder keeps the parts that its work began with."""
+    # A tagger's plain texts are split like any others.
+    kind = "text" if job.flags["task"] == "tag" and not job.has_labels else job.flags["task"]
+    options, inputs = RunOptions.of(job.flags), state.get("inputs")
+    stored = (
+        state.folder / Path(inputs["split"]).name if state.has_work and "split" in inputs else None
+    )
+    split = stored and stored_split(file, stored)
+    if stored and "data" not in inputs:  # only the rows can tell
+        seeds = {
+            stored_settings(state.folder / run.folder).get("seed") for run in state.runs.values()
+        }
+        if not (split := earlier_split(kind, options, file, stored)) or seeds - {seed, None}:
+            raise state.differs_in("split")
+    state.check_same(data=_hash_of(file), seed=seed)
+    split = split or held_out(
+        kind,
+        options,
+        file,
+        ["validation"] if has_test else ["validation", "testing"],
+        seed,
+        state.folder,
+        teaches=job.must_learn,
+        most_training_bytes=max(_BYTES_PER_MINUTE * state.minutes, _LEAST_BYTES),
+    )
+    state.check_same(split=split.files["training"].parents[1].name)
+    return split
+
+
+def _learn(
+    name: str, job: Job, files: dict[str, Path], state: CompressionState, config: Record
+) -> None:
     """An ordinary run at full size, whose best model is then the source."""
     if state.get("has_learned"):
         return
@@ -138,18 +223,21 @@ def _learn(name: str, job: Job, files: dict[str, Path], state: State, config: Re
     task.choose_length(model, tokenizer, is_chosen, is_chosen)
     dev = next(iter(task.dev_sets(tokenizer).values()))
     config = config | {"output_dir": state.folder / LEARNED, "max_seq_length": task.max_length}
-    config |= {"resume": bool(seconds_trained(state.folder / LEARNED))}
+    config |= {"resume": bool(progress_of(state.folder / LEARNED).seconds)}
     config |= {"num_epochs": _LEARNING_EPOCHS, "per_gpu_train_batch_size": _LEARNING_BATCH}
     config |= {"learning_rate": learning_rate(model) / 2}
     done = PacedTrainer(
-        *(_LEARNING_SHARE * state.budget - state.spent, None, model, TrainingConfig.of(config)),
-        *(task.train_data(tokenizer), dev.data),
+        model,
+        TrainingConfig.of(config),
+        task.train_data(tokenizer),
+        dev.data,
+        phase=Phase(_LEARNING_SHARE * state.budget - state.spent),
         space="full",
         metrics=dev.metrics,
         tokenizer=tokenizer,
         notes=anchored(asdict(options)),
         on_save=lambda _: state.keep(),
     ).train()
-    for doubt in score_doubts(done["best"], dev):
-        notify(f"warning: {doubt}; the model needs more rows or more --minutes to learn the task")
-    state.keep(has_learned=True)
+    advice = "the model needs more rows, or more --minutes and --overwrite, to learn the task"
+    warnings = [f"{doubt}; {advice}" for doubt in score_doubts(done["best"], dev)]
+    state.keep(has_learned=True, warnings=warnings)

@@ -1,5 +1,6 @@
 """Completes what a user says of their own files: the columns, and the rows to hold out."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -7,7 +8,7 @@ from ..errors import say
 from ..tasks import DataOptions
 from ..tasks.columns import DOCUMENTS, QUERIES, TABLE_SUFFIXES, WORDS, find_columns, label_spellings
 from ..tasks.pair_files import is_squad
-from ..tasks.splitting import Split, split_file
+from ..tasks.splitting import Split, has_the_same_rows, split_file, stored_split
 from ..tasks.table import first_rows, has_columns, spelling
 from ..tasks.tag_files import TABLE_SUFFIXES as TAG_TABLES
 from ..types import Record
@@ -48,21 +49,35 @@ def held_out(
     seed: int,
     home: Path,
     teaches: bool = True,
+    most_training_bytes: float = math.inf,
 ) -> Split:
     """`teaches` says that the labels will be learned, so that no class may go missing."""
-    column = label = None
-    if task in (*TABLE_TASKS, "squad", "squad_v2") and is_table(path):
-        usual = ["context"] if "squad" in task else _usual_texts(task)[0]
-        column = _column(path, data.text_columns[:1] or usual)
-    elif task == "tag" and path.suffix.lower() in TAG_TABLES:
-        column = _column(path, data.text_columns[:1] or [*WORDS, "text"])
+    column, label = _text_column(task, data, path), None
     if teaches and task in ("text", "multilabel", "tag") and column:
         label = _column(path, label_spellings(task, data.label_column))
         label = label if has_columns(path, [[label]]) else None
     elif teaches and task == "tag":
         label = data.label_column
-    say(str(split := split_file(path, task, column, parts, seed, home, label)))
+    say(str(split := split_file(path, task, column, parts, seed, home, label, most_training_bytes)))
     return split
+
+
+def earlier_split(task: str, data: DataOptions, path: Path, folder: Path) -> Split | None:
+    """The one in that folder, if it is of this file. Work that has begun must keep its rows."""
+    if not (split := stored_split(path, folder)):
+        return None
+    if any(file.suffix != path.suffix for file in split.files.values()):
+        return None
+    return split if has_the_same_rows(split, task, _text_column(task, data, path)) else None
+
+
+def _text_column(task: str, data: DataOptions, path: Path) -> str | None:
+    if task in (*TABLE_TASKS, "squad", "squad_v2") and is_table(path):
+        usual = ["context"] if "squad" in task else _usual_texts(task)[0]
+        return _column(path, data.text_columns[:1] or usual)
+    if task == "tag" and path.suffix.lower() in TAG_TABLES:
+        return _column(path, data.text_columns[:1] or [*WORDS, "text"])
+    return None
 
 
 def _usual_texts(task: str) -> list[Sequence[str]]:

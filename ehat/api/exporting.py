@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import cast
 
+from ..compression.divergence import TeacherDivergence
 from ..errors import InputError, say
 from ..exporting.gguf_files import check_writable
 from ..exporting.onnx_files import check_installed
@@ -11,12 +12,11 @@ from ..files import PathLike
 from ..folders import finish_writing
 from ..models.heads.causal_lm import llama_style
 from ..models.model_files import SPACE_FILE, replaceable_model
-from ..models.refitting import refitted
 from ..models.supernet import Supernet
+from ..pruning.curvature import token_weights
+from ..pruning.refitting import refitted
 from ..settings import given
 from ..spaces import Subnet
-from ..tasks.evaluation import Evaluator, plain_forward
-from ..tasks.examples import in_runs
 from ..types import Record
 from .options import RunOptions
 from .run import Run, SubnetLike
@@ -44,8 +44,8 @@ def export(
     """Writes a model that transformers loads, and with `onnx` files for ONNX Runtime too.
     `quantize="int8"` writes those, and a quantised twin of each.
 
-    A Llama-style model may also be written for llama.cpp, with `gguf` as f16, q8_0 or q4_0. With
-    `refit`, it is first fitted to the full model on that many sequences of its training text.
+    With `refit`, the subnet is first fitted to the full model on so many training sequences.
+    A Llama-style model may also be written for llama.cpp, with `gguf` as f16, q8_0 or q4_0.
     """
     folder, asked = Path(output_dir), given(options)
     asked |= {"cpu": True, "mixed_precision": "no"}
@@ -62,9 +62,18 @@ def export(
     if gguf is not None:
         check_writable(llama_style(model, "GGUF"), cast(Subnet, chosen), gguf)
     better = _refitted_if_better(run, cast(Subnet, chosen), refit) if refit else None
-    parts = (better, better.full_subnet) if better else (model, chosen)
     done = export_subnet(
-        *parts, run.task, run.tokenizer, settings, folder, onnx, overwrite, gguf, quantize
+        better or model,
+        better.full_subnet if better else chosen,
+        folder,
+        task=run.task,
+        tokenizer=run.tokenizer,
+        settings=settings,
+        overwrite=overwrite,
+        dtype=run.stored_dtype,
+        onnx=onnx,
+        gguf=gguf,
+        quantize=quantize,
     )
     return done._replace(subnet=chosen)
 
@@ -84,19 +93,13 @@ def check_is_no_source(folder: Path, source: Source, tokenizer: str | None) -> N
 
 def _refitted_if_better(run: Run, subnet: Subnet, count: int) -> Supernet | None:
     """A subnet that has been trained may already be better than the fit."""
-    supernet = llama_style(run.model, "refitting")
-    runs = [*in_runs(run.training_examples(max(count, 0)), run.calibration_size)]
-    if len(runs) < 2:
+    supernet = run.single_stack("refitting")
+    if len(batches := run.calibration_batches(max(count, 0))) < 2:
         raise InputError(f"refitting needs more text than {count} such sequences give")
-    held_out = [one for examples in runs[::_HELD_OUT] for one in examples]
-    fitted = [one for place, examples in enumerate(runs) if place % _HELD_OUT for one in examples]
-    model = refitted(supernet, subnet, run.calibration_batches(fitted))
-
-    def perplexity(own: Supernet, shape: Subnet) -> float:
-        parts = plain_forward(own, None), run.collate, run.calibration_size
-        return Evaluator(own, {"": (held_out, None)}, *parts)(shape)["perplexity"]
-
-    before, after = perplexity(supernet, subnet), perplexity(model, model.full_subnet)
+    divergence = TeacherDivergence(supernet, batches[::_HELD_OUT])
+    del batches[::_HELD_OUT]
+    (model,) = refitted(supernet, [subnet], batches, token_weights(supernet, batches))
+    before, after = divergence(supernet, subnet), divergence(model)
     verdict = "" if after < before else ", so the subnet stays as it was"
-    say(f"Refitting takes held-out perplexity from {before:.2f} to {after:.2f}{verdict}.")
+    say(f"Refitting takes the held-out divergence from {before:.3g} to {after:.3g}{verdict}.")
     return model if after < before else None

@@ -102,8 +102,14 @@ def _job(own: str | None, data: Path, asked: Record, tags: list[str]) -> Job:
         data.suffix.lower() != ".txt" and not is_table(data) and (task or own) not in ("clm", "mlm")
     ):
         raise InputError(f"{data} must be a .txt, .csv, .tsv, .jsonl or .parquet file, or CoNLL")
-    is_for_vectors = own == "embed" and (labels != "text" or len(flags["text_columns"]) == 2)
-    task = task or (own if is_for_vectors and labels != "tag" else labels or own)
+    names_labels = bool(asked.keys() & {"label_column", "label_columns"})
+    are_pairs = len(flags.get("text_columns", ())) == 2
+    if own == "embed" and labels == "text" and are_pairs:  # whose labels score it
+        task = task or own
+    elif own == "embed" and (task == own or not (task or names_labels)):
+        task, labels = own, labels if is_squad(data) else None  # whatever else its file has
+        flags.pop("label_column", None)
+    task = task or labels or own
     must_learn = task != own and task != "embed" and (own, task) != ("squad", "squad_v2")
     if task is None or (must_learn and not labels):
         raise InputError(
@@ -114,7 +120,7 @@ def _job(own: str | None, data: Path, asked: Record, tags: list[str]) -> Job:
         raise InputError(
             f"a language model needs a .txt file or conversations, or labels in {data}"
         )
-    needs_labels = must_learn or bool(asked.keys() & {"label_column", "label_columns"})
+    needs_labels = must_learn or names_labels
     has_labels = bool(labels) and task not in ("clm", "mlm")
     return Job(flags | {"task": task}, must_learn, has_labels, needs_labels)
 

@@ -9,27 +9,30 @@ from pathlib import Path
 
 import torch
 
+from ..compression.transfer_set import TransferSet
 from ..errors import InputError
 from ..files import PathLike
 from ..models.decoding.defaults import with_defaults
 from ..models.decoding.generation import Generating
 from ..models.decoding.settings import GenerationSettings
 from ..models.heads.causal_lm import is_llama_style
-from ..models.loading import find_weights
+from ..models.loading import find_weights, stored_dtype
+from ..models.stack import StackSupernet
 from ..settings import given
 from ..spaces import Architecture, load_subnet
 from ..tasks import TASK_DEFAULTS, TASKS, load_task
 from ..tasks.collate import Collator
 from ..tasks.conversations import encode_questions
 from ..tasks.evaluation import Evaluator, plain_forward
-from ..tasks.examples import fetch, in_runs
+from ..tasks.examples import fetch
 from ..tasks.generating import generate_all
 from ..tasks.task import DevSet
 from ..training.launch import uses_gpu
 from ..training.locations import relocated
 from ..training.run_files import stored_settings
 from ..training.steps import AUTOCAST
-from ..types import Batch, Example
+from ..types import Batch
+from .data import OWN_FILE_TASKS
 from .options import RunOptions
 from .outputs import data_files
 from .sources import IN_MEMORY, Source, evident_task, on_disk, space_of
@@ -64,6 +67,7 @@ class Run:
                 del inherited["source_model"]
             own = RunOptions.of(TASK_DEFAULTS.get(task, {}) | inherited | asked | {"task": task})
             self.options, self.task = own, load_task(task, own, own.max_seq_length)
+            self.stored_dtype = stored_dtype(str(weights))
             model, self.tokenizer, _ = self.task.load_trained(str(weights), own.tokenizer_name)
         self.has_own_length = is_chosen = keeps_length or "max_seq_length" in asked | stored
         self.task.choose_length(model, self.tokenizer, is_chosen, "max_seq_length" in asked)
@@ -109,11 +113,24 @@ class Run:
         size = self.options.per_gpu_eval_batch_size
         return Evaluator(self.model, sets, self.forward, self.collate, size, None, keep_batches)
 
-    def training_examples(self, count: int) -> list[Example]:
-        """So many, drawn evenly from the files that were named, or else the run's."""
-        own = replace(self.options, train_file=self.train_file)
-        task = load_task(self.task.name, own, self.task.max_length)
-        corpora = [*task.train_data(self.tokenizer).values()]
+    def single_stack(self, activity: str) -> StackSupernet:
+        if not isinstance(self.model, StackSupernet):
+            raise InputError(f"{activity} takes no translation model")
+        return self.model
+
+    def calibration_batches(self, count: int) -> list[Batch]:
+        """Of so many sequences, drawn evenly from the files that were named, or else the run's.
+        Those of the user's own need no labels."""
+        model, options = (
+            self.single_stack("calibration"),
+            replace(self.options, train_file=self.train_file),
+        )
+        task = load_task(self.task.name, options, self.task.max_length)
+        if self.train_file and task.name in OWN_FILE_TASKS and not model.predicts_words:
+            self.task.options = options
+            corpora = [self.task.inputs(Path(file), self.tokenizer) for file in self.train_file]
+        else:
+            corpora = [*task.train_data(self.tokenizer).values()]
         rng, total = random.Random(0), sum(map(len, corpora))
         drawn = (
             rng.sample(range(len(x)), min(-(-count * len(x) // total), len(x))) for x in corpora
@@ -121,16 +138,11 @@ class Run:
         examples = [
             one for data, some in zip(corpora, drawn, strict=True) for one in fetch(data, some)
         ]
-        rng.shuffle(examples)
-        return examples
-
-    @property
-    def calibration_size(self) -> int:
-        return -(-_CALIBRATION_TOKENS // self.task.max_length)
-
-    def calibration_batches(self, examples: Sequence[Example]) -> list[Batch]:
-        runs = in_runs(examples, self.calibration_size)
-        return [self.collate(run, [[0]] * len(run)) for run in runs]
+        if not examples:
+            return []
+        return TransferSet(examples, model, self.tokenizer, seed=0).batches(
+            1e18, _CALIBRATION_TOKENS
+        )
 
     @property
     def is_for_chat(self) -> bool:

@@ -1,4 +1,4 @@
-"""Orders a Llama-style model for cutting, without training it."""
+"""Orders a model for cutting, without training it."""
 
 from functools import partial
 from pathlib import Path
@@ -7,12 +7,11 @@ from ..errors import InputError
 from ..files import PathLike
 from ..folders import finish_writing, staged
 from ..models.heads.causal_lm import llama_style
-from ..models.model_files import replaceable_model, save_settings
-from ..models.nesting import nest
+from ..models.model_files import replaceable_model, save_export_settings
+from ..pruning.sorting import sort_model
 from ..settings import given
 from ..training.locations import HOME_KEY, anchored
-from ..types import Record
-from .exporting import check_is_no_source
+from .exporting import check_is_no_source, task_settings
 from .options import RunOptions
 from .run import Run
 from .sources import Source
@@ -29,8 +28,8 @@ def sort(
 ) -> Path:
     """Writes a checkpoint with the source's outputs, whose leading blocks make good subnets.
 
-    It measures on so many `sequences` of `options.train_file`. Hidden channels can be spared only
-    where the output layer is not the word table; `untie_head` pays for a copy of that.
+    It measures on so many `sequences` of `options.train_file`. A Llama's hidden channels can be
+    spared only where the output layer is not the word table; `untie_head` pays for a copy of that.
     """
     folder, asked = Path(output_dir), given(options) | {"mixed_precision": "no"}
     if sequences < 1:
@@ -39,20 +38,14 @@ def sort(
     finish_writing(folder)
     replaceable_model(folder, overwrite)
     run = Run(source, RunOptions.of(asked), keeps_length=True)
-    model = llama_style(run.model, "Unlike --importance_examples in training, sorting")
-    batches = run.calibration_batches(run.training_examples(sequences))
+    model, batches = run.single_stack("sorting"), run.calibration_batches(sequences)
     if untie_head:
-        model.untie()
-    nest(model, batches)
-    own = run.options
-    settings: Record = {
-        "task": own.task,
-        "max_seq_length": run.task.max_length,
-        "data_dir": own.data_dir,
-    }
+        llama_style(model, "--untie_head").untie()
+    sort_model(model, batches)
+    settings = task_settings(run) | {"data_dir": run.options.data_dir}
     settings |= {"train_file": run.train_file, HOME_KEY: str(folder.resolve())}
     with staged(folder, partial(replaceable_model, overwrite=overwrite)) as draft:
         model.save_export(draft)
         run.tokenizer.save_pretrained(draft)
-        save_settings(draft, anchored(settings))
+        save_export_settings(draft, anchored(settings))
     return folder

@@ -1,10 +1,13 @@
 """Finds the weights, the task and the space of what a caller names or holds in memory."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any, cast
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError
@@ -19,8 +22,9 @@ from ..models.supernet import Supernet
 from ..spaces import Space
 from ..tasks.class_ids import is_multi_label
 
-Source = PathLike | PreTrainedModel | tuple[PreTrainedModel, PreTrainedTokenizerBase]
-"""A run, a saved model or its name on the hub; or a model in memory, with its tokenizer or not."""
+Source = PathLike | torch.nn.Module | tuple[PreTrainedModel, PreTrainedTokenizerBase]
+"""A run, a saved model or its name on the hub; or a model in memory, with its tokenizer or not.
+That may be a `SentenceTransformer`, a `CrossEncoder` or a pipeline too."""
 
 IN_MEMORY = "model-in-memory"
 _TASKS_BY_HEAD = {"TokenClassification": "tag", "QuestionAnswering": "squad", "MaskedLM": "mlm"}
@@ -31,6 +35,14 @@ _CROSS_ENCODER_KEYS = {"sentence_transformers", "sbert_ce_default_activation_fun
 def on_disk(source: Source | None, needs_tokenizer: bool = True) -> Iterator[str | None]:
     """A model in memory is copied through a folder. So it stays as it is, and gives what its saved
     form would. Without a tokenizer, it takes that of the checkpoint that it came from."""
+    if _is_a(source, "sentence_transformers", "SentenceTransformer", "CrossEncoder"):
+        with TemporaryDirectory() as scratch:
+            folder = Path(scratch, IN_MEMORY)
+            cast(Any, source).save(str(folder), create_model_card=False)
+            yield str(folder)
+        return
+    if _is_a(source, "transformers.pipelines", "Pipeline"):
+        source = cast(Any, source).model, cast(Any, source).tokenizer
     model, tokenizer = source if isinstance(source, tuple) else (source, None)
     if not isinstance(model, PreTrainedModel):
         if not isinstance(source, str | Path | None):
@@ -48,6 +60,22 @@ def on_disk(source: Source | None, needs_tokenizer: bool = True) -> Iterator[str
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
         yield str(folder)
+
+
+def origin_of(source: Source) -> str | None:
+    """The name or path that a model was loaded from, if any."""
+    if isinstance(source, str | Path):
+        return str(source)
+    model: Any = source[0] if isinstance(source, tuple) else source
+    model = model if isinstance(model, torch.nn.Module) else model.model
+    loaded = (part for part in model.modules() if isinstance(part, PreTrainedModel))
+    return next((part.name_or_path for part in loaded), None) or None
+
+
+def _is_a(source: object, module: str, *classes: str) -> bool:
+    """Without importing the module, as whoever holds such a thing has done."""
+    imported = sys.modules.get(module)
+    return imported is not None and isinstance(source, tuple(getattr(imported, x) for x in classes))
 
 
 def usual_task(model_type: str) -> str | None:

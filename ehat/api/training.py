@@ -23,7 +23,7 @@ from ..training.locations import anchored, relocated
 from ..training.run_files import check_is_free, files_of_run, stored_settings
 from ..training.trainer import Trainer
 from ..types import Record, RecordLike
-from .data import OWN_FILE_TASKS, held_out, missing_columns
+from .data import OWN_FILE_TASKS, earlier_split, held_out, missing_columns
 from .options import Comparison, RunOptions
 from .sources import IN_MEMORY, Source, evident_task, on_disk, space_of
 
@@ -118,8 +118,12 @@ def _complete_data(flags: Record, asked: Record) -> Split | None:
         return None
     if not config.overwrite and not config.resume:
         check_is_free(config.output_dir)
-    home = Path(config.output_dir)
-    split = held_out(task, DataOptions.of(flags), Path(first), ["validation"], config.seed, home)
+    home, reading, split = Path(config.output_dir), DataOptions.of(flags), None
+    if is_from_a_split:
+        split = earlier_split(
+            task, reading, Path(first), Path(str(data.validation_file)).parents[1]
+        )
+    split = split or held_out(task, reading, Path(first), ["validation"], config.seed, home)
     training, validation = map(str, split.files.values())
     flags |= {"train_file": (training, *others), "validation_file": validation}
     return split

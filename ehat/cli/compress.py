@@ -7,13 +7,12 @@ import argparse
 import time
 
 from ..api.options import RunOptions
-from ..compressing.settings import Target
+from ..compression.settings import Target
 from . import flags
-from .export import how_to_load
 
 _READING = (
     *("task", "text_columns", "label_column", "label_columns", "labels", "skip_labels"),
-    *("problem_type", "tokenizer_name", "max_seq_length", "cpu"),
+    *("problem_type", "tokenizer_name", "max_seq_length", "cpu", "validation_file"),
 )
 
 
@@ -23,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser, "data", None, "a file of texts like those to be served; labels are optional"
     )
     flags.add_flag(parser, "output_dir", None, "where to write the run, and each target's model")
-    flags.add_flag(parser, "minutes", 20.0, "the budget")
+    flags.add_flag(
+        parser, "minutes", 20.0, "the budget; more than the folder has had train further"
+    )
     flags.add_flag(parser, "seed", 42, "for the split and the order of the texts")
     flags.add_flag(parser, "overwrite", False, "begin anew where the folder holds a compression")
     flags.add_settings(parser.add_argument_group("the target"), Target)
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         done = compress_since(
             started, args.model, args.data, args.output_dir, target, options, **more
         )
-    print(f"\n{done.summary}\nThe trade-off curve is in {done.report}")
-    print(how_to_load(done.path, done.loader, done.needs_remote_code))
+    print(f"\n{done.summary}\nThe report is {done.report}")
+    print(f"Load it with {done.loading_call}")
     flags.warn_of(done.warnings)
     return 0

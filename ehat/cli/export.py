@@ -4,10 +4,10 @@ Example: ehat export runs/mrpc --subnet search/best.json --output_dir small --on
 """
 
 import argparse
-from pathlib import Path
 
 from ..api.options import RunOptions
 from ..errors import InputError
+from ..exporting.snippets import loading_call
 from .flags import INPUT_FLAGS, add_flag, add_run_flags, chosen_backend, options_from
 
 
@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "onnx", False, "also write ONNX files, with dynamic batch and length")
     add_flag(parser, "quantize", None, "also write them quantised", choices=["int8"])
     add_flag(parser, "gguf", None, "also write model.gguf for llama.cpp: f16, q8_0 or q4_0")
-    add_flag(parser, "refit", 0, "first fit a Llama-style subnet on this many training sequences")
+    add_flag(parser, "refit", 0, "first fit the subnet on this many training sequences")
     add_flag(parser, "overwrite", False, "replace an export that is already there")
     add_run_flags(parser, *INPUT_FLAGS, "label_column", "train_file")
 
@@ -33,16 +33,5 @@ def run(args: argparse.Namespace) -> int:
     print(f"Exported {done.subnet}: {done.parameters:,} parameters")
     for runtime, difference in done.differences.items():
         print(f"In {runtime}, its outputs are within {difference:.1e} of the supernet's.")
-    print(how_to_load(done.path, done.loader, done.needs_remote_code))
+    print(f"Load it with {loading_call(done.path, done.loader, done.needs_remote_code)}")
     return 0
-
-
-def how_to_load(path: Path, kind: str, needs_remote_code: bool) -> str:
-    is_embedder, remote = (
-        kind == "SentenceTransformer",
-        ", trust_remote_code=True" * needs_remote_code,
-    )
-    loader = (
-        f"sentence_transformers.{kind}" if is_embedder else f"transformers.{kind}.from_pretrained"
-    )
-    return f"Load it with {loader}({str(path)!r}{remote})"

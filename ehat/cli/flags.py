@@ -68,7 +68,7 @@ _BOOLEANS = ("0", "1", "false", "true")
 
 
 def add_flag(parser: Flags, name: str, default: object, help: str, **options: Any) -> None:
-    if isinstance(default, bool):
+    if isinstance(default, bool) or options.get("type") is bool:
         options |= {"type": boolean, "nargs": "?", "const": True, "metavar": "0|1"}
     elif isinstance(default, tuple):
         options["nargs"] = "*"

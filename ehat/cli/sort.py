@@ -1,4 +1,4 @@
-"""Order a Llama-style model's heads, neurons, channels and layers for cutting, without training.
+"""Order a model's heads and neurons for cutting, and a Llama's channels and layers, untrained.
 
 Example: ehat sort HuggingFaceTB/SmolLM2-135M --train_file text.txt --output_dir sorted
 """
@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "sequences", 256, "of the training text, to measure on")
     add_flag(parser, "untie_head", False, "copy a tied output layer, so that the width can be cut")
     add_flag(parser, "overwrite", False, "replace a model that is already there")
-    add_run_flags(parser, "train_file", "data_dir", "cpu", one_subnet=False)
+    add_run_flags(parser, "train_file", "data_dir", "text_columns", "cpu", one_subnet=False)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -1,6 +1,7 @@
 """Writes entry points as ONNX files, and runs them in ONNX Runtime."""
 
 import logging
+import shutil
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from importlib.util import find_spec
@@ -69,6 +70,8 @@ def write_quantised(names: Collection[str], folder: Path) -> None:
             )
         finally:
             logging.disable(before)
+        if is_large:  # onnx makes it private
+            shutil.copymode(_file(folder, name, True), f"{_file(folder, name, True)}.data")
 
 
 def open_onnx(names: Collection[str], folder: Path, quantised: bool = False) -> dict[str, Call]:
@@ -87,8 +90,12 @@ def in_onnx(
         return open_onnx(names, folder, quantised)
 
 
+def onnx_file_name(name: str, quantised: bool) -> str:
+    return f"{name}_quantized.onnx" if quantised else f"{name}.onnx"  # as Optimum names it
+
+
 def _file(folder: Path, name: str, quantised: bool = False) -> Path:
-    return folder / f"{name}{'_quantized' * quantised}.onnx"  # as Optimum names it
+    return folder / onnx_file_name(name, quantised)
 
 
 def _example(point: EntryPoint, subnet_model: Supernet) -> dict[str, Tensor]:

@@ -1,15 +1,17 @@
 """Writes one subnet as a model that needs no eHAT."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 import transformers
 
 from ..folders import staged
 from ..models.heads.causal_lm import llama_style
-from ..models.model_files import replaceable_model, save_settings
+from ..models.model_files import replaceable_model, save_export_settings
 from ..models.plain import loader_of
 from ..models.supernet import Supernet
 from ..spaces import Architecture
@@ -34,26 +36,31 @@ class ExportResult(NamedTuple):
 def export_subnet(
     supernet: Supernet,
     subnet: Architecture,
+    folder: Path,
+    *,
     task: Task,
     tokenizer: Tokenizer,
     settings: Record,
-    folder: Path,
-    onnx: bool,
     overwrite: bool,
+    dtype: torch.dtype = torch.float32,
+    onnx: bool = False,
     gguf: str | None = None,
     quantize: str | None = None,
-    card: str | None = None,
+    finish: Callable[[Path], None] | None = None,
 ) -> ExportResult:
     """The files reach `folder` only once they have been loaded again and checked. `settings` are
-    what eHAT's own commands need to run them."""
-    small = supernet.get_active_subnet(subnet)
+    what eHAT's own commands need to run them. `finish` may add files, or refuse them all."""
+    small = supernet.extract(subnet, shares_words=not supernet.has_source)
     plain, past = small.plain_twin(), caches_of(small).past
+    compare = partial(largest_difference, supernet, subnet, past)
+    if dtype != small.dtype:
+        small.round_to(dtype)
+        compare = partial(largest_difference, small, small.full_subnet, past)
     with staged(folder, partial(replaceable_model, overwrite=overwrite)) as draft:
-        small.save_export(draft)
+        small.save_export(draft, dtype)
         task.ready_to_serve(tokenizer)
         _save_tokenizer(tokenizer, small, draft)
 
-        compare = partial(largest_difference, supernet, subnet, past)
         batches = batches_from_text(supernet, task, tokenizer, draft)
         points = entry_points(small.plain_model(draft), small)
         differences = {"PyTorch": compare(batches, points, "PyTorch")}
@@ -66,12 +73,15 @@ def export_subnet(
             write_quantised(points, draft)
             calls, runtime = open_onnx(points, draft, True), f"ONNX Runtime with {quantize}"
             differences[runtime] = compare(batches, calls, runtime, math.inf)
-        if card:
-            (draft / "README.md").write_text(card, encoding="utf-8")
-        save_settings(draft, settings)
-    size, loader = small.count_parameters(), loader_of(small.auto_class)
-    loader = "SentenceTransformer" if small.has_modules else loader
-    return ExportResult(folder, subnet, size, loader, bool(plain.files), differences)
+        if finish is not None:
+            finish(draft)
+        save_export_settings(draft, settings)
+    size = small.count_parameters()
+    return ExportResult(folder, subnet, size, loader_name(small), bool(plain.files), differences)
+
+
+def loader_name(model: Supernet) -> str:
+    return "SentenceTransformer" if model.has_modules else loader_of(model.auto_class)
 
 
 def _save_tokenizer(tokenizer: Tokenizer, model: Supernet, folder: Path) -> None:

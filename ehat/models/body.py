@@ -40,10 +40,10 @@ def make_norm(kind: NormKind, width: int, eps: float) -> nn.Module:
 
 
 def layer_dims(subnet: Subnet) -> list[Dims]:
-    pairs = zip(subnet.layer_shapes(), subnet.group_sizes(), strict=True)
+    rows = zip(subnet.layer_shapes(), subnet.group_sizes(), subnet.layer_head_sizes(), strict=True)
     return [
-        Dims(subnet.hidden_size, width, ffn_size, group=group, head=width // heads)
-        for (_, heads, width, ffn_size), group in pairs
+        Dims(subnet.hidden_size, width, ffn_size, group=group, head=head_size)
+        for (_, _, width, ffn_size), group, head_size in rows
     ]
 
 

@@ -141,10 +141,11 @@ class Family:
             setattr(config, LAYER_ORDER_KEY, [kept.index(n) for n in order if n in kept])
         size = head_size(config) if self.rotary else None
         config.hidden_size, config.num_hidden_layers = subnet.hidden_size, subnet.num_layers
-        stock_ffn_size = max(subnet.ffn_sizes) if self.ffn_size else 4 * subnet.hidden_size
+        stock_ffn_size = max(1, *subnet.ffn_sizes) if self.ffn_size else 4 * subnet.hidden_size
         if self.ffn_size:
             setattr(config, self.ffn_size, stock_ffn_size)
         uniform = len(set(subnet.num_heads)) == 1 and set(subnet.ffn_sizes) == {stock_ffn_size}
+        uniform &= not subnet.skips_sublayers
         heads, groups = subnet.num_heads[0], set(subnet.group_sizes())
         if self.has_groups:  # only Llama's config insists that the heads divide the hidden size
             fits = len(groups) == 1 and not (

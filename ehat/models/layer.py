@@ -50,7 +50,7 @@ class Layer(GradientCheckpointingLayer):
         turns = bias = None
         if tokens.turns and (rotary := self.style.rotary):
             turns = tokens.turns[rotary]
-        if tokens.bias is not None:
+        if tokens.bias is not None and size.num_heads != 0:
             keys = cache.filled.k.size(1) if cache else tokens.rows
             bias = tokens.bias(size.num_heads, keys if isinstance(keys, int) else keys.capacity)  # type: ignore[union-attr]
             bias = bias.to(torch.promote_types(bias.dtype, torch.float32))

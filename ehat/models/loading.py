@@ -83,6 +83,14 @@ def stored_config(name: str) -> "Config | None":
         return read_config(merged(name))
 
 
+def stored_dtype(name: str) -> torch.dtype:
+    """Of the weights, where that has 16 bits, and else float32."""
+    weights = find_weights(name)
+    config = None if weights.suffix == ".pt" else stored_config(str(weights))
+    dtype = getattr(config, "dtype", None)
+    return dtype if dtype in (torch.bfloat16, torch.float16) else torch.float32
+
+
 def load_tokenizer(name: str, config: Config) -> Tokenizer:
     vocabulary = config.vocab_size
     if file := find_pickled_weights(name):

@@ -1,5 +1,6 @@
 """Which files of a model's folder eHAT has written."""
 
+import hashlib
 import re
 from pathlib import Path
 
@@ -27,6 +28,7 @@ CHECKPOINT_FILES = (
 MODULES_FILE, LIMITS_FILE = "modules.json", "sentence_bert_config.json"
 EMBEDDER_KEY = "ehat_embedder"  # in a config
 PROMPTS_FILE = "config_sentence_transformers.json"
+_HASHES = "sha256"  # in an export's settings
 ONNX_FILES = tuple(
     f"{name}.onnx{end}" for name in ("model", "encoder", "decoder") for end in ("", ".data")
 )
@@ -60,12 +62,34 @@ def save_settings(folder: Path, settings: RecordLike) -> None:
     write_json(folder / SETTINGS_FILE, {**settings, "files": files})
 
 
+def save_export_settings(folder: Path, settings: RecordLike) -> None:
+    """With each file's hash, since users go on to edit or fine-tune an export where it lies."""
+    save_settings(
+        folder, {**settings, _HASHES: {x: _hash_of(folder / x) for x in names_in(folder)}}
+    )
+
+
+def is_hashed(folder: Path) -> bool:
+    return _HASHES in read_own(folder / SETTINGS_FILE)
+
+
 def replaceable_model(folder: Path, overwrite: bool) -> list[str]:
-    """The files of the model that eHAT has written there, if any."""
+    """The files of the model that eHAT has written there, if any. None may have changed since."""
     if not read_own(folder / "config.json", "ehat_format_version"):
         check_not_in_the_way(folder / name for name in ("config.json", WEIGHTS_FILE))
         return []
     if not overwrite:
         raise InputError(f"{folder} already holds a model; pass --overwrite to replace it")
+    for name, written in read_own(folder / SETTINGS_FILE).get(_HASHES, {}).items():
+        if (file := inside(folder, name)).is_file() and _hash_of(file) != written:
+            raise InputError(
+                f"{file} has changed since eHAT wrote it, so eHAT leaves {folder} alone; move or "
+                f"delete that folder, or choose another --output_dir"
+            )
     names = [str(file.relative_to(folder)) for file in files_of_checkpoint(folder)]
-    return names + module_files(folder) * holds_an_embedder(folder)
+    return names + (module_files(folder) if holds_an_embedder(folder) else [])
+
+
+def _hash_of(file: Path) -> str:
+    with file.open("rb") as opened:
+        return hashlib.file_digest(opened, "sha256").hexdigest()

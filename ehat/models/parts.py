@@ -1,6 +1,8 @@
 """A layer's parts by role, however a checkpoint names, stacks or transposes them."""
 
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -104,6 +106,13 @@ class Linear:
         """Stores what `read` gave, if that was a copy."""
 
 
+@contextmanager
+def _without_warning_of_empty_weights() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Initializing zero-element")
+        yield
+
+
 class LayerTable:
     """From roles to paths within a layer. Stored searches depend on the order of the parameters,
     which is that of the keywords."""
@@ -126,6 +135,7 @@ class LayerTable:
             for sublayer in dict.fromkeys(LINEARS[name].sublayer for name in self.linears)
         }
 
+    @_without_warning_of_empty_weights()
     def build(self, layer: nn.Module, config: Config, dims: Dims, style: "Style") -> None:
         for name, path in self._paths.items():
             if linear := self.linears.get(name):
@@ -173,6 +183,10 @@ class LayerTable:
             inputs, outputs = LINEARS[name].shape(dims._replace(source=dims.source * attended))
             each += sum(inputs) * outputs
         return length * each
+
+    def norm_paths(self) -> list[str]:
+        """Of each sublayer."""
+        return [*self._sublayers]
 
     def layout(self) -> dict[str, tuple[str, int, str]]:
         """For a modelling file: each linear's inputs, parts and outputs, by its path."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
+import torch
 import transformers
 from safetensors.torch import save_file
 from transformers import GenerationConfig, PreTrainedModel
@@ -33,7 +34,9 @@ class Plain(NamedTuple):
         if self.generation_config is not None:  # its own saving refuses settings that loading takes
             self.generation_config.to_json_file(folder / "generation_config.json")
 
-    def save_with(self, weights: Batch, folder: Path) -> None:
+    def save_with(self, weights: Batch, folder: Path, dtype: torch.dtype | None) -> None:
+        if dtype is not None:
+            self.config.dtype, weights = dtype, {key: x.to(dtype) for key, x in weights.items()}
         self.save(folder)
         save_file(weights, folder / WEIGHTS_FILE, {"format": "pt"})
         shutil.copymode(folder / "config.json", folder / WEIGHTS_FILE)  # it is made private
@@ -70,7 +73,7 @@ def stock_twin(config: Config, family: Family, head: str, mixins: Sequence[type]
     if not mixins:
         return Plain(stock, config, {})
     # It keeps the stock name, by which pipelines know what it can do.
-    layout = family.body["layers"], family.layer.layout()
+    layout = family.body["layers"], family.layer.layout(), family.layer.norm_paths()
     kind = type(name, (*mixins, stock), {"__module__": modeling_subnet.__name__, "layout": layout})
     bases, config.auto_map = ", ".join(mixin.__name__ for mixin in mixins), {}
     definition = f"\n\nclass {name}({bases}, transformers.{name}):\n    layout = "

@@ -82,13 +82,15 @@ def sizes_of(subnet: Subnet, supernet: Subnet, rates: DropoutRates) -> Sizes:
             heads,
             width,
             ffn_size,
-            rates.attention * heads / supernet.num_heads[layer],
-            rates.ffn * ffn_size / supernet.ffn_sizes[layer],
+            rates.attention * heads / (supernet.num_heads[layer] or 1),
+            rates.ffn * ffn_size / (supernet.ffn_sizes[layer] or 1),
             rates.output * share,
-            rates.activation * ffn_size / supernet.ffn_sizes[layer],
-            head_size=HostSize(width // heads),
+            rates.activation * ffn_size / (supernet.ffn_sizes[layer] or 1),
+            head_size=HostSize(head_size),
         )
-        for layer, heads, width, ffn_size in subnet.layer_shapes()
+        for (layer, heads, width, ffn_size), head_size in zip(
+            subnet.layer_shapes(), subnet.layer_head_sizes(), strict=True
+        )
     }
     if supernet.key_heads:
         for shape, size in zip(subnet.layer_shapes(), subnet.group_sizes(), strict=True):

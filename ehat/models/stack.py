@@ -142,14 +142,16 @@ class StackSupernet(Supernet):
                         f"layer {layer}'s heads have the size {width // heads}, but rotary "
                         f"positions need the model's own: give head_sizes of {size}"
                     )
+        if self.family.is_causal and 0 in own.num_heads:
+            raise SubnetError("a causal model needs a head in each layer, for its cache")
         if not self.family.has_first_norm and own.layers and own.layers[0]:
             raise SubnetError(
                 f"a {self.config.model_type} subnet must keep layer 0, which has no norm"
             )
         return own
 
-    def get_active_subnet(self, subnet: Architecture | None = None) -> Self:
-        model = super().get_active_subnet(subnet)
+    def extract(self, subnet: Architecture | None, shares_words: bool) -> Self:
+        model = super().extract(subnet, shares_words)
         if self.family.has_groups:  # its norms' scaling for the channels that were cut
             boost = (self.config.hidden_size / model.config.hidden_size) ** 0.5
             for norm in model.body.stream_norms():

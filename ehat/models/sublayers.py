@@ -64,12 +64,17 @@ def describe(style: Style) -> Description:
 
 
 def sublayers_of(steps: Steps, style: Style, operands: Operands) -> list["Sublayer"]:
-    # Only the last layer reads fewer rows than it gets, and its attention drops the others.
+    """Those that run. Only the last layer reads fewer rows than it gets, and its attention drops
+    the others."""
     later = operands._replace(tokens=operands.tokens.after_reading())
-    attention, ffn = SelfAttention(steps, style, operands), FeedForward(steps, style, later)
-    if operands.source is None:
-        return [attention, ffn]
-    return [attention, CrossAttention(steps, style, later), ffn]
+    sublayers: list[Sublayer] = []
+    if operands.size.num_heads != 0:
+        sublayers.append(SelfAttention(steps, style, operands))
+    if operands.source is not None:
+        sublayers.append(CrossAttention(steps, style, later))
+    if operands.size.ffn_size != 0:
+        sublayers.append(FeedForward(steps, style, later))
+    return sublayers
 
 
 class Sublayer:

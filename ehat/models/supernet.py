@@ -128,14 +128,21 @@ class Supernet(PreTrainedModel):
     def output_names(self) -> list[str]:
         return [re.sub("positions|labels", "logits", name) for name in self.label_names]
 
-    def save_export(self, folder: Path) -> None:
+    def save_export(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         """As `save_pretrained`, but with nothing that only a supernet needs."""
-        self.plain_twin().save_with(self.state_dict(), folder)
+        self.plain_twin().save_with(self.state_dict(), folder, dtype)
 
     def plain_model(self, export: Path | None = None) -> nn.Module:
         """What gives this model's outputs without eHAT, from its weights or from its export."""
         twin = self.plain_twin()
-        return twin.kind.from_pretrained(export, return_dict=True) if export else twin.holding(self)
+        if export is None:
+            return twin.holding(self)
+        return twin.kind.from_pretrained(export, return_dict=True, dtype=self.dtype)
+
+    def round_to(self, dtype: torch.dtype) -> None:
+        """Gives the weights the values that they would have if they were stored in that type."""
+        for parameter in self.parameters():
+            parameter.data = parameter.data.to(dtype).to(parameter.dtype)
 
     def importance_loss(self, batch: Batch) -> Tensor:
         """What a head or a neuron must change to count as important."""
@@ -175,6 +182,10 @@ class Supernet(PreTrainedModel):
 
     def get_active_subnet(self, subnet: Architecture | None = None) -> Self:
         """A standalone model with a copy of only the subnet's weights, and unscaled dropout."""
+        return self.extract(subnet, shares_words=False)
+
+    def extract(self, subnet: Architecture | None, shares_words: bool) -> Self:
+        """The word table may be most of a model. A copy that leaves it alone can share it."""
         check_nothing_added(self)
         subnet = self.checked(subnet)
         config = copy.deepcopy(self.config)
@@ -188,7 +199,11 @@ class Supernet(PreTrainedModel):
         for name, target in model.named_parameters():
             if target not in in_blocks:
                 whole = self.get_parameter(name)
-                target.detach().copy_(whole.detach()[tuple(map(slice, target.shape))])
+                is_shared = shares_words and whole is self.get_input_embeddings().weight
+                if is_shared and target.shape == whole.shape:
+                    target.data = whole.data
+                else:
+                    target.detach().copy_(whole.detach()[tuple(map(slice, target.shape))])
                 target.requires_grad_(whole.requires_grad)
         for new, old in zip(model.blocks(), self.blocks(subnet), strict=True):
             new.copy_from(old)

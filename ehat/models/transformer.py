@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ehat_kernels.plans import Keys
 
+from ..spaces import Subnet
 from .kv_cache import KVCache
 from .layer import Layer
 from .packing import Memory, PackedBatch, Rows, Tokens
@@ -30,6 +31,8 @@ class Transformer(nn.Module):
     max_length: int
     has_relative_bias = False
     rotaries: Sequence[Rotary] = ()
+    # In a model that was cut from its teacher: the layer of that which has each one's input.
+    teacher_layers: Mapping[int, int] = {}
 
     @property
     def blocks(self) -> Sequence[Layer]:
@@ -41,6 +44,12 @@ class Transformer(nn.Module):
 
     def relative_bias(self, heads: SizeLike, keys: int) -> Tensor:
         raise NotImplementedError
+
+    def match_layers(self, subnet: Subnet, teacher: Subnet) -> None:
+        """A layer without attention reads what the teacher has only in the middle of its own."""
+        shapes = enumerate(subnet.layer_shapes())
+        kept = {number: shape.layer for number, shape in shapes if shape.num_heads}
+        self.teacher_layers = kept | {subnet.num_layers: teacher.num_layers}
 
     def placing(self, tokens: Tokens, positions: Tensor | None) -> Tokens:
         """With what tells the layers where each token stands."""
@@ -96,16 +105,19 @@ class Transformer(nn.Module):
         """From the embeddings to the rows that are read."""
         width, inputs = sizes.hidden_size, dict[int, Tensor]()
         # A query that is taken out of its sequence would lose its place, unless it is the last.
-        mask = self.blocks[max(sizes.layers)].style.mask
+        mask = self.blocks[last := max(sizes.layers)].style.mask
         needs_places = (mask.causal or mask.window is not None) and not batch.reads_last
         runs_all = with_states or self.has_relative_bias or needs_places
+        runs_all |= sizes.layers[last].num_heads == 0  # it is attention that drops the others
         tokens = Tokens(width, *batch.packing, None if runs_all else batch.selection)
         keeps_inputs = with_states or trace is not None
         x = self.run_layers(x, sizes, tokens, beside, inputs if keeps_inputs else None, positions)
         x = self.finish(x, width, tokens.after_reading().rows)
         rows = batch.read_rows(batch.selection.take(x) if runs_all and batch.selection else x)
         if trace is not None:
-            for number in list(inputs)[1:]:
-                trace.states[number] = State(inputs[number], batch.packing.starts, width)
-            trace.states[len(self.blocks)] = State(rows.x, rows.packing.starts, width)
+            states = {n: State(inputs[n], batch.packing.starts, width) for n in list(inputs)[1:]}
+            states[len(self.blocks)] = State(rows.x, rows.packing.starts, width)
+            if matched := self.teacher_layers:
+                states = {matched[n]: state for n, state in states.items() if n in matched}
+            trace.states |= states
         return rows._replace(hidden_states=(*inputs.values(), x)) if with_states else rows

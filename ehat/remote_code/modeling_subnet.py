@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import warnings
 from typing import Any
 
 import torch
@@ -31,12 +32,25 @@ def _own_slopes(heads: int, _: nn.Module, args: tuple, options: dict) -> tuple[t
 _BIASES = {"mpnet": _first_heads, "bloom": _own_slopes}
 
 
+def _zeros(like: nn.Module, count: int, *_: Any, **__: Any) -> Tensor:
+    """They broadcast to whatever they are added to."""
+    return next(like.parameters()).new_zeros(count)
+
+
+def _no_attention(attends: nn.Module, *_: Any, **__: Any) -> tuple[Tensor, None]:
+    return _zeros(attends, 1), None
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
 class Reshaped(transformers.PreTrainedModel):
     """Goes before the stock class."""
 
-    # The layers' path, and within a layer each linear's inputs, stacked parts and outputs. The
-    # first linear belongs to the module that attends.
-    layout: tuple[str, dict[str, tuple[str, int, str]]]
+    # The layers' path; within a layer each linear's inputs, stacked parts and outputs; and the
+    # paths of its two norms. The first linear belongs to the module that attends.
+    layout: tuple[str, dict[str, tuple[str, int, str]], list[str]]
 
     def __init__(self, config: transformers.PreTrainedConfig) -> None:
         if not hasattr(config, "ehat_shape"):
@@ -49,28 +63,46 @@ class Reshaped(transformers.PreTrainedModel):
         if config.model_type == "mpnet":
             table = nn.Embedding(config.relative_attention_num_buckets, max(shape["num_heads"]))
             self.base_model.set_submodule("encoder.relative_attention_bias", table)
-        layers, linears = self.layout
+        for number, layer in enumerate(self.base_model.get_submodule(self.layout[0]).children()):
+            self._reshape(layer, number)
+
+    def _reshape(self, layer: nn.Module, number: int) -> None:
+        """A sublayer of no width adds zeros, and its norm does nothing."""
+        config, shape, (_, linears, norms) = self.config, self.config.ehat_shape, self.layout
+        heads, ffn_size = shape["num_heads"][number], shape["ffn_sizes"][number]
+        key_heads = shape.get("key_heads", shape["num_heads"])[number]
+        head_size = (
+            shape["head_sizes"][number] if "head_sizes" in shape else config.hidden_size // heads
+        )
         attention = next(iter(linears)).rpartition(".")[0]
-        for number, layer in enumerate(self.base_model.get_submodule(layers).children()):
+        if heads:
             own = copy.copy(config)
-            own.num_attention_heads = shape["num_heads"][number]
-            own.num_key_value_heads = shape.get("key_heads", shape["num_heads"])[number]
-            if "head_sizes" in shape:
-                own.hidden_size = own.num_attention_heads * shape["head_sizes"][number]
+            own.num_attention_heads, own.num_key_value_heads = heads, key_heads
+            own.hidden_size = heads * head_size
             arguments = (own, number)[: len(inspect.signature(type(layer)).parameters)]
             attends = type(layer)(*arguments).get_submodule(attention)
             attends.config = config
             layer.set_submodule(attention, attends)
             if config.model_type in _BIASES:
-                hook = functools.partial(_BIASES[config.model_type], own.num_attention_heads)
+                hook = functools.partial(_BIASES[config.model_type], heads)
                 attends.register_forward_pre_hook(hook, with_kwargs=True)
-            sizes = {"hidden": config.hidden_size, "attention": own.hidden_size}
-            sizes["keys"] = own.hidden_size // own.num_attention_heads * own.num_key_value_heads
-            sizes["ffn"] = shape["ffn_sizes"][number]
-            for path, (inputs, parts, outputs) in linears.items():
-                old, ins, outs = layer.get_submodule(path), sizes[inputs], parts * sizes[outputs]
-                new = nn.Linear(ins, outs, old.bias is not None)
-                layer.set_submodule(path, Conv1D(outs, ins) if isinstance(old, Conv1D) else new)
+        else:
+            attends = layer.get_submodule(attention)
+            attends.forward = functools.partial(_no_attention, attends)
+
+        sizes = {"hidden": config.hidden_size, "ffn": ffn_size}
+        sizes |= {"attention": heads * head_size, "keys": key_heads * head_size}
+        for path, (inputs, parts, outputs) in linears.items():
+            old, ins, outs = layer.get_submodule(path), sizes[inputs], parts * sizes[outputs]
+            with warnings.catch_warnings(action="ignore"):  # of empty weights
+                new: nn.Module = nn.Linear(ins, outs, old.bias is not None)
+                new = Conv1D(outs, ins) if isinstance(old, Conv1D) else new
+            if not ins or not outs:
+                new.forward = functools.partial(_zeros, new, parts)
+            layer.set_submodule(path, new)
+        for path, width in zip(norms, (heads, ffn_size), strict=True):
+            if not width:
+                layer.get_submodule(path).forward = _unchanged
 
 
 class WithValue(transformers.PreTrainedModel):

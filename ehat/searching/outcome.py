@@ -42,7 +42,6 @@ class Outcome:
     profile: Profile | None
     predictor: Predictor | None
     doubts_of_score: Sequence[str] = ()
-    preface: Sequence[str] = ()  # of the report
 
     def summary(self) -> list[str]:
         winner, limit = self.verdict.winner, self.costs.limits.latency_ms
@@ -128,7 +127,7 @@ class Outcome:
         model = self.costs.model
         labels = [*map(str, model.config.id2label.values())] * hasattr(model, "class_layer")
         classes = [f"Classes: {', '.join(labels[:20])}"] if len(labels) > 1 else []
-        summary = [*self.preface, *self.summary(), *(f"Warning: {x}." for x in self.doubts())]
+        summary = [*self.summary(), *(f"Warning: {x}." for x in self.doubts())]
         words = {"run": run, "fitness": self.fitness, "summary": summary}
         words |= {
             "notes": self.notes() + classes,

@@ -1,7 +1,7 @@
 """report.html: one file that works offline."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from pathlib import Path
 
@@ -21,7 +21,7 @@ _CONTROLS = {
     "displaylogo": False,
     "modeBarButtons": [["zoom2d", "pan2d", "resetScale2d", "toImage"]],
 }
-_GREY, _BLUE, _ORANGE = "#b6bec9", "#1f6fb2", "#d9590b"
+GREY, BLUE, ORANGE = "#b6bec9", "#1f6fb2", "#d9590b"
 
 
 def write_report(
@@ -33,28 +33,28 @@ def write_report(
     predictor: Predictor | None,
     words: RecordLike,
 ) -> None:
-    """`words` may hold the user's text. It reaches only the template, which escapes it."""
     fitness = words["fitness"]
     figures = {"front": _front(candidates, front, verdict.winner, costs, fitness)}
     if predictor is not None and (predictor.accuracy or verdict.timings):
         figures["latency"] = _agreement(predictor, verdict)
     figures["progress"] = _progress(candidates, costs, fitness)
+    values = {"front": front, "verdict": verdict, "predictor": predictor, **words}
+    write_page(path, "searching/report.html.jinja", figures, values)
+
+
+def write_page(
+    path: Path, template: str, figures: Mapping[str, go.Figure], values: RecordLike
+) -> None:
+    """The `values` may hold the user's text. It reaches only the template, which escapes it."""
     options = {"full_html": False, "include_plotlyjs": False, "config": _CONTROLS}
     charts = {name: figure.to_html(div_id=name, **options) for name, figure in figures.items()}
-    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
-    text = pages.get_template("report.html.jinja").render(
-        plotly=get_plotlyjs(),
-        charts=charts,
-        front=front,
-        verdict=verdict,
-        predictor=predictor,
-        **words,
-    )
+    pages = jinja2.Environment(loader=jinja2.PackageLoader("ehat", ""), autoescape=True)
+    text = pages.get_template(template).render(plotly=get_plotlyjs(), charts=charts, **values)
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8")
 
 
-def _figure(x: str, y: str, *traces: go.Scatter) -> go.Figure:
+def figure_of(x: str, y: str, *traces: go.Scatter | go.Bar) -> go.Figure:
     layout = {"template": "simple_white", "height": 360, "margin": {"t": 30, "r": 20, "b": 50}}
     layout["hoverlabel"] = {"bgcolor": "white"}
     legend = {"orientation": "h", "y": 1.1}
@@ -78,15 +78,15 @@ def _front(
             **{"mode": "markers"} | style,
         )
 
-    figure = _figure(
+    figure = figure_of(
         _AXES[costs.axis],
         fitness,
-        trace("scored", candidates, marker={"color": _GREY, "size": 5}),
-        trace("Pareto front", front, mode="lines+markers", line={"color": _BLUE, "shape": "hv"}),
-        trace("winner", [winner], marker={"color": _ORANGE, "size": 16, "symbol": "star"}),
+        trace("scored", candidates, marker={"color": GREY, "size": 5}),
+        trace("Pareto front", front, mode="lines+markers", line={"color": BLUE, "shape": "hv"}),
+        trace("winner", [winner], marker={"color": ORANGE, "size": 16, "symbol": "star"}),
     )
     if limit := costs.most.get(costs.axis):
-        line = {"color": _ORANGE, "dash": "dash", "width": 1.5}
+        line = {"color": ORANGE, "dash": "dash", "width": 1.5}
         figure.add_vline(limit, line=line, opacity=1, annotation_text=f" limit {limit:g}")
     return figure
 
@@ -98,13 +98,13 @@ def _shape(candidate: Candidate) -> str:
 
 def _agreement(predictor: Predictor, verdict: Verdict) -> go.Figure:
     ends = [min(predictor.measured), max(predictor.measured)]
-    traces = [go.Scatter(name="exact", x=ends, y=ends, mode="lines", line={"color": _GREY})]
+    traces = [go.Scatter(name="exact", x=ends, y=ends, mode="lines", line={"color": GREY})]
     timings, profiled = verdict.timings, (predictor.measured.tolist(), predictor.held_out.tolist())
     finalists = [own.latency_ms for own in timings.values()], [*map(predictor, timings)]
-    groups = [("profile, held out", profiled, _BLUE)] if predictor.accuracy else []
-    for name, (x, y), colour in *groups, ("finalists", finalists, _ORANGE):
+    groups = [("profile, held out", profiled, BLUE)] if predictor.accuracy else []
+    for name, (x, y), colour in *groups, ("finalists", finalists, ORANGE):
         traces.append(go.Scatter(name=name, x=x, y=y, mode="markers", marker={"color": colour}))
-    return _figure("measured latency (ms)", "predicted latency (ms)", *traces)
+    return figure_of("measured latency (ms)", "predicted latency (ms)", *traces)
 
 
 def _progress(candidates: Sequence[Candidate], costs: Costs, fitness: str) -> go.Figure:
@@ -115,7 +115,7 @@ def _progress(candidates: Sequence[Candidate], costs: Costs, fitness: str) -> go
     }
     best = accumulate(allowed.values(), lambda *pair: min(pair, key=lambda one: one.rank))
     each, so_far = ([one.scores[fitness] for one in group] for group in (allowed.values(), best))
-    dots, steps = {"color": _GREY, "size": 4}, {"color": _BLUE, "shape": "hv"}
+    dots, steps = {"color": GREY, "size": 4}, {"color": BLUE, "shape": "hv"}
     scored = go.Scatter(name="within the limits", x=[*allowed], y=each, mode="markers", marker=dots)
     leading = go.Scatter(name="best so far", x=[*allowed], y=so_far, mode="lines", line=steps)
-    return _figure("subnets scored", fitness, scored, leading)
+    return figure_of("subnets scored", fitness, scored, leading)

@@ -32,7 +32,8 @@ class Subnet(Architecture):
     With `head_sizes`, each layer keeps its first heads at that size; with `layers`, the subnet
     keeps those layers. With `key_heads`, each layer's heads form so many equal groups, which share
     their keys and values. Each is stored as None where it only repeats the default, so that equal
-    architectures are equal values.
+    architectures are equal values. A layer with 0 heads or an FFN size of 0 skips that sublayer,
+    with its norm.
     """
 
     hidden_size: int
@@ -44,8 +45,12 @@ class Subnet(Architecture):
 
     def __post_init__(self) -> None:
         hidden = whole_number("hidden_size", self.hidden_size)
-        heads = whole_numbers("num_heads", self.num_heads)
-        ffn_sizes = per_layer("ffn_sizes", self.ffn_sizes, len(heads))
+        heads = whole_numbers("num_heads", self.num_heads, least=int(self.head_sizes is None))
+        ffn_sizes = per_layer("ffn_sizes", self.ffn_sizes, len(heads), least=0)
+        if not heads[0]:
+            raise SubnetError("the subnet's first layer needs at least 1 head")
+        if (0, 0) in zip(heads, ffn_sizes, strict=True):
+            raise SubnetError("a layer has neither heads nor an FFN; leave it out of the layers")
         head_sizes = layers = None
         if self.head_sizes is None:
             for layer, count in enumerate(heads):
@@ -63,11 +68,11 @@ class Subnet(Architecture):
                 raise SubnetError(f"layers must increase, unlike {list(layers)}")
             if layers[-1] == len(heads) - 1:
                 layers = None
-        groups = (
-            heads if self.key_heads is None else per_layer("key_heads", self.key_heads, len(heads))
-        )
+        groups = heads
+        if self.key_heads is not None:
+            groups = per_layer("key_heads", self.key_heads, len(heads), least=0)
         for layer, (count, keys) in enumerate(zip(heads, groups, strict=True)):
-            if count % keys:
+            if count != keys and (not count or not keys or count % keys):
                 raise SubnetError(
                     f"layer {layer}: {keys} key heads do not divide its {count} heads"
                 )
@@ -86,7 +91,25 @@ class Subnet(Architecture):
 
     def group_sizes(self) -> list[int]:
         """Each layer's query heads for one key head."""
-        return [*map(operator.floordiv, self.num_heads, self.key_heads or self.num_heads)]
+        pairs = zip(self.num_heads, self.key_heads or self.num_heads, strict=True)
+        return [heads // keys if keys else 1 for heads, keys in pairs]
+
+    def layer_head_sizes(self) -> Sequence[int]:
+        return self.head_sizes or [self.hidden_size // heads for heads in self.num_heads]
+
+    def sublayer_widths(self) -> dict[int, int]:
+        """The inner width of each sublayer that runs, by its place in the supernet: 2n for layer
+        n's attention, and 2n + 1 for its FFN."""
+        return {
+            2 * shape.layer + is_ffn: width
+            for shape in self.layer_shapes()
+            for is_ffn, width in enumerate((shape.attention_width, shape.ffn_size))
+            if width
+        }
+
+    @property
+    def skips_sublayers(self) -> bool:
+        return 0 in (*self.num_heads, *self.ffn_sizes)
 
     @property
     def bulk(self) -> int:
@@ -118,12 +141,8 @@ class Subnet(Architecture):
 
 def shared_sizes(model: Subnet, advice: str = "choose the space full, or a file") -> SharedSizes:
     """Those of every layer. A model whose layers differ is refused with the `advice`."""
-    first, *others = {
-        SharedSizes(heads, width // heads, ffn_size, group)
-        for (_, heads, width, ffn_size), group in zip(
-            model.layer_shapes(), model.group_sizes(), strict=True
-        )
-    }
+    columns = model.num_heads, model.layer_head_sizes(), model.ffn_sizes, model.group_sizes()
+    first, *others = set(map(SharedSizes, *columns))
     if others:
         raise InputError(f"this model's layers differ in size: {advice}")
     return first

@@ -2,7 +2,9 @@
 
 import hashlib
 import json
+import math
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -11,18 +13,22 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import InputError
-from ..files import replacing
+from ..files import replacing, writing
+from ..types import Record
 from . import squad_files
 from .columns import TABLE_SUFFIXES
 from .conversations import holds_conversations
 from .pair_files import is_squad
 from .table import JSON_SUFFIXES, read_table
 from .tag_files import read_sentences
-from .text_files import open_text
+from .text_files import json_objects, open_text
 
 # Each part that is held out has this share of the rows, up to the most. Of long rows it has fewer.
 _SHARE, _MOST_ROWS, _MOST_LONG_ROWS, _MOST_BYTES = 0.1, 1000, 200, 250_000
 _PASSAGE, _MOST_PASSAGES = 2000, 50  # running text is held out in pieces of so many characters
+_SWAMPING, _SHORT_LINE = 0.1, 20  # a share of a part, and characters
+_PARTS, _NOWHERE, _LAST_KEY = ("training", "validation", "testing"), -1, np.iinfo(np.int64).max
+_NO_LETTERS = re.compile(r"[\W_]+")
 
 
 class Split(NamedTuple):
@@ -57,44 +63,65 @@ def split_file(
     seed: int,
     home: Path,
     label: str | None = None,
+    most_training_bytes: float = math.inf,
 ) -> Split:
-    """Rows with the same text in `column` stay together. A tagger's file without one is CoNLL.
+    """Rows with the same text in `column` stay together, whatever their case, accents, spaces and
+    punctuation. A tagger's file without one is CoNLL. Of a larger file, training gets a sample.
 
     The files lie in a folder of `home` that is named by their content. With a `label` column,
     training keeps a row of each class."""
-    is_running = task == "mlm" or (task == "clm" and not holds_conversations(path))
+    is_running = _is_running(path, task)
     unit = "passages" if is_running else "paragraphs" if is_squad(path) else "rows"
-    pairs = _passages(path) if is_running else _rows(path, task, column)
-    units = np.array([(start, _hash(seed, key)) for start, key in pairs], np.int64).reshape(-1, 2)
-    most = min(
-        max(_MOST_BYTES * len(units) // (path.stat().st_size + 1), _MOST_LONG_ROWS), _MOST_ROWS
-    )
+    starts, keys = _keyed(_passages(path) if is_running else _rows(path, task, column), seed)
+    size = path.stat().st_size + 1
+    most = min(max(_MOST_BYTES * len(keys) // size, _MOST_LONG_ROWS), _MOST_ROWS)
     if label is not None:
         firsts = {
             name: row for row, names in enumerate(_classes(path, column, label)) for name in names
         }
-        if len(rows := [*{*firsts.values()}]) <= len(units) / 2:  # or else they are values
-            units[np.isin(units[:, 1], units[rows, 1]), 1] = np.iinfo(np.int64).max  # dealt last
-    parts = _dealt(units[:, 1], len(held_out), _MOST_PASSAGES if is_running else most)
-    counts = np.bincount(parts, minlength=1 + len(held_out)).tolist()
+        if len(rows := [*{*firsts.values()}]) <= len(keys) / 2:  # or else they are values
+            keys[np.isin(keys, keys[rows])] = _LAST_KEY
+    sampled = min(most_training_bytes / size, 1)
+    parts = _dealt(keys, len(held_out), _MOST_PASSAGES if is_running else most, sampled)
+    counts = np.bincount(parts[parts != _NOWHERE], minlength=1 + len(held_out)).tolist()
     if not all(counts):
-        raise InputError(
-            f"{path} has {len({*units[:, 1]})} different {unit}, too few to hold some out"
-        )
+        raise InputError(f"{path} has {len({*keys})} different {unit}, too few to hold some out")
+    by_start = dict(zip(starts.tolist(), parts.tolist(), strict=True))
+    repeats = _repeats_of_held_out_lines(path, by_start) if is_running else []
     with path.open("rb") as file:
         digest = hashlib.file_digest(file, "sha256")
-    digest.update(parts.tobytes())
+    digest.update(parts.tobytes() + np.array(repeats).tobytes())
     folder, names = home / f"split-{digest.hexdigest()[:8]}", ["training", *held_out]
     files = {name: folder / name / path.name for name in names}
     if not all(file.exists() for file in files.values()):
-        with ExitStack() as stack:
-            for own in files.values():
-                own.parent.mkdir(parents=True, exist_ok=True)
+        with writing(folder), ExitStack() as stack:
+            for one in files.values():
+                one.parent.mkdir(parents=True, exist_ok=True)
             drafts = [stack.enter_context(replacing(file)) for file in files.values()]
-            write = _write_parquet if path.suffix.lower() == ".parquet" else _write_lines
-            write = _write_squad if is_squad(path) else write
-            write(path, dict(zip(units[:, 0].tolist(), parts.tolist(), strict=True)), drafts)
+            if is_squad(path):
+                _write_squad(path, by_start, drafts)
+            elif path.suffix.lower() == ".parquet":
+                _write_parquet(path, by_start, drafts)
+            else:
+                _write_lines(path, by_start, {*repeats}, drafts)
     return Split(path, files, dict(zip(names, counts, strict=True)), unit)
+
+
+def stored_split(path: Path, folder: Path) -> Split | None:
+    """The parts in a folder that `split_file` has written, if they are all there."""
+    name = next((file.name for file in (folder / _PARTS[0]).glob("[!.]*")), path.name)
+    files = {part: file for part in _PARTS if (file := folder / part / name).is_file()}
+    return Split(path, files, {}, "") if {*_PARTS[:2]} <= files.keys() else None
+
+
+def has_the_same_rows(split: Split, task: str, column: str | None) -> bool:
+    """Whether the parts hold the texts of the source, and no others."""
+
+    def texts(file: Path) -> set[str]:
+        rows = _lines(file) if _is_running(split.source, task) else _rows(file, task, column)
+        return {_essence(key) for _, key in rows} - {""}
+
+    return texts(split.source) == set[str]().union(*map(texts, split.files.values()))
 
 
 def is_held_out(file: str) -> bool:
@@ -113,14 +140,67 @@ def _hash(seed: int, key: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr((seed, key)).encode(), digest_size=7).digest())
 
 
-def _dealt(keys: np.ndarray, held_out: int, most: int) -> np.ndarray:
-    """Each unit's part, which is 0 for training."""
-    _, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
-    wanted, parts, start = min(max(round(_SHARE * len(keys)), 1), most), np.zeros_like(sizes), 0
+def _essence(text: object) -> str:
+    """What is left where a tokenizer ignores all that it may."""
+    plain = unicodedata.normalize("NFKD", str(text)).casefold()
+    return _NO_LETTERS.sub("", plain) or plain.strip()
+
+
+def _keyed(units: Iterator[tuple[int, object]], seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Their starts, and a random key that is the same for the same text."""
+    keys, starts, found = dict[int, int](), [], []
+    for start, text in units:
+        if (essence := hash(_essence(text))) not in keys:
+            keys[essence] = _hash(seed, text)
+        starts.append(start)
+        found.append(keys[essence])
+    return np.array(starts, np.int64), np.array(found, np.int64)
+
+
+def _dealt(keys: np.ndarray, held_out: int, most: int, sampled: float) -> np.ndarray:
+    """Each unit's part, which is 0 for training. That gets the `sampled` share of the units, and
+    each text that repeats so often that it would swamp another part."""
+    values, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+    parts = np.zeros_like(sizes)
+    if not len(keys):
+        return parts
+    largest = max(_SWAMPING * min(_SHARE * len(keys), most), 3 * np.median(sizes))
+    dealable = np.flatnonzero((sizes <= largest) & (values != _LAST_KEY))
+    ends, start = sizes[dealable].cumsum(), 0
+    wanted = min(max(round(_SHARE * sizes[sizes <= largest].sum()), 1), most)
     for part in range(1, held_out + 1):
-        end = start + 1 + int(np.searchsorted(sizes[start:].cumsum(), wanted))
-        parts[start:end], start = part, end
+        taken = ends[start - 1] if 0 < start <= len(ends) else 0
+        end = 1 + int(np.searchsorted(ends, taken + wanted))
+        parts[dealable[start:end]], start = part, max(end, start)
+    if sampled < 1:
+        rest = dealable[start:]
+        parts[rest[1:][sizes[rest].cumsum()[:-1] >= sampled * len(keys)]] = _NOWHERE
     return parts[groups]
+
+
+def _is_running(path: Path, task: str) -> bool:
+    return task == "mlm" or (task == "clm" and not holds_conversations(path))
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    with open_text(path) as file:
+        yield from enumerate(file, 1)
+
+
+def _repeats_of_held_out_lines(path: Path, parts: dict[int, int]) -> list[int]:
+    """The lines of running text that a later part has too. Short ones repeat in any text."""
+
+    def long_lines() -> Iterator[tuple[int, int, str]]:
+        part = 0
+        for number, line in _lines(path):
+            if (part := parts.get(number, part)) != _NOWHERE and len(line) > _SHORT_LINE:
+                yield number, part, line
+
+    homes = dict[str, int]()
+    for _, part, line in long_lines():
+        if part:
+            homes[_essence(line)] = max(homes.get(_essence(line), 0), part)
+    return [number for number, part, line in long_lines() if homes.get(_essence(line), 0) > part]
 
 
 def _passages(path: Path) -> Iterator[tuple[int, object]]:
@@ -144,27 +224,38 @@ def _rows(path: Path, task: str, column: str | None) -> Iterator[tuple[int, obje
     elif column is not None and suffix in TABLE_SUFFIXES:
         rows = read_table(path, [[column]], with_lists=True)
         yield from ((_number(where), values) for where, values in rows)
+    elif task == "clm" and suffix in JSON_SUFFIXES:
+        yield from ((_number(where), _said(record)) for where, record in json_objects(path))
     elif suffix in (".txt", *JSON_SUFFIXES):
-        with open_text(path) as file:
-            yield from ((n, text) for n, line in enumerate(file, 1) if (text := line.strip()))
+        yield from ((number, text) for number, line in _lines(path) if (text := line.strip()))
     else:
         raise InputError(
             f"cannot split {path}; name it as a .txt, .csv, .tsv, .jsonl or .parquet file"
         )
 
 
+def _said(conversation: Record) -> object:
+    """Without its id and other such fields."""
+    return conversation.get("messages", conversation)
+
+
 def _number(where: str) -> int:
     return int(where.rpartition(" ")[2])
 
 
-def _write_lines(path: Path, parts: dict[int, int], drafts: Sequence[Path]) -> None:
+def _write_lines(
+    path: Path, parts: dict[int, int], left_out: set[int], drafts: Sequence[Path]
+) -> None:
     """Another part's lines become blank. All parts have the lines before the first row."""
-    with open_text(path) as file, ExitStack() as stack:
-        outs, part = [stack.enter_context(own.open("w", encoding="utf-8")) for own in drafts], None
-        for number, line in enumerate(file, 1):
-            part = parts.get(number, part)
-            for place, out in enumerate(outs):
-                out.write(line if part in (None, place) else "\n")
+    with ExitStack() as stack:
+        outs, part = [stack.enter_context(one.open("w", encoding="utf-8")) for one in drafts], None
+        written = [0] * len(outs)  # lines of each
+        for number, line in _lines(path):
+            if (part := parts.get(number, part)) == _NOWHERE or number in left_out:
+                continue
+            for place in range(len(outs)) if part is None else [part]:
+                outs[place].write("\n" * (number - 1 - written[place]) + line)
+                written[place] = number
 
 
 def _write_parquet(path: Path, parts: dict[int, int], drafts: Sequence[Path]) -> None:

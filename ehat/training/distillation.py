@@ -11,6 +11,7 @@ from ehat_kernels import Size
 from ..errors import InputError
 from ..models.labels import precise
 from ..models.packing import placed
+from ..models.stack import StackSupernet
 from ..models.supernet import ROTATION_KEY, Supernet
 from ..models.trace import State, Trace
 from ..spaces import Architecture
@@ -135,7 +136,12 @@ def check_teacher(teacher: Supernet, student: Supernet, config: TrainingConfig) 
         theirs, ours = getattr(teacher.config, key), getattr(student.config, key)
         if theirs != ours:
             raise InputError(f"the teacher's {key} is {theirs}, but the model's is {ours}")
-    if config.distill_hidden_weight and teacher.full_subnet != student.full_subnet:
+    is_matched = isinstance(student, StackSupernet) and bool(student.body.teacher_layers)
+    if (
+        config.distill_hidden_weight
+        and teacher.full_subnet != student.full_subnet
+        and not is_matched
+    ):
         raise InputError(
             f"the teacher has {teacher.full_subnet}, but the model {student.full_subnet}; their "
             f"hidden states cannot be matched, so set distill_hidden_weight to 0"

@@ -52,7 +52,7 @@ class Loop:
 
     def _update(self) -> None:
         progress, config = self.progress, self.config
-        if progress.step == config.full_size_steps:
+        if 0 < progress.step == config.full_size_steps:
             progress.forget_best()  # its subnets are untrained, however good its largest is
         for corpus, counts in self.updates.make(progress.step).items():
             progress.count(corpus, *counts)
@@ -72,13 +72,8 @@ class Loop:
         self._check_finite(self.progress.unlogged_loss, "training")
 
     def _validation_is_due(self) -> bool:
-        step, plan, config = self.progress.step, self.plan, self.config
-        rest = (
-            step % config.eval_steps
-            if config.eval_steps
-            else plan.epochs_after(step) % config.eval_epochs
-        )
-        return (rest == 0 or step >= plan.steps) and step != self.progress.last.get("step", 0)
+        step = self.progress.step
+        return self.plan.validates_after(step) and step != self.progress.last.get("step")
 
     def _validate(self) -> None:
         config, progress, space = self.config, self.progress, self.plan.space

@@ -67,6 +67,15 @@ class Plan:
         floor = config.final_learning_rate
         return floor + (peak - floor) * SCHEDULES[config.lr_scheduler_type](now)
 
+    def validates_after(self, steps: int) -> bool:
+        config = self._config
+        rest = (
+            steps % config.eval_steps
+            if config.eval_steps
+            else self.epochs_after(steps) % config.eval_epochs
+        )
+        return steps > 0 and (rest == 0 or steps >= self.steps)
+
     def saves_after(self, steps: int) -> bool:
         return bool(self._config.save_steps) and steps % self._config.save_steps == 0
 

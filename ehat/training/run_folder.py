@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ..files import PathLike, flush_to_disk, read_own, write_json
+from ..files import PathLike, flush_to_disk, read_own, write_json, writing
 from ..folders import check_not_in_the_way, claimed, names_in
 from ..models.model_files import OPTIMIZER_FILE, STATE_FILE, WEIGHTS_FILE, files_of_checkpoint
 from ..types import Record, RecordLike
@@ -83,7 +83,8 @@ class RunFolder:
             bests = list({*bests, "best"})
         try:
             last.mkdir(parents=True)
-            write(last)
+            with writing(last):
+                write(last)
             for name in bests:
                 left_out = shutil.ignore_patterns(*ONLY_FOR_RESUMING)
                 shutil.copytree(last, draft / name, ignore=left_out, copy_function=_share)

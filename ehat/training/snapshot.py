@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..files import FORMAT_VERSION
-from ..models.importance import Reordering
 from ..models.model_files import OPTIMIZER_FILE, WEIGHTS_FILE
+from ..pruning.importance import Reordering
 from ..types import Record
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -44,7 +44,7 @@ class Snapshot(NamedTuple):
 
     def is_finite(self) -> bool:
         tensors = [*self.weights.values(), *self.optimizer.values()]
-        return all(bool(torch.stack(x.aminmax()).isfinite().all()) for x in tensors)
+        return all(bool(torch.stack(x.aminmax()).isfinite().all()) for x in tensors if x.numel())
 
     def reordered(self, reordering: Reordering) -> "Snapshot":
         weights, optimizer = dict(self.weights), dict(self.optimizer)

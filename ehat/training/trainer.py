@@ -268,7 +268,7 @@ class Trainer:
             snapshot.write(folder)
             self.model.save_description(folder, next(iter(snapshot.weights.values())).dtype)
             if self._tokenizer is not None:
-                _save_tokenizer(self._tokenizer, folder)
+                self._tokenizer.save_pretrained(folder)
             self.space.save(folder / SPACE_FILE)
             progress.log_bytes, progress.loss_scaler = run.log_bytes, snapshot.loss_scaler
             write_json(folder / STATE_FILE, asdict(progress))
@@ -287,13 +287,6 @@ def _widen(model: Supernet) -> None:
         message = f"the model's weights are {model.dtype}, and become float32 to be trained; "
         warnings.warn(message + "mixed_precision computes in 16 bits", stacklevel=3)
         model.to(torch.float32)
-
-
-def _save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    try:
-        tokenizer.save_pretrained(folder)
-    except Exception as error:  # `tokenizers` reports a full disk as a bare Exception
-        raise OSError(str(error)) from error
 
 
 def _named(data: Dataset | Mapping[str, Dataset], name: str) -> dict[str, Dataset]:

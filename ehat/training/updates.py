@@ -8,15 +8,15 @@ from itertools import chain, groupby, islice
 import torch
 from torch import Tensor
 
-from ..models.importance import (
+from ..models.stack import StackSupernet
+from ..models.supernet import CHANNELS_KEY, Supernet
+from ..pruning.importance import (
     Reordering,
     channels_of,
     cuts_channels,
     order_by_importance,
     to_channels,
 )
-from ..models.stack import StackSupernet
-from ..models.supernet import CHANNELS_KEY, Supernet
 from ..spaces import Architecture
 from ..tasks.collate import Collator
 from ..tasks.examples import Dataset, fetch, in_runs

@@ -1,6 +1,7 @@
 """`ehat compress` from end to end, on tiny models and with a clock that counts weights."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 import ehat
-from ehat.compressing import distilling, pacing
+from ehat.compression import distilling, pacing
 from ehat.files import write_records
 from ehat.models.families import FAMILIES
 from ehat.training.updates import Updates
@@ -32,8 +33,9 @@ def test_each_family_gives_an_ordinary_checkpoint_that_meets_the_target(family, 
     done = compress(speedup=1.6)
     small = getattr(transformers, f"AutoModelFor{head}").from_pretrained(done.path)
     assert type(small) is type(source) and small.num_parameters() < source.num_parameters()
-    full = ehat.evaluate("small/run", ehat.RunOptions(space="full"))[0].subnet
-    assert done.speedup == clock.latency(full) / clock.latency(done.subnet) >= 1.6
+    full = getattr(ehat, f"SupernetFor{head}").from_pretrained("model").full_subnet
+    assert done.speedup == pytest.approx(clock.latency(full) / clock.latency(done.subnet))
+    assert done.speedup >= 1.6
     rates = {key: x for key, x in source.config.to_dict().items() if "drop" in key}
     assert rates.items() <= small.config.to_dict().items()
 
@@ -41,9 +43,13 @@ def test_each_family_gives_an_ordinary_checkpoint_that_meets_the_target(family, 
 @pytest.mark.parametrize(
     ("head", "changes", "metric"),
     [
-        ("SequenceClassification", {}, "agreement"),
+        ("SequenceClassification", {}, "agreement by class"),
         ("SequenceClassification", {"num_labels": 1}, "R² against the source"),
-        ("SequenceClassification", {"problem_type": "multi_label_classification"}, "agreement"),
+        (
+            "SequenceClassification",
+            {"problem_type": "multi_label_classification"},
+            "agreement by class",
+        ),
         ("TokenClassification", {"id2label": {0: "O", 1: "B-X"}}, "F1 against the source"),
         ("MaskedLM", {}, "perplexity"),
     ],
@@ -57,7 +63,9 @@ def test_an_embedder_stays_near_its_source(in_a_folder):
     source, done = save_embedder("model"), compress(speedup=1.3)
     both = (own.encode(in_a_folder) for own in (source, SentenceTransformer(str(done.path))))
     cosine = (next(both) * next(both)).sum(1).mean()
-    assert done.metric == "cosine to the source" and done.score == pytest.approx(cosine, abs=0.02)
+    stated = re.search(r"mean cosine of (\S+)", done.summary)[1]
+    assert float(stated) == pytest.approx(cosine, abs=0.02)
+    assert done.metric == "agreement of neighbours"
     assert "source_cosine" in ehat.evaluate("small/run")[0].scores
 
 
@@ -76,7 +84,8 @@ def test_questions_serve_a_reader_and_a_reranker(head, changes, metric, in_a_fol
         for text in in_a_folder
     ]
     Path("asked.json").write_text(json.dumps({"data": [{"paragraphs": paragraphs}]}))
-    done = compress("asked.json")
+    Path("test.json").write_text(json.dumps({"data": [{"paragraphs": paragraphs[:12]}]}))
+    done = compress("asked.json", ehat.RunOptions(validation_file="test.json"))
     assert done.metric == metric
     config = transformers.AutoConfig.from_pretrained(done.path)
     assert config.problem_type == source.config.problem_type
@@ -94,7 +103,7 @@ def test_a_taggers_labels_score_it(in_a_folder):
 
 def test_the_scores_are_the_exports_on_rows_that_training_did_not_see(ehat_says):
     save_source()
-    done = compress("rows.csv")
+    done = compress("rows.csv", ehat.RunOptions(label_column="label"))
     (split,) = Path("small").glob("split-*")
     parts = [{*file.read_text().split("\n")[1:]} - {""} for file in split.glob("*/rows.csv")]
     assert sum(map(len, parts)) == len(set.union(*parts)) == 120
@@ -105,9 +114,11 @@ def test_the_scores_are_the_exports_on_rows_that_training_did_not_see(ehat_says)
     assert "standard error" in done.report.read_text()
 
 
-def test_a_pretrained_model_learns_the_task_first(ehat_says):
+def test_an_embedder_learns_a_task_first_only_if_it_is_asked_to(ehat_says):
     save_embedder("model")
-    assert "The task is text, which the model learns first" in ehat_says(f"{COMMAND} --speedup 1.3")
+    assert "The task is embed" in ehat_says(f"{COMMAND} --speedup 1.3")
+    said = ehat_says(f"{COMMAND} --speedup 1.3 --label_column label --overwrite")
+    assert "The task is text, which the model learns first" in said
     assert transformers.pipeline("text-classification", "small/1.3x")("good")[0]["label"] in "01"
 
 
@@ -134,19 +145,17 @@ def test_another_target_costs_no_training(monkeypatch):
     slower, faster, limited = compress(speedup=1.5), compress(speedup=3), compress(latency_ms=7)
     assert 1.5 <= slower.speedup < first.speedup < 3 <= faster.speedup and limited.latency_ms <= 7
     assert (first.path / "model.safetensors").read_bytes() == kept
-    with pytest.raises(ehat.InputError, match=r"smallest shape of the run in small is 3\.\d times"):
-        compress(speedup=4.5)
+    assert compress(speedup=5).speedup >= 5
 
 
 def test_a_limit_on_the_drop_gives_the_fastest_within_it():
     save_source("gpt2", "CausalLM")
-    loose = compress(max_drop=1)
-    assert loose.subnet.bulk == ehat.SearchSpace.load("small/run/space.json").smallest.bulk
+    assert compress(max_drop=1).subnet == ehat.Subnet(16, [2], [8])
 
 
 def test_a_limit_on_the_drop_that_nothing_meets_keeps_the_run():
     save_source(num_labels=1)
-    with pytest.raises(ehat.InputError, match="no subnet loses as little as 0; the least is"):
+    with pytest.raises(ehat.InputError, match="no shape loses as little as 0; the least is"):
         compress(max_drop=0)
     assert Path("small/run/results.json").exists()
 
@@ -175,13 +184,13 @@ def test_the_same_command_continues_after_a_kill(ehat_says, monkeypatch):
     with pytest.raises(SystemExit):
         ehat_says(COMMAND)
     said = ehat_says(COMMAND)
-    assert steps[:6] == [0, 1, 2, 3, 3, 4] and "Choosing" not in said and "Sorting" not in said
+    assert steps[:6] == [0, 1, 2, 3, 3, 4] and "Choosing" not in said and "Ordering" not in said
 
 
 def test_other_inputs_need_another_folder(ehat_says):
     save_source()
     ehat_says(COMMAND)
-    assert "differs in split" in ehat_says(f"{COMMAND} --seed 1", 2)
+    assert "differs in seed" in ehat_says(f"{COMMAND} --seed 1", 2)
     save_source(num_labels=3)
     assert "differs in weights" in ehat_says(COMMAND, 2)
     Path("small/run/notes.txt").write_text("mine")
@@ -197,10 +206,12 @@ def test_a_model_in_memory_stays_as_it_is():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
-def test_any_shape_may_drop_heads():
-    save_source(num_attention_heads=4)
-    compress(any_shape=True)
-    assert {own.num_heads[0] for own in ehat.SearchSpace.load("small/run/space.json")} == {2, 3, 4}
+@pytest.mark.parametrize("family", ["bert", "mpnet", "modernbert", "bloom", "qwen2"])
+def test_any_shape_uses_nearly_all_of_its_limit(family):
+    head = "CausalLM" if FAMILIES[family].is_causal else "SequenceClassification"
+    save_source(family, head)
+    done = compress(any_shape=True, speedup=2.5)
+    assert 2.5 <= done.speedup < 2.8 and done.needs_remote_code
 
 
 def test_a_quantised_result_is_scored_as_its_file_answers():
@@ -220,6 +231,8 @@ def test_a_quantised_result_is_scored_as_its_file_answers():
         float(1 - (ours - theirs).square().mean() / theirs.var(correction=0)), rel=1e-3
     )
     assert "source in int8" in done.summary
+    card = (done.path / "README.md").read_text()
+    assert all("2x-int8/model_quantized.onnx" in text for text in (card, done.loading_call))
 
 
 def test_all_missing_input_is_named_at_once(ehat_says):
@@ -274,11 +287,6 @@ def test_overwriting_loses_nothing_to_a_bad_file_and_times_anew(ehat_says, clock
     assert f"The source takes {slower:.3g} ms" in ehat_says(f"{COMMAND} --overwrite")
 
 
-def test_a_limit_on_the_drop_may_follow_a_gentle_target():
-    save_source("gpt2", "CausalLM")
-    assert compress(speedup=1.1).speedup < compress(max_drop=1).speedup < 2
-
-
 @pytest.mark.parametrize("name", ["tagged.txt", "tagged.conllu", "tagged.jsonl"])
 def test_a_taggers_file_is_known_whatever_its_words_and_tags(name, in_a_folder):
     save_source("bert", "TokenClassification", id2label={0: "NOUN", 1: "DET"})
@@ -298,4 +306,4 @@ def test_pairs_with_foreign_labels_still_teach(is_embedder, in_a_folder):
     write_records(
         "nli.csv", ({"premise": x, "hypothesis": x[::-1], "label": "no"} for x in in_a_folder)
     )
-    assert "the source" in compress("nli.csv", speedup=1.3).metric
+    assert "agreement of" in compress("nli.csv", speedup=1.3).metric

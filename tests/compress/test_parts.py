@@ -1,22 +1,21 @@
 """The recipe's parts, each against what it should give."""
 
-import copy
 import itertools
-import random
+import math
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from scipy.stats import kendalltau
+from sklearn.metrics import f1_score
 
 import ehat
-from ehat.compressing import distilling, pacing, remembering
-from ehat.compressing.lessons import PASSES_AS_IS, Course, Lessons
-from ehat.compressing.quality import labelled_quality, unlabelled_quality
-from ehat.compressing.racing import Judge, race
-from ehat.compressing.shapes import Outline, Shapes
-from ehat.models.families import FAMILIES
-from ehat.models.refitting import put_back, refitted
+from ehat.compression import latency, pacing, teacher_cache
+from ehat.compression.agreement import agreement
+from ehat.compression.quality import AgreementScorer, LabelledScorer
+from ehat.compression.stages import rarest_first
+from ehat.compression.transfer_set import PASSES_AS_IS, TransferSampler, TransferSet
 from ehat.tasks import metrics
 from ehat.tasks.collate import Collator
 from ehat.tasks.task import DevSet
@@ -28,51 +27,45 @@ from ..support.runs import logged
 from .conftest import save_source
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_fit_is_nearer_to_the_source_and_survives_being_put_back(family, in_a_folder):
-    _, tokenizer = save_source(family, "")
-    model = ehat.SupernetForEmbedding.from_pretrained("model")
-    data = [{"input_ids": ids} for ids in tokenizer(in_a_folder)["input_ids"]]
-    *batches, held_out = Lessons(data, model, tokenizer, 0).batches(1e6, 600)
-    shapes, judge = Shapes(model, True), Judge(model, [held_out])
-    outline = Outline((0, 2)[: model.full_subnet.num_layers - 1], shapes.key_heads[-1])
-    fit = refitted(model, subnet := shapes.subnet(outline, 32), batches)
-    gap = judge.mean_gap(fit, fit.full_subnet)
-    assert gap < 0.8 * judge.mean_gap(model, subnet)
-    put_back(fit, subnet, supernet := copy.deepcopy(model))
-    for own in subnet, shapes.subnet(outline, 64):
-        assert judge.mean_gap(supernet, own) == pytest.approx(gap, rel=1e-3)
+def test_classes_take_turns_from_the_first_row_on():
+    assert rarest_first([{0}, {0}, {0}, {0, 2}, {1}, {0}, {1}]) == [0, 3, 4, 1, 6, 2, 5]
 
 
-def test_a_race_finds_the_best_and_drops_clear_losers_early():
-    rng, calls = random.Random(0), []
-
-    def gap(runner, _):
-        calls.append(runner)
-        return runner + rng.gauss(0, 0.1)
-
-    assert race([5, 0.1, 3, 0, float("inf")], gap, 64) == 0
-    assert calls.count(3) == calls.count(5) == 4 < calls.count(0.1)
+def test_examples_are_different_and_none_is_held_out():
+    model, tokenizer = tiny_model(), tiny_tokenizer()
+    test = TransferSet([{"input_ids": [5]}], model, tokenizer, 0)
+    data = [{"input_ids": [token]} for token in (5, 6, 6, 7, 6)]
+    assert sorted(one["input_ids"] for one in TransferSet(data, model, tokenizer, 0, [test])) == [
+        [6],
+        [7],
+    ]
 
 
 def test_a_variation_keeps_a_pairs_frame():
     tokenizer, model = tiny_tokenizer(), tiny_model()
     pairs = [("a b c", "d e f g h i j k"), ("l m n o p q r s", "t u"), ("v", "")]
-    lessons = Lessons([dict(tokenizer(*pair)) for pair in pairs], model, tokenizer, 0)
-    found = [lessons.varied(number) for number in range(300)]
+    examples = TransferSet([dict(tokenizer(*pair)) for pair in pairs], model, tokenizer, 0)
+    found = [examples.augmented(number) for number in range(300)]
     for number, own in enumerate(found):
-        plain, ids = lessons[number % 3], own["input_ids"]
+        plain, ids = examples[number % 3], own["input_ids"]
         assert [x for x in ids if x < 5] == [x for x in plain["input_ids"] if x < 5]
         assert len(ids) == len(own["token_type_ids"]) <= 14
         assert own["token_type_ids"].count(0) == ids.index(3) + 1
-    assert len({tuple(own["input_ids"]) for own in found}) > 100 and found[7] == lessons.varied(7)
+    assert len({tuple(own["input_ids"]) for own in found}) > 100 and found[7] == examples.augmented(
+        7
+    )
 
 
 @pytest.mark.parametrize("passes", [3, 40])
-def test_a_course_repeats_its_batches_and_varies_only_the_passes_that_are_left(passes):
-    lessons = Lessons(tiny_examples(50), tiny_model(), tiny_tokenizer(), 0)
-    course = Course(lessons, 4, passes, 0)
-    batches = [tuple(draw.example for draw in course.draws(step)) for step in range(13 * passes)]
+def test_a_sampler_repeats_its_batches_and_varies_only_the_passes_that_are_left(passes):
+    examples = TransferSet(
+        [{"input_ids": [5] * (1 + n % 10) + [6] * (n // 10)} for n in range(50)],
+        tiny_model(),
+        tiny_tokenizer(),
+        0,
+    )
+    sampler = TransferSampler(examples, 4, passes, 0)
+    batches = [tuple(draw.example for draw in sampler.draws(step)) for step in range(13 * passes)]
     assert sorted(row for batch in batches[:13] for row in batch) == [*range(50)]
     assert batches[:13] != batches[13:26]
     real = [batch for batch in batches if batch[0] < 50]
@@ -92,42 +85,104 @@ def test_kept_answers_spare_the_teacher_and_teach_the_same(head, monkeypatch):
 
     monkeypatch.setattr(EagerSteps, "observe", counted)
     monkeypatch.setattr(pacing._PacedPlan, "learning_rate", lambda *_: 1e-3)
-    monkeypatch.setattr(distilling, "_OTHERS", 0)
+    monkeypatch.setattr("ehat.compression.pipeline._FINALISTS", 1)
     for most in 0, 2**30:
         counts.append(0)
-        monkeypatch.setattr(remembering, "_MOST_BYTES", most)
+        monkeypatch.setattr(teacher_cache, "_MOST_BYTES", most)
         ehat.compress("model", "texts.txt", "small", overwrite=True)
         losses.append([own["train_loss"] for own in logged(Path("small/run"), "train_loss")])
     assert counts[1] == counts[0] / (1 if head == "MaskedLM" else 2) > 0  # whose masks change
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)
 
 
-def test_both_errors_are_those_of_a_paired_difference():
+def test_a_labelled_error_is_that_of_a_paired_difference_and_never_0():
     """Of 400 rows, the source gets all right, and the result all but a tenth."""
     model = tiny_model()
     data = [{"input_ids": [5 + (row % 10 == 0)], "labels": 0} for row in range(400)]
-    collate, dev = Collator(model), DevSet(data, metrics.accuracy, {})
-    sides = [lambda batch, n=n: torch.eye(2)[n * (batch["input_ids"][:, 0] - 5)] for n in (0, 1)]
-    scored = labelled_quality(model, *sides, dev, collate, 64)
-    agreed = unlabelled_quality(model, *sides, [collate(data, [])])
-    for own in scored, agreed:
-        assert (own.source, own.result, own.drop) == pytest.approx((1, 0.9, 0.1))
-    assert agreed.error == pytest.approx(np.sqrt(0.1 * 0.9 / 399))
-    assert scored.error == pytest.approx(agreed.error, rel=0.3)
+    source, result = (
+        lambda batch, n=n: torch.eye(2)[n * (batch["input_ids"][:, 0] - 5)] for n in (0, 1)
+    )
+    scorer = LabelledScorer(model, source, DevSet(data, metrics.accuracy, {}), Collator(model))
+    quality = scorer(result)
+    assert (quality.source, quality.result, quality.drop) == pytest.approx((1, 0.9, 0.1))
+    assert quality.error == pytest.approx(np.sqrt(0.1 * 0.9 / 399), rel=0.3)
+    assert scorer(source).error == 1 / 400
 
 
-def test_training_ends_on_time_when_the_machine_slows_down(monkeypatch):
-    now, lengths = [0.0], itertools.chain([1] * 20, itertools.repeat(4))
+def test_a_lost_rare_class_shows_in_the_score_and_in_a_warning():
+    """The source flags 5 of 200 rows, and the result one of those."""
+    model = tiny_model()
+    data = [{"input_ids": [5 + row // 10] * (1 + row % 10)} for row in range(200)]
+    examples = TransferSet(data, model, tiny_tokenizer(), 0)
+    source, result = (
+        lambda batch, most=most: torch.eye(2)[(batch["input_ids"].sum(1) <= most).long()]
+        for most in (9, 5)
+    )
+    quality = AgreementScorer(model, source, examples, rows=200, ranks=False)(result)
+    sums = np.array([sum(one["input_ids"]) for one in data])
+    assert quality.result == pytest.approx(f1_score(sums <= 9, sums <= 5, average="macro"))
+    assert quality.result < 0.7 and "keeps only 1 of 5 for LABEL_1" in quality.warnings[0]
+
+
+def test_a_rerankers_agreement_is_kendalls_within_each_query():
+    model, rng = tiny_model(num_labels=1), np.random.default_rng(0)
+    theirs = rng.normal(size=(30, 8))
+    ours = theirs + rng.normal(size=(30, 8)) + 9 * rng.normal(size=(30, 1))  # whose level may move
+    queries = np.repeat(range(30), 8).tolist()
+    found = agreement(model, theirs.reshape(-1, 1, 1), ours.reshape(-1, 1, 1), queries)
+    taus = [kendalltau(one, other)[0] for one, other in zip(theirs, ours, strict=True)]
+    assert found.result == pytest.approx((1 + np.mean(taus)) / 2)
+
+
+def test_an_embedders_agreement_is_that_of_its_neighbours():
+    """All these vectors are nearly alike, so their cosines to the source's say nothing."""
+    model, rng = ehat.SupernetForEmbedding(tiny_model().config), np.random.default_rng(0)
+    theirs, ours = 50 + rng.normal(size=(2, 200, 1, 16))
+    found = agreement(model, theirs, ours, None)
+    assert found.result == pytest.approx(10 / 199, abs=0.03) and "0.999" in found.notes[0]
+    assert agreement(model, theirs, 3 * theirs, None).result == 1
+
+
+@pytest.mark.parametrize(
+    ("loads", "threads"), [([0, 3, 2, 0], 4), ([99, 3, 2, 0], 3), ([99] * 4, 1)]
+)
+def test_threads_leave_busy_cores_alone(loads, threads, monkeypatch):
+    monkeypatch.setattr(latency.psutil, "cpu_percent", lambda *_, **__: loads)
+    monkeypatch.setattr(latency.psutil, "Process", object)
+    torch.set_num_threads(4)
+    with latency.on_idle_cores():
+        assert torch.get_num_threads() == threads
+    assert torch.get_num_threads() == 4
+
+
+def paced(monkeypatch, seconds, lengths, loss=None):
+    """The time at the end of a run whose updates take so long."""
+    now = [0.0]
     monkeypatch.setattr(pacing, "time", type("Time", (), {"perf_counter": lambda: now[0]}))
 
-    def choose(*_):
+    def draws(step):
         now[0] += next(lengths)
-        return model.full_subnet
+        return [Draw(0, 0, step % 8)]
 
     model, data = tiny_model(), tiny_examples(8)
     config = ehat.TrainingConfig(output_dir="run", max_steps=999, eval_steps=999, logging_steps=1)
-    syllabus = pacing.Syllabus(lambda step: [Draw(0, 0, step % 8)], choose)
-    pacing.PacedTrainer(100, syllabus, model, config, data, data, space="full").train()
-    assert 96 <= now[0] <= 104
+    phase = pacing.Phase(seconds, draws=draws, validates=bool(loss))
+    trainer = pacing.PacedTrainer(model, config, data, data, phase=phase, space="full")
+    if loss:
+        trainer._evaluate = lambda _: {"loss": trainer.paced_plan.noted(loss(now[0]))}
+    trainer.train()
+    return now[0]
+
+
+def test_training_ends_on_time_when_the_machine_slows_down(monkeypatch):
+    assert 96 <= paced(monkeypatch, 100, itertools.chain([1] * 20, itertools.repeat(4))) <= 104
     rates = [record["learning_rate"] for record in logged(Path("run"), "learning_rate")]
-    assert max(rates) > 0.95 * config.learning_rate > 10 * rates[-1]
+    assert max(rates) > 0.95 * ehat.TrainingConfig.learning_rate > 10 * rates[-1]
+
+
+@pytest.mark.parametrize(("gains_until", "end"), [(200, 1000), (math.inf, 3000)])
+def test_training_stops_once_more_time_gains_nothing(gains_until, end, monkeypatch):
+    def loss(now):
+        return 1 / (1 + min(now, gains_until))
+
+    assert paced(monkeypatch, 3000, itertools.repeat(40), loss) == pytest.approx(end, abs=200)

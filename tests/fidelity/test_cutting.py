@@ -9,13 +9,14 @@ import torch
 import transformers
 
 import ehat
-from ehat.models.refitting import refitted
+from ehat.compression.divergence import TeacherDivergence
+from ehat.pruning.curvature import token_weights
+from ehat.pruning.refitting import refitted
 from ehat.tasks.conversations import read_conversations
-from ehat.tasks.evaluation import Evaluator
 
 from ..support.llamas import IDS, LLAMAS, TEMPLATE, UNEVEN, UNIFORM, save_llama
 from ..support.runs import weights_in
-from ..support.stock import stock_tokenizer
+from ..support.stock import save_stock, stock_tokenizer
 
 SORT = "sort model --train_file text.txt --max_seq_length 64 --sequences 24 --output_dir sorted"
 TALK = [("user", "hi"), ("assistant", "yes?"), ("user", "bye"), ("assistant", "ok")]
@@ -69,11 +70,24 @@ def test_what_does_nothing_is_sorted_last(ehat_says):
 def test_refitting_brings_a_subnet_nearer_on_new_text(kind, subnet):
     stock, own = save_llama(kind)
     *fitted, new = torch.randint(20, (9, 8, 32))
-    batches = [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in fitted]
-    assert gap(refitted(own, subnet, batches), stock, new) < 0.6 * gap(
-        own, stock, new, subnet=subnet
+    batches = [{"input_ids": x, "attention_mask": torch.ones_like(x), "labels": x} for x in fitted]
+    fit, whole = refitted(own, [subnet, own.full_subnet], batches, token_weights(own, batches))
+    assert gap(fit, stock, new) < 0.6 * gap(own, stock, new, subnet=subnet)
+    assert gap(whole, stock, new) < 1e-9
+
+
+@pytest.mark.parametrize("head", ["SequenceClassification", "TokenClassification", "MaskedLM"])
+def test_an_encoder_is_sorted_and_refitted_on_texts_without_labels(ehat_says, head):
+    stock, _ = save_stock("model", "bert", head)
+    ehat_says(SORT.replace("24", "150"))
+    again = getattr(transformers, f"AutoModelFor{head}").from_pretrained("sorted")
+    torch.testing.assert_close(again(IDS % 50).logits, stock(IDS % 50).logits, rtol=0, atol=1e-4)
+    assert not torch.equal(
+        *(x.bert.encoder.layer[0].intermediate.dense.bias for x in (again, stock))
     )
-    assert gap(refitted(own, own.full_subnet, batches), stock, new) < 1e-9
+    ehat.Subnet(16, [2, 2], [8, 8]).save("subnet.json")
+    said = ehat_says("export sorted --subnet subnet.json --refit 150 --output_dir cut")
+    assert "held-out divergence" in said and "stays as it was" not in said
 
 
 def test_an_export_is_refitted_only_if_that_helps(ehat_says, monkeypatch):
@@ -83,8 +97,7 @@ def test_an_export_is_refitted_only_if_that_helps(ehat_says, monkeypatch):
     export = "export sorted --subnet subnet.json --output_dir"
     ehat_says(f"{export} plain")
     for losses, name in ([2.0, 1.0], "better"), ([1.0, 2.0], "worse"):
-        scores = [{"perplexity": own} for own in losses]
-        monkeypatch.setattr(Evaluator, "__call__", lambda *_, own=scores: own.pop(0))
+        monkeypatch.setattr(TeacherDivergence, "__call__", lambda *_, left=losses: left.pop(0))
         said = ehat_says(f"{export} {name} --refit 24")
         files = (Path(own, "model.safetensors").read_bytes() for own in ("plain", name))
         assert ("stays as it was" in said) == (len({*files}) == 1) == (name == "worse")

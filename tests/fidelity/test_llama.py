@@ -10,7 +10,7 @@ import transformers
 
 import ehat
 import ehat_kernels as ek
-from ehat.models.importance import order_by_importance
+from ehat.pruning.importance import order_by_importance
 from ehat.training.step_inputs import StepInputs, numbers_in
 from ehat_kernels.check.compare import poisoned_buffers
 

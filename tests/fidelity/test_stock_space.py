@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import ehat
 from ehat.models.families import DECODERS, FAMILIES
-from ehat.models.importance import channels_of, cuts_channels, order_by_importance
+from ehat.pruning.importance import channels_of, cuts_channels, order_by_importance
 
 from ..support.generators import randomised
 from ..support.models import NO_DROPOUT, tiny_batch, tiny_model

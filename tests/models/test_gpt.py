@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import ehat
-from ehat.models.importance import order_by_importance
+from ehat.pruning.importance import order_by_importance
 
 from ..support.generators import GPT_SUBNETS, padded, sentences, tiny_gpt
 

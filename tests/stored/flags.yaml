@@ -2,9 +2,10 @@ ehat average: [--last=10, --output_dir=None, --overwrite=False]
 ehat check: [--backend=None]
 ehat compress: [--data=None, --output_dir=None, --minutes=20.0, --seed=42, --overwrite=False,
   --speedup=None, --latency_ms=None, --max_drop=None, --runtime=None, --quantize=None, --batch_size=1,
-  --length=None, --any_shape=False, --text_columns=(), --label_column='label', --label_columns=(),
-  --labels=(), --skip_labels=(), --problem_type='auto', --task=None, --tokenizer_name=None,
-  --max_seq_length=128, --cpu=False, --config=None, --configs=None, --sub_configs=None, --backend=None]
+  --length=None, --any_shape=None, --size_mb=None, --trim_vocabulary=False, --serve_on=None,
+  --validation_file=None, --text_columns=(), --label_column='label', --label_columns=(), --labels=(),
+  --skip_labels=(), --problem_type='auto', --task=None, --tokenizer_name=None, --max_seq_length=128,
+  --cpu=False, --config=None, --configs=None, --sub_configs=None, --backend=None]
 ehat eval: [--subnet='largest', --config=None, --configs=None, --sub_configs=None, --backend=None,
   --data_dir=None, --validation_file=None, --text_columns=(), --label_column='label', --label_columns=(),
   --labels=(), --skip_labels=(), --assin_target='both', --doc_stride=128, --query_prompt=None,
@@ -61,8 +62,8 @@ ehat search: [--output_dir=None, --profile=None, --resume=False, --overwrite=Fal
   --decoder_embed_choice=(), --decoder_layer_num_choice=(), --restore_file=None, --write_config_path=None,
   --ckpt_path=None]
 ehat sort: [--output_dir=None, --sequences=256, --untie_head=False, --overwrite=False, --config=None,
-  --configs=None, --sub_configs=None, --backend=None, --data_dir=None, --train_file=(), --task=None,
-  --space=None, --tokenizer_name=None, --max_seq_length=128, --cpu=False]
+  --configs=None, --sub_configs=None, --backend=None, --data_dir=None, --train_file=(), --text_columns=(),
+  --task=None, --space=None, --tokenizer_name=None, --max_seq_length=128, --cpu=False]
 ehat train: [--config=None, --configs=None, --sub_configs=None, --backend=None, --task='mrpc',
   --data_dir=None, --train_file=(), --validation_file=None, --text_columns=(), --label_column='label',
   --label_columns=(), --labels=(), --skip_labels=(), --problem_type='auto', --assin_target='both',

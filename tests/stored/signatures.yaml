@@ -156,7 +156,8 @@ ehat.SupernetModel.load_space: [name_or_path='default']
 ehat.SupernetModel.save_pretrained: [save_directory, '**kwargs']
 ehat.SupernetModel.set_sample_config: [subnet]
 ehat.Target: ['* speedup=None', '* latency_ms=None', '* max_drop=None', '* runtime=None', '*
-    quantize=None', '* batch_size=1', '* length=None', '* any_shape=False']
+    quantize=None', '* batch_size=1', '* length=None', '* any_shape=None', '* size_mb=None',
+  '* trim_vocabulary=False', '* serve_on=None']
 ehat.TextBlocks: [path, tokenizer, length]
 ehat.TimingOptions: ['* runtime=''ehat''', '* batch_size=1', '* length=None', '* new_tokens=None',
   '* num_beams=None', '* dtype=''fp32''', '* threads=None', '* samples=100', '* repeats=21']

@@ -6,7 +6,7 @@ class Clock:
     """Stands in for timing, so that no test depends on the machine's speed."""
 
     def __init__(self):
-        self.timed, self.slowdown = [], 1.0
+        self.timed, self.slowdown, self.gain_of_int8 = [], 1.0, 1.0
 
     def latency(self, subnet):
         return self.slowdown * (1 + subnet.bulk / 1000)
@@ -20,9 +20,17 @@ class Clock:
             }
 
     def stopwatch(self):
-        """Its workloads are the subnets themselves."""
-        return type("Stopwatch", (Stopwatch,), {"workload": lambda _, subnet: subnet})
+        """Its workloads are the subnets themselves, with their dtype."""
 
-    def time_workloads(self, subnets, *_):
-        self.timed += subnets
-        return [Timing(self.latency(own), 0.01, yardstick_ms=self.slowdown) for own in subnets]
+        def workload(stopwatch, subnet):
+            return subnet, stopwatch.settings.dtype
+
+        return type("Stopwatch", (Stopwatch,), {"workload": workload})
+
+    def time_workloads(self, workloads, *_):
+        self.timed += [subnet for subnet, _ in workloads]
+        gains = {"fp32": 1, "int8": self.gain_of_int8}
+        return [
+            Timing(self.latency(subnet) / gains[dtype], 0.01, yardstick_ms=self.slowdown)
+            for subnet, dtype in workloads
+        ]

@@ -128,3 +128,47 @@ def test_a_split_keeps_the_classes_of_the_column_that_the_tagger_reads(seed):
     split = held_out("tag", DataOptions(), path, ["one", "two"], seed, Path())
     found = read_table(split.files["training"], [["tags"]], with_lists=True)
     assert len({cell for _, (cell,) in found}) == 16
+
+
+def parts_of(lines, task="text", name="a.txt", **options):
+    Path(name).write_text("\n".join(lines) + "\n")
+    split = split_file(Path(name), task, None, ["one", "two"], 0, Path(), **options)
+    return [[*filter(None, file.read_text().split("\n"))] for file in split.files.values()]
+
+
+DIFFERENT = [f"the café's film number {number}" for number in range(200)]
+
+
+def test_texts_that_a_tokenizer_might_not_tell_apart_stay_together():
+    spellings = str, str.upper, lambda text: text.replace("é", "e").replace(" ", "  ") + "!"
+    parts = parts_of([spelt(text) for spelt in spellings for text in DIFFERENT])
+    numbers = [{line.split()[-1].strip("!") for line in part} for part in parts]
+    assert [*map(len, numbers)] == [160, 20, 20]
+
+
+def test_conversations_that_differ_only_in_an_id_stay_together():
+    rows = (
+        {"id": n, "messages": [{"role": "user", "content": DIFFERENT[n % 50]}]} for n in range(400)
+    )
+    parts = parts_of([*map(json.dumps, rows)], "clm", "a.jsonl")
+    assert [len({str(json.loads(line)["messages"]) for line in part}) for part in parts] == [
+        40,
+        5,
+        5,
+    ]
+
+
+def test_no_held_out_line_of_running_text_is_in_another_part():
+    training, one, two = map(set, parts_of(DIFFERENT * 3, "clm"))
+    assert one and two and len(training) + len(one) + len(two) == len(training | one | two) == 200
+
+
+def test_a_text_that_would_swamp_a_part_goes_to_training():
+    training, *held_out = parts_of(DIFFERENT + ["yes"] * 3000 + ["no"] * 3000)
+    assert len({*training}) == 162 and [*map(len, held_out)] == [20, 20]
+
+
+def test_training_gets_a_sample_of_a_large_file():
+    whole, sampled = (parts_of(DIFFERENT, most_training_bytes=most) for most in (10**6, 1400))
+    assert whole[1:] == sampled[1:] and {*sampled[0]} < {*whole[0]}
+    assert sum(len(line.encode()) + 1 for line in sampled[0]) == pytest.approx(1400, rel=0.05)

@@ -6,8 +6,8 @@ import torch.nn.functional as F
 import transformers
 
 import ehat
-from ehat.models.importance import order_by_importance
 from ehat.models.trace import Trace
+from ehat.pruning.importance import order_by_importance
 from ehat.tasks.collate import Collator
 from ehat.training.distillation import Lesson
 

@@ -7,19 +7,22 @@ import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
+from xml.etree import ElementTree
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 import transformers
 from scipy.stats import spearmanr
 from sentence_transformers import SentenceTransformer
 from seqeval.metrics.sequence_labeling import get_entities
 
 import ehat
+from ehat.tasks.examples import in_runs
 from ehat.tasks.table import read_table
 from ehat.tasks.tag_files import read_sentences
 
-BLOCK, TEST_BLOCKS = 512, 40
+BLOCK, TEST_BLOCKS, PROMPT = 512, 40, 64
 _PAIR = "sentence1", "sentence2"
 _KINDS = {"person": "PER", "location": "LOC", "PER": "PER", "LOC": "LOC"}
 
@@ -30,8 +33,14 @@ class Job(NamedTuple):
     texts: Callable[[Path], list[str]]
     rows: Callable[[str, Path], np.ndarray]  # from a model's folder, some numbers for each row
     score: Callable[[np.ndarray], float]
-    speedup: float = 2
-    minutes: float = 20
+    dev_texts: Callable[[Path], list[str]]
+
+    def usual_length(self, data: Path) -> int:
+        """The mean of the different texts, or a language model's prompt."""
+        if self.loader is transformers.AutoModelForCausalLM:
+            return PROMPT
+        rows = transformers.AutoTokenizer.from_pretrained(self.model)([*{*self.texts(data)}])
+        return round(np.mean([*map(len, rows["input_ids"])]))
 
 
 def columns(path: Path, *names: str) -> list[list[str]]:
@@ -53,7 +62,9 @@ def _entities(tags: list[str]) -> set[tuple[str, int, int]]:
 @torch.no_grad()
 def wnut_rows(folder: str, data: Path) -> np.ndarray:
     """Twice the entities that were found rightly, and all that were found or are true."""
-    model = transformers.AutoModelForTokenClassification.from_pretrained(folder)
+    model = transformers.AutoModelForTokenClassification.from_pretrained(
+        folder, trust_remote_code=True
+    )
     tokenizer, rows = transformers.AutoTokenizer.from_pretrained(folder), []
     for words, tags, _ in read_sentences(data / "wnut17/emerging.dev.conll", [], ["tags"]):
         batch, found = tokenizer(words, is_split_into_words=True, return_tensors="pt"), {}
@@ -64,11 +75,63 @@ def wnut_rows(folder: str, data: Path) -> np.ndarray:
     return np.array(rows)
 
 
-def stsb_rows(folder: str, data: Path) -> np.ndarray:
-    *sides, scores = columns(data / "glue/STS-B/dev.tsv", *_PAIR, "score")
-    model = SentenceTransformer(folder)
+def _similarities(folder: str, sides: list[list[str]], scores: list[str]) -> np.ndarray:
+    model = SentenceTransformer(folder, trust_remote_code=True)
     first, second = (model.encode(side, normalize_embeddings=True) for side in sides)
     return np.stack([(first * second).sum(1), np.array(scores, float)], 1)
+
+
+def stsb_rows(folder: str, data: Path) -> np.ndarray:
+    *sides, scores = columns(data / "glue/STS-B/dev.tsv", *_PAIR, "score")
+    return _similarities(folder, sides, scores)
+
+
+def _assin(path: Path) -> list[list[str]]:
+    """Both sides' texts, and the similarities."""
+    pairs = ElementTree.parse(path).getroot()
+    rows = ((x.findtext("t", ""), x.findtext("h", ""), x.attrib["similarity"]) for x in pairs)
+    return [[*column] for column in zip(*rows, strict=True)]
+
+
+def assin_rows(folder: str, data: Path) -> np.ndarray:
+    *sides, scores = _assin(data / "assin/assin2-dev.xml")
+    return _similarities(folder, sides, scores)
+
+
+def _assin_sentences(data: Path) -> list[str]:
+    sides = (side for file in sorted(data.glob("assin/*train*.xml")) for side in _assin(file)[:2])
+    return [*dict.fromkeys(text for side in sides for text in side)]
+
+
+def _wnut_texts(path: Path) -> list[str]:
+    return [" ".join(sentence.words) for sentence in read_sentences(path, [], None)]
+
+
+@torch.no_grad()
+def divergence(job: Job, folder: str, data: Path) -> float:
+    """On the dev texts: the mean KL from the source, or for vectors one less their cosine."""
+    texts, sides = job.dev_texts(data), []
+    for name in job.model, folder:
+        if job.loader is transformers.AutoModel:
+            model = SentenceTransformer(name, trust_remote_code=True)
+            sides.append(model.encode(texts, convert_to_tensor=True))
+            continue
+        model = job.loader.from_pretrained(name, dtype=torch.float32, trust_remote_code=True)
+        tokenizer, found = transformers.AutoTokenizer.from_pretrained(name), []
+        tokenizer.pad_token, tokenizer.padding_side = (
+            tokenizer.pad_token or tokenizer.eos_token,
+            "right",
+        )
+        for run in in_runs(sorted(texts, key=len), 16):
+            batch = tokenizer(
+                run, padding=True, truncation=True, max_length=128, return_tensors="pt"
+            )
+            logits = model(**batch).logits.log_softmax(-1)
+            found.append(logits[batch["attention_mask"].bool()] if logits.dim() == 3 else logits)
+        sides.append(torch.cat(found))
+    if job.loader is transformers.AutoModel:
+        return float(1 - F.cosine_similarity(*sides).mean())
+    return float(F.kl_div(sides[1], sides[0], reduction="batchmean", log_target=True))
 
 
 @torch.no_grad()
@@ -93,15 +156,15 @@ JOBS = {
         lambda data: columns(data / "glue/SST-2/train.tsv", "sentence")[0],
         sst2_rows,
         np.mean,
+        lambda data: columns(data / "glue/SST-2/dev.tsv", "sentence")[0],
     ),
     "ner": Job(
         "dslim/bert-base-NER",
         transformers.AutoModelForTokenClassification,
-        lambda data: [
-            " ".join(x.words) for x in read_sentences(data / "wnut17/wnut17train.conll", [], None)
-        ],
+        lambda data: _wnut_texts(data / "wnut17/wnut17train.conll"),
         wnut_rows,
         lambda rows: rows[:, 0].sum() / rows[:, 1].sum(),
+        lambda data: _wnut_texts(data / "wnut17/emerging.dev.conll"),
     ),
     "embed": Job(
         "sentence-transformers/all-MiniLM-L12-v2",
@@ -109,6 +172,15 @@ JOBS = {
         _sentences,
         stsb_rows,
         lambda rows: spearmanr(rows)[0],
+        lambda data: columns(data / "glue/STS-B/dev.tsv", "sentence1")[0],
+    ),
+    "assin": Job(
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        transformers.AutoModel,
+        _assin_sentences,
+        assin_rows,
+        lambda rows: spearmanr(rows)[0],
+        lambda data: _assin(data / "assin/assin2-dev.xml")[0],
     ),
     "llama": Job(
         "HuggingFaceTB/SmolLM2-135M",
@@ -116,7 +188,10 @@ JOBS = {
         lambda data: (data / "wikitext-2/valid.txt").read_text("utf-8").split("\n"),
         wikitext_rows,
         lambda rows: math.exp(rows.mean()),
-        speedup=1.3,
-        minutes=40,
+        lambda data: [
+            line
+            for line in (data / "wikitext-2/test.txt").read_text("utf-8").split("\n")
+            if line[400:]
+        ][::40],
     ),
 }

@@ -1,7 +1,8 @@
 """What a competent user would do in plain transformers: drop layers, and distil for as long.
 
 The layers are the best of the usual patterns on held-out texts. Batches are of like lengths, the
-teacher's outputs are kept for later epochs, the word table is frozen, and dropout is off.
+teacher's outputs are kept for later epochs, the word table is frozen, and dropout is off. An
+encoder also matches the teacher's hidden states, if a trial shows that to help.
 """
 
 import copy
@@ -22,6 +23,7 @@ from .timing import speedups
 
 _RATES = {"AutoModel": 2e-4, "AutoModelForCausalLM": 3e-4}  # and else 7e-5, as eHAT's are about
 _BATCH_TOKENS, _HELD_OUT, _WARM_UP, _TEMPERATURE = 512, 4, 0.06, 4
+_HIDDEN_WEIGHT = 3.0
 _TRIAL_SHARE = 0.025  # of the budget, for which each pattern of an encoder is trained
 
 Batch = dict[str, Tensor]
@@ -76,36 +78,49 @@ def batches_of(job: Job, texts: list[str]) -> list[Batch]:
 class Teacher:
     def __init__(self, model: nn.Module, batches: list[Batch]) -> None:
         self._model, self.batches, self._kept = model, batches, {}
+        self.matched: list[int] = []  # the teacher's hidden state for each of the student's layers
 
-    def outputs(self, model: nn.Module, batch: Batch) -> Tensor:
-        out, real = model(**batch), batch["attention_mask"].bool()
+    def outputs(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | None]:
+        """With the states after all layers, if any are matched."""
+        out = model(**batch, output_hidden_states=bool(self.matched))
+        real = batch["attention_mask"].bool()
+        states = torch.stack(out.hidden_states[1:])[:, real] if self.matched else None
         if "logits" not in out:
-            return F.normalize((out.last_hidden_state * real[..., None]).sum(1))
-        return out.logits[real] if out.logits.dim() == 3 else out.logits
+            return F.normalize((out.last_hidden_state * real[..., None]).sum(1)), states
+        return out.logits[real] if out.logits.dim() == 3 else out.logits, states
 
-    def loss(self, student: nn.Module, number: int) -> Tensor:
+    def match(self, layers: list[int]) -> None:
+        """A layer's output stands for the input of the next that is kept."""
+        ends = [*layers[1:], self._model.config.num_hidden_layers] if layers else []
+        self.matched, self._kept = [end - 1 for end in ends], {} if layers else self._kept
+
+    def losses(self, student: nn.Module, number: int) -> tuple[Tensor, Tensor | float]:
+        """Of the outputs, and of the hidden states."""
         batch, is_lm = self.batches[number], self._model.can_generate()
         if number not in self._kept:  # of a language model, what its output layer reads
             with torch.no_grad():
-                own = (
-                    self._model.base_model(**batch)[0][0]
-                    if is_lm
-                    else self.outputs(self._model, batch)
-                )
-            self._kept[number] = own
-        taught, own = self._kept[number], self.outputs(student, batch)
+                if is_lm:
+                    self._kept[number] = self._model.base_model(**batch)[0][0], None
+                else:
+                    taught, states = self.outputs(self._model, batch)
+                    self._kept[number] = (
+                        taught,
+                        states[self.matched].half() if self.matched else None,
+                    )
+        (taught, wanted), (own, states) = self._kept[number], self.outputs(student, batch)
+        hidden = _HIDDEN_WEIGHT * F.mse_loss(states, wanted.float()) if self.matched else 0.0
         if is_lm:
             with torch.no_grad():
                 taught = self._model.lm_head(taught)
         elif self._model.base_model is self._model:
-            return (own - taught).square().sum(1).mean()
+            return (own - taught).square().sum(1).mean(), hidden
         heat = 1 if is_lm else _TEMPERATURE
         own, taught = ((x / heat).log_softmax(1) for x in (own, taught))
-        return heat**2 * F.kl_div(own, taught, reduction="batchmean", log_target=True)
+        return heat**2 * F.kl_div(own, taught, reduction="batchmean", log_target=True), hidden
 
     @torch.no_grad()
     def held_out_loss(self, student: nn.Module, count: int) -> float:
-        return sum(float(self.loss(student, number)) for number in range(count))
+        return sum(float(self.losses(student, number)[0]) for number in range(count))
 
 
 def epochs(numbers: range) -> Iterator[int]:
@@ -131,20 +146,22 @@ def distil(
         optimizer.param_groups[0]["lr"] = rate * min(
             passed / _WARM_UP, (1 - passed) / (1 - _WARM_UP)
         )
-        teacher.loss(student, number).backward()
+        sum(teacher.losses(student, number)).backward()
         nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         optimizer.zero_grad()
     raise AssertionError("the epochs have no end")
 
 
-def run(job: Job, texts: list[str], length: int, minutes: float, folder: Path) -> dict[str, object]:
+def run(
+    job: Job, texts: list[str], length: int, speedup: float, minutes: float, folder: Path
+) -> dict[str, object]:
     deadline = time.perf_counter() + 60 * minutes
     source = job.loader.from_pretrained(job.model, dtype=torch.float32).eval()
     total, is_lm = source.config.num_hidden_layers, source.can_generate()
-    depths = [round(total / job.speedup) - less for less in range(2 + total // 10)]
+    depths = [round(total / speedup) - less for less in range(2 + total // 10)]
     speeds = speedups([source, *(keeping(source, [*range(n)]) for n in depths)], length, 10)[1:]
-    _, depth = min((abs(x - job.speedup), n) for x, n in zip(speeds, depths, strict=True))
+    _, depth = min((abs(x - speedup), n) for x, n in zip(speeds, depths, strict=True))
     teacher, rate = Teacher(source, batches_of(job, texts)), _RATES.get(job.loader.__name__, 7e-5)
     held_out = _HELD_OUT * (1 if is_lm else 3)
     order, students = epochs(range(held_out, len(teacher.batches))), {}
@@ -155,6 +172,15 @@ def run(job: Job, texts: list[str], length: int, minutes: float, folder: Path) -
             again = epochs(range(held_out, len(teacher.batches)))
             trial = distil(student, teacher, again, rate, 60 * minutes * _TRIAL_SHARE, trial)
     best = min(students, key=lambda own: teacher.held_out_loss(students[own], held_out))
+    if not is_lm:
+        to_beat = teacher.held_out_loss(students[best], held_out)
+        teacher.match([*best])
+        again = epochs(range(held_out, len(teacher.batches)))
+        distil(rival := keeping(source, [*best]), teacher, again, rate, 0, trial)
+        if teacher.held_out_loss(rival, held_out) < to_beat:
+            students[best] = rival
+        else:
+            teacher.match([])
     updates = distil(
         student := students[best], teacher, order, rate, deadline - time.perf_counter()
     )
@@ -162,4 +188,4 @@ def run(job: Job, texts: list[str], length: int, minutes: float, folder: Path) -
         SentenceTransformer(job.model).save(str(folder), create_model_card=False)
     student.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(job.model).save_pretrained(folder)
-    return {"shape": f"layers {[*best]}", "updates": updates}
+    return {"shape": f"layers {[*best]}", "updates": updates, "states": bool(teacher.matched)}

@@ -9,8 +9,9 @@ from statistics import fmean
 import torch
 
 import ehat
-from ehat.models.nesting import nest
-from ehat.models.refitting import refitted
+from ehat.pruning.curvature import token_weights
+from ehat.pruning.refitting import refitted
+from ehat.pruning.sorting import sort_model
 
 from . import setup
 from .setup import Shape, Texts
@@ -60,7 +61,7 @@ def run(texts: Texts, minutes: float, folder: Path) -> Iterator[dict[str, object
     ]
     if not (folder / "sorted").exists():
         model = ehat.SupernetForCausalLM.from_pretrained(setup.MODEL, dtype=torch.float32)
-        nest(model, batches)
+        sort_model(model, batches)
         model.save_pretrained(folder / "sorted")
     source = ehat.SupernetForCausalLM.from_pretrained(folder / "sorted")
 
@@ -77,10 +78,11 @@ def run(texts: Texts, minutes: float, folder: Path) -> Iterator[dict[str, object
         paces.append(setup.seconds_per_step(partial(trial._updates.make, 0)))
         print(share, shape, f"{paces[-1]:.2f} s for each update", flush=True)
     del trial
+    weights = token_weights(source, batches[:_REFIT_BLOCKS])
     for share, shape in shapes.items():
         row = {"share": share, "shape": shape}
         yield row | {"method": "eHAT", **setup.scores(cut(source, shape), texts)}
-        model = refitted(source, subnet_of(source, shape), batches[:_REFIT_BLOCKS])
+        (model,) = refitted(source, [subnet_of(source, shape)], batches[:_REFIT_BLOCKS], weights)
         yield row | {"method": "eHAT, refitted", **setup.scores(cut(model, None), texts)}
 
     steps, subnets = (

@@ -254,8 +254,8 @@ class SupernetForEmbedding(Headless):
     def head_channels(self) -> list[tuple[Tensor, int]]:
         return [*super().head_channels(), (self.projection.weight, 1), (self.correction.weight, 1)]
 
-    def get_active_subnet(self, subnet: Architecture | None = None) -> Self:
-        small = super().get_active_subnet(subnet)
+    def extract(self, subnet: Architecture | None, shares_words: bool) -> Self:
+        small = super().extract(subnet, shares_words)
         share = 1 - small.config.hidden_size / self.config.hidden_size
         for fixed, learned in zip(
             small.projection.parameters(), small.correction.parameters(), strict=True
@@ -272,10 +272,10 @@ class SupernetForEmbedding(Headless):
         super().save_description(folder, dtype)
         add_modules(folder)
 
-    def save_export(self, folder: Path) -> None:
+    def save_export(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         """Only the modules' own files then hold the head, and the body has its plain names."""
         delattr((twin := self.plain_twin()).config, EMBEDDER_KEY)
-        twin.save_with(self.body.state_dict(), folder)
+        twin.save_with(self.body.state_dict(), folder, dtype)
         write_modules(folder, self.embedder, self.state_dict())
 
     def plain_model(self, export: Path | None = None) -> nn.Module:

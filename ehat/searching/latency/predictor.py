@@ -1,6 +1,5 @@
 """Predicts a subnet's latency from a profile."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -54,8 +53,8 @@ class Predictor:
         for fitted, held in KFold(min(_FOLDS, len(terms)), shuffle=True, random_state=0).split(
             terms
         ):
-            self.held_out[held] = terms[held] @ _fit(terms[fitted], self.measured[fitted])
-        self._costs, pair = _fit(terms, self.measured), (self.measured, self.held_out)
+            self.held_out[held] = terms[held] @ fit_costs(terms[fitted], self.measured[fitted])
+        self._costs, pair = fit_costs(terms, self.measured), (self.measured, self.held_out)
         self.accuracy = Accuracy(
             float(root_mean_squared_error(*pair)),
             float(mean_absolute_percentage_error(*pair)),
@@ -88,13 +87,7 @@ def _rows_needed(terms: np.ndarray, space: Space | None) -> int:
     return min(2 * ways, MIN_ROWS) if own == ways else MIN_ROWS
 
 
-def fitted_latency(profile: Profile) -> Callable[[Architecture], float]:
-    """Without the checks, for a caller that has chosen the rows and measures its winner."""
-    costs = _fit(np.array(profile.terms, float), np.array(profile.latencies))
-    return lambda subnet: float(terms_of(subnet) @ costs)
-
-
-def _fit(terms: np.ndarray, latencies: np.ndarray) -> np.ndarray:
+def fit_costs(terms: np.ndarray, latencies: np.ndarray) -> np.ndarray:
     """The costs with the least mean relative error, by reweighted least squares. That shrugs off
     a disturbed measurement, and with no cost below 0, no subnet is faster than a part of it."""
     shares = terms / latencies[:, None]

@@ -85,7 +85,8 @@ class Stopwatch:
 
     def workload(self, subnet: Architecture) -> Workload:
         how: Any = self.settings
-        small = self._model.get_active_subnet(subnet).eval().to(self._device, _DTYPES[how.dtype])
+        small = self._model.extract(subnet, shares_words=not self._model.has_source)
+        small.eval().to(self._device, _DTYPES[how.dtype])
         batch, past = small.example_inputs(how.batch_size, how.length), caches_of(small).past
         if how.runtime == "ehat" and isinstance(small, Generating):
             return lambda: _cached_steps(small, batch, how.num_beams, how.new_tokens)

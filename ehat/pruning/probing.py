@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .layer import Layer
-from .packing import Tokens
-from .sizes import LayerSizes
-from .stack import StackSupernet
+from ..models.layer import Layer
+from ..models.packing import Tokens
+from ..models.sizes import LayerSizes
+from ..models.stack import StackSupernet
+from ..types import Batch
 
 
-class Passage(NamedTuple):
+class SublayerActivations(NamedTuple):
     """Packed rows. The sublayer adds `change`, its last projection of `inner`, to the `stream`."""
 
     stream: Tensor
@@ -22,14 +23,14 @@ class Passage(NamedTuple):
 
 
 @contextmanager
-def probed(model: StackSupernet) -> Iterator[list[Passage]]:
+def probed(model: StackSupernet) -> Iterator[list[SublayerActivations]]:
     """Each forward pass appends to the list. Gradients reach what it holds, but no parameter."""
-    passages: list[Passage] = []
+    seen: list[SublayerActivations] = []
 
     def forward(layer: Layer, x: Tensor, size: LayerSizes, tokens: Tokens) -> Tensor:
         for sublayer in layer.sublayers(size, tokens._replace(read=None)):
             inner = sublayer.inner(sublayer.norm_before(x.requires_grad_()))
-            passages.append(Passage(x, inner, change := sublayer.out(inner)))
+            seen.append(SublayerActivations(x, inner, change := sublayer.out(inner)))
             x = sublayer.add(x, change)
         return x if tokens.read is None else tokens.read.take(x)
 
@@ -38,10 +39,28 @@ def probed(model: StackSupernet) -> Iterator[list[Passage]]:
         model.eval().requires_grad_(False)
         for layer in model.blocks():
             vars(layer)["forward"] = partial(forward, layer)
-        yield passages
+        yield seen
     finally:
         for layer in model.blocks():
             vars(layer).pop("forward", None)
         for parameter in trained:
             parameter.requires_grad_()
         model.train(was_training)
+
+
+class _Entered(Exception):
+    pass
+
+
+def first_input(model: StackSupernet, batch: Batch) -> tuple[Tensor, Tokens]:
+    """What the first layer gets. Only the head knows which of a batch's tokens those are."""
+
+    def stop(_: Layer, arguments: tuple[Tensor, LayerSizes, Tokens]) -> None:
+        raise _Entered(arguments[0], arguments[2]._replace(read=None))
+
+    with model.blocks()[0].register_forward_pre_hook(stop):
+        try:
+            model(**batch, subnet=model.sizes_of(model.full_subnet, False))
+        except _Entered as entered:
+            return entered.args[0], entered.args[1]
+    raise AssertionError("no layer ran")

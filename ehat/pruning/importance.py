@@ -6,10 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..errors import InputError
+from ..models.parts import LINEARS, find, owner
+from ..models.stack import StackSupernet
+from ..models.supernet import CHANNELS_KEY, Supernet
 from ..spaces import Space, Subnet
-from .parts import LINEARS, find, owner
-from .stack import StackSupernet
-from .supernet import CHANNELS_KEY, Supernet
 
 _Place = tuple[Tensor, int]  # a parameter, and one of its dimensions
 
@@ -34,10 +35,15 @@ def cuts_channels(model: Supernet, space: Space) -> bool:
     full, smallest = model.full_subnet, space.smallest
     if not isinstance(full, Subnet) or not isinstance(smallest, Subnet):
         return False
-    sizes = [shape.attention_width // shape.num_heads for shape in full.layer_shapes()]
+    sizes = full.layer_head_sizes()
     shapes = (shape for one in space.extremes() for shape in Subnet.layer_shapes(one))  # type: ignore[arg-type]
     is_whole = all(s.attention_width == s.num_heads * sizes[s.layer] for s in shapes)
     return is_whole and smallest.hidden_size < full.hidden_size
+
+
+def check_has_all_sublayers(model: Supernet) -> None:
+    if any(0 in layer.units for layer in model.blocks()):
+        raise InputError("this model lacks some sublayers; order the one that it was cut from")
 
 
 def order_by_importance(
@@ -45,6 +51,7 @@ def order_by_importance(
 ) -> Reordering:
     """A unit's importance is how much removing it would change each loss, to first order: the
     size of weight times gradient, summed over its outgoing weights, or for a channel its norms."""
+    check_has_all_sublayers(model)
     sublayers = [sublayer for layer in model.blocks() for sublayer in layer.weights()]
     units = [count for layer in model.blocks() for count in layer.units]
     outgoing = [sublayer.projections[-1] for sublayer in sublayers]
@@ -86,22 +93,38 @@ def _ranked_in_groups(scores: Tensor, size: int) -> Tensor:
     return (groups[:, None] * size + _ranked(scores)[groups]).flatten()
 
 
+def _group_sizes(model: Supernet) -> list[int]:
+    return [n for block in model.blocks() for n in (block.group_size, *[1] * len(block.units[1:]))]
+
+
+def _head_bias(model: Supernet) -> Tensor | None:
+    """The table that all layers' heads share, where they can be moved together."""
+    if not isinstance(model, StackSupernet) or "head_bias" not in model.family.body:
+        return None
+    is_uniform = len(set(model.full_subnet.num_heads)) == 1
+    return find(model.body, model.family.body["head_bias"]).weight if is_uniform else None
+
+
+def unit_orders(model: Supernet, scores: Sequence[Tensor]) -> list[Tensor]:
+    """Each sublayer's heads or neurons, the best first. Heads that share a bias across layers get
+    one order. With ALiBi, whose slopes follow a head's place, they stay."""
+    orders = [*map(_ranked_in_groups, scores, _group_sizes(model))]
+    if _head_bias(model) is not None:
+        shares = torch.stack([heads / heads.sum().clamp(min=1e-30) for heads in scores[::2]])
+        orders[::2] = [_ranked(shares.sum(0))] * len(shares)
+    elif isinstance(model, StackSupernet) and model.body.has_relative_bias:
+        orders[::2] = [torch.arange(len(heads)) for heads in scores[::2]]
+    return orders
+
+
 def _unit_moves(model: Supernet, scores: Sequence[Tensor]) -> Iterator[tuple[Tensor, int, Tensor]]:
-    """Heads that share a bias across layers get one order. With ALiBi, whose slopes follow a
-    head's place, they stay."""
     sublayers = [sublayer for layer in model.blocks() for sublayer in layer.weights()]
-    sizes = [
-        n for layer in model.blocks() for n in (layer.group_size, *[1] * (len(layer.units) - 1))
-    ]
-    orders: dict[int, Tensor] = dict(enumerate(map(_ranked_in_groups, scores, sizes)))
-    if isinstance(model, StackSupernet) and model.body.has_relative_bias:
-        path, heads = model.family.body.get("head_bias"), scores[::2]
-        orders = {place: order for place, order in orders.items() if place % 2}
-        if path is not None and len(set(map(len, heads))) == 1:
-            shared = _ranked(sum(own / own.sum().clamp(min=1e-30) for own in heads))  # type: ignore[arg-type]
-            orders |= dict.fromkeys(range(0, len(scores), 2), shared)
-            yield find(model.body, path).weight, 1, shared
-    for place, ranking in orders.items():
+    sizes, orders = _group_sizes(model), unit_orders(model, scores)
+    if (table := _head_bias(model)) is not None:
+        yield table, 1, orders[0]
+    for place, ranking in enumerate(orders):
+        if ranking.equal(torch.arange(len(ranking))):
+            continue
         *firsts, last = sublayers[place].projections
         inputs = int(not last.transposed)
         channels = torch.arange(last.weight.size(inputs)).view(len(ranking), -1)

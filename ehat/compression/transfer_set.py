@@ -1,5 +1,6 @@
 """The user's texts as examples for a teacher to label, and variations on them."""
 
+import copy
 import random
 from collections.abc import Sequence
 from functools import cached_property
@@ -16,14 +17,23 @@ _MEASURED = 2000  # examples, for the mean length
 _SPLICED, _REPLACED = 0.5, 0.1  # shares of a variation's texts, and of its tokens
 
 
-class Lessons:
-    """The examples in a seeded order. Their labels only hold a place, unless a text is its own."""
+class TransferSet:
+    """The different examples, in a seeded order, without those that `held_out` sets have. Their
+    labels only hold a place, unless a text is its own."""
 
     def __init__(
-        self, data: Dataset, model: StackSupernet, tokenizer: Tokenizer, seed: int
+        self,
+        data: Dataset,
+        model: StackSupernet,
+        tokenizer: Tokenizer,
+        seed: int,
+        held_out: Sequence["TransferSet"] = (),
     ) -> None:
         self._data, self._model, self._seed = data, model, seed
-        self._order = random.Random(seed).sample(range(len(data)), len(data))
+        shuffled = random.Random(seed).sample(range(len(data)), len(data))
+        self._origins = {hash(tuple(data[row]["input_ids"])): row for row in shuffled}
+        taken = {key for other in held_out for key in other._origins}
+        self._order = [row for key, row in self._origins.items() if key not in taken]
         self._collate, self._special = Collator(model, tokenizer), {*tokenizer.all_special_ids}
 
     def __len__(self) -> int:
@@ -31,6 +41,17 @@ class Lessons:
 
     def __getitem__(self, index: int) -> Example:
         return self._labelled(self._data[self._order[index]])
+
+    def first_text(self, index: int) -> tuple[int, ...]:
+        """Of a pair, as ids."""
+        ids = self[index]["input_ids"]
+        return tuple(ids[: self._ending(ids).start])
+
+    def retokenised(self, data: Dataset) -> "TransferSet":
+        """The same rows, from the same texts under another tokenizer."""
+        other = copy.copy(self)
+        other._data, other.mean_length = data, self.mean_length
+        return other
 
     @cached_property
     def mean_length(self) -> float:
@@ -41,13 +62,22 @@ class Lessons:
 
     def batches(self, tokens: float, size: float) -> list[Batch]:
         """Of about `size` tokens each, and so many in all, as far as there are any."""
-        runs = in_runs(range(min(self.rows_in(tokens), len(self))), self.rows_in(size))
-        return [self.collated(run) for run in runs]
+        return self.batches_of(range(min(self.rows_in(tokens), len(self))), size)
 
-    def collated(self, indices: Sequence[int]) -> Batch:
-        return self._collate([self[i] for i in indices], [[i] for i in indices])
+    def batches_of(self, rows: Sequence[int], size: float) -> list[Batch]:
+        return self.batches_from(self.origins(rows), size)
 
-    def varied(self, number: int) -> Example:
+    def origins(self, rows: Sequence[int]) -> list[int]:
+        """Where the rows lie in the data, which does not depend on what is held out."""
+        return [self._order[row] for row in rows]
+
+    def batches_from(self, origins: Sequence[int], size: float) -> list[Batch]:
+        return [
+            self._collate([self._labelled(self._data[row]) for row in run], [[row] for row in run])
+            for run in in_runs(origins, self.rows_in(size))
+        ]
+
+    def augmented(self, number: int) -> Example:
         """A text may get the end of another, and some of its tokens are others' tokens."""
         example, rng = self[number % len(self)], random.Random(f"vary {self._seed} {number}")
         if self._model.predicts_words:
@@ -68,7 +98,7 @@ class Lessons:
         return self._labelled(tokens)
 
     def _any(self, rng: random.Random) -> list[int]:
-        return [*self._data[rng.randrange(len(self))]["input_ids"]]
+        return [*self[rng.randrange(len(self))]["input_ids"]]
 
     def _ending(self, ids: Sequence[int]) -> range:
         """The last run of ordinary tokens, which in a pair lies in the second text."""
@@ -89,26 +119,27 @@ class Lessons:
         return {**example, **dict.fromkeys(model.label_names, label)}
 
 
-class Course:
-    """The lessons in batches of `size` rows. Each pass has the same ones in another order, so that
+class TransferSampler:
+    """The examples in batches of `size` rows. Each pass has the same ones in another order, so that
     the teacher's answers can be kept. Of many `passes`, only a few are as they are, and in the
-    others a batch is varied."""
+    others a batch is augmented."""
 
-    def __init__(self, lessons: Lessons, size: int, passes: float, seed: int) -> None:
-        self._lessons, self._size, self._seed = lessons, size, seed
-        self._varied_share = max(passes - PASSES_AS_IS, 0) / max(passes - 1, 1)
-        self.batches_per_pass = -(-len(lessons) // size)
+    def __init__(self, examples: TransferSet, size: int, passes: float, seed: int) -> None:
+        self._examples, self._size, self._seed = examples, size, seed
+        self._augmented_share = max(passes - PASSES_AS_IS, 0) / max(passes - 1, 1)
+        self.batches_per_pass = -(-len(examples) // size)
 
     def __len__(self) -> int:
-        return len(self._lessons) * MOST_PASSES
+        """Later indices are augmented examples."""
+        return len(self._examples)
 
     def __getitem__(self, index: int) -> Example:
-        lessons = self._lessons
-        return lessons[index] if index < len(lessons) else lessons.varied(index)
+        examples = self._examples
+        return examples[index] if index < len(examples) else examples.augmented(index)
 
     def draws(self, step: int) -> list[Draw]:
-        (visit, place), count = divmod(step, self.batches_per_pass), len(self._lessons)
+        (visit, place), count = divmod(step, self.batches_per_pass), len(self._examples)
         first = Shuffle(self.batches_per_pass, f"course {self._seed} {visit}")[place] * self._size
-        is_varied = random.Random(f"course {self._seed} {step}").random() < self._varied_share
-        rows = range(count)[first : first + self._size]
-        return [Draw(0, visit, row + is_varied * visit * count) for row in rows]
+        is_augmented = random.Random(f"course {self._seed} {step}").random() < self._augmented_share
+        offset = visit * count if is_augmented else 0
+        return [Draw(0, visit, offset + row) for row in range(count)[first : first + self._size]]

@@ -15,7 +15,7 @@ from ..types import Batch
 _MOST_BYTES = 2 << 30
 
 
-class RememberingStep(TrainStep):
+class CachingStep(TrainStep):
     """It keeps the teacher's trace for the first `count` batches, as far as they fit, with the
     states that enter these `layers`."""
 

@@ -1,0 +1,148 @@
+"""Teaches a fitted student the source's answers, and keeps the best that it ever was."""
+
+import copy
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+from ..errors import notify
+from ..models.model_files import WEIGHTS_FILE
+from ..models.stack import StackSupernet
+from ..training.config import TrainingConfig
+from ..training.loop import Diverged
+from ..training.train_step import TrainStep
+from ..types import Record, Tokenizer
+from .divergence import distillation_settings
+from .pacing import PacedTrainer, Phase, progress_of
+from .stages import Stages, Student
+from .state import TargetRun
+from .teacher_cache import CachingStep
+from .transfer_set import MOST_PASSES, PASSES_AS_IS, TransferSampler
+
+_UPDATES, _LEAST_TOKENS, _MOST_TOKENS = 2500, 512, 8192  # that are aimed at, and of each
+_STUDENT_PASSES = 3.3  # that its part of an update costs
+_HIDDEN_WEIGHT = 3.0
+
+
+def learning_rate(model: StackSupernet) -> float:
+    """Adam moves each weight by about this much. A wider layer sums more such moves."""
+    sizes = [one.matrices[0].detach().std() for block in model.blocks() for one in block.weights()]
+    typical = float(torch.stack(sizes).median())
+    return min(4e-3 * typical * (384 / model.config.hidden_size) ** 1.5, 1e-3)
+
+
+@dataclass
+class Distillation:
+    stages: Stages
+    config: Record  # keys of `TrainingConfig`
+    tokenizer: Tokenizer
+    notes: Callable[[], Record]  # for the run's settings
+    resumed_at: int | None = None  # the step at which a finished run was taken up again
+
+    def train(self, student: Student, run: TargetRun, seconds: float) -> Student:
+        """In the run's folder, from its checkpoint if it has one."""
+        state = self.stages.state
+        folder = state.folder / run.folder
+        if not run.phase:
+            size, passes = self._batch_and_passes(student, seconds)
+            step, earlier, settings, _ = progress_of(folder)
+            size = settings.get("per_gpu_train_batch_size", size)
+            run.phase = {"size": size, "passes": passes, "step": step, "seconds": earlier}
+            state.keep()
+        self.resumed_at = run.phase["step"] if run.is_trained else None
+        try:
+            self._trainer(student, folder, run.phase, seconds, is_trial=False).train()
+        except Diverged as error:
+            notify(f"training has ended early, and its best weights are kept: {error}")
+        student.model.load_state_dict(load_file(folder / "best" / WEIGHTS_FILE))
+        return student._replace(model=student.model.eval(), is_trained=True, run=run.folder)
+
+    def trial(self, student: Student, seconds: float) -> float:
+        """The divergence that a copy has after so long."""
+        copied = student._replace(model=copy.deepcopy(student.model))
+        size = self.stages.training.rows_in(_LEAST_TOKENS)
+        phase = {"size": size, "passes": 1, "step": 0, "seconds": 0.0}
+        with TemporaryDirectory() as folder, suppress(Diverged):
+            done = self._trainer(copied, Path(folder), phase, seconds, is_trial=True).train()
+            return done["best"]["loss"]
+        return math.inf
+
+    def _trainer(
+        self, student: Student, folder: Path, phase: Record, seconds: float, is_trial: bool
+    ) -> PacedTrainer:
+        stages, model = self.stages, student.model
+        # Few words are seen often, and the table is much of what an update would have to touch.
+        model.body.word_table.weight.requires_grad_(False)
+        model.uses_dropout = False
+        model.body.match_layers(student.subnet, stages.source.full_subnet)
+        # A language model's text is not varied, and it forgets at the rate that suits the others.
+        most_passes, share = (PASSES_AS_IS, 0.5) if model.predicts_words else (MOST_PASSES, 1)
+        sampler = TransferSampler(
+            stages.training, phase["size"], phase["passes"], self.config["seed"]
+        )
+        steps = (
+            phase["step"] + (PASSES_AS_IS if is_trial else most_passes) * sampler.batches_per_pass
+        )
+        # Without a norm on it, a stream's few huge channels would be all that counts.
+        hidden_weight = 0.0 if model.family.pre_norm else _HIDDEN_WEIGHT
+        config = self.config | distillation_settings(model)
+        config |= {"output_dir": folder, "resume": bool(progress_of(folder).settings)}
+        config |= {"max_steps": steps, "eval_steps": steps, "distill_hidden_weight": hidden_weight}
+        config |= {"per_gpu_train_batch_size": phase["size"]}
+        config |= {"learning_rate": share * learning_rate(stages.source)}
+        return _Distiller(
+            model,
+            TrainingConfig.of(config),
+            sampler,
+            stages.validation,
+            phase=Phase(seconds, phase["step"], phase["seconds"], sampler.draws, not is_trial),
+            cached_batches=sampler.batches_per_pass if phase["passes"] > 1 else 0,
+            divergence=lambda: stages.divergence(model),
+            space="full",
+            tokenizer=self.tokenizer,
+            teacher=stages.source,
+            notes=None if is_trial else self.notes(),
+            on_save=lambda _: stages.state.keep(),
+        )
+
+    def _batch_and_passes(self, student: Student, seconds: float) -> tuple[int, float]:
+        """The rows of a batch, and the passes that there is time for. The teacher reads the first,
+        and those that are augmented."""
+        stages, examples = self.stages, self.stages.training
+        cost = _STUDENT_PASSES * student.subnet.bulk / stages.shapes.full.bulk
+        tokens = len(examples) * examples.mean_length
+        effort = max(seconds, 0) / (stages.pace * tokens)  # in passes of the source
+        passes = max(effort / (1 + cost), (effort - 1) / cost)
+        passes = min(passes, (effort + PASSES_AS_IS - 1) / (1 + cost), MOST_PASSES)
+        size = min(max(passes * tokens / _UPDATES, _LEAST_TOKENS), _MOST_TOKENS)
+        return examples.rows_in(size), passes
+
+
+class _Distiller(PacedTrainer):
+    """The examples' labels mean nothing, so the validation loss is the divergence."""
+
+    def __init__(
+        self,
+        model: StackSupernet,
+        *args: Any,
+        cached_batches: int,
+        divergence: Callable[[], float],
+        **options: Any,
+    ) -> None:
+        layers = set() if model.family.pre_norm else {*model.body.teacher_layers.values()}
+        self._cached = cached_batches, layers
+        super().__init__(model, *args, **options)
+        self._evaluate = lambda _: {"loss": self.paced_plan.noted(divergence())}  # type: ignore[assignment]
+
+    def _make_step(self, *args: Any, **options: Any) -> TrainStep:
+        """A GPU has little memory to spare, and its graphs keep a teacher's trace in one place."""
+        if self._accelerator.device.type != "cpu":
+            return super()._make_step(*args, **options)
+        return CachingStep(*self._cached, *args, **options)

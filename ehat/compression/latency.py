@@ -1,0 +1,187 @@
+"""Latencies as shares of the source's in fp32, which is timed in turn with everything else."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, lru_cache
+from pathlib import Path
+from statistics import median, stdev
+from typing import NamedTuple
+
+import numpy as np
+import psutil
+import torch
+
+from ..bars import bar
+from ..errors import InputError, say
+from ..models.stack import StackSupernet
+from ..searching.latency.predictor import fit_costs
+from ..searching.latency.profile_csv import Profile, read_profile, subject_of
+from ..searching.latency.stopwatch import Stopwatch
+from ..searching.latency.timing import Timing, Workload, rounded, time_workloads
+from ..searching.settings import TimingOptions
+from ..spaces import SearchSpace, Subnet
+from .settings import Target
+from .shapes import Ladder, Shapes, SublayerCosts
+
+_LEAST_REPEATS, _MOST_REPEATS = 3, 30
+_CALLS_PER_REPEAT = 2  # in the source's time, with its own turns and the warm-up
+_LEAST_ROUNDS, _MOST_ROUNDS, _FIRM = 2, 8, 0.01  # of a measurement, and its relative standard error
+# A shape is settled once it uses between the first of these shares of its limit, and all of it.
+_SLACK, _AIM = 0.95, 0.98
+_LONGEST_STEP, _MOST_STEPS, _MOST_MEASURED = 1.25, 40, 5
+_LOAD_SECONDS = 0.5
+
+
+class Measurement(NamedTuple):
+    share: float
+    latency_ms: float
+    error: float  # the share's standard error, relative to it
+
+
+class LatencyModel:
+    """A few anchors are timed, and their `costs` stand for all other shapes until one is chosen."""
+
+    build_seconds = 0.0  # that it took to make the source ready for its runtime
+
+    def __init__(
+        self, model: StackSupernet, shapes: Shapes, target: Target, length: int, path: Path
+    ) -> None:
+        self._model, self._shapes, self._is_quantised = model, shapes, bool(target.quantize)
+        on_gpu = model.device.type == "cuda" and target.serve_on != "cpu"
+
+        def stopwatch(dtype: str) -> Stopwatch:
+            served = {"runtime": target.runtime, "batch_size": target.batch_size}
+            options = TimingOptions.of(served | {"length": length, "dtype": dtype})
+            return Stopwatch(model, shapes.full, options, length, on_gpu)
+
+        self.stopwatch, self._in_fp32 = stopwatch(target.quantize or "fp32"), stopwatch("fp32")
+        self._workload = lru_cache(2)(self.stopwatch.workload)
+        here = self.stopwatch.conditions()
+        self.profile = Profile(path, here | subject_of(model, SearchSpace.of(shapes.anchors())))
+        if path.exists() and (stored := read_profile(path)).conditions.items() >= here.items():
+            self.profile = stored
+
+    def start(self, seconds: float) -> None:
+        """Times the source, and the anchors unless the profile has them, in about so long."""
+        timings, anchors = self.profile.timings, self._shapes.anchors()
+        self.uncut = self.measure(self._shapes.full, seconds / len(anchors))
+        self.source_ms = self.uncut.latency_ms / self.uncut.share
+        if any(anchor not in timings for anchor in anchors):
+            timings.clear()
+            shares = [self.uncut.share, *self.shares(anchors[1:], seconds)]
+            for anchor, share in zip(anchors, shares, strict=True):
+                timings[anchor] = Timing(round(share * self.source_ms, 4), 0.0)
+            self.profile.save(self._model)
+        latencies = np.array([timings[anchor].latency_ms for anchor in anchors])
+        terms = np.array([*map(SublayerCosts.terms, anchors)], float)
+        costs = fit_costs(terms, latencies * self.uncut.share / latencies[0])
+        # Noise may make width seem free, and then nothing would choose among widths.
+        costs[-2:] = np.maximum(costs[-2:], 0.01 * self.uncut.share / terms[0, -2:])
+        self.costs = SublayerCosts(*costs.tolist())
+
+    def check_can_reach(self, limit: float, any_shape: bool, seconds: float) -> None:
+        smallest = self._shapes.smallest(any_shape)
+        is_doubtful = self.costs.of(smallest) > limit / 2
+        if is_doubtful and (share := self.measure(smallest, seconds, limit).share) > limit:
+            raise self._unreachable(share, any_shape)
+
+    def shares(self, subnets: Sequence[Subnet], seconds: float) -> list[float]:
+        """One timing of each."""
+        shares = list[float]()
+        for group in self.stopwatch.fitting_together(subnets):
+            workloads = [*map(self.stopwatch.workload, bar("Building subnets", group))]
+            source, *others = self._timed(workloads, seconds * len(group) / len(subnets))
+            shares += (timing.latency_ms / source.latency_ms for timing in others)
+        return shares
+
+    def measure(self, subnet: Subnet, seconds: float, limit: float | None = None) -> Measurement:
+        """Times it again until its share is firm, or is clearly far from the `limit`."""
+        is_source = subnet == self._shapes.full and not self._is_quantised
+        workloads, rounds = [] if is_source else [self._workload(subnet)], []
+        while True:
+            rounds.append(self._timed(workloads, seconds / _LEAST_ROUNDS))
+            shares = [timings[-1].latency_ms / timings[0].latency_ms for timings in rounds]
+            if len(rounds) < _LEAST_ROUNDS:
+                continue
+            share = median(shares)
+            error = stdev(shares) / math.sqrt(len(shares)) / share
+            is_far = limit is not None and abs(math.log(share / limit)) > 1 - _SLACK + 4 * error
+            if error <= _FIRM or is_far or len(rounds) == _MOST_ROUNDS:
+                source_ms = median(timings[0].latency_ms for timings in rounds)
+                return Measurement(share, share * source_ms, error)
+
+    def settled(self, ladder: Ladder, limit: float, seconds: float) -> Subnet:
+        """The ladder's largest shape that is measured to be within the limit. Steps are short, so
+        that one disturbed timing cannot send the search far astray."""
+        measured, within = dict[Subnet, float](), list[Subnet]()
+        low, high, budget = 0.0, math.inf, _AIM * limit
+        for _ in range(_MOST_STEPS):
+            if (subnet := ladder(budget)) not in measured:
+                measured[subnet] = self.measure(subnet, seconds, limit).share
+            if (share := measured[subnet]) <= limit:
+                within.append(subnet)
+            if _SLACK * limit <= share <= limit or (within and len(measured) >= _MOST_MEASURED):
+                break
+            low, high = (low, budget) if share > limit else (budget, high)
+            budget *= min(max(_AIM * limit / share, 1 / _LONGEST_STEP), _LONGEST_STEP)
+            budget = budget if low < budget < high else math.sqrt(low * high)
+        if not within:
+            raise self._unreachable(min(measured.values()), any_shape=True)
+        return max(within, key=self.costs.of)
+
+    def save_for(self, run_model: StackSupernet, share: float) -> None:
+        """As `ehat profile` would write it for that run, whose one shape is then the yardstick."""
+        profile, subnet = self.profile, run_model.full_subnet
+        scale = profile.timings[self._shapes.full].latency_ms / self.uncut.share
+        pace = profile.timings.setdefault(subnet, Timing(round(share * scale, 4), 0.0)).latency_ms
+        profile.conditions |= subject_of(self._model, SearchSpace.of([subnet]))
+        profile.timings = {key: x._replace(yardstick_ms=pace) for key, x in profile.timings.items()}
+        profile.save(self._model)
+
+    def _unreachable(self, least: float, any_shape: bool) -> InputError:
+        return InputError(
+            f"the target is out of reach: the smallest shape is {1 / least:.1f} times as fast as "
+            f"the source, at {rounded(least * self.source_ms)} ms against {rounded(self.source_ms)}"
+            + ("" if any_shape else "; --any_shape has smaller ones")
+        )
+
+    @cached_property
+    def _source(self) -> Workload:
+        start, workload = time.perf_counter(), self._in_fp32.workload(self._shapes.full)
+        self.build_seconds = time.perf_counter() - start
+        return workload
+
+    @cached_property
+    def _source_seconds(self) -> float:
+        (timing,) = time_workloads([self._source], self._source, 1, self.stopwatch.on_gpu)
+        return timing.latency_ms / 1e3
+
+    def _timed(self, workloads: Sequence[Workload], seconds: float) -> list[Timing]:
+        """The source's timing comes first."""
+        workloads = [self._source, *workloads]
+        repeats = int(seconds / (len(workloads) * _CALLS_PER_REPEAT * self._source_seconds))
+        repeats = min(max(repeats, _LEAST_REPEATS), _MOST_REPEATS)
+        return time_workloads(workloads, self._source, repeats, self.stopwatch.on_gpu)
+
+
+@contextmanager
+def on_idle_cores() -> Iterator[None]:
+    """Threads that share a core with another process wait for it at every barrier. A timing would
+    then count operators, and not their work."""
+    before = threads = torch.get_num_threads()
+    if before > 1:
+        loads = psutil.cpu_percent(_LOAD_SECONDS, percpu=True)
+        affinity: Callable[[], Sequence[int]] | None = getattr(
+            psutil.Process(), "cpu_affinity", None
+        )
+        usable = [loads[core] for core in affinity() if core < len(loads)] if affinity else loads
+        threads = min(max(round(len(usable) - sum(usable) / 100), 1), before)
+    if threads < before:
+        say(f"Other processes are busy, so eHAT uses {threads} of its {before} threads.")
+    torch.set_num_threads(threads)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

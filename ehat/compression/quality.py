@@ -1,0 +1,169 @@
+"""The result's score beside the source's, with the standard error of their difference."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..models.stack import StackSupernet
+from ..tasks.collate import Collator
+from ..tasks.evaluation import Evaluator, is_better
+from ..tasks.examples import Dataset
+from ..tasks.task import DevSet
+from ..training.resuming import fingerprint
+from ..types import Batch
+from .agreement import ClassCounts, agreement, class_counts, row_outputs
+from .transfer_set import TransferSet
+
+Answer = Callable[[Batch], Tensor]
+"""A model's logits or vectors, in any runtime."""
+
+_SWAPS, _FEW_EXAMPLES, _SHOWN_CLASSES = 30, 30, 6
+_BATCH_TOKENS = 512
+
+
+class Quality(NamedTuple):
+    metric: str
+    source: float
+    result: float
+    error: float
+    examples: int
+    notes: Sequence[str] = ()  # sentences
+    warnings: Sequence[str] = ()
+
+    @property
+    def drop(self) -> float:
+        """As a share of the source's score."""
+        lost = self.source - self.result
+        return (lost if is_better(self.metric, 1, 0) else -lost) / max(abs(self.source), 1e-12)
+
+
+class LabelledScorer:
+    """By the task's own metric."""
+
+    def __init__(
+        self, model: StackSupernet, source: Answer, dev: DevSet, collate: Collator
+    ) -> None:
+        self._model, self._dev, self._collate = model, dev, collate
+        self._size = max(_BATCH_TOKENS // len(dev.data[0]["input_ids"]), 1)
+        self._theirs, self._labels = self._outputs(source, dev.data, self._size)
+        assert dev.metrics is not None
+        self._metrics = dev.metrics
+        self.source_scores = dev.metrics(self._theirs, self._labels)
+        self.fingerprint = f"labelled, {fingerprint(dev.data, model)}"
+
+    def __call__(
+        self, result: Answer, batch_size: int | None = None, retokenised: Dataset | None = None
+    ) -> Quality:
+        """The error is how far the difference varies when the two sides swap rows at random, which
+        serves any metric. A few rows without a difference prove little, so it has a floor."""
+        data, theirs = retokenised or self._dev.data, self._theirs
+        ours, _ = self._outputs(result, data, batch_size or self._size)
+        metric, source = next(iter(self.source_scores.items()))
+        rng, differences = np.random.default_rng(0), []
+
+        def score(logits: np.ndarray) -> float:
+            return float(self._metrics(logits, self._labels)[metric])
+
+        for _ in range(_SWAPS):
+            swaps = rng.random((len(ours), *[1] * (ours.ndim - 1))) < 0.5
+            differences.append(
+                score(np.where(swaps, theirs, ours)) - score(np.where(swaps, ours, theirs))
+            )
+        count = self._dev.scored or len(data)
+        least = max(abs(source), 1) / count if metric not in ("pearson", "spearman") else 0
+        error = max(math.sqrt(np.mean(np.square(differences))), least)
+        quality = Quality(metric, float(source), score(ours), error, count)
+        return _explained(
+            quality, self._model, class_counts(self._model, theirs[:, None], ours[:, None])
+        )
+
+    def _outputs(self, answer: Answer, data: Dataset, size: int) -> tuple[np.ndarray, np.ndarray]:
+        seen = list[tuple[np.ndarray, np.ndarray]]()
+
+        def keep(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+            seen.append((logits, labels))
+            return {}
+
+        def forward(batch: Batch, _: object) -> Batch:
+            return {"loss": torch.zeros(()), "logits": answer(batch)}
+
+        model = self._model
+        Evaluator(model, {"": (data, keep)}, forward, self._collate, size)(model.full_subnet)
+        return seen[0]
+
+
+class AgreementScorer:
+    """By a language model's perplexity, or else by how well the result agrees with the source."""
+
+    def __init__(
+        self, model: StackSupernet, source: Answer, examples: TransferSet, rows: int, ranks: bool
+    ) -> None:
+        """A reranker `ranks` the documents of each query."""
+        self._model, self._examples, self._rows = model, examples, range(min(rows, len(examples)))
+        self._queries = [examples.first_text(row) for row in self._rows] if ranks else None
+        self._theirs = self._outputs(source, examples, None)
+        self.fingerprint = fingerprint([examples[row] for row in self._rows], model)
+
+    def __call__(
+        self, result: Answer, batch_size: int | None = None, retokenised: Dataset | None = None
+    ) -> Quality:
+        examples = self._examples.retokenised(retokenised) if retokenised else self._examples
+        model, theirs, ours = self._model, self._theirs, self._outputs(result, examples, batch_size)
+        found = agreement(model, theirs, ours, self._queries)
+        quality = Quality(
+            metric=found.metric,
+            source=found.source,
+            result=found.result,
+            error=found.error,
+            examples=len(ours),
+            notes=found.notes,
+        )
+        return _explained(quality, model, class_counts(model, theirs, ours))
+
+    def _outputs(
+        self, answer: Answer, examples: TransferSet, batch_size: int | None
+    ) -> list[np.ndarray]:
+        tokens = batch_size * examples.mean_length if batch_size else _BATCH_TOKENS
+        batches = examples.batches_of(self._rows, tokens)
+        return [row for batch in batches for row in row_outputs(self._model, answer(batch), batch)]
+
+
+Scorer = LabelledScorer | AgreementScorer
+
+
+def _explained(quality: Quality, model: StackSupernet, counts: ClassCounts | None) -> Quality:
+    """No single score shows that a rare class is lost."""
+    notes, warnings = [*quality.notes], []
+    if quality.examples < _FEW_EXAMPLES:
+        warnings.append(f"the test has only {quality.examples} examples, so its score says little")
+    if counts is not None:
+        theirs, kept = counts.source.sum(0), counts.both.sum(0)
+        worst_first = sorted(np.flatnonzero(theirs).tolist(), key=lambda c: kept[c] / theirs[c])
+        said = {
+            c: f"{kept[c]:,} of {theirs[c]:,} for {model.config.id2label[c]}" for c in worst_first
+        }
+        if said:
+            which = "by class" if len(said) <= _SHOWN_CLASSES else "in its worst classes"
+            shown = ", ".join([*said.values()][:_SHOWN_CLASSES])
+            notes.append(f"Of the source's answers {which}, it keeps {shown}.")
+        if lost := [said[c] for c in worst_first if 2 * kept[c] < theirs[c] > 1]:
+            shown = ", ".join(lost[:_SHOWN_CLASSES])
+            warnings.append(f"of the source's answers, the result keeps only {shown}")
+    return quality._replace(notes=notes, warnings=warnings)
+
+
+@torch.no_grad()
+def predicted_classes(model: StackSupernet, batches: Iterable[Batch]) -> list[set[int]]:
+    """For each row of a classifier's or a tagger's."""
+    rows = [
+        row
+        for batch in batches
+        for row in row_outputs(model, model(**batch, return_dict=True).logits.float().cpu(), batch)
+    ]
+    counts = class_counts(model, rows, rows)
+    assert counts is not None
+    return [{*np.flatnonzero(row).tolist()} for row in counts.source]

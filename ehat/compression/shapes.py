@@ -1,0 +1,196 @@
+"""The shapes that compression chooses among. All have the source's hidden size."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..models.stack import StackSupernet
+from ..pruning.allocation import Option, allocate
+from ..spaces import Subnet
+from ..spaces.subnet import shared_sizes
+
+_FFN_STEPS = 48
+_BLOCK = 32  # llama.cpp quantises rows in runs of this length
+_BISECTIONS = 10
+
+Item = TypeVar("Item")
+Ladder = Callable[[float], Subnet]
+"""Shapes of one kind: from a budget, the best that is within it, or else the smallest."""
+
+
+class SublayerCosts(NamedTuple):
+    """A linear model of what a shape costs."""
+
+    fixed: float
+    attention: float  # for each such sublayer that runs
+    ffn: float
+    head: float
+    neuron: float
+
+    @staticmethod
+    def terms(subnet: Subnet) -> list[int]:
+        units = subnet.num_heads, subnet.ffn_sizes
+        return [1, *(sum(map(bool, sizes)) for sizes in units), *map(sum, units)]
+
+    def of(self, subnet: Subnet) -> float:
+        return sum(cost * term for cost, term in zip(self, self.terms(subnet), strict=True))
+
+    def of_sublayer(self, is_ffn: bool, units: int) -> float:
+        fixed, each = (self.ffn, self.neuron) if is_ffn else (self.attention, self.head)
+        return fixed + each * units if units else 0.0
+
+
+class Shapes:
+    """A shape is ordinary if transformers' own class has it: some of the layers, all alike. In a
+    free one, each sublayer has a width of its own."""
+
+    def __init__(self, model: StackSupernet, is_small_enough: Callable[[Subnet], bool]) -> None:
+        self.full, self._family = model.full_subnet, model.family
+        self.is_small_enough = is_small_enough
+        advice = "compress the model that it was cut from"
+        self._heads, self._head_size, ffn_size, self._group = shared_sizes(self.full, advice)
+        step = max(ffn_size // (_FFN_STEPS * _BLOCK), 1) * _BLOCK if ffn_size >= 8 * _BLOCK else 8
+        self._ffn_sizes = [*range(step, ffn_size, step), ffn_size]
+        self._ordinary_ffn_sizes = [size for size in self._ffn_sizes if 8 * size >= ffn_size]
+        if model.family.ffn_size is None:
+            self._ordinary_ffn_sizes = [ffn_size]
+        self.depths = range(-(-self.full.num_layers // 4), self.full.num_layers + 1)
+        self.head_counts = [self._heads]
+        # llama.cpp needs heads with a bias to fill the hidden size.
+        if model.family.has_groups and not model.family.layer.linears["query"].bias:
+            fewer = (self._whole_groups(self._heads * quarters / 4) for quarters in (2, 3))
+            self.head_counts[:0] = sorted(
+                {n for n in fewer if n < self._heads and self.full.hidden_size % n == 0}
+            )
+
+    def subnet(self, units: Mapping[int, tuple[int, int]]) -> Subnet:
+        """From each layer's heads and FFN size."""
+        layers = sorted(layer for layer, sizes in units.items() if any(sizes))
+        heads, ffn_sizes = zip(*(units[layer] for layer in layers), strict=True)
+        return Subnet(
+            hidden_size=self.full.hidden_size,
+            num_heads=heads,
+            ffn_sizes=ffn_sizes,
+            head_sizes=[self._head_size] * len(layers),
+            layers=layers,
+            key_heads=[count // self._group for count in heads],
+        )
+
+    def smallest(self, any_shape: bool) -> Subnet:
+        if any_shape:
+            return self.uniform([0], self._group, self._ffn_sizes[0])
+        layers = range(self.depths[0])
+        return self.uniform(layers, self.head_counts[0], self._ordinary_ffn_sizes[0])
+
+    def anchors(self) -> list[Subnet]:
+        """Those that a latency model is fitted to. They differ in each of its terms."""
+        layers, heads, ffn_size = range(self.full.num_layers), self._heads, self._ffn_sizes[-1]
+        _, narrow, half, _, _ = (
+            self._ffn_sizes[n * (len(self._ffn_sizes) - 1) // 4] for n in range(5)
+        )
+        few = self._whole_groups(heads / 3)
+        anchors = [
+            self.full,
+            self.uniform(layers, heads, narrow),
+            self.uniform(layers[::2], heads, ffn_size),
+            self.uniform(layers, few, narrow),
+            self.subnet({n: (few, 0 if n % 2 else half) for n in layers}),
+            self.smallest(any_shape=False),
+            self.smallest(any_shape=True),
+        ]
+        if not self._family.is_causal:
+            anchors.append(self.subnet({n: (0 if n % 3 else heads, half) for n in layers}))
+        return [*dict.fromkeys(anchors)]
+
+    def ordinary(
+        self, costs: SublayerCosts, order: Sequence[int], heads: int, most_neurons: int = 0
+    ) -> Ladder:
+        """The `order`'s layers, with the widest FFN that fits. Where none does, the last go."""
+        most = most_neurons or self._ffn_sizes[-1]
+        subnets = [
+            self.uniform(order[:depth], heads, size)
+            for depth in range(len(order), min(self.depths[0], len(order)) - 1, -1)
+            for size in reversed(self._ordinary_ffn_sizes)
+            if size <= most
+        ]
+
+        def ladder(budget: float) -> Subnet:
+            fitting = (x for x in subnets if costs.of(x) <= budget and self.is_small_enough(x))
+            return next(fitting, subnets[-1])
+
+        return ladder
+
+    def outlines_within(self, costs: SublayerCosts, budget: float) -> list[tuple[int, int]]:
+        """The depth and the heads of each ordinary shape that is no part of another within it."""
+        ladders = (
+            self.ordinary(costs, range(depth), heads)
+            for depth in self.depths
+            for heads in self.head_counts
+        )
+        subnets = [*dict.fromkeys(ladder(budget) for ladder in ladders)]
+        subnets = [x for x in subnets if costs.of(x) <= budget and self.is_small_enough(x)]
+        sizes = [(x.num_layers, x.num_heads[0], x.ffn_sizes[0]) for x in subnets]
+        return [
+            one[:2]
+            for one in sizes
+            if not any(one != other and all(map(int.__le__, one, other)) for other in sizes)
+        ] or [(self.depths[0], self.head_counts[0])]
+
+    def free(
+        self,
+        costs: SublayerCosts,
+        losses: Sequence[Tensor],
+        within: Subnet,
+        power: float = 1.0,
+        may_skip: bool = True,
+    ) -> Ladder:
+        """`losses` are an ordering's, and each sublayer's loss counts to that `power`. Each shape is
+        a part of the one that it lies `within`."""
+        most, options = within.sublayer_widths(), []
+        for place, channel_losses in enumerate(losses):
+            is_ffn = bool(place % 2)
+            size = 1 if is_ffn else self._head_size
+            lost = F.pad(channel_losses.double().flip(0).cumsum(0).flip(0), (0, 1)) ** power
+            counts = self._ffn_sizes if is_ffn else range(self._group, self._heads + 1, self._group)
+            counts = [count for count in counts if count * size <= most.get(place, 0)]
+            is_needed = place == min(most) or (self._family.is_causal and not is_ffn)
+            if not counts or (may_skip and not is_needed):
+                counts.insert(0, 0)
+            options.append(
+                [Option(n, float(lost[n * size]), costs.of_sublayer(is_ffn, n)) for n in counts]
+            )
+
+        def allocated(budget: float) -> Subnet:
+            units = allocate(options, budget - costs.fixed)
+            return self.subnet(dict(enumerate(zip(units[::2], units[1::2], strict=True))))
+
+        def ladder(budget: float) -> Subnet:
+            if self.is_small_enough(subnet := allocated(budget)):
+                return subnet
+            low, high = 0.0, costs.of(subnet)
+            for _ in range(_BISECTIONS):
+                middle = (low + high) / 2
+                low, high = (
+                    (middle, high) if self.is_small_enough(allocated(middle)) else (low, middle)
+                )
+            return allocated(low)
+
+        return ladder
+
+    def uniform(self, layers: Sequence[int], heads: int, ffn_size: int) -> Subnet:
+        return self.subnet(dict.fromkeys(layers, (heads, ffn_size)))
+
+    def _whole_groups(self, heads: float) -> int:
+        return max(round(heads / self._group), 1) * self._group
+
+
+def layers_of(subnet: Subnet) -> list[int]:
+    return [shape.layer for shape in subnet.layer_shapes()]
+
+
+def spread(items: Sequence[Item], count: int) -> list[Item]:
+    """At most so many, evenly from the first to the last."""
+    places = {round(i * (len(items) - 1) / (count - 1)) for i in range(count)} if items else ()
+    return [items[place] for place in sorted(places)]

@@ -1,0 +1,60 @@
+"""The bytes that serving a model takes: those of its weights' file and of its tokenizer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from ..models.model_files import TOKENIZER_FILES
+from ..models.stack import StackSupernet
+from ..spaces import Subnet
+from ..types import Tokenizer
+from .shapes import SublayerCosts
+
+# What a file holds beside the weights: names, and in ONNX the graph, scales and biases too.
+_BYTES_PER_LAYER = {"torch": 2500, "onnx": 60_000}
+_QUANTISED_BYTES_PER_CHANNEL = 9  # its scale, its zero point and its bias
+
+
+@dataclass
+class SizeModel:
+    """An estimate that errs on the large side."""
+
+    model: StackSupernet
+    runtime: str
+    bytes_per_weight: int
+    words: int  # that the vocabulary keeps
+    tokenizer_bytes: int
+
+    def __call__(self, subnet: Subnet) -> int:
+        table = self.model.body.word_table.weight
+        weights = self.model.count_parameters(subnet) - (len(table) - self.words) * table.size(1)
+        if self.model.predicts_words and self.runtime == "onnx":  # which stores a tied table twice
+            weights += table.numel()
+        total = weights * self.bytes_per_weight + self.tokenizer_bytes
+        if self.bytes_per_weight == 1:
+            channels = sum(
+                3 * (width + table.size(1)) for width in subnet.sublayer_widths().values()
+            )
+            total += _QUANTISED_BYTES_PER_CHANNEL * channels
+        return total + _BYTES_PER_LAYER[self.runtime] * (subnet.num_layers + 1)
+
+    def costs(self) -> SublayerCosts:
+        """Shares of the layers' weights."""
+        full, weights = self.model.full_subnet, self.model.blocks()[0].weights()
+        attention, ffn = (sum(matrix.numel() for matrix in one.matrices) for one in weights)
+        whole = (attention + ffn) * full.num_layers
+        head, neuron = attention / full.num_heads[0] / whole, ffn / full.ffn_sizes[0] / whole
+        return SublayerCosts(fixed=0, attention=0, ffn=0, head=head, neuron=neuron)
+
+
+def tokenizer_bytes(tokenizer: Tokenizer) -> int:
+    with TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return sum(file.stat().st_size for file in Path(folder).glob("*") if file.is_file())
+
+
+def served_bytes(folder: Path, file: str) -> int:
+    """`file` may have its weights beside it, and an embedder's modules theirs."""
+    files = [folder / name for name in (file, f"{file}.data", *TOKENIZER_FILES)]
+    files += folder.glob(f"*/{file}")
+    return sum(one.stat().st_size for one in files if one.exists())

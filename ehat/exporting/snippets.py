@@ -1,0 +1,21 @@
+"""The line of Python that loads an export."""
+
+from pathlib import Path
+
+
+def loading_call(path: Path, loader: str, needs_remote_code: bool, widens: bool = False) -> str:
+    """It `widens` weights of 16 bits to fp32."""
+    arguments = [repr(str(path))] + (["trust_remote_code=True"] if needs_remote_code else [])
+    if loader == "SentenceTransformer":
+        arguments += ["model_kwargs={'dtype': 'float32'}"] if widens else []
+        return f"sentence_transformers.{loader}({', '.join(arguments)})"
+    arguments += ["dtype='float32'"] if widens else []
+    return f"transformers.{loader}.from_pretrained({', '.join(arguments)})"
+
+
+def onnx_loading_call(file: Path) -> str:
+    return f"onnxruntime.InferenceSession({str(file)!r})"
+
+
+def as_program(call: str) -> str:
+    return f"import {call.partition('.')[0]}\n\nmodel = {call}"

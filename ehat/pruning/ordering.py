@@ -1,0 +1,99 @@
+"""One order of a model's heads and neurons, from which a subnet of any size can be cut."""
+
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ..bars import bar
+from ..files import replacing
+from ..models.stack import StackSupernet
+from ..types import Batch
+from .curvature import Curvature, Sensitivity, sensitivities
+from .elimination import input_losses, survival, weighted_by_effect
+from .importance import check_has_all_sublayers, unit_orders
+
+
+class Ordering(NamedTuple):
+    """The lists have an entry for each sublayer."""
+
+    scores: list[Tensor]  # of its heads or neurons, the best highest
+    losses: list[Tensor]  # what each of its inner channels is worth, once they are in order
+    token_weights: Tensor  # [sublayers, tokens]
+    block_influence: Tensor  # how far each layer turns the stream (Men et al., 2024)
+
+    def save(self, path: Path, **others: Tensor) -> None:
+        tensors = {"token_weights": self.token_weights, "turning": self.block_influence, **others}
+        for place, (scores, losses) in enumerate(zip(self.scores, self.losses, strict=True)):
+            tensors |= {str(place): scores, f"losses.{place}": losses}
+        with replacing(path) as draft:
+            save_file(tensors, draft)
+
+    @classmethod
+    def load(cls, path: Path) -> "Ordering | None":
+        """None of a file that has only scores."""
+        if "token_weights" not in (stored := load_file(path)):
+            return None
+        places = range(len(stored["token_weights"]))
+        return cls(
+            scores=[stored[str(place)] for place in places],
+            losses=[stored[f"losses.{place}"] for place in places],
+            token_weights=stored["token_weights"],
+            block_influence=stored["turning"],
+        )
+
+
+@torch.no_grad()
+def find_ordering(
+    model: StackSupernet,
+    batches: Iterable[Batch],
+    observe: Callable[[Sequence[Sensitivity]], None] | None = None,
+) -> Ordering:
+    """It takes a forward and a backward pass over the batches, and changes nothing."""
+    check_has_all_sublayers(model)
+    layers = model.blocks()
+    sublayers = [weights for layer in layers for weights in layer.weights()]
+    curvatures = [Curvature(one.matrices[-1], one.biases[-1] is not None) for one in sublayers]
+    token_weights, influence = [], torch.zeros(len(layers))
+    for found in sensitivities(model, batches):
+        for curvature, (seen, gradient, weights) in zip(curvatures, found, strict=True):
+            curvature.add(seen.inner, gradient, weights)
+        token_weights.append(torch.stack([one.token_weights for one in found]).cpu())
+        influence += torch.stack([*map(_block_influence, found[::2], found[1::2])]).cpu()
+        if observe is not None:
+            observe(found)
+
+    projections = [
+        weighted_by_effect(weights.matrices[-1], curvature.gradients)
+        for weights, curvature in zip(sublayers, curvatures, strict=True)
+    ]
+    scores = []
+    for place in bar("Ordering", range(len(sublayers))):
+        layer, is_ffn = layers[place // 2], place % 2
+        units, group_size = layer.units[is_ffn], 1 if is_ffn else layer.group_size
+        covariance = curvatures[place].inputs.damped()
+        scores.append(_scores(projections[place], covariance, units, group_size))
+    losses = []
+    for place, units in enumerate(unit_orders(model, scores)):
+        inputs = torch.arange(projections[place].size(1)).view(len(units), -1)[units].flatten()
+        losses.append(input_losses(projections[place], curvatures[place].inputs.damped(), inputs))
+    return Ordering(scores, losses, torch.cat(token_weights, 1), influence)
+
+
+def _scores(projection: Tensor, covariance: Tensor, units: int, group_size: int) -> Tensor:
+    """Heads that share their keys and values stay together."""
+    size = len(covariance) // units
+    scores = survival(projection, covariance, size)
+    if group_size > 1:
+        groups = survival(projection, covariance, size * group_size)
+        scores += units * groups.repeat_interleave(group_size)
+    return scores.double()
+
+
+def _block_influence(attention: Sensitivity, ffn: Sensitivity) -> Tensor:
+    leaving = ffn.activations.stream + ffn.activations.change
+    return (1 - F.cosine_similarity(attention.activations.stream, leaving)).sum()

@@ -1,0 +1,163 @@
+"""Fits extracted subnets to their supernet by ridge least squares, with forward passes alone."""
+
+from collections.abc import Sequence
+from typing import TypeVar, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..bars import bar
+from ..models.heads.causal_lm import SupernetForCausalLM
+from ..models.parts import Weights
+from ..models.stack import StackSupernet
+from ..spaces import Subnet
+from ..types import Batch
+from .curvature import Covariance
+from .probing import first_input
+
+Model = TypeVar("Model", bound=StackSupernet)
+
+
+class _Stream:
+    """A model's residual stream for each batch, which advances one sublayer at a time."""
+
+    def __init__(self, model: StackSupernet, batches: Sequence[Batch]) -> None:
+        self._body, self._sizes = model.body, model.sizes_of(model.full_subnet, False)
+        self.x, self._tokens = map(
+            list, zip(*(first_input(model, x) for x in batches), strict=True)
+        )
+
+    def enter(self, place: int, weights: list[Weights] | None = None) -> list[Tensor]:
+        """What that sublayer reads."""
+        layer, is_ffn = divmod(place, 2)
+        block, size = self._body.blocks[layer], self._sizes.layers[layer]
+        self._sublayers = [
+            block.sublayers(size, tokens, weights=weights)[-is_ffn] for tokens in self._tokens
+        ]
+        self._seen = [one.norm_before(x) for one, x in zip(self._sublayers, self.x, strict=True)]
+        return self._seen
+
+    def widen(self) -> list[Tensor]:
+        """What its last projection reads."""
+        self._inners = [one.inner(x) for one, x in zip(self._sublayers, self._seen, strict=True)]
+        return self._inners
+
+    def project(self) -> list[Tensor]:
+        """The stream with the sublayer's change, before any norm that follows."""
+        self._changes = [one.out(x) for one, x in zip(self._sublayers, self._inners, strict=True)]
+        return [x + change for x, change in zip(self.x, self._changes, strict=True)]
+
+    def leave(self) -> None:
+        parts = zip(self._sublayers, self.x, self._changes, strict=True)
+        self.x = [sublayer.add(x, change) for sublayer, x, change in parts]
+        del self._inners, self._changes, self._seen
+
+    def finished(self) -> list[Tensor]:
+        return [self._body.finish(x, self._sizes.hidden_size) for x in self.x]
+
+
+class _Student:
+    """A subnet, whose stream follows the supernet's."""
+
+    def __init__(self, supernet: StackSupernet, subnet: Subnet, batches: Sequence[Batch]) -> None:
+        self.model, self._supernet = supernet.extract(subnet, shares_words=True).eval(), supernet
+        self.stream = _Stream(self.model, batches)
+        own_places = self.model.full_subnet.sublayer_widths()
+        self.places = dict(zip(subnet.sublayer_widths(), own_places, strict=True))
+        self.has_begun = False
+
+    def begin(
+        self, place: int, wanted: list[Tensor], sums: list[Tensor], token_weights: list[Tensor]
+    ) -> None:
+        """Fits what the supernet's sublayer at this place reads. `end` fits what it writes."""
+        self._block = block = self.model.blocks()[self.places[place] // 2]
+        self._both, self._sums, self.has_begun = block.weights(), sums, True
+        self._weights = self._both[place % 2]
+        whole = self._supernet.blocks()[place // 2].weights(block.units[0], block.group_size)
+        seen = self.stream.enter(self.places[place], self._both)
+        readers = self._weights.matrices[:-1], whole[place % 2].matrices[:-1]
+        _fit_readers(*readers, seen, wanted, token_weights)
+
+    def end(self, wanted: list[Tensor], token_weights: list[Tensor]) -> None:
+        """`wanted` is the supernet's stream after all the sublayers that this one stands for. Where
+        a norm follows, that takes it there from the sum of its own sublayer."""
+        stream, weights, pre_norm = self.stream, self._weights, self.model.family.pre_norm
+        matrix, bias = weights.matrices[-1], weights.biases[-1]
+        errors = Covariance(matrix, matrix.size(1), bias is not None, len(matrix))
+        rows = stream.widen(), stream.project(), wanted if pre_norm else self._sums, token_weights
+        for inner, total, goal, counts in zip(*rows, strict=True):
+            errors.add(inner, counts, goal[:, : len(matrix)] - total)
+        matrix_change, bias_change = errors.regression()
+        matrix += matrix_change
+        if bias is not None:
+            bias += bias_change
+        sums = stream.project()
+        if not pre_norm:
+            _fit_norm(weights.norm, sums, wanted, token_weights)
+        stream.leave()
+        self._block.table.write(self._block, self._both, self._block.units[0])
+
+
+def _fit_readers(
+    weights: Sequence[Tensor],
+    wholes: Sequence[Tensor],
+    seen: list[Tensor],
+    wanted: list[Tensor],
+    token_weights: list[Tensor],
+) -> None:
+    """They all read one norm, so one map from the subnet's to the supernet's serves them all."""
+    width, whole_width = seen[0].size(1), wanted[0].size(1)
+    errors = Covariance(seen[0], width, is_centred=False, target_width=whole_width)
+    for x, goal, counts in zip(seen, wanted, token_weights, strict=True):
+        errors.add(x, counts, goal - F.pad(x, (0, whole_width - width)))
+    widening = torch.eye(whole_width, width, device=seen[0].device) + errors.regression()[0]
+    for weight, whole in zip(weights, wholes, strict=True):
+        weight.copy_(whole[: len(weight)] @ widening)
+
+
+def _fit_norm(
+    norm: nn.LayerNorm, sums: list[Tensor], wanted: list[Tensor], token_weights: list[Tensor]
+) -> None:
+    """Each channel's gain and bias, by a regression of its own."""
+    counts = torch.cat(token_weights)
+    if not counts.any():
+        return
+    counts, width = counts / counts.sum(), len(norm.weight)
+    x = F.layer_norm(torch.cat(sums), (width,), eps=norm.eps)
+    goal = torch.cat(wanted)[:, :width]
+    mean, goal_mean = counts @ x, counts @ goal
+    x -= mean
+    error = goal - goal_mean - norm.weight * x
+    norm.weight.add_(counts @ (x * error) / (counts @ x.square() + 1e-6))
+    norm.bias.copy_(goal_mean - norm.weight * mean)
+
+
+@torch.no_grad()
+def refitted(
+    supernet: Model, subnets: Sequence[Subnet], batches: Sequence[Batch], token_weights: Tensor
+) -> list[Model]:
+    """Sublayer by sublayer, each subnet's stream is drawn to the full model's. So a sublayer makes
+    up for what was cut before it, and for the dropped ones that follow.
+
+    `token_weights` has a row for each sublayer, which begins with the batches' tokens.
+    """
+    teacher = _Stream(supernet, batches)
+    students = [_Student(supernet, subnet, batches) for subnet in subnets]
+    places, rows = [*supernet.full_subnet.sublayer_widths()], [len(x) for x in teacher.x]
+    for number, place in enumerate(bar("Refitting", places)):
+        counts = [*token_weights[number, : sum(rows)].to(supernet.device).split(rows)]
+        wanted = teacher.enter(place)
+        teacher.widen()
+        sums = teacher.project()
+        teacher.leave()
+        for student in students:
+            if place in student.places:
+                student.begin(place, wanted, sums, counts)
+            if student.has_begun and (place == places[-1] or places[number + 1] in student.places):
+                student.end(teacher.x, counts)
+    for student in students:
+        if isinstance(student.model, SupernetForCausalLM) and not student.model.is_tied:
+            tables = [student.model.output_weight], [cast(Tensor, supernet.output_weight)]
+            _fit_readers(*tables, student.stream.finished(), teacher.finished(), counts)
+    return [cast(Model, student.model) for student in students]

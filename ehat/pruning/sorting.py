@@ -1,0 +1,117 @@
+"""Orders a model so that its leading blocks lose little, and its output stays."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..bars import bar
+from ..models.family import LAYER_ORDER_KEY
+from ..models.heads.causal_lm import SupernetForCausalLM, is_llama_style, llama_style
+from ..models.stack import StackSupernet
+from ..models.supernet import CHANNELS_KEY, ROTATION_KEY
+from ..models.trace import Trace
+from ..spaces import Subnet
+from ..types import Batch
+from .curvature import Sensitivity
+from .importance import order_by_scores
+from .ordering import find_ordering
+
+# The next layer to drop is the best, on so many batches, of so many that change the stream least.
+_TRIAL_BATCHES, _TRIED_LAYERS = 2, 4
+
+
+class _ChannelStatistics:
+    """Of the hidden channels: their covariance as norms see them, and their effect on the loss."""
+
+    def __init__(self, model: StackSupernet) -> None:
+        width, zeros = model.config.hidden_size, model.body.word_table.weight.new_zeros
+        self.covariance, self.effects = zeros(width, width), zeros(width)
+
+    def add(self, sublayers: Sequence[Sensitivity]) -> None:
+        effects = sublayers[0].activations.stream * sublayers[0].gradient
+        for (stream, _, change), gradient, _ in sublayers:
+            self.covariance.addmm_((normed := F.normalize(stream)).T, normed)
+            effects += change * gradient
+        self.effects += effects.square().sum(0)
+
+    def scores(self) -> Tensor:
+        return torch.add(*(x / x.sum() for x in (self.effects, self.covariance.diagonal())))
+
+
+def dropping_order(
+    layers: Sequence[int], least: int, tried: int, gap: Callable[[list[int]], float]
+) -> list[int]:
+    """The `layers`, which come likeliest last, with the first to be dropped last. Until the `least`
+    are left, trials pick among so many of the likeliest."""
+    kept, dropped = [*layers], list[int]()
+    for _ in bar("Ranking layers", range(len(kept) - least)):
+        dropped.insert(0, min(kept[-tried:], key=lambda layer: gap(sorted({*kept} - {layer}))))
+        kept.remove(dropped[0])
+    return kept + dropped
+
+
+@torch.no_grad()
+def _layer_order(
+    model: SupernetForCausalLM, block_influence: Tensor, batches: Sequence[Batch]
+) -> list[int]:
+    """The most important first. Trials settle the last quarter, which is what spaces drop."""
+    full, taught = model.full_subnet, [Trace(only_teaches=True) for _ in batches]
+    for batch, trace in zip(batches, taught, strict=True):
+        model(**batch, subnet=full, trace=trace, output_logits=False)
+
+    def divergence(layers: list[int]) -> float:
+        lists = (
+            full.num_heads,
+            full.ffn_sizes,
+            full.head_sizes,
+            range(len(block_influence)),
+            full.key_heads,
+        )
+        subnet = Subnet(full.hidden_size, *(x and [x[n] for n in layers] for x in lists))  # type: ignore[arg-type]
+        outs = (
+            model(**batch, subnet=subnet, trace=Trace(trace.words), output_logits=False)
+            for batch, trace in zip(batches, taught, strict=True)
+        )
+        return sum(float(out.loss) for out in outs)
+
+    layers = block_influence.argsort(descending=True, stable=True).tolist()
+    return dropping_order(layers, len(layers) - len(layers) // 4, _TRIED_LAYERS, divergence)
+
+
+@torch.no_grad()
+def _rotate(model: SupernetForCausalLM, covariance: Tensor) -> None:
+    """To the stream's principal axes. An RMSNorm is blind to that once its gain has been folded
+    into what reads it, and so the output layer must be the model's own."""
+    axes = torch.linalg.eigh(covariance.double()).eigenvectors.flip(1)
+    sublayers = [own for layer in model.blocks() for own in layer.weights()]
+    readers = [*(own.matrices[:-1] for own in sublayers), [model.output_weight]]
+    for norm, weights in zip(model.body.stream_norms(), readers, strict=True):
+        for weight in weights:
+            weight.copy_(weight.double() * norm.weight @ axes)
+        norm.weight.fill_(1)
+    for weight in model.body.word_table.weight, *(own.matrices[-1].T for own in sublayers):
+        weight.copy_(weight.double() @ axes)
+    digest = hashlib.blake2b(axes.cpu().numpy().tobytes(), digest_size=6).hexdigest()
+    setattr(model.config, ROTATION_KEY, digest)
+    model.config.__dict__.pop(CHANNELS_KEY, None)
+
+
+def sort_model(model: StackSupernet, batches: Sequence[Batch]) -> None:
+    """Orders heads and neurons in place. A Llama-style model's hidden channels are ordered too, by
+    a rotation if its output layer is untied, and its layers' order is noted in its config."""
+    if not is_llama_style(model):
+        ordering = find_ordering(model, bar("Measuring", batches))
+        order_by_scores(model, ordering.scores, None).apply(model)
+        return
+    llama, channels = llama_style(model, "sorting"), _ChannelStatistics(model)
+    ordering = find_ordering(llama, bar("Measuring", batches), channels.add)
+    order_by_scores(llama, ordering.scores, channels.scores() if llama.is_tied else None).apply(
+        llama
+    )
+    if not llama.is_tied:
+        _rotate(llama, channels.covariance)
+    order = _layer_order(llama, ordering.block_influence, batches[:_TRIAL_BATCHES])
+    setattr(llama.config, LAYER_ORDER_KEY, order)

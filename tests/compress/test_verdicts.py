@@ -1,0 +1,251 @@
+"""`ehat compress` loses nothing of the user's, delivers what was asked for, and says what is so."""
+
+import json
+from pathlib import Path
+
+import datasets
+import pandas
+import pytest
+import torch
+import transformers
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+import ehat
+from ehat.compression import distilling
+from ehat.compression.pipeline import Pipeline
+from ehat.files import write_records
+from ehat.training.updates import Updates
+
+from ..support.embedders import save_embedder
+from .conftest import save_source
+
+pytestmark = pytest.mark.usefixtures("clock")
+
+
+def compress(data="texts.txt", options=None, source="model", minutes=20, overwrite=False, **target):
+    aim = ehat.Target(**target)
+    return ehat.compress(source, data, "small", aim, options, minutes=minutes, overwrite=overwrite)
+
+
+def contents(folder):
+    return {
+        file.relative_to(folder): file.read_bytes()
+        for file in Path(folder).rglob("[!.]*")
+        if file.is_file()
+    }
+
+
+@pytest.mark.parametrize("name", ["README.md", "model.safetensors"])
+def test_an_export_that_has_changed_is_never_replaced(name):
+    save_source()
+    path = compress().path
+    assert compress().path == path
+    with (path / name).open("ab") as file:
+        file.write(b" ")
+    before = contents("small")
+    for again in compress, lambda: compress(overwrite=True):
+        with pytest.raises(ehat.InputError, match=f"{name} has changed since"):
+            again()
+    with pytest.raises(ehat.InputError, match="has changed since"):
+        ehat.export("model", path, overwrite=True)
+    assert contents("small") == before
+
+
+def test_overwriting_keeps_the_old_work_until_there_is_a_new_result(monkeypatch):
+    save_source()
+    compress()
+    before = contents("small/run")
+    with pytest.raises(ehat.InputError, match="out of reach"):
+        compress(speedup=50, overwrite=True)
+    assert contents("small/run") == before and not Path("small/replaced-compression").exists()
+
+    for _ in range(2):
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(Updates, "make", lambda *_: (_ for _ in ()).throw(KeyboardInterrupt))
+            compress(speedup=3, overwrite=True)
+        assert contents("small/replaced-compression/run") == before
+    assert compress(speedup=3).speedup >= 3 and not Path("small/replaced-compression").exists()
+
+
+def test_one_disturbed_shape_does_not_cost_the_model(clock, monkeypatch):
+    """The first shape to be tried seems eight times as slow as it is, however often it is timed."""
+    save_source()
+    latency, best_ladder, slowed = clock.latency, Pipeline._best_ladder, []
+
+    def disturbed(subnet):
+        slowed.extend([] if slowed or subnet.bulk > 10_000 else [subnet])
+        return latency(subnet) * (8 if subnet in slowed else 1)
+
+    def choose(*args, **options):
+        monkeypatch.setattr(clock, "latency", disturbed)
+        return best_ladder(*args, **options)
+
+    monkeypatch.setattr(Pipeline, "_best_ladder", choose)
+    done = compress(any_shape=True)
+    assert slowed and 2 <= done.speedup < 2.25
+
+
+def test_a_result_that_misses_its_last_timing_is_cut_further(clock, monkeypatch):
+    save_source()
+    latency, train = clock.latency, distilling.Distillation.train
+
+    def slowing(*args):
+        monkeypatch.setattr(
+            clock, "latency", lambda x: latency(x) * (1 if x.bulk > 10_000 else 1.2)
+        )
+        return train(*args)
+
+    monkeypatch.setattr(distilling.Distillation, "train", slowing)
+    done = compress(any_shape=True)
+    assert 2 <= done.speedup < 2.25 and "distilled" in done.summary
+
+
+def test_more_minutes_train_further_and_each_target_has_its_own_run():
+    save_source()
+
+    def steps(run):
+        return json.loads(Path("small", run, "results.json").read_text())["steps"]
+
+    compress()
+    first = steps("run")
+    assert compress() and steps("run") == first
+    assert compress(minutes=30) and steps("run") == 2 * first
+    done = compress(minutes=40, speedup=3)
+    assert steps("run") == 2 * first and steps("run-3x") == first
+    ehat.export("small/run-3x", "again", subnet="small/search-3x/best.json")
+    torch.testing.assert_close(
+        *(load_file(Path(x, "model.safetensors")) for x in ("again", done.path))
+    )
+
+
+@pytest.mark.parametrize("rate", [30.0, 1e30], ids=["harms", "diverges"])
+def test_training_that_harms_leaves_the_fit(rate, monkeypatch):
+    save_source()
+    monkeypatch.setattr(distilling, "learning_rate", lambda _: rate)
+    monkeypatch.setattr(distilling, "MOST_PASSES", 4)
+    assert "training did not improve" in compress().summary
+    assert any("gained nothing" in warning for warning in compress(minutes=30).warnings)
+
+
+def test_a_refusal_costs_the_next_command_no_time():
+    save_source()
+    with pytest.raises(ehat.InputError, match="out of reach"):
+        compress(speedup=50)
+    assert json.loads(Path("small/compress.json").read_text())["seconds"] == 0
+
+
+def test_labels_that_the_source_cannot_predict_are_not_its_measure(in_a_folder):
+    save_source()
+    classify = transformers.pipeline("text-classification", "model")
+    answers = [int(one["label"][-1]) for one in classify(in_a_folder)]
+    write_records(
+        "rows.csv", ({"text": x, "label": 1 - y} for x, y in zip(in_a_folder, answers, strict=True))
+    )
+    assert compress("rows.csv").metric == "agreement by class"
+    done = compress("rows.csv", ehat.RunOptions(label_column="label"), overwrite=True)
+    assert done.source_score == 0 and any("a constant answer" in x for x in done.warnings)
+
+
+def test_a_validation_file_is_the_test_and_training_sees_none_of_it(in_a_folder, monkeypatch):
+    _, tokenizer = save_source()
+    test, seen, batch_of = in_a_folder[:40], set(), Updates._batch
+    write_records("test.csv", ({"review": text, "label": len(text) % 2} for text in test))
+
+    def noted(*args):
+        batch = batch_of(*args)
+        seen.update(tuple(row[row != 0].tolist()) for row in batch["input_ids"])
+        return batch
+
+    monkeypatch.setattr(Updates, "_batch", noted)
+    done = compress(options=ehat.RunOptions(validation_file="test.csv"))
+    options = ehat.RunOptions(validation_file="test.csv", text_columns=["review"])
+    assert done.score == ehat.evaluate(done.path, options)[0].scores["accuracy"]
+    assert len(seen) > 60 and not seen & {*map(tuple, tokenizer(test)["input_ids"])}
+
+
+def test_the_card_has_the_licence_the_warnings_and_a_snippet_that_loads(monkeypatch):
+    save_source(id2label={0: "<img src=x>", 1: "[a](b)"})
+    Path("model/README.md").write_text("---\nlicense: cc-by-nc-4.0\nlanguage: pt\n---\n# Mine\n")
+    done = compress()
+    card = ModelCard.load(done.path / "README.md")
+    assert (card.data.license, card.data.language) == ("cc-by-nc-4.0", "pt")
+    assert "Warning: the test has only 12 examples" in card.text
+    assert not any(x in card.text.replace("\\<", "").replace("\\[", "") for x in ("<img", "[a]"))
+    assert "<img src=x>" not in done.report.read_text()
+    monkeypatch.chdir("small")
+    exec(card.text.split("```python")[1].split("```")[0], scope := {})
+    assert scope["model"].config.num_hidden_layers == done.subnet.num_layers
+
+
+def test_the_report_has_six_other_sizes_at_their_timed_speeds(clock):
+    save_source()
+    compress(any_shape=True)
+    curve = json.loads(Path("small/search-2x/results.json").read_text())["curve"]
+    source = max(map(clock.latency, clock.timed))
+    timed = {str(subnet): source / clock.latency(subnet) for subnet in clock.timed}
+    assert len(curve) == 6 and all(x["speedup"] == timed[x["shape"]] for x in curve)
+
+
+def test_an_export_keeps_the_sources_dtype():
+    source, _ = save_source()
+    source.to(torch.bfloat16).save_pretrained("model")
+    for path in compress().path, ehat.export("model", "whole").path:
+        assert {x.dtype for x in load_file(path / "model.safetensors").values()} == {torch.bfloat16}
+        assert transformers.AutoConfig.from_pretrained(path).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("target", [{}, {"any_shape": True}, {"speedup": 1.2}])
+def test_a_size_is_a_target(target):
+    save_source()
+    done = compress(size_mb=0.065, **target)
+    names = "model.safetensors", "tokenizer.json", "tokenizer_config.json"
+    assert 0.04 < done.size_mb == sum((done.path / x).stat().st_size for x in names) / 1e6 <= 0.065
+    with pytest.raises(ehat.InputError, match=r"smallest shape takes 0\.0"):
+        compress(size_mb=0.001, **target)
+
+
+def test_a_vocabulary_is_trimmed_only_on_request_and_may_spare_any_cut():
+    source, tokenizer = save_source(vocab_size=3000)
+    words = tokenizer.get_vocab() | {f"слово{n}": n for n in range(len(tokenizer), 3000)}
+    type(tokenizer)(vocab=words).save_pretrained("model")
+    assert transformers.AutoConfig.from_pretrained(compress().path).vocab_size == 3000
+    done = compress(size_mb=0.12, trim_vocabulary=True)
+    assert "needed no cut" in done.summary and done.score == 1
+    both = (transformers.pipeline("text-classification", str(x)) for x in ("model", done.path))
+    assert next(both)("a good film") == next(both)("a good film")
+
+
+def test_where_int8_alone_meets_the_target_nothing_is_cut(clock):
+    source, _ = save_source()
+    clock.gain_of_int8 = 2.5
+    done = compress(quantize="int8")
+    assert done.speedup == pytest.approx(2.5) and not Path("small/run").exists()
+    assert done.subnet == ehat.SupernetForSequenceClassification(source.config).full_subnet
+
+
+@pytest.mark.parametrize("form", [list, pandas.DataFrame, datasets.Dataset.from_list])
+def test_texts_and_a_pipeline_come_from_a_notebook(form, in_a_folder):
+    save_source()
+    texts = [f"{text}\nand so on" for text in in_a_folder]
+    data = texts if form is list else form([{"id": n, "review": x} for n, x in enumerate(texts)])
+    done = compress(data, source=transformers.pipeline("text-classification", "model"))
+    assert done.speedup >= 2 and "on 12 examples" in done.summary
+
+
+def test_sentence_transformers_models_come_from_a_notebook(in_a_folder):
+    save_embedder("embedder")
+    done = compress(in_a_folder, source=SentenceTransformer("embedder"), speedup=1.3)
+    assert done.loader == "SentenceTransformer"
+    save_source(num_labels=1)
+    pairs = [(text[:8], text) for text in in_a_folder]
+    done = compress(pairs, source=CrossEncoder("model"), overwrite=True)
+    assert done.metric in ("mrr", "agreement of order")
+    assert CrossEncoder(str(done.path)).predict(pairs[:2]).shape == (2,)
+
+
+def test_serving_on_a_gpu_needs_one():
+    save_source()
+    with pytest.raises(ehat.InputError, match="needs a GPU"):
+        compress(options=ehat.RunOptions(cpu=True), serve_on="gpu")

@@ -1,0 +1,128 @@
+"""Second-order pruning, against brute force and plain least squares."""
+
+import itertools
+import random
+
+import pytest
+import torch
+from sklearn.linear_model import LinearRegression
+
+import ehat
+from ehat.models.families import FAMILIES
+from ehat.pruning.allocation import Option, allocate
+from ehat.pruning.curvature import Covariance
+from ehat.pruning.elimination import input_losses, survival
+from ehat.pruning.importance import order_by_scores
+from ehat.pruning.ordering import Ordering, find_ordering
+from ehat.pruning.refitting import refitted
+
+from ..support.stock import save_stock
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_allocation_finds_what_trying_every_choice_does(seed):
+    """Each sublayer has a fixed cost, and losses that need not be convex."""
+    rng = random.Random(seed)
+    sublayers = [
+        [Option(n, loss, (3 + n) * bool(n)) for n, loss in enumerate(falling)]
+        for falling in (sorted((rng.random() for _ in range(4)), reverse=True) for _ in range(5))
+    ]
+    budget = rng.randrange(4, 28) + 0.5
+    choices = (x for x in itertools.product(*sublayers) if sum(one.cost for one in x) <= budget)
+    best = min(choices, key=lambda choice: sum(one.loss for one in choice))
+    assert allocate(sublayers, budget) == [one.width for one in best]
+    assert allocate(sublayers, -1) == [0] * 5
+
+
+def lost_by_keeping(kept, inputs, weight):
+    outputs = inputs @ weight.T
+    if not kept:
+        return float(outputs.square().sum())
+    solution = torch.linalg.lstsq(inputs[:, kept], outputs).solution
+    return float((outputs - inputs[:, kept] @ solution).square().sum())
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_each_unit_to_go_is_the_one_that_least_squares_misses_least(size):
+    inputs = (torch.randn(200, 12) @ torch.randn(12, 12)).double()
+    weight, left, gone = torch.randn(5, 12).double(), [*range(12 // size)], []
+
+    def without(unit):
+        kept = [size * one + n for one in left if one != unit for n in range(size)]
+        return lost_by_keeping(kept, inputs, weight)
+
+    while left:
+        gone.append(min(left, key=without))
+        left.remove(gone[-1])
+    assert survival(weight, inputs.T @ inputs, size).argsort().tolist() == gone
+
+
+def test_the_losses_are_those_of_refitting_each_leading_block():
+    inputs = (torch.randn(200, 9) @ torch.randn(9, 9)).double()
+    weight, order = torch.randn(5, 9).double(), torch.randperm(9)
+    losses = input_losses(weight, inputs.T @ inputs, order)
+    expected = [lost_by_keeping(order[:n].tolist(), inputs, weight) for n in range(9)]
+    assert [float(losses[n:].sum()) for n in range(9)] == pytest.approx(expected)
+
+
+def test_the_regression_is_weighted_least_squares_but_for_its_ridge(monkeypatch):
+    for name in "_OWN_RIDGE", "_EVEN_RIDGE":
+        monkeypatch.setattr(f"ehat.pruning.curvature.{name}", (0, 0))
+    monkeypatch.setattr("ehat.pruning.curvature._GRAM_BLOCK", 3)
+    rows, targets, weights = torch.randn(300, 7) + 1, torch.randn(300, 2), torch.randn(300).relu()
+    covariance = Covariance(rows, 7, is_centred=True, target_width=2)
+    for part in zip(rows.split(100), weights.split(100), targets.split(100), strict=True):
+        covariance.add(*part)
+    matrix, bias = covariance.regression()
+    expected = LinearRegression().fit(rows, targets, weights)
+    assert matrix.numpy() == pytest.approx(expected.coef_, abs=1e-3)
+    assert bias.numpy() == pytest.approx(expected.intercept_, abs=1e-3)
+
+
+@pytest.fixture(params=FAMILIES)
+def ordered(request, tmp_path):
+    """An embedder of each family, transformers' body of it, its ordering, and batches."""
+    family = request.param
+    stock, _ = save_stock(tmp_path, family, "")
+    model = ehat.SupernetForEmbedding.from_pretrained(tmp_path).eval()
+    ids = torch.randint(6, 30, (9, 16, 12))
+    batches = [{"input_ids": x, "attention_mask": torch.ones_like(x)} for x in ids]
+    find_ordering(model, batches[:-1]).save(tmp_path / "order")
+    ordering = Ordering.load(tmp_path / "order")
+    order_by_scores(model, ordering.scores, None).apply(model)
+    return model, stock, ordering, batches
+
+
+@torch.no_grad()
+def test_an_ordering_keeps_the_outputs_and_a_fit_is_nearer_than_a_cut(ordered):
+    model, stock, ordering, (*batches, new) = ordered
+    expected, full = stock(**new).last_hidden_state.mean(1), model.full_subnet
+
+    def distance(one, subnet=None):
+        return float((one(**new, subnet=subnet).embeddings - expected).square().mean())
+
+    heads = full.num_heads[0]
+    later_heads = heads if model.family.is_causal else 0
+    keys = full.key_heads and [full.key_heads[0]] * 2
+    subnets = [
+        ehat.Subnet(16, [heads, later_heads], [0, 16], [8, 8], key_heads=keys),
+        ehat.Subnet(16, [heads], [16], [8], key_heads=keys and keys[:1]),
+    ]
+    *fits, whole = refitted(model, [*subnets, full], batches, ordering.token_weights)
+    assert distance(model) < 1e-10 and distance(whole) < 1e-10
+    for subnet, fit in zip(subnets, fits, strict=True):
+        assert distance(fit) < 0.7 * distance(model, subnet)
+
+
+@torch.no_grad()
+def test_what_the_outputs_ignore_is_worth_nothing(tmp_path):
+    """These neurons write much, but only to a channel that the classifier cannot see."""
+    stock, _ = save_stock(tmp_path, "gpt2", "SequenceClassification", pad_token_id=1)
+    blind = torch.ones(16)  # a LayerNorm removes the mean
+    stock.transformer.h[1].mlp.c_proj.weight[:20] = 3 * blind
+    stock.save_pretrained(tmp_path)
+    model = ehat.SupernetForSequenceClassification.from_pretrained(tmp_path).eval()
+    ids = torch.randint(6, 200, (8, 64, 6))
+    batches = [{"input_ids": x, "attention_mask": torch.ones_like(x)} for x in ids]
+    scores = find_ordering(model, batches).scores[3]
+    assert sorted(scores.argsort()[:20].tolist()) == [*range(20)]

@@ -1,0 +1,69 @@
+"""A trimmed vocabulary, as transformers loads it again."""
+
+import pytest
+import tokenizers
+import torch
+import transformers
+from tokenizers.trainers import BpeTrainer, UnigramTrainer, WordPieceTrainer
+
+import ehat
+from ehat.pruning.vocabulary import trim_vocabulary
+
+MINE = ["the ship sailed on", "a fine film about the sea", "the film sailed"] * 9
+OTHERS = ["корабль плыл по морю", "хороший фильм про море", "quixotic jazz vows"] * 9
+SPECIALS = ["<s>", "<pad>", "</s>", "<unk>"]
+
+
+def trained(kind):
+    models, splitters = tokenizers.models, tokenizers.pre_tokenizers
+    model, splitter, trainer = {
+        "BPE": (
+            models.BPE(unk_token="<unk>"),
+            splitters.ByteLevel(),
+            BpeTrainer(special_tokens=SPECIALS),
+        ),
+        "WordPiece": (
+            models.WordPiece(unk_token="<unk>"),
+            splitters.Whitespace(),
+            WordPieceTrainer(special_tokens=SPECIALS),
+        ),
+        "Unigram": (
+            models.Unigram(),
+            splitters.Metaspace(),
+            UnigramTrainer(special_tokens=SPECIALS, unk_token="<unk>"),
+        ),
+    }[kind]
+    tokenizer = tokenizers.Tokenizer(model)
+    tokenizer.pre_tokenizer = splitter
+    tokenizer.train_from_iterator(MINE + OTHERS, trainer)
+    tokenizer.add_special_tokens(["<end>"])  # whose id must move
+    ends = [(name, tokenizer.token_to_id(name)) for name in ("<s>", "<end>")]
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<s> $A <end>", None, ends)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, pad_token="<pad>", unk_token="<unk>", eos_token="<end>"
+    )
+
+
+@pytest.mark.parametrize("kind", ["BPE", "WordPiece", "Unigram"])
+def test_known_texts_get_the_same_answers_and_others_are_still_read(kind, tmp_path):
+    tokenizer = trained(kind)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    ids = {"pad_token_id": 1, "eos_token_id": tokenizer.eos_token_id}
+    config = transformers.BertConfig(
+        vocab_size=len(tokenizer), initializer_range=0.5, **sizes, **ids
+    )
+    model = ehat.SupernetForSequenceClassification(config).eval()
+    trimmed = trim_vocabulary(tokenizer, config, tokenizer(MINE)["input_ids"])
+    trimmed.applied_to(model).save_export(tmp_path)
+    trimmed.tokenizer.save_pretrained(tmp_path)
+
+    small = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
+    words = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert len(words) == small.config.vocab_size < len(tokenizer) == model.config.vocab_size
+    assert words.convert_ids_to_tokens(small.config.eos_token_id) == "<end>"
+    theirs, ours = (one(MINE, padding=True, return_tensors="pt") for one in (tokenizer, words))
+    torch.testing.assert_close(small(**ours).logits, model(**theirs).logits)
+    for text in OTHERS[:3]:
+        pieces, before = words.tokenize(text), tokenizer.tokenize(text)
+        assert "<unk>" not in pieces
+        assert "".join(pieces).replace("##", "") == "".join(before).replace("##", "")
