@@ -42,7 +42,7 @@ from .texts import Texts, in_a_file
 _TRAINING: Record = {"early_stopping_patience": 0, "max_grad_norm": 1.0}
 _TRAINING |= {"adam_beta2": 0.99, "adam_epsilon": 1e-8}
 _LEARNING_SHARE, _LEARNING_EPOCHS, _LEARNING_BATCH = 0.3, 4, 16
-_BYTES_PER_MINUTE, _LEAST_BYTES = 6e6, 3e6  # of training text, since tokenising takes time too
+_BYTES_PER_MINUTE, _LEAST_BYTES = 4e6, 2e6  # of text, since tokenising takes time too
 
 
 def compress(
@@ -201,7 +201,7 @@ def _split(job: Job, file: Path, state: CompressionState, seed: int, has_test: b
         seed,
         state.folder,
         teaches=job.must_learn,
-        most_training_bytes=max(_BYTES_PER_MINUTE * state.minutes, _LEAST_BYTES),
+        most_bytes=max(_BYTES_PER_MINUTE * state.minutes, _LEAST_BYTES),
     )
     state.check_same(split=split.files["training"].parents[1].name)
     return split

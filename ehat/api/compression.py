@@ -93,7 +93,7 @@ class Compression:
             validation=data.examples["validation"],
             shapes=self._shapes,
             state=state,
-            effort=max(state.budget, min(60 * state.minutes, _LATER_EFFORT)),
+            effort=max(state.left, 0) if state.budget else min(60 * state.minutes, _LATER_EFFORT),
         )
 
     def result(self) -> CompressResult:

@@ -49,7 +49,7 @@ def held_out(
     seed: int,
     home: Path,
     teaches: bool = True,
-    most_training_bytes: float = math.inf,
+    most_bytes: float = math.inf,
 ) -> Split:
     """`teaches` says that the labels will be learned, so that no class may go missing."""
     column, label = _text_column(task, data, path), None
@@ -58,7 +58,7 @@ def held_out(
         label = label if has_columns(path, [[label]]) else None
     elif teaches and task == "tag":
         label = data.label_column
-    say(str(split := split_file(path, task, column, parts, seed, home, label, most_training_bytes)))
+    say(str(split := split_file(path, task, column, parts, seed, home, label, most_bytes)))
     return split
 
 

@@ -127,7 +127,6 @@ class Run:
         )
         task = load_task(self.task.name, options, self.task.max_length)
         if self.train_file and task.name in OWN_FILE_TASKS and not model.predicts_words:
-            self.task.options = options
             corpora = [self.task.inputs(Path(file), self.tokenizer) for file in self.train_file]
         else:
             corpora = [*task.train_data(self.tokenizer).values()]

@@ -29,6 +29,7 @@ from .transfer_set import MOST_PASSES, PASSES_AS_IS, TransferSampler
 _UPDATES, _LEAST_TOKENS, _MOST_TOKENS = 2500, 512, 8192  # that are aimed at, and of each
 _STUDENT_PASSES = 3.3  # that its part of an update costs
 _HIDDEN_WEIGHT = 3.0
+_FULL_RATE_UPDATES = 1000  # fewer cannot mend what such a rate does to a good fit
 
 
 def learning_rate(model: StackSupernet) -> float:
@@ -67,8 +68,8 @@ class Distillation:
     def trial(self, student: Student, seconds: float) -> float:
         """The divergence that a copy has after so long."""
         copied = student._replace(model=copy.deepcopy(student.model))
-        size = self.stages.training.rows_in(_LEAST_TOKENS)
-        phase = {"size": size, "passes": 1, "step": 0, "seconds": 0.0}
+        size, passes = self._batch_and_passes(student, seconds)
+        phase = {"size": size, "passes": passes, "step": 0, "seconds": 0.0}
         with TemporaryDirectory() as folder, suppress(Diverged):
             done = self._trainer(copied, Path(folder), phase, seconds, is_trial=True).train()
             return done["best"]["loss"]
@@ -97,12 +98,20 @@ class Distillation:
         config |= {"max_steps": steps, "eval_steps": steps, "distill_hidden_weight": hidden_weight}
         config |= {"per_gpu_train_batch_size": phase["size"]}
         config |= {"learning_rate": share * learning_rate(stages.source)}
+        updates = max(phase["passes"] * sampler.batches_per_pass, 1)
         return _Distiller(
             model,
             TrainingConfig.of(config),
             sampler,
             stages.validation,
-            phase=Phase(seconds, phase["step"], phase["seconds"], sampler.draws, not is_trial),
+            phase=Phase(
+                seconds,
+                first_step=phase["step"],
+                earlier_seconds=phase["seconds"],
+                draws=sampler.draws,
+                validates=not is_trial,
+                peak=1 if model.predicts_words else min(updates / _FULL_RATE_UPDATES, 1) ** 0.5,
+            ),
             cached_batches=sampler.batches_per_pass if phase["passes"] > 1 else 0,
             divergence=lambda: stages.divergence(model),
             space="full",

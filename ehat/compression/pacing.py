@@ -34,6 +34,7 @@ class Phase(NamedTuple):
     earlier_seconds: float = 0.0  # of the run, before that step
     draws: Callable[[int], list[Draw]] | None = None  # an update's batch, from its step
     validates: bool = False  # at its start and along its way, and not only as the config says
+    peak: float = 1.0  # of the learning rate, as a share of the config's
 
 
 class Trained(NamedTuple):
@@ -106,7 +107,7 @@ class _PacedPlan(Plan):
 
     def learning_rate(self, step: int) -> float:
         share = min(self._passed / _WARM_UP, (1 - self._passed) / (1 - _WARM_UP))
-        return self._config.learning_rate * share
+        return self._config.learning_rate * self.phase.peak * share
 
     def validates_after(self, steps: int) -> bool:
         return (self.phase.validates and steps == self._pause_at) or super().validates_after(steps)

@@ -146,8 +146,8 @@ class Shapes:
         power: float = 1.0,
         may_skip: bool = True,
     ) -> Ladder:
-        """`losses` are an ordering's, and each sublayer's loss counts to that `power`. Each shape is
-        a part of the one that it lies `within`."""
+        """`losses` are an ordering's, and each sublayer's loss counts to that `power`. Each shape
+        is a part of the one that it lies `within`."""
         most, options = within.sublayer_widths(), []
         for place, channel_losses in enumerate(losses):
             is_ffn = bool(place % 2)

@@ -37,7 +37,8 @@ class TargetRun:
 
 
 def check_is_free(folder: Path, export: str, inputs: Iterable[object]) -> None:
-    replaced = [folder / name for name in (RUN, LEARNED, export)] + [*folder.glob(f"{RUN}-*")]
+    runs = read_own(folder / STATE_FILE, "inputs").get("folders", ())
+    replaced = [inside(folder, name) for name in (RUN, LEARNED, export, *runs)]
     for path in (Path(one).resolve() for one in inputs if isinstance(one, str | Path)):
         if path.exists() and any(path.is_relative_to(one.resolve()) for one in replaced):
             raise InputError(f"{path} would be replaced; choose another --output_dir")

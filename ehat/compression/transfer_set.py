@@ -109,7 +109,7 @@ class TransferSet:
 
     def _labelled(self, example: Example) -> Example:
         model = self._model
-        if model.predicts_words or model.has_modules:
+        if model.predicts_words or model.has_modules or example.keys() >= {*model.label_names}:
             return example
         label: object = 0
         if model.labels_tokens:

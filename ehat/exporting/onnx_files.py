@@ -19,6 +19,7 @@ from .entry_points import Call, EntryPoint, caches_of
 
 # torch would take a size of 0 or 1 for a constant, and equal sizes for one and the same.
 _EXAMPLE_SIZES = {"batch": 2, "length": 7, "target_length": 5, "new_length": 3, "past_length": 4}
+_FUSING_OPSET = 23  # which has attention as one operator
 
 
 def check_installed() -> None:
@@ -39,6 +40,7 @@ def write_onnx(
                 input_names=list(point.axes),
                 output_names=point.outputs,
                 dynamic_shapes=[point.axes],
+                opset_version=None if caches_of(subnet_model).past else _FUSING_OPSET,
                 dynamo=True,
                 verbose=False,
             )

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import random
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -63,26 +64,28 @@ def split_file(
     seed: int,
     home: Path,
     label: str | None = None,
-    most_training_bytes: float = math.inf,
+    most_bytes: float = math.inf,
 ) -> Split:
     """Rows with the same text in `column` stay together, whatever their case, accents, spaces and
-    punctuation. A tagger's file without one is CoNLL. Of a larger file, training gets a sample.
+    punctuation. A tagger's file without one is CoNLL. Of a larger file, the parts hold a sample.
 
     The files lie in a folder of `home` that is named by their content. With a `label` column,
     training keeps a row of each class."""
     is_running = _is_running(path, task)
     unit = "passages" if is_running else "paragraphs" if is_squad(path) else "rows"
-    starts, keys = _keyed(_passages(path) if is_running else _rows(path, task, column), seed)
-    size = path.stat().st_size + 1
-    most = min(max(_MOST_BYTES * len(keys) // size, _MOST_LONG_ROWS), _MOST_ROWS)
+    size, needed = path.stat().st_size + 1, set[int]()
     if label is not None:
-        firsts = {
-            name: row for row, names in enumerate(_classes(path, column, label)) for name in names
-        }
-        if len(rows := [*{*firsts.values()}]) <= len(keys) / 2:  # or else they are values
-            keys[np.isin(keys, keys[rows])] = _LAST_KEY
-    sampled = min(most_training_bytes / size, 1)
-    parts = _dealt(keys, len(held_out), _MOST_PASSAGES if is_running else most, sampled)
+        classes = [*_classes(path, column, label)]
+        needed = {*{name: row for row, names in enumerate(classes) for name in names}.values()}
+        needed = needed if len(needed) <= len(classes) / 2 else set()  # or else they are values
+    units = _passages(path) if is_running else _rows(path, task, column)
+    starts, keys = _keyed(units, seed, most_bytes / size, needed)
+    keys[np.isin(keys, keys[[*needed]])] = _LAST_KEY
+    most = min(max(_MOST_BYTES * len(keys) // size, _MOST_LONG_ROWS), _MOST_ROWS)
+    parts, is_sampled = np.full_like(keys, _NOWHERE), keys != _NOWHERE
+    parts[is_sampled] = _dealt(
+        keys[is_sampled], len(held_out), _MOST_PASSAGES if is_running else most
+    )
     counts = np.bincount(parts[parts != _NOWHERE], minlength=1 + len(held_out)).tolist()
     if not all(counts):
         raise InputError(f"{path} has {len({*keys})} different {unit}, too few to hold some out")
@@ -146,35 +149,36 @@ def _essence(text: object) -> str:
     return _NO_LETTERS.sub("", plain) or plain.strip()
 
 
-def _keyed(units: Iterator[tuple[int, object]], seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Their starts, and a random key that is the same for the same text."""
-    keys, starts, found = dict[int, int](), [], []
-    for start, text in units:
+def _keyed(
+    units: Iterator[tuple[int, object]], seed: int, share: float, needed: set[int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Their starts, and a random key that is the same for the same text. Only a sample of that
+    `share` gets one, and those that are `needed`."""
+    keys, starts, found, rng = dict[int, int](), [], [], random.Random(seed)
+    for number, (start, text) in enumerate(units):
+        starts.append(start)
+        if rng.random() >= share and number not in needed:
+            found.append(_NOWHERE)
+            continue
         if (essence := hash(_essence(text))) not in keys:
             keys[essence] = _hash(seed, text)
-        starts.append(start)
         found.append(keys[essence])
     return np.array(starts, np.int64), np.array(found, np.int64)
 
 
-def _dealt(keys: np.ndarray, held_out: int, most: int, sampled: float) -> np.ndarray:
-    """Each unit's part, which is 0 for training. That gets the `sampled` share of the units, and
-    each text that repeats so often that it would swamp another part."""
+def _dealt(keys: np.ndarray, held_out: int, most: int) -> np.ndarray:
+    """Each unit's part, which is 0 for training. That also gets each text which repeats so often
+    that it would swamp another part."""
     values, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
     parts = np.zeros_like(sizes)
     if not len(keys):
         return parts
-    largest = max(_SWAMPING * min(_SHARE * len(keys), most), 3 * np.median(sizes))
-    dealable = np.flatnonzero((sizes <= largest) & (values != _LAST_KEY))
-    ends, start = sizes[dealable].cumsum(), 0
-    wanted = min(max(round(_SHARE * sizes[sizes <= largest].sum()), 1), most)
+    is_usual = sizes <= max(_SWAMPING * min(_SHARE * len(keys), most), 3 * np.median(sizes))
+    dealable, start = np.flatnonzero(is_usual & (values != _LAST_KEY)), 0
+    wanted = min(max(round(_SHARE * sizes[is_usual].sum()), 1), most)
     for part in range(1, held_out + 1):
-        taken = ends[start - 1] if 0 < start <= len(ends) else 0
-        end = 1 + int(np.searchsorted(ends, taken + wanted))
-        parts[dealable[start:end]], start = part, max(end, start)
-    if sampled < 1:
-        rest = dealable[start:]
-        parts[rest[1:][sizes[rest].cumsum()[:-1] >= sampled * len(keys)]] = _NOWHERE
+        end = start + 1 + int(np.searchsorted(sizes[dealable[start:]].cumsum(), wanted))
+        parts[dealable[start:end]], start = part, end
     return parts[groups]
 
 

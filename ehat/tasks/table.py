@@ -168,7 +168,8 @@ def _layout(
 
 
 def _has_content(text: str) -> bool:
-    return bool(text.strip(' \t\n,;|"')) and not re.fullmatch(r"sep=.\s*", text)  # Excel's hint
+    is_excels_hint = text.startswith("sep=") and re.fullmatch(r"sep=.\s*", text)
+    return bool(text.strip(' \t\n,;|"')) and not is_excels_hint
 
 
 def _lines(path: Path, separator: str, skipped: int) -> Iterator[_Line]:
@@ -191,7 +192,7 @@ def _quoted_lines(path: Path, separator: str, skipped: int) -> Iterator[_Line]:
         number = skipped + 1
         try:
             for fields in reader:
-                if _has_content(separator.join(fields)):
+                if fields and _has_content(separator.join(fields)):
                     yield number, fields
                 number = skipped + reader.line_num + 1
         except csv.Error as error:

@@ -215,6 +215,7 @@ def test_any_shape_uses_nearly_all_of_its_limit(family):
 
 
 def test_a_quantised_result_is_scored_as_its_file_answers():
+    import onnx
     import onnxruntime
 
     save_source(num_labels=1)
@@ -231,6 +232,8 @@ def test_a_quantised_result_is_scored_as_its_file_answers():
         float(1 - (ours - theirs).square().mean() / theirs.var(correction=0)), rel=1e-3
     )
     assert "source in int8" in done.summary
+    operators = [node.op_type for node in onnx.load(done.path / "model_quantized.onnx").graph.node]
+    assert operators.count("Attention") == sum(map(bool, done.subnet.num_heads))
     card = (done.path / "README.md").read_text()
     assert all("2x-int8/model_quantized.onnx" in text for text in (card, done.loading_call))
 

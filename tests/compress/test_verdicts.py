@@ -207,7 +207,7 @@ def test_a_size_is_a_target(target):
 
 
 def test_a_vocabulary_is_trimmed_only_on_request_and_may_spare_any_cut():
-    source, tokenizer = save_source(vocab_size=3000)
+    _, tokenizer = save_source(vocab_size=3000)
     words = tokenizer.get_vocab() | {f"слово{n}": n for n in range(len(tokenizer), 3000)}
     type(tokenizer)(vocab=words).save_pretrained("model")
     assert transformers.AutoConfig.from_pretrained(compress().path).vocab_size == 3000

@@ -168,7 +168,8 @@ def test_a_text_that_would_swamp_a_part_goes_to_training():
     assert len({*training}) == 162 and [*map(len, held_out)] == [20, 20]
 
 
-def test_training_gets_a_sample_of_a_large_file():
-    whole, sampled = (parts_of(DIFFERENT, most_training_bytes=most) for most in (10**6, 1400))
-    assert whole[1:] == sampled[1:] and {*sampled[0]} < {*whole[0]}
-    assert sum(len(line.encode()) + 1 for line in sampled[0]) == pytest.approx(1400, rel=0.05)
+def test_the_parts_of_a_large_file_are_a_sample_from_all_of_it():
+    lines = [f"text {number:04}" for number in range(4000)]
+    training, *held_out = parts_of(lines, most_bytes=10_000)
+    assert len(training) + sum(map(len, held_out)) == pytest.approx(1000, rel=0.1)
+    assert training[0] < "text 0050" and training[-1] > "text 3950"

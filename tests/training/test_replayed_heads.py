@@ -72,6 +72,27 @@ def test_with_and_without_graphs(tmp_path, card, case):  # noqa: F811
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
+def test_a_student_without_some_sublayers_learns_its_teachers_states(tmp_path, card):  # noqa: F811
+    config = tiny_config("bert", num_hidden_layers=4, **NO_DROPOUT)
+    teacher, data = randomised(ehat.SupernetForSequenceClassification(config)), tiny_examples(5)
+    subnet = ehat.Subnet(24, [2, 1, 0], [0, 20, 40], [6] * 3, layers=[0, 2, 3])
+
+    def run(folder, graphs):
+        student = teacher.get_active_subnet(subnet)
+        student.body.match_layers(subnet, teacher.full_subnet)
+        assert student.body.teacher_layers == {0: 0, 1: 2, 3: 4}
+        settings = SETTINGS | {"max_steps": 2, "cuda_graphs": graphs, "distill_hidden_weight": 3}
+        settings |= {"learning_rate": 0.01, "warmup_steps": 0, "mixed_precision": "no"}
+        config = ehat.TrainingConfig(**settings, output_dir=tmp_path / folder)
+        return ehat.Trainer(student, config, data, data, space="full", teacher=teacher).train()
+
+    assert run("graphs", True)["tier"] == "replay" and card.replays > 0
+    with ek.use_backend("torch"):
+        run("eager", False)
+    assert_same_run(tmp_path / "graphs", tmp_path / "eager")
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("kind", ["llama", "qwen3"])
 def test_a_llama_distils_and_decodes_with_and_without_graphs(tmp_path, card, kind):  # noqa: F811
     start = save_llama(kind, tmp_path / "start", num_hidden_layers=2, vocab_size=50)[1]

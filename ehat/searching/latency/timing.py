@@ -4,6 +4,7 @@ import gc
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -44,7 +45,20 @@ def noise_doubts(whose: str, noise: float) -> list[str]:
     return [said] if noise > _MOST_NOISE else []
 
 
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """The garbage of building the models would be charged to one of them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 @torch.no_grad()
+@_without_collections()
 def time_workloads(
     workloads: Sequence[Workload], yardstick: Workload, repeats: int, on_gpu: bool
 ) -> list[Timing]:
@@ -52,7 +66,6 @@ def time_workloads(
     the machine's median speed."""
     warm_ups = [*dict.fromkeys([yardstick, *workloads])] * min(WARM_UPS, -(-repeats // _BURST))
     quickest = min(sum(_milliseconds(own, on_gpu)) for own in (yardstick, *warm_ups))
-    gc.collect()  # or the garbage of building the models would be charged to one of them
 
     if quickest < _LONG_MS or on_gpu:
         paces, turns = _in_bursts(workloads, yardstick, repeats, on_gpu)
