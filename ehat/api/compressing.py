@@ -30,8 +30,9 @@ from ..training.launch import uses_gpu
 from ..training.locations import anchored
 from ..training.run_files import stored_settings
 from ..types import Record
-from .compression import Compression, CompressResult, Origin
+from .compression import Compression
 from .compression_data import CompressionData
+from .compression_delivery import CompressResult, Origin
 from .data import TABLE_TASKS, earlier_split, held_out
 from .job import Job, Problems, read_job
 from .options import RunOptions

@@ -1,69 +1,35 @@
-"""Takes an opened model to one target, and writes what came of it."""
+"""Takes an opened model to one target, and sums up what came of it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from itertools import chain
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from ..compression.distilling import Distillation
 from ..compression.latency import LatencyModel, Measurement
 from ..compression.pacing import progress_of
 from ..compression.pipeline import Pipeline
 from ..compression.quality import Quality
-from ..compression.report import CurvePoint, write_report
+from ..compression.report import CurvePoint
 from ..compression.settings import Target
 from ..compression.shapes import Shapes
-from ..compression.size import SizeModel, served_bytes, tokenizer_bytes
+from ..compression.size import SizeModel, tokenizer_bytes
 from ..compression.stages import Stages, Student
 from ..compression.state import RUN, CompressionState
 from ..compression.summary import Row, Summary
 from ..errors import InputError, say
-from ..exporting.onnx_files import onnx_file_name
-from ..exporting.snippets import as_program, loading_call, onnx_loading_call
-from ..exporting.writer import export_subnet, loader_name
-from ..models.model_files import WEIGHTS_FILE
 from ..searching.latency.timing import rounded
 from ..spaces import Subnet
 from ..training.resuming import weights_fingerprint
 from ..types import Record
 from .compression_data import CompressionData, answer_of
-from .exporting import task_settings
+from .compression_delivery import CompressResult, Origin, deliver
 
 _LATER_EFFORT = 120  # seconds at most, of which the stages have their shares without training
 _CURVE_SIZES, _CURVE_SPAN = 6, 5  # the latter is its fastest over its slowest, at least
 _LOOSE_TIMING, _OVERSHOOT, _LATE = 0.03, 1.15, 1.1
-
-
-class CompressResult(NamedTuple):
-    path: Path  # of the export
-    subnet: Subnet
-    speedup: float  # as measured
-    latency_ms: float
-    metric: str
-    source_score: float
-    score: float
-    error: float  # the standard error of their difference
-    report: Path
-    loader: str
-    needs_remote_code: bool
-    summary: str
-    warnings: list[str]
-    size_mb: float
-    loading_call: str  # Python that loads the file that was timed
-
-
-class Origin(NamedTuple):
-    """Of the model that the user gave."""
-
-    name: str  # of its files, which for one in memory are a copy
-    card: str  # where its model card is
-    dtype: torch.dtype
-    has_learned: bool  # another task
 
 
 class Compression:
@@ -197,13 +163,16 @@ class Compression:
             fastest = min(slowest / _CURVE_SPAN, 0.8 * (limit or slowest))
             fastest = max(fastest, costs.of(unlimited.smallest(any_shape)))
             subnets = [*dict.fromkeys(map(ladder, np.geomspace(slowest, fastest, _CURVE_SIZES)))]
-            shares, curves[key] = self._latency.shares(subnets, stages.seconds("timing")), []
-            for (subnet, model, *_), share in zip(
-                stages.fits(subnets, "curve"), shares, strict=True
-            ):
-                quality = scorer(answer_of(model, quantised=False))
-                size = model.count_parameters()
-                point = CurvePoint(str(subnet), 1 / share, size, quality.result, quality.error)
+            timings, curves[key] = self._latency.time_once(subnets, stages.seconds("timing")), []
+            for fit, timing in zip(stages.fits(subnets, "curve"), timings, strict=True):
+                quality = scorer(answer_of(fit.model, quantised=False))
+                point = CurvePoint(
+                    shape=str(fit.subnet),
+                    speedup=1 / timing.share,
+                    parameters=fit.model.count_parameters(),
+                    score=quality.result,
+                    error=quality.error,
+                )
                 curves[key].append(point._asdict())
             self._state.keep(curves=curves)
         return [CurvePoint(**point) for point in curves[key]]
@@ -226,133 +195,77 @@ class Compression:
     def _deliver(
         self, student: Student, measured: Measurement, quality: Quality, curve: Sequence[CurvePoint]
     ) -> CompressResult:
-        run, target, origin, folder = self._data.run, self._target, self._origin, self._state.folder
         self._state.announce("Exporting")
-        rows = self._source_rows(quality, measured)
-        model, tokenizer = student.model.cpu(), run.tokenizer
-        if target.trim_vocabulary:
-            model, tokenizer = self._data.trimmed.applied_to(model), self._data.trimmed.tokenizer
-        file, is_remote, summaries = WEIGHTS_FILE, bool(model.plain_twin().files), []
-        if target.runtime == "onnx":
-            timed = "decoder" if model.auto_class == "CausalLM" else "model"
-            file = onnx_file_name(timed, quantised=bool(target.quantize))
-
-        def call(path: Path) -> str:
-            if target.runtime == "onnx":
-                return onnx_loading_call(path / file)
-            return loading_call(path, loader_name(model), is_remote, origin.dtype != torch.float32)
-
-        def add_card(draft: Path) -> None:
-            if (megabytes := served_bytes(draft, file) / 1e6) > (target.size_mb or math.inf):
-                raise InputError(f"the result takes {megabytes:.4g} MB; ask for a smaller size")
-            size = model.count_parameters()
-            row = Row(
-                "result", student.subnet, measured.latency_ms, size, megabytes, quality.result
-            )
-            summaries.append(summary := self._summary([*rows, row], student, measured, quality))
-            card = summary.card(
-                source=origin.card,
-                data=self._data.split.source.name,
-                library="sentence-transformers" if model.has_modules else "transformers",
-                snippet=as_program(call(Path(target.name))),
-                is_new_task=origin.has_learned,
-            )
-            (draft / "README.md").write_text(card, encoding="utf-8")
-
-        done = export_subnet(
-            model,
-            model.full_subnet,
-            folder / target.name,
-            task=run.task,
-            tokenizer=tokenizer,
-            settings=task_settings(run),
-            overwrite=True,
-            dtype=origin.dtype,
-            onnx=target.runtime == "onnx",
-            quantize=target.quantize,
-            finish=add_card,
+        summary = Summary(
+            rows=self._rows(student, measured, quality),
+            quality=quality,
+            weights=self._weights_of(student),
+            conditions=self._latency.profile.conditions,
+            notes=self._notes(),
+            warnings=[*quality.warnings, *self._warnings(student, measured)],
         )
         if student.run == RUN:
-            self._latency.save_for(student.model, measured.share)
-        (summary,) = summaries
-        report = write_report(
-            folder / f"search-{target.name}",
-            title=f"{Path(origin.card).name}, compressed to {target.name}",
-            summary=summary,
+            self._latency.save_for(student.model.full_subnet, measured)
+        return deliver(
+            student,
+            summary,
             curve=curve,
-            subnet=student.model.full_subnet if student.run else student.subnet,
-            snippet=as_program(call(done.path)),
-        )
-        return CompressResult(
-            path=done.path,
-            subnet=student.subnet,
-            speedup=summary.speedup,
-            latency_ms=measured.latency_ms,
-            metric=quality.metric,
-            source_score=quality.source,
-            score=quality.result,
-            error=quality.error,
-            report=report,
-            loader=done.loader,
-            needs_remote_code=done.needs_remote_code,
-            summary=summary.text(),
-            warnings=[*summary.warnings],
-            size_mb=summary.rows[-1].megabytes,
-            loading_call=call(done.path),
+            data=self._data,
+            origin=self._origin,
+            target=self._target,
+            folder=self._state.folder,
         )
 
-    def _source_rows(self, quality: Quality, measured: Measurement) -> list[Row]:
+    def _rows(self, student: Student, measured: Measurement, quality: Quality) -> list[Row]:
         """At the speed that the machine had for the result's timing."""
         full, source_ms = self._shapes.full, measured.latency_ms / measured.share
-        parameters, megabytes = self._source.count_parameters(), self._source_size(full) / 1e6
-        rows = [Row("source", full, source_ms, parameters, megabytes, quality.source)]
-        if quantize := self._target.quantize:
-            score = self._quality(self._pipeline.uncut, "testing").result
-            milliseconds, megabytes = self._latency.uncut.share * source_ms, self._size(full) / 1e6
-            rows.append(
-                Row(f"source in {quantize}", full, milliseconds, parameters, megabytes, score)
-            )
-        return rows
 
-    def _summary(
-        self, rows: Sequence[Row], student: Student, measured: Measurement, quality: Quality
-    ) -> Summary:
-        target, state, notes = self._target, self._state, []
-        warnings = [*(state.get("warnings") or ()), *self._data.warnings, *quality.warnings]
-        weights = "weights distilled from it" if student.is_trained else "weights fitted to it"
+        def row(name: str, subnet: Subnet, share: float, size: SizeModel, score: float) -> Row:
+            parameters = self._source.count_parameters(subnet)
+            return Row(name, subnet, share * source_ms, parameters, size(subnet) / 1e6, score)
+
+        rows = [row("source", full, 1, self._source_size, quality.source)]
+        if quantize := self._target.quantize:
+            share, score = self._latency.uncut.share, quality.result
+            if student.subnet != full:
+                score = self._quality(self._pipeline.uncut, "testing").result
+            rows.append(row(f"source in {quantize}", full, share, self._size, score))
+        return [*rows, row("result", student.subnet, measured.share, self._size, quality.result)]
+
+    def _best_step(self, student: Student) -> int | None:
+        """Of the target's own run, if the student is that run's."""
+        run = self._state.runs.get(self._target.name)
+        if run is None or run.folder != student.run:
+            return None
+        return progress_of(self._state.folder / run.folder).best_step
+
+    def _weights_of(self, student: Student) -> str:
         if student.subnet == self._shapes.full:
-            weights = "needed no cut"
-        own_run = state.runs.get(target.name)
-        is_own = own_run is not None and own_run.folder == student.run
-        if student.run and is_own:
-            best = progress_of(state.folder / student.run).best_step
-            weights = weights if best else "weights fitted to it, which training did not improve"
-            if (first := self._pipeline.distillation.resumed_at) is not None and best <= first:
-                warnings.append(
-                    "the further --minutes gained nothing, so the weights are as before"
-                )
-        ratio = (state.get("any_shape_ratios") or {}).get(target.name, 1)
-        if not target.any_shape and ratio < 1:
-            notes.append(
-                f"Before training, a shape from --any_shape had {ratio:.2f} times this one's "
-                f"divergence from the source."
-            )
+            return "needed no cut"
+        if self._best_step(student) == 0:
+            return "weights fitted to it, which training did not improve"
+        return "weights distilled from it" if student.is_trained else "weights fitted to it"
+
+    def _notes(self) -> list[str]:
+        ratio = (self._state.get("any_shape_ratios") or {}).get(self._target.name, 1)
+        if self._target.any_shape or ratio >= 1:
+            return []
+        return [
+            f"Before training, a shape from --any_shape had {ratio:.2f} times this one's "
+            f"divergence from the source."
+        ]
+
+    def _warnings(self, student: Student, measured: Measurement) -> Iterator[str]:
+        target, state, best_step = self._target, self._state, self._best_step(student)
+        yield from (*(state.get("warnings") or ()), *self._data.warnings)
+        resumed_at = self._pipeline.distillation.resumed_at
+        if resumed_at is not None and best_step is not None and best_step <= resumed_at:
+            yield "the further --minutes gained nothing, so the weights are as before"
         if measured.error > _LOOSE_TIMING:
-            warnings.append(
-                f"the speed-up is uncertain by {measured.error:.0%}; try a quiet machine"
-            )
-        is_by_choice = target.size_mb or weights == "needed no cut" or (student.run and not is_own)
-        if target.speedup and not is_by_choice and 1 / measured.share > _OVERSHOOT * target.speedup:
-            warnings.append("no shape was measured nearer to the target, so the result is faster")
+            yield f"the speed-up is uncertain by {measured.error:.0%}; try a quiet machine"
+        is_another_targets = student.run is not None and best_step is None
+        has_a_reason = target.size_mb or is_another_targets or student.subnet == self._shapes.full
+        if target.speedup and not has_a_reason and 1 / measured.share > _OVERSHOOT * target.speedup:
+            yield "no shape was measured nearer to the target, so the result is faster"
         if self._has_budget and state.spent > _LATE * 60 * state.minutes:
-            warnings.append(
-                "the budget was too short for this model; more --minutes train it further"
-            )
-        return Summary(
-            rows=rows,
-            quality=quality,
-            weights=weights,
-            conditions=self._latency.profile.conditions,
-            notes=notes,
-            warnings=warnings,
-        )
+            yield "the budget was too short for this model; more --minutes train it further"

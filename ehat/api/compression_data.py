@@ -32,7 +32,7 @@ from .scoring import predict
 from .sources import IN_MEMORY
 
 _BLOCK_TOKENS, _PROMPT_TOKENS = 512, 64  # of a causal LM: to learn from, and to be timed at
-_LEAST_ROWS, _LEAST_BLOCKS = 200, 4
+_LEAST_ROWS, _LEAST_BLOCKS = 100, 4
 _COLUMN_FLAGS = ("text_columns", "label_column", "label_columns")
 
 

@@ -31,12 +31,13 @@ _LEAST_ROUNDS, _MOST_ROUNDS, _FIRM = 2, 8, 0.01  # of a measurement, and its rel
 # A shape is settled once it uses between the first of these shares of its limit, and all of it.
 _SLACK, _AIM = 0.95, 0.98
 _LONGEST_STEP, _MOST_STEPS, _MOST_MEASURED = 1.25, 40, 5
-_LOAD_SECONDS = 0.5
+_LOAD_SECONDS, _COPIES = 0.5, 3
 
 
 class Measurement(NamedTuple):
     share: float
     latency_ms: float
+    spread_ms: float
     error: float  # the share's standard error, relative to it
 
 
@@ -68,11 +69,11 @@ class LatencyModel:
         timings, anchors = self.profile.timings, self._shapes.anchors()
         self.uncut = self.measure(self._shapes.full, seconds / len(anchors))
         self.source_ms = self.uncut.latency_ms / self.uncut.share
-        if any(anchor not in timings for anchor in anchors):
-            timings.clear()
-            shares = [self.uncut.share, *self.shares(anchors[1:], seconds)]
-            for anchor, share in zip(anchors, shares, strict=True):
-                timings[anchor] = Timing(round(share * self.source_ms, 4), 0.0)
+        timings.setdefault(anchors[0], Timing(self.uncut.latency_ms, self.uncut.spread_ms))
+        if missing := [anchor for anchor in anchors if anchor not in timings]:
+            timings |= zip(
+                missing, map(self._as_row, self.time_once(missing, seconds)), strict=True
+            )
             self.profile.save(self._model)
         latencies = np.array([timings[anchor].latency_ms for anchor in anchors])
         terms = np.array([*map(SublayerCosts.terms, anchors)], float)
@@ -87,14 +88,16 @@ class LatencyModel:
         if is_doubtful and (share := self.measure(smallest, seconds, limit).share) > limit:
             raise self._unreachable(share, any_shape)
 
-    def shares(self, subnets: Sequence[Subnet], seconds: float) -> list[float]:
-        """One timing of each."""
-        shares = list[float]()
+    def time_once(self, subnets: Sequence[Subnet], seconds: float) -> list[Measurement]:
+        found = list[Measurement]()
         for group in self.stopwatch.fitting_together(subnets):
             workloads = [*map(self.stopwatch.workload, bar("Building subnets", group))]
             source, *others = self._timed(workloads, seconds * len(group) / len(subnets))
-            shares += (timing.latency_ms / source.latency_ms for timing in others)
-        return shares
+            found += (
+                Measurement(x.latency_ms / source.latency_ms, x.latency_ms, x.spread_ms, math.nan)
+                for x in others
+            )
+        return found
 
     def measure(self, subnet: Subnet, seconds: float, limit: float | None = None) -> Measurement:
         """Times it again until its share is firm, or is clearly far from the `limit`."""
@@ -110,7 +113,17 @@ class LatencyModel:
             is_far = limit is not None and abs(math.log(share / limit)) > 1 - _SLACK + 4 * error
             if error <= _FIRM or is_far or len(rounds) == _MOST_ROUNDS:
                 source_ms = median(timings[0].latency_ms for timings in rounds)
-                return Measurement(share, share * source_ms, error)
+                return Measurement(share, share * source_ms, rounds[-1][-1].spread_ms, error)
+
+    def measure_anew(self, subnet: Subnet, seconds: float, limit: float) -> Measurement:
+        """Where a model's weights happen to lie can bias all of its timings. So a miss must stand
+        for the middle of several copies of both sides."""
+        found = [self.measure(subnet, seconds)]
+        while found[0].share > limit and len(found) < _COPIES:
+            self._workload.cache_clear()
+            del self._source
+            found.append(self.measure(subnet, seconds))
+        return sorted(found)[len(found) // 2]
 
     def settled(self, ladder: Ladder, limit: float, seconds: float) -> Subnet:
         """The ladder's largest shape that is measured to be within the limit. Steps are short, so
@@ -131,14 +144,20 @@ class LatencyModel:
             raise self._unreachable(min(measured.values()), any_shape=True)
         return max(within, key=self.costs.of)
 
-    def save_for(self, run_model: StackSupernet, share: float) -> None:
-        """As `ehat profile` would write it for that run, whose one shape is then the yardstick."""
-        profile, subnet = self.profile, run_model.full_subnet
-        scale = profile.timings[self._shapes.full].latency_ms / self.uncut.share
-        pace = profile.timings.setdefault(subnet, Timing(round(share * scale, 4), 0.0)).latency_ms
+    def save_for(self, subnet: Subnet, measured: Measurement) -> None:
+        """As `ehat profile` would write it for a run of that one shape, which is its yardstick."""
+        profile = self.profile
+        pace = profile.timings.setdefault(subnet, self._as_row(measured)).latency_ms
         profile.conditions |= subject_of(self._model, SearchSpace.of([subnet]))
         profile.timings = {key: x._replace(yardstick_ms=pace) for key, x in profile.timings.items()}
         profile.save(self._model)
+
+    def _as_row(self, measured: Measurement) -> Timing:
+        """At the speed that the machine had for the profile's uncut row."""
+        uncut = self.profile.timings[self._shapes.full]
+        scale = uncut.latency_ms * measured.share / self.uncut.share / measured.latency_ms
+        times = (round(scale * ms, 4) for ms in (measured.latency_ms, measured.spread_ms))
+        return Timing(*times)._replace(yardstick_ms=uncut.yardstick_ms)
 
     def _unreachable(self, least: float, any_shape: bool) -> InputError:
         return InputError(

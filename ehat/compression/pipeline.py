@@ -23,7 +23,7 @@ from .stages import Stages, Student
 from .state import TargetRun
 
 _FINALISTS, _FAR_BEHIND, _LEAST_TRIAL_SECONDS = 3, 1.5, 10.0
-TOLERANCE, _NARROWINGS = 0.02, 3  # of the last timing, and the tries to come within it
+_TOLERANCE, _NARROWINGS = 0.02, 3  # of the last timing, and the tries to come within it
 _TRIED_SPEEDS, _GAIN_OF_TRAINING = 15, 1.4  # for a limit on the drop
 
 
@@ -85,9 +85,10 @@ class Pipeline:
     def confirmed(self, student: Student, limit: float | None) -> tuple[Student, Measurement]:
         """With a new timing. A student that now misses the limit is cut further."""
         seconds = 2 * self.stages.seconds("settling")
+        allowed = (1 + _TOLERANCE) * (limit or math.inf)
         for _ in range(_NARROWINGS):
-            measured = self.latency.measure(student.subnet, seconds)
-            if limit is None or measured.share <= (1 + TOLERANCE) * limit:
+            measured = self.latency.measure_anew(student.subnet, seconds, allowed)
+            if measured.share <= allowed:
                 return student, measured
             student = self._narrowed(student, limit)
         raise InputError(

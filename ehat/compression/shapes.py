@@ -108,12 +108,14 @@ class Shapes:
         self, costs: SublayerCosts, order: Sequence[int], heads: int, most_neurons: int = 0
     ) -> Ladder:
         """The `order`'s layers, with the widest FFN that fits. Where none does, the last go."""
-        most = most_neurons or self._ffn_sizes[-1]
+        sizes = self._ordinary_ffn_sizes
+        if most_neurons and len(sizes) > 1:  # a slight miss must not cost a whole layer
+            least = min(sizes[0], most_neurons / 2)
+            sizes = [size for size in self._ffn_sizes if least <= size <= most_neurons]
         subnets = [
             self.uniform(order[:depth], heads, size)
             for depth in range(len(order), min(self.depths[0], len(order)) - 1, -1)
-            for size in reversed(self._ordinary_ffn_sizes)
-            if size <= most
+            for size in reversed(sizes)
         ]
 
         def ladder(budget: float) -> Subnet:

@@ -37,7 +37,7 @@ _STAGES = {
     "timing": _Stage(0.025),
     "settling": _Stage(0.005),
     "surveying": _Stage(0.02, 1, 50_000),
-    "ordering": _Stage(0.2, 4, 16_000),
+    "ordering": _Stage(0.25, 6, 16_000),
     "layers": _Stage(0.03, 0.8, 4000),
     "finalists": _Stage(0.04, 1.5, 8000),
     "racing": _Stage(0.06),

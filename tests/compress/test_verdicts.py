@@ -14,6 +14,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 import ehat
 from ehat.compression import distilling
+from ehat.compression.latency import LatencyModel
 from ehat.compression.pipeline import Pipeline
 from ehat.files import write_records
 from ehat.training.updates import Updates
@@ -87,7 +88,8 @@ def test_one_disturbed_shape_does_not_cost_the_model(clock, monkeypatch):
     assert slowed and 2 <= done.speedup < 2.25
 
 
-def test_a_result_that_misses_its_last_timing_is_cut_further(clock, monkeypatch):
+@pytest.mark.parametrize("any_shape", [False, True])
+def test_a_result_that_misses_its_last_timing_is_cut_further(any_shape, clock, monkeypatch):
     save_source()
     latency, train = clock.latency, distilling.Distillation.train
 
@@ -98,8 +100,25 @@ def test_a_result_that_misses_its_last_timing_is_cut_further(clock, monkeypatch)
         return train(*args)
 
     monkeypatch.setattr(distilling.Distillation, "train", slowing)
+    done = compress(any_shape=any_shape, speedup=1.5)
+    assert 1.5 <= done.speedup < 1.7 and "distilled" in done.summary
+
+
+def test_one_slow_copy_in_the_last_timing_cuts_nothing(clock, monkeypatch):
+    save_source()
+    measure, train, calls = LatencyModel.measure, distilling.Distillation.train, []
+
+    def slow_at_first(*args):
+        calls.append(measured := measure(*args))
+        return measured._replace(share=1.2 * measured.share) if len(calls) == 1 else measured
+
+    def training(*args):
+        monkeypatch.setattr(LatencyModel, "measure", slow_at_first)
+        return train(*args)
+
+    monkeypatch.setattr(distilling.Distillation, "train", training)
     done = compress(any_shape=True)
-    assert 2 <= done.speedup < 2.25 and "distilled" in done.summary
+    assert len(calls) == 3 and done.speedup == pytest.approx(1 / calls[0].share)
 
 
 def test_more_minutes_train_further_and_each_target_has_its_own_run():
