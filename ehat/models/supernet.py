@@ -139,10 +139,13 @@ class Supernet(PreTrainedModel):
             return twin.holding(self)
         return twin.kind.from_pretrained(export, return_dict=True, dtype=self.dtype)
 
-    def round_to(self, dtype: torch.dtype) -> None:
-        """Gives the weights the values that they would have if they were stored in that type."""
+    def round_to(self, dtype: torch.dtype) -> bool:
+        """Gives the weights the values that storing them in that type would. Says if any moved."""
+        has_moved = False
         for parameter in self.parameters():
-            parameter.data = parameter.data.to(dtype).to(parameter.dtype)
+            if not (rounded := parameter.data.to(dtype).to(parameter.dtype)).equal(parameter):
+                parameter.data, has_moved = rounded, True
+        return has_moved
 
     def importance_loss(self, batch: Batch) -> Tensor:
         """What a head or a neuron must change to count as important."""

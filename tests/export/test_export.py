@@ -148,13 +148,13 @@ def test_labels_come_along_and_nothing_is_replaced_unasked(ehat_says, tmp_path):
 
 def test_an_export_that_differs_is_not_written(ehat_says, tmp_path, monkeypatch):
     saved(tmp_path / "model", "bert", "classes")
-    extract = ehat.SupernetForSequenceClassification.get_active_subnet
+    extract = ehat.SupernetForSequenceClassification.extract
 
-    def losing_a_norm(self, subnet):
-        small = extract(self, subnet)
+    def losing_a_norm(self, subnet, shares_words):
+        small = extract(self, subnet, shares_words)
         small.bert.embeddings["LayerNorm"].weight.data.fill_(1)
         return small
 
-    monkeypatch.setattr(ehat.SupernetForSequenceClassification, "get_active_subnet", losing_a_norm)
+    monkeypatch.setattr(ehat.SupernetForSequenceClassification, "extract", losing_a_norm)
     said = ehat_says(f"export {tmp_path}/model --task mrpc --output_dir {tmp_path}/out", 2)
     assert "differ from the supernet's" in said and not any(tmp_path.glob("out/*"))

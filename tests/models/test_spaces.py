@@ -26,7 +26,7 @@ def test_a_subnet_is_a_value_with_one_spelling():
         ((24, [], []), "num_heads must have 1 to 1024 entries, not 0"),
         ((24, 2, [8]), "num_heads must be a list, not 2"),
         ((24.0, [2], [8]), "hidden_size takes whole numbers, not 24.0"),
-        ((24, [2], [0]), "ffn_sizes must be at least 1, not 0"),
+        ((24, [2], [-1]), "ffn_sizes must be at least 0, not -1"),
         ((24, [2, 2], [8, 8], None, [1, 1]), "layers must increase"),
     ],
 )

@@ -8,7 +8,7 @@ size in MB.
 """
 
 import json
-import resource
+import os
 import subprocess
 import sys
 import time
@@ -36,12 +36,15 @@ def compress(job: Job, data: Path, folder: Path, flags: list[str]) -> dict[str, 
     (file := folder.with_suffix(".txt")).write_text("\n".join(job.texts(data)), encoding="utf-8")
     command = [sys.executable, "-m", "ehat", "compress", job.model, "--data", str(file), *flags]
     start = time.perf_counter()
-    subprocess.run([*command, "--output_dir", str(folder), "--overwrite"], check=True)
+    child = subprocess.Popen([*command, "--output_dir", str(folder), "--overwrite"])
+    _, status, usage = os.wait4(child.pid, 0)
+    if status:
+        raise SystemExit(f"ehat compress failed for {folder}")
     (search,) = folder.glob("search-*")
     results = read_own(search / "results.json")
     return {
         "minutes": (time.perf_counter() - start) / 60,
-        "peak_gb": resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1e6,
+        "peak_gb": usage.ru_maxrss / 1e6,
         "export": str(folder / search.name.removeprefix("search-")),
         "megabytes": results["rows"][-1]["megabytes"],
         "shape": results["rows"][-1]["subnet"],
