@@ -1,6 +1,7 @@
 """Reads settings files, and writes files so that a crash leaves no half of one."""
 
 import csv
+import hashlib
 import json
 import os
 import re
@@ -141,6 +142,11 @@ def replacing(path: PathLike) -> Iterator[Path]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def flush_to_disk(path: Path) -> None:

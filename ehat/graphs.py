@@ -1,6 +1,5 @@
 """Records functions as CUDA graphs."""
 
-import gc
 import threading
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,6 +9,8 @@ from functools import cache
 import torch
 
 import ehat_kernels as ek
+
+from .process import without_collecting
 
 Work = Callable[[], None]
 
@@ -44,7 +45,8 @@ class Recorder:
         buffers. If they cannot be captured, warns and returns None."""
         graph = torch.cuda.CUDAGraph()
         try:
-            with self._on_side_stream(), _without_collecting(), _own_cublas_workspace():
+            # Destroying somebody's old graph in the middle would abort the capture.
+            with self._on_side_stream(), without_collecting(), _own_cublas_workspace():
                 torch.cuda.empty_cache()  # or what the warm-up freed would be lost to the pool
                 # Under the default mode, calls from NCCL's watchdog thread would abort the capture.
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -105,18 +107,6 @@ def _own_cublas_workspace() -> Iterator[None]:
         yield
     finally:
         torch._C._cuda_clearCublasWorkspaces()
-
-
-@contextmanager
-def _without_collecting() -> Iterator[None]:
-    """Destroying somebody's old graph in the middle would abort the capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def has_graphs(device: torch.device) -> bool:

@@ -1,6 +1,5 @@
 """One call from a user's model to a faster one."""
 
-import hashlib
 import os
 import time
 from dataclasses import asdict
@@ -16,7 +15,7 @@ from ..compression.settings import Target
 from ..compression.state import LEARNED, CompressionState, check_is_free
 from ..errors import say
 from ..exporting.onnx_files import check_installed
-from ..files import PathLike
+from ..files import PathLike, sha256_of
 from ..folders import claimed, finish_writing
 from ..models.loading import find_weights, stored_dtype
 from ..models.model_files import is_hashed, replaceable_model
@@ -153,7 +152,7 @@ def _compress(
     state.check_same(
         model=Path(origin.name).resolve().name,
         task=repr(sorted(item for item in job.flags.items() if item[0] != "cpu")),
-        validation_file=test and _hash_of(test[0]),
+        validation_file=test and sha256_of(test[0])[:16],
     )
     split, cpu = _split(job, file, state, seed, has_test=test is not None), bool(flags.get("cpu"))
     config = _TRAINING | {"seed": seed, "cpu": cpu}
@@ -173,11 +172,6 @@ def _has_bf16(cpu: bool) -> bool:
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
-def _hash_of(file: Path) -> str:
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()[:16]
-
-
 def _split(job: Job, file: Path, state: CompressionState, seed: int, has_test: bool) -> Split:
     """A folder keeps the parts that its work began with."""
     # A tagger's plain texts are split like any others.
@@ -193,7 +187,7 @@ def _split(job: Job, file: Path, state: CompressionState, seed: int, has_test: b
         }
         if not (split := earlier_split(kind, options, file, stored)) or seeds - {seed, None}:
             raise state.differs_in("split")
-    state.check_same(data=_hash_of(file), seed=seed)
+    state.check_same(data=sha256_of(file)[:16], seed=seed)
     split = split or held_out(
         kind,
         options,

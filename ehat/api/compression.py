@@ -72,7 +72,6 @@ class Compression:
         say(f"The source takes {rounded(latency.source_ms)} ms.")
         limit, is_met_uncut = self._limit()
         self._stages.order()
-        self._data.scorer("testing", self._stages.tokens("testing"))
         curve, pipeline = self._curve(limit), self._pipeline
         if target.max_drop is not None:
             student, quality = self._fastest_within(target.max_drop)
@@ -153,7 +152,10 @@ class Compression:
     def _curve(self, limit: float | None) -> list[CurvePoint]:
         """Quick fits of other sizes, which later targets of the same kind share."""
         stages, target, costs = self._stages, self._target, self._latency.costs
-        scorer, any_shape = self._data.scorer("testing", 0), bool(target.any_shape)
+        scorer, any_shape = (
+            self._data.scorer("testing", stages.tokens("testing")),
+            bool(target.any_shape),
+        )
         key = " ".join([*target.serving, f"any_shape={any_shape}", scorer.fingerprint])
         if key not in (curves := self._state.get("curves") or {}):
             self._state.announce("Fitting and timing other sizes, for the report")

@@ -121,14 +121,12 @@ class Run:
     def calibration_batches(self, count: int) -> list[Batch]:
         """Of so many sequences, drawn evenly from the files that were named, or else the run's.
         Those of the user's own need no labels."""
-        model, options = (
-            self.single_stack("calibration"),
-            replace(self.options, train_file=self.train_file),
-        )
-        task = load_task(self.task.name, options, self.task.max_length)
-        if self.train_file and task.name in OWN_FILE_TASKS and not model.predicts_words:
+        model = self.single_stack("calibration")
+        if self.train_file and self.task.name in OWN_FILE_TASKS and not model.predicts_words:
             corpora = [self.task.inputs(Path(file), self.tokenizer) for file in self.train_file]
         else:
+            options = replace(self.options, train_file=self.train_file)
+            task = load_task(self.task.name, options, self.task.max_length)
             corpora = [*task.train_data(self.tokenizer).values()]
         rng, total = random.Random(0), sum(map(len, corpora))
         drawn = (

@@ -16,6 +16,7 @@ import torch
 from ..bars import bar
 from ..errors import InputError, say
 from ..models.stack import StackSupernet
+from ..process import using_threads
 from ..searching.latency.predictor import fit_costs
 from ..searching.latency.profile_csv import Profile, read_profile, subject_of
 from ..searching.latency.stopwatch import Stopwatch
@@ -199,8 +200,5 @@ def on_idle_cores() -> Iterator[None]:
         threads = min(max(round(len(usable) - sum(usable) / 100), 1), before)
     if threads < before:
         say(f"Other processes are busy, so eHAT uses {threads} of its {before} threads.")
-    torch.set_num_threads(threads)
-    try:
+    with using_threads(threads):
         yield
-    finally:
-        torch.set_num_threads(before)

@@ -124,7 +124,8 @@ class Pipeline:
         budget = min(budget, costs.of(stages.shapes.full))
         propose = stages.free_ladders if self._any_shape else stages.ordinary_ladders
         ladders = propose(costs, budget)
-        rivals = [] if self._any_shape else [stages.free_ladder(costs)]
+        full = stages.shapes.full
+        rivals = [] if self._any_shape else [stages.ladder_below(costs, full, any_shape=True)]
         fits = stages.fits([ladder(budget) for ladder in (*ladders, *rivals)], "finalists")
         divergences = [max(stages.divergence(fit.model), 1e-12) for fit in fits]
         least = min(divergences[: len(ladders)])

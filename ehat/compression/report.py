@@ -39,11 +39,14 @@ def write_report(
         "fitness": metric,
         "profile": dict(summary.conditions),
         "warnings": [*summary.warnings],
-        "winner": {"scores": {metric: result.score}, "subnet": subnet.to_dict()},
+        "winner": {
+            "scores": {metric: result.score},
+            "subnet": subnet.to_dict(),
+            "parameters": result.parameters,
+        },
         "rows": [row._asdict() | {"subnet": row.subnet.to_dict()} for row in summary.rows],
         "curve": [point._asdict() for point in curve],
     }
-    results["winner"] |= {"parameters": result.parameters}  # type: ignore[operator]
     with staged(folder, _earlier_files) as draft:
         write_json(draft / journal.SETTINGS_FILE, {"fitness": metric, "finished": True})
         write_json(draft / "results.json", results)

@@ -109,9 +109,6 @@ class Stages:
         )
         order_by_scores(self.source, ordering.scores, None).apply(self.source)
 
-    def free_ladder(self, costs: SublayerCosts) -> Ladder:
-        return self.shapes.free(costs, self._ordering.losses, self.shapes.full)
-
     def free_ladders(self, costs: SublayerCosts, budget: float) -> list[Ladder]:
         """The curvature misjudges deep cuts, since their errors do not simply add up. So some
         ladders gather the cuts in fewer sublayers, and some keep the layers that trials chose."""

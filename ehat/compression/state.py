@@ -50,7 +50,7 @@ class CompressionState:
     """Time that a kill has cost is not counted, since its work is lost too."""
 
     def __init__(self, folder: Path, minutes: float, started: float, overwrite: bool) -> None:
-        self.folder, self.minutes, self.overwrite = folder, minutes, overwrite
+        self.folder, self.minutes = folder, minutes
         self._file, self._replaced = folder / STATE_FILE, folder / REPLACED
         if overwrite or _read(self._file, minutes).get("is_clearing"):
             self._set_aside()

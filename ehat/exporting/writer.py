@@ -53,7 +53,7 @@ def export_subnet(
     small = supernet.extract(subnet, shares_words=not supernet.has_source)
     plain, past = small.plain_twin(), caches_of(small).past
     compare = partial(largest_difference, supernet, subnet, past)
-    if dtype != small.dtype and small.round_to(dtype):
+    if small.round_to(dtype):
         compare = partial(largest_difference, small, small.full_subnet, past)
     with staged(folder, partial(replaceable_model, overwrite=overwrite)) as draft:
         small.save_export(draft, dtype)

@@ -145,7 +145,6 @@ class Family:
         if self.ffn_size:
             setattr(config, self.ffn_size, stock_ffn_size)
         uniform = len(set(subnet.num_heads)) == 1 and set(subnet.ffn_sizes) == {stock_ffn_size}
-        uniform &= not subnet.skips_sublayers
         heads, groups = subnet.num_heads[0], set(subnet.group_sizes())
         if self.has_groups:  # only Llama's config insists that the heads divide the hidden size
             fits = len(groups) == 1 and not (

@@ -1,11 +1,10 @@
 """Which files of a model's folder eHAT has written."""
 
-import hashlib
 import re
 from pathlib import Path
 
 from ..errors import InputError
-from ..files import read_own, write_json
+from ..files import read_own, sha256_of, write_json
 from ..folders import check_not_in_the_way, inside, names_in
 from ..types import RecordLike
 
@@ -65,7 +64,7 @@ def save_settings(folder: Path, settings: RecordLike) -> None:
 def save_export_settings(folder: Path, settings: RecordLike) -> None:
     """With each file's hash, since users go on to edit or fine-tune an export where it lies."""
     save_settings(
-        folder, {**settings, _HASHES: {x: _hash_of(folder / x) for x in names_in(folder)}}
+        folder, {**settings, _HASHES: {x: sha256_of(folder / x) for x in names_in(folder)}}
     )
 
 
@@ -81,15 +80,10 @@ def replaceable_model(folder: Path, overwrite: bool) -> list[str]:
     if not overwrite:
         raise InputError(f"{folder} already holds a model; pass --overwrite to replace it")
     for name, written in read_own(folder / SETTINGS_FILE).get(_HASHES, {}).items():
-        if (file := inside(folder, name)).is_file() and _hash_of(file) != written:
+        if (file := inside(folder, name)).is_file() and sha256_of(file) != written:
             raise InputError(
                 f"{file} has changed since eHAT wrote it, so eHAT leaves {folder} alone; move or "
                 f"delete that folder, or choose another --output_dir"
             )
     names = [str(file.relative_to(folder)) for file in files_of_checkpoint(folder)]
     return names + (module_files(folder) if holds_an_embedder(folder) else [])
-
-
-def _hash_of(file: Path) -> str:
-    with file.open("rb") as opened:
-        return hashlib.file_digest(opened, "sha256").hexdigest()

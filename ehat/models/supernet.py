@@ -141,6 +141,8 @@ class Supernet(PreTrainedModel):
 
     def round_to(self, dtype: torch.dtype) -> bool:
         """Gives the weights the values that storing them in that type would. Says if any moved."""
+        if dtype == self.dtype:
+            return False
         has_moved = False
         for parameter in self.parameters():
             if not (rounded := parameter.data.to(dtype).to(parameter.dtype)).equal(parameter):

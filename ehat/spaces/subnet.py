@@ -108,10 +108,6 @@ class Subnet(Architecture):
         }
 
     @property
-    def skips_sublayers(self) -> bool:
-        return 0 in (*self.num_heads, *self.ffn_sizes)
-
-    @property
     def bulk(self) -> int:
         pairs = zip(self.layer_shapes(), self.group_sizes(), strict=True)
         widths = (s.attention_width + s.attention_width // n + s.ffn_size for s, n in pairs)

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import InputError
-from ..files import replacing, writing
+from ..files import replacing
 from ..types import Record
 from . import squad_files
 from .columns import TABLE_SUFFIXES
@@ -97,7 +97,7 @@ def split_file(
     folder, names = home / f"split-{digest.hexdigest()[:8]}", ["training", *held_out]
     files = {name: folder / name / path.name for name in names}
     if not all(file.exists() for file in files.values()):
-        with writing(folder), ExitStack() as stack:
+        with ExitStack() as stack:
             for one in files.values():
                 one.parent.mkdir(parents=True, exist_ok=True)
             drafts = [stack.enter_context(replacing(file)) for file in files.values()]
@@ -203,7 +203,8 @@ def _repeats_of_held_out_lines(path: Path, parts: dict[int, int]) -> list[int]:
     homes = dict[str, int]()
     for _, part, line in long_lines():
         if part:
-            homes[_essence(line)] = max(homes.get(_essence(line), 0), part)
+            essence = _essence(line)
+            homes[essence] = max(homes.get(essence, 0), part)
     return [number for number, part, line in long_lines() if homes.get(_essence(line), 0) > part]
 
 

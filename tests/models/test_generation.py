@@ -209,7 +209,7 @@ def test_decoding_goes_on_after_a_failed_capture(monkeypatch):
 
     model = tiny_gpt(eos_token_id=None).to(DEVICE)
     with gpu() as card, pytest.warns(UserWarning, match="without CUDA graphs") as said:
-        monkeypatch.setattr("ehat.graphs._without_collecting", capture_end)
+        monkeypatch.setattr("ehat.graphs.without_collecting", capture_end)
         for _ in range(2):
             assert_generates_rightly(model, PROMPTS, subnet=GPT_SUBNETS[1], max_new_tokens=4)
     assert len(said) == card.captures == 1

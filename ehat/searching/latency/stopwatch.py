@@ -1,7 +1,6 @@
 """Times subnets as they would be deployed: extracted, and in the chosen runtime."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cache
 from importlib.metadata import version
@@ -20,6 +19,7 @@ from ...models.decoding.generation import Generating
 from ...models.hat_config import EOS
 from ...models.heads.translation import SupernetForTranslation
 from ...models.supernet import Supernet
+from ...process import using_threads
 from ...spaces import Architecture
 from ...tasks.examples import in_runs
 from ...types import Batch
@@ -74,7 +74,7 @@ class Stopwatch:
 
     def groups(self, subnets: Sequence[Architecture]) -> Iterator[dict[Architecture, Timing]]:
         for group in self.fitting_together(subnets):
-            with _threads(self.settings.threads):
+            with using_threads(self.settings.threads):
                 workloads = [*map(self.workload, bar("Building subnets", group))]
                 timings = time_workloads(workloads, self._yardstick(), self._repeats, self.on_gpu)
                 del workloads
@@ -147,13 +147,3 @@ def _describe(device: torch.device) -> str:
     caches = "/".join(str(cpu.get(f"{level}_cache_size", 0) // 1024) for level in ("l1d", "l2"))
     name = cpu.get("cpu_name") or cpu["architecture"]
     return f"{name}, {torch.backends.cpu.get_cpu_capability()}, L1/L2 {caches} KiB"
-
-
-@contextmanager
-def _threads(count: int | None) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count or before)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -1,10 +1,8 @@
 """Times several workloads so that drift hits them alike."""
 
-import gc
 import random
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ from scipy.ndimage import median_filter
 from scipy.stats import iqr
 
 from ...bars import bar
+from ...process import without_collecting
 
 Workload = Callable[[], Iterator[object]]
 """One call of a model. It yields at its end. If it decodes, it first yields after its encoder,
@@ -45,20 +44,8 @@ def noise_doubts(whose: str, noise: float) -> list[str]:
     return [said] if noise > _MOST_NOISE else []
 
 
-@contextmanager
-def _without_collections() -> Iterator[None]:
-    """The garbage of building the models would be charged to one of them."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
 @torch.no_grad()
-@_without_collections()
+@without_collecting()  # the garbage of building the models would be charged to one of them
 def time_workloads(
     workloads: Sequence[Workload], yardstick: Workload, repeats: int, on_gpu: bool
 ) -> list[Timing]:
