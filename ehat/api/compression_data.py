@@ -23,7 +23,7 @@ from ..tasks.examples import Dataset
 from ..tasks.noise import score_doubts
 from ..tasks.splitting import Split
 from ..tasks.task import DevSet
-from ..tasks.text_files import json_objects, read_lines
+from ..tasks.text_files import read_lines
 from ..training.locations import anchored
 from ..types import Batch, Record, Tokenizer
 from .job import Job
@@ -178,22 +178,16 @@ class CompressionData:
         """A classifier's answers stand in for labels. Other heads need the user's own."""
         if self.run.task.name not in ("text", "multilabel"):
             return {"validation_file": None}
+        if file.suffix.lower() == ".txt":  # where the other parts' lines are blank
+            lines = filter(None, read_lines(file))
+            write_records(file := file.with_suffix(".jsonl"), ({"text": x} for x in lines))
+        rows = [dict(row) for row in predict(self.run, file)]
+        texts = [key for key in ("text", "text_pair") if key in rows[0]]
+        label = next(key for key in ("value", "label", "labels") if key in rows[0])
         labelled = file.with_name("labelled-by-the-source.jsonl")
-        if not labelled.exists():
-            if file.suffix.lower() == ".txt":  # where the other parts' lines are blank
-                lines = filter(None, read_lines(file))
-                write_records(file := file.with_suffix(".jsonl"), ({"text": x} for x in lines))
-            rows = (dict(row) for row in predict(self.run, file))
-            write_records(labelled, ({x: row[x] for x in _answered_keys(row)} for row in rows))
-        *texts, label = _answered_keys(next(json_objects(labelled))[1])
+        write_records(labelled, ({key: row[key] for key in (*texts, label)} for row in rows))
         columns = {"text_columns": texts, "label_column": label, "label_columns": ()}
         return {"validation_file": str(labelled), **columns}
-
-
-def _answered_keys(prediction: Record) -> list[str]:
-    """Those of its texts, and then that of its answer."""
-    texts = [key for key in ("text", "text_pair") if key in prediction]
-    return [*texts, next(key for key in ("value", "label", "labels") if key in prediction)]
 
 
 def answer_of(model: StackSupernet, quantised: bool) -> Answer:

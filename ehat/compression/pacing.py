@@ -101,7 +101,8 @@ class _PacedPlan(Plan):
             more = int(left * (step - first) / (now - start))
             self.steps = min(step + max(more, 1), self._scheduled)
         between = max((self._done + left) / _VALIDATIONS, _LEAST_SECONDS_BETWEEN)
-        if now - self._paused >= min(between, _SECONDS_BETWEEN_SAVES) and left > between / 2:
+        between = min(between, _SECONDS_BETWEEN_SAVES)
+        if now - self._paused >= between and left > between / 2:
             self._paused, self._pause_at = now, step + 1
         return [phase.draws(step)] if phase.draws else super().batches(step)
 

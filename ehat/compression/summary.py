@@ -62,7 +62,7 @@ class Summary:
             f"{self.rows[-1].subnet}, and {self.weights}.",
             f"Its {quality.metric} differs by {quality.result - quality.source:+.4f}, with a "
             f"standard error of {quality.error:.4f}, on {quality.examples:,} examples that "
-            f"neither training nor the choice of shape saw.",
+            f"training did not see.",
             *quality.notes,
             f"Latency is for a batch of {how['batch_size']} with {how['length']} tokens{steps}, in "
             f"{how['runtime']} with {threads}, on {how['device']}.",

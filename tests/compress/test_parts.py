@@ -180,6 +180,17 @@ def test_training_ends_on_time_when_the_machine_slows_down(monkeypatch):
     assert max(rates) > 0.95 * ehat.TrainingConfig.learning_rate > 10 * rates[-1]
 
 
+def test_a_long_run_saves_often_to_its_very_end(monkeypatch):
+    times = []
+
+    def loss(now):
+        times.append(now)
+        return 1 / (1 + now)
+
+    paced(monkeypatch, 6000, itertools.repeat(60), loss)
+    assert max(np.diff(times)) <= 180  # two minutes, and the update in hand
+
+
 @pytest.mark.parametrize(("gains_until", "end"), [(200, 1000), (math.inf, 3000)])
 def test_training_stops_once_more_time_gains_nothing(gains_until, end, monkeypatch):
     def loss(now):

@@ -70,6 +70,20 @@ def test_overwriting_keeps_the_old_work_until_there_is_a_new_result(monkeypatch)
     assert compress(speedup=3).speedup >= 3 and not Path("small/replaced-compression").exists()
 
 
+def test_a_new_source_labels_the_validation_rows_anew():
+    source, _ = save_source()
+    for favourite in 0, 1:
+        source.classifier.bias.copy_(99 * torch.eye(2)[favourite])
+        source.save_pretrained("model")
+        compress(overwrite=True)
+        assert ehat.evaluate("small/run")[0].scores["accuracy"] == 1
+
+
+def test_a_test_that_had_a_say_in_the_shape_is_not_called_unseen_by_it():
+    save_source()
+    assert "choice of shape" not in compress(max_drop=1).summary
+
+
 def test_one_disturbed_shape_does_not_cost_the_model(clock, monkeypatch):
     """The first shape to be tried seems eight times as slow as it is, however often it is timed."""
     save_source()
