@@ -28,7 +28,7 @@ from .transfer_set import MOST_PASSES, PASSES_AS_IS, TransferSampler
 
 _UPDATES, _LEAST_TOKENS, _MOST_TOKENS = 2500, 512, 8192  # that are aimed at, and of each
 _STUDENT_PASSES = 3.3  # that its part of an update costs
-_HIDDEN_WEIGHT = 3.0
+_HIDDEN_WEIGHT = 10.0  # at 3, a classifier's noisy outputs undid a part of its fit
 _FULL_RATE_UPDATES = 1000  # fewer cannot mend what such a rate does to a good fit
 
 
