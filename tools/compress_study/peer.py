@@ -2,16 +2,20 @@
 
 The layers are the best of the usual patterns on held-out texts. Batches are of like lengths, the
 teacher's outputs are kept for later epochs, the word table is frozen, and dropout is off. An
-encoder also matches the teacher's hidden states, if a trial shows that to help.
+encoder also matches the teacher's hidden states, if a trial shows that to help. Where no number of
+layers has the speed, the next larger one loses its least active FFN neurons too.
 """
 
 import copy
+import math
 import random
 import time
 from collections.abc import Iterator
+from contextlib import ExitStack
 from itertools import count, pairwise
 from pathlib import Path
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
@@ -23,22 +27,73 @@ from .timing import speedups
 
 _RATES = {"AutoModel": 2e-4, "AutoModelForCausalLM": 3e-4}  # and else 7e-5, as eHAT's are about
 _BATCH_TOKENS, _HELD_OUT, _WARM_UP, _TEMPERATURE = 512, 4, 0.06, 4
-_HIDDEN_WEIGHT = 3.0
+_HIDDEN_WEIGHTS = 3.0, 10.0
+_SAME_SPEED, _FFN_STEP, _SURVEYED_BATCHES = 0.03, 32, 4
 _TRIAL_SHARE = 0.025  # of the budget, for which each pattern of an encoder is trained
 
 Batch = dict[str, Tensor]
 
 
-def keeping(source: nn.Module, layers: list[int]) -> nn.Module:
+def _stack(model: nn.Module) -> tuple[str, nn.ModuleList]:
+    return next(own for own in model.named_modules() if isinstance(own[1], nn.ModuleList))
+
+
+def _linears(layer: nn.Module) -> list[nn.Linear]:
+    return [module for module in layer.modules() if isinstance(module, nn.Linear)]
+
+
+@torch.no_grad()
+def neuron_orders(source: nn.Module, batches: list[Batch]) -> Tensor:
+    """For each layer, its neurons by the size of what they add to the stream, the largest first."""
+    outputs = [_linears(layer)[-1] for layer in _stack(source)[1]]
+    squares = dict.fromkeys(outputs, torch.zeros(()))
+
+    def add(linear: nn.Linear, inputs: tuple[Tensor]) -> None:
+        squares[linear] = squares[linear] + inputs[0].square().sum((0, 1))
+
+    with ExitStack() as hooks:
+        for linear in outputs:
+            hooks.enter_context(linear.register_forward_pre_hook(add))
+        for batch in batches:
+            source(**batch)
+    sizes = torch.stack([squares[x] * x.weight.square().sum(0) for x in outputs])
+    return sizes.argsort(descending=True)
+
+
+def keeping(source: nn.Module, layers: list[int], neurons: Tensor) -> nn.Module:
+    """`neurons` has those to keep for each of the source's layers."""
     model = copy.deepcopy(source)
-    name, stack = next(own for own in model.named_modules() if isinstance(own[1], nn.ModuleList))
+    name, stack = _stack(model)
     model.set_submodule(name, stack := nn.ModuleList(stack[n] for n in layers))
-    model.config.num_hidden_layers = len(layers)
-    for number, layer in enumerate(stack):
+    ffn_key = "hidden_dim" if hasattr(model.config, "hidden_dim") else "intermediate_size"
+    ffn_size = getattr(model.config, ffn_key)
+    model.config.update({"num_hidden_layers": len(layers), ffn_key: neurons.size(1)})
+    for number, (layer, kept) in enumerate(zip(stack, neurons[layers], strict=True)):
         for module in (own for own in layer.modules() if hasattr(own, "layer_idx")):
             module.layer_idx = number
+        for parameter in layer.parameters():
+            if ffn_size in parameter.shape:
+                parameter.data = parameter.data.index_select(parameter.shape.index(ffn_size), kept)
     model.get_input_embeddings().requires_grad_(False)
     return model
+
+
+def shape_at(source: nn.Module, orders: Tensor, length: int, speedup: float) -> tuple[int, int]:
+    """The depth and the FFN size that are measured to have that speed."""
+    total, full = orders.shape
+
+    def shares(shapes: list[tuple[int, int]]) -> np.ndarray:
+        models = (keeping(source, [*range(depth)], orders[:, :size]) for depth, size in shapes)
+        return 1 / np.array(speedups([source, *models], length, 8)[1:])
+
+    depths = [math.ceil(total / speedup) - less for less in range(2 + total // 10)]
+    misses = dict(zip(depths, shares([(n, full) for n in depths]) * speedup - 1, strict=True))
+    nearest = min(depths, key=lambda n: abs(misses[n]))
+    if abs(misses[nearest]) <= _SAME_SPEED or misses[depths[0]] < 0:
+        return nearest, full
+    depth, sizes = min(n for n in depths if misses[n] > 0), [full // 2, full * 3 // 4, full]
+    slope, fixed = np.polyfit(sizes, shares([(depth, size) for size in sizes]), 1)
+    return depth, min(round((1 / speedup - fixed) / slope / _FFN_STEP) * _FFN_STEP, full)
 
 
 def patterns(total: int, depth: int) -> list[list[int]]:
@@ -79,6 +134,7 @@ class Teacher:
     def __init__(self, model: nn.Module, batches: list[Batch]) -> None:
         self._model, self.batches, self._kept = model, batches, {}
         self.matched: list[int] = []  # the teacher's hidden state for each of the student's layers
+        self.hidden_weight = 0.0
 
     def outputs(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor | None]:
         """With the states after all layers, if any are matched."""
@@ -108,7 +164,7 @@ class Teacher:
                         states[self.matched].half() if self.matched else None,
                     )
         (taught, wanted), (own, states) = self._kept[number], self.outputs(student, batch)
-        hidden = _HIDDEN_WEIGHT * F.mse_loss(states, wanted.float()) if self.matched else 0.0
+        hidden = self.hidden_weight * F.mse_loss(states, wanted.float()) if self.matched else 0.0
         if is_lm:
             with torch.no_grad():
                 taught = self._model.lm_head(taught)
@@ -159,27 +215,29 @@ def run(
     deadline = time.perf_counter() + 60 * minutes
     source = job.loader.from_pretrained(job.model, dtype=torch.float32).eval()
     total, is_lm = source.config.num_hidden_layers, source.can_generate()
-    depths = [round(total / speedup) - less for less in range(2 + total // 10)]
-    speeds = speedups([source, *(keeping(source, [*range(n)]) for n in depths)], length, 10)[1:]
-    _, depth = min((abs(x - speedup), n) for x, n in zip(speeds, depths, strict=True))
     teacher, rate = Teacher(source, batches_of(job, texts)), _RATES.get(job.loader.__name__, 7e-5)
+    orders = neuron_orders(source, teacher.batches[-_SURVEYED_BATCHES:])
+    depth, ffn_size = shape_at(source, orders, length, speedup)
+    neurons = orders[:, :ffn_size]
     held_out = _HELD_OUT * (1 if is_lm else 3)
     order, students = epochs(range(held_out, len(teacher.batches))), {}
     trial = None  # the batches that the first pattern has had time for
     for layers in [*patterns(total, depth), most_turning(source, teacher.batches[-1], depth)]:
-        students[tuple(layers)] = student = keeping(source, layers)
+        students[tuple(layers)] = student = keeping(source, layers, neurons)
         if not is_lm:  # whose head can read any layer, once it has been trained a little
             again = epochs(range(held_out, len(teacher.batches)))
             trial = distil(student, teacher, again, rate, 60 * minutes * _TRIAL_SHARE, trial)
     best = min(students, key=lambda own: teacher.held_out_loss(students[own], held_out))
     if not is_lm:
-        to_beat = teacher.held_out_loss(students[best], held_out)
+        rivals = {0.0: students[best]}
         teacher.match([*best])
-        again = epochs(range(held_out, len(teacher.batches)))
-        distil(rival := keeping(source, [*best]), teacher, again, rate, 0, trial)
-        if teacher.held_out_loss(rival, held_out) < to_beat:
-            students[best] = rival
-        else:
+        for weight in _HIDDEN_WEIGHTS:
+            rivals[weight], teacher.hidden_weight = keeping(source, [*best], neurons), weight
+            again = epochs(range(held_out, len(teacher.batches)))
+            distil(rivals[weight], teacher, again, rate, 0, trial)
+        weight = min(rivals, key=lambda x: teacher.held_out_loss(rivals[x], held_out))
+        students[best], teacher.hidden_weight = rivals[weight], weight
+        if not weight:
             teacher.match([])
     updates = distil(
         student := students[best], teacher, order, rate, deadline - time.perf_counter()
@@ -188,4 +246,5 @@ def run(
         SentenceTransformer(job.model).save(str(folder), create_model_card=False)
     student.save_pretrained(folder)
     transformers.AutoTokenizer.from_pretrained(job.model).save_pretrained(folder)
-    return {"shape": f"layers {[*best]}", "updates": updates, "states": bool(teacher.matched)}
+    shape = f"layers {[*best]}, FFN {ffn_size}"
+    return {"shape": shape, "updates": updates, "hidden_weight": teacher.hidden_weight}
