@@ -18,6 +18,7 @@ from ..exporting.onnx_files import in_onnx
 from ..files import write_records
 from ..models.stack import StackSupernet
 from ..pruning.vocabulary import TrimmedVocabulary, trim_vocabulary
+from ..tasks.collate import Collator
 from ..tasks.evaluation import joined, plain_forward
 from ..tasks.examples import Dataset
 from ..tasks.noise import score_doubts
@@ -69,7 +70,7 @@ class CompressionData:
         """By the training texts alone, so that the test shows what new ones suffer."""
         examples = self.examples["training"]
         texts = (examples[row]["input_ids"] for row in range(len(examples)))
-        return trim_vocabulary(self.run.tokenizer, self.source.config, texts)
+        return trim_vocabulary(self.run.tokenizer, self.source, texts)
 
     def rows_to_score(self, part: str, most_tokens: float) -> int:
         """All that have labels or are ranked, and else enough to mean something."""
@@ -100,11 +101,8 @@ class CompressionData:
         if target.trim_vocabulary:
             model, tokenizer = self.trimmed.applied_to(model), self.trimmed.tokenizer
             is_labelled = isinstance(scorer, LabelledScorer)
-            retokenised = (
-                self._read_dev(part, tokenizer).data
-                if is_labelled
-                else self._inputs(part, tokenizer)
-            )
+            data = self._read_dev(part, tokenizer).data if is_labelled else None
+            retokenised = data or self._inputs(part, tokenizer), Collator(model, tokenizer)
         answer = answer_of(model, quantised=bool(target.quantize))
         return scorer(answer, target.batch_size if target.quantize else None, retokenised)
 

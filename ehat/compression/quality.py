@@ -21,6 +21,9 @@ from .transfer_set import TransferSet
 Answer = Callable[[Batch], Tensor]
 """A model's logits or vectors, in any runtime."""
 
+Retokenised = tuple[Dataset, Collator]
+"""The same texts, for a model with a trimmed vocabulary."""
+
 _SWAPS, _FEW_EXAMPLES, _SHOWN_CLASSES = 30, 30, 6
 _BATCH_TOKENS = 512
 
@@ -49,19 +52,19 @@ class LabelledScorer:
     ) -> None:
         self._model, self._dev, self._collate = model, dev, collate
         self._size = max(_BATCH_TOKENS // len(dev.data[0]["input_ids"]), 1)
-        self._theirs, self._labels = self._outputs(source, dev.data, self._size)
+        self._theirs, self._labels = self._outputs(source, dev.data, collate, self._size)
         assert dev.metrics is not None
         self._metrics = dev.metrics
         self.source_scores = dev.metrics(self._theirs, self._labels)
         self.fingerprint = f"labelled, {fingerprint(dev.data, model)}"
 
     def __call__(
-        self, result: Answer, batch_size: int | None = None, retokenised: Dataset | None = None
+        self, result: Answer, batch_size: int | None = None, retokenised: Retokenised | None = None
     ) -> Quality:
         """The error is how far the difference varies when the two sides swap rows at random, which
         serves any metric. A few rows without a difference prove little, so it has a floor."""
-        data, theirs = retokenised or self._dev.data, self._theirs
-        ours, _ = self._outputs(result, data, batch_size or self._size)
+        (data, collate), theirs = retokenised or (self._dev.data, self._collate), self._theirs
+        ours, _ = self._outputs(result, data, collate, batch_size or self._size)
         metric, source = next(iter(self.source_scores.items()))
         rng, differences = np.random.default_rng(0), []
 
@@ -81,7 +84,9 @@ class LabelledScorer:
             quality, self._model, class_counts(self._model, theirs[:, None], ours[:, None])
         )
 
-    def _outputs(self, answer: Answer, data: Dataset, size: int) -> tuple[np.ndarray, np.ndarray]:
+    def _outputs(
+        self, answer: Answer, data: Dataset, collate: Collator, size: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         seen = list[tuple[np.ndarray, np.ndarray]]()
 
         def keep(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
@@ -92,7 +97,7 @@ class LabelledScorer:
             return {"loss": torch.zeros(()), "logits": answer(batch)}
 
         model = self._model
-        Evaluator(model, {"": (data, keep)}, forward, self._collate, size)(model.full_subnet)
+        Evaluator(model, {"": (data, keep)}, forward, collate, size)(model.full_subnet)
         return seen[0]
 
 
@@ -109,9 +114,9 @@ class AgreementScorer:
         self.fingerprint = fingerprint([examples[row] for row in self._rows], model)
 
     def __call__(
-        self, result: Answer, batch_size: int | None = None, retokenised: Dataset | None = None
+        self, result: Answer, batch_size: int | None = None, retokenised: Retokenised | None = None
     ) -> Quality:
-        examples = self._examples.retokenised(retokenised) if retokenised else self._examples
+        examples = self._examples.retokenised(*retokenised) if retokenised else self._examples
         model, theirs, ours = self._model, self._theirs, self._outputs(result, examples, batch_size)
         found = agreement(model, theirs, ours, self._queries)
         quality = Quality(

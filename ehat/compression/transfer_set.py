@@ -47,10 +47,10 @@ class TransferSet:
         ids = self[index]["input_ids"]
         return tuple(ids[: self._ending(ids).start])
 
-    def retokenised(self, data: Dataset) -> "TransferSet":
+    def retokenised(self, data: Dataset, collate: Collator) -> "TransferSet":
         """The same rows, from the same texts under another tokenizer."""
         other = copy.copy(self)
-        other._data, other.mean_length = data, self.mean_length
+        other._data, other._collate, other.mean_length = data, collate, self.mean_length
         return other
 
     @cached_property

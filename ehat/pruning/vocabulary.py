@@ -39,7 +39,7 @@ class TrimmedVocabulary(NamedTuple):
 
 
 def trim_vocabulary(
-    tokenizer: Tokenizer, config: Config, texts: Iterable[Sequence[int]]
+    tokenizer: Tokenizer, source: StackSupernet, texts: Iterable[Sequence[int]]
 ) -> TrimmedVocabulary:
     """The `texts` keep their tokens. Any other text is still read, if need be letter by letter."""
     if not tokenizer.is_fast:
@@ -58,7 +58,9 @@ def trim_vocabulary(
 
     kept = {*counts, *tokenizer.added_tokens_decoder, *tokenizer.all_special_ids}
     kept |= {n for n, piece in pieces.items() if len(letters[n]) <= 1 or piece.startswith("<0x")}
-    kept |= {*range((config.pad_token_id or 0) + 1)}  # RoBERTa's positions count from that id
+    kept |= {*_special_ids(source.config).values()} & pieces.keys()
+    if source.family.positions == "after_padding":  # which count from that id, so it cannot move
+        kept |= {*range(source.config.pad_token_id)}
     alphabet = {letter for token in counts for letter in letters[token]}
     # A vocabulary has its common pieces first.
     spares = [n for n in sorted(pieces) if n not in kept and alphabet.issuperset(letters[n])]
@@ -68,7 +70,7 @@ def trim_vocabulary(
 
     new_ids = {old: new for new, old in enumerate(sorted(kept))}
     _renumber(described, new_ids, prefix)
-    return TrimmedVocabulary(_rebuilt(tokenizer, config, described, new_ids), [*new_ids])
+    return TrimmedVocabulary(_rebuilt(tokenizer, source.config, described, new_ids), [*new_ids])
 
 
 def _special_ids(config: Config) -> dict[str, int]:

@@ -250,6 +250,23 @@ def test_a_vocabulary_is_trimmed_only_on_request_and_may_spare_any_cut():
     assert next(both)("a good film") == next(both)("a good film")
 
 
+@pytest.mark.parametrize("data", ["texts.txt", "rows.csv"])
+def test_a_late_padding_piece_does_not_keep_the_pieces_before_it(data, in_a_folder):
+    """ModernBERT has its special pieces last."""
+    _, tokenizer = save_source(vocab_size=3000, pad_token_id=2999)
+    words = tokenizer.get_vocab() | {f"слово{n}": n for n in range(len(tokenizer), 2999)}
+    words |= {"unused": words["[PAD]"], "[PAD]": 2999}
+    type(tokenizer)(vocab=words).save_pretrained("model")
+    texts = [text + " film" * (n % 3) for n, text in enumerate(in_a_folder)]
+    Path("texts.txt").write_text("\n".join(texts))
+    write_records("rows.csv", ({"review": x, "label": int("good" in x)} for x in texts))
+    served = {"runtime": "onnx", "quantize": "int8", "batch_size": 4}
+    done = compress(data, size_mb=1, trim_vocabulary=True, **served)
+    config = transformers.AutoConfig.from_pretrained(done.path)
+    pad_id = transformers.AutoTokenizer.from_pretrained(done.path).pad_token_id
+    assert config.pad_token_id == pad_id < config.vocab_size < 300
+
+
 def test_where_int8_alone_meets_the_target_nothing_is_cut(clock):
     source, _ = save_source()
     clock.gain_of_int8 = 2.5

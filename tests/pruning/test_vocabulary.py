@@ -53,7 +53,7 @@ def test_known_texts_get_the_same_answers_and_others_are_still_read(kind, tmp_pa
         vocab_size=len(tokenizer), initializer_range=0.5, **sizes, **ids
     )
     model = ehat.SupernetForSequenceClassification(config).eval()
-    trimmed = trim_vocabulary(tokenizer, config, tokenizer(MINE)["input_ids"])
+    trimmed = trim_vocabulary(tokenizer, model, tokenizer(MINE)["input_ids"])
     trimmed.applied_to(model).save_export(tmp_path)
     trimmed.tokenizer.save_pretrained(tmp_path)
 
