@@ -116,8 +116,8 @@ def compress_since(
                 Path(test_file),
                 test_job._replace(needs_labels=test_job.has_labels),
             )
-        if job and target.trim_vocabulary and job.flags["task"] not in TABLE_TASKS:
-            problems.append("--trim_vocabulary takes classifiers, rerankers and embedders")
+        if job and target.trim_vocabulary and job.flags["task"] not in (*TABLE_TASKS, "tag"):
+            problems.append("--trim_vocabulary takes classifiers, taggers, rerankers and embedders")
         problems.check()
         assert job is not None and name is not None and file is not None
         say(str(job))

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import cast
 
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ..compression.quality import AgreementScorer, Answer, LabelledScorer, Quality, Scorer
 from ..compression.settings import Target
@@ -97,14 +98,19 @@ class CompressionData:
         self, model: StackSupernet, part: str, target: Target, most_tokens: float
     ) -> Quality:
         """As it will be served. A quantised model scales a whole batch, so that counts too."""
-        scorer, retokenised = self.scorer(part, most_tokens), None
-        if target.trim_vocabulary:
-            model, tokenizer = self.trimmed.applied_to(model), self.trimmed.tokenizer
-            is_labelled = isinstance(scorer, LabelledScorer)
-            data = self._read_dev(part, tokenizer).data if is_labelled else None
-            retokenised = data or self._inputs(part, tokenizer), Collator(model, tokenizer)
-        answer = answer_of(model, quantised=bool(target.quantize))
-        return scorer(answer, target.batch_size if target.quantize else None, retokenised)
+        scorer, size = (
+            self.scorer(part, most_tokens),
+            target.batch_size if target.quantize else None,
+        )
+        if not target.trim_vocabulary:
+            return scorer(answer_of(model, quantised=bool(target.quantize)), size)
+        model, tokenizer = self.trimmed.applied_to(model), self.trimmed.tokenizer
+        answer, collate = answer_of(model, bool(target.quantize)), Collator(model, tokenizer)
+        if isinstance(scorer, LabelledScorer):
+            return scorer(answer, size, (self._read_dev(part, tokenizer).data, collate))
+        if model.labels_tokens:
+            return scorer(partial(self._at_the_sources_tokens, answer, collate), size)
+        return scorer(answer, size, (self._inputs(part, tokenizer), collate))
 
     def notes(self, source_name: str) -> Record:
         """What the other commands need to score a run."""
@@ -128,6 +134,16 @@ class CompressionData:
                 yield
         finally:
             task.options, config.problem_type = options, problem  # a reranker's task sets its own
+
+    def _at_the_sources_tokens(self, answer: Answer, collate: Collator, batch: Batch) -> Tensor:
+        """A trimmed tagger splits some words further, so its logits must be lined up."""
+        rows = [
+            self.trimmed.reread(ids[mask != 0].tolist(), self.run.tokenizer, self.source.max_length)
+            for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
+        ]
+        logits = answer(collate.inputs([{"input_ids": ids} for ids, _ in rows]))
+        lined_up = [row[places] for row, (_, places) in zip(logits, rows, strict=True)]
+        return pad_sequence(lined_up, batch_first=True)
 
     def _inputs(self, part: str, tokenizer: Tokenizer) -> Dataset:
         with self._reading(part):

@@ -4,6 +4,7 @@ import copy
 import json
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from difflib import SequenceMatcher
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -36,6 +37,22 @@ class TrimmedVocabulary(NamedTuple):
         for key, old in _special_ids(small.config).items():
             setattr(small.config, key, new_ids.get(old))
         return small
+
+    def reread(
+        self, ids: list[int], source_tokenizer: Tokenizer, max_length: int
+    ) -> tuple[list[int], list[int]]:
+        """The same text in the new ids, and the place among them of each of the old `ids`."""
+        text = source_tokenizer.decode(
+            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        new_ids = self.tokenizer(text, truncation=True, max_length=max_length)["input_ids"]
+        matcher = SequenceMatcher(None, ids, [self.kept[new] for new in new_ids], autojunk=False)
+        places = [
+            max(min(new_start + offset, new_end - 1), 0)
+            for _, start, end, new_start, new_end in matcher.get_opcodes()
+            for offset in range(end - start)
+        ]
+        return new_ids, places
 
 
 def trim_vocabulary(

@@ -267,6 +267,22 @@ def test_a_late_padding_piece_does_not_keep_the_pieces_before_it(data, in_a_fold
     assert config.pad_token_id == pad_id < config.vocab_size < 300
 
 
+@pytest.mark.parametrize("is_new_word", [False, True])
+def test_a_trimmed_tagger_is_scored_on_what_its_tokenizer_reads(is_new_word, in_a_folder):
+    tags = {0: "O", 1: "B-X", 2: "B-Y"}
+    _, tokenizer = save_source("bert", "TokenClassification", id2label=tags, vocab_size=200)
+    words = tokenizer.get_vocab()
+    for piece in "пляж", "п", "##л", "##я", "##ж":
+        words[piece] = len(words)
+    type(tokenizer)(vocab=words).save_pretrained("model")
+    first = "пляж " * 5 if is_new_word else ""
+    Path("test.txt").write_text("\n".join(f"{first}{text} on" for text in in_a_folder[:30]))
+    options = ehat.RunOptions(validation_file="test.txt")
+    done = compress(options=options, size_mb=1, trim_vocabulary=True)
+    assert "needed no cut" in done.summary and (done.score < 1) == is_new_word
+    assert transformers.AutoTokenizer.from_pretrained(done.path).tokenize("пляж")[0] == "п"
+
+
 def test_where_int8_alone_meets_the_target_nothing_is_cut(clock):
     source, _ = save_source()
     clock.gain_of_int8 = 2.5

@@ -67,3 +67,16 @@ def test_known_texts_get_the_same_answers_and_others_are_still_read(kind, tmp_pa
         pieces, before = words.tokenize(text), tokenizer.tokenize(text)
         assert "<unk>" not in pieces
         assert "".join(pieces).replace("##", "") == "".join(before).replace("##", "")
+
+
+def test_a_text_is_read_again_with_the_place_of_each_old_piece():
+    vocab = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "film", "s", "ship"]
+    vocab += ["##h", "##i", "##p"]
+    tokenizer = transformers.BertTokenizer(vocab={piece: n for n, piece in enumerate(vocab)})
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = ehat.SupernetForTokenClassification(transformers.BertConfig(vocab_size=12, **sizes))
+    trimmed = trim_vocabulary(tokenizer, model, tokenizer(["the film"] * 2)["input_ids"])
+    ids, places = trimmed.reread(tokenizer("the ship film")["input_ids"], tokenizer, 20)
+    pieces = trimmed.tokenizer.convert_ids_to_tokens(ids)
+    assert pieces == ["[CLS]", "the", "s", "##h", "##i", "##p", "film", "[SEP]"]
+    assert [pieces[place] for place in places] == ["[CLS]", "the", "s", "film", "[SEP]"]
