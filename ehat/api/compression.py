@@ -160,7 +160,7 @@ class Compression:
         if key not in (curves := self._state.get("curves") or {}):
             self._state.announce("Fitting and timing other sizes, for the report")
             unlimited = Shapes(self._source, lambda _: True)
-            ladder = stages.ladder_below(costs, unlimited.full, any_shape, unlimited)
+            ladder = stages.untried_ladder(costs, unlimited, any_shape)
             slowest = 0.8 * costs.of(unlimited.full)
             fastest = min(slowest / _CURVE_SPAN, 0.8 * (limit or slowest))
             fastest = max(fastest, costs.of(unlimited.smallest(any_shape)))

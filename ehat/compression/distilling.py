@@ -29,6 +29,7 @@ from .transfer_set import MOST_PASSES, PASSES_AS_IS, TransferSampler
 _UPDATES, _LEAST_TOKENS, _MOST_TOKENS = 2500, 512, 8192  # that are aimed at, and of each
 _STUDENT_PASSES = 3.3  # that its part of an update costs
 _HIDDEN_WEIGHT = 10.0  # at 3, a classifier's noisy outputs undid a part of its fit
+_LEAST_TRIAL_UPDATES, _LEAST_TRIAL_SECONDS = 12, 10.0
 _FULL_RATE_UPDATES = 1000  # fewer cannot mend what such a rate does to a good fit
 
 
@@ -74,6 +75,16 @@ class Distillation:
             done = self._trainer(copied, Path(folder), phase, seconds, is_trial=True).train()
             return done["best"]["loss"]
         return math.inf
+
+    def is_worth_a_trial(self, student: Student, seconds: float) -> bool:
+        """A few updates would rank shapes by chance."""
+        tokens = _LEAST_TRIAL_UPDATES * _LEAST_TOKENS
+        needed = tokens * self.stages.pace * (1 + self._cost_of(student))
+        return seconds >= max(needed, _LEAST_TRIAL_SECONDS)
+
+    def _cost_of(self, student: Student) -> float:
+        """Of its part of an update, in forward passes of the source."""
+        return _STUDENT_PASSES * student.subnet.bulk / self.stages.shapes.full.bulk
 
     def _trainer(
         self, student: Student, folder: Path, phase: Record, seconds: float, is_trial: bool
@@ -124,8 +135,7 @@ class Distillation:
     def _batch_and_passes(self, student: Student, seconds: float) -> tuple[int, float]:
         """The rows of a batch, and the passes that there is time for. The teacher reads the first,
         and those that are augmented."""
-        stages, examples = self.stages, self.stages.training
-        cost = _STUDENT_PASSES * student.subnet.bulk / stages.shapes.full.bulk
+        stages, examples, cost = self.stages, self.stages.training, self._cost_of(student)
         tokens = len(examples) * examples.mean_length
         effort = max(seconds, 0) / (stages.pace * tokens)  # in passes of the source
         passes = max(effort / (1 + cost), (effort - 1) / cost)

@@ -22,7 +22,7 @@ from .shapes import Ladder, SublayerCosts
 from .stages import Stages, Student
 from .state import TargetRun
 
-_FINALISTS, _FAR_BEHIND, _LEAST_TRIAL_SECONDS = 3, 1.5, 10.0
+_FINALISTS, _FAR_BEHIND = 3, 1.5
 _TOLERANCE, _NARROWINGS = 0.02, 3  # of the last timing, and the tries to come within it
 _TRIED_SPEEDS, _GAIN_OF_TRAINING = 15, 1.4  # for a limit on the drop
 
@@ -135,7 +135,7 @@ class Pipeline:
         ranked = sorted(range(len(divergences)), key=divergences.__getitem__)[:_FINALISTS]
         finalists = ranked[:1] + [n for n in ranked[1:] if divergences[n] < _FAR_BEHIND * least]
         seconds, best = stages.seconds("racing") / len(finalists), finalists[0]
-        if races and len(finalists) > 1 and seconds >= _LEAST_TRIAL_SECONDS:
+        if races and len(finalists) > 1 and self.distillation.is_worth_a_trial(fits[best], seconds):
             state.announce(f"Racing {len(finalists)} shapes")
             best = min(finalists, key=lambda n: self.distillation.trial(fits[n], seconds))
         return ladders[best], fits[best]

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import median_high
 from typing import NamedTuple
 
 import torch
@@ -140,15 +141,27 @@ class Stages:
         ]
         return _distinct(ladders, costs, budget)
 
-    def ladder_below(
-        self, costs: SublayerCosts, subnet: Subnet, any_shape: bool, shapes: Shapes | None = None
-    ) -> Ladder:
+    def ladder_below(self, costs: SublayerCosts, subnet: Subnet, any_shape: bool) -> Ladder:
         """The parts of a shape."""
-        shapes = shapes or self.shapes
         if any_shape:
-            return shapes.free(costs, self._ordering.losses, subnet)
+            return self.shapes.free(costs, self._ordering.losses, subnet)
         order = self._by_influence(layers_of(subnet))
-        return shapes.ordinary(costs, order, subnet.num_heads[0], subnet.ffn_sizes[0])
+        return self.shapes.ordinary(costs, order, subnet.num_heads[0], subnet.ffn_sizes[0])
+
+    def untried_ladder(self, costs: SublayerCosts, shapes: Shapes, any_shape: bool) -> Ladder:
+        """A fair guess at each budget. An ordinary shape loses layers and neurons alike."""
+        full = shapes.full
+        if any_shape:
+            return shapes.free(costs, self._ordering.losses, full)
+        order = self._by_influence(layers_of(full))
+
+        def ladder(budget: float) -> Subnet:
+            outlines = shapes.outlines_within(costs, budget)
+            most_heads = max(heads for _, heads in outlines)
+            depth = median_high(depth for depth, heads in outlines if heads == most_heads)
+            return shapes.ordinary(costs, order[:depth], most_heads)(budget)
+
+        return ladder
 
     def fits(self, subnets: Sequence[Subnet], stage: str | None = None) -> list[Student]:
         """On as much of the calibration text as the stage has time for, or on all."""

@@ -283,6 +283,30 @@ def test_a_trimmed_tagger_is_scored_on_what_its_tokenizer_reads(is_new_word, in_
     assert transformers.AutoTokenizer.from_pretrained(done.path).tokenize("пляж")[0] == "п"
 
 
+@pytest.mark.parametrize("seconds_per_token", [1e-6, 0.01])
+def test_the_winner_of_a_race_is_delivered_if_there_is_time_for_one(seconds_per_token, monkeypatch):
+    save_source(num_hidden_layers=8)
+    raced = []
+
+    def trial(_, student, seconds):
+        raced.append(student.subnet)
+        return -len(raced)
+
+    monkeypatch.setattr("ehat.compression.pipeline._FAR_BEHIND", float("inf"))
+    monkeypatch.setattr("ehat.compression.stages.Stages.pace", seconds_per_token)
+    monkeypatch.setattr(distilling.Distillation, "trial", trial)
+    done = compress()
+    assert len(raced) == (3 if seconds_per_token < 0.01 else 0)
+    assert not raced or done.subnet.layers == raced[-1].layers != raced[0].layers
+
+
+def test_the_reports_ordinary_sizes_lose_layers_before_their_ffns_are_nearly_gone():
+    save_source(num_hidden_layers=8)
+    curve = json.loads(compress().report.with_name("results.json").read_bytes())["curve"]
+    assert len(curve) == 6 and not curve[1]["shape"].startswith("depth 8")
+    assert not curve[1]["shape"].endswith("FFN 8")
+
+
 def test_where_int8_alone_meets_the_target_nothing_is_cut(clock):
     source, _ = save_source()
     clock.gain_of_int8 = 2.5
