@@ -152,10 +152,8 @@ class Compression:
     def _curve(self, limit: float | None) -> list[CurvePoint]:
         """Quick fits of other sizes, which later targets of the same kind share."""
         stages, target, costs = self._stages, self._target, self._latency.costs
-        scorer, any_shape = (
-            self._data.scorer("testing", stages.tokens("testing")),
-            bool(target.any_shape),
-        )
+        scorer = self._data.scorer("testing", stages.tokens("testing"))
+        any_shape = bool(target.any_shape)
         key = " ".join([*target.serving, f"any_shape={any_shape}", scorer.fingerprint])
         if key not in (curves := self._state.get("curves") or {}):
             self._state.announce("Fitting and timing other sizes, for the report")

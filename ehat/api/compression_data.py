@@ -98,19 +98,17 @@ class CompressionData:
         self, model: StackSupernet, part: str, target: Target, most_tokens: float
     ) -> Quality:
         """As it will be served. A quantised model scales a whole batch, so that counts too."""
-        scorer, size = (
-            self.scorer(part, most_tokens),
-            target.batch_size if target.quantize else None,
-        )
+        scorer, is_quantised = self.scorer(part, most_tokens), bool(target.quantize)
+        batch_size = target.batch_size if is_quantised else None
         if not target.trim_vocabulary:
-            return scorer(answer_of(model, quantised=bool(target.quantize)), size)
+            return scorer(answer_of(model, is_quantised), batch_size)
         model, tokenizer = self.trimmed.applied_to(model), self.trimmed.tokenizer
-        answer, collate = answer_of(model, bool(target.quantize)), Collator(model, tokenizer)
+        answer, collate = answer_of(model, is_quantised), Collator(model, tokenizer)
         if isinstance(scorer, LabelledScorer):
-            return scorer(answer, size, (self._read_dev(part, tokenizer).data, collate))
+            return scorer(answer, batch_size, (self._read_dev(part, tokenizer).data, collate))
         if model.labels_tokens:
-            return scorer(partial(self._at_the_sources_tokens, answer, collate), size)
-        return scorer(answer, size, (self._inputs(part, tokenizer), collate))
+            return scorer(partial(self._at_the_sources_tokens, answer, collate), batch_size)
+        return scorer(answer, batch_size, (self._inputs(part, tokenizer), collate))
 
     def notes(self, source_name: str) -> Record:
         """What the other commands need to score a run."""
