@@ -22,7 +22,7 @@ def survival(weight: Tensor, covariance: Tensor, unit_size: int) -> Tensor:
         count = len(left)
         blocks = inverse.view(count, unit_size, count, unit_size).diagonal(0, 0, 2).permute(2, 0, 1)
         columns = weight.T.reshape(count, unit_size, -1)
-        solved = columns / blocks if unit_size == 1 else torch.linalg.solve(blocks, columns)
+        solved = columns / blocks if unit_size == 1 else _solve_each(blocks, columns)
         going, staying = (solved * columns).sum((1, 2)).argsort().tensor_split([at_once])
         ranks[left[going]] = len(ranks) - count + torch.arange(len(going), device=left.device)
         gone, kept = (_inputs_of(units, unit_size) for units in (going, staying))
@@ -40,6 +40,11 @@ def input_losses(weight: Tensor, covariance: Tensor, order: Tensor) -> Tensor:
     order = order.to(weight.device)
     factor = torch.linalg.cholesky(covariance[order].index_select(1, order))
     return (weight[:, order] @ factor).square().sum(0).cpu()
+
+
+def _solve_each(matrices: Tensor, columns: Tensor) -> Tensor:
+    """After `set_num_threads`, MKL's batched LU fails on matrices of some 150 rows or more."""
+    return torch.stack([*map(torch.linalg.solve, matrices, columns)])
 
 
 def _inputs_of(units: Tensor, size: int) -> Tensor:

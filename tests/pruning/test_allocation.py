@@ -126,3 +126,11 @@ def test_what_the_outputs_ignore_is_worth_nothing(tmp_path):
     batches = [{"input_ids": x, "attention_mask": torch.ones_like(x)} for x in ids]
     scores = find_ordering(model, batches).scores[3]
     assert sorted(scores.argsort()[:20].tolist()) == [*range(20)]
+
+
+def test_wide_groups_of_heads_are_ordered_on_several_threads():
+    inputs, weight = torch.randn(900, 576), torch.randn(8, 576)
+    weight[:, :192] *= 10
+    weight[:, 384:] *= 3
+    torch.set_num_threads(2)
+    assert survival(weight, inputs.T @ inputs, 192).tolist() == [2, 0, 1]
