@@ -3,10 +3,12 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # uv does not read pip's settings, and a folder of wheels may hold the torch for this machine.
-INSTALL := $(BIN)/uv pip install -q --python $(BIN)/python $(addprefix --find-links ,$(PIP_FIND_LINKS))
+INSTALL_IN := $(BIN)/uv pip install -q $(addprefix --find-links ,$(PIP_FIND_LINKS)) --python
+INSTALL := $(INSTALL_IN) $(BIN)/python
 OLD_TRITON := $(VENV)/triton-3.6
+OLD_TRANSFORMERS := $(VENV)/transformers-4.57
 NATIVE := $(wildcard csrc/*/* tests/gpu/shim/* tests/native/*.h tests/native/*.cpp)
-PYTEST := EHAT_OLD_TRITON=$(abspath $(OLD_TRITON)) $(BIN)/pytest
+PYTEST := EHAT_OLD_TRITON=$(abspath $(OLD_TRITON)) EHAT_OLD_TRANSFORMERS=$(abspath $(OLD_TRANSFORMERS)) $(BIN)/pytest
 # Idle OpenMP threads must not spin while other test processes need the cores.
 IN_PARALLEL := OMP_WAIT_POLICY=passive $(PYTEST) -n auto --maxprocesses 8 --dist worksteal
 
@@ -19,7 +21,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/built
 	$(BIN)/python -m examples.demo
 
-test: $(VENV)/built $(OLD_TRITON)
+test: $(VENV)/built $(OLD_TRITON) $(OLD_TRANSFORMERS)/installed
 	$(IN_PARALLEL) $(ARGS)
 
 lint: $(VENV)/built
@@ -67,3 +69,10 @@ $(VENV)/built: $(VENV)/installed setup.py $(wildcard csrc/*/*)
 # The oldest supported Triton has another assembler, so the kernels are compiled with both.
 $(OLD_TRITON): | $(VENV)/installed
 	test "$$(uname)" != Linux || $(INSTALL) --no-deps --target $@ "triton==3.6.*"
+
+# Exports are also served by transformers 4, which Optimum needs, in an environment of its own.
+$(OLD_TRANSFORMERS)/installed: | $(VENV)/installed
+	$(BIN)/uv venv -q --clear --python $(BIN)/python $(@D)
+	$(INSTALL_IN) $(@D)/bin/python torch==2.13.0 "transformers==4.57.*" sentence-transformers \
+		"optimum-onnx[onnxruntime]"
+	touch $@

@@ -41,7 +41,8 @@ def make(case):
         llama = transformers.LlamaConfig(**SMOLLM2, tie_word_embeddings=True)
         model = ehat.SupernetForCausalLM(llama if "Llama" in case else transformers.GPT2Config())
         batch = dict.fromkeys(("input_ids", "labels"), torch.randint(4, 999, (2, 256)))
-    subnets = model.load_space().sample_distinct(8, seed=0)
+    space = "ehat" if model.config.model_type in ("bert", "gpt2") else "default"
+    subnets = model.load_space(space).sample_distinct(8, seed=0)
     optimizer, ids = ek.SlicedAdamW(model.parameters(), 2e-5), torch.randint(4, 999, (1, 26))
     model.train(case.endswith("step"))
 

@@ -54,7 +54,7 @@ def language_model(name, dtype, rehearsal):
         sizes = {"n_embd": 48, "n_layer": 2, "vocab_size": 99} if rehearsal else {}
         model = ehat.SupernetForCausalLM(transformers.GPT2Config(**sizes))
         ids = torch.randint(99, (2, 8) if rehearsal else GPT_BATCH)
-        subnets = model.load_space().sample_distinct(3, seed=0)
+        subnets = model.load_space("default" if rehearsal else "ehat").sample_distinct(3, seed=0)
         items = [(subnet, {"input_ids": ids, "labels": ids}) for subnet in subnets]
     loop = OwnLoop(model, ek.SlicedAdamW(model.parameters(), 2e-5), dtype)
     loop.loss = ek.use_backend("cpu")(lambda subnet, batch: model(**batch, subnet=subnet).loss)

@@ -65,6 +65,8 @@ class Settings:
 
 def given(*options: Settings | None) -> Record:
     """What the caller has set. A later value overrides an earlier one."""
+    if odd := [one for one in options if one is not None and not isinstance(one, Settings)]:
+        raise InputError(f"options must be such as RunOptions(task='text'), not {odd[0]!r}")
     pairs = ((key, getattr(own, key)) for own in options if own for key in own._given)
     return {key: value for key, value in pairs if value is not None}
 

@@ -22,6 +22,7 @@ from .ops.pre_norm import PreNorm
 from .ops.rotary import rotary
 from .ops.rotary_attention import sliced_rotary_attention
 from .optim import SlicedAdamW
+from .plain import to_plain
 from .size import Size
 
 __all__ = [
@@ -51,5 +52,6 @@ __all__ = [
     "sliced_qkv",
     "sliced_rms_norm",
     "sliced_rotary_attention",
+    "to_plain",
     "use_backend",
 ]

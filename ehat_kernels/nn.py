@@ -1,5 +1,7 @@
 """Drop-in twins of `torch.nn` modules. Each takes its active sizes per call and keeps no state."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +21,8 @@ class SlicedLinear(nn.Linear):
     def forward(
         self, input: Tensor, out_features: SizeLike | None = None, **options: Any
     ) -> Tensor:
+        if input.is_nested:
+            return _on_rows(partial(self.forward, out_features=out_features, **options), input)
         return sliced_linear(input, self.weight, self.bias, out_features, **options)
 
 
@@ -31,6 +35,8 @@ class SlicedLayerNorm(nn.LayerNorm):
             raise ValueError(f"normalized_shape must be 1 dimension, not {self.normalized_shape}")
 
     def forward(self, input: Tensor, *, dropout: float | Tensor = 0.0, **options: Any) -> Tensor:
+        if input.is_nested:
+            return _on_rows(partial(self.forward, dropout=dropout, **options), input)
         dropout = dropout if self.training else 0.0
         return sliced_layer_norm(
             input, self.weight, self.bias, self.eps, dropout=dropout, **options
@@ -46,6 +52,8 @@ class SlicedRMSNorm(nn.RMSNorm):
             raise ValueError(f"normalized_shape must be 1 dimension, not {self.normalized_shape}")
 
     def forward(self, x: Tensor, **options: Any) -> Tensor:
+        if x.is_nested:
+            return _on_rows(partial(self.forward, **options), x)
         precise = torch.promote_types(x.dtype, torch.float32)
         eps = torch.finfo(precise).eps if self.eps is None else self.eps
         return sliced_rms_norm(x, self.weight, eps, **options)
@@ -97,6 +105,13 @@ class SlicedMultiheadAttention(nn.MultiheadAttention):
     ) -> tuple[Tensor, None]:
         if need_weights:
             raise ValueError("need_weights must be False: the attention weights are never formed")
+        if query.is_nested:
+            if any(
+                x is not None and x is not query for x in (key, value, key_padding_mask, attn_mask)
+            ):
+                raise ValueError("a nested tensor may only attend to itself, without a mask")
+            sizes = {"num_heads": num_heads, "head_size": head_size}
+            return self._on_nested(query, is_causal=is_causal, **sizes), None
         key = query if key is None else key
         value = key if value is None else value
         x, keys, values = (self._batch_first(t) for t in (query, key, value))
@@ -104,15 +119,15 @@ class SlicedMultiheadAttention(nn.MultiheadAttention):
             # torch would align the first query with the first key; the kernels align the last.
             raise ValueError(f"is_causal needs equal lengths, not {x.size(1)} and {keys.size(1)}")
 
-        weights, biases = self._projections()
+        weights, biases = self.projections()
         heads = self.num_heads if num_heads is None else num_heads
         options: dict[str, Any] = {
-            "key_mask": None if key_padding_mask is None else _real_keys(key_padding_mask),
+            "key_mask": None if key_padding_mask is None else real_keys(key_padding_mask),
             "causal": is_causal,
             "dropout": self.dropout if self.training else 0.0,
         }
         if attn_mask is not None and not is_causal:
-            options["bias"] = _as_bias(attn_mask, x.size(0), (heads, self.num_heads))
+            options["bias"] = as_bias(attn_mask, x.size(0), (heads, self.num_heads))
         if key is value and "bias" not in options:
             memory = None if key is query else keys
             out = sliced_multi_head_attention(
@@ -127,12 +142,23 @@ class SlicedMultiheadAttention(nn.MultiheadAttention):
             return out.squeeze(0), None
         return (out if self.batch_first else out.transpose(0, 1).contiguous()), None
 
+    def _on_nested(self, nested: Tensor, **options: Any) -> Tensor:
+        """`nn.TransformerEncoder` passes one when it evaluates a padded batch."""
+        x, lengths = nested.to_padded_tensor(0.0), [len(row) for row in nested.unbind()]
+        padding = torch.arange(x.size(1)) >= torch.tensor(lengths)[:, None]
+        # Where the batch is not first, this puts it second and then first again.
+        out, _ = self.forward(
+            self._batch_first(x), key_padding_mask=padding.to(x.device), **options
+        )
+        rows = zip(self._batch_first(out), lengths, strict=True)
+        return torch.nested.as_nested_tensor([row[:length] for row, length in rows])
+
     def _batch_first(self, x: Tensor) -> Tensor:
         if x.dim() == 2:
             return x[None]
         return x if self.batch_first else x.transpose(0, 1)
 
-    def _projections(self) -> tuple[list[Tensor], list[Tensor | None]]:
+    def projections(self) -> tuple[list[Tensor], list[Tensor | None]]:
         out = self.out_proj
         if type(out).forward is not nn.Linear.forward or out._forward_hooks:
             raise RuntimeError("out_proj is never called, so its adapter or hook would do nothing")
@@ -144,8 +170,23 @@ class SlicedMultiheadAttention(nn.MultiheadAttention):
         return [*weights, out.weight], [*biases, out.bias]
 
 
-def _as_bias(mask: Tensor, batch: int, heads: tuple[int, int]) -> Tensor:
+def _on_rows(function: Callable[[Tensor], Tensor], nested: Tensor) -> Tensor:
+    rows = nested.unbind()
+    out = function(torch.cat(rows)).split([len(row) for row in rows])
+    return torch.nested.as_nested_tensor([*out], layout=nested.layout)
+
+
+def _check_mask(name: str, mask: Tensor) -> None:
+    if mask.dtype != torch.bool and not mask.is_floating_point():
+        raise TypeError(
+            f"{name} must be bool or floating, not {mask.dtype}. True hides a key, so for a "
+            f"tokenizer's mask pass attention_mask == 0"
+        )
+
+
+def as_bias(mask: Tensor, batch: int, heads: tuple[int, int]) -> Tensor:
     """A mask of [batch * heads, queries, keys] may be for the heads in use, or for all."""
+    _check_mask("attn_mask", mask)
     if mask.dtype == torch.bool:
         mask = torch.zeros_like(mask, dtype=torch.float32).masked_fill_(mask, -torch.inf)
     if mask.dim() == 2:
@@ -158,7 +199,8 @@ def _as_bias(mask: Tensor, batch: int, heads: tuple[int, int]) -> Tensor:
     return mask.unflatten(0, (batch, -1))
 
 
-def _real_keys(padding: Tensor) -> Tensor:
+def real_keys(padding: Tensor) -> Tensor:
+    _check_mask("key_padding_mask", padding)
     if padding.is_floating_point():  # as torch's transformer layers pass on a boolean mask
         hidden = padding <= -1e4
         is_plain = (hidden | (padding == 0)).all()

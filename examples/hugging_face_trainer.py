@@ -28,7 +28,7 @@ def main(name="google/bert_uncased_L-2_H-128_A-2"):
     transformers.set_seed(0)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     model = ehat.SupernetForSequenceClassification.from_pretrained(name, num_labels=2)
-    space = ehat.SearchSpace.load("default", model.full_subnet)
+    space = model.load_space("default")
     reviews = [
         {**tokenizer(f"{opening} {thing} was {verdict}"), "labels": label}
         for label, verdicts in enumerate([("dull", "awful", "a mess"), ("fine", "great", "a joy")])

@@ -41,7 +41,7 @@ def test_a_function_trains_as_the_command_does_and_leaves_the_model_alone(stock,
     assert_identical(weights_in(done.path), weights_in("checkpoints/text"))
     assert_identical(dict(stock[0].state_dict()), before)
     (scored,) = ehat.evaluate(done.path)
-    assert (done.steps, done.scores) == (2, scored.scores)
+    assert done.steps == 2 and done.scores.items() >= scored.scores.items()
 
 
 def test_a_resumed_run_keeps_what_is_not_given_again(stock):

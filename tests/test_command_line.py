@@ -105,5 +105,9 @@ def test_every_imported_package_is_declared():
     pattern = re.compile(r"^ *(?:import (\w+)[\w., ]*$|from (\w+)[\w.]* import )", re.MULTILINE)
     imported = {"".join(names) for file in files for names in pattern.findall(file.read_text())}
     imported -= {*sys.stdlib_module_names, "ehat", "ehat_kernels"}
-    renamed = {"yaml": "pyyaml", "sklearn": "scikit-learn"}
+    renamed = {
+        "yaml": "pyyaml",
+        "sklearn": "scikit-learn",
+        "sentence_transformers": "sentence-transformers",
+    }
     assert {renamed.get(name, name) for name in imported} <= declared

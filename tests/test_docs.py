@@ -47,7 +47,7 @@ def test_a_pages_commands_and_programs_run(page, ehat_says, tmp_path, monkeypatc
         piped = subprocess.check_output(shell.rstrip("| "), shell=True, text=True)
         monkeypatch.setattr("sys.stdin", io.StringIO(piped))
         if words:
-            ehat_says(words)
+            ehat_says(words + " --space default" * ("original.yaml" in words))  # the model is tiny
         AcceleratorState._reset_state(True)  # as in a new process
     exec("\n".join(blocks(page, "python")), {})
 

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import ehat
 import ehat_kernels as ek
@@ -152,3 +153,68 @@ def test_two_threads_use_one_model_with_their_own_subnets_and_back_ends():
     with ThreadPoolExecutor(2) as pool:
         together = list(pool.map(work, *zip(*jobs, strict=True)))
     assert_identical(together, [work(*job) for job in jobs])
+
+
+def sliced_encoder():
+    """torch's own, and a copy with each module swapped."""
+    layer = torch.nn.TransformerEncoderLayer(32, 4, 64, 0.0, batch_first=True)
+    swapped = copy.deepcopy(stock := torch.nn.TransformerEncoder(layer, 2).eval())
+    for layer in swapped.layers:
+        layer.self_attn = ek.SlicedMultiheadAttention(32, 4, batch_first=True)
+        layer.linear1, layer.norm1 = ek.SlicedLinear(32, 64), ek.SlicedLayerNorm(32)
+    swapped.load_state_dict(stock.state_dict())
+    return stock, swapped.eval()
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@torch.no_grad()
+def test_torchs_encoder_evaluates_a_padded_batch():
+    (stock, swapped), x = sliced_encoder(), torch.randn(2, 5, 32)
+    padding = {"src_key_padding_mask": torch.arange(5) >= torch.tensor([[5], [3]])}
+    torch.testing.assert_close(swapped(x, **padding), expected := stock(x, **padding))
+    real = ~padding["src_key_padding_mask"]
+    plain = ek.to_plain(swapped, x, **padding)
+    torch.testing.assert_close(plain(x, **padding)[real], expected[real])
+
+
+@pytest.mark.parametrize("name", ["key_padding_mask", "attn_mask"])
+def test_an_integer_mask_is_refused_as_in_torch(name):
+    with pytest.raises(TypeError, match=f"{name} must be bool"):
+        ek.SlicedMultiheadAttention(8, 2)(torch.randn(3, 3, 8), **{name: torch.ones(3, 3).long()})
+
+
+def test_flops_are_counted_as_for_plain_slicing():
+    counts = []
+    for modules in swap_modules.PLAIN, swap_modules.SWAPPED:
+        model = swap_modules.Supernet(*modules)
+        with FlopCounterMode(display=False) as counter:
+            model(torch.randint(1000, (3, 9)), 384, 4, 512).sum().backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
+
+
+class Narrow(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm = ek.SlicedEmbedding(50, 32), ek.SlicedRMSNorm(32)
+        self.attend, self.skipped = ek.SlicedMultiheadAttention(32, 4), ek.SlicedLinear(32, 32)
+        self.add_norm, self.out = ek.SlicedLayerNorm(32), ek.SlicedLinear(32, 16)
+
+    def forward(self, ids):
+        x = self.norm(self.embed(ids, 24), full_width=32)
+        mixed, _ = self.attend(x, key_padding_mask=ids.T == 0, num_heads=2, head_size=8)
+        return self.out(self.add_norm(mixed, residual=x), 10, activation="gelu")
+
+
+@pytest.mark.filterwarnings("ignore")
+@torch.no_grad()
+def test_a_plain_copy_has_one_size_and_goes_to_onnx_and_int8():
+    model, ids = Narrow().eval(), torch.tensor([[5, 6], [7, 8], [9, 0]])
+    plain, expected = ek.to_plain(model, ids), model(ids)
+    torch.testing.assert_close(plain(ids), expected)
+    kept = 50 * 24 + 3 * 24 + 3 * 25 * 16 + 17 * 24 + 25 * 10
+    assert sum(x.numel() for x in plain.parameters()) == kept
+    torch.testing.assert_close(torch.onnx.export(plain, (ids,), verbose=False)(ids)[0], expected)
+    quantised = torch.ao.quantization.quantize_dynamic(plain, {torch.nn.Linear})
+    assert not any(type(module) is torch.nn.Linear for module in quantised.modules())
+    torch.testing.assert_close(quantised(ids), expected, atol=0.1, rtol=0)

@@ -52,7 +52,7 @@ def time_winners_again(run, folder, limits):
     for limit in limits:
         ehat(f"search {run} --output_dir {out} --resume --latency_ms {limit}")
         flags = f"--subnet_files {out}/best.json --output {again} --overwrite"
-        command = [sys.executable, "-m", "ehat", "profile", run, *flags.split()]
+        command = [sys.executable, "-m", "ehat", "profile", run, "--runtime=ehat", *flags.split()]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
         first, (second,) = winner_in(out)["measured"], rows_of(again)
         noise, later = first["noise_ms"], float(second["latency_ms"])
@@ -68,7 +68,7 @@ def time_winners_again(run, folder, limits):
 
 if __name__ == "__main__":
     run, folder = sys.argv[1], Path(sys.argv[2])
-    ehat(f"profile {run} --output {folder}/profile.csv")
+    ehat(f"profile {run} --runtime ehat --output {folder}/profile.csv")
     latencies = [float(row["latency_ms"]) for row in rows_of(folder / "profile.csv")]
     compare_strategies(run, folder, np.percentile(latencies, 40))
     time_winners_again(run, folder, np.percentile(latencies, np.linspace(10, 100, 10)))

@@ -8,12 +8,11 @@ from pathlib import Path
 import torch
 import transformers
 
-from ..compression.distilling import learning_rate
 from ..compression.latency import on_idle_cores
 from ..compression.pacing import PacedTrainer, Phase, progress_of
 from ..compression.settings import Target
 from ..compression.state import LEARNED, CompressionState, check_is_free
-from ..errors import say
+from ..errors import InputError, say
 from ..exporting.onnx_files import check_installed
 from ..files import PathLike, sha256_of
 from ..folders import claimed, finish_writing
@@ -27,6 +26,7 @@ from ..tasks.splitting import Split, stored_split
 from ..training.config import TrainingConfig
 from ..training.launch import uses_gpu
 from ..training.locations import anchored
+from ..training.recipe import learning_rate
 from ..training.run_files import stored_settings
 from ..types import Record
 from .compression import Compression
@@ -92,6 +92,8 @@ def compress_since(
     needed = {"a model": source, "--data": data, "--output_dir": output_dir}
     if missing := [name for name, value in needed.items() if value is None]:
         problems.append(f"give {' and '.join(missing)}")
+    if not isinstance(target, Target):
+        raise InputError(f"the target must be a Target, such as Target(speedup=2), not {target!r}")
     if not 0 < minutes < 1e6:
         problems.append(f"minutes must be above 0, not {minutes}")
     if os.environ.get("WORLD_SIZE", "1") != "1":
@@ -125,7 +127,7 @@ def compress_since(
         with (
             claimed(folder := Path(output_dir), "compressing"),
             on_idle_cores(),
-            torch.enable_grad(),
+            torch.inference_mode(False),  # which also enables gradients
         ):
             state = CompressionState(folder, minutes, started, overwrite)
             with state.at_work():
@@ -230,7 +232,7 @@ def _learn(
         space="full",
         metrics=dev.metrics,
         tokenizer=tokenizer,
-        notes=anchored(asdict(options)),
+        notes=anchored(asdict(options) | {"typical_length": task.typical_length}),
         on_save=lambda _: state.keep(),
     ).train()
     advice = "the model needs more rows, or more --minutes and --overwrite, to learn the task"

@@ -22,10 +22,11 @@ from ..pruning.vocabulary import TrimmedVocabulary, trim_vocabulary
 from ..tasks.collate import Collator
 from ..tasks.evaluation import joined, plain_forward
 from ..tasks.examples import Dataset
+from ..tasks.language_models import CausalLm
 from ..tasks.noise import score_doubts
 from ..tasks.splitting import Split
 from ..tasks.task import DevSet
-from ..tasks.text_files import read_lines
+from ..tasks.text_files import holds_lines, read_lines
 from ..training.locations import anchored
 from ..types import Batch, Record, Tokenizer
 from .job import Job
@@ -48,8 +49,9 @@ class CompressionData:
         self.files, self._jobs = dict(split.files), dict.fromkeys(split.files, job)
         if test is not None:
             self.files["testing"], self._jobs["testing"] = test
-        if run.task.name == "clm" and not run.has_own_length:
-            run.task.max_length = min(_BLOCK_TOKENS, self.source.max_length)
+        if isinstance(run.task, CausalLm) and not run.has_own_length:
+            run.task.max_length = min(_BLOCK_TOKENS, limit := self.source.max_length)
+            run.task.fit_conversations(self.files.values(), run.tokenizer, limit)
         self.examples, self.warnings = dict[str, TransferSet](), list[str]()
         self._scorers: dict[str, Scorer] = {}
         for part in "testing", "validation", "training":
@@ -190,10 +192,10 @@ class CompressionData:
         """A classifier's answers stand in for labels. Other heads need the user's own."""
         if self.run.task.name not in ("text", "multilabel"):
             return {"validation_file": None}
-        if file.suffix.lower() == ".txt":  # where the other parts' lines are blank
+        if holds_lines(file):  # where the other parts' lines are blank
             lines = filter(None, read_lines(file))
             write_records(file := file.with_suffix(".jsonl"), ({"text": x} for x in lines))
-        rows = [dict(row) for row in predict(self.run, file)]
+        rows = [dict(row) for row in predict(self.run, file) if row["text"] or row.get("text_pair")]
         texts = [key for key in ("text", "text_pair") if key in rows[0]]
         label = next(key for key in ("value", "label", "labels") if key in rows[0])
         labelled = file.with_name("labelled-by-the-source.jsonl")
@@ -205,7 +207,7 @@ class CompressionData:
 def answer_of(model: StackSupernet, quantised: bool) -> Answer:
     if quantised:
         small = model.extract(model.full_subnet, shares_words=True).cpu().eval()
-        (call,) = in_onnx(entry_points(small.plain_model(), small), ["model"], small, True).values()
+        call = in_onnx(entry_points(small.plain_model(), small), ["model"], small, True)["model"]
         return lambda batch: joined([*call(batch)])
 
     def answer(batch: Batch) -> Tensor:

@@ -67,7 +67,7 @@ def deliver(
         model, tokenizer = data.trimmed.applied_to(model), data.trimmed.tokenizer
 
     def weighed(export: Path) -> Summary:
-        megabytes = served_bytes(export, _timed_file(model, target)) / 1e6
+        megabytes = served_bytes(export, _timed_file(target)) / 1e6
         if megabytes > (target.size_mb or math.inf):
             raise InputError(f"the result takes {megabytes:.4g} MB; ask for a smaller size")
         row = summary.rows[-1]._replace(parameters=model.count_parameters(), megabytes=megabytes)
@@ -124,15 +124,14 @@ def deliver(
     )
 
 
-def _timed_file(model: StackSupernet, target: Target) -> str:
+def _timed_file(target: Target) -> str:
     if target.runtime != "onnx":
         return WEIGHTS_FILE
-    name = "decoder" if model.auto_class == "CausalLM" else "model"
-    return onnx_file_name(name, quantised=bool(target.quantize))
+    return onnx_file_name("model", quantised=bool(target.quantize))
 
 
 def _loading_call(path: Path, model: StackSupernet, target: Target, origin: Origin) -> str:
     if target.runtime == "onnx":
-        return onnx_loading_call(path / _timed_file(model, target))
+        return onnx_loading_call(path / _timed_file(target))
     needs_remote_code = bool(model.plain_twin().files)
     return loading_call(path, loader_name(model), needs_remote_code, origin.dtype != torch.float32)

@@ -1,43 +1,46 @@
 """Completes what a user says of their own files: the columns, and the rows to hold out."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from ..errors import say
+from ..errors import InputError, notify, say
 from ..tasks import DataOptions
-from ..tasks.columns import DOCUMENTS, QUERIES, TABLE_SUFFIXES, WORDS, find_columns, label_spellings
-from ..tasks.pair_files import is_squad
+from ..tasks.chat_records import holds_conversations
+from ..tasks.columns import DOCUMENTS, QUERIES, WORDS, find_columns, label_spellings
+from ..tasks.corpus import text_column
+from ..tasks.data_file import data_file
 from ..tasks.splitting import Split, has_the_same_rows, split_file, stored_split
 from ..tasks.table import first_rows, has_columns, spelling
-from ..tasks.tag_files import TABLE_SUFFIXES as TAG_TABLES
+from ..tasks.tag_files import holds_lists, is_conll, outer_tags_column
 from ..types import Record
 
 TABLE_TASKS = ("text", "multilabel", "embed", "rerank")
 OWN_FILE_TASKS = (*TABLE_TASKS, "tag", "clm", "mlm", "squad", "squad_v2")
 
 
-def is_table(path: Path) -> bool:
-    return path.suffix.lower() in TABLE_SUFFIXES and not is_squad(path)
-
-
-def missing_columns(task: str, data: DataOptions, path: Path) -> Record:
-    """The flags for the columns that the task would not find by itself."""
-    if task not in TABLE_TASKS or not is_table(path):
-        return {}
-    named = data.text_columns
-    lacks_texts = not named and not has_columns(path, _usual_texts(task))
-    # Without a validation file, this was refused in every release, so no run's meaning changes.
-    is_new = not data.validation_file and not data.data_dir
-    lacks_texts |= not named and is_new and has_columns(path, [["text"], ["text_pair"]])
-    lacks_label = task == "text" and data.label_column == "label"
-    lacks_label = lacks_label and not has_columns(path, [["label"]])
-    if not lacks_texts and not lacks_label:
-        return {}
-    columns = find_columns(path, data.text_columns, task == "rerank")
-    found: Record = {"text_columns": tuple(columns.texts)} if lacks_texts else {}
-    found |= {"label_column": columns.only_label(path)} if lacks_label else {}
-    say(f"In {path.name}, " + "; ".join(f"{key} is {x!r}" for key, x in found.items()) + ".")
+def missing_columns(
+    task: str, data: DataOptions, path: Path, needs_label: bool = True, tags: Collection[str] = ()
+) -> Record:
+    """The flags for the columns that the task would not find by itself. `tags` are the model's."""
+    found: Record = {}
+    lacks_label = needs_label and data.label_column == "label"
+    if task == "tag" and lacks_label and is_conll(path, tags):
+        if column := outer_tags_column(path, [*tags, *data.labels]):
+            found["label_column"] = str(column)
+    elif task in TABLE_TASKS and data_file(path).is_table and path.is_file():
+        lacks_texts = not data.text_columns and (
+            not has_columns(path, _usual_texts(task))
+            or has_columns(path, [["text"], ["text_pair"]])
+        )
+        lacks_label = lacks_label and task == "text" and not has_columns(path, [["label"]])
+        if lacks_texts or lacks_label:
+            columns = find_columns(path, data.text_columns, task == "rerank")
+            found |= {"text_columns": tuple(columns.texts)} if lacks_texts else {}
+            found |= {"label_column": columns.only_label(path)} if lacks_label else {}
+    if found:
+        notify(f"in {path.name}, " + "; ".join(f"{key} is {x!r}" for key, x in found.items()))
     return found
 
 
@@ -58,7 +61,8 @@ def held_out(
         label = label if has_columns(path, [[label]]) else None
     elif teaches and task == "tag":
         label = data.label_column
-    say(str(split := split_file(path, task, column, parts, seed, home, label, most_bytes)))
+    split = split_file(path, task, column, parts, seed, home, label, most_bytes, data.text_columns)
+    say(str(split))
     return split
 
 
@@ -66,17 +70,20 @@ def earlier_split(task: str, data: DataOptions, path: Path, folder: Path) -> Spl
     """The one in that folder, if it is of this file. Work that has begun must keep its rows."""
     if not (split := stored_split(path, folder)):
         return None
-    if any(file.suffix != path.suffix for file in split.files.values()):
-        return None
-    return split if has_the_same_rows(split, task, _text_column(task, data, path)) else None
+    column = _text_column(task, data, path)
+    with suppress(InputError):  # a file of another kind
+        return split if has_the_same_rows(split, task, column, data.text_columns) else None
+    return None
 
 
 def _text_column(task: str, data: DataOptions, path: Path) -> str | None:
-    if task in (*TABLE_TASKS, "squad", "squad_v2") and is_table(path):
+    if task in (*TABLE_TASKS, "squad", "squad_v2") and data_file(path).is_table:
         usual = ["context"] if "squad" in task else _usual_texts(task)[0]
         return _column(path, data.text_columns[:1] or usual)
-    if task == "tag" and path.suffix.lower() in TAG_TABLES:
+    if task == "tag" and holds_lists(path):
         return _column(path, data.text_columns[:1] or [*WORDS, "text"])
+    if task in ("clm", "mlm") and not holds_conversations(path, data.text_columns):
+        return text_column(path, next(iter(data.text_columns), None))
     return None
 
 

@@ -3,6 +3,8 @@
 from pathlib import Path
 from typing import cast
 
+import torch
+
 from ..compression.divergence import TeacherDivergence
 from ..errors import InputError, say
 from ..exporting.gguf_files import check_writable
@@ -29,6 +31,7 @@ _TASK_SETTINGS = (
 )
 
 
+@torch.inference_mode(False)
 def export(
     source: Source,
     output_dir: PathLike,
@@ -60,7 +63,7 @@ def export(
     settings = task_settings(run)
     model, chosen = run.model, run.subnet(subnet)
     if gguf is not None:
-        check_writable(llama_style(model, "GGUF"), cast(Subnet, chosen), gguf)
+        check_writable(llama_style(model, "GGUF"), cast(Subnet, chosen), run.tokenizer, gguf)
     better = _refitted_if_better(run, cast(Subnet, chosen), refit) if refit else None
     done = export_subnet(
         better or model,
@@ -80,7 +83,10 @@ def export(
 
 def task_settings(run: Run) -> Record:
     settings = {key: getattr(run.options, key) for key in _TASK_SETTINGS}
-    return settings | {"max_seq_length": run.task.max_length}
+    return settings | {
+        "max_seq_length": run.task.max_length,
+        "typical_length": run.task.typical_length,
+    }
 
 
 def check_is_no_source(folder: Path, source: Source, tokenizer: str | None) -> None:

@@ -8,14 +8,14 @@ from typing import NamedTuple
 from ..errors import InputError
 from ..models.loading import find_weights, stored_config
 from ..tasks import squad_files
+from ..tasks.chat_records import holds_conversations
 from ..tasks.columns import WORDS, find_columns
-from ..tasks.conversations import holds_conversations
-from ..tasks.pair_files import is_squad
+from ..tasks.data_file import data_file
 from ..tasks.table import has_columns
-from ..tasks.tag_files import TABLE_SUFFIXES as TAG_TABLES
-from ..tasks.tag_files import is_conll
+from ..tasks.tag_files import is_conll, outer_tags_column
+from ..tasks.text_files import holds_lines
 from ..types import Record
-from .data import OWN_FILE_TASKS, is_table
+from .data import OWN_FILE_TASKS
 from .sources import evident_task
 
 _MAY_BE_A_START = (None, "mlm", "clm", "embed")
@@ -86,28 +86,33 @@ def _job(own: str | None, data: Path, asked: Record, tags: list[str]) -> Job:
         raise InputError(f"cannot read {data}: there is no such file")
     task = asked.get("task") or (None if own in _MAY_BE_A_START else own)
     flags, labels = dict(asked), None  # the latter is the task that the file has labels for
-    is_chat = (task or own) == "clm" and holds_conversations(data)
-    if is_squad(data):
-        answered = [bool(one.answers) for one in squad_files.from_json(data)]
+    is_table, is_squad = data_file(data).is_table, data_file(data).format == "squad"
+    is_chat = (task or own) == "clm" and holds_conversations(data, asked.get("text_columns", ()))
+    if is_squad or (
+        task in ("squad", "squad_v2", None) and own != "embed" and squad_files.has_answers(data)
+    ):
+        answered = [bool(one.answers) for one in squad_files.read_questions(data)]
         labels = "squad" if all(answered) else "squad_v2" if any(answered) else None
         task = labels or task if task == "squad" and "task" not in asked else task
-    elif data.suffix.lower() not in TAG_TABLES and is_conll(data, tags):
+    elif is_conll(data, tags):
         labels = "tag"
-    elif is_table(data) and not is_chat and task not in ("squad", "squad_v2"):
+        if "label_column" not in flags and (column := outer_tags_column(data, tags)):
+            flags["label_column"] = str(column)
+    elif is_table and not is_chat and task not in ("squad", "squad_v2"):
         if task in ("tag", None) and has_columns(data, [WORDS]):
             labels = "tag"
         else:
             flags, labels = _with_columns(own, task, data, flags)
-    elif (
-        data.suffix.lower() != ".txt" and not is_table(data) and (task or own) not in ("clm", "mlm")
-    ):
-        raise InputError(f"{data} must be a .txt, .csv, .tsv, .jsonl or .parquet file, or CoNLL")
+    elif not holds_lines(data) and not is_table and (task or own) not in ("clm", "mlm"):
+        raise InputError(
+            f"{data} must be a .txt, .csv, .tsv, .jsonl, .parquet or .xlsx file, or CoNLL"
+        )
     names_labels = bool(asked.keys() & {"label_column", "label_columns"})
     are_pairs = len(flags.get("text_columns", ())) == 2
     if own == "embed" and labels == "text" and are_pairs:  # whose labels score it
         task = task or own
     elif own == "embed" and (task == own or not (task or names_labels)):
-        task, labels = own, labels if is_squad(data) else None  # whatever else its file has
+        task, labels = own, labels if is_squad else None  # whatever else its file has
         flags.pop("label_column", None)
     task = task or labels or own
     must_learn = task != own and task != "embed" and (own, task) != ("squad", "squad_v2")
@@ -115,10 +120,6 @@ def _job(own: str | None, data: Path, asked: Record, tags: list[str]) -> Job:
         raise InputError(
             f"the model is not trained for {task or 'any task'}, and {data} has no labels to teach "
             f"it by; give a fine-tuned model, or --label_column"
-        )
-    if task in ("clm", "mlm") and "text_columns" in flags:
-        raise InputError(
-            f"a language model needs a .txt file or conversations, or labels in {data}"
         )
     needs_labels = must_learn or names_labels
     has_labels = bool(labels) and task not in ("clm", "mlm")

@@ -69,7 +69,7 @@ def profile(
     )
     chosen = [model.checked(s if isinstance(s, Architecture) else load_subnet(s)) for s in subnets]
     length = 30 if model.has_source else given(options).get("max_seq_length")
-    usual = stored.get("max_seq_length", options.max_seq_length)
+    usual = stored.get("typical_length") or stored.get("max_seq_length", options.max_seq_length)
     length = length or (
         min(usual, USUAL_LENGTH) if stored.get("task") in OWN_LENGTH_TASKS else usual
     )

@@ -18,6 +18,7 @@ from ..models.decoding.settings import GenerationSettings
 from ..models.heads.causal_lm import is_llama_style
 from ..models.loading import find_weights, stored_dtype
 from ..models.stack import StackSupernet
+from ..models.supernet import Supernet
 from ..settings import given
 from ..spaces import Architecture, load_subnet
 from ..tasks import TASK_DEFAULTS, TASKS, load_task
@@ -32,7 +33,7 @@ from ..training.locations import relocated
 from ..training.run_files import stored_settings
 from ..training.steps import AUTOCAST
 from ..types import Batch
-from .data import OWN_FILE_TASKS
+from .data import OWN_FILE_TASKS, missing_columns
 from .options import RunOptions
 from .outputs import data_files
 from .sources import IN_MEMORY, Source, evident_task, on_disk, space_of
@@ -69,6 +70,12 @@ class Run:
             self.options, self.task = own, load_task(task, own, own.max_seq_length)
             self.stored_dtype = stored_dtype(str(weights))
             model, self.tokenizer, _ = self.task.load_trained(str(weights), own.tokenizer_name)
+        if "max_seq_length" not in asked:
+            self.task.usual_length = stored.get("typical_length", self.task.usual_length)
+        # A run's file may have had columns that it did not read.
+        self._finds_columns = "seed" not in stored
+        if own.validation_file and "validation_file" in asked:
+            self.find_columns(Path(own.validation_file), model, needs_label=True)
         self.has_own_length = is_chosen = keeps_length or "max_seq_length" in asked | stored
         self.task.choose_length(model, self.tokenizer, is_chosen, "max_seq_length" in asked)
         self.model, self.space = model, space_of(model, own.space, weights)
@@ -90,6 +97,13 @@ class Run:
     @classmethod
     def of(cls, source: "Source | Run", options: RunOptions | None) -> "Run":
         return source if isinstance(source, Run) else cls(source, options)
+
+    def find_columns(self, path: Path, model: Supernet, needs_label: bool) -> None:
+        """Those that neither the caller nor the run has named."""
+        if self._finds_columns or self.task.name == "tag":
+            tags = [*model.config.id2label.values()]
+            found = missing_columns(self.task.name, self.task.options, path, needs_label, tags)
+            self.task.options = replace(self.task.options, **found)
 
     def subnet(self, name: SubnetLike) -> Architecture:
         if name in ("largest", "smallest"):
@@ -123,10 +137,12 @@ class Run:
         Those of the user's own need no labels."""
         model = self.single_stack("calibration")
         if self.train_file and self.task.name in OWN_FILE_TASKS and not model.predicts_words:
+            self.find_columns(Path(self.train_file[0]), model, needs_label=False)
             corpora = [self.task.inputs(Path(file), self.tokenizer) for file in self.train_file]
         else:
             options = replace(self.options, train_file=self.train_file)
             task = load_task(self.task.name, options, self.task.max_length)
+            task.fit_length(model, self.tokenizer, self.has_own_length or task.name != "clm")
             corpora = [*task.train_data(self.tokenizer).values()]
         rng, total = random.Random(0), sum(map(len, corpora))
         drawn = (

@@ -64,4 +64,5 @@ def predict(
     def logits(examples: Sequence[Example]) -> Tensor:
         return joined([*run.forward(run.collate.inputs(examples), chosen).values()]).float().cpu()
 
+    run.find_columns(Path(rows), run.model, needs_label=False)
     return run.task.predict(Path(rows), run.tokenizer, logits, size)

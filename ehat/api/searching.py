@@ -68,7 +68,8 @@ def search(
         check_output(hats_file, [source, profile, flags.get("space"), flags.get("validation_file")])
     profile = profile or (stored.get("latencies") and folder / journal.PROFILE_FILE)
     timed = read_profile(Path(profile)) if profile else None
-    timing = TimingOptions.of((timed.settings() if timed else {}) | flags)
+    earlier = {"runtime": stored["runtime"]} if "runtime" in stored else {}
+    timing = TimingOptions.of(earlier | (timed.settings() if timed else {}) | flags)
     limits, how = Limits.of(flags), SearchSettings.of(flags)
     # Searches without that key cut texts at the default length, and sorted a head's outputs.
     is_old = bool(stored) and HOME_KEY not in stored

@@ -3,11 +3,14 @@
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from ..errors import InputError
 from ..files import PathLike
 from ..folders import finish_writing, staged
 from ..models.heads.causal_lm import llama_style
 from ..models.model_files import replaceable_model, save_export_settings
+from ..models.tokenizer_files import save_tokenizer
 from ..pruning.sorting import sort_model
 from ..settings import given
 from ..training.locations import HOME_KEY, anchored
@@ -17,6 +20,7 @@ from .run import Run
 from .sources import Source
 
 
+@torch.inference_mode(False)
 def sort(
     source: Source,
     output_dir: PathLike,
@@ -37,7 +41,7 @@ def sort(
     check_is_no_source(folder, source, asked.get("tokenizer_name"))
     finish_writing(folder)
     replaceable_model(folder, overwrite)
-    run = Run(source, RunOptions.of(asked), keeps_length=True)
+    run = Run(source, RunOptions.of(asked))
     model, batches = run.single_stack("sorting"), run.calibration_batches(sequences)
     if untie_head:
         llama_style(model, "--untie_head").untie()
@@ -46,6 +50,6 @@ def sort(
     settings |= {"train_file": run.train_file, HOME_KEY: str(folder.resolve())}
     with staged(folder, partial(replaceable_model, overwrite=overwrite)) as draft:
         model.save_export(draft)
-        run.tokenizer.save_pretrained(draft)
+        save_tokenizer(run.tokenizer, draft)
         save_export_settings(draft, anchored(settings))
     return folder

@@ -19,6 +19,7 @@ from ..models.loading import load_tokenizer, stored_config
 from ..models.model_files import SPACE_FILE
 from ..models.module_files import module_list
 from ..models.supernet import Supernet
+from ..models.tokenizer_files import save_tokenizer
 from ..spaces import Space
 from ..tasks.class_ids import is_multi_label
 
@@ -58,7 +59,7 @@ def on_disk(source: Source | None, needs_tokenizer: bool = True) -> Iterator[str
     with TemporaryDirectory() as scratch:
         model.save_pretrained(folder := Path(scratch, IN_MEMORY))
         if tokenizer is not None:
-            tokenizer.save_pretrained(folder)
+            save_tokenizer(tokenizer, folder)
         yield str(folder)
 
 

@@ -1,25 +1,32 @@
 """Trains a supernet on one of the tasks."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 import transformers
 
 from ..errors import InputError, say
 from ..models.loading import find_weights
 from ..models.model_files import SETTINGS_FILE, SPACE_FILE, WEIGHTS_FILE
+from ..models.stack import StackSupernet
 from ..models.supernet import Supernet
 from ..settings import given
 from ..spaces import Architecture, Space, load_subnet
 from ..tasks import TASK_DEFAULTS, DataOptions, load_task
+from ..tasks.chat_records import holds_conversations
+from ..tasks.examples import Dataset
 from ..tasks.noise import score_doubts
 from ..tasks.splitting import Split, is_held_out
 from ..tasks.task import Loaded, Task
+from ..tasks.text_files import holds_lines
 from ..training.config import LAST, TrainingConfig
 from ..training.locations import anchored, relocated
+from ..training.recipe import with_recipe
 from ..training.run_files import check_is_free, files_of_run, stored_settings
 from ..training.trainer import Trainer
 from ..types import Record, RecordLike
@@ -46,6 +53,7 @@ class TrainResult(NamedTuple):
     warnings: list[str]
 
 
+@torch.inference_mode(False)  # whatever the caller's notebook has set
 def train(
     source: Source | None,
     options: RunOptions,
@@ -69,17 +77,18 @@ def train(
         if start and not asked.get("resume") and "task" not in asked:
             asked |= {"task": task} if (task := task_of(start, DataOptions.of(asked))) else {}
         flags, resumed = _completed(asked, architecture or {})
-        split = _complete_data(flags, asked)
+        split = _complete_data(flags, asked, is_resumed=resumed is not None)
         with split.blaming_the_source() if split else nullcontext():
             return _train(flags, "max_seq_length" in asked, resumed, on_save)
 
 
 def task_of(name: str, data: DataOptions) -> str | None:
     """Of a run or a checkpoint, where its files say. A language model may be only the start for
-    another task, so it needs plain text to be taken for one."""
+    another task, so it needs plain text or conversations to be taken for one."""
     weights = find_weights(name)
     task = stored_settings(weights).get("task") or evident_task(weights)
-    is_prose = data.train_file and all(file.lower().endswith(".txt") for file in data.train_file)
+    files = [*map(Path, data.train_file)]
+    is_prose = files and all(holds_lines(file) or holds_conversations(file) for file in files)
     return None if task in ("mlm", "clm") and (data.text_columns or not is_prose) else task
 
 
@@ -102,13 +111,14 @@ def _completed(asked: Record, architecture: RecordLike) -> tuple[Record, Path | 
     return flags, resumed if stored else None
 
 
-def _complete_data(flags: Record, asked: Record) -> Split | None:
+def _complete_data(flags: Record, asked: Record, is_resumed: bool) -> Split | None:
     """Without validation data, rows of the first training file are held out."""
     task, data, config = flags["task"], DataOptions.of(flags), TrainingConfig.of(flags)
     if task not in OWN_FILE_TASKS or not asked.get("train_file"):
         return None
     first, *others = data.train_file
-    flags |= missing_columns(task, data, Path(first))
+    if not is_resumed:  # which keeps the columns that it began with
+        flags |= missing_columns(task, data, Path(first))
     is_from_a_split = is_held_out(data.validation_file or "")
     if (
         data.data_dir
@@ -147,26 +157,32 @@ def _train(
         task.options = options = replace(options, source_model=flags["teacher"] or flags[_START])
     _check_outlasts_the_run("the source_model", options.source_model, config)
     if resumed is not None and (resumed / WEIGHTS_FILE).exists():
-        model, tokenizer, _ = task.load_trained(str(resumed), None)
+        model, tokenizer, new = task.load_trained(str(resumed), None)
     else:
         _check_outlasts_the_run("the model", flags[_START], config)
         model, tokenizer, new = _untrained(flags, task, config.seed)
         said = f"Loaded {flags[_START]}" + f"; new weights: {', '.join(new)}" * bool(new)
         is_loaded = flags[_START] and flags[_PRETRAINED]
         say(said if is_loaded else f"Starting from random weights: {model.full_subnet}")
-    task.choose_length(model, tokenizer, True, asks_length)
-    config = replace(config, max_seq_length=task.max_length)
+    task.choose_length(model, tokenizer, "max_seq_length" in flags, asks_length)
+    if "max_seq_length" not in flags:
+        flags["typical_length"] = task.typical_length
     space = space_of(
         model, flags.get("space") or str(resumed / SPACE_FILE if resumed else "default"), None
     )
     compared = _subnets_to_compare(after, space, model, config.seed)
     corpora, dev_sets = task.train_data(tokenizer), task.dev_sets(tokenizer)
     say(", ".join(f"{name}: {len(data)} examples" for name, data in corpora.items()))
+    chosen = flags | {"max_seq_length": task.max_length}
+    if resumed is None and isinstance(model, StackSupernet):
+        chosen = _with_recipe(chosen, model, space, corpora, has_new_weights=bool(new))
+    config = TrainingConfig.of(chosen)
     if "label2id" in task.model_options():
         labels = list(model.config.id2label.values())
         say(f"Classes: {', '.join(labels[:20])}" if len(labels) > 1 else "Predicting a value")
     _check_outlasts_the_run("the teacher", teacher := flags["teacher"], config)
     noted = {key: flags[key] for key in _NOTED} | asdict(after) | asdict(options)
+    noted |= {"typical_length": flags["typical_length"]} if "typical_length" in flags else {}
     noted = {key: IN_MEMORY if str(x).endswith(IN_MEMORY) else x for key, x in noted.items()}
 
     trainer = Trainer(
@@ -194,6 +210,29 @@ def _train(
     ended = done["steps"], done["seconds"], done["stopped_early"], done["best"]["step"]
     doubts = score_doubts(scores, dev)
     return TrainResult(Path(config.output_dir), *ended, scores, dev.constant, table, doubts)
+
+
+def _with_recipe(
+    flags: Record,
+    model: StackSupernet,
+    space: Space,
+    corpora: Mapping[str, Dataset],
+    has_new_weights: bool,
+) -> Record:
+    is_run = Path(flags[_START], SETTINGS_FILE).exists()  # or a sorted model
+    chosen = with_recipe(
+        flags,
+        model,
+        space,
+        corpora,
+        ranks=int(os.environ.get("WORLD_SIZE", "1")),
+        is_pretrained=flags[_PRETRAINED],
+        knows_the_task=not has_new_weights,
+        is_sorted=is_run and not has_new_weights,
+    )
+    if added := [f"--{key} {value}" for key, value in chosen.items() if key not in flags]:
+        say(f"The recipe adds {' '.join(added)}")
+    return chosen
 
 
 def _untrained(flags: RecordLike, task: Task, seed: int) -> Loaded:

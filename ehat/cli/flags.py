@@ -67,7 +67,9 @@ _LISTS_AS_TEXT = ("adam_betas", "lr", "update_freq")  # HAT's, which `hat_flags`
 _BOOLEANS = ("0", "1", "false", "true")
 
 
-def add_flag(parser: Flags, name: str, default: object, help: str, **options: Any) -> None:
+def add_flag(
+    parser: Flags, name: str, default: object, help: str, **options: Any
+) -> argparse.Action:
     if isinstance(default, bool) or options.get("type") is bool:
         options |= {"type": boolean, "nargs": "?", "const": True, "metavar": "0|1"}
     elif isinstance(default, tuple):
@@ -78,7 +80,7 @@ def add_flag(parser: Flags, name: str, default: object, help: str, **options: An
         options.setdefault("metavar", "N" if options.get("type") in (int, float) else "NAME")
     if default is not None and default != ():
         help += f" (default: {default})"
-    parser.add_argument(f"--{name}", default=default, help=help, **options)
+    return parser.add_argument(f"--{name}", default=default, help=help, **options)
 
 
 def add_settings(
@@ -86,6 +88,7 @@ def add_settings(
     settings: type[Settings],
     leave_out: Collection[str] = (),
     only: Collection[str] = (),
+    chosen_later: Collection[str] = (),
 ) -> None:
     """Adds a flag for each field of a dataclass."""
     for spec in fields(settings):
@@ -94,7 +97,9 @@ def add_settings(
             # For a list, argparse would hold the empty default against the choices.
             if spec.metadata["choices"] and not is_list(spec):
                 options["choices"] = spec.metadata["choices"]
-            add_flag(parser, spec.name, spec.default, spec.metadata["help"], **options)
+            action = add_flag(parser, spec.name, spec.default, spec.metadata["help"], **options)
+            if spec.name in chosen_later:
+                action.help = f"{spec.metadata['help']} (default: by the model and the data)"
 
 
 def add_common_flags(parser: Flags) -> None:
@@ -117,7 +122,7 @@ def add_run_flags(parser: Flags, *names: str, one_subnet: bool = True) -> None:
     add_common_flags(parser)
     always = "task", "space", "tokenizer_name", "max_seq_length"
     known = parser.add_argument_group("what a run already knows")
-    add_settings(known, RunOptions, only=[*always, *names])
+    add_settings(known, RunOptions, only=[*always, *names], chosen_later=["max_seq_length"])
 
 
 def add_decoding_flags(parser: Flags) -> None:

@@ -17,13 +17,8 @@ from ..errors import InputError, is_main_rank, notify, say
 from ..spaces import SearchSpace, Space, load_subnet
 from ..spaces.catalogue import parse_subnet
 from ..tasks import TASKS, DataOptions
-from ..training.config import LAST, TrainingConfig
+from ..training.config import LAST, RECIPE_KEYS, TrainingConfig
 from .flags import add_common_flags, add_flag, add_settings, chosen_backend, options_from
-
-_ADVICE = (
-    "Random subnets from the first step, as in the original recipe, undo most of a model's "
-    "pretraining. For a recipe that keeps it, see examples/mrpc.yaml and docs/training.md."
-)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,13 +37,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(model, "model_name_or_path", "bert-base-uncased", "a checkpoint or run to start from")
     add_settings(model, RunOptions, only=["tokenizer_name", "space"])
     add_flag(model, "use_pretrained_supertransformer", True, "0 starts from random weights")
-    add_flag(model, "limit_subtransformer_choices", False, "use the space default-limited")
+    add_flag(model, "limit_subtransformer_choices", False, "use the limited form of the space")
     add_flag(model, "subnet", None, "a subnet file: train only that one")
     add_flag(model, "teacher", None, "a trained model or run to distil from")
 
     group = parser.add_argument_group("training")
     add_flag(group, "resume", None, "continue the run, or another's save", nargs="?", const=LAST)
-    add_settings(group, TrainingConfig, leave_out=["resume"])
+    add_settings(group, TrainingConfig, leave_out=["resume"], chosen_later=RECIPE_KEYS)
     add_flag(group, "save_hook", None, "a command to run after each save, with last/ added")
     add_settings(parser.add_argument_group("comparing subnets afterwards"), Comparison)
     hat_flags.add_arguments(parser)
@@ -81,7 +76,7 @@ def run(args: argparse.Namespace) -> int:
     if metric := next(iter(done.constant), None):
         say(f"A constant answer scores {metric} {done.constant[metric]:.4f}.")
     for doubt in done.warnings:
-        say(f"Warning: {doubt}. {_ADVICE}")
+        say(f"Warning: {doubt}.")
     if done.comparison and is_main_rank():
         print_comparison(done.comparison)
     return 0
@@ -106,6 +101,8 @@ def _task(args: argparse.Namespace) -> str:
 
 
 def _space(args: argparse.Namespace) -> str | Space | None:
+    if args.limit_subtransformer_choices and args.space in ("default", "ehat") and not args.subnet:
+        return f"{args.space}-limited"
     flags = [key for key in ("space", "subnet", "limit_subtransformer_choices") if vars(args)[key]]
     if len(flags) > 1:
         raise InputError(f"--{flags[0]} and --{flags[1]} both choose the search space")

@@ -9,7 +9,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
 from safetensors.torch import load_file
 
 from ..errors import notify
@@ -17,6 +16,7 @@ from ..models.model_files import WEIGHTS_FILE
 from ..models.stack import StackSupernet
 from ..training.config import TrainingConfig
 from ..training.loop import Diverged
+from ..training.recipe import learning_rate
 from ..training.train_step import TrainStep
 from ..types import Record, Tokenizer
 from .divergence import distillation_settings
@@ -31,13 +31,6 @@ _STUDENT_PASSES = 3.3  # that its part of an update costs
 _HIDDEN_WEIGHT = 10.0  # at 3, a classifier's noisy outputs undid a part of its fit
 _LEAST_TRIAL_UPDATES, _LEAST_TRIAL_SECONDS = 12, 10.0
 _FULL_RATE_UPDATES = 1000  # fewer cannot mend what such a rate does to a good fit
-
-
-def learning_rate(model: StackSupernet) -> float:
-    """Adam moves each weight by about this much. A wider layer sums more such moves."""
-    sizes = [one.matrices[0].detach().std() for block in model.blocks() for one in block.weights()]
-    typical = float(torch.stack(sizes).median())
-    return min(4e-3 * typical * (384 / model.config.hidden_size) ** 1.5, 1e-3)
 
 
 @dataclass

@@ -58,8 +58,8 @@ class Shapes:
             self._ordinary_ffn_sizes = [ffn_size]
         self.depths = range(-(-self.full.num_layers // 4), self.full.num_layers + 1)
         self.head_counts = [self._heads]
-        # llama.cpp needs heads with a bias to fill the hidden size.
-        if model.family.has_groups and not model.family.layer.linears["query"].bias:
+        self._stock_layers = model.stock_layers
+        if not model.heads_must_fill_width:
             fewer = (self._whole_groups(self._heads * quarters / 4) for quarters in (2, 3))
             self.head_counts[:0] = sorted(
                 {n for n in fewer if n < self._heads and self.full.hidden_size % n == 0}
@@ -112,9 +112,11 @@ class Shapes:
         if most_neurons and len(sizes) > 1:  # a slight miss must not cost a whole layer
             least = min(sizes[0], most_neurons / 2)
             sizes = [size for size in self._ffn_sizes if least <= size <= most_neurons]
+        depths = range(len(order), min(self.depths[0], len(order)) - 1, -1)
+        among = order if most_neurons else None  # a part of a shape has no other layers
         subnets = [
-            self.uniform(order[:depth], heads, size)
-            for depth in range(len(order), min(self.depths[0], len(order)) - 1, -1)
+            self.uniform(layers, heads, size)
+            for layers in (self._stock_layers(order[:depth], among) for depth in depths)
             for size in reversed(sizes)
         ]
 

@@ -6,6 +6,7 @@ from tempfile import TemporaryDirectory
 
 from ..models.model_files import TOKENIZER_FILES
 from ..models.stack import StackSupernet
+from ..models.tokenizer_files import save_tokenizer
 from ..spaces import Subnet
 from ..types import Tokenizer
 from .shapes import SublayerCosts
@@ -49,7 +50,7 @@ class SizeModel:
 
 def tokenizer_bytes(tokenizer: Tokenizer) -> int:
     with TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
+        save_tokenizer(tokenizer, Path(folder))
         return sum(file.stat().st_size for file in Path(folder).glob("*") if file.is_file())
 
 

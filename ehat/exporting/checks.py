@@ -16,6 +16,7 @@ from ..types import Batch, Tokenizer
 from .entry_points import Call, decoding
 
 TOLERANCE = 1e-4  # of the largest logit, or absolute if that is under 1
+_LONGEST_ROW = 512  # that is run, since attention's memory may grow with its square
 _TEXTS = ("a b", "  A naïve café\tcosts 3.50 €, a 東京 one\nmore. ", "a </s> [SEP] <|endoftext|> b")
 
 
@@ -39,7 +40,10 @@ def batches_from_text(
                     f"the export's tokenizer gives other ids than eHAT for {own[0][:50]!r}, so "
                     f"nothing was written"
                 )
-        rows = [{key: x[: supernet.max_length] for key, x in row.items()} for row in rows]
+        rows = [
+            {key: x[: min(supernet.max_length, _LONGEST_ROW)] for key, x in row.items()}
+            for row in rows
+        ]
         rows = rows if theirs.pad_token else rows[:1]
         padded = theirs.pad(rows, padding=bool(theirs.pad_token), return_tensors="pt")
         batch = supernet.example_inputs(*padded["input_ids"].shape)

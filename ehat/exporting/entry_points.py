@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import cast
 
 import torch
@@ -11,11 +11,12 @@ from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
 from ..models.decoding.generation import Caches, Generating, Shapes
-from ..models.families import DECODERS
+from ..models.families import DECODERS, FAMILIES
 from ..models.supernet import Supernet
 from ..remote_code.modeling_hat import HatForTranslation
 from ..types import Batch
 
+TOKEN_VECTORS = "last_hidden_state"
 Call = Callable[[Mapping[str, Tensor]], Sequence[Tensor]]
 
 
@@ -60,6 +61,22 @@ def entry_points(plain: nn.Module, subnet_model: Supernet) -> dict[str, EntryPoi
     return points
 
 
+def onnx_graphs(
+    points: Mapping[str, EntryPoint], names: Collection[str], subnet_model: Supernet
+) -> dict[str, EntryPoint]:
+    """By their files' names, as Optimum reads them. A GPT has one for all its entry points, and an
+    embedder gives its tokens' vectors too."""
+    plain, axes = points["model"].model, points["model"].axes
+    if subnet_model.has_modules:
+        outputs = [*subnet_model.output_names, TOKEN_VECTORS]
+        return {"model": EntryPoint(plain, functools.partial(_outputs, outputs), axes, outputs)}
+    if "decoder" not in points or "encoder" in points:
+        return {name: points[name] for name in names}
+    ids, mask, *past = points["decoder"].axes.items()
+    axes = dict([ids, mask, ("position_ids", ids[1]), *past])
+    return {"model": EntryPoint(plain, _continue_at_every_token, axes, points["decoder"].outputs)}
+
+
 def decoding(
     calls: Mapping[str, Call],
     past: Shapes,
@@ -100,8 +117,11 @@ def decoding(
 
 def _outputs(names: Sequence[str], model: PreTrainedModel, inputs: Batch) -> Sequence[Tensor]:
     options: dict[str, object] = {"return_dict": True}
-    if model.config.model_type in DECODERS and not hasattr(model, "score"):
-        options |= {"position_ids": _positions(inputs["attention_mask"])}
+    kind = model.config.model_type
+    # ONNX's fused rotation needs positions for each row, where transformers would make one row.
+    is_rotary = kind in FAMILIES and FAMILIES[kind].rotary is not None
+    if is_rotary or (kind in DECODERS and not hasattr(model, "score")):
+        options |= {"position_ids": positions_of(inputs["attention_mask"])}
         options |= {"use_cache": False} if hasattr(model, "lm_head") else {}
     out = model(**inputs, **options)
     return [out[name] for name in names]
@@ -120,16 +140,27 @@ def _translate(model: HatForTranslation, inputs: Batch) -> Sequence[Tensor]:
 
 def _continue(model: PreTrainedModel, inputs: Batch) -> Sequence[Tensor]:
     ids, mask, *past = inputs.values()
+    x, present = _cached_pass(model, ids, mask, positions_of(mask)[:, past[0].size(2) :], past)
+    return [model.get_output_embeddings()(x[:, -1]), *present]
+
+
+def _continue_at_every_token(model: PreTrainedModel, inputs: Batch) -> Sequence[Tensor]:
+    ids, mask, positions, *past = inputs.values()
+    x, present = _cached_pass(model, ids, mask, positions, past)
+    return [model.get_output_embeddings()(x), *present]
+
+
+def _cached_pass(
+    model: PreTrainedModel, ids: Tensor, mask: Tensor, positions: Tensor, past: Sequence[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
     # Filled by hand, since its constructor would copy the past.
     cache = DynamicCache([(keys[:, :, :0], keys[:, :, :0]) for keys in past[::2]])
     layers = cast(list[DynamicLayer], cache.layers)
     for layer, keys, values in zip(layers, past[::2], past[1::2], strict=True):
         layer.keys, layer.values = keys, values
     options = {_cache_keyword(cast(type, type(model.base_model))): cache, "use_cache": True}
-    positions = _positions(mask)[:, past[0].size(2) :]
     x = model.base_model(ids, attention_mask=mask, position_ids=positions, **options)[0]
-    present = (cast(Tensor, own) for layer in layers for own in (layer.keys, layer.values))
-    return [model.get_output_embeddings()(x[:, -1]), *present]
+    return x, [cast(Tensor, part) for layer in layers for part in (layer.keys, layer.values)]
 
 
 @functools.cache
@@ -138,5 +169,5 @@ def _cache_keyword(kind: type[nn.Module]) -> str:
     return "cache" if "cache" in inspect.signature(kind.forward).parameters else "past_key_values"
 
 
-def _positions(mask: Tensor) -> Tensor:
+def positions_of(mask: Tensor) -> Tensor:
     return (mask.cumsum(1) - 1).clamp(min=0)

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from transformers import GenerationConfig
 
 from ..errors import InputError
 from ..models.body import layer_dims
+from ..models.decoding.defaults import with_defaults
 from ..models.heads.causal_lm import SupernetForCausalLM
 from ..models.rotary import frequencies
 from ..spaces import Subnet
@@ -19,10 +21,17 @@ if TYPE_CHECKING:
 
 GGUF_FILE, GGUF_TYPES = "model.gguf", ("f16", "q8_0", "q4_0")
 _BLOCK = 32
+# Of a generation config: what the file holds, and the lengths, which llama.cpp's caller sets.
+_STATABLE = {
+    *("do_sample", "temperature", "top_k", "top_p", "repetition_penalty"),
+    *("eos_token_id", "pad_token_id", "max_length", "max_new_tokens"),
+}
 _TABLES = "token_embd.weight", "output.weight"
 
 
-def check_writable(model: SupernetForCausalLM, subnet: Subnet, kind: str) -> None:
+def check_writable(
+    model: SupernetForCausalLM, subnet: Subnet, tokenizer: Tokenizer, kind: str
+) -> None:
     """Before any work is done."""
     if not find_spec("gguf"):
         raise InputError("GGUF needs: pip install gguf")
@@ -31,24 +40,26 @@ def check_writable(model: SupernetForCausalLM, subnet: Subnet, kind: str) -> Non
     dims, *others = set(layer_dims(subnet))
     if others:
         raise InputError("llama.cpp needs all layers alike: export a subnet of the space stock")
+    if (activation := model.config.hidden_act) not in ("silu", "swish"):
+        raise InputError(
+            f"llama.cpp runs such a model with SiLU, but its hidden_act is {activation}"
+        )
     if model.config.model_type == "qwen2" and dims.attention != dims.hidden:
         raise InputError("llama.cpp needs a Qwen2's heads to fill its width, as in the space stock")
     if model.body.rotaries[0].band and _architecture(model) != "llama":
         raise InputError(f"llama.cpp has no llama3 scaling for a {model.config.model_type}")
     if kind != "f16" and (odd := [n for n in dims[:3] if n % _BLOCK]):
         raise InputError(f"{kind} needs widths that {_BLOCK} divides, unlike {odd[0]}; choose f16")
+    _described(model, tokenizer, path=None)
 
 
 def write_gguf(model: SupernetForCausalLM, tokenizer: Tokenizer, kind: str, folder: Path) -> None:
     import gguf
 
-    from .gguf_vocabulary import add_vocabulary
-
-    writer = gguf.GGUFWriter(folder / GGUF_FILE, _architecture(model))
+    writer = _described(model, tokenizer, folder / GGUF_FILE)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, model)
-    add_vocabulary(writer, tokenizer, model)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[writer.arch.upper()], len(model.blocks()))
     for key, weight in model.state_dict().items():
         name = str(names.get_name(key, (".weight", ".bias")))
@@ -62,6 +73,34 @@ def write_gguf(model: SupernetForCausalLM, tokenizer: Tokenizer, kind: str, fold
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _described(model: SupernetForCausalLM, tokenizer: Tokenizer, path: Path | None) -> "GGUFWriter":
+    """With all that does not depend on the subnet."""
+    from gguf import GGUFWriter
+
+    from .gguf_vocabulary import add_vocabulary
+
+    add_vocabulary(writer := GGUFWriter(path, _architecture(model)), tokenizer, model)
+    _add_sampling(writer, model.generation_config or GenerationConfig())
+    return writer
+
+
+def _add_sampling(writer: "GGUFWriter", config: GenerationConfig) -> None:
+    """With transformers' defaults, since llama.cpp would otherwise sample by its own."""
+    stated = {key: value for key, value in vars(config).items() if value is not None}
+    others = with_defaults(
+        {}, GenerationConfig(**{k: x for k, x in stated.items() if k != "min_p"})
+    )
+    if odd := [key for key in others.keys() - _STATABLE if others[key] not in (0, 1)]:
+        raise InputError(f"llama.cpp has no {min(odd)}, which the model's generation config sets")
+    writer.add_sampling_temp(float(stated.get("temperature", 1) if config.do_sample else 0))
+    writer.add_sampling_top_k(stated.get("top_k", 50))
+    writer.add_sampling_top_p(float(stated.get("top_p", 1)))
+    writer.add_sampling_min_p(float(stated.get("min_p", 0)))
+    if stated.get("repetition_penalty", 1) != 1:
+        writer.add_sampling_penalty_repeat(float(stated["repetition_penalty"]))
+        writer.add_sampling_penalty_last_n(-1)  # the whole context
 
 
 def _architecture(model: SupernetForCausalLM) -> str:

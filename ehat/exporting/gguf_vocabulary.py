@@ -1,31 +1,48 @@
-"""Describes a tokenizer to llama.cpp, which knows each way of splitting a text by a name."""
+"""Describes a tokenizer to llama.cpp, which knows each way of splitting a text by a name. What it
+has no key for is refused."""
 
 import json
 import re
+from typing import NoReturn
 
 from gguf import GGUFWriter, TokenType
 
 from ..errors import InputError
 from ..models.decoding.generation import Generating
+from ..models.tokenizer_files import tokens_around
 from ..types import Record, Tokenizer
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 _LOWER, _UPPER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _TEKKEN = rf"[^\r\n\p{{L}}\p{{N}}]?{_UPPER}*{_LOWER}+|[^\r\n\p{{L}}\p{{N}}]?{_UPPER}+{_LOWER}*|"
+_WHOLE = "ignore_merges"  # a word of the vocabulary is one token, whatever the merges
 _SPLITTERS: dict[tuple[str, ...], str] = {
     ("GPT-2's",): "gpt-2",
     ("each digit", "GPT-2's"): "smollm",
-    (_WORDS + r"\p{N}{1,3}" + _REST,): "llama-bpe",
+    (_WORDS + r"\p{N}{1,3}" + _REST, _WHOLE): "llama-bpe",
+    (_WORDS + r"\p{N}{1,3}" + _REST,): "smaug-bpe",
     (_WORDS + r"\p{N}" + _REST,): "qwen2",
-    (_TEKKEN + r"\p{N}" + _REST.replace(r"+[\r\n]*", r"+[\r\n/]*"),): "tekken",
+    (_TEKKEN + r"\p{N}" + _REST.replace(r"+[\r\n]*", r"+[\r\n/]*"), _WHOLE): "tekken",
 }
+# llama.cpp does not normalise. Qwen's tokenizers compose accents, as nearly all text has them.
+_COMPOSING = {"type": "NFC"}
+_MARKING_SPACES = (
+    {"type": "Prepend", "prepend": "▁"},
+    {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+)
+# It stops at these, whatever the file says.
+_USUAL_ENDS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|endoftext|>"),
+    *("<|end|>", "<end_of_turn>"),
+)
 
 
 def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, model: Generating) -> None:
     rules = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
     if rules.get("model", {}).get("type") != "BPE":
         raise InputError(f"GGUF export knows only BPE tokenizers, not {type(tokenizer).__name__}")
+    _check_is_plain(rules)
     merges, has_bytes = rules["model"]["merges"], rules["model"]["byte_fallback"]
     known = {number: token for token, number in tokenizer.get_vocab().items()}
     tokens = [known.get(number, f"[PAD{number}]") for number in range(model.config.vocab_size)]
@@ -41,41 +58,86 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, model: Generating) 
             kinds[number] = TokenType.BYTE if re.fullmatch("<0x..>", token) else kinds[number]
     else:
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_splitter(rules["pre_tokenizer"] or {}))
+        writer.add_tokenizer_pre(_splitter(rules))
         writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_token_list(tokens)
     writer.add_token_types(kinds)
-    _add_specials(writer, tokenizer, model)
+    _add_specials(writer, tokenizer, model, tokens)
+    if isinstance(templates := tokenizer.chat_template, dict):
+        writer.add_chat_template([{"name": x, "template": text} for x, text in templates.items()])
+    elif templates:
+        writer.add_chat_template(templates)
+
+
+def _refuse(what: str) -> NoReturn:
+    raise InputError(f"llama.cpp cannot be told of {what}, so a GGUF file would answer otherwise")
+
+
+def _steps(rule: Record | None, key: str) -> list[Record]:
+    return (
+        [step for one in rule[key] for step in _steps(one, key)]
+        if rule and key in rule
+        else [*filter(None, [rule])]
+    )
+
+
+def _check_is_plain(rules: Record) -> None:
+    model, has_bytes = rules["model"], rules["model"]["byte_fallback"]
+    for key in "dropout", "continuing_subword_prefix", "end_of_word_suffix":
+        if model.get(key):
+            _refuse(f"the tokenizer's {key}")
+    for step in _steps(rules["normalizer"], "normalizers"):
+        if step not in (_MARKING_SPACES if has_bytes else [_COMPOSING]):
+            _refuse(f"the tokenizer's normaliser {step['type']}")
+    for token in rules["added_tokens"]:
+        if odd := [key for key in ("lstrip", "rstrip", "single_word") if token[key]]:
+            _refuse(f"{odd[0]} in the token {token['content']!r}")
+    if has_bytes:
+        for step in _steps(rules["pre_tokenizer"], "pretokenizers"):
+            if (step["type"], step.get("replacement")) != ("Metaspace", "▁"):
+                _refuse(f"the tokenizer's splitting by {step['type']}")
+        if model.get(_WHOLE):
+            _refuse(f"the tokenizer's {_WHOLE}")
 
 
 def _splitter(rules: Record) -> str:
-    steps = []
-    for step in rules.get("pretokenizers", [rules]):
-        if step.get("type") == "ByteLevel" and not step["add_prefix_space"]:
-            steps += ["GPT-2's"] * step["use_regex"]
+    names = []
+    for step in _steps(rules["pre_tokenizer"], "pretokenizers"):
+        is_isolating = (step.get("behavior"), step.get("invert")) == ("Isolated", False)
+        if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
+            names += ["GPT-2's"] if step["use_regex"] else []
         elif step.get("individual_digits"):
-            steps.append("each digit")
+            names.append("each digit")
         else:
-            steps.append(step.get("pattern", {}).get("Regex") or json.dumps(step))
-    if tuple(steps) not in _SPLITTERS:
-        raise InputError(f"GGUF export has no name for this tokenizer's way of splitting: {steps}")
-    return _SPLITTERS[tuple(steps)]
+            names.append(
+                (is_isolating and step.get("pattern", {}).get("Regex")) or json.dumps(step)
+            )
+    names += [_WHOLE] if rules["model"].get(_WHOLE) else []
+    if tuple(names) not in _SPLITTERS:
+        _refuse(f"this tokenizer's way of splitting, {names}")
+    return _SPLITTERS[tuple(names)]
 
 
-def _add_specials(writer: GGUFWriter, tokenizer: Tokenizer, model: Generating) -> None:
-    around = tokenizer("")["input_ids"]
+def _add_specials(
+    writer: GGUFWriter, tokenizer: Tokenizer, model: Generating, tokens: list[str]
+) -> None:
+    opening, closing = tokens_around(tokenizer)
+    if len(opening) > 1 or len(closing) > 1:
+        _refuse("several tokens before or after each text")
     stated = getattr(model.generation_config, "eos_token_id", None)
-    ends = [tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
-    ends = [*dict.fromkeys(end for end in ends if end is not None)]
+    stated = model.config.eos_token_id if stated is None else stated
+    ends = [*closing, tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
+    ends = [*dict.fromkeys(end for end in ends if end is not None and end < len(tokens))]
     adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
+    ends[1:] = sorted(ends[1:], key=lambda end: tokens[end] in _USUAL_ENDS)
+    if lost := [tokens[end] for end in ends[len(adders) :] if tokens[end] not in _USUAL_ENDS]:
+        _refuse(f"over {len(adders)} end tokens, such as {lost[0]!r}")
     for add, end in zip(adders, ends, strict=False):
         add(end)
-    starts = *around[:1], tokenizer.bos_token_id, *ends
+    starts = *opening, tokenizer.bos_token_id, *ends
     if (start := next((one for one in starts if one is not None), None)) is not None:
         writer.add_bos_token_id(start)
     if tokenizer.unk_token_id is not None:
         writer.add_unk_token_id(tokenizer.unk_token_id)
-    writer.add_add_bos_token(bool(around))
-    writer.add_add_eos_token(len(around) > 1)
-    if tokenizer.chat_template:
-        writer.add_chat_template(tokenizer.get_chat_template())
+    writer.add_add_bos_token(bool(opening))
+    writer.add_add_eos_token(bool(closing))

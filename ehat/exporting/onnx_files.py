@@ -15,7 +15,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..models.supernet import Supernet
 from ..spaces import TranslationSubnet
-from .entry_points import Call, EntryPoint, caches_of
+from .entry_points import TOKEN_VECTORS, Call, EntryPoint, caches_of, onnx_graphs, positions_of
 
 # torch would take a size of 0 or 1 for a constant, and equal sizes for one and the same.
 _EXAMPLE_SIZES = {"batch": 2, "length": 7, "target_length": 5, "new_length": 3, "past_length": 4}
@@ -31,13 +31,13 @@ def write_onnx(
     points: Mapping[str, EntryPoint], names: Collection[str], subnet_model: Supernet, folder: Path
 ) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    for name in names:
-        point = points[name]
+    for name, point in onnx_graphs(points, names, subnet_model).items():
+        inputs = [*point.axes] if name != "model" else [*map(_as_optimum_names, point.axes)]
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             program = torch.onnx.export(
                 point,
                 (_example(point, subnet_model), {}),
-                input_names=list(point.axes),
+                input_names=inputs,
                 output_names=point.outputs,
                 dynamic_shapes=[point.axes],
                 opset_version=None if caches_of(subnet_model).past else _FUSING_OPSET,
@@ -50,12 +50,12 @@ def write_onnx(
         program.save(_file(folder, name))
 
 
-def write_quantised(names: Collection[str], folder: Path) -> None:
+def write_quantised(folder: Path) -> None:
     """Adds a twin of each file, with weights of 8 bits and a scale for each output."""
     import onnx
     from onnxruntime.quantization import quantize_dynamic
 
-    for name in names:
+    for name in _names_in(folder):
         model = onnx.load(_file(folder, name))
         del model.graph.value_info[:]  # the quantiser transposes weights, and then trips over these
         is_large = Path(f"{_file(folder, name)}.data").exists()
@@ -76,9 +76,12 @@ def write_quantised(names: Collection[str], folder: Path) -> None:
             shutil.copymode(_file(folder, name, True), f"{_file(folder, name, True)}.data")
 
 
-def open_onnx(names: Collection[str], folder: Path, quantised: bool = False) -> dict[str, Call]:
-    """A call into ONNX Runtime for each of the named entry points."""
-    return {name: _session(_file(folder, name, quantised)) for name in names}
+def open_onnx(folder: Path, quantised: bool = False) -> dict[str, Call]:
+    """A call into ONNX Runtime for each entry point that the folder's files hold."""
+    sessions = {name: _Session(_file(folder, name, quantised)) for name in _names_in(folder)}
+    if "model" in sessions and "position_ids" in sessions["model"].shapes:
+        return {"model": sessions["model"].without_past, "decoder": sessions["model"].continuing}
+    return {**sessions}
 
 
 def in_onnx(
@@ -88,8 +91,8 @@ def in_onnx(
     with TemporaryDirectory() as scratch:
         write_onnx(points, names, model, folder := Path(scratch))
         if quantised:
-            write_quantised(names, folder)
-        return open_onnx(names, folder, quantised)
+            write_quantised(folder)
+        return open_onnx(folder, quantised)
 
 
 def onnx_file_name(name: str, quantised: bool) -> str:
@@ -98,6 +101,14 @@ def onnx_file_name(name: str, quantised: bool) -> str:
 
 def _file(folder: Path, name: str, quantised: bool = False) -> Path:
     return folder / onnx_file_name(name, quantised)
+
+
+def _names_in(folder: Path) -> list[str]:
+    return [name for name in ("model", "encoder", "decoder") if _file(folder, name).exists()]
+
+
+def _as_optimum_names(name: str) -> str:
+    return name.replace("past.", "past_key_values.")
 
 
 def _example(point: EntryPoint, subnet_model: Supernet) -> dict[str, Tensor]:
@@ -115,18 +126,35 @@ def _example(point: EntryPoint, subnet_model: Supernet) -> dict[str, Tensor]:
     return example
 
 
-def _session(path: Path) -> Call:
-    import onnxruntime
+class _Session:
+    def __init__(self, path: Path) -> None:
+        import onnxruntime
 
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-    # Otherwise its idle threads would take the cores from whatever is timed next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    names = [one.name for one in session.get_inputs()]
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
+        # Otherwise its idle threads would take the cores from whatever is timed next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+        self.shapes = {one.name: one.shape for one in self._session.get_inputs()}
+        self._outputs = [x.name for x in self._session.get_outputs() if x.name != TOKEN_VECTORS]
 
-    def call(inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
-        outputs = session.run(None, {name: inputs[name].contiguous().numpy() for name in names})
-        return [torch.from_numpy(output) for output in outputs]
+    def __call__(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        feed = {name: inputs[name].contiguous().numpy() for name in self.shapes}
+        return [*map(torch.from_numpy, self._session.run(self._outputs, feed))]
 
-    return call
+    def without_past(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        """A GPT's logits for every token."""
+        rows, past = len(inputs["input_ids"]), {k: x for k, x in self.shapes.items() if len(x) == 4}
+        empty = {name: torch.zeros(rows, shape[1], 0, shape[3]) for name, shape in past.items()}
+        return self._with_positions({**inputs, **empty})[:1]
+
+    def continuing(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        """Its logits for the last token, and its cache."""
+        logits, *present = self._with_positions(
+            {_as_optimum_names(k): x for k, x in inputs.items()}
+        )
+        return [logits[:, -1], *present]
+
+    def _with_positions(self, inputs: dict[str, Tensor]) -> Sequence[Tensor]:
+        positions = positions_of(inputs["attention_mask"])[:, -inputs["input_ids"].size(1) :]
+        return self(inputs | {"position_ids": positions})

@@ -14,6 +14,7 @@ from ..models.heads.causal_lm import llama_style
 from ..models.model_files import replaceable_model, save_export_settings
 from ..models.plain import loader_of
 from ..models.supernet import Supernet
+from ..models.tokenizer_files import save_tokenizer
 from ..spaces import Architecture
 from ..tasks.task import Task
 from ..tasks.vocabulary import SPECIALS, Vocabularies
@@ -51,13 +52,13 @@ def export_subnet(
     """The files reach `folder` only once they have been loaded again and checked. `settings` are
     what eHAT's own commands need to run them. `finish` may add files, or refuse them all."""
     small = supernet.extract(subnet, shares_words=not supernet.has_source)
+    task.ready_to_serve(small, tokenizer)
     plain, past = small.plain_twin(), caches_of(small).past
     compare = partial(largest_difference, supernet, subnet, past)
     if small.round_to(dtype):
         compare = partial(largest_difference, small, small.full_subnet, past)
     with staged(folder, partial(replaceable_model, overwrite=overwrite)) as draft:
         small.save_export(draft, dtype)
-        task.ready_to_serve(tokenizer)
         _save_tokenizer(tokenizer, small, draft)
 
         batches = batches_from_text(supernet, task, tokenizer, draft)
@@ -67,10 +68,10 @@ def export_subnet(
             write_gguf(llama_style(small, "GGUF"), tokenizer, gguf, draft)
         if onnx:
             write_onnx(points, points, small, draft)
-            differences["ONNX Runtime"] = compare(batches, open_onnx(points, draft), "ONNX")
+            differences["ONNX Runtime"] = compare(batches, open_onnx(draft), "ONNX")
         if quantize:
-            write_quantised(points, draft)
-            calls, runtime = open_onnx(points, draft, True), f"ONNX Runtime with {quantize}"
+            write_quantised(draft)
+            calls, runtime = open_onnx(draft, quantised=True), f"ONNX Runtime with {quantize}"
             differences[runtime] = compare(batches, calls, runtime, math.inf)
         if finish is not None:
             finish(draft)
@@ -106,9 +107,12 @@ def _save_tokenizer(tokenizer: Tokenizer, model: Supernet, folder: Path) -> None
         tokenizer.pad_token = special and special.content
     elif tokenizer.pad_token is None:
         tokenizer.pad_token = tokenizer.eos_token
+    if not model.token_types:  # transformers 4 would refuse them
+        inputs = tokenizer.model_input_names
+        tokenizer.model_input_names = [key for key in inputs if key != "token_type_ids"]
     # Most classes count padding among the positions.
     side = "left" if model.auto_class == "CausalLM" else "right"
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = side
     if not model.predicts_words and tokenizer.is_fast:  # some servers read tokenizer.json alone
         tokenizer("", truncation=True)
-    tokenizer.save_pretrained(folder)
+    save_tokenizer(tokenizer, folder)

@@ -28,8 +28,17 @@ def read_config(name: PathLike, **keywords: Any) -> Any:
     """`AutoConfig.from_pretrained`, which would build a name for each of any number of labels."""
     stated, _ = PreTrainedConfig.get_config_dict(name, **hub_keywords(keywords))
     check_sizes(stated | keywords, stated.get("model_type"))
+    _check_family(stated, name)
     _check_is_stock(stated)
     return AutoConfig.from_pretrained(name, **keywords)
+
+
+def _check_family(stated: RecordLike, name: PathLike) -> None:
+    if (kind := stated.get("model_type")) and kind not in (*FAMILIES, "ehat_translation"):
+        raise InputError(
+            f"the model type is {kind!r}, which eHAT lacks, so it cannot take {name}. Its "
+            f"families are {', '.join(FAMILIES)}"
+        )
 
 
 def _check_is_stock(stated: RecordLike) -> None:

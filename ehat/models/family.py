@@ -91,6 +91,11 @@ class Family:
     max_positions: Callable[[Config], int] = lambda config: config.max_position_embeddings
     # Rewrites a config's lists that have an entry for each layer.
     keep_layers: Callable[[Config, Sequence[int]], None] = lambda config, layers: None
+    # From those wanted and those at hand: as many layers, such that servers read their kinds
+    # rightly. It is empty if there are none.
+    stock_layers: Callable[[Config, Sequence[int], Sequence[int]], list[int]] = (
+        lambda config, wanted, among: [*wanted]
+    )
 
     # The config's keys. Of a rate's several, the first that is not None counts.
     ffn_size: str | None = "intermediate_size"  # without one, it is 4 times the hidden size
@@ -136,7 +141,10 @@ class Family:
 
     def resize(self, config: Config, subnet: Subnet) -> None:
         """Makes `config` describe a model of the subnet's shape: a stock one where it is one."""
-        self.keep_layers(config, kept := [shape.layer for shape in subnet.layer_shapes()])
+        kept = [shape.layer for shape in subnet.layer_shapes()]
+        is_whole = len(kept) == config.num_hidden_layers and not hasattr(config, "ehat_shape")
+        has_stock_layers = is_whole or bool(self.stock_layers(config, kept, kept))
+        self.keep_layers(config, kept)
         if order := getattr(config, LAYER_ORDER_KEY, None):
             setattr(config, LAYER_ORDER_KEY, [kept.index(n) for n in order if n in kept])
         size = head_size(config) if self.rotary else None
@@ -152,7 +160,7 @@ class Family:
             )
         else:
             fits = subnet.head_sizes is None
-        if is_stock := uniform and fits:
+        if is_stock := uniform and fits and has_stock_layers:
             config.__dict__.pop("ehat_shape", None)
         else:
             config.ehat_shape = {k: v for k, v in subnet.to_dict().items() if k != "layers"}

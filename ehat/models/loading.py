@@ -9,7 +9,6 @@ import torch
 import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
-from transformers.models.auto import AutoTokenizer
 
 from ..compat.original_bert import find_pickled_weights
 from ..errors import InputError
@@ -19,7 +18,9 @@ from . import hat_config  # noqa: F401  (registers its config)
 from .adapters import merged
 from .configs import read_config
 from .model_files import WEIGHTS_FILE
+from .source_check import check_source
 from .supernet import Supernet
+from .tokenizer_files import read_tokenizer
 
 _ORIGINAL_TOKENIZER, _ORIGINAL_VOCABULARY = "bert-base-uncased", 30522
 
@@ -47,6 +48,7 @@ def load_model(
             config = read_config(folder := merged(name), **options)
             kind.complete_config(config, folder, {})
             return kind(config), []
+        check_source(merged(name), {}, kind.has_modules)
         model, report = kind.from_pretrained(
             name,
             dtype=torch.float32,
@@ -102,7 +104,7 @@ def load_tokenizer(name: str, config: Config) -> Tokenizer:
     if Path(folder).is_dir() and not _has_tokenizer(Path(folder)):
         raise InputError(f"{name} has no tokenizer files; name a tokenizer with --tokenizer_name")
     with _loading(f"the tokenizer {name}"):
-        tokenizer = AutoTokenizer.from_pretrained(folder, config=config)
+        tokenizer = read_tokenizer(folder, config)
     if len(tokenizer) > vocabulary:
         raise InputError(
             f"the tokenizer {name} has {len(tokenizer)} tokens, but the model only {vocabulary}"

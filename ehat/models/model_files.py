@@ -25,6 +25,12 @@ CHECKPOINT_FILES = (
     *(*TOKENIZER_FILES, SPACE_FILE, SETTINGS_FILE),
 )
 MODULES_FILE, LIMITS_FILE = "modules.json", "sentence_bert_config.json"
+# The library's first releases named that file by the family.
+LIMITS_FILES = tuple(
+    f"sentence_{family}_config.json" for family in ("bert", "roberta", "distilbert", "xlm-roberta")
+)
+SETFIT_FILES = "model_head.pkl", "config_setfit.json"
+TEMPLATES_FOLDER = "additional_chat_templates"
 EMBEDDER_KEY = "ehat_embedder"  # in a config
 PROMPTS_FILE = "config_sentence_transformers.json"
 _HASHES = "sha256"  # in an export's settings

@@ -14,20 +14,34 @@ from ..errors import InputError
 from ..files import PathLike
 from ..limits import MAX_POSITIONS, MAX_WIDTH
 from ..types import Record, RecordLike
-from .model_files import EMBEDDER_KEY, LIMITS_FILE, MODULES_FILE, PROMPTS_FILE, WEIGHTS_FILE
+from .model_files import (
+    EMBEDDER_KEY,
+    LIMITS_FILE,
+    LIMITS_FILES,
+    MODULES_FILE,
+    PROMPTS_FILE,
+    SETFIT_FILES,
+    WEIGHTS_FILE,
+)
 from .pooling import ACTIVATIONS, MODES, SIMILARITIES, Dense, Step
-from .stored_weights import stored_json, stored_tensors
+from .stored_weights import stored_file, stored_json, stored_tensors
 
 _VECTOR = (None, "sentence_embedding")
-_TEXT = {"text": {"method": "forward", "method_output_name": "last_hidden_state"}}
 # The values that change nothing. Any other key's must be empty.
 _PLAIN: dict[str, Sequence[object]] = {
-    "transformer_task": ["feature-extraction"],
-    "modality_config": [_TEXT],
-    "module_output_name": ["token_embeddings", *_VECTOR],
+    "module_output_name": _VECTOR,
     "module_input_name": _VECTOR,
     "unpad_inputs": [True, False, None],
 }
+_TASK = {"transformer_task": "feature-extraction", "module_output_name": "token_embeddings"}
+# Of the Transformer module. They change only the inputs, which the library then prepares.
+_INPUT_KEYS = (
+    *("processing_kwargs", "processor_kwargs", "tokenizer_args", "query_length", "document_length"),
+)
+_SHARED_KEYS = ("__version__", "model_type", "prompts", "default_prompt_name")
+_POOLING_KEYS = (
+    *("word_embedding_dimension", "embedding_dimension", "pooling_mode", "include_prompt"),
+)
 
 
 @dataclass
@@ -44,6 +58,7 @@ class Embedder:
     default_prompt_name: str | None = None
     max_seq_length: int | None = None
     do_lower_case: bool = False
+    input_settings: Record = field(default_factory=dict)
 
 
 def module_list(name: PathLike, hub: RecordLike) -> list[tuple[str, str]]:
@@ -66,13 +81,48 @@ def files_of_modules(name: PathLike, hub: RecordLike) -> list[str]:
     inner = "config.json", WEIGHTS_FILE, "pytorch_model.bin"
     folders = [path for _, path in module_list(name, hub) if path]
     own = [posixpath.join(folder, file) for folder in folders for file in inner]
-    return [MODULES_FILE, LIMITS_FILE, PROMPTS_FILE, *own]
+    return [MODULES_FILE, *LIMITS_FILES, PROMPTS_FILE, *SETFIT_FILES, *own]
+
+
+def modalities(output: str, uses_template: bool) -> Record:
+    kinds = ("text", "message") if uses_template else ("text",)
+    return {kind: {"method": "forward", "method_output_name": output} for kind in kinds}
+
+
+def input_settings(limits: RecordLike, name: PathLike, output: str, task: RecordLike) -> Record:
+    """Those of a Transformer module by which the library does more than to tokenise."""
+    what, kinds = f"the {LIMITS_FILE} of {name}", limits.get("modality_config") or {}
+    others = {key: value for key, value in limits.items() if value != task.get(key)}
+    _check_plain(others, what, "max_seq_length", "do_lower_case", "modality_config", *_INPUT_KEYS)
+    _size(limits, "max_seq_length", MAX_POSITIONS, name)
+    allowed = modalities(output, uses_template=True)
+    if not isinstance(kinds, dict) or any(
+        not isinstance(x, dict)
+        or {key: x[key] for key in x.keys() - {"format"}} != allowed.get(kind)
+        for kind, x in kinds.items()
+    ):
+        raise InputError(f"{what} has modality_config: {kinds!r}, which eHAT does not support")
+    settings = {key: limits[key] for key in _INPUT_KEYS if limits.get(key)}
+    return settings | ({"modality_config": kinds, **task} if "message" in kinds else {})
+
+
+def shared_settings(name: PathLike, hub: RecordLike, *followed: str) -> Record:
+    shared, what = stored_json(name, PROMPTS_FILE, hub), f"the {PROMPTS_FILE} of {name}"
+    if (kind := shared.get("model_type")) not in (None, "SentenceTransformer", "CrossEncoder"):
+        raise InputError(f"{what} has the model_type {kind}, which eHAT does not support")
+    _check_plain(shared, what, *_SHARED_KEYS, *followed)
+    return shared
 
 
 def read_embedder(name: PathLike, hub: RecordLike) -> Embedder:
-    """A plain checkpoint takes the mean of its tokens, as it does in sentence-transformers."""
+    """As in sentence-transformers, a plain checkpoint takes the mean of its tokens, and reads a
+    text through any chat template."""
     if not (modules := module_list(name, hub)):
-        return Embedder()
+        stated = stored_json(name, "tokenizer_config.json", hub).get("chat_template")
+        if not stated and not stored_file(name, "chat_template.jinja", hub):
+            return Embedder()
+        kinds = modalities("last_hidden_state", uses_template=True)
+        return Embedder(input_settings={"modality_config": kinds, **_TASK})
     for place, (kind, path) in enumerate(modules):
         allowed = [["Transformer"], ["Pooling"], ["Dense", "Normalize"]][min(place, 2)]
         if kind not in allowed or (place == 0 and path):
@@ -82,8 +132,8 @@ def read_embedder(name: PathLike, hub: RecordLike) -> Embedder:
             )
     if len(modules) < 2:
         raise InputError(f"{name} has no Pooling module, so it gives no embedding")
-    limits, shared = (stored_json(name, file, hub) for file in (LIMITS_FILE, PROMPTS_FILE))
-    _check_plain(limits, f"the {LIMITS_FILE} of {name}", "max_seq_length", "do_lower_case")
+    limits: Record = next(filter(None, (stored_json(name, x, hub) for x in LIMITS_FILES)), {})
+    shared = shared_settings(name, hub, "truncate_dim", "similarity_fn_name")
     pooling, *later = (stored_json(name, f"{path}/config.json", hub) for _, path in modules[1:])
     own = Embedder(
         _modes(pooling, name),
@@ -94,6 +144,7 @@ def read_embedder(name: PathLike, hub: RecordLike) -> Embedder:
         default_prompt_name=shared.get("default_prompt_name"),
         max_seq_length=_size(limits, "max_seq_length", MAX_POSITIONS, name),
         do_lower_case=bool(limits.get("do_lower_case")),
+        input_settings=input_settings(limits, name, "last_hidden_state", _TASK),
     )
     if own.similarity not in SIMILARITIES:
         raise InputError(f"{name} has the similarity_fn_name {own.similarity}, which eHAT lacks")
@@ -137,6 +188,7 @@ def _size(settings: RecordLike, key: str, most: int, name: PathLike) -> int | No
 def _modes(settings: RecordLike, name: PathLike) -> list[str]:
     if not settings:
         raise InputError(f"{name} lacks the config.json of its Pooling module")
+    _check_plain(settings, f"the Pooling module of {name}", *_POOLING_KEYS, *MODES)
     named = settings.get("pooling_mode") or [
         mode for key, mode in MODES.items() if settings.get(key)
     ]
@@ -206,7 +258,7 @@ def write_modules(folder: Path, own: Embedder, weights: Mapping[str, Tensor]) ->
         for n, (path, kind) in enumerate(paths.items())
     ]
     limit = {"max_seq_length": own.max_seq_length} if own.max_seq_length else {}
-    files[LIMITS_FILE] = limit | {"do_lower_case": own.do_lower_case}
+    files[LIMITS_FILE] = limit | {"do_lower_case": own.do_lower_case} | own.input_settings
     files[PROMPTS_FILE] = {
         "prompts": own.prompts,
         "default_prompt_name": own.default_prompt_name,

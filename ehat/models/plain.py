@@ -4,7 +4,7 @@ import copy
 import pprint
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from transformers import GenerationConfig, PreTrainedModel
 
 from ..remote_code import modeling_subnet
 from ..types import Batch, Config
+from .config_file import CONFIG_FILE, save_config
 from .family import Family
 from .model_files import WEIGHTS_FILE
 
@@ -25,10 +26,13 @@ class Plain(NamedTuple):
     config: Config
     files: dict[str, str]  # the modelling file, if one is needed
     generation_config: GenerationConfig | None = None
+    source_files: Mapping[str, bytes] = {}
 
     def save(self, folder: Path) -> None:
         """All but the weights."""
-        self.config.save_pretrained(folder)
+        for name, content in self.source_files.items():
+            (folder / name).write_bytes(content)
+        save_config(self.config, folder, self.source_files.get(CONFIG_FILE))
         for name, code in self.files.items():
             (folder / name).write_text(code, encoding="utf-8")
         if self.generation_config is not None:  # its own saving refuses settings that loading takes

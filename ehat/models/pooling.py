@@ -92,7 +92,8 @@ class PlainEmbedder(nn.Module):
     def forward(self, attention_mask: Tensor, **inputs: Any) -> Mapping[str, Tensor]:
         x, real = self.body(attention_mask=attention_mask, **inputs)[0], attention_mask != 0
         pooled = torch.cat([pool_padded(x, real, mode) for mode in self._modes], 1)
-        return {"sentence_embedding": finished(pooled, self._steps, self._size)}
+        vectors = finished(pooled, self._steps, self._size)
+        return {"sentence_embedding": vectors, "last_hidden_state": x}
 
 
 def similarities(a: Tensor, b: Tensor, kind: str) -> Tensor:

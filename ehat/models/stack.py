@@ -95,7 +95,8 @@ class StackSupernet(Supernet):
 
     def plain_twin(self) -> Plain:
         twin = stock_twin(plain_config(self), self.family, self.auto_class, self._plain_mixins())
-        return twin._replace(generation_config=getattr(self, "generation_config", None))
+        generation_config = getattr(self, "generation_config", None)
+        return twin._replace(generation_config=generation_config, source_files=self.source_files)
 
     def _plain_mixins(self) -> list[type]:
         """Those of `modeling_subnet.py` that make transformers' class answer as this head does."""
@@ -123,15 +124,28 @@ class StackSupernet(Supernet):
         self.family.resize(config, cast(Subnet, subnet))
 
     def load_space(self, name_or_path: PathLike = "default") -> Space:
-        if name_or_path == "stock" and self.family.ffn_size is None:
-            return stock_space(self.full_subnet, ffn_follows_width=True)
+        if name_or_path == "stock" and not self.family.has_groups:
+            return stock_space(self.full_subnet, self.family.ffn_size is None, self.stock_layers)
         if not self.family.has_groups:
             return super().load_space(name_or_path)
         order, is_rotated = (
             getattr(self.config, key, None) for key in (LAYER_ORDER_KEY, ROTATION_KEY)
         )
-        traits = Traits(order, bool(is_rotated), self.family.layer.linears["query"].bias)
+        traits = Traits(order, bool(is_rotated), self.heads_must_fill_width)
         return load_space(name_or_path, self.full_subnet, traits)
+
+    @property
+    def heads_must_fill_width(self) -> bool:
+        """For a server to load it. llama.cpp and vLLM derive a Qwen2's head size from its width,
+        and TEI an embedder's."""
+        if not self.family.has_groups or self.family.layer.linears["query"].bias:
+            return True
+        return self.has_modules and self.config.model_type != "qwen3"
+
+    def stock_layers(self, wanted: Sequence[int], among: Sequence[int] | None = None) -> list[int]:
+        """As many layers, and as nearly those, as an ordinary checkpoint can keep."""
+        among = range(self.full_subnet.num_layers) if among is None else among
+        return self.family.stock_layers(self.config, sorted(wanted), among) or sorted(wanted)
 
     def checked(self, subnet: object) -> Architecture:
         own = cast(Subnet, super().checked(subnet))

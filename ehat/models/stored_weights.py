@@ -3,10 +3,12 @@
 import json
 import posixpath
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import list_repo_files
 from safetensors import safe_open
 from torch import Tensor
 from transformers.utils import cached_file
@@ -22,6 +24,30 @@ def stored_file(name: PathLike, file: str, hub: RecordLike) -> str | None:
         path = Path(name, hub.get("subfolder") or "", file)
         return str(path) if path.is_file() else None
     return cached_file(name, file, _raise_exceptions_for_missing_entries=False, **hub)
+
+
+def stored_names(name: PathLike, hub: RecordLike) -> list[str]:
+    """Of a model's files, down to those in its folders. Offline, those that have been fetched."""
+    inner = hub.get("subfolder") or ""
+    if not Path(name).exists():
+        with suppress(Exception):  # its client has no common class for being unreachable
+            names = list_repo_files(str(name), revision=hub.get("revision"), token=hub.get("token"))
+            return [
+                posixpath.relpath(file, inner or ".") for file in names if file.startswith(inner)
+            ]
+        known = (stored_file(name, file, hub) for file in ("config.json", "adapter_config.json"))
+        if (found := next(filter(None, known), None)) is None:
+            return []
+        name, inner = Path(found).parent, ""
+    folder = Path(name, inner)
+    files = (file for depth in ("*", "*/*") for file in folder.glob(depth) if file.is_file())
+    return sorted(file.relative_to(folder).as_posix() for file in files)
+
+
+def stored_files(name: PathLike, files: Collection[str], hub: RecordLike) -> dict[str, bytes]:
+    """The contents of those that it has."""
+    found = ((file, stored_file(name, file, hub)) for file in files)
+    return {file: Path(path).read_bytes() for file, path in found if path}
 
 
 def stored_json(name: PathLike, file: str, hub: RecordLike, kind: type = dict) -> Any:

@@ -19,6 +19,7 @@ from ..spaces import Architecture, SearchSpace, Space
 from ..types import Batch, Config, Example, RecordLike, Tokenizer
 from .adapters import merged
 from .additions import check_nothing_added
+from .config_file import CONFIG_FILE
 from .configs import check_sizes, hub_keywords, read_config
 from .layer import Layer
 from .model_files import (
@@ -29,7 +30,7 @@ from .model_files import (
 )
 from .plain import Plain
 from .sizes import Costs, ModelSizes
-from .stored_weights import check_tied, stored_tensors
+from .stored_weights import check_tied, stored_files, stored_tensors
 
 CHANNELS_KEY = "ehat_channels"  # in a config: where each hidden channel was before it was sorted
 ROTATION_KEY = "ehat_rotation"  # a hash of the rotation that they have undergone, if any
@@ -52,6 +53,8 @@ class Supernet(PreTrainedModel):
     predicts_words: ClassVar[bool] = False  # so its logits are many, and its loss a perplexity's
     has_source: ClassVar[bool] = False  # beside the text that it predicts
     has_modules: ClassVar[bool] = False  # of sentence-transformers'
+    # Of the checkpoint that it came from: its config, and the files that go along as they are.
+    source_files: Mapping[str, bytes] = {}
     token_types = 0  # none are passed to a model that has no table of them
 
     def __init__(self, config: Config) -> None:
@@ -82,6 +85,7 @@ class Supernet(PreTrainedModel):
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         if tied := model.tied_outputs():
             check_tied(weights or stored_tensors(name, tied, hub), tied, name)
+        model.source_files = {} if file else stored_files(name, [CONFIG_FILE], hub)
         model._read_defaults(file.parent if file else name, hub)
         return loaded
 
@@ -108,7 +112,7 @@ class Supernet(PreTrainedModel):
         def earlier_save(folder: Path) -> list[str]:
             found = [file.name for pattern in patterns for file in folder.glob(pattern)]
             has_modules = self.has_modules or holds_an_embedder(folder)
-            return found + module_files(folder) * has_modules
+            return [*found, *self.source_files] + module_files(folder) * has_modules
 
         with staged(save_directory, earlier_save) as draft:
             super().save_pretrained(draft, **kwargs)
@@ -214,6 +218,7 @@ class Supernet(PreTrainedModel):
             new.copy_from(old)
         if stored := getattr(self, "generation_config", None):
             model.generation_config = copy.deepcopy(stored)
+        model.source_files = self.source_files
         return model.train(self.training)
 
     def count_parameters(self, subnet: Architecture | None = None, embeddings: bool = True) -> int:

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers.models.auto import AutoTokenizer
 
 from ..errors import InputError
+from ..models.model_files import TOKENIZER_FILES
 from ..models.stack import StackSupernet
+from ..models.tokenizer_files import SETTINGS_FILES, read_tokenizer, save_tokenizer, tokens_around
 from ..types import Config, Record, Tokenizer
 
 # New texts bring new pieces about as often as the known texts have pieces that occur once (Good,
@@ -42,9 +43,9 @@ class TrimmedVocabulary(NamedTuple):
         self, ids: list[int], source_tokenizer: Tokenizer, max_length: int
     ) -> tuple[list[int], list[int]]:
         """The same text in the new ids, and the place among them of each of the old `ids`."""
-        text = source_tokenizer.decode(
-            ids, skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+        opening, closing = map(len, tokens_around(source_tokenizer))
+        inner = ids[opening : len(ids) - closing]  # with its unknown tokens, which are special too
+        text = source_tokenizer.decode(inner, clean_up_tokenization_spaces=False)
         new_ids = self.tokenizer(text, truncation=True, max_length=max_length)["input_ids"]
         matcher = SequenceMatcher(None, ids, [self.kept[new] for new in new_ids], autojunk=False)
         places = [
@@ -139,12 +140,12 @@ def _rebuilt(
 ) -> Tokenizer:
     """Through files, as its users will load it. Other files of the vocabulary would be stale."""
     with TemporaryDirectory() as name:
-        tokenizer.save_pretrained(folder := Path(name))
-        for stale in {*tokenizer.vocab_files_names.values(), "added_tokens.json"}:
+        save_tokenizer(tokenizer, folder := Path(name))
+        for stale in {*TOKENIZER_FILES} - {*SETTINGS_FILES, "chat_template.jinja"}:
             (folder / stale).unlink(missing_ok=True)
         (folder / "tokenizer.json").write_text(json.dumps(described), encoding="utf-8")
         settings: Any = json.loads((file := folder / "tokenizer_config.json").read_bytes())
         if added := settings.get("added_tokens_decoder"):
             settings["added_tokens_decoder"] = {new_ids[int(old)]: x for old, x in added.items()}
         file.write_text(json.dumps(settings), encoding="utf-8")
-        return AutoTokenizer.from_pretrained(folder, config=copy.deepcopy(config))
+        return read_tokenizer(folder, copy.deepcopy(config))

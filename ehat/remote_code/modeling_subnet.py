@@ -1,4 +1,4 @@
-"""A stock model whose layers have sizes of their own. It needs only transformers."""
+"""A stock model whose layers have sizes of their own. It needs only transformers, from 4.57 on."""
 
 import copy
 import functools
@@ -17,8 +17,8 @@ from transformers.utils import can_return_tuple
 
 
 def _first_heads(heads: int, _: nn.Module, args: tuple, options: dict) -> tuple[tuple, dict]:
-    x, mask, bias = args
-    return (x, mask, bias[:, :heads]), options
+    *others, bias = args
+    return (*others, bias[:, :heads]), options
 
 
 def _own_slopes(heads: int, _: nn.Module, args: tuple, options: dict) -> tuple[tuple, dict]:
@@ -52,7 +52,7 @@ class Reshaped(transformers.PreTrainedModel):
     # paths of its two norms. The first linear belongs to the module that attends.
     layout: tuple[str, dict[str, tuple[str, int, str]], list[str]]
 
-    def __init__(self, config: transformers.PreTrainedConfig) -> None:
+    def __init__(self, config: Any) -> None:
         if not hasattr(config, "ehat_shape"):
             super().__init__(config)
             return
@@ -79,6 +79,9 @@ class Reshaped(transformers.PreTrainedModel):
             own = copy.copy(config)
             own.num_attention_heads, own.num_key_value_heads = heads, key_heads
             own.hidden_size = heads * head_size
+            if config.model_type == "modernbert":  # transformers 4 does not read its layer_types
+                is_global = config.layer_types[number] == "full_attention"
+                own.global_attn_every_n_layers = 1 if is_global else number + 1
             arguments = (own, number)[: len(inspect.signature(type(layer)).parameters)]
             attends = type(layer)(*arguments).get_submodule(attention)
             attends.config = config
@@ -108,7 +111,7 @@ class Reshaped(transformers.PreTrainedModel):
 class WithValue(transformers.PreTrainedModel):
     """A second head on the classifier's features. Its value is the last column of the logits."""
 
-    def __init__(self, config: transformers.PreTrainedConfig) -> None:
+    def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.regressor = nn.Linear(config.hidden_size, 1)
         head: Any = self.score if hasattr(self, "score") else self.classifier

@@ -11,7 +11,7 @@ MAX_SUBNETS = 1_000_000
 @dataclass(frozen=True, kw_only=True)
 class TimingSettings(Settings):
     runtime: str = setting(
-        "ehat",
+        "torch",
         "what will run the model; torch and onnx run its export",
         choices=("ehat", "torch", "onnx"),
     )

@@ -29,10 +29,7 @@ def _quarters(size: int, first: int) -> Sequence[int]:
 
 
 def _default(supernet: Subnet, is_limited: bool = False) -> SearchSpace:
-    """The original scripts' for BERT-base. Otherwise quarters of the heads, FFN and depth, at the
-    hidden size and head size that the model was pretrained with."""
-    if supernet == _FIXED["ehat"].largest:
-        return _FIXED["ehat-limited" if is_limited else "ehat"]
+    """Quarters of the heads, FFN and depth, at the sizes that the model was pretrained with."""
     heads, head_size, ffn_size, _ = shared_sizes(supernet)
     narrowest, shallowest = (3, 3) if is_limited else (1, 2)
     widths = _quarters(heads, narrowest), _quarters(ffn_size, narrowest)
@@ -62,17 +59,25 @@ def _from_first_to_last(layers: int, depth: int) -> list[int]:
     return [(layers - 1) - (layers - 1) * i // (depth - 1) for i in reversed(range(depth))]
 
 
-def stock_space(supernet: Subnet, ffn_follows_width: bool = False) -> Space:
+def stock_space(
+    supernet: Subnet,
+    ffn_follows_width: bool = False,
+    nearest_layers: Callable[[Sequence[int]], list[int]] = sorted,
+) -> Space:
     """The shapes that transformers' own classes have: layers alike, whose heads fill the width."""
     heads, head_size, ffn_size, _ = shared_sizes(supernet)
+    layers = {
+        depth: nearest_layers(_from_first_to_last(supernet.num_layers, depth))
+        for depth in _quarters(supernet.num_layers, 2)
+    }
     return SearchSpace.of(
         Subnet(
             count * head_size,
             [count] * depth,
             [4 * count * head_size if ffn_follows_width else size] * depth,
-            layers=_from_first_to_last(supernet.num_layers, depth),
+            layers=layers[depth],
         )
-        for depth in _quarters(supernet.num_layers, 2)
+        for depth in layers
         for count in _quarters(heads, 2)
         for size in _quarters(ffn_size, 1)
     )

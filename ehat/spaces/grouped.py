@@ -94,7 +94,7 @@ class Traits(NamedTuple):
 
     layer_order: Sequence[int] | None = None
     cuts_channels: bool = False  # only rotated ones can be spared
-    heads_fill_width: bool = False  # as llama.cpp needs where they have a bias
+    heads_fill_width: bool = False  # as some servers need
 
 
 def _eighths(size: int, first: int, step: int = 1) -> list[int]:

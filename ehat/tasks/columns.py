@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InputError
-from .table import JSON_SUFFIXES, first_rows, spelling
+from .table import first_rows, spelling
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", *JSON_SUFFIXES)
 # What the tasks look for by themselves.
 WORDS, TAGS = ("tokens", "words"), ("tags", "ner_tags", "labels")
 QUERIES, DOCUMENTS = ("query", "question"), ("document", "passage", "context")

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 
-from ..errors import InputError, say
+from ..errors import InputError, notify, say
 from ..models.heads.embedding import SupernetForEmbedding
 from ..models.loading import find_weights, load_model
-from ..models.model_files import EMBEDDER_KEY
+from ..models.model_files import EMBEDDER_KEY, SETFIT_FILES
 from ..models.pooling import paired_similarities
 from ..models.supernet import Supernet
 from ..types import Example, Prediction, Tokenizer
@@ -20,11 +20,19 @@ from .examples import Dataset, Examples, in_runs
 from .pair_files import TextRows, numbered, read_rows
 from .pretrained import tokenizer_of
 from .task import DevSet, Loaded, Predict, corpus_names
+from .text_files import holds_lines
 from .texts import TextsTask, with_texts
 from .tokenising import bounded_for
 
 _QUERY, _DOCUMENT = ("query",), ("document", "passage", "corpus")
-_Part = tuple[Sequence[str], str | None]  # texts, and the name of their prompt
+
+
+class _Side(NamedTuple):
+    prompt_name: str | None
+    role: str | None = None
+
+
+_Part = tuple[Sequence[str], _Side]
 
 
 class Embedding(TextsTask):
@@ -37,14 +45,19 @@ class Embedding(TextsTask):
     def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded[Tokenizer]:
         """Any checkpoint embeds, since the weights that it may lack start out doing nothing."""
         model, _ = load_model(SupernetForEmbedding, name)
+        if _has_setfit_head(model):
+            notify(f"the SetFit head of {name} is copied along unread; scores are of its vectors")
         return Loaded(model, tokenizer_of(tokenizer_name or name, model), [])
 
     def load_start(
         self, name: str | None, pretrained: bool, tokenizer_name: str | None
     ) -> Loaded[Tokenizer]:
-        if pretrained:
-            return self.load_trained(str(name), tokenizer_name)
-        return super().load_start(name, pretrained, tokenizer_name)
+        if not pretrained:
+            return super().load_start(name, pretrained, tokenizer_name)
+        loaded = self.load_trained(str(name), tokenizer_name)
+        if _has_setfit_head(loaded.model) and not self.learns_from_teacher():
+            raise InputError(f"pairs would move the vectors that the SetFit head of {name} reads")
+        return loaded
 
     def fit_length(self, model: Supernet, tokenizer: Tokenizer, is_chosen: bool) -> None:
         """The model keeps its length limit and its prompts, unless the options give others."""
@@ -103,9 +116,9 @@ class Embedding(TextsTask):
     def predict(
         self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
     ) -> Iterator[Prediction]:
-        columns = [["text"]] if path.suffix.lower() == ".txt" else self._text_columns()
+        columns = [["text"]] if holds_lines(path) else self._text_columns()
         for rows in in_runs(self._unlabelled(path, columns), batch_size):
-            parts = ((side, self.options.prompt_name) for side in zip(*rows, strict=True))
+            parts = ((side, _Side(self.options.prompt_name)) for side in zip(*rows, strict=True))
             sides = [
                 predict([{"input_ids": ids} for ids in self._ids(self._model, tokenizer, part)])
                 for part in parts
@@ -128,20 +141,21 @@ class Embedding(TextsTask):
     def _read(self, path: Path) -> TextRows:
         return read_rows(path, self._text_columns(), self.options.label_column)
 
-    def _prompts(self, rows: TextRows) -> list[str | None]:
+    def _prompts(self, rows: TextRows) -> list[_Side]:
         """For each side. A pair without a score is a query and its document."""
         if not rows.are_pairs or rows.scores is not None:
-            return [self.options.prompt_name] * len(rows.texts[0])
+            return [_Side(self.options.prompt_name)] * len(rows.texts[0])
         known = self._model.embedder.prompts
         found = ([name for name in names if name in known] for names in (_QUERY, _DOCUMENT))
-        return [max(names, key=lambda name: bool(known[name]), default=None) for names in found]
+        best = (max(names, key=lambda name: bool(known[name]), default=None) for names in found)
+        return [*map(_Side, best, ("query", "document"))]
 
     def _ids(
         self, model: SupernetForEmbedding, tokenizer: Tokenizer, part: _Part
     ) -> list[list[int]]:
         texts = [bounded_for(tokenizer, text, self.max_length) for text in part[0]]
         rows = [
-            ids for run in in_runs(texts, 1000) for ids in model.tokenised(run, tokenizer, part[1])
+            ids for run in in_runs(texts, 1000) for ids in model.tokenised(run, tokenizer, *part[1])
         ]
         if not all(rows):
             raise InputError("a text is empty, and this tokenizer adds no token to embed it by")
@@ -174,3 +188,7 @@ class Embedding(TextsTask):
         return source.encode_ids(
             [ids for part in parts for ids in self._ids(source, tokenizer, part)]
         )
+
+
+def _has_setfit_head(model: Supernet) -> bool:
+    return SETFIT_FILES[0] in model.source_files

@@ -4,6 +4,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from operator import length_hint
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -41,6 +42,12 @@ class Examples:
         span = slice(self._offsets[index], self._offsets[index + 1])
         tokens = {key: values[span] for key, values in self._tokens.items()}
         return tokens | {key: values[index] for key, values in self._others.items()}
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """Of a pair of texts that are read apart, the longer's."""
+        lengths, partners = np.diff(self._offsets), self._others.get("pair_input_ids")
+        return np.maximum(lengths, [*map(length_hint, partners)]) if partners else lengths
 
     def column(self, key: str) -> np.ndarray:
         return np.array(self._others[key])

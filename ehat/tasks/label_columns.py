@@ -1,8 +1,9 @@
 """Finds the classes of a label column, and says where it is not plain."""
 
 import difflib
+import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..errors import InputError, notify
 from ..limits import MAX_CLASSES
@@ -15,9 +16,11 @@ _WAYS_ON = "pass --skip_labels to leave its rows out, or list the classes with -
 def find_classes(labels: Iterable[tuple[str, str]], may_be_values: bool) -> list[str]:
     """From each label with its place. They are sorted, and empty for a column of values."""
     counts, spellings = Counter[str](), dict[str, str]()
+    labels = list(labels)
+    if may_be_values and any(has_fraction(label) for _, label in labels):
+        _check_are_no_lists(labels)
+        return []
     for where, label in labels:
-        if may_be_values and has_fraction(label):
-            return []
         if not (name := class_name(label)):
             raise InputError(f"{where}: the label is empty; --skip_labels '' leaves such rows out")
         if (first := spellings.setdefault(class_key(name), name)) != name:
@@ -32,8 +35,9 @@ def find_classes(labels: Iterable[tuple[str, str]], may_be_values: bool) -> list
                 f"{where}: there are over {MAX_CLASSES} classes. Check --label_column, or pass "
                 f"--problem_type regression"
             )
-    marks = [name for name in counts if is_mark(name)]
-    if len(counts) - len(marks) >= 2 and not any(name.startswith("+") for name in counts):
+    has_plus = any(name.startswith("+") for name in counts)  # beside which a dash is a minus
+    marks = [name for name in counts if is_mark(name) and (name[-1].isalpha() or not has_plus)]
+    if len(counts) - len(marks) >= 2:
         counts = Counter({name: count for name, count in counts.items() if name not in marks})
     check_enough(names := list(counts))
     for doubt in _doubts(counts):
@@ -49,6 +53,24 @@ def check_enough(names: list[str]) -> None:
         raise InputError(f"classification needs 2 classes, but {found}")
 
 
+def _check_are_no_lists(labels: Sequence[tuple[str, str]]) -> None:
+    """2,7 may be a decimal or two classes. A point, a sign, 2,05 or 3,3 shows that it is the
+    first, and so do fractions that are no label's beginning."""
+    numbers = {label: where for where, label in reversed(labels) if is_number(label)}
+    cells = [label.split(",") for label in numbers]
+    items = [item for cell in cells for item in cell]
+    if not all(re.fullmatch(r"0|[1-9]\d*", item) for item in items):
+        return
+    pairs, firsts = [cell for cell in cells if len(cell) == 2], {cell[0] for cell in cells}
+    has_twins = any(first == second for first, second in pairs)
+    if not has_twins and sum(second in firsts for _, second in pairs) > len(pairs) / 2:
+        label = ",".join(pairs[-1])
+        raise InputError(
+            f"{numbers[label]}: the label {label!r} may be a decimal or a list of classes. Pass "
+            f"--problem_type regression for the first, or --task multilabel for the second"
+        )
+
+
 def _doubts(counts: Counter[str]) -> Iterator[str]:
     numbers, rows = [name for name in counts if is_number(name)], counts.total()
     words = [name for name in counts if not is_number(name)]
@@ -56,7 +78,6 @@ def _doubts(counts: Counter[str]) -> Iterator[str]:
         odd = negative if len(negative) == 1 and "0" in counts else []
     else:
         odd = words if len(words) == 1 and len(numbers) > 1 else []
-    odd += [n for n in words if n.casefold() in ("n/a", "nan", "null", "#n/a") and n not in odd]
     for name in odd:
         yield f"{name!r} is taken for a class; if it means no label, {_WAYS_ON}"
     if not words and len(numbers) > _MANY_NUMBERS:

@@ -38,7 +38,7 @@ def class_key(name: str) -> str:
 
 def is_mark(label: str) -> bool:
     """As people and data sets write that a row has no label."""
-    return bool(re.fullmatch(r"[-\u2013\u2014]+|\?+", label))
+    return bool(re.fullmatch(r"[-\u2013\u2014]+|\?+|#?n/a|nan|null|<na>", label, re.IGNORECASE))
 
 
 def parse_value(

@@ -1,6 +1,7 @@
 """Pretraining on text files: masked and causal language models."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from transformers import GenerationConfig
@@ -11,10 +12,12 @@ from ..models.heads.masked_lm import SupernetForMaskedLM
 from ..models.model_files import SETTINGS_FILE
 from ..models.supernet import Supernet
 from ..types import Prediction, Tokenizer
-from .conversations import end_of_turn, holds_conversations, read_conversations
-from .corpus import TextBlocks
-from .examples import Dataset, in_runs
+from .chat_records import holds_conversations
+from .conversations import encode_conversations, end_of_turn
+from .corpus import TextBlocks, text_column
+from .examples import Dataset, Examples, in_runs
 from .pretrained import PretrainedTask
+from .table import read_table
 from .task import DevSet, Loaded, Predict, corpus_names
 from .text_files import open_text
 from .tokenising import bounded_for, remove_end_tokens
@@ -44,7 +47,9 @@ class TextTask(PretrainedTask):
         return {name: self._read(file, tokenizer) for name, file in files.items()}
 
     def _read(self, file: Path, tokenizer: Tokenizer) -> Dataset:
-        return TextBlocks(file, tokenizer, self.max_length)
+        if len(columns := self.options.text_columns) > 1:
+            raise InputError(f"a language model reads one of --text_columns, not {len(columns)}")
+        return TextBlocks(file, tokenizer, self.max_length, *columns)
 
     def _ready_tokenizer(
         self, loaded: Loaded[Tokenizer], name: str, tokenizer_name: str | None, has_new_head: bool
@@ -57,9 +62,28 @@ class CausalLm(TextTask):
     def model_class(self) -> type[Supernet]:
         return SupernetForCausalLM
 
+    def fit_length(self, model: Supernet, tokenizer: Tokenizer, is_chosen: bool) -> None:
+        if not is_chosen:
+            files = filter(None, [*self.options.train_file, self.options.validation_file])
+            self.fit_conversations(map(Path, files), tokenizer, model.max_length)
+        super().fit_length(model, tokenizer, is_chosen)
+
+    def fit_conversations(self, files: Iterable[Path], tokenizer: Tokenizer, limit: int) -> None:
+        """Makes the length that of the longest, up to the `limit`."""
+        for file in files:
+            if holds_conversations(file, columns := self.options.text_columns):
+                self._whole[file] = encode_conversations(file, tokenizer, limit, columns)
+                self.max_length = max(self.max_length, int(self._whole[file].lengths.max()))
+
+    @cached_property
+    def _whole(self) -> dict[Path, Examples]:
+        return {}
+
     def _read(self, file: Path, tokenizer: Tokenizer) -> Dataset:
-        if holds_conversations(file):
-            return read_conversations(file, tokenizer, self.max_length)
+        if file in self._whole:
+            return self._whole[file]
+        if holds_conversations(file, columns := self.options.text_columns):
+            return encode_conversations(file, tokenizer, self.max_length, columns)
         return super()._read(file, tokenizer)
 
     def load_start(
@@ -67,19 +91,19 @@ class CausalLm(TextTask):
     ) -> Loaded[Tokenizer]:
         loaded = super().load_start(name, pretrained, tokenizer_name)
         remove_end_tokens(loaded.tokenizer)
-        if any(holds_conversations(Path(file)) for file in self.options.train_file):
+        columns = self.options.text_columns
+        if any(holds_conversations(Path(file), columns) for file in self.options.train_file):
             _stop_at(loaded.model, end_of_turn(loaded.tokenizer))
         return loaded
 
     def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Tokenizer) -> list[list[int]]:
         return self.encode_prompts([text for (text,) in texts], tokenizer)
 
-    def ready_to_serve(self, tokenizer: Tokenizer) -> None:
-        """A run's blocks had such a token only at their very end."""
-        remove_end_tokens(tokenizer, Path(tokenizer.name_or_path, SETTINGS_FILE).exists())
+    def ready_to_serve(self, model: Supernet, tokenizer: Tokenizer) -> None:
+        _leave_prompts_open(tokenizer)
 
     def encode_prompts(self, lines: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
-        self.ready_to_serve(tokenizer)
+        _leave_prompts_open(tokenizer)
         parts = [bounded_for(tokenizer, line, tokenizer.model_max_length) for line in lines]
         prompts = tokenizer(parts, verbose=False)["input_ids"]
         start = tokenizer.bos_token_id
@@ -87,6 +111,11 @@ class CausalLm(TextTask):
 
     def decode_result(self, ids: Sequence[int], tokenizer: Tokenizer) -> str:
         return str(tokenizer.decode(list(ids), skip_special_tokens=True))
+
+
+def _leave_prompts_open(tokenizer: Tokenizer) -> None:
+    """A run's blocks had an end token only at their very end."""
+    remove_end_tokens(tokenizer, Path(tokenizer.name_or_path, SETTINGS_FILE).exists())
 
 
 def _stop_at(model: Supernet, token: int | None) -> None:
@@ -108,8 +137,11 @@ class MaskedLm(TextTask):
         self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
     ) -> Iterator[Prediction]:
         """The likeliest token for each mask token of each line."""
-        with open_text(path) as file:
-            texts = [line.strip() for line in file]
+        if column := text_column(path, next(iter(self.options.text_columns), None)):
+            texts = [row.values[0] for row in read_table(path, [[column]], keeps_empty=True)]
+        else:
+            with open_text(path) as file:
+                texts = [line.strip() for line in file]
         size = min(batch_size, -(-_MAX_PREDICTED_TOKENS // self.max_length))
         for run in in_runs(enumerate(texts, 1), size):
             parts = [bounded_for(tokenizer, text, tokenizer.model_max_length) for _, text in run]

@@ -15,8 +15,10 @@ class DataOptions(Settings):
     data_dir: str | None = setting(None, "a folder with the task's files, instead of the hub")
     train_file: Sequence[str] = setting((), "training files; each is a corpus of its own")
     validation_file: str | None = setting(None, "the file to score on")
-    text_columns: Sequence[str] = setting((), "of a table: one or two columns; by default text")
-    label_column: str = setting("label", "of a table: the column to predict")
+    text_columns: Sequence[str] = setting(
+        (), "of a table: one or two columns; by default those found"
+    )
+    label_column: str = setting("label", "the column to predict; in CoNLL, its number")
     label_columns: Sequence[str] = setting((), "task multilabel: a column for each label, instead")
     labels: Sequence[str] = setting((), "the classes or tags, in order; by default those found")
     skip_labels: Sequence[str] = setting((), "tables: leave out the rows with these labels")
@@ -33,7 +35,7 @@ class DataOptions(Settings):
         None, "task embed: goes before a query, instead of the model's"
     )
     document_prompt: str | None = setting(None, "task embed: the same for a document")
-    prompt_name: str | None = setting(None, "task embed: the model's prompt for any other text")
+    prompt_name: str | None = setting(None, "embed, rerank: the model's prompt for any other text")
     source_model: str | None = setting(None, "task embed: also score against this model's vectors")
     negatives: int = setting(3, "task rerank: wrong documents to find for each training query", 1)
     candidates: int = setting(10, "task rerank: documents to find for each validation query", 2)

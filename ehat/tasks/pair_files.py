@@ -1,6 +1,5 @@
 """Texts for embedders and rerankers: alone, in pairs, or in pairs with a score."""
 
-import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -8,9 +7,10 @@ from typing import NamedTuple
 
 from ..errors import InputError
 from . import squad_files
+from .data_file import data_file
 from .label_text import class_name, parse_value
 from .table import Column, Row, has_columns, read_table
-from .text_files import open_text
+from .text_files import holds_lines, open_text
 
 
 class TextRows(NamedTuple):
@@ -39,11 +39,11 @@ def read_rows(
 def _read(
     path: Path, columns: Sequence[Column], label: str | None, bounds: tuple[float, float]
 ) -> TextRows:
-    if path.suffix.lower() == ".txt":
+    if holds_lines(path):
         with open_text(path) as file:
             return TextRows([[text] for line in file if (text := line.strip())])
-    if is_squad(path):
-        questions = squad_files.from_json(path)
+    if data_file(path).format == "squad" or (len(columns) == 2 and squad_files.has_answers(path)):
+        questions = squad_files.read_questions(path)
         return TextRows(
             [(one.text.strip(), one.context.strip()) for one in questions if one.answers]
         )
@@ -65,19 +65,6 @@ def _whole(rows: Iterable[Row]) -> Iterator[Row]:
         if not all(row.values[:2]):
             raise InputError(f"{row.where}: a text of the pair is empty")
         yield row
-
-
-def is_squad(path: Path) -> bool:
-    """Rather than JSON lines, each of which is a whole object."""
-    if path.suffix.lower() != ".json":
-        return False
-    with open_text(path) as file:
-        first = next((line for line in file if line.strip()), "")
-    try:
-        content = json.loads(first)
-    except (ValueError, RecursionError):
-        return True
-    return isinstance(content, dict) and isinstance(content.get("data"), list)
 
 
 def numbered(texts: Sequence[str]) -> tuple[list[str], list[int]]:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import InputError
+from ..models import cross_encoders
 from ..models.families import DECODERS
 from ..models.loading import load_model, load_tokenizer
 from ..models.model_files import SETTINGS_FILE
@@ -24,6 +25,8 @@ class PretrainedTask(Task[Tokenizer]):
         assert name is not None
         model, new = load_model(self.model_class, name, pretrained, **self.model_options())
         loaded = Loaded(model, tokenizer_of(tokenizer_name or name, model), new)
+        if new:
+            drop_cross_encoder_files(model)
         self._ready_tokenizer(loaded, name, tokenizer_name, bool(new) or not pretrained)
         return loaded
 
@@ -72,6 +75,12 @@ class PretrainedTask(Task[Tokenizer]):
                 raise InputError(f"{name} is a GPT with token_type_ids, which eHAT does not read")
             tokenizer.model_input_names = [key for key in inputs if key != "token_type_ids"]
             tokenizer.init_kwargs["model_input_names"] = tokenizer.model_input_names
+
+
+def drop_cross_encoder_files(model: Supernet) -> None:
+    """They describe the head that it had."""
+    files = model.source_files.items()
+    model.source_files = {name: x for name, x in files if name not in cross_encoders.FILES}
 
 
 def tokenizer_of(name: str, model: Supernet) -> Tokenizer:

@@ -9,24 +9,25 @@ import numpy as np
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from ..errors import InputError
-from ..models.adapters import merged
+from ..models import cross_encoders
 from ..models.heads.classification import SupernetForSequenceClassification
 from ..models.loading import stored_config
-from ..models.model_files import LIMITS_FILE
-from ..models.stored_weights import stored_json
+from ..models.model_files import MODULES_FILE, SETTINGS_FILE
 from ..models.supernet import Supernet
 from ..types import Config, Prediction, Record, Tokenizer
 from . import metrics
 from .class_ids import has_head_to_keep
 from .columns import DOCUMENTS, QUERIES
+from .data_file import data_file
 from .examples import Dataset, Examples, in_runs
-from .pair_files import TextRows, is_squad, numbered, read_rows
+from .pair_files import TextRows, numbered, read_rows
 from .table import Column
 from .task import DevSet, Loaded, Predict, corpus_names
 from .texts import Texts, TextsTask, with_texts
 
 # transformers' name for it, also with one output
 _BINARY_LOSS: Final = "multi_label_classification"
+_SERVED_PROBLEM = "ehat_problem_type"  # in a config: the source's, for which that stands in
 
 
 class Reranking(TextsTask):
@@ -61,11 +62,20 @@ class Reranking(TextsTask):
         self, loaded: Loaded[Tokenizer], name: str, tokenizer_name: str | None, has_new_head: bool
     ) -> None:
         super()._ready_tokenizer(loaded, name, tokenizer_name, has_new_head)
-        limits = {} if Path(name).is_file() else stored_json(merged(name), LIMITS_FILE, {})
-        if limits.get("do_lower_case"):
-            raise InputError(f"the reranker {name} has do_lower_case, which eHAT does not support")
-        if limits.get("max_seq_length"):
-            loaded.tokenizer.model_max_length = limits["max_seq_length"]
+        model, is_run = loaded.model, Path(name, SETTINGS_FILE).exists()
+        if loaded.tokenizer.chat_template and MODULES_FILE not in model.source_files:
+            # A new head, and a run without such files, learn from the pair as it is.
+            files = cross_encoders.files_for(uses_template=not has_new_head and not is_run)
+            model.source_files = {**model.source_files, **files}
+        if not hasattr(model.config, _SERVED_PROBLEM):
+            stored = None if has_new_head else stored_config(name)
+            problem = stored and stored.problem_type
+            is_for_training = is_run and problem == _BINARY_LOSS
+            setattr(model.config, _SERVED_PROBLEM, None if is_for_training else problem)
+
+    def ready_to_serve(self, model: Supernet, tokenizer: Tokenizer) -> None:
+        """vLLM and the pipeline choose the activation by the problem type."""
+        model.config.problem_type = model.config.__dict__.pop(_SERVED_PROBLEM, None)
 
     def fit_length(self, model: Supernet, tokenizer: Tokenizer, is_chosen: bool) -> None:
         self._config = model.config
@@ -109,7 +119,7 @@ class Reranking(TextsTask):
     ) -> Iterator[Prediction]:
         pairs = (
             read_rows(path, [], "").texts
-            if is_squad(path)
+            if data_file(path).format == "squad"
             else self._unlabelled(path, self._text_columns())
         )
         for rows in in_runs(pairs, batch_size):

@@ -1,4 +1,4 @@
-"""Holds rows of a file out of training. The parts keep its format and its line numbers."""
+"""Holds rows of a file out of training. In the parts, each row keeps its number."""
 
 import hashlib
 import json
@@ -15,14 +15,13 @@ import numpy as np
 
 from ..errors import InputError
 from ..files import replacing
-from ..types import Record
 from . import squad_files
-from .columns import TABLE_SUFFIXES
-from .conversations import holds_conversations
-from .pair_files import is_squad
-from .table import JSON_SUFFIXES, read_table
+from .chat_records import holds_conversations, read_conversations
+from .data_file import data_file
+from .records import read_json
+from .table import read_table, whole_rows
 from .tag_files import read_sentences
-from .text_files import json_objects, open_text
+from .text_files import holds_lines, open_text
 
 # Each part that is held out has this share of the rows, up to the most. Of long rows it has fewer.
 _SHARE, _MOST_ROWS, _MOST_LONG_ROWS, _MOST_BYTES = 0.1, 1000, 200, 250_000
@@ -48,9 +47,10 @@ class Split(NamedTuple):
         try:
             yield
         except InputError as error:
-            message = str(error)
+            message, unit = str(error), data_file(self.source).unit
             for file in self.files.values():
                 for spelt in file.absolute(), file:
+                    message = message.replace(f"{spelt}, line", f"{spelt}, {unit}")
                     message = message.replace(str(spelt), str(self.source))
             error.args = (message,)
             raise
@@ -65,20 +65,23 @@ def split_file(
     home: Path,
     label: str | None = None,
     most_bytes: float = math.inf,
+    chat_columns: Sequence[str] = (),
 ) -> Split:
     """Rows with the same text in `column` stay together, whatever their case, accents, spaces and
     punctuation. A tagger's file without one is CoNLL. Of a larger file, the parts hold a sample.
 
     The files lie in a folder of `home` that is named by their content. With a `label` column,
     training keeps a row of each class."""
-    is_running = _is_running(path, task)
-    unit = "passages" if is_running else "paragraphs" if is_squad(path) else "rows"
+    is_running, kind = _is_running(path, task, column), data_file(path).format
+    unit = "passages" if is_running else "paragraphs" if kind == "squad" else "rows"
+    # A part of a delimited file might not show its separator, or that its cells are quoted.
+    becomes_records = kind in ("workbook", "json list") or (kind == "delimited" and column)
     size, needed = path.stat().st_size + 1, set[int]()
     if label is not None:
         classes = [*_classes(path, column, label)]
         needed = {*{name: row for row, names in enumerate(classes) for name in names}.values()}
         needed = needed if len(needed) <= len(classes) / 2 else set()  # or else they are values
-    units = _passages(path) if is_running else _rows(path, task, column)
+    units = _passages(path) if is_running else _rows(path, task, column, chat_columns)
     starts, keys = _keyed(units, seed, most_bytes / size, needed)
     keys[np.isin(keys, keys[[*needed]])] = _LAST_KEY
     most = min(max(_MOST_BYTES * len(keys) // size, _MOST_LONG_ROWS), _MOST_ROWS)
@@ -95,18 +98,21 @@ def split_file(
         digest = hashlib.file_digest(file, "sha256")
     digest.update(parts.tobytes() + np.array(repeats).tobytes())
     folder, names = home / f"split-{digest.hexdigest()[:8]}", ["training", *held_out]
-    files = {name: folder / name / path.name for name in names}
+    file_name = f"{path.stem}.jsonl" if becomes_records else path.name
+    files = {name: folder / name / file_name for name in names}
     if not all(file.exists() for file in files.values()):
         with ExitStack() as stack:
             for one in files.values():
                 one.parent.mkdir(parents=True, exist_ok=True)
             drafts = [stack.enter_context(replacing(file)) for file in files.values()]
-            if is_squad(path):
+            if kind == "squad":
                 _write_squad(path, by_start, drafts)
-            elif path.suffix.lower() == ".parquet":
+            elif kind == "parquet":
                 _write_parquet(path, by_start, drafts)
+            elif becomes_records:
+                _write_lines(_as_json_lines(path, str(column), by_start), by_start, set(), drafts)
             else:
-                _write_lines(path, by_start, {*repeats}, drafts)
+                _write_lines(_lines(path), by_start, {*repeats}, drafts)
     return Split(path, files, dict(zip(names, counts, strict=True)), unit)
 
 
@@ -117,11 +123,14 @@ def stored_split(path: Path, folder: Path) -> Split | None:
     return Split(path, files, {}, "") if {*_PARTS[:2]} <= files.keys() else None
 
 
-def has_the_same_rows(split: Split, task: str, column: str | None) -> bool:
+def has_the_same_rows(
+    split: Split, task: str, column: str | None, chat_columns: Sequence[str] = ()
+) -> bool:
     """Whether the parts hold the texts of the source, and no others."""
 
     def texts(file: Path) -> set[str]:
-        rows = _lines(file) if _is_running(split.source, task) else _rows(file, task, column)
+        is_running = _is_running(split.source, task, column)
+        rows = _lines(file) if is_running else _rows(file, task, column, chat_columns)
         return {_essence(key) for _, key in rows} - {""}
 
     return texts(split.source) == set[str]().union(*map(texts, split.files.values()))
@@ -182,8 +191,8 @@ def _dealt(keys: np.ndarray, held_out: int, most: int) -> np.ndarray:
     return parts[groups]
 
 
-def _is_running(path: Path, task: str) -> bool:
-    return task == "mlm" or (task == "clm" and not holds_conversations(path))
+def _is_running(path: Path, task: str, column: str | None) -> bool:
+    return task in ("mlm", "clm") and column is None and not data_file(path).has_records
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -218,44 +227,50 @@ def _passages(path: Path) -> Iterator[tuple[int, object]]:
             length += len(line)
 
 
-def _rows(path: Path, task: str, column: str | None) -> Iterator[tuple[int, object]]:
+def _rows(
+    path: Path, task: str, column: str | None, chat_columns: Sequence[str]
+) -> Iterator[tuple[int, object]]:
     """The number of each one's first line, and what makes it the same as another."""
-    suffix = path.suffix.lower()
-    if is_squad(path):
-        contexts = dict.fromkeys(one.context for one in squad_files.from_json(path, False))
-        yield from ((_hash(0, context), context) for context in contexts)
+    if data_file(path).format == "squad":
+        questions = squad_files.read_questions(path, with_answers=False)
+        yield from ((_hash(0, x), x) for x in dict.fromkeys(one.context for one in questions))
     elif task == "tag" and column is None:
         yield from ((_number(own.places[0]), own.words) for own in read_sentences(path, [], None))
-    elif column is not None and suffix in TABLE_SUFFIXES:
+    elif column is not None:
         rows = read_table(path, [[column]], with_lists=True)
         yield from ((_number(where), values) for where, values in rows)
-    elif task == "clm" and suffix in JSON_SUFFIXES:
-        yield from ((_number(where), _said(record)) for where, record in json_objects(path))
-    elif suffix in (".txt", *JSON_SUFFIXES):
+    elif task == "clm" and holds_conversations(path, chat_columns):
+        chats = read_conversations(path, chat_columns)
+        yield from ((_number(where), chat.messages) for where, chat in chats)
+    elif holds_lines(path):
         yield from ((number, text) for number, line in _lines(path) if (text := line.strip()))
     else:
         raise InputError(
-            f"cannot split {path}; name it as a .txt, .csv, .tsv, .jsonl or .parquet file"
+            f"cannot split {path}; name it as a .txt, .csv, .tsv, .jsonl, .parquet or .xlsx file"
         )
-
-
-def _said(conversation: Record) -> object:
-    """Without its id and other such fields."""
-    return conversation.get("messages", conversation)
 
 
 def _number(where: str) -> int:
     return int(where.rpartition(" ")[2])
 
 
+def _as_json_lines(path: Path, column: str, parts: dict[int, int]) -> Iterator[tuple[int, str]]:
+    for where, row in whole_rows(path, [column]):
+        if (number := _number(where)) in parts:
+            yield number, json.dumps(row) + "\n"
+
+
 def _write_lines(
-    path: Path, parts: dict[int, int], left_out: set[int], drafts: Sequence[Path]
+    lines: Iterator[tuple[int, str]],
+    parts: dict[int, int],
+    left_out: set[int],
+    drafts: Sequence[Path],
 ) -> None:
     """Another part's lines become blank. All parts have the lines before the first row."""
     with ExitStack() as stack:
         outs, part = [stack.enter_context(one.open("w", encoding="utf-8")) for one in drafts], None
         written = [0] * len(outs)  # lines of each
-        for number, line in _lines(path):
+        for number, line in lines:
             if (part := parts.get(number, part)) == _NOWHERE or number in left_out:
                 continue
             for place in range(len(outs)) if part is None else [part]:
@@ -275,8 +290,7 @@ def _write_parquet(path: Path, parts: dict[int, int], drafts: Sequence[Path]) ->
 
 
 def _write_squad(path: Path, parts: dict[int, int], drafts: Sequence[Path]) -> None:
-    with open_text(path) as file:
-        articles = json.load(file)["data"]
+    articles = read_json(path)["data"]
     for place, draft in enumerate(drafts):
         kept = [
             own

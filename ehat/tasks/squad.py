@@ -19,6 +19,7 @@ from .pretrained import PretrainedTask
 from .squad_files import Question
 from .squad_scores import score_answers
 from .task import DevSet, Predict, corpus_names
+from .tokenising import text_parts, tokens_of_parts
 
 MAX_QUESTION_TOKENS, MAX_ANSWER_TOKENS = 64, 30
 _COLUMNS = ("input_ids", "token_type_ids")
@@ -50,7 +51,7 @@ class Squad(PretrainedTask):
         }
 
     def inputs(self, path: Path, tokenizer: Tokenizer) -> Dataset:
-        return self._encode(_unanswered(path), tokenizer)[0]
+        return self._encode(squad_files.read_questions(path, with_answers=False), tokenizer)[0]
 
     def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
         questions = self._read(next(iter(self._find("validation", "dev")), None), "validation")
@@ -68,7 +69,9 @@ class Squad(PretrainedTask):
     def predict(
         self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
     ) -> Iterator[Prediction]:
-        for questions in in_runs(_unanswered(path), 16 * batch_size):
+        for questions in in_runs(
+            squad_files.read_questions(path, with_answers=False), 16 * batch_size
+        ):
             data, windows = self._encode(questions, tokenizer)
             batches = in_runs((data[i] for i in range(len(data))), batch_size)
             answers = self._answers(questions, windows, concatenated(list(map(predict, batches))))
@@ -82,7 +85,7 @@ class Squad(PretrainedTask):
     def _read(self, file: Path | None, split: str) -> list[Question]:
         if file is None:
             return squad_files.from_hub(self.name, split)
-        questions = squad_files.from_json(file)
+        questions = squad_files.read_questions(file)
         for question in questions:
             if not question.answers and not self.may_abstain:
                 raise InputError(
@@ -128,7 +131,7 @@ class Squad(PretrainedTask):
         if room < 4:
             raise InputError(f"max_seq_length is {self.max_length}, too short for {self.name}")
         longest_question = min(MAX_QUESTION_TOKENS, room // 2)
-        for run in in_runs(enumerate(questions), 500):
+        for run in in_runs(enumerate(questions), 64):
             encode = _by_offsets if tokenizer.is_fast else _by_words
             encoded = encode([question for _, question in run], tokenizer)
             for (number, question), (columns, parts, spans) in zip(run, encoded, strict=True):
@@ -173,18 +176,24 @@ class Squad(PretrainedTask):
         return ["" if no else answer.strip() for answer, no in zip(answers, declines, strict=True)]
 
 
-def _unanswered(path: Path) -> list[Question]:
-    is_json = path.suffix.lower() == ".json"
-    return squad_files.from_json(path, False) if is_json else squad_files.from_table(path)
-
-
 def _by_offsets(questions: Sequence[Question], tokenizer: Tokenizer) -> Iterator[_Tokens]:
-    texts = [q.text.strip() for q in questions], [q.context for q in questions]
+    """The later parts of a long context are tokenised apart, and go after its first."""
+    contexts = [[*text_parts(question.context)] for question in questions]
+    texts = [q.text.strip() for q in questions], [first for (_, first), *_ in contexts]
     encoded = tokenizer(*texts, return_offsets_mapping=True, verbose=False)
-    for row, spans in enumerate(encoded["offset_mapping"]):
-        parts = [-1 if part is None else part for part in encoded.sequence_ids(row)]
+    for row, (_, *later) in enumerate(contexts):
+        parts = np.array([-1 if part is None else part for part in encoded.sequence_ids(row)])
         columns = {key: np.array(encoded[key][row]) for key in _COLUMNS if key in encoded}
-        yield columns, np.array(parts), np.array(spans)
+        spans = np.array(encoded["offset_mapping"][row])
+        if later and 1 in parts:
+            ids, offsets, _ = tokens_of_parts(later, tokenizer)
+            end = np.flatnonzero(parts == 1)[-1] + 1
+            for key, values in columns.items():
+                added = ids if key == "input_ids" else np.full(len(ids), values[end - 1])
+                columns[key] = np.insert(values, end, added)
+            parts = np.insert(parts, end, np.ones(len(ids), int))
+            spans = np.insert(spans, end, offsets, axis=0)
+        yield columns, parts, spans
 
 
 def _by_words(questions: Sequence[Question], tokenizer: Tokenizer) -> Iterator[_Tokens]:

@@ -1,15 +1,16 @@
 """Questions, from SQuAD's JSON files, from the hub or from a table."""
 
-import json
 import re
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import InputError
+from .data_file import data_file
+from .records import first_record, is_blank, read_json, read_records
 from .table import read_table
 from .task import hub_split
-from .text_files import open_text
 
 HUB_PATHS = {"squad": "rajpurkar/squad", "squad_v2": "rajpurkar/squad_v2"}
 _NEARBY = 64  # characters
@@ -23,36 +24,50 @@ class Question(NamedTuple):
 
 
 def from_hub(task: str, split: str) -> list[Question]:
-    return [
-        Question(
-            row["id"],
-            row["question"],
-            row["context"],
-            list(zip(row["answers"]["answer_start"], row["answers"]["text"], strict=True)),
-        )
-        for row in hub_split(HUB_PATHS[task], None, split)
-    ]
+    return [_from_record(row, task) for row in hub_split(HUB_PATHS[task], None, split)]
 
 
-def from_table(path: Path) -> list[Question]:
-    rows = enumerate(read_table(path, [["question"], ["context"]]), 1)
-    return [Question(str(number), row.values[0], row.values[1], []) for number, row in rows]
+def has_answers(path: Path) -> bool:
+    """Whether it is SQuAD's JSON, or has records as `datasets` writes SQuAD's."""
+    fields = {"question", "context", "answers"}
+    return data_file(path).format == "squad" or first_record(path).keys() >= fields
 
 
-def from_json(path: Path, with_answers: bool = True) -> list[Question]:
+def read_questions(path: Path, with_answers: bool = True) -> list[Question]:
     """An answer's start is not checked here, since only training depends on it."""
-    with open_text(path) as file:
-        text = file.read()
-    try:
-        questions = list(_questions(json.loads(text), path, with_answers))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if data_file(path).format == "squad":
+        questions = list(_from_articles(read_json(path), path, with_answers))
+    elif has_answers(path):
+        rows = ((where, row) for where, row in read_records(path) if not is_blank(row))
+        questions = [
+            _from_record({"id": number} | row, where, with_answers)
+            for number, (where, row) in enumerate(rows, 1)
+        ]
+    elif with_answers:
+        raise InputError(
+            f"{path} must be SQuAD's JSON, or JSON or Parquet with question, context and answers"
+        )
+    else:
+        cells = enumerate(read_table(path, [["question"], ["context"]]), 1)
+        questions = [Question(str(n), row.values[0], row.values[1], []) for n, row in cells]
     if not questions:
         raise InputError(f"{path} has 0 questions, and needs at least 1")
     return questions
 
 
-def _questions(content: Any, path: Path, with_answers: bool) -> Iterator[Question]:
+def _from_record(row: Any, where: str, with_answers: bool = True) -> Question:
+    text, context = (_get(row, key, str, where) for key in ("question", "context"))
+    answers = row.get("answers") if with_answers else None
+    if isinstance(answers, dict):
+        texts = _get(answers, "text", list, where)
+        starts = zip_longest(texts, (answers.get("answer_start") or [])[: len(texts)])
+        answers = [{"text": answer, "answer_start": start} for answer, start in starts]
+    elif answers:
+        answers = _get(row, "answers", list, where)
+    return Question(str(row["id"]), text, context, _answers(answers or [], where))
+
+
+def _from_articles(content: Any, path: Path, with_answers: bool) -> Iterator[Question]:
     for number, article in enumerate(_get(content, "data", list, str(path)), 1):
         where = f"{path}, article {number}"
         for paragraph in _get(article, "paragraphs", list, where):
@@ -60,14 +75,16 @@ def _questions(content: Any, path: Path, with_answers: bool) -> Iterator[Questio
             for entry in _get(paragraph, "qas", list, where):
                 text, name = _get(entry, "question", str, where), str(entry.get("id", ""))
                 place = f"{where}, question {name or text!r}"
-                has_answers = with_answers and "answers" in entry and not entry.get("is_impossible")
-                given = _get(entry, "answers", list, place) if has_answers else []
-                texts = [_get(one, "text", str, place) for one in given]
-                starts = (str(one.get("answer_start")).removesuffix(".0") for one in given)
-                places = [
-                    int(start) if re.fullmatch(r"\d{1,12}", start) else -1 for start in starts
-                ]
-                yield Question(name, text, context, list(zip(places, texts, strict=True)))
+                is_answered = with_answers and "answers" in entry and not entry.get("is_impossible")
+                given = _get(entry, "answers", list, place) if is_answered else []
+                yield Question(name, text, context, _answers(given, place))
+
+
+def _answers(given: list[Any], where: str) -> list[tuple[int, str]]:
+    texts = [_get(one, "text", str, where) for one in given]
+    starts = (str(one.get("answer_start")).removesuffix(".0") for one in given)
+    places = [int(start) if re.fullmatch(r"\d{1,12}", start) else -1 for start in starts]
+    return list(zip(places, texts, strict=True))
 
 
 def located(question: Question) -> tuple[int, str] | None:

@@ -1,16 +1,19 @@
 """Sentences of words with tags, from CoNLL files and from tables of lists."""
 
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InputError
-from .table import JSON_SUFFIXES, Column, has_columns, list_in, read_table
+from .data_file import data_file
+from .table import Column, has_columns, list_in, read_table
 from .text_files import open_text
 
-TABLE_SUFFIXES = (*JSON_SUFFIXES, ".parquet", ".csv")
+# O, or a prefix with or without a type
+SCHEME = re.compile(r"O|(?P<prefix>[BIMESLU])(?:[-_](?P<type>\S.*))?")
+_SURVEYED_LINES = 100_000
 _Line = tuple[int, list[str]]
 
 
@@ -20,11 +23,14 @@ class Sentence(NamedTuple):
     places: Sequence[str]  # each word's file and line, for messages
 
 
+def holds_lists(path: Path) -> bool:
+    """Rather than CoNLL, which may look like a table between tabs."""
+    return data_file(path).is_table and path.suffix.lower() not in (".tsv", ".txt")
+
+
 def read_sentences(path: Path, words: Column, tags: Column | None) -> list[Sentence]:
-    is_table = path.suffix.lower() in TABLE_SUFFIXES
-    found = list(
-        _from_table(path, words, tags) if is_table else _from_conll(path, tags is not None)
-    )
+    """In CoNLL, the `tags` may be a column's number."""
+    found = list(_from_table(path, words, tags) if holds_lists(path) else _from_conll(path, tags))
     if not found:
         raise InputError(f"{path} has 0 sentences, and needs at least 1")
     return found
@@ -32,15 +38,36 @@ def read_sentences(path: Path, words: Column, tags: Column | None) -> list[Sente
 
 def is_conll(path: Path, tags: Collection[str] = ()) -> bool:
     """Rather than a text on each line. Most lines end in a usual tag, or in one of `tags`."""
+    if holds_lists(path) or data_file(path).format == "squad":
+        return False
     ends = [*islice((fields[-1] for _, fields in _lines(path) if fields), 500)]
-    return sum(x in tags or bool(re.fullmatch(r"O|[BIESLU]-\S+", x)) for x in ends) > len(ends) / 2
+    return sum(x in tags or bool(SCHEME.fullmatch(x)) for x in ends) > len(ends) / 2
+
+
+def outer_tags_column(path: Path, known: Collection[str] = ()) -> int | None:
+    """Its number, where the last columns hold entities within entities, as GermEval's do. A column
+    of chunks has other types than the entities."""
+
+    def types_of(tags: Iterable[str]) -> list[str]:
+        return [x["type"] for x in map(SCHEME.fullmatch, tags) if x and x["prefix"]]
+
+    rows = [*islice((fields for _, fields in _lines(path) if fields), _SURVEYED_LINES)]
+    *earlier, last = [*zip(*rows, strict=False)] or [()]
+    inner, outer = types_of(last), None
+    for number, column in reversed([*enumerate(earlier, 1)][1:]):
+        types = types_of(column)
+        is_related = {*types} & {*inner, *types_of(known)}
+        if not all(map(SCHEME.fullmatch, column)) or not is_related or len(types) < len(inner):
+            break
+        inner, outer = types, number
+    return outer
 
 
 def has_words(path: Path, words: Column) -> bool:
     """Rather than whole texts in a table."""
-    if path.suffix.lower() not in (*TABLE_SUFFIXES, ".tsv"):
-        return True
-    if path.suffix.lower() == ".tsv" or not has_columns(path, [words]):
+    if not holds_lists(path):
+        return not data_file(path).is_table or is_conll(path)
+    if not has_columns(path, [words]):
         return False
     (cell,) = next(read_table(path, [words], with_lists=True)).values
     return cell.startswith("[") and cell.endswith("]")
@@ -61,8 +88,8 @@ def _from_table(path: Path, words: Column, tags: Column | None) -> Iterator[Sent
             yield Sentence(lists[0], own, [where] * len(lists[0]))
 
 
-def _from_conll(path: Path, with_tags: bool) -> Iterator[Sentence]:
-    """The word comes first, or after its number, and the tag last."""
+def _from_conll(path: Path, tags: Column | None) -> Iterator[Sentence]:
+    """The word comes first, or after its number."""
     groups = (
         list(lines) for is_text, lines in groupby(_lines(path), lambda x: bool(x[1])) if is_text
     )
@@ -73,13 +100,21 @@ def _from_conll(path: Path, with_tags: bool) -> Iterator[Sentence]:
         for lines in sentences[:20]
         for place, (_, fields) in enumerate(lines, 1)
     )
+    with_tags, tag_place = tags is not None, -1
+    if tags and tags[0].isdecimal():
+        tag_place = int(tags[0]) - 1
+        if not 1 <= tag_place < width:
+            raise InputError(f"{path} has {width} columns, so its tags are not in column {tags[0]}")
     for lines in sentences:
         for number, fields in lines:
             if len(fields) != width or len(fields) < 1 + with_tags or not fields[is_numbered]:
                 needed = f"{width} fields, as the first has" if width > 1 else "a word and its tag"
                 raise InputError(f"{path}, line {number}: {fields[:6]} should be {needed}")
-        words, tags = ([fields[place] for _, fields in lines] for place in (is_numbered, -1))
-        yield Sentence(words, tags * with_tags, [f"{path}, line {number}" for number, _ in lines])
+        words, found = (
+            [fields[place] for _, fields in lines] for place in (is_numbered, tag_place)
+        )
+        places = [f"{path}, line {number}" for number, _ in lines]
+        yield Sentence(words, found if with_tags else [], places)
 
 
 def _lines(path: Path) -> Iterator[_Line]:

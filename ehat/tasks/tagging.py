@@ -1,6 +1,5 @@
 """A tag for each word, which its first piece carries."""
 
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -19,12 +18,12 @@ from .columns import WORDS, label_spellings
 from .examples import Dataset, Examples, in_runs
 from .named_outputs import NamedOutputs
 from .table import Column, read_table
-from .tag_files import TABLE_SUFFIXES, Sentence, has_words, is_conll, read_sentences
+from .tag_files import SCHEME, Sentence, has_words, holds_lists, is_conll, read_sentences
 from .task import DevSet, Loaded, Predict, corpus_names
-from .text_files import open_text
+from .text_files import holds_lines, open_text
 from .word_pieces import Pieces, Spans, joined, pieces_of
 
-_SCHEME = re.compile(r"O|[BIESLU]-\S.*")
+_ONLY_TYPE = "entity"  # of the tags B and I
 _Text = tuple[str, Spans | None]
 
 
@@ -43,25 +42,25 @@ class Tagging(NamedOutputs):
         tags = set()
         for sentence in (one for file in self._files("train") for one in self._read(file)):
             for tag, where in zip(sentence.tags, sentence.places, strict=True):
-                if tag not in self.names and not _SCHEME.fullmatch(tag):
+                if tag not in self.names and not SCHEME.fullmatch(tag):
                     raise InputError(
                         f"{where}: the tag {tag[:60]!r} is neither O nor like B-PER, with the "
-                        f"prefix B, I, E, S, L or U. For other tags, list them with --labels"
+                        f"prefix B, I, M, E, S, L or U. For other tags, list them with --labels"
                     )
                 tags.add(tag)
         if tags <= {*self.names}:
             return list(self.names)
         prefixes, types = (
-            sorted({tag[part] for tag in tags if "-" in tag}) for part in (0, slice(2, None))
+            sorted({tag[part] for tag in tags - {"O"}}) for part in (0, slice(1, None))
         )
-        return ["O", *(f"{prefix}-{kind}" for kind in types for prefix in prefixes)]
+        return ["O", *(prefix + kind for kind in types for prefix in prefixes)]
 
     def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
         files = corpus_names(self._files("train"))
         return {name: self._encode(self._read(file), tokenizer)[0] for name, file in files.items()}
 
     def inputs(self, path: Path, tokenizer: Tokenizer) -> Dataset:
-        if path.suffix.lower() not in TABLE_SUFFIXES and is_conll(path, self.names):
+        if is_conll(path, self.names):
             texts: Iterable[_Text] = (joined(one.words) for one in self._read(path))
         else:
             texts = self._texts(path)
@@ -71,13 +70,15 @@ class Tagging(NamedOutputs):
     def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
         sentences = self._read(*self._files("validation"))
         data, seen = self._encode(sentences, tokenizer)
-        truth = [[_as_entity_tag(tag) for tag in sentence.tags] for sentence in sentences]
+        # Without O, tags are such as parts of speech, and each word counts by itself.
+        entity_tags = _as_seqeval_takes_them(self.names, joins_runs="O" in self.names)
+        truth = [[entity_tags[tag] for tag in one.tags] for one in sentences]
         ends = list(accumulate(map(len, seen), initial=0))
 
         def metrics(logits: np.ndarray, _: np.ndarray) -> dict[str, float]:
             best = logits.argmax(1)
             found = [
-                self._tags(len(tags), words, best[start:end])
+                _tags(len(tags), words, best[start:end], entity_tags)
                 for tags, words, (start, end) in zip(truth, seen, pairwise(ends), strict=True)
             ]
             scores = precision_recall_fscore_support(truth, found, average="micro", zero_division=0)
@@ -114,21 +115,24 @@ class Tagging(NamedOutputs):
         numbered = {str(number): tag for number, tag in enumerate(known)} | {x: x for x in known}
         sentences = read_sentences(path, self._word_column(), column)
         # CoNLL files name their tags, and there a 0 is a mistyped O.
-        if path.suffix.lower() not in TABLE_SUFFIXES:
+        if not holds_lists(path):
             return sentences
         return [one._replace(tags=[numbered.get(x, x) for x in one.tags]) for one in sentences]
 
     def _texts(self, path: Path) -> Iterator[_Text]:
         """Plain texts, or given words with spaces between them."""
         words = self._word_column()
-        if path.suffix.lower() == ".txt":  # unstripped, since the offsets count the spaces
+        if holds_lines(path) and not is_conll(path, self.names):
+            # Unstripped, since the offsets count the spaces.
             with open_text(path) as file:
                 yield from ((line.rstrip("\n"), None) for line in file)
-        elif has_words(path, words):
+        elif has_words(path, words) or is_conll(path, self.names):
             yield from (joined(one.words) for one in read_sentences(path, words, None))
         else:
             column = [*self.options.text_columns[:1], "text"]
-            yield from ((row.values[0], None) for row in read_table(path, [column]))
+            yield from (
+                (row.values[0], None) for row in read_table(path, [column], keeps_empty=True)
+            )
 
     def _encode(
         self, sentences: Sequence[Sentence], tokenizer: Tokenizer
@@ -155,24 +159,33 @@ class Tagging(NamedOutputs):
     def _pieces(self, texts: Sequence[_Text], tokenizer: Tokenizer) -> list[Pieces]:
         return pieces_of(texts, tokenizer, self.max_length, self.options.doc_stride)
 
-    def _tags(self, count: int, seen: np.ndarray, best: np.ndarray) -> list[str]:
-        tags = ["O"] * count
-        for word, number in zip(seen.tolist(), best.tolist(), strict=True):
-            tags[word] = _as_entity_tag(self.names[number])
-        return tags
-
     def _entities(self, text: str, pieces: Pieces, chances: np.ndarray) -> Iterator[Entity]:
         count, seen = len(pieces.spans), pieces.seen
         sure = np.zeros(count)
         sure[seen] = chances.max(1)
-        for kind, first, last in get_entities(self._tags(count, seen, chances.argmax(1))):
+        tags = _tags(count, seen, chances.argmax(1), _as_seqeval_takes_them(self.names))
+        for kind, first, last in get_entities(tags):
             start, end = int(pieces.spans[first, 0]), int(pieces.spans[last, 1])
             chance = float(sure[first : last + 1].mean())
             yield Entity(type=kind, text=text[start:end], start=start, end=end, probability=chance)
 
 
-def _as_entity_tag(tag: str) -> str:
-    """As seqeval takes it. A tag without a prefix, such as NOUN, makes its word an entity."""
-    if not _SCHEME.fullmatch(tag):
-        return f"S-{tag}"
-    return {"L": "E", "U": "S"}.get(tag[0], tag[0]) + tag[1:]
+def _tags(count: int, seen: np.ndarray, best: np.ndarray, entity_tags: dict[str, str]) -> list[str]:
+    tags, by_output = ["O"] * count, [*entity_tags.values()]
+    for word, number in zip(seen.tolist(), best.tolist(), strict=True):
+        tags[word] = by_output[number]
+    return tags
+
+
+def _as_seqeval_takes_them(names: Sequence[str], joins_runs: bool = True) -> dict[str, str]:
+    """A run of one tag without a prefix, such as PER, is one entity, as in transformers' pipeline.
+    Beside such tags, a lone letter is a type too."""
+    has_scheme, tags = all(map(SCHEME.fullmatch, names)), {}
+    for name in names:
+        parts = SCHEME.fullmatch(name)
+        if parts and (parts["type"] or (has_scheme and parts["prefix"])):
+            prefix = {"M": "I", "L": "E", "U": "S"}.get(parts["prefix"], parts["prefix"])
+            tags[name] = f"{prefix}-{parts['type'] or _ONLY_TYPE}"
+        else:
+            tags[name] = name if name == "O" else f"{'I' if joins_runs else 'S'}-{name}"
+    return tags

@@ -42,13 +42,13 @@ class Task(Generic[Words]):
         self, name: str, options: DataOptions, max_length: int, architecture: Record
     ) -> None:
         self.name, self.options, self.max_length = name, options, max_length
-        self.architecture, self._typical_length = architecture, max_length
+        self.architecture, self.usual_length = architecture, max_length
         self.files_found: list[Path] = []  # so far, for outputs to keep off
 
     @property
     def typical_length(self) -> int:
         """The length that FLOPs are counted at."""
-        return min(self._typical_length, self.max_length)
+        return min(self.usual_length, self.max_length)
 
     def choose_length(
         self, model: Supernet, tokenizer: Words, is_chosen: bool, is_demanded: bool
@@ -91,8 +91,8 @@ class Task(Generic[Words]):
         """Whether the validation data has nothing else to be scored by."""
         return False
 
-    def ready_to_serve(self, tokenizer: Words) -> None:
-        """Makes it tokenise a user's input, where training tokenised otherwise."""
+    def ready_to_serve(self, model: Supernet, tokenizer: Words) -> None:
+        """Undoes in an export's model and tokenizer what only training needed."""
 
     def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Words) -> list[list[int]]:
         """The ids that the commands give each text or pair of texts, for an export to match."""

@@ -1,24 +1,21 @@
-"""Opens UTF-8 files, and says what is wrong with them."""
+"""Reads the lines of a text file."""
 
-import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TextIO
 
 from ..errors import InputError
-from ..types import Record
+from .data_file import data_file
 
 
-@contextmanager
-def open_text(path: Path, newline: str | None = None) -> Iterator[TextIO]:
-    try:
-        with path.open(encoding="utf-8-sig", newline=newline) as file:
-            yield file
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path} is not UTF-8 text ({error.reason}); save it as UTF-8") from error
+def open_text(path: Path, newline: str | None = None) -> AbstractContextManager[TextIO]:
+    return data_file(path).open(newline)
+
+
+def holds_lines(path: Path) -> bool:
+    """Whether it is a .txt file, and no table."""
+    return path.suffix.lower() == ".txt" and data_file(path).format == "lines"
 
 
 def lines_of(file: TextIO, name: Path | str) -> Iterator[str]:
@@ -33,19 +30,3 @@ def read_lines(path: Path) -> Iterator[str]:
     """Only a line feed ends a line. Any other break would shift one side of a parallel corpus."""
     with open_text(path, newline="\n") as file:
         yield from map(str.strip, lines_of(file, path))
-
-
-def json_objects(path: Path) -> Iterator[tuple[str, Record]]:
-    """Of each line that is not blank: where it is, and its object."""
-    with open_text(path) as file:
-        for number, text in enumerate(file, 1):
-            if not text.strip():
-                continue
-            where = f"{path}, line {number}"
-            try:
-                record = json.loads(text)
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{where} is not one JSON object: {error}") from None
-            if not isinstance(record, dict):
-                raise InputError(f"{where} is a {type(record).__name__}, not one JSON object")
-            yield where, record

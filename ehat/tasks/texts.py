@@ -1,27 +1,32 @@
 """What the tasks share whose rows are one or two texts, cut to a length."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import cast
 
 import torch
 
 from ..errors import InputError
+from ..models import cross_encoders
+from ..models.library_inputs import prepared
 from ..models.supernet import Supernet
 from ..types import Example, Prediction, Record, Tokenizer
 from . import OWN_LENGTH_TASKS, USUAL_LENGTH
 from .examples import Dataset, Examples, in_runs
 from .options import OWN_LENGTH
-from .pretrained import PretrainedTask
+from .pretrained import PretrainedTask, drop_cross_encoder_files
 from .table import Column, read_table
 from .task import Loaded
-from .text_files import open_text
+from .text_files import holds_lines, open_text
 from .tokenising import bounded_for
 
 Texts = Sequence[str]
 
 
 class TextsTask(PretrainedTask):
+    _prepare_pairs: Callable[..., list[Example]] | None = None  # as `CrossEncoder` does
+
     @property
     def typical_length(self) -> int:
         usual = super().typical_length
@@ -32,12 +37,21 @@ class TextsTask(PretrainedTask):
         wanted = (
             self.max_length
             if is_chosen and self.max_length != OWN_LENGTH
-            else tokenizer.model_max_length
+            else cross_encoders.length_limit(model.source_files) or tokenizer.model_max_length
         )
         self.max_length = tokenizer.model_max_length = min(wanted, model.max_length)
+        model.source_files = cross_encoders.with_length_limit(model.source_files, self.max_length)
+        prompt_name = self.options.prompt_name if self.name == "rerank" else None
+        if inputs := cross_encoders.pair_inputs(model.source_files, prompt_name):
+            self._prepare_pairs = partial(
+                prepared,
+                model_type=model.config.model_type,
+                settings=inputs.settings | {"max_seq_length": self.max_length},
+                prompt=inputs.prompt,
+            )
 
     def encode_texts(self, texts: Sequence[Texts], tokenizer: Tokenizer) -> list[list[int]]:
-        return [self._tokens([own], tokenizer)[0]["input_ids"] for own in texts]
+        return [self._tokens([row], tokenizer, is_plain=True)[0]["input_ids"] for row in texts]
 
     def inputs(self, path: Path, tokenizer: Tokenizer) -> Dataset:
         runs = in_runs(filter(any, self._unlabelled(path, self._text_columns())), 1000)
@@ -51,15 +65,16 @@ class TextsTask(PretrainedTask):
     def _unlabelled(
         self, path: Path, columns: Sequence[Column], implied_header: Sequence[str] = ()
     ) -> Iterator[Texts]:
-        """A table's texts. Where a row is one text, a .txt file holds one on each line."""
-        if len(columns) == 1 and path.suffix.lower() == ".txt":
+        """A table's texts. Where a row is one text, a .txt file may hold one on each line."""
+        if len(columns) == 1 and holds_lines(path):
             with open_text(path) as file:
                 yield from ([line.strip()] for line in file)
         else:
-            yield from (row.values for row in read_table(path, columns, implied_header))
+            rows = read_table(path, columns, implied_header, keeps_empty=True)
+            yield from (row.values for row in rows)
 
     def _tokens(
-        self, rows: Sequence[Texts], tokenizer: Tokenizer, length: int = 0
+        self, rows: Sequence[Texts], tokenizer: Tokenizer, length: int = 0, is_plain: bool = False
     ) -> list[Example]:
         length = length or self.max_length
         columns = [
@@ -69,6 +84,8 @@ class TextsTask(PretrainedTask):
         least = tokenizer.num_special_tokens_to_add(pair=len(columns) == 2) + len(columns)
         if length < least:
             raise InputError(f"max_seq_length is {length}, but {self.name} needs {least}")
+        if self._prepare_pairs and len(columns) == 2 and not is_plain:
+            return self._prepare_pairs([*zip(*columns, strict=True)], tokenizer)
         tokens = tokenizer(*columns, truncation=True, max_length=length)
         return [{key: values[i] for key, values in tokens.items()} for i in range(len(rows))]
 
@@ -89,6 +106,7 @@ class TextsTask(PretrainedTask):
         torch.nn.init.normal_(weight, std=model.config.initializer_range)
         for bias in biases:
             torch.nn.init.zeros_(bias)
+        drop_cross_encoder_files(model)
         self._ready_tokenizer(loaded, name, tokenizer_name, has_new_head=True)
         return loaded._replace(new_weights=sorted({*loaded.new_weights, *class_keys(model)}))
 

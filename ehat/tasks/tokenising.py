@@ -1,11 +1,14 @@
 """What the tasks ask of a tokenizer, beside its ids."""
 
 import json
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 from tokenizers.processors import TemplateProcessing
 
 from ..errors import InputError
+from ..models.tokenizer_files import tokens_around
 from ..types import Tokenizer
 
 _CHARACTERS_PER_TOKEN, _SHORT_TEXT = 16, 2**14
@@ -21,11 +24,17 @@ def add_end_tokens(tokenizer: Tokenizer) -> None:
 
 
 def remove_end_tokens(tokenizer: Tokenizer, of_any_kind: bool = False) -> None:
-    """A language model's prompt must not end."""
-    closes = of_any_kind and tokenizer.is_fast and len(tokenizer("")["input_ids"]) > 1
-    if closes or adds_end_tokens(tokenizer):
-        plain = TemplateProcessing(single="$A", pair="$A $B:1")
-        tokenizer.backend_tokenizer.post_processor = plain
+    """A language model's prompt must not end. Any token that opens it stays."""
+    if not (adds_end_tokens(tokenizer) or (of_any_kind and tokenizer.is_fast)):
+        return
+    opening, closing = tokens_around(tokenizer)
+    if closing:
+        tokens = [*map(tokenizer.convert_ids_to_tokens, opening)]
+        tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+            single=[*tokens, "$A"],
+            pair=[*tokens, "$A", "$B:1"],
+            special_tokens=[*zip(tokens, opening, strict=True)],
+        )
 
 
 def adds_end_tokens(tokenizer: Tokenizer) -> bool:
@@ -63,3 +72,30 @@ def bounded_for(tokenizer: Tokenizer, text: str, tokens: int) -> str:
         return tokenizer(part, verbose=False)["input_ids"]
 
     return bounded(text, tokens, tokenise, tokenizer.truncation_side == "left")
+
+
+def text_parts(text: str) -> Iterator[tuple[int, str]]:
+    """For a text of which every token counts: parts that are short enough to tokenise, each with
+    its start. They are cut where a word ends, if any does."""
+    start = 0
+    while len(text) - start > _SHORT_TEXT:
+        words = re.match(r".*\S(?= )", text[start : start + _SHORT_TEXT], re.DOTALL)
+        end = start + (words.end() if words else _SHORT_TEXT)
+        yield start, text[start:end]
+        start = end
+    yield start, text[start:]
+
+
+def tokens_of_parts(
+    parts: Sequence[tuple[int, str]], tokenizer: Tokenizer
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Without special tokens: their ids, their spans in the text, and which begin a word."""
+    ids, spans, begins = [], [], []
+    for start, part in parts:
+        tokens = tokenizer(
+            part, add_special_tokens=False, return_offsets_mapping=True, verbose=False
+        )
+        ids.append(np.array(tokens["input_ids"], np.int32))
+        spans.append(np.array(tokens["offset_mapping"], np.int32).reshape(-1, 2) + start)
+        begins.append(np.diff(np.array(tokens.word_ids(), int), prepend=-1) != 0)
+    return np.concatenate(ids), np.concatenate(spans), np.concatenate(begins)

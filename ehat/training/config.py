@@ -8,11 +8,17 @@ from ..settings import Settings, setting
 from .schedules import SCHEDULES
 
 LAST = "last"
+# What `recipe.py` may choose for `ehat train`. The first are chosen only all together.
+METHOD_KEYS = ("sampling", "random_subnets", "full_size_steps", "importance_examples", "distill")
+RECIPE_KEYS = (
+    *(*METHOD_KEYS, "distill_hidden_weight", "eval_smallest", "num_epochs", "learning_rate"),
+    *("warmup_steps", "max_grad_norm", "per_gpu_train_batch_size", "max_seq_length"),
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingConfig(Settings):
-    """The defaults are the recipe of the original scripts."""
+    """A `Trainer` takes these defaults as they are. `ehat train` puts its recipe before them."""
 
     output_dir: str = setting("checkpoints", "where the run is written")
     overwrite: bool = setting(False, "replace a run that is already there")

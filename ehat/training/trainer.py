@@ -14,10 +14,11 @@ from ..files import PathLike, read_own, write_json
 from ..limits import MAX_LISTED_SUBNETS
 from ..models.model_files import SETTINGS_FILE, SPACE_FILE, STATE_FILE, save_settings
 from ..models.supernet import CHANNELS_KEY, Supernet
+from ..models.tokenizer_files import save_tokenizer
 from ..spaces import Architecture, SearchSpace, Space
 from ..tasks.collate import Collator
 from ..tasks.evaluation import Evaluator, Metrics
-from ..tasks.examples import Dataset
+from ..tasks.examples import Dataset, Examples
 from ..types import Record, Tokenizer
 from . import comparison
 from .config import LAST, TrainingConfig
@@ -67,6 +68,8 @@ class Trainer:
         notes: Record | None = None,
     ) -> None:
         self._corpora, self._dev_sets = _named(train_data, "train"), _named(eval_data, "eval")
+        if space == "default" and (checkpoint := find_checkpoint(config)):
+            space = checkpoint / SPACE_FILE
         if not isinstance(space, Space):
             space = model.load_space(space)
         if len(space.to_dict().get("subnets", ())) > MAX_LISTED_SUBNETS:
@@ -86,6 +89,8 @@ class Trainer:
 
         self._accelerator = accelerator = make_accelerator(config)
         prepare_model(model, config, accelerator)
+        sets = [*self._corpora.values(), *self._dev_sets.values()]
+        longest = min(max(_longest(data, config) for data in sets), config.max_seq_length)
         self._step = self._make_step(
             model,
             make_optimizer(model.parameters(), config),
@@ -93,7 +98,7 @@ class Trainer:
             max_grad_norm=config.max_grad_norm,
             cuda_graphs=config.cuda_graphs,
             accelerator=accelerator,
-            capacity=partial(configured_capacity, config),
+            capacity=partial(configured_capacity, replace(config, max_seq_length=longest)),
         )
         self._steps, self._ranks = self._step.steps, self._step.ranks
         self._plan = self._make_plan()
@@ -123,6 +128,7 @@ class Trainer:
         with self._step.on_tier():
             return self._evaluate(subnet or self.space.largest)
 
+    @torch.enable_grad()
     def train(self) -> Record:
         """Writes the run to `config.output_dir`, and returns what `results.json` holds. The model
         is left with its last weights. Ctrl-C or SIGTERM saves, and raises `KeyboardInterrupt`."""
@@ -222,7 +228,8 @@ class Trainer:
         self._ranks.on_main(
             partial(watched.save, Path(self.config.output_dir, "random-subnets.json"))
         )
-        return {s: self.model.count_flops(s, self.config.max_seq_length) for s in watched}
+        length = self._notes.get("typical_length", self.config.max_seq_length)
+        return {s: self.model.count_flops(s, length) for s in watched}
 
     def _settings(self) -> Record:
         """What `run.json` holds: all that a resumed run must share with this one."""
@@ -268,7 +275,7 @@ class Trainer:
             snapshot.write(folder)
             self.model.save_description(folder, next(iter(snapshot.weights.values())).dtype)
             if self._tokenizer is not None:
-                self._tokenizer.save_pretrained(folder)
+                save_tokenizer(self._tokenizer, folder)
             self.space.save(folder / SPACE_FILE)
             progress.log_bytes, progress.loss_scaler = run.log_bytes, snapshot.loss_scaler
             write_json(folder / STATE_FILE, asdict(progress))
@@ -287,6 +294,15 @@ def _widen(model: Supernet) -> None:
         message = f"the model's weights are {model.dtype}, and become float32 to be trained; "
         warnings.warn(message + "mixed_precision computes in 16 bits", stacklevel=3)
         model.to(torch.float32)
+
+
+def _longest(data: Dataset, config: TrainingConfig) -> int:
+    """A GPU's graphs need no more room than the examples, where those are known."""
+    return (
+        -(-int(data.lengths.max()) // 16) * 16
+        if isinstance(data, Examples)
+        else config.max_seq_length
+    )
 
 
 def _named(data: Dataset | Mapping[str, Dataset], name: str) -> dict[str, Dataset]:

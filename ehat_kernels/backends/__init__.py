@@ -10,6 +10,7 @@ from importlib.util import find_spec
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
 
 from ..dtypes import DTYPE_CODES
 from . import amx
@@ -22,6 +23,7 @@ WITHOUT_KERNELS = "library:torch"
 _BEST_FIRST = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 _ON_ANY_DEVICE = ("auto", "torch", "library", WITHOUT_KERNELS)
 
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 _chosen: ContextVar[str | None] = ContextVar("ehat_backend", default=None)
 _open_choices: list[str] = []  # of all threads, newest first
 
@@ -51,12 +53,18 @@ def use_backend(name: str) -> Iterator[None]:
 
 def select(device: torch.device, dtype: torch.dtype) -> Kernels | None:
     """The kernels for a call, or None for the reference's path, which a compiler takes too."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or (_dispatch_modes() and _is_counting_flops()):
         return None
     kernels = _select(_asked_for(device), device, dtype)
     if forward_ad._current_level >= 0 and kernels is not None:  # a tangent would just be dropped
         raise RuntimeError('eHAT\'s kernels have no forward derivative; use the back end "torch"')
     return kernels
+
+
+def _is_counting_flops() -> bool:
+    """`FlopCounterMode` sees only torch's operators."""
+    modes = _python_dispatch._get_current_dispatch_mode_stack()
+    return any(type(mode).__module__ == "torch.utils.flop_counter" for mode in modes)
 
 
 @torch.compiler.assume_constant_result

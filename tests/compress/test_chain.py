@@ -105,9 +105,9 @@ def test_the_scores_are_the_exports_on_rows_that_training_did_not_see(ehat_says)
     save_source()
     done = compress("rows.csv", ehat.RunOptions(label_column="label"))
     (split,) = Path("small").glob("split-*")
-    parts = [{*file.read_text().split("\n")[1:]} - {""} for file in split.glob("*/rows.csv")]
+    parts = [{*file.read_text().split("\n")} - {""} for file in split.glob("*/rows.jsonl")]
     assert sum(map(len, parts)) == len(set.union(*parts)) == 120
-    options = ehat.RunOptions(validation_file=split / "testing/rows.csv", text_columns=["review"])
+    options = ehat.RunOptions(validation_file=split / "testing/rows.jsonl", text_columns=["review"])
     for model, score in ("model", done.source_score), (done.path, done.score):
         assert ehat.evaluate(model, options)[0].scores["accuracy"] == score
     assert f"{done.score:.4f}" in (done.path / "README.md").read_text()

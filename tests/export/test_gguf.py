@@ -101,9 +101,10 @@ def perplexities(source, subnet, chunks):
 )
 def test_llama_cpp_gives_the_same_ids_and_perplexity(kind, stored, changes):
     save(kind, **changes)
-    ehat.export("model", "out", subnet=CUT, gguf=stored)
-    theirs, ours = perplexities("model", CUT, 4)
-    assert theirs == pytest.approx(ours, rel=0.002 if stored == "f16" else 0.02)
+    for subnet in CUT, None:
+        ehat.export("model", "out", subnet=subnet or "largest", gguf=stored, overwrite=True)
+        theirs, ours = perplexities("model", subnet, 4)
+        assert theirs == pytest.approx(ours, rel=0.002 if stored == "f16" else 0.02)
 
 
 @needs_llama_cpp
@@ -151,3 +152,74 @@ def test_what_llama_cpp_cannot_load_is_refused(subnet, stored, cause):
     with pytest.raises(ehat.InputError, match=cause):
         ehat.export("model", "out", subnet=subnet, gguf=stored)
     assert not Path("out").exists()
+
+
+def with_rules(change):
+    """Saves a tokenizer whose rules no class of transformers' will rebuild."""
+    rules = json.loads(tokenizer_like("qwen2").backend_tokenizer.to_str())
+    change(rules)
+    backend = tokenizers.Tokenizer.from_str(json.dumps(rules))
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend)
+    tokenizer.add_special_tokens({"eos_token": "<|endoftext|>"})
+    tokenizer.save_pretrained("model")
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("change", "config", "cause"),
+    [
+        (lambda rules: rules.update(normalizer={"type": "Lowercase"}), {}, "normaliser Lowercase"),
+        (lambda rules: rules["model"].update(ignore_merges=True), {}, "ignore_merges"),
+        (lambda rules: None, {"hidden_act": "relu"}, "hidden_act is relu"),
+        (lambda rules: None, {"eos_token_id": [0, 5, 6, 7]}, "over 3 end tokens"),
+    ],
+)
+def test_what_llama_cpp_cannot_be_told_is_refused(change, config, cause):
+    save_llama("llama", **SIZES | config)
+    with_rules(change)
+    with pytest.raises(ehat.InputError, match=cause):
+        ehat.export("model", "out", gguf="f16")
+
+
+def test_the_file_states_the_sampling_the_templates_and_a_closing_token():
+    save_llama("llama", **SIZES)
+    tokenizer = with_rules(lambda rules: None)
+    end = tokenizer.eos_token
+    closing = tokenizers.processors.TemplateProcessing(["$A", end], special_tokens=[(end, 0)])
+    tokenizer.backend_tokenizer.post_processor = closing
+    tokenizer.chat_template = {"default": TEMPLATE, "tool_use": "{{ tools }}"}
+    tokenizer.save_pretrained("model")
+    transformers.GenerationConfig(do_sample=True, temperature=0.25).save_pretrained("model")
+    ehat.export("model", "out", gguf="f16")
+    stated = {key: x.contents() for key, x in gguf.GGUFReader("out/model.gguf").fields.items()}
+    assert [stated[f"general.sampling.{key}"] for key in ("temp", "top_k")] == [0.25, 50]
+    assert [stated[f"tokenizer.ggml.add_{x}_token"] for x in ("bos", "eos")] == [False, True]
+    assert stated["tokenizer.chat_template.tool_use"] == "{{ tools }}"
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("ignore_merges", [False, True])
+def test_llama_cpp_takes_a_whole_word_only_where_the_tokenizer_does(ignore_merges):
+    def as_llama_3(rules):
+        pattern = rules["pre_tokenizer"]["pretokenizers"][0]["pattern"]
+        pattern["Regex"] = pattern["Regex"].replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+        rules["model"]["vocab"]["zebra"] = len(rules["model"]["vocab"])
+        rules["model"]["ignore_merges"] = ignore_merges
+
+    save_llama("llama", **SIZES)
+    ids = with_rules(as_llama_3)("zebra 12345").input_ids
+    ehat.export("model", "out", gguf="f16")
+    assert json.loads(llama_cpp("llama-tokenize", "zebra 12345", "--ids").stdout) == ids
+
+
+def test_a_run_keeps_the_start_token_and_drops_the_end_token(ehat_says):
+    save("mistral")
+    (tokenizer := tokenizer_like("mistral")).add_eos_token = True
+    tokenizer.save_pretrained("model")
+    Path("text.txt").write_text(TEXT)
+    files = "--train_file text.txt --validation_file text.txt --max_steps 1 --space full"
+    ehat_says(f"train --model_name_or_path model {files} --output_dir .")
+    ehat.export("clm", "out")
+    served = transformers.AutoTokenizer.from_pretrained("out")("the").input_ids
+    assert served == tokenizer("the").input_ids[:-1] and served[0] == tokenizer.bos_token_id
+    assert not json.loads(Path("out/tokenizer_config.json").read_text())["add_eos_token"]

@@ -32,7 +32,12 @@ for folder, loader in json.loads(sys.argv[1]):
         import onnxruntime
 
         session = onnxruntime.InferenceSession(folder / "model.onnx")
-        outputs = session.run(list(expected), {name: x.numpy() for name, x in inputs.items()})
+        feed, mask = dict(inputs), inputs["attention_mask"]
+        if loader.endswith("CausalLM"):
+            feed["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
+            for one in session.get_inputs()[3:]:
+                feed[one.name] = torch.zeros(len(mask), one.shape[1], 0, one.shape[3])
+        outputs = session.run(list(expected), {name: x.numpy() for name, x in feed.items()})
         for got, own in zip(outputs, expected.values(), strict=True):
             check(torch.from_numpy(got), own, stored["real"])
     if "generated" in stored:

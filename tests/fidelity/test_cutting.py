@@ -12,7 +12,7 @@ import ehat
 from ehat.compression.divergence import TeacherDivergence
 from ehat.pruning.curvature import token_weights
 from ehat.pruning.refitting import refitted
-from ehat.tasks.conversations import read_conversations
+from ehat.tasks.conversations import encode_conversations
 
 from ..support.llamas import IDS, LLAMAS, TEMPLATE, UNEVEN, UNIFORM, save_llama
 from ..support.runs import weights_in
@@ -120,19 +120,19 @@ def learned(example, tokenizer):
 
 
 def test_only_answers_and_their_ends_are_learned():
-    (example,) = read_conversations(write_talks(TALK), tokenizer := chat_tokenizer(), 99)
+    (example,) = encode_conversations(write_talks(TALK), tokenizer := chat_tokenizer(), 99)
     assert learned(example, tokenizer) == "yes?<|endoftext|>ok<|endoftext|>"
     forgetful = TEMPLATE.replace(
         "m.content", "(m.content if loop.last else m.content.split('>')[-1])"
     )
     talk = [TALK[0], ("assistant", "<think>hm</think>yes?"), *TALK[2:]]
-    (example,) = read_conversations(write_talks(talk), chat_tokenizer(forgetful), 99)
+    (example,) = encode_conversations(write_talks(talk), chat_tokenizer(forgetful), 99)
     assert learned(example, tokenizer) == "yes?<|endoftext|>ok<|endoftext|>"
     # As Mistral's does, this moves a text to the last turn. And "d" also occurs in the end token.
     moving = TEMPLATE.replace(
         "m.role + ':'", "m.role + (':!' if loop.last and m.role == 'user' else ':')"
     )
-    (example,) = read_conversations(
+    (example,) = encode_conversations(
         write_talks([TALK[0], ("assistant", "d"), *TALK[2:]]), chat_tokenizer(moving), 99
     )
     assert learned(example, tokenizer) == "d<|endoftext|>ok<|endoftext|>"
@@ -143,7 +143,7 @@ def test_a_call_of_a_tool_is_an_answer():
     talk = [{"role": role, "content": "a"} for role in ("user", "assistant", "tool", "assistant")]
     talk[1] |= {"content": "", "tool_calls": [{"name": "f"}]}
     (path := Path("talks.jsonl")).write_text(json.dumps({"messages": talk}))
-    (example,) = read_conversations(path, tokenizer := chat_tokenizer(template), 99)
+    (example,) = encode_conversations(path, tokenizer := chat_tokenizer(template), 99)
     assert learned(example, tokenizer) == "call<|endoftext|>a<|endoftext|>"
 
 
@@ -160,7 +160,7 @@ def test_a_call_of_a_tool_is_an_answer():
 )
 def test_bad_conversations_are_refused(talk, template, length, cause):
     with pytest.raises(ehat.InputError, match=cause):
-        read_conversations(write_talks(talk), chat_tokenizer(template), length)
+        encode_conversations(write_talks(talk), chat_tokenizer(template), length)
 
 
 def test_a_chat_model_from_training_to_its_answers(ehat_says, records):

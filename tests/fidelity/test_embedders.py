@@ -84,7 +84,9 @@ def test_prompts_and_the_length_limit_reach_the_export_and_onnx(records, ehat_sa
     batch = exported.tokenizer(
         TEXTS, padding=True, truncation=True, return_token_type_ids=False, return_tensors="np"
     )
-    (vectors,) = onnxruntime.InferenceSession("out/model.onnx").run(None, dict(batch))
+    (vectors,) = onnxruntime.InferenceSession("out/model.onnx").run(
+        ["sentence_embedding"], dict(batch)
+    )
     assert_close(torch.from_numpy(vectors), theirs(source, prompt=""))
 
 
@@ -128,7 +130,7 @@ def test_lower_case_is_kept():
         ("2_Dense/config.json", {"activation_function": "os.system"}, "os.system"),
         ("2_Dense/config.json", {"out_features": 3}, "lacks the weights"),
         ("2_Dense/config.json", {"out_features": 10**12}, "out_features"),
-        ("sentence_bert_config.json", {"query_length": 8}, "query_length"),
+        ("sentence_bert_config.json", {"query_expansion": {"length": 8}}, "query_expansion"),
     ],
 )
 def test_what_ehat_lacks_is_refused_by_name(ehat_says, file, change, cause):

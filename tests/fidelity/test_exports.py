@@ -97,3 +97,8 @@ def test_an_export_that_tokenises_otherwise_is_not_written(ehat_says, monkeypatc
     monkeypatch.setattr(writer, "_save_tokenizer", without_the_length)
     said = ehat_says("export model --task text --max_seq_length 9 --output_dir out", 2)
     assert "gives other ids" in said and not any(Path("out").iterdir())
+
+
+def test_a_rotary_classifier_takes_a_batch_in_onnx_runtime():
+    save_stock("model", "llama", "SequenceClassification", pad_token_id=0, num_hidden_layers=1)
+    assert ehat.export("model", "out", onnx=True).differences["ONNX Runtime"] < 1e-4

@@ -158,12 +158,12 @@ def test_a_reranker_is_its_cross_encoder_and_learns(records, ehat_says):
 
 
 def test_a_rerankers_folder_may_limit_its_length(records):
-    save_stock("model", "bert", "SequenceClassification", num_labels=1)
-    Path("model/sentence_bert_config.json").write_text('{"max_seq_length": 9}')
+    save_stock("plain", "bert", "SequenceClassification", num_labels=1)
+    CrossEncoder("plain", device="cpu").save("model", create_model_card=False)
+    limits = Path("model/sentence_bert_config.json")
+    limits.write_text(json.dumps(json.loads(limits.read_text()) | {"max_seq_length": 9}))
     own = records("predict model --task rerank --input scored.csv --text_columns a b")
-    theirs = CrossEncoder("model", device="cpu", max_length=9).predict(
-        [*zip(QUERIES, DOCUMENTS, strict=True)]
-    )
+    theirs = CrossEncoder("model", device="cpu").predict([*zip(QUERIES, DOCUMENTS, strict=True)])
     assert [one["probability"] for one in own] == pytest.approx(theirs, abs=1e-6)
 
 

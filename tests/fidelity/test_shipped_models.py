@@ -66,7 +66,7 @@ def test_a_real_model_whole_and_cut(from_the_hub, name, head, library):
     )
     assert not ehat.export(name, "out", subnet=cut, onnx=True).needs_remote_code
     session = onnxruntime.InferenceSession("out/model.onnx")
-    (onnx,) = session.run(None, {x.name: batch[x.name].numpy() for x in session.get_inputs()})
+    onnx, *_ = session.run(None, {x.name: batch[x.name].numpy() for x in session.get_inputs()})
     whole, own = (as_the_library_gives(model(**batch, subnet=one)[0]) for one in (None, cut))
     gaps = {
         "source": whole - library(name),

@@ -129,7 +129,7 @@ def test_a_long_text_is_tagged_to_its_end(records):
     save_stock("model", "bert", "TokenClassification", id2label={0: "NOUN", 1: "VERB"})
     Path("in.txt").write_text("some words " * 200)
     (got,) = records("predict model --input in.txt")
-    assert [entity["text"] for entity in got["entities"]] == ["some", "words"] * 200
+    assert " ".join(entity["text"] for entity in got["entities"]) == ("some words " * 200).strip()
 
 
 @pytest.mark.parametrize("name", TOKEN_READERS)

@@ -226,7 +226,10 @@ def test_the_stopwatch_times_only_replays(monkeypatch):
     monkeypatch.setattr(
         timing, "_milliseconds", lambda *call: captures.append(card.captures) or clock(*call)
     )
-    subnet, settings = ehat.Subnet(8, [1], [4]), TimingOptions(new_tokens=2, repeats=1)
+    subnet, settings = (
+        ehat.Subnet(8, [1], [4]),
+        TimingOptions(runtime="ehat", new_tokens=2, repeats=1),
+    )
     with gpu() as card:
         Stopwatch(tiny_gpt(), subnet, settings, 2, HAS_GPU).time([subnet])
     assert captures == [0, 1, 1, *[2] * (len(captures) - 3)]

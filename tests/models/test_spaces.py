@@ -61,7 +61,7 @@ def test_named_spaces():
     samples = [limited.sample(rng) for _ in range(200)]
     assert {s.hidden_size for s in samples} == {600, 768}
     assert {s.num_layers for s in samples} == {8, 10, 12}
-    assert SearchSpace.load("default", BASE) == SearchSpace.load("ehat")
+    assert SearchSpace.load("default", BASE).smallest == Subnet(768, [3] * 6, [768] * 6, [64] * 6)
     assert SearchSpace.load("ehat").largest == SearchSpace.load("full", BASE).sample(rng) == BASE
     assert SearchSpace.load("ehat").smallest == Subnet(360, [2] * 6, [512] * 6)
 

@@ -18,5 +18,6 @@ def run(tmp_path):
     (table := tmp_path / "table.csv").write_text("\n".join(rows))
     flags = f"--task text --text_columns text --train_file {table} --validation_file {table} --cpu"
     flags += f" --model_name_or_path {tmp_path}/model --space {tmp_path}/space.json --max_steps 1"
+    flags += " --sampling uniform --learning_rate 0"
     assert main(["train", *flags.split(), f"--output_dir={tmp_path}/<b>&amp;"]) == 0
     return f"'{tmp_path}/<b>&amp;/text' --cpu"

@@ -100,7 +100,7 @@ def test_a_profile_needs_only_a_config_and_holds_whole_subnets(ehat_says, tmp_pa
         subnet = ehat.Subnet(**json.loads(row["subnet"]))
         assert int(row["parameters"]) == model.count_parameters(subnet)
         assert int(row["flops"]) == model.count_flops(subnet, 16)
-        assert row["device"] and torch.__version__ in row["versions"] and row["runtime"] == "ehat"
+        assert row["device"] and torch.__version__ in row["versions"] and row["runtime"] == "torch"
 
 
 def test_hat_s_latency_config(ehat_says, shared, clock, tmp_path, monkeypatch):
@@ -170,7 +170,7 @@ def test_the_error_on_hat_s_latencies(shared, name, most):
         (lambda text: "".join(text.splitlines(True)[:9]), "has 8 rows, but a predictor needs 30"),
         (lambda text: text.replace("\n1.", "\n-1.", 1), "line 2: latency_ms -1."),
         (lambda text: text.replace('"{', '"', 1), "line 2: the subnet is not JSON"),
-        (lambda text: text.replace(",ehat,", ",onnx,", 1), "line 3: runtime differs"),
+        (lambda text: text.replace(",torch,", ",onnx,", 1), "line 3: runtime differs"),
         (lambda text: text.replace(",1\n", ",2\n"), "has the format version 2"),
         (lambda text: "a,b\n1,2\n", "there must be one column"),
     ],

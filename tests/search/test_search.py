@@ -178,7 +178,7 @@ def test_a_profile_from_another_device_only_predicts(
     ],
 )
 def test_what_is_refused_before_any_work(search, ehat_says, run, clock, tmp_path, flags, message):
-    ehat_says(f"profile {run} --samples 40 --output {tmp_path}/p.csv")
+    ehat_says(f"profile {run} --runtime ehat --samples 40 --output {tmp_path}/p.csv")
     assert message in search(flags.format(p=tmp_path / "p.csv"), status=2)
     assert len(clock.timed) <= 41 and not (tmp_path / "out").exists()
 

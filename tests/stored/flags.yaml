@@ -33,7 +33,7 @@ ehat predict: [--subnet='largest', --config=None, --configs=None, --sub_configs=
   --mixed_precision=None, --cpu=False, --input=None, --output=None]
 ehat profile: [--output=None, --overwrite=False, --subnet_files=(), --seed=42, --task=None,
   --space=None, --cpu=False, --config=None, --configs=None, --sub_configs=None, --backend=None,
-  --runtime='ehat', --batch_size=1, --length=None, --new_tokens=None, --num_beams=None, --dtype='fp32',
+  --runtime='torch', --batch_size=1, --length=None, --new_tokens=None, --num_beams=None, --dtype='fp32',
   --threads=None, --samples=100, --repeats=21, --vocab_size=None, --data_dir=None, --source_lang=None,
   --target_lang=None, --arch='transformersuper', --encoder_embed_dim=None, --decoder_embed_dim=None,
   --encoder_ffn_embed_dim=None, --decoder_ffn_embed_dim=None, --encoder_attention_heads=None,
@@ -49,7 +49,7 @@ ehat profile: [--output=None, --overwrite=False, --subnet_files=(), --seed=42, -
 ehat search: [--output_dir=None, --profile=None, --resume=False, --overwrite=False, --latency_ms=None,
   --max_parameters=None, --max_flops=None, --strategy='evolution', --fitness='loss', --evo_iter=30,
   --population_size=125, --parent_size=25, --mutation_size=50, --crossover_size=50, --mutation_prob=0.3,
-  --seed=42, --runtime='ehat', --batch_size=1, --length=None, --new_tokens=None, --num_beams=None,
+  --seed=42, --runtime='torch', --batch_size=1, --length=None, --new_tokens=None, --num_beams=None,
   --dtype='fp32', --threads=None, --samples=100, --repeats=21, --config=None, --configs=None,
   --sub_configs=None, --backend=None, --data_dir=None, --validation_file=None, --text_columns=(),
   --label_column='label', --label_columns=(), --labels=(), --skip_labels=(), --assin_target='both',

@@ -158,8 +158,8 @@ ehat.SupernetModel.set_sample_config: [subnet]
 ehat.Target: ['* speedup=None', '* latency_ms=None', '* max_drop=None', '* runtime=None', '*
     quantize=None', '* batch_size=1', '* length=None', '* any_shape=None', '* size_mb=None',
   '* trim_vocabulary=False', '* serve_on=None']
-ehat.TextBlocks: [path, tokenizer, length]
-ehat.TimingOptions: ['* runtime=''ehat''', '* batch_size=1', '* length=None', '* new_tokens=None',
+ehat.TextBlocks: [path, tokenizer, length, column=None]
+ehat.TimingOptions: ['* runtime=''torch''', '* batch_size=1', '* length=None', '* new_tokens=None',
   '* num_beams=None', '* dtype=''fp32''', '* threads=None', '* samples=100', '* repeats=21']
 ehat.TrainStep: [model, optimizer, space='default', '* autocast=None', '* max_grad_norm=0.0',
   '* accumulation_steps=1', '* cuda_graphs=True', '* accelerator=None']
@@ -258,4 +258,5 @@ ehat_kernels.sliced_rms_norm: [x, weight=None, eps=1e-06, '* full_width=None', '
 ehat_kernels.sliced_rotary_attention: [x, weights, biases, num_heads, num_key_heads, '* turns',
   '* offsets', '* key_mask=None', '* causal=False', '* window=None', '* dropout=0.0', '* pre_norm=None',
   '* width=None', '* rows=None']
+ehat_kernels.to_plain: [model, '*args', '**kwargs']
 ehat_kernels.use_backend: [name]

@@ -148,7 +148,8 @@ def test_texts_that_a_tokenizer_might_not_tell_apart_stay_together():
 
 def test_conversations_that_differ_only_in_an_id_stay_together():
     rows = (
-        {"id": n, "messages": [{"role": "user", "content": DIFFERENT[n % 50]}]} for n in range(400)
+        {"id": n, "messages": [{"role": "assistant", "content": DIFFERENT[n % 50]}]}
+        for n in range(400)
     )
     parts = parts_of([*map(json.dumps, rows)], "clm", "a.jsonl")
     assert [len({str(json.loads(line)["messages"]) for line in part}) for part in parts] == [

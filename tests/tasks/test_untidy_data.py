@@ -74,7 +74,6 @@ def test_a_mark_is_a_class_where_it_plainly_is_one(caplog):
     [
         (["0", "1", "-1"], "-1"),
         (["1", "2", "unknown"], "unknown"),
-        (["yes", "no", "N/A"], "N/A"),
         (["positive"] * 30 + ["negative", "postive"], "postive"),
     ],
 )

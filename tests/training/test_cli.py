@@ -11,7 +11,7 @@ import ehat
 from ehat.cli import main
 
 from ..support.models import tiny_model, tiny_tokenizer
-from ..support.runs import assert_identical, logged, weights_in
+from ..support.runs import ROOT, assert_identical, logged, weights_in
 
 HEADER = "Quality\t#1 ID\t#2 ID\t#1 String\t#2 String\n"
 ROWS = '1\t1\t2\t" a b\tb a\n0\t3\t4\t=c\ta " c\n'
@@ -94,10 +94,10 @@ ORIGINAL_FLAGS = """--task mrpc --use_pretrained_supertransformer 1 --per_gpu_tr
 --gradient_accumulation_steps 1 --num_epochs 5.0 --fp16 1 --seed 42"""
 
 
-def test_the_original_flags_are_the_defaults(command, tmp_path, capsys):
+def test_the_original_flags_are_those_of_their_example(command, tmp_path, capsys):
+    command = [*command, f"--config={ROOT}/examples/original.yaml", "--space=default"]
     assert main(command) == 0
-    said = capsys.readouterr().out
-    assert "no better than a constant answer" in said and "examples/mrpc.yaml" in said
+    assert "no better than a constant answer" in capsys.readouterr().out
     assert main([*command, *ORIGINAL_FLAGS.split(), f"--output_dir={tmp_path}/spelled"]) == 0
     assert_identical(weights_in(tmp_path / "mrpc"), weights_in(tmp_path / "spelled" / "mrpc"))
 
@@ -120,7 +120,7 @@ def test_a_pytorch_model_bin_on_its_own(command, tmp_path):
     (file := tmp_path / "old" / "pytorch_model.bin").parent.mkdir()
     torch.save({f"module.{name}": x for name, x in model.state_dict().items()}, file)
     flags = f"--model_name_or_path {file} --tokenizer_name {tmp_path}/model --learning_rate 0"
-    assert main(command + flags.split()) == 0
+    assert main([*command, *flags.split(), "--space=full"]) == 0
     assert_identical(weights_in(tmp_path / "mrpc"), dict(model.state_dict()))
 
 
@@ -167,7 +167,12 @@ def test_a_run_starts_or_teaches_another_but_not_its_own_replacement(command, tm
 
 def test_the_save_hook_is_a_command_that_may_fail(command, tmp_path, capsys):
     program = "import sys; open(sys.argv[1] + '/../hooked', 'a').write('x'); sys.exit(3)"
-    assert main([*command, "--save_hook", shlex.join([sys.executable, "-c", program])]) == 0
+    assert (
+        main(
+            [*command, "--num_epochs=5", "--save_hook", shlex.join([sys.executable, "-c", program])]
+        )
+        == 0
+    )
     assert (tmp_path / "mrpc" / "hooked").read_text() == "x" * 5
     assert "status 3" in capsys.readouterr().err
 

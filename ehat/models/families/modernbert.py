@@ -1,5 +1,7 @@
 """ModernBERT (Warner et al., 2024): rotary positions, a gated FFN, and windows in most layers."""
 
+from collections.abc import Sequence
+
 from ...types import Config
 from ..family import Classifier, Family, Transform, WordHead, is_sliding, keep_layer_types
 from ..parts import LayerTable, Linear
@@ -13,6 +15,35 @@ def _mask(config: Config, layer: int) -> Mask:
 
 def _rotary(config: Config, layer: int) -> Rotary:
     return Rotary.of(config, config.rope_parameters[config.layer_types[layer]])
+
+
+def _period(is_local: Sequence[bool]) -> int | None:
+    """transformers 4, TEI and vLLM know only of every so many layers being global."""
+    period = [*is_local[1:], False].index(False) + 1
+    return period if all(x == bool(n % period) for n, x in enumerate(is_local)) else None
+
+
+def _keep_layers(config: Config, layers: Sequence[int]) -> None:
+    if period := _period([is_sliding(config, layer) for layer in layers]):
+        config.global_attn_every_n_layers = period
+    keep_layer_types(config, layers)
+
+
+def _stock_layers(config: Config, wanted: Sequence[int], among: Sequence[int]) -> list[int]:
+    def overlap(layers: list[int]) -> int:
+        return len({*wanted}.intersection(layers))
+
+    if _period([is_sliding(config, layer) for layer in wanted]):
+        return [*wanted]
+    found = []
+    for period in range(1, len(wanted) + 1) if not is_sliding(config, 0) else ():
+        best = {1: [0]}  # by their number
+        for layer in sorted({*among} - {0}):
+            for count, layers in [*best.items()]:
+                if is_sliding(config, layer) == bool(count % period):
+                    best[count + 1] = max([*layers, layer], best.get(count + 1, []), key=overlap)
+        found.append(best.get(len(wanted), []))
+    return max(found, key=overlap, default=[])
 
 
 FAMILY = Family(
@@ -41,7 +72,8 @@ FAMILY = Family(
     has_first_norm=False,
     mask=_mask,
     rotary=_rotary,
-    keep_layers=keep_layer_types,
+    keep_layers=_keep_layers,
+    stock_layers=_stock_layers,
     activation="hidden_activation",
     norm_eps="norm_eps",
     dropout={

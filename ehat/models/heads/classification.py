@@ -15,6 +15,7 @@ from ...files import PathLike
 from ...remote_code.modeling_subnet import PooledByMask, WithValue
 from ...spaces import Subnet
 from ...types import Batch, Config, Example, RecordLike
+from .. import cross_encoders
 from ..families import DECODERS
 from ..inputs import Inputs
 from ..labels import (
@@ -27,7 +28,6 @@ from ..labels import (
     sequences_in_use,
 )
 from ..model_files import PROMPTS_FILE
-from ..module_files import module_list
 from ..packing import Read, placed
 from ..parts import find, place
 from ..plain import Plain
@@ -138,15 +138,10 @@ class SupernetForSequenceClassification(StackSupernet):
         return self._first_readers(*([find(self, pooler)] if pooler else self._heads()))
 
     def _read_defaults(self, name: PathLike, hub: RecordLike) -> None:
-        """A `CrossEncoder`'s folder names its activation in a file that an export would lack."""
-        if not (modules := module_list(name, hub)):
-            return
-        shared = stored_json(name, PROMPTS_FILE, hub)
-        if shared.get("model_type") != "CrossEncoder":
-            return
-        if extra := [kind for kind, _ in modules[1:]] or shared.get("default_prompt_name"):
-            raise InputError(f"the CrossEncoder {name} has {extra}, which eHAT does not support")
-        self.config.sentence_transformers = {"activation_fn": shared.get("activation_fn")}
+        """A `CrossEncoder`'s files go along. vLLM reads its activation from the config."""
+        self.source_files = {**self.source_files, **(files := cross_encoders.read_files(name, hub))}
+        if files and (activation := stored_json(name, PROMPTS_FILE, hub).get("activation_fn")):
+            self.config.sentence_transformers = {"activation_fn": activation}
 
     @property
     def class_layer(self) -> ek.SlicedLinear:

@@ -19,7 +19,8 @@ from ...spaces import Architecture, Subnet
 from ...types import Batch, Config, Example, RecordLike, Tokenizer
 from ..inputs import Inputs
 from ..labels import as_values, check_range, lengths_of, numbers, padded, precise, sequences_in_use
-from ..model_files import EMBEDDER_KEY
+from ..library_inputs import prepared
+from ..model_files import EMBEDDER_KEY, SETFIT_FILES
 from ..module_files import (
     Embedder,
     add_modules,
@@ -32,7 +33,7 @@ from ..module_files import (
 from ..packing import Read, Rows, placed
 from ..pooling import ACTIVATIONS, PlainEmbedder, pool_packed, token_weights
 from ..sizes import SizeLike, Sizes
-from ..stored_weights import stored_tensors
+from ..stored_weights import stored_files, stored_tensors
 from ..trace import Trace
 from .base import Headless
 from .pair_losses import in_batch_loss, ranking_loss
@@ -100,6 +101,7 @@ class SupernetForEmbedding(Headless):
             setattr(config, EMBEDDER_KEY, asdict(own))
 
     def _read_defaults(self, name: PathLike, hub: RecordLike) -> None:
+        self.source_files = {**self.source_files, **stored_files(name, SETFIT_FILES, hub)}
         if self.dense and not _is_supernet(name, hub):
             stored = filter(None, read_steps(name, hub))
             for module, step in zip(self.dense.values(), stored, strict=True):
@@ -186,15 +188,30 @@ class SupernetForEmbedding(Headless):
         return precise(x[:, : own.truncate_dim])
 
     def tokenised(
-        self, texts: Sequence[str], tokenizer: Tokenizer, prompt_name: str | None = None
+        self,
+        texts: Sequence[str],
+        tokenizer: Tokenizer,
+        prompt_name: str | None = None,
+        role: str | None = None,
     ) -> list[list[int]]:
-        """With the prompt and up to the length limit."""
+        """With the prompt and up to the length limit. A `role` is query or document."""
         own = self.embedder
         if (name := prompt_name or own.default_prompt_name) and name not in own.prompts:
             raise InputError(f"the model has no prompt {name!r}; it has {list(own.prompts)}")
         prompt = own.prompts[name] if name else ""
-        whole = [(prompt + text).lower() if own.do_lower_case else prompt + text for text in texts]
         limit = min(own.max_seq_length or tokenizer.model_max_length, self.max_length)
+        if own.input_settings:
+            limits = {"max_seq_length": limit, "do_lower_case": own.do_lower_case}
+            examples = prepared(
+                texts,
+                tokenizer,
+                model_type=self.config.model_type,
+                settings=own.input_settings | limits,
+                prompt=prompt,
+                role=role,
+            )
+            return [example["input_ids"] for example in examples]
+        whole = [(prompt + text).lower() if own.do_lower_case else prompt + text for text in texts]
         only_ids = {"return_attention_mask": False, "return_token_type_ids": False}
         return (
             tokenizer(whole, truncation=True, max_length=limit, **only_ids)["input_ids"]

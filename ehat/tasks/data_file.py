@@ -1,0 +1,134 @@
+"""A user's file of data. Its format and its encoding are found once, for all that read it."""
+
+import json
+import re
+import stat
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property, lru_cache
+from itertools import islice
+from pathlib import Path
+from typing import Literal, TextIO
+
+import chardet
+
+from ..errors import InputError, notify
+
+Format = Literal["parquet", "workbook", "json lines", "json list", "squad", "delimited", "lines"]
+
+_BY_SUFFIX: dict[str, Format] = {
+    ".parquet": "parquet",
+    **dict.fromkeys((".xlsx", ".xlsm"), "workbook"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "json lines"),
+    **dict.fromkeys((".csv", ".tsv"), "delimited"),
+}
+_OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
+_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp932", *(f"cp{n}" for n in range(1250, 1259)))
+_SAMPLE_BYTES, _SAMPLE_LINES, _LONGEST_LINE = 200_000, 200, 2**16
+_COLUMN_NAME = re.compile(r"(?![\d.,]+$)(\S+ ){0,4}\S*[^\s.!?]")
+
+
+class DataFile:
+    """Get one from `data_file`. A pipe can be read only once, so nothing looks ahead in it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def format(self) -> Format:
+        suffix = self.path.suffix.lower()
+        if suffix in _OTHER_WORKBOOKS:
+            raise InputError(f"{self.path} is a kind of workbook that eHAT lacks; save it as .xlsx")
+        if suffix == ".json":
+            return self._json_format()
+        if suffix == ".txt" and self.path.is_file() and self._has_a_header_between_tabs():
+            return "delimited"
+        return _BY_SUFFIX.get(suffix, "lines")
+
+    @property
+    def is_table(self) -> bool:
+        return self.format not in ("squad", "lines")
+
+    @property
+    def has_records(self) -> bool:
+        """Whether a cell may hold a list or an object, and not only text."""
+        return self.format in ("parquet", "json lines", "json list")
+
+    @property
+    def unit(self) -> str:
+        """What messages count in it."""
+        return {"parquet": "row", "workbook": "row", "json list": "record"}.get(self.format, "line")
+
+    @cached_property
+    def encoding(self) -> str:
+        """Windows' code pages are told apart only by guessing, so only the Western one is taken."""
+        if not self.path.is_file():
+            return "utf-8-sig"
+        with self.path.open("rb") as file:
+            blocks = iter(lambda: file.read(_SAMPLE_BYTES), b"")
+            sample = next((block for block in blocks if not block.isascii()), b"")
+        found = (
+            chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+        ).lower()
+        if found.startswith("utf"):
+            return "utf-16" if found.startswith("utf-16") else "utf-8-sig"
+        is_western = sample.decode(found, "replace") == sample.decode("cp1252", "replace")
+        if not is_western or not sample.decode("utf-8", "ignore").isascii():
+            raise InputError(
+                f"{self.path} is not UTF-8 text, and its encoding is in doubt; save it as UTF-8"
+            )
+        notify(f"{self.path} is read as Windows-1252")
+        return "cp1252"
+
+    @contextmanager
+    def open(self, newline: str | None = None) -> Iterator[TextIO]:
+        try:
+            with self.path.open(encoding=self.encoding, newline=newline) as file:
+                yield file
+        except OSError as error:
+            raise InputError(f"cannot read {self.path}: {error.strerror}") from error
+        except UnicodeError as error:
+            raise InputError(f"{self.path} is not UTF-8 text ({error}); save it as UTF-8") from None
+
+    def _json_format(self) -> Format:
+        with self.open() as file:
+            first = next((line for line in file if line.strip()), "").lstrip()
+        if first.startswith("["):
+            return "json list"
+        try:
+            content = json.loads(first)
+        except (ValueError, RecursionError):
+            return "squad"
+        is_squad = isinstance(content, dict) and isinstance(content.get("data"), list)
+        return "squad" if is_squad else "json lines"
+
+    def _has_a_header_between_tabs(self) -> bool:
+        """As in Excel's "Text (Tab delimited)" and "Unicode Text"."""
+        with self.open() as file:
+            lines = iter(lambda: file.readline(_LONGEST_LINE), "")
+            rows = [
+                x.rstrip("\n").split("\t") for x in islice(filter(str.strip, lines), _SAMPLE_LINES)
+            ]
+        rows = [row for row in rows if sum(map(bool, row)) > 1 or len(row) == 1]  # without a title
+        if len(rows) < 2:
+            return False
+        (width, count), *_ = Counter(map(len, rows)).most_common()
+        names = [name.strip() for name in next(x for x in rows if len(x) == width) if name.strip()]
+        are_names = len({*names}) == len(names) and all(map(_COLUMN_NAME.fullmatch, names))
+        return width > 1 and count >= 0.8 * len(rows) and are_names
+
+
+def data_file(path: Path) -> DataFile:
+    try:
+        status = path.stat()
+    except OSError:  # which opening it will report
+        return DataFile(path)
+    if not stat.S_ISREG(status.st_mode):
+        return DataFile(path)
+    return _known(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+
+
+@lru_cache(maxsize=64)
+def _known(path: Path, version: object) -> DataFile:
+    return DataFile(path)

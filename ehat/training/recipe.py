@@ -1,0 +1,77 @@
+"""What `ehat train` does where it is told nothing, by the model and the size of the data."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+
+from ..models.stack import StackSupernet
+from ..spaces import Space
+from ..tasks.examples import Dataset, fetch
+from ..types import Record, RecordLike
+from .config import METHOD_KEYS, TrainingConfig
+from .plan import Plan
+
+_EPOCHS, _MOST_EPOCHS, _LEAST_UPDATES, _MOST_UPDATES = 4, 20, 300, 20_000
+_BATCH_TOKENS, _SURVEYED_EXAMPLES, _IMPORTANCE_EXAMPLES = 8192, 200, 512
+_WARM_UP, _FULL_SIZE = 0.06, 1 / 3  # shares of the updates
+
+
+def learning_rate(model: StackSupernet) -> float:
+    """For distilling. Adam moves each weight by about this much, and a wider layer sums more such
+    moves."""
+    sizes = [one.matrices[0].detach().std() for block in model.blocks() for one in block.weights()]
+    typical = float(torch.stack(sizes).median())
+    return min(4e-3 * typical * (384 / model.config.hidden_size) ** 1.5, 1e-3)
+
+
+def with_recipe(
+    asked: RecordLike,
+    model: StackSupernet,
+    space: Space,
+    corpora: Mapping[str, Dataset],
+    *,
+    ranks: int,
+    is_pretrained: bool,
+    knows_the_task: bool,
+    is_sorted: bool,
+) -> Record:
+    """Keys of `TrainingConfig`. Whoever sets any part of the method gets no other part of it."""
+    rate = learning_rate(model) / 2 if is_pretrained else 0.08 / model.config.hidden_size
+    chosen: Record = {"learning_rate": float(f"{min(rate, 1e-3):.2g}"), "max_grad_norm": 1.0}
+    chosen |= {"per_gpu_train_batch_size": _batch_size(corpora), **asked}
+
+    def updates(**length: object) -> int:
+        config = TrainingConfig.of(chosen | {"full_size_steps": 0, "stop_min_lr": 0} | length)
+        return Plan(config, space, corpora, 0, ranks).steps
+
+    if "num_epochs" not in asked and not asked.get("max_steps"):
+        each = updates(num_epochs=1)
+        epochs = min(max(_EPOCHS, math.ceil(_LEAST_UPDATES / each)), _MOST_EPOCHS)
+        chosen["num_epochs"] = max(min(epochs, _MOST_UPDATES // each), 1)
+    total = updates()
+    if "warmup_ratio" not in asked:
+        chosen.setdefault("warmup_steps", int(_WARM_UP * total))
+    if asked.keys() & {*METHOD_KEYS} or space.size == 1:
+        return chosen
+
+    method: Record = {"sampling": "sandwich", "distill": True, "eval_smallest": True}
+    if is_pretrained:
+        method["full_size_steps"] = 0 if knows_the_task else int(_FULL_SIZE * total)
+        method["importance_examples"] = 0 if is_sorted else _IMPORTANCE_EXAMPLES
+    if model.family.pre_norm:  # a few huge channels of its stream would be all that counts
+        method["distill_hidden_weight"] = 0.0
+    elif model.has_modules:
+        method["distill_hidden_weight"] = 0.1
+    return method | chosen
+
+
+def _batch_size(corpora: Mapping[str, Dataset]) -> int:
+    """Long texts come in smaller batches, which fit in memory."""
+    lengths = [
+        len(example["input_ids"])
+        for data in corpora.values()
+        for example in fetch(data, range(0, len(data), -(-len(data) // _SURVEYED_EXAMPLES)))
+    ]
+    fitting = _BATCH_TOKENS * len(lengths) // max(sum(lengths), 1)
+    return max(min(fitting, TrainingConfig.per_gpu_train_batch_size), 1)
