@@ -10,3 +10,4 @@ warmup_steps: 100
 max_grad_norm: 0.0
 per_gpu_train_batch_size: 32
 max_seq_length: 128
+fp16: true

@@ -24,7 +24,7 @@ from ..tasks import TASK_DEFAULTS, load_task
 from ..tasks.noise import score_doubts
 from ..tasks.splitting import Split, stored_split
 from ..training.config import TrainingConfig
-from ..training.launch import uses_gpu
+from ..training.launch import has_bf16, uses_gpu
 from ..training.locations import anchored
 from ..training.recipe import learning_rate
 from ..training.run_files import stored_settings
@@ -158,7 +158,7 @@ def _compress(
     )
     split, cpu = _split(job, file, state, seed, has_test=test is not None), bool(flags.get("cpu"))
     config = _TRAINING | {"seed": seed, "cpu": cpu}
-    config["mixed_precision"] = "bf16" if _has_bf16(cpu) else "no"  # some models overflow in fp16
+    config["mixed_precision"] = "bf16" if has_bf16(cpu) else "no"  # some models overflow in fp16
     with split.blaming_the_source():
         if job.must_learn:
             _learn(origin.name, job, split.files, state, config)
@@ -166,12 +166,6 @@ def _compress(
         run = Run(state.folder / LEARNED if job.must_learn else origin.name, RunOptions.of(flags))
         data = CompressionData(run, job, split, seed, test)
         return Compression(data, origin, state, target, config).result()
-
-
-def _has_bf16(cpu: bool) -> bool:
-    if uses_gpu(cpu):
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def _split(job: Job, file: Path, state: CompressionState, seed: int, has_test: bool) -> Split:

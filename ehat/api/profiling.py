@@ -22,6 +22,7 @@ from ..searching.latency.timing import Timing, noise_doubts, rounded
 from ..searching.settings import TimingOptions
 from ..settings import given
 from ..spaces import Architecture, load_subnet
+from ..spaces.catalogue import as_stored
 from ..tasks import OWN_LENGTH_TASKS, TASKS, USUAL_LENGTH, DataOptions, load_task
 from ..training.launch import uses_gpu
 from ..training.locations import relocated
@@ -62,11 +63,10 @@ def profile(
             stored = relocated(stored_settings(folder), folder)
             model = _untrained(str(name), folder, options.task, stored.get("task"))
     check_output(path, [source, options.space, *subnets, *data_files(stored)])
-    earlier = read_profile(path).settings() if path.exists() and not overwrite else {}
-    timing, space = (
-        TimingOptions.of(earlier | given(timing)),
-        space_of(model, options.space, folder),
-    )
+    earlier = read_profile(path) if path.exists() and not overwrite else None
+    timing = TimingOptions.of((earlier.settings() if earlier else {}) | given(timing))
+    space = space_of(model, options.space, folder)
+    space = as_stored(space, earlier.conditions.get("space", "")) if earlier else space
     chosen = [model.checked(s if isinstance(s, Architecture) else load_subnet(s)) for s in subnets]
     length = 30 if model.has_source else given(options).get("max_seq_length")
     usual = stored.get("typical_length") or stored.get("max_seq_length", options.max_seq_length)

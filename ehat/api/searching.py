@@ -25,7 +25,7 @@ from ..searching.outcome import Outcome, SearchResult
 from ..searching.settings import Limits, SearchSettings, TimingOptions, TimingSettings
 from ..settings import given
 from ..spaces import Architecture, Space
-from ..spaces.catalogue import parse_space
+from ..spaces.catalogue import as_stored, parse_space
 from ..tasks.noise import score_doubts
 from ..training.locations import HOME_KEY, anchored, relocated
 from ..training.resuming import check_unchanged, fingerprint, weights_fingerprint
@@ -75,6 +75,8 @@ def search(
     is_old = bool(stored) and HOME_KEY not in stored
     run = Run(source, RunOptions.of(flags), keeps_length=is_old)
     flags |= {"max_seq_length": run.task.max_length} if is_old else {}
+    stated = stored.get("search_space") or (timed.conditions.get("space", "") if timed else "")
+    run.space = as_stored(run.space, stated)
     on_gpu = run.model.device.type == "cuda"
     stopwatch = Stopwatch(run.model, run.space.smallest, timing, run.task.typical_length, on_gpu)
 

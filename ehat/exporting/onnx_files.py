@@ -29,9 +29,11 @@ def check_installed() -> None:
 
 def write_onnx(
     points: Mapping[str, EntryPoint], names: Collection[str], subnet_model: Supernet, folder: Path
-) -> None:
+) -> list[str]:
+    """Returns the files' names, without a suffix."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    for name, point in onnx_graphs(points, names, subnet_model).items():
+    graphs = onnx_graphs(points, names, subnet_model)
+    for name, point in graphs.items():
         inputs = [*point.axes] if name != "model" else [*map(_as_optimum_names, point.axes)]
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             program = torch.onnx.export(
@@ -48,14 +50,15 @@ def write_onnx(
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # stack traces, with this machine's paths
         program.save(_file(folder, name))
+    return [*graphs]
 
 
-def write_quantised(folder: Path) -> None:
+def write_quantised(names: Collection[str], folder: Path) -> None:
     """Adds a twin of each file, with weights of 8 bits and a scale for each output."""
     import onnx
     from onnxruntime.quantization import quantize_dynamic
 
-    for name in _names_in(folder):
+    for name in names:
         model = onnx.load(_file(folder, name))
         del model.graph.value_info[:]  # the quantiser transposes weights, and then trips over these
         is_large = Path(f"{_file(folder, name)}.data").exists()
@@ -76,9 +79,9 @@ def write_quantised(folder: Path) -> None:
             shutil.copymode(_file(folder, name, True), f"{_file(folder, name, True)}.data")
 
 
-def open_onnx(folder: Path, quantised: bool = False) -> dict[str, Call]:
-    """A call into ONNX Runtime for each entry point that the folder's files hold."""
-    sessions = {name: _Session(_file(folder, name, quantised)) for name in _names_in(folder)}
+def open_onnx(names: Collection[str], folder: Path, quantised: bool = False) -> dict[str, Call]:
+    """A call into ONNX Runtime for each entry point that the named files hold."""
+    sessions = {name: _Session(_file(folder, name, quantised)) for name in names}
     if "model" in sessions and "position_ids" in sessions["model"].shapes:
         return {"model": sessions["model"].without_past, "decoder": sessions["model"].continuing}
     return {**sessions}
@@ -89,10 +92,10 @@ def in_onnx(
 ) -> dict[str, Call]:
     """The same without keeping any file."""
     with TemporaryDirectory() as scratch:
-        write_onnx(points, names, model, folder := Path(scratch))
+        files = write_onnx(points, names, model, folder := Path(scratch))
         if quantised:
-            write_quantised(folder)
-        return open_onnx(folder, quantised)
+            write_quantised(files, folder)
+        return open_onnx(files, folder, quantised)
 
 
 def onnx_file_name(name: str, quantised: bool) -> str:
@@ -101,10 +104,6 @@ def onnx_file_name(name: str, quantised: bool) -> str:
 
 def _file(folder: Path, name: str, quantised: bool = False) -> Path:
     return folder / onnx_file_name(name, quantised)
-
-
-def _names_in(folder: Path) -> list[str]:
-    return [name for name in ("model", "encoder", "decoder") if _file(folder, name).exists()]
 
 
 def _as_optimum_names(name: str) -> str:

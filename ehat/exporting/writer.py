@@ -67,11 +67,14 @@ def export_subnet(
         if gguf:
             write_gguf(llama_style(small, "GGUF"), tokenizer, gguf, draft)
         if onnx:
-            write_onnx(points, points, small, draft)
-            differences["ONNX Runtime"] = compare(batches, open_onnx(draft), "ONNX")
+            files = write_onnx(points, points, small, draft)
+            differences["ONNX Runtime"] = compare(batches, open_onnx(files, draft), "ONNX")
         if quantize:
-            write_quantised(draft)
-            calls, runtime = open_onnx(draft, quantised=True), f"ONNX Runtime with {quantize}"
+            write_quantised(files, draft)
+            calls, runtime = (
+                open_onnx(files, draft, quantised=True),
+                f"ONNX Runtime with {quantize}",
+            )
             differences[runtime] = compare(batches, calls, runtime, math.inf)
         if finish is not None:
             finish(draft)

@@ -39,7 +39,8 @@ def tokenizer_names(name: PathLike, hub: Mapping[str, Any]) -> list[str]:
 
 def read_tokenizer(name: PathLike, config: Config) -> Tokenizer:
     tokenizer = AutoTokenizer.from_pretrained(name, config=config)
-    files = stored_files(name, tokenizer_names(name, {}), {})
+    vocabularies = {*tokenizer.vocab_files_names.values()} & {*stored_names(name, {})}
+    files = stored_files(name, vocabularies | {*tokenizer_names(name, {})}, {})
     setattr(tokenizer, _SOURCE, _Source(files, _settings_of(tokenizer), _rules_of(tokenizer)))
     return tokenizer
 

@@ -87,3 +87,10 @@ def per_layer(name: str, values: object, depth: int, least: int = 1) -> tuple[in
     if len(numbers) != depth:
         raise SubnetError(f"{name} has {len(numbers)} entries, but the subnet has {depth} layers")
     return numbers
+
+
+def checked_layer_order(given: Sequence[int], depth: int) -> tuple[int, ...]:
+    order = whole_numbers("layer_order", given, 0, MAX_LAYERS)
+    if len(set(order)) != len(order) or len(order) < depth:
+        raise SubnetError(f"layer_order must list {depth} different layers, not {list(order)}")
+    return order

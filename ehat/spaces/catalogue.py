@@ -1,7 +1,7 @@
 """The spaces that have names, and the files that describe spaces and subnets."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import MISSING, fields
+from dataclasses import MISSING, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from ..files import PathLike, check_keys, read_settings
 from ..limits import MAX_LISTED_SUBNETS
 from ..types import Record
 from .architecture import Architecture
-from .grouped import GroupedSpace, Traits, named_space
+from .grouped import GroupedSpace, Traits, named_space, usual_layer_order
 from .search_space import SearchSpace
 from .space import Space
 from .subnet import Subnet, shared_sizes
@@ -34,7 +34,17 @@ def _default(supernet: Subnet, is_limited: bool = False) -> SearchSpace:
     narrowest, shallowest = (3, 3) if is_limited else (1, 2)
     widths = _quarters(heads, narrowest), _quarters(ffn_size, narrowest)
     depths = _quarters(supernet.num_layers, shallowest)
-    return SearchSpace([supernet.hidden_size], *widths, depths, head_size)
+    order = usual_layer_order(supernet.num_layers)
+    return SearchSpace([supernet.hidden_size], *widths, depths, head_size, order)
+
+
+def as_stored(space: Space, stated: str) -> Space:
+    """A profile and a search state only the hash of their space. One of 0.1.0 that named `default`
+    or `default-limited` has that release's, which this finds."""
+    if not isinstance(space, SearchSpace) or space.layer_order is None:
+        return space
+    earlier = replace(space, layer_order=None), *_FIXED.values()
+    return next((one for one in earlier if one.digest() in stated), space)
 
 
 def _dynabert(supernet: Subnet) -> Space:

@@ -6,10 +6,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..errors import InputError, SubnetError
-from ..limits import MAX_LAYERS
+from ..errors import InputError
 from ..types import Record
-from .architecture import Architecture, Gene, choices_of, whole_number, whole_numbers
+from .architecture import (
+    Architecture,
+    Gene,
+    checked_layer_order,
+    choices_of,
+    whole_number,
+)
 from .space import ListedSpace, Pick, Space
 from .subnet import Subnet, shared_sizes
 
@@ -36,11 +41,7 @@ class GroupedSpace(Space):
             object.__setattr__(self, name, choices)
         object.__setattr__(self, "head_size", whole_number("head_size", self.head_size))
         depth, given = self.num_layers[-1], self.layer_order
-        order = whole_numbers(
-            "layer_order", range(depth) if given is None else given, 0, MAX_LAYERS
-        )
-        if len(set(order)) != len(order) or len(order) < depth:
-            raise SubnetError(f"layer_order must list {depth} different layers, not {list(order)}")
+        order = checked_layer_order(range(depth) if given is None else given, depth)
         object.__setattr__(self, "layer_order", order)
 
     def to_dict(self) -> Record:
@@ -97,6 +98,12 @@ class Traits(NamedTuple):
     heads_fill_width: bool = False  # as some servers need
 
 
+def usual_layer_order(depth: int) -> list[int]:
+    """Unmeasured, the layers just before the last are those that matter least. Without the last, a
+    classifier's token may hold nothing of the text."""
+    return [*dict.fromkeys([0, depth - 1, *range(depth)])]
+
+
 def _eighths(size: int, first: int, step: int = 1) -> list[int]:
     return [min(-(-size * eighth // (8 * step)) * step, size) for eighth in range(first, 9)]
 
@@ -113,8 +120,7 @@ def named_space(name: str, supernet: Subnet, traits: Traits) -> Space:
         _eighths(ffn_size, 6 if is_limited else 3, _BLOCK),
         _eighths(depth, 6 + is_limited),
         head_size,
-        # Unmeasured, the layers just before the last are those that matter least.
-        traits.layer_order or [*dict.fromkeys([0, depth - 1, *range(depth)])],
+        traits.layer_order or usual_layer_order(depth),
     )
     return _stock(space, supernet, traits) if name == "stock" else space
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..errors import SubnetError
 from ..files import PathLike
 from ..types import Record
-from .architecture import Architecture, choices_of, whole_number
+from .architecture import Architecture, checked_layer_order, choices_of, whole_number
 from .space import ListedSpace, Pick, Space
 from .subnet import Subnet
 
@@ -19,7 +19,8 @@ CHOICES = ("hidden_sizes", "num_heads", "ffn_sizes", "num_layers")
 class SearchSpace(Space):
     """The choices for a subnet's hidden size and depth, and for each layer's heads and FFN size.
 
-    Heads regroup the hidden size, and so must divide it, unless `head_size` keeps their size.
+    Heads regroup the hidden size, and so must divide it, unless `head_size` keeps their size. A
+    subnet has the first layers of `layer_order`, which by default is the model's own.
     """
 
     hidden_sizes: Sequence[int]
@@ -27,6 +28,7 @@ class SearchSpace(Space):
     ffn_sizes: Sequence[int]
     num_layers: Sequence[int]
     head_size: int | None = None
+    layer_order: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         for name in CHOICES:
@@ -34,6 +36,9 @@ class SearchSpace(Space):
             object.__setattr__(self, name, choices)
         if self.head_size is not None:
             object.__setattr__(self, "head_size", whole_number("head_size", self.head_size))
+        if self.layer_order is not None:
+            order = checked_layer_order(self.layer_order, self.num_layers[-1])
+            object.__setattr__(self, "layer_order", order)
         for hidden in self.hidden_sizes:
             if not self._heads_for(hidden):
                 raise SubnetError(
@@ -58,7 +63,9 @@ class SearchSpace(Space):
         return ListedSpace(subnets)
 
     def to_dict(self) -> Record:
-        return {name: list(getattr(self, name)) for name in CHOICES} | {"head_size": self.head_size}
+        lists: Record = {name: list(getattr(self, name)) for name in CHOICES}
+        order = {"layer_order": list(self.layer_order)} if self.layer_order else {}
+        return lists | {"head_size": self.head_size} | order
 
     def sample(self, rng: random.Random) -> Subnet:
         """Draws in the order of the original scripts, so that a seed gives their subnet."""
@@ -107,4 +114,5 @@ class SearchSpace(Space):
 
     def _subnet(self, hidden: int, heads: list[int], ffn_sizes: list[int]) -> Subnet:
         head_sizes = None if self.head_size is None else [self.head_size] * len(heads)
-        return Subnet(hidden, heads, ffn_sizes, head_sizes)
+        layers = sorted(self.layer_order[: len(heads)]) if self.layer_order else None
+        return Subnet(hidden, heads, ffn_sizes, head_sizes, layers)

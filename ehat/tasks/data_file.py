@@ -1,5 +1,6 @@
 """A user's file of data. Its format and its encoding are found once, for all that read it."""
 
+import csv
 import json
 import re
 import stat
@@ -7,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Literal, TextIO
 
@@ -26,7 +27,8 @@ _BY_SUFFIX: dict[str, Format] = {
 _OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp932", *(f"cp{n}" for n in range(1250, 1259)))
 _SAMPLE_BYTES, _SAMPLE_LINES, _LONGEST_LINE = 200_000, 200, 2**16
-_COLUMN_NAME = re.compile(r"(?![\d.,]+$)(\S+ ){0,4}\S*[^\s.!?]")
+_SHORT_NAME = re.compile(r" *(?![\d.,]+$)(\S+ ){0,4}\S*[^\s.!?] *")
+_WORD = re.compile(r"[A-Za-z]\w*", re.ASCII)
 
 
 class DataFile:
@@ -42,7 +44,7 @@ class DataFile:
             raise InputError(f"{self.path} is a kind of workbook that eHAT lacks; save it as .xlsx")
         if suffix == ".json":
             return self._json_format()
-        if suffix == ".txt" and self.path.is_file() and self._has_a_header_between_tabs():
+        if suffix == ".txt" and self.path.is_file() and self._has_a_header():
             return "delimited"
         return _BY_SUFFIX.get(suffix, "lines")
 
@@ -103,20 +105,28 @@ class DataFile:
         is_squad = isinstance(content, dict) and isinstance(content.get("data"), list)
         return "squad" if is_squad else "json lines"
 
-    def _has_a_header_between_tabs(self) -> bool:
-        """As in Excel's "Text (Tab delimited)" and "Unicode Text"."""
+    def _has_a_header(self) -> bool:
+        """As in Excel's "Text (Tab delimited)" and "Unicode Text". Prose has commas too, so
+        between those a name is one word."""
         with self.open() as file:
             lines = iter(lambda: file.readline(_LONGEST_LINE), "")
-            rows = [
-                x.rstrip("\n").split("\t") for x in islice(filter(str.strip, lines), _SAMPLE_LINES)
-            ]
-        rows = [row for row in rows if sum(map(bool, row)) > 1 or len(row) == 1]  # without a title
-        if len(rows) < 2:
-            return False
-        (width, count), *_ = Counter(map(len, rows)).most_common()
-        names = [name.strip() for name in next(x for x in rows if len(x) == width) if name.strip()]
-        are_names = len({*names}) == len(names) and all(map(_COLUMN_NAME.fullmatch, names))
-        return width > 1 and count >= 0.8 * len(rows) and are_names
+            sample = [*islice(filter(str.strip, lines), _SAMPLE_LINES)]
+        return any(
+            _is_table([next(csv.reader([line], delimiter=separator)) for line in sample], name)
+            for separator, name in (("\t", _SHORT_NAME), (",", _WORD), (";", _WORD))
+        )
+
+
+def _is_table(rows: list[list[str]], name: re.Pattern[str]) -> bool:
+    """Below any title, most rows are as wide as the header."""
+    widths = Counter(map(len, rows[len(rows) // 2 :]))
+    if (width := max(widths, key=widths.__getitem__, default=0)) < 2:
+        return False
+    rows = [*dropwhile(lambda row: len(row) != width or sum(map(bool, row)) < 2, rows)]
+    if len(rows) < 2 or sum(len(row) == width for row in rows) < 0.8 * len(rows):
+        return False
+    names = [*filter(None, rows[0])]
+    return len({*names}) == len(names) and all(map(name.fullmatch, names))
 
 
 def data_file(path: Path) -> DataFile:

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from functools import lru_cache, partial
-from itertools import dropwhile, islice
+from itertools import islice
 from zipfile import BadZipFile
 
 from ..errors import InputError
@@ -24,17 +24,28 @@ _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 def read_sheet(file: DataFile, finds: Finds, implied_width: int = 0) -> Iterator[Line]:
     """The header is the first line that has all the wanted columns, or else the first."""
     if file.format == "workbook":
-        rows = _workbook_rows(file)
+        rows = _only_sheet(file, finds)
         header = next((number for number, x in rows[:TITLE_LINES] if all(finds(x))), 0)
-        return dropwhile(lambda row: row[0] < header, rows)
+        width = max((len(row) for _, row in rows), default=0)
+        return ((n, row + [""] * (width - len(row))) for n, row in rows if n >= header)
     separator, skipped = _layout(file, finds, implied_width)
     if separator == "\t" and not _tabs_are_quoted(file, skipped):
         return _plain_lines(file, skipped)
     return _quoted_lines(file, separator, skipped)
 
 
+def _only_sheet(file: DataFile, finds: Finds) -> list[Line]:
+    """Beside a sheet of notes, it is the one that has the wanted columns, or several at all."""
+    sheets = _filled_sheets(file)
+    named = [x for x in sheets.values() if any(all(finds(row)) for _, row in x[:TITLE_LINES])]
+    tables = [x for x in sheets.values() if sum(len({*row} - {""}) > 1 for _, row in x) > 1]
+    if len(found := named or tables or [*sheets.values()] or [[]]) > 1:
+        raise InputError(f"{file.path} has data in the sheets {[*sheets]}; hide all but one")
+    return found[0]
+
+
 @lru_cache(maxsize=1)
-def _workbook_rows(file: DataFile) -> list[Line]:
+def _filled_sheets(file: DataFile) -> dict[str, list[Line]]:
     import openpyxl
 
     sheets = {}
@@ -50,11 +61,7 @@ def _workbook_rows(file: DataFile) -> list[Line]:
                     sheets[sheet.title] = filled
     except (OSError, BadZipFile, KeyError, ValueError, SyntaxError) as error:
         raise InputError(f"cannot read {file.path} as an Excel workbook: {error}") from error
-    if len(sheets) > 1:
-        raise InputError(f"{file.path} has data in the sheets {[*sheets]}; hide all but one")
-    filled = next(iter(sheets.values()), [])
-    width = max((len(row) for _, row in filled), default=0)
-    return [(number, row + [""] * (width - len(row))) for number, row in filled]
+    return sheets
 
 
 def _as_text(cell: object) -> str:

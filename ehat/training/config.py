@@ -12,7 +12,7 @@ LAST = "last"
 METHOD_KEYS = ("sampling", "random_subnets", "full_size_steps", "importance_examples", "distill")
 RECIPE_KEYS = (
     *(*METHOD_KEYS, "distill_hidden_weight", "eval_smallest", "num_epochs", "learning_rate"),
-    *("warmup_steps", "max_grad_norm", "per_gpu_train_batch_size", "max_seq_length"),
+    *("warmup_steps", "max_grad_norm", "per_gpu_train_batch_size", "max_seq_length", "fp16"),
 )
 
 

@@ -37,6 +37,12 @@ def uses_gpu(cpu: bool) -> bool:
     return torch.cuda.is_available() and not cpu and not parse_flag_from_env("ACCELERATE_USE_CPU")
 
 
+def has_bf16(cpu: bool) -> bool:
+    if uses_gpu(cpu):
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
 def make_accelerator(config: TrainingConfig) -> Accelerator:
     for tracker in config.report_to:
         if find_spec(tracker) is None:

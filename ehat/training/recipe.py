@@ -1,6 +1,7 @@
 """What `ehat train` does where it is told nothing, by the model and the size of the data."""
 
 import math
+import os
 from collections.abc import Mapping
 
 import torch
@@ -10,6 +11,7 @@ from ..spaces import Space
 from ..tasks.examples import Dataset, fetch
 from ..types import Record, RecordLike
 from .config import METHOD_KEYS, TrainingConfig
+from .launch import has_bf16, uses_gpu
 from .plan import Plan
 
 _EPOCHS, _MOST_EPOCHS, _LEAST_UPDATES, _MOST_UPDATES = 4, 20, 300, 20_000
@@ -40,6 +42,9 @@ def with_recipe(
     rate = learning_rate(model) / 2 if is_pretrained else 0.08 / model.config.hidden_size
     chosen: Record = {"learning_rate": float(f"{min(rate, 1e-3):.2g}"), "max_grad_norm": 1.0}
     chosen |= {"per_gpu_train_batch_size": _batch_size(corpora), **asked}
+    cpu, launchers = bool(asked.get("cpu")), os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
+    if uses_gpu(cpu) and has_bf16(cpu) and launchers == "no" and "fp16" not in asked:
+        chosen.setdefault("mixed_precision", "bf16")  # some models overflow in fp16
 
     def updates(**length: object) -> int:
         config = TrainingConfig.of(chosen | {"full_size_steps": 0, "stop_min_lr": 0} | length)

@@ -16,6 +16,6 @@ def test_the_file_gets_a_twin_in_8_bits_that_answers_nearly_alike(family, head, 
     (twin,) = folder.glob("*_quantized.onnx")
     assert "MatMulInteger" in {node.op_type for node in onnx.load(twin).graph.node}
     batch = tokenizer("a fine film", return_tensors="pt")
-    (got,) = open_onnx(folder, quantised=True)["model"](batch)
+    (got,) = open_onnx(["model"], folder, quantised=True)["model"](batch)
     wanted = source(**batch).logits
     assert 0 < (got - wanted).norm() < 0.1 * wanted.norm()

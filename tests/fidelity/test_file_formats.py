@@ -12,6 +12,7 @@ from seqeval.metrics import f1_score
 
 import ehat
 from ehat.tasks import DataOptions, load_task, tokenising
+from ehat.tasks.data_file import data_file
 from ehat.tasks.splitting import split_file
 from ehat.tasks.table import read_table
 from ehat.tasks.tagging import _as_seqeval_takes_them
@@ -26,6 +27,7 @@ SAVERS = {
     "tabs.txt": lambda frame, file: frame.to_csv(file, sep="\t", index=False, encoding="cp1252"),
     "unicode.txt": lambda frame, file: frame.to_csv(file, sep="\t", index=False, encoding="utf-16"),
     "windows.csv": lambda frame, file: frame.to_csv(file, sep=";", index=False, encoding="cp1252"),
+    "commas.txt": lambda frame, file: frame.to_csv(file, index=False),
     "rows.tsv": lambda frame, file: frame.to_csv(file, sep="\t", index=False),
     "list.json": lambda frame, file: frame.to_json(file, orient="records", indent=1),
 }
@@ -59,10 +61,18 @@ def test_an_encoding_in_doubt_is_refused(content):
         next(read_table(Path("rows.csv"), [["text"]]))
 
 
-def test_a_workbook_with_two_sheets_is_refused():
+def test_prose_with_commas_is_no_table():
+    Path("texts.txt").write_text("Well, well\nDull, and slow\nFine, really\n")
+    assert data_file(Path("texts.txt")).format == "lines"
+
+
+def test_a_workbook_may_have_notes_but_no_second_table():
     book = openpyxl.Workbook()
-    for sheet in book.active, book.create_sheet("More"):
-        sheet.append(["text"]), sheet.append(["a"])
+    book.create_sheet("Notes", 0).append(["Read me first"])
+    book["Sheet"].append(["text"]), book["Sheet"].append(["a"])
+    book.save("rows.xlsx")
+    assert [row.values for row in read_table(Path("rows.xlsx"), [["text"]])] == [["a"]]
+    book.create_sheet("More").append(["text"])
     book.save("rows.xlsx")
     with pytest.raises(ehat.InputError, match="'Sheet', 'More'"):
         next(read_table(Path("rows.xlsx"), [["text"]]))

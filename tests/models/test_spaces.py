@@ -61,7 +61,9 @@ def test_named_spaces():
     samples = [limited.sample(rng) for _ in range(200)]
     assert {s.hidden_size for s in samples} == {600, 768}
     assert {s.num_layers for s in samples} == {8, 10, 12}
-    assert SearchSpace.load("default", BASE).smallest == Subnet(768, [3] * 6, [768] * 6, [64] * 6)
+    assert SearchSpace.load("default", BASE).smallest == Subnet(
+        768, [3] * 6, [768] * 6, [64] * 6, [0, 1, 2, 3, 4, 11]
+    )
     assert SearchSpace.load("ehat").largest == SearchSpace.load("full", BASE).sample(rng) == BASE
     assert SearchSpace.load("ehat").smallest == Subnet(360, [2] * 6, [512] * 6)
 
@@ -69,7 +71,8 @@ def test_named_spaces():
 def test_the_default_for_another_bert_keeps_its_hidden_size_and_head_size():
     mini = Subnet(384, [12] * 6, [1536] * 6)
     space = SearchSpace.load("default", mini)
-    assert space == SearchSpace([384], [3, 6, 9, 12], [384, 768, 1152, 1536], [3, 5, 6], 32)
+    widths = [3, 6, 9, 12], [384, 768, 1152, 1536]
+    assert space == SearchSpace([384], *widths, [3, 5, 6], 32, [0, 5, 1, 2, 3, 4])
     assert space.largest == mini
     with pytest.raises(SubnetError, match="does not fit the model: the hidden size is 768"):
         SearchSpace.load("ehat", mini)

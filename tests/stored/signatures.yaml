@@ -25,7 +25,7 @@ ehat.RunOptions: ['* data_dir=None', '* train_file=()', '* validation_file=None'
 ehat.SearchSettings: ['* strategy=''evolution''', '* fitness=''loss''', '* evo_iter=30', '*
     population_size=125', '* parent_size=25', '* mutation_size=50', '* crossover_size=50', '*
     mutation_prob=0.3', '* seed=42']
-ehat.SearchSpace: [hidden_sizes, num_heads, ffn_sizes, num_layers, head_size=None]
+ehat.SearchSpace: [hidden_sizes, num_heads, ffn_sizes, num_layers, head_size=None, layer_order=None]
 ehat.SearchSpace.largest: []
 ehat.SearchSpace.load: [name_or_path, supernet=None]
 ehat.SearchSpace.of: [subnets]

@@ -1,6 +1,7 @@
 """What the commands do where they are told nothing."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import transformers
 
 import ehat
+from ehat.training import recipe
 
 from ..support.runs import ROOT
 from ..support.stock import TEXTS, save_stock
@@ -62,3 +64,27 @@ def test_training_and_sorting_ignore_the_callers_mode(mode):
     with mode():
         done = ehat.train("model", options, ehat.TrainingConfig(output_dir="run", max_steps=3))
         assert ehat.sort(done.path, "sorted", options, sequences=8).exists()
+
+
+@pytest.mark.parametrize(("asked", "precision"), [({}, "bf16"), ({"fp16": True}, None)])
+def test_a_gpu_trains_in_bf16_unless_told_otherwise(monkeypatch, asked, precision):
+    for name in "uses_gpu", "has_bf16":
+        monkeypatch.setattr(recipe, name, lambda _: True)
+    model = ehat.SupernetForSequenceClassification.from_pretrained("model")
+    facts = {"ranks": 1, "is_pretrained": True, "knows_the_task": True, "is_sorted": False}
+    corpora = {"long": [{"input_ids": [5] * 2048}] * 9}
+    chosen = recipe.with_recipe(asked, model, model.load_space(), corpora, **facts)
+    assert (chosen.get("mixed_precision"), chosen["per_gpu_train_batch_size"]) == (precision, 4)
+
+
+@pytest.mark.usefixtures("clock")
+def test_a_profile_and_a_search_of_the_released_default_space_go_on(ehat_says):
+    save_stock("classifier", "bert", "SequenceClassification", num_hidden_layers=4)
+    space = ehat.SupernetForSequenceClassification.from_pretrained("classifier").load_space()
+    assert space.smallest.layers == (0, 3)
+    replace(space, layer_order=None).save("released.json")
+    ehat_says("profile classifier --space released.json --samples 30 --output profile.csv")
+    ehat_says("profile classifier --samples 32 --output profile.csv")
+    search = "search classifier --validation_file rows.jsonl --labels a b --output_dir search"
+    ehat_says(f"{search} --profile profile.csv --evo_iter 0 --population_size 2 --parent_size 1")
+    ehat_says(f"{search} --resume --latency_ms 1000")
