@@ -100,7 +100,19 @@ class _Unused(nn.Module):
         raise RuntimeError(f"{self._name} did not run in the call that to_plain was given")
 
 
-class _Linear(nn.Module):
+class _Holder(nn.Module):
+    """Of one of torch's modules. A model's code may read that one's weights through it."""
+
+    @property
+    def weight(self) -> Any:
+        return next(self.children()).weight
+
+    @property
+    def bias(self) -> Any:
+        return next(self.children()).bias
+
+
+class _Linear(_Holder):
     def __init__(self, sliced: SlicedLinear, inputs: int, outputs: int) -> None:
         super().__init__()
         self.inputs, self.linear = inputs, _linear(sliced.weight, sliced.bias, inputs, outputs)
@@ -113,7 +125,7 @@ class _Linear(nn.Module):
         return _ACTIVATIONS[activation](self.linear(input[..., : self.inputs]))
 
 
-class _LayerNorm(nn.Module):
+class _LayerNorm(_Holder):
     def __init__(self, sliced: SlicedLayerNorm, width: int) -> None:
         super().__init__()
         self.width, self.norm = width, nn.LayerNorm(width, sliced.eps)
@@ -130,7 +142,7 @@ class _LayerNorm(nn.Module):
         return self.norm((x if residual is None else x + residual)[..., : self.width])
 
 
-class _RMSNorm(nn.Module):
+class _RMSNorm(_Holder):
     def __init__(self, sliced: SlicedRMSNorm, width: int, full_width: int) -> None:
         super().__init__()
         # The wide norm divides by more channels, of which those that were cut are zero.
@@ -147,7 +159,7 @@ class _RMSNorm(nn.Module):
         return normed if self.scale == 1 else normed * self.scale
 
 
-class _Embedding(nn.Module):
+class _Embedding(_Holder):
     def __init__(self, sliced: SlicedEmbedding, width: int) -> None:
         super().__init__()
         rows = sliced.num_embeddings
@@ -155,10 +167,6 @@ class _Embedding(nn.Module):
         self.embedding.weight = _block(sliced.weight, rows, width)
 
     sizes_of = staticmethod(_LayerNorm.sizes_of)
-
-    @property
-    def weight(self) -> Tensor:
-        return self.embedding.weight
 
     def forward(self, input: Tensor, *_: Any, **__: Any) -> Tensor:
         return self.embedding(input)

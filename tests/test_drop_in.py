@@ -201,7 +201,7 @@ class Narrow(torch.nn.Module):
         self.add_norm, self.out = ek.SlicedLayerNorm(32), ek.SlicedLinear(32, 16)
 
     def forward(self, ids):
-        x = self.norm(self.embed(ids, 24), full_width=32)
+        x = self.norm(self.embed(ids, 24).to(self.norm.weight.dtype), full_width=32)
         mixed, _ = self.attend(x, key_padding_mask=ids.T == 0, num_heads=2, head_size=8)
         return self.out(self.add_norm(mixed, residual=x), 10, activation="gelu")
 

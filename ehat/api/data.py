@@ -82,7 +82,7 @@ def _text_column(task: str, data: DataOptions, path: Path) -> str | None:
         return _column(path, data.text_columns[:1] or usual)
     if task == "tag" and holds_lists(path):
         return _column(path, data.text_columns[:1] or [*WORDS, "text"])
-    if task in ("clm", "mlm") and not holds_conversations(path, data.text_columns):
+    if task == "mlm" or (task == "clm" and not holds_conversations(path, data.text_columns)):
         return text_column(path, next(iter(data.text_columns), None))
     return None
 

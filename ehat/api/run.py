@@ -87,7 +87,8 @@ class Run:
         on_gpu, precision = uses_gpu(own.cpu), own.mixed_precision or "auto"
         if precision == "auto":
             precision = stored.get("precision", "no")
-            precision = "no" if precision == "fp16" and not on_gpu else precision
+            is_a_gpus = precision == "fp16" or stored.get("device", "cpu") != "cpu"
+            precision = "no" if is_a_gpus and not on_gpu else precision
         self.autocast = AUTOCAST.get(precision)
         self.forward = plain_forward(model.to("cuda" if on_gpu else "cpu").eval(), self.autocast)
         self.collate = Collator(model, self.tokenizer, own.mlm_probability)

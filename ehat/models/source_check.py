@@ -66,10 +66,10 @@ _HARMLESS_KEYS = re.compile(
     r"|offset_alibi|skip_bias_add(_qkv)?|bias_dropout_fusion|masked_softmax_fusion"
     r"|attention_softmax_in_fp32|tie_encoder_decoder|embedding_size|max_window_layers"
 )
-_PLAIN_VALUES = {
+_PLAIN_VALUES: dict[str, object] = {
     **dict.fromkeys(("rope_interleaved", "use_mrope", "use_bidirectional_attention"), False),
     **dict.fromkeys(("attention_bias", "mlp_bias", "use_sliding_window"), False),
-    "position_embedding_type": "absolute",
+    "causal_mask": False,
     "partial_rotary_factor": 1,
 }
 
@@ -100,12 +100,15 @@ def _unknown_keys(stated: RecordLike) -> list[str]:
     if "ehat_format_version" in stated:
         return []
     usual = CONFIG_MAPPING[stated["model_type"]]()
+    plain = {key: [value] for key, value in _PLAIN_VALUES.items()}
+    plain["hidden_act"] = [stated.get(family.activation)]  # beside the family's own key
+    plain["position_embedding_type"] = ["absolute", "sans_pos"]  # the latter is mmBERT's
     known = {*vars(usual), *usual.attribute_map, *family.supported, *vars(GenerationConfig())}
     return [
         key
         for key, value in stated.items()
         if key not in known
-        and value not in (None, _PLAIN_VALUES.get(key))
+        and value not in (None, *plain.get(key, ()))
         and not (_FOLLOWED_KEYS.fullmatch(key) or _HARMLESS_KEYS.fullmatch(key))
     ]
 

@@ -19,8 +19,10 @@ _FOR_THE_TEMPLATE = ("tools", "documents", "chat_template_kwargs")
 _BESIDE = ("system", *_FOR_THE_TEMPLATE)
 _NOTES = re.compile(
     r"(.*_)?(id|idx|index|uuid|hash|source|category|topic|task|type|tags|lang|language|score|model)"
-    r"|dataset|split|license|meta|metadata|url|title|timestamp|text|prompt|parallel_tool_calls"
+    r"|dataset|split|license|meta|metadata|url|title|timestamp|date|.*_at"
+    r"|text|prompt|parallel_tool_calls"
 )
+_EMPTY: tuple[object, ...] = "", [], {}
 _MESSAGE_FIELDS = (
     *("role", "content", "weight", "name", "tool_calls", "tool_call_id"),
     *("reasoning_content", "thinking"),
@@ -61,7 +63,7 @@ def _conversation(record: Record) -> Conversation:
         raise InputError('needs "messages": a list of objects with a role and a content')
     followed = *([listed] if listed else _ALPACA), *_BESIDE
     for key in record:
-        if key not in followed and not _NOTES.fullmatch(key):
+        if record[key] not in _EMPTY and key not in followed and not _NOTES.fullmatch(key):
             wanted = " ".join(name for name in record if name in followed)
             raise InputError(
                 f"has the field {key!r}, which eHAT does not know; to leave it out, name the "
@@ -114,7 +116,9 @@ def _from_sharegpt(turn: Record) -> Record:
 def _message(turn: Record) -> Record:
     if turn.get("role") not in _ROLES:
         raise InputError(f"has the role {turn.get('role')!r}, not one of {_ROLES}")
-    if unknown := [key for key in turn if key not in _MESSAGE_FIELDS]:
+    if unknown := [
+        key for key, x in turn.items() if key not in _MESSAGE_FIELDS and x not in _EMPTY
+    ]:
         raise InputError(f"has a message with the field {unknown[0]!r}, which eHAT does not know")
     if calls := turn.pop("tool_calls", None):
         turn = {"content": ""} | turn | {"tool_calls": [*map(_call, _parsed(calls, "tool_calls"))]}

@@ -21,6 +21,7 @@ from .table import has_columns, read_table
 from .text_files import open_text
 
 _TOKEN = np.dtype("<i4")
+_ANSWERS = ("completion", "response", "answer", "output")  # maybe too short to look like text
 _LONGEST_PIECE = 2**12  # characters that are tokenised as one text
 
 
@@ -62,8 +63,13 @@ def text_column(path: Path, named: str | None) -> str | None:
         return named or "text"
     if path.suffix.lower() == ".txt":
         return None
-    if len(texts := find_columns(path).texts) > 1:
-        raise InputError(f"in {path}, {texts} both hold texts; name one with --text_columns")
+    texts = [*find_columns(path).texts]
+    answers = [name for name in _ANSWERS if name not in texts and has_columns(path, [[name]])]
+    if len(texts + answers) > 1:
+        raise InputError(
+            f"in {path}, {texts + answers} hold texts; name one with --text_columns, or write the "
+            f"rows as conversations"
+        )
     return texts[0]
 
 

@@ -28,6 +28,7 @@ _OTHER_WORKBOOKS = (".xls", ".xlsb", ".ods", ".numbers")
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "cp932", *(f"cp{n}" for n in range(1250, 1259)))
 _SAMPLE_BYTES, _SAMPLE_LINES, _LONGEST_LINE = 200_000, 200, 2**16
 _SHORT_NAME = re.compile(r" *(?![\d.,]+$)(\S+ ){0,4}\S*[^\s.!?] *")
+_USUAL_NAME = re.compile(r"(?i) *(\w+ )?(id|text|sentence|review|label|class|score)( \w+)? *")
 _WORD = re.compile(r"[A-Za-z]\w*", re.ASCII)
 
 
@@ -70,8 +71,12 @@ class DataFile:
         with self.path.open("rb") as file:
             blocks = iter(lambda: file.read(_SAMPLE_BYTES), b"")
             sample = next((block for block in blocks if not block.isascii()), b"")
+            sample += file.read(_SAMPLE_BYTES)  # lest its only such character be cut in two
         found = (
-            chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+            chardet.detect(sample, max_bytes=2 * _SAMPLE_BYTES, include_encodings=_ENCODINGS)[
+                "encoding"
+            ]
+            or "utf-8"
         ).lower()
         if found.startswith("utf"):
             return "utf-16" if found.startswith("utf-16") else "utf-8-sig"
@@ -126,7 +131,9 @@ def _is_table(rows: list[list[str]], name: re.Pattern[str]) -> bool:
     if len(rows) < 2 or sum(len(row) == width for row in rows) < 0.8 * len(rows):
         return False
     names = [*filter(None, rows[0])]
-    return len({*names}) == len(names) and all(map(name.fullmatch, names))
+    # Short texts look like names of several words.
+    is_a_header = all(" " not in x.strip() for x in names) or any(map(_USUAL_NAME.fullmatch, names))
+    return is_a_header and len({*names}) == len(names) and all(map(name.fullmatch, names))
 
 
 def data_file(path: Path) -> DataFile:

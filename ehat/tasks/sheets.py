@@ -27,7 +27,10 @@ def read_sheet(file: DataFile, finds: Finds, implied_width: int = 0) -> Iterator
         rows = _only_sheet(file, finds)
         header = next((number for number, x in rows[:TITLE_LINES] if all(finds(x))), 0)
         width = max((len(row) for _, row in rows), default=0)
-        return ((n, row + [""] * (width - len(row))) for n, row in rows if n >= header)
+        cells = {number: row for number, row in rows if number >= header}
+        # In a single column, an empty row is an empty text.
+        numbers = range(min(cells), max(cells) + 1) if width == 1 else cells
+        return ((n, (cells.get(n, []) + [""] * width)[:width]) for n in numbers)
     separator, skipped = _layout(file, finds, implied_width)
     if separator == "\t" and not _tabs_are_quoted(file, skipped):
         return _plain_lines(file, skipped)
@@ -122,16 +125,18 @@ def _quoted_lines(file: DataFile, separator: str, skipped: int) -> Iterator[Line
 @lru_cache(maxsize=64)
 def _tabs_are_quoted(file: DataFile, skipped: int) -> bool:
     """In GLUE's files a quote is an ordinary character, and often unpaired. A spreadsheet's quoting
-    shows in a quoted header or in doubled quotes, with no quote outside a well-quoted field; or in
-    rows that are whole only if quotes may hold tabs and line ends."""
-    widths, all_paired, shows = set[int](), True, False
+    shows in a quoted header, in doubled quotes or in being only around commas, with no quote
+    outside a well-quoted field; or in rows that are whole only if quotes may hold tabs and line
+    ends."""
+    widths, all_paired, shows, have_commas = set[int](), True, False, set[bool]()
     for _, fields in _plain_lines(file, skipped):
         quoted = [field for field in fields if '"' in field]
         all_paired = all_paired and all(map(_QUOTED.fullmatch, quoted))
         shows = shows or any(not widths or '""' in field for field in quoted)
+        have_commas |= {"," in field for field in quoted}
         widths.add(len(fields))
     if all_paired or len(widths) == 1:
-        return all_paired and shows
+        return all_paired and (shows or have_commas == {True})
     try:
         return len({len(row) for _, row in _quoted_lines(file, "\t", skipped) if any(row)}) == 1
     except InputError:

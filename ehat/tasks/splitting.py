@@ -28,6 +28,7 @@ _SHARE, _MOST_ROWS, _MOST_LONG_ROWS, _MOST_BYTES = 0.1, 1000, 200, 250_000
 _PASSAGE, _MOST_PASSAGES = 2000, 50  # running text is held out in pieces of so many characters
 _SWAMPING, _SHORT_LINE = 0.1, 20  # a share of a part, and characters
 _PARTS, _NOWHERE, _LAST_KEY = ("training", "validation", "testing"), -1, np.iinfo(np.int64).max
+_BETWEEN_CLASSES = re.compile(r"""[\s"'\[\]]*(?:^|$|[,;|])[\s"'\[\]]*""")
 _NO_LETTERS = re.compile(r"[\W_]+")
 
 
@@ -78,12 +79,12 @@ def split_file(
     becomes_records = kind in ("workbook", "json list") or (kind == "delimited" and column)
     size, needed = path.stat().st_size + 1, set[int]()
     if label is not None:
-        classes = [*_classes(path, column, label)]
-        needed = {*{name: row for row, names in enumerate(classes) for name in names}.values()}
+        classes = dict(_classes(path, column, label))
+        needed = {*{name: start for start, names in classes.items() for name in names}.values()}
         needed = needed if len(needed) <= len(classes) / 2 else set()  # or else they are values
     units = _passages(path) if is_running else _rows(path, task, column, chat_columns)
     starts, keys = _keyed(units, seed, most_bytes / size, needed)
-    keys[np.isin(keys, keys[[*needed]])] = _LAST_KEY
+    keys[np.isin(keys, keys[np.isin(starts, [*needed])])] = _LAST_KEY
     most = min(max(_MOST_BYTES * len(keys) // size, _MOST_LONG_ROWS), _MOST_ROWS)
     parts, is_sampled = np.full_like(keys, _NOWHERE), keys != _NOWHERE
     parts[is_sampled] = _dealt(
@@ -140,12 +141,12 @@ def is_held_out(file: str) -> bool:
     return bool(re.search(r"/split-[0-9a-f]{8}/validation/[^/]+$", file))
 
 
-def _classes(path: Path, column: str | None, label: str) -> Iterator[list[str]]:
-    """Of each row. A cell may list several, or a sentence's tags."""
+def _classes(path: Path, column: str | None, label: str) -> Iterator[tuple[int, list[str]]]:
+    """Of each row, with its first line. A cell may list several, or a sentence's tags."""
     if column is None:
-        return (own.tags for own in read_sentences(path, [], [label]))
-    cells = (row.values[0] for row in read_table(path, [[label]], with_lists=True))
-    return (re.split(r"""[\s"'\[\]]*(?:^|$|[,;|])[\s"'\[\]]*""", cell) for cell in cells)
+        return ((_number(one.places[0]), one.tags) for one in read_sentences(path, [], [label]))
+    rows = read_table(path, [[label]], with_lists=True)
+    return ((_number(where), _BETWEEN_CLASSES.split(cell)) for where, (cell,) in rows)
 
 
 def _hash(seed: int, key: object) -> int:
@@ -164,9 +165,9 @@ def _keyed(
     """Their starts, and a random key that is the same for the same text. Only a sample of that
     `share` gets one, and those that are `needed`."""
     keys, starts, found, rng = dict[int, int](), [], [], random.Random(seed)
-    for number, (start, text) in enumerate(units):
+    for start, text in units:
         starts.append(start)
-        if rng.random() >= share and number not in needed:
+        if rng.random() >= share and start not in needed:
             found.append(_NOWHERE)
             continue
         if (essence := hash(_essence(text))) not in keys:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import dropwhile, groupby, islice, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -40,8 +40,13 @@ def is_conll(path: Path, tags: Collection[str] = ()) -> bool:
     """Rather than a text on each line. Most lines end in a usual tag, or in one of `tags`."""
     if holds_lists(path) or data_file(path).format == "squad":
         return False
-    ends = [*islice((fields[-1] for _, fields in _lines(path) if fields), 500)]
-    return sum(x in tags or bool(SCHEME.fullmatch(x)) for x in ends) > len(ends) / 2
+    lines = dropwhile(lambda fields: not fields, (fields for _, fields in _lines(path)))
+    sample = [*islice(lines, 500)]
+    ends = [fields[-1] for fields in sample if fields]
+    # A table's classes may be lone letters too, but it has no blank lines between sentences.
+    has_sentences = any(not before and after for before, after in pairwise(sample))
+    usual = {x for x in ends if SCHEME.fullmatch(x) and (len(x) > 1 or x == "O" or has_sentences)}
+    return sum(x in tags or x in usual for x in ends) > len(ends) / 2
 
 
 def outer_tags_column(path: Path, known: Collection[str] = ()) -> int | None:

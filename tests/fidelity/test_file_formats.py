@@ -15,6 +15,7 @@ from ehat.tasks import DataOptions, load_task, tokenising
 from ehat.tasks.data_file import data_file
 from ehat.tasks.splitting import split_file
 from ehat.tasks.table import read_table
+from ehat.tasks.tag_files import is_conll
 from ehat.tasks.tagging import _as_seqeval_takes_them
 from ehat.tasks.word_pieces import pieces_of
 
@@ -61,8 +62,9 @@ def test_an_encoding_in_doubt_is_refused(content):
         next(read_table(Path("rows.csv"), [["text"]]))
 
 
-def test_prose_with_commas_is_no_table():
-    Path("texts.txt").write_text("Well, well\nDull, and slow\nFine, really\n")
+@pytest.mark.parametrize("line", ["Well, well {}\n", "q{}\treset my password\n"])
+def test_lines_without_a_header_are_no_table(line):
+    Path("texts.txt").write_text("".join(map(line.format, range(5))))
     assert data_file(Path("texts.txt")).format == "lines"
 
 
@@ -78,11 +80,12 @@ def test_a_workbook_may_have_notes_but_no_second_table():
         next(read_table(Path("rows.xlsx"), [["text"]]))
 
 
-@pytest.mark.parametrize("name", ["rows.parquet", "rows.jsonl", "rows.csv"])
+@pytest.mark.parametrize("name", ["rows.parquet", "rows.jsonl", "rows.csv", "rows.xlsx"])
 def test_an_empty_text_keeps_its_place_among_the_results(records, name):
     save_stock("model", "bert", "SequenceClassification")
     frame = pandas.DataFrame({"text": ["a", None, "b"]})
     frame.to_parquet("rows.parquet"), frame.to_csv("rows.csv", index=False)
+    frame.to_excel("rows.xlsx", index=False)
     frame.to_json("rows.jsonl", orient="records", lines=True)
     assert [row["text"] for row in records(f"predict model --input {name}")] == ["a", "", "b"]
 
@@ -187,3 +190,30 @@ def test_a_long_text_is_tokenised_in_parts_with_the_same_result(monkeypatch, fam
     whole = results()
     monkeypatch.setattr(tokenising, "_SHORT_TEXT", 25)
     assert results() == whole
+
+
+def test_excel_quotes_the_cells_with_commas_between_tabs():
+    Path("rows.txt").write_text('text\tlabel\n"fine, really"\tS\ndull\tM\nslow\tL\n')
+    assert next(read_table(Path("rows.txt"), [["text"]])).values == ["fine, really"]
+    assert not is_conll(Path("rows.txt"))
+
+
+def test_a_null_text_does_not_shift_the_rows_of_a_split():
+    texts = [None, *(f"text {number}" for number in range(1, 30))]
+    pandas.DataFrame({"text": texts, "label": [*"a" * 29, "rare"]}).to_parquet("rows.parquet")
+    split = split_file(Path("rows.parquet"), "text", "text", ["validation"], 0, Path(), "label")
+    assert "rare" in {row.values[0] for row in read_table(split.files["training"], [["label"]])}
+
+
+def test_a_language_model_does_not_learn_prompts_without_their_answers():
+    write_records(
+        "rows.jsonl", [{"prompt": f"what is {n} and one", "completion": "4"} for n in "abc"]
+    )
+    with pytest.raises(ehat.InputError, match="'prompt', 'completion'"):
+        ehat.TextBlocks("rows.jsonl", stock_tokenizer("gpt2"), 9)
+
+
+def test_utf_8_is_known_by_a_late_and_only_character():
+    Path("texts.txt").write_text(text := "a" * 199_999 + "é", encoding="utf-8")
+    with data_file(Path("texts.txt")).open() as file:
+        assert file.read() == text
