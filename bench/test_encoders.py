@@ -12,10 +12,10 @@ import transformers
 
 import ehat
 import ehat_kernels as ek
-from ehat.tasks.collate import Collator
-from ehat.tasks.table import read_table
-from ehat.tasks.tag_files import read_sentences
-from ehat.tasks.word_pieces import joined, pieces_of
+from ehat.data.collate import Collator
+from ehat.data.readers.table import read_table
+from ehat.data.readers.tag_files import read_sentences
+from ehat.data.word_pieces import joined, pieces_of
 
 from . import baseline
 from .machine import DEVICE, seconds

@@ -9,7 +9,7 @@ import transformers
 
 import ehat
 import ehat_kernels as ek
-from ehat.models.hat_config import hat_config
+from ehat.models.hat.config import hat_config
 
 from .baseline_generators import gpt_loss, hat_decode, hat_loss
 from .machine import DEVICE, DTYPES, ON_GPU

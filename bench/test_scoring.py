@@ -6,8 +6,8 @@ import torch
 import transformers
 
 import ehat
-from ehat.tasks.collate import Collator
-from ehat.tasks.evaluation import Evaluator, plain_forward
+from ehat.data.collate import Collator
+from ehat.evaluation.evaluator import Evaluator, plain_forward
 
 from . import baseline
 from .machine import DEVICE

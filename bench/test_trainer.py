@@ -14,8 +14,8 @@ import transformers
 from accelerate.state import AcceleratorState
 
 import ehat
-from ehat.tasks.collate import Collator
-from ehat.tasks.examples import fetch
+from ehat.data.collate import Collator
+from ehat.data.examples import fetch
 
 from .machine import DEVICE, DTYPES, ON_GPU
 from .workload import EhatLoop, examples_of, stream

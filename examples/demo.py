@@ -13,7 +13,7 @@ import transformers
 
 import ehat
 import ehat.cli
-from ehat.files import write_records
+from ehat.storage.files import write_records
 
 FOLDER = Path("build/demo")
 MEANINGS = {

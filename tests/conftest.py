@@ -61,7 +61,7 @@ def fresh_accelerator():
 @pytest.fixture(autouse=True)
 def own_token_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp()
-    monkeypatch.setattr("ehat.tasks.corpus.cached_assets_path", lambda *_: folder)
+    monkeypatch.setattr("ehat.data.text_blocks.cached_assets_path", lambda *_: folder)
 
 
 @pytest.fixture
@@ -83,7 +83,7 @@ def clock(monkeypatch):
 
     clock = Clock()
     monkeypatch.setattr(
-        "ehat.searching.latency.stopwatch.Stopwatch.groups",
+        "ehat.latency.profiler.Stopwatch.groups",
         lambda _, subnets: clock.groups(subnets),
     )
     monkeypatch.setattr("ehat.compression.latency.Stopwatch", clock.stopwatch())

@@ -10,7 +10,7 @@ import yaml
 
 import ehat
 import ehat_kernels
-from ehat.files import FORMAT_VERSION
+from ehat.storage.files import FORMAT_VERSION
 
 from .support.pins import pins_of
 from .support.promises import API_PAGE, MODELS, STORED, flags, logits_of, signatures

@@ -13,9 +13,9 @@ from pathlib import Path
 import yaml
 
 import ehat
-from ehat.files import write_records
-from ehat.tasks.table import read_table
-from ehat.tasks.tag_files import read_sentences
+from ehat.data.readers.table import read_table
+from ehat.data.readers.tag_files import read_sentences
+from ehat.storage.files import write_records
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 WNUT = "wnut17train.conll", "emerging.dev.conll", "emerging.test.annotated"

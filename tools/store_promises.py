@@ -10,7 +10,7 @@ import yaml
 
 import ehat
 from ehat.cli import main as ehat_command
-from ehat.files import FORMAT_VERSION
+from ehat.storage.files import FORMAT_VERSION
 from tests.support import corpora, generators, models, pins, promises
 
 SIZES = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}

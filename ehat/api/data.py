@@ -5,15 +5,15 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ..data.columns import DOCUMENTS, QUERIES, WORDS, find_columns, label_spellings
+from ..data.data_file import data_file
+from ..data.options import DataOptions
+from ..data.readers.chat_records import holds_conversations
+from ..data.readers.table import first_rows, has_columns, spelling
+from ..data.readers.tag_files import holds_lists, is_conll, outer_tags_column
+from ..data.splitting import Split, has_the_same_rows, split_file, stored_split
+from ..data.text_blocks import text_column
 from ..errors import InputError, notify, say
-from ..tasks import DataOptions
-from ..tasks.chat_records import holds_conversations
-from ..tasks.columns import DOCUMENTS, QUERIES, WORDS, find_columns, label_spellings
-from ..tasks.corpus import text_column
-from ..tasks.data_file import data_file
-from ..tasks.splitting import Split, has_the_same_rows, split_file, stored_split
-from ..tasks.table import first_rows, has_columns, spelling
-from ..tasks.tag_files import holds_lists, is_conll, outer_tags_column
 from ..types import Record
 
 TABLE_TASKS = ("text", "multilabel", "embed", "rerank")

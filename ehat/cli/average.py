@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..training.averaging import average_checkpoints
-    from ..training.run_files import kept_checkpoints
+    from ..storage.run_files import kept_checkpoints
+    from ..training.checkpoints.averaging import average_checkpoints
 
     paths, output = list(map(Path, args.runs)), args.output_dir
     if len(paths) == 1:

@@ -6,8 +6,8 @@ Example: ehat compress MODEL --data reviews.csv --speedup 2 --output_dir small
 import argparse
 import time
 
-from ..api.options import RunOptions
 from ..compression.settings import Target
+from ..loading.options import RunOptions
 from . import flags
 
 _READING = (
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
     started = time.perf_counter()
     target, options = Target.of(vars(args)), flags.options_from(args, RunOptions)
     with flags.chosen_backend(args):
-        from ..api.compressing import compress_since
+        from ..api.compress import compress_since
 
         more = {key: vars(args)[key] for key in ("minutes", "seed", "overwrite")}
         done = compress_since(

@@ -6,10 +6,10 @@ Example: ehat eval runs/mrpc --subnet small.json
 import argparse
 import json
 
-from ..api.options import RunOptions
 from ..errors import InputError
-from ..files import write_records
+from ..loading.options import RunOptions
 from ..models.decoding.settings import GenerationSettings
+from ..storage.files import write_records
 from . import flags
 from .flags import add_flag, options_from
 
@@ -31,8 +31,8 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("--samples and --subnet both choose what to score")
     flags.check_output_flag(args)
     with flags.chosen_backend(args):
-        from ..api.run import Run
-        from ..api.scoring import evaluate
+        from ..api.evaluate import evaluate
+        from ..loading.loaded_model import Run
         from .tables import print_scores, record_of
 
         run = Run(args.run, options_from(args, RunOptions))

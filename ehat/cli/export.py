@@ -5,9 +5,9 @@ Example: ehat export runs/mrpc --subnet search/best.json --output_dir small --on
 
 import argparse
 
-from ..api.options import RunOptions
 from ..errors import InputError
 from ..exporting.snippets import loading_call
+from ..loading.options import RunOptions
 from .flags import INPUT_FLAGS, add_flag, add_run_flags, chosen_backend, options_from
 
 
@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     if args.output_dir is None:
         raise InputError("say where to write the model with --output_dir")
     with chosen_backend(args):
-        from ..api.exporting import export
+        from ..api.export import export
 
         flags = "subnet", "onnx", "overwrite", "gguf", "refit", "quantize"
         more = {key: vars(args)[key] for key in flags}

@@ -9,13 +9,13 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from ..api.options import RunOptions
-from ..api.outputs import check_output
-from ..compat import hat_files
 from ..errors import InputError, notify
-from ..files import read_settings
+from ..loading.options import RunOptions
+from ..loading.outputs import check_output
 from ..models.decoding.settings import GenerationSettings
 from ..settings import Settings, is_list, value_type
+from ..spaces import hat_format
+from ..storage.files import read_settings
 
 Kind = TypeVar("Kind", bound=Settings)
 Flags: TypeAlias = argparse._ActionsContainer  # a parser, or one of its groups
@@ -206,7 +206,7 @@ def _words_of_file(file: str, args: argparse.Namespace) -> Iterator[str]:
     for key, value in settings.items():
         name = _own_name(str(key), vars(args))
         if name not in args or name in ("command", "config", "run"):
-            if not hat_files.has_keys(settings, hat_files.FILE_KEYS):
+            if not hat_format.has_keys(settings, hat_format.FILE_KEYS):
                 raise InputError(f"{file} has the key {key!r}, which is not a flag of the command")
             notify(f"{file}: the key {key} has no meaning here")
             continue

@@ -12,16 +12,16 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO, cast
 
-from ..api.options import RunOptions
 from ..errors import InputError, notify
-from ..files import replacing
+from ..loading.options import RunOptions
 from ..models.decoding.settings import GenerationSettings
+from ..storage.files import replacing
 from ..training.config import TrainingConfig
 from . import flags
 from .flags import add_flag
 
 if TYPE_CHECKING:
-    from ..api.run import Run
+    from ..loading.loaded_model import Run
     from ..models.decoding.generation import Generating
 
 _BATCHES_AT_ONCE = 16  # that are read, so that lines of like length can share one
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     with flags.chosen_backend(args), ExitStack() as files:
         import torch
 
-        from ..api.run import Run
+        from ..loading.loaded_model import Run
 
         run, out = Run(args.run, flags.options_from(args, RunOptions)), sys.stdout
         if args.chat is None and run.is_for_chat:
@@ -64,7 +64,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _lines(path: str | None) -> Iterator[str]:
-    from ..tasks.text_files import lines_of, open_text
+    from ..data.readers.text_files import lines_of, open_text
 
     with ExitStack() as files:
         file = sys.stdin if path is None else files.enter_context(open_text(Path(path), "\n"))
@@ -80,7 +80,7 @@ def _lines(path: str | None) -> Iterator[str]:
 
 def _write_results(args: argparse.Namespace, run: "Run", out: TextIO) -> int:
     """One line for each line. Returns how many were too long, and so got an empty one."""
-    from ..tasks.examples import in_runs
+    from ..data.examples import in_runs
 
     generate = run.generator(run.subnet(args.subnet), flags.options_from(args, GenerationSettings))
     limit = cast("Generating", run.model).max_prompt_length

@@ -6,9 +6,9 @@ Example: ehat predict runs/mrpc --input pairs.tsv --output labels.csv
 import argparse
 import json
 
-from ..api.options import RunOptions
 from ..errors import InputError
-from ..files import write_records
+from ..loading.options import RunOptions
+from ..storage.files import write_records
 from . import flags
 from .flags import add_flag
 
@@ -24,8 +24,8 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("give the rows to label as --input")
     flags.check_output_flag(args)
     with flags.chosen_backend(args):
-        from ..api.run import Run
-        from ..api.scoring import predict
+        from ..api.evaluate import predict
+        from ..loading.loaded_model import Run
 
         run = Run(args.run, flags.options_from(args, RunOptions))
         flags.check_output_flag(args, run.data_files)

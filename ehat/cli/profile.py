@@ -6,12 +6,11 @@ Example: ehat profile runs/mrpc --samples 100 --output profile.csv
 import argparse
 from pathlib import Path
 
-from ..api.options import RunOptions
-from ..api.outputs import check_output
-from ..compat import hat_flags
 from ..errors import InputError
+from ..loading.options import RunOptions
+from ..loading.outputs import check_output
 from ..searching.settings import TimingOptions
-from . import flags
+from . import flags, hat_flags
 from .flags import add_flag, add_settings, options_from
 
 
@@ -37,9 +36,9 @@ def run(args: argparse.Namespace) -> int:
     if args.config and not args.run and not args.given & hat_flags.ARCHITECTURE:
         args.run = args.output  # HAT's file for its predictor names a CSV, and no model
     with flags.chosen_backend(args):
-        from ..api.profiling import profile
-        from ..searching.latency.predictor import MIN_ROWS, Predictor
-        from ..searching.latency.profile_csv import read_profile
+        from ..api.profile import profile
+        from ..latency.predictor import MIN_ROWS, Predictor
+        from ..latency.profile_file import read_profile
         from .tables import print_timings
 
         if args.run and Path(args.run).suffix.lower() in (".csv", ".tsv"):

@@ -6,12 +6,11 @@ Example: ehat search runs/mrpc --latency_ms 30 --profile profile.csv --output_di
 import argparse
 from pathlib import Path
 
-from ..api.options import RunOptions
-from ..api.outputs import check_output
-from ..compat import hat_flags
 from ..errors import InputError, notify
+from ..loading.options import RunOptions
+from ..loading.outputs import check_output
 from ..searching.settings import Limits, SearchSettings, TimingOptions
-from . import flags
+from . import flags, hat_flags
 from .flags import add_flag, add_settings, options_from
 
 
@@ -40,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     timing = options_from(args, TimingOptions)
     more = {key: vars(args)[key] for key in ("profile", "resume", "overwrite", "write_config_path")}
     with flags.chosen_backend(args):
-        from ..api.searching import search
+        from ..api.search import search
 
         found = search(source, args.output_dir, options, limits, how, timing, **more)
     print(found.summary)

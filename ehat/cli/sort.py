@@ -5,8 +5,8 @@ Example: ehat sort HuggingFaceTB/SmolLM2-135M --train_file text.txt --output_dir
 
 import argparse
 
-from ..api.options import RunOptions
 from ..errors import InputError
+from ..loading.options import RunOptions
 from .flags import add_flag, add_run_flags, chosen_backend, options_from
 
 
@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> int:
     if args.run is None or args.output_dir is None:
         raise InputError("name a model, and say where to write it with --output_dir")
     with chosen_backend(args):
-        from ..api.sorting import sort
+        from ..api.sort import sort
 
         more = {key: vars(args)[key] for key in ("sequences", "untie_head", "overwrite")}
         folder = sort(args.run, args.output_dir, options_from(args, RunOptions), **more)

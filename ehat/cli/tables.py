@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..api.scoring import EvalResult
-from ..searching.latency.timing import Timing
+from ..api.evaluate import EvalResult
+from ..latency.timing import Timing
 from ..spaces import Architecture
 from ..spaces.catalogue import parse_subnet
 from ..types import Record

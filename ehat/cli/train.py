@@ -11,13 +11,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ..api.options import Comparison, RunOptions
-from ..compat import hat_flags
+from ..data.options import DataOptions
 from ..errors import InputError, is_main_rank, notify, say
+from ..loading.options import Comparison, RunOptions
 from ..spaces import SearchSpace, Space, load_subnet
 from ..spaces.catalogue import parse_subnet
-from ..tasks import TASKS, DataOptions
+from ..tasks import TASKS
 from ..training.config import LAST, RECIPE_KEYS, TrainingConfig
+from . import hat_flags
 from .flags import add_common_flags, add_flag, add_settings, chosen_backend, options_from
 
 
@@ -56,8 +57,8 @@ def run(args: argparse.Namespace) -> int:
     config = options_from(args, TrainingConfig, output_dir=Path(args.output_dir, args.task))
     comparison, given = options_from(args, Comparison), {key: vars(args)[key] for key in args.given}
     with chosen_backend(args):
-        from ..api.training import train
-        from ..tasks.evaluation import describe
+        from ..api.train import train
+        from ..evaluation.evaluator import describe
         from .tables import print_comparison
 
         done = train(
@@ -86,9 +87,9 @@ def _task(args: argparse.Namespace) -> str:
     """The default is MRPC, which the user's own training file shows not to be meant."""
     if "task" in args.given or "model_name_or_path" not in args.given or not args.train_file:
         return args.task
-    from ..api.training import task_of
+    from ..api.train import task_of
+    from ..data.readers.table import has_columns
     from ..tasks.glue import LAYOUTS
-    from ..tasks.table import has_columns
 
     mrpc, first = LAYOUTS[args.task], Path(args.train_file[0])
     with suppress(InputError):  # a file of another kind may be no table at all

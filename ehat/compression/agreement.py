@@ -14,7 +14,7 @@ from sklearn.preprocessing import normalize
 from torch import Tensor
 
 from ..models.labels import IGNORED_LABEL
-from ..models.stack import StackSupernet
+from ..models.single_stack import StackSupernet
 from ..types import Batch
 
 Rows = Sequence[np.ndarray] | np.ndarray

@@ -11,20 +11,20 @@ from typing import Any
 
 from safetensors.torch import load_file
 
+from ..distillation.divergence import distillation_settings
+from ..distillation.teacher import CachingStep
+from ..distillation.transfer_set import MOST_PASSES, PASSES_AS_IS, TransferSampler
 from ..errors import notify
-from ..models.model_files import WEIGHTS_FILE
-from ..models.stack import StackSupernet
+from ..models.single_stack import StackSupernet
+from ..storage.model_files import WEIGHTS_FILE
 from ..training.config import TrainingConfig
 from ..training.loop import Diverged
 from ..training.recipe import learning_rate
+from ..training.timed_schedule import PacedTrainer, Phase, progress_of
 from ..training.train_step import TrainStep
 from ..types import Record, Tokenizer
-from .divergence import distillation_settings
-from .pacing import PacedTrainer, Phase, progress_of
 from .stages import Stages, Student
 from .state import TargetRun
-from .teacher_cache import CachingStep
-from .transfer_set import MOST_PASSES, PASSES_AS_IS, TransferSampler
 
 _UPDATES, _LEAST_TOKENS, _MOST_TOKENS = 2500, 512, 8192  # that are aimed at, and of each
 _STUDENT_PASSES = 3.3  # that its part of an update costs

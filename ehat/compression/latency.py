@@ -13,14 +13,14 @@ import numpy as np
 import psutil
 import torch
 
-from ..bars import bar
 from ..errors import InputError, say
-from ..models.stack import StackSupernet
+from ..latency.predictor import fit_costs
+from ..latency.profile_file import Profile, read_profile, subject_of
+from ..latency.profiler import Stopwatch
+from ..latency.timing import Timing, Workload, rounded, time_workloads
+from ..models.single_stack import StackSupernet
 from ..process import using_threads
-from ..searching.latency.predictor import fit_costs
-from ..searching.latency.profile_csv import Profile, read_profile, subject_of
-from ..searching.latency.stopwatch import Stopwatch
-from ..searching.latency.timing import Timing, Workload, rounded, time_workloads
+from ..progress_bars import bar
 from ..searching.settings import TimingOptions
 from ..spaces import SearchSpace, Subnet
 from .settings import Target

@@ -11,12 +11,12 @@ import numpy as np
 from safetensors.torch import load_file
 
 from ..errors import InputError
-from ..models.model_files import WEIGHTS_FILE
 from ..spaces import Subnet
+from ..storage.model_files import WEIGHTS_FILE
 from ..training.config import LAST
+from ..training.timed_schedule import finish_saving
 from .distilling import Distillation
 from .latency import LatencyModel, Measurement
-from .pacing import finish_saving
 from .settings import Target
 from .shapes import Ladder, SublayerCosts
 from .stages import Stages, Student

@@ -8,15 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..models.stack import StackSupernet
-from ..tasks.collate import Collator
-from ..tasks.evaluation import Evaluator, is_better
-from ..tasks.examples import Dataset
-from ..tasks.task import DevSet
-from ..training.resuming import fingerprint
+from ..data.collate import Collator
+from ..data.examples import Dataset
+from ..distillation.transfer_set import TransferSet
+from ..evaluation.evaluator import Evaluator, is_better
+from ..models.single_stack import StackSupernet
+from ..tasks.base.task import DevSet
+from ..training.checkpoints.resuming import fingerprint
 from ..types import Batch
 from .agreement import ClassCounts, agreement, class_counts, row_outputs
-from .transfer_set import TransferSet
 
 Answer = Callable[[Batch], Tensor]
 """A model's logits or vectors, in any runtime."""

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from plotly import graph_objects as go
 
-from ..files import write_json
-from ..folders import staged
 from ..searching import journal
 from ..searching.report import BLUE, GREY, ORANGE, figure_of, write_page
 from ..spaces import Subnet
+from ..storage.files import write_json
+from ..storage.folders import staged
 from .summary import Summary
 
 

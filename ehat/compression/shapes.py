@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..models.stack import StackSupernet
+from ..models.single_stack import StackSupernet
 from ..pruning.allocation import Option, allocate
 from ..spaces import Subnet
 from ..spaces.subnet import shared_sizes

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from ..models.model_files import TOKENIZER_FILES
-from ..models.stack import StackSupernet
-from ..models.tokenizer_files import save_tokenizer
+from ..models.checkpoints.tokenizer_files import save_tokenizer
+from ..models.single_stack import StackSupernet
 from ..spaces import Subnet
+from ..storage.model_files import TOKENIZER_FILES
 from ..types import Tokenizer
 from .shapes import SublayerCosts
 

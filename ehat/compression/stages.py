@@ -12,20 +12,20 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file
 
-from ..bars import bar
-from ..models.stack import StackSupernet
+from ..data.examples import in_runs
+from ..distillation.divergence import TeacherDivergence
+from ..distillation.transfer_set import TransferSet
+from ..models.single_stack import StackSupernet
+from ..progress_bars import bar
 from ..pruning.importance import order_by_scores
 from ..pruning.ordering import Ordering, find_ordering
 from ..pruning.refitting import refitted
 from ..pruning.sorting import dropping_order
 from ..spaces import Subnet
-from ..tasks.examples import in_runs
 from ..types import Batch
-from .divergence import TeacherDivergence
 from .quality import predicted_classes
 from .shapes import Ladder, Shapes, SublayerCosts, layers_of, spread
 from .state import ORDER_FILE, CompressionState
-from .transfer_set import TransferSet
 
 
 class _Stage(NamedTuple):

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, say
-from ..files import read_own, read_settings, write_json
-from ..folders import check_not_in_the_way, inside
 from ..spaces import Subnet
-from ..training.run_files import files_of_run, holds_training, remove
+from ..storage.files import read_own, read_settings, write_json
+from ..storage.folders import check_not_in_the_way, inside
+from ..storage.run_files import files_of_run, holds_training, remove
+from ..training.timed_schedule import finish_saving
 from ..types import Record
-from .pacing import finish_saving
 
 STATE_FILE, ORDER_FILE, RUN, LEARNED = "compress.json", "order.safetensors", "run", "learned"
 REPLACED = "replaced-compression"

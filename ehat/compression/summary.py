@@ -10,7 +10,7 @@ from typing import NamedTuple
 import yaml
 from huggingface_hub import ModelCard
 
-from ..searching.latency.timing import rounded
+from ..latency.timing import rounded
 from ..spaces import Subnet
 from ..types import Record, RecordLike
 from .quality import Quality

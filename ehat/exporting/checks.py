@@ -11,7 +11,7 @@ from ..errors import InputError
 from ..models.decoding.generation import Shapes
 from ..models.supernet import Supernet
 from ..spaces import Architecture
-from ..tasks.task import Task
+from ..tasks.base.task import Task
 from ..types import Batch, Tokenizer
 from .entry_points import Call, decoding
 

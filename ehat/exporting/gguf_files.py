@@ -9,10 +9,10 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ..errors import InputError
-from ..models.body import layer_dims
+from ..models.backbone import layer_dims
 from ..models.decoding.defaults import with_defaults
 from ..models.heads.causal_lm import SupernetForCausalLM
-from ..models.rotary import frequencies
+from ..models.layers.rotary import frequencies
 from ..spaces import Subnet
 from ..types import Tokenizer
 

@@ -8,8 +8,8 @@ from typing import NoReturn
 from gguf import GGUFWriter, TokenType
 
 from ..errors import InputError
+from ..models.checkpoints.tokenizer_files import tokens_around
 from ..models.decoding.generation import Generating
-from ..models.tokenizer_files import tokens_around
 from ..types import Record, Tokenizer
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import torch
 import transformers
 
-from ..folders import staged
+from ..data.vocabulary import SPECIALS, Vocabularies
+from ..models.checkpoints.export_spec import loader_of
+from ..models.checkpoints.tokenizer_files import save_tokenizer
 from ..models.heads.causal_lm import llama_style
-from ..models.model_files import replaceable_model, save_export_settings
-from ..models.plain import loader_of
 from ..models.supernet import Supernet
-from ..models.tokenizer_files import save_tokenizer
 from ..spaces import Architecture
-from ..tasks.task import Task
-from ..tasks.vocabulary import SPECIALS, Vocabularies
+from ..storage.folders import staged
+from ..storage.model_files import replaceable_model, save_export_settings
+from ..tasks.base.task import Task
 from ..types import Record, Tokenizer
 from .checks import batches_from_text, largest_difference
 from .entry_points import caches_of, entry_points

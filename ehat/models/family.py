@@ -10,10 +10,10 @@ from torch import Tensor
 from ..errors import InputError
 from ..spaces import Subnet
 from ..types import Config
-from .parts import LayerTable
-from .rotary import Rotary, head_size
-from .sizes import DropoutRates, SizeLike
-from .sublayers import Mask, Style
+from .layers.parts import LayerTable
+from .layers.rotary import Rotary, head_size
+from .layers.sizes import DropoutRates, SizeLike
+from .layers.sublayers import Mask, Style
 
 ACTIVATIONS = {
     "gelu": "gelu",

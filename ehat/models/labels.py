@@ -11,7 +11,7 @@ from ehat_kernels import Size
 
 from ..errors import InputError
 from ..types import Batch, Example
-from .sizes import SizeLike
+from .layers.sizes import SizeLike
 
 IGNORED_LABEL = -100
 

@@ -10,17 +10,17 @@ import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
-from ..compat.original_bert import find_pickled_weights
 from ..errors import InputError
-from ..folders import finish_writing
+from ..storage.folders import finish_writing
+from ..storage.model_files import WEIGHTS_FILE
 from ..types import Config, Tokenizer
-from . import hat_config  # noqa: F401  (registers its config)
-from .adapters import merged
-from .configs import read_config
-from .model_files import WEIGHTS_FILE
-from .source_check import check_source
+from .checkpoints.adapters import merged
+from .checkpoints.configs import read_config
+from .checkpoints.pickled import find_pickled_weights
+from .checkpoints.source_check import check_source
+from .checkpoints.tokenizer_files import read_tokenizer
+from .hat import config as _  # noqa: F401  (registers HAT's config)
 from .supernet import Supernet
-from .tokenizer_files import read_tokenizer
 
 _ORIGINAL_TOKENIZER, _ORIGINAL_VOCABULARY = "bert-base-uncased", 30522
 

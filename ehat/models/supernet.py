@@ -11,26 +11,21 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from ..compat.original_bert import as_subnet, find_pickled_weights, read_pickled_checkpoint
 from ..errors import InputError
-from ..files import FORMAT_VERSION, PathLike, check_version
-from ..folders import finish_writing, staged
 from ..spaces import Architecture, SearchSpace, Space
+from ..storage.files import FORMAT_VERSION, PathLike, check_version
+from ..storage.folders import finish_writing, staged
+from ..storage.model_files import DESCRIPTION_FILES, EMBEDDER_KEY, holds_an_embedder, module_files
 from ..types import Batch, Config, Example, RecordLike, Tokenizer
-from .adapters import merged
-from .additions import check_nothing_added
-from .config_file import CONFIG_FILE
-from .configs import check_sizes, hub_keywords, read_config
-from .layer import Layer
-from .model_files import (
-    DESCRIPTION_FILES,
-    EMBEDDER_KEY,
-    holds_an_embedder,
-    module_files,
-)
-from .plain import Plain
-from .sizes import Costs, ModelSizes
-from .stored_weights import check_tied, stored_files, stored_tensors
+from .checkpoints.adapters import merged
+from .checkpoints.config_file import CONFIG_FILE
+from .checkpoints.configs import check_sizes, hub_keywords, read_config
+from .checkpoints.export_spec import Plain
+from .checkpoints.hub import check_tied, stored_files, stored_tensors
+from .checkpoints.pickled import as_subnet, find_pickled_weights, read_pickled_checkpoint
+from .layers.hooks import check_nothing_added
+from .layers.layer import Layer
+from .layers.sizes import Costs, ModelSizes
 
 CHANNELS_KEY = "ehat_channels"  # in a config: where each hidden channel was before it was sorted
 ROTATION_KEY = "ehat_rotation"  # a hash of the rotation that they have undergone, if any

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..models.stack import StackSupernet
-from ..models.trace import Trace
+from ..models.layers.captured import Trace
+from ..models.single_stack import StackSupernet
 from ..types import Batch
 from .probing import SublayerActivations, probed
 

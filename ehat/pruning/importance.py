@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..models.parts import LINEARS, find, owner
-from ..models.stack import StackSupernet
+from ..models.layers.parts import LINEARS, find, owner
+from ..models.single_stack import StackSupernet
 from ..models.supernet import CHANNELS_KEY, Supernet
 from ..spaces import Space, Subnet
 

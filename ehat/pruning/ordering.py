@@ -9,9 +9,9 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ..bars import bar
-from ..files import replacing
-from ..models.stack import StackSupernet
+from ..models.single_stack import StackSupernet
+from ..progress_bars import bar
+from ..storage.files import replacing
 from ..types import Batch
 from .curvature import Curvature, Sensitivity, sensitivities
 from .elimination import input_losses, survival, weighted_by_effect

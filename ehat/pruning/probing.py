@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..models.layer import Layer
-from ..models.packing import Tokens
-from ..models.sizes import LayerSizes
-from ..models.stack import StackSupernet
+from ..models.layers.layer import Layer
+from ..models.layers.packing import Tokens
+from ..models.layers.sizes import LayerSizes
+from ..models.single_stack import StackSupernet
 from ..types import Batch
 
 

@@ -7,10 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..bars import bar
 from ..models.heads.causal_lm import SupernetForCausalLM
-from ..models.parts import Weights
-from ..models.stack import StackSupernet
+from ..models.layers.parts import Weights
+from ..models.single_stack import StackSupernet
+from ..progress_bars import bar
 from ..spaces import Subnet
 from ..types import Batch
 from .curvature import Covariance

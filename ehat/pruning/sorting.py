@@ -7,12 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..bars import bar
 from ..models.family import LAYER_ORDER_KEY
 from ..models.heads.causal_lm import SupernetForCausalLM, is_llama_style, llama_style
-from ..models.stack import StackSupernet
+from ..models.layers.captured import Trace
+from ..models.single_stack import StackSupernet
 from ..models.supernet import CHANNELS_KEY, ROTATION_KEY
-from ..models.trace import Trace
+from ..progress_bars import bar
 from ..spaces import Subnet
 from ..types import Batch
 from .curvature import Sensitivity

@@ -13,9 +13,14 @@ import torch
 from torch import nn
 
 from ..errors import InputError
-from ..models.model_files import TOKENIZER_FILES
-from ..models.stack import StackSupernet
-from ..models.tokenizer_files import SETTINGS_FILES, read_tokenizer, save_tokenizer, tokens_around
+from ..models.checkpoints.tokenizer_files import (
+    SETTINGS_FILES,
+    read_tokenizer,
+    save_tokenizer,
+    tokens_around,
+)
+from ..models.single_stack import StackSupernet
+from ..storage.model_files import TOKENIZER_FILES
 from ..types import Config, Record, Tokenizer
 
 # New texts bring new pieces about as often as the known texts have pieces that occur once (Good,

@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from ..errors import InputError
+from ..latency.profile_file import Profile
+from ..latency.timing import Timing
 from ..spaces import Architecture
 from .candidates import Candidate, Costs, pareto_front, unreachable
-from .latency.profile_csv import Profile
-from .latency.timing import Timing
 
 FINALISTS = 8
 NOMINATION = 0.95  # a subnet that is predicted a little over the limit may still meet it

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..errors import InputError
-from ..files import check_keys, read_own, read_settings, write_json
-from ..folders import check_not_in_the_way, finish_writing
+from ..evaluation.evaluator import is_better
 from ..spaces import Architecture
 from ..spaces.catalogue import parse_subnet
-from ..tasks.evaluation import is_better
+from ..storage.files import check_keys, read_own, read_settings, write_json
+from ..storage.folders import check_not_in_the_way, finish_writing
 from ..types import Record, RecordLike
 from .candidates import Candidate, Costs
 

@@ -8,18 +8,18 @@ from typing import NamedTuple
 
 import yaml
 
-from ..compat.hat_files import subnet_settings
-from ..files import replacing, write_json
-from ..folders import staged
+from ..evaluation.evaluator import describe
+from ..latency.predictor import Predictor
+from ..latency.profile_file import Profile
+from ..latency.timing import noise_doubts, rounded
 from ..spaces import Architecture, TranslationSubnet
-from ..tasks.evaluation import describe
+from ..spaces.hat_format import subnet_settings
+from ..storage.files import replacing, write_json
+from ..storage.folders import staged
 from ..types import Record
 from .candidates import Candidate, Costs, pareto_front
 from .finalists import Verdict
 from .journal import results_in
-from .latency.predictor import Predictor
-from .latency.profile_csv import Profile
-from .latency.timing import noise_doubts, rounded
 from .report import write_report
 
 

@@ -9,11 +9,11 @@ import jinja2
 from plotly import graph_objects as go
 from plotly.offline import get_plotlyjs
 
-from ..files import replacing
+from ..latency.predictor import Predictor
+from ..storage.files import replacing
 from ..types import RecordLike
 from .candidates import Candidate, Costs
 from .finalists import Verdict
-from .latency.predictor import Predictor
 
 _AXES = {"latency_ms": "predicted latency (ms)", "parameters": "parameters", "flops": "FLOPs"}
 # By name, since the default ones include one that uploads the chart.

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from typing import Any, cast
 
 from ..errors import SubnetError
-from ..files import PathLike, write_json
 from ..limits import MAX_FFN_SIZE, MAX_LAYERS
+from ..storage.files import PathLike, write_json
 from ..types import Record
 
 Gene = tuple[str, int | None]

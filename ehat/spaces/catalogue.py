@@ -5,11 +5,11 @@ from dataclasses import MISSING, fields, replace
 from pathlib import Path
 from typing import Any
 
-from ..compat import hat_files
 from ..errors import InputError, SubnetError
-from ..files import PathLike, check_keys, read_settings
 from ..limits import MAX_LISTED_SUBNETS
+from ..storage.files import PathLike, check_keys, read_settings
 from ..types import Record
+from . import hat_format
 from .architecture import Architecture
 from .grouped import GroupedSpace, Traits, named_space, usual_layer_order
 from .search_space import SearchSpace
@@ -139,8 +139,8 @@ def parse_space(settings: Record, source: str) -> Space:
             )
         numbered = enumerate(listed, 1)
         return SearchSpace.of(parse_subnet(one, f"{source}, subnet {n}") for n, one in numbered)
-    if hat_files.has_keys(settings, hat_files.SPACE_KEYS):
-        settings = hat_files.space_arguments(settings, source)
+    if hat_format.has_keys(settings, hat_format.SPACE_KEYS):
+        settings = hat_format.space_arguments(settings, source)
     if "key_heads" in settings:
         return _build(GroupedSpace, settings, source)
     return _build(
@@ -156,8 +156,8 @@ def load_subnet(path: PathLike) -> Architecture:
 
 def parse_subnet(settings: Record, source: str) -> Architecture:
     check_keys(settings, source)
-    if hat_files.has_keys(settings, hat_files.SUBNET_KEYS):
-        settings = hat_files.subnet_arguments(settings, source)
+    if hat_format.has_keys(settings, hat_format.SUBNET_KEYS):
+        settings = hat_format.subnet_arguments(settings, source)
     return _build(TranslationSubnet if "encoder_width" in settings else Subnet, settings, source)
 
 

@@ -8,13 +8,7 @@ from typing import NamedTuple
 
 from ..errors import InputError
 from ..types import Record
-from .architecture import (
-    Architecture,
-    Gene,
-    checked_layer_order,
-    choices_of,
-    whole_number,
-)
+from .architecture import Architecture, Gene, checked_layer_order, choices_of, whole_number
 from .space import ListedSpace, Pick, Space
 from .subnet import Subnet, shared_sizes
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..errors import SubnetError
-from ..files import PathLike
+from ..storage.files import PathLike
 from ..types import Record
 from .architecture import Architecture, checked_layer_order, choices_of, whole_number
 from .space import ListedSpace, Pick, Space

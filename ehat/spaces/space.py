@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ..errors import SubnetError
-from ..files import PathLike, write_json
+from ..storage.files import PathLike, write_json
 from ..types import Record
 from .architecture import Architecture, Gene
 

@@ -3,11 +3,11 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from ..data.options import OWN_LENGTH, DataOptions
 from ..types import Record
-from .options import OWN_LENGTH, DataOptions
 
 if TYPE_CHECKING:
-    from .task import Task
+    from .base.task import Task
 
 _GLUE = ("cola", "sst2", "mrpc", "stsb", "qqp", "mnli", "qnli", "rte", "wnli")
 TASKS = dict.fromkeys(_GLUE, "glue.Glue") | {
@@ -18,7 +18,7 @@ TASKS = dict.fromkeys(_GLUE, "glue.Glue") | {
     "mlm": "language_models.MaskedLm",
     "clm": "language_models.CausalLm",
     "translation": "translation.Translation",
-    "text": "own_table.OwnTable",
+    "text": "text_classification.OwnTable",
     "multilabel": "multi_label.MultiLabel",
     "tag": "tagging.Tagging",
     "embed": "embedding.Embedding",

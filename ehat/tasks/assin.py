@@ -7,15 +7,15 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from ..data.label_text import Classes, parse_value
 from ..errors import InputError
+from ..evaluation import metrics
+from ..evaluation.evaluator import Metrics
 from ..models.heads.classification import SupernetForClassificationAndRegression
 from ..models.supernet import Supernet
-from . import metrics
-from .evaluation import Metrics
-from .label_text import Classes, parse_value
-from .sentences import Label, Labelled, SentenceTask
-from .task import corpus_names, hub_split
-from .texts import Texts
+from .base.sentences import Label, Labelled, SentenceTask
+from .base.task import corpus_names, hub_split
+from .base.text_rows import Texts
 
 HUB_PATHS = {"assin": ("nilc-nlp/assin", "full"), "assin2": ("nilc-nlp/assin2", None)}
 _CLASSES = ("None", "Entailment", "Paraphrase")  # in the hub's order; ASSIN 2 has the first two

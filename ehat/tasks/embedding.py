@@ -8,21 +8,21 @@ from typing import NamedTuple, cast
 import numpy as np
 import torch
 
+from ..data.examples import Dataset, Examples, in_runs
+from ..data.readers.pair_files import TextRows, numbered, read_rows
+from ..data.readers.text_files import holds_lines
+from ..data.tokenising import bounded_for
 from ..errors import InputError, notify, say
+from ..evaluation import embedding_metrics
 from ..models.heads.embedding import SupernetForEmbedding
 from ..models.loading import find_weights, load_model
-from ..models.model_files import EMBEDDER_KEY, SETFIT_FILES
-from ..models.pooling import paired_similarities
+from ..models.sbert.pooling import paired_similarities
 from ..models.supernet import Supernet
+from ..storage.model_files import EMBEDDER_KEY, SETFIT_FILES
 from ..types import Example, Prediction, Tokenizer
-from . import vector_scores
-from .examples import Dataset, Examples, in_runs
-from .pair_files import TextRows, numbered, read_rows
-from .pretrained import tokenizer_of
-from .task import DevSet, Loaded, Predict, corpus_names
-from .text_files import holds_lines
-from .texts import TextsTask, with_texts
-from .tokenising import bounded_for
+from .base.pretrained import tokenizer_of
+from .base.task import DevSet, Loaded, Predict, corpus_names
+from .base.text_rows import TextsTask, with_texts
 
 _QUERY, _DOCUMENT = ("query",), ("document", "passage", "corpus")
 
@@ -105,7 +105,7 @@ class Embedding(TextsTask):
                 "single texts are scored against a model's vectors; give --source_model"
             )
         numbers = [np.array(side) for _, side in sides]
-        metrics = vector_scores.scorer(own, numbers, rows.scores, source)
+        metrics = embedding_metrics.scorer(own, numbers, rows.scores, source)
         constant = {} if rows.scores is None else {"spearman": 0.0}
         return {
             "": DevSet(

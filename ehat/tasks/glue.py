@@ -5,13 +5,13 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from . import metrics
-from .evaluation import Metrics
-from .label_text import Classes, parse_value
-from .sentences import Labelled, SentenceTask
-from .table import Column
-from .task import corpus_names, hub_split
-from .texts import Texts
+from ..data.label_text import Classes, parse_value
+from ..data.readers.table import Column
+from ..evaluation import metrics
+from ..evaluation.evaluator import Metrics
+from .base.sentences import Labelled, SentenceTask
+from .base.task import corpus_names, hub_split
+from .base.text_rows import Texts
 
 HUB_PATH = "nyu-mll/glue"
 

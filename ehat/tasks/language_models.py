@@ -6,21 +6,21 @@ from pathlib import Path
 
 from transformers import GenerationConfig
 
+from ..data.conversations import encode_conversations, end_of_turn
+from ..data.examples import Dataset, Examples, in_runs
+from ..data.readers.chat_records import holds_conversations
+from ..data.readers.table import read_table
+from ..data.readers.text_files import open_text
+from ..data.text_blocks import TextBlocks, text_column
+from ..data.tokenising import bounded_for, remove_end_tokens
 from ..errors import InputError, notify
 from ..models.heads.causal_lm import SupernetForCausalLM
 from ..models.heads.masked_lm import SupernetForMaskedLM
-from ..models.model_files import SETTINGS_FILE
 from ..models.supernet import Supernet
+from ..storage.model_files import SETTINGS_FILE
 from ..types import Prediction, Tokenizer
-from .chat_records import holds_conversations
-from .conversations import encode_conversations, end_of_turn
-from .corpus import TextBlocks, text_column
-from .examples import Dataset, Examples, in_runs
-from .pretrained import PretrainedTask
-from .table import read_table
-from .task import DevSet, Loaded, Predict, corpus_names
-from .text_files import open_text
-from .tokenising import bounded_for, remove_end_tokens
+from .base.pretrained import PretrainedTask
+from .base.task import DevSet, Loaded, Predict, corpus_names
 
 _MAX_PREDICTED_TOKENS = 1024  # in one batch, since predicting makes every token's logits
 _NAMES = {"train": ["train"], "validation": ["valid", "validation", "dev"], "test": ["test"]}

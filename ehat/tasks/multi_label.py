@@ -6,19 +6,19 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from ..data.columns import label_spellings
+from ..data.examples import Dataset, Examples, in_runs
+from ..data.label_text import Classes, class_key, class_name
+from ..data.readers.table import Column, has_columns, list_in, read_table
 from ..errors import InputError
+from ..evaluation import metrics
 from ..models.heads.classification import SupernetForSequenceClassification
 from ..models.supernet import Supernet
 from ..types import Config, Prediction, Record, Tokenizer
-from . import metrics
-from .class_ids import is_multi_label
-from .columns import label_spellings
-from .examples import Dataset, Examples, in_runs
-from .label_text import Classes, class_key, class_name
-from .named_outputs import NamedOutputs
-from .table import Column, has_columns, list_in, read_table
-from .task import DevSet, Loaded, Predict, corpus_names
-from .texts import Texts, class_layer, with_texts
+from .base.class_ids import is_multi_label
+from .base.named_outputs import NamedOutputs
+from .base.task import DevSet, Loaded, Predict, corpus_names
+from .base.text_rows import Texts, class_layer, with_texts
 
 _MARKS = dict.fromkeys(("1", "true", "yes", "y", "x"), True)
 _MARKS |= dict.fromkeys(("0", "false", "no", "n", ""), False)

@@ -8,22 +8,22 @@ from typing import Final
 import numpy as np
 from sklearn.feature_extraction.text import TfidfVectorizer
 
+from ..data.columns import DOCUMENTS, QUERIES
+from ..data.data_file import data_file
+from ..data.examples import Dataset, Examples, in_runs
+from ..data.readers.pair_files import TextRows, numbered, read_rows
+from ..data.readers.table import Column
 from ..errors import InputError
-from ..models import cross_encoders
+from ..evaluation import metrics
 from ..models.heads.classification import SupernetForSequenceClassification
 from ..models.loading import stored_config
-from ..models.model_files import MODULES_FILE, SETTINGS_FILE
+from ..models.sbert import cross_encoders
 from ..models.supernet import Supernet
+from ..storage.model_files import MODULES_FILE, SETTINGS_FILE
 from ..types import Config, Prediction, Record, Tokenizer
-from . import metrics
-from .class_ids import has_head_to_keep
-from .columns import DOCUMENTS, QUERIES
-from .data_file import data_file
-from .examples import Dataset, Examples, in_runs
-from .pair_files import TextRows, numbered, read_rows
-from .table import Column
-from .task import DevSet, Loaded, Predict, corpus_names
-from .texts import Texts, TextsTask, with_texts
+from .base.class_ids import has_head_to_keep
+from .base.task import DevSet, Loaded, Predict, corpus_names
+from .base.text_rows import Texts, TextsTask, with_texts
 
 # transformers' name for it, also with one output
 _BINARY_LOSS: Final = "multi_label_classification"

@@ -8,18 +8,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from ..data.examples import Dataset, Examples, in_runs
+from ..data.readers import squad_files
+from ..data.readers.squad_files import Question
+from ..data.tokenising import text_parts, tokens_of_parts
 from ..errors import InputError, notify
+from ..evaluation.evaluator import concatenated
+from ..evaluation.squad_metrics import score_answers
 from ..models.heads.question_answering import SupernetForQuestionAnswering
 from ..models.supernet import Supernet
 from ..types import Example, Prediction, Record, Tokenizer
-from . import squad_files
-from .evaluation import concatenated
-from .examples import Dataset, Examples, in_runs
-from .pretrained import PretrainedTask
-from .squad_files import Question
-from .squad_scores import score_answers
-from .task import DevSet, Predict, corpus_names
-from .tokenising import text_parts, tokens_of_parts
+from .base.pretrained import PretrainedTask
+from .base.task import DevSet, Predict, corpus_names
 
 MAX_QUESTION_TOKENS, MAX_ANSWER_TOKENS = 64, 30
 _COLUMNS = ("input_ids", "token_type_ids")

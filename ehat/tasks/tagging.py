@@ -8,20 +8,27 @@ import numpy as np
 import torch
 from seqeval.metrics.sequence_labeling import get_entities, precision_recall_fscore_support
 
+from ..data.columns import WORDS, label_spellings
+from ..data.examples import Dataset, Examples, in_runs
+from ..data.readers.table import Column, read_table
+from ..data.readers.tag_files import (
+    SCHEME,
+    Sentence,
+    has_words,
+    holds_lists,
+    is_conll,
+    read_sentences,
+)
+from ..data.readers.text_files import holds_lines, open_text
+from ..data.word_pieces import Pieces, Spans, joined, pieces_of
 from ..errors import InputError
 from ..models.heads.tagging import SupernetForTokenClassification
 from ..models.labels import IGNORED_LABEL
 from ..models.supernet import Supernet
 from ..types import Config, Entity, Example, Prediction, Tokenizer
-from .class_ids import are_unnamed
-from .columns import WORDS, label_spellings
-from .examples import Dataset, Examples, in_runs
-from .named_outputs import NamedOutputs
-from .table import Column, read_table
-from .tag_files import SCHEME, Sentence, has_words, holds_lists, is_conll, read_sentences
-from .task import DevSet, Loaded, Predict, corpus_names
-from .text_files import holds_lines, open_text
-from .word_pieces import Pieces, Spans, joined, pieces_of
+from .base.class_ids import are_unnamed
+from .base.named_outputs import NamedOutputs
+from .base.task import DevSet, Loaded, Predict, corpus_names
 
 _ONLY_TYPE = "entity"  # of the tags B and I
 _Text = tuple[str, Spans | None]

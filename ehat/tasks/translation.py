@@ -6,22 +6,22 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from typing import cast
 
-from ..compat import hat_files
+from ..data.examples import Dataset
+from ..data.readers.parallel_files import find_sides, read_pairs
+from ..data.readers.text_files import read_lines
+from ..data.tokenising import bounded
+from ..data.vocabulary import Dictionary, Subwords, Vocabularies
 from ..errors import InputError
 from ..limits import MAX_POSITIONS
-from ..models.hat_config import hat_config
-from ..models.hat_options import REGULARISERS, HatOptions
+from ..models.hat.config import hat_config
+from ..models.hat.options import REGULARISERS, HatOptions
 from ..models.heads.translation import SupernetForTranslation
 from ..models.loading import load_model, stored_config
 from ..models.supernet import Supernet
+from ..spaces import hat_format
 from ..spaces.catalogue import parse_space
 from ..types import Config, Record
-from .examples import Dataset
-from .parallel_files import find_sides, read_pairs
-from .task import DevSet, Loaded, Task
-from .text_files import read_lines
-from .tokenising import bounded
-from .vocabulary import Dictionary, Subwords, Vocabularies
+from .base.task import DevSet, Loaded, Task
 
 
 class Translation(Task[Vocabularies]):
@@ -149,7 +149,7 @@ class Translation(Task[Vocabularies]):
             if key not in REGULARISERS and wanted[key] != getattr(config, key):
                 raise InputError(f"{key} is {wanted[key]}, but {name} has {getattr(config, key)}")
             setattr(config, key, wanted[key])
-        if choices := {k: v for k, v in self.architecture.items() if k in hat_files.SPACE_KEYS}:
+        if choices := {k: v for k, v in self.architecture.items() if k in hat_format.SPACE_KEYS}:
             config.ehat_space = parse_space(choices, "the settings").to_dict()
 
 

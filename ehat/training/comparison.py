@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..errors import InputError
-from ..files import read_settings, write_json, write_records
 from ..models.supernet import Supernet
 from ..spaces import Architecture
+from ..storage.files import read_settings, write_json, write_records
 from ..types import Record
 from .config import LAST, TrainingConfig
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ..errors import InputError
 from ..settings import Settings, setting
-from .schedules import SCHEDULES
+from .lr_schedules import SCHEDULES
 
 LAST = "last"
 # What `recipe.py` may choose for `ehat train`. The first are chosen only all together.

@@ -19,16 +19,16 @@ import ehat_kernels as ek
 
 from .. import graphs
 from ..errors import InputError
-from ..models.additions import has_hooks, is_hooked
+from ..models.layers.hooks import has_hooks, is_hooked
 from ..models.supernet import Supernet
 from ..ranks import Ranks
 from ..spaces import Space
 from .config import TrainingConfig
-from .flat_update import trained_parameters
-from .graph_steps import GraphSteps
-from .sharded_steps import DeepSpeedSteps, FsdpSteps, shard
-from .step_inputs import Capacity
-from .steps import AUTOCAST, AcceleratedSteps, EagerSteps, Steps, StepSettings
+from .steps.eager import AUTOCAST, AcceleratedSteps, EagerSteps, Steps, StepSettings
+from .steps.flat_update import trained_parameters
+from .steps.graph_inputs import Capacity
+from .steps.graphed import GraphSteps
+from .steps.sharded import DeepSpeedSteps, FsdpSteps, shard
 
 _UNSHARDED = (DistributedType.NO, DistributedType.MULTI_GPU, DistributedType.MULTI_CPU)
 

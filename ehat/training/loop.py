@@ -7,14 +7,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..errors import InputError
+from ..evaluation.evaluator import Evaluator, describe
 from ..ranks import Ranks
 from ..spaces import Architecture
-from ..tasks.evaluation import Evaluator, describe
 from ..types import Record
+from .checkpoints.progress import Progress
 from .config import TrainingConfig
-from .plan import Plan
-from .progress import Progress
 from .reporting import Reporter
+from .schedule import Plan
 from .updates import Updates
 
 

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 
 import torch
 
-from ..models.stack import StackSupernet
+from ..data.examples import Dataset, fetch
+from ..models.single_stack import StackSupernet
 from ..spaces import Space
-from ..tasks.examples import Dataset, fetch
 from ..types import Record, RecordLike
 from .config import METHOD_KEYS, TrainingConfig
 from .launch import has_bf16, uses_gpu
-from .plan import Plan
+from .schedule import Plan
 
 _EPOCHS, _MOST_EPOCHS, _LEAST_UPDATES, _MOST_UPDATES = 4, 20, 300, 20_000
 _BATCH_TOKENS, _SURVEYED_EXAMPLES, _IMPORTANCE_EXAMPLES = 8192, 200, 512

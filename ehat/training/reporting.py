@@ -7,10 +7,10 @@ from pathlib import Path
 from accelerate import Accelerator
 from tqdm import tqdm
 
-from ..bars import bar
-from ..files import replacing
+from ..progress_bars import bar
+from ..storage.files import replacing
 from ..types import Record, RecordLike
-from .run_folder import RunFolder
+from .checkpoints.run_folder import RunFolder
 
 
 class Reporter:

@@ -13,18 +13,18 @@ from torch import Tensor
 
 import ehat_kernels as ek
 
+from ..distillation.loss import Lesson
 from ..errors import InputError
-from ..files import PathLike
 from ..models.supernet import Supernet
 from ..ranks import Ranks
 from ..spaces import Architecture, Space
+from ..storage.files import PathLike
 from ..types import Batch
-from .distillation import Lesson
-from .graph_steps import GraphSteps
 from .launch import make_steps
-from .step_inputs import Capacity, GrowingCapacity
-from .steps import AUTOCAST, Steps, StepSettings
-from .tiers import REPLAY, TIMED_STEPS, Tier, Trial, agreed, card_of
+from .steps.eager import AUTOCAST, Steps, StepSettings
+from .steps.graph_inputs import Capacity, GrowingCapacity
+from .steps.graphed import GraphSteps
+from .steps.tiers import REPLAY, TIMED_STEPS, Tier, Trial, agreed, card_of
 
 
 class TrainStep:

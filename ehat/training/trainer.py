@@ -9,34 +9,34 @@ from typing import Any
 
 import torch
 
+from ..data.collate import Collator
+from ..data.examples import Dataset, Examples
+from ..distillation.loss import check_has_a_lesson, check_teacher
 from ..errors import InputError
-from ..files import PathLike, read_own, write_json
+from ..evaluation.evaluator import Evaluator, Metrics
 from ..limits import MAX_LISTED_SUBNETS
-from ..models.model_files import SETTINGS_FILE, SPACE_FILE, STATE_FILE, save_settings
+from ..models.checkpoints.tokenizer_files import save_tokenizer
 from ..models.supernet import CHANNELS_KEY, Supernet
-from ..models.tokenizer_files import save_tokenizer
 from ..spaces import Architecture, SearchSpace, Space
-from ..tasks.collate import Collator
-from ..tasks.evaluation import Evaluator, Metrics
-from ..tasks.examples import Dataset, Examples
+from ..storage.files import PathLike, read_own, write_json
+from ..storage.locations import HOME_KEY
+from ..storage.model_files import SETTINGS_FILE, SPACE_FILE, STATE_FILE, save_settings
+from ..storage.run_files import check_is_free
 from ..types import Record, Tokenizer
 from . import comparison
+from .checkpoints.progress import Progress
+from .checkpoints.resuming import find_checkpoint, fingerprint, read_progress, weights_fingerprint
+from .checkpoints.run_folder import RunFolder
+from .checkpoints.snapshot import Snapshot
 from .config import LAST, TrainingConfig
-from .distillation import check_has_a_lesson, check_teacher
 from .launch import make_accelerator, prepare_model
-from .locations import HOME_KEY
 from .loop import Diverged, Loop
-from .plan import Plan
-from .progress import Progress
 from .reporting import Reporter
-from .resuming import find_checkpoint, fingerprint, read_progress, weights_fingerprint
-from .run_files import check_is_free
-from .run_folder import RunFolder
-from .snapshot import Snapshot
-from .step_inputs import configured_capacity
-from .steps import make_optimizer
+from .schedule import Plan
+from .steps.eager import make_optimizer
+from .steps.graph_inputs import configured_capacity
+from .steps.tiers import TIMED_STEPS, Tier
 from .stopping import stop_requests
-from .tiers import TIMED_STEPS, Tier
 from .train_step import TrainStep
 from .updates import Updates
 

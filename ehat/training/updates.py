@@ -8,7 +8,11 @@ from itertools import chain, groupby, islice
 import torch
 from torch import Tensor
 
-from ..models.stack import StackSupernet
+from ..data.collate import Collator
+from ..data.examples import Dataset, fetch, in_runs
+from ..data.sampling import Draw
+from ..distillation.loss import Lesson
+from ..models.single_stack import StackSupernet
 from ..models.supernet import CHANNELS_KEY, Supernet
 from ..pruning.importance import (
     Reordering,
@@ -18,13 +22,9 @@ from ..pruning.importance import (
     to_channels,
 )
 from ..spaces import Architecture
-from ..tasks.collate import Collator
-from ..tasks.examples import Dataset, fetch, in_runs
 from ..types import Batch
 from .config import TrainingConfig
-from .distillation import Lesson
-from .order import Draw
-from .plan import Plan
+from .schedule import Plan
 from .train_step import TrainStep
 
 _IMPORTANCE_BATCH = 8  # fixed, so that the order does not depend on how the work is shared

@@ -10,8 +10,7 @@ from .. import backends
 from ..backends.interface import GATES, GateSpec, Kernels, LinearSpec, NormSpec
 from ..memory import empty_like
 from ..size import SizeLike
-from . import layer_norm, linear
-from . import pre_norm as pre_norms
+from . import layer_norm, linear, pre_norm as pre_norms
 from .checks import active_input, compute_dtype, with_batch_shape
 from .gate import operator as gate_operator
 from .pre_norm import PreNorm

@@ -12,8 +12,7 @@ from ..backends.interface import AttentionSpec, Kernels, LinearSpec, NormSpec, R
 from ..memory import empty_like
 from ..offsets import Offsets
 from ..size import SizeLike, capacity
-from . import attention, layer_norm, linear, rotary
-from . import pre_norm as pre_norms
+from . import attention, layer_norm, linear, pre_norm as pre_norms, rotary
 from .checks import active_input, check_dims, check_size, compute_dtype, is_readable
 from .pre_norm import PreNorm
 from .recording import Context, apply, keep, opaque_backward, traceable

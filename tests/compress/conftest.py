@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from ehat.files import write_records
 from ehat.models.families import FAMILIES
+from ehat.storage.files import write_records
 
 from ..support.stock import save_stock
 

@@ -10,9 +10,10 @@ import transformers
 from sentence_transformers import SentenceTransformer
 
 import ehat
-from ehat.compression import distilling, pacing
-from ehat.files import write_records
+from ehat.compression import distilling
 from ehat.models.families import FAMILIES
+from ehat.storage.files import write_records
+from ehat.training import timed_schedule
 from ehat.training.updates import Updates
 
 from ..support.embedders import save_embedder
@@ -178,7 +179,7 @@ def test_the_same_command_continues_after_a_kill(ehat_says, monkeypatch):
         return make(updates, step)
 
     monkeypatch.setattr(Updates, "make", dying)
-    monkeypatch.setattr(pacing, "_SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(timed_schedule, "_SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(distilling, "MOST_PASSES", 6)
     monkeypatch.setattr(distilling, "_UPDATES", 10**9)
     with pytest.raises(SystemExit):

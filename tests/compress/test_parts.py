@@ -11,16 +11,18 @@ from scipy.stats import kendalltau
 from sklearn.metrics import f1_score
 
 import ehat
-from ehat.compression import latency, pacing, teacher_cache
+from ehat.compression import latency
 from ehat.compression.agreement import agreement
 from ehat.compression.quality import AgreementScorer, LabelledScorer
 from ehat.compression.stages import rarest_first
-from ehat.compression.transfer_set import PASSES_AS_IS, TransferSampler, TransferSet
-from ehat.tasks import metrics
-from ehat.tasks.collate import Collator
-from ehat.tasks.task import DevSet
-from ehat.training.order import Draw
-from ehat.training.steps import EagerSteps
+from ehat.data.collate import Collator
+from ehat.data.sampling import Draw
+from ehat.distillation import teacher as teacher_cache
+from ehat.distillation.transfer_set import PASSES_AS_IS, TransferSampler, TransferSet
+from ehat.evaluation import metrics
+from ehat.tasks.base.task import DevSet
+from ehat.training import timed_schedule
+from ehat.training.steps.eager import EagerSteps
 
 from ..support.models import tiny_examples, tiny_model, tiny_tokenizer
 from ..support.runs import logged
@@ -84,7 +86,7 @@ def test_kept_answers_spare_the_teacher_and_teach_the_same(head, monkeypatch):
         observe(*args)
 
     monkeypatch.setattr(EagerSteps, "observe", counted)
-    monkeypatch.setattr(pacing._PacedPlan, "learning_rate", lambda *_: 1e-3)
+    monkeypatch.setattr(timed_schedule._PacedPlan, "learning_rate", lambda *_: 1e-3)
     monkeypatch.setattr("ehat.compression.pipeline._FINALISTS", 1)
     for most in 0, 2**30:
         counts.append(0)
@@ -158,7 +160,7 @@ def test_threads_leave_busy_cores_alone(loads, threads, monkeypatch):
 def paced(monkeypatch, seconds, lengths, loss=None):
     """The time at the end of a run whose updates take so long."""
     now = [0.0]
-    monkeypatch.setattr(pacing, "time", type("Time", (), {"perf_counter": lambda: now[0]}))
+    monkeypatch.setattr(timed_schedule, "time", type("Time", (), {"perf_counter": lambda: now[0]}))
 
     def draws(step):
         now[0] += next(lengths)
@@ -166,8 +168,8 @@ def paced(monkeypatch, seconds, lengths, loss=None):
 
     model, data = tiny_model(), tiny_examples(8)
     config = ehat.TrainingConfig(output_dir="run", max_steps=999, eval_steps=999, logging_steps=1)
-    phase = pacing.Phase(seconds, draws=draws, validates=bool(loss))
-    trainer = pacing.PacedTrainer(model, config, data, data, phase=phase, space="full")
+    phase = timed_schedule.Phase(seconds, draws=draws, validates=bool(loss))
+    trainer = timed_schedule.PacedTrainer(model, config, data, data, phase=phase, space="full")
     if loss:
         trainer._evaluate = lambda _: {"loss": trainer.paced_plan.noted(loss(now[0]))}
     trainer.train()

@@ -16,7 +16,7 @@ import ehat
 from ehat.compression import distilling
 from ehat.compression.latency import LatencyModel
 from ehat.compression.pipeline import Pipeline
-from ehat.files import write_records
+from ehat.storage.files import write_records
 from ehat.training.updates import Updates
 
 from ..support.embedders import save_embedder

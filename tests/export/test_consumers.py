@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import ehat
-from ehat.api.run import Run
+from ehat.loading.loaded_model import Run
 from ehat.models.families import DECODERS, ENCODERS, FAMILIES
 
 from ..support.stock import TEXTS, save_stock

@@ -12,7 +12,8 @@ import transformers
 from safetensors.torch import save_file
 
 import ehat
-from ehat.tasks import DataOptions, load_task
+from ehat.data.options import DataOptions
+from ehat.tasks import load_task
 
 from ..support.corpora import binarise, write_config, write_text
 from ..support.generators import PRE_NORM, tiny_gpt, tiny_gpt_tokenizer, tiny_translator

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import ehat
-from ehat.tasks.conversations import encode_conversations
+from ehat.data.conversations import encode_conversations
 
 from ..support.stock import save_stock, stock_tokenizer
 

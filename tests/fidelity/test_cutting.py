@@ -9,10 +9,10 @@ import torch
 import transformers
 
 import ehat
-from ehat.compression.divergence import TeacherDivergence
+from ehat.data.conversations import encode_conversations
+from ehat.distillation.divergence import TeacherDivergence
 from ehat.pruning.curvature import token_weights
 from ehat.pruning.refitting import refitted
-from ehat.tasks.conversations import encode_conversations
 
 from ..support.llamas import IDS, LLAMAS, TEMPLATE, UNEVEN, UNIFORM, save_llama
 from ..support.runs import weights_in

@@ -12,8 +12,8 @@ from sentence_transformers import SentenceTransformer
 from torch.testing import assert_close
 
 import ehat
-from ehat.api.sources import evident_task
-from ehat.models.pooling import MODES
+from ehat.loading.sources import evident_task
+from ehat.models.sbert.pooling import MODES
 
 from ..support.embedders import save_embedder
 from ..support.stock import TEXTS, save_stock

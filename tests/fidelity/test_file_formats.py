@@ -11,13 +11,15 @@ import transformers
 from seqeval.metrics import f1_score
 
 import ehat
-from ehat.tasks import DataOptions, load_task, tokenising
-from ehat.tasks.data_file import data_file
-from ehat.tasks.splitting import split_file
-from ehat.tasks.table import read_table
-from ehat.tasks.tag_files import is_conll
+from ehat.data import tokenising
+from ehat.data.data_file import data_file
+from ehat.data.options import DataOptions
+from ehat.data.readers.table import read_table
+from ehat.data.readers.tag_files import is_conll
+from ehat.data.splitting import split_file
+from ehat.data.word_pieces import pieces_of
+from ehat.tasks import load_task
 from ehat.tasks.tagging import _as_seqeval_takes_them
-from ehat.tasks.word_pieces import pieces_of
 
 from ..support.stock import TEXTS, save_stock, stock_tokenizer
 

@@ -9,7 +9,8 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from ehat.tasks import DataOptions, load_task
+from ehat.data.options import DataOptions
+from ehat.tasks import load_task
 
 from ..support.stock import save_stock, stock_tokenizer
 

@@ -11,7 +11,7 @@ import transformers
 import ehat
 import ehat_kernels as ek
 from ehat.pruning.importance import order_by_importance
-from ehat.training.step_inputs import StepInputs, numbers_in
+from ehat.training.steps.graph_inputs import StepInputs, numbers_in
 from ehat_kernels.check.compare import poisoned_buffers
 
 from ..support.llamas import IDS, LLAMAS, UNEVEN, UNIFORM, save_llama

@@ -8,9 +8,9 @@ import transformers
 from seqeval.metrics import f1_score
 
 import ehat
+from ehat.data.readers.tag_files import read_sentences
+from ehat.data.word_pieces import joined, pieces_of
 from ehat.models.families import TOKEN_READERS
-from ehat.tasks.tag_files import read_sentences
-from ehat.tasks.word_pieces import joined, pieces_of
 
 from ..support.stock import TEXTS, save_stock, stock_tokenizer
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 import ehat
-from ehat import folders
-from ehat.files import replacing
+from ehat.storage import folders
+from ehat.storage.files import replacing
 
 from ..support.stock import save_stock
 

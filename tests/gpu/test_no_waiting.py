@@ -11,7 +11,7 @@ import torch
 
 import ehat
 import ehat_kernels as ek
-from ehat.tasks.collate import Collator
+from ehat.data.collate import Collator
 from ehat_kernels import backends
 from ehat_kernels.backends.library import GpuAuto, LibraryKernels
 from ehat_kernels.backends.library.abilities import Abilities

@@ -10,8 +10,17 @@ import transformers
 
 import ehat
 from ehat.cli import build_parsers
-from tools.gpu_report import __main__ as report
-from tools.gpu_report import bert, check, cpu, digest, llama, llama_cut, processes, steps
+from tools.gpu_report import (
+    __main__ as report,
+    bert,
+    check,
+    cpu,
+    digest,
+    llama,
+    llama_cut,
+    processes,
+    steps,
+)
 
 from ..support.backends import HAS_GPU, needs_triton
 

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ehat
 import ehat_kernels as ek
-from ehat.models.packing import Tokens
+from ehat.models.layers.packing import Tokens
 from ehat_kernels.plans import taped
 
 from ..models.test_plans import model_of

@@ -4,8 +4,7 @@ from itertools import accumulate
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import ehat_kernels as ek
 

@@ -3,8 +3,7 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import ehat_kernels as ek
 from ehat_kernels.check.compare import compare

@@ -9,8 +9,7 @@ from torch.func import functional_call
 
 import ehat
 from bench import baseline
-from ehat import InputError, Subnet, SubnetError
-from ehat import SupernetForSequenceClassification as Supernet
+from ehat import InputError, Subnet, SubnetError, SupernetForSequenceClassification as Supernet
 
 from ..support.backends import poison_outside
 from ..support.models import NO_DROPOUT, tiny_batch, tiny_config, tiny_model

@@ -217,8 +217,8 @@ def test_decoding_goes_on_after_a_failed_capture(monkeypatch):
 
 @on_the_gpu
 def test_the_stopwatch_times_only_replays(monkeypatch):
-    from ehat.searching.latency import timing
-    from ehat.searching.latency.stopwatch import Stopwatch
+    from ehat.latency import timing
+    from ehat.latency.profiler import Stopwatch
     from ehat.searching.settings import TimingOptions
 
     captures, clock = [], timing._milliseconds

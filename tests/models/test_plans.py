@@ -12,7 +12,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import ehat
 import ehat_kernels as ek
 from ehat.models.families import DECODERS, FAMILIES
-from ehat.models.packing import PackedBatch
+from ehat.models.layers.packing import PackedBatch
 from ehat_kernels import plans
 from ehat_kernels.backends import amx
 from ehat_kernels.backends.cpu import INSTRUCTION_SETS

@@ -3,8 +3,8 @@
 import json
 import random
 
-from ehat.searching.latency.terms import HAT_COLUMNS
-from ehat.searching.latency.timing import Timing, rounded
+from ehat.latency.terms import HAT_COLUMNS
+from ehat.latency.timing import Timing, rounded
 
 
 def test_a_noisy_machine_is_reported_everywhere(ehat_says, run, clock, tmp_path, monkeypatch):

@@ -7,10 +7,10 @@ import pytest
 import torch
 
 import ehat
-from ehat.searching.latency import stopwatch, timing
-from ehat.searching.latency.predictor import Predictor
-from ehat.searching.latency.profile_csv import Profile, read_profile
-from ehat.searching.latency.timing import Timing
+from ehat.latency import profiler, timing
+from ehat.latency.predictor import Predictor
+from ehat.latency.profile_file import Profile, read_profile
+from ehat.latency.timing import Timing
 from ehat.searching.settings import TimingOptions
 
 from ..support.corpora import write_config
@@ -78,7 +78,7 @@ def test_each_runtime_is_timed_without_dropout_or_autograd(monkeypatch, kind, ru
     settings = TimingOptions(
         runtime=runtime, repeats=3, dtype=dtype, batch_size=2, threads=1, **decoding
     )
-    watch = stopwatch.Stopwatch(model, model.load_space().smallest, settings, 5, on_gpu=False)
+    watch = profiler.Stopwatch(model, model.load_space().smallest, settings, 5, on_gpu=False)
 
     def look(module, _):
         seen.add((module.training, torch.is_grad_enabled(), torch.get_num_threads()))

@@ -5,11 +5,11 @@ import shutil
 import pytest
 
 import ehat
+from ehat.data.collate import Collator
+from ehat.evaluation.evaluator import Evaluator
 from ehat.searching.candidates import Candidate, Costs, pareto_front
 from ehat.searching.evolution import Explorer
 from ehat.searching.settings import Limits, SearchSettings
-from ehat.tasks.collate import Collator
-from ehat.tasks.evaluation import Evaluator
 
 from ..support.corpora import write_config, write_text
 from ..support.generators import tiny_gpt, tiny_gpt_tokenizer, tiny_translator
@@ -157,7 +157,7 @@ def test_a_profile_from_another_device_only_predicts(
     search, ehat_says, run, clock, tmp_path, monkeypatch
 ):
     with monkeypatch.context() as patch:
-        patch.setattr("ehat.searching.latency.stopwatch._describe", lambda _: "Raspberry Pi")
+        patch.setattr("ehat.latency.profiler._describe", lambda _: "Raspberry Pi")
         ehat_says(f"profile {run} --samples 40 --threads 4 --output {tmp_path}/p.csv")
     assert "only predicted" in search(f"--latency_ms 5 --profile {tmp_path}/p.csv")
     assert len(clock.timed) == 40 and not results_in(tmp_path / "out")["latency_is_measured"]

@@ -1,5 +1,5 @@
-from ehat.searching.latency.stopwatch import Stopwatch
-from ehat.searching.latency.timing import Timing
+from ehat.latency.profiler import Stopwatch
+from ehat.latency.timing import Timing
 
 
 class Clock:

@@ -9,7 +9,7 @@ from pathlib import Path
 import transformers
 import yaml
 
-from ehat.searching.latency.terms import HAT_COLUMNS
+from ehat.latency.terms import HAT_COLUMNS
 
 from .corpora import binarise, write_config, write_text
 from .generators import tiny_gpt, tiny_gpt_tokenizer

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 import ehat
-from ehat.models.hat_config import hat_config
+from ehat.models.hat.config import hat_config
 
 GPT_SUBNETS = [
     ehat.Subnet(24, [4] * 3, [40] * 3),

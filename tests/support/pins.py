@@ -7,7 +7,7 @@ import torch
 
 import ehat
 from ehat.models.families import DECODERS
-from ehat.models.hat_config import hat_config
+from ehat.models.hat.config import hat_config
 
 from .generators import HAT_SETTINGS, PRE_NORM, randomised
 from .stock import stock_config

@@ -3,7 +3,7 @@
 from collections import Counter
 from unittest import mock
 
-from ehat.models import sublayers
+from ehat.models.layers import sublayers
 from ehat_kernels import plans
 
 

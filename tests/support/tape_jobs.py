@@ -5,7 +5,7 @@ import struct
 import torch
 
 import ehat
-from ehat.models.packing import Tokens
+from ehat.models.layers.packing import Tokens
 from ehat_kernels import Offsets
 from ehat_kernels.plans import taped
 

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 
 import ehat
-from ehat.tasks import DataOptions, assin, glue, load_task, metrics
+from ehat.data.options import DataOptions
+from ehat.evaluation import metrics
+from ehat.tasks import assin, glue, load_task
 
 from ..support.models import tiny_tokenizer
 

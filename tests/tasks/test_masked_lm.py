@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import ehat
-from ehat.tasks.collate import Collator
+from ehat.data.collate import Collator
 
 from ..support.models import tiny_model, tiny_tokenizer
 

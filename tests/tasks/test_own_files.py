@@ -8,11 +8,11 @@ import pytest
 
 import ehat
 from ehat.api.data import held_out
-from ehat.files import write_records
-from ehat.tasks import DataOptions
-from ehat.tasks.columns import find_columns
-from ehat.tasks.splitting import split_file
-from ehat.tasks.table import read_table
+from ehat.data.columns import find_columns
+from ehat.data.options import DataOptions
+from ehat.data.readers.table import read_table
+from ehat.data.splitting import split_file
+from ehat.storage.files import write_records
 
 from ..support.stock import save_stock
 

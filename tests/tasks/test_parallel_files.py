@@ -3,10 +3,10 @@ import os
 import pytest
 
 from ehat import InputError
-from ehat.tasks import DataOptions
-from ehat.tasks.parallel_files import find_sides, read_pairs
-from ehat.tasks.text_files import read_lines
-from ehat.tasks.vocabulary import Subwords, Vocabularies
+from ehat.data.options import DataOptions
+from ehat.data.readers.parallel_files import find_sides, read_pairs
+from ehat.data.readers.text_files import read_lines
+from ehat.data.vocabulary import Subwords, Vocabularies
 
 from ..support.corpora import binarise, write_text
 

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import ehat
-from ehat.tasks import DataOptions, load_task, squad_files
-from ehat.tasks.squad_files import Question
-from ehat.tasks.squad_scores import score_answers
+from ehat.data.options import DataOptions
+from ehat.data.readers import squad_files
+from ehat.data.readers.squad_files import Question
+from ehat.evaluation.squad_metrics import score_answers
+from ehat.tasks import load_task
 
 from ..support.models import tiny_tokenizer
 

@@ -6,7 +6,8 @@ import pytest
 
 import ehat
 from ehat.cli import main
-from ehat.tasks import DataOptions, load_task
+from ehat.data.options import DataOptions
+from ehat.tasks import load_task
 
 from ..support.models import tiny_model, tiny_tokenizer
 from ..support.runs import assert_identical, weights_in

@@ -9,13 +9,14 @@ import pytest
 import transformers
 
 from ehat import InputError, TextBlocks
-from ehat.compat.binarised import read_sentences
-from ehat.models.hat_options import HatOptions
-from ehat.tasks import DataOptions, load_task
-from ehat.tasks.noise import score_doubts
-from ehat.tasks.task import DevSet
-from ehat.tasks.tokenising import bounded_for
-from ehat.tasks.vocabulary import Dictionary
+from ehat.data.options import DataOptions
+from ehat.data.readers.binarised import read_sentences
+from ehat.data.tokenising import bounded_for
+from ehat.data.vocabulary import Dictionary
+from ehat.evaluation.dev_set import score_doubts
+from ehat.models.hat.options import HatOptions
+from ehat.tasks import load_task
+from ehat.tasks.base.task import DevSet
 
 from ..support.corpora import binarise, write_text
 from ..support.models import tiny_tokenizer

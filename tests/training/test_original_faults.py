@@ -7,9 +7,9 @@ import torch
 from sklearn.metrics import f1_score
 
 import ehat
-from ehat.tasks import metrics
-from ehat.tasks.collate import Collator
-from ehat.training.plan import Plan
+from ehat.data.collate import Collator
+from ehat.evaluation import metrics
+from ehat.training.schedule import Plan
 
 from ..support.models import examples_for, tiny_batch, tiny_model
 from ..support.runs import SPACE, assert_identical, make_trainer, train, weights_in

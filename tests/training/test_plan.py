@@ -4,12 +4,11 @@ from collections import Counter
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import ehat
-from ehat.training.order import Mixture, Shuffle
-from ehat.training.plan import Plan
+from ehat.data.sampling import Mixture, Shuffle
+from ehat.training.schedule import Plan
 
 from ..support.models import tiny_examples
 

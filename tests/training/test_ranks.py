@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import ehat
-from ehat.tasks import metrics
+from ehat.evaluation import metrics
 from tests.support.models import HEADS, NO_DROPOUT, tiny_model, tiny_tokenizer
 from tests.support.runs import (
     ENVIRONMENT,

@@ -6,10 +6,10 @@ import torch.nn.functional as F
 import transformers
 
 import ehat
-from ehat.models.trace import Trace
+from ehat.data.collate import Collator
+from ehat.distillation.loss import Lesson
+from ehat.models.layers.captured import Trace
 from ehat.pruning.importance import order_by_importance
-from ehat.tasks.collate import Collator
-from ehat.training.distillation import Lesson
 
 from ..support.models import HEADS, NO_DROPOUT, examples_for, tiny_batch, tiny_model, tiny_tokenizer
 from ..support.runs import SPACE, assert_identical, logged, make_trainer, train, weights_in
@@ -73,7 +73,7 @@ def test_distilling_with_sizes_on_the_device(family, head, monkeypatch):
         return torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True)
 
     expected = gradients()
-    monkeypatch.setattr("ehat.models.packing.counts_on_device", lambda *_: True)
+    monkeypatch.setattr("ehat.models.layers.packing.counts_on_device", lambda *_: True)
     with poisoned_buffers():
         torch.testing.assert_close(gradients(), expected)
 

@@ -14,8 +14,8 @@ import ehat_kernels as ek
 from ehat import Subnet
 from ehat.graphs import Recorder
 from ehat.training import launch
-from ehat.training.step_inputs import configured_capacity
-from ehat.training.steps import make_optimizer
+from ehat.training.steps.eager import make_optimizer
+from ehat.training.steps.graph_inputs import configured_capacity
 from ehat_kernels.check.masks import kernel_masks
 
 from ..support.backends import HAS_GPU, needs_triton

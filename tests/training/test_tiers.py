@@ -9,8 +9,8 @@ import torch
 
 import ehat
 import ehat_kernels as ek
-from ehat.training import tiers
-from ehat.training.flat_update import FlatUpdate
+from ehat.training.steps import tiers
+from ehat.training.steps.flat_update import FlatUpdate
 from ehat_kernels import backends
 
 from ..support.backends import HAS_GPU, needs_triton

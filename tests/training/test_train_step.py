@@ -15,8 +15,8 @@ from torch.optim.lr_scheduler import LambdaLR, OneCycleLR
 import ehat
 import ehat_kernels as ek
 from ehat import Subnet
-from ehat.training import reduction, tiers
-from ehat.training.step_inputs import GrowingCapacity
+from ehat.training.steps import reduction, tiers
+from ehat.training.steps.graph_inputs import GrowingCapacity
 from ehat_kernels.backends.interface import Kernels
 from ehat_kernels.backends.library import abilities
 from ehat_kernels.plans import direct, passes

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.machine import describe
-from ehat.files import read_own, write_json
+from ehat.storage.files import read_own, write_json
 
 from . import in_onnx, peer
 from .jobs import JOBS, Job, divergence

@@ -10,12 +10,12 @@ from ehat_kernels.plans import Keys
 
 from ... import graphs
 from ...errors import InputError
-from ..kv_cache import KVCache
-from ..packing import Tokens
-from ..parts import Projection, Weights, owner
-from ..planning import PlannedStep
-from ..sizes import SizeLike, Sizes
-from ..transformer import Beside, Transformer
+from ..layers.kv_cache import KVCache
+from ..layers.launch_plan import PlannedStep
+from ..layers.layer_stack import Beside, Transformer
+from ..layers.packing import Tokens
+from ..layers.parts import Projection, Weights, owner
+from ..layers.sizes import SizeLike, Sizes
 from .workspaces import BUCKET, Workspace, shelf_of
 
 _STREAMED_ROWS = 4  # up to here, a GPU's kernel reads fp32 weights as they are

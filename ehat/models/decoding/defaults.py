@@ -6,7 +6,7 @@ from dataclasses import fields
 from transformers import GenerationConfig, PreTrainedConfig
 
 from ...errors import InputError
-from ...files import PathLike
+from ...storage.files import PathLike
 from ...types import Record, RecordLike
 from .settings import GenerationSettings
 

@@ -13,8 +13,8 @@ from transformers.utils import ModelOutput
 
 from ...errors import InputError
 from ...spaces import Architecture
-from ..additions import check_nothing_added
 from ..inputs import check_matrix
+from ..layers.hooks import check_nothing_added
 from ..supernet import Supernet
 from .decoder import CachedDecoder
 from .defaults import with_defaults

@@ -1,7 +1,7 @@
 """BERT (Devlin et al., 2019)."""
 
 from ..family import Classifier, Family, WordHead
-from ..parts import LayerTable
+from ..layers.parts import LayerTable
 
 FAMILY = Family(
     model_types=("bert",),

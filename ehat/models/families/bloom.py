@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from ..family import Classifier, Family
-from ..parts import LayerTable, Linear, Projection
-from ..sizes import SizeLike
-from ..sublayers import Mask
+from ..layers.parts import LayerTable, Linear, Projection
+from ..layers.sizes import SizeLike
+from ..layers.sublayers import Mask
 
 _TRAINED_LENGTH = 2048
 

@@ -3,7 +3,7 @@
 import torch
 
 from ..family import Classifier, Family, WordHead
-from ..parts import LayerTable
+from ..layers.parts import LayerTable
 
 FAMILY = Family(
     model_types=("distilbert",),

@@ -10,8 +10,8 @@ from transformers import initialization
 
 from ...types import Config
 from ..family import Classifier, Family
-from ..parts import LayerTable, Linear, Projection
-from ..sublayers import Mask
+from ..layers.parts import LayerTable, Linear, Projection
+from ..layers.sublayers import Mask
 
 
 class TransposedLinear(nn.Module):

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...types import Config
-from ..parts import LayerTable, Linear
-from ..sublayers import Mask
+from ..layers.parts import LayerTable, Linear
+from ..layers.sublayers import Mask
 from . import gpt2
 
 

@@ -1,9 +1,9 @@
 """Llama (Touvron et al., 2023): RMSNorm, rotary positions, grouped queries and a gated FFN."""
 
 from ..family import Classifier, Family
-from ..parts import LayerTable, Linear
-from ..rotary import Rotary
-from ..sublayers import Mask
+from ..layers.parts import LayerTable, Linear
+from ..layers.rotary import Rotary
+from ..layers.sublayers import Mask
 
 
 def layer_table(qkv_bias: bool = False, **head_norms: str) -> LayerTable:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..sublayers import Mask
+from ..layers.sublayers import Mask
 from . import llama
 
 FAMILY = replace(

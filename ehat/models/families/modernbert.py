@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from ...types import Config
 from ..family import Classifier, Family, Transform, WordHead, is_sliding, keep_layer_types
-from ..parts import LayerTable, Linear
-from ..rotary import Rotary
-from ..sublayers import Mask
+from ..layers.parts import LayerTable, Linear
+from ..layers.rotary import Rotary
+from ..layers.sublayers import Mask
 
 
 def _mask(config: Config, layer: int) -> Mask:

@@ -7,8 +7,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from ..parts import LayerTable
-from ..sizes import SizeLike
+from ..layers.parts import LayerTable
+from ..layers.sizes import SizeLike
 from . import roberta
 
 _REACH, _EXACT, _BUCKETS_A_SIDE = 128, 8, 16

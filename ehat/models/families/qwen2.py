@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from ...types import Config
 from ..family import is_sliding, keep_layer_types
-from ..sublayers import Mask
+from ..layers.sublayers import Mask
 from . import llama
 
 

@@ -11,9 +11,9 @@ import ehat_kernels as ek
 from ...errors import InputError
 from ...spaces import Subnet
 from ...types import Config
-from ..parts import find, place
-from ..sizes import Sizes
-from ..stack import StackSupernet
+from ..layers.parts import find, place
+from ..layers.sizes import Sizes
+from ..single_stack import StackSupernet
 
 
 class Headless(StackSupernet):

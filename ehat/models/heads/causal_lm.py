@@ -9,21 +9,21 @@ from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutput
 
 from ...errors import InputError
-from ...files import PathLike
 from ...spaces import Architecture, Subnet
+from ...storage.files import PathLike
 from ...types import Batch, Config, Example, RecordLike
-from ..body import layer_dims
+from ..backbone import layer_dims
 from ..decoding.decoder import CachedDecoder
 from ..decoding.defaults import read_generation_config
 from ..decoding.generation import Caches, Generating, Start, cache_shapes
 from ..families import DECODERS
 from ..inputs import beside
 from ..labels import IGNORED_LABEL, lengths_of, token_labels
-from ..sizes import SizeLike, Sizes
-from ..stack import StackSupernet
+from ..layers.captured import Trace
+from ..layers.sizes import SizeLike, Sizes
+from ..single_stack import StackSupernet
 from ..supernet import Supernet
-from ..trace import Trace
-from .word_output import WordOutput, wants_logits
+from .lm_output import WordOutput, wants_logits
 
 
 class OutputLayer(nn.Linear):

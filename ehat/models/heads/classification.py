@@ -11,11 +11,13 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 import ehat_kernels as ek
 
 from ...errors import InputError
-from ...files import PathLike
 from ...remote_code.modeling_subnet import PooledByMask, WithValue
 from ...spaces import Subnet
+from ...storage.files import PathLike
+from ...storage.model_files import PROMPTS_FILE
 from ...types import Batch, Config, Example, RecordLike
-from .. import cross_encoders
+from ..checkpoints.export_spec import Plain
+from ..checkpoints.hub import stored_json
 from ..families import DECODERS
 from ..inputs import Inputs
 from ..labels import (
@@ -27,16 +29,14 @@ from ..labels import (
     precise,
     sequences_in_use,
 )
-from ..model_files import PROMPTS_FILE
-from ..packing import Read, placed
-from ..parts import find, place
-from ..plain import Plain
-from ..pooling import pool_packed
-from ..sizes import SizeLike, Sizes
-from ..stack import StackSupernet
-from ..stored_weights import stored_json
-from ..sublayers import dropped
-from ..trace import Trace
+from ..layers.captured import Trace
+from ..layers.packing import Read, placed
+from ..layers.parts import find, place
+from ..layers.sizes import SizeLike, Sizes
+from ..layers.sublayers import dropped
+from ..sbert import cross_encoders
+from ..sbert.pooling import pool_packed
+from ..single_stack import StackSupernet
 
 
 class SupernetForSequenceClassification(StackSupernet):

@@ -14,14 +14,19 @@ from transformers.utils import ModelOutput
 import ehat_kernels as ek
 
 from ...errors import InputError
-from ...files import PathLike
 from ...spaces import Architecture, Subnet
+from ...storage.files import PathLike
+from ...storage.model_files import EMBEDDER_KEY, SETFIT_FILES
 from ...types import Batch, Config, Example, RecordLike, Tokenizer
+from ..checkpoints.hub import stored_files, stored_tensors
 from ..inputs import Inputs
 from ..labels import as_values, check_range, lengths_of, numbers, padded, precise, sequences_in_use
-from ..library_inputs import prepared
-from ..model_files import EMBEDDER_KEY, SETFIT_FILES
-from ..module_files import (
+from ..layers.captured import Trace
+from ..layers.packing import Read, Rows, placed
+from ..layers.sizes import SizeLike, Sizes
+from ..sbert.library_inputs import prepared
+from ..sbert.losses import in_batch_loss, ranking_loss
+from ..sbert.module_files import (
     Embedder,
     add_modules,
     module_list,
@@ -30,13 +35,8 @@ from ..module_files import (
     steps_of,
     write_modules,
 )
-from ..packing import Read, Rows, placed
-from ..pooling import ACTIVATIONS, PlainEmbedder, pool_packed, token_weights
-from ..sizes import SizeLike, Sizes
-from ..stored_weights import stored_files, stored_tensors
-from ..trace import Trace
+from ..sbert.pooling import ACTIVATIONS, PlainEmbedder, pool_packed, token_weights
 from .base import Headless
-from .pair_losses import in_batch_loss, ranking_loss
 
 
 @dataclass

@@ -18,13 +18,13 @@ from ..families import FAMILIES
 from ..family import WordHead
 from ..inputs import beside
 from ..labels import IGNORED_LABEL, lengths_of, sequences_in_use, token_labels
-from ..packing import Read
-from ..parts import find, place
-from ..sizes import SizeLike, Sizes
-from ..stack import StackSupernet
+from ..layers.captured import Trace
+from ..layers.packing import Read
+from ..layers.parts import find, place
+from ..layers.sizes import SizeLike, Sizes
+from ..single_stack import StackSupernet
 from ..supernet import Masking
-from ..trace import Trace
-from .word_output import WordOutput, wants_logits
+from .lm_output import WordOutput, wants_logits
 
 
 class OutputBias(nn.Module):

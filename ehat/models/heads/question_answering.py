@@ -15,12 +15,12 @@ from ...spaces import Subnet
 from ...types import Batch, Config, Example
 from ..families import TOKEN_READERS
 from ..labels import IGNORED_LABEL, as_classes, numbers, precise, sequences_in_use
-from ..packing import placed
-from ..parts import find, place
-from ..sizes import SizeLike, Sizes
-from ..stack import StackSupernet
-from ..sublayers import dropped
-from ..trace import Trace
+from ..layers.captured import Trace
+from ..layers.packing import placed
+from ..layers.parts import find, place
+from ..layers.sizes import SizeLike, Sizes
+from ..layers.sublayers import dropped
+from ..single_stack import StackSupernet
 
 PADDING_LOGIT = -1e30
 

@@ -14,12 +14,12 @@ from ...types import Batch, Config, Example
 from ..families import TOKEN_READERS
 from ..inputs import beside
 from ..labels import IGNORED_LABEL, check_range, lengths_of, precise, token_labels
-from ..packing import Read
-from ..sizes import SizeLike, Sizes
-from ..stack import StackSupernet
-from ..sublayers import dropped
-from ..trace import Trace
-from .word_output import wants_logits
+from ..layers.captured import Trace
+from ..layers.packing import Read
+from ..layers.sizes import SizeLike, Sizes
+from ..layers.sublayers import dropped
+from ..single_stack import StackSupernet
+from .lm_output import wants_logits
 
 
 class SupernetForTokenClassification(StackSupernet):

@@ -15,28 +15,28 @@ from transformers.utils import ModelOutput
 import ehat_kernels as ek
 from ehat_kernels.plans import Keys
 
-from ...compat.hat_checkpoint import read_hat_checkpoint
 from ...errors import InputError, SubnetError
-from ...files import PathLike, read_settings
 from ...remote_code import modeling_hat
 from ...spaces import Architecture, Space, TranslationSubnet
 from ...spaces.catalogue import parse_space
+from ...storage.files import PathLike, read_settings
 from ...types import Batch, Config, Example
-from ..configs import check_parameter_count
+from ..checkpoints.configs import check_parameter_count
+from ..checkpoints.export_spec import Plain, plain_config, remote_twin
 from ..decoding.decoder import CachedDecoder
 from ..decoding.generation import Caches, Generating, Start, cache_shapes
-from ..families.hat import HatStack, WordTable, costs_of, joined_outputs
-from ..hat_config import EOS, PAD, HatConfig, attention_width, hat_config, shape_of
+from ..hat.checkpoint import read_hat_checkpoint
+from ..hat.config import EOS, PAD, HatConfig, attention_width, hat_config, shape_of
+from ..hat.stacks import HatStack, WordTable, costs_of, joined_outputs
 from ..inputs import beside, check_matrix
 from ..labels import IGNORED_LABEL, lengths_of, token_labels
-from ..layer import Layer
-from ..packing import Memory, PackedBatch, Tokens
-from ..plain import Plain, plain_config, remote_twin
-from ..sizes import Costs, LayerSizes, SizeLike, Sizes, TranslationSizes
-from ..sublayers import CrossAttention
-from ..trace import Trace
-from ..transformer import Beside
-from .word_output import WordOutput, wants_logits
+from ..layers.captured import Trace
+from ..layers.layer import Layer
+from ..layers.layer_stack import Beside
+from ..layers.packing import Memory, PackedBatch, Tokens
+from ..layers.sizes import Costs, LayerSizes, SizeLike, Sizes, TranslationSizes
+from ..layers.sublayers import CrossAttention
+from .lm_output import WordOutput, wants_logits
 
 
 @dataclass

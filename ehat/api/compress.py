@@ -1,0 +1,234 @@
+"""One call from a user's model to a faster one."""
+
+import os
+import time
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+import transformers
+
+from ..compression.compressor import Compression
+from ..compression.data import CompressionData
+from ..compression.delivery import CompressResult, Origin
+from ..compression.latency import on_idle_cores
+from ..compression.settings import Target
+from ..compression.state import LEARNED, CompressionState, check_is_free
+from ..data.splitting import Split, stored_split
+from ..errors import InputError, say
+from ..evaluation.dev_set import score_doubts
+from ..exporting.onnx_files import check_installed
+from ..loading.job import Job, Problems, read_job
+from ..loading.loaded_model import Run
+from ..loading.options import RunOptions
+from ..loading.sources import Source, on_disk, origin_of
+from ..loading.texts import Texts, in_a_file
+from ..models.loading import find_weights, stored_dtype
+from ..searching import journal
+from ..settings import given
+from ..storage.files import PathLike, sha256_of
+from ..storage.folders import claimed, finish_writing
+from ..storage.locations import anchored
+from ..storage.model_files import is_hashed, replaceable_model
+from ..storage.run_files import stored_settings
+from ..tasks import TASK_DEFAULTS, load_task
+from ..training.config import TrainingConfig
+from ..training.launch import has_bf16, uses_gpu
+from ..training.recipe import learning_rate
+from ..training.timed_schedule import PacedTrainer, Phase, progress_of
+from ..types import Record
+from .data import TABLE_TASKS, earlier_split, held_out
+
+_TRAINING: Record = {"early_stopping_patience": 0, "max_grad_norm": 1.0}
+_TRAINING |= {"adam_beta2": 0.99, "adam_epsilon": 1e-8}
+_LEARNING_SHARE, _LEARNING_EPOCHS, _LEARNING_BATCH = 0.3, 4, 16
+_BYTES_PER_MINUTE, _LEAST_BYTES = 4e6, 2e6  # of text, since tokenising takes time too
+
+
+def compress(
+    source: Source,
+    data: Texts,
+    output_dir: PathLike,
+    target: Target | None = None,
+    options: RunOptions | None = None,
+    *,
+    minutes: float = 20.0,
+    seed: int = 42,
+    overwrite: bool = False,
+) -> CompressResult:
+    """Cuts `source` to the `target` on the texts of `data`, within so many `minutes`.
+
+    The same call continues after a kill. Another target in the same folder needs no training, and
+    more `minutes` than the folder has had train further.
+    """
+    return compress_since(
+        time.perf_counter(),
+        source,
+        data,
+        output_dir,
+        target or Target(),
+        options,
+        minutes=minutes,
+        seed=seed,
+        overwrite=overwrite,
+    )
+
+
+def compress_since(
+    started: float,
+    source: Source,
+    data: Texts,
+    output_dir: PathLike,
+    target: Target,
+    options: RunOptions | None,
+    *,
+    minutes: float,
+    seed: int,
+    overwrite: bool,
+) -> CompressResult:
+    """For the command, whose budget also pays for importing the libraries."""
+    asked, problems = given(options), Problems()
+    test_file = asked.pop("validation_file", None)
+    needed = {"a model": source, "--data": data, "--output_dir": output_dir}
+    if missing := [name for name, value in needed.items() if value is None]:
+        problems.append(f"give {' and '.join(missing)}")
+    if not isinstance(target, Target):
+        raise InputError(f"the target must be a Target, such as Target(speedup=2), not {target!r}")
+    if not 0 < minutes < 1e6:
+        problems.append(f"minutes must be above 0, not {minutes}")
+    if os.environ.get("WORLD_SIZE", "1") != "1":
+        problems.append("compress runs in one process, without a launcher")
+    if unused := asked.keys() & {"data_dir", "train_file", "space"}:
+        problems.append(f"compress chooses its own {' and '.join(sorted(unused))}")
+    if target.serve_on == "gpu" and not uses_gpu(bool(asked.get("cpu"))):
+        problems.append("--serve_on gpu needs a GPU to time on, and to train on")
+    with problems.noted():
+        if target.runtime == "onnx":
+            check_installed()
+    with problems.noted():
+        if output_dir is not None:
+            check_is_free(Path(output_dir), target.name, [source, asked.get("tokenizer_name")])
+            _check_may_deliver(Path(output_dir), target.name, overwrite)
+    with on_disk(source, "tokenizer_name" not in asked) as name, in_a_file(data, name) as file:
+        job, test = read_job(name, file, asked, problems), None
+        if job and test_file:
+            flags = asked | {"task": job.flags["task"]}
+            test_job = read_job(name, Path(test_file), flags, problems)
+            test = test_job and (
+                Path(test_file),
+                test_job._replace(needs_labels=test_job.has_labels),
+            )
+        if job and target.trim_vocabulary and job.flags["task"] not in (*TABLE_TASKS, "tag"):
+            problems.append("--trim_vocabulary takes classifiers, taggers, rerankers and embedders")
+        problems.check()
+        assert job is not None and name is not None and file is not None
+        say(str(job))
+        origin = Origin(name, origin_of(source) or name, stored_dtype(name), job.must_learn)
+        with (
+            claimed(folder := Path(output_dir), "compressing"),
+            on_idle_cores(),
+            torch.inference_mode(False),  # which also enables gradients
+        ):
+            state = CompressionState(folder, minutes, started, overwrite)
+            with state.at_work():
+                return _compress(origin, job, file, test, target, state, seed)
+
+
+def _check_may_deliver(folder: Path, name: str, overwrite: bool) -> None:
+    """Without hashes, nothing shows that an export is still as eHAT wrote it."""
+    finish_writing(folder / name)
+    replaceable_model(folder / name, overwrite or is_hashed(folder / name))
+    journal.check_is_free(folder / f"search-{name}", may_have_search=True)
+
+
+def _compress(
+    origin: Origin,
+    job: Job,
+    file: Path,
+    test: tuple[Path, Job] | None,
+    target: Target,
+    state: CompressionState,
+    seed: int,
+) -> CompressResult:
+    flags = job.flags | {"mixed_precision": "no"}
+    state.check_same(
+        model=Path(origin.name).resolve().name,
+        task=repr(sorted(item for item in job.flags.items() if item[0] != "cpu")),
+        validation_file=test and sha256_of(test[0])[:16],
+    )
+    split, cpu = _split(job, file, state, seed, has_test=test is not None), bool(flags.get("cpu"))
+    config = _TRAINING | {"seed": seed, "cpu": cpu}
+    config["mixed_precision"] = "bf16" if has_bf16(cpu) else "no"  # some models overflow in fp16
+    with split.blaming_the_source():
+        if job.must_learn:
+            _learn(origin.name, job, split.files, state, config)
+            flags.pop("tokenizer_name", None)
+        run = Run(state.folder / LEARNED if job.must_learn else origin.name, RunOptions.of(flags))
+        data = CompressionData(run, job, split, seed, test)
+        return Compression(data, origin, state, target, config).result()
+
+
+def _split(job: Job, file: Path, state: CompressionState, seed: int, has_test: bool) -> Split:
+    """A folder keeps the parts that its work began with."""
+    # A tagger's plain texts are split like any others.
+    kind = "text" if job.flags["task"] == "tag" and not job.has_labels else job.flags["task"]
+    options, inputs = RunOptions.of(job.flags), state.get("inputs")
+    stored = (
+        state.folder / Path(inputs["split"]).name if state.has_work and "split" in inputs else None
+    )
+    split = stored and stored_split(file, stored)
+    if stored and "data" not in inputs:  # only the rows can tell
+        seeds = {
+            stored_settings(state.folder / run.folder).get("seed") for run in state.runs.values()
+        }
+        if not (split := earlier_split(kind, options, file, stored)) or seeds - {seed, None}:
+            raise state.differs_in("split")
+    state.check_same(data=sha256_of(file)[:16], seed=seed)
+    split = split or held_out(
+        kind,
+        options,
+        file,
+        ["validation"] if has_test else ["validation", "testing"],
+        seed,
+        state.folder,
+        teaches=job.must_learn,
+        most_bytes=max(_BYTES_PER_MINUTE * state.minutes, _LEAST_BYTES),
+    )
+    state.check_same(split=split.files["training"].parents[1].name)
+    return split
+
+
+def _learn(
+    name: str, job: Job, files: dict[str, Path], state: CompressionState, config: Record
+) -> None:
+    """An ordinary run at full size, whose best model is then the source."""
+    if state.get("has_learned"):
+        return
+    state.announce("Learning the task")
+    named = {"train_file": [files["training"]], "validation_file": files["validation"]}
+    options = RunOptions.of(TASK_DEFAULTS.get(job.flags["task"], {}) | job.flags | named)
+    task = load_task(job.flags["task"], options, options.max_seq_length)
+    is_chosen = "max_seq_length" in job.flags
+    transformers.set_seed(config["seed"])
+    model, tokenizer, _ = task.load_start(str(find_weights(name)), True, options.tokenizer_name)
+    task.choose_length(model, tokenizer, is_chosen, is_chosen)
+    dev = next(iter(task.dev_sets(tokenizer).values()))
+    config = config | {"output_dir": state.folder / LEARNED, "max_seq_length": task.max_length}
+    config |= {"resume": bool(progress_of(state.folder / LEARNED).seconds)}
+    config |= {"num_epochs": _LEARNING_EPOCHS, "per_gpu_train_batch_size": _LEARNING_BATCH}
+    config |= {"learning_rate": learning_rate(model) / 2}
+    done = PacedTrainer(
+        model,
+        TrainingConfig.of(config),
+        task.train_data(tokenizer),
+        dev.data,
+        phase=Phase(_LEARNING_SHARE * state.budget - state.spent),
+        space="full",
+        metrics=dev.metrics,
+        tokenizer=tokenizer,
+        notes=anchored(asdict(options) | {"typical_length": task.typical_length}),
+        on_save=lambda _: state.keep(),
+    ).train()
+    advice = "the model needs more rows, or more --minutes and --overwrite, to learn the task"
+    warnings = [f"{doubt}; {advice}" for doubt in score_doubts(done["best"], dev)]
+    state.keep(has_learned=True, warnings=warnings)

@@ -1,0 +1,194 @@
+"""Finds the best subnet of a trained supernet under limits."""
+
+import shutil
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from functools import cache
+from pathlib import Path
+
+from ..errors import InputError
+from ..evaluation.dev_set import score_doubts
+from ..latency.predictor import MIN_ROWS, Predictor
+from ..latency.profile_file import read_profile
+from ..latency.profiler import Stopwatch
+from ..latency.profiling import fill_profile, is_from_here, subnets_to_profile
+from ..loading.loaded_model import Run
+from ..loading.options import RunOptions
+from ..loading.outputs import check_output
+from ..loading.sources import IN_MEMORY, Source
+from ..models.decoding.settings import GenerationSettings
+from ..progress_bars import bar
+from ..searching import journal
+from ..searching.candidates import Candidate, Costs, unreachable
+from ..searching.evolution import Explorer, planned_scores
+from ..searching.finalists import NOMINATION, choose_winner
+from ..searching.outcome import Outcome, SearchResult
+from ..searching.settings import Limits, SearchSettings, TimingOptions, TimingSettings
+from ..settings import given
+from ..spaces import Architecture, Space, hat_format
+from ..spaces.catalogue import as_stored, parse_space
+from ..storage.files import PathLike, replacing
+from ..storage.folders import claimed
+from ..storage.locations import HOME_KEY, anchored, relocated
+from ..storage.model_files import SPACE_FILE
+from ..training.checkpoints.resuming import check_unchanged, fingerprint, weights_fingerprint
+from ..types import Record
+
+# A finished search serves any limits, and any profile: its scores depend on neither.
+_FREE_ONCE_FINISHED = (*asdict(Limits()), "latencies", *asdict(TimingSettings()))
+
+
+def search(
+    source: Source,
+    output_dir: PathLike,
+    options: RunOptions | None = None,
+    limits: Limits | None = None,
+    settings: SearchSettings | None = None,
+    timing: TimingOptions | None = None,
+    *,
+    profile: PathLike | None = None,
+    resume: bool = False,
+    overwrite: bool = False,
+    write_config_path: PathLike | None = None,
+) -> SearchResult:
+    """Writes the winner, the results and a report to `output_dir`. A limit on latency needs a
+    `profile`, and without one makes its own. A resumed search keeps what is not given again."""
+    folder, flags = Path(output_dir), given(options, limits, settings, timing)
+    flags |= {"write_config_path": str(write_config_path)} if write_config_path else {}
+    if resume and overwrite:
+        raise InputError("--resume and --overwrite contradict each other")
+    if (folder / SPACE_FILE).exists():
+        raise InputError(f"{folder} holds a supernet; choose another --output_dir")
+    journal.check_is_free(folder, overwrite or resume)
+    stored = journal.stored_settings(folder) if resume else {}
+    flags = _inherited(stored, folder) | flags
+    if hats_file := flags.get("write_config_path"):
+        Path(hats_file).parent.mkdir(parents=True, exist_ok=True)
+        check_output(hats_file, [source, profile, flags.get("space"), flags.get("validation_file")])
+    profile = profile or (stored.get("latencies") and folder / journal.PROFILE_FILE)
+    timed = read_profile(Path(profile)) if profile else None
+    earlier = {"runtime": stored["runtime"]} if "runtime" in stored else {}
+    timing = TimingOptions.of(earlier | (timed.settings() if timed else {}) | flags)
+    limits, how = Limits.of(flags), SearchSettings.of(flags)
+    # Searches without that key cut texts at the default length, and sorted a head's outputs.
+    is_old = bool(stored) and HOME_KEY not in stored
+    run = Run(source, RunOptions.of(flags), keeps_length=is_old)
+    flags |= {"max_seq_length": run.task.max_length} if is_old else {}
+    stated = stored.get("search_space") or (timed.conditions.get("space", "") if timed else "")
+    run.space = as_stored(run.space, stated)
+    on_gpu = run.model.device.type == "cuda"
+    stopwatch = Stopwatch(run.model, run.space.smallest, timing, run.task.typical_length, on_gpu)
+
+    costs = Costs(run.model, stopwatch.length, None, replace(limits, latency_ms=None))
+    costs.check_reachable(run.space)
+    evaluate, data = _fitness(run, how.fitness, GenerationSettings.of(flags), bool(stored))
+    if timed is None and limits.latency_ms is not None:
+        subnets = _worth_timing(run.space, stopwatch, limits.latency_ms, timing.samples, how.seed)
+        with claimed(folder):
+            journal.check_is_free(folder, overwrite or resume)
+            if overwrite:
+                journal.clear(folder)
+            path = folder / journal.PROFILE_FILE
+            timed = fill_profile(path, run.model, run.space, subnets, stopwatch, anew=overwrite)
+    is_local = timed is not None and is_from_here(timed, run.model, run.space, stopwatch)
+    predictor = Predictor(timed, run.space) if timed else None
+    costs = Costs(run.model, stopwatch.length, predictor, limits)
+    costs.check_reachable(run.space, NOMINATION if is_local else 1)
+
+    fixed = (
+        asdict(how)
+        | asdict(limits)
+        | asdict(stopwatch.settings)
+        | {
+            "weights": weights_fingerprint(run.model),
+            "search_space": f"hash {run.space.digest()}",
+            "validation_data": data,
+            "precision": str(run.autocast),
+            "latencies": timed and f"{len(timed.latencies)} rows, {sum(timed.latencies):.6g} ms",
+        }
+    )
+    free = [*_FREE_ONCE_FINISHED] if stored.get("finished") else []
+    free += ["weights", "validation_data"] * (is_old and run.task.renumbers_classes)
+    with claimed(folder):
+        # Another search may have come and gone meanwhile.
+        journal.check_is_free(folder, overwrite or resume)
+        stored = journal.stored_settings(folder) if resume else {}
+        check_unchanged(stored, fixed, free, f"the search in {folder}")
+        if not stored:
+            journal.clear(folder)
+        if timed:
+            with replacing(folder / journal.PROFILE_FILE) as draft:
+                shutil.copyfile(timed.path, draft)
+        book = journal.Journal(folder, fixed | _for_resuming(flags, folder), evaluate, costs)
+        if stored.get("finished"):
+            candidates = [book.candidate(subnet) for subnet in book.scores]
+        else:
+            candidates = _explore(run.space, how, costs, book)
+        book.finish()
+        verdict = choose_winner(candidates, costs, stopwatch.time if is_local else None, timed)
+        doubts = score_doubts(verdict.winner.scores, run.first_dev_set)
+        outcome = Outcome(candidates, verdict, costs, how.fitness, timed, predictor, doubts)
+        name = str(source) if isinstance(source, str | Path) else IN_MEMORY
+        return outcome.write(folder, name, hats_file)
+
+
+def _for_resuming(flags: Record, folder: Path) -> Record:
+    kept = {key: v.to_dict() if isinstance(v, Space) else v for key, v in sorted(flags.items())}
+    kept.pop("cpu", None)
+    return {"flags": anchored(kept), HOME_KEY: str(folder.resolve())}
+
+
+def _inherited(stored: Record, folder: Path) -> Record:
+    flags = relocated(stored.get("flags", {}) | {HOME_KEY: stored.get(HOME_KEY)}, folder)
+    space = flags if hat_format.has_keys(flags, hat_format.SPACE_KEYS) else flags.get("space")
+    flags |= {"space": parse_space(space, str(folder))} if isinstance(space, dict) else {}
+    return {key: v for key, v in flags.items() if key not in (HOME_KEY, *hat_format.SPACE_KEYS)}
+
+
+def _worth_timing(
+    space: Space, stopwatch: Stopwatch, limit: float, samples: int, seed: int
+) -> list[Architecture]:
+    """The smallest subnet is timed first, so that a hopeless limit costs no profile."""
+    if samples < min(MIN_ROWS, space.size):
+        raise InputError(f"samples is {samples}, but a predictor needs {MIN_ROWS}")
+    (floor,) = stopwatch.time([space.smallest]).values()
+    if floor.latency_ms * NOMINATION > limit:
+        raise unreachable("latency_ms", limit, floor.latency_ms)
+    return subnets_to_profile(space, samples, seed)
+
+
+def _fitness(
+    run: Run, fitness: str, decoding: GenerationSettings, is_known: bool
+) -> tuple[Callable[[Architecture], dict[str, float]], list[str]]:
+    """The scores of a subnet, and fingerprints of the data."""
+    evaluator = run.evaluator(keep_batches=True)
+    scores_of = cache(evaluator)
+
+    def evaluate(subnet: Architecture) -> dict[str, float]:
+        scores = scores_of(subnet)
+        return scores if fitness in scores else scores | run.generated_scores(subnet, decoding)[0]
+
+    if not is_known and fitness != "loss":
+        known = [*scores_of(run.space.smallest), *run.task.generated_metrics]
+        if fitness not in known:
+            raise InputError(f"fitness is {fitness!r}, but the metrics are {', '.join(known)}")
+    return evaluate, [fingerprint(data, run.model) for data, _ in evaluator.sets.values()]
+
+
+def _explore(
+    space: Space, how: SearchSettings, costs: Costs, book: journal.Journal
+) -> list[Candidate]:
+    leader: Candidate | None = None
+    with bar("Scoring", total=planned_scores(space, how), unit="subnet") as progress:
+
+        def score(subnet: Architecture) -> Candidate:
+            nonlocal leader
+            candidate = book.candidate(subnet)
+            if costs.allow(subnet) and (leader is None or candidate.rank < leader.rank):
+                leader = candidate
+            best = f"best {how.fitness} {leader.scores[how.fitness]:.4f}" if leader else ""
+            progress.set_postfix_str(best, refresh=False)
+            progress.update()
+            return candidate
+
+        return Explorer(space, how, costs, score).run()

@@ -1,0 +1,55 @@
+"""Orders a model for cutting, without training it."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from ..errors import InputError
+from ..loading.loaded_model import Run
+from ..loading.options import RunOptions
+from ..loading.sources import Source
+from ..models.checkpoints.tokenizer_files import save_tokenizer
+from ..models.heads.causal_lm import llama_style
+from ..pruning.sorting import sort_model
+from ..settings import given
+from ..storage.files import PathLike
+from ..storage.folders import finish_writing, staged
+from ..storage.locations import HOME_KEY, anchored
+from ..storage.model_files import replaceable_model, save_export_settings
+from .export import check_is_no_source, task_settings
+
+
+@torch.inference_mode(False)
+def sort(
+    source: Source,
+    output_dir: PathLike,
+    options: RunOptions,
+    *,
+    sequences: int = 256,
+    untie_head: bool = False,
+    overwrite: bool = False,
+) -> Path:
+    """Writes a checkpoint with the source's outputs, whose leading blocks make good subnets.
+
+    It measures on so many `sequences` of `options.train_file`. A Llama's hidden channels can be
+    spared only where the output layer is not the word table; `untie_head` pays for a copy of that.
+    """
+    folder, asked = Path(output_dir), given(options) | {"mixed_precision": "no"}
+    if sequences < 1:
+        raise InputError(f"sequences must be at least 1, not {sequences}")
+    check_is_no_source(folder, source, asked.get("tokenizer_name"))
+    finish_writing(folder)
+    replaceable_model(folder, overwrite)
+    run = Run(source, RunOptions.of(asked))
+    model, batches = run.single_stack("sorting"), run.calibration_batches(sequences)
+    if untie_head:
+        llama_style(model, "--untie_head").untie()
+    sort_model(model, batches)
+    settings = task_settings(run) | {"data_dir": run.options.data_dir}
+    settings |= {"train_file": run.train_file, HOME_KEY: str(folder.resolve())}
+    with staged(folder, partial(replaceable_model, overwrite=overwrite)) as draft:
+        model.save_export(draft)
+        save_tokenizer(run.tokenizer, draft)
+        save_export_settings(draft, anchored(settings))
+    return folder

@@ -1,0 +1,261 @@
+"""Trains a supernet on one of the tasks."""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import transformers
+
+from ..data.examples import Dataset
+from ..data.options import DataOptions
+from ..data.readers.chat_records import holds_conversations
+from ..data.readers.text_files import holds_lines
+from ..data.splitting import Split, is_held_out
+from ..errors import InputError, say
+from ..evaluation.dev_set import score_doubts
+from ..loading.options import Comparison, RunOptions
+from ..loading.sources import IN_MEMORY, Source, evident_task, on_disk, space_of
+from ..models.loading import find_weights
+from ..models.single_stack import StackSupernet
+from ..models.supernet import Supernet
+from ..settings import given
+from ..spaces import Architecture, Space, load_subnet
+from ..storage.locations import anchored, relocated
+from ..storage.model_files import SETTINGS_FILE, SPACE_FILE, WEIGHTS_FILE
+from ..storage.run_files import check_is_free, files_of_run, stored_settings
+from ..tasks import TASK_DEFAULTS, load_task
+from ..tasks.base.task import Loaded, Task
+from ..training.config import LAST, TrainingConfig
+from ..training.recipe import with_recipe
+from ..training.trainer import Trainer
+from ..types import Record, RecordLike
+from .data import OWN_FILE_TASKS, earlier_split, held_out, missing_columns
+
+_SUBNETS_ALONE = 10
+_NEVER_INHERITED = ("output_dir", "overwrite", "resume")
+_START, _PRETRAINED = "model_name_or_path", "use_pretrained_supertransformer"
+_NOTED = {"task": None, _START: "bert-base-uncased", "tokenizer_name": None, _PRETRAINED: True}
+_NOTED |= {"teacher": None, "architecture": None}
+
+
+class TrainResult(NamedTuple):
+    path: Path
+    steps: int
+    seconds: float
+    stopped_early: bool
+    best_step: int
+    scores: dict[str, float]  # at that step
+    constant: dict[str, float]  # the best that a model which ignores its input scores
+    comparison: Record | None
+    warnings: list[str]
+
+
+@torch.inference_mode(False)  # whatever the caller's notebook has set
+def train(
+    source: Source | None,
+    options: RunOptions,
+    config: TrainingConfig | None = None,
+    *,
+    teacher: Source | None = None,
+    pretrained: bool | None = None,
+    architecture: RecordLike | None = None,
+    comparison: Comparison | None = None,
+    on_save: Callable[[Path], object] | None = None,
+) -> TrainResult:
+    """Trains a copy of `source`, or of the task's usual model, into `config.output_dir`.
+
+    Unless `pretrained`, the weights start at random. `architecture` holds HAT's keys for a
+    translation model. A resumed run keeps whatever is not given again.
+    """
+    asked = given(options, comparison, config)
+    with on_disk(source, "tokenizer_name" not in asked) as start, on_disk(teacher) as teaching:
+        named = {_START: start, "teacher": teaching, _PRETRAINED: pretrained}
+        asked |= {key: value for key, value in named.items() if value is not None}
+        if start and not asked.get("resume") and "task" not in asked:
+            asked |= {"task": task} if (task := task_of(start, DataOptions.of(asked))) else {}
+        flags, resumed = _completed(asked, architecture or {})
+        split = _complete_data(flags, asked, is_resumed=resumed is not None)
+        with split.blaming_the_source() if split else nullcontext():
+            return _train(flags, "max_seq_length" in asked, resumed, on_save)
+
+
+def task_of(name: str, data: DataOptions) -> str | None:
+    """Of a run or a checkpoint, where its files say. A language model may be only the start for
+    another task, so it needs plain text or conversations to be taken for one."""
+    weights = find_weights(name)
+    task = stored_settings(weights).get("task") or evident_task(weights)
+    files = [*map(Path, data.train_file)]
+    is_prose = files and all(holds_lines(file) or holds_conversations(file) for file in files)
+    return None if task in ("mlm", "clm") and (data.text_columns or not is_prose) else task
+
+
+def _completed(asked: Record, architecture: RecordLike) -> tuple[Record, Path | None]:
+    """What was asked, over the settings of a run that is resumed, over the task's defaults."""
+    stored, resumed = {}, None
+    if resume := asked.get("resume"):
+        resumed = Path(
+            asked.get("output_dir", TrainingConfig.output_dir) if resume == LAST else resume
+        )
+        resumed = resumed / LAST if (resumed / LAST).is_dir() else resumed
+        stored = relocated(stored_settings(resumed), resumed)
+    has_new_epochs = asked.get("num_epochs", stored.get("num_epochs")) != stored.get("num_epochs")
+    dropped = [*_NEVER_INHERITED, *["max_steps"] * has_new_epochs]
+    flags = _NOTED | TASK_DEFAULTS.get(str((stored | asked).get("task")), {})
+    flags |= {"corpus_order": "by_epoch"} if len(DataOptions.of(asked).shards) > 1 else {}
+    flags |= {"max_tokens": 0} if "per_gpu_train_batch_size" in asked else {}
+    flags |= {key: value for key, value in stored.items() if key not in dropped} | asked
+    flags["architecture"] = {**stored.get("architecture", {}), **architecture}
+    return flags, resumed if stored else None
+
+
+def _complete_data(flags: Record, asked: Record, is_resumed: bool) -> Split | None:
+    """Without validation data, rows of the first training file are held out."""
+    task, data, config = flags["task"], DataOptions.of(flags), TrainingConfig.of(flags)
+    if task not in OWN_FILE_TASKS or not asked.get("train_file"):
+        return None
+    first, *others = data.train_file
+    if not is_resumed:  # which keeps the columns that it began with
+        flags |= missing_columns(task, data, Path(first))
+    is_from_a_split = is_held_out(data.validation_file or "")
+    if (
+        data.data_dir
+        or "validation_file" in asked
+        or (data.validation_file and not is_from_a_split)
+    ):
+        return None
+    if not config.overwrite and not config.resume:
+        check_is_free(config.output_dir)
+    home, reading, split = Path(config.output_dir), DataOptions.of(flags), None
+    if is_from_a_split:
+        split = earlier_split(
+            task, reading, Path(first), Path(str(data.validation_file)).parents[1]
+        )
+    split = split or held_out(task, reading, Path(first), ["validation"], config.seed, home)
+    training, validation = map(str, split.files.values())
+    flags |= {"train_file": (training, *others), "validation_file": validation}
+    return split
+
+
+def _train(
+    flags: Record, asks_length: bool, resumed: Path | None, on_save: Callable[[Path], object] | None
+) -> TrainResult:
+    config, options, after = TrainingConfig.of(flags), DataOptions.of(flags), Comparison.of(flags)
+    if flags["task"] is None:
+        raise InputError("name the task, as in RunOptions(task='text')")
+    if not config.overwrite and not config.resume:
+        check_is_free(config.output_dir)
+    task = load_task(flags["task"], options, config.max_seq_length, flags["architecture"])
+    if options.source_model == IN_MEMORY:  # found again below, among the models that were passed
+        task.options = options = replace(options, source_model=None)
+    is_untaught = not flags["teacher"] or flags["teacher"] == IN_MEMORY != flags[_START]
+    if flags[_PRETRAINED] and is_untaught and task.learns_from_teacher():
+        flags["teacher"] = flags[_START]
+    if not options.source_model and task.compares_with_source():
+        task.options = options = replace(options, source_model=flags["teacher"] or flags[_START])
+    _check_outlasts_the_run("the source_model", options.source_model, config)
+    if resumed is not None and (resumed / WEIGHTS_FILE).exists():
+        model, tokenizer, new = task.load_trained(str(resumed), None)
+    else:
+        _check_outlasts_the_run("the model", flags[_START], config)
+        model, tokenizer, new = _untrained(flags, task, config.seed)
+        said = f"Loaded {flags[_START]}" + f"; new weights: {', '.join(new)}" * bool(new)
+        is_loaded = flags[_START] and flags[_PRETRAINED]
+        say(said if is_loaded else f"Starting from random weights: {model.full_subnet}")
+    task.choose_length(model, tokenizer, "max_seq_length" in flags, asks_length)
+    if "max_seq_length" not in flags:
+        flags["typical_length"] = task.typical_length
+    space = space_of(
+        model, flags.get("space") or str(resumed / SPACE_FILE if resumed else "default"), None
+    )
+    compared = _subnets_to_compare(after, space, model, config.seed)
+    corpora, dev_sets = task.train_data(tokenizer), task.dev_sets(tokenizer)
+    say(", ".join(f"{name}: {len(data)} examples" for name, data in corpora.items()))
+    chosen = flags | {"max_seq_length": task.max_length}
+    if resumed is None and isinstance(model, StackSupernet):
+        chosen = _with_recipe(chosen, model, space, corpora, has_new_weights=bool(new))
+    config = TrainingConfig.of(chosen)
+    if "label2id" in task.model_options():
+        labels = list(model.config.id2label.values())
+        say(f"Classes: {', '.join(labels[:20])}" if len(labels) > 1 else "Predicting a value")
+    _check_outlasts_the_run("the teacher", teacher := flags["teacher"], config)
+    noted = {key: flags[key] for key in _NOTED} | asdict(after) | asdict(options)
+    noted |= {"typical_length": flags["typical_length"]} if "typical_length" in flags else {}
+    noted = {key: IN_MEMORY if str(x).endswith(IN_MEMORY) else x for key, x in noted.items()}
+
+    trainer = Trainer(
+        model,
+        config,
+        corpora,
+        {name: dev.data for name, dev in dev_sets.items()},
+        space=space,
+        metrics={name: dev.metrics for name, dev in dev_sets.items()},
+        tokenizer=tokenizer,
+        teacher=teacher and task.load_teacher(str(find_weights(teacher)), tokenizer),
+        on_save=on_save,
+        notes=anchored(noted),
+    )
+    done, table, dev = trainer.train(), None, next(iter(dev_sets.values()))
+    if compared:
+        alone = after.train_subtransformers_from_scratch
+        table = trainer.compare_subnets(
+            compared,
+            finetune=bool(after.finetune_subnets or after.subnet_files),
+            untrained=_untrained(flags, task, config.seed).model if alone else None,
+            epochs=after.finetune_epochs,
+        )
+    scores = {key: value for key, value in done["best"].items() if key not in ("step", "epoch")}
+    ended = done["steps"], done["seconds"], done["stopped_early"], done["best"]["step"]
+    doubts = score_doubts(scores, dev)
+    return TrainResult(Path(config.output_dir), *ended, scores, dev.constant, table, doubts)
+
+
+def _with_recipe(
+    flags: Record,
+    model: StackSupernet,
+    space: Space,
+    corpora: Mapping[str, Dataset],
+    has_new_weights: bool,
+) -> Record:
+    is_run = Path(flags[_START], SETTINGS_FILE).exists()  # or a sorted model
+    chosen = with_recipe(
+        flags,
+        model,
+        space,
+        corpora,
+        ranks=int(os.environ.get("WORLD_SIZE", "1")),
+        is_pretrained=flags[_PRETRAINED],
+        knows_the_task=not has_new_weights,
+        is_sorted=is_run and not has_new_weights,
+    )
+    if added := [f"--{key} {value}" for key, value in chosen.items() if key not in flags]:
+        say(f"The recipe adds {' '.join(added)}")
+    return chosen
+
+
+def _untrained(flags: RecordLike, task: Task, seed: int) -> Loaded:
+    if (name := flags[_START]) is not None and Path(name, SETTINGS_FILE).exists():
+        name = str(find_weights(name))
+    transformers.set_seed(seed)
+    return task.load_start(name, flags[_PRETRAINED], flags["tokenizer_name"])
+
+
+def _check_outlasts_the_run(what: str, name: str | None, config: TrainingConfig) -> None:
+    if name == IN_MEMORY:
+        raise InputError(f"{what} of the run was one in memory; pass it again")
+    if name is not None and Path(name, SETTINGS_FILE).exists():
+        weights = (find_weights(name) / WEIGHTS_FILE).resolve()
+        if weights in files_of_run(Path(config.output_dir).resolve()):
+            raise InputError(f"{what} {name} would be replaced; choose another --output_dir")
+
+
+def _subnets_to_compare(
+    how: Comparison, space: Space, model: Supernet, seed: int
+) -> list[Architecture]:
+    """Checked before the supernet is trained, not hours later."""
+    named = [model.checked(load_subnet(path)) for path in how.subnet_files]
+    default = _SUBNETS_ALONE if how.train_subtransformers_from_scratch and not named else 0
+    return named + space.sample_distinct(how.finetune_subnets or default, seed)

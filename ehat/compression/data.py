@@ -1,0 +1,219 @@
+"""A compression's three parts of the user's data, and how a model is scored on those held out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import cast
+
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ..api.evaluate import predict
+from ..data.collate import Collator
+from ..data.examples import Dataset
+from ..data.readers.text_files import holds_lines, read_lines
+from ..data.splitting import Split
+from ..distillation.transfer_set import TransferSet
+from ..errors import InputError, notify
+from ..evaluation.dev_set import score_doubts
+from ..evaluation.evaluator import joined, plain_forward
+from ..exporting.entry_points import entry_points
+from ..exporting.onnx_files import in_onnx
+from ..loading.job import Job
+from ..loading.loaded_model import Run
+from ..loading.sources import IN_MEMORY
+from ..models.single_stack import StackSupernet
+from ..pruning.vocabulary import TrimmedVocabulary, trim_vocabulary
+from ..storage.files import write_records
+from ..storage.locations import anchored
+from ..tasks.base.task import DevSet
+from ..tasks.language_models import CausalLm
+from ..types import Batch, Record, Tokenizer
+from .quality import AgreementScorer, Answer, LabelledScorer, Quality, Scorer
+from .settings import Target
+
+_BLOCK_TOKENS, _PROMPT_TOKENS = 512, 64  # of a causal LM: to learn from, and to be timed at
+_LEAST_ROWS, _LEAST_BLOCKS = 100, 4
+_COLUMN_FLAGS = ("text_columns", "label_column", "label_columns")
+
+
+class CompressionData:
+    """The user's own test is a file with a job of its own, since it may have other columns."""
+
+    def __init__(
+        self, run: Run, job: Job, split: Split, seed: int, test: tuple[Path, Job] | None
+    ) -> None:
+        self.run, self.split, self.source = run, split, cast(StackSupernet, run.model)
+        self.files, self._jobs = dict(split.files), dict.fromkeys(split.files, job)
+        if test is not None:
+            self.files["testing"], self._jobs["testing"] = test
+        if isinstance(run.task, CausalLm) and not run.has_own_length:
+            run.task.max_length = min(_BLOCK_TOKENS, limit := self.source.max_length)
+            run.task.fit_conversations(self.files.values(), run.tokenizer, limit)
+        self.examples, self.warnings = dict[str, TransferSet](), list[str]()
+        self._scorers: dict[str, Scorer] = {}
+        for part in "testing", "validation", "training":
+            inputs, held_out = self._inputs(part, run.tokenizer), [*self.examples.values()]
+            self.examples[part] = TransferSet(inputs, self.source, run.tokenizer, seed, held_out)
+            if not self.examples[part]:
+                file = self.files[part] if test and part == "testing" else split.source
+                raise InputError(f"{file} has too few different texts that are not in the test")
+        self._dev_sets = {part: self._dev_set(part) for part in ("testing", "validation")}
+
+    @property
+    def usual_length(self) -> int:
+        length = round(self.examples["training"].mean_length)
+        is_prompt = self.run.task.name == "clm"
+        return min(length, _PROMPT_TOKENS, self.source.max_length // 2) if is_prompt else length
+
+    @cached_property
+    def trimmed(self) -> TrimmedVocabulary:
+        """By the training texts alone, so that the test shows what new ones suffer."""
+        examples = self.examples["training"]
+        texts = (examples[row]["input_ids"] for row in range(len(examples)))
+        return trim_vocabulary(self.run.tokenizer, self.source, texts)
+
+    def rows_to_score(self, part: str, most_tokens: float) -> int:
+        """All that have labels or are ranked, and else enough to mean something."""
+        examples = self.examples[part]
+        if dev := self._dev_sets[part]:
+            return len(dev.data)
+        if self.run.task.name == "rerank":
+            return len(examples)
+        least = _LEAST_BLOCKS if self.source.predicts_words else _LEAST_ROWS
+        return min(max(examples.rows_in(most_tokens), least), len(examples))
+
+    def scorer(self, part: str, most_tokens: float) -> Scorer:
+        if part not in self._scorers:
+            self._scorers[part] = self._labelled_scorer(part) or AgreementScorer(
+                self.source,
+                answer_of(self.source, quantised=False),
+                self.examples[part],
+                rows=self.rows_to_score(part, most_tokens),
+                ranks=self.run.task.name == "rerank",
+            )
+        return self._scorers[part]
+
+    def quality(
+        self, model: StackSupernet, part: str, target: Target, most_tokens: float
+    ) -> Quality:
+        """As it will be served. A quantised model scales a whole batch, so that counts too."""
+        scorer, is_quantised = self.scorer(part, most_tokens), bool(target.quantize)
+        batch_size = target.batch_size if is_quantised else None
+        if not target.trim_vocabulary:
+            return scorer(answer_of(model, is_quantised), batch_size)
+        model, tokenizer = self.trimmed.applied_to(model), self.trimmed.tokenizer
+        answer, collate = answer_of(model, is_quantised), Collator(model, tokenizer)
+        if isinstance(scorer, LabelledScorer):
+            return scorer(answer, batch_size, (self._read_dev(part, tokenizer).data, collate))
+        if model.labels_tokens:
+            return scorer(partial(self._at_the_sources_tokens, answer, collate), batch_size)
+        return scorer(answer, batch_size, (self._inputs(part, tokenizer), collate))
+
+    def notes(self, source_name: str) -> Record:
+        """What the other commands need to score a run."""
+        options, validation = self.run.options, self.files["validation"]
+        notes = asdict(options) | {"train_file": (), "validation_file": str(validation)}
+        del notes["space"]
+        if options.task == "embed":
+            notes["source_model"] = None if Path(source_name).name == IN_MEMORY else source_name
+        elif not self._dev_sets["validation"] and options.task not in ("clm", "mlm", "rerank"):
+            notes |= self._labelled_by_the_source(validation)
+        return anchored(notes)
+
+    @contextmanager
+    def _reading(self, part: str) -> Iterator[None]:
+        task, config, flags = self.run.task, self.source.config, self._jobs[part].flags
+        options, problem = task.options, config.problem_type
+        columns = {key: flags[key] for key in _COLUMN_FLAGS if key in flags}
+        task.options = replace(options, validation_file=str(self.files[part]), **columns)
+        try:
+            with self.split.blaming_the_source():
+                yield
+        finally:
+            task.options, config.problem_type = options, problem  # a reranker's task sets its own
+
+    def _at_the_sources_tokens(self, answer: Answer, collate: Collator, batch: Batch) -> Tensor:
+        """A trimmed tagger splits some words further, so its logits must be lined up."""
+        rows = [
+            self.trimmed.reread(ids[mask != 0].tolist(), self.run.tokenizer, self.source.max_length)
+            for ids, mask in zip(batch["input_ids"], batch["attention_mask"], strict=True)
+        ]
+        logits = answer(collate.inputs([{"input_ids": ids} for ids, _ in rows]))
+        lined_up = [row[places] for row, (_, places) in zip(logits, rows, strict=True)]
+        return pad_sequence(lined_up, batch_first=True)
+
+    def _inputs(self, part: str, tokenizer: Tokenizer) -> Dataset:
+        with self._reading(part):
+            return self.run.task.inputs(self.files[part], tokenizer)
+
+    def _read_dev(self, part: str, tokenizer: Tokenizer) -> DevSet:
+        with self._reading(part):
+            return next(iter(self.run.task.dev_sets(tokenizer).values()))
+
+    def _dev_set(self, part: str) -> DevSet | None:
+        """Labels that nobody has named may be for something else. Those of a multi-label model
+        may lie in a column each, which only its task can tell."""
+        job = self._jobs[part]
+        if not job.has_labels and self.run.task.name != "multilabel":
+            return None
+        try:
+            return self._read_dev(part, self.run.tokenizer)
+        except InputError as error:
+            if job.needs_labels:
+                raise
+            if job.has_labels and part == "testing":
+                self._ignore_labels(str(error))
+            return None
+
+    def _labelled_scorer(self, part: str) -> LabelledScorer | None:
+        """Labels that the source cannot predict say nothing of what its compression has lost."""
+        if (dev := self._dev_sets[part]) is None:
+            return None
+        answer = answer_of(self.source, quantised=False)
+        scorer = LabelledScorer(self.source, answer, dev, self.run.collate)
+        if part != "testing" or not (doubts := score_doubts(scorer.source_scores, dev)):
+            return scorer
+        if self._jobs[part].needs_labels:
+            self.warnings += [f"for the source, {doubt}" for doubt in doubts]
+            return scorer
+        self._ignore_labels(f"for the source, {doubts[0]}")
+        if self._jobs["validation"] is self._jobs[part]:
+            self._dev_sets["validation"] = None
+        self._dev_sets[part] = None
+        return None
+
+    def _ignore_labels(self, reason: str) -> None:
+        notify(f"the labels are not used, so quality is agreement with the source: {reason}")
+
+    def _labelled_by_the_source(self, file: Path) -> Record:
+        """A classifier's answers stand in for labels. Other heads need the user's own."""
+        if self.run.task.name not in ("text", "multilabel"):
+            return {"validation_file": None}
+        if holds_lines(file):  # where the other parts' lines are blank
+            lines = filter(None, read_lines(file))
+            write_records(file := file.with_suffix(".jsonl"), ({"text": x} for x in lines))
+        rows = [dict(row) for row in predict(self.run, file) if row["text"] or row.get("text_pair")]
+        texts = [key for key in ("text", "text_pair") if key in rows[0]]
+        label = next(key for key in ("value", "label", "labels") if key in rows[0])
+        labelled = file.with_name("labelled-by-the-source.jsonl")
+        write_records(labelled, ({key: row[key] for key in (*texts, label)} for row in rows))
+        columns = {"text_columns": texts, "label_column": label, "label_columns": ()}
+        return {"validation_file": str(labelled), **columns}
+
+
+def answer_of(model: StackSupernet, quantised: bool) -> Answer:
+    if quantised:
+        small = model.extract(model.full_subnet, shares_words=True).cpu().eval()
+        call = in_onnx(entry_points(small.plain_model(), small), ["model"], small, True)["model"]
+        return lambda batch: joined([*call(batch)])
+
+    def answer(batch: Batch) -> Tensor:
+        inputs = {key: x for key, x in batch.items() if key not in model.label_names}
+        return (
+            joined([*plain_forward(model, None)(inputs, model.full_subnet).values()]).float().cpu()
+        )
+
+    return answer

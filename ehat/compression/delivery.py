@@ -1,0 +1,137 @@
+"""Writes a compression's result: the export, its model card and the report."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from ..api.export import task_settings
+from ..errors import InputError
+from ..exporting.onnx_files import onnx_file_name
+from ..exporting.snippets import as_program, loading_call, onnx_loading_call
+from ..exporting.writer import export_subnet, loader_name
+from ..models.single_stack import StackSupernet
+from ..spaces import Subnet
+from ..storage.model_files import WEIGHTS_FILE
+from .data import CompressionData
+from .report import CurvePoint, write_report
+from .settings import Target
+from .size import served_bytes
+from .stages import Student
+from .summary import Summary
+
+
+class CompressResult(NamedTuple):
+    path: Path  # of the export
+    subnet: Subnet
+    speedup: float  # as measured
+    latency_ms: float
+    metric: str
+    source_score: float
+    score: float
+    error: float  # the standard error of their difference
+    report: Path
+    loader: str
+    needs_remote_code: bool
+    summary: str
+    warnings: list[str]
+    size_mb: float
+    loading_call: str  # Python that loads the file that was timed
+
+
+class Origin(NamedTuple):
+    """Of the model that the user gave."""
+
+    name: str  # of its files, which for one in memory are a copy
+    card: str  # where its model card is
+    dtype: torch.dtype
+    has_learned: bool  # another task
+
+
+def deliver(
+    student: Student,
+    summary: Summary,
+    *,
+    curve: Sequence[CurvePoint],
+    data: CompressionData,
+    origin: Origin,
+    target: Target,
+    folder: Path,
+) -> CompressResult:
+    """The summary's size of the result is an estimate, until there are files to weigh."""
+    model, tokenizer, path = student.model.cpu(), data.run.tokenizer, folder / target.name
+    if target.trim_vocabulary:
+        model, tokenizer = data.trimmed.applied_to(model), data.trimmed.tokenizer
+
+    def weighed(export: Path) -> Summary:
+        megabytes = served_bytes(export, _timed_file(target)) / 1e6
+        if megabytes > (target.size_mb or math.inf):
+            raise InputError(f"the result takes {megabytes:.4g} MB; ask for a smaller size")
+        row = summary.rows[-1]._replace(parameters=model.count_parameters(), megabytes=megabytes)
+        return replace(summary, rows=[*summary.rows[:-1], row])
+
+    def add_card(draft: Path) -> None:
+        card = weighed(draft).card(
+            source=origin.card,
+            data=data.split.source.name,
+            library="sentence-transformers" if model.has_modules else "transformers",
+            snippet=as_program(_loading_call(Path(target.name), model, target, origin)),
+            is_new_task=origin.has_learned,
+        )
+        (draft / "README.md").write_text(card, encoding="utf-8")
+
+    exported = export_subnet(
+        model,
+        model.full_subnet,
+        path,
+        task=data.run.task,
+        tokenizer=tokenizer,
+        settings=task_settings(data.run),
+        overwrite=True,
+        dtype=origin.dtype,
+        onnx=target.runtime == "onnx",
+        quantize=target.quantize,
+        finish=add_card,
+    )
+    final, call = weighed(path), _loading_call(path, model, target, origin)
+    report = write_report(
+        folder / f"search-{target.name}",
+        title=f"{Path(origin.card).name}, compressed to {target.name}",
+        summary=final,
+        curve=curve,
+        subnet=student.model.full_subnet if student.run else student.subnet,
+        snippet=as_program(call),
+    )
+    return CompressResult(
+        path=path,
+        subnet=student.subnet,
+        speedup=final.speedup,
+        latency_ms=final.rows[-1].latency_ms,
+        metric=final.quality.metric,
+        source_score=final.quality.source,
+        score=final.quality.result,
+        error=final.quality.error,
+        report=report,
+        loader=exported.loader,
+        needs_remote_code=exported.needs_remote_code,
+        summary=final.text(),
+        warnings=[*final.warnings],
+        size_mb=final.rows[-1].megabytes,
+        loading_call=call,
+    )
+
+
+def _timed_file(target: Target) -> str:
+    if target.runtime != "onnx":
+        return WEIGHTS_FILE
+    return onnx_file_name("model", quantised=bool(target.quantize))
+
+
+def _loading_call(path: Path, model: StackSupernet, target: Target, origin: Origin) -> str:
+    if target.runtime == "onnx":
+        return onnx_loading_call(path / _timed_file(target))
+    needs_remote_code = bool(model.plain_twin().files)
+    return loading_call(path, loader_name(model), needs_remote_code, origin.dtype != torch.float32)

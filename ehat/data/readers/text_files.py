@@ -1,0 +1,32 @@
+"""Reads the lines of a text file."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TextIO
+
+from ...errors import InputError
+from ..data_file import data_file
+
+
+def open_text(path: Path, newline: str | None = None) -> AbstractContextManager[TextIO]:
+    return data_file(path).open(newline)
+
+
+def holds_lines(path: Path) -> bool:
+    """Whether it is a .txt file, and no table."""
+    return path.suffix.lower() == ".txt" and data_file(path).format == "lines"
+
+
+def lines_of(file: TextIO, name: Path | str) -> Iterator[str]:
+    """For a file in which only a line feed ends a line."""
+    for number, line in enumerate(file):
+        if number == 0 and "\r" in line.strip() and not line.endswith("\n"):
+            raise InputError(f"{name} ends its lines with CR alone; save it with LF or CRLF")
+        yield line.rstrip("\r\n")
+
+
+def read_lines(path: Path) -> Iterator[str]:
+    """Only a line feed ends a line. Any other break would shift one side of a parallel corpus."""
+    with open_text(path, newline="\n") as file:
+        yield from map(str.strip, lines_of(file, path))

@@ -1,0 +1,71 @@
+"""Fills a profile, and checks that one suits a search."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import InputError
+from ..models.supernet import Supernet
+from ..progress_bars import bar
+from ..spaces import Architecture, Space, TranslationSubnet
+from .profile_file import Profile, read_profile, subject_of
+from .profiler import Stopwatch
+from .terms import HAT_COLUMNS, hat_averages
+
+
+def subnets_to_profile(space: Space, count: int, seed: int) -> list[Architecture]:
+    """The two ends come first, so that no prediction lies beyond the measurements."""
+    sampled = space.sample_distinct(count, seed)
+    return list(dict.fromkeys([space.smallest, space.largest, *sampled]))[:count]
+
+
+def fill_profile(
+    path: Path,
+    model: Supernet,
+    space: Space,
+    subnets: Sequence[Architecture],
+    stopwatch: Stopwatch,
+    anew: bool = False,
+) -> Profile:
+    """Times the subnets that the file lacks, and saves it after each group of them."""
+    conditions = stopwatch.conditions() | subject_of(model, space)
+    profile = read_profile(path) if path.exists() and not anew else Profile(path, conditions)
+    if not profile.conditions:
+        raise InputError(f"{path} is one of HAT's files, which eHAT does not add to")
+    profile.check_made_for(conditions)
+    missing = [subnet for subnet in dict.fromkeys(subnets) if subnet not in profile.timings]
+    with bar("Profiling", total=len(missing)) as progress:
+        for group in stopwatch.groups(missing):
+            profile.timings |= group
+            profile.save(model)
+            progress.update(len(group))
+    return profile
+
+
+def is_from_here(profile: Profile, model: Supernet, space: Space, stopwatch: Stopwatch) -> bool:
+    """Whether it was made on this device. Raises if it was made for something else."""
+    if not profile.conditions:
+        _check_covers(profile, space)
+        return False
+    here = stopwatch.conditions()
+    is_local = here.pop("device") == profile.conditions["device"]
+    unchecked = ["versions"] if is_local else ["versions", "backend"]
+    profile.check_made_for(
+        subject_of(model, space) | {k: v for k, v in here.items() if k not in unchecked}
+    )
+    return is_local
+
+
+def _check_covers(profile: Profile, space: Space) -> None:
+    """HAT's files name no space, so its widths and depths must lie among theirs."""
+    rows = np.array([averages for averages, _ in profile.hat_rows])
+    for subnet in space.smallest, space.largest:
+        if not isinstance(subnet, TranslationSubnet):
+            raise InputError(f"{profile.path} times HAT's models, but this one does not translate")
+        for name, value, seen in zip(HAT_COLUMNS, hat_averages(subnet), rows.T, strict=True):
+            if not name.endswith("_avg") and not seen.min() <= value <= seen.max():
+                raise InputError(
+                    f"{profile.path} was made for another space: its {name} is {seen.min():g} to "
+                    f"{seen.max():g}, but this one's reaches {value:g}"
+                )

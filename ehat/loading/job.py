@@ -1,0 +1,143 @@
+"""Works out what a model is for and how to read the user's file, without loading the model."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from ..api.data import OWN_FILE_TASKS
+from ..data.columns import WORDS, find_columns
+from ..data.data_file import data_file
+from ..data.readers import squad_files
+from ..data.readers.chat_records import holds_conversations
+from ..data.readers.table import has_columns
+from ..data.readers.tag_files import is_conll, outer_tags_column
+from ..data.readers.text_files import holds_lines
+from ..errors import InputError
+from ..models.loading import find_weights, stored_config
+from ..types import Record
+from .sources import evident_task
+
+_MAY_BE_A_START = (None, "mlm", "clm", "embed")
+
+
+class Job(NamedTuple):
+    flags: Record  # the user's, with the task and the columns
+    must_learn: bool  # the task, for which the model has no trained head
+    has_labels: bool
+    needs_labels: bool  # to learn by, or because the user has named them
+
+    def __str__(self) -> str:
+        said = (
+            f"The task is {self.flags['task']}" + ", which the model learns first" * self.must_learn
+        )
+        if texts := self.flags.get("text_columns"):
+            said += f". Texts: {' and '.join(map(repr, texts))}"
+            said += (
+                f". Labels: {self.flags['label_column']!r}" if "label_column" in self.flags else ""
+            )
+        return said + ". There are no labels" * (not self.has_labels) + "."
+
+
+class Problems(list[str]):
+    """So that one message names them all."""
+
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.append(str(error))
+
+    def check(self) -> None:
+        if self:
+            raise InputError(
+                self[0] if len(self) == 1 else "\n- ".join(["there are several problems:", *self])
+            )
+
+
+def read_job(
+    source: str | None, data: Path | None, asked: Record, problems: Problems
+) -> Job | None:
+    own, is_known, tags = None, False, []
+    if source is not None:
+        with problems.noted():
+            own, is_known = evident_task(weights := find_weights(source)), True
+            config = stored_config(str(weights)) if own == "tag" else None
+            tags = [*config.id2label.values()] if config else []
+    if (asked.get("task") or own) not in (None, *OWN_FILE_TASKS):
+        problems.append(
+            f"compress takes the tasks {', '.join(OWN_FILE_TASKS)}; for others, use "
+            f"ehat train, search and export"
+        )
+    elif data is not None:
+        with problems.noted():
+            return _job(
+                own if is_known else "text",
+                data,
+                asked,
+                [*tags, *asked.get("labels", ())] * (own == "tag"),
+            )
+    return None
+
+
+def _job(own: str | None, data: Path, asked: Record, tags: list[str]) -> Job:
+    if not data.is_file():
+        raise InputError(f"cannot read {data}: there is no such file")
+    task = asked.get("task") or (None if own in _MAY_BE_A_START else own)
+    flags, labels = dict(asked), None  # the latter is the task that the file has labels for
+    is_table, is_squad = data_file(data).is_table, data_file(data).format == "squad"
+    is_chat = (task or own) == "clm" and holds_conversations(data, asked.get("text_columns", ()))
+    if is_squad or (
+        task in ("squad", "squad_v2", None) and own != "embed" and squad_files.has_answers(data)
+    ):
+        answered = [bool(one.answers) for one in squad_files.read_questions(data)]
+        labels = "squad" if all(answered) else "squad_v2" if any(answered) else None
+        task = labels or task if task == "squad" and "task" not in asked else task
+    elif is_conll(data, tags):
+        labels = "tag"
+        if "label_column" not in flags and (column := outer_tags_column(data, tags)):
+            flags["label_column"] = str(column)
+    elif is_table and not is_chat and task not in ("squad", "squad_v2"):
+        if task in ("tag", None) and has_columns(data, [WORDS]):
+            labels = "tag"
+        else:
+            flags, labels = _with_columns(own, task, data, flags)
+    elif not holds_lines(data) and not is_table and (task or own) not in ("clm", "mlm"):
+        raise InputError(
+            f"{data} must be a .txt, .csv, .tsv, .jsonl, .parquet or .xlsx file, or CoNLL"
+        )
+    names_labels = bool(asked.keys() & {"label_column", "label_columns"})
+    are_pairs = len(flags.get("text_columns", ())) == 2
+    if own == "embed" and labels == "text" and are_pairs:  # whose labels score it
+        task = task or own
+    elif own == "embed" and (task == own or not (task or names_labels)):
+        task, labels = own, labels if is_squad else None  # whatever else its file has
+        flags.pop("label_column", None)
+    task = task or labels or own
+    must_learn = task != own and task != "embed" and (own, task) != ("squad", "squad_v2")
+    if task is None or (must_learn and not labels):
+        raise InputError(
+            f"the model is not trained for {task or 'any task'}, and {data} has no labels to teach "
+            f"it by; give a fine-tuned model, or --label_column"
+        )
+    needs_labels = must_learn or names_labels
+    has_labels = bool(labels) and task not in ("clm", "mlm")
+    return Job(flags | {"task": task}, must_learn, has_labels, needs_labels)
+
+
+def _with_columns(
+    own: str | None, task: str | None, data: Path, flags: Record
+) -> tuple[Record, str | None]:
+    """A column that merely has few values does not turn an embedder or a GPT into a classifier."""
+    columns = find_columns(data, flags.get("text_columns", ()), task == "rerank")
+    flags = flags | {"text_columns": tuple(columns.texts)}
+    if "label_columns" in flags:
+        return flags, "multilabel"
+    if "label_column" not in flags:
+        needs_one = own in (None, "mlm") or task not in (None, own)
+        if needs_one and columns.labels:
+            flags["label_column"] = columns.only_label(data)
+        elif columns.labels_are_named and len(columns.labels) == 1:
+            flags["label_column"] = columns.labels[0]
+    return flags, "text" if "label_column" in flags else None

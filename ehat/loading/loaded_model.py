@@ -1,0 +1,199 @@
+"""A trained model, opened with its task, its data and its space."""
+
+import random
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import fields, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+import torch
+
+from ..api.data import OWN_FILE_TASKS, missing_columns
+from ..data.collate import Collator
+from ..data.conversations import encode_questions
+from ..data.examples import fetch
+from ..distillation.transfer_set import TransferSet
+from ..errors import InputError
+from ..evaluation.evaluator import Evaluator, plain_forward
+from ..models.decoding.batches import generate_all
+from ..models.decoding.defaults import with_defaults
+from ..models.decoding.generation import Generating
+from ..models.decoding.settings import GenerationSettings
+from ..models.heads.causal_lm import is_llama_style
+from ..models.loading import find_weights, stored_dtype
+from ..models.single_stack import StackSupernet
+from ..models.supernet import Supernet
+from ..settings import given
+from ..spaces import Architecture, load_subnet
+from ..storage.files import PathLike
+from ..storage.locations import relocated
+from ..storage.run_files import stored_settings
+from ..tasks import TASK_DEFAULTS, TASKS, load_task
+from ..tasks.base.task import DevSet
+from ..training.launch import uses_gpu
+from ..training.steps.eager import AUTOCAST
+from ..types import Batch
+from .options import RunOptions
+from .outputs import data_files
+from .sources import IN_MEMORY, Source, evident_task, on_disk, space_of
+
+SubnetLike = Architecture | PathLike
+"""A subnet, its file, or the word largest or smallest."""
+
+_INHERITED = {spec.name for spec in fields(RunOptions)} - {
+    *("train_file", "problem_type", "vocab_size"),  # which only training uses
+    *("mixed_precision", "cpu", "tokenizer_name"),
+}
+_FILES = {"data_dir", "validation_file"}
+_CALIBRATION_TOKENS = 512  # in a batch, all of whose activations are held
+
+
+class Run:
+    def __init__(
+        self, source: Source, options: RunOptions | None, keeps_length: bool = False
+    ) -> None:
+        """`keeps_length` holds on to the default, where a model would read more."""
+        asked = given(options)
+        with on_disk(source, "tokenizer_name" not in asked) as name:
+            weights = find_weights(str(name))
+            stored = relocated(stored_settings(weights), weights)
+            task = asked.get("task") or stored.get("task") or evident_task(weights)
+            if task not in TASKS:
+                raise InputError(f"{weights} does not say what its task is; give --task")
+            has_other_files = asked.keys() & _FILES or task != stored.get("task")
+            dropped = _FILES if has_other_files else {"validation_file"} if "split" in asked else ()
+            inherited = {key: stored[key] for key in _INHERITED.difference(dropped) & stored.keys()}
+            if inherited.get("source_model") == IN_MEMORY:
+                del inherited["source_model"]
+            own = RunOptions.of(TASK_DEFAULTS.get(task, {}) | inherited | asked | {"task": task})
+            self.options, self.task = own, load_task(task, own, own.max_seq_length)
+            self.stored_dtype = stored_dtype(str(weights))
+            model, self.tokenizer, _ = self.task.load_trained(str(weights), own.tokenizer_name)
+        if "max_seq_length" not in asked:
+            self.task.usual_length = stored.get("typical_length", self.task.usual_length)
+        # A run's file may have had columns that it did not read.
+        self._finds_columns = "seed" not in stored
+        if own.validation_file and "validation_file" in asked:
+            self.find_columns(Path(own.validation_file), model, needs_label=True)
+        self.has_own_length = is_chosen = keeps_length or "max_seq_length" in asked | stored
+        self.task.choose_length(model, self.tokenizer, is_chosen, "max_seq_length" in asked)
+        self.model, self.space = model, space_of(model, own.space, weights)
+        self.data_files = data_files(stored)
+        self.train_file = own.train_file or (
+            () if "data_dir" in asked else stored.get("train_file", ())
+        )
+
+        on_gpu, precision = uses_gpu(own.cpu), own.mixed_precision or "auto"
+        if precision == "auto":
+            precision = stored.get("precision", "no")
+            is_a_gpus = precision == "fp16" or stored.get("device", "cpu") != "cpu"
+            precision = "no" if is_a_gpus and not on_gpu else precision
+        self.autocast = AUTOCAST.get(precision)
+        self.forward = plain_forward(model.to("cuda" if on_gpu else "cpu").eval(), self.autocast)
+        self.collate = Collator(model, self.tokenizer, own.mlm_probability)
+        if name == str(source):
+            print(f"Loaded {weights}", file=sys.stderr)
+
+    @classmethod
+    def of(cls, source: "Source | Run", options: RunOptions | None) -> "Run":
+        return source if isinstance(source, Run) else cls(source, options)
+
+    def find_columns(self, path: Path, model: Supernet, needs_label: bool) -> None:
+        """Those that neither the caller nor the run has named."""
+        if self._finds_columns or self.task.name == "tag":
+            tags = [*model.config.id2label.values()]
+            found = missing_columns(self.task.name, self.task.options, path, needs_label, tags)
+            self.task.options = replace(self.task.options, **found)
+
+    def subnet(self, name: SubnetLike) -> Architecture:
+        if name in ("largest", "smallest"):
+            name = getattr(self.space, str(name))
+        return self.model.checked(name if isinstance(name, Architecture) else load_subnet(name))
+
+    @cached_property
+    def dev_sets(self) -> dict[str, DevSet]:
+        return self.task.dev_sets(self.tokenizer)
+
+    @property
+    def first_dev_set(self) -> DevSet:
+        return next(iter(self.dev_sets.values()))
+
+    def input_files(self) -> list[Path]:
+        """With those of the validation data, which is read to find them."""
+        return [*self.task.files_found, *self.data_files] if self.dev_sets else []
+
+    def evaluator(self, keep_batches: bool = False) -> Evaluator:
+        sets = {name: (dev.data, dev.metrics) for name, dev in self.dev_sets.items()}
+        size = self.options.per_gpu_eval_batch_size
+        return Evaluator(self.model, sets, self.forward, self.collate, size, None, keep_batches)
+
+    def single_stack(self, activity: str) -> StackSupernet:
+        if not isinstance(self.model, StackSupernet):
+            raise InputError(f"{activity} takes no translation model")
+        return self.model
+
+    def calibration_batches(self, count: int) -> list[Batch]:
+        """Of so many sequences, drawn evenly from the files that were named, or else the run's.
+        Those of the user's own need no labels."""
+        model = self.single_stack("calibration")
+        if self.train_file and self.task.name in OWN_FILE_TASKS and not model.predicts_words:
+            self.find_columns(Path(self.train_file[0]), model, needs_label=False)
+            corpora = [self.task.inputs(Path(file), self.tokenizer) for file in self.train_file]
+        else:
+            options = replace(self.options, train_file=self.train_file)
+            task = load_task(self.task.name, options, self.task.max_length)
+            task.fit_length(model, self.tokenizer, self.has_own_length or task.name != "clm")
+            corpora = [*task.train_data(self.tokenizer).values()]
+        rng, total = random.Random(0), sum(map(len, corpora))
+        drawn = (
+            rng.sample(range(len(x)), min(-(-count * len(x) // total), len(x))) for x in corpora
+        )
+        examples = [
+            one for data, some in zip(corpora, drawn, strict=True) for one in fetch(data, some)
+        ]
+        if not examples:
+            return []
+        return TransferSet(examples, model, self.tokenizer, seed=0).batches(
+            1e18, _CALIBRATION_TOKENS
+        )
+
+    @property
+    def is_for_chat(self) -> bool:
+        return is_llama_style(self.model) and bool(self.tokenizer.chat_template)
+
+    def prompts(self, lines: Sequence[str], chat: bool) -> list[list[int]]:
+        if not chat:
+            return self.task.encode_prompts(lines, self.tokenizer)
+        if self.task.name != "clm":
+            raise InputError(f"a chat needs a causal language model, not one for {self.task.name}")
+        return encode_questions(lines, self.tokenizer)
+
+    def generator(
+        self, subnet: Architecture, decoding: GenerationSettings | None
+    ) -> Callable[[list[list[int]]], list[str]]:
+        """From prompts to texts. Wrong settings are refused here, before any input is read."""
+        model, how = self.model, given(decoding)
+        how["num_return_sequences"] = 1
+        if not how.get("do_sample") and self.task.default_beams > 1:
+            how.setdefault("num_beams", self.task.default_beams)
+        GenerationSettings.of(with_defaults(how, getattr(model, "generation_config", None)))
+
+        def texts(prompts: list[list[int]]) -> list[str]:
+            assert isinstance(model, Generating)
+            generate, device = partial(model.generate, subnet=subnet, **how), model.device
+            with torch.autocast(device.type, self.autocast, enabled=self.autocast is not None):
+                found = generate_all(
+                    generate, prompts, self.options.per_gpu_eval_batch_size, device
+                )
+            return [self.task.decode_result(ids, self.tokenizer) for ids in found]
+
+        return texts
+
+    def generated_scores(
+        self, subnet: Architecture, decoding: GenerationSettings | None
+    ) -> tuple[dict[str, float], str | None]:
+        if not self.task.generated_metrics:
+            return {}, None
+        scores = self.task.score_generated(self.tokenizer, self.generator(subnet, decoding))
+        return scores, scores.pop("bleu_signature")

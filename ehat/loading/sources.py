@@ -1,0 +1,114 @@
+"""Finds the weights, the task and the space of what a caller names or holds in memory."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, cast
+
+import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from ..errors import InputError
+from ..models.checkpoints.adapters import merged
+from ..models.checkpoints.tokenizer_files import save_tokenizer
+from ..models.families import DECODERS
+from ..models.layers.hooks import check_nothing_added
+from ..models.loading import load_tokenizer, stored_config
+from ..models.sbert.module_files import module_list
+from ..models.supernet import Supernet
+from ..spaces import Space
+from ..storage.files import PathLike
+from ..storage.model_files import SPACE_FILE
+from ..tasks.base.class_ids import is_multi_label
+
+Source = PathLike | torch.nn.Module | tuple[PreTrainedModel, PreTrainedTokenizerBase]
+"""A run, a saved model or its name on the hub; or a model in memory, with its tokenizer or not.
+That may be a `SentenceTransformer`, a `CrossEncoder` or a pipeline too."""
+
+IN_MEMORY = "model-in-memory"
+_TASKS_BY_HEAD = {"TokenClassification": "tag", "QuestionAnswering": "squad", "MaskedLM": "mlm"}
+_CROSS_ENCODER_KEYS = {"sentence_transformers", "sbert_ce_default_activation_function"}
+
+
+@contextmanager
+def on_disk(source: Source | None, needs_tokenizer: bool = True) -> Iterator[str | None]:
+    """A model in memory is copied through a folder. So it stays as it is, and gives what its saved
+    form would. Without a tokenizer, it takes that of the checkpoint that it came from."""
+    if _is_a(source, "sentence_transformers", "SentenceTransformer", "CrossEncoder"):
+        with TemporaryDirectory() as scratch:
+            folder = Path(scratch, IN_MEMORY)
+            cast(Any, source).save(str(folder), create_model_card=False)
+            yield str(folder)
+        return
+    if _is_a(source, "transformers.pipelines", "Pipeline"):
+        source = cast(Any, source).model, cast(Any, source).tokenizer
+    model, tokenizer = source if isinstance(source, tuple) else (source, None)
+    if not isinstance(model, PreTrainedModel):
+        if not isinstance(source, str | Path | None):
+            raise InputError(f"a {type(model).__name__} is no path, and no model of transformers'")
+        yield None if source is None else str(source)
+        return
+    if isinstance(model, Supernet):
+        check_nothing_added(model)
+    if tokenizer is None and needs_tokenizer and not getattr(model, "has_source", False):
+        if not model.name_or_path:
+            raise InputError("the model came from no checkpoint, so pass (model, tokenizer)")
+        tokenizer = load_tokenizer(model.name_or_path, model.config)
+    with TemporaryDirectory() as scratch:
+        model.save_pretrained(folder := Path(scratch, IN_MEMORY))
+        if tokenizer is not None:
+            save_tokenizer(tokenizer, folder)
+        yield str(folder)
+
+
+def origin_of(source: Source) -> str | None:
+    """The name or path that a model was loaded from, if any."""
+    if isinstance(source, str | Path):
+        return str(source)
+    model: Any = source[0] if isinstance(source, tuple) else source
+    model = model if isinstance(model, torch.nn.Module) else model.model
+    loaded = (part for part in model.modules() if isinstance(part, PreTrainedModel))
+    return next((part.name_or_path for part in loaded), None) or None
+
+
+def _is_a(source: object, module: str, *classes: str) -> bool:
+    """Without importing the module, as whoever holds such a thing has done."""
+    imported = sys.modules.get(module)
+    return imported is not None and isinstance(source, tuple(getattr(imported, x) for x in classes))
+
+
+def usual_task(model_type: str) -> str | None:
+    return "clm" if model_type in DECODERS else {"ehat_translation": "translation"}.get(model_type)
+
+
+def evident_task(weights: Path) -> str | None:
+    """What a checkpoint's own files say that it is."""
+    if weights.suffix == ".pt":
+        return "translation"
+    if (config := stored_config(str(weights))) is None:
+        return None
+    kinds = " ".join(config.architectures or ())
+    modules = 0 if weights.is_file() else len(module_list(merged(weights), {}))
+    if "ForSequenceClassification" in kinds:
+        is_cross_encoder = modules == 1 or vars(config).keys() & _CROSS_ENCODER_KEYS
+        if config.num_labels == 1 and is_cross_encoder:
+            return "rerank"
+        return "multilabel" if is_multi_label(config) else "text"
+    task = next((task for head, task in _TASKS_BY_HEAD.items() if head in kinds), None)
+    if modules and task in (None, "mlm"):  # an embedder's config may still name its pretraining
+        return "embed"
+    if task is not None:
+        return task
+    return None if "Regression" in kinds else usual_task(config.model_type)
+
+
+def space_of(model: Supernet, chosen: str | Space | None, folder: Path | None) -> Space:
+    """By default the run's."""
+    if isinstance(chosen, Space):
+        chosen.check_fits(model.full_subnet)
+        return chosen
+    own = folder / SPACE_FILE if folder and (folder / SPACE_FILE).is_file() else None
+    default = "full" if hasattr(model.config, "ehat_shape") else "default"
+    return model.load_space(chosen or own or default)

@@ -1,0 +1,53 @@
+"""Texts that a caller holds in memory, as the file that they would have been saved to."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, cast
+
+from ..errors import InputError
+from ..models.loading import find_weights
+from ..storage.files import PathLike, write_records
+from ..types import RecordLike
+from .sources import evident_task
+
+Texts = PathLike | Iterable[Any]
+"""A file; a DataFrame or a `Dataset`; or a list of texts, of pairs of texts, or of records."""
+
+
+@contextmanager
+def in_a_file(texts: Texts | None, model: str | None) -> Iterator[Path | None]:
+    if texts is None or isinstance(texts, str | os.PathLike):
+        yield None if texts is None else Path(texts)
+        return
+    with TemporaryDirectory() as scratch:
+        file, table = Path(scratch, "data.jsonl"), cast(Any, texts)
+        if hasattr(table, "to_json") and (hasattr(table, "columns") or hasattr(table, "features")):
+            table.to_json(file, orient="records", lines=True, force_ascii=False)
+        elif isinstance(texts, Mapping) or not isinstance(texts, Iterable):
+            raise InputError(f"a {type(texts).__name__} is no file, table or list of texts")
+        else:
+            records = [_record(number, item) for number, item in enumerate(texts)]
+            if _reads_running_text(model) and all(one.keys() == {"text"} for one in records):
+                file = file.with_suffix(".txt")
+                file.write_text("\n".join(one["text"] for one in records), encoding="utf-8")
+            else:
+                write_records(file, records)
+        yield file
+
+
+def _record(number: int, item: object) -> RecordLike:
+    if isinstance(item, Mapping):
+        return item
+    parts = [*item] if isinstance(item, list | tuple) else [item]
+    if len(parts) not in (1, 2) or not all(isinstance(part, str) for part in parts):
+        raise InputError(f"item {number} of the data is no text, pair or record: {item!r}")
+    return dict(zip(("text", "text_pair"), parts, strict=False))
+
+
+def _reads_running_text(model: str | None) -> bool:
+    with suppress(InputError):  # which the caller will meet again, and report
+        return model is not None and evident_task(find_weights(model)) in ("clm", "mlm")
+    return False

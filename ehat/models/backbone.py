@@ -1,0 +1,236 @@
+"""Embeddings and layers as a family's table describes them: all of a model but its head."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import ehat_kernels as ek
+
+from ..errors import InputError
+from ..limits import MAX_POSITIONS
+from ..spaces import Subnet
+from ..types import Config
+from .checkpoints.configs import check_parameter_count
+from .families import FAMILIES
+from .family import Family
+from .inputs import Inputs
+from .layers.captured import Trace
+from .layers.hooks import is_plain
+from .layers.layer import Layer
+from .layers.layer_stack import Transformer
+from .layers.packing import PackedBatch, Read, Rows, placed
+from .layers.parts import Dims, NormKind, find, place
+from .layers.planned_embedding import embed_planned
+from .layers.sizes import Costs, SizeLike, Sizes
+from .layers.sublayers import Style, dropped
+
+
+class DistanceTable(nn.Embedding):
+    """It is read whole and never called, so a hook on it is refused."""
+
+    forward = nn.Module.forward
+
+
+def make_norm(kind: NormKind, width: int, eps: float) -> nn.Module:
+    if kind == "rms":
+        return ek.SlicedRMSNorm(width, eps)
+    return ek.SlicedLayerNorm(width, eps, bias=kind == "layer")
+
+
+def layer_dims(subnet: Subnet) -> list[Dims]:
+    rows = zip(subnet.layer_shapes(), subnet.group_sizes(), subnet.layer_head_sizes(), strict=True)
+    return [
+        Dims(subnet.hidden_size, width, ffn_size, group=group, head=head_size)
+        for (_, _, width, ffn_size), group, head_size in rows
+    ]
+
+
+class Body(Transformer):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.config, family = config, FAMILIES[config.model_type]
+        self.full_subnet, self.max_length = family.shape(config), family.max_positions(config)
+        self.max_length = min(self.max_length, MAX_POSITIONS)
+        styles = [family.style(config, n) for n in range(self.full_subnet.num_layers)]
+        self.rotaries = [*dict.fromkeys(style.rotary for style in styles if style.rotary)]
+        # Where distances count, padding between tokens must stay.
+        has_windows = bool(self.rotaries) and any(style.mask.window for style in styles)
+        self._keeps_gaps = "head_bias" in family.body or has_windows
+        self.has_relative_bias = family.relative_bias is not None
+        self._position_rows = self.max_length if "positions" in family.body else 0
+        self.token_types = config.type_vocab_size if "types" in family.body else 0
+        self._padding_position = None
+        if family.positions == "after_padding":
+            if config.pad_token_id is None or config.pad_token_id < 0:
+                raise InputError("the model has no pad_token_id, from which its positions count")
+            self._padding_position = config.pad_token_id
+            self.max_length -= config.pad_token_id + 1
+        check_parameter_count(self.costs(self.full_subnet, 0).all_parameters)
+        for role, path in family.body.items():
+            place(self, path, self._built(role, styles))
+
+    def _built(self, role: str, styles: Sequence[Style]) -> nn.Module:
+        config, family, hidden = self.config, self.family, self.full_subnet.hidden_size
+        if role == "layers":
+            return nn.ModuleList(
+                Layer(config, family.layer, style, dims, [dims.attention // dims.head, dims.ffn])
+                for style, dims in zip(styles, layer_dims(self.full_subnet), strict=True)
+            )
+        if role.endswith("_norm"):
+            return make_norm(family.layer.norm, hidden, styles[0].norm_eps)
+        if role == "head_bias":
+            heads = max(self.full_subnet.num_heads)
+            return DistanceTable(config.relative_attention_num_buckets, heads)
+        rows, padding = {
+            "words": (config.vocab_size, config.pad_token_id if family.has_padding_word else None),
+            "positions": (self._position_rows, self._padding_position),
+            "types": (self.token_types, None),
+        }[role]
+        return ek.SlicedEmbedding(rows, hidden, padding)
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.config.model_type]
+
+    @property
+    def blocks(self) -> Sequence[Layer]:
+        return find(self, self.family.body["layers"])
+
+    @property
+    def word_table(self) -> ek.SlicedEmbedding:
+        return find(self, self.family.body["words"])
+
+    def stream_norms(self) -> list[Any]:
+        """All that are as wide as the hidden size."""
+        outer = [
+            find(self, path) for role, path in self.family.body.items() if role.endswith("_norm")
+        ]
+        inner = (own.norm for layer in self.blocks for own in layer.weights())
+        return [*(norm for norm in inner if not isinstance(norm, nn.Identity)), *outer]
+
+    def forward(
+        self,
+        inputs: Inputs,
+        sizes: Sizes,
+        read: Read,
+        trace: Trace | None,
+        with_states: bool = False,
+    ) -> Rows:
+        """The last layer computes only the rows that are `read`, unless all states are wanted."""
+        x, batch, positions = self.entering(inputs, sizes, read)
+        rows = self.run_packed(x, batch, sizes, trace, with_states, positions=positions)
+        if rows.hidden_states is None:
+            return rows
+        whole = Rows(x, batch.packing, batch.places)
+        padded = (whole.padded(state, inputs.mask, 0) for state in rows.hidden_states)
+        return rows._replace(hidden_states=tuple(padded))
+
+    def entering(
+        self, inputs: Inputs, sizes: Sizes, read: Read
+    ) -> tuple[Tensor, PackedBatch, Tensor]:
+        """The first layer's input, its packing and its positions."""
+        device, width = self.word_table.weight.device, sizes.hidden_size
+        batch = PackedBatch(inputs.mask, read, width, self.max_length, device, self._keeps_gaps)
+        words = (
+            batch.take(inputs.ids)
+            if inputs.embeds is None
+            else self._given(inputs.embeds, batch, width)
+        )
+        types = None if inputs.types is None else batch.take(inputs.types)
+        positions, rows = self._positions(inputs, batch), batch.packing.rows
+        if (
+            inputs.embeds is not None
+            or (x := self._planned(words, positions, sizes, rows, types)) is None
+        ):
+            x = self.embed(words, positions, sizes, rows, types)
+        return x, batch, positions
+
+    def _planned(
+        self, ids: Tensor, positions: Tensor, sizes: Sizes, rows: SizeLike, types: Tensor | None
+    ) -> Tensor | None:
+        paths, given = self.family.body, {"words": ids, "positions": positions}
+        if "embedding_norm" not in paths or "positions" not in paths:
+            return None
+        if self.token_types:
+            given["types"] = torch.zeros_like(positions) if types is None else types
+        lookups = {role: (find(self, paths[role]), own) for role, own in given.items()}
+        return embed_planned(lookups, find(self, paths["embedding_norm"]), sizes, rows)
+
+    def embed(
+        self,
+        ids: Tensor,
+        positions: Tensor,
+        sizes: Sizes,
+        rows: SizeLike | None = None,
+        types: Tensor | None = None,
+    ) -> Tensor:
+        """The `ids` may be their vectors already."""
+        paths, width, words = self.family.body, sizes.hidden_size, self.word_table
+        x, places = ids if ids.is_floating_point() else words(ids, width, rows=rows), None
+        if self.token_types:
+            kinds = torch.zeros_like(positions) if types is None else types
+            typed = find(self, paths["types"])(kinds, width, rows=rows)
+            # In place where nobody else can hold it, since a CPU must clear a new tensor's pages.
+            is_own = x is not ids and x.dtype == typed.dtype and is_plain(words, ek.SlicedEmbedding)
+            x = x.add_(typed) if is_own else x + typed
+        if "positions" in paths:
+            places = find(self, paths["positions"])(positions, width, rows=rows)
+        if "embedding_norm" in paths:
+            x = find(self, paths["embedding_norm"])(x, residual=places, width=width, rows=rows)
+        elif places is not None:
+            x = x + places
+        # A GPT has no table of its own for types, and BLOOM ignores them.
+        if types is not None and self.family.is_causal and "positions" in paths:
+            x = x + words(types, width, rows=rows)
+        return dropped(x, sizes.embedding_dropout)
+
+    def relative_bias(self, heads: SizeLike, keys: int) -> Tensor:
+        paths, make = self.family.body, self.family.relative_bias
+        assert make is not None
+        table = find(self, paths.get("head_bias", paths["words"])).weight
+        return make(table, heads, min(keys, self.max_length))
+
+    def _given(self, embeds: Tensor, batch: PackedBatch, width: SizeLike) -> Tensor:
+        used, whole = (
+            width if isinstance(width, int) else width.capacity,
+            self.full_subnet.hidden_size,
+        )
+        if embeds.size(2) not in (used, whole) or not embeds.is_floating_point():
+            raise InputError(
+                f"inputs_embeds has {embeds.size(2)} channels of {embeds.dtype}, but the model "
+                f"takes {whole} floats"
+            )
+        return batch.take_vectors(embeds[..., :used])
+
+    def _positions(self, inputs: Inputs, batch: PackedBatch) -> Tensor:
+        input_ids = inputs.ids
+        if inputs.positions is not None:
+            if not self._position_rows and not self.rotaries:
+                raise InputError(f"a {self.config.model_type} model has no position_ids")
+            return batch.take(inputs.positions)
+        if self.family.positions == "real_tokens":
+            return batch.positions()
+        if (padding := self._padding_position) is None:
+            return placed(batch.places % input_ids.size(1), self.word_table.weight.device)
+        is_token = input_ids != padding
+        return batch.take(is_token.cumsum(1) * is_token + padding)
+
+    def finish(self, x: Tensor, width: SizeLike, rows: SizeLike | None = None) -> Tensor:
+        path = self.family.body.get("final_norm")
+        whole = {"full_width": self.full_subnet.hidden_size} if self.family.has_groups else {}
+        return x if path is None else find(self, path)(x, width=width, rows=rows, **whole)
+
+    def costs(self, subnet: Subnet, length: int) -> Costs:
+        config, table, hidden = self.config, self.family.layer, subnet.hidden_size
+        layers = layer_dims(subnet)
+        norms = hidden * sum(role.endswith("_norm") for role in self.family.body)
+        norms, biases = norms - hidden * (not self.family.has_first_norm), 0
+        if "head_bias" in self.family.body:
+            biases = config.relative_attention_num_buckets * max(subnet.num_heads)
+        return Costs(
+            parameters=table.norm_tensors * norms + sum(map(table.count_parameters, layers)),
+            tables=hidden * (config.vocab_size + self._position_rows + self.token_types) + biases,
+            macs=length * norms + sum(table.count_macs(dims, length) for dims in layers),
+        )

@@ -1,0 +1,94 @@
+"""The class that holds an extracted subnet without eHAT: a stock one, or a modelling file's."""
+
+import copy
+import pprint
+import re
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from types import ModuleType
+from typing import NamedTuple
+
+import torch
+import transformers
+from safetensors.torch import save_file
+from transformers import GenerationConfig, PreTrainedModel
+
+from ...remote_code import modeling_subnet
+from ...storage.model_files import WEIGHTS_FILE
+from ...types import Batch, Config
+from ..family import Family
+from .config_file import CONFIG_FILE, save_config
+
+
+class Plain(NamedTuple):
+    kind: type[PreTrainedModel]
+    config: Config
+    files: dict[str, str]  # the modelling file, if one is needed
+    generation_config: GenerationConfig | None = None
+    source_files: Mapping[str, bytes] = {}
+
+    def save(self, folder: Path) -> None:
+        """All but the weights."""
+        for name, content in self.source_files.items():
+            (folder / name).write_bytes(content)
+        save_config(self.config, folder, self.source_files.get(CONFIG_FILE))
+        for name, code in self.files.items():
+            (folder / name).write_text(code, encoding="utf-8")
+        if self.generation_config is not None:  # its own saving refuses settings that loading takes
+            self.generation_config.to_json_file(folder / "generation_config.json")
+
+    def save_with(self, weights: Batch, folder: Path, dtype: torch.dtype | None) -> None:
+        if dtype is not None:
+            self.config.dtype, weights = dtype, {key: x.to(dtype) for key, x in weights.items()}
+        self.save(folder)
+        save_file(weights, folder / WEIGHTS_FILE, {"format": "pt"})
+        shutil.copymode(folder / "config.json", folder / WEIGHTS_FILE)  # it is made private
+
+    def holding(self, subnet_model: PreTrainedModel, only: Batch | None = None) -> PreTrainedModel:
+        weights = dict(only or subnet_model.state_dict())
+        config = copy.deepcopy(self.config)
+        model = self.kind.from_pretrained(None, config=config, state_dict=weights)
+        return model.to(subnet_model.device, subnet_model.dtype)
+
+
+def loader_of(head: str) -> str:
+    return f"AutoModelFor{head}" if head else "AutoModel"
+
+
+def plain_config(model: PreTrainedModel) -> Config:
+    config = copy.deepcopy(model.config)
+    for key in "auto_map", "custom_pipelines":
+        config.__dict__.pop(key, None)
+    config.chunk_size_feed_forward = 0  # it only saves memory, and fails on other lengths
+    config._attn_implementation = None  # each plain class picks its own
+    config.dtype = model.dtype
+    return config
+
+
+def stock_twin(config: Config, family: Family, head: str, mixins: Sequence[type]) -> Plain:
+    """transformers' class for the head, behind the `mixins` and whatever the shape needs."""
+    table = re.sub("(?<=[a-z])(?=[A-Z])", "_", head).upper()
+    stock = getattr(transformers, f"MODEL_FOR_{table}_MAPPING" if head else "MODEL_MAPPING")[
+        type(config)
+    ]
+    mixins = [*mixins, *[modeling_subnet.Reshaped] * hasattr(config, "ehat_shape")]
+    config.architectures = [name := stock.__name__]
+    if not mixins:
+        return Plain(stock, config, {})
+    # It keeps the stock name, by which pipelines know what it can do.
+    layout = family.body["layers"], family.layer.layout(), family.layer.norm_paths()
+    kind = type(name, (*mixins, stock), {"__module__": modeling_subnet.__name__, "layout": layout})
+    bases, config.auto_map = ", ".join(mixin.__name__ for mixin in mixins), {}
+    definition = f"\n\nclass {name}({bases}, transformers.{name}):\n    layout = "
+    definition += pprint.pformat(layout, sort_dicts=False).replace("\n", "\n" + " " * 13) + "\n"
+    return remote_twin(kind, config, head, modeling_subnet, definition)
+
+
+def remote_twin(
+    kind: type[PreTrainedModel], config: Config, head: str, module: ModuleType, definition: str = ""
+) -> Plain:
+    file = Path(str(module.__file__))
+    config.architectures = [kind.__name__]
+    config.auto_map[loader_of(head)] = f"{file.stem}.{kind.__name__}"
+    return Plain(kind, config, {file.name: file.read_text("utf-8") + definition})

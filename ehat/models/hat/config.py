@@ -1,0 +1,71 @@
+"""A translation model's config, and what follows from it."""
+
+from dataclasses import asdict
+from typing import Any
+
+from transformers import PreTrainedConfig
+from transformers.models.auto import AutoConfig
+
+from ...errors import InputError
+from ...spaces import TranslationSubnet, hat_format
+from ...spaces.catalogue import parse_space
+from ...types import Config, Record, RecordLike
+from .options import HatOptions
+
+BOS, PAD, EOS, UNK = range(4)
+
+
+class HatConfig(PreTrainedConfig):
+    """The fields of `HatOptions`, the two vocabularies' sizes, and `ehat_space`."""
+
+    model_type = "ehat_translation"
+
+    def __init__(
+        self, vocab_size: int = 4, source_vocab_size: int | None = None, **given: Any
+    ) -> None:
+        options = asdict(HatOptions.from_hat(given))
+        tokens: Record = {"bos_token_id": BOS, "pad_token_id": PAD, "eos_token_id": EOS}
+        super().__init__(**given | options | tokens)
+        self.vocab_size, self.source_vocab_size = vocab_size, source_vocab_size or vocab_size
+
+
+AutoConfig.register(HatConfig.model_type, HatConfig, exist_ok=True)
+
+
+def hat_config(
+    settings: RecordLike, vocab_size: int, source_vocab_size: int | None, source: str
+) -> HatConfig:
+    try:
+        options = asdict(HatOptions.from_hat(settings))
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+    config = HatConfig(vocab_size, source_vocab_size, **options)
+    choices = {
+        k: v
+        for k, v in hat_format.underscored(settings).items()
+        if k in hat_format.SPACE_KEYS and v
+    }
+    # A subtransformer's checkpoint holds HAT's default choices, which mean nothing there.
+    if choices and not hat_format.underscored(settings).get("train_subtransformer"):
+        config.ehat_space = parse_space(choices, source).to_dict()
+    return config
+
+
+def shape_of(config: Config) -> TranslationSubnet:
+    if hasattr(config, "ehat_shape"):
+        return TranslationSubnet(**config.ehat_shape)
+    encoder, decoder = config.encoder_layers, config.decoder_layers
+    return TranslationSubnet(
+        encoder_width=config.encoder_embed_dim,
+        encoder_heads=[config.encoder_attention_heads] * encoder,
+        encoder_ffn_sizes=[config.encoder_ffn_embed_dim] * encoder,
+        decoder_width=config.decoder_embed_dim,
+        decoder_heads=[config.decoder_attention_heads] * decoder,
+        decoder_ffn_sizes=[config.decoder_ffn_embed_dim] * decoder,
+        cross_heads=[config.decoder_attention_heads] * decoder,
+        attended_layers=[1] * decoder,
+    )
+
+
+def attention_width(config: Config, side: str) -> int:
+    return int(config.qkv_dim or getattr(config, f"{side}_embed_dim"))

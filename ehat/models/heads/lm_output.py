@@ -1,0 +1,47 @@
+"""The output layer over a vocabulary, which masked LMs, GPTs and translation share."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+import ehat_kernels as ek
+
+from ..layers.captured import Trace
+from ..layers.packing import Rows
+from ..layers.sizes import SizeLike
+
+
+class WordOutput(NamedTuple):
+    rows: Rows
+    width: SizeLike
+    weight: Tensor
+    bias: Tensor | None = None
+
+    def loss(self, labels: Tensor, trace: Trace | None = None, smoothing: float = 0.0) -> Tensor:
+        """`labels` has the padded batch's shape."""
+        if trace is not None:
+            trace.words = ek.Teacher(self.rows.x.detach(), self.weight, self.bias, self.width)
+            if trace.only_teaches:
+                return self.rows.x.new_zeros(())
+        return ek.sliced_cross_entropy(
+            self.rows.x,
+            self.weight,
+            self.bias,
+            self.rows.take(labels),
+            label_smoothing=smoothing,
+            in_features=self.width,
+            rows=self.rows.packing.rows,
+            teacher=None if trace is None else trace.taught,
+        )
+
+    def logits(self, mask: Tensor) -> Tensor:
+        return self.rows.padded(self._packed_logits(), mask, 0)
+
+    def _packed_logits(self) -> Tensor:
+        x, rows = self.rows.x, self.rows.packing.rows
+        return ek.sliced_linear(x, self.weight, self.bias, in_features=self.width, rows=rows)
+
+
+def wants_logits(output_logits: bool | None, labels: Tensor | None, training: bool) -> bool:
+    """By default they are left out only where they would cost the most: in training with labels."""
+    return labels is None or not training if output_logits is None else output_logits

@@ -1,0 +1,102 @@
+"""The module that holds a layer's weights. `sublayers.py` has what it computes."""
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from ehat_kernels import plans
+
+from ...types import Config
+from .groups import regrouped
+from .kv_cache import KVCache
+from .packing import Memory, Tokens
+from .parts import Dims, LayerTable, Weights, find, parameter
+from .sizes import LayerSizes, SizeLike
+from .sublayers import Operands, Parameters, Style, Sublayer, describe, sublayers_of
+
+
+class Layer(GradientCheckpointingLayer):
+    def __init__(
+        self, config: Config, table: LayerTable, style: Style, dims: Dims, units: list[int]
+    ) -> None:
+        """`units` counts each sublayer's heads or neurons."""
+        super().__init__()
+        self.table, self.style, self.units = table, style, units
+        self.group_size, self._head_size = dims.group, dims.head
+        table.build(self, config, dims, style)
+
+    def weights(self, heads: SizeLike = 0, group_size: SizeLike = 0) -> list[Weights]:
+        """With a `group_size`, as a subnet of such groups reads them."""
+        weights = self.table.read(self, self.units[0])
+        if group_size:
+            weights[0] = regrouped(weights[0], heads, group_size, self.group_size, self._head_size)
+        return weights
+
+    def operands(
+        self,
+        size: LayerSizes,
+        tokens: Tokens,
+        source: Memory | plans.Keys | None = None,
+        cache: KVCache | None = None,
+        weights: list[Weights] | None = None,
+    ) -> Operands:
+        """Decoding reads the `weights` once for all its steps, and passes them in."""
+        sublayers = [
+            Parameters(matrices, biases, _norm(norm), [*map(_norm, head_norms)])  # type: ignore[list-item]
+            for _, norm, matrices, biases, head_norms in (
+                weights or self.weights(size.num_heads, size.group_size)
+            )
+        ]
+        turns = bias = None
+        if tokens.turns and (rotary := self.style.rotary):
+            turns = tokens.turns[rotary]
+        if tokens.bias is not None and size.num_heads != 0:
+            keys = cache.filled.k.size(1) if cache else tokens.rows
+            bias = tokens.bias(size.num_heads, keys if isinstance(keys, int) else keys.capacity)  # type: ignore[union-attr]
+            bias = bias.to(torch.promote_types(bias.dtype, torch.float32))
+        return Operands(sublayers, size, tokens, turns, bias, source, cache)
+
+    def sublayers(
+        self,
+        size: LayerSizes,
+        tokens: Tokens,
+        source: Memory | None = None,
+        weights: list[Weights] | None = None,
+    ) -> list[Sublayer]:
+        """For those who look at what passes between the steps, which then run one by one."""
+        operands = self.operands(size, tokens, source, weights=weights)
+        return sublayers_of(plans.Steps(), self.style, operands)
+
+    @torch.no_grad()
+    def copy_from(self, wider: "Layer") -> None:
+        """Takes the leading block of each of its parts."""
+        sources = wider.weights(self.units[0], self.group_size)
+        for own, source in zip(weights := self.weights(), sources, strict=True):
+            for target, whole in zip(own.tensors(), source.tensors(), strict=True):
+                target.copy_(whole[tuple(map(slice, target.shape))])
+        self.table.write(self, weights, self.units[0])
+        theirs = dict(wider.named_parameters())
+        for name, copied in self.named_parameters():  # HAT stacks only parts of equal widths
+            sibling = next(find(wider, name.rpartition(".")[0]).parameters())
+            copied.requires_grad_(theirs.get(name, sibling).requires_grad)
+
+    def forward(
+        self,
+        x: Tensor,
+        size: LayerSizes,
+        tokens: Tokens,
+        source: Memory | plans.Keys | None = None,
+        cache: KVCache | None = None,
+        weights: list[Weights] | None = None,
+    ) -> Tensor:
+        operands = self.operands(size, tokens, source, cache, weights)
+        return plans.run(describe(self.style), x, operands)
+
+
+def _norm(module: nn.LayerNorm | nn.RMSNorm | nn.Identity) -> plans.Norm | None:
+    if isinstance(module, nn.Identity):
+        return None
+    is_rms, weight = isinstance(module, nn.RMSNorm), parameter(module, "weight")
+    return plans.Norm(
+        weight, None if is_rms else parameter(module, "bias"), module.eps or 0, is_rms
+    )

@@ -1,0 +1,123 @@
+"""A stack of layers, and the one loop that runs them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ehat_kernels.plans import Keys
+
+from ...spaces import Subnet
+from .captured import State, Trace
+from .kv_cache import KVCache
+from .launch_plan import Call, chain_of
+from .layer import Layer
+from .packing import Memory, PackedBatch, Rows, Tokens
+from .parts import Weights
+from .rotary import Rotary
+from .sizes import SizeLike, Sizes
+
+
+class Beside(NamedTuple):
+    """What a layer gets beside its input."""
+
+    source: Memory | Keys | None = None
+    cache: KVCache | None = None
+    weights: list[Weights] | None = None
+
+
+class Transformer(nn.Module):
+    max_length: int
+    has_relative_bias = False
+    rotaries: Sequence[Rotary] = ()
+    # In a model that was cut from its teacher: the layer of that which has each one's input.
+    teacher_layers: Mapping[int, int] = {}
+
+    @property
+    def blocks(self) -> Sequence[Layer]:
+        raise NotImplementedError
+
+    def finish(self, x: Tensor, width: SizeLike, rows: SizeLike | None = None) -> Tensor:
+        """The norm after the last layer, if there is one."""
+        raise NotImplementedError
+
+    def relative_bias(self, heads: SizeLike, keys: int) -> Tensor:
+        raise NotImplementedError
+
+    def match_layers(self, subnet: Subnet, teacher: Subnet) -> None:
+        """A layer without attention reads what the teacher has only in the middle of its own."""
+        shapes = enumerate(subnet.layer_shapes())
+        kept = {number: shape.layer for number, shape in shapes if shape.num_heads}
+        self.teacher_layers = kept | {subnet.num_layers: teacher.num_layers}
+
+    def placing(self, tokens: Tokens, positions: Tensor | None) -> Tokens:
+        """With what tells the layers where each token stands."""
+        if self.rotaries and positions is not None:
+            return tokens._replace(turns={own: own.turns(positions) for own in self.rotaries})
+        return tokens._replace(bias=self.relative_bias) if self.has_relative_bias else tokens
+
+    def calls(
+        self,
+        sizes: Sizes,
+        tokens: Tokens,
+        beside: Mapping[int, Beside] | None,
+        positions: Tensor | None,
+    ) -> Iterator[Call]:
+        """Only the last layer is told which rows are read."""
+        tokens = self.placing(tokens, positions)
+        layers, last, whole = self.blocks, max(sizes.layers), tokens._replace(read=None)
+        for number, size in sizes.layers.items():
+            own = beside[number] if beside else Beside()
+            yield Call(layers[number], size, tokens if number == last else whole, *own)
+
+    @torch.compiler.disable  # or each subnet would be compiled anew, with its sublayers in parts
+    def run_layers(
+        self,
+        x: Tensor,
+        sizes: Sizes,
+        tokens: Tokens,
+        beside: Mapping[int, Beside] | None = None,
+        inputs: dict[int, Tensor] | None = None,
+        positions: Tensor | None = None,
+    ) -> Tensor:
+        """`inputs` gets each one's input."""
+        calls = [*self.calls(sizes, tokens, beside, positions)]
+        chain = chain_of(x, calls) if inputs is None else None
+        if chain and (out := chain(x)) is not None:
+            return out
+        for number, call in zip(sizes.layers, calls, strict=True):
+            if inputs is not None:
+                inputs[number] = x
+            x = call.layer(x, call.size, call.tokens, *(beside[number] if beside else ()))
+        return x
+
+    def run_packed(
+        self,
+        x: Tensor,
+        batch: PackedBatch,
+        sizes: Sizes,
+        trace: Trace | None = None,
+        with_states: bool = False,
+        beside: Mapping[int, Beside] | None = None,
+        positions: Tensor | None = None,
+    ) -> Rows:
+        """From the embeddings to the rows that are read."""
+        width, inputs = sizes.hidden_size, dict[int, Tensor]()
+        # A query that is taken out of its sequence would lose its place, unless it is the last.
+        mask = self.blocks[last := max(sizes.layers)].style.mask
+        needs_places = (mask.causal or mask.window is not None) and not batch.reads_last
+        runs_all = with_states or self.has_relative_bias or needs_places
+        runs_all |= sizes.layers[last].num_heads == 0  # it is attention that drops the others
+        tokens = Tokens(width, *batch.packing, None if runs_all else batch.selection)
+        keeps_inputs = with_states or trace is not None
+        x = self.run_layers(x, sizes, tokens, beside, inputs if keeps_inputs else None, positions)
+        x = self.finish(x, width, tokens.after_reading().rows)
+        rows = batch.read_rows(batch.selection.take(x) if runs_all and batch.selection else x)
+        if trace is not None:
+            states = {n: State(inputs[n], batch.packing.starts, width) for n in list(inputs)[1:]}
+            states[len(self.blocks)] = State(rows.x, rows.packing.starts, width)
+            if matched := self.teacher_layers:
+                states = {matched[n]: state for n, state in states.items() if n in matched}
+            trace.states |= states
+        return rows._replace(hidden_states=(*inputs.values(), x)) if with_states else rows

@@ -1,0 +1,223 @@
+"""A layer's parts by role, however a checkpoint names, stacks or transposes them."""
+
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from torch import Tensor, nn
+
+from ...types import Config
+
+if TYPE_CHECKING:
+    from .sublayers import Style
+
+
+class Dims(NamedTuple):
+    hidden: int
+    attention: int
+    ffn: int
+    source: int = 0  # the width of what a decoder attends to
+    group: int = 1  # query heads for each key head
+    head: int = 0  # a head's size, where a norm needs it
+
+    @property
+    def keys(self) -> int:
+        return self.attention // self.group
+
+
+NormKind = Literal["layer", "gain", "rms"]  # the second is a LayerNorm without a bias
+
+
+class Role(NamedTuple):
+    sublayer: str
+    inputs: tuple[str, ...]  # a field of `Dims` for each of the parts that are stacked
+    outputs: str
+
+    def shape(self, dims: Dims) -> tuple[list[int], int]:
+        return [getattr(dims, name) for name in self.inputs], getattr(dims, self.outputs)
+
+
+# In the order that they run. Each sublayer also has a norm, as in `attention_norm`.
+LINEARS = {
+    "query": Role("attention", ("hidden",), "attention"),
+    **dict.fromkeys(("key", "value"), Role("attention", ("hidden",), "keys")),
+    "qkv": Role("attention", ("hidden",) * 3, "attention"),
+    "out": Role("attention", ("attention",), "hidden"),
+    "cross_qkv": Role("cross", ("hidden", "source", "source"), "attention"),
+    "cross_out": Role("cross", ("attention",), "hidden"),
+    **dict.fromkeys(("gate", "up"), Role("ffn", ("hidden",), "ffn")),
+    "gate_up": Role("ffn", ("hidden",) * 2, "ffn"),
+    "down": Role("ffn", ("ffn",), "hidden"),
+}
+
+
+HEAD_NORMS = "query_norm", "key_norm"
+
+
+class Projection(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    parts: int = 1  # stacked along the outputs
+    transposed: bool = False  # stored as [in, out]
+
+
+class Weights(NamedTuple):
+    """Of one sublayer. The last projection leads back to the hidden size."""
+
+    projections: list[Projection]
+    norm: Any  # LayerNorm, RMSNorm or Identity
+    matrices: list[Tensor]  # an [out, in] view of each part
+    biases: list[Tensor | None]
+    head_norms: Sequence[Any] = ()  # of each query head, and of each key head
+
+    @classmethod
+    def of(
+        cls, projections: list[Projection], norm: nn.Module, head_norms: Sequence[nn.Module] = ()
+    ) -> "Weights":
+        matrices: list[Tensor] = []
+        biases: list[Tensor | None] = []
+        for weight, bias, parts, transposed in projections:
+            weight = weight.T if transposed else weight
+            matrices += weight.chunk(parts) if parts > 1 else (weight,)
+            biases += (bias,) * parts if bias is None or parts == 1 else bias.chunk(parts)
+        return cls(projections, norm, matrices, biases, head_norms)
+
+    def tensors(self) -> list[Tensor]:
+        gains = (x for norm in (self.norm, *self.head_norms) for x in norm.parameters())
+        return [*self.matrices, *(x for x in self.biases if x is not None), *gains]
+
+
+@dataclass(frozen=True)
+class Linear:
+    """A projection that is an `nn.Linear`. A family that stores its own otherwise subclasses it."""
+
+    path: str
+    bias: bool = True
+
+    def build(self, config: Config, inputs: Sequence[int], outputs: int) -> nn.Module:
+        return nn.Linear(inputs[0], len(inputs) * outputs, self.bias)
+
+    def read(self, module: nn.Linear, parts: int, heads: int) -> list[Projection]:
+        return [Projection(parameter(module, "weight"), parameter(module, "bias"), parts)]
+
+    def write(self, module: nn.Linear, stacked: Projection, heads: int) -> None:
+        """Stores what `read` gave, if that was a copy."""
+
+
+@contextmanager
+def _without_warning_of_empty_weights() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Initializing zero-element")
+        yield
+
+
+class LayerTable:
+    """From roles to paths within a layer. Stored searches depend on the order of the parameters,
+    which is that of the keywords."""
+
+    def __init__(self, norm: NormKind = "layer", /, **paths: str | Linear) -> None:
+        self.norm, self._paths = norm, paths
+        self.norm_tensors = 2 if norm == "layer" else 1
+        self._head_norms = [str(paths[name]) for name in HEAD_NORMS if name in paths]
+        self.linears = {
+            name: Linear(own) if isinstance(own, str) else own
+            for name in LINEARS
+            if (own := paths.get(name))
+        }
+        self._sublayers = {
+            str(paths[f"{sublayer}_norm"]): [
+                (linear, len(LINEARS[name].inputs))
+                for name, linear in self.linears.items()
+                if LINEARS[name].sublayer == sublayer
+            ]
+            for sublayer in dict.fromkeys(LINEARS[name].sublayer for name in self.linears)
+        }
+
+    @_without_warning_of_empty_weights()
+    def build(self, layer: nn.Module, config: Config, dims: Dims, style: "Style") -> None:
+        for name, path in self._paths.items():
+            if linear := self.linears.get(name):
+                place(layer, linear.path, linear.build(config, *LINEARS[name].shape(dims)))
+            elif name == "attention_norm" and style.input_is_normed:
+                place(layer, str(path), nn.Identity())
+            elif self.norm == "rms":
+                width = dims.head if name in HEAD_NORMS else dims.hidden
+                place(layer, str(path), nn.RMSNorm(width, style.norm_eps))
+            else:
+                norm = nn.LayerNorm(dims.hidden, style.norm_eps, bias=self.norm == "layer")
+                place(layer, str(path), norm)
+
+    def read(self, layer: nn.Module, heads: int) -> list[Weights]:
+        """Anew for each call, since FSDP swaps parameters and users may swap modules."""
+        found: list[Weights] = []
+        for norm, linears in self._sublayers.items():
+            projections = []
+            for linear, parts in linears:
+                projections += linear.read(find(layer, linear.path), parts, heads)
+            head_norms = () if found else [find(layer, path) for path in self._head_norms]
+            found.append(Weights.of(projections, find(layer, norm), head_norms))
+        return found
+
+    def write(self, layer: nn.Module, weights: Sequence[Weights], heads: int) -> None:
+        """After the `weights` that were read have been changed in place."""
+        for linears, sublayer in zip(self._sublayers.values(), weights, strict=True):
+            first = linears[0][0]
+            first.write(find(layer, first.path), sublayer.projections[0], heads)
+
+    def count_parameters(self, dims: Dims) -> int:
+        count = self.norm_tensors * dims.hidden * len(self._sublayers)
+        count += dims.head * len(self._head_norms)
+        for name, linear in self.linears.items():
+            inputs, outputs = LINEARS[name].shape(dims)
+            count += outputs * (sum(inputs) + linear.bias * len(inputs))
+        return count
+
+    def count_macs(self, dims: Dims, length: int, attended: int = 0) -> int:
+        """As HAT counts them: the matmuls, the norms and the queries' scaling. A source has
+        `attended` rows for each token."""
+        each = dims.hidden * len(self._sublayers)
+        each += dims.attention * (len(self._sublayers) - 1 + 2 * length * (1 + attended))
+        for name in self.linears:
+            inputs, outputs = LINEARS[name].shape(dims._replace(source=dims.source * attended))
+            each += sum(inputs) * outputs
+        return length * each
+
+    def norm_paths(self) -> list[str]:
+        """Of each sublayer."""
+        return [*self._sublayers]
+
+    def layout(self) -> dict[str, tuple[str, int, str]]:
+        """For a modelling file: each linear's inputs, parts and outputs, by its path."""
+        roles: Iterable[Role] = (LINEARS[name] for name in self.linears)
+        pairs = zip(self.linears.values(), roles, strict=True)
+        return {own.path: (role.inputs[0], len(role.inputs), role.outputs) for own, role in pairs}
+
+
+def place(root: nn.Module, path: str, module: nn.Module) -> None:
+    """Levels of a checkpoint's names that have no behaviour of their own become `ModuleDict`s."""
+    *levels, name = path.split(".")
+    for level in levels:
+        if level not in root._modules:
+            root.add_module(level, nn.ModuleDict())
+        root = find(root, level)
+    root.add_module(name, module)
+
+
+def find(root: Any, path: str) -> Any:
+    """`get_submodule`, ten times as fast."""
+    for level in path.split("."):
+        root = root._modules[level]
+    return root
+
+
+def parameter(module: nn.Module, name: str) -> Any:
+    """`getattr`, five times as fast unless a parametrisation computes it."""
+    own = module._parameters
+    return own[name] if name in own else getattr(module, name)
+
+
+def owner(x: Tensor) -> Tensor:
+    """The parameter that a tensor is, or is a view of."""
+    return x if isinstance(x, nn.Parameter) or x._base is None else x._base

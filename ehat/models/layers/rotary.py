@@ -1,0 +1,58 @@
+"""Rotary positions: a config's frequencies, and the turns of a batch's tokens."""
+
+import math
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...errors import InputError
+from ...types import Config, RecordLike
+
+SCALINGS = ("default", "linear", "llama3")
+_BAND = "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"
+
+
+class Rotary(NamedTuple):
+    head_size: int
+    theta: float
+    factor: float = 1.0  # by which the frequencies are slowed
+    band: tuple[float, ...] = ()  # `_BAND`, if only the low ones are
+
+    @classmethod
+    def of(cls, config: Config, stated: RecordLike) -> "Rotary":
+        kind, size = stated.get("rope_type", "default"), head_size(config)
+        if kind not in SCALINGS:
+            raise InputError(f"the model's rotary scaling is {kind!r}, not one of {SCALINGS}")
+        if stated.get("partial_rotary_factor", 1) != 1 or size % 2:
+            raise InputError("the model has a partial_rotary_factor or an odd head size")
+        factor = 1.0 if kind == "default" else stated["factor"]
+        band = tuple(stated[key] for key in _BAND) if kind == "llama3" else ()
+        return cls(size, stated["rope_theta"], factor, band)
+
+    def slowing(self, frequencies: Tensor) -> Tensor:
+        """For each unscaled frequency, how far it is slowed: from 0, not at all, to 1."""
+        if not self.band:
+            return torch.ones_like(frequencies)
+        length, low, high = self.band
+        return 1 - ((length / (2 * math.pi / frequencies) - low) / (high - low)).clamp(0, 1)
+
+    def unscaled(self) -> Tensor:
+        steps = torch.arange(0, self.head_size, 2, dtype=torch.float32, device="cpu")
+        return 1.0 / self.theta ** (steps / self.head_size)
+
+    def turns(self, positions: Tensor) -> Tensor:
+        angles = positions[..., None].float() * frequencies(self, positions.device)
+        return torch.cat([angles.cos(), angles.sin()], -1)
+
+
+@cache
+def frequencies(rotary: Rotary, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        slowing = rotary.slowing(plain := rotary.unscaled())
+        return (slowing * plain / rotary.factor + (1 - slowing) * plain).to(device)
+
+
+def head_size(config: Config) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

@@ -1,0 +1,216 @@
+"""A supernet with one stack of layers: a family's body under a task's head."""
+
+from collections.abc import Sequence
+from typing import ClassVar, Self, cast
+
+from torch import Tensor, nn
+
+import ehat_kernels as ek
+
+from ..errors import InputError, SubnetError
+from ..spaces import Architecture, Space, Subnet
+from ..spaces.catalogue import load_space, stock_space
+from ..spaces.grouped import Traits
+from ..storage.files import PathLike
+from ..types import Config
+from .backbone import Body, make_norm
+from .checkpoints.configs import check_supported
+from .checkpoints.export_spec import Plain, plain_config, stock_twin
+from .families import FAMILIES
+from .family import ACTIVATIONS, GATES, LAYER_ORDER_KEY, Family
+from .inputs import Inputs, checked_inputs
+from .layers.captured import Trace
+from .layers.layer import Layer
+from .layers.packing import Read, Rows
+from .layers.parts import find, place
+from .layers.sizes import Costs, DropoutRates, SizeLike, Sizes, sizes_of
+from .supernet import ROTATION_KEY, Supernet
+
+
+class StackSupernet(Supernet):
+    model_types: ClassVar[Sequence[str]] = list(FAMILIES)
+    uses_dropout = True  # unlike its config's rates, this is never saved
+    # Tied output layers, and the constant masks and positions that old checkpoints store.
+    _keys_to_ignore_on_load_unexpected = [  # noqa: RUF012
+        r"\.decoder\.(weight|bias)$",
+        r"^lm_head\.weight$",
+        r"\.(position_ids|rotary_emb\.inv_freq)$",
+        *(rf"^{own.word_head.tied}\.weight$" for own in FAMILIES.values() if own.word_head),
+        r"\.attn\.(attention\.)?(masked_)?bias$",
+    ]
+
+    def __init__(self, config: Config) -> None:
+        if config.model_type not in self.model_types:
+            raise InputError(
+                f"the model type is {config.model_type!r}, but {type(self).__name__} takes "
+                f"{', '.join(self.model_types)}"
+            )
+        family, is_tied = FAMILIES[config.model_type], getattr(config, "tie_word_embeddings", True)
+        if self.predicts_words and not is_tied and not family.has_groups:
+            raise InputError(
+                f"the model has tie_word_embeddings off, but eHAT ties a {config.model_type}"
+            )
+        check_supported(
+            config,
+            is_encoder_decoder=[False],
+            add_cross_attention=[False],
+            is_causal=[family.is_causal, None],
+            **{
+                family.activation: list(GATES if family.is_gated else ACTIVATIONS),
+                **family.supported,
+            },
+        )
+        super().__init__(config)
+        self.base_model_prefix = family.prefix
+        self.add_module(family.prefix, Body(config))
+        self.token_types = self.body.token_types
+
+    @property
+    def body(self) -> Body:
+        return getattr(self, self.base_model_prefix)
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.config.model_type]
+
+    @property
+    def full_subnet(self) -> Subnet:
+        return self.body.full_subnet
+
+    @property
+    def max_length(self) -> int:
+        return self.body.max_length
+
+    def blocks(self, subnet: Architecture | None = None) -> Sequence[Layer]:
+        shapes = cast(Subnet, subnet or self.full_subnet).layer_shapes()
+        return [self.body.blocks[shape.layer] for shape in shapes]
+
+    def get_input_embeddings(self) -> nn.Embedding:
+        return self.body.word_table
+
+    def set_input_embeddings(self, table: nn.Embedding) -> None:  # type: ignore[override]
+        """Takes over the table's weight, as `resize_token_embeddings` needs."""
+        own = self.body.word_table
+        own.weight, own.num_embeddings = table.weight, table.num_embeddings
+
+    def plain_twin(self) -> Plain:
+        twin = stock_twin(plain_config(self), self.family, self.auto_class, self._plain_mixins())
+        generation_config = getattr(self, "generation_config", None)
+        return twin._replace(generation_config=generation_config, source_files=self.source_files)
+
+    def _plain_mixins(self) -> list[type]:
+        """Those of `modeling_subnet.py` that make transformers' class answer as this head does."""
+        return []
+
+    def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
+        """The head's parameters and multiply-adds."""
+        raise NotImplementedError
+
+    def _costs(self, subnet: Architecture, length: int) -> Costs:
+        own = cast(Subnet, subnet)
+        body, (head, macs) = self.body.costs(own, length), self._head_costs(own.hidden_size, length)
+        return body._replace(parameters=body.parameters + head, head_macs=macs)
+
+    def sizes_for(self, subnet: object) -> Sizes:
+        return cast(Sizes, super().sizes_for(subnet))
+
+    def sizes_of(self, subnet: Architecture, with_dropout: bool) -> Sizes:
+        rates = DropoutRates()
+        if with_dropout and self.uses_dropout:
+            rates = self.family.dropout_rates(self.config, self.auto_class)
+        return sizes_of(cast(Subnet, subnet), self.full_subnet, rates)
+
+    def _resize_config(self, config: Config, subnet: Architecture) -> None:
+        self.family.resize(config, cast(Subnet, subnet))
+
+    def load_space(self, name_or_path: PathLike = "default") -> Space:
+        if name_or_path == "stock" and not self.family.has_groups:
+            return stock_space(self.full_subnet, self.family.ffn_size is None, self.stock_layers)
+        if not self.family.has_groups:
+            return super().load_space(name_or_path)
+        order, is_rotated = (
+            getattr(self.config, key, None) for key in (LAYER_ORDER_KEY, ROTATION_KEY)
+        )
+        traits = Traits(order, bool(is_rotated), self.heads_must_fill_width)
+        return load_space(name_or_path, self.full_subnet, traits)
+
+    @property
+    def heads_must_fill_width(self) -> bool:
+        """For a server to load it. llama.cpp and vLLM derive a Qwen2's head size from its width,
+        and TEI an embedder's."""
+        if not self.family.has_groups or self.family.layer.linears["query"].bias:
+            return True
+        return self.has_modules and self.config.model_type != "qwen3"
+
+    def stock_layers(self, wanted: Sequence[int], among: Sequence[int] | None = None) -> list[int]:
+        """As many layers, and as nearly those, as an ordinary checkpoint can keep."""
+        among = range(self.full_subnet.num_layers) if among is None else among
+        return self.family.stock_layers(self.config, sorted(wanted), among) or sorted(wanted)
+
+    def checked(self, subnet: object) -> Architecture:
+        own = cast(Subnet, super().checked(subnet))
+        if rotaries := self.body.rotaries:
+            for layer, heads, width, _ in own.layer_shapes():
+                if width != heads * (size := rotaries[0].head_size):
+                    raise SubnetError(
+                        f"layer {layer}'s heads have the size {width // heads}, but rotary "
+                        f"positions need the model's own: give head_sizes of {size}"
+                    )
+        if self.family.is_causal and 0 in own.num_heads:
+            raise SubnetError("a causal model needs a head in each layer, for its cache")
+        if not self.family.has_first_norm and own.layers and own.layers[0]:
+            raise SubnetError(
+                f"a {self.config.model_type} subnet must keep layer 0, which has no norm"
+            )
+        return own
+
+    def extract(self, subnet: Architecture | None, shares_words: bool) -> Self:
+        model = super().extract(subnet, shares_words)
+        if self.family.has_groups:  # its norms' scaling for the channels that were cut
+            boost = (self.config.hidden_size / model.config.hidden_size) ** 0.5
+            for norm in model.body.stream_norms():
+                norm.weight.detach().mul_(boost)
+        return model
+
+    def _add_transform(self) -> None:
+        if paths := self.family.transform:
+            hidden, eps = self.config.hidden_size, self.family.style(self.config).norm_eps
+            place(self, paths.dense, ek.SlicedLinear(hidden, hidden, bias=False))
+            place(self, paths.norm, make_norm("gain", hidden, eps))
+
+    def _transformed(self, x: Tensor, width: SizeLike, rows: SizeLike | None = None) -> Tensor:
+        if (paths := self.family.transform) is None:
+            return x
+        x = find(self, paths.dense)(x, width, activation="gelu", in_features=width, rows=rows)
+        return find(self, paths.norm)(x, width=width, rows=rows)
+
+    def _first_readers(self, *outputs: nn.Module) -> list[tuple[Tensor, int]]:
+        """`head_channels` for a head of these linears, behind any transform."""
+        paths = self.family.transform
+        return [
+            (own.get_parameter("weight"), 1)
+            for own in ([find(self, paths.dense)] if paths else outputs)
+        ]
+
+    def _transform_size(self, hidden: int) -> int:
+        """Its parameters, and also its multiply-adds for one row."""
+        return (hidden + 1) * hidden if self.family.transform else 0
+
+    def head_channels(self) -> list[tuple[Tensor, int]]:
+        """The head's parameters that lie along the hidden channels, each with that dimension."""
+        return []
+
+    def _inputs(self, *given: Tensor | None) -> Inputs:
+        """From the ids, the mask, the types, the positions and the embeddings."""
+        ids, mask, types, positions, embeds = given
+        return checked_inputs(ids, mask, types, positions, embeds, self.config.pad_token_id)
+
+    def _encode(
+        self,
+        inputs: Inputs,
+        sizes: Sizes,
+        read: Read,
+        trace: Trace | None,
+        output_hidden_states: bool | None,
+    ) -> Rows:
+        return self.body(inputs, sizes, read, trace, self._wants_states(output_hidden_states))

@@ -1,0 +1,76 @@
+"""The mean of several checkpoints of one model."""
+
+import json
+import shutil
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ...errors import InputError
+from ...models.families import DECODERS
+from ...models.heads.translation import SupernetForTranslation
+from ...models.sbert.module_files import add_modules
+from ...models.supernet import CHANNELS_KEY, ROTATION_KEY
+from ...storage.files import FORMAT_VERSION, read_own
+from ...storage.folders import staged
+from ...storage.model_files import (
+    CHECKPOINT_FILES,
+    EMBEDDER_KEY,
+    SETTINGS_FILE,
+    WEIGHTS_FILE,
+    replaceable_model,
+    save_settings,
+)
+from .run_folder import ONLY_FOR_RESUMING
+
+
+def average_checkpoints(paths: Sequence[Path], output: Path, overwrite: bool) -> None:
+    """All else that the model needs comes from the last of them."""
+    totals = {name: weight.double() for name, weight in _weights(paths[0]).items()}
+    shapes = {name: total.shape for name, total in totals.items()}
+    for path in paths[1:]:
+        weights = _weights(path)
+        if _classes(path) != _classes(paths[0]):
+            raise InputError(
+                f"{path} has other classes, or another order of them or of its channels, "
+                f"than {paths[0]}"
+            )
+        if {name: weight.shape for name, weight in weights.items()} != shapes:
+            raise InputError(f"{path} has weights of other names or shapes than {paths[0]}")
+        for name, weight in weights.items():
+            totals[name] += weight
+    with staged(output, partial(replaceable_model, overwrite=overwrite)) as draft:
+        if paths[-1].is_file():
+            SupernetForTranslation.from_hat_checkpoint(paths[-1]).config.save_pretrained(draft)
+        for name in {*CHECKPOINT_FILES} - {WEIGHTS_FILE, *ONLY_FOR_RESUMING}:
+            if (file := paths[-1] / name).is_file():
+                shutil.copy(file, draft)
+        means = {name: (total / len(paths)).float() for name, total in totals.items()}
+        save_file(means, draft / WEIGHTS_FILE, {"format": "pt"})
+        config = read_own(draft / "config.json", "model_type")
+        marked = {"ehat_format_version": FORMAT_VERSION} | config  # so that it may be replaced
+        if config.get("model_type") in DECODERS and "ehat_format_version" not in config:
+            marked["ehat_reads_end_token"] = False
+        (draft / "config.json").write_text(json.dumps(marked, indent=2), encoding="utf-8")
+        if EMBEDDER_KEY in config:
+            add_modules(draft)
+        if settings := read_own(draft / SETTINGS_FILE):
+            save_settings(draft, settings)
+
+
+def _classes(path: Path) -> object:
+    config = read_own(path / "config.json", "model_type")
+    return config.get("id2label"), config.get(CHANNELS_KEY), config.get(ROTATION_KEY)
+
+
+def _weights(path: Path) -> dict[str, Tensor]:
+    if path.is_file():
+        return dict(SupernetForTranslation.from_hat_checkpoint(path).state_dict())
+    try:
+        return load_file(path / WEIGHTS_FILE)
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"cannot read {path / WEIGHTS_FILE}: {error}") from error

@@ -1,0 +1,98 @@
+"""Finds the checkpoint that a run continues from, and checks that it is the same run."""
+
+import hashlib
+import json
+from collections.abc import Collection
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from ...data.examples import Dataset, fetch, in_runs
+from ...errors import InputError
+from ...models.supernet import Supernet
+from ...storage.files import read_settings
+from ...storage.locations import HOME_KEY
+from ...storage.model_files import SETTINGS_FILE, STATE_FILE, WEIGHTS_FILE
+from ...types import RecordLike
+from ..config import LAST, TrainingConfig
+from .progress import Progress
+
+# These change neither the updates so far nor their scores, or are covered by another entry.
+_MAY_CHANGE = {
+    *("output_dir", "overwrite", "resume", "num_epochs", "max_steps", "early_stopping_patience"),
+    *("eval_steps", "eval_random_subtransformers", "per_gpu_eval_batch_size", "logging_steps"),
+    *("save_steps", "save_total_limit", "report_to"),
+    *("cpu", "cuda_graphs", "mixed_precision", "fp16"),
+    *("eval_epochs", "stop_min_lr", "device", "teacher", "finetune_epochs", "subnet_files"),
+    *("finetune_subnets", "train_subtransformers_from_scratch"),
+    *("data_dir", "train_file", "validation_file", "source_model", HOME_KEY),
+}
+_BATCH_FACTORS = {"ranks", "per_gpu_train_batch_size", "gradient_accumulation_steps"}
+_FINGERPRINTED_EXAMPLES = 20_000
+
+
+def fingerprint(data: Dataset, model: Supernet) -> str:
+    """Of a large data set, only evenly spread examples are read."""
+    keys = ["input_ids", "token_type_ids", *model.label_names]
+    keys += ["pair_input_ids"] * ("pair_input_ids" in data[0])
+    digest = hashlib.blake2b(digest_size=6)
+    for indices in in_runs(range(0, len(data), -(-len(data) // _FINGERPRINTED_EXAMPLES)), 500):
+        for example in fetch(data, indices):
+            digest.update(repr([np.asarray(example.get(key)).tolist() for key in keys]).encode())
+    return f"{len(data)} examples, hash {digest.hexdigest()}"
+
+
+def weights_fingerprint(model: torch.nn.Module) -> str:
+    digest = hashlib.blake2b(digest_size=6)
+    for parameter in model.parameters():
+        digest.update(parameter.detach().flatten()[:4096].float().cpu().numpy().tobytes())
+    return f"hash {digest.hexdigest()}"
+
+
+def find_checkpoint(config: TrainingConfig) -> Path | None:
+    """None if the run is new, or was stopped before its first save."""
+    if config.resume is None:
+        return None
+    own = Path(config.output_dir, LAST)
+    if config.resume == LAST:
+        return own if (own / STATE_FILE).exists() or (own / WEIGHTS_FILE).exists() else None
+    named = Path(config.resume)
+    named = named / LAST if (named / LAST).is_dir() else named
+    if not (named / STATE_FILE).exists():
+        raise InputError(f"cannot resume from {config.resume}: it has no {STATE_FILE}")
+    if named.resolve() == own.resolve():
+        return own
+    if named.resolve().is_relative_to(own.parent.resolve()):
+        raise InputError(f"{named} is an older save of this run; continue it in a new output_dir")
+    return named
+
+
+def read_progress(checkpoint: Path, settings: RecordLike) -> Progress:
+    try:
+        progress = Progress(**read_settings(checkpoint / STATE_FILE))
+    except TypeError as error:
+        raise InputError(f"{checkpoint / STATE_FILE} is damaged: {error}") from None
+    for key, usual in vars(Progress()).items():
+        if not isinstance(getattr(progress, key), int | float if usual == 0 else dict):
+            raise InputError(f"{checkpoint / STATE_FILE} is damaged: {key} has the wrong type")
+    old, new = read_settings(checkpoint / SETTINGS_FILE), json.loads(json.dumps(settings))
+    free = _MAY_CHANGE | {"update_size"} | (set() if progress.best else {"best_metrics"})
+    if old.get("update_size") == new["update_size"]:
+        free |= _BATCH_FACTORS
+    if old.get("device") != new["device"]:
+        free |= {"precision"}
+    for key in "model_name_or_path", "tokenizer_name":  # which may have moved
+        free |= {key} if Path(str(old.get(key))).name == Path(str(new.get(key))).name else set()
+    check_unchanged(old, new, free, f"from {checkpoint}")
+    return progress
+
+
+def check_unchanged(old: RecordLike, new: RecordLike, free: Collection[str], resumed: str) -> None:
+    differences = [
+        f"{key} was {old[key]!r}, but is now {value!r}"
+        for key, value in new.items()
+        if key not in free and old.get(key, value) != value
+    ]
+    if differences:
+        raise InputError(f"cannot resume {resumed}: {'; '.join(differences)}")

@@ -1,0 +1,95 @@
+"""All that training changes in a model and its optimizer, whole and on the CPU, however it is
+sharded among the ranks."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ...errors import InputError
+from ...pruning.importance import Reordering
+from ...storage.files import FORMAT_VERSION
+from ...storage.model_files import OPTIMIZER_FILE, WEIGHTS_FILE
+from ...types import Record
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+class Snapshot(NamedTuple):
+    weights: dict[str, Tensor]
+    optimizer: dict[str, Tensor]  # NAME/step and NAME/MOMENT of each weight that has been updated
+    loss_scaler: Record
+
+    @classmethod
+    def read(cls, folder: Path, loss_scaler: Record) -> "Snapshot":
+        files = []
+        for file in folder / WEIGHTS_FILE, folder / OPTIMIZER_FILE:
+            try:
+                files.append(load_file(file))
+            except (SafetensorError, OSError) as error:
+                raise InputError(f"cannot resume from {file}: {error}") from error
+        return cls(files[0], files[1], loss_scaler)
+
+    def write(self, folder: Path) -> None:
+        try:
+            save_file(self.weights, folder / WEIGHTS_FILE, {"format": "pt"})
+            save_file(
+                self.optimizer, folder / OPTIMIZER_FILE, {"format_version": str(FORMAT_VERSION)}
+            )
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+
+    def is_finite(self) -> bool:
+        tensors = [*self.weights.values(), *self.optimizer.values()]
+        return all(bool(torch.stack(x.aminmax()).isfinite().all()) for x in tensors if x.numel())
+
+    def reordered(self, reordering: Reordering) -> "Snapshot":
+        weights, optimizer = dict(self.weights), dict(self.optimizer)
+        for name, dim, order in reordering.moves:
+            weights[name] = weights[name].index_select(dim, order)
+            for key in optimizer.keys() & {f"{name}/{moment}" for moment in MOMENTS}:
+                optimizer[key] = optimizer[key].index_select(dim, order)
+        return self._replace(weights=weights, optimizer=optimizer)
+
+
+def _whole(x: Any) -> Tensor:
+    return (x.full_tensor() if hasattr(x, "full_tensor") else x).detach().cpu().contiguous()
+
+
+def _assign(target: Any, whole: Tensor) -> None:
+    if hasattr(target, "device_mesh"):
+        from torch.distributed.tensor import distribute_tensor
+
+        whole = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
+    target.copy_(whole)
+
+
+@torch.no_grad()
+def take_snapshot(model: torch.nn.Module, optimizer: Any, loss_scaler: Record) -> Snapshot:
+    """Tensors that are already whole and on the CPU are not copied."""
+    parameters = dict(model.named_parameters())
+    state = {
+        f"{name}/{key}": _whole(value)
+        for name, parameter in parameters.items()
+        for key, value in optimizer.state.get(parameter, {}).items()
+    }
+    return Snapshot({name: _whole(p) for name, p in parameters.items()}, state, loss_scaler)
+
+
+@torch.no_grad()
+def restore_snapshot(model: torch.nn.Module, optimizer: Any, snapshot: Snapshot) -> None:
+    """In place, because graphs hold the tensors' addresses."""
+    for name, parameter in model.named_parameters():
+        _assign(parameter, snapshot.weights[name])
+        if f"{name}/step" not in snapshot.optimizer:
+            optimizer.state.pop(parameter, None)
+            continue
+        state = optimizer.state[parameter]
+        if not state:
+            state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+            state |= {moment: torch.zeros_like(parameter) for moment in MOMENTS}
+        for key, value in state.items():
+            _assign(value, snapshot.optimizer[f"{name}/{key}"])

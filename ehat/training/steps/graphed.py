@@ -1,0 +1,322 @@
+"""A GPU's steps, on either tier. Sizes are device data, so subnets with the same layers share a
+graph."""
+
+import warnings
+from collections.abc import Callable, Hashable, Iterable
+from functools import cache, partial
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+import torch
+from accelerate.utils import broadcast
+from torch import Tensor
+from torch.func import functional_call
+from transformers.utils import ModelOutput
+
+from ...distillation.loss import Lesson, keep_trace
+from ...graphs import Recorder
+from ...models.layers.captured import Trace
+from ...models.layers.hooks import has_hooks, is_hooked
+from ...models.layers.sizes import ModelSizes
+from ...models.supernet import Supernet
+from ...ranks import Ranks
+from ...spaces import Architecture, Space
+from ...types import Batch, Record
+from ..checkpoints.snapshot import Snapshot, restore_snapshot, take_snapshot
+from .eager import StepSettings, loss_of
+from .flat_update import FlatUpdate
+from .graph_cache import GraphCache
+from .graph_inputs import (
+    Capacity,
+    Numbers,
+    StepInputs,
+    fixed_on_device,
+    irregularity,
+    layout_of,
+    numbers_in,
+)
+
+_PROBED_SCALE = 128.0  # of an fp16 loss: clear of both underflow and overflow
+
+
+class GraphSteps:
+    """Forward and backward are one graph and the update another, so that accumulation and the
+    reduction over ranks fit between them. The model is not wrapped: DDP's hooks would not replay.
+
+    Passes run eagerly without a `recorder`, while `replays` is off, and once a capture has failed.
+    """
+
+    def __init__(
+        self,
+        model: Supernet,
+        optimizer: torch.optim.Optimizer,
+        settings: StepSettings,
+        *,
+        space: Space,
+        capacity: Capacity,
+        ranks: Ranks,
+        recorder: Recorder | None,
+    ) -> None:
+        self._model, self._capacity = model, capacity
+        self._extremes = [numbers_in(model.sizes_of(one, True)) for one in space.extremes()]
+        self.autocast, self.replays = settings.autocast, True
+        if ranks.count > 1:
+            broadcast([parameter.detach() for parameter in model.parameters()])
+        self._loss = torch.zeros((), device=model.device)
+        self._update = FlatUpdate(model, optimizer, settings, ranks)
+        self._graphs = GraphCache(recorder)
+        self._inputs: dict[Hashable, StepInputs] = {}
+        self._outputs: dict[StepInputs, dict[str, Tensor]] = {}
+        self._taught: dict[StepInputs, Trace] = {}  # where a teacher's graph leaves its trace
+        self._fixed_sizes = cache(fixed_on_device)
+        self._used_by: dict[Hashable, frozenset[int]] = {}  # parameters, by graph
+        self._used: frozenset[int] = frozenset()  # by the batches since the last update
+        self._has_cast = self._has_warned = False
+        self._modules, self._layers = [*model.modules()], model.blocks()
+        self._parameters = [*model.parameters()]
+        self._members: list[Any] = [
+            x for m in self._modules for x in (m._modules, m._parameters) if x
+        ]
+        self._made_for = self._fingerprint()
+
+    @property
+    def has_graphs(self) -> bool:
+        return not self._graphs.is_off
+
+    def use_graphs(self, wanted: bool) -> None:
+        """For good, so that a trial's graphs give their memory back."""
+        self.replays = True
+        if not wanted:
+            self._graphs.turn_off()
+
+    def is_outdated(self) -> bool:
+        """Whether a weight, a hook or the optimizer's state is no longer what it was made for."""
+        return not self._update.has_its_state() or self._fingerprint() != self._made_for
+
+    def _fingerprint(self) -> list[object]:
+        """Each replay waits for this, so it works on whole lists."""
+        members = [*chain.from_iterable(map(dict.values, self._members))]
+        parameters = self._parameters
+        return [
+            [len(group["params"]) for group in self._update.optimizer.param_groups],
+            [layer.gradient_checkpointing for layer in self._layers],
+            any(map(is_hooked, self._modules)) or any(map(has_hooks, parameters)),
+            [*map(id, members), *map(Tensor.data_ptr, parameters)],
+            [*map(attrgetter("requires_grad"), parameters)],
+        ]
+
+    def accumulate(
+        self,
+        batch: Batch,
+        subnet: Architecture,
+        weight: float,
+        last: bool,
+        lesson: Lesson | None = None,
+    ) -> None:
+        sizes = self._model.sizes_for(subnet)
+        self._pass(batch, sizes, sizes, weight, lesson, loss_of, last)
+        if not last:
+            return
+        update = self._update
+        used, self._used, self._has_cast = update.reduce(self._used), frozenset(), False
+        if self.replays and self.has_graphs and update.can_capture():
+            update.upload_rates()
+            # AdamW skips the tensors of unused layers, so each set of them has its own small graph.
+            self._graphs.run_small(("update", used), lambda: update.apply_at_uploaded_rates(used))
+        else:
+            update.apply(used)
+
+    def obstacle(self, batch: Batch) -> str | None:
+        """Why this batch could never be replayed, if so."""
+        return irregularity(batch, self._model)
+
+    def probe(self, batch: Batch, subnet: Architecture) -> None:
+        """Adds a gradient without dropout. The graph is the one that trains, with rates of 0."""
+        weight = min(_PROBED_SCALE / float(self._update.loss_scale), 1.0)
+        structure, sizes = (self._model.sizes_of(subnet, drops) for drops in (True, False))
+        is_single = self._model.has_modules and "pair_input_ids" not in batch
+        read_loss = _stand_in_loss if is_single else loss_of
+        self._pass(batch, structure, sizes, weight, None, read_loss, last=False)
+
+    def take_gradient(self) -> tuple[Tensor, dict[str, Tensor]]:
+        """The loss and the gradients since the last update, which so will not see them."""
+        taken = self._loss.clone(), self._update.copy_gradients()
+        self.discard_gradient()
+        return taken
+
+    def discard_gradient(self) -> None:
+        """Allocates nothing, so it works when memory has run out."""
+        self._used, self._has_cast = frozenset(), False
+        self._loss.zero_()
+        self._update.buffer.zero_()
+
+    def take_loss(self) -> Tensor:
+        loss = self._loss.clone()
+        self._loss.zero_()
+        return loss
+
+    @torch.no_grad()
+    def observe(
+        self, batch: Batch, teacher: Supernet, subnet: Architecture, lesson: Lesson
+    ) -> None:
+        sizes, is_own = teacher.sizes_of(subnet, False), teacher is self._model
+        numbers = numbers_in(sizes) if is_own else {}
+        inputs = self._inputs_for(batch, [numbers], lesson, teacher.max_length)
+        self._cast_weights()
+        if inputs is None:
+            lesson.teacher = Trace(only_teaches=True)
+            with self._update.lending():
+                self._forward(teacher, batch, sizes, lesson.teacher)
+            return
+        inputs.upload(batch, numbers)
+        lesson.teacher = taught = self._taught.setdefault(inputs, Trace())
+        own = inputs.following(sizes) if is_own else self._fixed_sizes(teacher, subnet)
+
+        def work() -> None:
+            with self._update.lending():
+                self._forward(teacher, inputs.arguments, own, trace := Trace(only_teaches=True))
+            keep_trace(trace, taught)
+
+        self._graphs.run(("observe", inputs), numbers, work)
+
+    @torch.no_grad()
+    def predict(self, batch: Batch, subnet: Architecture) -> dict[str, Tensor]:
+        sizes = self._model.sizes_for(subnet)
+        numbers = numbers_in(sizes)
+        inputs = self._inputs_for(batch, [numbers], is_scoring=True)
+        if inputs is None:
+            return dict(self._forward(self._model, batch, sizes))
+        inputs.upload(batch, numbers)
+        outputs = self._outputs.setdefault(inputs, {})
+
+        def work() -> None:
+            out = self._forward(self._model, inputs.arguments, inputs.following(sizes))
+            for name, value in out.items():
+                if name not in outputs:  # in the real run, which precedes the capture
+                    outputs[name] = torch.empty_like(value)
+                outputs[name].copy_(value)
+
+        self._graphs.run(("outputs", inputs), numbers, work)
+        count = len(batch["input_ids"])
+        return {name: (x[:count] if x.dim() else x).clone() for name, x in outputs.items()}
+
+    def snapshot(self) -> Snapshot:
+        return take_snapshot(self._model, self._update.optimizer, self._update.scaler_state())
+
+    def restore(self, snapshot: Snapshot) -> None:
+        restore_snapshot(self._model, self._update.optimizer, snapshot)
+        self._update.restore_scaler(snapshot.loss_scaler)
+        self._has_cast = False
+
+    def _cast_weights(self) -> None:
+        if self._update.has_twins and not self._has_cast:
+            self._update.cast_weights()
+        self._has_cast = True
+
+    def _pass(
+        self,
+        batch: Batch,
+        structure: ModelSizes,
+        sizes: ModelSizes,
+        weight: float,
+        lesson: Lesson | None,
+        read_loss: Callable[[ModelOutput], Tensor],
+        last: bool,
+    ) -> None:
+        """`structure` says which of the `sizes` a graph reads."""
+        slots = numbers_in(structure) if self.replays and self.has_graphs else {}
+        inputs = self._inputs_for(batch, [slots], lesson)
+        add_gradient = partial(self._add_gradient, read_loss=read_loss)
+        self._cast_weights()
+        if inputs is None:
+            self._used |= add_gradient(batch, sizes, weight, lesson, is_graph=False, reduces=last)
+            return
+        numbers = slots if sizes is structure else numbers_in(sizes)
+        inputs.upload(batch, numbers, weight, None if lesson is None else lesson.targets)
+        role = "alone" if lesson is None else "teach" if lesson.teacher is None else "learn"
+        kind = role, inputs, read_loss
+        key, taught = (kind, *slots), self._taught.setdefault(inputs, Trace())
+
+        def work() -> None:
+            teacher = taught if role == "learn" else None
+            on_device = lesson and Lesson(lesson.config, inputs.targets, teacher)
+            given = inputs.arguments, inputs.following(structure), inputs.loss_weight, on_device
+            self._used_by[key] = add_gradient(*given, is_graph=True, reduces=False)
+            if on_device is not None and on_device.teacher is not None and role == "teach":
+                keep_trace(on_device.teacher, taught)
+
+        self._graphs.run(kind, slots, work)
+        if lesson is not None:
+            lesson.teacher = taught
+        self._used |= self._used_by[key]
+
+    def _inputs_for(
+        self,
+        batch: Batch,
+        subnets: Iterable[Numbers],
+        lesson: Lesson | None = None,
+        max_length: int | None = None,
+        is_scoring: bool = False,
+    ) -> StepInputs | None:
+        """None for an eager pass. A lesson's passes are all replayed or all eager, since the two
+        lay out their rows differently."""
+        if lesson is not None and lesson.teacher is not None:
+            return next((own for own, kept in self._taught.items() if kept is lesson.teacher), None)
+        if not (self.replays and self.has_graphs):
+            return None
+        if lesson is not None:
+            subnets = [*subnets, *(numbers_in(self._model.sizes_for(s)) for s in lesson.subnets)]
+        inputs = None
+        if (obstacle := self.obstacle(batch)) is None:
+            longest = min(self._model.max_length, max_length or self._model.max_length)
+            layout = layout_of(batch, self._model, partial(self._capacity, is_scoring), longest)
+            if (key := tuple(layout.items())) not in self._inputs:
+                self._inputs[key] = StepInputs(self._extremes, layout, self._model.device)
+            inputs = self._inputs[key]
+            obstacle = inputs.obstacle(batch, subnets)
+        if obstacle is not None and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(f"some steps run without CUDA graphs, because {obstacle}", stacklevel=2)
+        return inputs if obstacle is None else None
+
+    def _forward(
+        self,
+        model: Callable[..., ModelOutput],
+        arguments: Record,
+        sizes: ModelSizes,
+        trace: Trace | None = None,
+    ) -> ModelOutput:
+        device, dtype = self._model.device.type, self.autocast
+        with torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False):
+            options = self._model.scoring_options(arguments)
+            return model(**arguments, subnet=sizes, trace=trace, **options)
+
+    def _add_gradient(
+        self,
+        arguments: Record,
+        sizes: ModelSizes,
+        weight: float | Tensor,
+        lesson: Lesson | None,
+        *,
+        read_loss: Callable[[ModelOutput], Tensor],
+        is_graph: bool,
+        reduces: bool,
+    ) -> frozenset[int]:
+        def on_aliases(**keywords: object) -> ModelOutput:
+            return functional_call(self._model, self._update.aliases, (), keywords)
+
+        trace = lesson.trace() if lesson else None
+        model = on_aliases if is_graph else self._model
+        with self._update.lending():
+            loss = read_loss(self._forward(model, arguments, sizes, trace))
+            loss = (lesson.loss(loss, trace) if lesson and trace else loss) * weight
+            used = self._update.add_gradient(loss, is_graph, reduces)
+        self._loss += loss.detach()
+        return used
+
+
+def _stand_in_loss(out: ModelOutput) -> Tensor:
+    """An embedder's single texts have none without a lesson, but a trial needs some gradient."""
+    vectors = out["embeddings"]
+    return (vectors * torch.arange(vectors.size(1), device=vectors.device).cos()).square().sum()
