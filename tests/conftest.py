@@ -83,10 +83,10 @@ def clock(monkeypatch):
 
     clock = Clock()
     monkeypatch.setattr(
-        "ehat.latency.profiler.Stopwatch.groups",
+        "ehat.latency.profiler.Profiler.groups",
         lambda _, subnets: clock.groups(subnets),
     )
-    monkeypatch.setattr("ehat.compression.latency.Stopwatch", clock.stopwatch())
+    monkeypatch.setattr("ehat.compression.latency.Profiler", clock.profiler())
     monkeypatch.setattr("ehat.compression.latency.time_workloads", clock.time_workloads)
     monkeypatch.setattr("ehat.compression.latency.psutil.cpu_percent", lambda *_, **__: [0] * 999)
     for name in "MOST_PASSES", "PASSES_AS_IS":  # so that no run lasts its budget

@@ -62,7 +62,9 @@ def test_a_wrong_flag_gets_one_line(words, cause, capsys):
 
 
 def test_running_out_of_memory_gets_one_line(ehat_says, monkeypatch):
-    monkeypatch.setattr("ehat.loading.loaded_model.Run.__init__", lambda *_: torch.empty(2**60))
+    monkeypatch.setattr(
+        "ehat.loading.loaded_model.LoadedModel.__init__", lambda *_: torch.empty(2**60)
+    )
     assert ehat_says("eval run", 2).startswith("ehat: error: out of memory")
 
 

@@ -16,10 +16,10 @@ from ..compression.settings import Target
 from ..compression.state import LEARNED, CompressionState, check_is_free
 from ..data.splitting import Split, stored_split
 from ..errors import InputError, say
-from ..evaluation.dev_set import score_doubts
+from ..evaluation.dev_set import score_warnings
 from ..exporting.onnx_files import check_installed
 from ..loading.job import Job, Problems, read_job
-from ..loading.loaded_model import Run
+from ..loading.loaded_model import LoadedModel
 from ..loading.options import RunOptions
 from ..loading.sources import Source, on_disk, origin_of
 from ..loading.texts import Texts, in_a_file
@@ -163,7 +163,9 @@ def _compress(
         if job.must_learn:
             _learn(origin.name, job, split.files, state, config)
             flags.pop("tokenizer_name", None)
-        run = Run(state.folder / LEARNED if job.must_learn else origin.name, RunOptions.of(flags))
+        run = LoadedModel(
+            state.folder / LEARNED if job.must_learn else origin.name, RunOptions.of(flags)
+        )
         data = CompressionData(run, job, split, seed, test)
         return Compression(data, origin, state, target, config).result()
 
@@ -230,5 +232,5 @@ def _learn(
         on_save=lambda _: state.keep(),
     ).train()
     advice = "the model needs more rows, or more --minutes and --overwrite, to learn the task"
-    warnings = [f"{doubt}; {advice}" for doubt in score_doubts(done["best"], dev)]
+    warnings = [f"{warning}; {advice}" for warning in score_warnings(done["best"], dev)]
     state.keep(has_learned=True, warnings=warnings)

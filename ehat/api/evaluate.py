@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..evaluation.dev_set import score_doubts
+from ..evaluation.dev_set import score_warnings
 from ..evaluation.evaluator import joined
-from ..loading.loaded_model import Run, SubnetLike
+from ..loading.loaded_model import LoadedModel, SubnetLike
 from ..loading.options import RunOptions
 from ..loading.sources import Source
 from ..models.decoding.settings import GenerationSettings
@@ -30,7 +30,7 @@ class EvalResult(NamedTuple):
 
 
 def evaluate(
-    source: Source | Run,
+    source: Source | LoadedModel,
     options: RunOptions | None = None,
     *,
     subnets: Sequence[SubnetLike] = ("largest",),
@@ -38,27 +38,29 @@ def evaluate(
     flops_length: int | None = None,
 ) -> list[EvalResult]:
     """A result for each of the subnets, in their order, on the task's validation data."""
-    run, results = Run.of(source, options), []
+    run, results = LoadedModel.of(source, options), []
     model, length, score = run.model, flops_length or run.task.typical_length, run.evaluator()
     for subnet in bar("Scoring", [*map(run.subnet, subnets)], unit="subnet"):
         flops, most = (model.count_flops(own, length) for own in (subnet, run.space.largest))
         counts = model.count_parameters(subnet), model.count_parameters(subnet, embeddings=False)
         scores, signature = run.generated_scores(subnet, decoding)
         scores = score(subnet) | scores
-        doubts = score_doubts(scores, run.first_dev_set)
-        results.append(EvalResult(scores, *counts, flops, flops / most, subnet, signature, doubts))
+        warnings = score_warnings(scores, run.first_dev_set)
+        results.append(
+            EvalResult(scores, *counts, flops, flops / most, subnet, signature, warnings)
+        )
     return results
 
 
 def predict(
-    source: Source | Run,
+    source: Source | LoadedModel,
     rows: PathLike,
     options: RunOptions | None = None,
     *,
     subnet: SubnetLike = "largest",
 ) -> Iterator[Prediction]:
     """A prediction for each row of a file like the task's own, as the rows are read."""
-    run = Run.of(source, options)
+    run = LoadedModel.of(source, options)
     chosen, size = run.subnet(subnet), run.options.per_gpu_eval_batch_size
 
     def logits(examples: Sequence[Example]) -> Tensor:

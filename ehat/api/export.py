@@ -10,7 +10,7 @@ from ..errors import InputError, say
 from ..exporting.gguf_files import check_writable
 from ..exporting.onnx_files import check_installed
 from ..exporting.writer import ExportResult, export_subnet
-from ..loading.loaded_model import Run, SubnetLike
+from ..loading.loaded_model import LoadedModel, SubnetLike
 from ..loading.options import RunOptions
 from ..loading.sources import Source
 from ..models.heads.causal_lm import llama_style
@@ -45,7 +45,7 @@ def export(
     quantize: str | None = None,
 ) -> ExportResult:
     """Writes a model that transformers loads, and with `onnx` files for ONNX Runtime too.
-    `quantize="int8"` writes those, and a quantised twin of each.
+    `quantize="int8"` writes those, and a quantised copy of each.
 
     With `refit`, the subnet is first fitted to the full model on so many training sequences.
     A Llama-style model may also be written for llama.cpp, with `gguf` as f16, q8_0 or q4_0.
@@ -59,7 +59,7 @@ def export(
         raise InputError(f"quantize must be int8, not {quantize!r}")
     if onnx := onnx or bool(quantize):
         check_installed()
-    run = Run(source, RunOptions.of(asked))
+    run = LoadedModel(source, RunOptions.of(asked))
     settings = task_settings(run)
     model, chosen = run.model, run.subnet(subnet)
     if gguf is not None:
@@ -81,7 +81,7 @@ def export(
     return done._replace(subnet=chosen)
 
 
-def task_settings(run: Run) -> Record:
+def task_settings(run: LoadedModel) -> Record:
     settings = {key: getattr(run.options, key) for key in _TASK_SETTINGS}
     return settings | {
         "max_seq_length": run.task.max_length,
@@ -97,7 +97,7 @@ def check_is_no_source(folder: Path, source: Source, tokenizer: str | None) -> N
         raise InputError(f"the export would replace its tokenizer in {folder}")
 
 
-def _refitted_if_better(run: Run, subnet: Subnet, count: int) -> Supernet | None:
+def _refitted_if_better(run: LoadedModel, subnet: Subnet, count: int) -> Supernet | None:
     """A subnet that has been trained may already be better than the fit."""
     supernet = run.single_stack("refitting")
     if len(batches := run.calibration_batches(max(count, 0))) < 2:

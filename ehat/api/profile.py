@@ -11,9 +11,9 @@ from ..data.options import DataOptions
 from ..errors import InputError
 from ..latency.predictor import Predictor
 from ..latency.profile_file import read_profile
-from ..latency.profiler import Stopwatch
+from ..latency.profiler import Profiler
 from ..latency.profiling import fill_profile, subnets_to_profile
-from ..latency.timing import Timing, noise_doubts, rounded
+from ..latency.timing import Timing, noise_warnings, rounded
 from ..loading.options import RunOptions
 from ..loading.outputs import check_output, data_files
 from ..loading.sources import Source, evident_task, on_disk, space_of, usual_task
@@ -69,28 +69,28 @@ def profile(
     space = space_of(model, options.space, folder)
     space = as_stored(space, earlier.conditions.get("space", "")) if earlier else space
     chosen = [model.checked(s if isinstance(s, Architecture) else load_subnet(s)) for s in subnets]
-    length = 30 if model.has_source else given(options).get("max_seq_length")
+    length = 30 if model.is_encoder_decoder else given(options).get("max_seq_length")
     usual = stored.get("typical_length") or stored.get("max_seq_length", options.max_seq_length)
     length = length or (
         min(usual, USUAL_LENGTH) if stored.get("task") in OWN_LENGTH_TASKS else usual
     )
-    stopwatch = Stopwatch(model, space.smallest, timing, length, uses_gpu(options.cpu))
+    profiler = Profiler(model, space.smallest, timing, length, uses_gpu(options.cpu))
     chosen = chosen or subnets_to_profile(space, timing.samples, seed)
-    done = fill_profile(path, model, space, chosen, stopwatch, anew=overwrite)
+    done = fill_profile(path, model, space, chosen, profiler, anew=overwrite)
 
     summary = f"{path} has {len(done.timings)} subnets, from {done.conditions['device']}.\n"
     summary += (
         f"Latency: {rounded(min(done.latencies), 4)} to {rounded(max(done.latencies), 4)} ms\n"
     )
     spreads = (own.spread_ms / own.latency_ms for own in done.timings.values())
-    doubts = noise_doubts("a typical subnet's", statistics.median(spreads))
+    warnings = noise_warnings("a typical subnet's", statistics.median(spreads))
     try:
         predictor = Predictor(done, space)
     except InputError as error:
-        return ProfileResult(path, done.timings, f"{summary}No predictor yet: {error}.", doubts)
+        return ProfileResult(path, done.timings, f"{summary}No predictor yet: {error}.", warnings)
     whole = "That is the whole space, so no predictor is needed."
     summary += f"Predictor: {predictor.accuracy}" if predictor.accuracy else whole
-    return ProfileResult(path, done.timings, summary, doubts + predictor.doubts())
+    return ProfileResult(path, done.timings, summary, warnings + predictor.warnings())
 
 
 def _config_folder(path: Path) -> Path:

@@ -7,20 +7,20 @@ from functools import cache
 from pathlib import Path
 
 from ..errors import InputError
-from ..evaluation.dev_set import score_doubts
+from ..evaluation.dev_set import score_warnings
 from ..latency.predictor import MIN_ROWS, Predictor
 from ..latency.profile_file import read_profile
-from ..latency.profiler import Stopwatch
+from ..latency.profiler import Profiler
 from ..latency.profiling import fill_profile, is_from_here, subnets_to_profile
-from ..loading.loaded_model import Run
+from ..loading.loaded_model import LoadedModel
 from ..loading.options import RunOptions
 from ..loading.outputs import check_output
 from ..loading.sources import IN_MEMORY, Source
 from ..models.decoding.settings import GenerationSettings
 from ..progress_bars import bar
 from ..searching import journal
-from ..searching.candidates import Candidate, Costs, unreachable
-from ..searching.evolution import Explorer, planned_scores
+from ..searching.candidates import Candidate, Constraints, unreachable
+from ..searching.evolution import EvolutionarySearch, planned_scores
 from ..searching.finalists import NOMINATION, choose_winner
 from ..searching.outcome import Outcome, SearchResult
 from ..searching.settings import Limits, SearchSettings, TimingOptions, TimingSettings
@@ -72,33 +72,33 @@ def search(
     limits, how = Limits.of(flags), SearchSettings.of(flags)
     # Searches without that key cut texts at the default length, and sorted a head's outputs.
     is_old = bool(stored) and HOME_KEY not in stored
-    run = Run(source, RunOptions.of(flags), keeps_length=is_old)
+    run = LoadedModel(source, RunOptions.of(flags), keeps_length=is_old)
     flags |= {"max_seq_length": run.task.max_length} if is_old else {}
     stated = stored.get("search_space") or (timed.conditions.get("space", "") if timed else "")
     run.space = as_stored(run.space, stated)
     on_gpu = run.model.device.type == "cuda"
-    stopwatch = Stopwatch(run.model, run.space.smallest, timing, run.task.typical_length, on_gpu)
+    profiler = Profiler(run.model, run.space.smallest, timing, run.task.typical_length, on_gpu)
 
-    costs = Costs(run.model, stopwatch.length, None, replace(limits, latency_ms=None))
-    costs.check_reachable(run.space)
+    constraints = Constraints(run.model, profiler.length, None, replace(limits, latency_ms=None))
+    constraints.check_reachable(run.space)
     evaluate, data = _fitness(run, how.fitness, GenerationSettings.of(flags), bool(stored))
     if timed is None and limits.latency_ms is not None:
-        subnets = _worth_timing(run.space, stopwatch, limits.latency_ms, timing.samples, how.seed)
+        subnets = _worth_timing(run.space, profiler, limits.latency_ms, timing.samples, how.seed)
         with claimed(folder):
             journal.check_is_free(folder, overwrite or resume)
             if overwrite:
                 journal.clear(folder)
             path = folder / journal.PROFILE_FILE
-            timed = fill_profile(path, run.model, run.space, subnets, stopwatch, anew=overwrite)
-    is_local = timed is not None and is_from_here(timed, run.model, run.space, stopwatch)
+            timed = fill_profile(path, run.model, run.space, subnets, profiler, anew=overwrite)
+    is_local = timed is not None and is_from_here(timed, run.model, run.space, profiler)
     predictor = Predictor(timed, run.space) if timed else None
-    costs = Costs(run.model, stopwatch.length, predictor, limits)
-    costs.check_reachable(run.space, NOMINATION if is_local else 1)
+    constraints = Constraints(run.model, profiler.length, predictor, limits)
+    constraints.check_reachable(run.space, NOMINATION if is_local else 1)
 
     fixed = (
         asdict(how)
         | asdict(limits)
-        | asdict(stopwatch.settings)
+        | asdict(profiler.settings)
         | {
             "weights": weights_fingerprint(run.model),
             "search_space": f"hash {run.space.digest()}",
@@ -119,15 +119,15 @@ def search(
         if timed:
             with replacing(folder / journal.PROFILE_FILE) as draft:
                 shutil.copyfile(timed.path, draft)
-        book = journal.Journal(folder, fixed | _for_resuming(flags, folder), evaluate, costs)
+        log = journal.ScoreLog(folder, fixed | _for_resuming(flags, folder), evaluate, constraints)
         if stored.get("finished"):
-            candidates = [book.candidate(subnet) for subnet in book.scores]
+            candidates = [log.candidate(subnet) for subnet in log.scores]
         else:
-            candidates = _explore(run.space, how, costs, book)
-        book.finish()
-        verdict = choose_winner(candidates, costs, stopwatch.time if is_local else None, timed)
-        doubts = score_doubts(verdict.winner.scores, run.first_dev_set)
-        outcome = Outcome(candidates, verdict, costs, how.fitness, timed, predictor, doubts)
+            candidates = _explore(run.space, how, constraints, log)
+        log.finish()
+        finals = choose_winner(candidates, constraints, profiler.time if is_local else None, timed)
+        warnings = score_warnings(finals.winner.scores, run.first_dev_set)
+        outcome = Outcome(candidates, finals, constraints, how.fitness, timed, predictor, warnings)
         name = str(source) if isinstance(source, str | Path) else IN_MEMORY
         return outcome.write(folder, name, hats_file)
 
@@ -146,19 +146,19 @@ def _inherited(stored: Record, folder: Path) -> Record:
 
 
 def _worth_timing(
-    space: Space, stopwatch: Stopwatch, limit: float, samples: int, seed: int
+    space: Space, profiler: Profiler, limit: float, samples: int, seed: int
 ) -> list[Architecture]:
     """The smallest subnet is timed first, so that a hopeless limit costs no profile."""
     if samples < min(MIN_ROWS, space.size):
         raise InputError(f"samples is {samples}, but a predictor needs {MIN_ROWS}")
-    (floor,) = stopwatch.time([space.smallest]).values()
+    (floor,) = profiler.time([space.smallest]).values()
     if floor.latency_ms * NOMINATION > limit:
         raise unreachable("latency_ms", limit, floor.latency_ms)
     return subnets_to_profile(space, samples, seed)
 
 
 def _fitness(
-    run: Run, fitness: str, decoding: GenerationSettings, is_known: bool
+    run: LoadedModel, fitness: str, decoding: GenerationSettings, is_known: bool
 ) -> tuple[Callable[[Architecture], dict[str, float]], list[str]]:
     """The scores of a subnet, and fingerprints of the data."""
     evaluator = run.evaluator(keep_batches=True)
@@ -176,19 +176,19 @@ def _fitness(
 
 
 def _explore(
-    space: Space, how: SearchSettings, costs: Costs, book: journal.Journal
+    space: Space, how: SearchSettings, constraints: Constraints, log: journal.ScoreLog
 ) -> list[Candidate]:
     leader: Candidate | None = None
     with bar("Scoring", total=planned_scores(space, how), unit="subnet") as progress:
 
         def score(subnet: Architecture) -> Candidate:
             nonlocal leader
-            candidate = book.candidate(subnet)
-            if costs.allow(subnet) and (leader is None or candidate.rank < leader.rank):
+            candidate = log.candidate(subnet)
+            if constraints.allow(subnet) and (leader is None or candidate.rank < leader.rank):
                 leader = candidate
             best = f"best {how.fitness} {leader.scores[how.fitness]:.4f}" if leader else ""
             progress.set_postfix_str(best, refresh=False)
             progress.update()
             return candidate
 
-        return Explorer(space, how, costs, score).run()
+        return EvolutionarySearch(space, how, constraints, score).run()

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from ..errors import InputError
-from ..loading.loaded_model import Run
+from ..loading.loaded_model import LoadedModel
 from ..loading.options import RunOptions
 from ..loading.sources import Source
 from ..models.checkpoints.tokenizer_files import save_tokenizer
@@ -41,7 +41,7 @@ def sort(
     check_is_no_source(folder, source, asked.get("tokenizer_name"))
     finish_writing(folder)
     replaceable_model(folder, overwrite)
-    run = Run(source, RunOptions.of(asked))
+    run = LoadedModel(source, RunOptions.of(asked))
     model, batches = run.single_stack("sorting"), run.calibration_batches(sequences)
     if untie_head:
         llama_style(model, "--untie_head").untie()

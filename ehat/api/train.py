@@ -16,11 +16,11 @@ from ..data.readers.chat_records import holds_conversations
 from ..data.readers.text_files import holds_lines
 from ..data.splitting import Split, is_held_out
 from ..errors import InputError, say
-from ..evaluation.dev_set import score_doubts
+from ..evaluation.dev_set import score_warnings
 from ..loading.options import Comparison, RunOptions
 from ..loading.sources import IN_MEMORY, Source, evident_task, on_disk, space_of
 from ..models.loading import find_weights
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..models.supernet import Supernet
 from ..settings import given
 from ..spaces import Architecture, Space, load_subnet
@@ -175,7 +175,7 @@ def _train(
     corpora, dev_sets = task.train_data(tokenizer), task.dev_sets(tokenizer)
     say(", ".join(f"{name}: {len(data)} examples" for name, data in corpora.items()))
     chosen = flags | {"max_seq_length": task.max_length}
-    if resumed is None and isinstance(model, StackSupernet):
+    if resumed is None and isinstance(model, SingleStackSupernet):
         chosen = _with_recipe(chosen, model, space, corpora, has_new_weights=bool(new))
     config = TrainingConfig.of(chosen)
     if "label2id" in task.model_options():
@@ -209,13 +209,13 @@ def _train(
         )
     scores = {key: value for key, value in done["best"].items() if key not in ("step", "epoch")}
     ended = done["steps"], done["seconds"], done["stopped_early"], done["best"]["step"]
-    doubts = score_doubts(scores, dev)
-    return TrainResult(Path(config.output_dir), *ended, scores, dev.constant, table, doubts)
+    warnings = score_warnings(scores, dev)
+    return TrainResult(Path(config.output_dir), *ended, scores, dev.constant, table, warnings)
 
 
 def _with_recipe(
     flags: Record,
-    model: StackSupernet,
+    model: SingleStackSupernet,
     space: Space,
     corpora: Mapping[str, Dataset],
     has_new_weights: bool,

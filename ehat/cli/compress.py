@@ -45,5 +45,5 @@ def run(args: argparse.Namespace) -> int:
         )
     print(f"\n{done.summary}\nThe report is {done.report}")
     print(f"Load it with {done.loading_call}")
-    flags.warn_of(done.warnings)
+    flags.print_warnings(done.warnings)
     return 0

@@ -32,10 +32,10 @@ def run(args: argparse.Namespace) -> int:
     flags.check_output_flag(args)
     with flags.chosen_backend(args):
         from ..api.evaluate import evaluate
-        from ..loading.loaded_model import Run
+        from ..loading.loaded_model import LoadedModel
         from .tables import print_scores, record_of
 
-        run = Run(args.run, options_from(args, RunOptions))
+        run = LoadedModel(args.run, options_from(args, RunOptions))
         flags.check_output_flag(args, run.input_files())
         subnets = run.space.sample_distinct(args.samples, seed=0) or [args.subnet]
         decoding = options_from(args, GenerationSettings)
@@ -45,9 +45,11 @@ def run(args: argparse.Namespace) -> int:
         print_scores(results)
     else:
         print(json.dumps(record_of(results[0])))
-    doubts = [doubt for result in results for doubt in result.warnings]
-    which = f"{len(doubts)} of the subnets may have learned nothing; in one, " * bool(args.samples)
-    flags.warn_of(which + doubt for doubt in doubts[:1])
+    warnings = [warning for result in results for warning in result.warnings]
+    which = f"{len(warnings)} of the subnets may have learned nothing; in one, " * bool(
+        args.samples
+    )
+    flags.print_warnings(which + warning for warning in warnings[:1])
     if args.output:
         write_records(args.output, map(record_of, results))
     return 0

@@ -141,9 +141,9 @@ def check_output_flag(args: argparse.Namespace, also: Iterable[Path] = ()) -> No
     check_output(args.output, [*named, *(args.config or ()), *also])
 
 
-def warn_of(doubts: Iterable[str]) -> None:
-    for doubt in doubts:
-        notify(f"warning: {doubt}")
+def print_warnings(warnings: Iterable[str]) -> None:
+    for warning in warnings:
+        notify(f"warning: {warning}")
 
 
 @contextmanager

@@ -21,8 +21,8 @@ from . import flags
 from .flags import add_flag
 
 if TYPE_CHECKING:
-    from ..loading.loaded_model import Run
-    from ..models.decoding.generation import Generating
+    from ..loading.loaded_model import LoadedModel
+    from ..models.decoding.generation import GenerativeSupernet
 
 _BATCHES_AT_ONCE = 16  # that are read, so that lines of like length can share one
 _BREAKS = {
@@ -47,9 +47,9 @@ def run(args: argparse.Namespace) -> int:
     with flags.chosen_backend(args), ExitStack() as files:
         import torch
 
-        from ..loading.loaded_model import Run
+        from ..loading.loaded_model import LoadedModel
 
-        run, out = Run(args.run, flags.options_from(args, RunOptions)), sys.stdout
+        run, out = LoadedModel(args.run, flags.options_from(args, RunOptions)), sys.stdout
         if args.chat is None and run.is_for_chat:
             args.chat = True
             notify("each line goes through the chat template; --chat 0 continues it instead")
@@ -78,15 +78,15 @@ def _lines(path: str | None) -> Iterator[str]:
             ) from None
 
 
-def _write_results(args: argparse.Namespace, run: "Run", out: TextIO) -> int:
+def _write_results(args: argparse.Namespace, run: "LoadedModel", out: TextIO) -> int:
     """One line for each line. Returns how many were too long, and so got an empty one."""
-    from ..data.examples import in_runs
+    from ..data.examples import batched
 
     generate = run.generator(run.subnet(args.subnet), flags.options_from(args, GenerationSettings))
-    limit = cast("Generating", run.model).max_prompt_length
+    limit = cast("GenerativeSupernet", run.model).max_prompt_length
     is_typed, refused = args.input is None and sys.stdin.isatty(), 0
     size = 1 if is_typed else _BATCHES_AT_ONCE * run.options.per_gpu_eval_batch_size
-    for numbered in in_runs(enumerate(_lines(args.input), 1), size):
+    for numbered in batched(enumerate(_lines(args.input), 1), size):
         numbers, lines = zip(*numbered, strict=True)
         prompts = run.prompts(lines, args.chat)
         for number, prompt in zip(numbers, prompts, strict=True):

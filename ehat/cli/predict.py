@@ -25,9 +25,9 @@ def run(args: argparse.Namespace) -> int:
     flags.check_output_flag(args)
     with flags.chosen_backend(args):
         from ..api.evaluate import predict
-        from ..loading.loaded_model import Run
+        from ..loading.loaded_model import LoadedModel
 
-        run = Run(args.run, flags.options_from(args, RunOptions))
+        run = LoadedModel(args.run, flags.options_from(args, RunOptions))
         flags.check_output_flag(args, run.data_files)
         predictions = predict(run, args.input, subnet=args.subnet)
         if args.output:

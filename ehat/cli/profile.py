@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
         if args.run and Path(args.run).suffix.lower() in (".csv", ".tsv"):
             predictor = Predictor(stored := read_profile(Path(args.run)), None)
             print(f"Predictor from {len(stored.latencies)} rows: {predictor.accuracy}")
-            flags.warn_of(predictor.doubts())
+            flags.print_warnings(predictor.warnings())
             return 0
         if args.output is None:
             raise InputError("name a .csv file for the profile with --output")
@@ -55,5 +55,5 @@ def run(args: argparse.Namespace) -> int:
     if len(done.timings) < MIN_ROWS:
         print_timings(done.timings)
     print(done.summary)
-    flags.warn_of(done.warnings)
+    flags.print_warnings(done.warnings)
     return 0

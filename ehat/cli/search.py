@@ -43,6 +43,6 @@ def run(args: argparse.Namespace) -> int:
 
         found = search(source, args.output_dir, options, limits, how, timing, **more)
     print(found.summary)
-    flags.warn_of(found.warnings)
+    flags.print_warnings(found.warnings)
     print(f"The winner is {found.path / 'best.json'}; see {found.path / 'report.html'}")
     return 0

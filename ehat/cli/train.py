@@ -76,8 +76,8 @@ def run(args: argparse.Namespace) -> int:
     say(f"Best, at step {done.best_step}: {describe(done.scores)}\nThe run is in {done.path}")
     if metric := next(iter(done.constant), None):
         say(f"A constant answer scores {metric} {done.constant[metric]:.4f}.")
-    for doubt in done.warnings:
-        say(f"Warning: {doubt}.")
+    for warning in done.warnings:
+        say(f"Warning: {warning}.")
     if done.comparison and is_main_rank():
         print_comparison(done.comparison)
     return 0

@@ -14,7 +14,7 @@ from sklearn.preprocessing import normalize
 from torch import Tensor
 
 from ..models.labels import IGNORED_LABEL
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..types import Batch
 
 Rows = Sequence[np.ndarray] | np.ndarray
@@ -39,11 +39,11 @@ class ClassCounts(NamedTuple):
     both: np.ndarray
 
 
-def row_outputs(model: StackSupernet, outputs: Tensor, batch: Batch) -> list[np.ndarray]:
+def row_outputs(model: SingleStackSupernet, outputs: Tensor, batch: Batch) -> list[np.ndarray]:
     """Of each row, without its padding: a language model's summed loss and its count of tokens, a
     reader's span, or else logits or vectors as [tokens or 1, outputs]."""
     real = batch["attention_mask"] != 0
-    if model.predicts_words:
+    if model.is_language_model:
         labels = batch["labels"]
         if model.family.is_causal:
             labels = F.pad(labels[:, 1:], (0, 1), value=IGNORED_LABEL)
@@ -57,7 +57,7 @@ def row_outputs(model: StackSupernet, outputs: Tensor, batch: Batch) -> list[np.
     return [*outputs[:, None].numpy()]
 
 
-def class_counts(model: StackSupernet, theirs: Rows, ours: Rows) -> ClassCounts | None:
+def class_counts(model: SingleStackSupernet, theirs: Rows, ours: Rows) -> ClassCounts | None:
     """None for a head without classes."""
     if not hasattr(model, "class_layer") or (classes := model.config.num_labels) == 1:
         return None
@@ -73,18 +73,18 @@ def class_counts(model: StackSupernet, theirs: Rows, ours: Rows) -> ClassCounts 
 
 
 def agreement(
-    model: StackSupernet, theirs: Rows, ours: Rows, queries: Sequence[Hashable] | None
+    model: SingleStackSupernet, theirs: Rows, ours: Rows, queries: Sequence[Hashable] | None
 ) -> Agreement:
     """A reranker's rows have `queries`."""
     if counts := class_counts(model, theirs, ours):
         return _of_tags(model, counts) if model.labels_tokens else _by_class(counts)
     source, result = np.stack([*theirs]), np.stack([*ours])
-    if model.predicts_words:
+    if model.is_language_model:
         return _perplexity(source, result)
     if len(model.label_names) == 2:
         same = (source == result).all(1)
         return _resampled("agreement", len(same), lambda rows: same[rows].mean())
-    if model.has_modules:
+    if model.is_embedder:
         return _of_neighbours(normalize(source[:, 0]), normalize(result[:, 0]))
     source, result = source[:, 0, 0], result[:, 0, 0]
     if queries is not None:
@@ -118,7 +118,7 @@ def _by_class(counts: ClassCounts) -> Agreement:
     return _resampled("agreement by class", len(both), score, one_miss_each)
 
 
-def _of_tags(model: StackSupernet, counts: ClassCounts) -> Agreement:
+def _of_tags(model: SingleStackSupernet, counts: ClassCounts) -> Agreement:
     """Most tokens are outside any entity, and easy."""
     inside = [number for number, tag in model.config.id2label.items() if tag != "O"]
     both, given = (

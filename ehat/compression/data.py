@@ -17,14 +17,14 @@ from ..data.readers.text_files import holds_lines, read_lines
 from ..data.splitting import Split
 from ..distillation.transfer_set import TransferSet
 from ..errors import InputError, notify
-from ..evaluation.dev_set import score_doubts
+from ..evaluation.dev_set import score_warnings
 from ..evaluation.evaluator import joined, plain_forward
 from ..exporting.entry_points import entry_points
 from ..exporting.onnx_files import in_onnx
 from ..loading.job import Job
-from ..loading.loaded_model import Run
+from ..loading.loaded_model import LoadedModel
 from ..loading.sources import IN_MEMORY
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..pruning.vocabulary import TrimmedVocabulary, trim_vocabulary
 from ..storage.files import write_records
 from ..storage.locations import anchored
@@ -43,9 +43,9 @@ class CompressionData:
     """The user's own test is a file with a job of its own, since it may have other columns."""
 
     def __init__(
-        self, run: Run, job: Job, split: Split, seed: int, test: tuple[Path, Job] | None
+        self, run: LoadedModel, job: Job, split: Split, seed: int, test: tuple[Path, Job] | None
     ) -> None:
-        self.run, self.split, self.source = run, split, cast(StackSupernet, run.model)
+        self.run, self.split, self.source = run, split, cast(SingleStackSupernet, run.model)
         self.files, self._jobs = dict(split.files), dict.fromkeys(split.files, job)
         if test is not None:
             self.files["testing"], self._jobs["testing"] = test
@@ -82,7 +82,7 @@ class CompressionData:
             return len(dev.data)
         if self.run.task.name == "rerank":
             return len(examples)
-        least = _LEAST_BLOCKS if self.source.predicts_words else _LEAST_ROWS
+        least = _LEAST_BLOCKS if self.source.is_language_model else _LEAST_ROWS
         return min(max(examples.rows_in(most_tokens), least), len(examples))
 
     def scorer(self, part: str, most_tokens: float) -> Scorer:
@@ -97,7 +97,7 @@ class CompressionData:
         return self._scorers[part]
 
     def quality(
-        self, model: StackSupernet, part: str, target: Target, most_tokens: float
+        self, model: SingleStackSupernet, part: str, target: Target, most_tokens: float
     ) -> Quality:
         """As it will be served. A quantised model scales a whole batch, so that counts too."""
         scorer, is_quantised = self.scorer(part, most_tokens), bool(target.quantize)
@@ -174,12 +174,12 @@ class CompressionData:
             return None
         answer = answer_of(self.source, quantised=False)
         scorer = LabelledScorer(self.source, answer, dev, self.run.collate)
-        if part != "testing" or not (doubts := score_doubts(scorer.source_scores, dev)):
+        if part != "testing" or not (warnings := score_warnings(scorer.source_scores, dev)):
             return scorer
         if self._jobs[part].needs_labels:
-            self.warnings += [f"for the source, {doubt}" for doubt in doubts]
+            self.warnings += [f"for the source, {warning}" for warning in warnings]
             return scorer
-        self._ignore_labels(f"for the source, {doubts[0]}")
+        self._ignore_labels(f"for the source, {warnings[0]}")
         if self._jobs["validation"] is self._jobs[part]:
             self._dev_sets["validation"] = None
         self._dev_sets[part] = None
@@ -204,10 +204,10 @@ class CompressionData:
         return {"validation_file": str(labelled), **columns}
 
 
-def answer_of(model: StackSupernet, quantised: bool) -> Answer:
+def answer_of(model: SingleStackSupernet, quantised: bool) -> Answer:
     if quantised:
-        small = model.extract(model.full_subnet, shares_words=True).cpu().eval()
-        call = in_onnx(entry_points(small.plain_model(), small), ["model"], small, True)["model"]
+        small = model.extract(model.full_subnet, shares_embedding=True).cpu().eval()
+        call = in_onnx(entry_points(small.hf_model(), small), ["model"], small, True)["model"]
         return lambda batch: joined([*call(batch)])
 
     def answer(batch: Batch) -> Tensor:

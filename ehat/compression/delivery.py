@@ -13,7 +13,7 @@ from ..errors import InputError
 from ..exporting.onnx_files import onnx_file_name
 from ..exporting.snippets import as_program, loading_call, onnx_loading_call
 from ..exporting.writer import export_subnet, loader_name
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..spaces import Subnet
 from ..storage.model_files import WEIGHTS_FILE
 from .data import CompressionData
@@ -77,7 +77,7 @@ def deliver(
         card = weighed(draft).card(
             source=origin.card,
             data=data.split.source.name,
-            library="sentence-transformers" if model.has_modules else "transformers",
+            library="sentence-transformers" if model.is_embedder else "transformers",
             snippet=as_program(_loading_call(Path(target.name), model, target, origin)),
             is_new_task=origin.has_learned,
         )
@@ -130,8 +130,8 @@ def _timed_file(target: Target) -> str:
     return onnx_file_name("model", quantised=bool(target.quantize))
 
 
-def _loading_call(path: Path, model: StackSupernet, target: Target, origin: Origin) -> str:
+def _loading_call(path: Path, model: SingleStackSupernet, target: Target, origin: Origin) -> str:
     if target.runtime == "onnx":
         return onnx_loading_call(path / _timed_file(target))
-    needs_remote_code = bool(model.plain_twin().files)
+    needs_remote_code = bool(model.export_spec().files)
     return loading_call(path, loader_name(model), needs_remote_code, origin.dtype != torch.float32)

@@ -15,7 +15,7 @@ from ..distillation.divergence import distillation_settings
 from ..distillation.teacher import CachingStep
 from ..distillation.transfer_set import MOST_PASSES, PASSES_AS_IS, TransferSampler
 from ..errors import notify
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..storage.model_files import WEIGHTS_FILE
 from ..training.config import TrainingConfig
 from ..training.loop import Diverged
@@ -77,18 +77,22 @@ class Distillation:
 
     def _cost_of(self, student: Student) -> float:
         """Of its part of an update, in forward passes of the source."""
-        return _STUDENT_PASSES * student.subnet.bulk / self.stages.shapes.full.bulk
+        return (
+            _STUDENT_PASSES
+            * student.subnet.approx_parameters
+            / self.stages.shapes.full.approx_parameters
+        )
 
     def _trainer(
         self, student: Student, folder: Path, phase: Record, seconds: float, is_trial: bool
     ) -> PacedTrainer:
         stages, model = self.stages, student.model
         # Few words are seen often, and the table is much of what an update would have to touch.
-        model.body.word_table.weight.requires_grad_(False)
+        model.backbone.token_embedding.weight.requires_grad_(False)
         model.uses_dropout = False
-        model.body.match_layers(student.subnet, stages.source.full_subnet)
+        model.backbone.match_layers(student.subnet, stages.source.full_subnet)
         # A language model's text is not varied, and it forgets at the rate that suits the others.
-        most_passes, share = (PASSES_AS_IS, 0.5) if model.predicts_words else (MOST_PASSES, 1)
+        most_passes, share = (PASSES_AS_IS, 0.5) if model.is_language_model else (MOST_PASSES, 1)
         sampler = TransferSampler(
             stages.training, phase["size"], phase["passes"], self.config["seed"]
         )
@@ -114,7 +118,7 @@ class Distillation:
                 earlier_seconds=phase["seconds"],
                 draws=sampler.draws,
                 validates=not is_trial,
-                peak=1 if model.predicts_words else min(updates / _FULL_RATE_UPDATES, 1) ** 0.5,
+                peak=1 if model.is_language_model else min(updates / _FULL_RATE_UPDATES, 1) ** 0.5,
             ),
             cached_batches=sampler.batches_per_pass if phase["passes"] > 1 else 0,
             divergence=lambda: stages.divergence(model),
@@ -142,13 +146,13 @@ class _Distiller(PacedTrainer):
 
     def __init__(
         self,
-        model: StackSupernet,
+        model: SingleStackSupernet,
         *args: Any,
         cached_batches: int,
         divergence: Callable[[], float],
         **options: Any,
     ) -> None:
-        layers = set() if model.family.pre_norm else {*model.body.teacher_layers.values()}
+        layers = set() if model.family.pre_norm else {*model.backbone.teacher_layers.values()}
         self._cached = cached_batches, layers
         super().__init__(model, *args, **options)
         self._evaluate = lambda _: {"loss": self.paced_plan.noted(divergence())}  # type: ignore[assignment]

@@ -16,9 +16,9 @@ import torch
 from ..errors import InputError, say
 from ..latency.predictor import fit_costs
 from ..latency.profile_file import Profile, read_profile, subject_of
-from ..latency.profiler import Stopwatch
+from ..latency.profiler import Profiler
 from ..latency.timing import Timing, Workload, rounded, time_workloads
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..process import using_threads
 from ..progress_bars import bar
 from ..searching.settings import TimingOptions
@@ -48,19 +48,19 @@ class LatencyModel:
     build_seconds = 0.0  # that it took to make the source ready for its runtime
 
     def __init__(
-        self, model: StackSupernet, shapes: Shapes, target: Target, length: int, path: Path
+        self, model: SingleStackSupernet, shapes: Shapes, target: Target, length: int, path: Path
     ) -> None:
         self._model, self._shapes, self._is_quantised = model, shapes, bool(target.quantize)
         on_gpu = model.device.type == "cuda" and target.serve_on != "cpu"
 
-        def stopwatch(dtype: str) -> Stopwatch:
+        def profiler(dtype: str) -> Profiler:
             served = {"runtime": target.runtime, "batch_size": target.batch_size}
             options = TimingOptions.of(served | {"length": length, "dtype": dtype})
-            return Stopwatch(model, shapes.full, options, length, on_gpu)
+            return Profiler(model, shapes.full, options, length, on_gpu)
 
-        self.stopwatch, self._in_fp32 = stopwatch(target.quantize or "fp32"), stopwatch("fp32")
-        self._workload = lru_cache(2)(self.stopwatch.workload)
-        here = self.stopwatch.conditions()
+        self.profiler, self._in_fp32 = profiler(target.quantize or "fp32"), profiler("fp32")
+        self._workload = lru_cache(2)(self.profiler.workload)
+        here = self.profiler.conditions()
         self.profile = Profile(path, here | subject_of(model, SearchSpace.of(shapes.anchors())))
         if path.exists() and (stored := read_profile(path)).conditions.items() >= here.items():
             self.profile = stored
@@ -91,8 +91,8 @@ class LatencyModel:
 
     def time_once(self, subnets: Sequence[Subnet], seconds: float) -> list[Measurement]:
         found = list[Measurement]()
-        for group in self.stopwatch.fitting_together(subnets):
-            workloads = [*map(self.stopwatch.workload, bar("Building subnets", group))]
+        for group in self.profiler.fitting_together(subnets):
+            workloads = [*map(self.profiler.workload, bar("Building subnets", group))]
             source, *others = self._timed(workloads, seconds * len(group) / len(subnets))
             found += (
                 Measurement(x.latency_ms / source.latency_ms, x.latency_ms, x.spread_ms, math.nan)
@@ -175,7 +175,7 @@ class LatencyModel:
 
     @cached_property
     def _source_seconds(self) -> float:
-        (timing,) = time_workloads([self._source], self._source, 1, self.stopwatch.on_gpu)
+        (timing,) = time_workloads([self._source], self._source, 1, self.profiler.on_gpu)
         return timing.latency_ms / 1e3
 
     def _timed(self, workloads: Sequence[Workload], seconds: float) -> list[Timing]:
@@ -183,7 +183,7 @@ class LatencyModel:
         workloads = [self._source, *workloads]
         repeats = int(seconds / (len(workloads) * _CALLS_PER_REPEAT * self._source_seconds))
         repeats = min(max(repeats, _LEAST_REPEATS), _MOST_REPEATS)
-        return time_workloads(workloads, self._source, repeats, self.stopwatch.on_gpu)
+        return time_workloads(workloads, self._source, repeats, self.profiler.on_gpu)
 
 
 @contextmanager

@@ -41,7 +41,7 @@ class Pipeline:
     @property
     def uncut(self) -> Student:
         full = self.stages.shapes.full
-        return Student(full, self.stages.source.extract(full, shares_words=True))
+        return Student(full, self.stages.source.extract(full, shares_embedding=True))
 
     def best_within(self, limit: float | None) -> Student:
         if (run := self._own_run()) and (student := self._stored(run)):

@@ -12,7 +12,7 @@ from ..data.collate import Collator
 from ..data.examples import Dataset
 from ..distillation.transfer_set import TransferSet
 from ..evaluation.evaluator import Evaluator, is_better
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..tasks.base.task import DevSet
 from ..training.checkpoints.resuming import fingerprint
 from ..types import Batch
@@ -48,7 +48,7 @@ class LabelledScorer:
     """By the task's own metric."""
 
     def __init__(
-        self, model: StackSupernet, source: Answer, dev: DevSet, collate: Collator
+        self, model: SingleStackSupernet, source: Answer, dev: DevSet, collate: Collator
     ) -> None:
         self._model, self._dev, self._collate = model, dev, collate
         self._size = max(_BATCH_TOKENS // len(dev.data[0]["input_ids"]), 1)
@@ -105,7 +105,12 @@ class AgreementScorer:
     """By a language model's perplexity, or else by how well the result agrees with the source."""
 
     def __init__(
-        self, model: StackSupernet, source: Answer, examples: TransferSet, rows: int, ranks: bool
+        self,
+        model: SingleStackSupernet,
+        source: Answer,
+        examples: TransferSet,
+        rows: int,
+        ranks: bool,
     ) -> None:
         """A reranker `ranks` the documents of each query."""
         self._model, self._examples, self._rows = model, examples, range(min(rows, len(examples)))
@@ -140,7 +145,7 @@ class AgreementScorer:
 Scorer = LabelledScorer | AgreementScorer
 
 
-def _explained(quality: Quality, model: StackSupernet, counts: ClassCounts | None) -> Quality:
+def _explained(quality: Quality, model: SingleStackSupernet, counts: ClassCounts | None) -> Quality:
     """No single score shows that a rare class is lost."""
     notes, warnings = [*quality.notes], []
     if quality.examples < _FEW_EXAMPLES:
@@ -162,7 +167,7 @@ def _explained(quality: Quality, model: StackSupernet, counts: ClassCounts | Non
 
 
 @torch.no_grad()
-def predicted_classes(model: StackSupernet, batches: Iterable[Batch]) -> list[set[int]]:
+def predicted_classes(model: SingleStackSupernet, batches: Iterable[Batch]) -> list[set[int]]:
     """For each row of a classifier's or a tagger's."""
     rows = [
         row

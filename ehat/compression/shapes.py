@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..pruning.allocation import Option, allocate
 from ..spaces import Subnet
 from ..spaces.subnet import shared_sizes
@@ -46,7 +46,9 @@ class Shapes:
     """A shape is ordinary if transformers' own class has it: some of the layers, all alike. In a
     free one, each sublayer has a width of its own."""
 
-    def __init__(self, model: StackSupernet, is_small_enough: Callable[[Subnet], bool]) -> None:
+    def __init__(
+        self, model: SingleStackSupernet, is_small_enough: Callable[[Subnet], bool]
+    ) -> None:
         self.full, self._family = model.full_subnet, model.family
         self.is_small_enough = is_small_enough
         advice = "compress the model that it was cut from"

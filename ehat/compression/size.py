@@ -5,7 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from ..models.checkpoints.tokenizer_files import save_tokenizer
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..spaces import Subnet
 from ..storage.model_files import TOKENIZER_FILES
 from ..types import Tokenizer
@@ -20,16 +20,18 @@ _QUANTISED_BYTES_PER_CHANNEL = 9  # its scale, its zero point and its bias
 class SizeModel:
     """An estimate that errs on the large side."""
 
-    model: StackSupernet
+    model: SingleStackSupernet
     runtime: str
     bytes_per_weight: int
     words: int  # that the vocabulary keeps
     tokenizer_bytes: int
 
     def __call__(self, subnet: Subnet) -> int:
-        table = self.model.body.word_table.weight
+        table = self.model.backbone.token_embedding.weight
         weights = self.model.count_parameters(subnet) - (len(table) - self.words) * table.size(1)
-        if self.model.predicts_words and self.runtime == "onnx":  # which stores a tied table twice
+        if (
+            self.model.is_language_model and self.runtime == "onnx"
+        ):  # which stores a tied table twice
             weights += table.numel()
         total = weights * self.bytes_per_weight + self.tokenizer_bytes
         if self.bytes_per_weight == 1:

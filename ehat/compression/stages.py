@@ -12,10 +12,10 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file
 
-from ..data.examples import in_runs
+from ..data.examples import batched
 from ..distillation.divergence import TeacherDivergence
 from ..distillation.transfer_set import TransferSet
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..progress_bars import bar
 from ..pruning.importance import order_by_scores
 from ..pruning.ordering import Ordering, find_ordering
@@ -56,14 +56,14 @@ class Student(NamedTuple):
     """A model, and the shape of the source that it was cut to."""
 
     subnet: Subnet
-    model: StackSupernet
+    model: SingleStackSupernet
     is_trained: bool = False
     run: str | None = None  # the folder whose best weights it has
 
 
 @dataclass
 class Stages:
-    source: StackSupernet
+    source: SingleStackSupernet
     training: TransferSet
     validation: TransferSet
     shapes: Shapes
@@ -132,7 +132,7 @@ class Stages:
         count = _TRIED_OUTLINES + len(shapes.head_counts) - 1
         outlines = spread(shapes.outlines_within(costs, budget), count)
         orders = [self._ranked_layers(min(depth for depth, _ in outlines))]
-        if not self.source.predicts_words:
+        if not self.source.is_language_model:
             orders.append([*range(shapes.full.num_layers)])
         ladders = [
             shapes.ordinary(costs, order[:depth], heads)
@@ -168,10 +168,10 @@ class Stages:
         batches = self._calibration
         if stage is not None:
             batches = batches[: -(-int(self.tokens(stage, len(subnets))) // (2 * _BATCH_TOKENS))]
-        at_once = max(_FITTED_AT_ONCE // max(subnet.bulk for subnet in subnets), 1)
+        at_once = max(_FITTED_AT_ONCE // max(subnet.approx_parameters for subnet in subnets), 1)
         models = [
             model
-            for group in in_runs(subnets, at_once)
+            for group in batched(subnets, at_once)
             for model in refitted(self.source, group, batches, self._ordering.token_weights)
         ]
         return [*map(Student, subnets, models)]

@@ -59,7 +59,7 @@ def fetch(data: Dataset, indices: Iterable[int]) -> list[Example]:
     return list(many(list(indices))) if many else [data[index] for index in indices]
 
 
-def in_runs(items: Iterable[Item], length: int) -> Iterator[list[Item]]:
+def batched(items: Iterable[Item], length: int) -> Iterator[list[Item]]:
     remaining = iter(items)
     while run := list(islice(remaining, length)):
         yield run

@@ -40,8 +40,8 @@ def find_classes(labels: Iterable[tuple[str, str]], may_be_values: bool) -> list
     if len(counts) - len(marks) >= 2:
         counts = Counter({name: count for name, count in counts.items() if name not in marks})
     check_enough(names := list(counts))
-    for doubt in _doubts(counts):
-        notify(f"warning: {doubt}")
+    for warning in _class_warnings(counts):
+        notify(f"warning: {warning}")
     if all(map(is_number, names)):
         return sorted(names, key=lambda name: float(name.replace(",", ".")))
     return sorted(names)
@@ -62,8 +62,8 @@ def _check_are_no_lists(labels: Sequence[tuple[str, str]]) -> None:
     if not all(re.fullmatch(r"0|[1-9]\d*", item) for item in items):
         return
     pairs, firsts = [cell for cell in cells if len(cell) == 2], {cell[0] for cell in cells}
-    has_twins = any(first == second for first, second in pairs)
-    if not has_twins and sum(second in firsts for _, second in pairs) > len(pairs) / 2:
+    has_repeats = any(first == second for first, second in pairs)
+    if not has_repeats and sum(second in firsts for _, second in pairs) > len(pairs) / 2:
         label = ",".join(pairs[-1])
         raise InputError(
             f"{numbers[label]}: the label {label!r} may be a decimal or a list of classes. Pass "
@@ -71,7 +71,7 @@ def _check_are_no_lists(labels: Sequence[tuple[str, str]]) -> None:
         )
 
 
-def _doubts(counts: Counter[str]) -> Iterator[str]:
+def _class_warnings(counts: Counter[str]) -> Iterator[str]:
     numbers, rows = [name for name in counts if is_number(name)], counts.total()
     words = [name for name in counts if not is_number(name)]
     if negative := [name for name in numbers if name.startswith("-")]:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import InputError
-from .examples import Dataset, fetch, in_runs
+from .examples import Dataset, batched, fetch
 from .sentence_pairs import Pairs
 from .text_blocks import TextBlocks
 
@@ -82,7 +82,7 @@ def _lengths(data: Dataset) -> np.ndarray:
     """A translation counts as its longer side."""
     if isinstance(data, Pairs):
         return data.lengths
-    examples = (e for indices in in_runs(range(len(data)), 1000) for e in fetch(data, indices))
+    examples = (e for indices in batched(range(len(data)), 1000) for e in fetch(data, indices))
     lengths = (max(len(e["input_ids"]), np.size(np.asarray(e.get("labels")))) for e in examples)
     return np.fromiter(lengths, np.int32)
 
@@ -135,7 +135,7 @@ class Mixture:
         return [Draw(number, visit, example) for example in members]
 
 
-class Turns:
+class RoundRobin:
     """Each epoch is one corpus. `epoch_sizes` repeats."""
 
     def __init__(self, corpora: Mapping[str, Dataset], max_tokens: int, seed: int) -> None:

@@ -16,7 +16,7 @@ from ..storage.files import FORMAT_VERSION, PathLike, replacing
 from ..types import Example, Tokenizer
 from .columns import find_columns
 from .data_file import data_file
-from .examples import in_runs
+from .examples import batched
 from .readers.table import has_columns, read_table
 from .readers.text_files import open_text
 
@@ -86,7 +86,7 @@ def _tokenised(path: Path, tokenizer: Tokenizer, column: str | None) -> Path:
             lead = _lead(tokenizer)
             skipped = len(tokenizer(lead, add_special_tokens=False)["input_ids"])
             with replacing(cache) as draft, draft.open("wb") as file:
-                for pieces in in_runs(_pieces(path, column, end), 256):
+                for pieces in batched(_pieces(path, column, end), 256):
                     if not tokenizer.is_fast:  # it may take a line feed for part of a word
                         pieces = [piece.strip() for piece in pieces]
                     texts = [lead + piece for piece in pieces]

@@ -11,15 +11,15 @@ from ehat_kernels import Size
 from ..data.examples import Dataset
 from ..errors import InputError
 from ..models.labels import precise
-from ..models.layers.captured import State, Trace
+from ..models.layers.captured import CapturedOutputs, HiddenState
 from ..models.layers.packing import placed
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..models.supernet import ROTATION_KEY, Supernet
 from ..spaces import Architecture
 from ..training.config import TrainingConfig
 
 
-class Lesson:
+class DistillationLoss:
     """Serves one batch and its `subnets`. Unless it has a teacher's trace, the first pass teaches.
     `targets` counts each sequence's terms in the labels' loss."""
 
@@ -27,19 +27,19 @@ class Lesson:
         self,
         config: TrainingConfig,
         targets: Tensor,
-        teacher: Trace | None = None,
+        teacher: CapturedOutputs | None = None,
         subnets: Sequence[Architecture] = (),
     ) -> None:
         self.config, self.targets, self.teacher, self.subnets = config, targets, teacher, subnets
 
-    def trace(self) -> Trace:
+    def captured(self) -> CapturedOutputs:
         """For a pass that trains."""
         if self.teacher is None or (words := self.teacher.words) is None:
-            return Trace()
-        share, heat = self.config.distill_weight, self.config.distill_temperature
-        return Trace(words._replace(share=share, temperature=heat))
+            return CapturedOutputs()
+        share, temperature = self.config.distill_weight, self.config.distill_temperature
+        return CapturedOutputs(words._replace(share=share, temperature=temperature))
 
-    def loss(self, label_loss: Tensor, student: Trace) -> Tensor:
+    def loss(self, label_loss: Tensor, student: CapturedOutputs) -> Tensor:
         config, teacher = self.config, self.teacher
         if teacher is None:
             self.teacher = student
@@ -68,13 +68,13 @@ class Lesson:
             own, taught = (x.where(used.view(-1, *[1] * (x.dim() - 1)), 0) for x in (own, taught))
         if own.dim() == 1:
             return F.mse_loss(own, taught, reduction="sum") / count
-        heat = self.config.distill_temperature
-        own, taught = ((x / heat).log_softmax(1) for x in (own, taught))
+        temperature = self.config.distill_temperature
+        own, taught = ((x / temperature).log_softmax(1) for x in (own, taught))
         total = F.kl_div(own, taught, reduction="sum", log_target=True)
-        return heat**2 * total / count
+        return temperature**2 * total / count
 
 
-def _state_gap(own: State, taught: State, shares: Tensor) -> Tensor:
+def _state_gap(own: HiddenState, taught: HiddenState, shares: Tensor) -> Tensor:
     """The mean square over the channels that both have, and over each sequence's rows."""
     x, offsets = own.x, own.offsets
     if (each := (len(offsets) - 1) // len(shares)) > 1:  # an embedder's pair is two sequences
@@ -91,21 +91,21 @@ def _state_gap(own: State, taught: State, shares: Tensor) -> Tensor:
     return (gap.square().sum(1) * weights).sum() / width
 
 
-def keep_trace(trace: Trace, kept: Trace) -> None:
+def copy_captured(captured: CapturedOutputs, kept: CapturedOutputs) -> None:
     """Copies a teacher's trace out of a graph's pool. The first call, in the real run that precedes
     the capture, allocates."""
     if not kept.states:
-        kept.outputs = [(torch.empty_like(values), None) for values, _ in trace.outputs]
-        for layer, (x, offsets, width) in trace.states.items():
-            kept.states[layer] = State(torch.empty_like(x), offsets, _lasting(width))
-        if (words := trace.words) is not None:
+        kept.outputs = [(torch.empty_like(values), None) for values, _ in captured.outputs]
+        for layer, (x, offsets, width) in captured.states.items():
+            kept.states[layer] = HiddenState(torch.empty_like(x), offsets, _lasting(width))
+        if (words := captured.words) is not None:
             own = torch.empty_like(words.x)
             kept.words = words._replace(x=own, in_features=_lasting(words.in_features))
-    if kept.words is not None and trace.words is not None:
-        kept.words.x.copy_(trace.words.x)
-    for (target, _), (values, _) in zip(kept.outputs, trace.outputs, strict=True):
+    if kept.words is not None and captured.words is not None:
+        kept.words.x.copy_(captured.words.x)
+    for (target, _), (values, _) in zip(kept.outputs, captured.outputs, strict=True):
         target.copy_(values.detach())
-    for layer, state in trace.states.items():
+    for layer, state in captured.states.items():
         kept.states[layer].x.copy_(state.x.detach())
 
 
@@ -136,7 +136,7 @@ def check_teacher(teacher: Supernet, student: Supernet, config: TrainingConfig) 
         theirs, ours = getattr(teacher.config, key), getattr(student.config, key)
         if theirs != ours:
             raise InputError(f"the teacher's {key} is {theirs}, but the model's is {ours}")
-    is_matched = isinstance(student, StackSupernet) and bool(student.body.teacher_layers)
+    is_matched = isinstance(student, SingleStackSupernet) and bool(student.backbone.teacher_layers)
     if (
         config.distill_hidden_weight
         and teacher.full_subnet != student.full_subnet

@@ -7,9 +7,9 @@ from functools import cached_property
 from statistics import fmean
 
 from ..data.collate import Collator
-from ..data.examples import TOKEN_KEYS, Dataset, in_runs
+from ..data.examples import TOKEN_KEYS, Dataset, batched
 from ..data.sampling import Draw, Shuffle
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..types import Batch, Example, Tokenizer
 
 MOST_PASSES, PASSES_AS_IS = 100, 8  # up to the latter, real texts teach better than variations
@@ -24,7 +24,7 @@ class TransferSet:
     def __init__(
         self,
         data: Dataset,
-        model: StackSupernet,
+        model: SingleStackSupernet,
         tokenizer: Tokenizer,
         seed: int,
         held_out: Sequence["TransferSet"] = (),
@@ -74,13 +74,13 @@ class TransferSet:
     def batches_from(self, origins: Sequence[int], size: float) -> list[Batch]:
         return [
             self._collate([self._labelled(self._data[row]) for row in run], [[row] for row in run])
-            for run in in_runs(origins, self.rows_in(size))
+            for run in batched(origins, self.rows_in(size))
         ]
 
     def augmented(self, number: int) -> Example:
         """A text may get the end of another, and some of its tokens are others' tokens."""
         example, rng = self[number % len(self)], random.Random(f"vary {self._seed} {number}")
-        if self._model.predicts_words:
+        if self._model.is_language_model:
             return example
         tokens = {key: [*example[key]] for key in TOKEN_KEYS if key in example}
         ids = tokens["input_ids"]
@@ -109,7 +109,7 @@ class TransferSet:
 
     def _labelled(self, example: Example) -> Example:
         model = self._model
-        if model.predicts_words or model.has_modules or example.keys() >= {*model.label_names}:
+        if model.is_language_model or model.is_embedder or example.keys() >= {*model.label_names}:
             return example
         label: object = 0
         if model.labels_tokens:

@@ -9,7 +9,7 @@ from .evaluator import is_better
 _IN_PERCENT = ("f1", "exact_match")  # as a first metric, only SQuAD's
 
 
-def score_doubts(scores: Mapping[str, float], dev: DevSet) -> list[str]:
+def score_warnings(scores: Mapping[str, float], dev: DevSet) -> list[str]:
     """Noise is two standard errors: of a share, or of a correlation with unrelated values."""
     metric = next(iter(dev.constant), None)
     if metric is None or metric not in scores:

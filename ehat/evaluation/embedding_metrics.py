@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..models.sbert.losses import scale_of
-from ..models.sbert.module_files import Embedder
+from ..models.sbert.module_files import EmbedderConfig
 from ..models.sbert.pooling import paired_similarities, similarities
 from . import metrics
 from .evaluator import Metrics
@@ -18,7 +18,7 @@ _CHUNK_SCORES = 2**22
 
 
 def scorer(
-    own: Embedder,
+    own: EmbedderConfig,
     sides: Sequence[np.ndarray],
     labels: Sequence[float] | None,
     source: Tensor | None,
@@ -49,7 +49,7 @@ def scorer(
 
 
 def _retrieval(
-    own: Embedder, queries: Tensor, documents: Tensor, sides: Sequence[np.ndarray]
+    own: EmbedderConfig, queries: Tensor, documents: Tensor, sides: Sequence[np.ndarray]
 ) -> Scores:
     """Each query against all documents. The loss is that of picking a relevant one."""
     totals, size = Scores(), max(_CHUNK_SCORES // len(documents), 1)

@@ -129,7 +129,7 @@ class Evaluator:
             sum(float(part[key]) * part["targets"] for part in parts) / targets
             for key in ("loss", "nll")
         )
-        if self._model.predicts_words:
+        if self._model.is_language_model:
             return {"loss": loss, "perplexity": math.exp(min(nll, 700))}
         if metrics is None or not math.isfinite(loss):
             return {"loss": loss}

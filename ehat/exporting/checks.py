@@ -27,7 +27,7 @@ def batches_from_text(
     theirs = AutoTokenizer.from_pretrained(export, config=supernet.config)
     groups: list[list[Sequence[str]]] = [[[text] for text in _TEXTS]]
     room = task.max_length - theirs.num_special_tokens_to_add(pair=True)
-    if cuts := not supernet.predicts_words:  # these tasks cut their texts, and take pairs
+    if cuts := not supernet.is_language_model:  # these tasks cut their texts, and take pairs
         long = "a b c d " * task.max_length
         groups[0].append([long])
         groups += [[_TEXTS[:2], (long, _TEXTS[2])]] if room >= 2 else []

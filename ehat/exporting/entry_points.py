@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
-from ..models.decoding.generation import Caches, Generating, Shapes
+from ..models.decoding.generation import Caches, GenerativeSupernet, Shapes
 from ..models.families import DECODERS, FAMILIES
 from ..models.supernet import Supernet
 from ..remote_code.modeling_hat import HatForTranslation
@@ -39,7 +39,7 @@ class EntryPoint(nn.Module):
 
 
 def caches_of(model: Supernet) -> Caches:
-    return model.caches() if isinstance(model, Generating) else Caches({}, {})
+    return model.caches() if isinstance(model, GenerativeSupernet) else Caches({}, {})
 
 
 def entry_points(plain: nn.Module, subnet_model: Supernet) -> dict[str, EntryPoint]:
@@ -67,7 +67,7 @@ def onnx_graphs(
     """By their files' names, as Optimum reads them. A GPT has one for all its entry points, and an
     embedder gives its tokens' vectors too."""
     plain, axes = points["model"].model, points["model"].axes
-    if subnet_model.has_modules:
+    if subnet_model.is_embedder:
         outputs = [*subnet_model.output_names, TOKEN_VECTORS]
         return {"model": EntryPoint(plain, functools.partial(_outputs, outputs), axes, outputs)}
     if "decoder" not in points or "encoder" in points:

@@ -46,7 +46,7 @@ def check_writable(
         )
     if model.config.model_type == "qwen2" and dims.attention != dims.hidden:
         raise InputError("llama.cpp needs a Qwen2's heads to fill its width, as in the space stock")
-    if model.body.rotaries[0].band and _architecture(model) != "llama":
+    if model.backbone.rotaries[0].band and _architecture(model) != "llama":
         raise InputError(f"llama.cpp has no llama3 scaling for a {model.config.model_type}")
     if kind != "f16" and (odd := [n for n in dims[:3] if n % _BLOCK]):
         raise InputError(f"{kind} needs widths that {_BLOCK} divides, unlike {odd[0]}; choose f16")
@@ -115,9 +115,9 @@ def _in_adjacent_pairs(weight: Tensor, head_size: int) -> Tensor:
 def _add_shape(writer: "GGUFWriter", model: SupernetForCausalLM) -> None:
     from gguf import RopeScalingType
 
-    config, (rotary,) = model.config, model.body.rotaries
+    config, (rotary,) = model.config, model.backbone.rotaries
     # These architectures have no window there, so they are right only within it.
-    windows = [layer.style.mask.window for layer in model.blocks()]
+    windows = [layer.layer_config.mask.window for layer in model.blocks()]
     writer.add_context_length(min([model.max_length, *filter(None, windows)]))
     writer.add_block_count(config.num_hidden_layers)
     writer.add_vocab_size(config.vocab_size)

@@ -9,7 +9,7 @@ from gguf import GGUFWriter, TokenType
 
 from ..errors import InputError
 from ..models.checkpoints.tokenizer_files import tokens_around
-from ..models.decoding.generation import Generating
+from ..models.decoding.generation import GenerativeSupernet
 from ..types import Record, Tokenizer
 
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
@@ -38,7 +38,7 @@ _USUAL_ENDS = (
 )
 
 
-def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, model: Generating) -> None:
+def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, model: GenerativeSupernet) -> None:
     rules = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
     if rules.get("model", {}).get("type") != "BPE":
         raise InputError(f"GGUF export knows only BPE tokenizers, not {type(tokenizer).__name__}")
@@ -119,7 +119,7 @@ def _splitter(rules: Record) -> str:
 
 
 def _add_specials(
-    writer: GGUFWriter, tokenizer: Tokenizer, model: Generating, tokens: list[str]
+    writer: GGUFWriter, tokenizer: Tokenizer, model: GenerativeSupernet, tokens: list[str]
 ) -> None:
     opening, closing = tokens_around(tokenizer)
     if len(opening) > 1 or len(closing) > 1:

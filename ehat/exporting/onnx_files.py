@@ -54,7 +54,7 @@ def write_onnx(
 
 
 def write_quantised(names: Collection[str], folder: Path) -> None:
-    """Adds a twin of each file, with weights of 8 bits and a scale for each output."""
+    """Adds a quantised copy of each file, with weights of 8 bits and a scale for each output."""
     import onnx
     from onnxruntime.quantization import quantize_dynamic
 

@@ -51,9 +51,9 @@ def export_subnet(
 ) -> ExportResult:
     """The files reach `folder` only once they have been loaded again and checked. `settings` are
     what eHAT's own commands need to run them. `finish` may add files, or refuse them all."""
-    small = supernet.extract(subnet, shares_words=not supernet.has_source)
+    small = supernet.extract(subnet, shares_embedding=not supernet.is_encoder_decoder)
     task.ready_to_serve(small, tokenizer)
-    plain, past = small.plain_twin(), caches_of(small).past
+    plain, past = small.export_spec(), caches_of(small).past
     compare = partial(largest_difference, supernet, subnet, past)
     if small.round_to(dtype):
         compare = partial(largest_difference, small, small.full_subnet, past)
@@ -62,7 +62,7 @@ def export_subnet(
         _save_tokenizer(tokenizer, small, draft)
 
         batches = batches_from_text(supernet, task, tokenizer, draft)
-        points = entry_points(small.plain_model(draft), small)
+        points = entry_points(small.hf_model(draft), small)
         differences = {"PyTorch": compare(batches, points, "PyTorch")}
         if gguf:
             write_gguf(llama_style(small, "GGUF"), tokenizer, gguf, draft)
@@ -84,7 +84,7 @@ def export_subnet(
 
 
 def loader_name(model: Supernet) -> str:
-    return "SentenceTransformer" if model.has_modules else loader_of(model.auto_class)
+    return "SentenceTransformer" if model.is_embedder else loader_of(model.auto_class)
 
 
 def _save_tokenizer(tokenizer: Tokenizer, model: Supernet, folder: Path) -> None:
@@ -116,6 +116,6 @@ def _save_tokenizer(tokenizer: Tokenizer, model: Supernet, folder: Path) -> None
     # Most classes count padding among the positions.
     side = "left" if model.auto_class == "CausalLM" else "right"
     tokenizer.padding_side = tokenizer.init_kwargs["padding_side"] = side
-    if not model.predicts_words and tokenizer.is_fast:  # some servers read tokenizer.json alone
+    if not model.is_language_model and tokenizer.is_fast:  # some servers read tokenizer.json alone
         tokenizer("", truncation=True)
     save_tokenizer(tokenizer, folder)

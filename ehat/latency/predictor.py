@@ -64,7 +64,7 @@ class Predictor:
     def __call__(self, subnet: Architecture) -> float:
         return self._measured[subnet] if self.is_whole else float(terms_of(subnet) @ self._costs)
 
-    def doubts(self) -> list[str]:
+    def warnings(self) -> list[str]:
         own = self.accuracy
         if not own or (
             own.relative_error <= _MOST_ERROR and own.rank_correlation >= _LEAST_CORRELATION

@@ -11,11 +11,11 @@ import torch
 import ehat_kernels as ek
 
 from .. import __version__
-from ..data.examples import in_runs
+from ..data.examples import batched
 from ..errors import InputError
 from ..exporting.entry_points import Call, caches_of, decoding, entry_points
 from ..exporting.onnx_files import check_installed, in_onnx
-from ..models.decoding.generation import Generating
+from ..models.decoding.generation import GenerativeSupernet
 from ..models.hat.config import EOS
 from ..models.heads.translation import SupernetForTranslation
 from ..models.supernet import Supernet
@@ -31,21 +31,21 @@ _DTYPES["int8"] = torch.float32  # from which ONNX Runtime quantises
 _GROUP_SUBNETS, _GROUP_PARAMETERS = 16, 10**9  # that are in memory, and timed, together
 
 
-class Stopwatch:
+class Profiler:
     def __init__(
         self,
         model: Supernet,
-        yardstick: Architecture,
+        reference: Architecture,
         settings: TimingOptions,
         length: int,
         on_gpu: bool,
     ) -> None:
-        """`yardstick` is a cheap subnet that tracks the machine's speed. `length` is a default."""
+        """`reference` is a cheap subnet that tracks the machine's speed. `length` is a default."""
         if settings.runtime == "onnx":
             check_installed()
         self._model, self._repeats = model, settings.repeats
         self.settings = _completed(TimingSettings.of(asdict(settings)), model, length)
-        self._yardstick = cache(lambda: self.workload(yardstick))
+        self._reference = cache(lambda: self.workload(reference))
         self._device = torch.device("cuda" if on_gpu and settings.runtime != "onnx" else "cpu")
 
     @property
@@ -70,13 +70,13 @@ class Stopwatch:
     def fitting_together(self, subnets: Sequence[Architecture]) -> list[Sequence[Architecture]]:
         largest = max(map(self._model.count_parameters, subnets), default=1)
         size = min(max(_GROUP_PARAMETERS // largest, 2), _GROUP_SUBNETS)
-        return [*in_runs(subnets, size)]
+        return [*batched(subnets, size)]
 
     def groups(self, subnets: Sequence[Architecture]) -> Iterator[dict[Architecture, Timing]]:
         for group in self.fitting_together(subnets):
             with using_threads(self.settings.threads):
                 workloads = [*map(self.workload, bar("Building subnets", group))]
-                timings = time_workloads(workloads, self._yardstick(), self._repeats, self.on_gpu)
+                timings = time_workloads(workloads, self._reference(), self._repeats, self.on_gpu)
                 del workloads
             yield dict(zip(group, timings, strict=True))
 
@@ -85,15 +85,15 @@ class Stopwatch:
 
     def workload(self, subnet: Architecture) -> Workload:
         how: Any = self.settings
-        small = self._model.extract(subnet, shares_words=not self._model.has_source)
+        small = self._model.extract(subnet, shares_embedding=not self._model.is_encoder_decoder)
         small.eval().to(self._device, _DTYPES[how.dtype])
         batch, past = small.example_inputs(how.batch_size, how.length), caches_of(small).past
-        if how.runtime == "ehat" and isinstance(small, Generating):
+        if how.runtime == "ehat" and isinstance(small, GenerativeSupernet):
             return lambda: _cached_steps(small, batch, how.num_beams, how.new_tokens)
         if how.runtime == "ehat":
             return lambda: (small(**batch) for _ in range(1))
 
-        points = entry_points(small.plain_model(), small)
+        points = entry_points(small.hf_model(), small)
         calls: Mapping[str, Call] = points
         if how.runtime == "onnx":
             names = points.keys() - {"model"} or {"model"}
@@ -106,7 +106,9 @@ class Stopwatch:
         return lambda: decoding(calls, past, batch, tokens, how.num_beams, _DTYPES[how.dtype])
 
 
-def _cached_steps(model: Generating, batch: Batch, beams: int, steps: int) -> Iterator[None]:
+def _cached_steps(
+    model: GenerativeSupernet, batch: Batch, beams: int, steps: int
+) -> Iterator[None]:
     ids, sentences = batch["input_ids"], range(len(batch["input_ids"]))
     if isinstance(model, SupernetForTranslation):
         decoder, starts = model.read_sources(ids, None, None), ids.new_full((len(ids), 1), EOS)
@@ -123,7 +125,7 @@ def _cached_steps(model: Generating, batch: Batch, beams: int, steps: int) -> It
 
 
 def _completed(settings: TimingSettings, model: Supernet, length: int) -> TimingSettings:
-    translates, continues = model.has_source, model.auto_class == "CausalLM"
+    translates, continues = model.is_encoder_decoder, model.auto_class == "CausalLM"
     if not translates and not continues and (settings.new_tokens or settings.num_beams):
         raise InputError("new_tokens and num_beams are only for models that generate text")
     steps = (settings.new_tokens or min(30, model.max_length // 2)) if continues else 0

@@ -10,7 +10,7 @@ from ..models.supernet import Supernet
 from ..progress_bars import bar
 from ..spaces import Architecture, Space, TranslationSubnet
 from .profile_file import Profile, read_profile, subject_of
-from .profiler import Stopwatch
+from .profiler import Profiler
 from .terms import HAT_COLUMNS, hat_averages
 
 
@@ -25,30 +25,30 @@ def fill_profile(
     model: Supernet,
     space: Space,
     subnets: Sequence[Architecture],
-    stopwatch: Stopwatch,
+    profiler: Profiler,
     anew: bool = False,
 ) -> Profile:
     """Times the subnets that the file lacks, and saves it after each group of them."""
-    conditions = stopwatch.conditions() | subject_of(model, space)
+    conditions = profiler.conditions() | subject_of(model, space)
     profile = read_profile(path) if path.exists() and not anew else Profile(path, conditions)
     if not profile.conditions:
         raise InputError(f"{path} is one of HAT's files, which eHAT does not add to")
     profile.check_made_for(conditions)
     missing = [subnet for subnet in dict.fromkeys(subnets) if subnet not in profile.timings]
     with bar("Profiling", total=len(missing)) as progress:
-        for group in stopwatch.groups(missing):
+        for group in profiler.groups(missing):
             profile.timings |= group
             profile.save(model)
             progress.update(len(group))
     return profile
 
 
-def is_from_here(profile: Profile, model: Supernet, space: Space, stopwatch: Stopwatch) -> bool:
+def is_from_here(profile: Profile, model: Supernet, space: Space, profiler: Profiler) -> bool:
     """Whether it was made on this device. Raises if it was made for something else."""
     if not profile.conditions:
         _check_covers(profile, space)
         return False
-    here = stopwatch.conditions()
+    here = profiler.conditions()
     is_local = here.pop("device") == profile.conditions["device"]
     unchecked = ["versions"] if is_local else ["versions", "backend"]
     profile.check_made_for(

@@ -38,7 +38,7 @@ def rounded(ms: float, digits: int = 3) -> str:
     return np.format_float_positional(ms, digits, fractional=False, trim="-")
 
 
-def noise_doubts(whose: str, noise: float) -> list[str]:
+def noise_warnings(whose: str, noise: float) -> list[str]:
     """`noise` is a share of the latency."""
     said = f"{whose} latency varied by {noise:.0%}, so it says little; time on a quiet machine"
     return [said] if noise > _MOST_NOISE else []
@@ -47,17 +47,17 @@ def noise_doubts(whose: str, noise: float) -> list[str]:
 @torch.no_grad()
 @without_collecting()  # the garbage of building the models would be charged to one of them
 def time_workloads(
-    workloads: Sequence[Workload], yardstick: Workload, repeats: int, on_gpu: bool
+    workloads: Sequence[Workload], reference: Workload, repeats: int, on_gpu: bool
 ) -> list[Timing]:
-    """Calls are scaled by the `yardstick`'s time around them, so that all workloads are measured at
+    """Calls are scaled by the `reference`'s time around them, so that all workloads are measured at
     the machine's median speed."""
-    warm_ups = [*dict.fromkeys([yardstick, *workloads])] * min(WARM_UPS, -(-repeats // _BURST))
-    quickest = min(sum(_milliseconds(own, on_gpu)) for own in (yardstick, *warm_ups))
+    warm_ups = [*dict.fromkeys([reference, *workloads])] * min(WARM_UPS, -(-repeats // _BURST))
+    quickest = min(sum(_milliseconds(own, on_gpu)) for own in (reference, *warm_ups))
 
     if quickest < _LONG_MS or on_gpu:
-        paces, turns = _in_bursts(workloads, yardstick, repeats, on_gpu)
+        paces, turns = _in_bursts(workloads, reference, repeats, on_gpu)
     else:
-        paces, turns = _in_step(workloads, yardstick, repeats)
+        paces, turns = _in_step(workloads, reference, repeats)
     usual, timings = float(np.median(paces)), []
     for number in range(len(workloads)):
         own = [(times, usual / pace) for n, times, pace in turns if n == number]
@@ -75,7 +75,7 @@ class _Turn(NamedTuple):
 
 
 def _in_bursts(
-    workloads: Sequence[Workload], yardstick: Workload, repeats: int, on_gpu: bool
+    workloads: Sequence[Workload], reference: Workload, repeats: int, on_gpu: bool
 ) -> tuple[list[float], list[_Turn]]:
     def burst(workload: Workload, calls: int) -> np.ndarray:
         return np.array([_milliseconds(workload, on_gpu) for _ in range(1 + calls)][1:])
@@ -83,19 +83,19 @@ def _in_bursts(
     rng, paces, turns = random.Random(0), [], []
     for done in bar("Timing them", range(0, repeats, _BURST)):
         for number in rng.sample(range(len(workloads)), len(workloads)):
-            paces.append(burst(yardstick, 1).sum())
+            paces.append(burst(reference, 1).sum())
             turns.append((number, burst(workloads[number], min(_BURST, repeats - done))))
     smoothed = median_filter(paces, _SMOOTHED_TURNS, mode="reflect")
     return paces, [_Turn(*turn, pace) for turn, pace in zip(turns, smoothed, strict=True)]
 
 
 def _in_step(
-    workloads: Sequence[Workload], yardstick: Workload, repeats: int
+    workloads: Sequence[Workload], reference: Workload, repeats: int
 ) -> tuple[list[float], list[_Turn]]:
     """All calls go on side by side, and take turns whenever they yield."""
     rng, paces, turns = random.Random(0), [], list[_Turn]()
     for _ in bar("Timing them", range(repeats)):
-        calls = {own: own() for own in (yardstick, *workloads)}
+        calls = {own: own() for own in (reference, *workloads)}
         parts: dict[Workload, list[float]] = {own: [] for own in calls}
         while calls:
             for own in rng.sample([*calls], len(calls)):
@@ -104,7 +104,7 @@ def _in_step(
                     del calls[own]
                 else:
                     parts[own].append(1e3 * (time.perf_counter() - start))
-        paces.append(pace := sum(parts[yardstick]))
+        paces.append(pace := sum(parts[reference]))
         turns += (_Turn(n, np.array([_in_two(parts[x])]), pace) for n, x in enumerate(workloads))
     return paces, turns
 

@@ -18,11 +18,11 @@ from ..errors import InputError
 from ..evaluation.evaluator import Evaluator, plain_forward
 from ..models.decoding.batches import generate_all
 from ..models.decoding.defaults import with_defaults
-from ..models.decoding.generation import Generating
+from ..models.decoding.generation import GenerativeSupernet
 from ..models.decoding.settings import GenerationSettings
 from ..models.heads.causal_lm import is_llama_style
 from ..models.loading import find_weights, stored_dtype
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..models.supernet import Supernet
 from ..settings import given
 from ..spaces import Architecture, load_subnet
@@ -49,7 +49,7 @@ _FILES = {"data_dir", "validation_file"}
 _CALIBRATION_TOKENS = 512  # in a batch, all of whose activations are held
 
 
-class Run:
+class LoadedModel:
     def __init__(
         self, source: Source, options: RunOptions | None, keeps_length: bool = False
     ) -> None:
@@ -96,8 +96,8 @@ class Run:
             print(f"Loaded {weights}", file=sys.stderr)
 
     @classmethod
-    def of(cls, source: "Source | Run", options: RunOptions | None) -> "Run":
-        return source if isinstance(source, Run) else cls(source, options)
+    def of(cls, source: "Source | LoadedModel", options: RunOptions | None) -> "LoadedModel":
+        return source if isinstance(source, LoadedModel) else cls(source, options)
 
     def find_columns(self, path: Path, model: Supernet, needs_label: bool) -> None:
         """Those that neither the caller nor the run has named."""
@@ -128,8 +128,8 @@ class Run:
         size = self.options.per_gpu_eval_batch_size
         return Evaluator(self.model, sets, self.forward, self.collate, size, None, keep_batches)
 
-    def single_stack(self, activity: str) -> StackSupernet:
-        if not isinstance(self.model, StackSupernet):
+    def single_stack(self, activity: str) -> SingleStackSupernet:
+        if not isinstance(self.model, SingleStackSupernet):
             raise InputError(f"{activity} takes no translation model")
         return self.model
 
@@ -137,7 +137,7 @@ class Run:
         """Of so many sequences, drawn evenly from the files that were named, or else the run's.
         Those of the user's own need no labels."""
         model = self.single_stack("calibration")
-        if self.train_file and self.task.name in OWN_FILE_TASKS and not model.predicts_words:
+        if self.train_file and self.task.name in OWN_FILE_TASKS and not model.is_language_model:
             self.find_columns(Path(self.train_file[0]), model, needs_label=False)
             corpora = [self.task.inputs(Path(file), self.tokenizer) for file in self.train_file]
         else:
@@ -180,7 +180,7 @@ class Run:
         GenerationSettings.of(with_defaults(how, getattr(model, "generation_config", None)))
 
         def texts(prompts: list[list[int]]) -> list[str]:
-            assert isinstance(model, Generating)
+            assert isinstance(model, GenerativeSupernet)
             generate, device = partial(model.generate, subnet=subnet, **how), model.device
             with torch.autocast(device.type, self.autocast, enabled=self.autocast is not None):
                 found = generate_all(

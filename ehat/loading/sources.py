@@ -52,7 +52,7 @@ def on_disk(source: Source | None, needs_tokenizer: bool = True) -> Iterator[str
         return
     if isinstance(model, Supernet):
         check_nothing_added(model)
-    if tokenizer is None and needs_tokenizer and not getattr(model, "has_source", False):
+    if tokenizer is None and needs_tokenizer and not getattr(model, "is_encoder_decoder", False):
         if not model.name_or_path:
             raise InputError("the model came from no checkpoint, so pass (model, tokenizer)")
         tokenizer = load_tokenizer(model.name_or_path, model.config)

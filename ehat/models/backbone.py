@@ -16,15 +16,15 @@ from .checkpoints.configs import check_parameter_count
 from .families import FAMILIES
 from .family import Family
 from .inputs import Inputs
-from .layers.captured import Trace
+from .layers.captured import CapturedOutputs
 from .layers.hooks import is_plain
 from .layers.layer import Layer
-from .layers.layer_stack import Transformer
+from .layers.layer_stack import LayerStack
 from .layers.packing import PackedBatch, Read, Rows, placed
 from .layers.parts import Dims, NormKind, find, place
 from .layers.planned_embedding import embed_planned
-from .layers.sizes import Costs, SizeLike, Sizes
-from .layers.sublayers import Style, dropped
+from .layers.sizes import ModelCounts, SizeLike, Sizes
+from .layers.sublayers import LayerConfig, dropped
 
 
 class DistanceTable(nn.Embedding):
@@ -47,20 +47,24 @@ def layer_dims(subnet: Subnet) -> list[Dims]:
     ]
 
 
-class Body(Transformer):
+class Backbone(LayerStack):
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config, family = config, FAMILIES[config.model_type]
         self.full_subnet, self.max_length = family.shape(config), family.max_positions(config)
         self.max_length = min(self.max_length, MAX_POSITIONS)
-        styles = [family.style(config, n) for n in range(self.full_subnet.num_layers)]
-        self.rotaries = [*dict.fromkeys(style.rotary for style in styles if style.rotary)]
+        styles = [family.layer_config(config, n) for n in range(self.full_subnet.num_layers)]
+        self.rotaries = [
+            *dict.fromkeys(layer_config.rotary for layer_config in styles if layer_config.rotary)
+        ]
         # Where distances count, padding between tokens must stay.
-        has_windows = bool(self.rotaries) and any(style.mask.window for style in styles)
-        self._keeps_gaps = "head_bias" in family.body or has_windows
+        has_windows = bool(self.rotaries) and any(
+            layer_config.mask.window for layer_config in styles
+        )
+        self._keeps_gaps = "head_bias" in family.backbone or has_windows
         self.has_relative_bias = family.relative_bias is not None
-        self._position_rows = self.max_length if "positions" in family.body else 0
-        self.token_types = config.type_vocab_size if "types" in family.body else 0
+        self._position_rows = self.max_length if "positions" in family.backbone else 0
+        self.token_types = config.type_vocab_size if "types" in family.backbone else 0
         self._padding_position = None
         if family.positions == "after_padding":
             if config.pad_token_id is None or config.pad_token_id < 0:
@@ -68,15 +72,21 @@ class Body(Transformer):
             self._padding_position = config.pad_token_id
             self.max_length -= config.pad_token_id + 1
         check_parameter_count(self.costs(self.full_subnet, 0).all_parameters)
-        for role, path in family.body.items():
+        for role, path in family.backbone.items():
             place(self, path, self._built(role, styles))
 
-    def _built(self, role: str, styles: Sequence[Style]) -> nn.Module:
+    def _built(self, role: str, styles: Sequence[LayerConfig]) -> nn.Module:
         config, family, hidden = self.config, self.family, self.full_subnet.hidden_size
         if role == "layers":
             return nn.ModuleList(
-                Layer(config, family.layer, style, dims, [dims.attention // dims.head, dims.ffn])
-                for style, dims in zip(styles, layer_dims(self.full_subnet), strict=True)
+                Layer(
+                    config,
+                    family.layer,
+                    layer_config,
+                    dims,
+                    [dims.attention // dims.head, dims.ffn],
+                )
+                for layer_config, dims in zip(styles, layer_dims(self.full_subnet), strict=True)
             )
         if role.endswith("_norm"):
             return make_norm(family.layer.norm, hidden, styles[0].norm_eps)
@@ -96,16 +106,18 @@ class Body(Transformer):
 
     @property
     def blocks(self) -> Sequence[Layer]:
-        return find(self, self.family.body["layers"])
+        return find(self, self.family.backbone["layers"])
 
     @property
-    def word_table(self) -> ek.SlicedEmbedding:
-        return find(self, self.family.body["words"])
+    def token_embedding(self) -> ek.SlicedEmbedding:
+        return find(self, self.family.backbone["words"])
 
     def stream_norms(self) -> list[Any]:
         """All that are as wide as the hidden size."""
         outer = [
-            find(self, path) for role, path in self.family.body.items() if role.endswith("_norm")
+            find(self, path)
+            for role, path in self.family.backbone.items()
+            if role.endswith("_norm")
         ]
         inner = (own.norm for layer in self.blocks for own in layer.weights())
         return [*(norm for norm in inner if not isinstance(norm, nn.Identity)), *outer]
@@ -115,12 +127,12 @@ class Body(Transformer):
         inputs: Inputs,
         sizes: Sizes,
         read: Read,
-        trace: Trace | None,
+        captured: CapturedOutputs | None,
         with_states: bool = False,
     ) -> Rows:
         """The last layer computes only the rows that are `read`, unless all states are wanted."""
         x, batch, positions = self.entering(inputs, sizes, read)
-        rows = self.run_packed(x, batch, sizes, trace, with_states, positions=positions)
+        rows = self.run_packed(x, batch, sizes, captured, with_states, positions=positions)
         if rows.hidden_states is None:
             return rows
         whole = Rows(x, batch.packing, batch.places)
@@ -131,7 +143,7 @@ class Body(Transformer):
         self, inputs: Inputs, sizes: Sizes, read: Read
     ) -> tuple[Tensor, PackedBatch, Tensor]:
         """The first layer's input, its packing and its positions."""
-        device, width = self.word_table.weight.device, sizes.hidden_size
+        device, width = self.token_embedding.weight.device, sizes.hidden_size
         batch = PackedBatch(inputs.mask, read, width, self.max_length, device, self._keeps_gaps)
         words = (
             batch.take(inputs.ids)
@@ -150,7 +162,7 @@ class Body(Transformer):
     def _planned(
         self, ids: Tensor, positions: Tensor, sizes: Sizes, rows: SizeLike, types: Tensor | None
     ) -> Tensor | None:
-        paths, given = self.family.body, {"words": ids, "positions": positions}
+        paths, given = self.family.backbone, {"words": ids, "positions": positions}
         if "embedding_norm" not in paths or "positions" not in paths:
             return None
         if self.token_types:
@@ -167,7 +179,7 @@ class Body(Transformer):
         types: Tensor | None = None,
     ) -> Tensor:
         """The `ids` may be their vectors already."""
-        paths, width, words = self.family.body, sizes.hidden_size, self.word_table
+        paths, width, words = self.family.backbone, sizes.hidden_size, self.token_embedding
         x, places = ids if ids.is_floating_point() else words(ids, width, rows=rows), None
         if self.token_types:
             kinds = torch.zeros_like(positions) if types is None else types
@@ -187,7 +199,7 @@ class Body(Transformer):
         return dropped(x, sizes.embedding_dropout)
 
     def relative_bias(self, heads: SizeLike, keys: int) -> Tensor:
-        paths, make = self.family.body, self.family.relative_bias
+        paths, make = self.family.backbone, self.family.relative_bias
         assert make is not None
         table = find(self, paths.get("head_bias", paths["words"])).weight
         return make(table, heads, min(keys, self.max_length))
@@ -213,23 +225,23 @@ class Body(Transformer):
         if self.family.positions == "real_tokens":
             return batch.positions()
         if (padding := self._padding_position) is None:
-            return placed(batch.places % input_ids.size(1), self.word_table.weight.device)
+            return placed(batch.places % input_ids.size(1), self.token_embedding.weight.device)
         is_token = input_ids != padding
         return batch.take(is_token.cumsum(1) * is_token + padding)
 
     def finish(self, x: Tensor, width: SizeLike, rows: SizeLike | None = None) -> Tensor:
-        path = self.family.body.get("final_norm")
+        path = self.family.backbone.get("final_norm")
         whole = {"full_width": self.full_subnet.hidden_size} if self.family.has_groups else {}
         return x if path is None else find(self, path)(x, width=width, rows=rows, **whole)
 
-    def costs(self, subnet: Subnet, length: int) -> Costs:
+    def costs(self, subnet: Subnet, length: int) -> ModelCounts:
         config, table, hidden = self.config, self.family.layer, subnet.hidden_size
         layers = layer_dims(subnet)
-        norms = hidden * sum(role.endswith("_norm") for role in self.family.body)
+        norms = hidden * sum(role.endswith("_norm") for role in self.family.backbone)
         norms, biases = norms - hidden * (not self.family.has_first_norm), 0
-        if "head_bias" in self.family.body:
+        if "head_bias" in self.family.backbone:
             biases = config.relative_attention_num_buckets * max(subnet.num_heads)
-        return Costs(
+        return ModelCounts(
             parameters=table.norm_tensors * norms + sum(map(table.count_parameters, layers)),
             tables=hidden * (config.vocab_size + self._position_rows + self.token_types) + biases,
             macs=length * norms + sum(table.count_macs(dims, length) for dims in layers),

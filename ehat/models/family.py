@@ -13,7 +13,7 @@ from ..types import Config
 from .layers.parts import LayerTable
 from .layers.rotary import Rotary, head_size
 from .layers.sizes import DropoutRates, SizeLike
-from .layers.sublayers import Mask, Style
+from .layers.sublayers import LayerConfig, Mask
 
 ACTIVATIONS = {
     "gelu": "gelu",
@@ -41,7 +41,7 @@ class Transform(NamedTuple):
     norm: str
 
 
-class WordHead(NamedTuple):
+class MaskedLmHead(NamedTuple):
     """What a masked LM has between its layers and its word table."""
 
     bias: str  # the module that holds the output's
@@ -68,11 +68,11 @@ class Family:
     prefix: str
     # Paths below the prefix, in the order of the parameters. The roles are words and layers,
     # and where the family has them positions, types, embedding_norm, final_norm and head_bias.
-    body: Mapping[str, str]
+    backbone: Mapping[str, str]
     layer: LayerTable
     # Paths in the whole model.
     classifier: Classifier
-    word_head: WordHead | None = None
+    masked_lm_head: MaskedLmHead | None = None
     pooler: str | None = None  # the base model's
     transform: Transform | None = None
     span_output: str = "qa_outputs"
@@ -121,12 +121,14 @@ class Family:
     def is_gated(self) -> bool:
         return bool(self.layer.linears.keys() & {"gate", "gate_up"})
 
-    def style(self, config: Config, layer: int = 0) -> Style:
+    def layer_config(self, config: Config, layer: int = 0) -> LayerConfig:
         eps = getattr(config, self.norm_eps) if isinstance(self.norm_eps, str) else self.norm_eps
         activation = GATES[getattr(config, self.activation, self.activation)]
         rotary = self.rotary(config, layer) if self.rotary else None
         is_normed = layer == 0 and not self.has_first_norm
-        return Style(activation, eps, self.pre_norm, self.mask(config, layer), rotary, is_normed)
+        return LayerConfig(
+            activation, eps, self.pre_norm, self.mask(config, layer), rotary, is_normed
+        )
 
     def dropout_rates(self, config: Config, head: str) -> DropoutRates:
         rates = []

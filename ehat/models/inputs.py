@@ -33,10 +33,10 @@ def checked_inputs(
         raise InputError("give either input_ids or inputs_embeds")
     check_matrix("input_ids", ids)
     if types is not None:
-        beside(ids, "token_type_ids", types, 0)
+        per_token(ids, "token_type_ids", types, 0)
     if positions is not None:
         is_shared = positions.shape in (ids.shape[1:], (1, ids.size(1)))
-        positions = beside(
+        positions = per_token(
             ids, "position_ids", positions.expand_as(ids) if is_shared else positions, 0
         )
         if mask is None and (positions.diff() != 1).any():
@@ -44,7 +44,7 @@ def checked_inputs(
                 "position_ids jump, which transformers may take for several texts in a row. Give "
                 "each text its own row, or pass an attention_mask if they are one"
             )
-    return Inputs(ids, beside(ids, "attention_mask", mask, 1), types, positions, embeds)
+    return Inputs(ids, per_token(ids, "attention_mask", mask, 1), types, positions, embeds)
 
 
 def check_matrix(name: str, ids: Tensor) -> None:
@@ -52,7 +52,7 @@ def check_matrix(name: str, ids: Tensor) -> None:
         raise InputError(f"{name} must be [batch, length], not {list(ids.shape)}")
 
 
-def beside(input_ids: Tensor, name: str, given: Tensor | None, default: int) -> Tensor:
+def per_token(input_ids: Tensor, name: str, given: Tensor | None, default: int) -> Tensor:
     """A tensor with an entry for each token."""
     if given is None:
         return torch.full_like(input_ids, default)

@@ -19,7 +19,7 @@ from .checkpoints.configs import read_config
 from .checkpoints.pickled import find_pickled_weights
 from .checkpoints.source_check import check_source
 from .checkpoints.tokenizer_files import read_tokenizer
-from .hat import config as _  # noqa: F401  (registers HAT's config)
+from .hat.config import HatConfig  # noqa: F401  (importing it registers it with AutoConfig)
 from .supernet import Supernet
 
 _ORIGINAL_TOKENIZER, _ORIGINAL_VOCABULARY = "bert-base-uncased", 30522
@@ -48,7 +48,7 @@ def load_model(
             config = read_config(folder := merged(name), **options)
             kind.complete_config(config, folder, {})
             return kind(config), []
-        check_source(merged(name), {}, kind.has_modules)
+        check_source(merged(name), {}, kind.is_embedder)
         model, report = kind.from_pretrained(
             name,
             dtype=torch.float32,
@@ -58,8 +58,8 @@ def load_model(
         )
     model.config.output_attentions = False  # no command gives any
     new = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
-    body = f"{model.base_model_prefix}." if model.base_model_prefix else ""
-    if lost := [key for key in new if key.startswith(body) and "pooler" not in key]:
+    backbone = f"{model.base_model_prefix}." if model.base_model_prefix else ""
+    if lost := [key for key in new if key.startswith(backbone) and "pooler" not in key]:
         raise InputError(
             f"{name} lacks {len(lost)} weights that its config needs, such as {lost[0]}"
         )

@@ -13,21 +13,21 @@ from ..spaces.catalogue import load_space, stock_space
 from ..spaces.grouped import Traits
 from ..storage.files import PathLike
 from ..types import Config
-from .backbone import Body, make_norm
+from .backbone import Backbone, make_norm
 from .checkpoints.configs import check_supported
-from .checkpoints.export_spec import Plain, plain_config, stock_twin
+from .checkpoints.export_spec import ExportSpec, export_config, stock_spec
 from .families import FAMILIES
 from .family import ACTIVATIONS, GATES, LAYER_ORDER_KEY, Family
 from .inputs import Inputs, checked_inputs
-from .layers.captured import Trace
+from .layers.captured import CapturedOutputs
 from .layers.layer import Layer
 from .layers.packing import Read, Rows
 from .layers.parts import find, place
-from .layers.sizes import Costs, DropoutRates, SizeLike, Sizes, sizes_of
+from .layers.sizes import DropoutRates, ModelCounts, SizeLike, Sizes, sizes_of
 from .supernet import ROTATION_KEY, Supernet
 
 
-class StackSupernet(Supernet):
+class SingleStackSupernet(Supernet):
     model_types: ClassVar[Sequence[str]] = list(FAMILIES)
     uses_dropout = True  # unlike its config's rates, this is never saved
     # Tied output layers, and the constant masks and positions that old checkpoints store.
@@ -35,7 +35,7 @@ class StackSupernet(Supernet):
         r"\.decoder\.(weight|bias)$",
         r"^lm_head\.weight$",
         r"\.(position_ids|rotary_emb\.inv_freq)$",
-        *(rf"^{own.word_head.tied}\.weight$" for own in FAMILIES.values() if own.word_head),
+        *(rf"^{own.word_head.tied}\.weight$" for own in FAMILIES.values() if own.masked_lm_head),
         r"\.attn\.(attention\.)?(masked_)?bias$",
     ]
 
@@ -46,7 +46,7 @@ class StackSupernet(Supernet):
                 f"{', '.join(self.model_types)}"
             )
         family, is_tied = FAMILIES[config.model_type], getattr(config, "tie_word_embeddings", True)
-        if self.predicts_words and not is_tied and not family.has_groups:
+        if self.is_language_model and not is_tied and not family.has_groups:
             raise InputError(
                 f"the model has tie_word_embeddings off, but eHAT ties a {config.model_type}"
             )
@@ -62,11 +62,11 @@ class StackSupernet(Supernet):
         )
         super().__init__(config)
         self.base_model_prefix = family.prefix
-        self.add_module(family.prefix, Body(config))
-        self.token_types = self.body.token_types
+        self.add_module(family.prefix, Backbone(config))
+        self.token_types = self.backbone.token_types
 
     @property
-    def body(self) -> Body:
+    def backbone(self) -> Backbone:
         return getattr(self, self.base_model_prefix)
 
     @property
@@ -75,30 +75,30 @@ class StackSupernet(Supernet):
 
     @property
     def full_subnet(self) -> Subnet:
-        return self.body.full_subnet
+        return self.backbone.full_subnet
 
     @property
     def max_length(self) -> int:
-        return self.body.max_length
+        return self.backbone.max_length
 
     def blocks(self, subnet: Architecture | None = None) -> Sequence[Layer]:
         shapes = cast(Subnet, subnet or self.full_subnet).layer_shapes()
-        return [self.body.blocks[shape.layer] for shape in shapes]
+        return [self.backbone.blocks[shape.layer] for shape in shapes]
 
     def get_input_embeddings(self) -> nn.Embedding:
-        return self.body.word_table
+        return self.backbone.token_embedding
 
     def set_input_embeddings(self, table: nn.Embedding) -> None:  # type: ignore[override]
         """Takes over the table's weight, as `resize_token_embeddings` needs."""
-        own = self.body.word_table
+        own = self.backbone.token_embedding
         own.weight, own.num_embeddings = table.weight, table.num_embeddings
 
-    def plain_twin(self) -> Plain:
-        twin = stock_twin(plain_config(self), self.family, self.auto_class, self._plain_mixins())
+    def export_spec(self) -> ExportSpec:
+        spec = stock_spec(export_config(self), self.family, self.auto_class, self._export_mixins())
         generation_config = getattr(self, "generation_config", None)
-        return twin._replace(generation_config=generation_config, source_files=self.source_files)
+        return spec._replace(generation_config=generation_config, source_files=self.source_files)
 
-    def _plain_mixins(self) -> list[type]:
+    def _export_mixins(self) -> list[type]:
         """Those of `modeling_subnet.py` that make transformers' class answer as this head does."""
         return []
 
@@ -106,10 +106,13 @@ class StackSupernet(Supernet):
         """The head's parameters and multiply-adds."""
         raise NotImplementedError
 
-    def _costs(self, subnet: Architecture, length: int) -> Costs:
+    def _costs(self, subnet: Architecture, length: int) -> ModelCounts:
         own = cast(Subnet, subnet)
-        body, (head, macs) = self.body.costs(own, length), self._head_costs(own.hidden_size, length)
-        return body._replace(parameters=body.parameters + head, head_macs=macs)
+        backbone, (head, macs) = (
+            self.backbone.costs(own, length),
+            self._head_costs(own.hidden_size, length),
+        )
+        return backbone._replace(parameters=backbone.parameters + head, head_macs=macs)
 
     def sizes_for(self, subnet: object) -> Sizes:
         return cast(Sizes, super().sizes_for(subnet))
@@ -140,7 +143,7 @@ class StackSupernet(Supernet):
         and TEI an embedder's."""
         if not self.family.has_groups or self.family.layer.linears["query"].bias:
             return True
-        return self.has_modules and self.config.model_type != "qwen3"
+        return self.is_embedder and self.config.model_type != "qwen3"
 
     def stock_layers(self, wanted: Sequence[int], among: Sequence[int] | None = None) -> list[int]:
         """As many layers, and as nearly those, as an ordinary checkpoint can keep."""
@@ -149,7 +152,7 @@ class StackSupernet(Supernet):
 
     def checked(self, subnet: object) -> Architecture:
         own = cast(Subnet, super().checked(subnet))
-        if rotaries := self.body.rotaries:
+        if rotaries := self.backbone.rotaries:
             for layer, heads, width, _ in own.layer_shapes():
                 if width != heads * (size := rotaries[0].head_size):
                     raise SubnetError(
@@ -164,17 +167,17 @@ class StackSupernet(Supernet):
             )
         return own
 
-    def extract(self, subnet: Architecture | None, shares_words: bool) -> Self:
-        model = super().extract(subnet, shares_words)
+    def extract(self, subnet: Architecture | None, shares_embedding: bool) -> Self:
+        model = super().extract(subnet, shares_embedding)
         if self.family.has_groups:  # its norms' scaling for the channels that were cut
             boost = (self.config.hidden_size / model.config.hidden_size) ** 0.5
-            for norm in model.body.stream_norms():
+            for norm in model.backbone.stream_norms():
                 norm.weight.detach().mul_(boost)
         return model
 
     def _add_transform(self) -> None:
         if paths := self.family.transform:
-            hidden, eps = self.config.hidden_size, self.family.style(self.config).norm_eps
+            hidden, eps = self.config.hidden_size, self.family.layer_config(self.config).norm_eps
             place(self, paths.dense, ek.SlicedLinear(hidden, hidden, bias=False))
             place(self, paths.norm, make_norm("gain", hidden, eps))
 
@@ -210,7 +213,9 @@ class StackSupernet(Supernet):
         inputs: Inputs,
         sizes: Sizes,
         read: Read,
-        trace: Trace | None,
+        captured: CapturedOutputs | None,
         output_hidden_states: bool | None,
     ) -> Rows:
-        return self.body(inputs, sizes, read, trace, self._wants_states(output_hidden_states))
+        return self.backbone(
+            inputs, sizes, read, captured, self._wants_states(output_hidden_states)
+        )

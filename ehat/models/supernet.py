@@ -20,12 +20,12 @@ from ..types import Batch, Config, Example, RecordLike, Tokenizer
 from .checkpoints.adapters import merged
 from .checkpoints.config_file import CONFIG_FILE
 from .checkpoints.configs import check_sizes, hub_keywords, read_config
-from .checkpoints.export_spec import Plain
+from .checkpoints.export_spec import ExportSpec
 from .checkpoints.hub import check_tied, stored_files, stored_tensors
 from .checkpoints.pickled import as_subnet, find_pickled_weights, read_pickled_checkpoint
 from .layers.hooks import check_nothing_added
 from .layers.layer import Layer
-from .layers.sizes import Costs, ModelSizes
+from .layers.sizes import ModelCounts, ModelSizes
 
 CHANNELS_KEY = "ehat_channels"  # in a config: where each hidden channel was before it was sorted
 ROTATION_KEY = "ehat_rotation"  # a hash of the rotation that they have undergone, if any
@@ -45,9 +45,9 @@ class Supernet(PreTrainedModel):
     label_names: tuple[str, ...] = ("labels",)
     auto_class: ClassVar[str]  # what follows AutoModelFor, in the class that loads an export
     labels_tokens: ClassVar[bool] = False  # so only the logits of labelled ones are scored
-    predicts_words: ClassVar[bool] = False  # so its logits are many, and its loss a perplexity's
-    has_source: ClassVar[bool] = False  # beside the text that it predicts
-    has_modules: ClassVar[bool] = False  # of sentence-transformers'
+    is_language_model: ClassVar[bool] = False  # so its logits are many, and its loss a perplexity's
+    is_encoder_decoder: ClassVar[bool] = False  # beside the text that it predicts
+    is_embedder: ClassVar[bool] = False  # of sentence-transformers'
     # Of the checkpoint that it came from: its config, and the files that go along as they are.
     source_files: Mapping[str, bytes] = {}
     token_types = 0  # none are passed to a model that has no table of them
@@ -56,7 +56,7 @@ class Supernet(PreTrainedModel):
         check_version(getattr(config, "ehat_format_version", FORMAT_VERSION), "the model")
         check_sizes(vars(config), config.model_type)
         config.ehat_format_version = FORMAT_VERSION
-        if not self.has_modules:
+        if not self.is_embedder:
             config.__dict__.pop(EMBEDDER_KEY, None)
         super().__init__(config)
         self._default_subnet: Architecture | None = None
@@ -106,8 +106,8 @@ class Supernet(PreTrainedModel):
 
         def earlier_save(folder: Path) -> list[str]:
             found = [file.name for pattern in patterns for file in folder.glob(pattern)]
-            has_modules = self.has_modules or holds_an_embedder(folder)
-            return [*found, *self.source_files] + module_files(folder) * has_modules
+            is_embedder = self.is_embedder or holds_an_embedder(folder)
+            return [*found, *self.source_files] + module_files(folder) * is_embedder
 
         with staged(save_directory, earlier_save) as draft:
             super().save_pretrained(draft, **kwargs)
@@ -115,11 +115,11 @@ class Supernet(PreTrainedModel):
 
     def save_description(self, folder: Path, dtype: torch.dtype) -> None:
         """All but the weights: the configs, and any code that transformers needs to load them."""
-        twin = self.plain_twin()
-        twin.config.architectures, twin.config.dtype = [self.plain_class().__name__], dtype
-        twin.save(folder)
+        spec = self.export_spec()
+        spec.config.architectures, spec.config.dtype = [self.unsharded_class().__name__], dtype
+        spec.save(folder)
 
-    def plain_twin(self) -> Plain:
+    def export_spec(self) -> ExportSpec:
         """The class and config that hold this model without eHAT."""
         raise NotImplementedError
 
@@ -129,14 +129,14 @@ class Supernet(PreTrainedModel):
 
     def save_export(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         """As `save_pretrained`, but with nothing that only a supernet needs."""
-        self.plain_twin().save_with(self.state_dict(), folder, dtype)
+        self.export_spec().save_with(self.state_dict(), folder, dtype)
 
-    def plain_model(self, export: Path | None = None) -> nn.Module:
+    def hf_model(self, export: Path | None = None) -> nn.Module:
         """What gives this model's outputs without eHAT, from its weights or from its export."""
-        twin = self.plain_twin()
+        spec = self.export_spec()
         if export is None:
-            return twin.holding(self)
-        return twin.kind.from_pretrained(export, return_dict=True, dtype=self.dtype)
+            return spec.holding(self)
+        return spec.kind.from_pretrained(export, return_dict=True, dtype=self.dtype)
 
     def round_to(self, dtype: torch.dtype) -> bool:
         """Gives the weights the values that storing them in that type would. Says if any moved."""
@@ -160,7 +160,7 @@ class Supernet(PreTrainedModel):
         super()._set_gradient_checkpointing(*args, **options)
 
     @classmethod
-    def plain_class(cls) -> "type[Supernet]":
+    def unsharded_class(cls) -> "type[Supernet]":
         """FSDP gives a model a class of its own making. This is the one that it had before."""
         return next(kind for kind in cls.__mro__ if not kind.__name__.startswith("FSDP"))
 
@@ -186,9 +186,9 @@ class Supernet(PreTrainedModel):
 
     def get_active_subnet(self, subnet: Architecture | None = None) -> Self:
         """A standalone model with a copy of only the subnet's weights, and unscaled dropout."""
-        return self.extract(subnet, shares_words=False)
+        return self.extract(subnet, shares_embedding=False)
 
-    def extract(self, subnet: Architecture | None, shares_words: bool) -> Self:
+    def extract(self, subnet: Architecture | None, shares_embedding: bool) -> Self:
         """The word table may be most of a model. A copy that leaves it alone can share it."""
         check_nothing_added(self)
         subnet = self.checked(subnet)
@@ -197,13 +197,13 @@ class Supernet(PreTrainedModel):
         if len(getattr(config, CHANNELS_KEY, ())) > getattr(config, "hidden_size", 0):
             delattr(config, CHANNELS_KEY)
         with torch.device("meta"):
-            model = self.plain_class()(config)
+            model = self.unsharded_class()(config)
         model.to(self.dtype).to_empty(device=self.device)
         in_blocks = {parameter for block in model.blocks() for parameter in block.parameters()}
         for name, target in model.named_parameters():
             if target not in in_blocks:
                 whole = self.get_parameter(name)
-                is_shared = shares_words and whole is self.get_input_embeddings().weight
+                is_shared = shares_embedding and whole is self.get_input_embeddings().weight
                 if is_shared and target.shape == whole.shape:
                     target.data = whole.data
                 else:
@@ -260,7 +260,7 @@ class Supernet(PreTrainedModel):
 
     def scoring_options(self, batch: Mapping[str, object]) -> dict[str, bool]:
         """The keywords for a batch whose logits are needed only if they are few."""
-        only_loss = self.predicts_words and "labels" in batch
+        only_loss = self.is_language_model and "labels" in batch
         plain = {"return_dict": True, "output_hidden_states": False}
         return plain | ({"output_logits": False} if only_loss else {})
 
@@ -284,7 +284,7 @@ class Supernet(PreTrainedModel):
     def _resize_config(self, config: Config, subnet: Architecture) -> None:
         raise NotImplementedError
 
-    def _costs(self, subnet: Architecture, length: int) -> Costs:
+    def _costs(self, subnet: Architecture, length: int) -> ModelCounts:
         raise NotImplementedError
 
     @torch.no_grad()

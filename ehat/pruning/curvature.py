@@ -10,8 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..models.layers.captured import Trace
-from ..models.single_stack import StackSupernet
+from ..models.layers.captured import CapturedOutputs
+from ..models.single_stack import SingleStackSupernet
 from ..types import Batch
 from .probing import SublayerActivations, probed
 
@@ -88,7 +88,9 @@ class Sensitivity(NamedTuple):
     token_weights: Tensor
 
 
-def sensitivities(model: StackSupernet, batches: Iterable[Batch]) -> Iterator[list[Sensitivity]]:
+def sensitivities(
+    model: SingleStackSupernet, batches: Iterable[Batch]
+) -> Iterator[list[Sensitivity]]:
     """For each batch, those of the sublayers that run."""
     generator = torch.Generator().manual_seed(0)
     for batch in batches:
@@ -102,7 +104,7 @@ def sensitivities(model: StackSupernet, batches: Iterable[Batch]) -> Iterator[li
         ]
 
 
-def token_weights(model: StackSupernet, batches: Sequence[Batch]) -> Tensor:
+def token_weights(model: SingleStackSupernet, batches: Sequence[Batch]) -> Tensor:
     """How much each token counts in each sublayer, as [sublayers, tokens]."""
     found = sensitivities(model, batches)
     return torch.cat([torch.stack([one.token_weights for one in batch]) for batch in found], 1)
@@ -117,15 +119,19 @@ def _token_weights(seen: SublayerActivations, gradient: Tensor, pre_norm: bool) 
     return weights
 
 
-def _random_projection(model: StackSupernet, batch: Batch, generator: torch.Generator) -> Tensor:
+def _random_projection(
+    model: SingleStackSupernet, batch: Batch, generator: torch.Generator
+) -> Tensor:
     """A number whose gradient has the outputs' Fisher information as its covariance. A language
     model's is its own loss, and the others' need no labels."""
-    trace = Trace()
-    out = model(**batch, subnet=model.full_subnet, trace=trace, **model.scoring_options(batch))
-    if model.predicts_words:
+    captured = CapturedOutputs()
+    out = model(
+        **batch, subnet=model.full_subnet, captured=captured, **model.scoring_options(batch)
+    )
+    if model.is_language_model:
         return out.loss * model.count_targets(batch).sum()
     terms = []
-    for values, used in trace.outputs:
+    for values, used in captured.outputs:
         direction = torch.randn(values.shape, generator=generator).sign().to(values)
         if values.dim() == 2:
             probabilities = (values.detach() / _TEMPERATURE).softmax(1)

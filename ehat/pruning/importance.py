@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from ..models.layers.parts import LINEARS, find, owner
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..models.supernet import CHANNELS_KEY, Supernet
 from ..spaces import Space, Subnet
 
@@ -77,7 +77,7 @@ def order_by_scores(
     """From each sublayer's scores of its heads or neurons. The highest come first."""
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     moves = [(names[x], dim, order) for x, dim, order in _unit_moves(model, scores)]
-    if by_channel is None or not isinstance(model, StackSupernet):
+    if by_channel is None or not isinstance(model, SingleStackSupernet):
         return Reordering(moves)
     before = channels_of(model)
     moved = to_channels(model, [before[place] for place in _ranked(by_channel).tolist()])
@@ -99,10 +99,10 @@ def _group_sizes(model: Supernet) -> list[int]:
 
 def _head_bias(model: Supernet) -> Tensor | None:
     """The table that all layers' heads share, where they can be moved together."""
-    if not isinstance(model, StackSupernet) or "head_bias" not in model.family.body:
+    if not isinstance(model, SingleStackSupernet) or "head_bias" not in model.family.backbone:
         return None
     is_uniform = len(set(model.full_subnet.num_heads)) == 1
-    return find(model.body, model.family.body["head_bias"]).weight if is_uniform else None
+    return find(model.backbone, model.family.backbone["head_bias"]).weight if is_uniform else None
 
 
 def unit_orders(model: Supernet, scores: Sequence[Tensor]) -> list[Tensor]:
@@ -112,7 +112,7 @@ def unit_orders(model: Supernet, scores: Sequence[Tensor]) -> list[Tensor]:
     if _head_bias(model) is not None:
         shares = torch.stack([heads / heads.sum().clamp(min=1e-30) for heads in scores[::2]])
         orders[::2] = [_ranked(shares.sum(0))] * len(shares)
-    elif isinstance(model, StackSupernet) and model.body.has_relative_bias:
+    elif isinstance(model, SingleStackSupernet) and model.backbone.has_relative_bias:
         orders[::2] = [torch.arange(len(heads)) for heads in scores[::2]]
     return orders
 
@@ -142,7 +142,7 @@ def channels_of(model: Supernet) -> list[int]:
     return getattr(model.config, CHANNELS_KEY, None) or [*range(model.config.hidden_size)]
 
 
-def to_channels(model: StackSupernet, channels: list[int]) -> Reordering:
+def to_channels(model: SingleStackSupernet, channels: list[int]) -> Reordering:
     """Puts the hidden channels in this order, which counts them as they first were."""
     order = torch.tensor(channels_of(model)).argsort()[channels]
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
@@ -150,12 +150,12 @@ def to_channels(model: StackSupernet, channels: list[int]) -> Reordering:
     return Reordering([(names[parameter], dim, order) for parameter, dim in places], channels)
 
 
-def _body_channels(model: StackSupernet) -> Iterator[_Place]:
-    body, table = model.body, model.family.layer
-    for role in model.family.body.keys() & {"words", "positions", "types"}:
-        yield find(body, model.family.body[role]).weight, 1
-    yield from ((x, 0) for norm in body.stream_norms() for x in norm.parameters())
-    for layer in body.blocks:
+def _body_channels(model: SingleStackSupernet) -> Iterator[_Place]:
+    backbone, table = model.backbone, model.family.layer
+    for role in model.family.backbone.keys() & {"words", "positions", "types"}:
+        yield find(backbone, model.family.backbone[role]).weight, 1
+    yield from ((x, 0) for norm in backbone.stream_norms() for x in norm.parameters())
+    for layer in backbone.blocks:
         for name, linear in table.linears.items():
             module = find(layer, linear.path)
             outputs = int(not isinstance(module, nn.Linear))  # GPT-2's are transposed

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..progress_bars import bar
 from ..storage.files import replacing
 from ..types import Batch
@@ -49,7 +49,7 @@ class Ordering(NamedTuple):
 
 @torch.no_grad()
 def find_ordering(
-    model: StackSupernet,
+    model: SingleStackSupernet,
     batches: Iterable[Batch],
     observe: Callable[[Sequence[Sensitivity]], None] | None = None,
 ) -> Ordering:

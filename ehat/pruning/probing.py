@@ -10,7 +10,7 @@ from torch import Tensor
 from ..models.layers.layer import Layer
 from ..models.layers.packing import Tokens
 from ..models.layers.sizes import LayerSizes
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..types import Batch
 
 
@@ -23,7 +23,7 @@ class SublayerActivations(NamedTuple):
 
 
 @contextmanager
-def probed(model: StackSupernet) -> Iterator[list[SublayerActivations]]:
+def probed(model: SingleStackSupernet) -> Iterator[list[SublayerActivations]]:
     """Each forward pass appends to the list. Gradients reach what it holds, but no parameter."""
     seen: list[SublayerActivations] = []
 
@@ -52,7 +52,7 @@ class _Entered(Exception):
     pass
 
 
-def first_input(model: StackSupernet, batch: Batch) -> tuple[Tensor, Tokens]:
+def first_input(model: SingleStackSupernet, batch: Batch) -> tuple[Tensor, Tokens]:
     """What the first layer gets. Only the head knows which of a batch's tokens those are."""
 
     def stop(_: Layer, arguments: tuple[Tensor, LayerSizes, Tokens]) -> None:

@@ -9,21 +9,21 @@ from torch import Tensor, nn
 
 from ..models.heads.causal_lm import SupernetForCausalLM
 from ..models.layers.parts import Weights
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..progress_bars import bar
 from ..spaces import Subnet
 from ..types import Batch
 from .curvature import Covariance
 from .probing import first_input
 
-Model = TypeVar("Model", bound=StackSupernet)
+Model = TypeVar("Model", bound=SingleStackSupernet)
 
 
 class _Stream:
     """A model's residual stream for each batch, which advances one sublayer at a time."""
 
-    def __init__(self, model: StackSupernet, batches: Sequence[Batch]) -> None:
-        self._body, self._sizes = model.body, model.sizes_of(model.full_subnet, False)
+    def __init__(self, model: SingleStackSupernet, batches: Sequence[Batch]) -> None:
+        self._body, self._sizes = model.backbone, model.sizes_of(model.full_subnet, False)
         self.x, self._tokens = map(
             list, zip(*(first_input(model, x) for x in batches), strict=True)
         )
@@ -60,8 +60,13 @@ class _Stream:
 class _Student:
     """A subnet, whose stream follows the supernet's."""
 
-    def __init__(self, supernet: StackSupernet, subnet: Subnet, batches: Sequence[Batch]) -> None:
-        self.model, self._supernet = supernet.extract(subnet, shares_words=True).eval(), supernet
+    def __init__(
+        self, supernet: SingleStackSupernet, subnet: Subnet, batches: Sequence[Batch]
+    ) -> None:
+        self.model, self._supernet = (
+            supernet.extract(subnet, shares_embedding=True).eval(),
+            supernet,
+        )
         self.stream = _Stream(self.model, batches)
         own_places = self.model.full_subnet.sublayer_widths()
         self.places = dict(zip(subnet.sublayer_widths(), own_places, strict=True))

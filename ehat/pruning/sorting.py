@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..models.family import LAYER_ORDER_KEY
 from ..models.heads.causal_lm import SupernetForCausalLM, is_llama_style, llama_style
-from ..models.layers.captured import Trace
-from ..models.single_stack import StackSupernet
+from ..models.layers.captured import CapturedOutputs
+from ..models.single_stack import SingleStackSupernet
 from ..models.supernet import CHANNELS_KEY, ROTATION_KEY
 from ..progress_bars import bar
 from ..spaces import Subnet
@@ -26,8 +26,8 @@ _TRIAL_BATCHES, _TRIED_LAYERS = 2, 4
 class _ChannelStatistics:
     """Of the hidden channels: their covariance as norms see them, and their effect on the loss."""
 
-    def __init__(self, model: StackSupernet) -> None:
-        width, zeros = model.config.hidden_size, model.body.word_table.weight.new_zeros
+    def __init__(self, model: SingleStackSupernet) -> None:
+        width, zeros = model.config.hidden_size, model.backbone.token_embedding.weight.new_zeros
         self.covariance, self.effects = zeros(width, width), zeros(width)
 
     def add(self, sublayers: Sequence[Sensitivity]) -> None:
@@ -58,9 +58,9 @@ def _layer_order(
     model: SupernetForCausalLM, block_influence: Tensor, batches: Sequence[Batch]
 ) -> list[int]:
     """The most important first. Trials settle the last quarter, which is what spaces drop."""
-    full, taught = model.full_subnet, [Trace(only_teaches=True) for _ in batches]
-    for batch, trace in zip(batches, taught, strict=True):
-        model(**batch, subnet=full, trace=trace, output_logits=False)
+    full, taught = model.full_subnet, [CapturedOutputs(is_teacher=True) for _ in batches]
+    for batch, captured in zip(batches, taught, strict=True):
+        model(**batch, subnet=full, captured=captured, output_logits=False)
 
     def divergence(layers: list[int]) -> float:
         lists = (
@@ -72,8 +72,13 @@ def _layer_order(
         )
         subnet = Subnet(full.hidden_size, *(x and [x[n] for n in layers] for x in lists))  # type: ignore[arg-type]
         outs = (
-            model(**batch, subnet=subnet, trace=Trace(trace.words), output_logits=False)
-            for batch, trace in zip(batches, taught, strict=True)
+            model(
+                **batch,
+                subnet=subnet,
+                captured=CapturedOutputs(captured.words),
+                output_logits=False,
+            )
+            for batch, captured in zip(batches, taught, strict=True)
         )
         return sum(float(out.loss) for out in outs)
 
@@ -88,18 +93,18 @@ def _rotate(model: SupernetForCausalLM, covariance: Tensor) -> None:
     axes = torch.linalg.eigh(covariance.double()).eigenvectors.flip(1)
     sublayers = [own for layer in model.blocks() for own in layer.weights()]
     readers = [*(own.matrices[:-1] for own in sublayers), [model.output_weight]]
-    for norm, weights in zip(model.body.stream_norms(), readers, strict=True):
+    for norm, weights in zip(model.backbone.stream_norms(), readers, strict=True):
         for weight in weights:
             weight.copy_(weight.double() * norm.weight @ axes)
         norm.weight.fill_(1)
-    for weight in model.body.word_table.weight, *(own.matrices[-1].T for own in sublayers):
+    for weight in model.backbone.token_embedding.weight, *(own.matrices[-1].T for own in sublayers):
         weight.copy_(weight.double() @ axes)
     digest = hashlib.blake2b(axes.cpu().numpy().tobytes(), digest_size=6).hexdigest()
     setattr(model.config, ROTATION_KEY, digest)
     model.config.__dict__.pop(CHANNELS_KEY, None)
 
 
-def sort_model(model: StackSupernet, batches: Sequence[Batch]) -> None:
+def sort_model(model: SingleStackSupernet, batches: Sequence[Batch]) -> None:
     """Orders heads and neurons in place. A Llama-style model's hidden channels are ordered too, by
     a rotation if its output layer is untied, and its layers' order is noted in its config."""
     if not is_llama_style(model):

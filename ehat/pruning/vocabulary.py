@@ -19,7 +19,7 @@ from ..models.checkpoints.tokenizer_files import (
     save_tokenizer,
     tokens_around,
 )
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..storage.model_files import TOKENIZER_FILES
 from ..types import Config, Record, Tokenizer
 
@@ -32,10 +32,13 @@ class TrimmedVocabulary(NamedTuple):
     tokenizer: Tokenizer
     kept: list[int]  # the old id of each new one
 
-    def applied_to(self, model: StackSupernet) -> StackSupernet:
+    def applied_to(self, model: SingleStackSupernet) -> SingleStackSupernet:
         """A copy of the model, for this tokenizer."""
-        small = model.extract(model.full_subnet, shares_words=True)
-        table, new_ids = small.body.word_table, {old: new for new, old in enumerate(self.kept)}
+        small = model.extract(model.full_subnet, shares_embedding=True)
+        table, new_ids = (
+            small.backbone.token_embedding,
+            {old: new for new, old in enumerate(self.kept)},
+        )
         rows = table.weight.detach()[torch.tensor(self.kept)]
         table.weight, table.num_embeddings = nn.Parameter(rows), len(rows)
         table.padding_idx = new_ids.get(table.padding_idx)  # type: ignore[arg-type]
@@ -62,7 +65,7 @@ class TrimmedVocabulary(NamedTuple):
 
 
 def trim_vocabulary(
-    tokenizer: Tokenizer, source: StackSupernet, texts: Iterable[Sequence[int]]
+    tokenizer: Tokenizer, source: SingleStackSupernet, texts: Iterable[Sequence[int]]
 ) -> TrimmedVocabulary:
     """The `texts` keep their tokens. Any other text is still read, if need be letter by letter."""
     if not tokenizer.is_fast:

@@ -24,7 +24,7 @@ class Candidate(NamedTuple):
 
 
 @dataclass
-class Costs:
+class Constraints:
     model: Supernet
     length: int
     predict_ms: Callable[[Architecture], float] | None

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from ..spaces import Architecture, Space
 from ..spaces.architecture import Gene
 from ..spaces.space import ListedSpace
-from .candidates import Candidate, Costs, pareto_front
+from .candidates import Candidate, Constraints, pareto_front
 from .settings import SearchSettings
 
 _TRIES = 100  # for a child that is new and within the limits
@@ -23,15 +23,16 @@ def planned_scores(space: Space, settings: SearchSettings) -> int:
     )
 
 
-class Explorer:
+class EvolutionarySearch:
     def __init__(
         self,
         space: Space,
         settings: SearchSettings,
-        costs: Costs,
+        constraints: Constraints,
         score: Callable[[Architecture], Candidate],
     ) -> None:
-        self._space, self._settings, self._costs, self._score = space, settings, costs, score
+        self._space, self._settings = space, settings
+        self._constraints, self._score = constraints, score
         self._rng, self._seen = random.Random(settings.seed), dict[Architecture, Candidate]()
 
     def run(self) -> list[Candidate]:
@@ -52,7 +53,9 @@ class Explorer:
     def _add(self, count: int, draw: Callable[[], Architecture]) -> None:
         for _ in range(count):
             drawn = (draw() for _ in range(_TRIES))
-            subnet = next((s for s in drawn if s not in self._seen and self._costs.allow(s)), None)
+            subnet = next(
+                (s for s in drawn if s not in self._seen and self._constraints.allow(s)), None
+            )
             if subnet is None:
                 return
             self._seen[subnet] = self._score(subnet)
@@ -60,10 +63,10 @@ class Explorer:
     def _parents(self) -> list[Architecture]:
         """The best within the limits. Without any limit, they are spread along the front."""
         count = self._settings.parent_size
-        if not self._costs.most:
-            front = pareto_front(self._seen.values(), self._costs.axis)
+        if not self._constraints.most:
+            front = pareto_front(self._seen.values(), self._constraints.axis)
             return [one.subnet for one in self._rng.sample(front, min(count, len(front)))]
-        allowed = (one for one in self._seen.values() if self._costs.allow(one.subnet))
+        allowed = (one for one in self._seen.values() if self._constraints.allow(one.subnet))
         return [one.subnet for one in sorted(allowed, key=lambda one: one.rank)[:count]]
 
     def _breed(self, parents: Sequence[Architecture]) -> None:
@@ -77,10 +80,10 @@ class Explorer:
     def _sample(self) -> Architecture:
         """Under a tight limit nearly every draw misses, so the last is shrunk until it fits."""
         for _ in range(_TRIES):
-            if self._costs.allow(subnet := self._space.sample(self._rng)):
+            if self._constraints.allow(subnet := self._space.sample(self._rng)):
                 return subnet
         smallest = self._space.smallest
-        while subnet != smallest and not self._costs.allow(subnet):
+        while subnet != smallest and not self._constraints.allow(subnet):
             subnet = self._child([subnet, subnet, subnet, smallest])
         return subnet
 

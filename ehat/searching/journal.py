@@ -12,7 +12,7 @@ from ..spaces.catalogue import parse_subnet
 from ..storage.files import check_keys, read_own, read_settings, write_json
 from ..storage.folders import check_not_in_the_way, finish_writing
 from ..types import Record, RecordLike
-from .candidates import Candidate, Costs
+from .candidates import Candidate, Constraints
 
 SETTINGS_FILE, SCORES_FILE, PROFILE_FILE = "search.json", "scores.jsonl", "search-profile.csv"
 _RESULTS, _HATS_RESULT = ("best.json", "results.json", "report.html"), "best.yml"
@@ -52,17 +52,17 @@ def clear(folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
-class Journal:
+class ScoreLog:
     def __init__(
         self,
         folder: Path,
         settings: RecordLike,
         evaluate: Callable[[Architecture], RecordLike],
-        costs: Costs,
+        constraints: Constraints,
     ) -> None:
         """A folder without settings has no scores that count."""
         self._folder, self._settings = folder, settings
-        self._evaluate, self._costs = evaluate, costs
+        self._evaluate, self._constraints = evaluate, constraints
         self._file, self.scores = folder / SCORES_FILE, dict[Architecture, dict[str, float]]()
         if (folder / SETTINGS_FILE).exists():
             self._read()
@@ -83,7 +83,7 @@ class Journal:
         sign = 1 if is_better(fitness, 0, 1) else -1
         rank = sign * scores.get(fitness, math.nan), scores["loss"]
         rank = rank if all(map(math.isfinite, rank)) else (math.inf, math.inf)
-        return Candidate(subnet, self._costs.of(subnet), scores, rank)
+        return Candidate(subnet, self._constraints.of(subnet), scores, rank)
 
     def _read(self) -> None:
         *lines, torn = self._file.read_bytes().split(b"\n")

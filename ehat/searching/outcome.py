@@ -11,14 +11,14 @@ import yaml
 from ..evaluation.evaluator import describe
 from ..latency.predictor import Predictor
 from ..latency.profile_file import Profile
-from ..latency.timing import noise_doubts, rounded
+from ..latency.timing import noise_warnings, rounded
 from ..spaces import Architecture, TranslationSubnet
 from ..spaces.hat_format import subnet_settings
 from ..storage.files import replacing, write_json
 from ..storage.folders import staged
 from ..types import Record
-from .candidates import Candidate, Costs, pareto_front
-from .finalists import Verdict
+from .candidates import Candidate, Constraints, pareto_front
+from .finalists import Finals
 from .journal import results_in
 from .report import write_report
 
@@ -36,15 +36,15 @@ class SearchResult(NamedTuple):
 @dataclass
 class Outcome:
     candidates: Sequence[Candidate]
-    verdict: Verdict
-    costs: Costs
+    finals: Finals
+    constraints: Constraints
     fitness: str
     profile: Profile | None
     predictor: Predictor | None
-    doubts_of_score: Sequence[str] = ()
+    score_warnings: Sequence[str] = ()
 
     def summary(self) -> list[str]:
-        winner, limit = self.verdict.winner, self.costs.limits.latency_ms
+        winner, limit = self.finals.winner, self.constraints.limits.latency_ms
         sizes = (
             f"{winner.costs['parameters']:,} parameters, {winner.costs['flops'] / 1e9:.3g} GFLOPs"
         )
@@ -53,7 +53,7 @@ class Outcome:
         if self.profile is None:
             return lines
         predicted = f"{rounded(winner.costs['latency_ms'], 4)} ms"
-        if timing := self.verdict.timings.get(winner.subnet):
+        if timing := self.finals.timings.get(winner.subnet):
             measured = (
                 f"{rounded(timing.latency_ms, 4)} ± {rounded(self.profile.noise_ms(timing), 2)} ms"
             )
@@ -73,16 +73,16 @@ class Outcome:
             f"Predictor: {accuracy}.",
         ]
 
-    def doubts(self) -> list[str]:
-        doubts = [*self.doubts_of_score, *(self.predictor.doubts() if self.predictor else ())]
-        if self.profile and (timing := self.verdict.timings.get(self.verdict.winner.subnet)):
-            doubts += noise_doubts(
+    def warnings(self) -> list[str]:
+        warnings = [*self.score_warnings, *(self.predictor.warnings() if self.predictor else ())]
+        if self.profile and (timing := self.finals.timings.get(self.finals.winner.subnet)):
+            warnings += noise_warnings(
                 "the winner's", self.profile.noise_ms(timing) / timing.latency_ms
             )
-        return doubts
+        return warnings
 
     def write(self, folder: Path, run: str, hat_path: str | None) -> SearchResult:
-        (winner, costs, scores, _), hats_text = self.verdict.winner, None
+        (winner, costs, scores, _), hats_text = self.finals.winner, None
         if isinstance(winner, TranslationSubnet) and max(winner.attended_layers) <= 3:
             hats_text = yaml.safe_dump(subnet_settings(winner), default_flow_style=None)
         with staged(folder, results_in) as draft:
@@ -93,23 +93,23 @@ class Outcome:
         if hats_text and hat_path:
             with replacing(hat_path) as draft:
                 draft.write_text(hats_text, encoding="utf-8")
-        timing, summary = self.verdict.timings.get(winner), "\n".join(self.summary() + self.notes())
+        timing, summary = self.finals.timings.get(winner), "\n".join(self.summary() + self.notes())
         measured = timing.latency_ms if timing else None
-        return SearchResult(folder, winner, scores, costs, measured, summary, self.doubts())
+        return SearchResult(folder, winner, scores, costs, measured, summary, self.warnings())
 
     def _write_results(self, draft: Path, folder: Path, run: str) -> None:
-        winner, best = self.verdict.winner, folder / "best.json"
-        front = pareto_front(self.candidates, self.costs.axis)
+        winner, best = self.finals.winner, folder / "best.json"
+        front = pareto_front(self.candidates, self.constraints.axis)
         accuracy = self.predictor.accuracy if self.predictor else None
-        timed = (one for one in self.candidates if one.subnet in self.verdict.timings)
+        timed = (one for one in self.candidates if one.subnet in self.finals.timings)
         results = {
             "fitness": self.fitness,
-            "limits": asdict(self.costs.limits),
+            "limits": asdict(self.constraints.limits),
             "scored": len(self.candidates),
-            "latency_is_measured": bool(self.verdict.timings),
+            "latency_is_measured": bool(self.finals.timings),
             "profile": self.profile and self.profile.conditions,
             "predictor": accuracy and accuracy._asdict(),
-            "warnings": self.doubts(),
+            "warnings": self.warnings(),
             "winner": self._record(winner),
             "finalists": list(map(self._record, timed)),
             "front": list(map(self._record, front)),
@@ -124,20 +124,20 @@ class Outcome:
             ["eval", *chosen],
             ["export", *chosen, "--output_dir", str(folder / "model"), *onnx],
         )
-        model = self.costs.model
+        model = self.constraints.model
         labels = [*map(str, model.config.id2label.values())] * hasattr(model, "class_layer")
         classes = [f"Classes: {', '.join(labels[:20])}"] if len(labels) > 1 else []
-        summary = [*self.summary(), *(f"Warning: {x}." for x in self.doubts())]
+        summary = [*self.summary(), *(f"Warning: {x}." for x in self.warnings())]
         words = {"run": run, "fitness": self.fitness, "summary": summary}
         words |= {
             "notes": self.notes() + classes,
             "commands": [shlex.join(["ehat", *c]) for c in commands],
         }
-        parts = self.candidates, front, self.verdict, self.costs, self.predictor
+        parts = self.candidates, front, self.finals, self.constraints, self.predictor
         write_report(draft / "report.html", *parts, words)
 
     def _record(self, candidate: Candidate) -> Record:
-        costs, timing = dict(candidate.costs), self.verdict.timings.get(candidate.subnet)
+        costs, timing = dict(candidate.costs), self.finals.timings.get(candidate.subnet)
         record: Record = {"predicted_ms": costs.pop("latency_ms", None), **costs}
         record["measured"] = None
         if timing and self.profile:

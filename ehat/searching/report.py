@@ -12,8 +12,8 @@ from plotly.offline import get_plotlyjs
 from ..latency.predictor import Predictor
 from ..storage.files import replacing
 from ..types import RecordLike
-from .candidates import Candidate, Costs
-from .finalists import Verdict
+from .candidates import Candidate, Constraints
+from .finalists import Finals
 
 _AXES = {"latency_ms": "predicted latency (ms)", "parameters": "parameters", "flops": "FLOPs"}
 # By name, since the default ones include one that uploads the chart.
@@ -28,17 +28,17 @@ def write_report(
     path: Path,
     candidates: Sequence[Candidate],
     front: Sequence[Candidate],
-    verdict: Verdict,
-    costs: Costs,
+    finals: Finals,
+    constraints: Constraints,
     predictor: Predictor | None,
     words: RecordLike,
 ) -> None:
     fitness = words["fitness"]
-    figures = {"front": _front(candidates, front, verdict.winner, costs, fitness)}
-    if predictor is not None and (predictor.accuracy or verdict.timings):
-        figures["latency"] = _agreement(predictor, verdict)
-    figures["progress"] = _progress(candidates, costs, fitness)
-    values = {"front": front, "verdict": verdict, "predictor": predictor, **words}
+    figures = {"front": _front(candidates, front, finals.winner, constraints, fitness)}
+    if predictor is not None and (predictor.accuracy or finals.timings):
+        figures["latency"] = _agreement(predictor, finals)
+    figures["progress"] = _progress(candidates, constraints, fitness)
+    values = {"front": front, "finals": finals, "predictor": predictor, **words}
     write_page(path, "searching/report.html.jinja", figures, values)
 
 
@@ -65,13 +65,13 @@ def _front(
     candidates: Sequence[Candidate],
     front: Sequence[Candidate],
     winner: Candidate,
-    costs: Costs,
+    constraints: Constraints,
     fitness: str,
 ) -> go.Figure:
     def trace(name: str, group: Sequence[Candidate], **style: object) -> go.Scatter:
         return go.Scatter(
             name=name,
-            x=[one.costs[costs.axis] for one in group],
+            x=[one.costs[constraints.axis] for one in group],
             y=[one.scores[fitness] for one in group],
             text=[_shape(one) for one in group],
             hovertemplate="%{text}<br>%{xaxis.title.text} %{x:.4s}, score %{y:.4f}<extra></extra>",
@@ -79,13 +79,13 @@ def _front(
         )
 
     figure = figure_of(
-        _AXES[costs.axis],
+        _AXES[constraints.axis],
         fitness,
         trace("scored", candidates, marker={"color": GREY, "size": 5}),
         trace("Pareto front", front, mode="lines+markers", line={"color": BLUE, "shape": "hv"}),
         trace("winner", [winner], marker={"color": ORANGE, "size": 16, "symbol": "star"}),
     )
-    if limit := costs.most.get(costs.axis):
+    if limit := constraints.most.get(constraints.axis):
         line = {"color": ORANGE, "dash": "dash", "width": 1.5}
         figure.add_vline(limit, line=line, opacity=1, annotation_text=f" limit {limit:g}")
     return figure
@@ -96,10 +96,10 @@ def _shape(candidate: Candidate) -> str:
     return f"{parts}<br>{candidate.costs['parameters']:,} parameters"
 
 
-def _agreement(predictor: Predictor, verdict: Verdict) -> go.Figure:
+def _agreement(predictor: Predictor, finals: Finals) -> go.Figure:
     ends = [min(predictor.measured), max(predictor.measured)]
     traces = [go.Scatter(name="exact", x=ends, y=ends, mode="lines", line={"color": GREY})]
-    timings, profiled = verdict.timings, (predictor.measured.tolist(), predictor.held_out.tolist())
+    timings, profiled = finals.timings, (predictor.measured.tolist(), predictor.held_out.tolist())
     finalists = [own.latency_ms for own in timings.values()], [*map(predictor, timings)]
     groups = [("profile, held out", profiled, BLUE)] if predictor.accuracy else []
     for name, (x, y), colour in *groups, ("finalists", finalists, ORANGE):
@@ -107,11 +107,11 @@ def _agreement(predictor: Predictor, verdict: Verdict) -> go.Figure:
     return figure_of("measured latency (ms)", "predicted latency (ms)", *traces)
 
 
-def _progress(candidates: Sequence[Candidate], costs: Costs, fitness: str) -> go.Figure:
+def _progress(candidates: Sequence[Candidate], constraints: Constraints, fitness: str) -> go.Figure:
     allowed = {
         n: one
         for n, one in enumerate(candidates, 1)
-        if costs.allow(one.subnet) and math.isfinite(one.rank[0])
+        if constraints.allow(one.subnet) and math.isfinite(one.rank[0])
     }
     best = accumulate(allowed.values(), lambda *pair: min(pair, key=lambda one: one.rank))
     each, so_far = ([one.scores[fitness] for one in group] for group in (allowed.values(), best))

@@ -19,7 +19,7 @@ class Architecture:
     """A frozen dataclass of sizes: the one value that sampling, search, files and export use."""
 
     @property
-    def bulk(self) -> int:
+    def approx_parameters(self) -> int:
         """Orders subnets about as their parameter counts do, without a model."""
         raise NotImplementedError
 

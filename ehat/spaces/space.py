@@ -71,7 +71,9 @@ class Space:
 
 class ListedSpace(Space):
     def __init__(self, subnets: Iterable[Architecture]) -> None:
-        self._subnets = tuple(sorted(dict.fromkeys(subnets), key=lambda subnet: subnet.bulk))
+        self._subnets = tuple(
+            sorted(dict.fromkeys(subnets), key=lambda subnet: subnet.approx_parameters)
+        )
         if not self._subnets:
             raise SubnetError("a search space needs at least 1 subnet, not 0")
 

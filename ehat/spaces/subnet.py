@@ -108,7 +108,7 @@ class Subnet(Architecture):
         }
 
     @property
-    def bulk(self) -> int:
+    def approx_parameters(self) -> int:
         pairs = zip(self.layer_shapes(), self.group_sizes(), strict=True)
         widths = (s.attention_width + s.attention_width // n + s.ffn_size for s, n in pairs)
         return 2 * self.hidden_size * sum(widths)

@@ -54,7 +54,7 @@ class TranslationSubnet(Architecture):
             )
 
     @property
-    def bulk(self) -> int:
+    def approx_parameters(self) -> int:
         e, d = self.encoder_width, self.decoder_width
         encoder = sum(4 * e + 2 * size for size in self.encoder_ffn_sizes)
         return e * encoder + d * sum(8 * d + 2 * size for size in self.decoder_ffn_sizes)

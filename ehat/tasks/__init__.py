@@ -18,7 +18,7 @@ TASKS = dict.fromkeys(_GLUE, "glue.Glue") | {
     "mlm": "language_models.MaskedLm",
     "clm": "language_models.CausalLm",
     "translation": "translation.Translation",
-    "text": "text_classification.OwnTable",
+    "text": "text_classification.TextClassification",
     "multilabel": "multi_label.MultiLabel",
     "tag": "tagging.Tagging",
     "embed": "embedding.Embedding",

@@ -8,7 +8,7 @@ from typing import NamedTuple, cast
 import numpy as np
 import torch
 
-from ..data.examples import Dataset, Examples, in_runs
+from ..data.examples import Dataset, Examples, batched
 from ..data.readers.pair_files import TextRows, numbered, read_rows
 from ..data.readers.text_files import holds_lines
 from ..data.tokenising import bounded_for
@@ -22,7 +22,7 @@ from ..storage.model_files import EMBEDDER_KEY, SETFIT_FILES
 from ..types import Example, Prediction, Tokenizer
 from .base.pretrained import tokenizer_of
 from .base.task import DevSet, Loaded, Predict, corpus_names
-from .base.text_rows import TextsTask, with_texts
+from .base.text_rows import TextRowsTask, with_texts
 
 _QUERY, _DOCUMENT = ("query",), ("document", "passage", "corpus")
 
@@ -35,7 +35,7 @@ class _Side(NamedTuple):
 _Part = tuple[Sequence[str], _Side]
 
 
-class Embedding(TextsTask):
+class Embedding(TextRowsTask):
     _model: SupernetForEmbedding
 
     @property
@@ -117,7 +117,7 @@ class Embedding(TextsTask):
         self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
     ) -> Iterator[Prediction]:
         columns = [["text"]] if holds_lines(path) else self._text_columns()
-        for rows in in_runs(self._unlabelled(path, columns), batch_size):
+        for rows in batched(self._unlabelled(path, columns), batch_size):
             parts = ((side, _Side(self.options.prompt_name)) for side in zip(*rows, strict=True))
             sides = [
                 predict([{"input_ids": ids} for ids in self._ids(self._model, tokenizer, part)])
@@ -155,7 +155,7 @@ class Embedding(TextsTask):
     ) -> list[list[int]]:
         texts = [bounded_for(tokenizer, text, self.max_length) for text in part[0]]
         rows = [
-            ids for run in in_runs(texts, 1000) for ids in model.tokenised(run, tokenizer, *part[1])
+            ids for run in batched(texts, 1000) for ids in model.tokenised(run, tokenizer, *part[1])
         ]
         if not all(rows):
             raise InputError("a text is empty, and this tokenizer adds no token to embed it by")

@@ -7,7 +7,7 @@ from pathlib import Path
 from transformers import GenerationConfig
 
 from ..data.conversations import encode_conversations, end_of_turn
-from ..data.examples import Dataset, Examples, in_runs
+from ..data.examples import Dataset, Examples, batched
 from ..data.readers.chat_records import holds_conversations
 from ..data.readers.table import read_table
 from ..data.readers.text_files import open_text
@@ -26,7 +26,7 @@ _MAX_PREDICTED_TOKENS = 1024  # in one batch, since predicting makes every token
 _NAMES = {"train": ["train"], "validation": ["valid", "validation", "dev"], "test": ["test"]}
 
 
-class TextTask(PretrainedTask):
+class LanguageModelTask(PretrainedTask):
     def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
         return self._blocks("train", tokenizer)
 
@@ -57,7 +57,7 @@ class TextTask(PretrainedTask):
         loaded.tokenizer.model_max_length = loaded.model.max_length
 
 
-class CausalLm(TextTask):
+class CausalLm(LanguageModelTask):
     @property
     def model_class(self) -> type[Supernet]:
         return SupernetForCausalLM
@@ -128,7 +128,7 @@ def _stop_at(model: Supernet, token: int | None) -> None:
         notify(f"generation will also end at token {token}, as the chat template's answers do")
 
 
-class MaskedLm(TextTask):
+class MaskedLm(LanguageModelTask):
     @property
     def model_class(self) -> type[Supernet]:
         return SupernetForMaskedLM
@@ -143,7 +143,7 @@ class MaskedLm(TextTask):
             with open_text(path) as file:
                 texts = [line.strip() for line in file]
         size = min(batch_size, -(-_MAX_PREDICTED_TOKENS // self.max_length))
-        for run in in_runs(enumerate(texts, 1), size):
+        for run in batched(enumerate(texts, 1), size):
             parts = [bounded_for(tokenizer, text, tokenizer.model_max_length) for _, text in run]
             rows = tokenizer(parts, verbose=False)["input_ids"]
             for (number, _), ids in zip(run, rows, strict=True):

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..data.columns import label_spellings
-from ..data.examples import Dataset, Examples, in_runs
+from ..data.examples import Dataset, Examples, batched
 from ..data.label_text import Classes, class_key, class_name
 from ..data.readers.table import Column, has_columns, list_in, read_table
 from ..errors import InputError
@@ -78,7 +78,7 @@ class MultiLabel(NamedOutputs):
     def predict(
         self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
     ) -> Iterator[Prediction]:
-        for rows in in_runs(self._unlabelled(path, self._text_columns()), batch_size):
+        for rows in batched(self._unlabelled(path, self._text_columns()), batch_size):
             found = predict(self._tokens(rows, tokenizer)).sigmoid().tolist()
             for texts, chances in zip(rows, found, strict=True):
                 record, by_name = with_texts(texts), dict(zip(self.names, chances, strict=True))

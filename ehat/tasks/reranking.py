@@ -10,7 +10,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from ..data.columns import DOCUMENTS, QUERIES
 from ..data.data_file import data_file
-from ..data.examples import Dataset, Examples, in_runs
+from ..data.examples import Dataset, Examples, batched
 from ..data.readers.pair_files import TextRows, numbered, read_rows
 from ..data.readers.table import Column
 from ..errors import InputError
@@ -23,14 +23,14 @@ from ..storage.model_files import MODULES_FILE, SETTINGS_FILE
 from ..types import Config, Prediction, Record, Tokenizer
 from .base.class_ids import has_head_to_keep
 from .base.task import DevSet, Loaded, Predict, corpus_names
-from .base.text_rows import Texts, TextsTask, with_texts
+from .base.text_rows import TextRowsTask, Texts, with_texts
 
 # transformers' name for it, also with one output
 _BINARY_LOSS: Final = "multi_label_classification"
 _SERVED_PROBLEM = "ehat_problem_type"  # in a config: the source's, for which that stands in
 
 
-class Reranking(TextsTask):
+class Reranking(TextRowsTask):
     _config: Config
 
     @property
@@ -122,7 +122,7 @@ class Reranking(TextsTask):
             if data_file(path).format == "squad"
             else self._unlabelled(path, self._text_columns())
         )
-        for rows in in_runs(pairs, batch_size):
+        for rows in batched(pairs, batch_size):
             for texts, logit in zip(rows, predict(self._tokens(rows, tokenizer)), strict=True):
                 record = with_texts(texts)
                 record["value"], record["probability"] = float(logit), float(logit.sigmoid())

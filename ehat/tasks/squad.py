@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..data.examples import Dataset, Examples, in_runs
+from ..data.examples import Dataset, Examples, batched
 from ..data.readers import squad_files
 from ..data.readers.squad_files import Question
 from ..data.tokenising import text_parts, tokens_of_parts
@@ -69,11 +69,11 @@ class Squad(PretrainedTask):
     def predict(
         self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
     ) -> Iterator[Prediction]:
-        for questions in in_runs(
+        for questions in batched(
             squad_files.read_questions(path, with_answers=False), 16 * batch_size
         ):
             data, windows = self._encode(questions, tokenizer)
-            batches = in_runs((data[i] for i in range(len(data))), batch_size)
+            batches = batched((data[i] for i in range(len(data))), batch_size)
             answers = self._answers(questions, windows, concatenated(list(map(predict, batches))))
             for question, answer in zip(questions, answers, strict=True):
                 yield {"id": question.id, "question": question.text, "answer": answer}
@@ -131,7 +131,7 @@ class Squad(PretrainedTask):
         if room < 4:
             raise InputError(f"max_seq_length is {self.max_length}, too short for {self.name}")
         longest_question = min(MAX_QUESTION_TOKENS, room // 2)
-        for run in in_runs(enumerate(questions), 64):
+        for run in batched(enumerate(questions), 64):
             encode = _by_offsets if tokenizer.is_fast else _by_words
             encoded = encode([question for _, question in run], tokenizer)
             for (number, question), (columns, parts, spans) in zip(run, encoded, strict=True):

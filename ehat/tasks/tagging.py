@@ -9,7 +9,7 @@ import torch
 from seqeval.metrics.sequence_labeling import get_entities, precision_recall_fscore_support
 
 from ..data.columns import WORDS, label_spellings
-from ..data.examples import Dataset, Examples, in_runs
+from ..data.examples import Dataset, Examples, batched
 from ..data.readers.table import Column, read_table
 from ..data.readers.tag_files import (
     SCHEME,
@@ -71,7 +71,7 @@ class Tagging(NamedOutputs):
             texts: Iterable[_Text] = (joined(one.words) for one in self._read(path))
         else:
             texts = self._texts(path)
-        pieces = (own for run in in_runs(texts, 1000) for own in self._pieces(run, tokenizer))
+        pieces = (own for run in batched(texts, 1000) for own in self._pieces(run, tokenizer))
         return Examples({"input_ids": one["input_ids"]} for own in pieces for one in own.windows)
 
     def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
@@ -96,9 +96,9 @@ class Tagging(NamedOutputs):
     def predict(
         self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
     ) -> Iterator[Prediction]:
-        for run in in_runs(self._texts(path), 16 * batch_size):
+        for run in batched(self._texts(path), 16 * batch_size):
             pieces, logits = self._pieces(run, tokenizer), []
-            for windows in in_runs((one for own in pieces for one in own.windows), batch_size):
+            for windows in batched((one for own in pieces for one in own.windows), batch_size):
                 for window, rows in zip(windows, predict(windows), strict=True):
                     logits.append(rows[np.flatnonzero(window["labels"] != IGNORED_LABEL)])
             chances = torch.cat(logits or [torch.empty(0, 1)]).softmax(1)
@@ -147,7 +147,7 @@ class Tagging(NamedOutputs):
         numbers, seen = {name: number for number, name in enumerate(self.names)}, []
 
         def examples() -> Iterator[Example]:
-            for run in in_runs(sentences, 1000):
+            for run in batched(sentences, 1000):
                 pieces = self._pieces([joined(one.words) for one in run], tokenizer)
                 for sentence, own in zip(run, pieces, strict=True):
                     for tag, where in zip(sentence.tags, sentence.places, strict=True):

@@ -17,7 +17,7 @@ from .base.task import corpus_names
 from .base.text_rows import Texts
 
 
-class OwnTable(SentenceTask):
+class TextClassification(SentenceTask):
     """Unless they are listed, its classes take the order of a trained head."""
 
     _classes: Sequence[str] | None = None

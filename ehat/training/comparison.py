@@ -33,13 +33,13 @@ def compare(
     if not (run / "results.json").exists():
         raise InputError(f"{run} has no finished run whose subnets could be compared")
     results = read_settings(run / "results.json")
-    supernet = trainer.model.plain_class().from_pretrained(run / "best")
+    supernet = trainer.model.unsharded_class().from_pretrained(run / "best")
     for subnet in subnets:
         subnet.check_fits(supernet.full_subnet)
     metric = results["metric"].removesuffix("_mean").removesuffix("_smallest")
 
     def own_run(source: Supernet, subnet: Architecture, folder: Path) -> "Trainer":
-        config = _for_one_subnet(trainer.config, folder, metric, epochs)
+        config = _config_for_one_subnet(trainer.config, folder, metric, epochs)
         return trainer._for_subnet(source.get_active_subnet(subnet), config)
 
     rows = []
@@ -73,7 +73,7 @@ def compare(
     return table
 
 
-def _for_one_subnet(
+def _config_for_one_subnet(
     config: TrainingConfig, folder: Path, metric: str, epochs: float | None
 ) -> TrainingConfig:
     return replace(

@@ -14,14 +14,14 @@ from ..types import Record
 from .checkpoints.progress import Progress
 from .config import TrainingConfig
 from .reporting import Reporter
-from .schedule import Plan
+from .schedule import Schedule
 from .updates import Updates
 
 
 @dataclass
 class Loop:
     config: TrainingConfig
-    plan: Plan
+    schedule: Schedule
     progress: Progress
     updates: Updates
     evaluate: Evaluator
@@ -38,9 +38,9 @@ class Loop:
         while True:
             if self._validation_is_due():
                 self._validate()
-            elif self.plan.saves_after(progress.step):
+            elif self.schedule.saves_after(progress.step):
                 self._save()
-            if progress.step >= self.plan.steps or self.has_stopped_early:
+            if progress.step >= self.schedule.steps or self.has_stopped_early:
                 return
             self._stop_if_asked()
             self._update()
@@ -48,7 +48,9 @@ class Loop:
     @property
     def has_stopped_early(self) -> bool:
         patience, progress = self.config.early_stopping_patience, self.progress
-        return 0 < patience <= progress.validations_since_best and progress.step < self.plan.steps
+        return (
+            0 < patience <= progress.validations_since_best and progress.step < self.schedule.steps
+        )
 
     def _update(self) -> None:
         progress, config = self.progress, self.config
@@ -57,12 +59,12 @@ class Loop:
         for corpus, counts in self.updates.make(progress.step).items():
             progress.count(corpus, *counts)
         progress.step += 1
-        self.reporter.advance(self.plan.steps)
+        self.reporter.advance(self.schedule.steps)
         if progress.step % config.logging_steps == 0 or self._validation_is_due():
             self._collect_loss()
             loss = progress.unlogged_loss / (progress.step - progress.logged_step)
             progress.unlogged_loss, progress.logged_step = 0.0, progress.step
-            lr = self.plan.learning_rate(progress.step - 1)
+            lr = self.schedule.learning_rate(progress.step - 1)
             self.reporter.log(
                 self._moment() | {"train_loss": loss, "learning_rate": lr, "seen": progress.seen}
             )
@@ -73,10 +75,10 @@ class Loop:
 
     def _validation_is_due(self) -> bool:
         step = self.progress.step
-        return self.plan.validates_after(step) and step != self.progress.last.get("step")
+        return self.schedule.validates_after(step) and step != self.progress.last.get("step")
 
     def _validate(self) -> None:
-        config, progress, space = self.config, self.progress, self.plan.space
+        config, progress, space = self.config, self.progress, self.schedule.space
         try:
             scores = self._scores(space.largest)
             main = first = next(iter(scores))
@@ -130,7 +132,7 @@ class Loop:
         self._saved_step = self.progress.step
 
     def _moment(self) -> Record:
-        return {"step": self.progress.step, "epoch": self.plan.epochs_after(self.progress.step)}
+        return {"step": self.progress.step, "epoch": self.schedule.epochs_after(self.progress.step)}
 
     def _check_finite(self, loss: float, kind: str) -> None:
         if not math.isfinite(loss):

@@ -7,19 +7,19 @@ from collections.abc import Mapping
 import torch
 
 from ..data.examples import Dataset, fetch
-from ..models.single_stack import StackSupernet
+from ..models.single_stack import SingleStackSupernet
 from ..spaces import Space
 from ..types import Record, RecordLike
 from .config import METHOD_KEYS, TrainingConfig
 from .launch import has_bf16, uses_gpu
-from .schedule import Plan
+from .schedule import Schedule
 
 _EPOCHS, _MOST_EPOCHS, _LEAST_UPDATES, _MOST_UPDATES = 4, 20, 300, 20_000
 _BATCH_TOKENS, _SURVEYED_EXAMPLES, _IMPORTANCE_EXAMPLES = 8192, 200, 512
 _WARM_UP, _FULL_SIZE = 0.06, 1 / 3  # shares of the updates
 
 
-def learning_rate(model: StackSupernet) -> float:
+def learning_rate(model: SingleStackSupernet) -> float:
     """For distilling. Adam moves each weight by about this much, and a wider layer sums more such
     moves."""
     sizes = [one.matrices[0].detach().std() for block in model.blocks() for one in block.weights()]
@@ -29,7 +29,7 @@ def learning_rate(model: StackSupernet) -> float:
 
 def with_recipe(
     asked: RecordLike,
-    model: StackSupernet,
+    model: SingleStackSupernet,
     space: Space,
     corpora: Mapping[str, Dataset],
     *,
@@ -48,7 +48,7 @@ def with_recipe(
 
     def updates(**length: object) -> int:
         config = TrainingConfig.of(chosen | {"full_size_steps": 0, "stop_min_lr": 0} | length)
-        return Plan(config, space, corpora, 0, ranks).steps
+        return Schedule(config, space, corpora, 0, ranks).steps
 
     if "num_epochs" not in asked and not asked.get("max_steps"):
         each = updates(num_epochs=1)
@@ -66,7 +66,7 @@ def with_recipe(
         method["importance_examples"] = 0 if is_sorted else _IMPORTANCE_EXAMPLES
     if model.family.pre_norm:  # a few huge channels of its stream would be all that counts
         method["distill_hidden_weight"] = 0.0
-    elif model.has_modules:
+    elif model.is_embedder:
         method["distill_hidden_weight"] = 0.1
     return method | chosen
 

@@ -8,14 +8,14 @@ import random
 from collections.abc import Mapping
 
 from ..data.examples import Dataset
-from ..data.sampling import Draw, Mixture, Turns
+from ..data.sampling import Draw, Mixture, RoundRobin
 from ..errors import InputError
 from ..spaces import Architecture, Space
 from .config import TrainingConfig
 from .lr_schedules import SCHEDULES, Moment
 
 
-class Plan:
+class Schedule:
     how_to_continue = "Continue with --resume."
 
     def __init__(
@@ -28,7 +28,7 @@ class Plan:
     ) -> None:
         self._config, self.space, self._rank, self._ranks = config, space, rank, ranks
         self.order = (
-            Turns(corpora, config.max_tokens, config.seed)
+            RoundRobin(corpora, config.max_tokens, config.seed)
             if config.corpus_order == "by_epoch"
             else Mixture(corpora, config.corpus_weights, config.max_tokens, config.seed)
         )

@@ -15,7 +15,7 @@ from .checkpoints.progress import Progress
 from .checkpoints.run_folder import RunFolder
 from .config import LAST
 from .reporting import Reporter
-from .schedule import Plan
+from .schedule import Schedule
 from .steps.tiers import Tier
 from .trainer import Trainer
 
@@ -65,10 +65,10 @@ class PacedTrainer(Trainer):
         self._deadline, self._phase = time.perf_counter() + phase.seconds, phase
         super().__init__(*args, **options)
 
-    def _make_plan(self) -> Plan:
-        self.paced_plan = plan = _PacedPlan(self.config, self.space, self._corpora, 0, 1)
-        plan.deadline, plan.phase = self._deadline, self._phase
-        return plan
+    def _make_plan(self) -> Schedule:
+        self.paced_plan = schedule = _PacedPlan(self.config, self.space, self._corpora, 0, 1)
+        schedule.deadline, schedule.phase = self._deadline, self._phase
+        return schedule
 
     def _settle_tier(self, progress: Progress, reporter: Reporter) -> Tier:
         """A GPU's trial rehearses updates, which say nothing of the pace."""
@@ -77,7 +77,7 @@ class PacedTrainer(Trainer):
         return tier
 
 
-class _PacedPlan(Plan):
+class _PacedPlan(Schedule):
     how_to_continue = "The same command continues."
     deadline: float
     phase: Phase

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import ehat_kernels as ek
 
-from ..distillation.loss import Lesson
+from ..distillation.loss import DistillationLoss
 from ..errors import InputError
 from ..models.supernet import Supernet
 from ..ranks import Ranks
@@ -126,18 +126,18 @@ class TrainStep:
         subnet: Architecture,
         weight: float,
         last: bool,
-        lesson: Lesson | None = None,
+        distillation: DistillationLoss | None = None,
     ) -> None:
         """Adds `weight` times the batch's gradient. After the `last` batch, makes the update."""
         with self.on_tier():
-            self.steps.accumulate(batch, subnet, weight, last, lesson)
+            self.steps.accumulate(batch, subnet, weight, last, distillation)
 
     def observe(
-        self, batch: Batch, teacher: Supernet, subnet: Architecture, lesson: Lesson
+        self, batch: Batch, teacher: Supernet, subnet: Architecture, distillation: DistillationLoss
     ) -> None:
         """Gives the lesson a pass without dropout or gradients, of the model or of another one."""
         with self.on_tier():
-            self.steps.observe(batch, teacher, subnet, lesson)
+            self.steps.observe(batch, teacher, subnet, distillation)
 
     def on_tier(self) -> AbstractContextManager[None]:
         is_library = self.tier is not None and self.tier.name.startswith("library")

@@ -32,7 +32,7 @@ from .config import LAST, TrainingConfig
 from .launch import make_accelerator, prepare_model
 from .loop import Diverged, Loop
 from .reporting import Reporter
-from .schedule import Plan
+from .schedule import Schedule
 from .steps.eager import make_optimizer
 from .steps.graph_inputs import configured_capacity
 from .steps.tiers import TIMED_STEPS, Tier
@@ -80,7 +80,7 @@ class Trainer:
         if teacher is not None:
             config = replace(config, distill=True)
             check_teacher(teacher, model, config)
-        if model.has_modules:
+        if model.is_embedder:
             check_has_a_lesson(self._corpora.values(), teacher)
         _widen(model)
         self.model, self.config, self.space = model, config, space
@@ -101,10 +101,10 @@ class Trainer:
             capacity=partial(configured_capacity, replace(config, max_seq_length=longest)),
         )
         self._steps, self._ranks = self._step.steps, self._step.ranks
-        self._plan = self._make_plan()
+        self._schedule = self._make_plan()
         collate = Collator(model, tokenizer, config.mlm_probability)
         self._updates = Updates(
-            model, config, self._plan, self._step, self._corpora, collate, teacher
+            model, config, self._schedule, self._step, self._corpora, collate, teacher
         )
         scored = {
             name: (data, metrics.get(name) if isinstance(metrics, Mapping) else metrics)
@@ -113,8 +113,10 @@ class Trainer:
         size = config.per_gpu_eval_batch_size
         self._evaluate = Evaluator(model, scored, self._steps.predict, collate, size, self._ranks)
 
-    def _make_plan(self) -> Plan:
-        return Plan(self.config, self.space, self._corpora, self._ranks.number, self._ranks.count)
+    def _make_plan(self) -> Schedule:
+        return Schedule(
+            self.config, self.space, self._corpora, self._ranks.number, self._ranks.count
+        )
 
     def _make_step(self, *args: Any, **options: Any) -> TrainStep:
         return TrainStep(*args, **options)
@@ -151,10 +153,10 @@ class Trainer:
             with (
                 self._step.on_tier(),
                 stop_requests(may_insist=ranks.count == 1) as stop,
-                reporter.opened(settings, first_step, self._plan.steps),
+                reporter.opened(settings, first_step, self._schedule.steps),
             ):
                 parts = self._updates, self._evaluate, reporter, ranks, save, self._watched(), stop
-                loop = Loop(config, self._plan, progress, *parts)
+                loop = Loop(config, self._schedule, progress, *parts)
                 loop.run()
             metric, best = next(iter(progress.best.items()), (None, progress.last))
             results = {
@@ -197,11 +199,11 @@ class Trainer:
         can_replay = step.can_replay
         if (tier := step.take_known_tier(stored)) is None:
             reporter.say("Checking and timing the GPU's two tiers.")
-            span = max(self._plan.steps - first, 1)
+            span = max(self._schedule.steps - first, 1)
             timed = [first + span * number // TIMED_STEPS for number in range(TIMED_STEPS)]
             tier = step.try_tiers(
                 updates.first_batch(first),
-                self._plan.subnets(timed[-1])[-1],
+                self._schedule.subnets(timed[-1])[-1],
                 [partial(updates.rehearse, number) for number in timed],
             )
             progress.tier = {"name": tier.name, "reason": tier.reason, "card": tier.card}
@@ -241,7 +243,7 @@ class Trainer:
             "device": self._accelerator.device.type,
             "teacher_weights": self._teacher and weights_fingerprint(self._teacher),
             "ranks": self._ranks.count,
-            "update_size": self._plan.groups_per_update,
+            "update_size": self._schedule.groups_per_update,
             "model_shape": f"{self.model.count_parameters(self.model.full_subnet)} parameters",
             "search_space": f"hash {self.space.digest()}",
             "training_data": [fingerprint(data, self.model) for data in self._corpora.values()],
@@ -252,7 +254,7 @@ class Trainer:
         run.open()
         checkpoint = find_checkpoint(self.config)
         progress = Progress() if checkpoint is None else read_progress(checkpoint, settings)
-        progress.plan_for(self._plan.steps)
+        progress.plan_for(self._schedule.steps)
         if not (continues := checkpoint == run.path / LAST):
             if not self.config.overwrite:
                 check_is_free(run.path, is_resumed=bool(self.config.resume))

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from ..data.collate import Collator
-from ..data.examples import Dataset, fetch, in_runs
+from ..data.examples import Dataset, batched, fetch
 from ..data.sampling import Draw
-from ..distillation.loss import Lesson
-from ..models.single_stack import StackSupernet
+from ..distillation.loss import DistillationLoss
+from ..models.single_stack import SingleStackSupernet
 from ..models.supernet import CHANNELS_KEY, Supernet
 from ..pruning.importance import (
     Reordering,
@@ -24,7 +24,7 @@ from ..pruning.importance import (
 from ..spaces import Architecture
 from ..types import Batch
 from .config import TrainingConfig
-from .schedule import Plan
+from .schedule import Schedule
 from .train_step import TrainStep
 
 _IMPORTANCE_BATCH = 8  # fixed, so that the order does not depend on how the work is shared
@@ -35,18 +35,20 @@ class Updates:
         self,
         model: Supernet,
         config: TrainingConfig,
-        plan: Plan,
+        schedule: Schedule,
         train_step: TrainStep,
         corpora: Mapping[str, Dataset],
         collate: Collator,
         teacher: Supernet | None,
     ) -> None:
-        self._model, self._config, self._plan, self._step = model, config, plan, train_step
+        self._model, self._config, self._schedule, self._step = model, config, schedule, train_step
         self._corpora, self._collate, self._ranks = [*corpora.values()], collate, train_step.ranks
         self._names = list(corpora)
-        self._sorts_channels = bool(config.importance_examples) and cuts_channels(model, plan.space)
+        self._sorts_channels = bool(config.importance_examples) and cuts_channels(
+            model, schedule.space
+        )
         self._aligns_teacher = (
-            isinstance(teacher, StackSupernet)
+            isinstance(teacher, SingleStackSupernet)
             and config.distill_hidden_weight > 0
             and (self._sorts_channels or channels_of(teacher) != channels_of(model))
         )
@@ -55,7 +57,7 @@ class Updates:
 
     def make(self, step: int) -> dict[str, list[int]]:
         """Returns the examples and the tokens that all ranks have read from each corpus."""
-        config, plan, model = self._config, self._plan, self._model
+        config, schedule, model = self._config, self._schedule, self._model
         if config.importance_examples and step == config.full_size_steps:
             snapshot = self._step.steps.snapshot()
             reordering = self._ranks.on_main(lambda: self._importance(snapshot.weights))
@@ -66,7 +68,7 @@ class Updates:
         _seed_dropout(config.seed, step, model.device)
 
         seen, parts = [0] * (2 * len(self._corpora)), []
-        for draws in plan.batches(step):
+        for draws in schedule.batches(step):
             # A rank with nothing left must still join the reduction, so it runs at weight 0.
             batch = self._batch(draws or [Draw(0, 0, 0)])
             for draw, length in zip(draws, batch["attention_mask"].sum(1).tolist(), strict=False):
@@ -79,17 +81,19 @@ class Updates:
             # The reduction takes the mean over ranks, and each loss is a mean over its targets.
             weight = targets * self._ranks.count / max(total, 1)
             self._passes(step, batch, weight, ends_update=place == len(parts))
-        return dict(zip(self._names, in_runs(map(int, all_seen), 2), strict=True))
+        return dict(zip(self._names, batched(map(int, all_seen), 2), strict=True))
 
     def _align_teacher(self) -> None:
         """Hidden states are compared channel by channel."""
-        if not self._aligns_teacher or not isinstance(teacher := self._teacher, StackSupernet):
+        if not self._aligns_teacher or not isinstance(
+            teacher := self._teacher, SingleStackSupernet
+        ):
             return
         if (channels := channels_of(self._model)) != channels_of(teacher):
             to_channels(teacher, channels).apply(teacher)
 
     def first_batch(self, step: int) -> Batch:
-        return self._batch(self._plan.batches(step)[0] or [Draw(0, 0, 0)])
+        return self._batch(self._schedule.batches(step)[0] or [Draw(0, 0, 0)])
 
     def rehearse(self, step: int) -> None:
         """The passes over an update's first batch, without the update."""
@@ -108,40 +112,40 @@ class Updates:
         return self._collate(examples, [(self._config.seed, *draw) for draw in draws])
 
     def _passes(self, step: int, batch: Batch, weight: float, ends_update: bool) -> None:
-        subnets, lr = self._plan.subnets(step), self._plan.learning_rate(step)
+        subnets, lr = self._schedule.subnets(step), self._schedule.learning_rate(step)
         for group in self._step.optimizer.param_groups:
             group["lr"] = lr
-        lesson = self._lesson(batch, subnets)
+        distillation = self._lesson(batch, subnets)
         for turn, subnet in enumerate(subnets, 1):
             last = ends_update and turn == len(subnets)
-            self._step.accumulate(batch, subnet, weight / len(subnets), last, lesson)
+            self._step.accumulate(batch, subnet, weight / len(subnets), last, distillation)
 
-    def _lesson(self, batch: Batch, subnets: list[Architecture]) -> Lesson | None:
-        model, teacher, largest = self._model, self._teacher, self._plan.space.largest
+    def _lesson(self, batch: Batch, subnets: list[Architecture]) -> DistillationLoss | None:
+        model, teacher, largest = self._model, self._teacher, self._schedule.space.largest
         if not self._config.distill or (teacher is None and subnets == [largest]):
             return None
-        lesson = Lesson(self._config, model.count_targets(batch), None, subnets)
+        distillation = DistillationLoss(self._config, model.count_targets(batch), None, subnets)
         if teacher is not None:
-            self._step.observe(batch, teacher, teacher.full_subnet, lesson)
+            self._step.observe(batch, teacher, teacher.full_subnet, distillation)
         elif subnets[0] != largest:
-            self._step.observe(batch, model, largest, lesson)
-        return lesson
+            self._step.observe(batch, model, largest, distillation)
+        return distillation
 
     def _importance(self, weights: dict[str, Tensor]) -> Reordering:
-        """On a plain twin of the model in fp32, since the model itself may be sharded."""
+        """On an unsharded copy of the model in fp32, since the model itself may be sharded."""
         with torch.device("meta"):
-            twin = self._model.plain_class()(copy.deepcopy(self._model.config))
-        twin.load_state_dict(weights, assign=True)
-        twin.to(self._model.device).eval()
-        order, wanted = self._plan.order, self._config.importance_examples
+            unsharded = self._model.unsharded_class()(copy.deepcopy(self._model.config))
+        unsharded.load_state_dict(weights, assign=True)
+        unsharded.to(self._model.device).eval()
+        order, wanted = self._schedule.order, self._config.importance_examples
 
         def losses() -> Iterator[Tensor]:
             groups = (order.group(0, place) for place in range(order.epoch_sizes[0]))
             draws = islice(chain.from_iterable(groups), wanted)
-            for run in in_runs(draws, _IMPORTANCE_BATCH):
-                yield twin.importance_loss(self._batch(run))
+            for run in batched(draws, _IMPORTANCE_BATCH):
+                yield unsharded.importance_loss(self._batch(run))
 
-        return order_by_importance(twin, losses(), self._sorts_channels)
+        return order_by_importance(unsharded, losses(), self._sorts_channels)
 
 
 def _seed_dropout(seed: int, step: int, device: torch.device) -> None:

@@ -90,7 +90,7 @@ def test_one_disturbed_shape_does_not_cost_the_model(clock, monkeypatch):
     latency, best_ladder, slowed = clock.latency, Pipeline._best_ladder, []
 
     def disturbed(subnet):
-        slowed.extend([] if slowed or subnet.bulk > 10_000 else [subnet])
+        slowed.extend([] if slowed or subnet.approx_parameters > 10_000 else [subnet])
         return latency(subnet) * (8 if subnet in slowed else 1)
 
     def choose(*args, **options):
@@ -109,7 +109,7 @@ def test_a_result_that_misses_its_last_timing_is_cut_further(any_shape, clock, m
 
     def slowing(*args):
         monkeypatch.setattr(
-            clock, "latency", lambda x: latency(x) * (1 if x.bulk > 10_000 else 1.2)
+            clock, "latency", lambda x: latency(x) * (1 if x.approx_parameters > 10_000 else 1.2)
         )
         return train(*args)
 

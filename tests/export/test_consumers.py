@@ -11,7 +11,7 @@ import torch
 import transformers
 
 import ehat
-from ehat.loading.loaded_model import Run
+from ehat.loading.loaded_model import LoadedModel
 from ehat.models.families import DECODERS, ENCODERS, FAMILIES
 
 from ..support.stock import TEXTS, save_stock
@@ -82,7 +82,7 @@ def test_exports_answer_as_ehat_does(families, tmp_path, monkeypatch):
     jobs = {}
     for family in families:
         for task in "clm" if family in DECODERS else "text", "embed":
-            run = Run(family, options := ehat.RunOptions(task=task))
+            run = LoadedModel(family, options := ehat.RunOptions(task=task))
             for name, subnet in subnets_of(run).items():
                 folder, onnx = f"{family}-{task}-{name}", name == "ordinary" and task != "text"
                 done = ehat.export(family, folder, options, subnet=subnet, onnx=onnx)

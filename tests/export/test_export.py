@@ -151,8 +151,8 @@ def test_an_export_that_differs_is_not_written(ehat_says, tmp_path, monkeypatch)
     saved(tmp_path / "model", "bert", "classes")
     extract = ehat.SupernetForSequenceClassification.extract
 
-    def losing_a_norm(self, subnet, shares_words):
-        small = extract(self, subnet, shares_words)
+    def losing_a_norm(self, subnet, shares_embedding):
+        small = extract(self, subnet, shares_embedding)
         small.bert.embeddings["LayerNorm"].weight.data.fill_(1)
         return small
 

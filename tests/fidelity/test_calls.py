@@ -33,7 +33,7 @@ class Adapted(nn.Module):
 @pytest.mark.parametrize("make", [tiny_model, tiny_gpt, tiny_translator])
 def test_every_hook_fires_or_raises(make):
     model = make()
-    more = {"decoder_input_ids": IDS} if model.has_source else {}
+    more = {"decoder_input_ids": IDS} if model.is_encoder_decoder else {}
     for name, module in model.named_modules():
         calls = []
         with module.register_forward_hook(lambda *_, calls=calls: calls.append(1)):

@@ -110,7 +110,7 @@ def test_the_named_spaces_fit_and_stock_needs_no_code(kind):
     space.save("space.json")
     assert own.load_space("space.json") == space
     own.checked(space.sample(random.Random(0)))
-    assert not any(own.get_active_subnet(s).plain_twin().files for s in own.load_space("stock"))
+    assert not any(own.get_active_subnet(s).export_spec().files for s in own.load_space("stock"))
 
 
 def test_subnets_that_cannot_be_are_refused():
@@ -144,7 +144,7 @@ def test_modernbert_whole_and_cut(head, subnet):
     small, real = own.get_active_subnet(subnet), ids != 0
     assert own.count_parameters() == stock.num_parameters()
     assert own.count_parameters(subnet) == small.num_parameters()
-    for shape, plain in (None, stock), (subnet, small.plain_model()):
+    for shape, plain in (None, stock), (subnet, small.hf_model()):
         got, expected = own(ids, real, subnet=shape).logits, plain(ids, attention_mask=real).logits
         torch.testing.assert_close(*(x[real] if x.dim() == 3 else x for x in (got, expected)))
     with pytest.raises(ehat.SubnetError, match="keep layer 0"):

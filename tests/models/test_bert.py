@@ -18,10 +18,10 @@ REGROUPED = Subnet(18, [3, 2], [40, 7])
 KEPT = Subnet(24, [3, 1], [10, 20], head_sizes=[6, 6], layers=[0, 2])
 
 
-def hugging_face_twin(model):
-    twin = transformers.BertForSequenceClassification(copy.deepcopy(model.config))
-    twin.load_state_dict(model.state_dict())
-    return twin.to(model.device).eval()
+def hugging_face_copy(model):
+    reference = transformers.BertForSequenceClassification(copy.deepcopy(model.config))
+    reference.load_state_dict(model.state_dict())
+    return reference.to(model.device).eval()
 
 
 def grads(model):
@@ -36,11 +36,11 @@ def test_the_full_model_equals_hugging_faces(family, changes):
     batch["attention_mask"][0, [0, 1, 4]] = 0  # padding on the left, and a hole
     if model.config.num_labels == 1:
         batch["labels"] = batch["labels"] * 2.5
-    twin = hugging_face_twin(model)
-    ours, theirs = model(**batch), twin(**batch)
+    reference = hugging_face_copy(model)
+    ours, theirs = model(**batch), reference(**batch)
     (ours.loss + theirs.loss).backward()
     torch.testing.assert_close(dict(ours), dict(theirs))
-    torch.testing.assert_close(grads(model), grads(twin))
+    torch.testing.assert_close(grads(model), grads(reference))
 
 
 def test_a_real_checkpoint_equals_hugging_faces():
@@ -62,11 +62,14 @@ def test_a_real_checkpoint_equals_hugging_faces():
 @pytest.mark.parametrize("subnet", [REGROUPED, KEPT])
 def test_subnets_equal_the_benchmarks_baseline(subnet):
     model, batch = tiny_model(), tiny_batch()
-    twin = hugging_face_twin(model)
-    ours, theirs = model(**batch, subnet=subnet).loss, baseline.bert_loss(twin, subnet, **batch)
+    reference = hugging_face_copy(model)
+    ours, theirs = (
+        model(**batch, subnet=subnet).loss,
+        baseline.bert_loss(reference, subnet, **batch),
+    )
     (ours + theirs).backward()
     torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(grads(model), grads(twin))
+    torch.testing.assert_close(grads(model), grads(reference))
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16, torch.float16])

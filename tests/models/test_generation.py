@@ -24,7 +24,7 @@ PROMPTS = sentences([5, 1, 3])
 
 
 def translates(model):
-    return model.has_source
+    return model.is_encoder_decoder
 
 
 def subnets_of(model):
@@ -218,7 +218,7 @@ def test_decoding_goes_on_after_a_failed_capture(monkeypatch):
 @on_the_gpu
 def test_the_stopwatch_times_only_replays(monkeypatch):
     from ehat.latency import timing
-    from ehat.latency.profiler import Stopwatch
+    from ehat.latency.profiler import Profiler
     from ehat.searching.settings import TimingOptions
 
     captures, clock = [], timing._milliseconds
@@ -231,6 +231,6 @@ def test_the_stopwatch_times_only_replays(monkeypatch):
         TimingOptions(runtime="ehat", new_tokens=2, repeats=1),
     )
     with gpu() as card:
-        Stopwatch(tiny_gpt(), subnet, settings, 2, HAS_GPU).time([subnet])
+        Profiler(tiny_gpt(), subnet, settings, 2, HAS_GPU).time([subnet])
     assert captures == [0, 1, 1, *[2] * (len(captures) - 3)]
     assert card.captures == 2 < card.replays

@@ -18,11 +18,11 @@ STOCK = {
 }
 
 
-def stock_twin(model, folder):
+def stock_model(model, folder):
     model.save_pretrained(folder)
-    twin, report = STOCK[type(model)].from_pretrained(folder, output_loading_info=True)
+    reference, report = STOCK[type(model)].from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
-    return twin.to(model.device)
+    return reference.to(model.device)
 
 
 @gpts
@@ -37,19 +37,19 @@ def test_losses_and_gradients(family, tmp_path, name, kind):
     labels = {"labels": classes if kind is CLASSIFIER else ids.where(mask != 0, -100)}
     if kind is SPANS:
         labels = {"start_positions": classes, "end_positions": classes + 4}
-    twin = stock_twin(model, tmp_path)
-    ours, theirs = (one(ids, attention_mask=mask, **labels).loss for one in (model, twin))
+    reference = stock_model(model, tmp_path)
+    ours, theirs = (one(ids, attention_mask=mask, **labels).loss for one in (model, reference))
     (ours + theirs).backward()
     torch.testing.assert_close(ours, theirs)
     for key, parameter in model.named_parameters():
-        torch.testing.assert_close(parameter.grad, twin.get_parameter(key).grad)
+        torch.testing.assert_close(parameter.grad, reference.get_parameter(key).grad)
 
 
 @gpts
 def test_a_uniform_subnet_is_a_stock_model(tmp_path, name):
     model, subnet = tiny_gpt(name), ehat.Subnet(18, [3, 3], [7, 7], layers=[1, 2])
     ids = torch.tensor(sentences([12]))
-    expected = stock_twin(model.get_active_subnet(subnet), tmp_path)(ids).logits
+    expected = stock_model(model.get_active_subnet(subnet), tmp_path)(ids).logits
     torch.testing.assert_close(model(ids, subnet=subnet).logits, expected)
 
 

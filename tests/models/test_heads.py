@@ -34,11 +34,11 @@ def batch_for(head, lengths=(7, 2, 5), device="cpu"):
     )
 
 
-def stock_twin(model, head, folder):
+def stock_model(model, head, folder):
     model.save_pretrained(folder)
-    twin, report = STOCK[head].from_pretrained(folder, output_loading_info=True)
+    reference, report = STOCK[head].from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
-    return twin.to(model.device)
+    return reference.to(model.device)
 
 
 @pytest.mark.parametrize("head", STOCK)
@@ -47,22 +47,22 @@ def test_losses_and_gradients(family, tmp_path, name, head):
     model = tiny_model(HEADS[head], family=name).to(family.device)
     # Hugging Face lets padding into the softmax over answer positions.
     batch = batch_for(head, (6, 6, 6) if head == "spans" else (7, 2, 5), family.device)
-    twin = stock_twin(model, head, tmp_path)
-    ours, theirs = model(**batch).loss, twin(**batch).loss
+    reference = stock_model(model, head, tmp_path)
+    ours, theirs = model(**batch).loss, reference(**batch).loss
     (ours + theirs).backward()
     torch.testing.assert_close(ours, theirs)
     for key, parameter in model.named_parameters():
-        torch.testing.assert_close(parameter.grad, twin.get_parameter(key).grad)
+        torch.testing.assert_close(parameter.grad, reference.get_parameter(key).grad)
 
 
 @pytest.mark.parametrize("head", ["spans", "words"])
 @pytest.mark.parametrize("name", ["bert", "xlm-roberta", "distilbert"])
 def test_logits_of_real_tokens_and_loading_a_stock_checkpoint(tmp_path, name, head):
-    twin = stock_twin(tiny_model(HEADS[head], family=name), head, tmp_path / "ours")
-    twin.save_pretrained(tmp_path / "stock")
+    reference = stock_model(tiny_model(HEADS[head], family=name), head, tmp_path / "ours")
+    reference.save_pretrained(tmp_path / "stock")
     batch = tiny_batch()
     del batch["labels"]
-    ours, theirs = HEADS[head].from_pretrained(tmp_path / "stock")(**batch), twin(**batch)
+    ours, theirs = HEADS[head].from_pretrained(tmp_path / "stock")(**batch), reference(**batch)
     real = batch["attention_mask"] != 0
     for key in theirs:
         torch.testing.assert_close(ours[key][real], theirs[key][real])

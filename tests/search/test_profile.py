@@ -78,7 +78,7 @@ def test_each_runtime_is_timed_without_dropout_or_autograd(monkeypatch, kind, ru
     settings = TimingOptions(
         runtime=runtime, repeats=3, dtype=dtype, batch_size=2, threads=1, **decoding
     )
-    watch = profiler.Stopwatch(model, model.load_space().smallest, settings, 5, on_gpu=False)
+    watch = profiler.Profiler(model, model.load_space().smallest, settings, 5, on_gpu=False)
 
     def look(module, _):
         seen.add((module.training, torch.is_grad_enabled(), torch.get_num_threads()))
@@ -143,7 +143,7 @@ def test_thirty_rows_give_a_fit_that_shrugs_off_an_outlier_and_drift(tmp_path):
     space, profile, rng = ehat.SearchSpace.load("ehat"), Profile(tmp_path), random.Random(0)
 
     def latency(subnet):
-        return 2 + 0.3 * subnet.num_layers + subnet.bulk / 1e6
+        return 2 + 0.3 * subnet.num_layers + subnet.approx_parameters / 1e6
 
     for number, subnet in enumerate(space.sample_distinct(30, 0)):
         noise = 3 if number == 7 else rng.gauss(1, 0.01)

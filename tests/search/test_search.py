@@ -7,8 +7,8 @@ import pytest
 import ehat
 from ehat.data.collate import Collator
 from ehat.evaluation.evaluator import Evaluator
-from ehat.searching.candidates import Candidate, Costs, pareto_front
-from ehat.searching.evolution import Explorer
+from ehat.searching.candidates import Candidate, Constraints, pareto_front
+from ehat.searching.evolution import EvolutionarySearch
 from ehat.searching.settings import Limits, SearchSettings
 
 from ..support.corpora import write_config, write_text
@@ -40,13 +40,13 @@ def scored(monkeypatch):
 
 def explored(model, space, most, **settings):
     """Each gene's value has a random gain."""
-    costs = Costs(model, 8, None, Limits(max_parameters=most))
+    costs = Constraints(model, 8, None, Limits(max_parameters=most))
 
     def score(subnet):
         loss = -sum(random.Random(repr(gene)).random() for gene in subnet.genes().items())
         return Candidate(subnet, costs.of(subnet), {"loss": loss}, (loss, loss))
 
-    found = Explorer(space, SearchSettings(**settings), costs, score).run()
+    found = EvolutionarySearch(space, SearchSettings(**settings), costs, score).run()
     assert len({one.subnet for one in found}) == len(found)
     return [one for one in found if costs.allow(one.subnet)]
 
@@ -110,7 +110,7 @@ def test_a_winner_timed_in_a_fast_spell_must_also_fit_a_slow_one(search, clock, 
 def test_another_limit_needs_no_new_search(search, ehat_says, run, clock, scored, tmp_path):
     search("--latency_ms 6")
     front, count = results_in(tmp_path / "out")["front"], len(scored)
-    assert ehat.Subnet(**front[0]["subnet"]).bulk == SPACE.smallest.bulk
+    assert ehat.Subnet(**front[0]["subnet"]).approx_parameters == SPACE.smallest.approx_parameters
     for limit in 2.5, 100:
         ehat_says(f"search {run} --output_dir {tmp_path}/out --resume --latency_ms {limit}")
         fitting = [

@@ -1,4 +1,4 @@
-from ehat.latency.profiler import Stopwatch
+from ehat.latency.profiler import Profiler
 from ehat.latency.timing import Timing
 
 
@@ -9,7 +9,7 @@ class Clock:
         self.timed, self.slowdown, self.gain_of_int8 = [], 1.0, 1.0
 
     def latency(self, subnet):
-        return self.slowdown * (1 + subnet.bulk / 1000)
+        return self.slowdown * (1 + subnet.approx_parameters / 1000)
 
     def groups(self, subnets):
         for start in range(0, len(subnets), 16):
@@ -19,13 +19,13 @@ class Clock:
                 for subnet in group
             }
 
-    def stopwatch(self):
+    def profiler(self):
         """Its workloads are the subnets themselves, with their dtype."""
 
-        def workload(stopwatch, subnet):
-            return subnet, stopwatch.settings.dtype
+        def workload(profiler, subnet):
+            return subnet, profiler.settings.dtype
 
-        return type("Stopwatch", (Stopwatch,), {"workload": workload})
+        return type("Profiler", (Profiler,), {"workload": workload})
 
     def time_workloads(self, workloads, *_):
         self.timed += [subnet for subnet, _ in workloads]

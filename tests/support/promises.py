@@ -19,7 +19,7 @@ MODELS = {
     "clm/best": ehat.SupernetForCausalLM,
     "translation/best": ehat.SupernetForTranslation,
 }
-_PRIVATE_ARGUMENTS = {"self", "trace", "num_examples"}
+_PRIVATE_ARGUMENTS = {"self", "captured", "num_examples"}
 _PRIVATE_KEYWORDS = {"capacity"}  # of TrainStep
 
 
@@ -65,5 +65,5 @@ def flags():
 @torch.no_grad()
 def logits_of(folder, name):
     model, ids = MODELS[name].from_pretrained(folder / name), torch.tensor([[5, 7, 6, 2]])
-    more = {"decoder_input_ids": ids} if model.has_source else {}
+    more = {"decoder_input_ids": ids} if model.is_encoder_decoder else {}
     return model(input_ids=ids, **more).logits.flatten()[-8:].tolist()

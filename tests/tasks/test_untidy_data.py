@@ -13,7 +13,7 @@ from ehat.data.options import DataOptions
 from ehat.data.readers.binarised import read_sentences
 from ehat.data.tokenising import bounded_for
 from ehat.data.vocabulary import Dictionary
-from ehat.evaluation.dev_set import score_doubts
+from ehat.evaluation.dev_set import score_warnings
 from ehat.models.hat.options import HatOptions
 from ehat.tasks import load_task
 from ehat.tasks.base.task import DevSet
@@ -225,5 +225,5 @@ def test_a_perfect_translation_scores_100_in_any_script(targets, tokenizer):
     ],
 )
 def test_a_score_near_a_constants_is_doubted(metric, score, constant, count, doubt):
-    doubts = score_doubts({metric: score}, DevSet(range(count), None, {metric: constant}))
+    doubts = score_warnings({metric: score}, DevSet(range(count), None, {metric: constant}))
     assert [doubt in said for said in doubts] == [True] * bool(doubt)

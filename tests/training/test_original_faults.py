@@ -9,7 +9,7 @@ from sklearn.metrics import f1_score
 import ehat
 from ehat.data.collate import Collator
 from ehat.evaluation import metrics
-from ehat.training.schedule import Plan
+from ehat.training.schedule import Schedule
 
 from ..support.models import examples_for, tiny_batch, tiny_model
 from ..support.runs import SPACE, assert_identical, make_trainer, train, weights_in
@@ -18,7 +18,7 @@ from ..support.runs import SPACE, assert_identical, make_trainer, train, weights
 def test_subnets_differ_by_epoch_and_by_seed():
     def subnets(seed, epoch):
         config = ehat.TrainingConfig(seed=seed)
-        plan = Plan(config, ehat.SearchSpace.load("ehat"), {"": range(320)}, 0, 1)
+        plan = Schedule(config, ehat.SearchSpace.load("ehat"), {"": range(320)}, 0, 1)
         return {plan.subnets(10 * epoch + step)[0] for step in range(10)}
 
     assert len(subnets(1, 0) | subnets(1, 1) | subnets(2, 0)) == 30
@@ -53,7 +53,7 @@ def test_accumulation_drops_no_batch_and_shortens_the_schedule(tmp_path):
     trainer = make_trainer(tmp_path, **settings)
     results = trainer.train()
     assert (results["steps"], results["seen"]["train"]["examples"]) == (6, 42)
-    assert trainer._plan.learning_rate(5) == pytest.approx(3e-3 / 4)
+    assert trainer._schedule.learning_rate(5) == pytest.approx(3e-3 / 4)
 
 
 def test_f1_is_binary_and_over_the_whole_set(tmp_path):

@@ -8,7 +8,7 @@ from hypothesis import given, strategies as st
 
 import ehat
 from ehat.data.sampling import Mixture, Shuffle
-from ehat.training.schedule import Plan
+from ehat.training.schedule import Schedule
 
 from ..support.models import tiny_examples
 
@@ -17,7 +17,7 @@ SPACE = ehat.SearchSpace.load("ehat")
 
 def plans(data, ranks=1, **settings):
     config = ehat.TrainingConfig(**settings)
-    return [Plan(config, SPACE, {"train": data}, rank, ranks) for rank in range(ranks)]
+    return [Schedule(config, SPACE, {"train": data}, rank, ranks) for rank in range(ranks)]
 
 
 def batches(all_plans, epoch):

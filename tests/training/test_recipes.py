@@ -7,8 +7,8 @@ import transformers
 
 import ehat
 from ehat.data.collate import Collator
-from ehat.distillation.loss import Lesson
-from ehat.models.layers.captured import Trace
+from ehat.distillation.loss import DistillationLoss
+from ehat.models.layers.captured import CapturedOutputs
 from ehat.pruning.importance import order_by_importance
 
 from ..support.models import HEADS, NO_DROPOUT, examples_for, tiny_batch, tiny_model, tiny_tokenizer
@@ -21,15 +21,15 @@ def test_the_distillation_loss_from_hugging_faces_hidden_states():
     model, batch = tiny_model(num_labels=3), tiny_batch()
     subnet = ehat.Subnet(24, [4, 4], [9, 9], layers=[0, 2])
     config = ehat.TrainingConfig(distill_weight=0.7, distill_hidden_weight=2, distill_temperature=3)
-    taught, own = Trace(), Trace()
-    model(**batch, trace=taught)
-    loss = model(**batch, subnet=subnet, trace=own).loss
-    got = Lesson(config, model.count_targets(batch), taught).loss(loss, own)
+    taught, own = CapturedOutputs(), CapturedOutputs()
+    model(**batch, captured=taught)
+    loss = model(**batch, subnet=subnet, captured=own).loss
+    got = DistillationLoss(config, model.count_targets(batch), taught).loss(loss, own)
 
     def stock(source):
-        twin = transformers.BertForSequenceClassification(copy.deepcopy(source.config)).eval()
-        twin.load_state_dict(source.state_dict())
-        return twin(**batch, output_hidden_states=True)
+        reference = transformers.BertForSequenceClassification(copy.deepcopy(source.config)).eval()
+        reference.load_state_dict(source.state_dict())
+        return reference(**batch, output_hidden_states=True)
 
     teacher, student, mask = (
         stock(model),
@@ -66,10 +66,12 @@ def test_distilling_with_sizes_on_the_device(family, head, monkeypatch):
     batch = {key: value.to(family.device) for key, value in batch.items()}
 
     def gradients():
-        lesson = Lesson(ehat.TrainingConfig(), model.count_targets(batch), None)
+        distillation = DistillationLoss(ehat.TrainingConfig(), model.count_targets(batch), None)
         for subnet in SPACE.largest, SPACE.smallest:
-            trace = lesson.trace()
-            loss = lesson.loss(model(**batch, subnet=subnet, trace=trace).loss, trace)
+            captured = distillation.captured()
+            loss = distillation.loss(
+                model(**batch, subnet=subnet, captured=captured).loss, captured
+            )
         return torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True)
 
     expected = gradients()
@@ -91,12 +93,12 @@ def test_a_frozen_teacher_teaches_without_labels(tmp_path):
 
 
 def test_a_sandwich_update_follows_the_mean_gradient(tmp_path):
-    model, twin = tiny_model(**NO_DROPOUT), tiny_model(**NO_DROPOUT)
+    model, reference = tiny_model(**NO_DROPOUT), tiny_model(**NO_DROPOUT)
     train(tmp_path, model, sampling="sandwich", random_subnets=0, max_steps=1, **EXACT)
-    batch = Collator(twin)(examples_for("classes", 21), [])
-    (sum(twin(**batch, subnet=s).loss for s in (SPACE.largest, SPACE.smallest)) / 2).backward()
-    torch.optim.AdamW(twin.parameters(), 3e-3, eps=1e-3, weight_decay=0).step()
-    torch.testing.assert_close(model.state_dict(), twin.state_dict())
+    batch = Collator(reference)(examples_for("classes", 21), [])
+    (sum(reference(**batch, subnet=s).loss for s in (SPACE.largest, SPACE.smallest)) / 2).backward()
+    torch.optim.AdamW(reference.parameters(), 3e-3, eps=1e-3, weight_decay=0).step()
+    torch.testing.assert_close(model.state_dict(), reference.state_dict())
 
 
 def test_units_that_do_nothing_are_sorted_last():

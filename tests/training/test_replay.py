@@ -109,8 +109,10 @@ def assert_follows_the_reference(model, updates, label_scale=1):
             torch.testing.assert_close(steps.take_loss(), expected)
             if part < len(parts):
                 pairs = zip(steps._update._grads, reference.model.parameters(), strict=True)
-                for grad, twin in pairs:
-                    torch.testing.assert_close(grad, 0 * twin if twin.grad is None else twin.grad)
+                for grad, parameter in pairs:
+                    torch.testing.assert_close(
+                        grad, 0 * parameter if parameter.grad is None else parameter.grad
+                    )
         reference.update(lr)
         torch.testing.assert_close(model.state_dict(), reference.model.state_dict())
     return steps

@@ -79,8 +79,8 @@ def test_a_student_without_some_sublayers_learns_its_teachers_states(tmp_path, c
 
     def run(folder, graphs):
         student = teacher.get_active_subnet(subnet)
-        student.body.match_layers(subnet, teacher.full_subnet)
-        assert student.body.teacher_layers == {0: 0, 1: 2, 3: 4}
+        student.backbone.match_layers(subnet, teacher.full_subnet)
+        assert student.backbone.teacher_layers == {0: 0, 1: 2, 3: 4}
         settings = SETTINGS | {"max_steps": 2, "cuda_graphs": graphs, "distill_hidden_weight": 3}
         settings |= {"learning_rate": 0.01, "warmup_steps": 0, "mixed_precision": "no"}
         config = ehat.TrainingConfig(**settings, output_dir=tmp_path / folder)
@@ -113,7 +113,7 @@ def test_a_llama_distils_and_decodes_with_and_without_graphs(tmp_path, card, kin
 
     ids, how = torch.tensor([[5, 6, 7]]), {"max_new_tokens": 4, "min_new_tokens": 4}
     for _ in range(2):  # the second call replays, and must see the weights that were regrouped anew
-        plain = randomised(start).get_active_subnet(space.smallest).plain_model().cpu()
+        plain = randomised(start).get_active_subnet(space.smallest).hf_model().cpu()
         assert torch.equal(
             start.generate(ids, subnet=space.smallest, **how), plain.generate(ids, **how)
         )

@@ -88,18 +88,21 @@ def assert_follows_a_plain_loop(
     tier, optimizer="SlicedAdamW", scheduler="decay", work=WORK, between=None, **options
 ):
     """`between(number, model, optimizer)` is done to both sides before each batch."""
-    model, twin = model_on(tier), model_on(tier)
-    ours, theirs = OPTIMIZERS[optimizer](model), OPTIMIZERS[optimizer.removeprefix("Sliced")](twin)
+    model, reference = model_on(tier), model_on(tier)
+    ours, theirs = (
+        OPTIMIZERS[optimizer](model),
+        OPTIMIZERS[optimizer.removeprefix("Sliced")](reference),
+    )
     schedule, step = SCHEDULERS[scheduler](ours), ehat.TrainStep(model, ours, SPACE, **options)
-    expected = plain_loop(twin, theirs, SCHEDULERS[scheduler](theirs), work, **options)
+    expected = plain_loop(reference, theirs, SCHEDULERS[scheduler](theirs), work, **options)
     for number, (subnet, lengths) in enumerate(work, 1):
-        for side in ((model, ours), (twin, theirs)) if between else ():
+        for side in ((model, ours), (reference, theirs)) if between else ():
             between(number, *side)
         loss = step(tiny_batch(lengths, seed=number), subnet)
         if step.has_updated:
             schedule.step()
         torch.testing.assert_close(loss, next(expected))
-        torch.testing.assert_close(model.state_dict(), twin.state_dict())
+        torch.testing.assert_close(model.state_dict(), reference.state_dict())
     assert all(type(group["lr"]) is float for group in ours.param_groups)
     assert all(parameter.grad is None for parameter in model.parameters())
     return step

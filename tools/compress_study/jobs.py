@@ -18,7 +18,7 @@ from sentence_transformers import SentenceTransformer
 from seqeval.metrics.sequence_labeling import get_entities
 
 import ehat
-from ehat.data.examples import in_runs
+from ehat.data.examples import batched
 from ehat.data.readers.table import read_table
 from ehat.data.readers.tag_files import read_sentences
 
@@ -122,7 +122,7 @@ def divergence(job: Job, folder: str, data: Path) -> float:
             tokenizer.pad_token or tokenizer.eos_token,
             "right",
         )
-        for run in in_runs(sorted(texts, key=len), 16):
+        for run in batched(sorted(texts, key=len), 16):
             batch = tokenizer(
                 run, padding=True, truncation=True, max_length=128, return_tensors="pt"
             )

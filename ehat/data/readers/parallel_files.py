@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import InputError, notify
-from ..examples import in_runs
+from ..examples import batched
 from ..options import DataOptions
 from ..sentence_pairs import Pairs, Sentences
 from ..vocabulary import Dictionary, Vocabularies
@@ -100,7 +100,7 @@ def read_pairs(sides: Sides, words: Vocabularies, max_length: int, is_training: 
     sources, targets = (
         read_sentences(path, len(own))
         if sides.is_binarised
-        else Sentences.of(map(own.encode, in_runs(read_lines(path), 1000)))
+        else Sentences.of(map(own.encode, batched(read_lines(path), 1000)))
         for path, own in zip(sides, words, strict=True)
     )
     counts = len(sources.lengths), len(targets.lengths)

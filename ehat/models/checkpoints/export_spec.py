@@ -21,7 +21,7 @@ from ..family import Family
 from .config_file import CONFIG_FILE, save_config
 
 
-class Plain(NamedTuple):
+class ExportSpec(NamedTuple):
     kind: type[PreTrainedModel]
     config: Config
     files: dict[str, str]  # the modelling file, if one is needed
@@ -56,7 +56,7 @@ def loader_of(head: str) -> str:
     return f"AutoModelFor{head}" if head else "AutoModel"
 
 
-def plain_config(model: PreTrainedModel) -> Config:
+def export_config(model: PreTrainedModel) -> Config:
     config = copy.deepcopy(model.config)
     for key in "auto_map", "custom_pipelines":
         config.__dict__.pop(key, None)
@@ -66,7 +66,7 @@ def plain_config(model: PreTrainedModel) -> Config:
     return config
 
 
-def stock_twin(config: Config, family: Family, head: str, mixins: Sequence[type]) -> Plain:
+def stock_spec(config: Config, family: Family, head: str, mixins: Sequence[type]) -> ExportSpec:
     """transformers' class for the head, behind the `mixins` and whatever the shape needs."""
     table = re.sub("(?<=[a-z])(?=[A-Z])", "_", head).upper()
     stock = getattr(transformers, f"MODEL_FOR_{table}_MAPPING" if head else "MODEL_MAPPING")[
@@ -75,20 +75,20 @@ def stock_twin(config: Config, family: Family, head: str, mixins: Sequence[type]
     mixins = [*mixins, *[modeling_subnet.Reshaped] * hasattr(config, "ehat_shape")]
     config.architectures = [name := stock.__name__]
     if not mixins:
-        return Plain(stock, config, {})
+        return ExportSpec(stock, config, {})
     # It keeps the stock name, by which pipelines know what it can do.
-    layout = family.body["layers"], family.layer.layout(), family.layer.norm_paths()
+    layout = family.backbone["layers"], family.layer.layout(), family.layer.norm_paths()
     kind = type(name, (*mixins, stock), {"__module__": modeling_subnet.__name__, "layout": layout})
     bases, config.auto_map = ", ".join(mixin.__name__ for mixin in mixins), {}
     definition = f"\n\nclass {name}({bases}, transformers.{name}):\n    layout = "
     definition += pprint.pformat(layout, sort_dicts=False).replace("\n", "\n" + " " * 13) + "\n"
-    return remote_twin(kind, config, head, modeling_subnet, definition)
+    return remote_code_spec(kind, config, head, modeling_subnet, definition)
 
 
-def remote_twin(
+def remote_code_spec(
     kind: type[PreTrainedModel], config: Config, head: str, module: ModuleType, definition: str = ""
-) -> Plain:
+) -> ExportSpec:
     file = Path(str(module.__file__))
     config.architectures = [kind.__name__]
     config.auto_map[loader_of(head)] = f"{file.stem}.{kind.__name__}"
-    return Plain(kind, config, {file.name: file.read_text("utf-8") + definition})
+    return ExportSpec(kind, config, {file.name: file.read_text("utf-8") + definition})

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ...data.examples import in_runs
+from ...data.examples import batched
 from .generation import GenerateOutput
 
 
@@ -18,7 +18,7 @@ def generate_all(
     """The new tokens of each prompt's best result, in the prompts' order. An empty one has none."""
     results: list[list[int]] = [[] for _ in prompts]
     order = sorted((i for i, ids in enumerate(prompts) if ids), key=lambda i: len(prompts[i]))
-    for numbers in in_runs(order, batch_size):
+    for numbers in batched(order, batch_size):
         rows = [torch.tensor(prompts[number]) for number in numbers]
         ids, mask = (
             pad_sequence(part, True).to(device) for part in (rows, [*map(torch.ones_like, rows)])

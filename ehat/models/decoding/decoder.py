@@ -12,11 +12,11 @@ from ... import graphs
 from ...errors import InputError
 from ..layers.kv_cache import KVCache
 from ..layers.launch_plan import PlannedStep
-from ..layers.layer_stack import Beside, Transformer
+from ..layers.layer_stack import LayerExtras, LayerStack
 from ..layers.packing import Tokens
 from ..layers.parts import Projection, Weights, owner
 from ..layers.sizes import SizeLike, Sizes
-from .workspaces import BUCKET, Workspace, shelf_of
+from .workspaces import BUCKET, Workspace, workspace_cache
 
 _STREAMED_ROWS = 4  # up to here, a GPU's kernel reads fp32 weights as they are
 
@@ -28,7 +28,7 @@ class CachedDecoder:
     def __init__(
         self,
         model: nn.Module,
-        stack: Transformer,
+        stack: LayerStack,
         sizes: Sizes,
         embed: Callable[[Tensor, Tensor, Sizes], Tensor],
         words: Tensor,
@@ -69,7 +69,7 @@ class CachedDecoder:
         self._space.key_mask.fill_(True)[:count, :length] = real
         self._space.positions.zero_()[:count] = positions[:, -1:]
         slots = torch.arange(length, device=device)
-        return self._logits(self._run(x, positions, self._beside(count, slots, length, 1))[:, -1])
+        return self._logits(self._run(x, positions, self._extras(count, slots, length, 1))[:, -1])
 
     def step(
         self, tokens: Sequence[int], parents: Sequence[int], sentences: Sequence[int]
@@ -107,37 +107,37 @@ class CachedDecoder:
         )
 
     def _kept_workspace(self, length: int, dtype: torch.dtype) -> Workspace:
-        """With this call's sources and twins copied into it."""
+        """With this call's sources and its cast weights copied into it."""
         sources, subnet = self._sources, (self._sizes.hidden_size, *self._sizes.layers.items())
         shapes = [(len(x), _in_buckets(x.size(1)), *x.shape[2:]) for x in sources]
         modes = torch.is_inference_mode_enabled(), torch.backends.cuda.matmul.fp32_precision
         backend = ek.active_backend(self._words.device, resolve=False)
         self._key = subnet, self._sentences, self._beams, length, dtype, modes, backend, *shapes
-        self._shelf = shelf_of(self._model)
+        self._shelf = workspace_cache(self._model)
         space = self._shelf.take(self._key) or self._allocate(length, dtype)
         space.sources = space.sources or [*map(Tensor.new_empty, sources, shapes)]
         for kept, source in zip(space.sources, sources, strict=True):
             kept.zero_()[:, : source.size(1)] = source
         self._sources = space.sources
         is_cast = dtype != self._words.dtype and len(space.tokens) > _STREAMED_ROWS
-        self._use_twins(space, dtype if is_cast else None)
+        self._use_cast_copies(space, dtype if is_cast else None)
         return space
 
-    def _use_twins(self, space: Workspace, dtype: torch.dtype | None) -> None:
+    def _use_cast_copies(self, space: Workspace, dtype: torch.dtype | None) -> None:
         """Under autocast, the weights are cast once for the call, and not by each step. Those that
         were copied to be read need a lasting address too."""
         projections = [p for layer in self._weights.values() for s in layer for p in s.projections]
         wholes = [self._words, *(x for p in projections for x in p[:2] if x is not None)]
         if not (wholes := [x for x in wholes if dtype or not isinstance(owner(x), nn.Parameter)]):
             return
-        space.twins = space.twins or [torch.empty_like(x, dtype=dtype) for x in wholes]
-        torch._foreach_copy_(space.twins, wholes)
-        twins = dict(zip(wholes, space.twins, strict=True))
-        self._words = twins.get(self._words, self._words)
+        space.cast_copies = space.cast_copies or [torch.empty_like(x, dtype=dtype) for x in wholes]
+        torch._foreach_copy_(space.cast_copies, wholes)
+        cast_copies = dict(zip(wholes, space.cast_copies, strict=True))
+        self._words = cast_copies.get(self._words, self._words)
 
         def narrowed(p: Projection) -> Projection:
-            bias = None if p.bias is None else twins.get(p.bias, p.bias)
-            return p._replace(weight=twins.get(p.weight, p.weight), bias=bias)
+            bias = None if p.bias is None else cast_copies.get(p.bias, p.bias)
+            return p._replace(weight=cast_copies.get(p.weight, p.weight), bias=bias)
 
         for number, layer in self._weights.items():
             self._weights[number] = [
@@ -162,11 +162,11 @@ class CachedDecoder:
         slots = space.used.long().view(1) - 1
         out = self._planned(x, positions, slots) if self._planned else None
         if out is None:
-            beside = self._beside(rows, slots, length, self._beams)
-            calls = self._stack.calls(self._sizes, self._tokens, beside, positions)
+            extras = self._extras(rows, slots, length, self._beams)
+            calls = self._stack.calls(self._sizes, self._tokens, extras, positions)
             self._planned = PlannedStep.of(x, calls)
             out = self._planned(x, positions, slots) if self._planned else None
-            out = self._run(x, positions, beside) if out is None else out
+            out = self._run(x, positions, extras) if out is None else out
         return self._logits(out[:, 0])
 
     def _reorder(self, parents: Sequence[int], sentences: Sequence[int]) -> None:
@@ -181,13 +181,15 @@ class CachedDecoder:
             for tensor in self._sources:
                 tensor[: len(kept)] = tensor.index_select(0, kept)
 
-    def _run(self, x: Tensor, positions: Tensor, beside: dict[int, Beside]) -> Tensor:
+    def _run(self, x: Tensor, positions: Tensor, extras: dict[int, LayerExtras]) -> Tensor:
         """`x` is [rows, new tokens, width]."""
-        return self._stack.run_layers(x, self._sizes, self._tokens, beside, positions=positions)
+        return self._stack.run_layers(x, self._sizes, self._tokens, extras, positions=positions)
 
-    def _beside(self, rows: int, slots: Tensor, length: SizeLike, beams: int) -> dict[int, Beside]:
+    def _extras(
+        self, rows: int, slots: Tensor, length: SizeLike, beams: int
+    ) -> dict[int, LayerExtras]:
         """The new tokens' keys go to `slots`, which end at `length`."""
-        beside = {}
+        extras = {}
         mask = self._space.key_mask[:rows] if self._is_padded else None
         caches, sources = (
             self._space.cache[:, :, :rows],
@@ -200,8 +202,10 @@ class CachedDecoder:
                 if sources
                 else None
             )
-            beside[number] = Beside(source, KVCache(Keys(k, v, mask, None, length), slots), weights)
-        return beside
+            extras[number] = LayerExtras(
+                source, KVCache(Keys(k, v, mask, None, length), slots), weights
+            )
+        return extras
 
 
 def _in_buckets(length: int) -> int:

@@ -73,9 +73,9 @@ class GenerateOutput(ModelOutput):
     lengths: Tensor | None = None
 
 
-class Generating(Supernet):
+class GenerativeSupernet(Supernet):
     generation_config: GenerationConfig | None = None  # type: ignore[assignment]
-    predicts_words = True
+    is_language_model = True
     default_new_tokens = 50
     banned_tokens: Sequence[int] = ()
     always_ends = False  # with its end token, which is forced at the limit and is never the first

@@ -22,16 +22,16 @@ class Workspace:
     tokens: Tensor
     used: Tensor  # of the cache's length
     sources: list[Tensor] = field(default_factory=list)
-    twins: list[Tensor] = field(default_factory=list)
+    cast_copies: list[Tensor] = field(default_factory=list)
     logits: Tensor | None = None
     replay: Work | None = None
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in (self.cache, *self.sources, *self.twins))
+        return sum(x.nbytes for x in (self.cache, *self.sources, *self.cast_copies))
 
 
-class Shelf:
+class WorkspaceCache:
     """A workspace is off it while in use, so that two threads never share one."""
 
     def __init__(self, weights: Hashable) -> None:
@@ -49,12 +49,12 @@ class Shelf:
                 self._kept.pop(name, None)
 
 
-_shelves: WeakKeyDictionary[nn.Module, Shelf] = WeakKeyDictionary()
+_shelves: WeakKeyDictionary[nn.Module, WorkspaceCache] = WeakKeyDictionary()
 
 
-def shelf_of(model: nn.Module) -> Shelf:
+def workspace_cache(model: nn.Module) -> WorkspaceCache:
     """A new one once a weight has moved: graphs follow the weights' values, but hold addresses."""
     weights = tuple((p.data_ptr(), p.dtype, p.shape, p.stride()) for p in model.parameters())
     if (shelf := _shelves.get(model)) is None or shelf.weights != weights:
-        shelf = _shelves[model] = Shelf(weights)
+        shelf = _shelves[model] = WorkspaceCache(weights)
     return shelf

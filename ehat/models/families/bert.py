@@ -1,12 +1,12 @@
 """BERT (Devlin et al., 2019)."""
 
-from ..family import Classifier, Family, WordHead
+from ..family import Classifier, Family, MaskedLmHead
 from ..layers.parts import LayerTable
 
 FAMILY = Family(
     model_types=("bert",),
     prefix="bert",
-    body={
+    backbone={
         "words": "embeddings.word_embeddings",
         "positions": "embeddings.position_embeddings",
         "types": "embeddings.token_type_embeddings",
@@ -24,7 +24,7 @@ FAMILY = Family(
         ffn_norm="output.LayerNorm",
     ),
     classifier=Classifier("classifier", pooler="bert.pooler.dense"),
-    word_head=WordHead(
+    masked_lm_head=MaskedLmHead(
         bias="cls.predictions",
         dense="cls.predictions.transform.dense",
         norm="cls.predictions.transform.LayerNorm",

@@ -54,7 +54,7 @@ def _alibi(like: Tensor, heads: SizeLike, keys: int) -> Tensor:
 FAMILY = Family(
     model_types=("bloom",),
     prefix="transformer",
-    body={
+    backbone={
         "words": "word_embeddings",
         "embedding_norm": "word_embeddings_layernorm",
         "layers": "h",

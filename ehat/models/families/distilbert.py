@@ -2,13 +2,13 @@
 
 import torch
 
-from ..family import Classifier, Family, WordHead
+from ..family import Classifier, Family, MaskedLmHead
 from ..layers.parts import LayerTable
 
 FAMILY = Family(
     model_types=("distilbert",),
     prefix="distilbert",
-    body={
+    backbone={
         "words": "embeddings.word_embeddings",
         "positions": "embeddings.position_embeddings",
         "embedding_norm": "embeddings.LayerNorm",
@@ -25,7 +25,7 @@ FAMILY = Family(
         ffn_norm="output_layer_norm",
     ),
     classifier=Classifier("classifier", pooler="pre_classifier", activation=torch.relu),
-    word_head=WordHead(
+    masked_lm_head=MaskedLmHead(
         bias="vocab_projector",
         dense="vocab_transform",
         norm="vocab_layer_norm",

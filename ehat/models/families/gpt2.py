@@ -41,7 +41,7 @@ class Transposed(Linear):
 FAMILY = Family(
     model_types=("gpt2",),
     prefix="transformer",
-    body={"words": "wte", "positions": "wpe", "layers": "h", "final_norm": "ln_f"},
+    backbone={"words": "wte", "positions": "wpe", "layers": "h", "final_norm": "ln_f"},
     layer=LayerTable(
         attention_norm="ln_1",
         ffn_norm="ln_2",

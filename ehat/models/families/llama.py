@@ -25,7 +25,7 @@ def layer_table(qkv_bias: bool = False, **head_norms: str) -> LayerTable:
 FAMILY = Family(
     model_types=("llama",),
     prefix="model",
-    body={"words": "embed_tokens", "layers": "layers", "final_norm": "norm"},
+    backbone={"words": "embed_tokens", "layers": "layers", "final_norm": "norm"},
     layer=layer_table(),
     classifier=Classifier("score", bias=False),
     is_causal=True,

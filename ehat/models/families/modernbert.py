@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ...types import Config
-from ..family import Classifier, Family, Transform, WordHead, is_sliding, keep_layer_types
+from ..family import Classifier, Family, MaskedLmHead, Transform, is_sliding, keep_layer_types
 from ..layers.parts import LayerTable, Linear
 from ..layers.rotary import Rotary
 from ..layers.sublayers import Mask
@@ -49,7 +49,7 @@ def _stock_layers(config: Config, wanted: Sequence[int], among: Sequence[int]) -
 FAMILY = Family(
     model_types=("modernbert",),
     prefix="model",
-    body={
+    backbone={
         "words": "embeddings.tok_embeddings",
         "embedding_norm": "embeddings.norm",
         "layers": "layers",
@@ -65,7 +65,9 @@ FAMILY = Family(
         down=Linear("mlp.Wo", bias=False),
     ),
     classifier=Classifier("classifier", pooling="classifier_pooling"),
-    word_head=WordHead("decoder", "head.dense", "head.norm", tied="decoder", activation="gelu"),
+    masked_lm_head=MaskedLmHead(
+        "decoder", "head.dense", "head.norm", tied="decoder", activation="gelu"
+    ),
     transform=Transform("head.dense", "head.norm"),
     span_output="classifier",
     pre_norm=True,

@@ -33,7 +33,7 @@ FAMILY = replace(
     roberta.FAMILY,
     model_types=("mpnet",),
     prefix="mpnet",
-    body={role: path for role, path in roberta.FAMILY.body.items() if role != "types"}
+    backbone={role: path for role, path in roberta.FAMILY.backbone.items() if role != "types"}
     | {"head_bias": "encoder.relative_attention_bias"},
     layer=LayerTable(
         query="attention.attn.q",

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from ..family import Classifier, WordHead
+from ..family import Classifier, MaskedLmHead
 from . import bert
 
 FAMILY = replace(
@@ -14,5 +14,7 @@ FAMILY = replace(
     classifier=Classifier(
         "classifier.out_proj", pooler="classifier.dense", drops_before_pooler=True
     ),
-    word_head=WordHead("lm_head", "lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "gelu"),
+    masked_lm_head=MaskedLmHead(
+        "lm_head", "lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "gelu"
+    ),
 )

@@ -15,11 +15,11 @@ import ehat_kernels as ek
 from ...spaces import TranslationSubnet
 from ...types import Config
 from ..layers.layer import Layer
-from ..layers.layer_stack import Transformer
+from ..layers.layer_stack import LayerStack
 from ..layers.packing import Memory, Packing, Selection, Tokens
 from ..layers.parts import Dims, LayerTable, Linear, Projection
-from ..layers.sizes import Costs, SizeLike, Sizes
-from ..layers.sublayers import Mask, Style, dropped
+from ..layers.sizes import ModelCounts, SizeLike, Sizes
+from ..layers.sublayers import LayerConfig, Mask, dropped
 from .config import PAD, attention_width
 
 
@@ -100,7 +100,7 @@ def _dims(config: Config, subnet: TranslationSubnet, side: str) -> list[Dims]:
     return [Dims(width, inner, size, subnet.encoder_width) for size in ffn_sizes]
 
 
-def costs_of(config: Config, subnet: TranslationSubnet, length: int) -> Costs:
+def costs_of(config: Config, subnet: TranslationSubnet, length: int) -> ModelCounts:
     e, d, parameters, macs = subnet.encoder_width, subnet.decoder_width, 0, 0
     for side, table in LAYERS.items():
         for number, dims in enumerate(_dims(config, subnet, side)):
@@ -111,10 +111,10 @@ def costs_of(config: Config, subnet: TranslationSubnet, length: int) -> Costs:
     words, targets = config.vocab_size, 1 if config.share_decoder_input_output_embed else 2
     tables = config.source_vocab_size * e + targets * words * d
     tables = words * max(e, d) if config.share_all_embeddings else tables
-    return Costs(parameters, tables, macs + length * (e + d), length * d * words)
+    return ModelCounts(parameters, tables, macs + length * (e + d), length * d * words)
 
 
-class HatStack(Transformer):
+class HatStack(LayerStack):
     """The encoder or the decoder. A table that they share belongs to the encoder."""
 
     def __init__(self, config: Config, shape: TranslationSubnet, side: str) -> None:
@@ -131,10 +131,10 @@ class HatStack(Transformer):
             if is_decoder and not config.share_decoder_input_output_embed:
                 self.embed_out = nn.Parameter(torch.empty(words, width))
         pre_norm = getattr(config, f"{side}_normalize_before")
-        style = Style(config.activation_fn, 1e-5, pre_norm, Mask(causal=is_decoder))
+        layer_config = LayerConfig(config.activation_fn, 1e-5, pre_norm, Mask(causal=is_decoder))
         heads = getattr(shape, f"{side}_heads"), *[shape.cross_heads] * is_decoder
         self.layers = nn.ModuleList(
-            Layer(config, LAYERS[side], style, dims, [*counts, dims.ffn])
+            Layer(config, LAYERS[side], layer_config, dims, [*counts, dims.ffn])
             for dims, *counts in zip(_dims(config, shape, side), *heads, strict=True)
         )
         self.layer_norm = ek.SlicedLayerNorm(width) if pre_norm else None

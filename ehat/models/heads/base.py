@@ -13,10 +13,10 @@ from ...spaces import Subnet
 from ...types import Config
 from ..layers.parts import find, place
 from ..layers.sizes import Sizes
-from ..single_stack import StackSupernet
+from ..single_stack import SingleStackSupernet
 
 
-class Headless(StackSupernet):
+class Headless(SingleStackSupernet):
     """It holds the pooler where the family's base model has one."""
 
     auto_class = ""

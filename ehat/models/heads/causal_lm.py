@@ -15,15 +15,15 @@ from ...types import Batch, Config, Example, RecordLike
 from ..backbone import layer_dims
 from ..decoding.decoder import CachedDecoder
 from ..decoding.defaults import read_generation_config
-from ..decoding.generation import Caches, Generating, Start, cache_shapes
+from ..decoding.generation import Caches, GenerativeSupernet, Start, cache_shapes
 from ..families import DECODERS
-from ..inputs import beside
+from ..inputs import per_token
 from ..labels import IGNORED_LABEL, lengths_of, token_labels
-from ..layers.captured import Trace
+from ..layers.captured import CapturedOutputs
 from ..layers.sizes import SizeLike, Sizes
-from ..single_stack import StackSupernet
+from ..single_stack import SingleStackSupernet
 from ..supernet import Supernet
-from .lm_output import WordOutput, wants_logits
+from .lm_output import LmOutput, wants_logits
 
 
 class OutputLayer(nn.Linear):
@@ -32,7 +32,7 @@ class OutputLayer(nn.Linear):
     forward = nn.Module.forward
 
 
-class SupernetForCausalLM(Generating, StackSupernet):
+class SupernetForCausalLM(GenerativeSupernet, SingleStackSupernet):
     """The output layer is the word table, unless a Llama-style model has its own."""
 
     auto_class, model_types = "CausalLM", DECODERS
@@ -49,7 +49,7 @@ class SupernetForCausalLM(Generating, StackSupernet):
 
     @property
     def output_weight(self) -> Tensor:
-        return (self.body.word_table if self.is_tied else self.lm_head).weight
+        return (self.backbone.token_embedding if self.is_tied else self.lm_head).weight
 
     def untie(self) -> None:
         if self.is_tied:
@@ -79,7 +79,7 @@ class SupernetForCausalLM(Generating, StackSupernet):
         subnet: Subnet | Sizes | None = None,
         output_logits: bool | None = None,
         num_examples: SizeLike | None = None,
-        trace: Trace | None = None,
+        captured: CapturedOutputs | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
     ) -> Any:
@@ -90,11 +90,13 @@ class SupernetForCausalLM(Generating, StackSupernet):
             input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
         )
         mask = inputs.mask
-        rows = self._encode(inputs, sizes, "all", trace, output_hidden_states)
-        words = WordOutput(rows, sizes.hidden_size, self.output_weight)
+        rows = self._encode(inputs, sizes, "all", captured, output_hidden_states)
+        words = LmOutput(rows, sizes.hidden_size, self.output_weight)
         loss = logits = None
         if labels is not None:
-            loss = words.loss(_next_tokens(beside(inputs.ids, "labels", labels, 0), mask), trace)
+            loss = words.loss(
+                _next_tokens(per_token(inputs.ids, "labels", labels, 0), mask), captured
+            )
         if wants_logits(output_logits, labels, self.training):
             logits = words.logits(mask)
         out = CausalLMOutput(loss=loss, logits=logits, hidden_states=rows.hidden_states)
@@ -136,8 +138,8 @@ class SupernetForCausalLM(Generating, StackSupernet):
         beams: int,
         steps: int,
     ) -> Start:
-        body, sizes = self.body, self.sizes_of(self.checked(subnet), with_dropout=False)
-        real = beside(input_ids, "attention_mask", attention_mask, 1) != 0
+        backbone, sizes = self.backbone, self.sizes_of(self.checked(subnet), with_dropout=False)
+        real = per_token(input_ids, "attention_mask", attention_mask, 1) != 0
         lengths = real.sum(1).tolist()
         if not 1 <= min(lengths) <= max(lengths) < self.max_length:
             wrong = max(lengths) if min(lengths) else 0
@@ -145,7 +147,7 @@ class SupernetForCausalLM(Generating, StackSupernet):
         to_the_right = torch.argsort(real.to(torch.uint8), stable=True)[:, -max(lengths) :]
         prompts, real = input_ids.gather(1, to_the_right), real.gather(1, to_the_right)
         limits = [min(steps, self.max_length - length) for length in lengths]
-        decoder = CachedDecoder(self, body, sizes, body.embed, self.output_weight)
+        decoder = CachedDecoder(self, backbone, sizes, backbone.embed, self.output_weight)
         first = decoder.start(prompts.where(real, 0), real, beams, max(limits))
         return Start(decoder, first, limits, input_ids)
 

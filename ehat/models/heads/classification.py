@@ -16,7 +16,7 @@ from ...spaces import Subnet
 from ...storage.files import PathLike
 from ...storage.model_files import PROMPTS_FILE
 from ...types import Batch, Config, Example, RecordLike
-from ..checkpoints.export_spec import Plain
+from ..checkpoints.export_spec import ExportSpec
 from ..checkpoints.hub import stored_json
 from ..families import DECODERS
 from ..inputs import Inputs
@@ -29,17 +29,17 @@ from ..labels import (
     precise,
     sequences_in_use,
 )
-from ..layers.captured import Trace
+from ..layers.captured import CapturedOutputs
 from ..layers.packing import Read, placed
 from ..layers.parts import find, place
 from ..layers.sizes import SizeLike, Sizes
 from ..layers.sublayers import dropped
 from ..sbert import cross_encoders
 from ..sbert.pooling import pool_packed
-from ..single_stack import StackSupernet
+from ..single_stack import SingleStackSupernet
 
 
-class SupernetForSequenceClassification(StackSupernet):
+class SupernetForSequenceClassification(SingleStackSupernet):
     """The loss is the mean squared error for one label, and otherwise the cross-entropy. With the
     `problem_type` multi_label_classification, each label has a binary one.
 
@@ -67,7 +67,7 @@ class SupernetForSequenceClassification(StackSupernet):
         labels: Tensor | None = None,
         subnet: Subnet | Sizes | None = None,
         num_examples: SizeLike | None = None,
-        trace: Trace | None = None,
+        captured: CapturedOutputs | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
     ) -> Any:
@@ -79,13 +79,13 @@ class SupernetForSequenceClassification(StackSupernet):
         is_mean = getattr(self.config, self.family.classifier.pooling or "", None) == "mean"
         read: Read = "all" if is_mean else "last" if self.family.is_causal else "first"
         inputs = inputs._replace(mask=self._up_to_the_read_token(inputs))
-        rows = self._encode(inputs, sizes, read, trace, output_hidden_states)
+        rows = self._encode(inputs, sizes, read, captured, output_hidden_states)
         x = pool_packed(rows, inputs.mask != 0, "mean").to(rows.x.dtype) if is_mean else rows.x
         features = dropped(self._pooled(x, sizes), sizes.head_dropout)
         parts = [head(features, in_features=sizes.hidden_size) for head in self._heads()]
         in_use = sequences_in_use(features, num_examples)
-        if trace is not None:
-            trace.outputs += [self._shown(part, in_use) for part in parts]
+        if captured is not None:
+            captured.outputs += [self._shown(part, in_use) for part in parts]
         loss = None
         if labels is not None:
             self._check_problem_type()
@@ -154,14 +154,14 @@ class SupernetForSequenceClassification(StackSupernet):
         has_pad = pad is not None and 0 <= pad < config.vocab_size
         return self.family.is_causal and has_pad and not config.ehat_reads_end_token
 
-    def plain_twin(self) -> Plain:
-        if (twin := super().plain_twin()).files:
+    def export_spec(self) -> ExportSpec:
+        if (spec := super().export_spec()).files:
             loaders = [f"AutoModelFor{self.auto_class}"]
             pipeline = {"impl": "modeling_subnet.TextPipeline", "pt": loaders}
-            twin.config.custom_pipelines = {"text-classification": pipeline}
-        return twin
+            spec.config.custom_pipelines = {"text-classification": pipeline}
+        return spec
 
-    def _plain_mixins(self) -> list[type]:
+    def _export_mixins(self) -> list[type]:
         return [PooledByMask] if self.family.is_causal and not self.pools_by_pad_id else []
 
     def _add_heads(self) -> None:
@@ -211,8 +211,8 @@ class SupernetForClassificationAndRegression(SupernetForSequenceClassification):
         as_classes(labels[:, 0], self.config.num_labels)
         return {"labels": as_values(labels)}
 
-    def _plain_mixins(self) -> list[type]:
-        return [WithValue, *super()._plain_mixins()]
+    def _export_mixins(self) -> list[type]:
+        return [WithValue, *super()._export_mixins()]
 
     def _add_heads(self) -> None:
         super()._add_heads()

@@ -21,13 +21,13 @@ from ...types import Batch, Config, Example, RecordLike, Tokenizer
 from ..checkpoints.hub import stored_files, stored_tensors
 from ..inputs import Inputs
 from ..labels import as_values, check_range, lengths_of, numbers, padded, precise, sequences_in_use
-from ..layers.captured import Trace
+from ..layers.captured import CapturedOutputs
 from ..layers.packing import Read, Rows, placed
 from ..layers.sizes import SizeLike, Sizes
 from ..sbert.library_inputs import prepared
 from ..sbert.losses import in_batch_loss, ranking_loss
 from ..sbert.module_files import (
-    Embedder,
+    EmbedderConfig,
     add_modules,
     module_list,
     read_embedder,
@@ -35,7 +35,7 @@ from ..sbert.module_files import (
     steps_of,
     write_modules,
 )
-from ..sbert.pooling import ACTIVATIONS, PlainEmbedder, pool_packed, token_weights
+from ..sbert.pooling import ACTIVATIONS, HfEmbedder, pool_packed, token_weights
 from .base import Headless
 
 
@@ -67,12 +67,12 @@ class SupernetForEmbedding(Headless):
     learns to make up for the channels that a narrow subnet lacks, and counts by their share.
     """
 
-    has_modules = True
+    is_embedder = True
     _keys_to_ignore_on_load_missing = [r"^(projection|correction|dense)\."]  # noqa: RUF012
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        own, hidden = Embedder(**getattr(config, EMBEDDER_KEY, {})), config.hidden_size
+        own, hidden = EmbedderConfig(**getattr(config, EMBEDDER_KEY, {})), config.hidden_size
         own.pooled_size = own.pooled_size or hidden
         setattr(config, EMBEDDER_KEY, asdict(own))
         self.projection = Projection(hidden, own.pooled_size, 1.0)
@@ -89,8 +89,8 @@ class SupernetForEmbedding(Headless):
         self.post_init()
 
     @property
-    def embedder(self) -> Embedder:
-        return Embedder(**getattr(self.config, EMBEDDER_KEY))
+    def embedder(self) -> EmbedderConfig:
+        return EmbedderConfig(**getattr(self.config, EMBEDDER_KEY))
 
     @classmethod
     def complete_config(cls, config: PreTrainedConfig, name: PathLike, hub: RecordLike) -> None:
@@ -121,7 +121,7 @@ class SupernetForEmbedding(Headless):
         labels: Tensor | None = None,
         subnet: Subnet | Sizes | None = None,
         num_examples: SizeLike | None = None,
-        trace: Trace | None = None,
+        captured: CapturedOutputs | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
     ) -> Any:
@@ -141,16 +141,16 @@ class SupernetForEmbedding(Headless):
         read: Read = "all"
         if own.pooling in (["cls"], ["lasttoken"]):
             read = token_weights(own.pooling[0], real) > 0
-        rows = self._encode(inputs, sizes, read, trace, output_hidden_states)
+        rows = self._encode(inputs, sizes, read, captured, output_hidden_states)
         vectors = self._vectors(rows, real, sizes.hidden_size, own).unflatten(0, (count, -1))
 
         in_use, loss = sequences_in_use(vectors, num_examples), None
         if in_use is not None:
             vectors = vectors.where(in_use[:, None, None], 0)
-        if trace is not None:  # as values, whose mean squared error is the squared distance
+        if captured is not None:  # as values, whose mean squared error is the squared distance
             used = None if in_use is None else in_use[:, None, None].expand_as(vectors).flatten()
             factor = vectors.size(2) ** 0.5 if None in own.steps else 1
-            trace.outputs.append((vectors.flatten() * factor, used))
+            captured.outputs.append((vectors.flatten() * factor, used))
             loss = vectors.new_zeros(())
         if labels is not None:
             if labels.numel() != count:
@@ -163,7 +163,7 @@ class SupernetForEmbedding(Headless):
         out = EmbeddingOutput(loss, vectors[:, 0], partners, rows.hidden_states)
         return self._returned(out, return_dict)
 
-    def _vectors(self, rows: Rows, real: Tensor, width: SizeLike, own: Embedder) -> Tensor:
+    def _vectors(self, rows: Rows, real: Tensor, width: SizeLike, own: EmbedderConfig) -> Tensor:
         pooled = torch.stack([pool_packed(rows, real, mode) for mode in own.pooling], 1)
         pooled, fixed, learned = pooled.flatten(0, 1), self.projection, self.correction
         with torch.autocast(pooled.device.type, enabled=False):
@@ -271,8 +271,8 @@ class SupernetForEmbedding(Headless):
     def head_channels(self) -> list[tuple[Tensor, int]]:
         return [*super().head_channels(), (self.projection.weight, 1), (self.correction.weight, 1)]
 
-    def extract(self, subnet: Architecture | None, shares_words: bool) -> Self:
-        small = super().extract(subnet, shares_words)
+    def extract(self, subnet: Architecture | None, shares_embedding: bool) -> Self:
+        small = super().extract(subnet, shares_embedding)
         share = 1 - small.config.hidden_size / self.config.hidden_size
         for fixed, learned in zip(
             small.projection.parameters(), small.correction.parameters(), strict=True
@@ -291,18 +291,21 @@ class SupernetForEmbedding(Headless):
 
     def save_export(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         """Only the modules' own files then hold the head, and the body has its plain names."""
-        delattr((twin := self.plain_twin()).config, EMBEDDER_KEY)
-        twin.save_with(self.body.state_dict(), folder, dtype)
+        delattr((spec := self.export_spec()).config, EMBEDDER_KEY)
+        spec.save_with(self.backbone.state_dict(), folder, dtype)
         write_modules(folder, self.embedder, self.state_dict())
 
-    def plain_model(self, export: Path | None = None) -> nn.Module:
+    def hf_model(self, export: Path | None = None) -> nn.Module:
         if export is None:
-            body, own = self.plain_twin().holding(self, self.body.state_dict()), self.embedder
-            return PlainEmbedder(
-                body, own.pooling, steps_of(own, self.state_dict()), own.truncate_dim
+            backbone, own = (
+                self.export_spec().holding(self, self.backbone.state_dict()),
+                self.embedder,
+            )
+            return HfEmbedder(
+                backbone, own.pooling, steps_of(own, self.state_dict()), own.truncate_dim
             )
         own, steps = read_embedder(export, {}), read_steps(export, {})
-        return PlainEmbedder(super().plain_model(export), own.pooling, steps, own.truncate_dim)
+        return HfEmbedder(super().hf_model(export), own.pooling, steps, own.truncate_dim)
 
     def _input_ranges(self) -> dict[str, tuple[int, int]]:
         ranges = super()._input_ranges()

@@ -6,22 +6,24 @@ from torch import Tensor
 
 import ehat_kernels as ek
 
-from ..layers.captured import Trace
+from ..layers.captured import CapturedOutputs
 from ..layers.packing import Rows
 from ..layers.sizes import SizeLike
 
 
-class WordOutput(NamedTuple):
+class LmOutput(NamedTuple):
     rows: Rows
     width: SizeLike
     weight: Tensor
     bias: Tensor | None = None
 
-    def loss(self, labels: Tensor, trace: Trace | None = None, smoothing: float = 0.0) -> Tensor:
+    def loss(
+        self, labels: Tensor, captured: CapturedOutputs | None = None, smoothing: float = 0.0
+    ) -> Tensor:
         """`labels` has the padded batch's shape."""
-        if trace is not None:
-            trace.words = ek.Teacher(self.rows.x.detach(), self.weight, self.bias, self.width)
-            if trace.only_teaches:
+        if captured is not None:
+            captured.words = ek.Teacher(self.rows.x.detach(), self.weight, self.bias, self.width)
+            if captured.is_teacher:
                 return self.rows.x.new_zeros(())
         return ek.sliced_cross_entropy(
             self.rows.x,
@@ -31,7 +33,7 @@ class WordOutput(NamedTuple):
             label_smoothing=smoothing,
             in_features=self.width,
             rows=self.rows.packing.rows,
-            teacher=None if trace is None else trace.taught,
+            teacher=None if captured is None else captured.taught,
         )
 
     def logits(self, mask: Tensor) -> Tensor:

@@ -15,16 +15,16 @@ from ...errors import InputError
 from ...spaces import Subnet
 from ...types import Batch, Config, Example, Tokenizer
 from ..families import FAMILIES
-from ..family import WordHead
-from ..inputs import beside
+from ..family import MaskedLmHead
+from ..inputs import per_token
 from ..labels import IGNORED_LABEL, lengths_of, sequences_in_use, token_labels
-from ..layers.captured import Trace
+from ..layers.captured import CapturedOutputs
 from ..layers.packing import Read
 from ..layers.parts import find, place
 from ..layers.sizes import SizeLike, Sizes
-from ..single_stack import StackSupernet
+from ..single_stack import SingleStackSupernet
 from ..supernet import Masking
-from .lm_output import WordOutput, wants_logits
+from .lm_output import LmOutput, wants_logits
 
 
 class OutputBias(nn.Module):
@@ -36,24 +36,24 @@ class OutputBias(nn.Module):
         initialization.zeros_(self.bias)
 
 
-class SupernetForMaskedLM(StackSupernet):
+class SupernetForMaskedLM(SingleStackSupernet):
     """The output layer is the word table."""
 
-    auto_class, predicts_words = "MaskedLM", True
-    model_types = tuple(name for name, family in FAMILIES.items() if family.word_head)
+    auto_class, is_language_model = "MaskedLM", True
+    model_types = tuple(name for name, family in FAMILIES.items() if family.masked_lm_head)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         hidden, paths = config.hidden_size, self._paths
         place(self, paths.bias, OutputBias(config.vocab_size))
-        has_biases, eps = self.family.transform is None, self.family.style(config).norm_eps
+        has_biases, eps = self.family.transform is None, self.family.layer_config(config).norm_eps
         place(self, paths.dense, ek.SlicedLinear(hidden, hidden, has_biases))
         place(self, paths.norm, ek.SlicedLayerNorm(hidden, eps, bias=has_biases))
         self.post_init()
 
     @property
-    def _paths(self) -> WordHead:
-        return cast(WordHead, self.family.word_head)
+    def _paths(self) -> MaskedLmHead:
+        return cast(MaskedLmHead, self.family.masked_lm_head)
 
     def forward(
         self,
@@ -67,7 +67,7 @@ class SupernetForMaskedLM(StackSupernet):
         subnet: Subnet | Sizes | None = None,
         output_logits: bool | None = None,
         num_examples: SizeLike | None = None,
-        trace: Trace | None = None,
+        captured: CapturedOutputs | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
     ) -> Any:
@@ -81,26 +81,26 @@ class SupernetForMaskedLM(StackSupernet):
         with_logits = wants_logits(output_logits, labels, self.training)
         read: Read = "all"
         if labels is not None:
-            labels = beside(inputs.ids, "labels", labels, IGNORED_LABEL)
+            labels = per_token(inputs.ids, "labels", labels, IGNORED_LABEL)
             if (in_use := sequences_in_use(mask, num_examples)) is not None:
                 labels = labels.where(in_use[:, None], IGNORED_LABEL)
             labels = labels.where(mask != 0, IGNORED_LABEL)
             read = "all" if with_logits else labels != IGNORED_LABEL
-        rows = self._encode(inputs, sizes, read, trace, output_hidden_states)
+        rows = self._encode(inputs, sizes, read, captured, output_hidden_states)
 
         head, dense, norm = (find(self, path) for path in self._paths[:3])
-        activation = self._paths.activation or self.family.style(self.config).activation
+        activation = self._paths.activation or self.family.layer_config(self.config).activation
         width, count = sizes.hidden_size, rows.packing.rows
         x = dense(rows.x, width, activation=activation, in_features=width, rows=count)
         rows = rows._replace(x=norm(x, width=width, rows=count))
-        words = WordOutput(rows, width, self.body.word_table.weight, head.bias)
-        loss = None if labels is None else words.loss(labels, trace)
+        words = LmOutput(rows, width, self.backbone.token_embedding.weight, head.bias)
+        loss = None if labels is None else words.loss(labels, captured)
         logits = words.logits(mask) if with_logits else None
         out = MaskedLMOutput(loss=loss, logits=logits, hidden_states=rows.hidden_states)
         return self._returned(out, return_dict)
 
     def tied_outputs(self) -> dict[str, Tensor]:
-        paths, words = self._paths, self.body.word_table.weight
+        paths, words = self._paths, self.backbone.token_embedding.weight
         return {f"{paths.tied}.weight": words, f"{paths.tied}.bias": find(self, paths.bias).bias}
 
     def count_targets(self, batch: Mapping[str, Tensor]) -> Tensor:

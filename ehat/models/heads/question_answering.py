@@ -15,17 +15,17 @@ from ...spaces import Subnet
 from ...types import Batch, Config, Example
 from ..families import TOKEN_READERS
 from ..labels import IGNORED_LABEL, as_classes, numbers, precise, sequences_in_use
-from ..layers.captured import Trace
+from ..layers.captured import CapturedOutputs
 from ..layers.packing import placed
 from ..layers.parts import find, place
 from ..layers.sizes import SizeLike, Sizes
 from ..layers.sublayers import dropped
-from ..single_stack import StackSupernet
+from ..single_stack import SingleStackSupernet
 
 PADDING_LOGIT = -1e30
 
 
-class SupernetForQuestionAnswering(StackSupernet):
+class SupernetForQuestionAnswering(SingleStackSupernet):
     """Padding gets a logit of -1e30, so that a sequence's loss does not depend on its batch."""
 
     auto_class, model_types = "QuestionAnswering", TOKEN_READERS
@@ -49,7 +49,7 @@ class SupernetForQuestionAnswering(StackSupernet):
         end_positions: Tensor | None = None,
         subnet: Subnet | Sizes | None = None,
         num_examples: SizeLike | None = None,
-        trace: Trace | None = None,
+        captured: CapturedOutputs | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
     ) -> Any:
@@ -59,15 +59,15 @@ class SupernetForQuestionAnswering(StackSupernet):
             input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
         )
         mask = inputs.mask
-        rows = self._encode(inputs, sizes, "all", trace, output_hidden_states)
+        rows = self._encode(inputs, sizes, "all", captured, output_hidden_states)
         width, count = sizes.hidden_size, rows.packing.rows
         x = dropped(self._transformed(rows.x, width, count), sizes.head_dropout)
         packed = find(self, self.family.span_output)(x, in_features=width, rows=count)
         logits = rows.padded(precise(packed), mask, PADDING_LOGIT)
         start, end = logits.permute(2, 0, 1).contiguous()
         in_use = sequences_in_use(mask, num_examples)
-        if trace is not None:
-            trace.outputs += [(start, in_use), (end, in_use)]
+        if captured is not None:
+            captured.outputs += [(start, in_use), (end, in_use)]
         loss = None
         if start_positions is not None and end_positions is not None:
             real = mask != 0 if in_use is None else (mask != 0) & in_use[:, None]

@@ -12,17 +12,17 @@ import ehat_kernels as ek
 from ...spaces import Subnet
 from ...types import Batch, Config, Example
 from ..families import TOKEN_READERS
-from ..inputs import beside
+from ..inputs import per_token
 from ..labels import IGNORED_LABEL, check_range, lengths_of, precise, token_labels
-from ..layers.captured import Trace
+from ..layers.captured import CapturedOutputs
 from ..layers.packing import Read
 from ..layers.sizes import SizeLike, Sizes
 from ..layers.sublayers import dropped
-from ..single_stack import StackSupernet
+from ..single_stack import SingleStackSupernet
 from .lm_output import wants_logits
 
 
-class SupernetForTokenClassification(StackSupernet):
+class SupernetForTokenClassification(SingleStackSupernet):
     auto_class, labels_tokens = "TokenClassification", True
 
     model_types = TOKEN_READERS
@@ -45,7 +45,7 @@ class SupernetForTokenClassification(StackSupernet):
         subnet: Subnet | Sizes | None = None,
         output_logits: bool | None = None,
         num_examples: SizeLike | None = None,
-        trace: Trace | None = None,
+        captured: CapturedOutputs | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
     ) -> Any:
@@ -56,14 +56,16 @@ class SupernetForTokenClassification(StackSupernet):
             input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
         )
         # A teacher must show the very rows that its student does.
-        with_logits = wants_logits(output_logits, labels, self.training or trace is not None)
+        with_logits = wants_logits(output_logits, labels, self.training or captured is not None)
         read: Read = "all"
         if labels is not None:
-            labels = beside(inputs.ids, "labels", labels, 0).where(inputs.mask != 0, IGNORED_LABEL)
+            labels = per_token(inputs.ids, "labels", labels, 0).where(
+                inputs.mask != 0, IGNORED_LABEL
+            )
             read = "all" if with_logits else labels != IGNORED_LABEL
             if labels.is_cpu and num_examples is None:
                 check_range("label", labels[labels != IGNORED_LABEL], self.config.num_labels)
-        rows = self._encode(inputs, sizes, read, trace, output_hidden_states)
+        rows = self._encode(inputs, sizes, read, captured, output_hidden_states)
 
         x = self._transformed(rows.x, sizes.hidden_size, rows.packing.rows)
         x, loss = dropped(x, sizes.head_dropout), None
@@ -74,8 +76,8 @@ class SupernetForTokenClassification(StackSupernet):
                 precise(packed).where(counts[:, None], 0), targets, reduction="sum"
             )
             loss = total / counts.sum().clamp(min=1)
-            if trace is not None:
-                trace.outputs.append((packed, counts))
+            if captured is not None:
+                captured.outputs.append((packed, counts))
         logits = rows.padded(packed, inputs.mask, 0) if with_logits else None
         out = TokenClassifierOutput(loss=loss, logits=logits, hidden_states=rows.hidden_states)
         return self._returned(out, return_dict)

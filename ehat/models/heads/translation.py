@@ -22,21 +22,21 @@ from ...spaces.catalogue import parse_space
 from ...storage.files import PathLike, read_settings
 from ...types import Batch, Config, Example
 from ..checkpoints.configs import check_parameter_count
-from ..checkpoints.export_spec import Plain, plain_config, remote_twin
+from ..checkpoints.export_spec import ExportSpec, export_config, remote_code_spec
 from ..decoding.decoder import CachedDecoder
-from ..decoding.generation import Caches, Generating, Start, cache_shapes
+from ..decoding.generation import Caches, GenerativeSupernet, Start, cache_shapes
 from ..hat.checkpoint import read_hat_checkpoint
 from ..hat.config import EOS, PAD, HatConfig, attention_width, hat_config, shape_of
 from ..hat.stacks import HatStack, WordTable, costs_of, joined_outputs
-from ..inputs import beside, check_matrix
+from ..inputs import check_matrix, per_token
 from ..labels import IGNORED_LABEL, lengths_of, token_labels
-from ..layers.captured import Trace
+from ..layers.captured import CapturedOutputs
 from ..layers.layer import Layer
-from ..layers.layer_stack import Beside
+from ..layers.layer_stack import LayerExtras
 from ..layers.packing import Memory, PackedBatch, Tokens
-from ..layers.sizes import Costs, LayerSizes, SizeLike, Sizes, TranslationSizes
+from ..layers.sizes import LayerSizes, ModelCounts, SizeLike, Sizes, TranslationSizes
 from ..layers.sublayers import CrossAttention
-from .lm_output import WordOutput, wants_logits
+from .lm_output import LmOutput, wants_logits
 
 
 @dataclass
@@ -48,11 +48,11 @@ class TranslationOutput(ModelOutput):
     nll: Tensor | None = None
 
 
-class SupernetForTranslation(Generating):
+class SupernetForTranslation(GenerativeSupernet):
     """Ids 0 to 3 are the start, padding, end and unknown tokens. Padding may be on either side."""
 
     config_class = HatConfig
-    auto_class, has_source = "Seq2SeqLM", True
+    auto_class, is_encoder_decoder = "Seq2SeqLM", True
     default_new_tokens, banned_tokens, always_ends = 200, (PAD,), True
 
     def __init__(self, config: Config) -> None:
@@ -130,7 +130,7 @@ class SupernetForTranslation(Generating):
         subnet: TranslationSubnet | TranslationSizes | None = None,
         output_logits: bool | None = None,
         num_examples: SizeLike | None = None,
-        trace: Trace | None = None,
+        captured: CapturedOutputs | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
     ) -> Any:
@@ -154,14 +154,14 @@ class SupernetForTranslation(Generating):
         width, table = own.hidden_size, self._target_table
         batch = PackedBatch(mask, "all", width, decoder.max_length, table.weight.device)
         x = decoder.embed(table, batch.take(ids), batch.positions(), own, batch.packing.rows)
-        sources = {number: Beside(memory) for number, memory in memories.items()}
-        rows = decoder.run_packed(x, batch, own, trace, beside=sources)
+        sources = {number: LayerExtras(memory) for number, memory in memories.items()}
+        rows = decoder.run_packed(x, batch, own, captured, extras=sources)
 
-        words = WordOutput(rows, width, self._output_weight)
+        words = LmOutput(rows, width, self._output_weight)
         loss = nll = None
         if labels is not None:
-            labels = beside(ids, "labels", labels, 0).where(mask, IGNORED_LABEL)
-            loss = words.loss(labels, trace, self.config.label_smoothing)
+            labels = per_token(ids, "labels", labels, 0).where(mask, IGNORED_LABEL)
+            loss = words.loss(labels, captured, self.config.label_smoothing)
             with torch.no_grad():
                 nll = None if self.training else words.loss(labels)
         logits = words.logits(mask) if wants_logits(output_logits, labels, self.training) else None
@@ -208,12 +208,14 @@ class SupernetForTranslation(Generating):
         )
         return Caches(cache_shapes("past", past), cache_shapes("memory", memory))
 
-    def plain_twin(self) -> Plain:
-        config = modeling_hat.HatConfig(**plain_config(self).to_dict())
+    def export_spec(self) -> ExportSpec:
+        config = modeling_hat.HatConfig(**export_config(self).to_dict())
         if not hasattr(config, "ehat_shape"):  # a supernet, which no other library needs to load
-            return Plain(type(self), config, {})
+            return ExportSpec(type(self), config, {})
         config.auto_map = {"AutoConfig": "modeling_hat.HatConfig"}
-        return remote_twin(modeling_hat.HatForTranslation, config, self.auto_class, modeling_hat)
+        return remote_code_spec(
+            modeling_hat.HatForTranslation, config, self.auto_class, modeling_hat
+        )
 
     def checked(self, subnet: object) -> TranslationSubnet:
         subnet = cast(TranslationSubnet, super().checked(subnet))
@@ -275,13 +277,13 @@ class SupernetForTranslation(Generating):
     def _resize_config(self, config: Config, subnet: Architecture) -> None:
         config.ehat_shape, config.ehat_space = subnet.to_dict(), None
 
-    def _costs(self, subnet: Architecture, length: int) -> Costs:
+    def _costs(self, subnet: Architecture, length: int) -> ModelCounts:
         return costs_of(self.config, cast(TranslationSubnet, subnet), length)
 
 
 def _mask(ids: Tensor, given: Tensor | None, side: str) -> Tensor:
     check_matrix(f"{side}input_ids", ids)
-    return ids != PAD if given is None else beside(ids, f"{side}attention_mask", given, 1) != 0
+    return ids != PAD if given is None else per_token(ids, f"{side}attention_mask", given, 1) != 0
 
 
 def _shifted(labels: Tensor | None) -> Tensor:

@@ -9,7 +9,7 @@ from ehat_kernels import Teacher
 from .sizes import SizeLike
 
 
-class State(NamedTuple):
+class HiddenState(NamedTuple):
     """Packed rows, of which the leading `width` channels are in use."""
 
     x: Tensor
@@ -17,15 +17,15 @@ class State(NamedTuple):
     width: SizeLike
 
 
-class Trace:
+class CapturedOutputs:
     """Filled by the model. It is no dataclass, because FSDP would hand the model a copy."""
 
-    def __init__(self, taught: Teacher | None = None, only_teaches: bool = False) -> None:
+    def __init__(self, taught: Teacher | None = None, is_teacher: bool = False) -> None:
         """A vocabulary's logits are too many to show. Such a head shows its output layer as `words`
-        instead, and mixes what it is `taught` into its loss. One that `only_teaches` has none."""
-        self.taught, self.only_teaches = taught, only_teaches
+        instead, and mixes what it is `taught` into its loss. One that `is_teacher` has none."""
+        self.taught, self.is_teacher = taught, is_teacher
         self.words: Teacher | None = None
         # By the layer that they enter; the output enters none.
-        self.states: dict[int, State] = {}
+        self.states: dict[int, HiddenState] = {}
         # Logits [targets, choices], or values [targets], each with the mask of those in use.
         self.outputs: list[tuple[Tensor, Tensor | None]] = []

@@ -32,7 +32,7 @@ def chain_of(x: Tensor, calls: Sequence[Call]) -> plans.Chain | None:
     """None if the layers must be called one by one, as for training, a hook or a GPU."""
     if not (kernels := _for_inference(x)) or not all(is_plain(c.layer, Layer) for c in calls):
         return None
-    launches = [plans.bind(describe(c.layer.style), c.layer.operands(*c[1:])) for c in calls]
+    launches = [plans.bind(describe(c.layer.layer_config), c.layer.operands(*c[1:])) for c in calls]
     return plans.Chain.of(kernels, launches)
 
 
@@ -41,7 +41,7 @@ class PlannedStep:
 
     def __init__(self, chain: plans.Chain, x: Tensor, first: Call) -> None:
         self._chain, self._shape = chain, x.shape
-        self._turns, self._slots = first.tokens.turns or {}, cast(KVCache, first.cache).slots
+        self._cos_sin, self._slots = first.tokens.cos_sin or {}, cast(KVCache, first.cache).slots
 
     @classmethod
     def of(cls, x: Tensor, calls: Iterable[Call]) -> "PlannedStep | None":
@@ -54,8 +54,8 @@ class PlannedStep:
         if x.shape != self._shape or _for_inference(x) is not self._chain.kernels:
             return None
         self._slots.copy_(slots)
-        for rotary, turns in self._turns.items():
-            turns.copy_(rotary.turns(positions))
+        for rotary, cos_sin in self._cos_sin.items():
+            cos_sin.copy_(rotary.cos_sin(positions))
         return self._chain(x)
 
 

@@ -12,18 +12,23 @@ from .kv_cache import KVCache
 from .packing import Memory, Tokens
 from .parts import Dims, LayerTable, Weights, find, parameter
 from .sizes import LayerSizes, SizeLike
-from .sublayers import Operands, Parameters, Style, Sublayer, describe, sublayers_of
+from .sublayers import LayerConfig, Operands, Parameters, Sublayer, describe, sublayers_of
 
 
 class Layer(GradientCheckpointingLayer):
     def __init__(
-        self, config: Config, table: LayerTable, style: Style, dims: Dims, units: list[int]
+        self,
+        config: Config,
+        table: LayerTable,
+        layer_config: LayerConfig,
+        dims: Dims,
+        units: list[int],
     ) -> None:
         """`units` counts each sublayer's heads or neurons."""
         super().__init__()
-        self.table, self.style, self.units = table, style, units
+        self.table, self.layer_config, self.units = table, layer_config, units
         self.group_size, self._head_size = dims.group, dims.head
-        table.build(self, config, dims, style)
+        table.build(self, config, dims, layer_config)
 
     def weights(self, heads: SizeLike = 0, group_size: SizeLike = 0) -> list[Weights]:
         """With a `group_size`, as a subnet of such groups reads them."""
@@ -47,14 +52,14 @@ class Layer(GradientCheckpointingLayer):
                 weights or self.weights(size.num_heads, size.group_size)
             )
         ]
-        turns = bias = None
-        if tokens.turns and (rotary := self.style.rotary):
-            turns = tokens.turns[rotary]
+        cos_sin = bias = None
+        if tokens.cos_sin and (rotary := self.layer_config.rotary):
+            cos_sin = tokens.cos_sin[rotary]
         if tokens.bias is not None and size.num_heads != 0:
             keys = cache.filled.k.size(1) if cache else tokens.rows
             bias = tokens.bias(size.num_heads, keys if isinstance(keys, int) else keys.capacity)  # type: ignore[union-attr]
             bias = bias.to(torch.promote_types(bias.dtype, torch.float32))
-        return Operands(sublayers, size, tokens, turns, bias, source, cache)
+        return Operands(sublayers, size, tokens, cos_sin, bias, source, cache)
 
     def sublayers(
         self,
@@ -65,7 +70,7 @@ class Layer(GradientCheckpointingLayer):
     ) -> list[Sublayer]:
         """For those who look at what passes between the steps, which then run one by one."""
         operands = self.operands(size, tokens, source, weights=weights)
-        return sublayers_of(plans.Steps(), self.style, operands)
+        return sublayers_of(plans.Steps(), self.layer_config, operands)
 
     @torch.no_grad()
     def copy_from(self, wider: "Layer") -> None:
@@ -90,7 +95,7 @@ class Layer(GradientCheckpointingLayer):
         weights: list[Weights] | None = None,
     ) -> Tensor:
         operands = self.operands(size, tokens, source, cache, weights)
-        return plans.run(describe(self.style), x, operands)
+        return plans.run(describe(self.layer_config), x, operands)
 
 
 def _norm(module: nn.LayerNorm | nn.RMSNorm | nn.Identity) -> plans.Norm | None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ehat_kernels.plans import Keys
 
 from ...spaces import Subnet
-from .captured import State, Trace
+from .captured import CapturedOutputs, HiddenState
 from .kv_cache import KVCache
 from .launch_plan import Call, chain_of
 from .layer import Layer
@@ -19,7 +19,7 @@ from .rotary import Rotary
 from .sizes import SizeLike, Sizes
 
 
-class Beside(NamedTuple):
+class LayerExtras(NamedTuple):
     """What a layer gets beside its input."""
 
     source: Memory | Keys | None = None
@@ -27,7 +27,7 @@ class Beside(NamedTuple):
     weights: list[Weights] | None = None
 
 
-class Transformer(nn.Module):
+class LayerStack(nn.Module):
     max_length: int
     has_relative_bias = False
     rotaries: Sequence[Rotary] = ()
@@ -54,21 +54,21 @@ class Transformer(nn.Module):
     def placing(self, tokens: Tokens, positions: Tensor | None) -> Tokens:
         """With what tells the layers where each token stands."""
         if self.rotaries and positions is not None:
-            return tokens._replace(turns={own: own.turns(positions) for own in self.rotaries})
+            return tokens._replace(cos_sin={own: own.cos_sin(positions) for own in self.rotaries})
         return tokens._replace(bias=self.relative_bias) if self.has_relative_bias else tokens
 
     def calls(
         self,
         sizes: Sizes,
         tokens: Tokens,
-        beside: Mapping[int, Beside] | None,
+        extras: Mapping[int, LayerExtras] | None,
         positions: Tensor | None,
     ) -> Iterator[Call]:
         """Only the last layer is told which rows are read."""
         tokens = self.placing(tokens, positions)
         layers, last, whole = self.blocks, max(sizes.layers), tokens._replace(read=None)
         for number, size in sizes.layers.items():
-            own = beside[number] if beside else Beside()
+            own = extras[number] if extras else LayerExtras()
             yield Call(layers[number], size, tokens if number == last else whole, *own)
 
     @torch.compiler.disable  # or each subnet would be compiled anew, with its sublayers in parts
@@ -77,19 +77,19 @@ class Transformer(nn.Module):
         x: Tensor,
         sizes: Sizes,
         tokens: Tokens,
-        beside: Mapping[int, Beside] | None = None,
+        extras: Mapping[int, LayerExtras] | None = None,
         inputs: dict[int, Tensor] | None = None,
         positions: Tensor | None = None,
     ) -> Tensor:
         """`inputs` gets each one's input."""
-        calls = [*self.calls(sizes, tokens, beside, positions)]
+        calls = [*self.calls(sizes, tokens, extras, positions)]
         chain = chain_of(x, calls) if inputs is None else None
         if chain and (out := chain(x)) is not None:
             return out
         for number, call in zip(sizes.layers, calls, strict=True):
             if inputs is not None:
                 inputs[number] = x
-            x = call.layer(x, call.size, call.tokens, *(beside[number] if beside else ()))
+            x = call.layer(x, call.size, call.tokens, *(extras[number] if extras else ()))
         return x
 
     def run_packed(
@@ -97,27 +97,29 @@ class Transformer(nn.Module):
         x: Tensor,
         batch: PackedBatch,
         sizes: Sizes,
-        trace: Trace | None = None,
+        captured: CapturedOutputs | None = None,
         with_states: bool = False,
-        beside: Mapping[int, Beside] | None = None,
+        extras: Mapping[int, LayerExtras] | None = None,
         positions: Tensor | None = None,
     ) -> Rows:
         """From the embeddings to the rows that are read."""
         width, inputs = sizes.hidden_size, dict[int, Tensor]()
         # A query that is taken out of its sequence would lose its place, unless it is the last.
-        mask = self.blocks[last := max(sizes.layers)].style.mask
+        mask = self.blocks[last := max(sizes.layers)].layer_config.mask
         needs_places = (mask.causal or mask.window is not None) and not batch.reads_last
         runs_all = with_states or self.has_relative_bias or needs_places
         runs_all |= sizes.layers[last].num_heads == 0  # it is attention that drops the others
         tokens = Tokens(width, *batch.packing, None if runs_all else batch.selection)
-        keeps_inputs = with_states or trace is not None
-        x = self.run_layers(x, sizes, tokens, beside, inputs if keeps_inputs else None, positions)
+        keeps_inputs = with_states or captured is not None
+        x = self.run_layers(x, sizes, tokens, extras, inputs if keeps_inputs else None, positions)
         x = self.finish(x, width, tokens.after_reading().rows)
         rows = batch.read_rows(batch.selection.take(x) if runs_all and batch.selection else x)
-        if trace is not None:
-            states = {n: State(inputs[n], batch.packing.starts, width) for n in list(inputs)[1:]}
-            states[len(self.blocks)] = State(rows.x, rows.packing.starts, width)
+        if captured is not None:
+            states = {
+                n: HiddenState(inputs[n], batch.packing.starts, width) for n in list(inputs)[1:]
+            }
+            states[len(self.blocks)] = HiddenState(rows.x, rows.packing.starts, width)
             if matched := self.teacher_layers:
                 states = {matched[n]: state for n, state in states.items() if n in matched}
-            trace.states |= states
+            captured.states |= states
         return rows._replace(hidden_states=(*inputs.values(), x)) if with_states else rows

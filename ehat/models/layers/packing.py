@@ -61,7 +61,7 @@ class Tokens(NamedTuple):
     key_mask: Tensor | None = None
     read: Selection | None = None  # the rows whose output is wanted, if not all
     bias: Callable[[SizeLike, int], Tensor] | None = None  # by distance, for these heads and keys
-    turns: Mapping[Rotary, Tensor] | None = None  # of each row
+    cos_sin: Mapping[Rotary, Tensor] | None = None  # of each row
 
     def after_reading(self) -> "Tokens":
         return self if self.read is None else Tokens(self.width, *self.read.packing)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...types import Config
 
 if TYPE_CHECKING:
-    from .sublayers import Style
+    from .sublayers import LayerConfig
 
 
 class Dims(NamedTuple):
@@ -136,17 +136,19 @@ class LayerTable:
         }
 
     @_without_warning_of_empty_weights()
-    def build(self, layer: nn.Module, config: Config, dims: Dims, style: "Style") -> None:
+    def build(
+        self, layer: nn.Module, config: Config, dims: Dims, layer_config: "LayerConfig"
+    ) -> None:
         for name, path in self._paths.items():
             if linear := self.linears.get(name):
                 place(layer, linear.path, linear.build(config, *LINEARS[name].shape(dims)))
-            elif name == "attention_norm" and style.input_is_normed:
+            elif name == "attention_norm" and layer_config.input_is_normed:
                 place(layer, str(path), nn.Identity())
             elif self.norm == "rms":
                 width = dims.head if name in HEAD_NORMS else dims.hidden
-                place(layer, str(path), nn.RMSNorm(width, style.norm_eps))
+                place(layer, str(path), nn.RMSNorm(width, layer_config.norm_eps))
             else:
-                norm = nn.LayerNorm(dims.hidden, style.norm_eps, bias=self.norm == "layer")
+                norm = nn.LayerNorm(dims.hidden, layer_config.norm_eps, bias=self.norm == "layer")
                 place(layer, str(path), norm)
 
     def read(self, layer: nn.Module, heads: int) -> list[Weights]:

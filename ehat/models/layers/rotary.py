@@ -42,7 +42,7 @@ class Rotary(NamedTuple):
         steps = torch.arange(0, self.head_size, 2, dtype=torch.float32, device="cpu")
         return 1.0 / self.theta ** (steps / self.head_size)
 
-    def turns(self, positions: Tensor) -> Tensor:
+    def cos_sin(self, positions: Tensor) -> Tensor:
         angles = positions[..., None].float() * frequencies(self, positions.device)
         return torch.cat([angles.cos(), angles.sin()], -1)
 

@@ -63,7 +63,7 @@ class DropoutRates(NamedTuple):
     activation: float = 0.0
 
 
-class Costs(NamedTuple):
+class ModelCounts(NamedTuple):
     parameters: int  # beside the embeddings' tables
     tables: int
     macs: int  # multiply-adds, beside the head's

@@ -34,13 +34,13 @@ class Operands(NamedTuple):
     sublayers: Sequence[Parameters]  # self-attention, any attention to a source, and the FFN
     size: LayerSizes
     tokens: Tokens
-    turns: Tensor | None = None  # of each row's rotary position
+    cos_sin: Tensor | None = None  # of each row's rotary position
     relative_bias: Tensor | None = None
     source: Memory | Keys | None = None
     cache: KVCache | None = None
 
 
-class Style(NamedTuple):
+class LayerConfig(NamedTuple):
     """All that a layer's arithmetic depends on, beside its operands."""
 
     activation: str
@@ -52,36 +52,36 @@ class Style(NamedTuple):
 
 
 @cache
-def describe(style: Style) -> Description:
+def describe(config: LayerConfig) -> Description:
     """The layer. Those of one style share it, and so its recordings."""
 
     def layer(steps: Steps, x: Tensor, operands: Operands) -> Tensor:
-        for sublayer in sublayers_of(steps, style, operands):
+        for sublayer in sublayers_of(steps, config, operands):
             x = sublayer.add(x, sublayer.out(sublayer.inner(sublayer.norm_before(x))))
         return x
 
     return layer
 
 
-def sublayers_of(steps: Steps, style: Style, operands: Operands) -> list["Sublayer"]:
+def sublayers_of(steps: Steps, config: LayerConfig, operands: Operands) -> list["Sublayer"]:
     """Those that run. Only the last layer reads fewer rows than it gets, and its attention drops
     the others."""
     later = operands._replace(tokens=operands.tokens.after_reading())
     sublayers: list[Sublayer] = []
     if operands.size.num_heads != 0:
-        sublayers.append(SelfAttention(steps, style, operands))
+        sublayers.append(SelfAttention(steps, config, operands))
     if operands.source is not None:
-        sublayers.append(CrossAttention(steps, style, later))
+        sublayers.append(CrossAttention(steps, config, later))
     if operands.size.ffn_size != 0:
-        sublayers.append(FeedForward(steps, style, later))
+        sublayers.append(FeedForward(steps, config, later))
     return sublayers
 
 
 class Sublayer:
     """It widens the tokens to `inner_width` channels, and adds to the rows that are read."""
 
-    def __init__(self, steps: Steps, style: Style, operands: Operands) -> None:
-        self.steps, self.style, self.operands = steps, style, operands
+    def __init__(self, steps: Steps, config: LayerConfig, operands: Operands) -> None:
+        self.steps, self.config, self.operands = steps, config, operands
         self.size, self.tokens = operands.size, operands.tokens
         self.read = self.tokens.after_reading()
 
@@ -98,7 +98,7 @@ class Sublayer:
         return self.size.output_dropout
 
     def norm_before(self, x: Tensor) -> Tensor:
-        if not self.style.pre_norm or (norm := self.parameters.norm) is None:
+        if not self.config.pre_norm or (norm := self.parameters.norm) is None:
             return x
         return self.steps.norm(x, norm, rows=self.tokens.rows, width=self.tokens.width)
 
@@ -118,7 +118,7 @@ class Sublayer:
             self.parameters.norm,
         )
         rows, width = self.read.rows, self.read.width
-        if self.style.pre_norm or norm is None:
+        if self.config.pre_norm or norm is None:
             return self.steps.add(x, change, rows=rows, width=width, rate=rate)
         return self.steps.norm(change, norm, rows=rows, width=width, residual=x, rate=rate)
 
@@ -163,9 +163,11 @@ class SelfAttention(Sublayer):
         if norms := self.parameters.head_norms:
             q = steps.head_norm(q, norms[0], rows=read.rows, width=width)
             k = steps.head_norm(k, norms[1], rows=tokens.rows, width=key_width)
-        if (turns := self.operands.turns) is not None:
-            q = steps.rotary(q, self.keep_read(turns, size.head_size), rows=read.rows, width=width)
-            k = steps.rotary(k, turns, rows=tokens.rows, width=key_width)
+        if (cos_sin := self.operands.cos_sin) is not None:
+            q = steps.rotary(
+                q, self.keep_read(cos_sin, size.head_size), rows=read.rows, width=width
+            )
+            k = steps.rotary(k, cos_sin, rows=tokens.rows, width=key_width)
 
         keys = Keys(k, v, tokens.key_mask, tokens.offsets)
         if cache := self.operands.cache:
@@ -174,7 +176,7 @@ class SelfAttention(Sublayer):
         return steps.attention(
             q,
             keys,
-            mask=self.style.mask,
+            mask=self.config.mask,
             rows=read.rows,
             offsets=read.offsets,
             width=width,
@@ -226,7 +228,7 @@ class FeedForward(Sublayer):
         return self.size.ffn_dropout
 
     def inner(self, x: Tensor) -> Tensor:
-        tokens, width, activation = self.tokens, self.inner_width, self.style.activation
+        tokens, width, activation = self.tokens, self.inner_width, self.config.activation
         if len(self.parameters.matrices) == 3:
             gate, up = self.project(x, tokens, slice(0, 2), width)
             x = self.steps.gate(gate, up, rows=tokens.rows, width=width, activation=activation)

@@ -4,18 +4,20 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .module_files import Embedder
+from .module_files import EmbedderConfig
 from .pooling import paired_similarities, similarities
 
 _COSINE_SCALE = 20.0  # sentence-transformers' default
 
 
-def scale_of(own: Embedder) -> float:
+def scale_of(own: EmbedderConfig) -> float:
     """What makes logits of similarities."""
     return _COSINE_SCALE if own.similarity == "cosine" or own.steps[-1:] == [None] else 1.0
 
 
-def ranking_loss(vectors: Tensor, labels: Tensor, in_use: Tensor | None, own: Embedder) -> Tensor:
+def ranking_loss(
+    vectors: Tensor, labels: Tensor, in_use: Tensor | None, own: EmbedderConfig
+) -> Tensor:
     """CoSENT (Su, 2022). It needs only the labels' order, so they may have any range."""
     with torch.autocast(vectors.device.type, enabled=False):
         scores = paired_similarities(vectors[:, 0], vectors[:, 1], own.similarity) * scale_of(own)
@@ -26,7 +28,9 @@ def ranking_loss(vectors: Tensor, labels: Tensor, in_use: Tensor | None, own: Em
     return F.pad(excess.flatten(), (1, 0)).logsumexp(0)
 
 
-def in_batch_loss(vectors: Tensor, texts: Tensor, in_use: Tensor | None, own: Embedder) -> Tensor:
+def in_batch_loss(
+    vectors: Tensor, texts: Tensor, in_use: Tensor | None, own: EmbedderConfig
+) -> Tensor:
     """`texts` holds the ids. A pair that shares a text with another is no negative for it."""
     with torch.autocast(vectors.device.type, enabled=False):
         scores = similarities(vectors[:, 0], vectors[:, 1], own.similarity) * scale_of(own)

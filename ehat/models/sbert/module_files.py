@@ -45,7 +45,7 @@ _POOLING_KEYS = (
 
 
 @dataclass
-class Embedder:
+class EmbedderConfig:
     """What a config keeps of that folder. A step is a dense module's settings, or None to
     normalise."""
 
@@ -114,15 +114,15 @@ def shared_settings(name: PathLike, hub: RecordLike, *followed: str) -> Record:
     return shared
 
 
-def read_embedder(name: PathLike, hub: RecordLike) -> Embedder:
+def read_embedder(name: PathLike, hub: RecordLike) -> EmbedderConfig:
     """As in sentence-transformers, a plain checkpoint takes the mean of its tokens, and reads a
     text through any chat template."""
     if not (modules := module_list(name, hub)):
         stated = stored_json(name, "tokenizer_config.json", hub).get("chat_template")
         if not stated and not stored_file(name, "chat_template.jinja", hub):
-            return Embedder()
+            return EmbedderConfig()
         kinds = modalities("last_hidden_state", uses_template=True)
-        return Embedder(input_settings={"modality_config": kinds, **_TASK})
+        return EmbedderConfig(input_settings={"modality_config": kinds, **_TASK})
     for place, (kind, path) in enumerate(modules):
         allowed = [["Transformer"], ["Pooling"], ["Dense", "Normalize"]][min(place, 2)]
         if kind not in allowed or (place == 0 and path):
@@ -135,7 +135,7 @@ def read_embedder(name: PathLike, hub: RecordLike) -> Embedder:
     limits: Record = next(filter(None, (stored_json(name, x, hub) for x in LIMITS_FILES)), {})
     shared = shared_settings(name, hub, "truncate_dim", "similarity_fn_name")
     pooling, *later = (stored_json(name, f"{path}/config.json", hub) for _, path in modules[1:])
-    own = Embedder(
+    own = EmbedderConfig(
         _modes(pooling, name),
         [_step(kind, one, name) for (kind, _), one in zip(modules[2:], later, strict=True)],
         truncate_dim=_size(shared, "truncate_dim", MAX_WIDTH, name),
@@ -213,12 +213,12 @@ def _step(kind: str, settings: RecordLike, name: PathLike) -> Record | None:
     return stated | {"bias": bool(settings.get("bias", True)), "activation": short}
 
 
-def _head_keys(own: Embedder) -> list[str]:
+def _head_keys(own: EmbedderConfig) -> list[str]:
     dense = [f"dense.{number}" for number, step in enumerate(own.steps) if step]
     return [f"{path}.{part}" for path in ("projection", *dense) for part in ("weight", "bias")]
 
 
-def steps_of(own: Embedder, weights: Mapping[str, Tensor]) -> list[Step]:
+def steps_of(own: EmbedderConfig, weights: Mapping[str, Tensor]) -> list[Step]:
     """From a supernet's head. Its projection is a step unless it changes nothing."""
     weight, bias = weights["projection.weight"], weights["projection.bias"]
     is_idle = torch.equal(weight, torch.eye(len(weight)).to(weight)) and not bias.any()
@@ -235,11 +235,11 @@ def steps_of(own: Embedder, weights: Mapping[str, Tensor]) -> list[Step]:
 
 def add_modules(folder: Path) -> None:
     """To the embedder's supernet that eHAT has saved there."""
-    own = Embedder(**stored_json(folder, "config.json", {})[EMBEDDER_KEY])
+    own = EmbedderConfig(**stored_json(folder, "config.json", {})[EMBEDDER_KEY])
     write_modules(folder, own, stored_tensors(folder, _head_keys(own), {}))
 
 
-def write_modules(folder: Path, own: Embedder, weights: Mapping[str, Tensor]) -> None:
+def write_modules(folder: Path, own: EmbedderConfig, weights: Mapping[str, Tensor]) -> None:
     """Under the library's older names, which its newer releases read too."""
     pooling: Record = {"word_embedding_dimension": weights["projection.weight"].size(1)}
     if own.pooling == [mode for mode in MODES.values() if mode in own.pooling]:

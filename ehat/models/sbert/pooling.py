@@ -79,18 +79,18 @@ def finished(x: Tensor, steps: Sequence[Step], size: int | None) -> Tensor:
     return x[:, :size]
 
 
-class PlainEmbedder(nn.Module):
+class HfEmbedder(nn.Module):
     """transformers' base model under the modules, to check, time and write as ONNX."""
 
     def __init__(
-        self, body: nn.Module, modes: Sequence[str], steps: Sequence[Step], size: int | None
+        self, backbone: nn.Module, modes: Sequence[str], steps: Sequence[Step], size: int | None
     ) -> None:
         super().__init__()
-        self.body, self.config = body, body.config
+        self.backbone, self.config = backbone, backbone.config
         self._modes, self._steps, self._size = modes, steps, size
 
     def forward(self, attention_mask: Tensor, **inputs: Any) -> Mapping[str, Tensor]:
-        x, real = self.body(attention_mask=attention_mask, **inputs)[0], attention_mask != 0
+        x, real = self.backbone(attention_mask=attention_mask, **inputs)[0], attention_mask != 0
         pooled = torch.cat([pool_padded(x, real, mode) for mode in self._modes], 1)
         vectors = finished(pooled, self._steps, self._size)
         return {"sentence_embedding": vectors, "last_hidden_state": x}

@@ -13,10 +13,10 @@ from ...types import Config, Record, Tokenizer
 from . import class_ids
 from .class_ids import Order
 from .task import Loaded
-from .text_rows import TextsTask, class_keys, named, reorder_outputs
+from .text_rows import TextRowsTask, class_keys, named, reorder_outputs
 
 
-class ClassifierTask(TextsTask):
+class ClassifierTask(TextRowsTask):
     """`classes` are in the task's order. A trained head keeps its own, and its names."""
 
     has_numbered_classes = True

@@ -9,10 +9,10 @@ from ...models.supernet import Supernet
 from ...types import Config, Record, Tokenizer
 from .class_ids import are_unnamed, output_names
 from .task import Loaded
-from .text_rows import TextsTask, named, reorder_outputs
+from .text_rows import TextRowsTask, named, reorder_outputs
 
 
-class NamedOutputs(TextsTask):
+class NamedOutputs(TextRowsTask):
     kind: str  # of model, for messages
     names: Sequence[str] = ()  # in the order of the model's outputs
 

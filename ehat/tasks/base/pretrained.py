@@ -50,7 +50,7 @@ class PretrainedTask(Task[Tokenizer]):
         if teachers.get_vocab() != students.get_vocab():
             raise InputError(f"the teacher {name} has another vocabulary than the model")
         differ = adds_end_tokens(teachers) != adds_end_tokens(students)
-        if differ and not self.model_class.predicts_words:
+        if differ and not self.model_class.is_language_model:
             raise InputError(
                 f"only one of the model and the teacher {name} ends each text with a token; start "
                 f"from the teacher, as --model_name_or_path"

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ...data.collate import Collator
-from ...data.examples import Dataset, Examples, in_runs
+from ...data.examples import Dataset, Examples, batched
 from ...data.label_text import Classes, class_name, is_mark
 from ...data.readers.table import Column, read_table
 from ...errors import InputError, notify
@@ -51,7 +51,7 @@ class SentenceTask(ClassifierTask):
         self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
     ) -> Iterator[Prediction]:
         config, count = self._model_config, len(self.classes)
-        for rows in in_runs(self.read_texts(path), batch_size):
+        for rows in batched(self.read_texts(path), batch_size):
             for texts, logits in zip(rows, predict(self._tokens(rows, tokenizer)), strict=True):
                 record = with_texts(texts)
                 if count or class_ids.ends_in_sigmoid(config):
@@ -68,7 +68,7 @@ class SentenceTask(ClassifierTask):
         rows = list(chain(*self.read_train().values()))
         rows, answers = rows[:: -(-len(rows) // _MATCHED_ROWS)], []
         length = min(self.max_length, model.max_length)
-        for run in in_runs(rows, 32):
+        for run in batched(rows, 32):
             batch = Collator(model).inputs(self._tokens([t for t, _ in run], tokenizer, length))
             with torch.no_grad():
                 logits = model(**batch, **model.scoring_options(batch)).logits

@@ -13,7 +13,7 @@ from ...evaluation.evaluator import Metrics
 from ...models.supernet import Supernet
 from ...types import Example, Prediction, Record
 
-Words = TypeVar("Words")  # what turns a task's text into ids
+Preprocessor = TypeVar("Preprocessor")  # what turns a task's text into ids
 Predict = Callable[[Sequence[Example]], Tensor]
 """The model's predictions for one batch of unlabelled examples."""
 
@@ -25,13 +25,13 @@ class DevSet(NamedTuple):
     scored: int | None = None  # how many things, if they are not the examples
 
 
-class Loaded(NamedTuple, Generic[Words]):
+class Loaded(NamedTuple, Generic[Preprocessor]):
     model: Supernet
-    tokenizer: Words
+    tokenizer: Preprocessor
     new_weights: list[str]
 
 
-class Task(Generic[Words]):
+class Task(Generic[Preprocessor]):
     """`architecture` holds the flags that were given for a translation model's shape."""
 
     default_beams = 1
@@ -51,13 +51,13 @@ class Task(Generic[Words]):
         return min(self.usual_length, self.max_length)
 
     def choose_length(
-        self, model: Supernet, tokenizer: Words, is_chosen: bool, is_demanded: bool
+        self, model: Supernet, tokenizer: Preprocessor, is_chosen: bool, is_demanded: bool
     ) -> None:
         if is_demanded and self.max_length > (limit := model.max_length):
             raise InputError(f"max_seq_length is {self.max_length}, but the model takes {limit}")
         self.fit_length(model, tokenizer, is_chosen)
 
-    def fit_length(self, model: Supernet, tokenizer: Words, is_chosen: bool) -> None:
+    def fit_length(self, model: Supernet, tokenizer: Preprocessor, is_chosen: bool) -> None:
         """A length that nobody has chosen gives way to the model's limit."""
         raise NotImplementedError
 
@@ -71,15 +71,15 @@ class Task(Generic[Words]):
 
     def load_start(
         self, name: str | None, pretrained: bool, tokenizer_name: str | None
-    ) -> Loaded[Words]:
+    ) -> Loaded[Preprocessor]:
         """What a run begins with."""
         raise NotImplementedError
 
-    def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded[Words]:
+    def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded[Preprocessor]:
         """The model as it is, which must be one for this task."""
         raise NotImplementedError
 
-    def load_teacher(self, name: str, tokenizer: Words) -> Supernet:
+    def load_teacher(self, name: str, tokenizer: Preprocessor) -> Supernet:
         """It will be given the student's tokens."""
         raise NotImplementedError
 
@@ -91,40 +91,42 @@ class Task(Generic[Words]):
         """Whether the validation data has nothing else to be scored by."""
         return False
 
-    def ready_to_serve(self, model: Supernet, tokenizer: Words) -> None:
+    def ready_to_serve(self, model: Supernet, tokenizer: Preprocessor) -> None:
         """Undoes in an export's model and tokenizer what only training needed."""
 
-    def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Words) -> list[list[int]]:
+    def encode_texts(
+        self, texts: Sequence[Sequence[str]], tokenizer: Preprocessor
+    ) -> list[list[int]]:
         """The ids that the commands give each text or pair of texts, for an export to match."""
         raise NotImplementedError
 
-    def train_data(self, tokenizer: Words) -> dict[str, Dataset]:
+    def train_data(self, tokenizer: Preprocessor) -> dict[str, Dataset]:
         """The corpora, by name."""
         raise NotImplementedError
 
-    def inputs(self, path: Path, tokenizer: Words) -> Dataset:
+    def inputs(self, path: Path, tokenizer: Preprocessor) -> Dataset:
         """A file's examples for a teacher to label. It needs no labels, and any are ignored."""
         raise InputError(f"the task {self.name} cannot learn from a teacher alone")
 
-    def dev_sets(self, tokenizer: Words) -> dict[str, DevSet]:
+    def dev_sets(self, tokenizer: Preprocessor) -> dict[str, DevSet]:
         """The scores of all but the first get their set's name as a suffix."""
         raise NotImplementedError
 
     def predict(
-        self, path: Path, tokenizer: Words, predict: Predict, batch_size: int
+        self, path: Path, tokenizer: Preprocessor, predict: Predict, batch_size: int
     ) -> Iterator[Prediction]:
         """One record for each row of a file, in order."""
         raise InputError(f"the task {self.name} has no labels to predict; use ehat generate")
 
-    def encode_prompts(self, lines: Sequence[str], tokenizer: Words) -> list[list[int]]:
+    def encode_prompts(self, lines: Sequence[str], tokenizer: Preprocessor) -> list[list[int]]:
         """A line without ids gets an empty result."""
         raise InputError(f"the task {self.name} generates no text; use ehat predict")
 
-    def decode_result(self, ids: Sequence[int], tokenizer: Words) -> str:
+    def decode_result(self, ids: Sequence[int], tokenizer: Preprocessor) -> str:
         raise NotImplementedError
 
     def score_generated(
-        self, tokenizer: Words, generate: Callable[[list[list[int]]], list[str]]
+        self, tokenizer: Preprocessor, generate: Callable[[list[list[int]]], list[str]]
     ) -> Record:
         """The scores that are too slow for each validation, and their `bleu_signature`."""
         raise NotImplementedError

@@ -7,7 +7,7 @@ from typing import cast
 
 import torch
 
-from ...data.examples import Dataset, Examples, in_runs
+from ...data.examples import Dataset, Examples, batched
 from ...data.options import OWN_LENGTH
 from ...data.readers.table import Column, read_table
 from ...data.readers.text_files import holds_lines, open_text
@@ -24,7 +24,7 @@ from .task import Loaded
 Texts = Sequence[str]
 
 
-class TextsTask(PretrainedTask):
+class TextRowsTask(PretrainedTask):
     _prepare_pairs: Callable[..., list[Example]] | None = None  # as `CrossEncoder` does
 
     @property
@@ -54,7 +54,7 @@ class TextsTask(PretrainedTask):
         return [self._tokens([row], tokenizer, is_plain=True)[0]["input_ids"] for row in texts]
 
     def inputs(self, path: Path, tokenizer: Tokenizer) -> Dataset:
-        runs = in_runs(filter(any, self._unlabelled(path, self._text_columns())), 1000)
+        runs = batched(filter(any, self._unlabelled(path, self._text_columns())), 1000)
         return Examples(one for run in runs for one in self._tokens(run, tokenizer))
 
     def _text_columns(self) -> list[Column]:
@@ -91,7 +91,7 @@ class TextsTask(PretrainedTask):
 
     def _with_labels(self, rows: Iterable[tuple[Texts, object]], tokenizer: Tokenizer) -> Examples:
         def examples() -> Iterator[Example]:
-            for run in in_runs(rows, 1000):
+            for run in batched(rows, 1000):
                 texts, labels = zip(*run, strict=True)
                 for tokens, label in zip(self._tokens(texts, tokenizer), labels, strict=True):
                     yield {**tokens, "labels": label}

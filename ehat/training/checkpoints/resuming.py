@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ...data.examples import Dataset, fetch, in_runs
+from ...data.examples import Dataset, batched, fetch
 from ...errors import InputError
 from ...models.supernet import Supernet
 from ...storage.files import read_settings
@@ -37,7 +37,7 @@ def fingerprint(data: Dataset, model: Supernet) -> str:
     keys = ["input_ids", "token_type_ids", *model.label_names]
     keys += ["pair_input_ids"] * ("pair_input_ids" in data[0])
     digest = hashlib.blake2b(digest_size=6)
-    for indices in in_runs(range(0, len(data), -(-len(data) // _FINGERPRINTED_EXAMPLES)), 500):
+    for indices in batched(range(0, len(data), -(-len(data) // _FINGERPRINTED_EXAMPLES)), 500):
         for example in fetch(data, indices):
             digest.update(repr([np.asarray(example.get(key)).tolist() for key in keys]).encode())
     return f"{len(data)} examples, hash {digest.hexdigest()}"

@@ -11,9 +11,9 @@ from transformers.utils import ModelOutput
 
 from ehat_kernels import SlicedAdamW
 
-from ...distillation.loss import Lesson
+from ...distillation.loss import DistillationLoss
 from ...errors import InputError
-from ...models.layers.captured import Trace
+from ...models.layers.captured import CapturedOutputs
 from ...models.supernet import Supernet
 from ...spaces import Architecture
 from ...types import Batch, Record
@@ -39,7 +39,7 @@ class Steps(Protocol):
         subnet: Architecture,
         weight: float,
         last: bool,
-        lesson: Lesson | None = None,
+        distillation: DistillationLoss | None = None,
     ) -> None:
         """Adds `weight` times the batch's gradient. After the `last` batch, makes the update."""
 
@@ -50,7 +50,7 @@ class Steps(Protocol):
         """Forgets the batches since the last update."""
 
     def observe(
-        self, batch: Batch, teacher: Supernet, subnet: Architecture, lesson: Lesson
+        self, batch: Batch, teacher: Supernet, subnet: Architecture, distillation: DistillationLoss
     ) -> None:
         """Gives the lesson a pass without dropout or gradients, of the model or of another one."""
 
@@ -99,12 +99,14 @@ class EagerSteps:
         subnet: Architecture,
         weight: float,
         last: bool,
-        lesson: Lesson | None = None,
+        distillation: DistillationLoss | None = None,
     ) -> None:
         with self._reducing(last):
-            trace = lesson.trace() if lesson else None
-            loss = loss_of(self._forward(batch, subnet, trace))
-            loss = (lesson.loss(loss, trace) if lesson and trace else loss) * weight
+            captured = distillation.captured() if distillation else None
+            loss = loss_of(self._forward(batch, subnet, captured))
+            loss = (
+                distillation.loss(loss, captured) if distillation and captured else loss
+            ) * weight
             self._backward(loss)
         self._loss = self._loss.to(loss.device) + loss.detach()
         if last:
@@ -120,15 +122,15 @@ class EagerSteps:
 
     @torch.no_grad()
     def observe(
-        self, batch: Batch, teacher: Supernet, subnet: Architecture, lesson: Lesson
+        self, batch: Batch, teacher: Supernet, subnet: Architecture, distillation: DistillationLoss
     ) -> None:
-        lesson.teacher = trace = Trace(only_teaches=True)
+        distillation.teacher = captured = CapturedOutputs(is_teacher=True)
         if teacher is self._model:
             teacher.eval()
-            self._forward(batch, subnet, trace)
+            self._forward(batch, subnet, captured)
             teacher.train()
         else:
-            self._call(teacher, batch, subnet, trace)
+            self._call(teacher, batch, subnet, captured)
 
     @torch.no_grad()
     def predict(self, batch: Batch, subnet: Architecture) -> dict[str, Tensor]:
@@ -150,15 +152,17 @@ class EagerSteps:
     def _reducing(self, last: bool) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def _forward(self, batch: Batch, subnet: Architecture, trace: Trace | None) -> ModelOutput:
-        return self._call(self._model, batch, subnet, trace)
+    def _forward(
+        self, batch: Batch, subnet: Architecture, captured: CapturedOutputs | None
+    ) -> ModelOutput:
+        return self._call(self._model, batch, subnet, captured)
 
     def _call(
-        self, model: Supernet, batch: Batch, subnet: Architecture, trace: Trace | None
+        self, model: Supernet, batch: Batch, subnet: Architecture, captured: CapturedOutputs | None
     ) -> ModelOutput:
         dtype = self._settings.autocast
         with torch.autocast(model.device.type, dtype, enabled=dtype is not None):
-            return model(**batch, subnet=subnet, trace=trace, **model.scoring_options(batch))
+            return model(**batch, subnet=subnet, captured=captured, **model.scoring_options(batch))
 
     def _backward(self, loss: Tensor) -> None:
         (self._scaler.scale(loss) if self._scaler else loss).backward()
@@ -205,14 +209,18 @@ class AcceleratedSteps(EagerSteps):
     def _reducing(self, last: bool) -> AbstractContextManager[object]:
         return nullcontext() if last else self._accelerator.no_sync(self._wrapped)
 
-    def _forward(self, batch: Batch, subnet: Architecture, trace: Trace | None) -> ModelOutput:
+    def _forward(
+        self, batch: Batch, subnet: Architecture, captured: CapturedOutputs | None
+    ) -> ModelOutput:
         """The model packs a batch on the host. A hook hands it over, since DDP and FSDP would
         move their arguments to the GPU."""
         hook = self._model.register_forward_pre_hook(
             lambda _, args, keywords: (args, keywords | batch), with_kwargs=True
         )
         with hook, self._accelerator.autocast():
-            return self._wrapped(subnet=subnet, trace=trace, **self._model.scoring_options(batch))
+            return self._wrapped(
+                subnet=subnet, captured=captured, **self._model.scoring_options(batch)
+            )
 
     def _backward(self, loss: Tensor) -> None:
         self._accelerator.backward(loss)

@@ -29,7 +29,7 @@ def trained_parameters(model: Supernet, optimizer: torch.optim.Optimizer) -> dic
 
 class FlatUpdate:
     """The linear kernels add their gradients straight into the buffer, and read the layers' weights
-    from 16-bit twins that are cast once for each update.
+    from 16-bit copies that are cast once for each update.
 
     A graph runs on `aliases` of the parameters. No autograd graph that the user has kept, from
     another stream, can hang on to them and abort the capture."""
@@ -52,17 +52,19 @@ class FlatUpdate:
         self._reduction = Reduction(self.buffer, lengths) if ranks.count > 1 else None
 
         in_layers = {id(p) for layer in model.blocks() for p in layer.parameters()}
-        self._lent, self._cast, self._twins = dict[int, WeightBuffers](), [], list[Tensor]()
+        self._lent, self._cast, self._cast_copies = dict[int, WeightBuffers](), [], list[Tensor]()
         self._numbers = dict[int, int]()
         for number, (p, alias) in enumerate(zip(parameters, self.aliases.values(), strict=True)):
             self._numbers[id(p)] = self._numbers[id(alias)] = number
             if p.dim() != 2 or not p.is_contiguous():
                 continue
-            twin = None
+            cast_copy = None
             if id(p) in in_layers and settings.autocast not in (None, p.dtype):
                 self._cast.append(p.detach())
-                self._twins.append(twin := torch.empty_like(p, dtype=settings.autocast))
-            self._lent[id(p)] = self._lent[id(alias)] = WeightBuffers(self._grads[number], twin)
+                self._cast_copies.append(cast_copy := torch.empty_like(p, dtype=settings.autocast))
+            self._lent[id(p)] = self._lent[id(alias)] = WeightBuffers(
+                self._grads[number], cast_copy
+            )
 
         device, self._scales_loss = self.buffer.device, settings.autocast == torch.float16
         self.loss_scale = torch.full(
@@ -84,13 +86,13 @@ class FlatUpdate:
             self._good_steps.fill_(state.get("_growth_tracker", 0))
 
     @property
-    def has_twins(self) -> bool:
-        return bool(self._twins)
+    def has_cast_copies(self) -> bool:
+        return bool(self._cast_copies)
 
     def cast_weights(self) -> None:
         """Before an update's first pass, and not in the update before it: a user may write to a
         weight between the two, and nothing would show that."""
-        torch._foreach_copy_(self._twins, self._cast)
+        torch._foreach_copy_(self._cast_copies, self._cast)
 
     def lending(self) -> AbstractContextManager[None]:
         """Around a forward pass and its `add_gradient`."""

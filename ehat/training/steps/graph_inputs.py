@@ -86,7 +86,7 @@ class GrowingCapacity:
 
 
 def _per_token(batch: Batch, model: Supernet) -> list[str]:
-    has_labels = model.labels_tokens or model.predicts_words
+    has_labels = model.labels_tokens or model.is_language_model
     return [name for name in batch if name in _PER_TOKEN or (name == "labels" and has_labels)]
 
 
@@ -102,7 +102,9 @@ def irregularity(batch: Batch, model: Supernet) -> str | None:
         is_regular = values.shape[:1] == rows and values.numel() > 0
         if name in per_token:
             ids = (
-                name if name == "labels" and model.has_source else _PER_TOKEN.get(name, "input_ids")
+                name
+                if name == "labels" and model.is_encoder_decoder
+                else _PER_TOKEN.get(name, "input_ids")
             )
             is_regular &= values.dim() == 2 and ids in batch and values.shape == batch[ids].shape
         if not is_regular:

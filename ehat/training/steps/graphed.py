@@ -14,9 +14,9 @@ from torch import Tensor
 from torch.func import functional_call
 from transformers.utils import ModelOutput
 
-from ...distillation.loss import Lesson, keep_trace
+from ...distillation.loss import DistillationLoss, copy_captured
 from ...graphs import Recorder
-from ...models.layers.captured import Trace
+from ...models.layers.captured import CapturedOutputs
 from ...models.layers.hooks import has_hooks, is_hooked
 from ...models.layers.sizes import ModelSizes
 from ...models.supernet import Supernet
@@ -68,7 +68,9 @@ class GraphSteps:
         self._graphs = GraphCache(recorder)
         self._inputs: dict[Hashable, StepInputs] = {}
         self._outputs: dict[StepInputs, dict[str, Tensor]] = {}
-        self._taught: dict[StepInputs, Trace] = {}  # where a teacher's graph leaves its trace
+        self._taught: dict[
+            StepInputs, CapturedOutputs
+        ] = {}  # where a teacher's graph leaves its trace
         self._fixed_sizes = cache(fixed_on_device)
         self._used_by: dict[Hashable, frozenset[int]] = {}  # parameters, by graph
         self._used: frozenset[int] = frozenset()  # by the batches since the last update
@@ -112,10 +114,10 @@ class GraphSteps:
         subnet: Architecture,
         weight: float,
         last: bool,
-        lesson: Lesson | None = None,
+        distillation: DistillationLoss | None = None,
     ) -> None:
         sizes = self._model.sizes_for(subnet)
-        self._pass(batch, sizes, sizes, weight, lesson, loss_of, last)
+        self._pass(batch, sizes, sizes, weight, distillation, loss_of, last)
         if not last:
             return
         update = self._update
@@ -135,7 +137,7 @@ class GraphSteps:
         """Adds a gradient without dropout. The graph is the one that trains, with rates of 0."""
         weight = min(_PROBED_SCALE / float(self._update.loss_scale), 1.0)
         structure, sizes = (self._model.sizes_of(subnet, drops) for drops in (True, False))
-        is_single = self._model.has_modules and "pair_input_ids" not in batch
+        is_single = self._model.is_embedder and "pair_input_ids" not in batch
         read_loss = _stand_in_loss if is_single else loss_of
         self._pass(batch, structure, sizes, weight, None, read_loss, last=False)
 
@@ -158,25 +160,27 @@ class GraphSteps:
 
     @torch.no_grad()
     def observe(
-        self, batch: Batch, teacher: Supernet, subnet: Architecture, lesson: Lesson
+        self, batch: Batch, teacher: Supernet, subnet: Architecture, distillation: DistillationLoss
     ) -> None:
         sizes, is_own = teacher.sizes_of(subnet, False), teacher is self._model
         numbers = numbers_in(sizes) if is_own else {}
-        inputs = self._inputs_for(batch, [numbers], lesson, teacher.max_length)
+        inputs = self._inputs_for(batch, [numbers], distillation, teacher.max_length)
         self._cast_weights()
         if inputs is None:
-            lesson.teacher = Trace(only_teaches=True)
+            distillation.teacher = CapturedOutputs(is_teacher=True)
             with self._update.lending():
-                self._forward(teacher, batch, sizes, lesson.teacher)
+                self._forward(teacher, batch, sizes, distillation.teacher)
             return
         inputs.upload(batch, numbers)
-        lesson.teacher = taught = self._taught.setdefault(inputs, Trace())
+        distillation.teacher = taught = self._taught.setdefault(inputs, CapturedOutputs())
         own = inputs.following(sizes) if is_own else self._fixed_sizes(teacher, subnet)
 
         def work() -> None:
             with self._update.lending():
-                self._forward(teacher, inputs.arguments, own, trace := Trace(only_teaches=True))
-            keep_trace(trace, taught)
+                self._forward(
+                    teacher, inputs.arguments, own, captured := CapturedOutputs(is_teacher=True)
+                )
+            copy_captured(captured, taught)
 
         self._graphs.run(("observe", inputs), numbers, work)
 
@@ -210,7 +214,7 @@ class GraphSteps:
         self._has_cast = False
 
     def _cast_weights(self) -> None:
-        if self._update.has_twins and not self._has_cast:
+        if self._update.has_cast_copies and not self._has_cast:
             self._update.cast_weights()
         self._has_cast = True
 
@@ -220,53 +224,70 @@ class GraphSteps:
         structure: ModelSizes,
         sizes: ModelSizes,
         weight: float,
-        lesson: Lesson | None,
+        distillation: DistillationLoss | None,
         read_loss: Callable[[ModelOutput], Tensor],
         last: bool,
     ) -> None:
         """`structure` says which of the `sizes` a graph reads."""
         slots = numbers_in(structure) if self.replays and self.has_graphs else {}
-        inputs = self._inputs_for(batch, [slots], lesson)
+        inputs = self._inputs_for(batch, [slots], distillation)
         add_gradient = partial(self._add_gradient, read_loss=read_loss)
         self._cast_weights()
         if inputs is None:
-            self._used |= add_gradient(batch, sizes, weight, lesson, is_graph=False, reduces=last)
+            self._used |= add_gradient(
+                batch, sizes, weight, distillation, is_graph=False, reduces=last
+            )
             return
         numbers = slots if sizes is structure else numbers_in(sizes)
-        inputs.upload(batch, numbers, weight, None if lesson is None else lesson.targets)
-        role = "alone" if lesson is None else "teach" if lesson.teacher is None else "learn"
+        inputs.upload(
+            batch, numbers, weight, None if distillation is None else distillation.targets
+        )
+        role = (
+            "alone"
+            if distillation is None
+            else "teach"
+            if distillation.teacher is None
+            else "learn"
+        )
         kind = role, inputs, read_loss
-        key, taught = (kind, *slots), self._taught.setdefault(inputs, Trace())
+        key, taught = (kind, *slots), self._taught.setdefault(inputs, CapturedOutputs())
 
         def work() -> None:
             teacher = taught if role == "learn" else None
-            on_device = lesson and Lesson(lesson.config, inputs.targets, teacher)
+            on_device = distillation and DistillationLoss(
+                distillation.config, inputs.targets, teacher
+            )
             given = inputs.arguments, inputs.following(structure), inputs.loss_weight, on_device
             self._used_by[key] = add_gradient(*given, is_graph=True, reduces=False)
             if on_device is not None and on_device.teacher is not None and role == "teach":
-                keep_trace(on_device.teacher, taught)
+                copy_captured(on_device.teacher, taught)
 
         self._graphs.run(kind, slots, work)
-        if lesson is not None:
-            lesson.teacher = taught
+        if distillation is not None:
+            distillation.teacher = taught
         self._used |= self._used_by[key]
 
     def _inputs_for(
         self,
         batch: Batch,
         subnets: Iterable[Numbers],
-        lesson: Lesson | None = None,
+        distillation: DistillationLoss | None = None,
         max_length: int | None = None,
         is_scoring: bool = False,
     ) -> StepInputs | None:
         """None for an eager pass. A lesson's passes are all replayed or all eager, since the two
         lay out their rows differently."""
-        if lesson is not None and lesson.teacher is not None:
-            return next((own for own, kept in self._taught.items() if kept is lesson.teacher), None)
+        if distillation is not None and distillation.teacher is not None:
+            return next(
+                (own for own, kept in self._taught.items() if kept is distillation.teacher), None
+            )
         if not (self.replays and self.has_graphs):
             return None
-        if lesson is not None:
-            subnets = [*subnets, *(numbers_in(self._model.sizes_for(s)) for s in lesson.subnets)]
+        if distillation is not None:
+            subnets = [
+                *subnets,
+                *(numbers_in(self._model.sizes_for(s)) for s in distillation.subnets),
+            ]
         inputs = None
         if (obstacle := self.obstacle(batch)) is None:
             longest = min(self._model.max_length, max_length or self._model.max_length)
@@ -285,19 +306,19 @@ class GraphSteps:
         model: Callable[..., ModelOutput],
         arguments: Record,
         sizes: ModelSizes,
-        trace: Trace | None = None,
+        captured: CapturedOutputs | None = None,
     ) -> ModelOutput:
         device, dtype = self._model.device.type, self.autocast
         with torch.autocast(device, dtype, enabled=dtype is not None, cache_enabled=False):
             options = self._model.scoring_options(arguments)
-            return model(**arguments, subnet=sizes, trace=trace, **options)
+            return model(**arguments, subnet=sizes, captured=captured, **options)
 
     def _add_gradient(
         self,
         arguments: Record,
         sizes: ModelSizes,
         weight: float | Tensor,
-        lesson: Lesson | None,
+        distillation: DistillationLoss | None,
         *,
         read_loss: Callable[[ModelOutput], Tensor],
         is_graph: bool,
@@ -306,11 +327,13 @@ class GraphSteps:
         def on_aliases(**keywords: object) -> ModelOutput:
             return functional_call(self._model, self._update.aliases, (), keywords)
 
-        trace = lesson.trace() if lesson else None
+        captured = distillation.captured() if distillation else None
         model = on_aliases if is_graph else self._model
         with self._update.lending():
-            loss = read_loss(self._forward(model, arguments, sizes, trace))
-            loss = (lesson.loss(loss, trace) if lesson and trace else loss) * weight
+            loss = read_loss(self._forward(model, arguments, sizes, captured))
+            loss = (
+                distillation.loss(loss, captured) if distillation and captured else loss
+            ) * weight
             used = self._update.add_gradient(loss, is_graph, reduces)
         self._loss += loss.detach()
         return used
