@@ -8,8 +8,8 @@ import torch
 import transformers
 
 import ehat
-from ehat.spaces.catalogue import load_space
 from ehat.spaces.grouped import Traits
+from ehat.spaces.search_space import load_space
 
 from .baseline_llama import llama_loss
 from .machine import DEVICE

@@ -1,6 +1,7 @@
 from .api.compress import compress as compress
-from .api.evaluate import evaluate as evaluate, predict as predict
+from .api.evaluate import evaluate as evaluate
 from .api.export import export as export
+from .api.predict import predict as predict
 from .api.profile import profile as profile
 from .api.search import search as search
 from .api.sort import sort as sort
@@ -8,6 +9,7 @@ from .api.train import train as train
 from .compression.settings import Target as Target
 from .data.text_blocks import TextBlocks as TextBlocks
 from .errors import InputError as InputError, SubnetError as SubnetError
+from .latency.settings import TimingOptions as TimingOptions
 from .loading.options import Comparison as Comparison, RunOptions as RunOptions
 from .models.decoding.settings import GenerationSettings as GenerationSettings
 from .models.heads.base import SupernetModel as SupernetModel
@@ -26,7 +28,6 @@ from .models.heads.translation import SupernetForTranslation as SupernetForTrans
 from .searching.settings import (
     Limits as Limits,
     SearchSettings as SearchSettings,
-    TimingOptions as TimingOptions,
 )
 from .spaces import (
     GroupedSpace as GroupedSpace,

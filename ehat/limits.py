@@ -8,3 +8,4 @@ MAX_WORDS = 2**20
 MAX_CLASSES = 10_000
 MAX_PARAMETERS = 2**34
 MAX_LISTED_SUBNETS = 10_000
+MAX_SUBNETS = 1_000_000  # that a profile times, or a search scores

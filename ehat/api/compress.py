@@ -3,18 +3,19 @@
 import os
 import time
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import torch
 import transformers
 
-from ..compression.compressor import Compression
+from ..compression.compressor import Compressor
 from ..compression.data import CompressionData
 from ..compression.delivery import CompressResult, Origin
 from ..compression.latency import on_idle_cores
 from ..compression.settings import Target
 from ..compression.state import LEARNED, CompressionState, check_is_free
-from ..data.splitting import Split, stored_split
+from ..data.splitting import Split, earlier_split, split_file, stored_split
 from ..errors import InputError, say
 from ..evaluation.dev_set import score_warnings
 from ..exporting.onnx_files import check_installed
@@ -31,13 +32,14 @@ from ..storage.folders import claimed, finish_writing
 from ..storage.locations import anchored
 from ..storage.model_files import is_hashed, replaceable_model
 from ..storage.run_files import stored_settings
-from ..tasks import TASK_DEFAULTS, load_task
+from ..tasks import load_task, task_class
+from ..training.checkpoints.resuming import progress_of
 from ..training.config import TrainingConfig
 from ..training.launch import has_bf16, uses_gpu
 from ..training.recipe import learning_rate
-from ..training.timed_schedule import PacedTrainer, Phase, progress_of
+from ..training.timed_schedule import Phase, TimedSchedule
+from ..training.trainer import Trainer
 from ..types import Record
-from .data import TABLE_TASKS, earlier_split, held_out
 
 _TRAINING: Record = {"early_stopping_patience": 0, "max_grad_norm": 1.0}
 _TRAINING |= {"adam_beta2": 0.99, "adam_epsilon": 1e-8}
@@ -55,38 +57,15 @@ def compress(
     minutes: float = 20.0,
     seed: int = 42,
     overwrite: bool = False,
+    started: float | None = None,
 ) -> CompressResult:
     """Cuts `source` to the `target` on the texts of `data`, within so many `minutes`.
 
     The same call continues after a kill. Another target in the same folder needs no training, and
-    more `minutes` than the folder has had train further.
+    more `minutes` than the folder has had train further. They count from `started`, a reading of
+    `time.perf_counter`, or else from the call.
     """
-    return compress_since(
-        time.perf_counter(),
-        source,
-        data,
-        output_dir,
-        target or Target(),
-        options,
-        minutes=minutes,
-        seed=seed,
-        overwrite=overwrite,
-    )
-
-
-def compress_since(
-    started: float,
-    source: Source,
-    data: Texts,
-    output_dir: PathLike,
-    target: Target,
-    options: RunOptions | None,
-    *,
-    minutes: float,
-    seed: int,
-    overwrite: bool,
-) -> CompressResult:
-    """For the command, whose budget also pays for importing the libraries."""
+    started, target = started or time.perf_counter(), target or Target()
     asked, problems = given(options), Problems()
     test_file = asked.pop("validation_file", None)
     needed = {"a model": source, "--data": data, "--output_dir": output_dir}
@@ -114,11 +93,9 @@ def compress_since(
         if job and test_file:
             flags = asked | {"task": job.flags["task"]}
             test_job = read_job(name, Path(test_file), flags, problems)
-            test = test_job and (
-                Path(test_file),
-                test_job._replace(needs_labels=test_job.has_labels),
-            )
-        if job and target.trim_vocabulary and job.flags["task"] not in (*TABLE_TASKS, "tag"):
+            if test_job:
+                test = Path(test_file), test_job._replace(needs_labels=test_job.has_labels)
+        if job and target.trim_vocabulary and not task_class(job.flags["task"]).may_trim_vocabulary:
             problems.append("--trim_vocabulary takes classifiers, taggers, rerankers and embedders")
         problems.check()
         assert job is not None and name is not None and file is not None
@@ -167,35 +144,33 @@ def _compress(
             state.folder / LEARNED if job.must_learn else origin.name, RunOptions.of(flags)
         )
         data = CompressionData(run, job, split, seed, test)
-        return Compression(data, origin, state, target, config).result()
+        return Compressor(data, origin, state, target, config).result()
 
 
 def _split(job: Job, file: Path, state: CompressionState, seed: int, has_test: bool) -> Split:
     """A folder keeps the parts that its work began with."""
-    # A tagger's plain texts are split like any others.
-    kind = "text" if job.flags["task"] == "tag" and not job.has_labels else job.flags["task"]
-    options, inputs = RunOptions.of(job.flags), state.get("inputs")
-    stored = (
-        state.folder / Path(inputs["split"]).name if state.has_work and "split" in inputs else None
-    )
+    task, inputs = load_task(job.file_task, RunOptions.of(job.flags)), state.get("inputs")
+    stored = None
+    if state.has_work and "split" in inputs:
+        stored = state.folder / Path(inputs["split"]).name
     split = stored and stored_split(file, stored)
     if stored and "data" not in inputs:  # only the rows can tell
-        seeds = {
-            stored_settings(state.folder / run.folder).get("seed") for run in state.runs.values()
-        }
-        if not (split := earlier_split(kind, options, file, stored)) or seeds - {seed, None}:
+        runs = (stored_settings(state.folder / run.folder) for run in state.runs.values())
+        split = earlier_split(file, task.row_layout(file), stored)
+        if not split or any(run.get("seed", seed) != seed for run in runs):
             raise state.differs_in("split")
     state.check_same(data=sha256_of(file)[:16], seed=seed)
-    split = split or held_out(
-        kind,
-        options,
-        file,
-        ["validation"] if has_test else ["validation", "testing"],
-        seed,
-        state.folder,
-        teaches=job.must_learn,
-        most_bytes=max(_BYTES_PER_MINUTE * state.minutes, _LEAST_BYTES),
-    )
+    if not split:
+        layout = task.row_layout(file)
+        split = split_file(
+            file,
+            layout if job.must_learn else layout._replace(label_columns=()),
+            held_out=["validation"] if has_test else ["validation", "testing"],
+            seed=seed,
+            home=state.folder,
+            most_bytes=max(_BYTES_PER_MINUTE * state.minutes, _LEAST_BYTES),
+        )
+        say(str(split))
     state.check_same(split=split.files["training"].parents[1].name)
     return split
 
@@ -208,7 +183,7 @@ def _learn(
         return
     state.announce("Learning the task")
     named = {"train_file": [files["training"]], "validation_file": files["validation"]}
-    options = RunOptions.of(TASK_DEFAULTS.get(job.flags["task"], {}) | job.flags | named)
+    options = RunOptions.of({**task_class(job.flags["task"]).defaults, **job.flags, **named})
     task = load_task(job.flags["task"], options, options.max_seq_length)
     is_chosen = "max_seq_length" in job.flags
     transformers.set_seed(config["seed"])
@@ -219,12 +194,12 @@ def _learn(
     config |= {"resume": bool(progress_of(state.folder / LEARNED).seconds)}
     config |= {"num_epochs": _LEARNING_EPOCHS, "per_gpu_train_batch_size": _LEARNING_BATCH}
     config |= {"learning_rate": learning_rate(model) / 2}
-    done = PacedTrainer(
+    done = Trainer(
         model,
         TrainingConfig.of(config),
         task.train_data(tokenizer),
         dev.data,
-        phase=Phase(_LEARNING_SHARE * state.budget - state.spent),
+        schedule=partial(TimedSchedule, phase=Phase(_LEARNING_SHARE * state.budget - state.spent)),
         space="full",
         metrics=dev.metrics,
         tokenizer=tokenizer,

@@ -1,21 +1,15 @@
-"""Scores subnets with the weights that they inherit, and labels new rows with one."""
+"""Scores subnets with the weights that they inherit."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import Tensor
-
 from ..evaluation.dev_set import score_warnings
-from ..evaluation.evaluator import joined
 from ..loading.loaded_model import LoadedModel, SubnetLike
 from ..loading.options import RunOptions
 from ..loading.sources import Source
 from ..models.decoding.settings import GenerationSettings
 from ..progress_bars import bar
 from ..spaces import Architecture
-from ..storage.files import PathLike
-from ..types import Example, Prediction
 
 
 class EvalResult(NamedTuple):
@@ -42,29 +36,18 @@ def evaluate(
     model, length, score = run.model, flops_length or run.task.typical_length, run.evaluator()
     for subnet in bar("Scoring", [*map(run.subnet, subnets)], unit="subnet"):
         flops, most = (model.count_flops(own, length) for own in (subnet, run.space.largest))
-        counts = model.count_parameters(subnet), model.count_parameters(subnet, embeddings=False)
         scores, signature = run.generated_scores(subnet, decoding)
         scores = score(subnet) | scores
-        warnings = score_warnings(scores, run.first_dev_set)
         results.append(
-            EvalResult(scores, *counts, flops, flops / most, subnet, signature, warnings)
+            EvalResult(
+                scores=scores,
+                parameters=model.count_parameters(subnet),
+                parameters_without_embeddings=model.count_parameters(subnet, embeddings=False),
+                flops=flops,
+                flops_share=flops / most,
+                subnet=subnet,
+                bleu_signature=signature,
+                warnings=score_warnings(scores, run.first_dev_set),
+            )
         )
     return results
-
-
-def predict(
-    source: Source | LoadedModel,
-    rows: PathLike,
-    options: RunOptions | None = None,
-    *,
-    subnet: SubnetLike = "largest",
-) -> Iterator[Prediction]:
-    """A prediction for each row of a file like the task's own, as the rows are read."""
-    run = LoadedModel.of(source, options)
-    chosen, size = run.subnet(subnet), run.options.per_gpu_eval_batch_size
-
-    def logits(examples: Sequence[Example]) -> Tensor:
-        return joined([*run.forward(run.collate.inputs(examples), chosen).values()]).float().cpu()
-
-    run.find_columns(Path(rows), run.model, needs_label=False)
-    return run.task.predict(Path(rows), run.tokenizer, logits, size)

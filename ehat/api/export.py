@@ -12,8 +12,8 @@ from ..exporting.onnx_files import check_installed
 from ..exporting.writer import ExportResult, export_subnet
 from ..loading.loaded_model import LoadedModel, SubnetLike
 from ..loading.options import RunOptions
+from ..loading.outputs import check_is_no_source
 from ..loading.sources import Source
-from ..models.heads.causal_lm import llama_style
 from ..models.supernet import Supernet
 from ..pruning.curvature import token_weights
 from ..pruning.refitting import refitted
@@ -21,14 +21,9 @@ from ..settings import given
 from ..spaces import Subnet
 from ..storage.files import PathLike
 from ..storage.folders import finish_writing
-from ..storage.model_files import SPACE_FILE, replaceable_model
-from ..types import Record
+from ..storage.model_files import replaceable_model
 
 _HELD_OUT = 8  # one batch in so many
-_TASK_SETTINGS = (
-    *("task", "text_columns", "label_column", "assin_target", "doc_stride"),
-    *("source_lang", "target_lang", "label_columns", "prompt_name"),
-)
 
 
 @torch.inference_mode(False)
@@ -60,10 +55,10 @@ def export(
     if onnx := onnx or bool(quantize):
         check_installed()
     run = LoadedModel(source, RunOptions.of(asked))
-    settings = task_settings(run)
+    settings = run.task_settings()
     model, chosen = run.model, run.subnet(subnet)
     if gguf is not None:
-        check_writable(llama_style(model, "GGUF"), cast(Subnet, chosen), run.tokenizer, gguf)
+        check_writable(model, cast(Subnet, chosen), run.tokenizer, gguf)
     better = _refitted_if_better(run, cast(Subnet, chosen), refit) if refit else None
     done = export_subnet(
         better or model,
@@ -79,22 +74,6 @@ def export(
         quantize=quantize,
     )
     return done._replace(subnet=chosen)
-
-
-def task_settings(run: LoadedModel) -> Record:
-    settings = {key: getattr(run.options, key) for key in _TASK_SETTINGS}
-    return settings | {
-        "max_seq_length": run.task.max_length,
-        "typical_length": run.task.typical_length,
-    }
-
-
-def check_is_no_source(folder: Path, source: Source, tokenizer: str | None) -> None:
-    is_the_source = isinstance(source, str | Path) and folder.resolve() == Path(source).resolve()
-    if is_the_source or (folder / SPACE_FILE).exists():
-        raise InputError(f"{folder} holds a supernet; choose another --output_dir")
-    if tokenizer and folder.resolve() == Path(tokenizer).resolve():
-        raise InputError(f"the export would replace its tokenizer in {folder}")
 
 
 def _refitted_if_better(run: LoadedModel, subnet: Subnet, count: int) -> Supernet | None:

@@ -13,23 +13,24 @@ from ..latency.predictor import Predictor
 from ..latency.profile_file import read_profile
 from ..latency.profiler import Profiler
 from ..latency.profiling import fill_profile, subnets_to_profile
+from ..latency.settings import TimingOptions
 from ..latency.timing import Timing, noise_warnings, rounded
+from ..loading.detection import evident_task, usual_task
 from ..loading.options import RunOptions
 from ..loading.outputs import check_output, data_files
-from ..loading.sources import Source, evident_task, on_disk, space_of, usual_task
+from ..loading.sources import Source, on_disk, space_of
 from ..models.checkpoints.adapters import merged
 from ..models.heads.translation import SupernetForTranslation
 from ..models.loading import stored_config
 from ..models.supernet import Supernet
-from ..searching.settings import TimingOptions
 from ..settings import given
 from ..spaces import Architecture, load_subnet
-from ..spaces.catalogue import as_stored
+from ..spaces.search_space import as_stored
 from ..storage.files import PathLike
 from ..storage.folders import finish_writing
 from ..storage.locations import relocated
 from ..storage.run_files import stored_settings
-from ..tasks import OWN_LENGTH_TASKS, TASKS, USUAL_LENGTH, load_task
+from ..tasks import TASKS, load_task, task_class
 from ..training.launch import uses_gpu
 
 
@@ -71,9 +72,9 @@ def profile(
     chosen = [model.checked(s if isinstance(s, Architecture) else load_subnet(s)) for s in subnets]
     length = 30 if model.is_encoder_decoder else given(options).get("max_seq_length")
     usual = stored.get("typical_length") or stored.get("max_seq_length", options.max_seq_length)
-    length = length or (
-        min(usual, USUAL_LENGTH) if stored.get("task") in OWN_LENGTH_TASKS else usual
-    )
+    if stored.get("task") in TASKS:
+        usual = min(usual, task_class(stored["task"]).longest_typical_length)
+    length = length or usual
     profiler = Profiler(model, space.smallest, timing, length, uses_gpu(options.cpu))
     chosen = chosen or subnets_to_profile(space, timing.samples, seed)
     done = fill_profile(path, model, space, chosen, profiler, anew=overwrite)
@@ -111,6 +112,6 @@ def _untrained(name: str, folder: Path, task: str | None, own_task: str | None) 
     task = task or own_task or (None if name.endswith(".json") else evident_task(folder))
     if (task := task or usual_task(config.model_type) or "mrpc") not in TASKS:
         raise InputError(f"{folder} has the unknown task {task!r}; give --task")
-    kind = load_task(task, DataOptions(), 1).model_class
+    kind = load_task(task, DataOptions()).model_class
     kind.complete_config(config, merged(folder), {})
     return kind(config)

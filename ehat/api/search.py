@@ -12,6 +12,7 @@ from ..latency.predictor import MIN_ROWS, Predictor
 from ..latency.profile_file import read_profile
 from ..latency.profiler import Profiler
 from ..latency.profiling import fill_profile, is_from_here, subnets_to_profile
+from ..latency.settings import TimingOptions, TimingSettings
 from ..loading.loaded_model import LoadedModel
 from ..loading.options import RunOptions
 from ..loading.outputs import check_output
@@ -23,10 +24,10 @@ from ..searching.candidates import Candidate, Constraints, unreachable
 from ..searching.evolution import EvolutionarySearch, planned_scores
 from ..searching.finalists import NOMINATION, choose_winner
 from ..searching.outcome import Outcome, SearchResult
-from ..searching.settings import Limits, SearchSettings, TimingOptions, TimingSettings
+from ..searching.settings import Limits, SearchSettings
 from ..settings import given
 from ..spaces import Architecture, Space, hat_format
-from ..spaces.catalogue import as_stored, parse_space
+from ..spaces.search_space import as_stored, parse_space
 from ..storage.files import PathLike, replacing
 from ..storage.folders import claimed
 from ..storage.locations import HOME_KEY, anchored, relocated

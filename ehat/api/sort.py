@@ -8,16 +8,16 @@ import torch
 from ..errors import InputError
 from ..loading.loaded_model import LoadedModel
 from ..loading.options import RunOptions
+from ..loading.outputs import check_is_no_source
 from ..loading.sources import Source
 from ..models.checkpoints.tokenizer_files import save_tokenizer
-from ..models.heads.causal_lm import llama_style
+from ..models.heads.causal_lm import as_causal_lm
 from ..pruning.sorting import sort_model
 from ..settings import given
 from ..storage.files import PathLike
 from ..storage.folders import finish_writing, staged
 from ..storage.locations import HOME_KEY, anchored
 from ..storage.model_files import replaceable_model, save_export_settings
-from .export import check_is_no_source, task_settings
 
 
 @torch.inference_mode(False)
@@ -44,9 +44,9 @@ def sort(
     run = LoadedModel(source, RunOptions.of(asked))
     model, batches = run.single_stack("sorting"), run.calibration_batches(sequences)
     if untie_head:
-        llama_style(model, "--untie_head").untie()
+        as_causal_lm(model, "--untie_head", lambda family: family.may_untie).untie()
     sort_model(model, batches)
-    settings = task_settings(run) | {"data_dir": run.options.data_dir}
+    settings = run.task_settings() | {"data_dir": run.options.data_dir}
     settings |= {"train_file": run.train_file, HOME_KEY: str(folder.resolve())}
     with staged(folder, partial(replaceable_model, overwrite=overwrite)) as draft:
         model.save_export(draft)

@@ -12,13 +12,12 @@ import transformers
 
 from ..data.examples import Dataset
 from ..data.options import DataOptions
-from ..data.readers.chat_records import holds_conversations
-from ..data.readers.text_files import holds_lines
-from ..data.splitting import Split, is_held_out
+from ..data.splitting import Split, earlier_split, is_held_out, split_file
 from ..errors import InputError, say
 from ..evaluation.dev_set import score_warnings
+from ..loading.detection import task_of
 from ..loading.options import Comparison, RunOptions
-from ..loading.sources import IN_MEMORY, Source, evident_task, on_disk, space_of
+from ..loading.sources import IN_MEMORY, Source, on_disk, space_of
 from ..models.loading import find_weights
 from ..models.single_stack import SingleStackSupernet
 from ..models.supernet import Supernet
@@ -27,13 +26,12 @@ from ..spaces import Architecture, Space, load_subnet
 from ..storage.locations import anchored, relocated
 from ..storage.model_files import SETTINGS_FILE, SPACE_FILE, WEIGHTS_FILE
 from ..storage.run_files import check_is_free, files_of_run, stored_settings
-from ..tasks import TASK_DEFAULTS, load_task
+from ..tasks import TASKS, load_task, task_class
 from ..tasks.base.task import Loaded, Task
 from ..training.config import LAST, TrainingConfig
 from ..training.recipe import with_recipe
 from ..training.trainer import Trainer
 from ..types import Record, RecordLike
-from .data import OWN_FILE_TASKS, earlier_split, held_out, missing_columns
 
 _SUBNETS_ALONE = 10
 _NEVER_INHERITED = ("output_dir", "overwrite", "resume")
@@ -83,16 +81,6 @@ def train(
             return _train(flags, "max_seq_length" in asked, resumed, on_save)
 
 
-def task_of(name: str, data: DataOptions) -> str | None:
-    """Of a run or a checkpoint, where its files say. A language model may be only the start for
-    another task, so it needs plain text or conversations to be taken for one."""
-    weights = find_weights(name)
-    task = stored_settings(weights).get("task") or evident_task(weights)
-    files = [*map(Path, data.train_file)]
-    is_prose = files and all(holds_lines(file) or holds_conversations(file) for file in files)
-    return None if task in ("mlm", "clm") and (data.text_columns or not is_prose) else task
-
-
 def _completed(asked: Record, architecture: RecordLike) -> tuple[Record, Path | None]:
     """What was asked, over the settings of a run that is resumed, over the task's defaults."""
     stored, resumed = {}, None
@@ -103,8 +91,9 @@ def _completed(asked: Record, architecture: RecordLike) -> tuple[Record, Path | 
         resumed = resumed / LAST if (resumed / LAST).is_dir() else resumed
         stored = relocated(stored_settings(resumed), resumed)
     has_new_epochs = asked.get("num_epochs", stored.get("num_epochs")) != stored.get("num_epochs")
-    dropped = [*_NEVER_INHERITED, *["max_steps"] * has_new_epochs]
-    flags = _NOTED | TASK_DEFAULTS.get(str((stored | asked).get("task")), {})
+    dropped = (*_NEVER_INHERITED, "max_steps") if has_new_epochs else _NEVER_INHERITED
+    task = (stored | asked).get("task")
+    flags = {**_NOTED, **(task_class(task).defaults if task in TASKS else {})}
     flags |= {"corpus_order": "by_epoch"} if len(DataOptions.of(asked).shards) > 1 else {}
     flags |= {"max_tokens": 0} if "per_gpu_train_batch_size" in asked else {}
     flags |= {key: value for key, value in stored.items() if key not in dropped} | asked
@@ -114,27 +103,27 @@ def _completed(asked: Record, architecture: RecordLike) -> tuple[Record, Path | 
 
 def _complete_data(flags: Record, asked: Record, is_resumed: bool) -> Split | None:
     """Without validation data, rows of the first training file are held out."""
-    task, data, config = flags["task"], DataOptions.of(flags), TrainingConfig.of(flags)
-    if task not in OWN_FILE_TASKS or not asked.get("train_file"):
+    data, config = DataOptions.of(flags), TrainingConfig.of(flags)
+    if not asked.get("train_file") or flags["task"] is None:
+        return None
+    if not (task := load_task(flags["task"], data)).reads_own_files:
         return None
     first, *others = data.train_file
     if not is_resumed:  # which keeps the columns that it began with
-        flags |= missing_columns(task, data, Path(first))
+        flags |= task.adopt_columns(Path(first), needs_label=True)
     is_from_a_split = is_held_out(data.validation_file or "")
-    if (
-        data.data_dir
-        or "validation_file" in asked
-        or (data.validation_file and not is_from_a_split)
-    ):
+    has_validation = "validation_file" in asked or (data.validation_file and not is_from_a_split)
+    if data.data_dir or has_validation:
         return None
     if not config.overwrite and not config.resume:
         check_is_free(config.output_dir)
-    home, reading, split = Path(config.output_dir), DataOptions.of(flags), None
+    layout, split = task.row_layout(file := Path(first)), None
     if is_from_a_split:
-        split = earlier_split(
-            task, reading, Path(first), Path(str(data.validation_file)).parents[1]
-        )
-    split = split or held_out(task, reading, Path(first), ["validation"], config.seed, home)
+        split = earlier_split(file, layout, Path(str(data.validation_file)).parents[1])
+    if split is None:
+        home = Path(config.output_dir)
+        split = split_file(file, layout, held_out=["validation"], seed=config.seed, home=home)
+        say(str(split))
     training, validation = map(str, split.files.values())
     flags |= {"train_file": (training, *others), "validation_file": validation}
     return split
@@ -162,7 +151,7 @@ def _train(
     else:
         _check_outlasts_the_run("the model", flags[_START], config)
         model, tokenizer, new = _untrained(flags, task, config.seed)
-        said = f"Loaded {flags[_START]}" + f"; new weights: {', '.join(new)}" * bool(new)
+        said = f"Loaded {flags[_START]}" + (f"; new weights: {', '.join(new)}" if new else "")
         is_loaded = flags[_START] and flags[_PRETRAINED]
         say(said if is_loaded else f"Starting from random weights: {model.full_subnet}")
     task.choose_length(model, tokenizer, "max_seq_length" in flags, asks_length)
@@ -208,9 +197,17 @@ def _train(
             epochs=after.finetune_epochs,
         )
     scores = {key: value for key, value in done["best"].items() if key not in ("step", "epoch")}
-    ended = done["steps"], done["seconds"], done["stopped_early"], done["best"]["step"]
-    warnings = score_warnings(scores, dev)
-    return TrainResult(Path(config.output_dir), *ended, scores, dev.constant, table, warnings)
+    return TrainResult(
+        path=Path(config.output_dir),
+        steps=done["steps"],
+        seconds=done["seconds"],
+        stopped_early=done["stopped_early"],
+        best_step=done["best"]["step"],
+        scores=scores,
+        constant=dev.constant,
+        comparison=table,
+        warnings=score_warnings(scores, dev),
+    )
 
 
 def _with_recipe(

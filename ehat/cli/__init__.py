@@ -5,39 +5,17 @@ import logging
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from typing import NoReturn
 
 from .. import __version__
 from ..errors import InputError, shortened
-from . import (
-    average,
-    check,
-    compress,
-    evaluate,
-    export,
-    generate,
-    predict,
-    profile,
-    search,
-    sort,
-    train,
-    tune,
-)
 from .flags import parse
 
+_NAMES = ("compress", "sort", "train", "eval", "predict", "generate", "profile", "search", "export")
 COMMANDS = {
-    "compress": compress,
-    "sort": sort,
-    "train": train,
-    "eval": evaluate,
-    "predict": predict,
-    "generate": generate,
-    "profile": profile,
-    "search": search,
-    "export": export,
-    "average": average,
-    "check": check,
-    "tune": tune,
+    name: import_module(".evaluate" if name == "eval" else f".{name}", __name__)
+    for name in (*_NAMES, "average", "check", "tune")
 }
 
 
@@ -74,11 +52,8 @@ def build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argu
 def main(argv: Sequence[str] | None = None) -> int:
     notices, handler = logging.getLogger("ehat"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("ehat: %(message)s"))
-    before, notices.handlers, notices.propagate = (
-        (notices.handlers, notices.propagate),
-        [handler],
-        False,
-    )
+    before = notices.handlers, notices.propagate
+    notices.handlers, notices.propagate = [handler], False
     try:
         args = parse(*build_parsers(), sys.argv[1:] if argv is None else argv)
         return COMMANDS[args.command].run(args)

@@ -37,12 +37,11 @@ def run(args: argparse.Namespace) -> int:
     started = time.perf_counter()
     target, options = Target.of(vars(args)), flags.options_from(args, RunOptions)
     with flags.chosen_backend(args):
-        from ..api.compress import compress_since
+        from ..api.compress import compress
 
         more = {key: vars(args)[key] for key in ("minutes", "seed", "overwrite")}
-        done = compress_since(
-            started, args.model, args.data, args.output_dir, target, options, **more
-        )
+        more["started"] = started  # so that the budget also pays for importing the libraries
+        done = compress(args.model, args.data, args.output_dir, target, options, **more)
     print(f"\n{done.summary}\nThe report is {done.report}")
     print(f"Load it with {done.loading_call}")
     flags.print_warnings(done.warnings)

@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
         from ..loading.loaded_model import LoadedModel
 
         run, out = LoadedModel(args.run, flags.options_from(args, RunOptions)), sys.stdout
-        if args.chat is None and run.is_for_chat:
+        if args.chat is None and run.task.is_for_chat(run.model, run.tokenizer):
             args.chat = True
             notify("each line goes through the chat template; --chat 0 continues it instead")
         run.prompts([""], args.chat)  # refuses other tasks before waiting for input
@@ -80,7 +80,7 @@ def _lines(path: str | None) -> Iterator[str]:
 
 def _write_results(args: argparse.Namespace, run: "LoadedModel", out: TextIO) -> int:
     """One line for each line. Returns how many were too long, and so got an empty one."""
-    from ..data.examples import batched
+    from ..iteration import batched
 
     generate = run.generator(run.subnet(args.subnet), flags.options_from(args, GenerationSettings))
     limit = cast("GenerativeSupernet", run.model).max_prompt_length

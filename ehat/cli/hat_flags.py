@@ -11,8 +11,8 @@ from ..data.options import DataOptions
 from ..errors import InputError, notify
 from ..models.hat.options import UNSUPPORTED, HatOptions
 from ..spaces import Space
-from ..spaces.catalogue import parse_space
 from ..spaces.hat_format import FILE_KEYS, SPACE_KEYS, SUBNET_KEYS
+from ..spaces.search_space import parse_space
 from ..types import Record
 from .flags import Flags, add_flag, add_settings, options_from
 

@@ -24,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
         raise InputError("give the rows to label as --input")
     flags.check_output_flag(args)
     with flags.chosen_backend(args):
-        from ..api.evaluate import predict
+        from ..api.predict import predict
         from ..loading.loaded_model import LoadedModel
 
         run = LoadedModel(args.run, flags.options_from(args, RunOptions))

@@ -7,9 +7,9 @@ import argparse
 from pathlib import Path
 
 from ..errors import InputError
+from ..latency.settings import TimingOptions
 from ..loading.options import RunOptions
 from ..loading.outputs import check_output
-from ..searching.settings import TimingOptions
 from . import flags, hat_flags
 from .flags import add_flag, add_settings, options_from
 

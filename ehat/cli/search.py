@@ -7,9 +7,10 @@ import argparse
 from pathlib import Path
 
 from ..errors import InputError, notify
+from ..latency.settings import TimingOptions
 from ..loading.options import RunOptions
 from ..loading.outputs import check_output
-from ..searching.settings import Limits, SearchSettings, TimingOptions
+from ..searching.settings import Limits, SearchSettings
 from . import flags, hat_flags
 from .flags import add_flag, add_settings, options_from
 

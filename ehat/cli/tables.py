@@ -10,7 +10,7 @@ from rich.text import Text
 from ..api.evaluate import EvalResult
 from ..latency.timing import Timing
 from ..spaces import Architecture
-from ..spaces.catalogue import parse_subnet
+from ..spaces.subnet_files import parse_subnet
 from ..types import Record
 
 

@@ -8,14 +8,13 @@ import shlex
 import shutil
 import subprocess
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from ..data.options import DataOptions
 from ..errors import InputError, is_main_rank, notify, say
 from ..loading.options import Comparison, RunOptions
 from ..spaces import SearchSpace, Space, load_subnet
-from ..spaces.catalogue import parse_subnet
+from ..spaces.subnet_files import parse_subnet
 from ..tasks import TASKS
 from ..training.config import LAST, RECIPE_KEYS, TrainingConfig
 from . import hat_flags
@@ -84,20 +83,13 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _task(args: argparse.Namespace) -> str:
-    """The default is MRPC, which the user's own training file shows not to be meant."""
+    """A user's own model and file have the model's task, and not the default."""
     if "task" in args.given or "model_name_or_path" not in args.given or not args.train_file:
         return args.task
-    from ..api.train import task_of
-    from ..data.readers.table import has_columns
-    from ..tasks.glue import LAYOUTS
+    from ..loading.detection import task_of
 
-    mrpc, first = LAYOUTS[args.task], Path(args.train_file[0])
-    with suppress(InputError):  # a file of another kind may be no table at all
-        if has_columns(first, [mrpc.label, *mrpc.texts]):
-            return args.task
-    task = task_of(args.model_name_or_path, options_from(args, DataOptions))
-    if task is None:
-        raise InputError(f"{first} is not MRPC's, and the model does not say its task; give --task")
+    if (task := task_of(args.model_name_or_path, options_from(args, DataOptions))) is None:
+        raise InputError(f"{args.model_name_or_path} does not say its task; give --task")
     return task
 
 

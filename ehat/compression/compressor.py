@@ -10,8 +10,7 @@ import numpy as np
 from ..errors import InputError, say
 from ..latency.timing import rounded
 from ..spaces import Subnet
-from ..training.checkpoints.resuming import weights_fingerprint
-from ..training.timed_schedule import progress_of
+from ..training.checkpoints.resuming import progress_of, weights_fingerprint
 from ..types import Record
 from .data import CompressionData, answer_of
 from .delivery import CompressResult, Origin, deliver
@@ -32,7 +31,7 @@ _CURVE_SIZES, _CURVE_SPAN = 6, 5  # the latter is its fastest over its slowest, 
 _LOOSE_TIMING, _OVERSHOOT, _LATE = 0.03, 1.15, 1.1
 
 
-class Compression:
+class Compressor:
     def __init__(
         self,
         data: CompressionData,
@@ -65,8 +64,8 @@ class Compression:
     def result(self) -> CompressResult:
         target, state, latency = self._target, self._state, self._latency
         state.announce(
-            f"Timing in {target.runtime} on the {'GPU' if latency.stopwatch.on_gpu else 'CPU'}, "
-            f"for a batch of {target.batch_size} with {latency.stopwatch.length} tokens"
+            f"Timing in {target.runtime} on the {'GPU' if latency.profiler.on_gpu else 'CPU'}, "
+            f"for a batch of {target.batch_size} with {latency.profiler.length} tokens"
         )
         latency.start(self._stages.seconds("timing"))
         say(f"The source takes {rounded(latency.source_ms)} ms.")
@@ -127,7 +126,9 @@ class Compression:
             stages=self._stages,
             latency=self._latency,
             costs=self._latency.costs if is_for_speed else self._size.costs(),
-            distillation=Distillation(self._stages, config, run.tokenizer, notes),
+            distillation=Distillation(
+                self._stages, config, run.tokenizer, notes, self._data.augmentation
+            ),
             reserve=self._reserve,
         )
 

@@ -10,14 +10,14 @@ from typing import cast
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ..api.evaluate import predict
 from ..data.collate import Collator
 from ..data.examples import Dataset
 from ..data.readers.text_files import holds_lines, read_lines
 from ..data.splitting import Split
+from ..distillation.augmentation import TextAugmentation, last_text
 from ..distillation.transfer_set import TransferSet
 from ..errors import InputError, notify
-from ..evaluation.dev_set import score_warnings
+from ..evaluation.dev_set import DevSet, score_warnings
 from ..evaluation.evaluator import joined, plain_forward
 from ..exporting.entry_points import entry_points
 from ..exporting.onnx_files import in_onnx
@@ -28,13 +28,10 @@ from ..models.single_stack import SingleStackSupernet
 from ..pruning.vocabulary import TrimmedVocabulary, trim_vocabulary
 from ..storage.files import write_records
 from ..storage.locations import anchored
-from ..tasks.base.task import DevSet
-from ..tasks.language_models import CausalLm
 from ..types import Batch, Record, Tokenizer
 from .quality import AgreementScorer, Answer, LabelledScorer, Quality, Scorer
 from .settings import Target
 
-_BLOCK_TOKENS, _PROMPT_TOKENS = 512, 64  # of a causal LM: to learn from, and to be timed at
 _LEAST_ROWS, _LEAST_BLOCKS = 100, 4
 _COLUMN_FLAGS = ("text_columns", "label_column", "label_columns")
 
@@ -49,14 +46,14 @@ class CompressionData:
         self.files, self._jobs = dict(split.files), dict.fromkeys(split.files, job)
         if test is not None:
             self.files["testing"], self._jobs["testing"] = test
-        if isinstance(run.task, CausalLm) and not run.has_own_length:
-            run.task.max_length = min(_BLOCK_TOKENS, limit := self.source.max_length)
-            run.task.fit_conversations(self.files.values(), run.tokenizer, limit)
+        if not run.has_own_length:
+            run.task.fit_length_to_distil(self.source, run.tokenizer, self.files.values())
         self.examples, self.warnings = dict[str, TransferSet](), list[str]()
-        self._scorers: dict[str, Scorer] = {}
+        self._scorers, self._seed = dict[str, Scorer](), seed
+        collate = Collator(self.source, run.tokenizer)
         for part in "testing", "validation", "training":
             inputs, held_out = self._inputs(part, run.tokenizer), [*self.examples.values()]
-            self.examples[part] = TransferSet(inputs, self.source, run.tokenizer, seed, held_out)
+            self.examples[part] = TransferSet(inputs, self.source, collate, seed, held_out)
             if not self.examples[part]:
                 file = self.files[part] if test and part == "testing" else split.source
                 raise InputError(f"{file} has too few different texts that are not in the test")
@@ -64,9 +61,15 @@ class CompressionData:
 
     @property
     def usual_length(self) -> int:
-        length = round(self.examples["training"].mean_length)
-        is_prompt = self.run.task.name == "clm"
-        return min(length, _PROMPT_TOKENS, self.source.max_length // 2) if is_prompt else length
+        return self.run.task.timed_length(self.source, round(self.examples["training"].mean_length))
+
+    @property
+    def augmentation(self) -> TextAugmentation | None:
+        """A language model's text is its label, so it stays as it is."""
+        if self.source.is_language_model:
+            return None
+        special_ids = {*self.run.tokenizer.all_special_ids}
+        return TextAugmentation(self.examples["training"], special_ids, self._seed)
 
     @cached_property
     def trimmed(self) -> TrimmedVocabulary:
@@ -80,7 +83,7 @@ class CompressionData:
         examples = self.examples[part]
         if dev := self._dev_sets[part]:
             return len(dev.data)
-        if self.run.task.name == "rerank":
+        if self.run.task.ranks_documents:
             return len(examples)
         least = _LEAST_BLOCKS if self.source.is_language_model else _LEAST_ROWS
         return min(max(examples.rows_in(most_tokens), least), len(examples))
@@ -92,7 +95,7 @@ class CompressionData:
                 answer_of(self.source, quantised=False),
                 self.examples[part],
                 rows=self.rows_to_score(part, most_tokens),
-                ranks=self.run.task.name == "rerank",
+                queries=self._queries(part) if self.run.task.ranks_documents else None,
             )
         return self._scorers[part]
 
@@ -108,7 +111,7 @@ class CompressionData:
         answer, collate = answer_of(model, is_quantised), Collator(model, tokenizer)
         if isinstance(scorer, LabelledScorer):
             return scorer(answer, batch_size, (self._read_dev(part, tokenizer).data, collate))
-        if model.labels_tokens:
+        if model.agreement.is_per_token:
             return scorer(partial(self._at_the_sources_tokens, answer, collate), batch_size)
         return scorer(answer, batch_size, (self._inputs(part, tokenizer), collate))
 
@@ -117,9 +120,9 @@ class CompressionData:
         options, validation = self.run.options, self.files["validation"]
         notes = asdict(options) | {"train_file": (), "validation_file": str(validation)}
         del notes["space"]
-        if options.task == "embed":
+        if (target := self.run.task.unlabelled_target) == "source_vectors":
             notes["source_model"] = None if Path(source_name).name == IN_MEMORY else source_name
-        elif not self._dev_sets["validation"] and options.task not in ("clm", "mlm", "rerank"):
+        elif not self._dev_sets["validation"] and target != "file":
             notes |= self._labelled_by_the_source(validation)
         return anchored(notes)
 
@@ -149,6 +152,12 @@ class CompressionData:
         with self._reading(part):
             return self.run.task.inputs(self.files[part], tokenizer)
 
+    def _queries(self, part: str) -> list[tuple[int, ...]]:
+        """The first text of each pair, as ids."""
+        examples, special_ids = self.examples[part], {*self.run.tokenizer.all_special_ids}
+        pairs = (examples[row]["input_ids"] for row in range(len(examples)))
+        return [tuple(ids[: last_text(ids, special_ids).start]) for ids in pairs]
+
     def _read_dev(self, part: str, tokenizer: Tokenizer) -> DevSet:
         with self._reading(part):
             return next(iter(self.run.task.dev_sets(tokenizer).values()))
@@ -157,7 +166,7 @@ class CompressionData:
         """Labels that nobody has named may be for something else. Those of a multi-label model
         may lie in a column each, which only its task can tell."""
         job = self._jobs[part]
-        if not job.has_labels and self.run.task.name != "multilabel":
+        if not job.has_labels and not self.run.task.finds_label_columns:
             return None
         try:
             return self._read_dev(part, self.run.tokenizer)
@@ -190,12 +199,13 @@ class CompressionData:
 
     def _labelled_by_the_source(self, file: Path) -> Record:
         """A classifier's answers stand in for labels. Other heads need the user's own."""
-        if self.run.task.name not in ("text", "multilabel"):
+        if self.run.task.unlabelled_target != "source_labels":
             return {"validation_file": None}
         if holds_lines(file):  # where the other parts' lines are blank
             lines = filter(None, read_lines(file))
             write_records(file := file.with_suffix(".jsonl"), ({"text": x} for x in lines))
-        rows = [dict(row) for row in predict(self.run, file) if row["text"] or row.get("text_pair")]
+        predictions = self.run.predictions(file, self.run.subnet("largest"))
+        rows = [dict(row) for row in predictions if row["text"] or row.get("text_pair")]
         texts = [key for key in ("text", "text_pair") if key in rows[0]]
         label = next(key for key in ("value", "label", "labels") if key in rows[0])
         labelled = file.with_name("labelled-by-the-source.jsonl")

@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import torch
 
-from ..api.export import task_settings
 from ..errors import InputError
 from ..exporting.onnx_files import onnx_file_name
-from ..exporting.snippets import as_program, loading_call, onnx_loading_call
-from ..exporting.writer import export_subnet, loader_name
+from ..exporting.snippets import as_program, library_of, loading_call, onnx_loading_call
+from ..exporting.writer import export_subnet
 from ..models.single_stack import SingleStackSupernet
 from ..spaces import Subnet
 from ..storage.model_files import WEIGHTS_FILE
@@ -77,7 +76,7 @@ def deliver(
         card = weighed(draft).card(
             source=origin.card,
             data=data.split.source.name,
-            library="sentence-transformers" if model.is_embedder else "transformers",
+            library=library_of(model.loader_name),
             snippet=as_program(_loading_call(Path(target.name), model, target, origin)),
             is_new_task=origin.has_learned,
         )
@@ -89,7 +88,7 @@ def deliver(
         path,
         task=data.run.task,
         tokenizer=tokenizer,
-        settings=task_settings(data.run),
+        settings=data.run.task_settings(),
         overwrite=True,
         dtype=origin.dtype,
         onnx=target.runtime == "onnx",
@@ -134,4 +133,4 @@ def _loading_call(path: Path, model: SingleStackSupernet, target: Target, origin
     if target.runtime == "onnx":
         return onnx_loading_call(path / _timed_file(target))
     needs_remote_code = bool(model.export_spec().files)
-    return loading_call(path, loader_name(model), needs_remote_code, origin.dtype != torch.float32)
+    return loading_call(path, model.loader_name, needs_remote_code, origin.dtype != torch.float32)

@@ -5,24 +5,24 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from safetensors.torch import load_file
 
-from ..distillation.divergence import distillation_settings
-from ..distillation.teacher import CachingStep
+from ..distillation.divergence import temperature_for
+from ..distillation.teacher import TeacherCache
 from ..distillation.transfer_set import MOST_PASSES, PASSES_AS_IS, TransferSampler
 from ..errors import notify
-from ..models.single_stack import SingleStackSupernet
 from ..storage.model_files import WEIGHTS_FILE
+from ..training.checkpoints.resuming import progress_of
 from ..training.config import TrainingConfig
 from ..training.loop import Diverged
 from ..training.recipe import learning_rate
-from ..training.timed_schedule import PacedTrainer, Phase, progress_of
-from ..training.train_step import TrainStep
-from ..types import Record, Tokenizer
+from ..training.timed_schedule import Phase, TimedSchedule
+from ..training.trainer import Trainer
+from ..types import Example, Record, Tokenizer
 from .stages import Stages, Student
 from .state import TargetRun
 
@@ -39,6 +39,7 @@ class Distillation:
     config: Record  # keys of `TrainingConfig`
     tokenizer: Tokenizer
     notes: Callable[[], Record]  # for the run's settings
+    augment: Callable[[int], Example] | None
     resumed_at: int | None = None  # the step at which a finished run was taken up again
 
     def train(self, student: Student, run: TargetRun, seconds: float) -> Student:
@@ -85,7 +86,7 @@ class Distillation:
 
     def _trainer(
         self, student: Student, folder: Path, phase: Record, seconds: float, is_trial: bool
-    ) -> PacedTrainer:
+    ) -> Trainer:
         stages, model = self.stages, student.model
         # Few words are seen often, and the table is much of what an update would have to touch.
         model.backbone.token_embedding.weight.requires_grad_(False)
@@ -94,34 +95,45 @@ class Distillation:
         # A language model's text is not varied, and it forgets at the rate that suits the others.
         most_passes, share = (PASSES_AS_IS, 0.5) if model.is_language_model else (MOST_PASSES, 1)
         sampler = TransferSampler(
-            stages.training, phase["size"], phase["passes"], self.config["seed"]
+            stages.training,
+            size=phase["size"],
+            passes=phase["passes"],
+            seed=self.config["seed"],
+            augment=self.augment,
         )
         steps = (
             phase["step"] + (PASSES_AS_IS if is_trial else most_passes) * sampler.batches_per_pass
         )
         # Without a norm on it, a stream's few huge channels would be all that counts.
         hidden_weight = 0.0 if model.family.pre_norm else _HIDDEN_WEIGHT
-        config = self.config | distillation_settings(model)
+        config = self.config | {
+            "distill_weight": 1.0,
+            "distill_temperature": temperature_for(model),
+        }
         config |= {"output_dir": folder, "resume": bool(progress_of(folder).settings)}
         config |= {"max_steps": steps, "eval_steps": steps, "distill_hidden_weight": hidden_weight}
         config |= {"per_gpu_train_batch_size": phase["size"]}
         config |= {"learning_rate": share * learning_rate(stages.source)}
         updates = max(phase["passes"] * sampler.batches_per_pass, 1)
-        return _Distiller(
+        timed = Phase(
+            seconds,
+            first_step=phase["step"],
+            earlier_seconds=phase["seconds"],
+            draws=sampler.draws,
+            validates=not is_trial,
+            peak=1 if model.is_language_model else min(updates / _FULL_RATE_UPDATES, 1) ** 0.5,
+        )
+        # A GPU has little memory to spare, and its graphs keep a teacher's outputs in one place.
+        caches = phase["passes"] > 1 and stages.source.device.type == "cpu"
+        layers = {*model.backbone.teacher_layers.values()} if hidden_weight else ()
+        return Trainer(
             model,
             TrainingConfig.of(config),
             sampler,
             stages.validation,
-            phase=Phase(
-                seconds,
-                first_step=phase["step"],
-                earlier_seconds=phase["seconds"],
-                draws=sampler.draws,
-                validates=not is_trial,
-                peak=1 if model.is_language_model else min(updates / _FULL_RATE_UPDATES, 1) ** 0.5,
-            ),
-            cached_batches=sampler.batches_per_pass if phase["passes"] > 1 else 0,
-            divergence=lambda: stages.divergence(model),
+            schedule=partial(TimedSchedule, phase=timed),
+            evaluator=lambda _: {"loss": stages.divergence(model)},  # the labels mean nothing
+            teacher_cache=TeacherCache(sampler.batches_per_pass, layers) if caches else None,
             space="full",
             tokenizer=self.tokenizer,
             teacher=stages.source,
@@ -139,26 +151,3 @@ class Distillation:
         passes = min(passes, (effort + PASSES_AS_IS - 1) / (1 + cost), MOST_PASSES)
         size = min(max(passes * tokens / _UPDATES, _LEAST_TOKENS), _MOST_TOKENS)
         return examples.rows_in(size), passes
-
-
-class _Distiller(PacedTrainer):
-    """The examples' labels mean nothing, so the validation loss is the divergence."""
-
-    def __init__(
-        self,
-        model: SingleStackSupernet,
-        *args: Any,
-        cached_batches: int,
-        divergence: Callable[[], float],
-        **options: Any,
-    ) -> None:
-        layers = set() if model.family.pre_norm else {*model.backbone.teacher_layers.values()}
-        self._cached = cached_batches, layers
-        super().__init__(model, *args, **options)
-        self._evaluate = lambda _: {"loss": self.paced_plan.noted(divergence())}  # type: ignore[assignment]
-
-    def _make_step(self, *args: Any, **options: Any) -> TrainStep:
-        """A GPU has little memory to spare, and its graphs keep a teacher's trace in one place."""
-        if self._accelerator.device.type != "cpu":
-            return super()._make_step(*args, **options)
-        return CachingStep(*self._cached, *args, **options)

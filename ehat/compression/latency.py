@@ -17,11 +17,11 @@ from ..errors import InputError, say
 from ..latency.predictor import fit_costs
 from ..latency.profile_file import Profile, read_profile, subject_of
 from ..latency.profiler import Profiler
+from ..latency.settings import TimingOptions
 from ..latency.timing import Timing, Workload, rounded, time_workloads
 from ..models.single_stack import SingleStackSupernet
 from ..process import using_threads
 from ..progress_bars import bar
-from ..searching.settings import TimingOptions
 from ..spaces import SearchSpace, Subnet
 from .settings import Target
 from .shapes import Ladder, Shapes, SublayerCosts

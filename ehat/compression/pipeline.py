@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from ..errors import InputError
 from ..spaces import Subnet
 from ..storage.model_files import WEIGHTS_FILE
+from ..training.checkpoints.resuming import finish_saving
 from ..training.config import LAST
-from ..training.timed_schedule import finish_saving
 from .distilling import Distillation
 from .latency import LatencyModel, Measurement
 from .settings import Target

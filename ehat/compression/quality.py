@@ -11,12 +11,12 @@ from torch import Tensor
 from ..data.collate import Collator
 from ..data.examples import Dataset
 from ..distillation.transfer_set import TransferSet
+from ..evaluation.dev_set import DevSet
 from ..evaluation.evaluator import Evaluator, is_better
+from ..models.agreement import ClassCounts, Queries
 from ..models.single_stack import SingleStackSupernet
-from ..tasks.base.task import DevSet
 from ..training.checkpoints.resuming import fingerprint
 from ..types import Batch
-from .agreement import ClassCounts, agreement, class_counts, row_outputs
 
 Answer = Callable[[Batch], Tensor]
 """A model's logits or vectors, in any runtime."""
@@ -51,7 +51,7 @@ class LabelledScorer:
         self, model: SingleStackSupernet, source: Answer, dev: DevSet, collate: Collator
     ) -> None:
         self._model, self._dev, self._collate = model, dev, collate
-        self._size = max(_BATCH_TOKENS // len(dev.data[0]["input_ids"]), 1)
+        self._size = max(_BATCH_TOKENS // model.input_format.length_of(dev.data[0]), 1)
         self._theirs, self._labels = self._outputs(source, dev.data, collate, self._size)
         assert dev.metrics is not None
         self._metrics = dev.metrics
@@ -81,7 +81,7 @@ class LabelledScorer:
         error = max(math.sqrt(np.mean(np.square(differences))), least)
         quality = Quality(metric, float(source), score(ours), error, count)
         return _explained(
-            quality, self._model, class_counts(self._model, theirs[:, None], ours[:, None])
+            quality, self._model, self._model.agreement.class_counts(theirs[:, None], ours[:, None])
         )
 
     def _outputs(
@@ -110,11 +110,10 @@ class AgreementScorer:
         source: Answer,
         examples: TransferSet,
         rows: int,
-        ranks: bool,
+        queries: Queries = None,
     ) -> None:
-        """A reranker `ranks` the documents of each query."""
-        self._model, self._examples, self._rows = model, examples, range(min(rows, len(examples)))
-        self._queries = [examples.first_text(row) for row in self._rows] if ranks else None
+        self._model, self._examples, self._queries = model, examples, queries
+        self._rows = range(min(rows, len(examples)))
         self._theirs = self._outputs(source, examples, None)
         self.fingerprint = fingerprint([examples[row] for row in self._rows], model)
 
@@ -123,7 +122,7 @@ class AgreementScorer:
     ) -> Quality:
         examples = self._examples.retokenised(*retokenised) if retokenised else self._examples
         model, theirs, ours = self._model, self._theirs, self._outputs(result, examples, batch_size)
-        found = agreement(model, theirs, ours, self._queries)
+        found = model.agreement.score(theirs, ours, self._queries)
         quality = Quality(
             metric=found.metric,
             source=found.source,
@@ -132,14 +131,15 @@ class AgreementScorer:
             examples=len(ours),
             notes=found.notes,
         )
-        return _explained(quality, model, class_counts(model, theirs, ours))
+        return _explained(quality, model, model.agreement.class_counts(theirs, ours))
 
     def _outputs(
         self, answer: Answer, examples: TransferSet, batch_size: int | None
     ) -> list[np.ndarray]:
         tokens = batch_size * examples.mean_length if batch_size else _BATCH_TOKENS
         batches = examples.batches_of(self._rows, tokens)
-        return [row for batch in batches for row in row_outputs(self._model, answer(batch), batch)]
+        answers = self._model.agreement.answers
+        return [row for batch in batches for row in answers(answer(batch), batch)]
 
 
 Scorer = LabelledScorer | AgreementScorer
@@ -169,11 +169,9 @@ def _explained(quality: Quality, model: SingleStackSupernet, counts: ClassCounts
 @torch.no_grad()
 def predicted_classes(model: SingleStackSupernet, batches: Iterable[Batch]) -> list[set[int]]:
     """For each row of a classifier's or a tagger's."""
-    rows = [
-        row
-        for batch in batches
-        for row in row_outputs(model, model(**batch, return_dict=True).logits.float().cpu(), batch)
-    ]
-    counts = class_counts(model, rows, rows)
+    rows, agreement = [], model.agreement
+    for batch in batches:
+        rows += agreement.answers(model(**batch, return_dict=True).logits.float().cpu(), batch)
+    counts = agreement.class_counts(rows, rows)
     assert counts is not None
     return [{*np.flatnonzero(row).tolist()} for row in counts.source]

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import load_file
 
-from ..data.examples import batched
 from ..distillation.divergence import TeacherDivergence
 from ..distillation.transfer_set import TransferSet
+from ..iteration import batched
 from ..models.single_stack import SingleStackSupernet
 from ..progress_bars import bar
 from ..pruning.importance import order_by_scores
@@ -87,7 +87,7 @@ class Stages:
             start = time.perf_counter()
             next(iter(self.source(**batch, **self.source.scoring_options(batch)).values())).cpu()
             times.append(time.perf_counter() - start)
-        return min(times) / int(batch["attention_mask"].sum())
+        return min(times) / int(self.source.input_format.token_mask(batch).sum())
 
     @cached_property
     def divergence(self) -> TeacherDivergence:
@@ -187,7 +187,7 @@ class Stages:
     def _balanced(self, examples: TransferSet, tokens: float) -> list[int]:
         """Rows of so many tokens, in which the source's rare classes have their share."""
         count = min(examples.rows_in(tokens), len(examples))
-        if not hasattr(self.source, "class_layer") or self.source.config.num_labels == 1:
+        if not self.source.class_names:
             return [*range(count)]
         surveyed = min(self.tokens("surveying"), 2 * tokens) + tokens
         batches: list[Batch] = examples.batches(surveyed, 2 * _BATCH_TOKENS)

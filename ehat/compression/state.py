@@ -12,7 +12,7 @@ from ..spaces import Subnet
 from ..storage.files import read_own, read_settings, write_json
 from ..storage.folders import check_not_in_the_way, inside
 from ..storage.run_files import files_of_run, holds_training, remove
-from ..training.timed_schedule import finish_saving
+from ..training.checkpoints.resuming import finish_saving
 from ..types import Record
 
 STATE_FILE, ORDER_FILE, RUN, LEARNED = "compress.json", "order.safetensors", "run", "learned"

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import InputError
+from .data_file import data_file
 from .readers.table import first_rows, spelling
 
 # What the tasks look for by themselves.
-WORDS, TAGS = ("tokens", "words"), ("tags", "ner_tags", "labels")
+WORDS = ("tokens", "words")
 QUERIES, DOCUMENTS = ("query", "question"), ("document", "passage", "context")
 _TEXTS = ("text", "sentence", "review", "content", "comment", "message", "tweet")
 _PAIRS = (
@@ -52,12 +53,6 @@ class Columns(NamedTuple):
         return self.labels[0]
 
 
-def label_spellings(task: str, named: str) -> list[str]:
-    """The names under which a task looks for its labels, of which it prefers the first."""
-    usual = {"tag": [*TAGS, named], "multilabel": [named, "labels", "tags"]}
-    return usual.get(task, [named]) if named == "label" else [named]
-
-
 def find_columns(path: Path, texts: Sequence[str] = (), are_pairs: bool = False) -> Columns:
     """By their usual names, or else by what they hold. `texts` are those that the user named."""
     table = first_rows(path, [*_TEXTS, *(first for first, _ in _PAIRS), *texts])
@@ -95,3 +90,11 @@ def _holds_prose(cells: Sequence[str]) -> bool:
 def _holds_classes(cells: Sequence[str]) -> bool:
     is_short = all(len(cell.split()) <= _LONGEST_NAME for cell in cells)
     return is_short and 2 <= len({*cells}) <= min(_MOST_CLASSES, len(cells) / 2)
+
+
+def column_of(path: Path, names: Sequence[str]) -> str | None:
+    """The first of the names that a table has, or else the first. None for any other file."""
+    if not data_file(path).is_table:
+        return None
+    header = {*map(spelling, first_rows(path, names, 1))}
+    return next((name for name in names if spelling(name) in header), names[0])

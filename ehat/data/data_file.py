@@ -72,12 +72,8 @@ class DataFile:
             blocks = iter(lambda: file.read(_SAMPLE_BYTES), b"")
             sample = next((block for block in blocks if not block.isascii()), b"")
             sample += file.read(_SAMPLE_BYTES)  # lest its only such character be cut in two
-        found = (
-            chardet.detect(sample, max_bytes=2 * _SAMPLE_BYTES, include_encodings=_ENCODINGS)[
-                "encoding"
-            ]
-            or "utf-8"
-        ).lower()
+        guess = chardet.detect(sample, max_bytes=2 * _SAMPLE_BYTES, include_encodings=_ENCODINGS)
+        found = (guess["encoding"] or "utf-8").lower()
         if found.startswith("utf"):
             return "utf-16" if found.startswith("utf-16") else "utf-8-sig"
         is_western = sample.decode(found, "replace") == sample.decode("cp1252", "replace")

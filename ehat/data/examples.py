@@ -2,16 +2,13 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable
 from operator import length_hint
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import numpy as np
 
 from ..types import Example
-
-Item = TypeVar("Item")
 
 TOKEN_KEYS = ("input_ids", "attention_mask", "token_type_ids")
 
@@ -57,9 +54,3 @@ def fetch(data: Dataset, indices: Iterable[int]) -> list[Example]:
     # Hugging Face data sets fetch many rows much faster than one row many times.
     many = getattr(data, "__getitems__", None)
     return list(many(list(indices))) if many else [data[index] for index in indices]
-
-
-def batched(items: Iterable[Item], length: int) -> Iterator[list[Item]]:
-    remaining = iter(items)
-    while run := list(islice(remaining, length)):
-        yield run

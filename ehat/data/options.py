@@ -8,6 +8,7 @@ from ..limits import MAX_POSITIONS, MAX_WORDS
 from ..settings import Settings, setting
 
 OWN_LENGTH = MAX_POSITIONS + 1  # as a default max_seq_length, it stands for the model's limit
+USUAL_LENGTH = 128  # that such a task is timed at, since a model's limit is far longer than a text
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import InputError
-from .examples import Dataset, batched, fetch
+from ..iteration import batched
+from .examples import Dataset, fetch
 from .sentence_pairs import Pairs
 from .text_blocks import TextBlocks
 

@@ -7,19 +7,20 @@ import random
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from ..errors import InputError
 from ..storage.files import replacing
+from .columns import column_of
 from .data_file import data_file
 from .readers import squad_files
-from .readers.chat_records import holds_conversations, read_conversations
+from .readers.chat_records import read_conversations
 from .readers.records import read_json
-from .readers.table import read_table, whole_rows
+from .readers.table import has_columns, read_table, whole_rows
 from .readers.tag_files import read_sentences
 from .readers.text_files import holds_lines, open_text
 
@@ -32,7 +33,18 @@ _BETWEEN_CLASSES = re.compile(r"""[\s"'\[\]]*(?:^|$|[,;|])[\s"'\[\]]*""")
 _NO_LETTERS = re.compile(r"[\W_]+")
 
 
+class RowLayout(NamedTuple):
+    """How a task's file divides into the units that a split keeps whole."""
+
+    text_column: str | None = None  # of a table
+    label_columns: Sequence[str] = ()  # the names that the column of its classes may have
+    unit: Literal["rows", "sentences", "conversations", "passages"] = "rows"
+    chat_columns: Sequence[str] = ()
+
+
 class Split(NamedTuple):
+    """A file's parts for training, validation and maybe testing."""
+
     source: Path
     files: dict[str, Path]
     counts: dict[str, int]
@@ -59,30 +71,25 @@ class Split(NamedTuple):
 
 def split_file(
     path: Path,
-    task: str,
-    column: str | None,
+    layout: RowLayout,
+    *,
     held_out: Sequence[str],
     seed: int,
     home: Path,
-    label: str | None = None,
     most_bytes: float = math.inf,
-    chat_columns: Sequence[str] = (),
 ) -> Split:
-    """Rows with the same text in `column` stay together, whatever their case, accents, spaces and
-    punctuation. A tagger's file without one is CoNLL. Of a larger file, the parts hold a sample.
-
-    The files lie in a folder of `home` that is named by their content. With a `label` column,
-    training keeps a row of each class."""
-    is_running, kind = _is_running(path, task, column), data_file(path).format
+    """Rows with the same text stay together, whatever their case, accents, spaces and punctuation,
+    and training keeps a row of each class. Of a larger file, the parts hold a sample. They lie in a
+    folder of `home` that is named by their content."""
+    column, is_running, kind = layout.text_column, layout.unit == "passages", data_file(path).format
     unit = "passages" if is_running else "paragraphs" if kind == "squad" else "rows"
     # A part of a delimited file might not show its separator, or that its cells are quoted.
     becomes_records = kind in ("workbook", "json list") or (kind == "delimited" and column)
     size, needed = path.stat().st_size + 1, set[int]()
-    if label is not None:
-        classes = dict(_classes(path, column, label))
+    if classes := dict(_classes(path, layout)):
         needed = {*{name: start for start, names in classes.items() for name in names}.values()}
         needed = needed if len(needed) <= len(classes) / 2 else set()  # or else they are values
-    units = _passages(path) if is_running else _rows(path, task, column, chat_columns)
+    units = _passages(path) if is_running else _rows(path, layout)
     starts, keys = _keyed(units, seed, most_bytes / size, needed)
     keys[np.isin(keys, keys[np.isin(starts, [*needed])])] = _LAST_KEY
     most = min(max(_MOST_BYTES * len(keys) // size, _MOST_LONG_ROWS), _MOST_ROWS)
@@ -124,29 +131,34 @@ def stored_split(path: Path, folder: Path) -> Split | None:
     return Split(path, files, {}, "") if {*_PARTS[:2]} <= files.keys() else None
 
 
-def has_the_same_rows(
-    split: Split, task: str, column: str | None, chat_columns: Sequence[str] = ()
-) -> bool:
-    """Whether the parts hold the texts of the source, and no others."""
+def earlier_split(path: Path, layout: RowLayout, folder: Path) -> Split | None:
+    """The one in that folder, if it holds the texts of this file and no others."""
 
     def texts(file: Path) -> set[str]:
-        is_running = _is_running(split.source, task, column)
-        rows = _lines(file) if is_running else _rows(file, task, column, chat_columns)
+        rows = _lines(file) if layout.unit == "passages" else _rows(file, layout)
         return {_essence(key) for _, key in rows} - {""}
 
-    return texts(split.source) == set[str]().union(*map(texts, split.files.values()))
+    if split := stored_split(path, folder):
+        with suppress(InputError):  # a file of another kind
+            if texts(path) == set[str]().union(*map(texts, split.files.values())):
+                return split
+    return None
 
 
 def is_held_out(file: str) -> bool:
     return bool(re.search(r"/split-[0-9a-f]{8}/validation/[^/]+$", file))
 
 
-def _classes(path: Path, column: str | None, label: str) -> Iterator[tuple[int, list[str]]]:
+def _classes(path: Path, layout: RowLayout) -> Iterator[tuple[int, list[str]]]:
     """Of each row, with its first line. A cell may list several, or a sentence's tags."""
-    if column is None:
-        return ((_number(one.places[0]), one.tags) for one in read_sentences(path, [], [label]))
-    rows = read_table(path, [[label]], with_lists=True)
-    return ((_number(where), _BETWEEN_CLASSES.split(cell)) for where, (cell,) in rows)
+    if not layout.label_columns:
+        return
+    if layout.unit == "sentences":
+        for sentence in read_sentences(path, [], layout.label_columns):
+            yield _number(sentence.places[0]), sentence.tags
+    elif (label := column_of(path, layout.label_columns)) and has_columns(path, [[label]]):
+        for where, (cell,) in read_table(path, [[label]], with_lists=True):
+            yield _number(where), _BETWEEN_CLASSES.split(cell)
 
 
 def _hash(seed: int, key: object) -> int:
@@ -192,10 +204,6 @@ def _dealt(keys: np.ndarray, held_out: int, most: int) -> np.ndarray:
     return parts[groups]
 
 
-def _is_running(path: Path, task: str, column: str | None) -> bool:
-    return task in ("mlm", "clm") and column is None and not data_file(path).has_records
-
-
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     with open_text(path) as file:
         yield from enumerate(file, 1)
@@ -228,20 +236,18 @@ def _passages(path: Path) -> Iterator[tuple[int, object]]:
             length += len(line)
 
 
-def _rows(
-    path: Path, task: str, column: str | None, chat_columns: Sequence[str]
-) -> Iterator[tuple[int, object]]:
+def _rows(path: Path, layout: RowLayout) -> Iterator[tuple[int, object]]:
     """The number of each one's first line, and what makes it the same as another."""
     if data_file(path).format == "squad":
         questions = squad_files.read_questions(path, with_answers=False)
         yield from ((_hash(0, x), x) for x in dict.fromkeys(one.context for one in questions))
-    elif task == "tag" and column is None:
+    elif layout.unit == "sentences":
         yield from ((_number(own.places[0]), own.words) for own in read_sentences(path, [], None))
-    elif column is not None:
-        rows = read_table(path, [[column]], with_lists=True)
+    elif layout.text_column is not None:
+        rows = read_table(path, [[layout.text_column]], with_lists=True)
         yield from ((_number(where), values) for where, values in rows)
-    elif task == "clm" and holds_conversations(path, chat_columns):
-        chats = read_conversations(path, chat_columns)
+    elif layout.unit == "conversations":
+        chats = read_conversations(path, layout.chat_columns)
         yield from ((_number(where), chat.messages) for where, chat in chats)
     elif holds_lines(path):
         yield from ((number, text) for number, line in _lines(path) if (text := line.strip()))

@@ -11,12 +11,12 @@ from filelock import FileLock
 from huggingface_hub import cached_assets_path
 
 from ..errors import InputError
+from ..iteration import batched
 from ..models.checkpoints.tokenizer_files import tokens_around
 from ..storage.files import FORMAT_VERSION, PathLike, replacing
 from ..types import Example, Tokenizer
 from .columns import find_columns
 from .data_file import data_file
-from .examples import batched
 from .readers.table import has_columns, read_table
 from .readers.text_files import open_text
 

@@ -1,6 +1,8 @@
 """A subnet's loss when it also learns from a teacher's outputs and hidden states."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -8,58 +10,56 @@ from torch import Tensor
 
 from ehat_kernels import Size
 
-from ..data.examples import Dataset
-from ..errors import InputError
 from ..models.labels import precise
 from ..models.layers.captured import CapturedOutputs, HiddenState
 from ..models.layers.packing import placed
-from ..models.single_stack import SingleStackSupernet
-from ..models.supernet import ROTATION_KEY, Supernet
 from ..spaces import Architecture
-from ..training.config import TrainingConfig
 
 
+class DistillationSettings(NamedTuple):
+    weight: float  # of the teacher's outputs, against the labels
+    temperature: float
+    hidden_weight: float = 0.0
+
+
+@dataclass
 class DistillationLoss:
-    """Serves one batch and its `subnets`. Unless it has a teacher's trace, the first pass teaches.
-    `targets` counts each sequence's terms in the labels' loss."""
+    """The loss of knowledge distillation (Hinton et al., 2015) for one batch and its `subnets`,
+    with the hidden states matched too. If no `teacher` has run, the first subnet's pass is it."""
 
-    def __init__(
-        self,
-        config: TrainingConfig,
-        targets: Tensor,
-        teacher: CapturedOutputs | None = None,
-        subnets: Sequence[Architecture] = (),
-    ) -> None:
-        self.config, self.targets, self.teacher, self.subnets = config, targets, teacher, subnets
+    settings: DistillationSettings
+    targets: Tensor  # each sequence's number of terms in the labels' loss
+    teacher: CapturedOutputs | None = None
+    subnets: Sequence[Architecture] = ()
 
-    def captured(self) -> CapturedOutputs:
-        """For a pass that trains."""
-        if self.teacher is None or (words := self.teacher.words) is None:
+    def new_capture(self) -> CapturedOutputs:
+        """For a student's pass to fill."""
+        if self.teacher is None or (lm_head := self.teacher.lm_head) is None:
             return CapturedOutputs()
-        share, temperature = self.config.distill_weight, self.config.distill_temperature
-        return CapturedOutputs(words._replace(share=share, temperature=temperature))
+        weight, temperature, _ = self.settings
+        return CapturedOutputs(lm_head._replace(share=weight, temperature=temperature))
 
-    def loss(self, label_loss: Tensor, student: CapturedOutputs) -> Tensor:
-        config, teacher = self.config, self.teacher
+    def __call__(self, label_loss: Tensor, student: CapturedOutputs) -> Tensor:
+        (weight, _, hidden_weight), teacher = self.settings, self.teacher
         if teacher is None:
             self.teacher = student
             return label_loss
         loss, pairs = label_loss, zip(student.outputs, teacher.outputs, strict=True)
-        if student.taught is None:  # or else the head has done this
+        if student.teacher_lm_head is None:  # or else the head has mixed it into its loss
             outputs = sum(
                 self._output_gap(own, taught.detach(), used) for (own, used), (taught, _) in pairs
             )
-            loss = (1 - config.distill_weight) * label_loss + config.distill_weight * outputs
-        if not config.distill_hidden_weight:
+            loss = (1 - weight) * label_loss + weight * outputs
+        if not hidden_weight:
             return loss
         # As in the labels' loss, so that it does not matter how an update is cut into batches.
         shares = placed(self.targets / self.targets.sum().clamp(min=1), loss.device)
         gaps = [
-            _state_gap(own, teacher.states[layer], shares)
-            for layer, own in student.states.items()
+            _state_gap(state, teacher.states[layer], shares)
+            for layer, state in student.states.items()
             if layer in teacher.states
         ]
-        return loss + config.distill_hidden_weight * torch.stack(gaps).mean()
+        return loss + hidden_weight * torch.stack(gaps).mean()
 
     def _output_gap(self, own: Tensor, taught: Tensor, used: Tensor | None) -> Tensor:
         own, taught = precise(own), precise(taught)
@@ -68,7 +68,7 @@ class DistillationLoss:
             own, taught = (x.where(used.view(-1, *[1] * (x.dim() - 1)), 0) for x in (own, taught))
         if own.dim() == 1:
             return F.mse_loss(own, taught, reduction="sum") / count
-        temperature = self.config.distill_temperature
+        temperature = self.settings.temperature
         own, taught = ((x / temperature).log_softmax(1) for x in (own, taught))
         total = F.kl_div(own, taught, reduction="sum", log_target=True)
         return temperature**2 * total / count
@@ -98,11 +98,11 @@ def copy_captured(captured: CapturedOutputs, kept: CapturedOutputs) -> None:
         kept.outputs = [(torch.empty_like(values), None) for values, _ in captured.outputs]
         for layer, (x, offsets, width) in captured.states.items():
             kept.states[layer] = HiddenState(torch.empty_like(x), offsets, _lasting(width))
-        if (words := captured.words) is not None:
+        if (words := captured.lm_head) is not None:
             own = torch.empty_like(words.x)
-            kept.words = words._replace(x=own, in_features=_lasting(words.in_features))
-    if kept.words is not None and captured.words is not None:
-        kept.words.x.copy_(captured.words.x)
+            kept.lm_head = words._replace(x=own, in_features=_lasting(words.in_features))
+    if kept.lm_head is not None and captured.lm_head is not None:
+        kept.lm_head.x.copy_(captured.lm_head.x)
     for (target, _), (values, _) in zip(kept.outputs, captured.outputs, strict=True):
         target.copy_(values.detach())
     for layer, state in captured.states.items():
@@ -113,42 +113,3 @@ def _lasting(width: object) -> Size:
     """A student's would replace its value."""
     assert isinstance(width, Size)
     return Size(width.value.clone(), width.capacity, width.multiple)
-
-
-def check_has_a_lesson(corpora: Iterable[Dataset], teacher: object) -> None:
-    """For an embedder, whose batches mix the corpora."""
-    kinds = {("pair_input_ids" in data[0], "labels" in data[0]) for data in corpora}
-    if len(kinds) > 1:
-        raise InputError("an embedder's corpora must all be texts, all pairs, or all scored pairs")
-    if kinds == {(False, False)} and teacher is None:
-        raise InputError("an embedder learns single texts only from a teacher")
-
-
-def check_teacher(teacher: Supernet, student: Supernet, config: TrainingConfig) -> None:
-    if type(teacher) is not type(student):
-        raise InputError(
-            f"the teacher is a {type(teacher).__name__}, not a {type(student).__name__}"
-        )
-    has_classes = hasattr(student, "class_layer")
-    if (size := getattr(teacher, "embedding_size", 0)) != getattr(student, "embedding_size", 0):
-        raise InputError(f"the teacher's vectors have {size} numbers, unlike the model's")
-    for key in ["vocab_size"] + ["num_labels"] * has_classes:
-        theirs, ours = getattr(teacher.config, key), getattr(student.config, key)
-        if theirs != ours:
-            raise InputError(f"the teacher's {key} is {theirs}, but the model's is {ours}")
-    is_matched = isinstance(student, SingleStackSupernet) and bool(student.backbone.teacher_layers)
-    if (
-        config.distill_hidden_weight
-        and teacher.full_subnet != student.full_subnet
-        and not is_matched
-    ):
-        raise InputError(
-            f"the teacher has {teacher.full_subnet}, but the model {student.full_subnet}; their "
-            f"hidden states cannot be matched, so set distill_hidden_weight to 0"
-        )
-    rotations = {getattr(own.config, ROTATION_KEY, None) for own in (teacher, student)}
-    if config.distill_hidden_weight and len(rotations) > 1:
-        raise InputError(
-            "the teacher's hidden channels are not rotated like the model's; teach with the sorted "
-            "model, or set distill_hidden_weight to 0"
-        )

@@ -1,12 +1,22 @@
-"""Says when a score cannot be told from that of a model which ignores its input."""
+"""A set to validate on, and whether a score on it says more than a constant answer would."""
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
-from ..tasks.base.task import DevSet
-from .evaluator import is_better
+from ..data.examples import Dataset
+from .evaluator import Metrics, is_better
 
 _IN_PERCENT = ("f1", "exact_match")  # as a first metric, only SQuAD's
+
+
+class DevSet(NamedTuple):
+    """Examples with the metrics that score them."""
+
+    data: Dataset
+    metrics: Metrics | None
+    constant: dict[str, float]  # the best scores of a model that ignores its input
+    scored: int | None = None  # how many things, if they are not the examples
 
 
 def score_warnings(scores: Mapping[str, float], dev: DevSet) -> list[str]:

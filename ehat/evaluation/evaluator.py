@@ -12,7 +12,6 @@ from torch import Tensor
 from ..data.collate import Collator
 from ..data.examples import Dataset, fetch
 from ..errors import InputError
-from ..models.labels import IGNORED_LABEL
 from ..models.supernet import Supernet
 from ..ranks import Ranks
 from ..spaces import Architecture
@@ -114,10 +113,8 @@ class Evaluator:
             part |= {
                 key: part[key].float().cpu() for key in ("loss", "nll", "logits") if key in part
             }
-            if model.labels_tokens:
-                counts = part["labels"] != IGNORED_LABEL
-                part["logits"] = part["logits"][:, : counts.size(1)][counts]
-                part["labels"] = part["labels"][counts]
+            if "logits" in part:
+                part["logits"], part["labels"] = model.scored(part["logits"], part["labels"])
         return sorted(ranks.gather(parts), key=lambda part: part["start"])
 
     def _score(self, parts: list[Record], metrics: Metrics | None) -> dict[str, float]:

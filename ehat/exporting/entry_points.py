@@ -16,7 +16,6 @@ from ..models.supernet import Supernet
 from ..remote_code.modeling_hat import HatForTranslation
 from ..types import Batch
 
-TOKEN_VECTORS = "last_hidden_state"
 Call = Callable[[Mapping[str, Tensor]], Sequence[Tensor]]
 
 
@@ -67,8 +66,8 @@ def onnx_graphs(
     """By their files' names, as Optimum reads them. A GPT has one for all its entry points, and an
     embedder gives its tokens' vectors too."""
     plain, axes = points["model"].model, points["model"].axes
-    if subnet_model.is_embedder:
-        outputs = [*subnet_model.output_names, TOKEN_VECTORS]
+    if subnet_model.extra_onnx_outputs:
+        outputs = [*subnet_model.output_names, *subnet_model.extra_onnx_outputs]
         return {"model": EntryPoint(plain, functools.partial(_outputs, outputs), axes, outputs)}
     if "decoder" not in points or "encoder" in points:
         return {name: points[name] for name in names}

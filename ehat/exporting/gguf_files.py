@@ -11,8 +11,9 @@ from transformers import GenerationConfig
 from ..errors import InputError
 from ..models.backbone import layer_dims
 from ..models.decoding.defaults import with_defaults
-from ..models.heads.causal_lm import SupernetForCausalLM
+from ..models.heads.causal_lm import SupernetForCausalLM, as_causal_lm
 from ..models.layers.rotary import frequencies
+from ..models.supernet import Supernet
 from ..spaces import Subnet
 from ..types import Tokenizer
 
@@ -29,10 +30,9 @@ _STATABLE = {
 _TABLES = "token_embd.weight", "output.weight"
 
 
-def check_writable(
-    model: SupernetForCausalLM, subnet: Subnet, tokenizer: Tokenizer, kind: str
-) -> None:
+def check_writable(supernet: Supernet, subnet: Subnet, tokenizer: Tokenizer, kind: str) -> None:
     """Before any work is done."""
+    model = _with_architecture(supernet)
     if not find_spec("gguf"):
         raise InputError("GGUF needs: pip install gguf")
     if kind not in GGUF_TYPES:
@@ -44,19 +44,19 @@ def check_writable(
         raise InputError(
             f"llama.cpp runs such a model with SiLU, but its hidden_act is {activation}"
         )
-    if model.config.model_type == "qwen2" and dims.attention != dims.hidden:
+    if model.family.heads_must_fill_width and dims.attention != dims.hidden:
         raise InputError("llama.cpp needs a Qwen2's heads to fill its width, as in the space stock")
-    if model.backbone.rotaries[0].band and _architecture(model) != "llama":
+    if model.backbone.rotaries[0].band and model.family.gguf_architecture != "llama":
         raise InputError(f"llama.cpp has no llama3 scaling for a {model.config.model_type}")
     if kind != "f16" and (odd := [n for n in dims[:3] if n % _BLOCK]):
         raise InputError(f"{kind} needs widths that {_BLOCK} divides, unlike {odd[0]}; choose f16")
     _described(model, tokenizer, path=None)
 
 
-def write_gguf(model: SupernetForCausalLM, tokenizer: Tokenizer, kind: str, folder: Path) -> None:
+def write_gguf(supernet: Supernet, tokenizer: Tokenizer, kind: str, folder: Path) -> None:
     import gguf
 
-    writer = _described(model, tokenizer, folder / GGUF_FILE)
+    writer = _described(model := _with_architecture(supernet), tokenizer, folder / GGUF_FILE)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, model)
@@ -81,7 +81,8 @@ def _described(model: SupernetForCausalLM, tokenizer: Tokenizer, path: Path | No
 
     from .gguf_vocabulary import add_vocabulary
 
-    add_vocabulary(writer := GGUFWriter(path, _architecture(model)), tokenizer, model)
+    writer = GGUFWriter(path, str(model.family.gguf_architecture))
+    add_vocabulary(writer, tokenizer, model)
     _add_sampling(writer, model.generation_config or GenerationConfig())
     return writer
 
@@ -103,8 +104,8 @@ def _add_sampling(writer: "GGUFWriter", config: GenerationConfig) -> None:
         writer.add_sampling_penalty_last_n(-1)  # the whole context
 
 
-def _architecture(model: SupernetForCausalLM) -> str:
-    return "llama" if model.config.model_type == "mistral" else model.config.model_type
+def _with_architecture(model: Supernet) -> SupernetForCausalLM:
+    return as_causal_lm(model, "GGUF", lambda family: family.gguf_architecture)
 
 
 def _in_adjacent_pairs(weight: Tensor, head_size: int) -> Tensor:

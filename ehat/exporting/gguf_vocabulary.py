@@ -9,6 +9,7 @@ from gguf import GGUFWriter, TokenType
 
 from ..errors import InputError
 from ..models.checkpoints.tokenizer_files import tokens_around
+from ..models.decoding.defaults import end_tokens
 from ..models.decoding.generation import GenerativeSupernet
 from ..types import Record, Tokenizer
 
@@ -74,11 +75,10 @@ def _refuse(what: str) -> NoReturn:
 
 
 def _steps(rule: Record | None, key: str) -> list[Record]:
-    return (
-        [step for one in rule[key] for step in _steps(one, key)]
-        if rule and key in rule
-        else [*filter(None, [rule])]
-    )
+    """A rule may be a sequence of others, under that `key`."""
+    if not rule or key not in rule:
+        return [rule] if rule else []
+    return [step for inner in rule[key] for step in _steps(inner, key)]
 
 
 def _check_is_plain(rules: Record) -> None:
@@ -124,9 +124,7 @@ def _add_specials(
     opening, closing = tokens_around(tokenizer)
     if len(opening) > 1 or len(closing) > 1:
         _refuse("several tokens before or after each text")
-    stated = getattr(model.generation_config, "eos_token_id", None)
-    stated = model.config.eos_token_id if stated is None else stated
-    ends = [*closing, tokenizer.eos_token_id, *(stated if isinstance(stated, list) else [stated])]
+    ends = [*closing, tokenizer.eos_token_id, *end_tokens(model)]
     ends = [*dict.fromkeys(end for end in ends if end is not None and end < len(tokens))]
     adders = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
     ends[1:] = sorted(ends[1:], key=lambda end: tokens[end] in _USUAL_ENDS)

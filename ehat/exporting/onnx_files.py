@@ -15,10 +15,11 @@ from torch import Tensor
 from ..errors import InputError
 from ..models.supernet import Supernet
 from ..spaces import TranslationSubnet
-from .entry_points import TOKEN_VECTORS, Call, EntryPoint, caches_of, onnx_graphs, positions_of
+from .entry_points import Call, EntryPoint, caches_of, onnx_graphs, positions_of
 
 # torch would take a size of 0 or 1 for a constant, and equal sizes for one and the same.
 _EXAMPLE_SIZES = {"batch": 2, "length": 7, "target_length": 5, "new_length": 3, "past_length": 4}
+_TOKEN_VECTORS = "last_hidden_state"  # an output for servers, which no check or timing needs
 _FUSING_OPSET = 23  # which has attention as one operator
 
 
@@ -135,7 +136,7 @@ class _Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         self.shapes = {one.name: one.shape for one in self._session.get_inputs()}
-        self._outputs = [x.name for x in self._session.get_outputs() if x.name != TOKEN_VECTORS]
+        self._outputs = [x.name for x in self._session.get_outputs() if x.name != _TOKEN_VECTORS]
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
         feed = {name: inputs[name].contiguous().numpy() for name in self.shapes}

@@ -19,3 +19,7 @@ def onnx_loading_call(file: Path) -> str:
 
 def as_program(call: str) -> str:
     return f"import {call.partition('.')[0]}\n\nmodel = {call}"
+
+
+def library_of(loader: str) -> str:
+    return "sentence-transformers" if loader == "SentenceTransformer" else "transformers"

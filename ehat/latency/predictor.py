@@ -10,7 +10,7 @@ from sklearn.model_selection import KFold
 
 from ..errors import InputError
 from ..spaces import Architecture, Space
-from ..spaces.space import ListedSpace
+from ..spaces.listed import ListedSpace
 from .profile_file import Profile
 from .terms import terms_of
 from .timing import rounded

@@ -12,11 +12,11 @@ from ..data.readers.table import read_table, spelling
 from ..data.readers.text_files import open_text
 from ..errors import InputError
 from ..models.supernet import Supernet
-from ..searching.settings import TimingSettings
 from ..spaces import Architecture, Space
-from ..spaces.catalogue import parse_subnet
+from ..spaces.subnet_files import parse_subnet
 from ..storage.files import FORMAT_VERSION, check_version, write_records
 from ..types import Record
+from .settings import TimingSettings
 from .terms import HAT_COLUMNS, terms_of, translation_terms
 from .timing import Timing
 

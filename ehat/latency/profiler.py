@@ -11,19 +11,19 @@ import torch
 import ehat_kernels as ek
 
 from .. import __version__
-from ..data.examples import batched
 from ..errors import InputError
 from ..exporting.entry_points import Call, caches_of, decoding, entry_points
 from ..exporting.onnx_files import check_installed, in_onnx
+from ..iteration import batched
 from ..models.decoding.generation import GenerativeSupernet
 from ..models.hat.config import EOS
 from ..models.heads.translation import SupernetForTranslation
 from ..models.supernet import Supernet
 from ..process import using_threads
 from ..progress_bars import bar
-from ..searching.settings import TimingOptions, TimingSettings
 from ..spaces import Architecture
 from ..types import Batch
+from .settings import TimingOptions, TimingSettings
 from .timing import Timing, Workload, time_workloads
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -85,7 +85,7 @@ class Profiler:
 
     def workload(self, subnet: Architecture) -> Workload:
         how: Any = self.settings
-        small = self._model.extract(subnet, shares_embedding=not self._model.is_encoder_decoder)
+        small = self._model.extract(subnet, shares_embedding=True)
         small.eval().to(self._device, _DTYPES[how.dtype])
         batch, past = small.example_inputs(how.batch_size, how.length), caches_of(small).past
         if how.runtime == "ehat" and isinstance(small, GenerativeSupernet):
@@ -125,7 +125,8 @@ def _cached_steps(
 
 
 def _completed(settings: TimingSettings, model: Supernet, length: int) -> TimingSettings:
-    translates, continues = model.is_encoder_decoder, model.auto_class == "CausalLM"
+    translates = model.is_encoder_decoder
+    continues = isinstance(model, GenerativeSupernet) and not translates
     if not translates and not continues and (settings.new_tokens or settings.num_beams):
         raise InputError("new_tokens and num_beams are only for models that generate text")
     steps = (settings.new_tokens or min(30, model.max_length // 2)) if continues else 0

@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from ..api.data import OWN_FILE_TASKS
 from ..data.columns import WORDS, find_columns
 from ..data.data_file import data_file
 from ..data.readers import squad_files
@@ -15,8 +14,9 @@ from ..data.readers.tag_files import is_conll, outer_tags_column
 from ..data.readers.text_files import holds_lines
 from ..errors import InputError
 from ..models.loading import find_weights, stored_config
+from ..tasks import TASKS, task_class
 from ..types import Record
-from .sources import evident_task
+from .detection import evident_task
 
 _MAY_BE_A_START = (None, "mlm", "clm", "embed")
 
@@ -27,16 +27,19 @@ class Job(NamedTuple):
     has_labels: bool
     needs_labels: bool  # to learn by, or because the user has named them
 
+    @property
+    def file_task(self) -> str:
+        """The task that knows the file's layout. A tagger's plain texts are like any others."""
+        return "text" if self.flags["task"] == "tag" and not self.has_labels else self.flags["task"]
+
     def __str__(self) -> str:
-        said = (
-            f"The task is {self.flags['task']}" + ", which the model learns first" * self.must_learn
-        )
+        task = self.flags["task"] + (", which the model learns first" if self.must_learn else "")
+        sentences = [f"The task is {task}."]
         if texts := self.flags.get("text_columns"):
-            said += f". Texts: {' and '.join(map(repr, texts))}"
-            said += (
-                f". Labels: {self.flags['label_column']!r}" if "label_column" in self.flags else ""
-            )
-        return said + ". There are no labels" * (not self.has_labels) + "."
+            sentences.append(f"Texts: {' and '.join(map(repr, texts))}.")
+            if "label_column" in self.flags:
+                sentences.append(f"Labels: {self.flags['label_column']!r}.")
+        return " ".join(sentences if self.has_labels else [*sentences, "There are no labels."])
 
 
 class Problems(list[str]):
@@ -59,37 +62,36 @@ class Problems(list[str]):
 def read_job(
     source: str | None, data: Path | None, asked: Record, problems: Problems
 ) -> Job | None:
-    own, is_known, tags = None, False, []
+    model_task, is_known, tags = None, False, []
     if source is not None:
         with problems.noted():
-            own, is_known = evident_task(weights := find_weights(source)), True
-            config = stored_config(str(weights)) if own == "tag" else None
-            tags = [*config.id2label.values()] if config else []
-    if (asked.get("task") or own) not in (None, *OWN_FILE_TASKS):
+            model_task, is_known = evident_task(weights := find_weights(source)), True
+            config = stored_config(str(weights)) if model_task == "tag" else None
+            tags = [*config.id2label.values(), *asked.get("labels", ())] if config else []
+    if (task := asked.get("task") or model_task) and not task_class(task).reads_own_files:
+        taken = ", ".join(name for name in TASKS if task_class(name).reads_own_files)
         problems.append(
-            f"compress takes the tasks {', '.join(OWN_FILE_TASKS)}; for others, use "
-            f"ehat train, search and export"
+            f"compress takes the tasks {taken}; for others, use ehat train, search and export"
         )
     elif data is not None:
         with problems.noted():
-            return _job(
-                own if is_known else "text",
-                data,
-                asked,
-                [*tags, *asked.get("labels", ())] * (own == "tag"),
-            )
+            return _job(model_task if is_known else "text", data, asked, tags)
     return None
 
 
-def _job(own: str | None, data: Path, asked: Record, tags: list[str]) -> Job:
+def _job(model_task: str | None, data: Path, asked: Record, tags: list[str]) -> Job:
     if not data.is_file():
         raise InputError(f"cannot read {data}: there is no such file")
-    task = asked.get("task") or (None if own in _MAY_BE_A_START else own)
+    task = asked.get("task") or (None if model_task in _MAY_BE_A_START else model_task)
     flags, labels = dict(asked), None  # the latter is the task that the file has labels for
     is_table, is_squad = data_file(data).is_table, data_file(data).format == "squad"
-    is_chat = (task or own) == "clm" and holds_conversations(data, asked.get("text_columns", ()))
+    is_chat = (task or model_task) == "clm" and holds_conversations(
+        data, asked.get("text_columns", ())
+    )
     if is_squad or (
-        task in ("squad", "squad_v2", None) and own != "embed" and squad_files.has_answers(data)
+        task in ("squad", "squad_v2", None)
+        and model_task != "embed"
+        and squad_files.has_answers(data)
     ):
         answered = [bool(one.answers) for one in squad_files.read_questions(data)]
         labels = "squad" if all(answered) else "squad_v2" if any(answered) else None
@@ -102,20 +104,22 @@ def _job(own: str | None, data: Path, asked: Record, tags: list[str]) -> Job:
         if task in ("tag", None) and has_columns(data, [WORDS]):
             labels = "tag"
         else:
-            flags, labels = _with_columns(own, task, data, flags)
-    elif not holds_lines(data) and not is_table and (task or own) not in ("clm", "mlm"):
+            flags, labels = _with_columns(model_task, task, data, flags)
+    elif not holds_lines(data) and not is_table and (task or model_task) not in ("clm", "mlm"):
         raise InputError(
             f"{data} must be a .txt, .csv, .tsv, .jsonl, .parquet or .xlsx file, or CoNLL"
         )
     names_labels = bool(asked.keys() & {"label_column", "label_columns"})
     are_pairs = len(flags.get("text_columns", ())) == 2
-    if own == "embed" and labels == "text" and are_pairs:  # whose labels score it
-        task = task or own
-    elif own == "embed" and (task == own or not (task or names_labels)):
-        task, labels = own, labels if is_squad else None  # whatever else its file has
+    if model_task == "embed" and labels == "text" and are_pairs:  # whose labels score it
+        task = task or model_task
+    elif model_task == "embed" and (task == model_task or not (task or names_labels)):
+        task, labels = model_task, labels if is_squad else None  # whatever else its file has
         flags.pop("label_column", None)
-    task = task or labels or own
-    must_learn = task != own and task != "embed" and (own, task) != ("squad", "squad_v2")
+    task = task or labels or model_task
+    must_learn = (
+        task != model_task and task != "embed" and (model_task, task) != ("squad", "squad_v2")
+    )
     if task is None or (must_learn and not labels):
         raise InputError(
             f"the model is not trained for {task or 'any task'}, and {data} has no labels to teach "
@@ -127,7 +131,7 @@ def _job(own: str | None, data: Path, asked: Record, tags: list[str]) -> Job:
 
 
 def _with_columns(
-    own: str | None, task: str | None, data: Path, flags: Record
+    model_task: str | None, task: str | None, data: Path, flags: Record
 ) -> tuple[Record, str | None]:
     """A column that merely has few values does not turn an embedder or a GPT into a classifier."""
     columns = find_columns(data, flags.get("text_columns", ()), task == "rerank")
@@ -135,7 +139,7 @@ def _with_columns(
     if "label_columns" in flags:
         return flags, "multilabel"
     if "label_column" not in flags:
-        needs_one = own in (None, "mlm") or task not in (None, own)
+        needs_one = model_task in (None, "mlm") or task not in (None, model_task)
         if needs_one and columns.labels:
             flags["label_column"] = columns.only_label(data)
         elif columns.labels_are_named and len(columns.labels) == 1:

@@ -2,25 +2,24 @@
 
 import random
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import fields, replace
 from functools import cached_property, partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
-from ..api.data import OWN_FILE_TASKS, missing_columns
 from ..data.collate import Collator
-from ..data.conversations import encode_questions
 from ..data.examples import fetch
 from ..distillation.transfer_set import TransferSet
 from ..errors import InputError
-from ..evaluation.evaluator import Evaluator, plain_forward
+from ..evaluation.dev_set import DevSet
+from ..evaluation.evaluator import Evaluator, joined, plain_forward
 from ..models.decoding.batches import generate_all
 from ..models.decoding.defaults import with_defaults
 from ..models.decoding.generation import GenerativeSupernet
 from ..models.decoding.settings import GenerationSettings
-from ..models.heads.causal_lm import is_llama_style
 from ..models.loading import find_weights, stored_dtype
 from ..models.single_stack import SingleStackSupernet
 from ..models.supernet import Supernet
@@ -29,14 +28,14 @@ from ..spaces import Architecture, load_subnet
 from ..storage.files import PathLike
 from ..storage.locations import relocated
 from ..storage.run_files import stored_settings
-from ..tasks import TASK_DEFAULTS, TASKS, load_task
-from ..tasks.base.task import DevSet
+from ..tasks import TASKS, load_task, task_class
 from ..training.launch import uses_gpu
 from ..training.steps.eager import AUTOCAST
-from ..types import Batch
+from ..types import Batch, Example, Prediction, Record
+from .detection import evident_task
 from .options import RunOptions
 from .outputs import data_files
-from .sources import IN_MEMORY, Source, evident_task, on_disk, space_of
+from .sources import IN_MEMORY, Source, on_disk, space_of
 
 SubnetLike = Architecture | PathLike
 """A subnet, its file, or the word largest or smallest."""
@@ -45,6 +44,10 @@ _INHERITED = {spec.name for spec in fields(RunOptions)} - {
     *("train_file", "problem_type", "vocab_size"),  # which only training uses
     *("mixed_precision", "cpu", "tokenizer_name"),
 }
+_TASK_SETTINGS = (
+    *("task", "text_columns", "label_column", "assin_target", "doc_stride"),
+    *("source_lang", "target_lang", "label_columns", "prompt_name"),
+)
 _FILES = {"data_dir", "validation_file"}
 _CALIBRATION_TOKENS = 512  # in a batch, all of whose activations are held
 
@@ -66,7 +69,7 @@ class LoadedModel:
             inherited = {key: stored[key] for key in _INHERITED.difference(dropped) & stored.keys()}
             if inherited.get("source_model") == IN_MEMORY:
                 del inherited["source_model"]
-            own = RunOptions.of(TASK_DEFAULTS.get(task, {}) | inherited | asked | {"task": task})
+            own = RunOptions.of({**task_class(task).defaults, **inherited, **asked, "task": task})
             self.options, self.task = own, load_task(task, own, own.max_seq_length)
             self.stored_dtype = stored_dtype(str(weights))
             model, self.tokenizer, _ = self.task.load_trained(str(weights), own.tokenizer_name)
@@ -101,10 +104,8 @@ class LoadedModel:
 
     def find_columns(self, path: Path, model: Supernet, needs_label: bool) -> None:
         """Those that neither the caller nor the run has named."""
-        if self._finds_columns or self.task.name == "tag":
-            tags = [*model.config.id2label.values()]
-            found = missing_columns(self.task.name, self.task.options, path, needs_label, tags)
-            self.task.options = replace(self.task.options, **found)
+        if self._finds_columns or self.task.finds_columns_in_each_file:
+            self.task.adopt_columns(path, needs_label, model.class_names)
 
     def subnet(self, name: SubnetLike) -> Architecture:
         if name in ("largest", "smallest"):
@@ -123,10 +124,26 @@ class LoadedModel:
         """With those of the validation data, which is read to find them."""
         return [*self.task.files_found, *self.data_files] if self.dev_sets else []
 
+    def task_settings(self) -> Record:
+        """What eHAT's commands need to know of an export."""
+        lengths = {
+            "max_seq_length": self.task.max_length,
+            "typical_length": self.task.typical_length,
+        }
+        return {key: getattr(self.options, key) for key in _TASK_SETTINGS} | lengths
+
     def evaluator(self, keep_batches: bool = False) -> Evaluator:
         sets = {name: (dev.data, dev.metrics) for name, dev in self.dev_sets.items()}
         size = self.options.per_gpu_eval_batch_size
         return Evaluator(self.model, sets, self.forward, self.collate, size, None, keep_batches)
+
+    def predictions(self, path: Path, subnet: Architecture) -> Iterator[Prediction]:
+        def logits(examples: Sequence[Example]) -> Tensor:
+            outputs = self.forward(self.collate.inputs(examples), subnet)
+            return joined([*outputs.values()]).float().cpu()
+
+        self.find_columns(path, self.model, needs_label=False)
+        return self.task.predict(path, self.tokenizer, logits, self.options.per_gpu_eval_batch_size)
 
     def single_stack(self, activity: str) -> SingleStackSupernet:
         if not isinstance(self.model, SingleStackSupernet):
@@ -137,13 +154,14 @@ class LoadedModel:
         """Of so many sequences, drawn evenly from the files that were named, or else the run's.
         Those of the user's own need no labels."""
         model = self.single_stack("calibration")
-        if self.train_file and self.task.name in OWN_FILE_TASKS and not model.is_language_model:
+        if self.train_file and self.task.reads_own_files and not model.is_language_model:
             self.find_columns(Path(self.train_file[0]), model, needs_label=False)
             corpora = [self.task.inputs(Path(file), self.tokenizer) for file in self.train_file]
         else:
             options = replace(self.options, train_file=self.train_file)
             task = load_task(self.task.name, options, self.task.max_length)
-            task.fit_length(model, self.tokenizer, self.has_own_length or task.name != "clm")
+            is_chosen = self.has_own_length or not isinstance(model, GenerativeSupernet)
+            task.fit_length(model, self.tokenizer, is_chosen)
             corpora = [*task.train_data(self.tokenizer).values()]
         rng, total = random.Random(0), sum(map(len, corpora))
         drawn = (
@@ -154,20 +172,12 @@ class LoadedModel:
         ]
         if not examples:
             return []
-        return TransferSet(examples, model, self.tokenizer, seed=0).batches(
+        return TransferSet(examples, model, Collator(model, self.tokenizer), seed=0).batches(
             1e18, _CALIBRATION_TOKENS
         )
 
-    @property
-    def is_for_chat(self) -> bool:
-        return is_llama_style(self.model) and bool(self.tokenizer.chat_template)
-
     def prompts(self, lines: Sequence[str], chat: bool) -> list[list[int]]:
-        if not chat:
-            return self.task.encode_prompts(lines, self.tokenizer)
-        if self.task.name != "clm":
-            raise InputError(f"a chat needs a causal language model, not one for {self.task.name}")
-        return encode_questions(lines, self.tokenizer)
+        return (self.task.encode_chats if chat else self.task.encode_prompts)(lines, self.tokenizer)
 
     def generator(
         self, subnet: Architecture, decoding: GenerationSettings | None

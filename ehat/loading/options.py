@@ -7,7 +7,7 @@ from ..data.options import DataOptions
 from ..errors import InputError
 from ..settings import Settings, setting
 from ..spaces import Space
-from ..spaces.catalogue import NAMES
+from ..spaces.search_space import NAMES
 from ..tasks import TASKS
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..data.options import DataOptions
 from ..errors import InputError
 from ..storage.files import PathLike
-from ..storage.model_files import files_of_checkpoint
+from ..storage.model_files import SPACE_FILE, files_of_checkpoint
 from ..storage.run_files import files_of_run
 from ..types import RecordLike
 
@@ -41,3 +41,11 @@ def check_output(path: PathLike | None, inputs: Iterable[object]) -> None:
         is_same = output.is_file() and os.path.isfile(source) and output.samefile(source)  # noqa: PTH113
         if is_same or (output.resolve() == source.resolve() and not output.exists()):
             raise InputError(f"the output {path} would replace the input {source}")
+
+
+def check_is_no_source(folder: Path, source: object, tokenizer: str | None) -> None:
+    is_the_source = isinstance(source, str | Path) and folder.resolve() == Path(source).resolve()
+    if is_the_source or (folder / SPACE_FILE).exists():
+        raise InputError(f"{folder} holds a supernet; choose another --output_dir")
+    if tokenizer and folder.resolve() == Path(tokenizer).resolve():
+        raise InputError(f"the export would replace its tokenizer in {folder}")

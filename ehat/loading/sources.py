@@ -1,4 +1,4 @@
-"""Finds the weights, the task and the space of what a caller names or holds in memory."""
+"""Finds the weights and the space of what a caller names or holds in memory."""
 
 import sys
 from collections.abc import Iterator
@@ -11,25 +11,19 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError
-from ..models.checkpoints.adapters import merged
 from ..models.checkpoints.tokenizer_files import save_tokenizer
-from ..models.families import DECODERS
 from ..models.layers.hooks import check_nothing_added
-from ..models.loading import load_tokenizer, stored_config
-from ..models.sbert.module_files import module_list
+from ..models.loading import load_tokenizer
 from ..models.supernet import Supernet
 from ..spaces import Space
 from ..storage.files import PathLike
 from ..storage.model_files import SPACE_FILE
-from ..tasks.base.class_ids import is_multi_label
 
 Source = PathLike | torch.nn.Module | tuple[PreTrainedModel, PreTrainedTokenizerBase]
 """A run, a saved model or its name on the hub; or a model in memory, with its tokenizer or not.
 That may be a `SentenceTransformer`, a `CrossEncoder` or a pipeline too."""
 
 IN_MEMORY = "model-in-memory"
-_TASKS_BY_HEAD = {"TokenClassification": "tag", "QuestionAnswering": "squad", "MaskedLM": "mlm"}
-_CROSS_ENCODER_KEYS = {"sentence_transformers", "sbert_ce_default_activation_function"}
 
 
 @contextmanager
@@ -77,31 +71,6 @@ def _is_a(source: object, module: str, *classes: str) -> bool:
     """Without importing the module, as whoever holds such a thing has done."""
     imported = sys.modules.get(module)
     return imported is not None and isinstance(source, tuple(getattr(imported, x) for x in classes))
-
-
-def usual_task(model_type: str) -> str | None:
-    return "clm" if model_type in DECODERS else {"ehat_translation": "translation"}.get(model_type)
-
-
-def evident_task(weights: Path) -> str | None:
-    """What a checkpoint's own files say that it is."""
-    if weights.suffix == ".pt":
-        return "translation"
-    if (config := stored_config(str(weights))) is None:
-        return None
-    kinds = " ".join(config.architectures or ())
-    modules = 0 if weights.is_file() else len(module_list(merged(weights), {}))
-    if "ForSequenceClassification" in kinds:
-        is_cross_encoder = modules == 1 or vars(config).keys() & _CROSS_ENCODER_KEYS
-        if config.num_labels == 1 and is_cross_encoder:
-            return "rerank"
-        return "multilabel" if is_multi_label(config) else "text"
-    task = next((task for head, task in _TASKS_BY_HEAD.items() if head in kinds), None)
-    if modules and task in (None, "mlm"):  # an embedder's config may still name its pretraining
-        return "embed"
-    if task is not None:
-        return task
-    return None if "Regression" in kinds else usual_task(config.model_type)
 
 
 def space_of(model: Supernet, chosen: str | Space | None, folder: Path | None) -> Space:

@@ -11,7 +11,7 @@ from ..errors import InputError
 from ..models.loading import find_weights
 from ..storage.files import PathLike, write_records
 from ..types import RecordLike
-from .sources import evident_task
+from .detection import evident_task
 
 Texts = PathLike | Iterable[Any]
 """A file; a DataFrame or a `Dataset`; or a list of texts, of pairs of texts, or of records."""

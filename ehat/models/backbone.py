@@ -231,7 +231,7 @@ class Backbone(LayerStack):
 
     def finish(self, x: Tensor, width: SizeLike, rows: SizeLike | None = None) -> Tensor:
         path = self.family.backbone.get("final_norm")
-        whole = {"full_width": self.full_subnet.hidden_size} if self.family.has_groups else {}
+        whole = {"full_width": self.full_subnet.hidden_size} if self.family.rescales_norms else {}
         return x if path is None else find(self, path)(x, width=width, rows=rows, **whole)
 
     def costs(self, subnet: Subnet, length: int) -> ModelCounts:

@@ -86,7 +86,15 @@ class Family:
     # From the table `head_bias` (or any weight), the heads in use, and the most keys there can be.
     relative_bias: Callable[[Tensor, SizeLike, int], Tensor] | None = None
     rotary: Callable[[Config, int], Rotary] | None = None
-    has_groups: bool = False  # of heads, as Llama has. Its output layer may be untied, too
+    has_grouped_queries: bool = False  # so its config states key heads and a head size
+    may_untie: bool = False  # its output layer from the token embedding
+    has_token_heads: bool = True  # transformers has a tagger and a reader for it
+    uses_chat_template: bool = False  # in `ehat generate`, by default
+    gguf_architecture: str | None = None  # llama.cpp's name for it
+    # What a loader needs of a checkpoint whose heads have a size of their own.
+    heads_must_divide_width: bool = False  # transformers' config refuses any other count
+    heads_must_fill_width: bool = False  # llama.cpp and vLLM derive the head size from the width
+    embedder_may_drop_heads: bool = False  # unlike with others, TEI reads its head size
     has_first_norm: bool = True  # without, the first layer reads the embedding's norm
     max_positions: Callable[[Config], int] = lambda config: config.max_position_embeddings
     # Rewrites a config's lists that have an entry for each layer.
@@ -111,15 +119,19 @@ class Family:
         depth, hidden = config.num_hidden_layers, config.hidden_size
         ffn_size = (getattr(config, self.ffn_size) if self.ffn_size else None) or 4 * hidden
         sizes = hidden, [config.num_attention_heads] * depth, [ffn_size] * depth
-        if not self.has_groups:
+        if not self.has_grouped_queries:
             return Subnet(*sizes)
-        return Subnet(
-            *sizes, [head_size(config)] * depth, None, [config.num_key_value_heads] * depth
-        )
+        key_heads = [config.num_key_value_heads] * depth
+        return Subnet(*sizes, head_sizes=[head_size(config)] * depth, key_heads=key_heads)
 
     @property
     def is_gated(self) -> bool:
         return bool(self.layer.linears.keys() & {"gate", "gate_up"})
+
+    @property
+    def rescales_norms(self) -> bool:
+        """An RMSNorm counts the channels that were cut as zeros, so they may be rotated and cut."""
+        return self.layer.norm == "rms"
 
     def layer_config(self, config: Config, layer: int = 0) -> LayerConfig:
         eps = getattr(config, self.norm_eps) if isinstance(self.norm_eps, str) else self.norm_eps
@@ -156,10 +168,9 @@ class Family:
             setattr(config, self.ffn_size, stock_ffn_size)
         uniform = len(set(subnet.num_heads)) == 1 and set(subnet.ffn_sizes) == {stock_ffn_size}
         heads, groups = subnet.num_heads[0], set(subnet.group_sizes())
-        if self.has_groups:  # only Llama's config insists that the heads divide the hidden size
-            fits = len(groups) == 1 and not (
-                subnet.hidden_size % heads and config.model_type == "llama"
-            )
+        if self.has_grouped_queries:
+            is_refused = self.heads_must_divide_width and subnet.hidden_size % heads
+            fits = len(groups) == 1 and not is_refused
         else:
             fits = subnet.head_sizes is None
         if is_stock := uniform and fits and has_stock_layers:
@@ -167,9 +178,9 @@ class Family:
         else:
             config.ehat_shape = {k: v for k, v in subnet.to_dict().items() if k != "layers"}
             # The stock model refuses this count. Otherwise it might load, with the wrong heads.
-            heads, groups = 1 if self.has_groups else subnet.hidden_size + 1, {1}
+            heads, groups = 1 if self.has_grouped_queries else subnet.hidden_size + 1, {1}
         config.num_attention_heads = heads
-        if self.has_groups:
+        if self.has_grouped_queries:
             config.num_key_value_heads = heads // min(groups)
-        if self.has_groups or (size and not is_stock):
+        if self.has_grouped_queries or (size and not is_stock):
             config.head_dim = size

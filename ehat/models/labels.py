@@ -10,7 +10,7 @@ from torch import Tensor
 from ehat_kernels import Size
 
 from ..errors import InputError
-from ..types import Batch, Example
+from ..types import Batch, Config, Example
 from .layers.sizes import SizeLike
 
 IGNORED_LABEL = -100
@@ -88,3 +88,9 @@ def sequences_in_use(batch: Tensor, num_examples: SizeLike | None) -> Tensor | N
 
 def precise(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def class_names_of(config: Config) -> list[str]:
+    """A single output is a value, and no class."""
+    names = [str(name) for _, name in sorted(config.id2label.items())]
+    return names if len(names) > 1 else []

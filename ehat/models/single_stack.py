@@ -9,15 +9,18 @@ import ehat_kernels as ek
 
 from ..errors import InputError, SubnetError
 from ..spaces import Architecture, Space, Subnet
-from ..spaces.catalogue import load_space, stock_space
 from ..spaces.grouped import Traits
+from ..spaces.listed import stock_space
+from ..spaces.search_space import load_space
 from ..storage.files import PathLike
-from ..types import Config
+from ..types import Config, Example
+from .agreement import AgreementMetric
 from .backbone import Backbone, make_norm
 from .checkpoints.configs import check_supported
 from .checkpoints.export_spec import ExportSpec, export_config, stock_spec
 from .families import FAMILIES
 from .family import ACTIVATIONS, GATES, LAYER_ORDER_KEY, Family
+from .input_format import TextFormat
 from .inputs import Inputs, checked_inputs
 from .layers.captured import CapturedOutputs
 from .layers.layer import Layer
@@ -29,13 +32,19 @@ from .supernet import ROTATION_KEY, Supernet
 
 class SingleStackSupernet(Supernet):
     model_types: ClassVar[Sequence[str]] = list(FAMILIES)
+    labels_each_token: ClassVar[bool] = False
+    hidden_distillation_weight: ClassVar[float] = 1.0  # that suits its outputs' loss
     uses_dropout = True  # unlike its config's rates, this is never saved
     # Tied output layers, and the constant masks and positions that old checkpoints store.
     _keys_to_ignore_on_load_unexpected = [  # noqa: RUF012
         r"\.decoder\.(weight|bias)$",
         r"^lm_head\.weight$",
         r"\.(position_ids|rotary_emb\.inv_freq)$",
-        *(rf"^{own.word_head.tied}\.weight$" for own in FAMILIES.values() if own.masked_lm_head),
+        *(
+            rf"^{own.masked_lm_head.tied}\.weight$"
+            for own in FAMILIES.values()
+            if own.masked_lm_head
+        ),
         r"\.attn\.(attention\.)?(masked_)?bias$",
     ]
 
@@ -46,7 +55,7 @@ class SingleStackSupernet(Supernet):
                 f"{', '.join(self.model_types)}"
             )
         family, is_tied = FAMILIES[config.model_type], getattr(config, "tie_word_embeddings", True)
-        if self.is_language_model and not is_tied and not family.has_groups:
+        if self.is_language_model and not is_tied and not family.may_untie:
             raise InputError(
                 f"the model has tie_word_embeddings off, but eHAT ties a {config.model_type}"
             )
@@ -63,7 +72,6 @@ class SingleStackSupernet(Supernet):
         super().__init__(config)
         self.base_model_prefix = family.prefix
         self.add_module(family.prefix, Backbone(config))
-        self.token_types = self.backbone.token_types
 
     @property
     def backbone(self) -> Backbone:
@@ -80,6 +88,26 @@ class SingleStackSupernet(Supernet):
     @property
     def max_length(self) -> int:
         return self.backbone.max_length
+
+    @property
+    def input_format(self) -> TextFormat:
+        return TextFormat(
+            vocab_size=self.config.vocab_size,
+            max_length=self.max_length,
+            pad_id=self.config.pad_token_id,
+            token_types=self.backbone.token_types,
+            exports_types=not self.is_embedder,
+            labels="per_token" if self.labels_each_token or self.is_language_model else "per_text",
+        )
+
+    @property
+    def agreement(self) -> AgreementMetric:
+        """How its answers are compared with those of the model that it was cut from."""
+        raise NotImplementedError
+
+    def placeholder_labels(self, example: Example) -> Example:
+        """Labels that let a forward pass run on an example which only a teacher will label."""
+        return {}
 
     def blocks(self, subnet: Architecture | None = None) -> Sequence[Layer]:
         shapes = cast(Subnet, subnet or self.full_subnet).layer_shapes()
@@ -127,23 +155,23 @@ class SingleStackSupernet(Supernet):
         self.family.resize(config, cast(Subnet, subnet))
 
     def load_space(self, name_or_path: PathLike = "default") -> Space:
-        if name_or_path == "stock" and not self.family.has_groups:
+        if self.family.has_grouped_queries:
+            traits = Traits(
+                layer_order=getattr(self.config, LAYER_ORDER_KEY, None),
+                cuts_channels=bool(getattr(self.config, ROTATION_KEY, None)),
+                heads_fill_width=self.heads_must_fill_width,
+            )
+            return load_space(name_or_path, self.full_subnet, traits)
+        if name_or_path == "stock":
             return stock_space(self.full_subnet, self.family.ffn_size is None, self.stock_layers)
-        if not self.family.has_groups:
-            return super().load_space(name_or_path)
-        order, is_rotated = (
-            getattr(self.config, key, None) for key in (LAYER_ORDER_KEY, ROTATION_KEY)
-        )
-        traits = Traits(order, bool(is_rotated), self.heads_must_fill_width)
-        return load_space(name_or_path, self.full_subnet, traits)
+        return super().load_space(name_or_path)
 
     @property
     def heads_must_fill_width(self) -> bool:
-        """For a server to load it. llama.cpp and vLLM derive a Qwen2's head size from its width,
-        and TEI an embedder's."""
-        if not self.family.has_groups or self.family.layer.linears["query"].bias:
+        """For every server to load an ordinary checkpoint of it."""
+        if not self.family.has_grouped_queries or self.family.heads_must_fill_width:
             return True
-        return self.is_embedder and self.config.model_type != "qwen3"
+        return self.is_embedder and not self.family.embedder_may_drop_heads
 
     def stock_layers(self, wanted: Sequence[int], among: Sequence[int] | None = None) -> list[int]:
         """As many layers, and as nearly those, as an ordinary checkpoint can keep."""
@@ -169,7 +197,7 @@ class SingleStackSupernet(Supernet):
 
     def extract(self, subnet: Architecture | None, shares_embedding: bool) -> Self:
         model = super().extract(subnet, shares_embedding)
-        if self.family.has_groups:  # its norms' scaling for the channels that were cut
+        if self.family.rescales_norms:  # its norms' scaling for the channels that were cut
             boost = (self.config.hidden_size / model.config.hidden_size) ** 0.5
             for norm in model.backbone.stream_norms():
                 norm.weight.detach().mul_(boost)
@@ -203,7 +231,7 @@ class SingleStackSupernet(Supernet):
         """The head's parameters that lie along the hidden channels, each with that dimension."""
         return []
 
-    def _inputs(self, *given: Tensor | None) -> Inputs:
+    def _tokens(self, *given: Tensor | None) -> Inputs:
         """From the ids, the mask, the types, the positions and the embeddings."""
         ids, mask, types, positions, embeds = given
         return checked_inputs(ids, mask, types, positions, embeds, self.config.pad_token_id)

@@ -20,9 +20,10 @@ from ..types import Batch, Config, Example, RecordLike, Tokenizer
 from .checkpoints.adapters import merged
 from .checkpoints.config_file import CONFIG_FILE
 from .checkpoints.configs import check_sizes, hub_keywords, read_config
-from .checkpoints.export_spec import ExportSpec
+from .checkpoints.export_spec import ExportSpec, loader_of
 from .checkpoints.hub import check_tied, stored_files, stored_tensors
 from .checkpoints.pickled import as_subnet, find_pickled_weights, read_pickled_checkpoint
+from .input_format import InputFormat
 from .layers.hooks import check_nothing_added
 from .layers.layer import Layer
 from .layers.sizes import ModelCounts, ModelSizes
@@ -44,13 +45,13 @@ class Supernet(PreTrainedModel):
     config: Config
     label_names: tuple[str, ...] = ("labels",)
     auto_class: ClassVar[str]  # what follows AutoModelFor, in the class that loads an export
-    labels_tokens: ClassVar[bool] = False  # so only the logits of labelled ones are scored
     is_language_model: ClassVar[bool] = False  # so its logits are many, and its loss a perplexity's
-    is_encoder_decoder: ClassVar[bool] = False  # beside the text that it predicts
-    is_embedder: ClassVar[bool] = False  # of sentence-transformers'
+    is_encoder_decoder: ClassVar[bool] = False
+    is_embedder: ClassVar[bool] = False  # which is stored as a sentence-transformers folder
+    extra_onnx_outputs: ClassVar[Sequence[str]] = ()  # that servers read, beside `output_names`
+    _shared_with_teacher: ClassVar[Sequence[str]] = ("vocab_size",)  # keys of the config
     # Of the checkpoint that it came from: its config, and the files that go along as they are.
     source_files: Mapping[str, bytes] = {}
-    token_types = 0  # none are passed to a model that has no table of them
 
     def __init__(self, config: Config) -> None:
         check_version(getattr(config, "ehat_format_version", FORMAT_VERSION), "the model")
@@ -107,7 +108,7 @@ class Supernet(PreTrainedModel):
         def earlier_save(folder: Path) -> list[str]:
             found = [file.name for pattern in patterns for file in folder.glob(pattern)]
             is_embedder = self.is_embedder or holds_an_embedder(folder)
-            return [*found, *self.source_files] + module_files(folder) * is_embedder
+            return [*found, *self.source_files, *(module_files(folder) if is_embedder else ())]
 
         with staged(save_directory, earlier_save) as draft:
             super().save_pretrained(draft, **kwargs)
@@ -126,6 +127,11 @@ class Supernet(PreTrainedModel):
     @property
     def output_names(self) -> list[str]:
         return [re.sub("positions|labels", "logits", name) for name in self.label_names]
+
+    @property
+    def loader_name(self) -> str:
+        """The class that loads its export."""
+        return loader_of(self.auto_class)
 
     def save_export(self, folder: Path, dtype: torch.dtype | None = None) -> None:
         """As `save_pretrained`, but with nothing that only a supernet needs."""
@@ -231,7 +237,7 @@ class Supernet(PreTrainedModel):
 
     def count_targets(self, batch: Mapping[str, Tensor]) -> Tensor:
         """For each sequence, how many terms it adds to the mean loss."""
-        return torch.ones_like(batch["input_ids"][:, 0])
+        return (inputs := batch[self.main_input_name]).new_ones(len(inputs), dtype=torch.int64)
 
     def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:
         """The labels that go with a batch of these examples, checked and as the loss takes them."""
@@ -241,22 +247,36 @@ class Supernet(PreTrainedModel):
         return None
 
     @property
-    def source_words(self) -> int:
-        return self.config.vocab_size
+    def input_format(self) -> InputFormat:
+        raise NotImplementedError
 
     def example_inputs(self, count: int, length: int) -> Batch:
-        """Random ids, without padding or any other special token of the usual vocabularies."""
-        generator, batch = torch.Generator().manual_seed(0), {}
-        for name, (least, limit) in self._input_ranges().items():
-            drawn = torch.randint(
-                min(least, limit - 1), limit, (count, length), generator=generator
-            )
-            batch[name] = drawn.to(self.device)
-        return batch
+        """A random batch without padding, on the model's device."""
+        batch = self.input_format.random_batch(count, length)
+        return {name: values.to(self.device) for name, values in batch.items()}
 
-    def _input_ranges(self) -> dict[str, tuple[int, int]]:
-        types = {"token_type_ids": (0, self.token_types)} if self.token_types > 1 else {}
-        return {"input_ids": (4, self.source_words), "attention_mask": (1, 2), **types}
+    @property
+    def class_names(self) -> list[str]:
+        """In the order of the outputs. It is empty unless the head chooses among classes."""
+        return []
+
+    def scored(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The part of a batch's logits and labels that metrics are computed on."""
+        return logits, labels
+
+    def check_teacher(self, teacher: Self) -> None:
+        """Refuses a teacher whose outputs cannot be compared with this model's."""
+        for key in self._shared_with_teacher:
+            theirs, ours = getattr(teacher.config, key), getattr(self.config, key)
+            if theirs != ours:
+                raise InputError(f"the teacher's {key} is {theirs}, but the model's is {ours}")
+
+    def check_examples(self, examples: Sequence[Example], has_teacher: bool) -> None:
+        """Refuses corpora that it cannot learn from, by an example of each."""
+
+    def probe_loss(self, batch: Batch) -> Callable[[ModelOutput], Tensor]:
+        """Gives the loss by whose gradient kernels are checked, also if the batch has none."""
+        return loss_of
 
     def scoring_options(self, batch: Mapping[str, object]) -> dict[str, bool]:
         """The keywords for a batch whose logits are needed only if they are few."""
@@ -297,3 +317,9 @@ class Supernet(PreTrainedModel):
     def _returned(self, out: ModelOutput, return_dict: bool | None) -> Any:
         as_dict = self.config.return_dict if return_dict is None else return_dict
         return out if as_dict else out.to_tuple()
+
+
+def loss_of(out: ModelOutput) -> Tensor:
+    if "loss" not in out:
+        raise InputError("the batch gives the model no loss; it needs labels")
+    return out["loss"]

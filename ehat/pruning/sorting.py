@@ -8,12 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..models.family import LAYER_ORDER_KEY
-from ..models.heads.causal_lm import SupernetForCausalLM, is_llama_style, llama_style
+from ..models.heads.causal_lm import SupernetForCausalLM
 from ..models.layers.captured import CapturedOutputs
 from ..models.single_stack import SingleStackSupernet
 from ..models.supernet import CHANNELS_KEY, ROTATION_KEY
 from ..progress_bars import bar
-from ..spaces import Subnet
 from ..types import Batch
 from .curvature import Sensitivity
 from .importance import order_by_scores
@@ -63,19 +62,12 @@ def _layer_order(
         model(**batch, subnet=full, captured=captured, output_logits=False)
 
     def divergence(layers: list[int]) -> float:
-        lists = (
-            full.num_heads,
-            full.ffn_sizes,
-            full.head_sizes,
-            range(len(block_influence)),
-            full.key_heads,
-        )
-        subnet = Subnet(full.hidden_size, *(x and [x[n] for n in layers] for x in lists))  # type: ignore[arg-type]
+        subnet = full.only_layers(layers)
         outs = (
             model(
                 **batch,
                 subnet=subnet,
-                captured=CapturedOutputs(captured.words),
+                captured=CapturedOutputs(captured.lm_head),
                 output_logits=False,
             )
             for batch, captured in zip(batches, taught, strict=True)
@@ -107,16 +99,15 @@ def _rotate(model: SupernetForCausalLM, covariance: Tensor) -> None:
 def sort_model(model: SingleStackSupernet, batches: Sequence[Batch]) -> None:
     """Orders heads and neurons in place. A Llama-style model's hidden channels are ordered too, by
     a rotation if its output layer is untied, and its layers' order is noted in its config."""
-    if not is_llama_style(model):
+    if not (isinstance(model, SupernetForCausalLM) and model.family.rescales_norms):
         ordering = find_ordering(model, bar("Measuring", batches))
-        order_by_scores(model, ordering.scores, None).apply(model)
+        order_by_scores(model, ordering.scores, by_channel=None).apply(model)
         return
-    llama, channels = llama_style(model, "sorting"), _ChannelStatistics(model)
-    ordering = find_ordering(llama, bar("Measuring", batches), channels.add)
-    order_by_scores(llama, ordering.scores, channels.scores() if llama.is_tied else None).apply(
-        llama
-    )
-    if not llama.is_tied:
-        _rotate(llama, channels.covariance)
-    order = _layer_order(llama, ordering.block_influence, batches[:_TRIAL_BATCHES])
-    setattr(llama.config, LAYER_ORDER_KEY, order)
+    channels = _ChannelStatistics(model)
+    ordering = find_ordering(model, bar("Measuring", batches), channels.add)
+    by_channel = channels.scores() if model.is_tied else None
+    order_by_scores(model, ordering.scores, by_channel).apply(model)
+    if not model.is_tied:
+        _rotate(model, channels.covariance)
+    order = _layer_order(model, ordering.block_influence, batches[:_TRIAL_BATCHES])
+    setattr(model.config, LAYER_ORDER_KEY, order)

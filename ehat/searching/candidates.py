@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..latency.timing import rounded
 from ..models.supernet import Supernet
 from ..spaces import Architecture, Space
-from ..spaces.space import ListedSpace
+from ..spaces.listed import ListedSpace
 from .settings import Limits
 
 _LIMITED = {"latency_ms": "latency_ms", "max_parameters": "parameters", "max_flops": "flops"}

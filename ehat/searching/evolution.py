@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from ..spaces import Architecture, Space
 from ..spaces.architecture import Gene
-from ..spaces.space import ListedSpace
+from ..spaces.listed import ListedSpace
 from .candidates import Candidate, Constraints, pareto_front
 from .settings import SearchSettings
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from ..errors import InputError
 from ..evaluation.evaluator import is_better
 from ..spaces import Architecture
-from ..spaces.catalogue import parse_subnet
+from ..spaces.subnet_files import parse_subnet
 from ..storage.files import check_keys, read_own, read_settings, write_json
 from ..storage.folders import check_not_in_the_way, finish_writing
 from ..types import Record, RecordLike

@@ -124,9 +124,8 @@ class Outcome:
             ["eval", *chosen],
             ["export", *chosen, "--output_dir", str(folder / "model"), *onnx],
         )
-        model = self.constraints.model
-        labels = [*map(str, model.config.id2label.values())] * hasattr(model, "class_layer")
-        classes = [f"Classes: {', '.join(labels[:20])}"] if len(labels) > 1 else []
+        labels = self.constraints.model.class_names
+        classes = [f"Classes: {', '.join(labels[:20])}"] if labels else []
         summary = [*self.summary(), *(f"Warning: {x}." for x in self.warnings())]
         words = {"run": run, "fitness": self.fitness, "summary": summary}
         words |= {

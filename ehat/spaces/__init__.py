@@ -1,9 +1,9 @@
 from .architecture import Architecture
-from .catalogue import load_subnet
 from .grouped import GroupedSpace
 from .search_space import SearchSpace
 from .space import Space
 from .subnet import Subnet
+from .subnet_files import load_subnet
 from .translation import TranslationSpace, TranslationSubnet
 
 __all__ = [

@@ -9,7 +9,8 @@ from typing import NamedTuple
 from ..errors import InputError
 from ..types import Record
 from .architecture import Architecture, Gene, checked_layer_order, choices_of, whole_number
-from .space import ListedSpace, Pick, Space
+from .listed import ListedSpace
+from .space import Pick, Space
 from .subnet import Subnet, shared_sizes
 
 _CHOICES = ("hidden_sizes", "key_heads", "group_sizes", "ffn_sizes", "num_layers")

@@ -1,16 +1,23 @@
-"""The sets of subnets that training samples from."""
+"""The usual search space, the spaces that have names, and the files that describe any space."""
 
 import itertools
 import random
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 
-from ..errors import SubnetError
-from ..storage.files import PathLike
+from ..errors import InputError, SubnetError
+from ..limits import MAX_LISTED_SUBNETS
+from ..storage.files import PathLike, check_keys, read_settings
 from ..types import Record
+from . import hat_format
 from .architecture import Architecture, checked_layer_order, choices_of, whole_number
-from .space import ListedSpace, Pick, Space
-from .subnet import Subnet
+from .grouped import GroupedSpace, Traits, named_space, usual_layer_order
+from .listed import ListedSpace, dynabert_space, quarters, stock_space
+from .space import Pick, Space
+from .subnet import Subnet, shared_sizes
+from .subnet_files import built_from, parse_subnet
+from .translation import TranslationSpace
 
 CHOICES = ("hidden_sizes", "num_heads", "ffn_sizes", "num_layers")
 
@@ -53,8 +60,6 @@ class SearchSpace(Space):
         Most names derive from `supernet`, a model's `full_subnet`. If it is given, the space is
         checked against it.
         """
-        from .catalogue import load_space
-
         return load_space(name_or_path, supernet)
 
     @staticmethod
@@ -116,3 +121,85 @@ class SearchSpace(Space):
         head_sizes = None if self.head_size is None else [self.head_size] * len(heads)
         layers = sorted(self.layer_order[: len(heads)]) if self.layer_order else None
         return Subnet(hidden, heads, ffn_sizes, head_sizes, layers)
+
+
+_HEADS, _FFN_SIZES = (2, 4, 6, 8, 10, 12), (512, 1024, 2048, 3072)
+_FIXED = {
+    "ehat": SearchSpace((360, 480, 540, 600, 768), _HEADS, _FFN_SIZES, (6, 8, 10, 12)),
+    "ehat-limited": SearchSpace((600, 768), _HEADS, _FFN_SIZES, (8, 10, 12)),
+}
+
+
+def _default(supernet: Subnet, is_limited: bool = False) -> SearchSpace:
+    """Quarters of the heads, FFN and depth, at the sizes that the model was pretrained with."""
+    heads, head_size, ffn_size, _ = shared_sizes(supernet)
+    narrowest, shallowest = (3, 3) if is_limited else (1, 2)
+    widths = quarters(heads, narrowest), quarters(ffn_size, narrowest)
+    depths = quarters(supernet.num_layers, shallowest)
+    order = usual_layer_order(supernet.num_layers)
+    return SearchSpace([supernet.hidden_size], *widths, depths, head_size, order)
+
+
+def as_stored(space: Space, stated: str) -> Space:
+    """A profile and a search state only the hash of their space. One of 0.1.0 that named `default`
+    or `default-limited` has that release's, which this finds."""
+    if not isinstance(space, SearchSpace) or space.layer_order is None:
+        return space
+    earlier = replace(space, layer_order=None), *_FIXED.values()
+    return next((one for one in earlier if one.digest() in stated), space)
+
+
+_DERIVED: dict[str, Callable[[Subnet], Space]] = {
+    "default": _default,
+    "default-limited": lambda supernet: _default(supernet, is_limited=True),
+    "dynabert": dynabert_space,
+    "stock": stock_space,
+}
+NAMES = sorted([*_FIXED, *_DERIVED, "full"])
+
+
+def load_space(
+    name_or_path: PathLike, supernet: Architecture | None, traits: Traits | None = None
+) -> Space:
+    """`traits` are a Llama-style model's."""
+    name = str(name_or_path)
+    space: Space
+    if name in _FIXED:
+        space = _FIXED[name]
+    elif name in NAMES and supernet is None:
+        raise InputError(f"the space {name} depends on the supernet, which was not given")
+    elif name == "full" and supernet is not None:
+        space = SearchSpace.of([supernet])
+    elif name in _DERIVED:
+        if not isinstance(supernet, Subnet):
+            raise InputError(f"a translation model has no space {name}; choose full, or a file")
+        if supernet.key_heads and traits is None:
+            raise InputError(f"the space {name} depends on this model; use model.load_space")
+        space = named_space(name, supernet, traits) if traits else _DERIVED[name](supernet)
+    elif Path(name).exists():
+        space = parse_space(read_settings(name), name)
+    else:
+        raise InputError(f"the space {name!r} is neither a file nor one of {', '.join(NAMES)}")
+    if supernet is not None:
+        space.check_fits(supernet)
+    return space
+
+
+def parse_space(settings: Record, source: str) -> Space:
+    if "subnets" in settings:
+        check_keys(settings, source, known=["subnets"])
+        if not isinstance(listed := settings["subnets"], list) or not listed:
+            raise SubnetError(f"{source}: subnets must be a list with at least 1 entry")
+        if len(listed) > MAX_LISTED_SUBNETS:
+            raise SubnetError(
+                f"{source} lists {len(listed)} subnets, but the limit is {MAX_LISTED_SUBNETS}"
+            )
+        numbered = enumerate(listed, 1)
+        return SearchSpace.of(parse_subnet(one, f"{source}, subnet {n}") for n, one in numbered)
+    if hat_format.has_keys(settings, hat_format.SPACE_KEYS):
+        settings = hat_format.space_arguments(settings, source)
+    if "key_heads" in settings:
+        return built_from(GroupedSpace, settings, source)
+    return built_from(
+        TranslationSpace if "encoder_widths" in settings else SearchSpace, settings, source
+    )

@@ -1,9 +1,9 @@
-"""What every search space does, and the one that simply lists its subnets."""
+"""What every search space does."""
 
 import hashlib
 import json
 import random
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ..errors import SubnetError
 from ..storage.files import PathLike, write_json
@@ -67,40 +67,3 @@ class Space:
                 subnet.check_fits(supernet)
         except SubnetError as error:
             raise SubnetError(f"the search space does not fit the model: {error}") from None
-
-
-class ListedSpace(Space):
-    def __init__(self, subnets: Iterable[Architecture]) -> None:
-        self._subnets = tuple(
-            sorted(dict.fromkeys(subnets), key=lambda subnet: subnet.approx_parameters)
-        )
-        if not self._subnets:
-            raise SubnetError("a search space needs at least 1 subnet, not 0")
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, ListedSpace) and self._subnets == other._subnets
-
-    def __hash__(self) -> int:
-        return hash(self._subnets)
-
-    def __iter__(self) -> Iterator[Architecture]:
-        return iter(self._subnets)
-
-    def __repr__(self) -> str:
-        return f"SearchSpace.of({list(self._subnets)})"
-
-    @property
-    def size(self) -> int:
-        return len(self._subnets)
-
-    def to_dict(self) -> Record:
-        return {"subnets": [subnet.to_dict() for subnet in self._subnets]}
-
-    def sample(self, rng: random.Random) -> Architecture:
-        return rng.choice(self._subnets)
-
-    def extremes(self) -> list[Architecture]:
-        return list(self._subnets)
-
-    def _extreme(self, end: int) -> Architecture:
-        return self._subnets[end]

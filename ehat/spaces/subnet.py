@@ -2,11 +2,12 @@
 
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from itertools import pairwise
 from typing import NamedTuple
 
 from ..errors import InputError, SubnetError
+from ..types import Record
 from .architecture import Architecture, brief, check_within, per_layer, whole_number, whole_numbers
 
 
@@ -96,6 +97,12 @@ class Subnet(Architecture):
 
     def layer_head_sizes(self) -> Sequence[int]:
         return self.head_sizes or [self.hidden_size // heads for heads in self.num_heads]
+
+    def only_layers(self, layers: Sequence[int]) -> "Subnet":
+        """Of a supernet's full shape."""
+        lists = {name: x for name, x in vars(self).items() if isinstance(x, tuple)}
+        kept: Record = {name: [sizes[n] for n in layers] for name, sizes in lists.items()}
+        return replace(self, **kept, layers=layers)
 
     def sublayer_widths(self) -> dict[int, int]:
         """The inner width of each sublayer that runs, by its place in the supernet: 2n for layer

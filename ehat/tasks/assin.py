@@ -8,13 +8,13 @@ from xml.etree import ElementTree
 import numpy as np
 
 from ..data.label_text import Classes, parse_value
+from ..data.readers.hub import hub_split
 from ..errors import InputError
 from ..evaluation import metrics
 from ..evaluation.evaluator import Metrics
 from ..models.heads.classification import SupernetForClassificationAndRegression
 from ..models.supernet import Supernet
 from .base.sentences import Label, Labelled, SentenceTask
-from .base.task import corpus_names, hub_split
 from .base.text_rows import Texts
 
 HUB_PATHS = {"assin": ("nilc-nlp/assin", "full"), "assin2": ("nilc-nlp/assin2", None)}
@@ -37,9 +37,9 @@ class Assin(SentenceTask):
         return self.options.assin_target != "entailment"
 
     @property
-    def model_class(self) -> type[Supernet]:
+    def model_class(self) -> type[Supernet]:  # type: ignore[override]
         has_both = self.classes and self.has_value
-        return SupernetForClassificationAndRegression if has_both else super().model_class
+        return SupernetForClassificationAndRegression if has_both else SentenceTask.model_class
 
     @property
     def metrics(self) -> Metrics:
@@ -48,7 +48,7 @@ class Assin(SentenceTask):
         return _both_metrics if self.has_value else metrics.accuracy_and_macro_f1
 
     def read_train(self) -> dict[str, Labelled]:
-        files = corpus_names(self._files("train", f"{self.name}-*train*.xml"))
+        files = self._corpora("train", f"{self.name}-*train*.xml")
         corpora = {name: self._from_file(file) for name, file in files.items()}
         return corpora or {"train": self._from_hub("train")}
 

@@ -8,12 +8,15 @@ from typing import NamedTuple, cast
 import numpy as np
 import torch
 
-from ..data.examples import Dataset, Examples, batched
+from ..data.examples import Dataset, Examples
+from ..data.options import OWN_LENGTH, USUAL_LENGTH
 from ..data.readers.pair_files import TextRows, numbered, read_rows
 from ..data.readers.text_files import holds_lines
 from ..data.tokenising import bounded_for
 from ..errors import InputError, notify, say
 from ..evaluation import embedding_metrics
+from ..evaluation.dev_set import DevSet
+from ..iteration import batched
 from ..models.heads.embedding import SupernetForEmbedding
 from ..models.loading import find_weights, load_model
 from ..models.sbert.pooling import paired_similarities
@@ -21,7 +24,7 @@ from ..models.supernet import Supernet
 from ..storage.model_files import EMBEDDER_KEY, SETFIT_FILES
 from ..types import Example, Prediction, Tokenizer
 from .base.pretrained import tokenizer_of
-from .base.task import DevSet, Loaded, Predict, corpus_names
+from .base.task import Loaded, Predict
 from .base.text_rows import TextRowsTask, with_texts
 
 _QUERY, _DOCUMENT = ("query",), ("document", "passage", "corpus")
@@ -36,11 +39,9 @@ _Part = tuple[Sequence[str], _Side]
 
 
 class Embedding(TextRowsTask):
+    model_class, reads_own_files, unlabelled_target = SupernetForEmbedding, True, "source_vectors"
+    defaults, longest_typical_length = {"max_seq_length": OWN_LENGTH}, USUAL_LENGTH
     _model: SupernetForEmbedding
-
-    @property
-    def model_class(self) -> type[Supernet]:
-        return SupernetForEmbedding
 
     def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded[Tokenizer]:
         """Any checkpoint embeds, since the weights that it may lack start out doing nothing."""
@@ -79,7 +80,7 @@ class Embedding(TextRowsTask):
         return not self._read(*self._files("validation")).are_pairs
 
     def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
-        files = corpus_names(self._files("train"))
+        files = self._corpora()
         return {name: Examples(self._examples(file, tokenizer)) for name, file in files.items()}
 
     def inputs(self, path: Path, tokenizer: Tokenizer) -> Dataset:

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..data.label_text import Classes, parse_value
+from ..data.readers.hub import hub_split
 from ..data.readers.table import Column
 from ..evaluation import metrics
 from ..evaluation.evaluator import Metrics
 from .base.sentences import Labelled, SentenceTask
-from .base.task import corpus_names, hub_split
 from .base.text_rows import Texts
 
 HUB_PATH = "nyu-mll/glue"
@@ -78,14 +78,14 @@ class Glue(SentenceTask):
         return LAYOUTS[self.name].metrics
 
     def read_train(self) -> dict[str, Labelled]:
-        files = corpus_names(self._find("train", "train.tsv"))
+        files = self._corpora("train", *self._patterns("train.tsv"))
         corpora = {name: self._from_file(file) for name, file in files.items()}
         return corpora or {"train": self._from_hub("train")}
 
     def read_dev(self) -> dict[str, Labelled]:
         sets = {}
         for suffix in ("",) if self.options.validation_file else LAYOUTS[self.name].dev_suffixes:
-            files = self._find("validation", f"dev{suffix}.tsv")
+            files = self._files("validation", *self._patterns(f"dev{suffix}.tsv"))
             rows = self._from_file(files[0]) if files else self._from_hub(f"validation{suffix}")
             sets[suffix.lstrip("_")] = rows
         return sets
@@ -94,8 +94,8 @@ class Glue(SentenceTask):
         layout = LAYOUTS[self.name]
         return self._unlabelled(path, layout.texts, layout.implied_header)
 
-    def _find(self, split: str, name: str) -> list[Path]:
-        return self._files(split, name, f"{LAYOUTS[self.name].folder}/{name}")
+    def _patterns(self, name: str) -> list[str]:
+        return [name, f"{LAYOUTS[self.name].folder}/{name}"]
 
     def _from_hub(self, split: str) -> Labelled:
         for row in hub_split(HUB_PATH, self.name, split):

@@ -6,27 +6,39 @@ from pathlib import Path
 
 from transformers import GenerationConfig
 
-from ..data.conversations import encode_conversations, end_of_turn
-from ..data.examples import Dataset, Examples, batched
+from ..data.conversations import encode_conversations, encode_questions, end_of_turn
+from ..data.examples import Dataset, Examples
 from ..data.readers.chat_records import holds_conversations
 from ..data.readers.table import read_table
 from ..data.readers.text_files import open_text
+from ..data.splitting import RowLayout
 from ..data.text_blocks import TextBlocks, text_column
 from ..data.tokenising import bounded_for, remove_end_tokens
 from ..errors import InputError, notify
+from ..evaluation.dev_set import DevSet
+from ..iteration import batched
+from ..models.decoding.defaults import end_tokens
+from ..models.families import FAMILIES
 from ..models.heads.causal_lm import SupernetForCausalLM
 from ..models.heads.masked_lm import SupernetForMaskedLM
 from ..models.supernet import Supernet
 from ..storage.model_files import SETTINGS_FILE
 from ..types import Prediction, Tokenizer
 from .base.pretrained import PretrainedTask
-from .base.task import DevSet, Loaded, Predict, corpus_names
+from .base.task import Loaded, Predict
 
 _MAX_PREDICTED_TOKENS = 1024  # in one batch, since predicting makes every token's logits
+_DISTILLED_TOKENS, _PROMPT_TOKENS = 512, 64  # in a block to learn from, and in a timed prompt
 _NAMES = {"train": ["train"], "validation": ["valid", "validation", "dev"], "test": ["test"]}
 
 
 class LanguageModelTask(PretrainedTask):
+    reads_own_files, unlabelled_target = True, "file"
+
+    def row_layout(self, path: Path) -> RowLayout:
+        column = text_column(path, next(iter(self.options.text_columns), None))
+        return RowLayout(column, unit="passages" if column is None else "rows")
+
     def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
         return self._blocks("train", tokenizer)
 
@@ -43,7 +55,7 @@ class LanguageModelTask(PretrainedTask):
     def _blocks(self, split: str, tokenizer: Tokenizer) -> dict[str, Dataset]:
         names = _NAMES.get(split, [split]) if self.options.data_dir else []
         patterns = [pattern for name in names for pattern in (f"{name}.txt", f"*[._-]{name}.*")]
-        files = corpus_names(self._files(split, *patterns))
+        files = self._corpora(split, *patterns)
         return {name: self._read(file, tokenizer) for name, file in files.items()}
 
     def _read(self, file: Path, tokenizer: Tokenizer) -> Dataset:
@@ -58,19 +70,31 @@ class LanguageModelTask(PretrainedTask):
 
 
 class CausalLm(LanguageModelTask):
-    @property
-    def model_class(self) -> type[Supernet]:
-        return SupernetForCausalLM
+    model_class, defaults = SupernetForCausalLM, {"model_name_or_path": "openai-community/gpt2"}
+
+    def row_layout(self, path: Path) -> RowLayout:
+        if holds_conversations(path, columns := self.options.text_columns):
+            return RowLayout(unit="conversations", chat_columns=columns)
+        return super().row_layout(path)
+
+    def fit_length_to_distil(
+        self, model: Supernet, tokenizer: Tokenizer, files: Iterable[Path]
+    ) -> None:
+        self.max_length = min(_DISTILLED_TOKENS, model.max_length)
+        self._fit_conversations(files, tokenizer, model.max_length)
+
+    def timed_length(self, model: Supernet, mean_length: int) -> int:
+        return min(mean_length, _PROMPT_TOKENS, model.max_length // 2)
 
     def fit_length(self, model: Supernet, tokenizer: Tokenizer, is_chosen: bool) -> None:
         if not is_chosen:
             files = filter(None, [*self.options.train_file, self.options.validation_file])
-            self.fit_conversations(map(Path, files), tokenizer, model.max_length)
+            self._fit_conversations(map(Path, files), tokenizer, model.max_length)
         super().fit_length(model, tokenizer, is_chosen)
 
-    def fit_conversations(self, files: Iterable[Path], tokenizer: Tokenizer, limit: int) -> None:
+    def _fit_conversations(self, files: Iterable[Path], tokenizer: Tokenizer, limit: int) -> None:
         """Makes the length that of the longest, up to the `limit`."""
-        for file in files:
+        for file in dict.fromkeys(files):
             if holds_conversations(file, columns := self.options.text_columns):
                 self._whole[file] = encode_conversations(file, tokenizer, limit, columns)
                 self.max_length = max(self.max_length, int(self._whole[file].lengths.max()))
@@ -109,6 +133,14 @@ class CausalLm(LanguageModelTask):
         start = tokenizer.bos_token_id
         return [ids or ([] if start is None else [start]) for ids in prompts]
 
+    def encode_chats(self, lines: Sequence[str], tokenizer: Tokenizer) -> list[list[int]]:
+        return encode_questions(lines, tokenizer)
+
+    def is_for_chat(self, model: Supernet, tokenizer: Tokenizer) -> bool:
+        return FAMILIES[model.config.model_type].uses_chat_template and bool(
+            tokenizer.chat_template
+        )
+
     def decode_result(self, ids: Sequence[int], tokenizer: Tokenizer) -> str:
         return str(tokenizer.decode(list(ids), skip_special_tokens=True))
 
@@ -121,17 +153,14 @@ def _leave_prompts_open(tokenizer: Tokenizer) -> None:
 def _stop_at(model: Supernet, token: int | None) -> None:
     """A base model that learns to chat must also stop where its template ends an answer."""
     config = model.generation_config or GenerationConfig()
-    stated = model.config.eos_token_id if config.eos_token_id is None else config.eos_token_id
-    ends = [] if stated is None else stated if isinstance(stated, list) else [stated]
+    ends = end_tokens(model)
     if token is not None and token not in ends:
         config.eos_token_id, model.generation_config = [*ends, token], config
         notify(f"generation will also end at token {token}, as the chat template's answers do")
 
 
 class MaskedLm(LanguageModelTask):
-    @property
-    def model_class(self) -> type[Supernet]:
-        return SupernetForMaskedLM
+    model_class = SupernetForMaskedLM
 
     def predict(
         self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int

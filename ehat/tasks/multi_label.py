@@ -6,18 +6,18 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from ..data.columns import label_spellings
-from ..data.examples import Dataset, Examples, batched
+from ..data.examples import Dataset, Examples
 from ..data.label_text import Classes, class_key, class_name
 from ..data.readers.table import Column, has_columns, list_in, read_table
 from ..errors import InputError
 from ..evaluation import metrics
+from ..evaluation.dev_set import DevSet
+from ..iteration import batched
 from ..models.heads.classification import SupernetForSequenceClassification
-from ..models.supernet import Supernet
 from ..types import Config, Prediction, Record, Tokenizer
 from .base.class_ids import is_multi_label
 from .base.named_outputs import NamedOutputs
-from .base.task import DevSet, Loaded, Predict, corpus_names
+from .base.task import Loaded, Predict
 from .base.text_rows import Texts, class_layer, with_texts
 
 _MARKS = dict.fromkeys(("1", "true", "yes", "y", "x"), True)
@@ -27,10 +27,13 @@ _Row = tuple[str, Texts, list[str]]  # where it is, its texts, and the labels th
 
 class MultiLabel(NamedOutputs):
     kind = "a multi-label classifier"
+    model_class, reads_own_files = SupernetForSequenceClassification, True
+    finds_label_columns, unlabelled_target = True, "source_labels"
 
     @property
-    def model_class(self) -> type[Supernet]:
-        return SupernetForSequenceClassification
+    def class_columns(self) -> Sequence[str]:
+        named = self.options.label_column
+        return [named, "labels", "tags"] if named == "label" else [named]
 
     def model_options(self) -> Record:
         return super().model_options() | {"problem_type": "multi_label_classification"}
@@ -68,7 +71,7 @@ class MultiLabel(NamedOutputs):
         return loaded
 
     def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
-        files = corpus_names(self._files("train"))
+        files = self._corpora()
         return {name: self._encode(file, tokenizer) for name, file in files.items()}
 
     def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
@@ -100,7 +103,7 @@ class MultiLabel(NamedOutputs):
 
     def _rows(self, path: Path) -> list[_Row]:
         """Without either flag, a trained model's labels may be the columns."""
-        texts, cell = self._text_columns(), label_spellings("multilabel", self.options.label_column)
+        texts, cell = self._text_columns(), self.class_columns
         names = self.options.label_columns
         if not names and not has_columns(path, [cell, *texts]):
             is_wide = self.names and has_columns(path, [*([name] for name in self.names), *texts])

@@ -10,11 +10,14 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from ..data.columns import DOCUMENTS, QUERIES
 from ..data.data_file import data_file
-from ..data.examples import Dataset, Examples, batched
+from ..data.examples import Dataset, Examples
+from ..data.options import OWN_LENGTH, USUAL_LENGTH
 from ..data.readers.pair_files import TextRows, numbered, read_rows
 from ..data.readers.table import Column
 from ..errors import InputError
 from ..evaluation import metrics
+from ..evaluation.dev_set import DevSet
+from ..iteration import batched
 from ..models.heads.classification import SupernetForSequenceClassification
 from ..models.loading import stored_config
 from ..models.sbert import cross_encoders
@@ -22,7 +25,7 @@ from ..models.supernet import Supernet
 from ..storage.model_files import MODULES_FILE, SETTINGS_FILE
 from ..types import Config, Prediction, Record, Tokenizer
 from .base.class_ids import has_head_to_keep
-from .base.task import DevSet, Loaded, Predict, corpus_names
+from .base.task import Loaded, Predict
 from .base.text_rows import TextRowsTask, Texts, with_texts
 
 # transformers' name for it, also with one output
@@ -31,11 +34,10 @@ _SERVED_PROBLEM = "ehat_problem_type"  # in a config: the source's, for which th
 
 
 class Reranking(TextRowsTask):
+    model_class, reads_own_files = SupernetForSequenceClassification, True
+    usual_texts, ranks_documents, unlabelled_target = (QUERIES, DOCUMENTS), True, "file"
+    defaults, longest_typical_length = {"max_seq_length": OWN_LENGTH}, USUAL_LENGTH
     _config: Config
-
-    @property
-    def model_class(self) -> type[Supernet]:
-        return SupernetForSequenceClassification
 
     def model_options(self) -> Record:
         return {"num_labels": 1, "problem_type": _BINARY_LOSS}
@@ -82,7 +84,7 @@ class Reranking(TextRowsTask):
         super().fit_length(model, tokenizer, is_chosen)
 
     def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
-        files, count = corpus_names(self._files("train")), self.options.negatives
+        files, count = (self._corpora()), self.options.negatives
         return {
             name: self._encode(self._read(file, count), tokenizer) for name, file in files.items()
         }
@@ -129,8 +131,6 @@ class Reranking(TextRowsTask):
                 yield record
 
     def _text_columns(self) -> list[Column]:
-        if not self.options.text_columns:
-            return [QUERIES, DOCUMENTS]
         if len(columns := super()._text_columns()) != 2:
             raise InputError("--text_columns must name a query's column, and a document's")
         return columns

@@ -8,18 +8,21 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from ..data.examples import Dataset, Examples, batched
+from ..data.columns import column_of
+from ..data.examples import Dataset, Examples
 from ..data.readers import squad_files
 from ..data.readers.squad_files import Question
+from ..data.splitting import RowLayout
 from ..data.tokenising import text_parts, tokens_of_parts
 from ..errors import InputError, notify
+from ..evaluation.dev_set import DevSet
 from ..evaluation.evaluator import concatenated
 from ..evaluation.squad_metrics import score_answers
+from ..iteration import batched
 from ..models.heads.question_answering import SupernetForQuestionAnswering
-from ..models.supernet import Supernet
 from ..types import Example, Prediction, Record, Tokenizer
 from .base.pretrained import PretrainedTask
-from .base.task import DevSet, Predict, corpus_names
+from .base.task import Predict
 
 MAX_QUESTION_TOKENS, MAX_ANSWER_TOKENS = 64, 30
 _COLUMNS = ("input_ids", "token_type_ids")
@@ -35,16 +38,18 @@ class Window(NamedTuple):
 
 
 class Squad(PretrainedTask):
-    @property
-    def model_class(self) -> type[Supernet]:
-        return SupernetForQuestionAnswering
+    model_class, reads_own_files = SupernetForQuestionAnswering, True
+    defaults = {"max_seq_length": 384}
 
     @property
     def may_abstain(self) -> bool:
         return self.name == "squad_v2"
 
+    def row_layout(self, path: Path) -> RowLayout:
+        return RowLayout(column_of(path, self.options.text_columns[:1] or ["context"]))
+
     def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
-        files: dict[str, Path | None] = {**corpus_names(self._find("train", "train"))}
+        files: dict[str, Path | None] = {**self._corpora("train", *self._patterns("train"))}
         return {
             name: Examples(one for one, _ in self._windows(self._trainable(file), tokenizer))
             for name, file in (files or {"train": None}).items()
@@ -54,7 +59,8 @@ class Squad(PretrainedTask):
         return self._encode(squad_files.read_questions(path, with_answers=False), tokenizer)[0]
 
     def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
-        questions = self._read(next(iter(self._find("validation", "dev")), None), "validation")
+        files = self._files("validation", *self._patterns("dev"))
+        questions = self._read(files[0] if files else None, "validation")
         data, windows = self._encode(questions, tokenizer)
 
         def metrics(logits: np.ndarray, _: np.ndarray) -> dict[str, float]:
@@ -78,9 +84,8 @@ class Squad(PretrainedTask):
             for question, answer in zip(questions, answers, strict=True):
                 yield {"id": question.id, "question": question.text, "answer": answer}
 
-    def _find(self, split: str, stem: str) -> list[Path]:
-        version = "v2.0" if self.may_abstain else "v1.1"
-        return self._files(split, f"{stem}-{version}.json", f"{stem}.json")
+    def _patterns(self, stem: str) -> list[str]:
+        return [f"{stem}-{'v2.0' if self.may_abstain else 'v1.1'}.json", f"{stem}.json"]
 
     def _read(self, file: Path | None, split: str) -> list[Question]:
         if file is None:

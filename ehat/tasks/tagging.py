@@ -1,6 +1,6 @@
 """A tag for each word, which its first piece carries."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
 
@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from seqeval.metrics.sequence_labeling import get_entities, precision_recall_fscore_support
 
-from ..data.columns import WORDS, label_spellings
-from ..data.examples import Dataset, Examples, batched
+from ..data.columns import WORDS, column_of
+from ..data.examples import Dataset, Examples
+from ..data.options import OWN_LENGTH, USUAL_LENGTH
 from ..data.readers.table import Column, read_table
 from ..data.readers.tag_files import (
     SCHEME,
@@ -17,18 +18,21 @@ from ..data.readers.tag_files import (
     has_words,
     holds_lists,
     is_conll,
+    outer_tags_column,
     read_sentences,
 )
 from ..data.readers.text_files import holds_lines, open_text
+from ..data.splitting import RowLayout
 from ..data.word_pieces import Pieces, Spans, joined, pieces_of
 from ..errors import InputError
+from ..evaluation.dev_set import DevSet
+from ..iteration import batched
 from ..models.heads.tagging import SupernetForTokenClassification
 from ..models.labels import IGNORED_LABEL
-from ..models.supernet import Supernet
-from ..types import Config, Entity, Example, Prediction, Tokenizer
+from ..types import Config, Entity, Example, Prediction, Record, Tokenizer
 from .base.class_ids import are_unnamed
 from .base.named_outputs import NamedOutputs
-from .base.task import DevSet, Loaded, Predict, corpus_names
+from .base.task import Loaded, Predict
 
 _ONLY_TYPE = "entity"  # of the tags B and I
 _Text = tuple[str, Spans | None]
@@ -36,10 +40,26 @@ _Text = tuple[str, Spans | None]
 
 class Tagging(NamedOutputs):
     kind = "a tagger"
+    model_class, reads_own_files = SupernetForTokenClassification, True
+    finds_columns_in_each_file = True
+    defaults, longest_typical_length = {"max_seq_length": OWN_LENGTH}, USUAL_LENGTH
 
     @property
-    def model_class(self) -> type[Supernet]:
-        return SupernetForTokenClassification
+    def class_columns(self) -> Sequence[str]:
+        named = self.options.label_column
+        return ["tags", "ner_tags", "labels", named] if named == "label" else [named]
+
+    def missing_columns(self, path: Path, needs_label: bool, classes: Collection[str]) -> Record:
+        if not (needs_label and self.options.label_column == "label" and is_conll(path, classes)):
+            return {}
+        column = outer_tags_column(path, [*classes, *self.options.labels])
+        return {"label_column": str(column)} if column else {}
+
+    def row_layout(self, path: Path) -> RowLayout:
+        if not holds_lists(path):
+            return RowLayout(label_columns=[self.options.label_column], unit="sentences")
+        column = column_of(path, self.options.text_columns[:1] or [*WORDS, "text"])
+        return RowLayout(column, self.class_columns)
 
     def is_own_kind(self, config: Config) -> bool:
         return any(kind.endswith("ForTokenClassification") for kind in config.architectures or ())
@@ -63,7 +83,7 @@ class Tagging(NamedOutputs):
         return ["O", *(prefix + kind for kind in types for prefix in prefixes)]
 
     def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
-        files = corpus_names(self._files("train"))
+        files = self._corpora()
         return {name: self._encode(self._read(file), tokenizer)[0] for name, file in files.items()}
 
     def inputs(self, path: Path, tokenizer: Tokenizer) -> Dataset:
@@ -117,10 +137,9 @@ class Tagging(NamedOutputs):
 
     def _read(self, path: Path) -> list[Sentence]:
         """Numbers count the tags of `--labels`, or else the model's."""
-        column = label_spellings("tag", self.options.label_column)
         known = self.options.labels or ([] if are_unnamed(self.names) else self.names)
         numbered = {str(number): tag for number, tag in enumerate(known)} | {x: x for x in known}
-        sentences = read_sentences(path, self._word_column(), column)
+        sentences = read_sentences(path, self._word_column(), self.class_columns)
         # CoNLL files name their tags, and there a 0 is a mistyped O.
         if not holds_lists(path):
             return sentences
@@ -128,12 +147,12 @@ class Tagging(NamedOutputs):
 
     def _texts(self, path: Path) -> Iterator[_Text]:
         """Plain texts, or given words with spaces between them."""
-        words = self._word_column()
-        if holds_lines(path) and not is_conll(path, self.names):
+        words, has_tags = self._word_column(), is_conll(path, self.names)
+        if holds_lines(path) and not has_tags:
             # Unstripped, since the offsets count the spaces.
             with open_text(path) as file:
                 yield from ((line.rstrip("\n"), None) for line in file)
-        elif has_words(path, words) or is_conll(path, self.names):
+        elif has_tags or has_words(path, words):
             yield from (joined(one.words) for one in read_sentences(path, words, None))
         else:
             column = [*self.options.text_columns[:1], "text"]

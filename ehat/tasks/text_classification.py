@@ -13,19 +13,23 @@ from ..limits import MAX_CLASSES
 from ..types import Config
 from .base.class_ids import Order
 from .base.sentences import Labelled, SentenceTask
-from .base.task import corpus_names
 from .base.text_rows import Texts
 
 
 class TextClassification(SentenceTask):
     """Unless they are listed, its classes take the order of a trained head."""
 
+    reads_own_files, needs_label_column, unlabelled_target = True, True, "source_labels"
     _classes: Sequence[str] | None = None
     _takes_ids = False
 
     @property
     def has_numbered_classes(self) -> bool:  # type: ignore[override]
         return bool(self.options.labels)
+
+    @property
+    def class_columns(self) -> Sequence[str]:
+        return [self.options.label_column]
 
     @property
     def classes(self) -> Sequence[str]:
@@ -50,7 +54,7 @@ class TextClassification(SentenceTask):
         super()._use(order, config)
 
     def read_train(self) -> dict[str, Labelled]:
-        return {name: self._read(file) for name, file in corpus_names(self._files("train")).items()}
+        return {name: self._read(file) for name, file in (self._corpora()).items()}
 
     def read_dev(self) -> dict[str, Labelled]:
         return {"": self._read(*self._files("validation"))}

@@ -3,15 +3,19 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, fields
+from functools import partial
 from pathlib import Path
 from typing import cast
+
+import transformers
 
 from ..data.examples import Dataset
 from ..data.readers.parallel_files import find_sides, read_pairs
 from ..data.readers.text_files import read_lines
 from ..data.tokenising import bounded
-from ..data.vocabulary import Dictionary, Subwords, Vocabularies
+from ..data.vocabulary import SPECIALS, Dictionary, Subwords, Vocabularies
 from ..errors import InputError
+from ..evaluation.dev_set import DevSet
 from ..limits import MAX_POSITIONS
 from ..models.hat.config import hat_config
 from ..models.hat.options import REGULARISERS, HatOptions
@@ -19,22 +23,30 @@ from ..models.heads.translation import SupernetForTranslation
 from ..models.loading import load_model, stored_config
 from ..models.supernet import Supernet
 from ..spaces import hat_format
-from ..spaces.catalogue import parse_space
-from ..types import Config, Record
-from .base.task import DevSet, Loaded, Task
+from ..spaces.search_space import parse_space
+from ..types import Batch, Config, Record
+from .base.served_tokenizer import batches_from_text, save_for_serving
+from .base.task import Loaded, Task
 
 
 class Translation(Task[Vocabularies]):
     default_beams, generated_metrics = 5, ("bleu",)
     _longest_source = MAX_POSITIONS
-
-    @property
-    def model_class(self) -> type[Supernet]:
-        return SupernetForTranslation
-
-    @property
-    def typical_length(self) -> int:
-        return 30  # as in HAT's published counts
+    model_class = SupernetForTranslation
+    typical_length = 30  # as in HAT's published counts
+    defaults = {  # HAT's recipe for IWSLT
+        "model_name_or_path": None,
+        "max_seq_length": 1024,
+        "max_tokens": 4096,
+        "learning_rate": 0.0005,
+        "lr_scheduler_type": "inverse_sqrt",
+        "warmup_steps": 4000,
+        "adam_beta2": 0.98,
+        "adam_epsilon": 1e-08,
+        "max_grad_norm": 25.0,
+        "early_stopping_patience": 0,
+        "eval_smallest": True,
+    }
 
     def load_start(
         self, name: str | None, pretrained: bool, tokenizer_name: str | None
@@ -91,6 +103,25 @@ class Translation(Task[Vocabularies]):
     def fit_length(self, model: Supernet, tokenizer: Vocabularies, is_chosen: bool) -> None:
         self.max_length = min(self.max_length, model.max_length)
         self._longest_source = cast(SupernetForTranslation, model).max_prompt_length
+
+    def export_tokenizer(
+        self, tokenizer: Vocabularies, model: Supernet, folder: Path
+    ) -> list[Batch]:
+        tokenizer.save_pretrained(folder)
+        source, target = (words.standalone() for words in tokenizer)
+        if source.to_str() != target.to_str():
+            target.save(str(folder / "target_tokenizer.json"))
+        roles = "bos_token", "pad_token", "eos_token", "unk_token"
+        wrapped = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=source,
+            model_input_names=["input_ids", "attention_mask"],
+            model_max_length=model.max_length,
+            split_special_tokens=True,
+            **dict(zip(roles, SPECIALS, strict=True)),
+        )
+        save_for_serving(wrapped, model, folder)
+        encode = partial(self.encode_texts, tokenizer=tokenizer)
+        return batches_from_text(model, self.max_length, encode, folder)
 
     def encode_texts(
         self, texts: Sequence[Sequence[str]], tokenizer: Vocabularies

@@ -3,52 +3,58 @@
 import hashlib
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-from ..errors import InputError
+from ..errors import InputError, say
 from ..models.supernet import Supernet
+from ..ranks import Ranks
 from ..spaces import Architecture
 from ..storage.files import read_settings, write_json, write_records
 from ..types import Record
 from .config import LAST, TrainingConfig
 
-if TYPE_CHECKING:
-    from .trainer import Trainer
-
 DEFAULT_EPOCHS = 10.0
 COLUMNS = ("inherited", "finetuned", "standalone")
 
 
+class SubnetTrainer(Protocol):
+    def evaluate(self) -> dict[str, float]: ...
+    def train(self) -> Record: ...
+
+
 def compare(
-    trainer: "Trainer",
     subnets: Sequence[Architecture],
+    *,
+    model_class: type[Supernet],
+    config: TrainingConfig,
+    make_trainer: Callable[[Supernet, TrainingConfig], SubnetTrainer],
+    ranks: Ranks,
     finetune: bool,
     untrained: Supernet | None,
     epochs: float | None,
 ) -> Record:
-    run = Path(trainer.config.output_dir)
+    run = Path(config.output_dir)
     if not (run / "results.json").exists():
         raise InputError(f"{run} has no finished run whose subnets could be compared")
     results = read_settings(run / "results.json")
-    supernet = trainer.model.unsharded_class().from_pretrained(run / "best")
+    supernet = model_class.from_pretrained(run / "best")
     for subnet in subnets:
         subnet.check_fits(supernet.full_subnet)
     metric = results["metric"].removesuffix("_mean").removesuffix("_smallest")
 
-    def own_run(source: Supernet, subnet: Architecture, folder: Path) -> "Trainer":
-        config = _config_for_one_subnet(trainer.config, folder, metric, epochs)
-        return trainer._for_subnet(source.get_active_subnet(subnet), config)
+    def trainer_of(source: Supernet, subnet: Architecture, folder: Path) -> SubnetTrainer:
+        settings = _config_for_one_subnet(config, folder, metric, epochs)
+        return make_trainer(source.get_active_subnet(subnet), settings)
 
     rows = []
     for number, subnet in enumerate(dict.fromkeys(subnets), 1):
         name = hashlib.blake2b(json.dumps(subnet.to_dict()).encode(), digest_size=4).hexdigest()
-        if trainer.is_main_process:
-            print(f"Subnet {number} of {len(subnets)}, in subnets/{name}: {subnet}", flush=True)
+        say(f"Subnet {number} of {len(subnets)}, in subnets/{name}: {subnet}")
         folder = run / "subnets" / name
-        tuner = own_run(supernet, subnet, folder / f"finetuned-{results['best']['step']}")
+        tuner = trainer_of(supernet, subnet, folder / f"finetuned-{results['best']['step']}")
         row = {
             "name": name,
             "subnet": subnet.to_dict(),
@@ -58,9 +64,8 @@ def compare(
         if finetune:
             row["finetuned"] = tuner.train()["best"][metric]
         if untrained is not None:
-            row["standalone"] = own_run(untrained, subnet, folder / "standalone").train()["best"][
-                metric
-            ]
+            alone = trainer_of(untrained, subnet, folder / "standalone")
+            row["standalone"] = alone.train()["best"][metric]
         rows.append(row)
 
     table = {"metric": metric, "subnets": rows, "rank_correlations": _rank_correlations(rows)}
@@ -69,7 +74,7 @@ def compare(
         write_records(run / "comparison.csv", rows)
         write_json(run / "results.json", results | {"comparison": table})
 
-    trainer._ranks.on_main(write)
+    ranks.on_main(write)
     return table
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ..errors import InputError
-from ..evaluation.evaluator import Evaluator, describe
+from ..evaluation.evaluator import describe
 from ..ranks import Ranks
 from ..spaces import Architecture
 from ..types import Record
@@ -18,13 +18,13 @@ from .schedule import Schedule
 from .updates import Updates
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Loop:
     config: TrainingConfig
     schedule: Schedule
     progress: Progress
     updates: Updates
-    evaluate: Evaluator
+    evaluate: Callable[[Architecture], dict[str, float]]
     reporter: Reporter
     ranks: Ranks
     save: Callable[[Sequence[str]], None]  # as last/, and as these bests
@@ -56,6 +56,7 @@ class Loop:
         progress, config = self.progress, self.config
         if 0 < progress.step == config.full_size_steps:
             progress.forget_best()  # its subnets are untrained, however good its largest is
+        self.schedule.before_update(progress.step, progress.seconds)
         for corpus, counts in self.updates.make(progress.step).items():
             progress.count(corpus, *counts)
         progress.step += 1
@@ -81,6 +82,7 @@ class Loop:
         config, progress, space = self.config, self.progress, self.schedule.space
         try:
             scores = self._scores(space.largest)
+            self.schedule.after_validation(scores["loss"])
             main = first = next(iter(scores))
             if config.eval_smallest:
                 smallest, main = self._scores(space.smallest), f"{first}_mean"
@@ -119,7 +121,7 @@ class Loop:
         if self.ranks.sum([self.stop_requested.is_set()])[0]:
             self._saved_step = self._saved_step if self.progress.step else -1
             self._save()
-            self.reporter.say(f"Saved step {self.progress.step}. {self.plan.how_to_continue}")
+            self.reporter.say(f"Saved step {self.progress.step}. {self.schedule.how_to_continue}")
             raise KeyboardInterrupt
 
     def _save(self, bests: Sequence[str] = ()) -> None:

@@ -8,6 +8,7 @@ import torch
 
 from ..data.examples import Dataset, fetch
 from ..models.single_stack import SingleStackSupernet
+from ..models.supernet import Supernet
 from ..spaces import Space
 from ..types import Record, RecordLike
 from .config import METHOD_KEYS, TrainingConfig
@@ -41,7 +42,7 @@ def with_recipe(
     """Keys of `TrainingConfig`. Whoever sets any part of the method gets no other part of it."""
     rate = learning_rate(model) / 2 if is_pretrained else 0.08 / model.config.hidden_size
     chosen: Record = {"learning_rate": float(f"{min(rate, 1e-3):.2g}"), "max_grad_norm": 1.0}
-    chosen |= {"per_gpu_train_batch_size": _batch_size(corpora), **asked}
+    chosen |= {"per_gpu_train_batch_size": _batch_size(model, corpora), **asked}
     cpu, launchers = bool(asked.get("cpu")), os.environ.get("ACCELERATE_MIXED_PRECISION", "no")
     if uses_gpu(cpu) and has_bf16(cpu) and launchers == "no" and "fp16" not in asked:
         chosen.setdefault("mixed_precision", "bf16")  # some models overflow in fp16
@@ -64,17 +65,17 @@ def with_recipe(
     if is_pretrained:
         method["full_size_steps"] = 0 if knows_the_task else int(_FULL_SIZE * total)
         method["importance_examples"] = 0 if is_sorted else _IMPORTANCE_EXAMPLES
-    if model.family.pre_norm:  # a few huge channels of its stream would be all that counts
-        method["distill_hidden_weight"] = 0.0
-    elif model.is_embedder:
-        method["distill_hidden_weight"] = 0.1
+    # Without a norm on the stream, its few huge channels would be all that counts.
+    hidden_weight = 0.0 if model.family.pre_norm else model.hidden_distillation_weight
+    if hidden_weight != TrainingConfig.distill_hidden_weight:
+        method["distill_hidden_weight"] = hidden_weight
     return method | chosen
 
 
-def _batch_size(corpora: Mapping[str, Dataset]) -> int:
+def _batch_size(model: Supernet, corpora: Mapping[str, Dataset]) -> int:
     """Long texts come in smaller batches, which fit in memory."""
     lengths = [
-        len(example["input_ids"])
+        model.input_format.length_of(example)
         for data in corpora.values()
         for example in fetch(data, range(0, len(data), -(-len(data) // _SURVEYED_EXAMPLES)))
     ]

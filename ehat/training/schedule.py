@@ -5,7 +5,7 @@ All are functions of the step alone, so ranks agree without talking, and any ste
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from ..data.examples import Dataset
 from ..data.sampling import Draw, Mixture, RoundRobin
@@ -16,6 +16,8 @@ from .lr_schedules import SCHEDULES, Moment
 
 
 class Schedule:
+    """The usual one, whose length and learning rates are the config's."""
+
     how_to_continue = "Continue with --resume."
 
     def __init__(
@@ -79,6 +81,12 @@ class Schedule:
     def saves_after(self, steps: int) -> bool:
         return bool(self._config.save_steps) and steps % self._config.save_steps == 0
 
+    def before_update(self, step: int, seconds: float) -> None:
+        """For a schedule that adapts as it goes. `seconds` are the run's, up to its last save."""
+
+    def after_validation(self, loss: float) -> None:
+        """Likewise, with the largest subnet's loss."""
+
     def epochs_after(self, steps: int) -> float:
         epoch, place = self._locate(steps)
         return epoch + place / self._epoch_steps[epoch % len(self._epoch_steps)]
@@ -110,3 +118,7 @@ class Schedule:
         rounds, turn = divmod(int(epochs), len(self._epoch_steps))
         whole = rounds * sum(self._epoch_steps) + sum(self._epoch_steps[:turn])
         return whole + math.ceil(round(epochs % 1 * self._epoch_steps[turn], 6))
+
+
+ScheduleFactory = Callable[[TrainingConfig, Space, Mapping[str, Dataset], int, int], Schedule]
+"""Takes the arguments of `Schedule`, of which only the trainer knows the rank."""

@@ -132,12 +132,12 @@ class TrainStep:
         with self.on_tier():
             self.steps.accumulate(batch, subnet, weight, last, distillation)
 
-    def observe(
+    def run_teacher(
         self, batch: Batch, teacher: Supernet, subnet: Architecture, distillation: DistillationLoss
     ) -> None:
         """Gives the lesson a pass without dropout or gradients, of the model or of another one."""
         with self.on_tier():
-            self.steps.observe(batch, teacher, subnet, distillation)
+            self.steps.run_teacher(batch, teacher, subnet, distillation)
 
     def on_tier(self) -> AbstractContextManager[None]:
         is_library = self.tier is not None and self.tier.name.startswith("library")

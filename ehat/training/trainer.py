@@ -5,13 +5,12 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from ..data.collate import Collator
 from ..data.examples import Dataset, Examples
-from ..distillation.loss import check_has_a_lesson, check_teacher
+from ..distillation.teacher import TeacherCache, check_teacher
 from ..errors import InputError
 from ..evaluation.evaluator import Evaluator, Metrics
 from ..limits import MAX_LISTED_SUBNETS
@@ -32,7 +31,7 @@ from .config import LAST, TrainingConfig
 from .launch import make_accelerator, prepare_model
 from .loop import Diverged, Loop
 from .reporting import Reporter
-from .schedule import Schedule
+from .schedule import Schedule, ScheduleFactory
 from .steps.eager import make_optimizer
 from .steps.graph_inputs import configured_capacity
 from .steps.tiers import TIMED_STEPS, Tier
@@ -51,6 +50,9 @@ class Trainer:
     `metrics(logits, labels)` scores a whole set; it may also be given for each by name. Its first
     score picks `best/`; without any, the loss does. `on_save` is called on the main rank with each
     new `last/`. `notes` are kept in `run.json`, and a resumed run must have the same.
+
+    `ehat compress` passes its own `schedule`, `evaluator` and `teacher_cache`. Those three are not
+    public.
     """
 
     def __init__(
@@ -66,6 +68,9 @@ class Trainer:
         teacher: Supernet | None = None,
         on_save: Callable[[Path], object] | None = None,
         notes: Record | None = None,
+        schedule: ScheduleFactory = Schedule,
+        evaluator: Callable[[Architecture], dict[str, float]] | None = None,
+        teacher_cache: TeacherCache | None = None,
     ) -> None:
         self._corpora, self._dev_sets = _named(train_data, "train"), _named(eval_data, "eval")
         if space == "default" and (checkpoint := find_checkpoint(config)):
@@ -79,9 +84,8 @@ class Trainer:
             model.checked(subnet)
         if teacher is not None:
             config = replace(config, distill=True)
-            check_teacher(teacher, model, config)
-        if model.is_embedder:
-            check_has_a_lesson(self._corpora.values(), teacher)
+            check_teacher(teacher, model, matches_states=config.distill_hidden_weight > 0)
+        model.check_examples([data[0] for data in self._corpora.values()], teacher is not None)
         _widen(model)
         self.model, self.config, self.space = model, config, space
         self._metrics, self._tokenizer, self._teacher = metrics, tokenizer, teacher
@@ -91,7 +95,7 @@ class Trainer:
         prepare_model(model, config, accelerator)
         sets = [*self._corpora.values(), *self._dev_sets.values()]
         longest = min(max(_longest(data, config) for data in sets), config.max_seq_length)
-        self._step = self._make_step(
+        self._step = TrainStep(
             model,
             make_optimizer(model.parameters(), config),
             space,
@@ -101,25 +105,26 @@ class Trainer:
             capacity=partial(configured_capacity, replace(config, max_seq_length=longest)),
         )
         self._steps, self._ranks = self._step.steps, self._step.ranks
-        self._schedule = self._make_plan()
+        self._schedule = schedule(
+            config, space, self._corpora, self._ranks.number, self._ranks.count
+        )
         collate = Collator(model, tokenizer, config.mlm_probability)
         self._updates = Updates(
-            model, config, self._schedule, self._step, self._corpora, collate, teacher
+            config,
+            self._schedule,
+            self._step,
+            corpora=self._corpora,
+            collate=collate,
+            teacher=teacher,
+            teacher_cache=teacher_cache,
         )
         scored = {
             name: (data, metrics.get(name) if isinstance(metrics, Mapping) else metrics)
             for name, data in self._dev_sets.items()
         }
-        size = config.per_gpu_eval_batch_size
-        self._evaluate = Evaluator(model, scored, self._steps.predict, collate, size, self._ranks)
-
-    def _make_plan(self) -> Schedule:
-        return Schedule(
-            self.config, self.space, self._corpora, self._ranks.number, self._ranks.count
+        self._evaluate = evaluator or Evaluator(
+            model, scored, self._steps.predict, collate, config.per_gpu_eval_batch_size, self._ranks
         )
-
-    def _make_step(self, *args: Any, **options: Any) -> TrainStep:
-        return TrainStep(*args, **options)
 
     @property
     def is_main_process(self) -> bool:
@@ -155,8 +160,18 @@ class Trainer:
                 stop_requests(may_insist=ranks.count == 1) as stop,
                 reporter.opened(settings, first_step, self._schedule.steps),
             ):
-                parts = self._updates, self._evaluate, reporter, ranks, save, self._watched(), stop
-                loop = Loop(config, self._schedule, progress, *parts)
+                loop = Loop(
+                    config=config,
+                    schedule=self._schedule,
+                    progress=progress,
+                    updates=self._updates,
+                    evaluate=self._evaluate,
+                    reporter=reporter,
+                    ranks=ranks,
+                    save=save,
+                    watched=self._watched(),
+                    stop_requested=stop,
+                )
                 loop.run()
             metric, best = next(iter(progress.best.items()), (None, progress.last))
             results = {
@@ -191,7 +206,16 @@ class Trainer:
 
         Each such run lasts `epochs`: by default 10, or the supernet's `max_steps` if it has any.
         """
-        return comparison.compare(self, subnets, finetune, untrained, epochs)
+        return comparison.compare(
+            subnets,
+            model_class=self.model.unsharded_class(),
+            config=self.config,
+            make_trainer=self._for_subnet,
+            ranks=self._ranks,
+            finetune=finetune,
+            untrained=untrained,
+            epochs=epochs,
+        )
 
     def _settle_tier(self, progress: Progress, reporter: Reporter) -> Tier:
         step, updates, first = self._step, self._updates, progress.step

@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from ..data.collate import Collator
-from ..data.examples import Dataset, batched, fetch
+from ..data.examples import Dataset, fetch
 from ..data.sampling import Draw
-from ..distillation.loss import DistillationLoss
+from ..distillation.loss import DistillationLoss, DistillationSettings
+from ..distillation.teacher import TeacherCache
+from ..iteration import batched
 from ..models.single_stack import SingleStackSupernet
 from ..models.supernet import CHANNELS_KEY, Supernet
 from ..pruning.importance import (
@@ -31,17 +33,22 @@ _IMPORTANCE_BATCH = 8  # fixed, so that the order does not depend on how the wor
 
 
 class Updates:
+    """Makes a run's updates, as its schedule says."""
+
     def __init__(
         self,
-        model: Supernet,
         config: TrainingConfig,
         schedule: Schedule,
         train_step: TrainStep,
+        *,
         corpora: Mapping[str, Dataset],
         collate: Collator,
         teacher: Supernet | None,
+        teacher_cache: TeacherCache | None,
     ) -> None:
-        self._model, self._config, self._schedule, self._step = model, config, schedule, train_step
+        self._model = model = train_step.model
+        self._config, self._schedule, self._step = config, schedule, train_step
+        self._teacher_cache = teacher_cache
         self._corpora, self._collate, self._ranks = [*corpora.values()], collate, train_step.ranks
         self._names = list(corpora)
         self._sorts_channels = bool(config.importance_examples) and cuts_channels(
@@ -71,7 +78,8 @@ class Updates:
         for draws in schedule.batches(step):
             # A rank with nothing left must still join the reduction, so it runs at weight 0.
             batch = self._batch(draws or [Draw(0, 0, 0)])
-            for draw, length in zip(draws, batch["attention_mask"].sum(1).tolist(), strict=False):
+            lengths = model.input_format.token_mask(batch).sum(1).tolist()
+            for draw, length in zip(draws, lengths, strict=False):
                 seen[2 * draw.corpus] += 1
                 seen[2 * draw.corpus + 1] += length
             parts.append((batch, int(model.count_targets(batch).sum()) if draws else 0))
@@ -115,21 +123,31 @@ class Updates:
         subnets, lr = self._schedule.subnets(step), self._schedule.learning_rate(step)
         for group in self._step.optimizer.param_groups:
             group["lr"] = lr
-        distillation = self._lesson(batch, subnets)
+        distillation = self._distillation(batch, subnets)
         for turn, subnet in enumerate(subnets, 1):
             last = ends_update and turn == len(subnets)
             self._step.accumulate(batch, subnet, weight / len(subnets), last, distillation)
 
-    def _lesson(self, batch: Batch, subnets: list[Architecture]) -> DistillationLoss | None:
-        model, teacher, largest = self._model, self._teacher, self._schedule.space.largest
-        if not self._config.distill or (teacher is None and subnets == [largest]):
+    def _distillation(self, batch: Batch, subnets: list[Architecture]) -> DistillationLoss | None:
+        """With the teacher's pass, unless the first of the subnets is the teacher."""
+        config, teacher, cache = self._config, self._teacher, self._teacher_cache
+        largest = self._schedule.space.largest
+        if not config.distill or (teacher is None and subnets == [largest]):
             return None
-        distillation = DistillationLoss(self._config, model.count_targets(batch), None, subnets)
-        if teacher is not None:
-            self._step.observe(batch, teacher, teacher.full_subnet, distillation)
-        elif subnets[0] != largest:
-            self._step.observe(batch, model, largest, distillation)
-        return distillation
+        settings = DistillationSettings(
+            weight=config.distill_weight,
+            temperature=config.distill_temperature,
+            hidden_weight=config.distill_hidden_weight,
+        )
+        cached = cache.get(batch) if cache else None
+        loss = DistillationLoss(settings, self._model.count_targets(batch), cached, subnets)
+        if teacher is None and subnets[0] != largest:
+            self._step.run_teacher(batch, self._model, largest, loss)
+        elif teacher is not None and cached is None:
+            self._step.run_teacher(batch, teacher, teacher.full_subnet, loss)
+            if cache and loss.teacher:
+                cache.put(batch, loss.teacher)
+        return loss
 
     def _importance(self, weights: dict[str, Tensor]) -> Reordering:
         """On an unsharded copy of the model in fp32, since the model itself may be sharded."""

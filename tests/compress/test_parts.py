@@ -12,7 +12,6 @@ from sklearn.metrics import f1_score
 
 import ehat
 from ehat.compression import latency
-from ehat.compression.agreement import agreement
 from ehat.compression.quality import AgreementScorer, LabelledScorer
 from ehat.compression.stages import rarest_first
 from ehat.data.collate import Collator
@@ -20,7 +19,8 @@ from ehat.data.sampling import Draw
 from ehat.distillation import teacher as teacher_cache
 from ehat.distillation.transfer_set import PASSES_AS_IS, TransferSampler, TransferSet
 from ehat.evaluation import metrics
-from ehat.tasks.base.task import DevSet
+from ehat.evaluation.dev_set import DevSet
+from ehat.models.agreement import agreement
 from ehat.training import timed_schedule
 from ehat.training.steps.eager import EagerSteps
 
@@ -86,7 +86,7 @@ def test_kept_answers_spare_the_teacher_and_teach_the_same(head, monkeypatch):
         observe(*args)
 
     monkeypatch.setattr(EagerSteps, "observe", counted)
-    monkeypatch.setattr(timed_schedule._PacedPlan, "learning_rate", lambda *_: 1e-3)
+    monkeypatch.setattr(timed_schedule.TimedSchedule, "learning_rate", lambda *_: 1e-3)
     monkeypatch.setattr("ehat.compression.pipeline._FINALISTS", 1)
     for most in 0, 2**30:
         counts.append(0)

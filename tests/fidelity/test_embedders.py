@@ -12,7 +12,7 @@ from sentence_transformers import SentenceTransformer
 from torch.testing import assert_close
 
 import ehat
-from ehat.loading.sources import evident_task
+from ehat.loading.detection import evident_task
 from ehat.models.sbert.pooling import MODES
 
 from ..support.embedders import save_embedder

@@ -219,7 +219,7 @@ def test_decoding_goes_on_after_a_failed_capture(monkeypatch):
 def test_the_stopwatch_times_only_replays(monkeypatch):
     from ehat.latency import timing
     from ehat.latency.profiler import Profiler
-    from ehat.searching.settings import TimingOptions
+    from ehat.latency.settings import TimingOptions
 
     captures, clock = [], timing._milliseconds
     monkeypatch.setattr(timing, "WARM_UPS", 1)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import ehat
-from ehat.spaces.catalogue import parse_subnet
+from ehat.spaces.subnet_files import parse_subnet
 
 
 @pytest.fixture(params=["hat-shared", "hat-separate"])

@@ -10,8 +10,8 @@ import ehat
 from ehat.latency import profiler, timing
 from ehat.latency.predictor import Predictor
 from ehat.latency.profile_file import Profile, read_profile
+from ehat.latency.settings import TimingOptions
 from ehat.latency.timing import Timing
-from ehat.searching.settings import TimingOptions
 
 from ..support.corpora import write_config
 from ..support.generators import GENERATORS

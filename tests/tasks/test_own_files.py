@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pyarrow.parquet
 import pytest
+from ehat.api.data import held_out
 
 import ehat
-from ehat.api.data import held_out
 from ehat.data.columns import find_columns
 from ehat.data.options import DataOptions
 from ehat.data.readers.table import read_table

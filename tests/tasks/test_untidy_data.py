@@ -13,10 +13,9 @@ from ehat.data.options import DataOptions
 from ehat.data.readers.binarised import read_sentences
 from ehat.data.tokenising import bounded_for
 from ehat.data.vocabulary import Dictionary
-from ehat.evaluation.dev_set import score_warnings
+from ehat.evaluation.dev_set import DevSet, score_warnings
 from ehat.models.hat.options import HatOptions
 from ehat.tasks import load_task
-from ehat.tasks.base.task import DevSet
 
 from ..support.corpora import binarise, write_text
 from ..support.models import tiny_tokenizer

@@ -18,9 +18,9 @@ from sentence_transformers import SentenceTransformer
 from seqeval.metrics.sequence_labeling import get_entities
 
 import ehat
-from ehat.data.examples import batched
 from ehat.data.readers.table import read_table
 from ehat.data.readers.tag_files import read_sentences
+from ehat.iteration import batched
 
 BLOCK, TEST_BLOCKS, PROMPT = 512, 40, 64
 _PAIR = "sentence1", "sentence2"

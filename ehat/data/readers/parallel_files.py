@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...errors import InputError, notify
-from ..examples import batched
+from ...iteration import batched
 from ..options import DataOptions
 from ..sentence_pairs import Pairs, Sentences
 from ..vocabulary import Dictionary, Vocabularies

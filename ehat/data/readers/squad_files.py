@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...errors import InputError
-from ...tasks.base.task import hub_split
 from ..data_file import data_file
+from .hub import hub_split
 from .records import first_record, is_blank, read_json, read_records
 from .table import read_table
 

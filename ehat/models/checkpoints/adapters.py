@@ -61,9 +61,7 @@ def _merge(name: str, keywords: tuple[tuple[str, Any], ...], version: object) ->
     if unmergeable := [key for key in _UNMERGEABLE if settings.get(key)]:
         raise InputError(f"the adapter {name} has {unmergeable[0]}, which no merged model can hold")
     for source, source_hub in (name, hub), (base, base_hub):
-        check_source(
-            source, source_hub, is_embedder=True
-        )  # the merged folder is checked for its task
+        check_source(source, source_hub, is_embedder=True)  # its task is checked once it is merged
     folder = TemporaryDirectory(prefix="ehat-lora-")
     with torch.random.fork_rng([]):  # since a later load finds it merged, and draws nothing
         model, weights = _with_adapter((name, hub), (base, base_hub), settings)

@@ -4,16 +4,16 @@ transformers' own saving drops settings, and writes others in a way that its ver
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tokenizers
 from transformers.models.auto import AutoTokenizer
 
 from ...storage.files import PathLike
 from ...storage.model_files import TEMPLATES_FOLDER, TOKENIZER_FILES
-from ...types import Config, Record, Tokenizer
+from ...types import Config, Record, RecordLike, Tokenizer
 from .hub import stored_files, stored_names
 
 SETTINGS_FILES = _CONFIG, _SPECIALS = "tokenizer_config.json", "special_tokens_map.json"
@@ -29,18 +29,14 @@ class _Source(NamedTuple):
     rules: Record
 
 
-def tokenizer_names(name: PathLike, hub: Mapping[str, Any]) -> list[str]:
-    return [
-        file
-        for file in stored_names(name, hub)
-        if file in TOKENIZER_FILES or file.startswith(f"{TEMPLATES_FOLDER}/")
-    ]
+def tokenizer_names(name: PathLike, hub: RecordLike, others: Iterable[str] = ()) -> list[str]:
+    known, folder = {*TOKENIZER_FILES, *others}, f"{TEMPLATES_FOLDER}/"
+    return [file for file in stored_names(name, hub) if file in known or file.startswith(folder)]
 
 
 def read_tokenizer(name: PathLike, config: Config) -> Tokenizer:
     tokenizer = AutoTokenizer.from_pretrained(name, config=config)
-    vocabularies = {*tokenizer.vocab_files_names.values()} & {*stored_names(name, {})}
-    files = stored_files(name, vocabularies | {*tokenizer_names(name, {})}, {})
+    files = stored_files(name, tokenizer_names(name, {}, tokenizer.vocab_files_names.values()), {})
     setattr(tokenizer, _SOURCE, _Source(files, _settings_of(tokenizer), _rules_of(tokenizer)))
     return tokenizer
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from ...data.examples import batched
+from ...iteration import batched
 from .generation import GenerateOutput
 
 

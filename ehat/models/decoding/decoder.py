@@ -10,12 +10,12 @@ from ehat_kernels.plans import Keys
 
 from ... import graphs
 from ...errors import InputError
-from ..layers.kv_cache import KVCache
 from ..layers.launch_plan import PlannedStep
 from ..layers.layer_stack import LayerExtras, LayerStack
 from ..layers.packing import Tokens
 from ..layers.parts import Projection, Weights, owner
 from ..layers.sizes import SizeLike, Sizes
+from ..layers.sublayers import KVCache
 from .workspaces import BUCKET, Workspace, workspace_cache
 
 _STREAMED_ROWS = 4  # up to here, a GPU's kernel reads fp32 weights as they are

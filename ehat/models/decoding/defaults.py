@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import fields
 
-from transformers import GenerationConfig, PreTrainedConfig
+from transformers import GenerationConfig, PreTrainedConfig, PreTrainedModel
 
 from ...errors import InputError
 from ...storage.files import PathLike
@@ -63,3 +63,10 @@ def with_defaults(given: RecordLike, config: GenerationConfig | None) -> Record:
     if settings.get("max_new_tokens"):
         settings.pop("max_length", None)
     return settings
+
+
+def end_tokens(model: PreTrainedModel) -> list[int]:
+    """Those at which generation stops."""
+    stated = getattr(model.generation_config, "eos_token_id", None)
+    stated = model.config.eos_token_id if stated is None else stated
+    return [] if stated is None else stated if isinstance(stated, list) else [stated]

@@ -9,5 +9,6 @@ FAMILY = replace(
     llama.FAMILY,
     model_types=("mistral",),
     mask=lambda config, layer: Mask(causal=True, window=config.sliding_window),
+    heads_must_divide_width=False,
     supported={"layer_types": [None]},
 )

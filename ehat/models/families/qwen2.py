@@ -26,5 +26,8 @@ FAMILY = replace(
     layer=llama.layer_table(qkv_bias=True),
     mask=_mask,
     keep_layers=_keep_layers,
+    gguf_architecture="qwen2",
+    heads_must_divide_width=False,
+    heads_must_fill_width=True,
     supported={},
 )

@@ -8,5 +8,8 @@ FAMILY = replace(
     qwen2.FAMILY,
     model_types=("qwen3",),
     layer=llama.layer_table(query_norm="self_attn.q_norm", key_norm="self_attn.k_norm"),
+    gguf_architecture="qwen3",
+    heads_must_fill_width=False,
+    embedder_may_drop_heads=True,
     supported={"attention_bias": [False]},
 )

@@ -8,7 +8,7 @@ from transformers.models.auto import AutoConfig
 
 from ...errors import InputError
 from ...spaces import TranslationSubnet, hat_format
-from ...spaces.catalogue import parse_space
+from ...spaces.search_space import parse_space
 from ...types import Config, Record, RecordLike
 from .options import HatOptions
 

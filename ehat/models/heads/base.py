@@ -53,7 +53,7 @@ class SupernetModel(Headless):
         return_dict: bool | None = None,
     ) -> Any:
         sizes = self.sizes_for(subnet)
-        inputs = self._inputs(
+        inputs = self._tokens(
             input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
         )
         rows = self._encode(inputs, sizes, "all", None, output_hidden_states)

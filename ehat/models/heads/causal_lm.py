@@ -1,7 +1,7 @@
 """Causal language models: the GPTs, and Llama's kind."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,11 +12,13 @@ from ...errors import InputError
 from ...spaces import Architecture, Subnet
 from ...storage.files import PathLike
 from ...types import Batch, Config, Example, RecordLike
+from ..agreement import Perplexity
 from ..backbone import layer_dims
 from ..decoding.decoder import CachedDecoder
 from ..decoding.defaults import read_generation_config
 from ..decoding.generation import Caches, GenerativeSupernet, Start, cache_shapes
 from ..families import DECODERS
+from ..family import Family
 from ..inputs import per_token
 from ..labels import IGNORED_LABEL, lengths_of, token_labels
 from ..layers.captured import CapturedOutputs
@@ -36,6 +38,7 @@ class SupernetForCausalLM(GenerativeSupernet, SingleStackSupernet):
     """The output layer is the word table, unless a Llama-style model has its own."""
 
     auto_class, model_types = "CausalLM", DECODERS
+    agreement = Perplexity(predicts_next=True)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -86,7 +89,7 @@ class SupernetForCausalLM(GenerativeSupernet, SingleStackSupernet):
         """`labels` are shifted here, so they may be `input_ids`. Padding predicts nothing and is
         never predicted. In training with labels there are no logits, unless `output_logits`."""
         sizes = self.sizes_for(subnet)
-        inputs = self._inputs(
+        inputs = self._tokens(
             input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
         )
         mask = inputs.mask
@@ -152,17 +155,16 @@ class SupernetForCausalLM(GenerativeSupernet, SingleStackSupernet):
         return Start(decoder, first, limits, input_ids)
 
 
-def is_llama_style(model: object) -> bool:
-    return isinstance(model, SupernetForCausalLM) and model.family.has_groups
-
-
-def llama_style(model: Supernet, feature: str) -> SupernetForCausalLM:
-    if not is_llama_style(model):
+def as_causal_lm(
+    model: Supernet, feature: str, suits: Callable[[Family], object]
+) -> SupernetForCausalLM:
+    """For a `feature` that only Llama-style families have."""
+    if not isinstance(model, SupernetForCausalLM) or not suits(model.family):
         raise InputError(
             f"{feature} is for Llama-style language models, not for a {model.config.model_type} "
             f"{type(model).__name__}"
         )
-    return cast(SupernetForCausalLM, model)
+    return model
 
 
 def _next_tokens(labels: Tensor, mask: Tensor) -> Tensor:

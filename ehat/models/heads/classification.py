@@ -16,6 +16,7 @@ from ...spaces import Subnet
 from ...storage.files import PathLike
 from ...storage.model_files import PROMPTS_FILE
 from ...types import Batch, Config, Example, RecordLike
+from ..agreement import AgreementMetric, ClassAgreement, ValueAgreement
 from ..checkpoints.export_spec import ExportSpec
 from ..checkpoints.hub import stored_json
 from ..families import DECODERS
@@ -25,6 +26,7 @@ from ..labels import (
     as_classes,
     as_values,
     check_range,
+    class_names_of,
     numbers,
     precise,
     sequences_in_use,
@@ -48,6 +50,7 @@ class SupernetForSequenceClassification(SingleStackSupernet):
     """
 
     auto_class = "SequenceClassification"
+    _shared_with_teacher = ("vocab_size", "num_labels")
 
     def __init__(self, config: Config) -> None:
         if config.model_type in DECODERS and not hasattr(config, "ehat_reads_end_token"):
@@ -73,7 +76,7 @@ class SupernetForSequenceClassification(SingleStackSupernet):
     ) -> Any:
         """Takes a padded batch. Only its first `num_examples` sequences count in the loss."""
         sizes = self.sizes_for(subnet)
-        inputs = self._inputs(
+        inputs = self._tokens(
             input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
         )
         is_mean = getattr(self.config, self.family.classifier.pooling or "", None) == "mean"
@@ -146,6 +149,18 @@ class SupernetForSequenceClassification(SingleStackSupernet):
     @property
     def class_layer(self) -> ek.SlicedLinear:
         return find(self, self.family.classifier.output)
+
+    @property
+    def class_names(self) -> list[str]:
+        return class_names_of(self.config)
+
+    @property
+    def agreement(self) -> AgreementMetric:
+        names = self.class_names
+        return ClassAgreement(names, self._is_multi_label) if names else ValueAgreement()
+
+    def placeholder_labels(self, example: Example) -> Example:
+        return {"labels": [0] * self.config.num_labels if self._is_multi_label else 0}
 
     @property
     def pools_by_pad_id(self) -> bool:

@@ -1,6 +1,6 @@
 """A vector for each text, as a sentence-transformers model gives it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self, cast
@@ -18,6 +18,7 @@ from ...spaces import Architecture, Subnet
 from ...storage.files import PathLike
 from ...storage.model_files import EMBEDDER_KEY, SETFIT_FILES
 from ...types import Batch, Config, Example, RecordLike, Tokenizer
+from ..agreement import NeighbourAgreement
 from ..checkpoints.hub import stored_files, stored_tensors
 from ..inputs import Inputs
 from ..labels import as_values, check_range, lengths_of, numbers, padded, precise, sequences_in_use
@@ -36,6 +37,7 @@ from ..sbert.module_files import (
     write_modules,
 )
 from ..sbert.pooling import ACTIVATIONS, HfEmbedder, pool_packed, token_weights
+from ..supernet import loss_of
 from .base import Headless
 
 
@@ -67,7 +69,9 @@ class SupernetForEmbedding(Headless):
     learns to make up for the channels that a narrow subnet lacks, and counts by their share.
     """
 
-    is_embedder = True
+    is_embedder, agreement = True, NeighbourAgreement()
+    loader_name, extra_onnx_outputs = "SentenceTransformer", ("last_hidden_state",)
+    hidden_distillation_weight = 0.1
     _keys_to_ignore_on_load_missing = [r"^(projection|correction|dense)\."]  # noqa: RUF012
 
     def __init__(self, config: Config) -> None:
@@ -128,12 +132,12 @@ class SupernetForEmbedding(Headless):
         """Pairs have a loss. With `labels`, their similarities must rank as those do. Without, each
         text must pick its own partner among the batch's. Single texts learn only from a teacher."""
         sizes = self.sizes_for(subnet)
-        inputs = self._inputs(
+        inputs = self._tokens(
             input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
         )
         count, own = len(inputs.ids), self.embedder
         if pair_input_ids is not None:
-            second = self._inputs(pair_input_ids, pair_attention_mask, None, None, None)
+            second = self._tokens(pair_input_ids, pair_attention_mask, None, None, None)
             inputs = _interleaved(inputs, second)
         elif labels is not None:
             raise InputError("an embedder's labels score pairs, so they need pair_input_ids")
@@ -307,9 +311,23 @@ class SupernetForEmbedding(Headless):
         own, steps = read_embedder(export, {}), read_steps(export, {})
         return HfEmbedder(super().hf_model(export), own.pooling, steps, own.truncate_dim)
 
-    def _input_ranges(self) -> dict[str, tuple[int, int]]:
-        ranges = super()._input_ranges()
-        return {key: ranges[key] for key in ("input_ids", "attention_mask")}
+    def check_teacher(self, teacher: Self) -> None:
+        if (size := teacher.embedding_size) != self.embedding_size:
+            raise InputError(f"the teacher's vectors have {size} numbers, unlike the model's")
+        super().check_teacher(teacher)
+
+    def check_examples(self, examples: Sequence[Example], has_teacher: bool) -> None:
+        """A batch mixes the corpora, so all must be of one kind."""
+        kinds = {("pair_input_ids" in example, "labels" in example) for example in examples}
+        if len(kinds) > 1:
+            raise InputError(
+                "an embedder's corpora must all be texts, all pairs, or all scored pairs"
+            )
+        if kinds == {(False, False)} and not has_teacher:
+            raise InputError("an embedder learns single texts only from a teacher")
+
+    def probe_loss(self, batch: Batch) -> Callable[[ModelOutput], Tensor]:
+        return loss_of if "pair_input_ids" in batch else _stand_in_loss
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
         """As in an export, where only a narrow subnet needs its projection."""
@@ -337,3 +355,9 @@ def _interleaved(first: Inputs, second: Inputs) -> Inputs:
 
     types = None if first.types is None else both(first.types, torch.zeros_like(second.ids))
     return Inputs(both(first.ids, second.ids), both(first.mask, second.mask), types)
+
+
+def _stand_in_loss(out: ModelOutput) -> Tensor:
+    """Single texts have no loss without a teacher, but checking kernels needs some gradient."""
+    vectors = out["embeddings"]
+    return (vectors * torch.arange(vectors.size(1), device=vectors.device).cos()).square().sum()

@@ -22,7 +22,7 @@ class LmOutput(NamedTuple):
     ) -> Tensor:
         """`labels` has the padded batch's shape."""
         if captured is not None:
-            captured.words = ek.Teacher(self.rows.x.detach(), self.weight, self.bias, self.width)
+            captured.lm_head = ek.Teacher(self.rows.x.detach(), self.weight, self.bias, self.width)
             if captured.is_teacher:
                 return self.rows.x.new_zeros(())
         return ek.sliced_cross_entropy(
@@ -33,7 +33,7 @@ class LmOutput(NamedTuple):
             label_smoothing=smoothing,
             in_features=self.width,
             rows=self.rows.packing.rows,
-            teacher=None if captured is None else captured.taught,
+            teacher=None if captured is None else captured.teacher_lm_head,
         )
 
     def logits(self, mask: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ import ehat_kernels as ek
 from ...errors import InputError
 from ...spaces import Subnet
 from ...types import Batch, Config, Example, Tokenizer
+from ..agreement import Perplexity
 from ..families import FAMILIES
 from ..family import MaskedLmHead
 from ..inputs import per_token
@@ -40,6 +41,7 @@ class SupernetForMaskedLM(SingleStackSupernet):
     """The output layer is the word table."""
 
     auto_class, is_language_model = "MaskedLM", True
+    agreement = Perplexity(predicts_next=False)
     model_types = tuple(name for name, family in FAMILIES.items() if family.masked_lm_head)
 
     def __init__(self, config: Config) -> None:
@@ -74,7 +76,7 @@ class SupernetForMaskedLM(SingleStackSupernet):
         """`labels` is -100 for the tokens that are not to be predicted. In training with labels
         there are no logits, unless `output_logits`."""
         sizes = self.sizes_for(subnet)
-        inputs = self._inputs(
+        inputs = self._tokens(
             input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
         )
         mask = inputs.mask

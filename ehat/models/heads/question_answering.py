@@ -13,6 +13,7 @@ import ehat_kernels as ek
 from ...errors import InputError
 from ...spaces import Subnet
 from ...types import Batch, Config, Example
+from ..agreement import SpanAgreement
 from ..families import TOKEN_READERS
 from ..labels import IGNORED_LABEL, as_classes, numbers, precise, sequences_in_use
 from ..layers.captured import CapturedOutputs
@@ -30,6 +31,7 @@ class SupernetForQuestionAnswering(SingleStackSupernet):
 
     auto_class, model_types = "QuestionAnswering", TOKEN_READERS
     label_names = ("start_positions", "end_positions")
+    agreement = SpanAgreement()
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -55,7 +57,7 @@ class SupernetForQuestionAnswering(SingleStackSupernet):
     ) -> Any:
         """Takes a padded batch. A position outside its sequence is left out of the loss."""
         sizes = self.sizes_for(subnet)
-        inputs = self._inputs(
+        inputs = self._tokens(
             input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
         )
         mask = inputs.mask
@@ -84,6 +86,9 @@ class SupernetForQuestionAnswering(SingleStackSupernet):
             if len(wrong := positions[(positions < 0) | (positions >= lengths)]):
                 raise InputError(f"{name} has {wrong[0]:.0f}, which is outside its example")
         return {name: as_classes(own, int(lengths.max())) for name, own in labels.items()}
+
+    def placeholder_labels(self, example: Example) -> Example:
+        return dict.fromkeys(self.label_names, 0)
 
     def head_channels(self) -> list[tuple[Tensor, int]]:
         return self._first_readers(find(self, self.family.span_output))

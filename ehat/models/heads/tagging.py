@@ -11,9 +11,10 @@ import ehat_kernels as ek
 
 from ...spaces import Subnet
 from ...types import Batch, Config, Example
+from ..agreement import AgreementMetric, TagAgreement
 from ..families import TOKEN_READERS
 from ..inputs import per_token
-from ..labels import IGNORED_LABEL, check_range, lengths_of, precise, token_labels
+from ..labels import IGNORED_LABEL, check_range, class_names_of, lengths_of, precise, token_labels
 from ..layers.captured import CapturedOutputs
 from ..layers.packing import Read
 from ..layers.sizes import SizeLike, Sizes
@@ -23,9 +24,10 @@ from .lm_output import wants_logits
 
 
 class SupernetForTokenClassification(SingleStackSupernet):
-    auto_class, labels_tokens = "TokenClassification", True
+    auto_class, labels_each_token = "TokenClassification", True
 
     model_types = TOKEN_READERS
+    _shared_with_teacher = ("vocab_size", "num_labels")
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -52,7 +54,7 @@ class SupernetForTokenClassification(SingleStackSupernet):
         """`labels` is -100 for the tokens that have none. In training with labels there are no
         logits, unless `output_logits`."""
         sizes = self.sizes_for(subnet)
-        inputs = self._inputs(
+        inputs = self._tokens(
             input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
         )
         # A teacher must show the very rows that its student does.
@@ -85,6 +87,22 @@ class SupernetForTokenClassification(SingleStackSupernet):
     @property
     def class_layer(self) -> ek.SlicedLinear:
         return self.classifier
+
+    @property
+    def class_names(self) -> list[str]:
+        return class_names_of(self.config)
+
+    @property
+    def agreement(self) -> AgreementMetric:
+        is_multi_label = self.config.problem_type == "multi_label_classification"
+        return TagAgreement(self.class_names, is_multi_label)
+
+    def placeholder_labels(self, example: Example) -> Example:
+        return {"labels": [0] * len(example["input_ids"])}
+
+    def scored(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        is_labelled = labels != IGNORED_LABEL
+        return logits[:, : labels.size(1)][is_labelled], labels[is_labelled]
 
     def count_targets(self, batch: Mapping[str, Tensor]) -> Tensor:
         return (batch["labels"] != IGNORED_LABEL).sum(1)

@@ -18,7 +18,7 @@ from ehat_kernels.plans import Keys
 from ...errors import InputError, SubnetError
 from ...remote_code import modeling_hat
 from ...spaces import Architecture, Space, TranslationSubnet
-from ...spaces.catalogue import parse_space
+from ...spaces.search_space import parse_space
 from ...storage.files import PathLike, read_settings
 from ...types import Batch, Config, Example
 from ..checkpoints.configs import check_parameter_count
@@ -28,6 +28,7 @@ from ..decoding.generation import Caches, GenerativeSupernet, Start, cache_shape
 from ..hat.checkpoint import read_hat_checkpoint
 from ..hat.config import EOS, PAD, HatConfig, attention_width, hat_config, shape_of
 from ..hat.stacks import HatStack, WordTable, costs_of, joined_outputs
+from ..input_format import TextFormat
 from ..inputs import check_matrix, per_token
 from ..labels import IGNORED_LABEL, lengths_of, token_labels
 from ..layers.captured import CapturedOutputs
@@ -101,8 +102,18 @@ class SupernetForTranslation(GenerativeSupernet):
         return self.encoder.max_length
 
     @property
-    def source_words(self) -> int:
-        return self.config.source_vocab_size
+    def input_format(self) -> TextFormat:
+        return TextFormat(
+            vocab_size=self.config.source_vocab_size,
+            max_length=self.max_length,
+            pad_id=PAD,
+            labels="target_text",
+            target_vocab_size=self.config.vocab_size,
+        )
+
+    def extract(self, subnet: Architecture | None, shares_embedding: bool) -> Self:
+        """Its table is never shared, since it may be the output layer too."""
+        return super().extract(subnet, shares_embedding=False)
 
     def blocks(self, subnet: Architecture | None = None) -> Sequence[Layer]:
         own = cast(TranslationSubnet, subnet or self._shape)
@@ -197,9 +208,6 @@ class SupernetForTranslation(GenerativeSupernet):
     def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:
         lengths = lengths_of(examples, "labels", self.max_length)
         return token_labels(examples, lengths, self.config.vocab_size)
-
-    def _input_ranges(self) -> dict[str, tuple[int, int]]:
-        return super()._input_ranges() | {"decoder_input_ids": (4, self.config.vocab_size)}
 
     def caches(self) -> Caches:
         width, shape = attention_width(self.config, "decoder"), self._shape

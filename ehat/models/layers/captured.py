@@ -18,13 +18,16 @@ class HiddenState(NamedTuple):
 
 
 class CapturedOutputs:
-    """Filled by the model. It is no dataclass, because FSDP would hand the model a copy."""
+    """The hidden states and outputs of one pass, which the model fills in. It is no dataclass,
+    because FSDP would hand the model a copy.
 
-    def __init__(self, taught: Teacher | None = None, is_teacher: bool = False) -> None:
-        """A vocabulary's logits are too many to show. Such a head shows its output layer as `words`
-        instead, and mixes what it is `taught` into its loss. One that `is_teacher` has none."""
-        self.taught, self.is_teacher = taught, is_teacher
-        self.words: Teacher | None = None
+    A language model's logits are too many to keep, so it shows its `lm_head`: the output layer with
+    its input. A student mixes the `teacher_lm_head` into its loss. A teacher computes no loss.
+    """
+
+    def __init__(self, teacher_lm_head: Teacher | None = None, is_teacher: bool = False) -> None:
+        self.teacher_lm_head, self.is_teacher = teacher_lm_head, is_teacher
+        self.lm_head: Teacher | None = None
         # By the layer that they enter; the output enters none.
         self.states: dict[int, HiddenState] = {}
         # Logits [targets, choices], or values [targets], each with the mask of those in use.

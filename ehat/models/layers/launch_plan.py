@@ -9,12 +9,11 @@ from torch import Tensor
 from ehat_kernels import plans
 
 from .hooks import is_plain
-from .kv_cache import KVCache
 from .layer import Layer
 from .packing import Memory, Tokens
 from .parts import Weights
 from .sizes import LayerSizes
-from .sublayers import describe
+from .sublayers import KVCache, describe
 
 
 class Call(NamedTuple):

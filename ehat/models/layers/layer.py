@@ -8,11 +8,10 @@ from ehat_kernels import plans
 
 from ...types import Config
 from .groups import regrouped
-from .kv_cache import KVCache
 from .packing import Memory, Tokens
 from .parts import Dims, LayerTable, Weights, find, parameter
 from .sizes import LayerSizes, SizeLike
-from .sublayers import LayerConfig, Operands, Parameters, Sublayer, describe, sublayers_of
+from .sublayers import KVCache, LayerConfig, Operands, Parameters, Sublayer, describe, sublayers_of
 
 
 class Layer(GradientCheckpointingLayer):

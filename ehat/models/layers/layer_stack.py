@@ -10,13 +10,13 @@ from ehat_kernels.plans import Keys
 
 from ...spaces import Subnet
 from .captured import CapturedOutputs, HiddenState
-from .kv_cache import KVCache
 from .launch_plan import Call, chain_of
 from .layer import Layer
 from .packing import Memory, PackedBatch, Rows, Tokens
 from .parts import Weights
 from .rotary import Rotary
 from .sizes import SizeLike, Sizes
+from .sublayers import KVCache
 
 
 class LayerExtras(NamedTuple):

@@ -4,14 +4,12 @@ import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
 from ...types import Config
-
-if TYPE_CHECKING:
-    from .sublayers import LayerConfig
+from .sublayers import LayerConfig
 
 
 class Dims(NamedTuple):
@@ -137,7 +135,7 @@ class LayerTable:
 
     @_without_warning_of_empty_weights()
     def build(
-        self, layer: nn.Module, config: Config, dims: Dims, layer_config: "LayerConfig"
+        self, layer: nn.Module, config: Config, dims: Dims, layer_config: LayerConfig
     ) -> None:
         for name, path in self._paths.items():
             if linear := self.linears.get(name):

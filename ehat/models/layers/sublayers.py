@@ -13,10 +13,16 @@ from torch import Tensor
 import ehat_kernels as ek
 from ehat_kernels.plans import Description, Keys, Mask, Norm, Steps
 
-from .kv_cache import KVCache
 from .packing import Memory, Tokens
 from .rotary import Rotary
 from .sizes import LayerSizes, Rate, SizeLike
+
+
+class KVCache(NamedTuple):
+    """One layer's buffers of [rows, tokens, width], as they will be once `slots` are filled."""
+
+    filled: Keys
+    slots: Tensor
 
 
 class Parameters(NamedTuple):

@@ -21,7 +21,7 @@ class PairInputs(NamedTuple):
 
 
 def read_files(name: PathLike, hub: RecordLike) -> dict[str, bytes]:
-    """None for any other checkpoint."""
+    """It is empty for any other checkpoint."""
     modules = module_list(name, hub)
     if not modules or stored_json(name, PROMPTS_FILE, hub).get("model_type") != "CrossEncoder":
         return {}

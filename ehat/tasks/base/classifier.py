@@ -19,6 +19,7 @@ from .text_rows import TextRowsTask, class_keys, named, reorder_outputs
 class ClassifierTask(TextRowsTask):
     """`classes` are in the task's order. A trained head keeps its own, and its names."""
 
+    model_class = SupernetForSequenceClassification
     has_numbered_classes = True
     _order: Order | None = None
     _model_config: Config
@@ -35,10 +36,6 @@ class ClassifierTask(TextRowsTask):
     @property
     def metrics(self) -> Metrics:
         raise NotImplementedError
-
-    @property
-    def model_class(self) -> type[Supernet]:
-        return SupernetForSequenceClassification
 
     def model_options(self) -> Record:
         return named(self.classes) | {

@@ -1,6 +1,7 @@
 """What the tasks share that start from a checkpoint of transformers', with its tokenizer."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from ...data.tokenising import add_end_tokens, adds_end_tokens
@@ -10,7 +11,8 @@ from ...models.loading import load_model, load_tokenizer
 from ...models.sbert import cross_encoders
 from ...models.supernet import Supernet
 from ...storage.model_files import SETTINGS_FILE
-from ...types import Tokenizer
+from ...types import Batch, Tokenizer
+from .served_tokenizer import batches_from_text, save_for_serving
 from .task import Loaded, Task
 
 
@@ -42,6 +44,11 @@ class PretrainedTask(Task[Tokenizer]):
         teacher, own, _ = self.load_trained(name, None)
         self._check_same_tokens(own, tokenizer, name)
         return teacher
+
+    def export_tokenizer(self, tokenizer: Tokenizer, model: Supernet, folder: Path) -> list[Batch]:
+        save_for_serving(tokenizer, model, folder)
+        encode = partial(self.encode_texts, tokenizer=tokenizer)
+        return batches_from_text(model, self.max_length, encode, folder)
 
     def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Tokenizer) -> list[list[int]]:
         return [tokenizer(*own, truncation=True)["input_ids"] for own in texts]

@@ -9,16 +9,18 @@ import numpy as np
 import torch
 
 from ...data.collate import Collator
-from ...data.examples import Dataset, Examples, batched
+from ...data.examples import Dataset, Examples
 from ...data.label_text import Classes, class_name, is_mark
 from ...data.readers.table import Column, read_table
 from ...errors import InputError, notify
+from ...evaluation.dev_set import DevSet
 from ...evaluation.evaluator import is_better
+from ...iteration import batched
 from ...models.supernet import Supernet
 from ...types import Prediction, Tokenizer
 from . import class_ids
 from .classifier import ClassifierTask
-from .task import DevSet, Predict
+from .task import Predict
 from .text_rows import Texts, with_texts
 
 Label = float | tuple[float, float]  # a class's place, a value, or both

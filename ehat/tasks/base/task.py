@@ -1,28 +1,24 @@
 """What the commands need to know of a task."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 from torch import Tensor
 
 from ...data.examples import Dataset
 from ...data.options import DataOptions
-from ...errors import InputError
-from ...evaluation.evaluator import Metrics
+from ...data.splitting import RowLayout
+from ...errors import InputError, notify
+from ...evaluation.dev_set import DevSet
+from ...limits import MAX_POSITIONS
 from ...models.supernet import Supernet
-from ...types import Example, Prediction, Record
+from ...types import Batch, Example, Prediction, Record, RecordLike
 
 Preprocessor = TypeVar("Preprocessor")  # what turns a task's text into ids
 Predict = Callable[[Sequence[Example]], Tensor]
 """The model's predictions for one batch of unlabelled examples."""
-
-
-class DevSet(NamedTuple):
-    data: Dataset
-    metrics: Metrics | None
-    constant: dict[str, float]  # the best scores of a model that ignores its input
-    scored: int | None = None  # how many things, if they are not the examples
 
 
 class Loaded(NamedTuple, Generic[Preprocessor]):
@@ -32,8 +28,20 @@ class Loaded(NamedTuple, Generic[Preprocessor]):
 
 
 class Task(Generic[Preprocessor]):
-    """`architecture` holds the flags that were given for a translation model's shape."""
+    """A kind of data, with its head, its files and its metrics. `architecture` holds the flags that
+    were given for a translation model's shape."""
 
+    model_class: type[Supernet]
+    defaults: ClassVar[RecordLike] = {}  # of the flags, before the general ones
+    longest_typical_length: ClassVar[int] = MAX_POSITIONS
+    # It reads files in the user's own layout, so it can hold rows out, and be compressed.
+    reads_own_files: ClassVar[bool] = False
+    finds_columns_in_each_file: ClassVar[bool] = False  # though a run has stored its own
+    finds_label_columns: ClassVar[bool] = False  # that no other task would take for labels
+    may_trim_vocabulary: ClassVar[bool] = False
+    ranks_documents: ClassVar[bool] = False
+    # What stands in for labels when a file without any validates a compressed model.
+    unlabelled_target: ClassVar[Literal["file", "source_vectors", "source_labels", None]] = None
     default_beams = 1
     renumbers_classes = False  # to the ids of a trained head
     generated_metrics: Sequence[str] = ()  # that `score_generated` gives
@@ -48,7 +56,7 @@ class Task(Generic[Preprocessor]):
     @property
     def typical_length(self) -> int:
         """The length that FLOPs are counted at."""
-        return min(self.usual_length, self.max_length)
+        return min(self.usual_length, self.max_length, self.longest_typical_length)
 
     def choose_length(
         self, model: Supernet, tokenizer: Preprocessor, is_chosen: bool, is_demanded: bool
@@ -61,8 +69,28 @@ class Task(Generic[Preprocessor]):
         """A length that nobody has chosen gives way to the model's limit."""
         raise NotImplementedError
 
-    @property
-    def model_class(self) -> type[Supernet]:
+    def fit_length_to_distil(
+        self, model: Supernet, tokenizer: Preprocessor, files: Iterable[Path]
+    ) -> None:
+        """For a compression on these files, where nobody has chosen a length."""
+
+    def timed_length(self, model: Supernet, mean_length: int) -> int:
+        """Of the input that a compression times."""
+        return mean_length
+
+    def missing_columns(self, path: Path, needs_label: bool, classes: Collection[str]) -> Record:
+        """Options for the columns that it would not find by itself. `classes` are the model's."""
+        return {}
+
+    def adopt_columns(self, path: Path, needs_label: bool, classes: Collection[str] = ()) -> Record:
+        """Takes the `missing_columns` into its options, says so, and returns them."""
+        if found := self.missing_columns(path, needs_label, classes):
+            notify(f"in {path.name}, " + "; ".join(f"{key} is {x!r}" for key, x in found.items()))
+            self.options = replace(self.options, **found)
+        return found
+
+    def row_layout(self, path: Path) -> RowLayout:
+        """How one of the user's own files divides into rows."""
         raise NotImplementedError
 
     def model_options(self) -> Record:
@@ -94,6 +122,12 @@ class Task(Generic[Preprocessor]):
     def ready_to_serve(self, model: Supernet, tokenizer: Preprocessor) -> None:
         """Undoes in an export's model and tokenizer what only training needed."""
 
+    def export_tokenizer(
+        self, tokenizer: Preprocessor, model: Supernet, folder: Path
+    ) -> list[Batch]:
+        """Saves it with an export, and returns batches that the saved copy has made."""
+        raise NotImplementedError
+
     def encode_texts(
         self, texts: Sequence[Sequence[str]], tokenizer: Preprocessor
     ) -> list[list[int]]:
@@ -122,6 +156,13 @@ class Task(Generic[Preprocessor]):
         """A line without ids gets an empty result."""
         raise InputError(f"the task {self.name} generates no text; use ehat predict")
 
+    def encode_chats(self, lines: Sequence[str], tokenizer: Preprocessor) -> list[list[int]]:
+        """Each line is a user's first message."""
+        raise InputError(f"a chat needs a causal language model, not one for {self.name}")
+
+    def is_for_chat(self, model: Supernet, tokenizer: Preprocessor) -> bool:
+        return False
+
     def decode_result(self, ids: Sequence[int], tokenizer: Preprocessor) -> str:
         raise NotImplementedError
 
@@ -130,6 +171,13 @@ class Task(Generic[Preprocessor]):
     ) -> Record:
         """The scores that are too slow for each validation, and their `bleu_signature`."""
         raise NotImplementedError
+
+    def _corpora(self, split: str = "train", *patterns: str) -> dict[str, Path]:
+        """Each of a split's files under its name, or if two share one, under its number too."""
+        files = self._files(split, *patterns)
+        if len(by_name := {file.name: file for file in files}) == len(files):
+            return by_name
+        return {f"{number}-{file.name}": file for number, file in enumerate(files, 1)}
 
     def _files(self, split: str, *patterns: str) -> list[Path]:
         self.files_found += (files := self._matching_files(split, patterns))
@@ -156,24 +204,3 @@ class Task(Generic[Preprocessor]):
         if options.train_file or options.validation_file or not patterns:
             raise InputError(f"the task {self.name} needs {flag}")
         return []
-
-
-def corpus_names(files: Sequence[Path]) -> dict[str, Path]:
-    """Each file under its name, or if two share one, under its number too."""
-    names = {file.name: file for file in files}
-    return (
-        names if len(names) == len(files) else {f"{n}-{f.name}": f for n, f in enumerate(files, 1)}
-    )
-
-
-def hub_split(path: str, subset: str | None, split: str) -> Iterable[Record]:
-    import datasets
-
-    datasets.disable_progress_bars()
-    try:
-        return datasets.load_dataset(path, subset, split=split)
-    except Exception as error:  # the hub's client has no common class for being unreachable
-        raise InputError(
-            f"cannot load {path} from the hub ({error}). To use local files, give their folder "
-            f"as --data_dir"
-        ) from error

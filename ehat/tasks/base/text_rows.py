@@ -1,23 +1,26 @@
 """What the tasks share whose rows are one or two texts, cut to a length."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import ClassVar, cast
 
 import torch
 
-from ...data.examples import Dataset, Examples, batched
+from ...data.columns import column_of, find_columns
+from ...data.data_file import data_file
+from ...data.examples import Dataset, Examples
 from ...data.options import OWN_LENGTH
-from ...data.readers.table import Column, read_table
+from ...data.readers.table import Column, has_columns, read_table
 from ...data.readers.text_files import holds_lines, open_text
+from ...data.splitting import RowLayout
 from ...data.tokenising import bounded_for
 from ...errors import InputError
+from ...iteration import batched
 from ...models.sbert import cross_encoders
 from ...models.sbert.library_inputs import prepared
 from ...models.supernet import Supernet
 from ...types import Example, Prediction, Record, Tokenizer
-from .. import OWN_LENGTH_TASKS, USUAL_LENGTH
 from .pretrained import PretrainedTask, drop_cross_encoder_files
 from .task import Loaded
 
@@ -25,12 +28,12 @@ Texts = Sequence[str]
 
 
 class TextRowsTask(PretrainedTask):
-    _prepare_pairs: Callable[..., list[Example]] | None = None  # as `CrossEncoder` does
+    """A task whose rows are one or two texts, cut to a length."""
 
-    @property
-    def typical_length(self) -> int:
-        usual = super().typical_length
-        return min(usual, USUAL_LENGTH) if self.name in OWN_LENGTH_TASKS else usual
+    may_trim_vocabulary = True
+    usual_texts: ClassVar[Sequence[Column]] = [["text"]]
+    needs_label_column: ClassVar[bool] = False
+    _prepare_pairs: Callable[..., list[Example]] | None = None  # as `CrossEncoder` does
 
     def fit_length(self, model: Supernet, tokenizer: Tokenizer, is_chosen: bool) -> None:
         """Unless told otherwise, a trained model reads as much as it does in transformers."""
@@ -41,7 +44,7 @@ class TextRowsTask(PretrainedTask):
         )
         self.max_length = tokenizer.model_max_length = min(wanted, model.max_length)
         model.source_files = cross_encoders.with_length_limit(model.source_files, self.max_length)
-        prompt_name = self.options.prompt_name if self.name == "rerank" else None
+        prompt_name = self.options.prompt_name if self.ranks_documents else None
         if inputs := cross_encoders.pair_inputs(model.source_files, prompt_name):
             self._prepare_pairs = partial(
                 prepared,
@@ -49,6 +52,32 @@ class TextRowsTask(PretrainedTask):
                 settings=inputs.settings | {"max_seq_length": self.max_length},
                 prompt=inputs.prompt,
             )
+
+    @property
+    def class_columns(self) -> Sequence[str]:
+        """Those that the column of its classes may have, the likeliest first."""
+        return ()
+
+    def missing_columns(self, path: Path, needs_label: bool, classes: Collection[str]) -> Record:
+        if not (self.reads_own_files and data_file(path).is_table and path.is_file()):
+            return {}
+        named = self.options.text_columns
+        lacks_texts = not named and (
+            not has_columns(path, self.usual_texts) or has_columns(path, [["text"], ["text_pair"]])
+        )
+        is_unnamed = (
+            needs_label and self.needs_label_column and self.options.label_column == "label"
+        )
+        lacks_label = is_unnamed and not has_columns(path, [["label"]])
+        if not lacks_texts and not lacks_label:
+            return {}
+        columns = find_columns(path, named, are_pairs=self.ranks_documents)
+        found: Record = {"text_columns": tuple(columns.texts)} if lacks_texts else {}
+        return found | ({"label_column": columns.only_label(path)} if lacks_label else {})
+
+    def row_layout(self, path: Path) -> RowLayout:
+        column = column_of(path, self.options.text_columns[:1] or self.usual_texts[0])
+        return RowLayout(column, self.class_columns)
 
     def encode_texts(self, texts: Sequence[Texts], tokenizer: Tokenizer) -> list[list[int]]:
         return [self._tokens([row], tokenizer, is_plain=True)[0]["input_ids"] for row in texts]
@@ -58,7 +87,9 @@ class TextRowsTask(PretrainedTask):
         return Examples(one for run in runs for one in self._tokens(run, tokenizer))
 
     def _text_columns(self) -> list[Column]:
-        if len(texts := self.options.text_columns or ["text"]) > 2:
+        if not (texts := self.options.text_columns):
+            return [*self.usual_texts]
+        if len(texts) > 2:
             raise InputError(f"--text_columns must name 1 or 2 columns, not {len(texts)}")
         return [[name] for name in texts]
 

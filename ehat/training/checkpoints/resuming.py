@@ -4,19 +4,23 @@ import hashlib
 import json
 from collections.abc import Collection
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ...data.examples import Dataset, batched, fetch
+from ...data.examples import Dataset, fetch
 from ...errors import InputError
+from ...iteration import batched
 from ...models.supernet import Supernet
-from ...storage.files import read_settings
+from ...storage.files import read_own, read_settings
 from ...storage.locations import HOME_KEY
 from ...storage.model_files import SETTINGS_FILE, STATE_FILE, WEIGHTS_FILE
-from ...types import RecordLike
+from ...storage.run_files import COMMITTED
+from ...types import Record, RecordLike
 from ..config import LAST, TrainingConfig
 from .progress import Progress
+from .run_folder import RunFolder
 
 # These change neither the updates so far nor their scores, or are covered by another entry.
 _MAY_CHANGE = {
@@ -34,8 +38,7 @@ _FINGERPRINTED_EXAMPLES = 20_000
 
 def fingerprint(data: Dataset, model: Supernet) -> str:
     """Of a large data set, only evenly spread examples are read."""
-    keys = ["input_ids", "token_type_ids", *model.label_names]
-    keys += ["pair_input_ids"] * ("pair_input_ids" in data[0])
+    keys = model.input_format.hashed_names(data[0], model.label_names)
     digest = hashlib.blake2b(digest_size=6)
     for indices in batched(range(0, len(data), -(-len(data) // _FINGERPRINTED_EXAMPLES)), 500):
         for example in fetch(data, indices):
@@ -96,3 +99,24 @@ def check_unchanged(old: RecordLike, new: RecordLike, free: Collection[str], res
     ]
     if differences:
         raise InputError(f"cannot resume {resumed}: {'; '.join(differences)}")
+
+
+class SavedProgress(NamedTuple):
+    step: int
+    seconds: float
+    settings: Record
+    best_step: int
+
+
+def finish_saving(run: Path) -> None:
+    """Where a kill has cut a save short."""
+    if (run / COMMITTED).exists():
+        (folder := RunFolder(run)).open()
+        folder.close()
+
+
+def progress_of(run: Path) -> SavedProgress:
+    finish_saving(run)
+    stored, settings = (read_own(run / LAST / name) for name in (STATE_FILE, SETTINGS_FILE))
+    best_step = stored.get("best", {}).get("loss", {}).get("step", 0)
+    return SavedProgress(stored.get("step", 0), stored.get("seconds", 0.0), settings, best_step)

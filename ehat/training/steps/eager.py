@@ -12,9 +12,8 @@ from transformers.utils import ModelOutput
 from ehat_kernels import SlicedAdamW
 
 from ...distillation.loss import DistillationLoss
-from ...errors import InputError
 from ...models.layers.captured import CapturedOutputs
-from ...models.supernet import Supernet
+from ...models.supernet import Supernet, loss_of
 from ...spaces import Architecture
 from ...types import Batch, Record
 from ..checkpoints.snapshot import Snapshot, restore_snapshot, take_snapshot
@@ -49,7 +48,7 @@ class Steps(Protocol):
     def discard_gradient(self) -> None:
         """Forgets the batches since the last update."""
 
-    def observe(
+    def run_teacher(
         self, batch: Batch, teacher: Supernet, subnet: Architecture, distillation: DistillationLoss
     ) -> None:
         """Gives the lesson a pass without dropout or gradients, of the model or of another one."""
@@ -77,12 +76,6 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def loss_of(out: ModelOutput) -> Tensor:
-    if "loss" not in out:
-        raise InputError("the batch gives the model no loss; it needs labels")
-    return out["loss"]
-
-
 class EagerSteps:
     """A plain PyTorch loop."""
 
@@ -102,11 +95,9 @@ class EagerSteps:
         distillation: DistillationLoss | None = None,
     ) -> None:
         with self._reducing(last):
-            captured = distillation.captured() if distillation else None
+            captured = distillation.new_capture() if distillation else None
             loss = loss_of(self._forward(batch, subnet, captured))
-            loss = (
-                distillation.loss(loss, captured) if distillation and captured else loss
-            ) * weight
+            loss = (distillation(loss, captured) if distillation and captured else loss) * weight
             self._backward(loss)
         self._loss = self._loss.to(loss.device) + loss.detach()
         if last:
@@ -121,7 +112,7 @@ class EagerSteps:
         self._optimizer.zero_grad()
 
     @torch.no_grad()
-    def observe(
+    def run_teacher(
         self, batch: Batch, teacher: Supernet, subnet: Architecture, distillation: DistillationLoss
     ) -> None:
         distillation.teacher = captured = CapturedOutputs(is_teacher=True)

@@ -24,9 +24,6 @@ Capacity = Callable[[bool, int, int], tuple[int, int]]
 """From whether a batch is only scored, its rows and its length: those of its graph's buffers."""
 
 _FIRST_SLOT = 2  # after the number of examples and the loss's weight
-# Each that a graph takes, with the ids whose shape it must have.
-_PER_TOKEN = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), "input_ids")
-_PER_TOKEN |= dict.fromkeys(("pair_input_ids", "pair_attention_mask"), "pair_input_ids")
 
 
 def numbers_in(sizes: Any, path: Path = (), found: Numbers | None = None) -> Numbers:
@@ -85,41 +82,15 @@ class GrowingCapacity:
         return most, length
 
 
-def _per_token(batch: Batch, model: Supernet) -> list[str]:
-    has_labels = model.labels_tokens or model.is_language_model
-    return [name for name in batch if name in _PER_TOKEN or (name == "labels" and has_labels)]
-
-
-def irregularity(batch: Batch, model: Supernet) -> str | None:
-    """Why padding a batch into a graph's buffers might change its meaning, or hide a fault."""
-    if others := [name for name in batch if name not in (*_PER_TOKEN, *model.label_names)]:
-        return f"a batch has {others[0]}"
-    for ids, mask in ("input_ids", "attention_mask"), ("pair_input_ids", "pair_attention_mask"):
-        if (ids in batch or ids == "input_ids") and not (ids in batch and mask in batch):
-            return f"a batch lacks {mask if ids in batch else ids}"
-    per_token, rows = _per_token(batch, model), batch["input_ids"].shape[:1]
-    for name, values in batch.items():
-        is_regular = values.shape[:1] == rows and values.numel() > 0
-        if name in per_token:
-            ids = (
-                name
-                if name == "labels" and model.is_encoder_decoder
-                else _PER_TOKEN.get(name, "input_ids")
-            )
-            is_regular &= values.dim() == 2 and ids in batch and values.shape == batch[ids].shape
-        if not is_regular:
-            return f"a batch's {name} has the shape {list(values.shape)}"
-    return None
-
-
 def layout_of(
     batch: Batch,
     model: Supernet,
     capacity: Callable[[int, int], tuple[int, int]],
     max_length: int,
 ) -> Layout:
-    per_token = _per_token(batch, model)
-    rows, length = capacity(len(batch["input_ids"]), max(batch[name].size(1) for name in per_token))
+    per_token = model.input_format.padded_names(batch)
+    longest = max((batch[name].size(1) for name in per_token), default=1)
+    rows, length = capacity(len(batch[model.main_input_name]), longest)
     return {
         name: (
             (rows, min(length, max_length)) if name in per_token else (rows, *values.shape[1:]),
@@ -141,13 +112,13 @@ class StepInputs:
         self._slots = {path: slot for slot, path in enumerate(seen, _FIRST_SLOT)}
         whole = {path: [v for v in values if isinstance(v, int)] for path, values in seen.items()}
         self._bounds = {path: (max(v), math.gcd(*v)) for path, v in whole.items() if v}
-        rows = layout["input_ids"][0][0]
+        (rows, *_), _ = next(iter(layout.values()))
         self._layout = layout = layout | {"targets": ((rows,), torch.int32)}
         self._lengths = [_FIRST_SLOT + len(seen), *(math.prod(s) for s, _ in layout.values())]
         self._buffer = torch.zeros(sum(self._lengths), dtype=torch.int32, device=device)
 
         self._ints, self._floats, batch = self._parts(self._buffer)
-        self.targets = batch.pop("targets")  # of a lesson
+        self.targets = batch.pop("targets")  # for distillation
         self.arguments = {**batch, "num_examples": Size(self._ints[0], rows)}
         self.loss_weight = self._floats[1]
 
@@ -180,7 +151,7 @@ class StepInputs:
         staging = torch.zeros(len(self._buffer), dtype=torch.int32, pin_memory=self._buffer.is_cuda)
         as_ints, as_floats, padded = self._parts(staging)
         ints, floats = as_ints.numpy(), as_floats.numpy()
-        ints[0], floats[1] = len(batch["input_ids"]), weight
+        ints[0], floats[1] = len(next(iter(batch.values()))), weight
         for path, value in numbers.items():
             (ints if path in self._bounds else floats)[self._slots[path]] = value
         if "labels" in padded:

@@ -19,23 +19,15 @@ from ...graphs import Recorder
 from ...models.layers.captured import CapturedOutputs
 from ...models.layers.hooks import has_hooks, is_hooked
 from ...models.layers.sizes import ModelSizes
-from ...models.supernet import Supernet
+from ...models.supernet import Supernet, loss_of
 from ...ranks import Ranks
 from ...spaces import Architecture, Space
 from ...types import Batch, Record
 from ..checkpoints.snapshot import Snapshot, restore_snapshot, take_snapshot
-from .eager import StepSettings, loss_of
+from .eager import StepSettings
 from .flat_update import FlatUpdate
 from .graph_cache import GraphCache
-from .graph_inputs import (
-    Capacity,
-    Numbers,
-    StepInputs,
-    fixed_on_device,
-    irregularity,
-    layout_of,
-    numbers_in,
-)
+from .graph_inputs import Capacity, Numbers, StepInputs, fixed_on_device, layout_of, numbers_in
 
 _PROBED_SCALE = 128.0  # of an fp16 loss: clear of both underflow and overflow
 
@@ -131,14 +123,13 @@ class GraphSteps:
 
     def obstacle(self, batch: Batch) -> str | None:
         """Why this batch could never be replayed, if so."""
-        return irregularity(batch, self._model)
+        return self._model.input_format.irregularity(batch, self._model.label_names)
 
     def probe(self, batch: Batch, subnet: Architecture) -> None:
         """Adds a gradient without dropout. The graph is the one that trains, with rates of 0."""
         weight = min(_PROBED_SCALE / float(self._update.loss_scale), 1.0)
         structure, sizes = (self._model.sizes_of(subnet, drops) for drops in (True, False))
-        is_single = self._model.is_embedder and "pair_input_ids" not in batch
-        read_loss = _stand_in_loss if is_single else loss_of
+        read_loss = self._model.probe_loss(batch)
         self._pass(batch, structure, sizes, weight, None, read_loss, last=False)
 
     def take_gradient(self) -> tuple[Tensor, dict[str, Tensor]]:
@@ -159,7 +150,7 @@ class GraphSteps:
         return loss
 
     @torch.no_grad()
-    def observe(
+    def run_teacher(
         self, batch: Batch, teacher: Supernet, subnet: Architecture, distillation: DistillationLoss
     ) -> None:
         sizes, is_own = teacher.sizes_of(subnet, False), teacher is self._model
@@ -182,7 +173,7 @@ class GraphSteps:
                 )
             copy_captured(captured, taught)
 
-        self._graphs.run(("observe", inputs), numbers, work)
+        self._graphs.run(("run_teacher", inputs), numbers, work)
 
     @torch.no_grad()
     def predict(self, batch: Batch, subnet: Architecture) -> dict[str, Tensor]:
@@ -202,7 +193,7 @@ class GraphSteps:
                 outputs[name].copy_(value)
 
         self._graphs.run(("outputs", inputs), numbers, work)
-        count = len(batch["input_ids"])
+        count = len(batch[self._model.main_input_name])
         return {name: (x[:count] if x.dim() else x).clone() for name, x in outputs.items()}
 
     def snapshot(self) -> Snapshot:
@@ -255,7 +246,7 @@ class GraphSteps:
         def work() -> None:
             teacher = taught if role == "learn" else None
             on_device = distillation and DistillationLoss(
-                distillation.config, inputs.targets, teacher
+                distillation.settings, inputs.targets, teacher
             )
             given = inputs.arguments, inputs.following(structure), inputs.loss_weight, on_device
             self._used_by[key] = add_gradient(*given, is_graph=True, reduces=False)
@@ -327,19 +318,11 @@ class GraphSteps:
         def on_aliases(**keywords: object) -> ModelOutput:
             return functional_call(self._model, self._update.aliases, (), keywords)
 
-        captured = distillation.captured() if distillation else None
+        captured = distillation.new_capture() if distillation else None
         model = on_aliases if is_graph else self._model
         with self._update.lending():
             loss = read_loss(self._forward(model, arguments, sizes, captured))
-            loss = (
-                distillation.loss(loss, captured) if distillation and captured else loss
-            ) * weight
+            loss = (distillation(loss, captured) if distillation and captured else loss) * weight
             used = self._update.add_gradient(loss, is_graph, reduces)
         self._loss += loss.detach()
         return used
-
-
-def _stand_in_loss(out: ModelOutput) -> Tensor:
-    """An embedder's single texts have none without a lesson, but a trial needs some gradient."""
-    vectors = out["embeddings"]
-    return (vectors * torch.arange(vectors.size(1), device=vectors.device).cos()).square().sum()

@@ -176,7 +176,7 @@ def _norms(tensors: list[Tensor]) -> Tensor:
 
 def _flops(model: Supernet, batch: Batch, subnet: Architecture) -> int:
     """Of a forward and a backward pass."""
-    lengths = batch["attention_mask"].sum(1)
+    lengths = model.input_format.token_mask(batch).sum(1)
     return 3 * len(lengths) * model.count_flops(subnet, max(int(lengths.float().mean()), 1), True)
 
 

@@ -1,0 +1,22 @@
+"""Labels new rows with a subnet."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from ..loading.loaded_model import LoadedModel, SubnetLike
+from ..loading.options import RunOptions
+from ..loading.sources import Source
+from ..storage.files import PathLike
+from ..types import Prediction
+
+
+def predict(
+    source: Source | LoadedModel,
+    rows: PathLike,
+    options: RunOptions | None = None,
+    *,
+    subnet: SubnetLike = "largest",
+) -> Iterator[Prediction]:
+    """A prediction for each row of a file like the task's own, as the rows are read."""
+    run = LoadedModel.of(source, options)
+    return run.predictions(Path(rows), run.subnet(subnet))

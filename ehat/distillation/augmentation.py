@@ -1,0 +1,49 @@
+"""New texts for a teacher to label, made from those of a small file."""
+
+import random
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from ..data.examples import TOKEN_KEYS, Dataset
+from ..types import Example
+
+_SPLICED, _REPLACED = 0.5, 0.1  # shares of the texts, and of their tokens
+
+
+@dataclass
+class TextAugmentation:
+    """A text may get the end of another, and some of its tokens become other texts' tokens."""
+
+    examples: Dataset
+    special_ids: Collection[int]
+    seed: int
+
+    def __call__(self, number: int) -> Example:
+        example = self.examples[number % len(self.examples)]
+        rng = random.Random(f"vary {self.seed} {number}")
+        tokens = {key: [*example[key]] for key in TOKEN_KEYS if key in example}
+        ids, special = tokens["input_ids"], self.special_ids
+        if (ending := last_text(ids, special)) and rng.random() < _SPLICED:
+            other = self._random_ids(rng)
+            if other_ending := last_text(other, special):
+                cut, added = rng.choice(ending), other[rng.choice(other_ending) : other_ending.stop]
+                added = added[: max(len(ids), len(other)) - cut - len(ids) + ending.stop]
+                for key, values in tokens.items():
+                    fill = added if key == "input_ids" else [values[cut]] * len(added)
+                    values[cut : ending.stop] = fill
+        for place, token in enumerate(ids):
+            if token not in special and rng.random() < _REPLACED:
+                new = rng.choice(self._random_ids(rng))
+                ids[place] = token if new in special else new
+        return tokens
+
+    def _random_ids(self, rng: random.Random) -> list[int]:
+        return [*self.examples[rng.randrange(len(self.examples))]["input_ids"]]
+
+
+def last_text(ids: Sequence[int], special_ids: Collection[int]) -> range:
+    """The places of the last run of ordinary tokens, which in a pair lies in the second text."""
+    end = len(ids)
+    while end and ids[end - 1] in special_ids:
+        end -= 1
+    return range(next((i for i in range(end, 0, -1) if ids[i - 1] in special_ids), 0), end)

@@ -1,0 +1,51 @@
+"""Tells from a checkpoint's files which task it is for."""
+
+from pathlib import Path
+
+from ..data.options import DataOptions
+from ..data.readers.chat_records import holds_conversations
+from ..data.readers.text_files import holds_lines
+from ..models.checkpoints.adapters import merged
+from ..models.families import DECODERS
+from ..models.loading import find_weights, stored_config
+from ..models.sbert.module_files import module_list
+from ..storage.run_files import stored_settings
+from ..tasks.base.class_ids import is_multi_label
+
+_TASKS_BY_HEAD = {"TokenClassification": "tag", "QuestionAnswering": "squad", "MaskedLM": "mlm"}
+_CROSS_ENCODER_KEYS = {"sentence_transformers", "sbert_ce_default_activation_function"}
+
+
+def usual_task(model_type: str) -> str | None:
+    return "clm" if model_type in DECODERS else {"ehat_translation": "translation"}.get(model_type)
+
+
+def evident_task(weights: Path) -> str | None:
+    """What a checkpoint's own files say that it is."""
+    if weights.suffix == ".pt":
+        return "translation"
+    if (config := stored_config(str(weights))) is None:
+        return None
+    kinds = " ".join(config.architectures or ())
+    modules = 0 if weights.is_file() else len(module_list(merged(weights), {}))
+    if "ForSequenceClassification" in kinds:
+        is_cross_encoder = modules == 1 or vars(config).keys() & _CROSS_ENCODER_KEYS
+        if config.num_labels == 1 and is_cross_encoder:
+            return "rerank"
+        return "multilabel" if is_multi_label(config) else "text"
+    task = next((task for head, task in _TASKS_BY_HEAD.items() if head in kinds), None)
+    if modules and task in (None, "mlm"):  # an embedder's config may still name its pretraining
+        return "embed"
+    if task is not None:
+        return task
+    return None if "Regression" in kinds else usual_task(config.model_type)
+
+
+def task_of(name: str, data: DataOptions) -> str | None:
+    """Of a run or a checkpoint, where its files say. A language model may be only the start for
+    another task, so it needs plain text or conversations to be taken for one."""
+    weights = find_weights(name)
+    task = stored_settings(weights).get("task") or evident_task(weights)
+    files = [*map(Path, data.train_file)]
+    is_prose = files and all(holds_lines(file) or holds_conversations(file) for file in files)
+    return None if task in ("mlm", "clm") and (data.text_columns or not is_prose) else task
