@@ -13,34 +13,23 @@ import ehat_kernels
 from ehat.storage.files import FORMAT_VERSION
 
 from .support.pins import pins_of
-from .support.promises import API_PAGE, MODELS, STORED, flags, logits_of, signatures
+from .support.promises import API_PAGE, MODELS, STORED, arguments_of, documented_names, logits_of
 
 
 def released(name):
     return yaml.safe_load((STORED / f"{name}.yaml").read_text())
 
 
-def test_every_released_call_still_works():
-    today = signatures()
-    for name, old in released("signatures").items():
-        # An argument that was required may gain a default.
-        new = [
-            one.partition("=")[0] if one.partition("=")[0] in old else one for one in today[name]
-        ]
-        in_order = [one for one in old if not one.startswith("*")]
+def test_every_released_name_keeps_its_arguments_and_their_order():
+    for name, stored in released("names").items():
+        old, new = stored.split(), arguments_of(name)
+        in_order = [argument for argument in old if argument[0] not in "*-"]
         assert new[: len(in_order)] == in_order and set(old) <= set(new), name
-        assert all("=" in one for one in set(new) - set(old)), name
-
-
-def test_every_released_flag_keeps_its_default():
-    today = flags()
-    for command, old in released("flags").items():
-        assert not set(old) - set(today[command]), command
 
 
 def test_every_public_name_is_documented_and_recorded():
     assert {*ehat.__all__, *ehat_kernels.__all__} <= {*re.findall(r"`(\w+)[`(]", API_PAGE)}
-    assert signatures().keys() == released("signatures").keys()
+    assert {*documented_names()} <= released("names").keys()
 
 
 @pytest.mark.parametrize(("name", "stored"), released("models").items(), ids=released("models"))

@@ -1,7 +1,8 @@
-"""`python -m tools.store_promises` records today's signatures and flags in tests/stored, and adds
+"""`python -m tools.store_promises` records today's public names and flags in tests/stored, and adds
 what a new model or format version gives. What is there of earlier ones is never touched."""
 
 import json
+import math
 import os
 import shutil
 from pathlib import Path
@@ -85,9 +86,10 @@ def write_compression(folder):
 
 
 def main():
-    for name, found in ("signatures", promises.signatures()), ("flags", promises.flags()):
-        text = yaml.safe_dump(found, default_flow_style=None, width=90)
-        (promises.STORED / f"{name}.yaml").write_text(text)
+    file = promises.STORED / "names.yaml"
+    names = [*yaml.safe_load(file.read_text()), *promises.documented_names()]
+    arguments = {name: " ".join(promises.arguments_of(name)) for name in names}
+    file.write_text(yaml.safe_dump(arguments, width=math.inf))
     file = promises.STORED / "models.yaml"
     known = yaml.safe_load(file.read_text()) if file.exists() else {}
     new = {name: pins.pins_of(name) for name in pins.MAKERS if name not in known}

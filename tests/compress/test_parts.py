@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,11 +17,10 @@ from ehat.compression.quality import AgreementScorer, LabelledScorer
 from ehat.compression.stages import rarest_first
 from ehat.data.collate import Collator
 from ehat.data.sampling import Draw
-from ehat.distillation import teacher as teacher_cache
+from ehat.distillation.augmentation import TextAugmentation
 from ehat.distillation.transfer_set import PASSES_AS_IS, TransferSampler, TransferSet
 from ehat.evaluation import metrics
 from ehat.evaluation.dev_set import DevSet
-from ehat.models.agreement import agreement
 from ehat.training import timed_schedule
 from ehat.training.steps.eager import EagerSteps
 
@@ -34,10 +34,12 @@ def test_classes_take_turns_from_the_first_row_on():
 
 
 def test_examples_are_different_and_none_is_held_out():
-    model, tokenizer = tiny_model(), tiny_tokenizer()
-    test = TransferSet([{"input_ids": [5]}], model, tokenizer, 0)
+    model = tiny_model()
+    test = TransferSet([{"input_ids": [5]}], model, Collator(model), 0)
     data = [{"input_ids": [token]} for token in (5, 6, 6, 7, 6)]
-    assert sorted(one["input_ids"] for one in TransferSet(data, model, tokenizer, 0, [test])) == [
+    assert sorted(
+        one["input_ids"] for one in TransferSet(data, model, Collator(model), 0, [test])
+    ) == [
         [6],
         [7],
     ]
@@ -46,27 +48,26 @@ def test_examples_are_different_and_none_is_held_out():
 def test_a_variation_keeps_a_pairs_frame():
     tokenizer, model = tiny_tokenizer(), tiny_model()
     pairs = [("a b c", "d e f g h i j k"), ("l m n o p q r s", "t u"), ("v", "")]
-    examples = TransferSet([dict(tokenizer(*pair)) for pair in pairs], model, tokenizer, 0)
-    found = [examples.augmented(number) for number in range(300)]
+    examples = TransferSet([dict(tokenizer(*pair)) for pair in pairs], model, Collator(model), 0)
+    augment = TextAugmentation(examples, {*tokenizer.all_special_ids}, seed=0)
+    found = [augment(number) for number in range(300)]
     for number, own in enumerate(found):
         plain, ids = examples[number % 3], own["input_ids"]
         assert [x for x in ids if x < 5] == [x for x in plain["input_ids"] if x < 5]
         assert len(ids) == len(own["token_type_ids"]) <= 14
         assert own["token_type_ids"].count(0) == ids.index(3) + 1
-    assert len({tuple(own["input_ids"]) for own in found}) > 100 and found[7] == examples.augmented(
-        7
-    )
+    assert len({tuple(own["input_ids"]) for own in found}) > 100 and found[7] == augment(7)
 
 
 @pytest.mark.parametrize("passes", [3, 40])
 def test_a_sampler_repeats_its_batches_and_varies_only_the_passes_that_are_left(passes):
     examples = TransferSet(
         [{"input_ids": [5] * (1 + n % 10) + [6] * (n // 10)} for n in range(50)],
-        tiny_model(),
-        tiny_tokenizer(),
+        model := tiny_model(),
+        Collator(model),
         0,
     )
-    sampler = TransferSampler(examples, 4, passes, 0)
+    sampler = TransferSampler(examples, size=4, passes=passes, seed=0)
     batches = [tuple(draw.example for draw in sampler.draws(step)) for step in range(13 * passes)]
     assert sorted(row for batch in batches[:13] for row in batch) == [*range(50)]
     assert batches[:13] != batches[13:26]
@@ -79,18 +80,18 @@ def test_a_sampler_repeats_its_batches_and_varies_only_the_passes_that_are_left(
 @pytest.mark.parametrize("head", ["SequenceClassification", "CausalLM", "MaskedLM"])
 def test_kept_answers_spare_the_teacher_and_teach_the_same(head, monkeypatch):
     save_source("gpt2" if head == "CausalLM" else "bert", head)
-    observe, counts, losses = EagerSteps.observe, [], []
+    run_teacher, counts, losses = EagerSteps.run_teacher, [], []
 
     def counted(*args):
         counts[-1] += 1
-        observe(*args)
+        run_teacher(*args)
 
-    monkeypatch.setattr(EagerSteps, "observe", counted)
+    monkeypatch.setattr(EagerSteps, "run_teacher", counted)
     monkeypatch.setattr(timed_schedule.TimedSchedule, "learning_rate", lambda *_: 1e-3)
     monkeypatch.setattr("ehat.compression.pipeline._FINALISTS", 1)
     for most in 0, 2**30:
         counts.append(0)
-        monkeypatch.setattr(teacher_cache, "_MOST_BYTES", most)
+        monkeypatch.setattr("ehat.distillation.teacher._MOST_BYTES", most)
         ehat.compress("model", "texts.txt", "small", overwrite=True)
         losses.append([own["train_loss"] for own in logged(Path("small/run"), "train_loss")])
     assert counts[1] == counts[0] / (1 if head == "MaskedLM" else 2) > 0  # whose masks change
@@ -115,12 +116,12 @@ def test_a_lost_rare_class_shows_in_the_score_and_in_a_warning():
     """The source flags 5 of 200 rows, and the result one of those."""
     model = tiny_model()
     data = [{"input_ids": [5 + row // 10] * (1 + row % 10)} for row in range(200)]
-    examples = TransferSet(data, model, tiny_tokenizer(), 0)
+    examples = TransferSet(data, model, Collator(model), 0)
     source, result = (
         lambda batch, most=most: torch.eye(2)[(batch["input_ids"].sum(1) <= most).long()]
         for most in (9, 5)
     )
-    quality = AgreementScorer(model, source, examples, rows=200, ranks=False)(result)
+    quality = AgreementScorer(model, source, examples, rows=200)(result)
     sums = np.array([sum(one["input_ids"]) for one in data])
     assert quality.result == pytest.approx(f1_score(sums <= 9, sums <= 5, average="macro"))
     assert quality.result < 0.7 and "keeps only 1 of 5 for LABEL_1" in quality.warnings[0]
@@ -131,7 +132,7 @@ def test_a_rerankers_agreement_is_kendalls_within_each_query():
     theirs = rng.normal(size=(30, 8))
     ours = theirs + rng.normal(size=(30, 8)) + 9 * rng.normal(size=(30, 1))  # whose level may move
     queries = np.repeat(range(30), 8).tolist()
-    found = agreement(model, theirs.reshape(-1, 1, 1), ours.reshape(-1, 1, 1), queries)
+    found = model.agreement.score(theirs.reshape(-1, 1, 1), ours.reshape(-1, 1, 1), queries)
     taus = [kendalltau(one, other)[0] for one, other in zip(theirs, ours, strict=True)]
     assert found.result == pytest.approx((1 + np.mean(taus)) / 2)
 
@@ -140,9 +141,9 @@ def test_an_embedders_agreement_is_that_of_its_neighbours():
     """All these vectors are nearly alike, so their cosines to the source's say nothing."""
     model, rng = ehat.SupernetForEmbedding(tiny_model().config), np.random.default_rng(0)
     theirs, ours = 50 + rng.normal(size=(2, 200, 1, 16))
-    found = agreement(model, theirs, ours, None)
+    found = model.agreement.score(theirs, ours)
     assert found.result == pytest.approx(10 / 199, abs=0.03) and "0.999" in found.notes[0]
-    assert agreement(model, theirs, 3 * theirs, None).result == 1
+    assert model.agreement.score(theirs, 3 * theirs).result == 1
 
 
 @pytest.mark.parametrize(
@@ -169,9 +170,15 @@ def paced(monkeypatch, seconds, lengths, loss=None):
     model, data = tiny_model(), tiny_examples(8)
     config = ehat.TrainingConfig(output_dir="run", max_steps=999, eval_steps=999, logging_steps=1)
     phase = timed_schedule.Phase(seconds, draws=draws, validates=bool(loss))
-    trainer = timed_schedule.PacedTrainer(model, config, data, data, phase=phase, space="full")
-    if loss:
-        trainer._evaluate = lambda _: {"loss": trainer.paced_plan.noted(loss(now[0]))}
+    trainer = ehat.Trainer(
+        model,
+        config,
+        data,
+        data,
+        space="full",
+        schedule=partial(timed_schedule.TimedSchedule, phase=phase),
+        evaluator=loss and (lambda _: {"loss": loss(now[0])}),
+    )
     trainer.train()
     return now[0]
 

@@ -7,7 +7,6 @@ import torch
 import transformers
 
 import ehat
-from ehat.exporting import writer
 
 from ..support.generators import tiny_translator
 from ..support.models import HEADS, tiny_model
@@ -94,7 +93,7 @@ def test_an_export_that_tokenises_otherwise_is_not_written(ehat_says, monkeypatc
     def without_the_length(_, model, folder):
         stock_tokenizer("bert").save_pretrained(folder)
 
-    monkeypatch.setattr(writer, "_save_tokenizer", without_the_length)
+    monkeypatch.setattr("ehat.tasks.base.pretrained.save_for_serving", without_the_length)
     said = ehat_says("export model --task text --max_seq_length 9 --output_dir out", 2)
     assert "gives other ids" in said and not any(Path("out").iterdir())
 

@@ -16,7 +16,7 @@ from ehat.data.data_file import data_file
 from ehat.data.options import DataOptions
 from ehat.data.readers.table import read_table
 from ehat.data.readers.tag_files import is_conll
-from ehat.data.splitting import split_file
+from ehat.data.splitting import RowLayout, split_file
 from ehat.data.word_pieces import pieces_of
 from ehat.tasks import load_task
 from ehat.tasks.tagging import _as_seqeval_takes_them
@@ -46,7 +46,13 @@ def test_a_table_and_the_parts_of_its_split_have_its_rows(name):
     SAVERS[name](pandas.DataFrame(rows, columns=["text", "label"]), name)
     columns = [["text"], ["label"]]
     assert [tuple(row.values) for row in read_table(Path(name), columns)] == rows
-    split = split_file(Path(name), "text", "text", ["validation", "testing"], 0, Path("parts"))
+    split = split_file(
+        Path(name),
+        RowLayout("text"),
+        held_out=["validation", "testing"],
+        seed=0,
+        home=Path("parts"),
+    )
     parts = [
         tuple(row.values) for file in split.files.values() for row in read_table(file, columns)
     ]
@@ -203,7 +209,13 @@ def test_excel_quotes_the_cells_with_commas_between_tabs():
 def test_a_null_text_does_not_shift_the_rows_of_a_split():
     texts = [None, *(f"text {number}" for number in range(1, 30))]
     pandas.DataFrame({"text": texts, "label": [*"a" * 29, "rare"]}).to_parquet("rows.parquet")
-    split = split_file(Path("rows.parquet"), "text", "text", ["validation"], 0, Path(), "label")
+    split = split_file(
+        Path("rows.parquet"),
+        RowLayout("text", ["label"]),
+        held_out=["validation"],
+        seed=0,
+        home=Path(),
+    )
     assert "rare" in {row.values[0] for row in read_table(split.files["training"], [["label"]])}
 
 

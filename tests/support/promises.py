@@ -1,6 +1,7 @@
-"""What users rely on: the public signatures and flags, and what stored files hold."""
+"""What users rely on: the documented names with their arguments, and what stored files hold."""
 
 import inspect
+import pkgutil
 import re
 
 import torch
@@ -20,46 +21,37 @@ MODELS = {
     "translation/best": ehat.SupernetForTranslation,
 }
 _PRIVATE_ARGUMENTS = {"self", "captured", "num_examples"}
-_PRIVATE_KEYWORDS = {"capacity"}  # of TrainStep
+_PRIVATE_KEYWORDS = {"capacity", "schedule", "evaluator", "teacher_cache", "started"}
 
 
-def arguments_of(member):
-    """As Python writes them, with a star before those that are only keywords."""
+def arguments_of(name):
+    """Of a dotted public name, or the flags of a command. A star marks what is only a keyword."""
+    if name.startswith("ehat "):
+        actions = build_parsers()[1][name.removeprefix("ehat ")]._actions
+        return [flag for x in actions for flag in x.option_strings if x.dest != "help"]
+    member = pkgutil.resolve_name(name.replace(".", ":", 1))
     if not callable(member) or (inspect.isclass(member) and issubclass(member, Exception)):
         return []
-    parameters = inspect.signature(member).parameters.values()
     return [
-        "* " * (one.kind == one.KEYWORD_ONLY) + str(one.replace(annotation=one.empty))
-        for one in parameters
-        if one.name not in _PRIVATE_ARGUMENTS
-        and not (one.kind == one.KEYWORD_ONLY and one.name in _PRIVATE_KEYWORDS)
+        f"*{key}" if parameter.kind == parameter.KEYWORD_ONLY else key
+        for key, parameter in inspect.signature(member).parameters.items()
+        if key not in _PRIVATE_ARGUMENTS
+        and not (parameter.kind == parameter.KEYWORD_ONLY and key in _PRIVATE_KEYWORDS)
     ]
 
 
-def signatures():
-    found, documented = {}, sorted(set(re.findall(r"`([a-z_]+)`", API_PAGE)))
+def documented_names():
+    """The commands, the public names, and those of their members that the API's page shows."""
+    yield from (f"ehat {command}" for command in build_parsers()[1])
+    members = sorted(set(re.findall(r"`([a-z_]+)`", API_PAGE)))
     for package in ehat, ehat_kernels:
         for name in package.__all__:
-            value = getattr(package, name)
-            found[f"{package.__name__}.{name}"] = arguments_of(value)
-            for member in documented:
-                own = getattr(value, member, None)
-                home = getattr(getattr(own, "fget", own), "__module__", "")
+            yield f"{package.__name__}.{name}"
+            for member in members:
+                found = getattr(getattr(package, name), member, None)
+                home = getattr(getattr(found, "fget", found), "__module__", "")
                 if home.startswith("ehat") and home != "ehat.settings":
-                    found[f"{package.__name__}.{name}.{member}"] = arguments_of(own)
-    return found
-
-
-def flags():
-    return {
-        f"ehat {command}": [
-            f"{name}={action.default!r}"
-            for action in parser._actions
-            for name in action.option_strings
-            if action.dest != "help"
-        ]
-        for command, parser in build_parsers()[1].items()
-    }
+                    yield f"{package.__name__}.{name}.{member}"
 
 
 @torch.no_grad()

@@ -33,7 +33,9 @@ def stock_config(family, **changes):
     sizes |= {"num_attention_heads": 2, "max_position_embeddings": 200}
     sizes |= {"bos_token_id": 0, "eos_token_id": 0} if family in DECODERS else {}
     sizes |= {} if family in ("gpt2", "bloom") else {FAMILIES[family].ffn_size: 24}
-    sizes |= {"num_key_value_heads": 1, "head_dim": 8} if FAMILIES[family].has_groups else {}
+    sizes |= (
+        {"num_key_value_heads": 1, "head_dim": 8} if FAMILIES[family].has_grouped_queries else {}
+    )
     if family == "modernbert":
         sizes |= {"local_attention": 4, "pad_token_id": 0, "cls_token_id": 2, "sep_token_id": 3}
         sizes |= {"bos_token_id": 2, "eos_token_id": 3}

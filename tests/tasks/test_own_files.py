@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pyarrow.parquet
 import pytest
-from ehat.api.data import held_out
 
 import ehat
 from ehat.data.columns import find_columns
 from ehat.data.options import DataOptions
 from ehat.data.readers.table import read_table
-from ehat.data.splitting import split_file
+from ehat.data.splitting import RowLayout, split_file
 from ehat.storage.files import write_records
+from ehat.tasks import load_task
 
 from ..support.stock import save_stock
 
@@ -78,19 +78,22 @@ def test_the_parts_have_each_row_once_and_at_its_place(name):
         return [(where.rpartition(", ")[2], *x) for where, x in read_table(path, [["a"], ["b"]])]
 
     path = write(name, a="prose", b="kind")
-    split = split_file(path, "text", "a", ["one", "two"], 0, Path())
+    split = split_file(path, RowLayout("a"), held_out=["one", "two"], seed=0, home=Path())
     assert [len(rows(file)) for file in split.files.values()] == [32, 4, 4]
     assert sorted(row for file in split.files.values() for row in rows(file)) == sorted(rows(path))
-    assert split_file(path, "text", "a", ["one", "two"], 1, Path()).files != split.files
+    assert (
+        split_file(path, RowLayout("a"), held_out=["one", "two"], seed=1, home=Path()).files
+        != split.files
+    )
 
 
 def test_equal_texts_stay_together():
     Path("a.txt").write_text("".join(f"text {n % 20}\n" for n in range(100)))
-    split = split_file(Path("a.txt"), "embed", None, ["one"], 0, Path())
+    split = split_file(Path("a.txt"), RowLayout(), held_out=["one"], seed=0, home=Path())
     first, second = ({*file.read_text().split("\n")} - {""} for file in split.files.values())
     assert (len(first), len(second)) == (18, 2)
     with pytest.raises(ehat.InputError, match="has 2 different rows, too few"):
-        split_file(split.files["one"], "embed", None, ["one", "two"], 0, Path())
+        split_file(split.files["one"], RowLayout(), held_out=["one", "two"], seed=0, home=Path())
 
 
 def test_train_needs_only_a_file_and_resumes_on_the_same_split(ehat_says):
@@ -117,7 +120,13 @@ def test_a_fault_in_a_part_is_named_in_the_users_file(ehat_says):
 @pytest.mark.parametrize("seed", range(5))
 def test_training_keeps_a_row_of_each_class(seed):
     write_records("a.csv", ({"text": n, "labels": f"a; b{min(n, 15)}"} for n in range(40)))
-    split = split_file(Path("a.csv"), "multilabel", "text", ["one", "two"], seed, Path(), "labels")
+    split = split_file(
+        Path("a.csv"),
+        RowLayout("text", ["labels"]),
+        held_out=["one", "two"],
+        seed=seed,
+        home=Path(),
+    )
     assert len({cell for _, (cell,) in read_table(split.files["training"], [["labels"]])}) == 16
 
 
@@ -125,14 +134,16 @@ def test_training_keeps_a_row_of_each_class(seed):
 def test_a_split_keeps_the_classes_of_the_column_that_the_tagger_reads(seed):
     rows = ({"tokens": [str(n)], "label": 0, "tags": [f"B-{min(n, 15)}"]} for n in range(40))
     write_records(path := Path("a.jsonl"), rows)
-    split = held_out("tag", DataOptions(), path, ["one", "two"], seed, Path())
+    layout = load_task("tag", DataOptions()).row_layout(path)
+    split = split_file(path, layout, held_out=["one", "two"], seed=seed, home=Path())
     found = read_table(split.files["training"], [["tags"]], with_lists=True)
     assert len({cell for _, (cell,) in found}) == 16
 
 
 def parts_of(lines, task="text", name="a.txt", **options):
     Path(name).write_text("\n".join(lines) + "\n")
-    split = split_file(Path(name), task, None, ["one", "two"], 0, Path(), **options)
+    layout = load_task(task, DataOptions()).row_layout(Path(name))
+    split = split_file(Path(name), layout, held_out=["one", "two"], seed=0, home=Path(), **options)
     return [[*filter(None, file.read_text().split("\n"))] for file in split.files.values()]
 
 

@@ -7,7 +7,7 @@ import transformers
 
 import ehat
 from ehat.data.collate import Collator
-from ehat.distillation.loss import DistillationLoss
+from ehat.distillation.loss import DistillationLoss, DistillationSettings
 from ehat.models.layers.captured import CapturedOutputs
 from ehat.pruning.importance import order_by_importance
 
@@ -20,11 +20,11 @@ EXACT = {"adam_epsilon": 1e-3, "warmup_steps": 0, "lr_scheduler_type": "constant
 def test_the_distillation_loss_from_hugging_faces_hidden_states():
     model, batch = tiny_model(num_labels=3), tiny_batch()
     subnet = ehat.Subnet(24, [4, 4], [9, 9], layers=[0, 2])
-    config = ehat.TrainingConfig(distill_weight=0.7, distill_hidden_weight=2, distill_temperature=3)
+    settings = DistillationSettings(weight=0.7, temperature=3, hidden_weight=2)
     taught, own = CapturedOutputs(), CapturedOutputs()
     model(**batch, captured=taught)
     loss = model(**batch, subnet=subnet, captured=own).loss
-    got = DistillationLoss(config, model.count_targets(batch), taught).loss(loss, own)
+    got = DistillationLoss(settings, model.count_targets(batch), taught)(loss, own)
 
     def stock(source):
         reference = transformers.BertForSequenceClassification(copy.deepcopy(source.config)).eval()
@@ -66,12 +66,10 @@ def test_distilling_with_sizes_on_the_device(family, head, monkeypatch):
     batch = {key: value.to(family.device) for key, value in batch.items()}
 
     def gradients():
-        distillation = DistillationLoss(ehat.TrainingConfig(), model.count_targets(batch), None)
+        distillation = DistillationLoss(DistillationSettings(0.5, 1, 1), model.count_targets(batch))
         for subnet in SPACE.largest, SPACE.smallest:
-            captured = distillation.captured()
-            loss = distillation.loss(
-                model(**batch, subnet=subnet, captured=captured).loss, captured
-            )
+            captured = distillation.new_capture()
+            loss = distillation(model(**batch, subnet=subnet, captured=captured).loss, captured)
         return torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True)
 
     expected = gradients()
