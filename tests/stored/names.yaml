@@ -43,73 +43,73 @@ ehat.SupernetForCausalLM: config
 ehat.SupernetForCausalLM.count_flops: subnet length output_layer
 ehat.SupernetForCausalLM.count_parameters: subnet embeddings
 ehat.SupernetForCausalLM.forward: input_ids attention_mask token_type_ids *position_ids *inputs_embeds *labels *subnet *output_logits *output_hidden_states *return_dict
-ehat.SupernetForCausalLM.from_pretrained: pretrained_model_name_or_path kwargs
+ehat.SupernetForCausalLM.from_pretrained: pretrained_model_name_or_path *kwargs
 ehat.SupernetForCausalLM.full_subnet: ''
-ehat.SupernetForCausalLM.generate: input_ids attention_mask *subnet *eos_token_id *pad_token_id *return_dict_in_generate settings
+ehat.SupernetForCausalLM.generate: input_ids attention_mask *subnet *eos_token_id *pad_token_id *return_dict_in_generate *settings
 ehat.SupernetForCausalLM.get_active_subnet: subnet
 ehat.SupernetForCausalLM.load_space: name_or_path
-ehat.SupernetForCausalLM.save_pretrained: save_directory kwargs
+ehat.SupernetForCausalLM.save_pretrained: save_directory *kwargs
 ehat.SupernetForCausalLM.set_sample_config: subnet
 ehat.SupernetForClassificationAndRegression: config
 ehat.SupernetForClassificationAndRegression.count_flops: subnet length output_layer
 ehat.SupernetForClassificationAndRegression.count_parameters: subnet embeddings
 ehat.SupernetForClassificationAndRegression.forward: input_ids attention_mask token_type_ids *position_ids *inputs_embeds *labels *subnet *output_hidden_states *return_dict
-ehat.SupernetForClassificationAndRegression.from_pretrained: pretrained_model_name_or_path kwargs
+ehat.SupernetForClassificationAndRegression.from_pretrained: pretrained_model_name_or_path *kwargs
 ehat.SupernetForClassificationAndRegression.full_subnet: ''
 ehat.SupernetForClassificationAndRegression.get_active_subnet: subnet
 ehat.SupernetForClassificationAndRegression.load_space: name_or_path
-ehat.SupernetForClassificationAndRegression.save_pretrained: save_directory kwargs
+ehat.SupernetForClassificationAndRegression.save_pretrained: save_directory *kwargs
 ehat.SupernetForClassificationAndRegression.set_sample_config: subnet
 ehat.SupernetForEmbedding: config
 ehat.SupernetForEmbedding.count_flops: subnet length output_layer
 ehat.SupernetForEmbedding.count_parameters: subnet embeddings
 ehat.SupernetForEmbedding.encode: texts tokenizer *subnet *prompt_name *batch_tokens
 ehat.SupernetForEmbedding.forward: input_ids attention_mask token_type_ids *position_ids *inputs_embeds *pair_input_ids *pair_attention_mask *labels *subnet *output_hidden_states *return_dict
-ehat.SupernetForEmbedding.from_pretrained: pretrained_model_name_or_path kwargs
+ehat.SupernetForEmbedding.from_pretrained: pretrained_model_name_or_path *kwargs
 ehat.SupernetForEmbedding.full_subnet: ''
 ehat.SupernetForEmbedding.get_active_subnet: subnet
 ehat.SupernetForEmbedding.load_space: name_or_path
-ehat.SupernetForEmbedding.save_pretrained: save_directory kwargs
+ehat.SupernetForEmbedding.save_pretrained: save_directory *kwargs
 ehat.SupernetForEmbedding.set_sample_config: subnet
 ehat.SupernetForMaskedLM: config
 ehat.SupernetForMaskedLM.count_flops: subnet length output_layer
 ehat.SupernetForMaskedLM.count_parameters: subnet embeddings
 ehat.SupernetForMaskedLM.forward: input_ids attention_mask token_type_ids *position_ids *inputs_embeds *labels *subnet *output_logits *output_hidden_states *return_dict
-ehat.SupernetForMaskedLM.from_pretrained: pretrained_model_name_or_path kwargs
+ehat.SupernetForMaskedLM.from_pretrained: pretrained_model_name_or_path *kwargs
 ehat.SupernetForMaskedLM.full_subnet: ''
 ehat.SupernetForMaskedLM.get_active_subnet: subnet
 ehat.SupernetForMaskedLM.load_space: name_or_path
-ehat.SupernetForMaskedLM.save_pretrained: save_directory kwargs
+ehat.SupernetForMaskedLM.save_pretrained: save_directory *kwargs
 ehat.SupernetForMaskedLM.set_sample_config: subnet
 ehat.SupernetForQuestionAnswering: config
 ehat.SupernetForQuestionAnswering.count_flops: subnet length output_layer
 ehat.SupernetForQuestionAnswering.count_parameters: subnet embeddings
 ehat.SupernetForQuestionAnswering.forward: input_ids attention_mask token_type_ids *position_ids *inputs_embeds *start_positions *end_positions *subnet *output_hidden_states *return_dict
-ehat.SupernetForQuestionAnswering.from_pretrained: pretrained_model_name_or_path kwargs
+ehat.SupernetForQuestionAnswering.from_pretrained: pretrained_model_name_or_path *kwargs
 ehat.SupernetForQuestionAnswering.full_subnet: ''
 ehat.SupernetForQuestionAnswering.get_active_subnet: subnet
 ehat.SupernetForQuestionAnswering.load_space: name_or_path
-ehat.SupernetForQuestionAnswering.save_pretrained: save_directory kwargs
+ehat.SupernetForQuestionAnswering.save_pretrained: save_directory *kwargs
 ehat.SupernetForQuestionAnswering.set_sample_config: subnet
 ehat.SupernetForSequenceClassification: config
 ehat.SupernetForSequenceClassification.count_flops: subnet length output_layer
 ehat.SupernetForSequenceClassification.count_parameters: subnet embeddings
 ehat.SupernetForSequenceClassification.forward: input_ids attention_mask token_type_ids *position_ids *inputs_embeds *labels *subnet *output_hidden_states *return_dict
-ehat.SupernetForSequenceClassification.from_pretrained: pretrained_model_name_or_path kwargs
+ehat.SupernetForSequenceClassification.from_pretrained: pretrained_model_name_or_path *kwargs
 ehat.SupernetForSequenceClassification.full_subnet: ''
 ehat.SupernetForSequenceClassification.get_active_subnet: subnet
 ehat.SupernetForSequenceClassification.load_space: name_or_path
-ehat.SupernetForSequenceClassification.save_pretrained: save_directory kwargs
+ehat.SupernetForSequenceClassification.save_pretrained: save_directory *kwargs
 ehat.SupernetForSequenceClassification.set_sample_config: subnet
 ehat.SupernetForTokenClassification: config
 ehat.SupernetForTokenClassification.count_flops: subnet length output_layer
 ehat.SupernetForTokenClassification.count_parameters: subnet embeddings
 ehat.SupernetForTokenClassification.forward: input_ids attention_mask token_type_ids *position_ids *inputs_embeds *labels *subnet *output_logits *output_hidden_states *return_dict
-ehat.SupernetForTokenClassification.from_pretrained: pretrained_model_name_or_path kwargs
+ehat.SupernetForTokenClassification.from_pretrained: pretrained_model_name_or_path *kwargs
 ehat.SupernetForTokenClassification.full_subnet: ''
 ehat.SupernetForTokenClassification.get_active_subnet: subnet
 ehat.SupernetForTokenClassification.load_space: name_or_path
-ehat.SupernetForTokenClassification.save_pretrained: save_directory kwargs
+ehat.SupernetForTokenClassification.save_pretrained: save_directory *kwargs
 ehat.SupernetForTokenClassification.set_sample_config: subnet
 ehat.SupernetForTranslation: config
 ehat.SupernetForTranslation.count_flops: subnet length output_layer
@@ -117,22 +117,22 @@ ehat.SupernetForTranslation.count_parameters: subnet embeddings
 ehat.SupernetForTranslation.forward: input_ids attention_mask decoder_input_ids decoder_attention_mask *labels *subnet *output_logits *output_hidden_states *return_dict
 ehat.SupernetForTranslation.from_hat_checkpoint: path
 ehat.SupernetForTranslation.from_hat_config: path *vocab_size *source_vocab_size
-ehat.SupernetForTranslation.from_pretrained: pretrained_model_name_or_path kwargs
+ehat.SupernetForTranslation.from_pretrained: pretrained_model_name_or_path *kwargs
 ehat.SupernetForTranslation.full_subnet: ''
-ehat.SupernetForTranslation.generate: input_ids attention_mask *subnet *eos_token_id *pad_token_id *return_dict_in_generate settings
+ehat.SupernetForTranslation.generate: input_ids attention_mask *subnet *eos_token_id *pad_token_id *return_dict_in_generate *settings
 ehat.SupernetForTranslation.get_active_subnet: subnet
 ehat.SupernetForTranslation.load_space: name_or_path
-ehat.SupernetForTranslation.save_pretrained: save_directory kwargs
+ehat.SupernetForTranslation.save_pretrained: save_directory *kwargs
 ehat.SupernetForTranslation.set_sample_config: subnet
 ehat.SupernetModel: config
 ehat.SupernetModel.count_flops: subnet length output_layer
 ehat.SupernetModel.count_parameters: subnet embeddings
 ehat.SupernetModel.forward: input_ids attention_mask token_type_ids *position_ids *inputs_embeds *subnet *output_hidden_states *return_dict
-ehat.SupernetModel.from_pretrained: pretrained_model_name_or_path kwargs
+ehat.SupernetModel.from_pretrained: pretrained_model_name_or_path *kwargs
 ehat.SupernetModel.full_subnet: ''
 ehat.SupernetModel.get_active_subnet: subnet
 ehat.SupernetModel.load_space: name_or_path
-ehat.SupernetModel.save_pretrained: save_directory kwargs
+ehat.SupernetModel.save_pretrained: save_directory *kwargs
 ehat.SupernetModel.set_sample_config: subnet
 ehat.Target: '*speedup *latency_ms *max_drop *runtime *quantize *batch_size *length *any_shape *size_mb *trim_vocabulary *serve_on'
 ehat.TextBlocks: path tokenizer length column
@@ -171,16 +171,16 @@ ehat_kernels.Offsets: lengths device
 ehat_kernels.PreNorm: weight eps is_rms full_width
 ehat_kernels.Size: value capacity multiple
 ehat_kernels.SlicedAdamW: params lr betas eps weight_decay *active_only
-ehat_kernels.SlicedEmbedding: '*args kwargs'
-ehat_kernels.SlicedEmbedding.forward: input width options
-ehat_kernels.SlicedLayerNorm: '*args kwargs'
-ehat_kernels.SlicedLayerNorm.forward: input *dropout options
+ehat_kernels.SlicedEmbedding: '*args *kwargs'
+ehat_kernels.SlicedEmbedding.forward: input width *options
+ehat_kernels.SlicedLayerNorm: '*args *kwargs'
+ehat_kernels.SlicedLayerNorm.forward: input *dropout *options
 ehat_kernels.SlicedLinear: in_features out_features bias device dtype
-ehat_kernels.SlicedLinear.forward: input out_features options
-ehat_kernels.SlicedMultiheadAttention: '*args kwargs'
+ehat_kernels.SlicedLinear.forward: input out_features *options
+ehat_kernels.SlicedMultiheadAttention: '*args *kwargs'
 ehat_kernels.SlicedMultiheadAttention.forward: query key value key_padding_mask need_weights attn_mask average_attn_weights is_causal *num_heads *head_size
-ehat_kernels.SlicedRMSNorm: '*args kwargs'
-ehat_kernels.SlicedRMSNorm.forward: x options
+ehat_kernels.SlicedRMSNorm: '*args *kwargs'
+ehat_kernels.SlicedRMSNorm.forward: x *options
 ehat_kernels.Teacher: x weight bias in_features share temperature
 ehat_kernels.active_backend: device *resolve
 ehat_kernels.attention: q k v num_heads *head_size *width *offsets *key_offsets *key_length *key_mask *causal *window *scale *dropout *rows *bias *relative_bias *num_key_heads
@@ -196,5 +196,5 @@ ehat_kernels.sliced_multi_head_attention: x weights biases num_heads *memory *he
 ehat_kernels.sliced_qkv: x weights biases out_features *in_features *rows
 ehat_kernels.sliced_rms_norm: x weight eps *full_width *width *rows
 ehat_kernels.sliced_rotary_attention: x weights biases num_heads num_key_heads *turns *offsets *key_mask *causal *window *dropout *pre_norm *width *rows
-ehat_kernels.to_plain: model *args kwargs
+ehat_kernels.to_plain: model *args *kwargs
 ehat_kernels.use_backend: name
