@@ -36,7 +36,7 @@ class SizeModel:
         total = weights * self.bytes_per_weight + self.tokenizer_bytes
         if self.bytes_per_weight == 1:
             channels = sum(
-                3 * (width + table.size(1)) for width in subnet.sublayer_widths().values()
+                3 * (width + subnet.hidden_size) for width in subnet.sublayer_widths().values()
             )
             total += _QUANTISED_BYTES_PER_CHANNEL * channels
         return total + _BYTES_PER_LAYER[self.runtime] * (subnet.num_layers + 1)

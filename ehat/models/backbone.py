@@ -1,7 +1,7 @@
 """Embeddings and layers as a family's table describes them: all of a model but its head."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -25,6 +25,9 @@ from .layers.parts import Dims, NormKind, find, place
 from .layers.planned_embedding import embed_planned
 from .layers.sizes import ModelCounts, SizeLike, Sizes
 from .layers.sublayers import LayerConfig, dropped
+
+_TABLES = "words", "positions", "types"
+Width = TypeVar("Width", bound=SizeLike)
 
 
 class DistanceTable(nn.Embedding):
@@ -65,6 +68,7 @@ class Backbone(LayerStack):
         self.has_relative_bias = family.relative_bias is not None
         self._position_rows = self.max_length if "positions" in family.backbone else 0
         self.token_types = config.type_vocab_size if "types" in family.backbone else 0
+        self.fixed_embedding_size = family.fixed_embedding_size(config)
         self._padding_position = None
         if family.positions == "after_padding":
             if config.pad_token_id is None or config.pad_token_id < 0:
@@ -73,7 +77,8 @@ class Backbone(LayerStack):
             self.max_length -= config.pad_token_id + 1
         check_parameter_count(self.costs(self.full_subnet, 0).all_parameters)
         for role, path in family.backbone.items():
-            place(self, path, self._built(role, styles))
+            if role != "embedding_projection" or self.fixed_embedding_size:
+                place(self, path, self._built(role, styles))
 
     def _built(self, role: str, styles: Sequence[LayerConfig]) -> nn.Module:
         config, family, hidden = self.config, self.family, self.full_subnet.hidden_size
@@ -88,8 +93,11 @@ class Backbone(LayerStack):
                 )
                 for layer_config, dims in zip(styles, layer_dims(self.full_subnet), strict=True)
             )
+        width = hidden if role == "final_norm" else self.embedding_width(hidden)
+        if role == "embedding_projection":
+            return ek.SlicedLinear(width, hidden)
         if role.endswith("_norm"):
-            return make_norm(family.layer.norm, hidden, styles[0].norm_eps)
+            return make_norm(family.layer.norm, width, styles[0].norm_eps)
         if role == "head_bias":
             heads = max(self.full_subnet.num_heads)
             return DistanceTable(config.relative_attention_num_buckets, heads)
@@ -98,7 +106,7 @@ class Backbone(LayerStack):
             "positions": (self._position_rows, self._padding_position),
             "types": (self.token_types, None),
         }[role]
-        return ek.SlicedEmbedding(rows, hidden, padding)
+        return ek.SlicedEmbedding(rows, width, padding)
 
     @property
     def family(self) -> Family:
@@ -112,15 +120,23 @@ class Backbone(LayerStack):
     def token_embedding(self) -> ek.SlicedEmbedding:
         return find(self, self.family.backbone["words"])
 
-    def stream_norms(self) -> list[Any]:
+    def embedding_width(self, hidden_size: Width) -> Width | int:
+        """The part of the tables that a subnet of that hidden size reads."""
+        return self.fixed_embedding_size or hidden_size
+
+    def stream_norms(self) -> list[nn.LayerNorm | nn.RMSNorm]:
         """All that are as wide as the hidden size."""
-        outer = [
-            find(self, path)
-            for role, path in self.family.backbone.items()
-            if role.endswith("_norm")
-        ]
-        inner = (own.norm for layer in self.blocks for own in layer.weights())
+        roles = ["final_norm"] if self.fixed_embedding_size else ["embedding_norm", "final_norm"]
+        outer = [find(self, path) for role, path in self.family.backbone.items() if role in roles]
+        inner = (sublayer.norm for layer in self.blocks for sublayer in layer.weights())
         return [*(norm for norm in inner if not isinstance(norm, nn.Identity)), *outer]
+
+    def embedding_channels(self) -> list[tuple[Tensor, int]]:
+        """The embeddings' parameters that lie along the hidden channels, with that dimension."""
+        paths = self.family.backbone
+        if self.fixed_embedding_size:
+            return [(x, 0) for x in find(self, paths["embedding_projection"]).parameters()]
+        return [(find(self, paths[role]).weight, 1) for role in _TABLES if role in paths]
 
     def forward(
         self,
@@ -148,7 +164,7 @@ class Backbone(LayerStack):
         words = (
             batch.take(inputs.ids)
             if inputs.embeds is None
-            else self._given(inputs.embeds, batch, width)
+            else self._given(inputs.embeds, batch, self.embedding_width(width))
         )
         types = None if inputs.types is None else batch.take(inputs.types)
         positions, rows = self._positions(inputs, batch), batch.packing.rows
@@ -163,7 +179,7 @@ class Backbone(LayerStack):
         self, ids: Tensor, positions: Tensor, sizes: Sizes, rows: SizeLike, types: Tensor | None
     ) -> Tensor | None:
         paths, given = self.family.backbone, {"words": ids, "positions": positions}
-        if "embedding_norm" not in paths or "positions" not in paths:
+        if "embedding_norm" not in paths or "positions" not in paths or self.fixed_embedding_size:
             return None
         if self.token_types:
             given["types"] = torch.zeros_like(positions) if types is None else types
@@ -179,7 +195,8 @@ class Backbone(LayerStack):
         types: Tensor | None = None,
     ) -> Tensor:
         """The `ids` may be their vectors already."""
-        paths, width, words = self.family.backbone, sizes.hidden_size, self.token_embedding
+        paths, words = self.family.backbone, self.token_embedding
+        width = self.embedding_width(sizes.hidden_size)
         x, places = ids if ids.is_floating_point() else words(ids, width, rows=rows), None
         if self.token_types:
             kinds = torch.zeros_like(positions) if types is None else types
@@ -196,7 +213,11 @@ class Backbone(LayerStack):
         # A GPT has no table of its own for types, and BLOOM ignores them.
         if types is not None and self.family.is_causal and "positions" in paths:
             x = x + words(types, width, rows=rows)
-        return dropped(x, sizes.embedding_dropout)
+        x = dropped(x, sizes.embedding_dropout)
+        if self.fixed_embedding_size:
+            project = find(self, paths["embedding_projection"])
+            x = project(x, sizes.hidden_size, in_features=width, rows=rows).to(x.dtype)
+        return x
 
     def relative_bias(self, heads: SizeLike, keys: int) -> Tensor:
         paths, make = self.family.backbone, self.family.relative_bias
@@ -205,10 +226,8 @@ class Backbone(LayerStack):
         return make(table, heads, min(keys, self.max_length))
 
     def _given(self, embeds: Tensor, batch: PackedBatch, width: SizeLike) -> Tensor:
-        used, whole = (
-            width if isinstance(width, int) else width.capacity,
-            self.full_subnet.hidden_size,
-        )
+        used = width if isinstance(width, int) else width.capacity
+        whole = self.token_embedding.embedding_dim
         if embeds.size(2) not in (used, whole) or not embeds.is_floating_point():
             raise InputError(
                 f"inputs_embeds has {embeds.size(2)} channels of {embeds.dtype}, but the model "
@@ -235,14 +254,19 @@ class Backbone(LayerStack):
         return x if path is None else find(self, path)(x, width=width, rows=rows, **whole)
 
     def costs(self, subnet: Subnet, length: int) -> ModelCounts:
-        config, table, hidden = self.config, self.family.layer, subnet.hidden_size
-        layers = layer_dims(subnet)
-        norms = hidden * sum(role.endswith("_norm") for role in self.family.backbone)
-        norms, biases = norms - hidden * (not self.family.has_first_norm), 0
-        if "head_bias" in self.family.backbone:
-            biases = config.relative_attention_num_buckets * max(subnet.num_heads)
+        config, family, hidden = self.config, self.family, subnet.hidden_size
+        layers, width = layer_dims(subnet), self.embedding_width(hidden)
+        widths = {"embedding_norm": width, "final_norm": hidden}
+        norms = sum(size for role, size in widths.items() if role in family.backbone)
+        norms -= 0 if family.has_first_norm else hidden
+        projection = (width + 1) * hidden if self.fixed_embedding_size else 0
+        tables = width * (config.vocab_size + self._position_rows + self.token_types)
+        if "head_bias" in family.backbone:
+            tables += config.relative_attention_num_buckets * max(subnet.num_heads)
+        in_layers = sum(map(family.layer.count_parameters, layers))
+        macs = sum(family.layer.count_macs(dims, length) for dims in layers)
         return ModelCounts(
-            parameters=table.norm_tensors * norms + sum(map(table.count_parameters, layers)),
-            tables=hidden * (config.vocab_size + self._position_rows + self.token_types) + biases,
-            macs=length * norms + sum(table.count_macs(dims, length) for dims in layers),
+            parameters=family.layer.norm_tensors * norms + projection + in_layers,
+            tables=tables,
+            macs=length * (norms + projection) + macs,
         )

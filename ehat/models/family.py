@@ -67,7 +67,8 @@ class Family:
     model_types: tuple[str, ...]
     prefix: str
     # Paths below the prefix, in the order of the parameters. The roles are words and layers,
-    # and where the family has them positions, types, embedding_norm, final_norm and head_bias.
+    # and where the family has them positions, types, embedding_norm, embedding_projection,
+    # final_norm and head_bias.
     backbone: Mapping[str, str]
     layer: LayerTable
     # Paths in the whole model.
@@ -107,6 +108,7 @@ class Family:
 
     # The config's keys. Of a rate's several, the first that is not None counts.
     ffn_size: str | None = "intermediate_size"  # without one, it is 4 times the hidden size
+    embedding_size: str | None = None  # of the tables, if that may differ from the hidden size
     activation: str = "hidden_act"  # or the activation itself
     norm_eps: str | float = "layer_norm_eps"
     # By the fields of `DropoutRates`, or by a head. A number is the rate itself.
@@ -123,6 +125,11 @@ class Family:
             return Subnet(*sizes)
         key_heads = [config.num_key_value_heads] * depth
         return Subnet(*sizes, head_sizes=[head_size(config)] * depth, key_heads=key_heads)
+
+    def fixed_embedding_size(self, config: Config) -> int | None:
+        """Of tables that are projected to the hidden size. Subnets never cut those."""
+        size = getattr(config, self.embedding_size) if self.embedding_size else config.hidden_size
+        return None if size == config.hidden_size else size
 
     @property
     def is_gated(self) -> bool:
@@ -162,6 +169,8 @@ class Family:
         if order := getattr(config, LAYER_ORDER_KEY, None):
             setattr(config, LAYER_ORDER_KEY, [kept.index(n) for n in order if n in kept])
         size = head_size(config) if self.rotary else None
+        if self.embedding_size and not self.fixed_embedding_size(config):
+            setattr(config, self.embedding_size, subnet.hidden_size)
         config.hidden_size, config.num_hidden_layers = subnet.hidden_size, subnet.num_layers
         stock_ffn_size = max(1, *subnet.ffn_sizes) if self.ffn_size else 4 * subnet.hidden_size
         if self.ffn_size:

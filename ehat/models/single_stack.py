@@ -10,7 +10,7 @@ import ehat_kernels as ek
 from ..errors import InputError, SubnetError
 from ..spaces import Architecture, Space, Subnet
 from ..spaces.grouped import Traits
-from ..spaces.listed import stock_space
+from ..spaces.listed import ListedSpace, stock_space
 from ..spaces.search_space import load_space
 from ..storage.files import PathLike
 from ..types import Config, Example
@@ -163,7 +163,9 @@ class SingleStackSupernet(Supernet):
             )
             return load_space(name_or_path, self.full_subnet, traits)
         if name_or_path == "stock":
-            return stock_space(self.full_subnet, self.family.ffn_size is None, self.stock_layers)
+            stock = stock_space(self.full_subnet, self.family.ffn_size is None, self.stock_layers)
+            refused = self.backbone.fixed_embedding_size
+            return ListedSpace(subnet for subnet in stock if subnet.hidden_size != refused)
         return super().load_space(name_or_path)
 
     @property
@@ -187,6 +189,11 @@ class SingleStackSupernet(Supernet):
                         f"layer {layer}'s heads have the size {width // heads}, but rotary "
                         f"positions need the model's own: give head_sizes of {size}"
                     )
+        if own.hidden_size == self.backbone.fixed_embedding_size:
+            raise SubnetError(
+                f"the hidden size {own.hidden_size} is the embeddings' too, at which transformers' "
+                f"class has no projection between them; choose another"
+            )
         if self.family.is_causal and 0 in own.num_heads:
             raise SubnetError("a causal model needs a head in each layer, for its cache")
         if not self.family.has_first_norm and own.layers and own.layers[0]:

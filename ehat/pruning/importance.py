@@ -152,8 +152,7 @@ def to_channels(model: SingleStackSupernet, channels: list[int]) -> Reordering:
 
 def _body_channels(model: SingleStackSupernet) -> Iterator[_Place]:
     backbone, table = model.backbone, model.family.layer
-    for role in model.family.backbone.keys() & {"words", "positions", "types"}:
-        yield find(backbone, model.family.backbone[role]).weight, 1
+    yield from backbone.embedding_channels()
     yield from ((x, 0) for norm in backbone.stream_norms() for x in norm.parameters())
     for layer in backbone.blocks:
         for name, linear in table.linears.items():

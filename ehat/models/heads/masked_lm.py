@@ -47,10 +47,11 @@ class SupernetForMaskedLM(SingleStackSupernet):
     def __init__(self, config: Config) -> None:
         super().__init__(config)
         hidden, paths = config.hidden_size, self._paths
+        width = self.backbone.embedding_width(hidden)
         place(self, paths.bias, OutputBias(config.vocab_size))
         has_biases, eps = self.family.transform is None, self.family.layer_config(config).norm_eps
-        place(self, paths.dense, ek.SlicedLinear(hidden, hidden, has_biases))
-        place(self, paths.norm, ek.SlicedLayerNorm(hidden, eps, bias=has_biases))
+        place(self, paths.dense, ek.SlicedLinear(hidden, width, has_biases))
+        place(self, paths.norm, ek.SlicedLayerNorm(width, eps, bias=has_biases))
         self.post_init()
 
     @property
@@ -92,8 +93,8 @@ class SupernetForMaskedLM(SingleStackSupernet):
 
         head, dense, norm = (find(self, path) for path in self._paths[:3])
         activation = self._paths.activation or self.family.layer_config(self.config).activation
-        width, count = sizes.hidden_size, rows.packing.rows
-        x = dense(rows.x, width, activation=activation, in_features=width, rows=count)
+        width, count = self.backbone.embedding_width(sizes.hidden_size), rows.packing.rows
+        x = dense(rows.x, width, activation=activation, in_features=sizes.hidden_size, rows=count)
         rows = rows._replace(x=norm(x, width=width, rows=count))
         words = LmOutput(rows, width, self.backbone.token_embedding.weight, head.bias)
         loss = None if labels is None else words.loss(labels, captured)
@@ -123,12 +124,15 @@ class SupernetForMaskedLM(SingleStackSupernet):
 
     def head_channels(self) -> list[tuple[Tensor, int]]:
         dense, norm = (find(self, path) for path in self._paths[1:3])
-        return [(dense.weight, 1), *((x, 0) for x in (*dense.parameters(), *norm.parameters()))]
+        tied = (
+            () if self.backbone.fixed_embedding_size else (*dense.parameters(), *norm.parameters())
+        )
+        return [(dense.weight, 1), *((parameter, 0) for parameter in tied)]
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
-        words = self.config.vocab_size
-        first = self._transform_size(hidden) or (hidden + 3) * hidden
-        return first + words, length * hidden * (hidden + 1 + words)
+        words, width = self.config.vocab_size, self.backbone.embedding_width(hidden)
+        first = self._transform_size(hidden) or (hidden + 3) * width
+        return first + words, length * width * (hidden + 1 + words)
 
 
 class _BertsMasking:
