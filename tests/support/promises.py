@@ -13,7 +13,7 @@ from ehat.cli import build_parsers
 from .runs import ROOT
 
 STORED = ROOT / "tests/stored"
-API_PAGE = (ROOT / "docs/api.md").read_text()
+API_PAGE = (ROOT / "docs/reference/api.md").read_text()
 MODELS = {
     "text/best": ehat.SupernetForSequenceClassification,
     "export": ehat.SupernetForSequenceClassification,
