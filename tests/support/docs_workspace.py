@@ -91,15 +91,7 @@ def _write_texts(rng):
     _write("reviews.csv", ["review", *(text() for _ in range(40))])
     for name in "tagged", "tagged-dev":
         _write(f"{name}.csv", ["text,labels", f"{text()},art;law", f"{text()},"])
-    for name in (
-        "texts",
-        "held-out",
-        "wiki",
-        "books",
-        "valid",
-        "wikitext-2/valid",
-        "wikitext-2/test",
-    ):
+    for name in "texts", "wiki", "books", "valid":
         _write(f"{name}.txt", [text() for _ in range(100)])
 
 
