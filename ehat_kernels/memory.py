@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .dtypes import DTYPE_CODES
+from .extension import cpu_extension
 
 MIN_POOLED_BYTES = 2**20
 _ELEMENTS = {**DTYPE_CODES, torch.uint8: 6}  # as in csrc/cpu/plan.h
@@ -20,9 +21,7 @@ def _pool() -> Any:
     if not mebibytes.isdecimal():
         raise ValueError(f"EHAT_POOL_MIB must be a whole number, not {mebibytes!r}")
     try:
-        from .backends.cpu import native
-
-        return native.Pool(min(int(mebibytes), 2**42) << 20) if int(mebibytes) else None
+        return cpu_extension().Pool(min(int(mebibytes), 2**42) << 20) if int(mebibytes) else None
     except (ImportError, MemoryError):  # a small device refuses to reserve more than it has
         return None
 

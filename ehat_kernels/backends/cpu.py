@@ -3,13 +3,13 @@ a tensor may have been swapped or resized since its forward pass."""
 
 import operator
 from collections.abc import Sequence
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..dtypes import DTYPE_CODES
+from ..extension import cpu_extension
 from ..memory import empty_like, empty_twin
 from ..size import read
 from . import host
@@ -32,13 +32,7 @@ from .interface import (
     RotarySpec,
 )
 
-try:
-    native = import_module("ehat_kernels._cpu")
-except ModuleNotFoundError:
-    raise ImportError(
-        "this is a checkout whose kernels are not built; run pip install -e . in it, or start "
-        "Python in another folder"
-    ) from None
+native = cpu_extension()
 INSTRUCTION_SETS: dict[str, Any] = dict(native.instruction_sets())
 
 _View = tuple[int, int, int, int, int, int]

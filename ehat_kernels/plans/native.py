@@ -1,7 +1,7 @@
 """Hands plans to C++, which checks them and runs them in one call and one parallel region."""
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -11,6 +11,7 @@ from .. import backends
 from ..backends.host import read_dropout
 from ..backends.interface import GATES, LinearSpec, reaches
 from ..dtypes import DTYPE_CODES
+from ..extension import cpu_extension
 from ..memory import empty, empty_like
 from ..offsets import Offsets
 from ..ops.dropout import draw_each
@@ -125,8 +126,8 @@ class _Lowered:
         for op, numbers, activation, (causal, window, scale) in self._calls:
             eps, is_rms = (next(rest), next(rest)) if op.endswith("norm") else (0.0, False)
             options = GATES.index(activation), eps, is_rms, *reaches(causal, window), scale
-            steps.append(_native().Step(_OPS.index(op), numbers, *options))
-        return _native().Plan(steps)
+            steps.append(cpu_extension().Step(_OPS.index(op), numbers, *options))
+        return cpu_extension().Plan(steps)
 
 
 _lowered = lru_cache(maxsize=None)(_Lowered)
@@ -150,7 +151,7 @@ class Chain:
         """Where an operand does not fit, nothing is written and the result is None: the ops will
         serve that call, or say what is wrong with it."""
         try:
-            checked = _native().Run(x, self._launches, False, None)
+            checked = cpu_extension().Run(x, self._launches, False, None)
         except ValueError:
             return None
         return _result(self.kernels, checked, x, 0)
@@ -184,7 +185,7 @@ class _Call(NamedTuple):
 
     def checked(self, tensors: Sequence[Tensor | None]) -> Any:
         launch = self.plan, tensors[1:], self.sizes, self.dropouts
-        return _native().Run(
+        return cpu_extension().Run(
             tensors[0], [launch], True, self.autocast and DTYPE_CODES[self.autocast]
         )
 
@@ -206,7 +207,9 @@ class _Node(torch.autograd.Function):
         grads = [empty_like(x) if is_wanted else None for x, is_wanted in wanted]
         grad = grad.contiguous()
         try:
-            checked = _native().Backward(call.checked(tensors), kept, grad, grads[0], grads[1:])
+            checked = cpu_extension().Backward(
+                call.checked(tensors), kept, grad, grads[0], grads[1:]
+            )
         except ValueError as error:
             raise ValueError(
                 f"a layer's tensor has changed since the forward pass, or has no storage: {error}"
@@ -214,14 +217,6 @@ class _Node(torch.autograd.Function):
         workspace = _bytes(checked.workspace_bytes(), grad)
         checked(kernels, workspace.data_ptr(), torch.get_num_threads())
         return None, *grads
-
-
-@cache
-def _native() -> Any:
-    """Not at import, since the extension may be missing."""
-    from ..backends.cpu import native
-
-    return native
 
 
 def _autocast() -> torch.dtype | None:

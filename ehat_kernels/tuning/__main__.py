@@ -14,8 +14,8 @@ def tune(limit_s: float, path: Path | None = None) -> dict[str, Any]:
     if find_spec("triton") is None:
         return {"error": "it needs: pip install triton"}
     from . import worker
-    from .findings import Findings
     from .journal import supervise
+    from .results import Findings
 
     findings, ending = None, {}
     try:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..backends import reference
 from ..backends.interface import AttentionSpec, Bias, Dropout, reaches
-from ..backends.triton import attention, blocks
+from ..backends.triton.attention import blocks, launchers
 from ..check.masks import kernel_masks
 from ..offsets import Offsets
 from .case import Case, CaseMaker, Row, leading
@@ -112,10 +112,10 @@ class Attention(Case):
         self._block = of_queries[1]
 
     def run(self) -> None:
-        attention.attention_forward(self.spec, self.qkv, self.out, self.stats)
+        launchers.attention_forward(self.spec, self.qkv, self.out, self.stats)
         if self.is_backward:
             tensors = self.out, self.stats, self.grad, self.grads
-            attention.attention_backward(self.spec, self.qkv, *tensors, bias_grad=None)
+            launchers.attention_backward(self.spec, self.qkv, *tensors, bias_grad=None)
 
     def run_library(self) -> object:
         lengths, heads, is_causal = self.batch

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..backends.interface import LinearSpec
 from ..backends.reference import ACTIVATION_FUNCTIONS
-from ..backends.triton import linear, tiles
+from ..backends.triton import tiles
+from ..backends.triton.matmul import launchers
 from .case import UNTOUCHED, Case, CaseMaker, Row, leading
 
 Sizes = tuple[int, int, int]  # tokens, output features, input features
@@ -136,7 +137,9 @@ class Forward(_Product):
         self._narrow_bias = None if bias is None else bias[: self.n].to(self.dtype)
 
     def run(self) -> None:
-        linear.linear_forward(self.spec, self.x, self.weights, self.biases, self.outs, self.slope)
+        launchers.linear_forward(
+            self.spec, self.x, self.weights, self.biases, self.outs, self.slope
+        )
 
     def run_library(self) -> Tensor:
         weight = self.weights[0][: self.n, : self.k]
@@ -166,7 +169,7 @@ class InputGradient(_Product):
 
     def run(self) -> None:
         tensors = self.grads, self.weights, self.x_grad, self.slope, self.addend
-        linear.linear_input_grad(self.spec, *tensors)
+        launchers.linear_input_grad(self.spec, *tensors)
 
     def run_library(self) -> Tensor:
         return self.grads[0][: self.m, : self.n] @ self.weights[0][: self.n, : self.k]
@@ -200,7 +203,7 @@ class WeightGradient(_Product):
 
     def run(self) -> None:
         tensors = self.grads, self.x, self.weight_grads, self.bias_grads
-        linear.linear_parameter_grads(self.spec, *tensors, add_to_weights=self.variant.adds)
+        launchers.linear_parameter_grads(self.spec, *tensors, add_to_weights=self.variant.adds)
 
     def run_library(self) -> tuple[Tensor, Tensor]:
         grad = self.grads[0][: self.m, : self.n]

@@ -10,8 +10,8 @@ from .. import backends
 from ..backends.triton import tables, tiles
 from ..backends.triton.launch import INTERPRETED
 from . import attention, matmuls, thresholds
+from .autotuner import Race, Rejection, use_only
 from .journal import Journal
-from .race import Race, Rejection, use_only
 
 # The thresholds come after the rows that they depend on.
 STAGES = (

@@ -11,9 +11,10 @@ import pytest
 import torch
 
 from ehat.cli import main, tune
-from ehat_kernels.backends.triton import blocks, tables, tiles
-from ehat_kernels.tuning import attention, journal, matmuls, race, thresholds, timing, worker
-from ehat_kernels.tuning.findings import Findings
+from ehat_kernels.backends.triton import tables, tiles
+from ehat_kernels.backends.triton.attention import blocks
+from ehat_kernels.tuning import attention, autotuner, journal, matmuls, thresholds, timing, worker
+from ehat_kernels.tuning.results import Findings
 
 from ..support import tuning
 from ..support.backends import HAS_GPU
@@ -87,7 +88,7 @@ def test_a_slow_kernel_is_rejected(monkeypatch, default_us, pointer_us, descript
     monkeypatch.setattr(timing, "replayed", tuning.fake_replayed)
     monkeypatch.setattr(matmuls, "TIMED", {ROW: tuning.TINY_SHAPES[:1]})
     rows = [row._replace(checks={"plain": []}) for row in matmuls.rows("forward", CPU)]
-    found = race.Race(rows, journal.Journal(lambda message: None, {}), CPU).run()
+    found = autotuner.Race(rows, journal.Journal(lambda message: None, {}), CPU).run()
     assert list(found.values()) == [planted[name][0][0] for name in winners.split()]
 
 
@@ -117,7 +118,7 @@ def test_each_check_launches_its_candidate_and_passes(monkeypatch, stage):
         if row.name.startswith("attention query"):  # the key gradient's cases are the same
             continue
         candidate = row.candidates[0]._replace(warps=16)
-        race.use_only(row.forcing(candidate), CPU)
+        autotuner.use_only(row.forcing(candidate), CPU)
         for label, cases in row.checks.items():
             for make_case in cases:
                 with noted_launches() as launches:
@@ -193,9 +194,11 @@ def test_a_short_run_keeps_an_earlier_runs_rows_unless_they_fail(tmp_path):
 
     earlier = findings()
     for row, tile in (ROW, first), ("forward, large", second), ("forward, medium", second):
-        earlier.add(race.Verdict(row, tile, speed=1.0, default_speed=1.0))
+        earlier.add(autotuner.Verdict(row, tile, speed=1.0, default_speed=1.0))
     later = findings()
-    later.add(race.Rejection([ROW, "forward, large"], "forward", second, "wrong", is_fault=True))
-    later.add(race.Verdict("forward, medium", None, speed=None, default_speed=None))
+    later.add(
+        autotuner.Rejection([ROW, "forward, large"], "forward", second, "wrong", is_fault=True)
+    )
+    later.add(autotuner.Verdict("forward, medium", None, speed=None, default_speed=None))
     assert json.loads(path.read_text())["tiles"] == {ROW: list(first)}
     assert [file.name for file in path.parent.iterdir()] == [path.name]

@@ -20,14 +20,14 @@ FIXED, GENERAL = "fixed_attention_kernel", "attention_kernel"
 @pytest.fixture
 def launched():
     """The names of attention's kernels, one for each launch."""
-    from ehat_kernels.backends.triton import attention
+    from ehat_kernels.backends.triton.attention import launchers
 
     def noting(name):
-        kernel = getattr(attention, name)
+        kernel = getattr(launchers, name)
         return lambda *args, **options: (names.append(name), kernel(*args, **options))
 
     names = []
-    with mock.patch.multiple(attention, **{name: noting(name) for name in (FIXED, GENERAL)}):
+    with mock.patch.multiple(launchers, **{name: noting(name) for name in (FIXED, GENERAL)}):
         yield names
 
 
@@ -145,7 +145,7 @@ def test_one_key_leaves_no_gradient_for_the_scores(backend, compare, dtype):
 @pytest.mark.parametrize(("heads", "key_heads"), [(4, 4), (3, 2), (2, 0), (0, 1), (99, 99)])
 def test_counts_that_disagree_stay_inside_the_tensors(backend, heads, key_heads):
     from ehat_kernels.backends.interface import UNLIMITED, AttentionSpec
-    from ehat_kernels.backends.triton import attention
+    from ehat_kernels.backends.triton.attention import launchers
 
     def guarded(width, value):
         buffer = torch.full((3, 5, width), torch.nan, dtype=torch.float16, device=backend.device)
@@ -158,18 +158,19 @@ def test_counts_that_disagree_stay_inside_the_tensors(backend, heads, key_heads)
     qkv = [guarded(width, 1)[1:2] for width in (128, 64, 64)]
     buffers = [guarded(width, 0) for width in (128, 128, 64, 64)]
     (out, *grads), stats = (x[1:2] for x in buffers), backend.randn(8, 2, 5)
-    attention.attention_forward(spec, qkv, out, stats)
-    attention.attention_backward(spec, qkv, out, stats, qkv[0], grads, None)
+    launchers.attention_forward(spec, qkv, out, stats)
+    launchers.attention_backward(spec, qkv, out, stats, qkv[0], grads, None)
     for buffer in buffers:
         assert buffer[1].isfinite().all() and buffer[::2].isnan().all()
 
 
 @pytest.mark.parametrize("general_pass", ["attention_forward", "attention_backward"])
 def test_the_kernels_share_their_statistics(backend, launched, general_pass):
-    from ehat_kernels.backends.triton import TritonKernels, attention
+    from ehat_kernels.backends.triton import TritonKernels
+    from ehat_kernels.backends.triton.attention import launchers
 
     def unaligned(self, spec, qkv, *rest):
-        getattr(attention, general_pass)(spec, [restride(x, "offset") for x in qkv], *rest)
+        getattr(launchers, general_pass)(spec, [restride(x, "offset") for x in qkv], *rest)
 
     mask = torch.arange(70, device=backend.device)[None] > 3
     op = partial(ek.attention, num_heads=1, causal=True, key_mask=mask, dropout=0.1)
@@ -192,7 +193,8 @@ def test_the_kernels_share_their_statistics(backend, launched, general_pass):
 def test_a_call_is_one_launch_with_the_row_named_for_it(
     backend, launched, size, dtype, on_device, variant
 ):
-    from ehat_kernels.backends.triton import blocks, tiles
+    from ehat_kernels.backends.triton import tiles
+    from ehat_kernels.backends.triton.attention import blocks
 
     row = blocks.row_name("forward", size, dtype, on_device=on_device)
     assert row == f"attention forward, {variant}"
@@ -203,7 +205,8 @@ def test_a_call_is_one_launch_with_the_row_named_for_it(
 
 
 def test_every_candidate_block(backend, compare):
-    from ehat_kernels.backends.triton import blocks, tiles
+    from ehat_kernels.backends.triton import tiles
+    from ehat_kernels.backends.triton.attention import blocks
 
     inputs = padded(backend, 1, 140, 290, 32, torch.float16)
     mask = torch.arange(290, device=backend.device)[None] % 133 < 132

@@ -7,7 +7,8 @@ import torch
 
 import ehat_kernels as ek
 from ehat_kernels.backends.interface import LinearSpec
-from ehat_kernels.backends.triton import TritonKernels, linear, tiles
+from ehat_kernels.backends.triton import TritonKernels, tiles
+from ehat_kernels.backends.triton.matmul import launchers
 from ehat_kernels.size import capacity, read
 
 from ..support.backends import DTYPES, HAS_GPU, TRITON, restride
@@ -83,7 +84,7 @@ def roomy_forward(spec, x, weights, biases, outs, slope):
     call = Roomy(spec, x.device)
     wide = [call.widen(out, "mn", UNTOUCHED) for out in (*outs, slope)]
     weights, biases = [call.widen(w, "nk") for w in weights], [call.widen(b, "n") for b in biases]
-    linear.linear_forward(call.spec, call.widen(x, "mk"), weights, biases, wide[:-1], wide[-1])
+    launchers.linear_forward(call.spec, call.widen(x, "mk"), weights, biases, wide[:-1], wide[-1])
     for pair in zip(wide, (*outs, slope), strict=True):
         call.copy_back(*pair, "mn")
 
@@ -95,7 +96,7 @@ def roomy_input_grad(spec, grads, weights, x_grad, slope, addend):
         call.widen(x_grad, "mk", UNTOUCHED),
         [call.widen(x, "mk") for x in (slope, addend)],
     )
-    linear.linear_input_grad(call.spec, grads, weights, wide, *extras)
+    launchers.linear_input_grad(call.spec, grads, weights, wide, *extras)
     call.copy_back(wide, x_grad, "mk")
 
 
@@ -104,7 +105,7 @@ def roomy_parameter_grads(spec, grads, x, weight_grads, bias_grads):
     weights = [call.widen(grad, "nk", UNTOUCHED).contiguous() for grad in weight_grads]
     biases = [call.widen(grad, "n", UNTOUCHED) for grad in bias_grads]
     grads = [call.widen(grad, "mn") for grad in grads]
-    linear.linear_parameter_grads(call.spec, grads, call.widen(x, "mk"), weights, biases)
+    launchers.linear_parameter_grads(call.spec, grads, call.widen(x, "mk"), weights, biases)
     for wide, grad in zip((*weights, *biases), (*weight_grads, *bias_grads), strict=True):
         if grad is not None:
             call.copy_back(wide, grad.zero_(), "nk"[: grad.dim()], outside=0)
@@ -204,7 +205,7 @@ def test_parameter_gradients(triton, monkeypatch, is_described, splits, mode, to
     bias_grads = [x.new_full((140,), UNTOUCHED).float() for _ in grads]
     with table_with(rows, triton.device), noted_launches() as launches:
         spec = LinearSpec(*sizes, torch.float16)
-        linear.linear_parameter_grads(spec, grads, x, weight_grads, bias_grads, mode != "fill")
+        launchers.linear_parameter_grads(spec, grads, x, weight_grads, bias_grads, mode != "fill")
     assert len(launches) == (2 if splits > 1 else 1)
     assert launches[0]["DESCRIPTORS"] == is_described
     for grad, weight_grad, bias_grad in zip(grads, weight_grads, bias_grads, strict=True):

@@ -10,7 +10,8 @@ from triton.runtime import _allocation
 
 import ehat_kernels as ek
 from ehat_kernels.backends.interface import LinearSpec
-from ehat_kernels.backends.triton import linear, tiles
+from ehat_kernels.backends.triton import tiles
+from ehat_kernels.backends.triton.matmul import launchers
 from ehat_kernels.tuning.compiling import compile_launches
 
 from .driver import pretend_driver
@@ -36,9 +37,9 @@ def products(width, count=1, is_transposed=False):
     if is_transposed:
         weights, sums = [weight.T for weight in weights], [total.T for total in sums]
     slope, addend = (x, None) if count == 1 else (None, x)
-    linear.linear_forward(spec, x, weights, biases, outs, slope)
-    linear.linear_input_grad(spec, outs, weights, x, slope, addend)
-    linear.linear_parameter_grads(spec, outs, x, sums, biases, True)
+    launchers.linear_forward(spec, x, weights, biases, outs, slope)
+    launchers.linear_input_grad(spec, outs, weights, x, slope, addend)
+    launchers.linear_parameter_grads(spec, outs, x, sums, biases, True)
 
 
 def compile_descriptors(arch="90", candidate="2"):

@@ -4,7 +4,6 @@ from ..interface import Kernels, LinearSpec
 from . import (
     adamw,
     add,
-    attention,
     card,
     cross_entropy,
     divergence,
@@ -12,11 +11,12 @@ from . import (
     embedding,
     gate,
     layer_norm,
-    linear,
     rotary,
-    twins,
 )
+from .attention import launchers as attention_launchers
 from .launch import device_type
+from .matmul import cast
+from .matmul import launchers as matmul_launchers
 
 __all__ = ["TritonKernels", "device_type"]
 
@@ -28,12 +28,12 @@ class TritonKernels(Kernels):
         return self
 
     check_device = staticmethod(card.check)
-    linear_operands = staticmethod(twins.linear_operands)
-    linear_forward = staticmethod(linear.linear_forward)
-    linear_input_grad = staticmethod(linear.linear_input_grad)
-    linear_parameter_grads = staticmethod(linear.linear_parameter_grads)
-    attention_forward = staticmethod(attention.attention_forward)
-    attention_backward = staticmethod(attention.attention_backward)
+    linear_operands = staticmethod(cast.linear_operands)
+    linear_forward = staticmethod(matmul_launchers.linear_forward)
+    linear_input_grad = staticmethod(matmul_launchers.linear_input_grad)
+    linear_parameter_grads = staticmethod(matmul_launchers.linear_parameter_grads)
+    attention_forward = staticmethod(attention_launchers.attention_forward)
+    attention_backward = staticmethod(attention_launchers.attention_backward)
     layer_norm_forward = staticmethod(layer_norm.layer_norm_forward)
     layer_norm_backward = staticmethod(layer_norm.layer_norm_backward)
     embedding_forward = staticmethod(embedding.embedding_forward)

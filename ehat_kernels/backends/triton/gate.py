@@ -8,7 +8,7 @@ from torch import Tensor
 from ..interface import GateSpec
 from .common import active, aligned, load, store
 from .launch import Kernel, alignment, ceil_div, size_args
-from .matmul import activate
+from .matmul.main_loop import activate
 
 _BLOCK = 1024
 

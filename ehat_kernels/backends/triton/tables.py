@@ -35,7 +35,7 @@ def empty_table(device: torch.device) -> Table:
 @cache
 def _kernels_version() -> str:
     """A digest of their source, since a check holds only for the code that passed it."""
-    files = sorted(Path(__file__).parent.glob("*.py"))
+    files = sorted(Path(__file__).parent.rglob("*.py"))
     return _digest("".join(file.read_text(encoding="utf-8") for file in files))
 
 

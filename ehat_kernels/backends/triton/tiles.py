@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import blocks, tables
+from . import tables
+from .attention import blocks
 from .launch import ceil_div
 
 PRODUCTS = ("forward", "input gradient", "weight gradient")

@@ -9,17 +9,17 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..interface import LinearSpec
-from .launch import alignment, alike, ceil_div, dot_precision, size_args
-from .linear_kernels import (
+from ...interface import LinearSpec
+from ..launch import alignment, alike, ceil_div, dot_precision, size_args
+from ..tiles import GRAIN, matmul_plan
+from .kernels import (
     BIAS_COLUMNS,
     linear_forward_kernel,
     linear_input_grad_kernel,
     linear_parameter_grads_kernel,
     linear_sum_parts_kernel,
 )
-from .matmul import DEPTH, LINES, NEITHER
-from .tiles import GRAIN, matmul_plan
+from .main_loop import DEPTH, LINES, NEITHER
 
 _DEPTH, _LINES, _NEITHER = DEPTH.value, LINES.value, NEITHER.value
 _SUM_ROWS, _SUM_COLS = 32, 64

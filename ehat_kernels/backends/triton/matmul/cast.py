@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...memory import empty_like, empty_twin
-from ..interface import LinearSpec
-from .common import active, aligned, load, store
-from .launch import Kernel, alignment, alike, ceil_div, size_args
-from .matmul import pick
+from ....memory import empty_like, empty_twin
+from ...interface import LinearSpec
+from ..common import active, aligned, load, store
+from ..launch import Kernel, alignment, alike, ceil_div, size_args
+from .main_loop import pick
 
 _LINES, _SPAN = 16, 256
 

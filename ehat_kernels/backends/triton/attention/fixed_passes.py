@@ -7,9 +7,10 @@ the edge tiles, which `tl.static_range` makes from one body.
 import triton
 import triton.language as tl
 
-from .attention_common import are_real
-from .common import load, operand
-from .dropout import factors, later_stream
+from ..common import load, operand
+from ..dropout import factors, later_stream
+from ..launch import INTERPRETED
+from .common import are_real
 from .fixed_tiles import (
     plan_walk,
     queries_in_reach,
@@ -21,7 +22,6 @@ from .fixed_tiles import (
     visible_keys,
     write,
 )
-from .launch import INTERPRETED
 
 # The head is (scale, statistics, their stride, dropout key).
 

@@ -10,11 +10,11 @@ the size is device data both are launched, and the one that does not apply retur
 
 import triton.language as tl
 
-from .attention_common import FORWARD, KEY_VALUE_GRADS, QUERY_GRAD, extent
-from .attention_passes import forward, key_value_grads, query_grad
-from .common import active, aligned, scalar
-from .dropout import mask_key
-from .launch import Kernel
+from ..common import active, aligned, scalar
+from ..dropout import mask_key
+from ..launch import Kernel
+from .common import FORWARD, KEY_VALUE_GRADS, QUERY_GRAD, extent
+from .general_passes import forward, key_value_grads, query_grad
 
 
 @Kernel

@@ -1,5 +1,5 @@
 """The kernels of a sliced linear layer's three products. Up to three weights share a launch.
-All operands are in the product's dtype, as `twins.py` leaves them.
+All operands are in the product's dtype, as `cast.py` leaves them.
 
 `m`, `n` and `k` are the capacities of the rows, the output features and the input features.
 
@@ -11,10 +11,10 @@ flattened with the inner one, which would spill registers at 128 × 256.
 import triton
 import triton.language as tl
 
-from .common import active, aligned, load, store
+from ..common import active, aligned, load, store
+from ..launch import Kernel
 from .descriptors import corner, describe, described_product
-from .launch import Kernel
-from .matmul import DEPTH, LINES, activate, pick, product
+from .main_loop import DEPTH, LINES, activate, pick, product
 
 # A part of a split gradient is [n][k + BIAS_COLUMNS]. The bias's takes the first of those columns,
 # and the others keep the rows aligned.

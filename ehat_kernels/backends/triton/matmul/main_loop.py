@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from .common import aligned, operand
+from ..common import aligned, operand
 
 # Which dimension of an operand [line][depth] has a stride of 1.
 DEPTH, LINES, NEITHER = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)

@@ -3,9 +3,9 @@
 import triton
 import triton.language as tl
 
-from .attention_common import are_real, span
-from .common import load, operand, store
-from .dropout import factors, later_stream
+from ..common import load, operand, store
+from ..dropout import factors, later_stream
+from .common import are_real, span
 
 # The passes share these tuples:
 #   a matrix: (pointer to the head's first element in this sequence, row stride)

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import host
-from ..interface import UNLIMITED, AttentionSpec, Bias
+from ... import host
+from ...interface import UNLIMITED, AttentionSpec, Bias
+from ..launch import ceil_div, dot_precision, dropout_args, scalar_args, size_args, unit_stride
+from ..tiles import table
 from . import blocks
-from .attention_common import FORWARD, KEY_VALUE_GRADS, QUERY_GRAD
-from .attention_general import attention_kernel
-from .fixed_attention import STRIDE_LIMIT, fixed_attention_kernel
-from .launch import ceil_div, dot_precision, dropout_args, scalar_args, size_args, unit_stride
-from .tiles import table
+from .common import FORWARD, KEY_VALUE_GRADS, QUERY_GRAD
+from .fixed_kernel import STRIDE_LIMIT, fixed_attention_kernel
+from .general_kernel import attention_kernel
 
 _CHUNK = 64
 _FORWARD, _BACKWARD = (FORWARD.value,), (QUERY_GRAD.value, KEY_VALUE_GRADS.value)

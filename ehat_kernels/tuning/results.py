@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..backends.triton import tables
-from .race import Rejection, Verdict
+from .autotuner import Rejection, Verdict
 from .worker import Start, Threshold
 
 

@@ -6,11 +6,11 @@ device data. It serves 16-bit tensors whose strides 8 divides, and takes no bias
 
 import triton.language as tl
 
-from .attention_common import FORWARD, KEY_VALUE_GRADS, QUERY_GRAD, extent
-from .common import active, aligned, scalar
-from .dropout import mask_key
+from ..common import active, aligned, scalar
+from ..dropout import mask_key
+from ..launch import Kernel
+from .common import FORWARD, KEY_VALUE_GRADS, QUERY_GRAD, extent
 from .fixed_passes import forward, key_value_grads, query_grad
-from .launch import Kernel
 
 STRIDE_LIMIT = 2**23  # offsets within a tile are 32-bit, for up to 256 rows
 

@@ -10,8 +10,8 @@ They only load. The engine stores whole chunks of 16 bytes, which would overrun 
 import triton
 import triton.language as tl
 
-from .common import operand
-from .matmul import DEPTH
+from ..common import operand
+from .main_loop import DEPTH
 
 _BAND = tl.constexpr(8)
 

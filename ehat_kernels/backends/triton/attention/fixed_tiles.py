@@ -7,8 +7,8 @@ start, on the causal diagonal, at the sequence's end, and from the first masked 
 import triton
 import triton.language as tl
 
-from .attention_common import span
-from .common import operand, store
+from ..common import operand, store
+from .common import span
 
 # The fixed-head kernel's files share these tuples:
 #   a matrix: (pointer to the head's first element in this sequence, row stride, channels)

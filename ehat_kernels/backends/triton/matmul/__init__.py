@@ -1,0 +1,1 @@
+"""A sliced linear layer's three matmuls: the output, the input's gradient and the weight's."""
