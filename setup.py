@@ -31,13 +31,13 @@ CUDA_TARGETS = [
 def commands(extension: Extension) -> tuple[list[str], list[str]]:
     """The compile and link commands, without their files."""
     strict = os.environ.get("EHAT_WERROR") == "1"
-    host = HOST_FLAGS + ["-Werror"] * strict
+    host = [*HOST_FLAGS, "-Werror"] if strict else HOST_FLAGS
     common = ["-std=c++17", "-O3"]
     for folder in (pybind11.get_include(), sysconfig.get_path("include")):
         common += ["-isystem", folder]
     if extension.name.endswith("_cuda"):
         assert NVCC is not None
-        device = CUDA_TARGETS + ["-Werror=all-warnings"] * strict
+        device = [*CUDA_TARGETS, "-Werror=all-warnings"] if strict else CUDA_TARGETS
         return [NVCC, *common, *device, "-Xcompiler", ",".join(host)], [NVCC, *CUDA_TARGETS]
     compiler, extra = shlex.split(CXX), shlex.split(os.environ.get("CXXFLAGS", ""))
     return (
@@ -70,8 +70,8 @@ def ninja_lines(extension: Extension, target: Path) -> list[str]:
 class NinjaBuild(build_ext):
     def build_extensions(self) -> None:
         lines = []
-        for each in self.extensions:
-            lines += ninja_lines(each, Path(self.get_ext_fullpath(each.name)).resolve())
+        for module in self.extensions:
+            lines += ninja_lines(module, Path(self.get_ext_fullpath(module.name)).resolve())
         # An installer's own folder is new each time, and would have everything compiled again.
         folder = ROOT / "build" / f"{sys.implementation.cache_tag}-{sysconfig.get_platform()}"
         folder.mkdir(parents=True, exist_ok=True)

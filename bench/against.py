@@ -72,7 +72,7 @@ def serve(case):
         print(time.perf_counter() - start, flush=True)
 
 
-def race(case, checkouts):
+def compare_times(case, checkouts):
     def seconds(worker, number):
         print(number, file=worker.stdin, flush=True)
         return float(worker.stdout.readline())
@@ -81,8 +81,10 @@ def race(case, checkouts):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with ExitStack() as stack:
         here, there = (
-            stack.enter_context(subprocess.Popen([sys.executable, "-c", program], cwd=one, **pipes))
-            for one in checkouts
+            stack.enter_context(
+                subprocess.Popen([sys.executable, "-c", program], cwd=checkout, **pipes)
+            )
+            for checkout in checkouts
         )
         ratios = []
         for number in range(-1, ROUNDS[case]):  # the first warms up
@@ -99,4 +101,4 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(ROUNDS))
     args = parser.parse_args()
     for name in args.cases or ROUNDS:
-        race(name, (Path(__file__).parents[1], args.other))
+        compare_times(name, (Path(__file__).parents[1], args.other))

@@ -30,8 +30,8 @@ def norm(module, x):
 
 def bert_layer(layer, x, mask, heads, width, ffn_size, rates):
     """`rates` are of the dropout on attention weights, after attention and after the FFN."""
-    own, output, hidden = layer.attention.self, layer.attention.output, x.size(-1)
-    q, k, v = (dense(module, x, width) for module in (own.query, own.key, own.value))
+    inputs, output, hidden = layer.attention.self, layer.attention.output, x.size(-1)
+    q, k, v = (dense(module, x, width) for module in (inputs.query, inputs.key, inputs.value))
     mixed = dense(output.dense, attention(q, k, v, heads, mask, rates[0]), hidden)
     x = norm(output.LayerNorm, x + F.dropout(mixed, rates[1]))
     y = dense(layer.output.dense, F.gelu(dense(layer.intermediate.dense, x, ffn_size)), hidden)

@@ -18,18 +18,20 @@ def llama_loss(model, subnet, input_ids, labels):
         return F.linear(x, module.weight[:out_features, : x.size(-1)])
 
     x = body.embed_tokens(input_ids)[..., :hidden]
-    turns = body.rotary_emb(x, input_ids.new_ones(1, input_ids.size(1)).cumsum(1) - 1)
+    cos_sin = body.rotary_emb(x, input_ids.new_ones(1, input_ids.size(1)).cumsum(1) - 1)
     for (number, heads, width, ffn_size), group in zip(
         subnet.layer_shapes(), subnet.group_sizes(), strict=True
     ):
         layer, keys = body.layers[number], heads // group
-        own, mlp, groups = layer.self_attn, layer.mlp, (config.num_key_value_heads, -1)
-        query = own.q_proj.weight.unflatten(0, groups)[:keys, : group * size, :hidden]
-        out = own.o_proj.weight.unflatten(1, groups)[:hidden, :keys, : group * size]
+        attn, mlp, groups = layer.self_attn, layer.mlp, (config.num_key_value_heads, -1)
+        query = attn.q_proj.weight.unflatten(0, groups)[:keys, : group * size, :hidden]
+        out = attn.o_proj.weight.unflatten(1, groups)[:hidden, :keys, : group * size]
         y = norm(layer.input_layernorm, x)
         q = split_heads(F.linear(y, query.reshape(width, hidden)), heads)
-        k, v = (split_heads(dense(part, y, keys * size), keys) for part in (own.k_proj, own.v_proj))
-        q, k = apply_rotary_pos_emb(q, k, *(turn.to(q.dtype) for turn in turns))
+        k, v = (
+            split_heads(dense(part, y, keys * size), keys) for part in (attn.k_proj, attn.v_proj)
+        )
+        q, k = apply_rotary_pos_emb(q, k, *(part.to(q.dtype) for part in cos_sin))
         y = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
         x = x + F.linear(y.transpose(1, 2).flatten(2), out.reshape(hidden, width))
         y = norm(layer.post_attention_layernorm, x)

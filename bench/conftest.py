@@ -52,7 +52,7 @@ def report(request, benchmark):
 
 
 @pytest.fixture
-def races(benchmark, report, rehearsal):
+def compare_cases(benchmark, report, rehearsal):
     """Times each case's sides in turn, round after round, so that drift hits them alike.
 
     Each side is called with the round's number; round 0 warms up. `calls` says how many of the
@@ -64,21 +64,21 @@ def races(benchmark, report, rehearsal):
 
         def time_sides(ours):
             for case, sides in cases.items():
-                for name, own in times[case].items():
+                for name, samples in times[case].items():
                     if (name == "ehat") == ours:
-                        own.append(seconds(sides[name], len(own)) / calls)
+                        samples.append(seconds(sides[name], len(samples)) / calls)
 
-        def time_rivals():
+        def time_baselines():
             if flops and (not ON_GPU or len(peaks) < 3):
                 peaks.append(peak_flops(dtype))
             time_sides(ours=False)
 
         rounds = 2 if rehearsal else rounds
         benchmark.pedantic(
-            lambda: time_sides(True), setup=time_rivals, rounds=rounds, warmup_rounds=1
+            lambda: time_sides(True), setup=time_baselines, rounds=rounds, warmup_rounds=1
         )
-        for case, own in times.items():
-            typical, more = {name: average(values[1:]) for name, values in own.items()}, {}
+        for case, by_side in times.items():
+            typical, more = {name: average(values[1:]) for name, values in by_side.items()}, {}
             if flops:
                 shares = {name: flops / typical[name] / max(peaks) for name in ("baseline", "ehat")}
                 more = {"share_of_peak": shares, "peak_gflops": max(peaks) / 1e9}
@@ -89,5 +89,5 @@ def races(benchmark, report, rehearsal):
 
 
 @pytest.fixture
-def race(races):
-    return lambda sides, *settings, **more: races({"": sides}, *settings, **more)
+def compare_times(compare_cases):
+    return lambda sides, *settings, **more: compare_cases({"": sides}, *settings, **more)

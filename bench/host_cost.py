@@ -22,7 +22,7 @@ import ehat
 import ehat_kernels as ek
 from ehat_kernels import backends
 from ehat_kernels.backends import library
-from ehat_kernels.plans.taped import SIGHTINGS
+from ehat_kernels.plans.taped import WARM_UP_CALLS
 from tests.support.launches import Launches
 from tests.support.offline import pretend_gpu
 
@@ -126,7 +126,7 @@ def measure(make):
     """The sides take turns. The first rounds compile, capture and make tapes."""
     items, sides = make(replays := [])
     times, launches = {name: [] for name in sides}, {}
-    for item in items * (SIGHTINGS + ROUNDS):
+    for item in items * (WARM_UP_CALLS + ROUNDS):
         for name, step in sides.items():
             start = time.perf_counter()
             step(*item)
@@ -138,7 +138,7 @@ def measure(make):
                 step(*item)
         launches[name] = (counted.total + len(replays)) / len(items)
     return launches, {
-        name: 1e3 * statistics.mean(t[SIGHTINGS * len(items) :]) for name, t in times.items()
+        name: 1e3 * statistics.mean(t[WARM_UP_CALLS * len(items) :]) for name, t in times.items()
     }
 
 

@@ -22,7 +22,7 @@ def describe():
         return f"{torch.cuda.get_device_name()}, back end {ek.active_backend(DEVICE)}, {software}"
     info = cpuinfo.get_cpu_info()
     name = f"{info.get('brand_raw')} (family {info.get('family')}, model {info.get('model')})"
-    amx = f", bf16 matmuls of {AMX_ROWS} rows or more on torch's AMX kernels" * has_amx()
+    amx = f", bf16 matmuls of {AMX_ROWS} rows or more on torch's AMX kernels" if has_amx() else ""
     threads = f"{torch.get_num_threads()} threads"
     return f"{name}, {CpuKernels().instruction_set}{amx}, {threads}, {software}"
 

@@ -15,7 +15,7 @@ FOLDER = Path(__file__).parent
 def pytest_addoption(parser):
     parser.addoption("--benchmark", action="store_true", help="run bench/ instead of tests/")
     parser.addoption("--rehearse", action="store_true", help="benchmark a tiny model, briefly")
-    parser.addoption("--compile", action="store_true", help="also race torch.compile, for minutes")
+    parser.addoption("--compile", action="store_true", help="also time torch.compile, for minutes")
     parser.addoption("--rows_json", type=Path, help="also write the table's rows to this file")
 
 
@@ -43,11 +43,14 @@ def _table(results, unit):
     """`gain` is the baseline over eHAT, so more is better."""
     sides = list(dict.fromkeys(side for result in results for side in result["values"]))
     has_peak = any("share_of_peak" in result for result in results)
-    table = Table(unit, *sides, "gain", *["share of peak"] * has_peak, box=box.MARKDOWN)
+    table = Table(unit, *sides, "gain", box=box.MARKDOWN)
+    if has_peak:
+        table.add_column("share of peak")
     for result in results:
         values, shares = result["values"], result.get("share_of_peak", {})
         cells = [f"{values[side]:.4g}" if side in values else "" for side in sides]
         cells.append(f"{result['gain']:.2f}×")
-        cells += [" / ".join(f"{share:.0%}" for share in shares.values())] * has_peak
+        if has_peak:
+            cells.append(" / ".join(f"{share:.0%}" for share in shares.values()))
         table.add_row(result["case"], *cells)
     return table

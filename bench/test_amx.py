@@ -24,7 +24,7 @@ pytestmark = [
 
 @pytest.mark.parametrize("weights", ["bf16", "autocast"])
 @torch.no_grad()
-def test_amx_sentence(races, setting, dtype, weights):
+def test_amx_sentence(compare_cases, setting, dtype, weights):
     config, space = setting
     model, subnets = (
         ehat.SupernetForSequenceClassification(config).eval(),
@@ -47,12 +47,12 @@ def test_amx_sentence(races, setting, dtype, weights):
         }
         for length in LENGTHS
     }
-    races(cases, 7, dtype, calls=len(subnets))
+    compare_cases(cases, 7, dtype, calls=len(subnets))
 
 
-def test_amx_step(race, setting, dtype):
+def test_amx_step(compare_times, setting, dtype):
     (config, space), items = setting, stream(setting[1], STEPS)
     items.insert(0, (space.largest, items[0][1]))
-    loops = {name: EhatLoop(config, DEVICE, dtype, own) for name, own in BACKENDS.items()}
+    loops = {name: EhatLoop(config, DEVICE, dtype, backend) for name, backend in BACKENDS.items()}
     sides = {name: side(loop.step, items) for name, loop in loops.items()}
-    race(sides, STEPS, dtype, average=statistics.mean)
+    compare_times(sides, STEPS, dtype, average=statistics.mean)

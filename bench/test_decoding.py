@@ -38,15 +38,15 @@ def generating(kind, prompt, dtype):
     return run
 
 
-def test_decoding_against_generate(race, prompt, dtype):
+def test_decoding_against_generate(compare_times, prompt, dtype):
     kinds = {"baseline": transformers.AutoModelForCausalLM, "ehat": ehat.SupernetForCausalLM}
     sides = {name: generating(kind, prompt, dtype) for name, kind in kinds.items()}
     sides["baseline in fp32"] = generating(kinds["baseline"], prompt, torch.float32)
-    race(sides, ROUNDS, dtype, calls=NEW_TOKENS)
+    compare_times(sides, ROUNDS, dtype, calls=NEW_TOKENS)
 
 
-@pytest.mark.skipif(ON_GPU, reason="llama.cpp is raced on the CPU")
-def test_decoding_against_llama_cpp(race, prompt, dtype, tmp_path):
+@pytest.mark.skipif(ON_GPU, reason="llama.cpp is timed on the CPU")
+def test_decoding_against_llama_cpp(compare_times, prompt, dtype, tmp_path):
     """Install `llama-cpp-python` from its source first. Its weights are f16, and it is spared its
     samplers: the next token is the largest logit's."""
     llama_cpp, threads = pytest.importorskip("llama_cpp"), torch.get_num_threads()
@@ -64,4 +64,4 @@ def test_decoding_against_llama_cpp(race, prompt, dtype, tmp_path):
             tokens = [int(np.ctypeslib.as_array(logits, (peer.n_vocab(),)).argmax())]
 
     ours = generating(ehat.SupernetForCausalLM, prompt, dtype)
-    race({"baseline": run, "ehat": ours}, ROUNDS, dtype, calls=NEW_TOKENS)
+    compare_times({"baseline": run, "ehat": ours}, ROUNDS, dtype, calls=NEW_TOKENS)

@@ -49,7 +49,7 @@ def forward_flops(subnet, lengths):
     )
 
 
-def test_encoding(race):
+def test_encoding(compare_times):
     """Both sides tokenise. sentence-transformers sorts by length, and gets its best batch size."""
     from sentence_transformers import SentenceTransformer
 
@@ -67,7 +67,7 @@ def test_encoding(race):
         "ehat": lambda _: model.encode(texts, tokenizer),
     }
     lengths = list(map(len, model.tokenised(texts, tokenizer)))
-    race(sides, 5, torch.float32, forward_flops(model.full_subnet, lengths))
+    compare_times(sides, 5, torch.float32, forward_flops(model.full_subnet, lengths))
 
 
 class Plain(Loop):
@@ -86,7 +86,7 @@ class Ours(OwnLoop):
         return self.model(**batch, subnet=subnet).loss
 
 
-def race_steps(race, model, plain, examples):
+def compare_steps(compare_times, model, plain, examples):
     """Over subnets of the space `stock`, after a warm-up on the largest."""
     space, rng = model.load_space("stock"), random.Random(0)
     subnets = [space.largest, *(space.sample(rng) for _ in range(ROUNDS))]
@@ -94,22 +94,26 @@ def race_steps(race, model, plain, examples):
     batches = [Collator(model)(group, []) for group in groups]
     flops = statistics.mean(
         3
-        * forward_flops(subnet, [len(x) for one in group for key, x in one.items() if "ids" in key])
+        * forward_flops(
+            subnet, [len(x) for example in group for key, x in example.items() if "ids" in key]
+        )
         for subnet, group in zip(subnets[1:], groups[1:], strict=True)
     )
     loops = {"baseline": plain, "ehat": Ours(model)}
     sides = {
-        name: lambda n, own=own: own.step(subnets[n], batches[n]) for name, own in loops.items()
+        name: lambda n, loop=loop: loop.step(subnets[n], batches[n]) for name, loop in loops.items()
     }
-    race(sides, ROUNDS, torch.float32, flops, statistics.mean)
+    compare_times(sides, ROUNDS, torch.float32, flops, statistics.mean)
 
 
-def test_taggers_step(race):
+def test_taggers_step(compare_times):
     tokenizer = transformers.AutoTokenizer.from_pretrained(TAGGER)
     sentences = read_sentences(DATA / "wnut17/wnut17train.conll", ["tokens"], ["tags"])
-    pieces = pieces_of([joined(one.words) for one in sentences], tokenizer, 512, 0)
+    pieces = pieces_of([joined(sentence.words) for sentence in sentences], tokenizer, 512, 0)
     examples = [
-        one | {"labels": one["labels"].clip(max=8)} for own in pieces for one in own.windows
+        window | {"labels": window["labels"].clip(max=8)}
+        for piece in pieces
+        for window in piece.windows
     ]
 
     def loss(model, subnet, batch):
@@ -118,10 +122,12 @@ def test_taggers_step(race):
         return F.cross_entropy(logits.flatten(0, 1), batch["labels"].flatten())
 
     plain = Plain(transformers.BertForTokenClassification.from_pretrained(TAGGER), loss)
-    race_steps(race, ehat.SupernetForTokenClassification.from_pretrained(TAGGER), plain, examples)
+    compare_steps(
+        compare_times, ehat.SupernetForTokenClassification.from_pretrained(TAGGER), plain, examples
+    )
 
 
-def test_embedders_step(race):
+def test_embedders_step(compare_times):
     """With in-batch negatives. The baseline pads each side by itself, and has no projection."""
     model = ehat.SupernetForEmbedding.from_pretrained(EMBEDDER)
     tokenizer, keys = (
@@ -142,4 +148,9 @@ def test_embedders_step(race):
             20 * vectors("") @ vectors("pair_").T, torch.arange(BATCH, device=DEVICE)
         )
 
-    race_steps(race, model, Plain(transformers.BertModel.from_pretrained(EMBEDDER), loss), examples)
+    compare_steps(
+        compare_times,
+        model,
+        Plain(transformers.BertModel.from_pretrained(EMBEDDER), loss),
+        examples,
+    )

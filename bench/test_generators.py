@@ -68,17 +68,17 @@ def gpt_flops(model, subnet, batch):
     return 6 * count * n * hidden * per_token
 
 
-def race_steps(race, dtype, model, twin, plain_loss, items, flops):
+def compare_steps(compare_times, dtype, model, hf_model, plain_loss, items, flops):
     """Checks first that the two sides compute the same loss."""
-    twin.load_state_dict(model.state_dict(), strict=False)
-    plain = Loop(twin, torch.optim.AdamW(twin.parameters(), 2e-5, fused=True), dtype)
-    plain.loss = lambda subnet, batch: plain_loss(twin, subnet, **batch)
+    hf_model.load_state_dict(model.state_dict(), strict=False)
+    plain = Loop(hf_model, torch.optim.AdamW(hf_model.parameters(), 2e-5, fused=True), dtype)
+    plain.loss = lambda subnet, batch: plain_loss(hf_model, subnet, **batch)
     ours = OwnLoop(model, ek.SlicedAdamW(model.parameters(), 2e-5), dtype)
     ours.loss = lambda subnet, batch: model(**batch, subnet=subnet).loss
     subnet, batch = items[1][0], {key: x[:2].to(DEVICE) for key, x in items[1][1].items()}
-    model.eval(), twin.eval()
+    model.eval(), hf_model.eval()
     torch.testing.assert_close(ours.loss(subnet, batch), plain.loss(subnet, batch))
-    model.train(), twin.train()
+    model.train(), hf_model.train()
 
     def side(loop):
         if ON_GPU:  # meets every shape before it is timed
@@ -87,7 +87,7 @@ def race_steps(race, dtype, model, twin, plain_loss, items, flops):
         return lambda number: loop.step(*items[number])
 
     work = statistics.mean(flops(model, *item) for item in items[1:])
-    race(
+    compare_times(
         {"baseline": side(plain), "ehat": side(ours)}, len(items) - 1, dtype, work, statistics.mean
     )
 
@@ -97,21 +97,23 @@ def subnets_of(space):
     return [space.largest, *space.sample_distinct(ROUNDS, seed=0)]
 
 
-def test_translation_step(race, dtype, rehearsal):
+def test_translation_step(compare_times, dtype, rehearsal):
     model, rng = hat_model(rehearsal), random.Random(0)
     words, tokens = model.config.vocab_size, 128 if rehearsal else HAT_TOKENS
     items = [(s, hat_batch(rng, words, tokens)) for s in subnets_of(model.load_space())]
-    race_steps(race, dtype, model, hat_model(rehearsal), hat_loss, items, hat_flops)
+    compare_steps(compare_times, dtype, model, hat_model(rehearsal), hat_loss, items, hat_flops)
 
 
-def test_gpt_step(race, setting, dtype, rehearsal):
+def test_gpt_step(compare_times, setting, dtype, rehearsal):
     small = {"n_embd": 48, "n_layer": 2, "n_inner": 64} if rehearsal else {}
     config, items = transformers.GPT2Config(**small), []
     for subnet in subnets_of(setting[1]):
         ids = torch.randint(config.vocab_size, (2, 8) if rehearsal else GPT_BATCH)
         items.append((subnet, {"input_ids": ids, "labels": ids}))
-    model, twin = ehat.SupernetForCausalLM(config), transformers.GPT2LMHeadModel(config)
-    race_steps(race, dtype, model.to(DEVICE), twin.to(DEVICE), gpt_loss, items, gpt_flops)
+    model, hf_model = ehat.SupernetForCausalLM(config), transformers.GPT2LMHeadModel(config)
+    compare_steps(
+        compare_times, dtype, model.to(DEVICE), hf_model.to(DEVICE), gpt_loss, items, gpt_flops
+    )
 
 
 @torch.no_grad()
@@ -130,7 +132,7 @@ def trimmed_mean(times):
 
 
 @pytest.mark.parametrize("precision", DTYPES if ON_GPU else ["fp32", "bf16"])
-def test_translation_latency(race, precision, rehearsal):
+def test_translation_latency(compare_times, precision, rehearsal):
     """Both sides hold their weights in that dtype, so that neither casts. Four rows need no bf16
     instructions, so no processor is skipped."""
     torch.manual_seed(0)
@@ -147,4 +149,4 @@ def test_translation_latency(race, precision, rehearsal):
         return lambda _: [decode(model, subnet, source, tokens) for subnet in subnets]
 
     sides = {"baseline": side(hat_decode), "ehat": side(cached_decode)}
-    race(sides, 10, dtype, average=trimmed_mean, calls=len(subnets))
+    compare_times(sides, 10, dtype, average=trimmed_mean, calls=len(subnets))

@@ -13,7 +13,7 @@ from ehat.spaces.search_space import load_space
 
 from .baseline_llama import llama_loss
 from .machine import DEVICE
-from .test_generators import race_steps
+from .test_generators import compare_steps
 from .test_memory import bytes_after_and_at_peak
 
 SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
@@ -38,8 +38,8 @@ def llama_items(model, batch):
 @pytest.fixture
 def work(rehearsal):
     config = transformers.LlamaConfig(**SMALL if rehearsal else SMOLLM2, tie_word_embeddings=True)
-    model, twin = ehat.SupernetForCausalLM(config), transformers.LlamaForCausalLM(config)
-    return model.to(DEVICE), twin.to(DEVICE), llama_items(model, (2, 8) if rehearsal else BATCH)
+    model, hf_model = ehat.SupernetForCausalLM(config), transformers.LlamaForCausalLM(config)
+    return model.to(DEVICE), hf_model.to(DEVICE), llama_items(model, (2, 8) if rehearsal else BATCH)
 
 
 def llama_flops(model, subnet, batch):
@@ -51,26 +51,26 @@ def llama_flops(model, subnet, batch):
     return 6 * count * n * per_token
 
 
-def test_llama_step(race, dtype, work):
-    model, twin, items = work
-    race_steps(race, dtype, model, twin, llama_loss, items, llama_flops)
+def test_llama_step(compare_times, dtype, work):
+    model, hf_model, items = work
+    compare_steps(compare_times, dtype, model, hf_model, llama_loss, items, llama_flops)
 
 
 def test_llama_memory(benchmark, report, dtype, work):
     """The peak beyond the weights and the moments: activations, logits and gradients."""
-    model, twin, items = work
+    model, hf_model, items = work
 
-    def peak(own, loss):
+    def peak(module, loss):
         def step(subnet, batch):
             with torch.autocast(DEVICE.type, dtype, dtype != torch.float32):
                 total = loss(subnet=subnet, **{key: x.to(DEVICE) for key, x in batch.items()})
             total.backward()
-            own.zero_grad()
+            module.zero_grad()
 
         found = (bytes_after_and_at_peak(lambda item=item: step(*item))[1] for item in items[1:3])
         return statistics.mean(found) / 2**20
 
-    plain = peak(twin, lambda **inputs: llama_loss(twin, **inputs))
+    plain = peak(hf_model, lambda **inputs: llama_loss(hf_model, **inputs))
     ours = benchmark.pedantic(peak, (model, lambda **inputs: model(**inputs).loss))
     report("MiB", {"baseline": plain, "ehat": ours})
 

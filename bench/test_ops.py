@@ -59,7 +59,7 @@ def side(op, inputs, dtype, passes, backend="auto"):
 
 
 @pytest.fixture
-def race_op(dtype, race, passes):
+def compare_op(dtype, compare_times, passes):
     def run(plain, padded, ours, packed, forward_flops=None):
         sides = {
             "baseline": side(plain, padded, dtype, passes),
@@ -67,17 +67,17 @@ def race_op(dtype, race, passes):
             "ehat": side(ours, packed, dtype, passes),
         }
         flops = forward_flops and forward_flops * (1 if passes == "forward" else 3)
-        race(sides, 9, dtype, flops, calls=CALLS)
+        compare_times(sides, 9, dtype, flops, calls=CALLS)
 
     return run
 
 
 @passes
 @linear_sizes
-def test_linear(race_op, dtype, k, n):
+def test_linear(compare_op, dtype, k, n):
     parameters = super_weight(k, n), randn(3072)
     padded, packed = batches(1, k, dtype)
-    race_op(
+    compare_op(
         lambda *inputs: baseline.linear(*inputs, n),
         [*padded, *parameters],
         lambda *inputs: ek.sliced_linear(*inputs, n),
@@ -87,7 +87,7 @@ def test_linear(race_op, dtype, k, n):
 
 
 @linear_sizes
-def test_three_matmuls(races, dtype, k, n):
+def test_three_matmuls(compare_cases, dtype, k, n):
     """A sliced linear's passes apart, on the same rows, for their share of the peak."""
     x, weight = randn(TOKENS, k, dtype=dtype), super_weight(k, n)
     bias, out_grad = randn(3072).detach(), randn(TOKENS, n, dtype=dtype).detach()
@@ -118,12 +118,12 @@ def test_three_matmuls(races, dtype, k, n):
         name: {"baseline": repeated(work), "ehat": repeated(ours[name])}
         for name, work in passes_of(baseline.linear).items()
     }
-    races(cases, 15, dtype, 2 * TOKENS * k * n, calls=CALLS)
+    compare_cases(cases, 15, dtype, 2 * TOKENS * k * n, calls=CALLS)
 
 
 @pytest.mark.parametrize("rows", [1, 16, TOKENS])
 @pytest.mark.parametrize(("k", "n"), [(540, 2048), (768, 3072)])
-def test_library_matmul(race, dtype, k, n, rows):
+def test_library_matmul(compare_times, dtype, k, n, rows):
     """No padding and no cast: only the library's matmul against ours, on the same view."""
     inputs = randn(rows, k, dtype=dtype), randn(3072, 768, dtype=dtype), randn(3072, dtype=dtype)
 
@@ -141,7 +141,7 @@ def test_library_matmul(race, dtype, k, n, rows):
 
     with ek.use_backend(ek.active_backend(DEVICE)):  # on a GPU, `auto` would choose cuBLAS too
         sides = {"baseline": repeated(baseline.linear), "ehat": repeated(ek.sliced_linear)}
-    race(sides, 9, dtype, 2 * rows * k * n, calls=CALLS)
+    compare_times(sides, 9, dtype, 2 * rows * k * n, calls=CALLS)
 
 
 def attention_calls(heads, size, dtype):
@@ -156,12 +156,12 @@ def attention_calls(heads, size, dtype):
 
 @passes
 @pytest.mark.parametrize(("heads", "size"), [(12, 45), (12, 64), (2, 384)])
-def test_attention(race_op, dtype, heads, size):
-    race_op(*attention_calls(heads, size, dtype), 4 * heads * size * int(LENGTHS.square().sum()))
+def test_attention(compare_op, dtype, heads, size):
+    compare_op(*attention_calls(heads, size, dtype), 4 * heads * size * int(LENGTHS.square().sum()))
 
 
 @pytest.mark.parametrize("width", SPACE.hidden_sizes)
-def test_head_sizes(races, dtype, width):
+def test_head_sizes(compare_cases, dtype, width):
     """Attention with dropout, forward and backward, in every shape that the space has."""
     cases = {}
     for heads in (count for count in SPACE.num_heads if width % count == 0):
@@ -170,15 +170,15 @@ def test_head_sizes(races, dtype, width):
             "baseline": side(plain, padded, dtype, "forward+backward"),
             "ehat": side(ours, packed, dtype, "forward+backward"),
         }
-    races(cases, 7, dtype, calls=CALLS)
+    compare_cases(cases, 7, dtype, calls=CALLS)
 
 
 @passes
-def test_layer_norm(race_op, dtype):
+def test_layer_norm(compare_op, dtype):
     (x,), (packed_x,) = batches(1, 540, dtype)
     (residual,), (packed_residual,) = batches(1, 540, torch.float32)
     parameters = randn(768), randn(768)
-    race_op(
+    compare_op(
         lambda x, residual, *p: baseline.layer_norm(residual + F.dropout(x, 0.1), *p, 1e-12),
         [x, residual, *parameters],
         lambda x, residual, *p: ek.sliced_layer_norm(x, *p, 1e-12, residual=residual, dropout=0.1),
@@ -188,9 +188,9 @@ def test_layer_norm(race_op, dtype):
 
 @passes
 @pytest.mark.parametrize("dtype", ["fp32"], indirect=True)
-def test_embedding(race_op):
+def test_embedding(compare_op):
     ids, table = torch.randint(30522, MASK.shape, device=DEVICE), randn(30522, 768)
-    race_op(
+    compare_op(
         lambda ids, table: F.embedding(ids, table)[..., :540],
         [ids, table],
         lambda ids, table: ek.sliced_embedding(ids, table, 540),
@@ -199,7 +199,7 @@ def test_embedding(race_op):
 
 
 @pytest.mark.parametrize("dtype", ["fp32"], indirect=True)
-def test_adamw(race, dtype):
+def test_adamw(compare_times, dtype):
     def stepper(kind, backend="auto", **options):
         shapes = [(768, 768), (768,)] * 4 + [(3072, 768), (3072,)] * 2
         parameters = [randn(*shape) for shape in shapes * 4]
@@ -213,4 +213,4 @@ def test_adamw(race, dtype):
         "torch": stepper(ek.SlicedAdamW, "torch"),
         "ehat": stepper(ek.SlicedAdamW),
     }
-    race(sides, 9, dtype)
+    compare_times(sides, 9, dtype)

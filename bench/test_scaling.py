@@ -12,7 +12,7 @@ ROUNDS = 4
 pytestmark = pytest.mark.skipif(ON_GPU, reason="times single steps, which a GPU would queue")
 
 
-def race_variants(race, setting, dtype, variants):
+def compare_variants(compare_times, setting, dtype, variants):
     """`variants` gives each suffix of the sides' names a thread count and a batch size."""
     (config, space), usual_threads = setting, torch.get_num_threads()
     loops = {
@@ -37,13 +37,13 @@ def race_variants(race, setting, dtype, variants):
         for suffix, variant in variants.items()
         for name, loop in loops.items()
     }
-    race(sides, ROUNDS, dtype, average=statistics.mean)
+    compare_times(sides, ROUNDS, dtype, average=statistics.mean)
 
 
-def test_threads(race, setting, dtype):
-    race_variants(race, setting, dtype, {", 1 thread": (1, 32), "": (2, 32)})
+def test_threads(compare_times, setting, dtype):
+    compare_variants(compare_times, setting, dtype, {", 1 thread": (1, 32), "": (2, 32)})
 
 
-def test_ten_times_the_tokens(race, setting, dtype):
+def test_ten_times_the_tokens(compare_times, setting, dtype):
     threads = torch.get_num_threads()
-    race_variants(race, setting, dtype, {", a tenth": (threads, 8), "": (threads, 80)})
+    compare_variants(compare_times, setting, dtype, {", a tenth": (threads, 8), "": (threads, 80)})

@@ -16,11 +16,11 @@ from .workload import examples_of, stream, useful_flops
 ROWS, BATCH, ROUNDS = 408, 64, 6
 
 
-def test_scoring(race, setting, dtype, rehearsal):
+def test_scoring(compare_times, setting, dtype, rehearsal):
     config, space = setting
     examples = examples_of(stream(space, 13))[: 8 if rehearsal else ROWS]
     model = ehat.SupernetForSequenceClassification(config).to(DEVICE).eval()
-    twin = transformers.BertForSequenceClassification(config).to(DEVICE).eval()
+    hf_model = transformers.BertForSequenceClassification(config).to(DEVICE).eval()
     autocast, collate = None if dtype == torch.float32 else dtype, Collator(model)
     sets = {"dev": (examples, None)}
     score = Evaluator(
@@ -33,10 +33,10 @@ def test_scoring(race, setting, dtype, rehearsal):
     @torch.no_grad()
     def plain(number):
         with torch.autocast(DEVICE.type, autocast, enabled=autocast is not None):
-            return float(sum(baseline.bert_loss(twin, subnets[number], **b) for b in batches))
+            return float(sum(baseline.bert_loss(hf_model, subnets[number], **b) for b in batches))
 
     flops = statistics.mean(sum(useful_flops(s, b) for b in batches) / 3 for s in subnets[1:])
-    race(
+    compare_times(
         {"baseline": plain, "ehat": lambda n: score(subnets[n])},
         ROUNDS,
         dtype,

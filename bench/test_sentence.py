@@ -13,10 +13,10 @@ LENGTHS = (26, 53, 128)  # MRPC's mean sentence, its mean pair, and the usual li
 SUBNETS, BURST = 4, 5
 
 
-@pytest.mark.skipif(ON_GPU, reason="ONNX Runtime is raced on the CPU")
+@pytest.mark.skipif(ON_GPU, reason="ONNX Runtime is timed on the CPU")
 @pytest.mark.parametrize("dtype", ["fp32"], indirect=True)
 @torch.no_grad()
-def test_sentence(races, setting, dtype, rehearsal, tmp_path):
+def test_sentence(compare_cases, setting, dtype, rehearsal, tmp_path):
     """eHAT reads the supernet's weights. ONNX Runtime has packed a copy of each subnet's."""
     pytest.importorskip("onnxruntime")
     config, space = setting
@@ -35,9 +35,9 @@ def test_sentence(races, setting, dtype, rehearsal, tmp_path):
         for subnet in exported:
             torch.testing.assert_close(*(call(subnet) for call in calls.values()))
         return {
-            name: lambda _, call=call: [call(one) for one in exported for _ in range(BURST)]
+            name: lambda _, call=call: [call(inputs) for inputs in exported for _ in range(BURST)]
             for name, call in calls.items()
         }
 
     cases = {f"{length} tokens": sides(length) for length in LENGTHS}
-    races(cases, 7, dtype, calls=len(exported) * BURST)
+    compare_cases(cases, 7, dtype, calls=len(exported) * BURST)

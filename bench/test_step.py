@@ -27,7 +27,7 @@ def side(step, items):
     return run
 
 
-def race_steps(race, setting, dtype, sides, rounds=ROUNDS, length=None):
+def compare_steps(compare_times, setting, dtype, sides, rounds=ROUNDS, length=None):
     config, space = setting
     items = stream(space, STEPS if ON_GPU else rounds, length=length)
     flops = statistics.mean(useful_flops(*item) for item in items)
@@ -37,31 +37,33 @@ def race_steps(race, setting, dtype, sides, rounds=ROUNDS, length=None):
     if ON_GPU:
         choose_sdpa(baseline, partial(seconds, side(baseline.step, items), 0))
     sides = {name: side(step, items) for name, step in {"baseline": baseline.step, **sides}.items()}
-    race(sides, rounds, dtype, flops, statistics.mean, STEPS)
+    compare_times(sides, rounds, dtype, flops, statistics.mean, STEPS)
 
 
-def test_step_with_graphs(race, setting, dtype, rehearsal):
+def test_step_with_graphs(compare_times, setting, dtype, rehearsal):
     if not ON_GPU and not rehearsal:
         pytest.skip("needs a GPU")
     config, space = setting
     model = ehat.SupernetForSequenceClassification(config)
     step = replayed_step(model, space, dtype)
-    race_steps(race, setting, dtype, {"ehat": lambda subnet, batch: step(batch, subnet)})
+    compare_steps(
+        compare_times, setting, dtype, {"ehat": lambda subnet, batch: step(batch, subnet)}
+    )
 
 
-def test_step(race, setting, dtype):
+def test_step(compare_times, setting, dtype):
     loops = {"torch": EhatLoop(setting[0], DEVICE, dtype, "torch")}
     loops["ehat"] = EhatLoop(setting[0], DEVICE, dtype)
-    race_steps(race, setting, dtype, {name: loop.step for name, loop in loops.items()})
+    compare_steps(compare_times, setting, dtype, {name: loop.step for name, loop in loops.items()})
 
 
-def test_step_without_padding(race, setting, dtype):
+def test_step_without_padding(compare_times, setting, dtype):
     """Every sequence is 128 long, so that packing gains nothing."""
     ours = EhatLoop(setting[0], DEVICE, dtype)
-    race_steps(race, setting, dtype, {"ehat": ours.step}, ROUNDS // 2, length=128)
+    compare_steps(compare_times, setting, dtype, {"ehat": ours.step}, ROUNDS // 2, length=128)
 
 
-def test_step_against_compile(race, setting, dtype, pytestconfig):
+def test_step_against_compile(compare_times, setting, dtype, pytestconfig):
     """The baseline has compiled for every timed step. It fails rather than run one eagerly."""
     if not pytestconfig.getoption("compile"):
         pytest.skip("compiles for minutes; pass --compile")
@@ -76,4 +78,4 @@ def test_step_against_compile(race, setting, dtype, pytestconfig):
     steps = {"baseline": plain.step, "ehat": EhatLoop(config, DEVICE, dtype).step}
     with torch.compiler.set_stance("fail_on_recompile"):
         sides = {name: side(step, items) for name, step in steps.items()}
-        race(sides, rounds, dtype, flops, statistics.mean, STEPS)
+        compare_times(sides, rounds, dtype, flops, statistics.mean, STEPS)

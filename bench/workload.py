@@ -109,7 +109,9 @@ def choose_sdpa(loop, seconds, with_math=True):
         loop.sdpa_order = order
         return min(seconds() for _ in range(2))
 
-    loop.sdpa_order = min(orders + [[SDPBackend.MATH]] * with_math, key=time)
+    if with_math:
+        orders.append([SDPBackend.MATH])
+    loop.sdpa_order = min(orders, key=time)
 
 
 class BaselineLoop(Loop):

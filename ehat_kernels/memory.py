@@ -50,7 +50,7 @@ def empty_like(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return torch.empty_like(x, dtype=dtype, memory_format=torch.contiguous_format)
 
 
-def empty_twin(x: Tensor, dtype: torch.dtype) -> Tensor:
+def empty_in_same_order(x: Tensor, dtype: torch.dtype) -> Tensor:
     """A dense matrix that is transposed if `x` is, so that a copy reads and writes in order."""
     row_stride, col_stride = x.stride()
     if row_stride == 1 != col_stride:

@@ -55,14 +55,16 @@ class SlicedAdamW(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         # Everything is checked before anything changes.
-        batches = [(group, own) for group in self.param_groups for own in self._tensors(group)]
+        batches = [(group, batch) for group in self.param_groups for batch in self._tensors(group)]
         for group, tensors in batches:
             self._update(self._spec(group, tensors.params[0].device, zero_grads), tensors)
         return loss
 
     def _spec(self, group: dict[str, Any], device: torch.device, zero_grads: bool) -> AdamWSpec:
         def on_device(value: Any) -> Any:
-            return _own_shard(value).to(device, torch.float32) if torch.is_tensor(value) else value
+            return (
+                _local_shard(value).to(device, torch.float32) if torch.is_tensor(value) else value
+            )
 
         lr = group["lr"]
         return AdamWSpec(
@@ -106,7 +108,7 @@ class SlicedAdamW(torch.optim.Optimizer):
                 state["step"] = torch.as_tensor(state["step"], dtype=torch.float32, device=device)
         columns = [params, grads, *([*map(itemgetter(name), states)] for name in _STATE)]
         if not {*map(type, params)} <= {Tensor, torch.nn.Parameter}:
-            columns = [[*map(_own_shard, column)] for column in columns]
+            columns = [[*map(_local_shard, column)] for column in columns]
         layouts = [*map(_LAYOUT, columns[0])]
         for name, column in zip(("grad", *_STATE), columns[1:4], strict=False):
             if [*map(_LAYOUT, column)] != layouts:
@@ -129,7 +131,7 @@ class SlicedAdamW(torch.optim.Optimizer):
         torch.autograd.graph.increment_version(tensors.params)
 
 
-def _own_shard(x: Tensor) -> Tensor:
+def _local_shard(x: Tensor) -> Tensor:
     """Of a DTensor, as FSDP2 makes them, the part that this rank holds."""
     return x.to_local() if hasattr(x, "to_local") else x
 

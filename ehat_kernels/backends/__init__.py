@@ -148,15 +148,15 @@ def named(name: str, device: torch.device) -> Kernels:
         except LookupError as error:
             raise BackendError(f"the {name} back end cannot run here: {error}") from error
         return kernels
-    can = abilities.abilities_of(device)
+    device_abilities = abilities.abilities_of(device)
     if name == WITHOUT_KERNELS or _best(device) == WITHOUT_KERNELS:
-        return LibraryKernels(TorchOperators(), can)
-    own = named(_best(device), device)
+        return LibraryKernels(TorchOperators(), device_abilities)
+    native = named(_best(device), device)
     if name == "library":
-        return LibraryKernels(own, can)
-    if own.is_for_gpu:
-        return GpuAuto(own, can)
-    return amx.AmxAuto(own, can) if amx.has_amx() else own
+        return LibraryKernels(native, device_abilities)
+    if native.is_for_gpu:
+        return GpuAuto(native, device_abilities)
+    return amx.AmxAuto(native, device_abilities) if amx.has_amx() else native
 
 
 @cache

@@ -18,7 +18,9 @@ def has_amx() -> bool:
 
 class AmxAuto(LibraryKernels):
     def for_product(self, spec: LinearSpec, for_backward: bool) -> Kernels:
-        return self if spec.dtype == torch.bfloat16 and read(spec.rows) >= AMX_ROWS else self._own
+        return (
+            self if spec.dtype == torch.bfloat16 and read(spec.rows) >= AMX_ROWS else self._native
+        )
 
     def for_attention(self, spec: AttentionSpec, q: Tensor) -> Kernels:
-        return self._own
+        return self._native

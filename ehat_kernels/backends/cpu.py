@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..dtypes import DTYPE_CODES
 from ..extension import cpu_extension
-from ..memory import empty_like, empty_twin
+from ..memory import empty_in_same_order, empty_like
 from ..size import read
 from . import host
 from .host import linear_sizes
@@ -89,7 +89,7 @@ def _bias(bias: Bias | None, whole: tuple[int, int, int, int]) -> tuple[int, Seq
         raise ValueError("the bias has changed its dtype since the forward pass")
     needed = (*whole[:2], 1, max(values.size(3), 1)) if bias.is_relative else whole
     values = values.expand(
-        *(n if own == 1 else -1 for own, n in zip(values.shape, needed, strict=True))
+        *(n if size == 1 else -1 for size, n in zip(values.shape, needed, strict=True))
     )
     reach = (values.size(3) - 1) // 2 if bias.is_relative else -1
     return _address(values, *needed), values.stride(), reach
@@ -227,7 +227,7 @@ class CpuKernels(Kernels):
     def empty_weight_grad(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
         """Laid out like a weight that is stored transposed, or autograd would copy it."""
         is_transposed = weight.stride() == (1, weight.shape[0])
-        return empty_twin(weight, dtype) if is_transposed else empty_like(weight, dtype)
+        return empty_in_same_order(weight, dtype) if is_transposed else empty_like(weight, dtype)
 
     def linear_parameter_grads(
         self,
@@ -304,7 +304,7 @@ class CpuKernels(Kernels):
             spec.eps,
             host.read_dropout(spec.dropout),
             spec.is_rms,
-            host.read_boost(spec),
+            host.read_width_scale(spec),
             torch.get_num_threads(),
         )
 
@@ -319,14 +319,14 @@ class CpuKernels(Kernels):
     ) -> None:
         rows, width = read(spec.rows), read(spec.width)
         self._native.layer_norm_backward(
-            *(_matrix(t, rows, width) for t in (grad, total)),
+            *(_matrix(tensor, rows, width) for tensor in (grad, total)),
             _vector(weight, width),
-            *(_matrix(t, rows, width) for t in input_grads),
-            *(_vector(t, width) for t in parameter_grads),
+            *(_matrix(tensor, rows, width) for tensor in input_grads),
+            *(_vector(tensor, width) for tensor in parameter_grads),
             spec.eps,
             host.read_dropout(spec.dropout),
             spec.is_rms,
-            host.read_boost(spec),
+            host.read_width_scale(spec),
             torch.get_num_threads(),
         )
         for parameter_grad in parameter_grads:
@@ -384,12 +384,17 @@ class CpuKernels(Kernels):
         )
 
     def divergence(
-        self, spec: DivergenceSpec, logits: Tensor, taught: Tensor, labels: Tensor, losses: Tensor
+        self,
+        spec: DivergenceSpec,
+        logits: Tensor,
+        teacher_logits: Tensor,
+        labels: Tensor,
+        losses: Tensor,
     ) -> None:
         rows, classes = read(spec.rows), logits.size(1)
         _address(labels, rows)
         self._native.divergence(
-            *(_matrix(t, rows, classes) for t in (logits, taught)),
+            *(_matrix(t, rows, classes) for t in (logits, teacher_logits)),
             labels[:rows].tolist(),
             _dense_address(losses, torch.float32, rows),
             spec.temperature,
@@ -397,10 +402,10 @@ class CpuKernels(Kernels):
             torch.get_num_threads(),
         )
 
-    def rotary(self, spec: RotarySpec, x: Tensor, turns: Tensor, out: Tensor) -> None:
-        rows, width, size = read(spec.rows), read(spec.width), turns.size(1) // 2 * 2
+    def rotary(self, spec: RotarySpec, x: Tensor, cos_sin: Tensor, out: Tensor) -> None:
+        rows, width, size = read(spec.rows), read(spec.width), cos_sin.size(1) // 2 * 2
         host.check_whole_heads(width, size)
-        views = _matrix(x, rows, width), _matrix(turns, rows, size), _matrix(out, rows, width)
+        views = _matrix(x, rows, width), _matrix(cos_sin, rows, size), _matrix(out, rows, width)
         self._native.rotary(*views, spec.backwards, torch.get_num_threads())
 
     def gate(

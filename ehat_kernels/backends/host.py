@@ -94,7 +94,7 @@ def check_group(heads: int, key_heads: int) -> int:
     return heads // key_heads
 
 
-def read_boost(spec: NormSpec) -> float:
+def read_width_scale(spec: NormSpec) -> float:
     return (spec.full_width / max(read(spec.width), 1)) ** 0.5 if spec.full_width else 1.0
 
 

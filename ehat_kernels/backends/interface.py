@@ -174,8 +174,8 @@ class Kernels:
     def linear_operands(
         self, spec: LinearSpec, x: Tensor, weights: Sequence[Tensor], for_backward: bool
     ) -> Sequence[Tensor]:
-        """`x` and the weights as the three products take them: themselves, or twins in the spec's
-        dtype. A twin has the whole shape, but only its active block is filled."""
+        """`x` and the weights as the three products take them: themselves, or copies in the spec's
+        dtype. A copy has the whole shape, but only its active block is filled."""
         return x, *weights
 
     def linear_forward(
@@ -334,13 +334,18 @@ class Kernels:
         raise NotImplementedError
 
     def divergence(
-        self, spec: DivergenceSpec, logits: Tensor, taught: Tensor, labels: Tensor, losses: Tensor
+        self,
+        spec: DivergenceSpec,
+        logits: Tensor,
+        teacher_logits: Tensor,
+        labels: Tensor,
+        losses: Tensor,
     ) -> None:
         """Fills each row's divergence, times the temperature's square, and may replace `taught` by
         the logits' gradient. Both are laid out as for `cross_entropy`."""
         raise NotImplementedError
 
-    def rotary(self, spec: RotarySpec, x: Tensor, turns: Tensor, out: Tensor) -> None:
+    def rotary(self, spec: RotarySpec, x: Tensor, cos_sin: Tensor, out: Tensor) -> None:
         raise NotImplementedError
 
     def gate(

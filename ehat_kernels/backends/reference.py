@@ -74,17 +74,17 @@ def layer_norm(
         total = total.float()
     weight, bias = (None if p is None else p[:width].to(total.dtype) for p in (weight, bias))
     if spec.is_rms:
-        out = F.rms_norm(total, (width,), weight, spec.eps) * host.read_boost(spec)
+        out = F.rms_norm(total, (width,), weight, spec.eps) * host.read_width_scale(spec)
     else:
         out = F.layer_norm(total, (width,), weight, bias, spec.eps)
     return _at_capacity(out.to(spec.dtype), spec.rows, spec.width)
 
 
-def rotary(spec: RotarySpec, x: Tensor, turns: Tensor) -> Tensor:
-    rows, width, size = read(spec.rows), read(spec.width), turns.size(1)
+def rotary(spec: RotarySpec, x: Tensor, cos_sin: Tensor) -> Tensor:
+    rows, width, size = read(spec.rows), read(spec.width), cos_sin.size(1)
     host.check_whole_heads(width, size)
     a, b = block(x, rows, width).unflatten(1, (width // size, size)).chunk(2, 2)
-    cos, sin = turns[:rows, None].chunk(2, 2)
+    cos, sin = cos_sin[:rows, None].chunk(2, 2)
     sin = -sin if spec.backwards else sin
     out = torch.cat([a * cos - b * sin, b * cos + a * sin], 2).flatten(1)
     return _at_capacity(out.to(x.dtype), spec.rows, spec.width)
@@ -109,10 +109,15 @@ def cross_entropy(logits: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     return F.cross_entropy(logits, labels, reduction="sum", label_smoothing=smoothing)
 
 
-def divergences(logits: Tensor, taught: Tensor, labels: Tensor, temperature: float) -> Tensor:
+def divergences(
+    logits: Tensor, teacher_logits: Tensor, labels: Tensor, temperature: float
+) -> Tensor:
+    """Each row's Kullback-Leibler divergence from the teacher, as in Hinton's distillation."""
     precise = torch.promote_types(logits.dtype, torch.float32)
-    own, taught = ((x.to(precise) / temperature).log_softmax(1) for x in (logits, taught))
-    terms = F.kl_div(own, taught, reduction="none", log_target=True)
+    student, teacher = (
+        (x.to(precise) / temperature).log_softmax(1) for x in (logits, teacher_logits)
+    )
+    terms = F.kl_div(student, teacher, reduction="none", log_target=True)
     return temperature**2 * terms.sum(1).where(labels != IGNORED_LABEL, 0)
 
 

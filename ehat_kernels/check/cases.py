@@ -33,7 +33,7 @@ def checks(backend: str, device: str, dtype: torch.dtype) -> Iterator[tuple[str,
     for rows, n, k in (150, 136, 88), (70, 60, 44), (37, 111, 59):
         op = partial(ek.sliced_linear, out_features=n, activation="gelu")
         yield "linear", case(op, x=randn(rows, k), weight=weight, bias=bias)
-    if dtype != torch.float32:  # fp32 operands go through their twins
+    if dtype != torch.float32:  # fp32 operands are cast to 16 bits
         op = partial(ek.sliced_linear, out_features=60)
         for stored in weight.float(), weight.T.contiguous().T.float():
             inputs = {"x": randn(70, 44).float(), "weight": stored}
@@ -91,10 +91,12 @@ def checks(backend: str, device: str, dtype: torch.dtype) -> Iterator[tuple[str,
     op = partial(ek.sliced_cross_entropy, bias=None, labels=labels, label_smoothing=0.1)
     yield "cross-entropy", case(op, x=randn(4, 20), weight=table)
 
-    taught = randn(4, 24), randn(4999, 24, scale=0.3)
+    teacher_inputs = randn(4, 24), randn(4999, 24, scale=0.3)
 
     def distilled(x: Tensor, weight: Tensor) -> Tensor:
-        teacher = ek.Teacher(taught[0].to(x), taught[1].to(x), share=0.7, temperature=2.0)
+        teacher = ek.Teacher(
+            teacher_inputs[0].to(x), teacher_inputs[1].to(x), share=0.7, temperature=2.0
+        )
         return ek.sliced_cross_entropy(x, weight, None, labels, teacher=teacher)
 
     yield "divergence", case(distilled, x=randn(4, 20), weight=table)
@@ -147,8 +149,8 @@ def _llama_cases(
     yield "RMS norm", case(norm, x=randn(9, 59), weight=randn(64))
     for half in 5, 32:
         angles = randn(9, half).float()
-        turns = torch.cat([angles.cos(), angles.sin()], 1)
-        yield "rotary", case(partial(ek.rotary, turns=turns), x=randn(9, 6 * half))
+        cos_sin = torch.cat([angles.cos(), angles.sin()], 1)
+        yield "rotary", case(partial(ek.rotary, turns=cos_sin), x=randn(9, 6 * half))
 
     def gated(x: Tensor, gate: Tensor, up: Tensor, down: Tensor) -> Tensor:
         return ek.sliced_gated_feed_forward(x, [gate, up, down], None, 60)
@@ -172,7 +174,7 @@ def check_fused_dropout(backend: str, lengths: list[int], q: Tensor, k: Tensor, 
     op = partial(ek.attention, num_heads=1, offsets=ek.Offsets(lengths, q.device), dropout=rate)
     one_hot = torch.cat([torch.eye(length, width) for length in lengths]).to(v)
     shown = outputs_and_grads(op, {"q": q * 0, "k": k, "v": one_hot}, backend)["output 0"]
-    masks = [own[:, : len(own)] != 0 for own in shown.split(lengths)]
+    masks = [rows[:, : len(rows)] != 0 for rows in shown.split(lengths)]
     share = sum(int(mask.sum()) for mask in masks) / sum(mask.numel() for mask in masks)
     if abs(share - (1 - rate)) > 0.1:
         raise AssertionError(f"a dropout of {rate} keeps {share:.2f} of the weights")

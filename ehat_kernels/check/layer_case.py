@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .. import plans
 from ..offsets import Offsets
-from ..plans.taped import SIGHTINGS
+from ..plans.taped import WARM_UP_CALLS
 from .compare import compare
 
 _ROWS, _WIDTH, _INNER = 21, 44, 32
@@ -46,5 +46,5 @@ def check_recorded_layer(backend: str, randn: Callable[..., Tensor]) -> None:
         return plans.run(_sublayer, x, _Operands(norm, [*stacked.unbind()], offsets))
 
     inputs = {"x": randn(_ROWS, _WIDTH), "gain": randn(48), "stacked": randn(4, 48, 48, scale=0.1)}
-    for _ in range(SIGHTINGS):
+    for _ in range(WARM_UP_CALLS):
         compare(op, inputs, backend)

@@ -52,16 +52,16 @@ def kernel_masks() -> Iterator[None]:
     after its own packing and padding. `cases.py` has a check of the fused dropout."""
     fused, has_flash = attention.mix, attention.has_flash
 
-    def mix(can: Any, spec: AttentionSpec, qkv: Any, *options: Any) -> Tensor:
+    def mix(abilities: Any, spec: AttentionSpec, qkv: Any, *options: Any) -> Tensor:
         (q, k, v), (mask, rate, causal, scale) = qkv, options
         if not rate:
-            return fused(can, spec, qkv, *options)
+            return fused(abilities, spec, qkv, *options)
         if mask is None:
             mask = q.new_ones(q.size(2), k.size(2), dtype=torch.bool)
         return reference.mix(spec, q, k, v, mask.tril() if causal else mask, scale)
 
-    def has_flash_without_dropout(can: Any, spec: AttentionSpec, *rest: Any) -> bool:
-        return spec.dropout is None and has_flash(can, spec, *rest)
+    def has_flash_without_dropout(abilities: Any, spec: AttentionSpec, *rest: Any) -> bool:
+        return spec.dropout is None and has_flash(abilities, spec, *rest)
 
     with (
         mock.patch.multiple(reference, dropout=_dropout, attention_dropout=_attention_dropout),

@@ -104,7 +104,7 @@ def attention(
     key_width = width
     if num_key_heads is not None:
         spec, key_width = _grouped(spec, num_key_heads, k, v)
-    qkv = [leading(x, -1, own).to(dtype) for x, own in ((q, width), (k, key_width), (v, key_width))]
+    qkv = [leading(x, -1, n).to(dtype) for x, n in ((q, width), (k, key_width), (v, key_width))]
     kernels = backends.select(q.device, dtype)
     values = spec.bias and spec.bias.values
     if kernels is None:

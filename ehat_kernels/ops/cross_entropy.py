@@ -89,26 +89,32 @@ def sliced_cross_entropy(
     return total if reduction == "sum" else total / (labels != IGNORED_LABEL).sum().clamp(min=1)
 
 
-def _checked(teacher: Teacher, own: Tensor, own_weight: Tensor, rows: SizeLike | None) -> Teacher:
-    x, weight, bias, width, share, heat = teacher
-    if not torch.is_autocast_enabled(own.device.type):  # a 16-bit student may have an fp32 teacher
+def _checked(
+    teacher: Teacher, student_x: Tensor, student_weight: Tensor, rows: SizeLike | None
+) -> Teacher:
+    x, weight, bias, width, share, temperature = teacher
+    if not torch.is_autocast_enabled(
+        student_x.device.type
+    ):  # a 16-bit student may have an fp32 teacher
         x, weight, bias = (
-            x.to(own.dtype),
-            weight.to(own.dtype),
-            bias if bias is None else bias.to(own.dtype),
+            x.to(student_x.dtype),
+            weight.to(student_x.dtype),
+            bias if bias is None else bias.to(student_x.dtype),
         )
-    compute_dtype({"x": own, "the teacher's x": x, "its weight": weight, "its bias": bias})
-    if x.shape[:-1] != own.shape[:-1] or weight.shape[:1] != own_weight.shape[:1]:
+    compute_dtype({"x": student_x, "the teacher's x": x, "its weight": weight, "its bias": bias})
+    if x.shape[:-1] != student_x.shape[:-1] or weight.shape[:1] != student_weight.shape[:1]:
         raise ValueError(
             f"the teacher's x and weight are {list(x.shape)} and {list(weight.shape)}, which "
-            f"do not match {list(own.shape)} and {list(own_weight.shape)}"
+            f"do not match {list(student_x.shape)} and {list(student_weight.shape)}"
         )
-    if not (0 <= share <= 1 and heat > 0):
-        raise ValueError(f"a share is 0 to 1 and a temperature above 0, unlike {share} and {heat}")
+    if not (0 <= share <= 1 and temperature > 0):
+        raise ValueError(
+            f"a share is 0 to 1 and a temperature above 0, unlike {share} and {temperature}"
+        )
     x, _, width, _ = active_input("the teacher's x", x.detach(), rows, width, "in_features")
     check_block("teacher's ", weight, bias, ("classes", None), ("in_features", width))
     bias = None if bias is None else bias.detach()
-    return Teacher(x, weight.detach(), bias, width, float(share), float(heat))
+    return Teacher(x, weight.detach(), bias, width, float(share), float(temperature))
 
 
 def _width(teacher: Teacher) -> SizeLike:
@@ -173,23 +179,26 @@ def _loss_and_grads(
     chunks = list(_chunks(spec.rows, classes, GPU_CHUNK_ROWS if is_for_gpu else 1))
     buffer = empty((chunks[0][0].stop, len(weight)), spec.dtype, x.device)
     if teacher is not None:
-        teaching = spec._replace(in_features=_width(teacher))
-        taught_x, taught_weight, taught_bias = _operands(kernels, teaching, *teacher[:3])
-        gaps, taught_buffer = torch.zeros_like(losses), empty_like(buffer)
+        teacher_spec = spec._replace(in_features=_width(teacher))
+        teacher_x, teacher_weight, teacher_bias = _operands(kernels, teacher_spec, *teacher[:3])
+        divergences, teacher_buffer = torch.zeros_like(losses), empty_like(buffer)
     for part, rows in chunks:
         logits, chunk = buffer[: capacity(rows)], spec._replace(rows=rows)
         kernels.linear_forward(chunk, x[part], [weight], [bias], [logits], None)
         if teacher is not None:
-            taught, theirs = taught_buffer[: len(logits)], teaching._replace(rows=rows)
-            layer = [taught_weight], [taught_bias]
-            kernels.linear_forward(theirs, taught_x[part], *layer, [taught], None)
-            both = logits[:, :classes], taught[:, :classes]
-            gap_spec = DivergenceSpec(rows, teacher.temperature, any(wanted))
-            kernels.divergence(gap_spec, *both, labels[part], gaps[part])
+            teacher_logits, teacher_chunk = (
+                teacher_buffer[: len(logits)],
+                teacher_spec._replace(rows=rows),
+            )
+            layer = [teacher_weight], [teacher_bias]
+            kernels.linear_forward(teacher_chunk, teacher_x[part], *layer, [teacher_logits], None)
+            both = logits[:, :classes], teacher_logits[:, :classes]
+            divergence_spec = DivergenceSpec(rows, teacher.temperature, any(wanted))
+            kernels.divergence(divergence_spec, *both, labels[part], divergences[part])
         loss_spec = CrossEntropySpec(rows, smoothing, any(wanted))
         kernels.cross_entropy(loss_spec, logits[:, :classes], labels[part], losses[part])
         if teacher is not None:
-            logits.lerp_(taught, teacher.share)
+            logits.lerp_(teacher_logits, teacher.share)
         if x_grad is not None:
             kernels.linear_input_grad(chunk, [logits], [weight], x_grad[part], None, None)
         if weight_grad is not None:
@@ -201,7 +210,7 @@ def _loss_and_grads(
     unpadded = [
         g if g is None or len(g) == classes else g[:classes] for g in (weight_grad, bias_grad)
     ]
-    total = losses.sum() if teacher is None else losses.sum().lerp(gaps.sum(), teacher.share)
+    total = losses.sum() if teacher is None else losses.sum().lerp(divergences.sum(), teacher.share)
     return total, [x_grad, *unpadded]
 
 

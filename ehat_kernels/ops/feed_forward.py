@@ -13,7 +13,7 @@ from . import linear
 from .checks import active_input, compute_dtype, with_batch_shape
 from .layer_norm import AddNorm
 from .recording import Context, apply, keep, opaque_backward, traceable
-from .sublayer import Ending, norm_parameters
+from .sublayer import OutputProjection, norm_parameters
 
 
 @traceable
@@ -39,14 +39,18 @@ def sliced_feed_forward(
     linear.check_block("second ", weights[1], biases[1], outer, ("ffn_size", ffn_size))
 
     expand = LinearSpec(rows, width, ffn_size, dtype, linear.check_activation(activation))
-    ending = Ending.plan(LinearSpec(rows, ffn_size, width, dtype, None, activation), add_norm, x)
-    closing: list[Any] = [weights[1], biases[1], *norm.values()]
+    output = OutputProjection.plan(
+        LinearSpec(rows, ffn_size, width, dtype, None, activation), add_norm, x
+    )
+    output_parameters: list[Any] = [weights[1], biases[1], *norm.values()]
     kernels = backends.select(x.device, dtype)
     if kernels is None:
-        out = ending.composed(x, linear.operator(expand, x, weights[0], biases[0]), closing)
+        out = output.composed(
+            x, linear.operator(expand, x, weights[0], biases[0]), output_parameters
+        )
     else:
-        call = kernels, expand, ending, torch.is_grad_enabled()
-        out = apply(_FeedForward, call, x, weights[0], biases[0], *closing)
+        call = kernels, expand, output, torch.is_grad_enabled()
+        out = apply(_FeedForward, call, x, weights[0], biases[0], *output_parameters)
     return with_batch_shape(out, batch_shape)
 
 
@@ -54,29 +58,29 @@ class _FeedForward(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Context,
-        call: tuple[Kernels, LinearSpec, Ending, bool],
+        call: tuple[Kernels, LinearSpec, OutputProjection, bool],
         x: Tensor,
         weight: Tensor,
         bias: Tensor | None,
-        *closing: Tensor,
+        *output_parameters: Tensor,
     ) -> Tensor:
-        kernels, expand, ending, for_backward = call
+        kernels, expand, output, for_backward = call
         (inner,), slope, operands = linear.forward_pass(
             kernels, expand, x, [weight], [bias], for_backward
         )
-        out, ended = ending.forward(kernels, x, inner, closing, for_backward)
-        keep(ctx, kernels, expand, ending, linear.grad_dtype(x))
-        ctx.save_for_backward(slope, weight, bias, *operands, *ended, *closing)
+        out, output_saved = output.forward(kernels, x, inner, output_parameters, for_backward)
+        keep(ctx, kernels, expand, output, linear.grad_dtype(x))
+        ctx.save_for_backward(slope, weight, bias, *operands, *output_saved, *output_parameters)
         return out
 
     @staticmethod
     @opaque_backward
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kernels, expand, ending, x_grad_dtype = ctx.call
+        kernels, expand, output, x_grad_dtype = ctx.call
         slope, weight, bias, *saved = ctx.saved_tensors
-        operands, ended, closing = saved[:2], saved[2:5], saved[5:]
-        inner_grad, residual_grad, closing_grads = ending.backward(
-            kernels, grad, ended, closing, x_grad_dtype, slope
+        operands, output_saved, output_parameters = saved[:2], saved[2:5], saved[5:]
+        inner_grad, residual_grad, output_grads = output.backward(
+            kernels, grad, output_saved, output_parameters, x_grad_dtype, slope
         )
         x_grad, weight_grads, bias_grads = linear.backward_pass(
             kernels,
@@ -88,4 +92,4 @@ class _FeedForward(torch.autograd.Function):
             x_grad_dtype,
             addend=residual_grad,
         )
-        return None, x_grad, *weight_grads, *bias_grads, *closing_grads
+        return None, x_grad, *weight_grads, *bias_grads, *output_grads

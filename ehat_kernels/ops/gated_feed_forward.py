@@ -53,8 +53,8 @@ def sliced_gated_feed_forward(
     )
     kernels = backends.select(x.device, dtype)
     if kernels is None:
-        seen = x if plan.norm is None else layer_norm.operator(plan.norm, x, None, gain, None)
-        factors = (linear.operator(plan.expand, seen, weights[i], biases[i]) for i in (0, 1))
+        norm_out = x if plan.norm is None else layer_norm.operator(plan.norm, x, None, gain, None)
+        factors = (linear.operator(plan.expand, norm_out, weights[i], biases[i]) for i in (0, 1))
         product = gate_operator(plan.gate, *factors)
         out = linear.operator(plan.reduce, product, weights[2], biases[2])
         out = out if plan.norm is None else x + out
@@ -82,16 +82,18 @@ class _GatedFeedForward(torch.autograd.Function):
         *parameters: Tensor,
     ) -> Tensor:
         weights, biases = parameters[:3], parameters[3:]
-        seen = pre_norms.normed(kernels, plan.norm, x, gain)
-        (gate, up), _, (seen, *firsts) = linear.forward_pass(
-            kernels, plan.expand, seen, weights[:2], biases[:2], plan.for_backward
+        norm_out = pre_norms.normed(kernels, plan.norm, x, gain)
+        (gate, up), _, (norm_out, *firsts) = linear.forward_pass(
+            kernels, plan.expand, norm_out, weights[:2], biases[:2], plan.for_backward
         )
         kernels.gate(plan.gate, gate, up, product := empty_like(gate), ())
         (out,), _, (_, down) = linear.forward_pass(
             kernels, plan.reduce, product, weights[2:], biases[2:], plan.for_backward
         )
         keep(ctx, kernels, plan, plan.norm.dtype if plan.norm else linear.grad_dtype(x))
-        ctx.save_for_backward(x if plan.norm else seen, gain, gate, up, down, *firsts, *parameters)
+        ctx.save_for_backward(
+            x if plan.norm else norm_out, gain, gate, up, down, *firsts, *parameters
+        )
         return pre_norms.added(out, x) if plan.norm else out
 
     @staticmethod
@@ -107,8 +109,8 @@ class _GatedFeedForward(torch.autograd.Function):
         _, down_grads, down_bias_grads = linear.backward_pass(
             kernels, plan.reduce, [out_grad], [product, down], weights[2:], biases[2:], None
         )
-        seen, gain_grad = pre_norms.normed(kernels, plan.norm, x, gain), None
-        operands = pre_norms.operands_again(kernels, plan.expand, seen, firsts)
+        norm_out, gain_grad = pre_norms.normed(kernels, plan.norm, x, gain), None
+        operands = pre_norms.operands_again(kernels, plan.expand, norm_out, firsts)
         x_grad, weight_grads, bias_grads = linear.backward_pass(
             kernels, plan.expand, factor_grads, operands, weights[:2], biases[:2], x_grad_dtype
         )

@@ -22,7 +22,7 @@ from .checks import (
 )
 from .recording import Context, apply, keep, opaque_backward, traceable
 from .registering import Operator, Tensors
-from .weight_buffers import running_sums, twins_of
+from .weight_buffers import cast_copies, running_sums
 
 
 @traceable
@@ -154,7 +154,7 @@ def forward_pass(
     and the weights as the kernels read them."""
     kernels = kernels.for_product(spec, for_backward)
     if kernels.is_for_gpu:
-        weights = twins_of(weights, spec.dtype, casts_missing=False)
+        weights = cast_copies(weights, spec.dtype, casts_missing=False)
     operands = kernels.linear_operands(spec, x, weights, for_backward)
     outs = [empty((x.shape[0], capacity(spec.out_features)), spec.dtype, x.device)]
     outs += map(empty_like, outs * (len(weights) - 1))
@@ -164,7 +164,7 @@ def forward_pass(
 
 
 def grad_dtype(x: Tensor) -> torch.dtype | None:
-    """All that backward must know of an input, which so need not be saved beside its twin."""
+    """All that backward must know of an input, which so need not be saved beside its cast copy."""
     return x.dtype if x.requires_grad else None
 
 

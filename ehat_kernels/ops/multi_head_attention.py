@@ -14,7 +14,7 @@ from . import attention, linear
 from .checks import active_input, check_dims, compute_dtype, is_readable, with_batch_shape
 from .layer_norm import AddNorm
 from .recording import Context, apply, keep, opaque_backward, traceable
-from .sublayer import Ending, norm_parameters
+from .sublayer import OutputProjection, norm_parameters
 
 _LABELS = ("query ", "key ", "value ", "output ")
 
@@ -97,7 +97,7 @@ def sliced_multi_head_attention(
         LinearSpec(rows if memory is None else memory_rows, memory_width, inner_width, dtype),
         [shape if offsets is None else (1, *shape) for shape in (queries, keys, keys)],
         spec,
-        Ending.plan(LinearSpec(rows, inner_width, width, dtype), add_norm, x),
+        OutputProjection.plan(LinearSpec(rows, inner_width, width, dtype), add_norm, x),
         torch.is_grad_enabled(),
     )
     parameters: list[Any] = [*weights[:3], *biases[:3], weights[3], biases[3], *norm.values()]
@@ -132,7 +132,7 @@ class _Plan(NamedTuple):
     key_value: LinearSpec
     batch_shapes: list[tuple[int, ...]]
     attention: AttentionSpec
-    ending: Ending
+    output: OutputProjection
     for_backward: bool
 
     def batched(self, matrices: Sequence[Tensor]) -> list[Tensor]:
@@ -152,7 +152,7 @@ def _composed(plan: _Plan, x: Tensor, memory: Tensor, parameters: Sequence[Tenso
         linear.operator(plan.key_value, memory, parameters[i], parameters[i + 3]) for i in (1, 2)
     )
     mixed = attention.operator(plan.attention, *plan.batched([q, k, v]), None)
-    return plan.ending.composed(x, mixed.flatten(0, 1), parameters[6:])
+    return plan.output.composed(x, mixed.flatten(0, 1), parameters[6:])
 
 
 class _MultiHeadAttention(torch.autograd.Function):
@@ -165,7 +165,7 @@ class _MultiHeadAttention(torch.autograd.Function):
         memory: Tensor | None,
         *parameters: Tensor,
     ) -> Tensor:
-        weights, biases, closing = parameters[:3], parameters[3:6], parameters[6:]
+        weights, biases, output_parameters = parameters[:3], parameters[3:6], parameters[6:]
         sources, for_backward = (x,) if memory is None else (x, memory), plan.for_backward
         qkv: list[Tensor] = []
         operands: list[Tensor] = []
@@ -176,24 +176,28 @@ class _MultiHeadAttention(torch.autograd.Function):
             qkv += outs
             operands += read
         qkv = plan.batched(qkv)
-        mixer = kernels.for_attention(plan.attention, qkv[0])
-        mixed, stats = mixer.attend(plan.attention, qkv, False, for_backward)
-        out, ended = plan.ending.forward(kernels, x, mixed.flatten(0, 1), closing, for_backward)
-        keep(ctx, kernels, mixer, plan, [linear.grad_dtype(source) for source in sources])
-        ctx.save_for_backward(mixed, stats, *qkv, *ended, *parameters, *operands)
+        attention_kernels = kernels.for_attention(plan.attention, qkv[0])
+        mixed, stats = attention_kernels.attend(plan.attention, qkv, False, for_backward)
+        out, output_saved = plan.output.forward(
+            kernels, x, mixed.flatten(0, 1), output_parameters, for_backward
+        )
+        keep(
+            ctx, kernels, attention_kernels, plan, [linear.grad_dtype(source) for source in sources]
+        )
+        ctx.save_for_backward(mixed, stats, *qkv, *output_saved, *parameters, *operands)
         return out
 
     @staticmethod
     @opaque_backward
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kernels, mixer, plan, grad_dtypes = ctx.call
+        kernels, attention_kernels, plan, grad_dtypes = ctx.call
         mixed, stats, *saved = ctx.saved_tensors
-        qkv, ended, weights, biases = saved[:3], saved[3:6], saved[6:9], saved[9:12]
-        closing, operands = saved[12:16], saved[16:]
-        mixed_grad, residual_grad, closing_grads = plan.ending.backward(
-            kernels, grad, ended, closing, grad_dtypes[0]
+        qkv, output_saved, weights, biases = saved[:3], saved[3:6], saved[6:9], saved[9:12]
+        output_parameters, operands = saved[12:16], saved[16:]
+        mixed_grad, residual_grad, output_grads = plan.output.backward(
+            kernels, grad, output_saved, output_parameters, grad_dtypes[0]
         )
-        qkv_grads = mixer.attend_backward(
+        qkv_grads = attention_kernels.attend_backward(
             plan.attention, qkv, mixed, stats, mixed_grad.view_as(mixed), False
         )
         input_grads: list[Tensor | None] = [None, None]
@@ -210,4 +214,4 @@ class _MultiHeadAttention(torch.autograd.Function):
                 grad_dtypes[i],
                 addend=residual_grad if i == 0 else None,
             )
-        return None, None, *input_grads, *weight_grads, *bias_grads, *closing_grads
+        return None, None, *input_grads, *weight_grads, *bias_grads, *output_grads

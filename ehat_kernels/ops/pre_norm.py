@@ -44,17 +44,17 @@ def added(out: Tensor, x: Tensor) -> Tensor:
 
 
 def operands_again(
-    kernels: Kernels, spec: LinearSpec, seen: Tensor, weights: Sequence[Tensor]
+    kernels: Kernels, spec: LinearSpec, norm_out: Tensor, weights: Sequence[Tensor]
 ) -> Sequence[Tensor]:
     """Around the norm's output. The `weights` are operands already."""
-    return kernels.for_product(spec, True).linear_operands(spec, seen, weights, True)
+    return kernels.for_product(spec, True).linear_operands(spec, norm_out, weights, True)
 
 
 def backward_pass(
-    kernels: Kernels, spec: NormSpec, seen_grad: Tensor, grad: Tensor, x: Tensor, gain: Tensor
+    kernels: Kernels, spec: NormSpec, norm_grad: Tensor, grad: Tensor, x: Tensor, gain: Tensor
 ) -> tuple[Tensor, Tensor | None]:
     """The gradients of x and the gain, from those of the norm's output and of the sublayer's."""
     x_grad, _, gain_grad, _ = layer_norm.backward_pass(
-        kernels, spec, seen_grad, x, gain, None, x.dtype, None
+        kernels, spec, norm_grad, x, gain, None, x.dtype, None
     )
     return x_grad.add_(grad), gain_grad

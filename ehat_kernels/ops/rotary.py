@@ -20,46 +20,46 @@ from .registering import Operator, Tensors
 def rotary(
     x: Tensor, turns: Tensor, *, width: SizeLike | None = None, rows: SizeLike | None = None
 ) -> Tensor:
-    """Turns channels `i` and `i + head_size / 2` of each head, as transformers' Llama does.
+    """Rotates channels `i` and `i + head_size / 2` of each head, as transformers' Llama does.
 
     `turns` is float32, and has for each row of `x` the cosines of its angles and then their sines.
     Its last dimension so gives the head size.
     """
     compute_dtype({"x": x})
-    turns = checked_turns(turns, x, rows)
+    cos_sin = checked_cos_sin(turns, x, rows)
     x, rows, width, batch_shape = active_input("x", x, rows, width)
-    host.check_whole_heads(capacity(width), turns.size(1))
+    host.check_whole_heads(capacity(width), cos_sin.size(1))
     spec, kernels = RotarySpec(rows, width), backends.select(x.device, x.dtype)
     if kernels is None:
-        return with_batch_shape(operator(spec, x, turns), batch_shape)
-    return with_batch_shape(apply(_Rotary, kernels, spec, x, turns), batch_shape)
+        return with_batch_shape(operator(spec, x, cos_sin), batch_shape)
+    return with_batch_shape(apply(_Rotary, kernels, spec, x, cos_sin), batch_shape)
 
 
-def checked_turns(turns: Tensor, x: Tensor, rows: SizeLike | None) -> Tensor:
-    check_device("turns", turns, x.device)
-    if turns.dtype != torch.float32 or turns.requires_grad:
-        raise TypeError(f"turns must be float32 and require no gradient, but are {turns.dtype}")
-    if turns.shape[:-1] != x.shape[:-1] or not turns.dim() or turns.size(-1) % 2:
-        shapes = f"turns is {list(turns.shape)}, but x is {list(x.shape)}"
+def checked_cos_sin(cos_sin: Tensor, x: Tensor, rows: SizeLike | None) -> Tensor:
+    check_device("turns", cos_sin, x.device)
+    if cos_sin.dtype != torch.float32 or cos_sin.requires_grad:
+        raise TypeError(f"turns must be float32 and require no gradient, but are {cos_sin.dtype}")
+    if cos_sin.shape[:-1] != x.shape[:-1] or not cos_sin.dim() or cos_sin.size(-1) % 2:
+        shapes = f"turns is {list(cos_sin.shape)}, but x is {list(x.shape)}"
         raise ValueError(f"{shapes}: each row needs as many sines as cosines")
-    return active_input("turns", turns, rows, None)[0]
+    return active_input("turns", cos_sin, rows, None)[0]
 
 
 class _Rotary(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Context, kernels: Kernels, spec: RotarySpec, x: Tensor, turns: Tensor
+        ctx: Context, kernels: Kernels, spec: RotarySpec, x: Tensor, cos_sin: Tensor
     ) -> Tensor:
-        kernels.rotary(spec, x, turns, out := empty_like(x))
+        kernels.rotary(spec, x, cos_sin, out := empty_like(x))
         keep(ctx, kernels, spec)
-        ctx.save_for_backward(turns)
+        ctx.save_for_backward(cos_sin)
         return out
 
     @staticmethod
     @opaque_backward
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (kernels, spec), (turns,) = ctx.call, ctx.saved_tensors
-        kernels.rotary(spec._replace(backwards=True), grad, turns, x_grad := empty_like(grad))
+        (kernels, spec), (cos_sin,) = ctx.call, ctx.saved_tensors
+        kernels.rotary(spec._replace(backwards=True), grad, cos_sin, x_grad := empty_like(grad))
         return None, None, x_grad, None
 
 

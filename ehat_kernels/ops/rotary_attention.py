@@ -48,16 +48,16 @@ def sliced_rotary_attention(
     named = linear.named_parameters(_LABELS, weights, biases)
     dtype = compute_dtype({"x": x, **named, "the norm's weight": gain})
     check_dims("x", x, 2)
-    turns = rotary.checked_turns(turns, x, rows)
+    cos_sin = rotary.checked_cos_sin(turns, x, rows)
     x, rows, width, _ = active_input("x", x, rows, width)
-    linears, outer, size = [], ("width", width), turns.size(1)
+    linears, outer, size = [], ("width", width), cos_sin.size(1)
     for label, weight, bias, heads in zip(
         _LABELS, weights, biases, (num_heads, num_key_heads, num_key_heads), strict=False
     ):
         check_dims(label + "weight", weight, 2)
         inner = "the heads' width", attention.joint_width(heads, size, None, len(weight), x.device)
-        own = linear.check_block(label, weight, bias, inner, outer)
-        linears.append(LinearSpec(rows, width, own, dtype))
+        out_features = linear.check_block(label, weight, bias, inner, outer)
+        linears.append(LinearSpec(rows, width, out_features, dtype))
     joint = linears[0].out_features
     linear.check_block("output ", weights[3], biases[3], outer, ("the heads' width", joint))
     spec = attention.make_spec(
@@ -95,10 +95,10 @@ def sliced_rotary_attention(
     )
     kernels = backends.select(x.device, dtype)
     if kernels is not None:
-        return apply(_RotaryAttention, kernels, plan, turns, x, gain, *weights, *biases)
-    seen = x if plan.norm is None else layer_norm.operator(plan.norm, x, None, gain, None)
-    q, k, v = map(linear.operator, linears, [seen] * 3, weights, biases)
-    q, k = map(rotary.operator, plan.rotaries(), (q, k), (turns, turns))
+        return apply(_RotaryAttention, kernels, plan, cos_sin, x, gain, *weights, *biases)
+    norm_out = x if plan.norm is None else layer_norm.operator(plan.norm, x, None, gain, None)
+    q, k, v = map(linear.operator, linears, [norm_out] * 3, weights, biases)
+    q, k = map(rotary.operator, plan.rotaries(), (q, k), (cos_sin, cos_sin))
     mixed = attention.operator(plan.attention, q[None], k[None], v[None], None)[0]
     out = linear.operator(plan.out, mixed, weights[3], biases[3])
     return out if plan.norm is None else x + out
@@ -112,15 +112,15 @@ class _Plan(NamedTuple):
     for_backward: bool
 
     def rotaries(self, backwards: bool = False) -> list[RotarySpec]:
-        return [RotarySpec(own.rows, own.out_features, backwards) for own in self.projections]
+        return [RotarySpec(spec.rows, spec.out_features, backwards) for spec in self.projections]
 
 
-def _turned(
-    kernels: Kernels, specs: list[RotarySpec], turns: Tensor, qkv: Sequence[Tensor]
+def _rotated(
+    kernels: Kernels, specs: list[RotarySpec], cos_sin: Tensor, qkv: Sequence[Tensor]
 ) -> list[Tensor]:
     outs = [*map(empty_like, qkv[:2])]
     for spec, x, out in zip(specs, qkv, outs, strict=False):
-        kernels.rotary(spec, x, turns, out)
+        kernels.rotary(spec, x, cos_sin, out)
     return [*outs, qkv[2]]
 
 
@@ -130,46 +130,52 @@ class _RotaryAttention(torch.autograd.Function):
         ctx: Context,
         kernels: Kernels,
         plan: _Plan,
-        turns: Tensor,
+        cos_sin: Tensor,
         x: Tensor,
         gain: Tensor | None,
         *parameters: Tensor,
     ) -> Tensor:
         weights, biases, for_backward = parameters[:4], parameters[4:], plan.for_backward
-        seen, qkv, firsts = pre_norms.normed(kernels, plan.norm, x, gain), [], []
+        norm_out, qkv, firsts = pre_norms.normed(kernels, plan.norm, x, gain), [], []
         for spec, part in zip(plan.projections, _PARTS, strict=True):
-            outs, _, (seen, *read) = linear.forward_pass(
-                kernels, spec, seen, weights[part], biases[part], for_backward
+            outs, _, (norm_out, *read) = linear.forward_pass(
+                kernels, spec, norm_out, weights[part], biases[part], for_backward
             )
             qkv += outs
             firsts += read
-        qkv = [own[None] for own in _turned(kernels, plan.rotaries(), turns, qkv)]
-        mixer = kernels.for_attention(plan.attention, qkv[0])
-        mixed, stats = mixer.attend(plan.attention, qkv, False, for_backward)
+        qkv = [matrix[None] for matrix in _rotated(kernels, plan.rotaries(), cos_sin, qkv)]
+        attention_kernels = kernels.for_attention(plan.attention, qkv[0])
+        mixed, stats = attention_kernels.attend(plan.attention, qkv, False, for_backward)
         (out,), _, (_, last) = linear.forward_pass(
             kernels, plan.out, mixed[0], weights[3:], biases[3:], for_backward
         )
-        keep(ctx, kernels, mixer, plan, plan.norm.dtype if plan.norm else x.dtype)
-        source = x if plan.norm else seen
-        ctx.save_for_backward(source, gain, turns, mixed, stats, last, *qkv, *firsts, *parameters)
+        keep(ctx, kernels, attention_kernels, plan, plan.norm.dtype if plan.norm else x.dtype)
+        source = x if plan.norm else norm_out
+        ctx.save_for_backward(source, gain, cos_sin, mixed, stats, last, *qkv, *firsts, *parameters)
         return pre_norms.added(out, x) if plan.norm else out
 
     @staticmethod
     @opaque_backward
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kernels, mixer, plan, grad_dtype = ctx.call
-        x, gain, turns, mixed, stats, last, *saved = ctx.saved_tensors
+        kernels, attention_kernels, plan, grad_dtype = ctx.call
+        x, gain, cos_sin, mixed, stats, last, *saved = ctx.saved_tensors
         qkv, firsts, weights, biases = saved[:3], saved[3:6], saved[6:10], saved[10:]
         dtype, weight_grads, bias_grads = plan.out.dtype, [*weights], [*biases]
         mixed_grad, weight_grads[3:], bias_grads[3:] = linear.backward_pass(  # type: ignore[assignment]
             kernels, plan.out, [grad.to(dtype)], [mixed[0], last], weights[3:], biases[3:], dtype
         )
         assert mixed_grad is not None
-        grads = mixer.attend_backward(plan.attention, qkv, mixed, stats, mixed_grad[None], False)
-        grads = _turned(kernels, plan.rotaries(True), turns, [own[0] for own in grads])
-        seen, x_grad, gain_grad = pre_norms.normed(kernels, plan.norm, x, gain), None, None
+        grads = attention_kernels.attend_backward(
+            plan.attention, qkv, mixed, stats, mixed_grad[None], False
+        )
+        grads = _rotated(
+            kernels, plan.rotaries(backwards=True), cos_sin, [batch[0] for batch in grads]
+        )
+        norm_out, x_grad, gain_grad = pre_norms.normed(kernels, plan.norm, x, gain), None, None
         for spec, part in zip(plan.projections, _PARTS, strict=True):
-            seen, *_ = operands = pre_norms.operands_again(kernels, spec, seen, firsts[part])
+            norm_out, *_ = operands = pre_norms.operands_again(
+                kernels, spec, norm_out, firsts[part]
+            )
             x_grad, weight_grads[part], bias_grads[part] = linear.backward_pass(  # type: ignore[assignment]
                 kernels,
                 spec,

@@ -38,13 +38,13 @@ def _whole_scalar(rest: Iterator[Any]) -> Any:
     return number if tensor is None else tensor
 
 
-def _flat_dropout(own: Dropout | None) -> Sequence[Any]:
-    return (None, None, 0, None) if own is None else (*_flat_scalar(own.rate), *own[1:])
+def _flat_dropout(dropout: Dropout | None) -> Sequence[Any]:
+    return (None, None, 0, None) if dropout is None else (*_flat_scalar(dropout.rate), *dropout[1:])
 
 
 def _whole_dropout(rest: Iterator[Any]) -> Dropout | None:
-    own = Dropout(_whole_scalar(rest), next(rest), next(rest))
-    return None if own.rate is None else own
+    dropout = Dropout(_whole_scalar(rest), next(rest), next(rest))
+    return None if dropout.rate is None else dropout
 
 
 def _whole_bias(rest: Iterator[Any]) -> Bias | None:
@@ -68,7 +68,9 @@ FIELDS: dict[object, Field] = {
     SizeLike | None: _SIZE,
     float | Tensor | None: Field(_SCALAR, _flat_scalar, _whole_scalar),
     Dropout | None: Field(f"{_SCALAR}, int seed, Tensor? counter", _flat_dropout, _whole_dropout),
-    Bias | None: Field("bool? NAME_is_relative", lambda own: [own and own[1]], _whole_bias),
+    Bias | None: Field(
+        "bool? NAME_is_relative", lambda bias: [bias and bias.is_relative], _whole_bias
+    ),
     tuple[Offsets, Offsets] | None: _LEFT_OUT,  # they only save waits
     Hint: _LEFT_OUT,
 }

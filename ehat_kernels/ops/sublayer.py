@@ -16,14 +16,16 @@ def norm_parameters(add_norm: AddNorm | None) -> dict[str, Tensor | None]:
     return {"the norm's weight": weight, "the norm's bias": bias}
 
 
-class Ending(NamedTuple):
+class OutputProjection(NamedTuple):
     """Its `parameters` are the projection's weight and bias, then the norm's."""
 
     projection: LinearSpec
     norm: NormSpec | None
 
     @classmethod
-    def plan(cls, projection: LinearSpec, add_norm: AddNorm | None, x: Tensor) -> "Ending":
+    def plan(
+        cls, projection: LinearSpec, add_norm: AddNorm | None, x: Tensor
+    ) -> "OutputProjection":
         if add_norm is None:
             return cls(projection, None)
         dtype = torch.promote_types(x.dtype, projection.dtype)

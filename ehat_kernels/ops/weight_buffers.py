@@ -52,28 +52,28 @@ def running_sums(weights: Sequence[Tensor]) -> list[Tensor] | None:
     return sums if len(sums) == len(weights) else None
 
 
-def _twin(weight: Tensor, dtype: torch.dtype) -> Tensor | None:
-    twin = _part(weight, 1)
-    return twin if twin is not None and twin.dtype == dtype else None
+def _lent_copy(weight: Tensor, dtype: torch.dtype) -> Tensor | None:
+    copy = _part(weight, 1)
+    return copy if copy is not None and copy.dtype == dtype else None
 
 
 def lent_parts(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor | None]:
     """For each weight in turn, its `grad_sum` and its `twin`."""
     if not _lent:
         return [None] * (2 * len(weights))
-    return [part for weight in weights for part in (_part(weight, 0), _twin(weight, dtype))]
+    return [part for weight in weights for part in (_part(weight, 0), _lent_copy(weight, dtype))]
 
 
-def twins_of(weights: Sequence[Tensor], dtype: torch.dtype, casts_missing: bool) -> list[Tensor]:
+def cast_copies(weights: Sequence[Tensor], dtype: torch.dtype, casts_missing: bool) -> list[Tensor]:
     """Each weight's lent twin. Those without one stay as they are, or are cast in one launch."""
-    twins, new, sources = [], [], []
+    copies, new, sources = [], [], []
     for weight in weights:
-        if not _lent or (twin := _twin(weight, dtype)) is None:
-            twin = weight
+        if not _lent or (copy := _lent_copy(weight, dtype)) is None:
+            copy = weight
             if casts_missing and weight.dtype != dtype:
-                new.append(twin := torch.empty_like(weight, dtype=dtype))
+                new.append(copy := torch.empty_like(weight, dtype=dtype))
                 sources.append(weight)
-        twins.append(twin)
+        copies.append(copy)
     if new:
         torch._foreach_copy_(new, sources)
-    return twins
+    return copies

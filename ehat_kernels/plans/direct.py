@@ -9,7 +9,7 @@ from .. import backends
 from ..dtypes import DTYPE_CODES
 from ..ops.dropout import draw_each
 from ..ops.recording import Context, apply, keep, opaque_backward
-from ..ops.weight_buffers import twins_of
+from ..ops.weight_buffers import cast_copies
 from . import taped
 from .passes import Backward, Forward
 from .recording import Launch
@@ -56,7 +56,7 @@ def _cast_weights(schedule: Schedule, run: Forward) -> None:
             schedule.weights + schedule.biases if run.kernels.casts_biases else schedule.weights
         )
         wholes = [run.values[place] for place in places]
-        run.use_twins(places, twins_of(wholes, run.dtype, casts_missing=run.for_backward))
+        run.use_cast_copies(places, cast_copies(wholes, run.dtype, casts_missing=run.for_backward))
 
 
 class _Node(torch.autograd.Function):

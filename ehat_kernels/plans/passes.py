@@ -48,15 +48,15 @@ class Forward:
         is_mixed: bool,
         for_backward: bool,
     ) -> None:
-        self.kernels, self.values, self.twins = kernels, values, values
+        self.kernels, self.values, self.operands = kernels, values, values
         self.device, self.dtype, self.is_mixed = values[INPUT].device, dtype, is_mixed
         self.for_backward = for_backward
 
-    def use_twins(self, places: Sequence[int], twins: Sequence[Tensor]) -> None:
+    def use_cast_copies(self, places: Sequence[int], copies: Sequence[Tensor]) -> None:
         """The products read these instead of the values there."""
-        self.twins = self.values.copy()
-        for place, twin in zip(places, twins, strict=True):
-            self.twins[place] = twin
+        self.operands = self.values.copy()
+        for place, copy in zip(places, copies, strict=True):
+            self.operands[place] = copy
 
 
 class Backward:
@@ -119,8 +119,8 @@ class Linear(Pass):
         )
         kernels, x_dtype = run.kernels.for_product(spec, for_backward), x.dtype
         weights, biases = (
-            [run.twins[i] for i in given.weights],
-            [run.twins[i] for i in given.biases],
+            [run.operands[i] for i in given.weights],
+            [run.operands[i] for i in given.biases],
         )
         if x_dtype != dtype or any(weight.dtype != dtype for weight in weights):
             x, *weights = kernels.linear_operands(spec, x, weights, for_backward)
@@ -307,12 +307,12 @@ def _as_bias(by_distance: Tensor, heads: int, for_backward: bool) -> Bias:
 class Rotary(Pass):
     def forward(self, run: Forward) -> Kept:
         given, values = self.given, run.values
-        x, turns, rows = values[given.x], values[given.turns], values[given.rows]
+        x, cos_sin, rows = values[given.x], values[given.turns], values[given.rows]
         spec = RotarySpec(x.shape[0] if rows is None else rows, values[given.width])
-        turns = turns if turns.dim() == 2 else turns.flatten(0, 1)
+        cos_sin = cos_sin if cos_sin.dim() == 2 else cos_sin.flatten(0, 1)
         values[self.out] = out = empty_like(x)
-        run.kernels.rotary(spec, x, turns, out)
-        return spec, (turns,)
+        run.kernels.rotary(spec, x, cos_sin, out)
+        return spec, (cos_sin,)
 
     def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
         grad, spec = run.grads[self.out], RotarySpec(call.rows, call.width, backwards=True)

@@ -22,14 +22,14 @@ from .passes import Forward
 from .schedule import Schedule
 from .taping import Tapes, capacity_for, operands_of, record
 
-SIGHTINGS = 3  # before a tape is made, which takes as long as several launches without one
+WARM_UP_CALLS = 3  # before a tape is made, which takes as long as several launches without one
 _MOST_KEYS = 8192
 _SHAPE, _DTYPE = attrgetter("shape"), attrgetter("dtype")
 
 _UNSEEN: Any = object()
 
 _tapes: dict[Hashable, Tapes | None] = {}
-_sightings = Counter[Hashable]()
+_call_counts = Counter[Hashable]()
 
 
 def run(
@@ -62,7 +62,7 @@ def run(
 
     tapes = _tapes.get(frozen := tuple(key), _UNSEEN)
     if tapes is _UNSEEN:
-        tapes = _sighted(frozen, lambda: record(schedule, forward, lent, needs_grad))
+        tapes = _recorded_when_warm(frozen, lambda: record(schedule, forward, lent, needs_grad))
     tensors += whole
     numbers = [*map(Tensor.data_ptr, tensors)]
     if tapes is None or not tapes.may_run() or not _are_aligned(numbers):
@@ -73,16 +73,16 @@ def run(
 
 
 def _are_aligned(addresses: list[int]) -> bool:
-    """As the stand-ins were, for which the kernels have been compiled."""
+    """As the placeholders were, for which the kernels have been compiled."""
     return reduce(or_, addresses) % 16 == 0 and 0 not in addresses
 
 
-def _sighted(key: Hashable, make: Callable[[], Tapes | None]) -> Tapes | None:
-    if len(_sightings) >= _MOST_KEYS:
-        _sightings.clear()
+def _recorded_when_warm(key: Hashable, make: Callable[[], Tapes | None]) -> Tapes | None:
+    if len(_call_counts) >= _MOST_KEYS:
+        _call_counts.clear()
         _tapes.clear()
-    _sightings[key] += 1
-    if _sightings[key] >= SIGHTINGS:
+    _call_counts[key] += 1
+    if _call_counts[key] >= WARM_UP_CALLS:
         _tapes[key] = make()
     return _tapes.get(key)
 

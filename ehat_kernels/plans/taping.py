@@ -1,5 +1,6 @@
 """Makes a plan's tapes, by taking it through both passes on stand-ins that have no rows in use."""
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -9,14 +10,14 @@ from torch import Tensor
 
 from ..backends.interface import Dropout, Kernels, LinearSpec
 from ..offsets import Offsets
-from ..ops.weight_buffers import WeightBuffers, lending, twins_of
+from ..ops.weight_buffers import WeightBuffers, cast_copies, lending
 from ..size import Size
 from .passes import Backward, Forward
 from .recording import INPUT, Plan, Step
 from .schedule import Schedule
 
 _ALIGNMENT = 256
-_FIRST_SEED = 2**61 + 0x5EED5EED5EED  # a stand-in, which no size or address equals
+_FIRST_SEED = 2**61 + 0x5EED5EED5EED  # a placeholder, which no size or address equals
 
 Replay = Callable[[Sequence[int], torch.device], None]
 
@@ -39,7 +40,7 @@ class Operands:
                 rows_of[given.numbers] = given.rows
             elif step.op in ("linear", "norm"):
                 rows_of[given.x] = given.rows
-        for step in plan.steps:  # whose turns are taken from those of all rows
+        for step in plan.steps:  # it picks its rows' cosines and sines from those of all rows
             if step.op == "take":
                 rows_of.setdefault(step.arguments.x, rows_of.get(INPUT))
         tensors = [INPUT, *plan.given_of(Tensor)]
@@ -97,24 +98,26 @@ def record(
     kernels = _kernels_for(schedule, run) if schedule.fits(run.values, run.is_mixed) else None
     if kernels is None:
         return None
-    stand_ins = _StandIns(schedule, run, lent)
-    rehearsal = Forward(kernels, stand_ins.values, run.dtype, run.is_mixed, for_backward=True)
-    rehearsal.dropouts, recorder = iter(stand_ins.dropouts), tape.Recorder()
+    placeholders = _Placeholders(schedule, run, lent)
+    dry_run = Forward(kernels, placeholders.values, run.dtype, run.is_mixed, for_backward=True)
+    dry_run.dropouts, recorder = iter(placeholders.dropouts), tape.Recorder()
     try:
-        with torch.no_grad(), lending(stand_ins.lent):
-            weights = [stand_ins.values[place] for place in schedule.weights]
-            rehearsal.use_twins(schedule.weights, twins_of(weights, run.dtype, casts_missing=False))
+        with torch.no_grad(), lending(placeholders.lent):
+            weights = [placeholders.values[place] for place in schedule.weights]
+            dry_run.use_cast_copies(
+                schedule.weights, cast_copies(weights, run.dtype, casts_missing=False)
+            )
             with recorder.noting() as forward:
-                calls, saved = schedule.forward(rehearsal)
-            out, made_forward = stand_ins.values[schedule.result], len(recorder.allocations)
+                calls, saved = schedule.forward(dry_run)
+            out, made_forward = placeholders.values[schedule.result], len(recorder.allocations)
             grad = torch.empty_like(out)
             with recorder.noting() as backward:
                 grads = schedule.backward(Backward(kernels), calls, saved, grad, needs_grad)
     except tape.Unrecordable:
         return None
 
-    first = len(stand_ins.tensors) + len(stand_ins.dropouts)
-    memory = _Memory(stand_ins, [*recorder.allocations, grad])
+    first = len(placeholders.tensors) + len(placeholders.dropouts)
+    memory = _Memory(placeholders, [*recorder.allocations, grad])
     read_back = {memory.start_of(x) for x in tape.tensors_in(backward)}
     made = [x for x in recorder.allocations[:made_forward] if x is not out]
     kept_bytes = memory.lay_out([x for x in made if x.data_ptr() in read_back], first)
@@ -123,7 +126,7 @@ def record(
     made = [x for x in recorder.allocations[made_forward:] if x.data_ptr() not in results]
     memory.places |= {out.data_ptr(): (first + 2, 0), grad.data_ptr(): (first + 2, 0)}
     memory.places |= {address: (number, 0) for address, number in results.items()}
-    unlent = stand_ins.tensors[: stand_ins.first_lent]
+    unlent = placeholders.tensors[: placeholders.first_lent]
     saved = [number for number, x in enumerate(unlent) if x.data_ptr() in read_back]
     saved = sorted({*saved, *range(len(operands_of(schedule).offsets_of))})
     return Tapes(
@@ -134,21 +137,21 @@ def record(
         kept_bytes=kept_bytes,
         result=(out.size(1), out.dtype),
         grads=[None if x is None else (x.shape, x.dtype) for x in grads],
-        first_lent=stand_ins.first_lent,
+        first_lent=placeholders.first_lent,
         saved=saved,
-        saved_layouts=[stand_ins.layout_of(number) for number in saved],
+        saved_layouts=[placeholders.layout_of(number) for number in saved],
     )
 
 
 def _kernels_for(schedule: Schedule, run: Forward) -> Kernels | None:
     """The back end decides by the largest product."""
     linears = (step.arguments for step in schedule.plan.steps if step.op == "linear")
-    sizes = ([run.values[i] for i in (x.rows, x.in_features, x.out_features)] for x in linears)
-    rows, inputs, outputs = max(sizes, key=lambda three: three[0] * three[1] * three[2])
+    sizes = ([run.values[i] for i in (op.rows, op.in_features, op.out_features)] for op in linears)
+    rows, inputs, outputs = max(sizes, key=math.prod)
     return run.kernels.for_tape(LinearSpec(capacity_for(rows), inputs, outputs, run.dtype))
 
 
-class _StandIns:
+class _Placeholders:
     """A launch's values, with a new tensor for each, so that no two share an address."""
 
     def __init__(self, schedule: Schedule, run: Forward, lent: Sequence[Tensor | None]) -> None:
@@ -193,10 +196,10 @@ def _like(x: Tensor) -> Tensor:
 class _Memory:
     """Where each of a rehearsal's tensors will lie in a replay."""
 
-    def __init__(self, stand_ins: _StandIns, allocations: Sequence[Tensor]) -> None:
-        self.places = {x.data_ptr(): (number, 0) for number, x in enumerate(stand_ins.tensors)}
-        self._numbers = stand_ins.numbers
-        self._known = {x.data_ptr() for x in (*stand_ins.tensors, *allocations)}
+    def __init__(self, placeholders: _Placeholders, allocations: Sequence[Tensor]) -> None:
+        self.places = {x.data_ptr(): (number, 0) for number, x in enumerate(placeholders.tensors)}
+        self._numbers = placeholders.numbers
+        self._known = {x.data_ptr() for x in (*placeholders.tensors, *allocations)}
 
     def start_of(self, x: Tensor) -> int:
         return x.untyped_storage().data_ptr()

@@ -9,28 +9,28 @@ from typing import Any
 
 
 def tune(limit_s: float, path: Path | None = None) -> dict[str, Any]:
-    """The summary of the findings, or an "error", or both."""
+    """The summary of the results, or an "error", or both."""
     deadline = time.monotonic() + limit_s
     if find_spec("triton") is None:
         return {"error": "it needs: pip install triton"}
     from . import worker
     from .journal import supervise
-    from .results import Findings
+    from .results import TuningResults
 
-    findings, ending = None, {}
+    results, ending = None, {}
     try:
         for result in supervise(worker.tune, deadline):
             if isinstance(result, worker.Unavailable):
                 ending = {"error": result.reason}
             elif isinstance(result, worker.Start):
-                findings = findings or Findings(result, path)
-            elif findings is not None:
-                findings.add(result)
+                results = results or TuningResults(result, path)
+            elif results is not None:
+                results.add(result)
     except TimeoutError:
-        ending = {} if findings else {"error": "its time was up before it had found the card"}
+        ending = {} if results else {"error": "its time was up before it had found the card"}
     except OSError as error:
         ending = {"error": str(error)}
-    return (findings.summary() if findings else {}) | ending
+    return (results.summary() if results else {}) | ending
 
 
 def main(limit_s: str, path: str | None = None) -> None:

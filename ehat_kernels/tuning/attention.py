@@ -142,7 +142,7 @@ def _is_fixed(kind: str) -> bool:
     return kind.startswith("head")
 
 
-def _forcing(name: str, block: Any) -> dict[str, Any]:
+def _overrides(name: str, block: Any) -> dict[str, Any]:
     return {name: block}
 
 
@@ -151,7 +151,7 @@ def rows(kind: str, device: torch.device) -> Iterator[Row]:
 
     def cases(which: str, variant: Variant, batches: Sequence[Batch]) -> list[CaseMaker]:
         is_backward = which != "forward"
-        return [partial(Attention, kind, is_backward, variant, one, device) for one in batches]
+        return [partial(Attention, kind, is_backward, variant, batch, device) for batch in batches]
 
     for which in blocks.PASSES:
         if (name := f"attention {which}, {kind}") in blocks.CANDIDATES:
@@ -164,7 +164,7 @@ def rows(kind: str, device: torch.device) -> Iterator[Row]:
                 name=name,
                 kernel=name,
                 candidates=blocks.CANDIDATES[name],
-                forcing=partial(_forcing, name),
+                overrides=partial(_overrides, name),
                 checks=checks,
                 workloads=cases(which, VARIANTS["plain"], TIMED),
             )

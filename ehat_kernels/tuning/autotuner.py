@@ -20,7 +20,7 @@ class Verdict(NamedTuple):
     """Speeds are relative to the library's."""
 
     row: str
-    winner: Any  # None if no candidate is sound, or if the row's rival is as fast
+    winner: Any  # None if no candidate is sound, or if the row's baseline is as fast
     speed: float | None
     default_speed: float | None
 
@@ -38,7 +38,7 @@ def use_only(rows: dict[str, Any], device: torch.device) -> None:
     tiles.use(tiles.DEFAULTS | dict.fromkeys(tiles.DESCRIPTOR_CANDIDATES) | rows, device)
 
 
-class Race:
+class Autotuner:
     """Of a group of rows, whose kernels are compiled together."""
 
     def __init__(self, rows: Sequence[Row], journal: Journal, device: torch.device) -> None:
@@ -51,57 +51,61 @@ class Race:
         Every candidate is checked in the variant that is timed. Only one that would win is
         compiled and checked in all the others, since compiling takes most of the time.
         """
-        entries = [(row, one) for row in self._rows for one in row.candidates]
-        self._compile("timed", [(row, one, next(iter(row.checks))) for row, one in entries])
+        entries = [(row, tile) for row in self._rows for tile in row.candidates]
+        self._compile("timed", [(row, tile, next(iter(row.checks))) for row, tile in entries])
         speeds = {row.name: self._speeds(row) for row in self._rows}
 
         leaders = []
         for row in self._rows:
-            to_beat = max(speeds.get(row.rival or "", {}).values(), default=0.0)
+            to_beat = max(speeds.get(row.baseline or "", {}).values(), default=0.0)
             for leader in self._ranking(row, speeds[row.name], to_beat)[:1]:
                 leaders += [(row, leader, label) for label in row.checks]
         self._compile("leaders", leaders)
 
-        verdicts: dict[str | None, Verdict] = {}
+        verdicts: dict[str, Verdict] = {}
         for row in self._rows:
-            found, rival = speeds[row.name], verdicts.get(row.rival)
-            ranking = self._ranking(row, found, to_beat=(rival and rival.speed) or 0.0)
-            winner = next((one for one in ranking if self._passes_all(row, one)), None)
+            found, baseline = speeds[row.name], verdicts.get(row.baseline or "")
+            ranking = self._ranking(row, found, to_beat=(baseline and baseline.speed) or 0.0)
+            winner = next((tile for tile in ranking if self._passes_all(row, tile)), None)
             default_speed = found.get(tiles.DEFAULTS.get(row.name))
             verdicts[row.name] = Verdict(row.name, winner, found.get(winner), default_speed)
             self._journal.report(verdicts[row.name])
-        return {one.row: one.winner for one in verdicts.values() if one.winner is not None}
+        return {name: found.winner for name, found in verdicts.items() if found.winner is not None}
 
     def _ranking(self, row: Row, speeds: dict[Any, float], to_beat: float) -> list[Any]:
         default = tiles.DEFAULTS.get(row.name)
-        scores = {one: x if one == default else x / LEAST_GAIN for one, x in speeds.items()}
-        return sorted((one for one in scores if scores[one] > to_beat), key=lambda x: -scores[x])
+        scores = {
+            tile: speed if tile == default else speed / LEAST_GAIN for tile, speed in speeds.items()
+        }
+        return sorted(
+            (tile for tile in scores if scores[tile] > to_beat), key=lambda tile: -scores[tile]
+        )
 
     def _speeds(self, row: Row) -> dict[Any, float]:
         timed_variant = next(iter(row.checks))
         ratios: dict[Any, list[float]] = {
-            one: [] for one in row.candidates if self._passes(row, one, timed_variant)
+            tile: [] for tile in row.candidates if self._passes(row, tile, timed_variant)
         }
         for number, make_case in enumerate(row.workloads):
             make_case = cache(make_case)  # once for all candidates, and only if a step needs it
-            key = "library", row.rival or row.name, number
+            key = "library", row.baseline or row.name, number
             library = self._journal.once(key, partial(_time_library, make_case))
             if library.problem is not None:
                 self._reject(row, None, library)
                 return {}
-            for one in list(ratios):
-                step = partial(self._time, row, one, make_case)
-                outcome = self._journal.once(("time", row.name, one, number), step)
+            for tile in list(ratios):
+                step = partial(self._time, row, tile, make_case)
+                outcome = self._journal.once(("time", row.name, tile, number), step)
                 if outcome.problem is None:
-                    ratios[one].append(library.value / outcome.value)
+                    ratios[tile].append(library.value / outcome.value)
                 else:
-                    self._reject(row, one, outcome)
-                    del ratios[one]
-        return {one: geometric_mean(found) for one, found in ratios.items()}
+                    self._reject(row, tile, outcome)
+                    del ratios[tile]
+        return {tile: geometric_mean(found) for tile, found in ratios.items()}
 
     def _time(self, row: Row, candidate: Any, make_case: CaseMaker) -> float:
-        """The result is checked at this size too, where races have room to show."""
-        use_only(row.forcing(candidate), self._device)
+        """The result is checked at this size too, where data races have room to show."""
+        use_only(row.overrides(candidate), self._device)
         make_case().check()
         return timing.replayed(make_case().run)
 
@@ -110,7 +114,7 @@ class Race:
 
     def _passes(self, row: Row, candidate: Any, label: str) -> bool:
         def check() -> None:
-            use_only(row.forcing(candidate), self._device)
+            use_only(row.overrides(candidate), self._device)
             for make_case in row.checks[label]:
                 make_case().check()
 
@@ -123,7 +127,7 @@ class Race:
 
     def _reject(self, row: Row, candidate: Any, outcome: Outcome) -> None:
         self._rejected.add((row.kernel, candidate))
-        names = list(row.forcing(candidate))
+        names = list(row.overrides(candidate))
         problem, is_fault = str(outcome.problem), outcome.is_fault
         self._journal.report(Rejection(names, row.kernel, candidate, problem, is_fault))
 
@@ -131,11 +135,11 @@ class Race:
         """If the compiler crashes here, the checks compile one by one, and find the culprit."""
 
         def launch(row: Row, candidate: Any, label: str) -> None:
-            use_only(row.forcing(candidate), self._device)
+            use_only(row.overrides(candidate), self._device)
             for make_case in row.checks[label]:
                 make_case().run()
 
-        distinct = {(row.kernel, one, label): (row, one, label) for row, one, label in entries}
+        distinct = {(row.kernel, tile, label): (row, tile, label) for row, tile, label in entries}
         calls = [partial(launch, *entry) for entry in distinct.values()]
         key = "compile", stage, self._rows[0].name
         self._journal.once(key, partial(compile_launches, calls), is_long=True)

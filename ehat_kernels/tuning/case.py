@@ -91,7 +91,7 @@ class Row(NamedTuple):
     name: str
     kernel: str  # rows of one kernel share their candidates' checks
     candidates: Sequence[Any]
-    forcing: Callable[[Any], dict[str, Any]]  # the rows that make every case use a candidate
+    overrides: Callable[[Any], dict[str, Any]]  # the rows that make every case use a candidate
     checks: dict[str, list[CaseMaker]]  # by compiled variant, of which the first is timed
     workloads: list[CaseMaker]
-    rival: str | None = None  # a row without a default must beat that one's winner
+    baseline: str | None = None  # a row without a default must beat that one's winner

@@ -219,7 +219,7 @@ class WeightGradient(_Product):
 _CASES = {"forward": Forward, "input gradient": InputGradient, "weight gradient": WeightGradient}
 
 
-def _forcing(names: Sequence[str], tile: Any) -> dict[str, Any]:
+def _overrides(names: Sequence[str], tile: Any) -> dict[str, Any]:
     return dict.fromkeys(names, tile)
 
 
@@ -244,8 +244,8 @@ def rows(product: str, device: torch.device) -> Iterator[Row]:
                     name=name + suffix,
                     kernel=product + suffix,
                     candidates=candidates[name + suffix],
-                    forcing=partial(_forcing, siblings),
+                    overrides=partial(_overrides, siblings),
                     checks=checks,
                     workloads=cases(variants["plain"], TIMED[name]),
-                    rival=name if suffix else None,
+                    baseline=name if suffix else None,
                 )

@@ -9,7 +9,7 @@ from .autotuner import Rejection, Verdict
 from .worker import Start, Threshold
 
 
-class Findings:
+class TuningResults:
     """What an earlier run stored is kept until this one has something to say of it."""
 
     def __init__(self, start: Start, path: Path | None) -> None:

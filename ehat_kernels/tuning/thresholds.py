@@ -48,18 +48,18 @@ def _batches(device: torch.device) -> Iterator[tuple[int, Call]]:
         yield grad.numel() * length, _both_passes(op, [x.requires_grad_() for x in qkv], grad)
 
 
-_LADDERS = {"product": _products, "attention": _batches}
+_SWEEPS = {"product": _products, "attention": _batches}
 
 
 def compile_for(name: str, device: torch.device) -> None:
-    compile_launches(partial(call, "triton") for _, call in _LADDERS[name](device))
+    compile_launches(partial(call, "triton") for _, call in _SWEEPS[name](device))
 
 
 def measure(name: str, device: torch.device) -> int:
     """The least multiply-adds from which the library wins every call. It keeps those that are
     larger than any that was timed."""
     library_wins = {}
-    for work, call in _LADDERS[name](device):
+    for work, call in _SWEEPS[name](device):
         ours, theirs = (timing.eager(partial(call, backend)) for backend in ("triton", "library"))
         library_wins[work] = theirs < ours
     last_loss = max((work for work, wins in library_wins.items() if not wins), default=0)

@@ -10,7 +10,7 @@ from .. import backends
 from ..backends.triton import tables, tiles
 from ..backends.triton.launch import INTERPRETED
 from . import attention, matmuls, thresholds
-from .autotuner import Race, Rejection, use_only
+from .autotuner import Autotuner, Rejection, use_only
 from .journal import Journal
 
 # The thresholds come after the rows that they depend on.
@@ -58,7 +58,7 @@ def tune(journal: Journal) -> None:
             use_only(winners, device)
             _measure_thresholds(journal, device)
         elif rows := [*(matmuls if stage in tiles.PRODUCTS else attention).rows(stage, device)]:
-            winners |= Race(rows, journal, device).run()
+            winners |= Autotuner(rows, journal, device).run()
 
 
 def _measure_thresholds(journal: Journal, device: torch.device) -> None:

@@ -44,7 +44,7 @@ def folder(release):
 @pytest.mark.parametrize(("arch", "dtype", "scope"), JOBS)
 def test_the_kernels_compile_to_good_code(offline, arch, dtype, scope, release, folder):
     result = offline("compile", arch, dtype, scope, triton_folder=folder)
-    in_16_bits = set() if dtype == "fp32" else {"twins_kernel", "fixed_attention_kernel"}
+    in_16_bits = set() if dtype == "fp32" else {"cast_operands_kernel", "fixed_attention_kernel"}
     assert release == "installed" or result["triton"].startswith(release)
     assert {variant["name"] for variant in result["variants"]} == KERNELS | in_16_bits
     assert result["short_cut_agrees"]

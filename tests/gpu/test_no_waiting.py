@@ -20,7 +20,7 @@ from ..support.backends import HAS_GPU, needs_triton
 from ..support.generators import GENERATORS, sentences
 from ..support.models import HEADS, examples_for, tiny_model, tiny_tokenizer
 
-pytestmark = [needs_triton, *[pytest.mark.gpu] * HAS_GPU]
+pytestmark = [needs_triton, pytest.mark.gpu] if HAS_GPU else [needs_triton]
 
 
 @pytest.fixture(params=["library", "auto"])
@@ -71,7 +71,7 @@ def test_a_step_of_12_layers(device, head):
 def test_a_step_of_a_generating_model(device, name):
     model, pairs = GENERATORS[name](), zip(sentences([7, 2]), sentences([3, 6]), strict=True)
     examples = [
-        {"input_ids": ids} | ({"labels": own} if "norm" in name else {}) for ids, own in pairs
+        {"input_ids": ids} | ({"labels": labels} if "norm" in name else {}) for ids, labels in pairs
     ]
     assert_never_waits(model, Collator(model)(examples, [[0]] * 2), None, device)
 

@@ -53,7 +53,7 @@ def behaviour():
                 ek.sliced_linear(x, x)
             auto = GpuAuto(TritonKernels(), Abilities(True, True, True))
     chosen = auto.for_product(LinearSpec(128, 128, 128, x.dtype), for_backward=True)
-    messages = [str(one.message) for one in caught if "tuned table" in str(one.message)]
+    messages = [str(warning.message) for warning in caught if "tuned table" in str(warning.message)]
     return launches[-1]["DESCRIPTORS"], chosen is auto, messages
 
 

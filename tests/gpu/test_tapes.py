@@ -19,7 +19,7 @@ from ..support.generators import GENERATORS, padded, sentences
 from ..support.gpu import DEVICE, gpu
 from ..support.models import tiny_batch, tiny_model
 
-pytestmark = [needs_triton, *[pytest.mark.gpu] * HAS_GPU]
+pytestmark = [needs_triton, pytest.mark.gpu] if HAS_GPU else [needs_triton]
 
 
 @pytest.fixture(autouse=True)
@@ -27,7 +27,7 @@ def replays(monkeypatch):
     """A list with an entry for each layer that a tape has served."""
     served, forward = [], taped._Node.forward
     monkeypatch.setattr(taped, "_tapes", {})
-    monkeypatch.setattr(taped, "SIGHTINGS", 1)
+    monkeypatch.setattr(taped, "WARM_UP_CALLS", 1)
     monkeypatch.setattr(taped._Node, "forward", lambda *a: served.append(1) or forward(*a))
     with ek.use_backend("triton"):
         yield served
@@ -104,7 +104,7 @@ def test_a_tape_follows_weights_that_move_freeze_or_turn(replays):
 
 
 def test_a_checkpointed_layer_takes_no_tape_between_its_two_forward_passes(replays, monkeypatch):
-    monkeypatch.setattr(taped, "SIGHTINGS", 2)
+    monkeypatch.setattr(taped, "WARM_UP_CALLS", 2)
     model, batch = one_layer(hidden_size=12)
     model._set_gradient_checkpointing(True, partial(checkpoint, use_reentrant=False))
     assert_alike(model, batch)
@@ -147,7 +147,7 @@ def test_it_touches_no_row_beyond_those_in_use(replays, name):
     assert all(t.isfinite().all() for t in (out, x.grad, *(p.grad for p in layer.parameters())))
 
 
-def test_it_adds_to_lent_gradients_and_reads_lent_twins(replays):
+def test_it_adds_to_lent_gradients_and_reads_lent_cast_copies(replays):
     def weights_after(runs_tapes):
         model = tiny_model(num_hidden_layers=2).train().to(DEVICE)
         optimizer, space = torch.optim.SGD(model.parameters(), 0.1), model.load_space("full")
@@ -169,7 +169,7 @@ def test_it_adds_to_lent_gradients_and_reads_lent_twins(replays):
 def test_a_tape_waits_for_a_launch_to_recur_and_never_serves_deterministic_mode(
     replays, monkeypatch
 ):
-    monkeypatch.setattr(taped, "SIGHTINGS", 2)
+    monkeypatch.setattr(taped, "WARM_UP_CALLS", 2)
     (model, batch), counts = one_layer(hidden_size=8), []
     for is_deterministic in False, False, True:
         with mock.patch.object(taped.host, "must_repeat_exactly", lambda: is_deterministic):  # noqa: B023

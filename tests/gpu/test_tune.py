@@ -14,7 +14,7 @@ from ehat.cli import main, tune
 from ehat_kernels.backends.triton import tables, tiles
 from ehat_kernels.backends.triton.attention import blocks
 from ehat_kernels.tuning import attention, autotuner, journal, matmuls, thresholds, timing, worker
-from ehat_kernels.tuning.results import Findings
+from ehat_kernels.tuning.results import TuningResults
 
 from ..support import tuning
 from ..support.backends import HAS_GPU
@@ -88,7 +88,7 @@ def test_a_slow_kernel_is_rejected(monkeypatch, default_us, pointer_us, descript
     monkeypatch.setattr(timing, "replayed", tuning.fake_replayed)
     monkeypatch.setattr(matmuls, "TIMED", {ROW: tuning.TINY_SHAPES[:1]})
     rows = [row._replace(checks={"plain": []}) for row in matmuls.rows("forward", CPU)]
-    found = autotuner.Race(rows, journal.Journal(lambda message: None, {}), CPU).run()
+    found = autotuner.Autotuner(rows, journal.Journal(lambda message: None, {}), CPU).run()
     assert list(found.values()) == [planted[name][0][0] for name in winners.split()]
 
 
@@ -118,13 +118,13 @@ def test_each_check_launches_its_candidate_and_passes(monkeypatch, stage):
         if row.name.startswith("attention query"):  # the key gradient's cases are the same
             continue
         candidate = row.candidates[0]._replace(warps=16)
-        autotuner.use_only(row.forcing(candidate), CPU)
+        autotuner.use_only(row.overrides(candidate), CPU)
         for label, cases in row.checks.items():
             for make_case in cases:
                 with noted_launches() as launches:
                     make_case().check()
-                (launch,) = (one for one in launches if one.get("num_warps") == 16)
-                assert launch.get("DESCRIPTORS", False) == (row.rival is not None), label
+                (launch,) = (noted for noted in launches if noted.get("num_warps") == 16)
+                assert launch.get("DESCRIPTORS", False) == (row.baseline is not None), label
                 assert "PASS" not in launch or blocks.PASSES[launch["PASS"]] in row.name
 
 
@@ -148,8 +148,8 @@ def test_a_threshold_is_where_the_library_wins_for_good(monkeypatch, wins, expec
     def microseconds(sign, backend):
         return 1.0 if (sign == "+") == (backend == "library") else 2.0
 
-    ladder = [(2**i, partial(microseconds, sign)) for i, sign in enumerate(wins)]
-    monkeypatch.setitem(thresholds._LADDERS, "product", lambda device: ladder)
+    sweep = [(2**i, partial(microseconds, sign)) for i, sign in enumerate(wins)]
+    monkeypatch.setitem(thresholds._SWEEPS, "product", lambda device: sweep)
     monkeypatch.setattr(timing, "eager", lambda work: work())
     assert thresholds.measure("product", CPU) == expected
 
@@ -189,13 +189,13 @@ def test_a_failure_between_steps_is_not_tried_for_ever():
 def test_a_short_run_keeps_an_earlier_runs_rows_unless_they_fail(tmp_path):
     path, (first, second) = tmp_path / "new" / "table.json", tuning.WITH_POINTERS[:2]
 
-    def findings():
-        return Findings(worker.Start(tables.empty_table(CPU), tiles.candidates(CPU)), path)
+    def new_results():
+        return TuningResults(worker.Start(tables.empty_table(CPU), tiles.candidates(CPU)), path)
 
-    earlier = findings()
+    earlier = new_results()
     for row, tile in (ROW, first), ("forward, large", second), ("forward, medium", second):
         earlier.add(autotuner.Verdict(row, tile, speed=1.0, default_speed=1.0))
-    later = findings()
+    later = new_results()
     later.add(
         autotuner.Rejection([ROW, "forward, large"], "forward", second, "wrong", is_fault=True)
     )

@@ -28,7 +28,7 @@ def calls(device):
     """Each takes x [2, 5, 8], w [12, 12] and b [12]."""
     on = partial(torch.tensor, device=device)
     ids, offsets, lengths = on([[3, 0, 3, 11, 2]] * 2), on([0, 6, 9]), ek.Offsets([6, 4], device)
-    size, rate, turns = ek.Size(on(4, dtype=torch.int32), 8, 4), on(0.2), on([[0.6, 0.8]] * 10)
+    size, rate, cos_sin = ek.Size(on(4, dtype=torch.int32), 8, 4), on(0.2), on([[0.6, 0.8]] * 10)
     return {
         "linear": lambda x, w, b: ek.sliced_linear(x, w, b, 7, activation="gelu"),
         "a size": lambda x, w, b: ek.sliced_linear(x, w, None, size)[..., :4],
@@ -37,7 +37,7 @@ def calls(device):
         "rms": lambda x, w, b: ek.sliced_rms_norm(x, b, full_width=12),
         "embedding": lambda x, w, b: ek.sliced_embedding(ids, w, 5, padding_idx=0),
         "dropout": lambda x, w, b: ek.dropout(x, rate),
-        "rotary": lambda x, w, b: ek.rotary(x.flatten(0, 1), turns),
+        "rotary": lambda x, w, b: ek.rotary(x.flatten(0, 1), cos_sin),
         "biased": lambda x, w, b: ek.attention(x, x * x, x, 2, bias=w[:5, :5], key_mask=ids != 0),
         "packed": lambda x, w, b: ek.attention(
             *[x.flatten(0, 1)] * 3, 2, offsets=offsets, relative_bias=w[:2, :3], dropout=0.1
@@ -52,10 +52,10 @@ def calls(device):
             x, [w, w.T, w], None, 9, pre_norm=ek.PreNorm(b)
         ),
         "grouped": lambda x, w, b: ek.sliced_rotary_attention(
-            x.flatten(0, 1), [w] * 4, None, 4, 2, turns=turns, offsets=lengths, causal=True
+            x.flatten(0, 1), [w] * 4, None, 4, 2, turns=cos_sin, offsets=lengths, causal=True
         ),
         "loss": lambda x, w, b: ek.sliced_cross_entropy(x, w, b, ids, label_smoothing=0.1),
-        "taught": lambda x, w, b: ek.sliced_cross_entropy(
+        "distilled": lambda x, w, b: ek.sliced_cross_entropy(
             x, w, None, ids, teacher=ek.Teacher(x * x, w.T, share=0.5, temperature=2.0)
         ),
     }
@@ -73,20 +73,20 @@ def compiled(function, **options):
 @pytest.mark.parametrize("name", calls("cpu"))
 def test_a_compiled_op_gives_the_eager_result(name):
     call, inputs = calls("cpu")[name], inputs_on("cpu")
-    got, expected = (outputs_and_grads(own, inputs, "auto") for own in (compiled(call), call))
+    got, expected = (outputs_and_grads(op, inputs, "auto") for op in (compiled(call), call))
     torch.testing.assert_close(got, expected)
 
 
 @pytest.mark.parametrize("backend", [TRITON, Backend("library", DEVICE), Backend("torch", DEVICE)])
 def test_other_back_ends_under_autocast(backend):
-    own = calls(backend.device)
+    ops = calls(backend.device)
 
     def call(x, w, b):
-        return own["loss"](own["biased"](own["gated"](x, w, b), w, b).float(), w, b)
+        return ops["loss"](ops["biased"](ops["gated"](x, w, b), w, b).float(), w, b)
 
     inputs, whole = inputs_on(backend.device), compiled(call, fullgraph=backend.name != "torch")
     got, expected = (
-        outputs_and_grads(one, inputs, backend.name, torch.float16) for one in (whole, call)
+        outputs_and_grads(op, inputs, backend.name, torch.float16) for op in (whole, call)
     )
     torch.testing.assert_close(got, expected, atol=2e-3, rtol=2e-3)  # two of fp16's last places
 
@@ -97,16 +97,26 @@ class Noting(TorchDispatchMode):
         self.calls = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        self.calls += [(op, args)] * (op.namespace == "ehat")
+        if op.namespace == "ehat":
+            self.calls.append((op, args))
         return op(*args, **kwargs or {})
 
 
 def test_every_operator_passes_opcheck(monkeypatch):
-    own, inputs = calls(DEVICE), {name: x.requires_grad_() for name, x in inputs_on(DEVICE).items()}
+    ops, inputs = calls(DEVICE), {name: x.requires_grad_() for name, x in inputs_on(DEVICE).items()}
     with monkeypatch.context() as patch, Noting() as noted:
         patch.setattr(torch.compiler, "is_compiling", lambda: True)
-        for name in "linear", "norm", "biased", "embedding", "dropout", "rotary", "gated", "taught":
-            own[name](**inputs).sum().backward()
+        for name in (
+            "linear",
+            "norm",
+            "biased",
+            "embedding",
+            "dropout",
+            "rotary",
+            "gated",
+            "distilled",
+        ):
+            ops[name](**inputs).sum().backward()
     first = dict(reversed(noted.calls))
     names = {name + end for name in PARTS.split() for end in ("", "_backward")}
     assert {op._opname for op in first} == names == set(torch.ops.ehat)
@@ -149,8 +159,10 @@ def test_a_program_that_was_exported_to_be_served_takes_other_shapes_and_can_lea
         program = torch.export.export(model, example, dynamic_shapes=shapes, strict=strict)
     torch.export.save(program, file)
     loaded, inputs = torch.export.load(file).module(), (torch.randint(1000, (5, 11)), *subnet)
-    (got, grads), (expected, others) = (results(own, own, *inputs) for own in (loaded, model))
-    names = ([name for name, _ in own.named_parameters()] for own in (loaded, model))
+    (got, grads), (expected, others) = (
+        results(module, module, *inputs) for module in (loaded, model)
+    )
+    names = ([name for name, _ in module.named_parameters()] for module in (loaded, model))
     by_name = (dict(zip(*pair, strict=True)) for pair in zip(names, (grads, others), strict=True))
     torch.testing.assert_close((got, next(by_name)), (expected, next(by_name)))
 

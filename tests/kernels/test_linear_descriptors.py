@@ -119,7 +119,7 @@ def kernels(triton, monkeypatch):
         def launch(spec, *arguments):
             with noted_launches() as launches:
                 launcher(spec, *arguments)
-            assert {one["DESCRIPTORS"] for one in launches} == {spec.dtype != torch.float32}
+            assert {noted["DESCRIPTORS"] for noted in launches} == {spec.dtype != torch.float32}
 
         return staticmethod(launch)
 

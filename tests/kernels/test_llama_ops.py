@@ -13,7 +13,7 @@ from ehat_kernels.ops import cross_entropy
 from ..support.backends import is_zero_outside, poison_outside, restride
 
 
-def turns_for(backend, *shape):
+def cos_sin_for(backend, *shape):
     angles = backend.randn(*shape, scale=3)
     return torch.cat([angles.cos(), angles.sin()], -1)
 
@@ -43,19 +43,21 @@ def test_rms_norm_reads_only_its_block(kernels, dtype, width):
 
 
 def test_rotary_is_that_of_transformers(backend):
-    x, turns = backend.randn(2, 5, 18), turns_for(backend, 2, 5, 3)
-    heads, (cos, sin) = x.unflatten(2, (3, 6)), (t.repeat(1, 1, 2) for t in turns.chunk(2, 2))
+    x, cos_sin = backend.randn(2, 5, 18), cos_sin_for(backend, 2, 5, 3)
+    heads, (cos, sin) = x.unflatten(2, (3, 6)), (t.repeat(1, 1, 2) for t in cos_sin.chunk(2, 2))
     expected = apply_rotary_pos_emb(heads, heads, cos, sin, unsqueeze_dim=2)[0].flatten(2)
-    torch.testing.assert_close(ek.rotary(x, turns), expected)
+    torch.testing.assert_close(ek.rotary(x, cos_sin), expected)
 
 
 @pytest.mark.parametrize(("half", "heads"), [(1, 3), (9, 2), (64, 9)])
 def test_rotary_reads_only_its_block(kernels, dtype, half, heads):
-    width, turns = 2 * half * heads, spare(turns_for(kernels, 4, half), 2, 0)
+    width, cos_sin = 2 * half * heads, spare(cos_sin_for(kernels, 4, half), 2, 0)
 
     def op(x):
         sizes = {"width": kernels.size(width, width + 2 * half), "rows": kernels.size(4, 6)}
-        return ek.rotary(restride(spare(x, 2, 2 * half), "transposed"), turns, **sizes)[:4, :width]
+        return ek.rotary(restride(spare(x, 2, 2 * half), "transposed"), cos_sin, **sizes)[
+            :4, :width
+        ]
 
     kernels.compare(op, x=kernels.randn(4, width, dtype=dtype))
 
@@ -102,45 +104,52 @@ def test_the_gated_ffn_means_what_it_says(backend):
 def test_the_gated_ffn_reads_only_its_block(kernels, activation, autocast):
     def op(x, gate, up, down, bias, gain):
         sizes = {"width": kernels.size(10, 12), "rows": kernels.size(5, 6)}
-        own = [gate, up, down], [bias, bias, bias], kernels.size(17, 20)
+        arguments = [gate, up, down], [bias, bias, bias], kernels.size(17, 20)
         sizes |= {"pre_norm": ek.PreNorm(gain, full_width=20)} if activation == "silu" else {}
-        out = ek.sliced_gated_feed_forward(spare(x, 1, 2), *own, activation=activation, **sizes)
+        out = ek.sliced_gated_feed_forward(
+            spare(x, 1, 2), *arguments, activation=activation, **sizes
+        )
         return out[:5, :10]
 
     blocks = {"gate": (17, 10), "up": (17, 10), "down": (10, 17)}
     gain = poison_outside(kernels.randn(20), 10)
-    weights = {key: poison_outside(kernels.randn(20, 20), *own) for key, own in blocks.items()}
+    weights = {key: poison_outside(kernels.randn(20, 20), *block) for key, block in blocks.items()}
     got = kernels.compare(
         op, autocast, x=kernels.randn(5, 10), bias=kernels.randn(20), gain=gain, **weights
     )
-    assert all(is_zero_outside(got[f"{key}'s gradient"], *own) for key, own in blocks.items())
+    assert all(is_zero_outside(got[f"{key}'s gradient"], *block) for key, block in blocks.items())
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
 @pytest.mark.parametrize("norm", ["rms", "layer", None])
 def test_the_attention_sublayer_reads_only_its_block(kernels, autocast, norm):
-    turns, offsets = spare(turns_for(kernels, 7, 2), 1, 0), kernels.tensor([0, 5, 7], torch.int32)
+    cos_sin, offsets = (
+        spare(cos_sin_for(kernels, 7, 2), 1, 0),
+        kernels.tensor([0, 5, 7], torch.int32),
+    )
 
     def op(x, query, key, value, out, bias, gain):
-        options = {"turns": turns, "offsets": offsets, "causal": True, "dropout": 0.1}
+        options = {"turns": cos_sin, "offsets": offsets, "causal": True, "dropout": 0.1}
         options |= {"pre_norm": norm and ek.PreNorm(gain, 0.01, norm == "rms", 12)}
         options |= {"width": kernels.size(10, 12), "rows": kernels.size(7, 8)}
-        own = [query, key, value, out], [bias] * 4, kernels.size(4, 6), kernels.size(2, 3)
-        return ek.sliced_rotary_attention(spare(x, 1, 2), *own, **options)[:7, :10]
+        arguments = [query, key, value, out], [bias] * 4, kernels.size(4, 6), kernels.size(2, 3)
+        return ek.sliced_rotary_attention(spare(x, 1, 2), *arguments, **options)[:7, :10]
 
     blocks = {"query": (16, 10), "key": (8, 10), "value": (8, 10), "out": (10, 16)}
     inputs = {k: poison_outside(kernels.randn(24, 24, scale=0.3), *n) for k, n in blocks.items()}
     inputs |= {"bias": kernels.randn(24), "gain": poison_outside(kernels.randn(12), 10)}
     got = kernels.compare(op, autocast, x=kernels.randn(7, 10), **inputs)
-    assert all(is_zero_outside(got[f"{key}'s gradient"], *own) for key, own in blocks.items())
+    assert all(is_zero_outside(got[f"{key}'s gradient"], *block) for key, block in blocks.items())
 
 
 def test_a_teachers_share_of_the_loss_is_the_divergence(backend):
     x, theirs, weight = backend.randn(4, 5), backend.randn(4, 8), backend.randn(11, 8)
     labels = backend.tensor([3, -100, 0, 10])
-    own, taught = (x @ weight[:, :5].T)[[0, 2, 3]], (theirs @ weight.T)[[0, 2, 3]]
-    gap = F.kl_div((own / 2).log_softmax(1), (taught / 2).softmax(1), reduction="batchmean")
-    expected = 0.25 * F.cross_entropy(own, labels[[0, 2, 3]]) + 0.75 * 4 * gap
+    logits, teacher_logits = (x @ weight[:, :5].T)[[0, 2, 3]], (theirs @ weight.T)[[0, 2, 3]]
+    divergence = F.kl_div(
+        (logits / 2).log_softmax(1), (teacher_logits / 2).softmax(1), reduction="batchmean"
+    )
+    expected = 0.25 * F.cross_entropy(logits, labels[[0, 2, 3]]) + 0.75 * 4 * divergence
     teacher = ek.Teacher(theirs, weight, share=0.75, temperature=2)
     got = ek.sliced_cross_entropy(x, weight, None, labels, teacher=teacher)
     torch.testing.assert_close(got, expected)
@@ -154,10 +163,15 @@ def test_distilling_in_chunks_with_sizes_on_the_device(kernels, dtype, monkeypat
     labels = torch.randint(70, (40,), device=kernels.device).index_fill(
         0, kernels.tensor([7]), -100
     )
-    taught = spare(kernels.randn(35, 9, dtype=dtype), 5, 3), kernels.randn(70, 12, dtype=dtype)
+    teacher_inputs = (
+        spare(kernels.randn(35, 9, dtype=dtype), 5, 3),
+        kernels.randn(70, 12, dtype=dtype),
+    )
 
     def op(x, weight):
-        teacher = ek.Teacher(*(t.to(x) for t in taught), None, kernels.size(9, 12), 0.6, 1.5)
+        teacher = ek.Teacher(
+            *(t.to(x) for t in teacher_inputs), None, kernels.size(9, 12), 0.6, 1.5
+        )
         rows = kernels.size(35, 40)
         return ek.sliced_cross_entropy(
             spare(x, 5, 0), weight, None, labels, rows=rows, teacher=teacher

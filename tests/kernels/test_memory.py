@@ -50,10 +50,10 @@ def large_allocations(backend, autocast):
 
 
 @pytest.mark.parametrize("autocast", [None, torch.bfloat16])
-def test_the_only_weight_sized_tensors_are_gradients_and_whole_twins(kernels, autocast):
-    has_twins = autocast is not None and not kernels.name.startswith("cpu")
-    expected = {128 * 128: 7 + 6 * has_twins}
-    if has_twins and kernels.name == "library" and not kernels.is_gpu:
+def test_the_only_weight_sized_tensors_are_gradients_and_whole_cast_copies(kernels, autocast):
+    has_copies = autocast is not None and not kernels.name.startswith("cpu")
+    expected = {128 * 128: 13 if has_copies else 7}
+    if has_copies and kernels.name == "library" and not kernels.is_gpu:
         expected[96 * 96] = 6  # a CPU's bf16 product cannot go straight into an fp32 gradient
     if kernels.name == "library:torch":
         expected[128 * 96] = 1  # torch's own gradient of the embedding

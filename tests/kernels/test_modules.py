@@ -7,7 +7,7 @@ from torch import nn
 import ehat_kernels as ek
 
 
-def twins(family, sliced_kind, kind, *args, **kwargs):
+def sliced_and_plain(family, sliced_kind, kind, *args, **kwargs):
     plain = kind(*args, **kwargs).to(family.device)
     for parameter in plain.parameters():
         nn.init.normal_(parameter, std=0.3)
@@ -28,14 +28,20 @@ def assert_same(modules, call):
 @pytest.mark.parametrize("bias", [True, False])
 def test_linear_and_layer_norm(family, bias):
     x = family.randn(2, 3, 8)
-    assert_same(twins(family, ek.SlicedLinear, nn.Linear, 8, 5, bias=bias), lambda m: m(x))
-    assert_same(twins(family, ek.SlicedLayerNorm, nn.LayerNorm, 8, 0.1, bias=bias), lambda m: m(x))
+    assert_same(
+        sliced_and_plain(family, ek.SlicedLinear, nn.Linear, 8, 5, bias=bias), lambda m: m(x)
+    )
+    assert_same(
+        sliced_and_plain(family, ek.SlicedLayerNorm, nn.LayerNorm, 8, 0.1, bias=bias),
+        lambda m: m(x),
+    )
 
 
 def test_embedding(family):
     ids = family.tensor([[1, 2, 2]])
     assert_same(
-        twins(family, ek.SlicedEmbedding, nn.Embedding, 4, 6, padding_idx=1), lambda m: m(ids)
+        sliced_and_plain(family, ek.SlicedEmbedding, nn.Embedding, 4, 6, padding_idx=1),
+        lambda m: m(ids),
     )
 
 
@@ -43,7 +49,7 @@ def test_embedding(family):
 @pytest.mark.parametrize("sources", ["self", "memory", "separate", "other widths"])
 def test_multihead_attention(family, batch_first, sources):
     widths = {"kdim": 5, "vdim": 7} if sources == "other widths" else {}
-    modules = twins(
+    modules = sliced_and_plain(
         family,
         ek.SlicedMultiheadAttention,
         nn.MultiheadAttention,
@@ -60,7 +66,9 @@ def test_multihead_attention(family, batch_first, sources):
 
 
 def test_unbatched_causal_attention_without_bias(family):
-    modules = twins(family, ek.SlicedMultiheadAttention, nn.MultiheadAttention, 8, 2, bias=False)
+    modules = sliced_and_plain(
+        family, ek.SlicedMultiheadAttention, nn.MultiheadAttention, 8, 2, bias=False
+    )
     x, mask = family.randn(5, 8), nn.Transformer.generate_square_subsequent_mask(5, family.device)
     assert_same(
         modules, lambda m: m(x, x, x, attn_mask=mask, is_causal=True, need_weights=False)[0]
@@ -69,7 +77,7 @@ def test_unbatched_causal_attention_without_bias(family):
 
 @pytest.mark.parametrize("kind", ["boolean", "added", "for each head"])
 def test_attn_mask_is_torchs(family, kind):
-    modules = twins(family, ek.SlicedMultiheadAttention, nn.MultiheadAttention, 12, 3)
+    modules = sliced_and_plain(family, ek.SlicedMultiheadAttention, nn.MultiheadAttention, 12, 3)
     query, key = family.randn(4, 2, 12), family.randn(5, 2, 12)
     mask = family.randn(6, 4, 5) if kind == "for each head" else family.randn(4, 5)
     mask = (mask > 0).triu(1) if kind == "boolean" else mask
@@ -77,7 +85,7 @@ def test_attn_mask_is_torchs(family, kind):
 
 
 def test_narrow_attention_equals_a_small_torch_module(family):
-    sliced, _ = twins(
+    sliced, _ = sliced_and_plain(
         family, ek.SlicedMultiheadAttention, nn.MultiheadAttention, 12, 3, dropout=0.5
     )
     small = nn.MultiheadAttention(8, 4).to(family.device)
@@ -147,7 +155,7 @@ def test_attention_inside_torchs_encoder(grad):
 
 
 def test_an_fp32_norm_among_16_bit_layers(family):
-    sliced, plain = twins(family, ek.SlicedLayerNorm, nn.LayerNorm, 8)
+    sliced, plain = sliced_and_plain(family, ek.SlicedLayerNorm, nn.LayerNorm, 8)
     x = family.randn(3, 8, dtype=torch.bfloat16)
     torch.testing.assert_close(sliced(x), plain(x.float()).bfloat16())
 

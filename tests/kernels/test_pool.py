@@ -73,8 +73,8 @@ def test_a_pooled_tensor_is_an_ordinary_one(pool):
     torch.save(out := out.detach(), file)
     assert file.tell() < 4096
     file.seek(0)
-    for twin in torch.load(file), copy.deepcopy(out), out.share_memory_():
-        assert_identical(twin, torch.full((8, 16), 8.0))
+    for duplicate in torch.load(file), copy.deepcopy(out), out.share_memory_():
+        assert_identical(duplicate, torch.full((8, 16), 8.0))
 
 
 def test_a_tensor_outlives_its_pool_and_may_die_in_any_thread(pool):

@@ -77,7 +77,8 @@ LIBRARY = [
     _param("library"),
     _param("library:torch", "cuda" if HAS_GPU else "cpu", (), not HAS_GPU),
 ]
-LIBRARY += [_param("library", "cuda")] * HAS_GPU
+if HAS_GPU:
+    LIBRARY.append(_param("library", "cuda"))
 KERNEL_BACKENDS = [*(_param(f"cpu:{name}") for name in INSTRUCTION_SETS), TRITON, *CUDA, *LIBRARY]
 ALL_BACKENDS = [_param("torch"), *KERNEL_BACKENDS]
 FAMILIES = [_param("torch"), _param("cpu"), TRITON, LIBRARY[-HAS_GPU]]

@@ -17,7 +17,7 @@ def speed_up_the_interpreter():
     slow, cached = interpreter._get_np_dtype, cache(interpreter._get_np_dtype)
     interpreter._get_np_dtype = lambda kind: (slow if kind.scalar.is_ptr() else cached)(kind.scalar)
     _remember(core.block_type, lambda element, shape: (element.name, *map(index, shape)))
-    _remember(core.tensor, lambda handle, type: type.name, own_attribute="handle")
+    _remember(core.tensor, lambda handle, type: type.name, instance_attribute="handle")
     _remember_operands(interpreter.interpreter_semantic, core.tensor)
 
 
@@ -59,7 +59,7 @@ def _remember_operands(semantic, tensor):
     semantic.binary_op_type_checking_impl = operands
 
 
-def _remember(kind, key_of, own_attribute=None):
+def _remember(kind, key_of, instance_attribute=None):
     """Every value's shape is validated and wrapped anew, though a kernel has only a few."""
 
     def build(self, first, second):
@@ -68,7 +68,7 @@ def _remember(kind, key_of, own_attribute=None):
             built[key] = dict(vars(self))
         else:
             self.__dict__.update(known)
-            if own_attribute:
-                setattr(self, own_attribute, first)
+            if instance_attribute:
+                setattr(self, instance_attribute, first)
 
     built, slow, kind.__init__ = {}, kind.__init__, build

@@ -74,7 +74,9 @@ def compile_descriptors(arch="90", candidate="2"):
 
 def compile_split():
     found = []
-    report = pretend_driver(90, lambda one: found.append(inspect(one.kernel) | {"grid": one.grid}))
+    report = pretend_driver(
+        90, lambda launch: found.append(inspect(launch.kernel) | {"grid": launch.grid})
+    )
     products(540)
     return {"variants": found[2:], "driver": asdict(report)}
 

@@ -206,7 +206,7 @@ def compile_variants(arch, dtype, scope):
         return is_repeat
 
     report = pretend_driver(int(arch), on_launch)
-    taped.SIGHTINGS = float("inf")  # a rehearsal would add launches; tape_jobs.py has one
+    taped.WARM_UP_CALLS = float("inf")  # a rehearsal would add launches; tape_jobs.py has one
     if scope == "one":
         triton.knobs.runtime.jit_cache_hook = skip_repeats
 

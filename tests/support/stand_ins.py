@@ -32,15 +32,15 @@ def _attend(q, k, v, layout, rate, causal, state, scale, left, right):
     assert (offsets[-1], key_offsets[-1]) == (len(q), len(k))
     generator, outs = torch.Generator().manual_seed(int(state)), []
     for rows, keys in zip(pairwise(offsets.tolist()), pairwise(key_offsets.tolist()), strict=True):
-        own = [x[slice(*span)].transpose(0, 1) for x, span in ((q, rows), (k, keys), (v, keys))]
-        own[1:] = (x.repeat_interleave(q.size(1) // k.size(1), 0) for x in own[1:])
-        count, key_count = own[0].size(1), own[1].size(1)
+        qkv = [x[slice(*span)].transpose(0, 1) for x, span in ((q, rows), (k, keys), (v, keys))]
+        qkv[1:] = (x.repeat_interleave(q.size(1) // k.size(1), 0) for x in qkv[1:])
+        count, key_count = qkv[0].size(1), qkv[1].size(1)
         behind = torch.arange(count)[:, None] + key_count - count - torch.arange(key_count)
         ahead = 0 if causal else 2**30 if right is None else right
         visible = (behind <= (2**30 if left is None else left)) & (-behind <= ahead)
-        weights = (own[0] @ own[1].mT * scale).where(visible, -1e30).softmax(2) * visible
+        weights = (qkv[0] @ qkv[1].mT * scale).where(visible, -1e30).softmax(2) * visible
         weights = weights * (torch.rand(weights.shape, generator=generator) >= rate) / (1 - rate)
-        outs.append((weights @ own[2]).transpose(0, 1))
+        outs.append((weights @ qkv[2]).transpose(0, 1))
     return torch.cat(outs)
 
 

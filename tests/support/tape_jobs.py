@@ -31,7 +31,7 @@ def replay_a_layer():
         launches.append([launch.kernel.hash, launch.grid, launch.stream, numbers])
 
     install(90, on_launch)
-    taped.SIGHTINGS = 1
+    taped.WARM_UP_CALLS = 1
     model = ehat.SupernetForCausalLM(tiny_config("gpt2", hidden_size=32, num_hidden_layers=1))
     layer, size = model.train().blocks()[0], model.sizes_for(None).layers[0]
     x, offsets = torch.zeros(7, 32, requires_grad=True), Offsets([3, 4], "cpu")

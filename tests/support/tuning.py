@@ -28,7 +28,7 @@ WITH_DESCRIPTORS = tiles.DESCRIPTOR_CANDIDATES[ROW + tiles.DESCRIBED]
 # Each is a tile, and whether it has descriptors. The faulty ones are the fastest.
 SLOW_DEFAULT, POINTER_WINNER = (tiles.DEFAULTS[ROW], False), (WITH_POINTERS[-1], False)
 WRONG, CRASHING = (WITH_POINTERS[0], False), (WITH_POINTERS[1], False)
-WRONG_GELU, OVERRUNNING, SLOW, DESCRIPTOR_WINNER = ((one, True) for one in WITH_DESCRIPTORS[:4])
+WRONG_GELU, OVERRUNNING, SLOW, DESCRIPTOR_WINNER = ((tile, True) for tile in WITH_DESCRIPTORS[:4])
 MICROSECONDS = {
     **dict.fromkeys([WRONG, CRASHING, WRONG_GELU, OVERRUNNING], 1.0),
     DESCRIPTOR_WINNER: 8.0,
@@ -67,7 +67,7 @@ def plant_faults():
 
 
 def fake_eager(work):
-    """The library wins the second call of each ladder."""
+    """The library wins the second call of each sweep."""
     work()
     fake_eager.calls += 1
     return [1.0, 2.0, 2.0, 1.0][(fake_eager.calls - 1) % 4]

@@ -35,7 +35,7 @@ SANITIZED = (
     "add_",
     "layer_norm_",
     "cross_entropy_",
-    "twins_",
+    "cast_operands_",
     "decode_",
 )
 

@@ -2,11 +2,13 @@
 
 from functools import partial
 
-from .steps import BF16, bert, race
+from .steps import BF16, bert, compare_times
 
 
 def cases(once):
     return {
-        "BERT-base, 1,700 tokens, random subnets": partial(race, partial(bert, BF16, "ehat"), once),
-        "BERT-base, 32 × 384": partial(race, partial(bert, BF16, "full", 384), once),
+        "BERT-base, 1,700 tokens, random subnets": partial(
+            compare_times, partial(bert, BF16, "ehat"), once
+        ),
+        "BERT-base, 32 × 384": partial(compare_times, partial(bert, BF16, "full", 384), once),
     }

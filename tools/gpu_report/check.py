@@ -56,19 +56,19 @@ def small_bert(**changes):
 
 def replay_against_eager(steps):
     model = small_bert(hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0)
-    twin, settings = copy.deepcopy(model), {"lr": 1e-3, "eps": 1e-3, "weight_decay": 0}
+    reference, settings = copy.deepcopy(model), {"lr": 1e-3, "eps": 1e-3, "weight_decay": 0}
     step = replayed_step(
         model, SPACE, torch.float32, ek.SlicedAdamW(model.parameters(), **settings)
     )
-    optimizer = torch.optim.AdamW(twin.parameters(), **settings)
+    optimizer = torch.optim.AdamW(reference.parameters(), **settings)
     for subnet, batch in stream(SPACE, steps):
         with ek.use_backend("torch"):
-            (loss := twin(**batch, subnet=subnet).loss).backward()
+            (loss := reference(**batch, subnet=subnet).loss).backward()
         optimizer.step()
         optimizer.zero_grad()
         torch.testing.assert_close(step(batch, subnet), loss.detach(), rtol=1e-3, atol=0)
     assert step.can_replay, "a capture failed"
-    torch.testing.assert_close(model.state_dict(), twin.state_dict(), rtol=0, atol=1e-4)
+    torch.testing.assert_close(model.state_dict(), reference.state_dict(), rtol=0, atol=1e-4)
 
 
 def overflow():

@@ -19,7 +19,7 @@ CPU = torch.device("cpu")
 def cases(once):
     counts = sorted({1, min(4, torch.get_num_threads()), torch.get_num_threads()}, reverse=True)
     return {
-        f"CPU step, fp32, {count} of {os.cpu_count()} threads": partial(race, count)
+        f"CPU step, fp32, {count} of {os.cpu_count()} threads": partial(compare_times, count)
         for count in counts
     }
 
@@ -36,7 +36,7 @@ def warm_loops():
     return loops, items
 
 
-def race(threads):
+def compare_times(threads):
     loops, items = warm_loops()
     torch.set_num_threads(threads)
     totals = dict.fromkeys(loops, 0.0)

@@ -6,7 +6,7 @@ from .peaks import peak_flops
 
 MOST_CHARACTERS = 9_500
 _COLUMNS = ("ms", "kernel ms", "GiB", "first step s", "loss")
-_OWN = ("linear_", "attention_", "fixed_", "layer_norm_", "twins_")
+_OWN = ("linear_", "attention_", "fixed_", "layer_norm_", "cast_operands_")
 
 
 def slowest_own_kernels(rows):
@@ -67,9 +67,9 @@ def summary(machine, rows):
     ]
     counts = []
     for part in dict.fromkeys(row["part"] for row in rows):
-        own = [row for row in rows if row["part"] == part]
-        failed, skipped = (sum(key in row for row in own) for key in ("error", "skipped"))
-        counts.append([part, len(own) - failed - skipped, failed, skipped])
+        of_part = [row for row in rows if row["part"] == part]
+        failed, skipped = (sum(key in row for row in of_part) for key in ("error", "skipped"))
+        counts.append([part, len(of_part) - failed - skipped, failed, skipped])
     lines += [*_table(["Part", "Passed", "Failed", "Not run"], counts), ""]
     failures = [row for row in rows if "error" in row]
     lines += [f"- FAILED {r['part']}, {r['case']}: {r['error'][:160]}" for r in failures[:10]]

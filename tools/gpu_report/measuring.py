@@ -7,7 +7,7 @@ from collections import Counter
 
 import torch
 
-from ehat_kernels.plans.taped import SIGHTINGS
+from ehat_kernels.plans.taped import WARM_UP_CALLS
 
 from .worker import ON_GPU
 
@@ -57,7 +57,7 @@ def measure(make, items, once):
     if once:
         return {}
     loss = float(torch.stack(losses).mean())
-    for _ in range(SIGHTINGS - 1 if ON_GPU else 0):  # which make an eager step's tapes
+    for _ in range(WARM_UP_CALLS - 1 if ON_GPU else 0):  # which make an eager step's tapes
         one_round()
     rounds = [seconds(one_round) / len(items)]
     rounds += [seconds(one_round) / len(items) for _ in range(4 if rounds[0] < 0.1 else 1)]

@@ -70,12 +70,12 @@ class Run:
             problem, log = self._child([*command, "--skip", *met], {})
             if not problem:
                 return
-            own = [row for row in self.rows() if row.get("started") == [part, shard]]
-            case = own[-1]["case"] if len(own) > len(met) else None
+            started = [row for row in self.rows() if row.get("started") == [part, shard]]
+            case = started[-1]["case"] if len(started) > len(met) else None
             append(self._results, part=part, case=case or "start-up", error=problem, log=log)
             if case is None or time.time() >= self.deadline:
                 return
-            met = [row["case"] for row in own]
+            met = [row["case"] for row in started]
             again = [*WORKER, part, "--case", case]
             self.command(part, f"{case}, blocking", again, CUDA_LAUNCH_BLOCKING="1")
 

@@ -30,7 +30,7 @@ def cases(once):
         "BERT-base, random subnets, fp16": partial(bert, torch.float16, "ehat"),
         "BERT-base, random subnets, fp32": partial(bert, torch.float32, "ehat"),
     }
-    found = {name: partial(race, work, once) for name, work in steps.items()}
+    found = {name: partial(compare_times, work, once) for name, work in steps.items()}
     if once:
         return found
     return {"ceilings": ceilings, **found, "decoding, HAT": hat, "decoding, GPT-2": gpt_generate}
@@ -55,9 +55,9 @@ def bert(dtype, space, length=None):
     shape = {"sequences": 32 if ON_GPU else 2, "length": length if ON_GPU else length and 8}
     items = stream(space, 4 if length or not ON_GPU else 16, config.vocab_size, **shape)
 
-    def plain_loss(twin, subnet, attention_mask, **batch):
+    def plain_loss(hf_model, subnet, attention_mask, **batch):
         mask = None if length else attention_mask  # which lets SDPA use flash attention
-        return baseline.bert_loss(twin, subnet, attention_mask=mask, **batch)
+        return baseline.bert_loss(hf_model, subnet, attention_mask=mask, **batch)
 
     return model, transformers.BertForSequenceClassification, plain_loss, space, items, dtype
 
@@ -69,8 +69,8 @@ def gpt():
     ids = torch.randint(config.vocab_size, (2, 2, 1024) if ON_GPU else (2, 2, 8))
     batches = [{"input_ids": x, "attention_mask": torch.ones_like(x), "labels": x} for x in ids]
 
-    def plain_loss(twin, subnet, input_ids, labels, **_):
-        return gpt_loss(twin, subnet, input_ids, labels)
+    def plain_loss(hf_model, subnet, input_ids, labels, **_):
+        return gpt_loss(hf_model, subnet, input_ids, labels)
 
     items = [(model.full_subnet, batch) for batch in batches]
     return model, transformers.GPT2LMHeadModel, plain_loss, model.load_space("full"), items, BF16
@@ -84,14 +84,14 @@ def llama():
     for _, batch in items:
         batch["attention_mask"] = torch.ones_like(batch["input_ids"])
 
-    def plain_loss(twin, subnet, input_ids, labels, **_):
-        return llama_loss(twin, subnet, input_ids, labels)
+    def plain_loss(hf_model, subnet, input_ids, labels, **_):
+        return llama_loss(hf_model, subnet, input_ids, labels)
 
     space = ehat.SearchSpace.of(subnet for subnet, _ in items)
     return model, transformers.LlamaForCausalLM, plain_loss, space, items, BF16
 
 
-def race(workload, once):
+def compare_times(workload, once):
     """Each side starts from the same weights, and has the card's memory to itself."""
     source, stock, plain_loss, space, items, dtype = workload()
 
@@ -102,9 +102,11 @@ def race(workload, once):
         return model.train()
 
     def plain(**options):
-        twin = fresh(stock)
-        loop = Loop(twin, torch.optim.AdamW(twin.parameters(), 2e-5, fused=True, **options), dtype)
-        loop.loss = lambda subnet, batch: plain_loss(twin, subnet, **batch)
+        hf_model = fresh(stock)
+        loop = Loop(
+            hf_model, torch.optim.AdamW(hf_model.parameters(), 2e-5, fused=True, **options), dtype
+        )
+        loop.loss = lambda subnet, batch: plain_loss(hf_model, subnet, **batch)
         if ON_GPU:
             passes = partial(seconds, lambda: [loop.forward(*item).backward() for item in items])
             choose_sdpa(loop, passes, with_math=items[0][1]["input_ids"].size(1) <= 512)
@@ -147,8 +149,8 @@ def graphed(loop, items):
     def work():
         loss.copy_(loop.step(subnet, inputs))
 
-    (own := recorder()).warm_up(work)
-    replay = own.capture(work)
+    (graph_recorder := recorder()).warm_up(work)
+    replay = graph_recorder.capture(work)
 
     def step(_, batch):
         for name, x in batch.items():

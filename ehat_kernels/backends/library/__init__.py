@@ -21,8 +21,8 @@ _LARGE_PRODUCT, _LARGE_ATTENTION = 2**32, 2**29
 _FEW_ROWS = 64  # as in a decoding step, for which Triton has too few tiles
 _TAPES_GAIN = 4
 
-_KEPT = "layer_norm_forward layer_norm_backward embedding_forward embedding_backward"
-_KEPT += " dropout cross_entropy divergence rotary gate add adamw adamw_zeroes_grads"
+_DELEGATED = "layer_norm_forward layer_norm_backward embedding_forward embedding_backward"
+_DELEGATED += " dropout cross_entropy divergence rotary gate add adamw adamw_zeroes_grads"
 
 
 class LibraryKernels(Kernels):
@@ -30,23 +30,23 @@ class LibraryKernels(Kernels):
 
     casts_biases = True
 
-    def __init__(self, own: Kernels, abilities: Abilities) -> None:
-        self._own, self._abilities, self.is_for_gpu = own, abilities, abilities.is_gpu
+    def __init__(self, native: Kernels, abilities: Abilities) -> None:
+        self._native, self._abilities, self.is_for_gpu = native, abilities, abilities.is_gpu
         vars(self).update(
-            {name: getattr(own, name) for name in _KEPT.split()},
+            {name: getattr(native, name) for name in _DELEGATED.split()},
             linear_forward=partial(linear.forward, abilities),
             linear_input_grad=partial(linear.input_grad, abilities),
             linear_parameter_grads=partial(linear.parameter_grads, abilities),
         )
 
     def without_library(self) -> Kernels:
-        return self._own
+        return self._native
 
     def linear_operands(
         self, spec: LinearSpec, x: Tensor, weights: Sequence[Tensor], for_backward: bool
     ) -> Sequence[Tensor]:
-        if self._own.is_for_gpu:  # one launch, where torch would take one for each
-            return self._own.linear_operands(spec, x, weights, True)
+        if self._native.is_for_gpu:  # one launch, where torch would take one for each
+            return self._native.linear_operands(spec, x, weights, True)
         return linear.operands(spec, x, weights)
 
     def through_activation(self, spec: LinearSpec, grad: Tensor, slope: Tensor) -> Tensor:
@@ -76,10 +76,10 @@ class GpuAuto(LibraryKernels):
 
     casts_biases, has_tapes = False, True
 
-    def __init__(self, own: Kernels, abilities: Abilities) -> None:
+    def __init__(self, native: Kernels, abilities: Abilities) -> None:
         from ..triton.tiles import tuned  # Triton is optional, but eHAT's GPU kernels need it
 
-        super().__init__(own, abilities)
+        super().__init__(native, abilities)
         card = torch.cuda.current_device() if torch.cuda.is_available() else "cpu"
         thresholds = tuned(torch.device(card)).thresholds
         self._large_product = thresholds.get("product", _LARGE_PRODUCT)
@@ -89,15 +89,15 @@ class GpuAuto(LibraryKernels):
         """Without a tape a layer takes the host several times as long, so the library must have
         that much more to gain."""
         smaller = spec._replace(rows=capacity(spec.rows) // _TAPES_GAIN)
-        return self._own if self.for_product(smaller, True) is self._own else None
+        return self._native if self.for_product(smaller, True) is self._native else None
 
     def for_product(self, spec: LinearSpec, for_backward: bool) -> Kernels:
         m, k, n, dtype = spec[:4]
         if type(m) is not int or type(k) is not int or type(n) is not int:
-            return self._own
+            return self._native
         if m <= _FEW_ROWS and not for_backward:
-            return self if m > self._own.streamed_rows else self._own
-        return self if m * n * k >= self._large_product or dtype == torch.float32 else self._own
+            return self if m > self._native.streamed_rows else self._native
+        return self if m * n * k >= self._large_product or dtype == torch.float32 else self._native
 
     def for_attention(self, spec: AttentionSpec, q: Tensor) -> Kernels:
         keys = spec.key_length if spec.lengths is None else spec.lengths[1].longest
@@ -111,4 +111,4 @@ class GpuAuto(LibraryKernels):
             and not isinstance(spec.scale, Tensor)
             and (spec.bias is None or host.must_repeat_exactly())  # it would store all scores
         )
-        return self if suits else self._own
+        return self if suits else self._native

@@ -34,37 +34,37 @@ class _Graph(NamedTuple):
 
 
 def forward(
-    can: Abilities, spec: AttentionSpec, qkv: Sequence[Tensor], for_backward: bool
+    abilities: Abilities, spec: AttentionSpec, qkv: Sequence[Tensor], for_backward: bool
 ) -> tuple[Tensor, Tensor]:
     """The output, and a token to save for `backward`. The token carries the inner graph, which so
     lives exactly as long as the op's saved tensors."""
     token = torch.empty(0)
     if not for_backward:
-        route = _route(can, spec, *qkv)
+        route = _route(abilities, spec, *qkv)
         return route.merge(_mixed(route, spec, [*map(route.split, qkv)])), token
-    vars(token)["graph"] = graph = _recorded(can, spec, qkv)
+    vars(token)["graph"] = graph = _recorded(abilities, spec, qkv)
     return graph.route.merge(graph.out.detach()), token
 
 
 def backward(
-    can: Abilities, spec: AttentionSpec, qkv: Sequence[Tensor], token: Tensor, grad: Tensor
+    abilities: Abilities, spec: AttentionSpec, qkv: Sequence[Tensor], token: Tensor, grad: Tensor
 ) -> Sequence[Tensor]:
     graph = vars(token).get("graph")
     if graph is None:  # activation checkpointing has let go of the token
         with torch.autocast(grad.device.type, enabled=False):
-            graph = _recorded(can, spec, qkv)
+            graph = _recorded(abilities, spec, qkv)
     route, leaves, out = graph
     grad = route.split(grad)
     grads = torch.autograd.grad(out, leaves, grad, retain_graph=True, materialize_grads=True)
     return [*map(route.merge, grads[:3]), *grads[3:]]
 
 
-def _recorded(can: Abilities, spec: AttentionSpec, qkv: Sequence[Tensor]) -> _Graph:
+def _recorded(abilities: Abilities, spec: AttentionSpec, qkv: Sequence[Tensor]) -> _Graph:
     more = []
     if (bias := spec.bias) is not None and bias.values.requires_grad:
         more.append(bias.values.detach().requires_grad_())
         spec = spec._replace(bias=bias._replace(values=more[0]))
-    route = _route(can, spec, *qkv)
+    route = _route(abilities, spec, *qkv)
     leaves = [route.split(x).detach().requires_grad_() for x in qkv]
     # Hooks of its own hide the inner graph from checkpointing's, which would run the layer again.
     is_hooked = host.has_saved_tensor_hooks()
@@ -88,7 +88,7 @@ def _mixed(route: _Route, spec: AttentionSpec, qkv: list[Tensor]) -> Tensor:
         generator.set_state(state)
 
 
-def _route(can: Abilities, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> _Route:
+def _route(abilities: Abilities, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor) -> _Route:
     if host.read_dropout(spec.dropout)[0] == 1:
         return _Route(lambda q, k, v, _: reference.attention(spec, q, k, v))
     heads, width, scale = host.read_heads(spec)
@@ -100,39 +100,45 @@ def _route(can: Abilities, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor)
         is_plain &= packing[0].shortest > 0 and packing[1].shortest > 0
         is_plain &= packing[0].rows == rows and packing[1].rows == keys
     if not (is_plain and spec.bias is None and batch and rows and keys and scale > 0):
-        return _Route(partial(_masked, can, spec))
+        return _Route(partial(_masked, abilities, spec))
 
     causal, is_near = spec.reach_ahead == 0, spec.reach_back < UNLIMITED
     is_ragged = packing is not None and any(x.shortest < x.longest for x in packing)
     # SDPA's own causal mask puts the first query at the first key.
     is_square = rows == keys if packing is None else packing[0].lengths == packing[1].lengths
     needs_mask = is_near or (causal and not is_square)
-    if packing is not None and (is_ragged or needs_mask) and has_flash(can, spec, q, size):
+    if packing is not None and (is_ragged or needs_mask) and has_flash(abilities, spec, q, size):
         return _Route(
             lambda q, k, v, rate: _flash(spec, packing, q, k, v, rate, scale),
-            lambda x: _aligned(x.reshape(x.shape[1], -1, size), can),
+            lambda x: _aligned(x.reshape(x.shape[1], -1, size), abilities),
             lambda x: _cut(x, size).reshape(1, x.shape[0], -1),
         )
     if needs_mask:
-        return _Route(partial(_masked, can, spec))
+        return _Route(partial(_masked, abilities, spec))
 
     sequences = batch if packing is None else len(packing[0].lengths)
 
     def split(x: Tensor) -> Tensor:
-        return _aligned(x.reshape(sequences, -1, x.shape[2] // size, size), can).transpose(1, 2)
+        return _aligned(x.reshape(sequences, -1, x.shape[2] // size, size), abilities).transpose(
+            1, 2
+        )
 
     def merge(x: Tensor) -> Tensor:
         return _cut(x, size).transpose(1, 2).reshape(batch, -1, x.shape[1] * size)
 
     if packing is None or not is_ragged:
-        return _Route(lambda *x: mix(can, spec, x[:3], None, x[3], causal, scale), split, merge)
+        return _Route(
+            lambda *x: mix(abilities, spec, x[:3], None, x[3], causal, scale), split, merge
+        )
     queries, others = (side.padding for side in packing)
 
     def padded(q: Tensor, k: Tensor, v: Tensor, rate: float) -> Tensor:
         sides = (q, queries), (k, others), (v, others)
         qkv = [split(x.index_select(1, side.rows)) for x, side in sides]
         mask = None if causal else others.real[:, None, None]
-        return merge(mix(can, spec, qkv, mask, rate, causal, scale)).index_select(1, queries.slots)
+        return merge(mix(abilities, spec, qkv, mask, rate, causal, scale)).index_select(
+            1, queries.slots
+        )
 
     return _Route(padded)
 
@@ -148,13 +154,13 @@ def _packing(spec: AttentionSpec, q: Tensor, k: Tensor) -> tuple[Offsets, Offset
     return queries, host.read_lengths(spec.key_offsets, k.size(1))
 
 
-def has_flash(can: Abilities, spec: AttentionSpec, q: Tensor, size: int) -> bool:
-    return can.has_flash and q.element_size() == 2 and size <= _FLASH_HEAD
+def has_flash(abilities: Abilities, spec: AttentionSpec, q: Tensor, size: int) -> bool:
+    return abilities.has_flash and q.element_size() == 2 and size <= _FLASH_HEAD
 
 
-def _aligned(x: Tensor, can: Abilities) -> Tensor:
+def _aligned(x: Tensor, abilities: Abilities) -> Tensor:
     """A GPU's fused kernels read heads 16 bytes at a time. Zeros change no score."""
-    if not can.is_gpu:
+    if not abilities.is_gpu:
         return x
     if spare := -x.size(-1) % 8:
         x = F.pad(x, (0, spare))
@@ -182,7 +188,7 @@ def _flash(
 
 
 def mix(
-    can: Abilities,
+    abilities: Abilities,
     spec: AttentionSpec,
     qkv: Sequence[Tensor],
     mask: Tensor | None,
@@ -195,14 +201,18 @@ def mix(
     q, k, v = qkv
     sdpa = partial(F.scaled_dot_product_attention, dropout_p=rate, is_causal=causal, scale=scale)
     group = q.size(1) // k.size(1)
-    if group == 1 or not can.is_gpu or (mask is None and has_flash(can, spec, q, q.size(3))):
+    if (
+        group == 1
+        or not abilities.is_gpu
+        or (mask is None and has_flash(abilities, spec, q, q.size(3)))
+    ):
         return sdpa(q, k, v, mask, enable_gqa=group > 1)
     members = q.unflatten(1, (-1, group)).unbind(2)
     return torch.stack([sdpa(member, k, v, mask) for member in members], 2).flatten(1, 2)
 
 
 def _masked(
-    can: Abilities, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, rate: float
+    abilities: Abilities, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, rate: float
 ) -> Tensor:
     """Any call at all: the reference's padding and mask, around SDPA with its dropout."""
 
@@ -210,6 +220,6 @@ def _masked(
         size = qkv[0].size(3)
         if qkv[0].is_cuda and size % 8:
             qkv = tuple(F.pad(x, (0, -size % 8)) for x in qkv)
-        return mix(can, spec, qkv, mask, rate, False, scale)[..., :size]
+        return mix(abilities, spec, qkv, mask, rate, False, scale)[..., :size]
 
     return reference.attention(spec, q, k, v, mix=fused)

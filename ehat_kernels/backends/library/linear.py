@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...memory import empty_twin
+from ...memory import empty_in_same_order
 from ..host import linear_sizes
 from ..interface import LinearSpec
 from .abilities import Abilities
@@ -31,22 +31,24 @@ def block(x: Tensor, rows: int, cols: int) -> Tensor:
 def operands(spec: LinearSpec, x: Tensor, weights: Sequence[Tensor]) -> list[Tensor]:
     m, n, k = linear_sizes(spec)
 
-    def twin(whole: Tensor, rows: int) -> Tensor:
+    def cast_copy(whole: Tensor, rows: int) -> Tensor:
         if whole.dtype == spec.dtype:
             return whole
-        narrow = empty_twin(whole, spec.dtype)
+        narrow = empty_in_same_order(whole, spec.dtype)
         block(narrow, rows, k).copy_(block(whole, rows, k))
         return narrow
 
-    return [twin(x, m), *(twin(weight, n) for weight in weights)]
+    return [cast_copy(x, m), *(cast_copy(weight, n) for weight in weights)]
 
 
-def _multiply(can: Abilities, a: Tensor, b: Tensor, out: Tensor, addend: Tensor | None) -> None:
+def _multiply(
+    abilities: Abilities, a: Tensor, b: Tensor, out: Tensor, addend: Tensor | None
+) -> None:
     """out = a @ b + addend, where `out` may be wider than the operands, and be the addend."""
     (m, k), n, dtype = a.shape, out.shape[1], a.dtype
     if dtype == torch.bfloat16 and not a.is_contiguous() and a.is_cpu and a.stride(1) == 1:
         a = a.contiguous()  # torch's AMX kernels read past a row's end, and NaN times 0 is NaN
-    if m * n * k >= PADDED_WORK and can.is_gpu and dtype.itemsize == 2:
+    if m * n * k >= PADDED_WORK and abilities.is_gpu and dtype.itemsize == 2:
         # Only a dimension along which some matrix is stored matters, and never the tokens'.
         by_rows = a.stride(1) == 1
         more_m, more_k, more_n = 0 if by_rows else -m % 8, -k % 8 if by_rows else 0, -n % 8
@@ -55,7 +57,7 @@ def _multiply(can: Abilities, a: Tensor, b: Tensor, out: Tensor, addend: Tensor 
             return _finish(torch.mm(a, b, out=a.new_empty(len(a), b.size(1)))[:m, :n], out, addend)
     if out.dtype == dtype:
         torch.mm(a, b, out=out) if addend is None else torch.addmm(addend, a, b, out=out)
-    elif not can.widens or out.dtype != torch.float32:
+    elif not abilities.widens or out.dtype != torch.float32:
         _finish(torch.mm(a, b, out=a.new_empty(m, n)), out, addend)
     elif addend is None:
         torch.mm(a, b, out_dtype=torch.float32, out=out)
@@ -74,7 +76,7 @@ def _finish(product: Tensor, out: Tensor, addend: Tensor | None) -> None:
 
 
 def forward(
-    can: Abilities,
+    abilities: Abilities,
     spec: LinearSpec,
     x: Tensor,
     weights: Sequence[Tensor],
@@ -91,7 +93,7 @@ def forward(
             bias = bias if bias.dtype == spec.dtype else bias.to(spec.dtype)
         out = block(out, m, n)
         before = out if slope is None else block(slope, m, n)
-        _multiply(can, x, block(weight, n, k).t(), before, bias)
+        _multiply(abilities, x, block(weight, n, k).t(), before, bias)
         if activation == "relu":
             torch.clamp_min(before, 0, out=out)
         elif activation is not None:
@@ -107,7 +109,7 @@ def through_activation(activation: str | None, grad: Tensor, before: Tensor, out
 
 
 def input_grad(
-    can: Abilities,
+    abilities: Abilities,
     spec: LinearSpec,
     grads: Sequence[Tensor],
     weights: Sequence[Tensor],
@@ -119,14 +121,14 @@ def input_grad(
     m, n, k = linear_sizes(spec)
     x_grad, addend = block(x_grad, m, k), None if addend is None else block(addend, m, k)
     for grad, weight in zip(grads, weights, strict=True):
-        _multiply(can, block(grad, m, n), block(weight, n, k), x_grad, addend)
+        _multiply(abilities, block(grad, m, n), block(weight, n, k), x_grad, addend)
         addend = x_grad
     if slope is not None:
         through_activation(spec.input_activation, x_grad, block(slope, m, k), x_grad)
 
 
 def parameter_grads(
-    can: Abilities,
+    abilities: Abilities,
     spec: LinearSpec,
     grads: Sequence[Tensor],
     x: Tensor,
@@ -144,7 +146,7 @@ def parameter_grads(
         torch._foreach_zero_(partly_used)
     for grad, weight_grad, bias_grad in zip(grads, weight_grads, bias_grads, strict=True):
         grad, weight_grad = block(grad, m, n), block(weight_grad, n, k)
-        _multiply(can, grad.t(), x, weight_grad, weight_grad if add_to_weights else None)
+        _multiply(abilities, grad.t(), x, weight_grad, weight_grad if add_to_weights else None)
         if bias_grad is not None:
             used = bias_grad if bias_grad.numel() == n else bias_grad[:n]
             torch.sum(grad, 0, dtype=used.dtype, out=used)

@@ -46,9 +46,9 @@ def _norm_grads(spec: NormSpec, grad: Tensor, total: Tensor, gain: Tensor) -> Se
             grad, total, gain.shape, *moments, gain, gain, [True] * 3
         )
     scale = (total.square().mean(1, keepdim=True) + spec.eps).rsqrt()
-    normed, boosted = total * scale, grad * host.read_boost(spec)
-    along = (boosted * gain * normed).mean(1, keepdim=True)
-    return (boosted * gain - normed * along) * scale, (boosted * normed).sum(0), grad.sum(0)
+    normed, scaled = total * scale, grad * host.read_width_scale(spec)
+    along = (scaled * gain * normed).mean(1, keepdim=True)
+    return (scaled * gain - normed * along) * scale, (scaled * normed).sum(0), grad.sum(0)
 
 
 class TorchOperators(Kernels):
@@ -68,15 +68,21 @@ class TorchOperators(Kernels):
         x = block(x, rows, width)
         base = None if residual is None else block(residual, rows, width).float()
         if spec.dropout is not None:
-            mask, boost = _mask(spec.dropout, x)
-            x = x.float() * mask * boost if base is None else base.addcmul(x, mask, value=boost)
+            mask, keep_scale = _mask(spec.dropout, x)
+            x = (
+                x.float() * mask * keep_scale
+                if base is None
+                else base.addcmul(x, mask, value=keep_scale)
+            )
         elif base is not None:
             x = base + x
         if total is not None:
             block(total, rows, width).copy_(x)
         parameters = _leading(weight, width), _leading(bias, width)
         if spec.is_rms:
-            x = torch.rms_norm(x.float(), [width], parameters[0], spec.eps) * host.read_boost(spec)
+            x = torch.rms_norm(x.float(), [width], parameters[0], spec.eps) * host.read_width_scale(
+                spec
+            )
         else:
             x = torch.layer_norm(x.float(), [width], *parameters, spec.eps)
         block(out, rows, width).copy_(x)
@@ -121,8 +127,8 @@ class TorchOperators(Kernels):
         add_rows_in_order(spec, ids[:rows], block(grad, rows, read(spec.width)), weight_grad)
 
     def dropout(self, dropout: Dropout, x: Tensor, out: Tensor) -> None:
-        mask, boost = _mask(dropout, x)
-        torch.addcmul(x.new_zeros(()), x, mask, value=boost, out=out)
+        mask, keep_scale = _mask(dropout, x)
+        torch.addcmul(x.new_zeros(()), x, mask, value=keep_scale, out=out)
 
     def cross_entropy(
         self, spec: CrossEntropySpec, logits: Tensor, labels: Tensor, losses: Tensor
@@ -143,17 +149,26 @@ class TorchOperators(Kernels):
             logits.masked_fill_(~counts, 0)
 
     def divergence(
-        self, spec: DivergenceSpec, logits: Tensor, taught: Tensor, labels: Tensor, losses: Tensor
+        self,
+        spec: DivergenceSpec,
+        logits: Tensor,
+        teacher_logits: Tensor,
+        labels: Tensor,
+        losses: Tensor,
     ) -> None:
-        rows, heat = read(spec.rows), spec.temperature
-        logits, taught, labels = logits[:rows], taught[:rows], labels[:rows]
-        losses[:rows] = reference.divergences(logits, taught, labels, heat)
+        rows, temperature = read(spec.rows), spec.temperature
+        logits, teacher_logits, labels = logits[:rows], teacher_logits[:rows], labels[:rows]
+        losses[:rows] = reference.divergences(logits, teacher_logits, labels, temperature)
         if spec.with_grad:
-            own, wanted = ((x.float() / heat).softmax(1) for x in (logits, taught))
-            taught.copy_(((own - wanted) * heat).where(labels[:, None] != IGNORED_LABEL, 0))
+            student, teacher = (
+                (x.float() / temperature).softmax(1) for x in (logits, teacher_logits)
+            )
+            teacher_logits.copy_(
+                ((student - teacher) * temperature).where(labels[:, None] != IGNORED_LABEL, 0)
+            )
 
-    def rotary(self, spec: RotarySpec, x: Tensor, turns: Tensor, out: Tensor) -> None:
-        out.copy_(reference.rotary(spec, x, turns))
+    def rotary(self, spec: RotarySpec, x: Tensor, cos_sin: Tensor, out: Tensor) -> None:
+        out.copy_(reference.rotary(spec, x, cos_sin))
 
     def gate(
         self, spec: GateSpec, gate: Tensor, up: Tensor, product: Tensor, grads: Sequence[Tensor]

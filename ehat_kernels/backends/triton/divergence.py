@@ -12,18 +12,22 @@ _IGNORED = tl.constexpr(IGNORED_LABEL)
 
 
 @triton.jit
-def _softened(row: tl.tensor, cols: tl.tensor, sizes: tl.tuple, heat: tl.tensor) -> tl.tensor:
+def _softened(
+    row: tl.tensor, cols: tl.tensor, sizes: tl.tuple, temperature: tl.tensor
+) -> tl.tensor:
     length, padded = sizes
-    return tl.where(cols < length, load(row + cols, cols < padded) / heat, float("-inf"))
+    return tl.where(cols < length, load(row + cols, cols < padded) / temperature, float("-inf"))
 
 
 @triton.jit
-def _softmax(row: tl.tensor, sizes: tl.tuple, heat: tl.tensor, BLOCK: tl.constexpr) -> tl.tuple:
+def _softmax(
+    row: tl.tensor, sizes: tl.tuple, temperature: tl.tensor, BLOCK: tl.constexpr
+) -> tl.tuple:
     """The largest softened logit, and the logarithm of the sum that is relative to it."""
     tops = tl.full((BLOCK,), -3e38, tl.float32)
     totals = tl.zeros_like(tops)
     for start in range(0, sizes[0], BLOCK):
-        x = _softened(row, start + tl.arange(0, BLOCK), sizes, heat)
+        x = _softened(row, start + tl.arange(0, BLOCK), sizes, temperature)
         higher = tl.maximum(tops, x)
         totals = totals * tl.exp(tops - higher) + tl.exp(x - higher)
         tops = higher
@@ -34,12 +38,12 @@ def _softmax(row: tl.tensor, sizes: tl.tuple, heat: tl.tensor, BLOCK: tl.constex
 @Kernel
 def divergence_kernel(
     logits: tl.tensor,
-    taught: tl.tensor,
+    teacher_logits: tl.tensor,
     label_ids: tl.tensor,
     row_losses: tl.tensor,
     classes: tl.int32,
     stride: tl.int32,
-    heat: tl.float32,
+    temperature: tl.float32,
     m: tl.int32,
     m_at: tl.int64,
     WITH_GRAD: tl.constexpr,
@@ -50,31 +54,39 @@ def divergence_kernel(
     if row >= active(m, m_at):
         return
     logits += row.to(tl.int64) * aligned(stride, ALIGN)
-    taught += row.to(tl.int64) * aligned(stride, ALIGN)
+    teacher_logits += row.to(tl.int64) * aligned(stride, ALIGN)
     padded = aligned(classes + ALIGN - 1, ALIGN)  # so that whole vectors move
     sizes = (tl.where(tl.load(label_ids + row) != _IGNORED, classes, 0), padded)
-    own_top, own_total = _softmax(logits, sizes, heat, BLOCK)
-    top, total = _softmax(taught, sizes, heat, BLOCK)
+    student_top, student_total = _softmax(logits, sizes, temperature, BLOCK)
+    top, total = _softmax(teacher_logits, sizes, temperature, BLOCK)
     sums = tl.zeros((BLOCK,), tl.float32)
     for start in range(0, classes, BLOCK):
         cols = start + tl.arange(0, BLOCK)
-        own = _softened(logits, cols, sizes, heat) - own_top - own_total
-        wanted = _softened(taught, cols, sizes, heat) - top - total
-        chances = tl.exp(wanted)
-        sums += chances * (tl.where(chances == 0, 0.0, wanted) - tl.where(chances == 0, 0.0, own))
+        student = _softened(logits, cols, sizes, temperature) - student_top - student_total
+        teacher = _softened(teacher_logits, cols, sizes, temperature) - top - total
+        probs = tl.exp(teacher)
+        sums += probs * (tl.where(probs == 0, 0.0, teacher) - tl.where(probs == 0, 0.0, student))
         if WITH_GRAD:
             tl.debug_barrier()  # loads and stores may be spread differently over the threads
-            store(taught + cols, (tl.exp(own) - chances) * heat, cols < padded)
-    tl.store(row_losses + row, heat * heat * tl.sum(sums))
+            store(teacher_logits + cols, (tl.exp(student) - probs) * temperature, cols < padded)
+    tl.store(row_losses + row, temperature * temperature * tl.sum(sums))
 
 
 def divergence(
-    spec: DivergenceSpec, logits: Tensor, taught: Tensor, labels: Tensor, losses: Tensor
+    spec: DivergenceSpec, logits: Tensor, teacher_logits: Tensor, labels: Tensor, losses: Tensor
 ) -> None:
     divergence_kernel(
         logits.size(0),
         logits.device,
-        *(logits, taught, labels, losses, logits.size(1), logits.stride(0), spec.temperature),
+        *(
+            logits,
+            teacher_logits,
+            labels,
+            losses,
+            logits.size(1),
+            logits.stride(0),
+            spec.temperature,
+        ),
         *size_args(spec.rows),
         WITH_GRAD=spec.with_grad,
         ALIGN=1 if logits.stride(0) % 8 else 8,

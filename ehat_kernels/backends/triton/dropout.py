@@ -24,23 +24,23 @@ def mask_key(
     rate = scalar(rate, rate_at)
     seed += fetch(counter_at, tl.int64, 0)
     high = (seed >> 32).to(tl.uint32) + tl.cast(stream, tl.uint32) * 0x9E3779B9
-    boost = tl.where(rate < 1, 1 / tl.maximum(1 - rate, 1e-30), 0.0)
-    return seed.to(tl.uint32), high, (rate * 16777216.0).to(tl.int32), boost
+    keep_scale = tl.where(rate < 1, 1 / tl.maximum(1 - rate, 1e-30), 0.0)
+    return seed.to(tl.uint32), high, (rate * 16777216.0).to(tl.int32), keep_scale
 
 
 @triton.jit
 def later_stream(key: tl.tuple, steps: tl.tensor) -> tl.tuple:
-    low, high, threshold, boost = key
-    return low, high + tl.cast(steps, tl.uint32) * 0x9E3779B9, threshold, boost
+    low, high, threshold, keep_scale = key
+    return low, high + tl.cast(steps, tl.uint32) * 0x9E3779B9, threshold, keep_scale
 
 
 @triton.jit
 def factors(key: tl.tuple, rows: tl.tensor, cols: tl.tensor) -> tl.tensor:
     """0 where an element is dropped, 1 / (1 - rate) where it is kept."""
-    low, high, threshold, boost = key
+    low, high, threshold, keep_scale = key
     row_keys = _mix(_mix(rows.to(tl.uint32) + low) ^ high)
     bits = _mix(row_keys ^ cols.to(tl.uint32) * 0x9E3779B9)
-    return tl.where((bits >> 8).to(tl.int32) >= threshold, boost, 0.0)
+    return tl.where((bits >> 8).to(tl.int32) >= threshold, keep_scale, 0.0)
 
 
 @Kernel

@@ -30,7 +30,7 @@ def _normalise(
 
 
 @triton.jit
-def _boost(full_width: tl.tensor, width: tl.tensor) -> tl.tensor:
+def _width_scale(full_width: tl.tensor, width: tl.tensor) -> tl.tensor:
     return tl.where(full_width > 0, tl.sqrt_rn(full_width / tl.maximum(width, 1)), 1.0)
 
 
@@ -71,7 +71,7 @@ def layer_norm_forward_kernel(
         store(total + offsets, values, inside)
     values, _ = _normalise(values, inside, width, eps, RMS)
     if RMS:
-        values *= _boost(full_width, width)
+        values *= _width_scale(full_width, width)
     if weight is not None:
         values *= load(weight + cols, inside)
     if bias is not None:
@@ -116,7 +116,7 @@ def layer_norm_backward_kernel(
         normed, scale = _normalise(load(total + offsets, inside), inside, width, eps, RMS)
         grads = load(grad + offsets, inside)
         if RMS:
-            grads *= _boost(full_width, width)
+            grads *= _width_scale(full_width, width)
         weight_grad += grads * normed
         bias_grad += grads
         if weight is not None:

@@ -13,7 +13,7 @@ _PAIRS = 512  # of channels, for each program
 @Kernel
 def rotary_kernel(
     x: tl.tensor,
-    turns: tl.tensor,
+    cos_sin: tl.tensor,
     out: tl.tensor,
     half: tl.int32,
     sign: tl.float32,
@@ -30,19 +30,19 @@ def rotary_kernel(
         return
     inside = pairs < active(n, n_at) // (2 * half) * half
     at = row.to(tl.int64) * aligned(n, ALIGN) + pairs // half * 2 * half + pairs % half
-    turns += row.to(tl.int64) * 2 * half + pairs % half
-    cos, sin = load(turns, inside), load(turns + half, inside) * sign
+    cos_sin += row.to(tl.int64) * 2 * half + pairs % half
+    cos, sin = load(cos_sin, inside), load(cos_sin + half, inside) * sign
     a, b = load(x + at, inside), load(x + at + half, inside)
     store(out + at, a * cos - b * sin, inside)
     store(out + at + half, b * cos + a * sin, inside)
 
 
-def rotary(spec: RotarySpec, x: Tensor, turns: Tensor, out: Tensor) -> None:
-    (rows, width), half = x.shape, turns.size(1) // 2
+def rotary(spec: RotarySpec, x: Tensor, cos_sin: Tensor, out: Tensor) -> None:
+    (rows, width), half = x.shape, cos_sin.size(1) // 2
     rotary_kernel(
         rows * ceil_div(width // 2, _PAIRS),
         x.device,
-        *(x.contiguous(), turns.contiguous(), out, half, -1.0 if spec.backwards else 1.0),
+        *(x.contiguous(), cos_sin.contiguous(), out, half, -1.0 if spec.backwards else 1.0),
         *size_args(spec.rows, spec.width),
         ALIGN=alignment(half, width),
         BLOCK=_PAIRS,

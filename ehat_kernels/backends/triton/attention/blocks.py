@@ -26,8 +26,10 @@ class FixedBlock(NamedTuple):
     stages: int
 
 
-def _by_pass(variant: str, *values: Any) -> dict[str, Any]:
-    return {f"attention {name}, {variant}": x for name, x in zip(PASSES, values, strict=True)}
+def _by_pass(variant: str, *blocks: Any) -> dict[str, Any]:
+    return {
+        f"attention {name}, {variant}": block for name, block in zip(PASSES, blocks, strict=True)
+    }
 
 
 _GENERAL_DEFAULTS = {

@@ -76,7 +76,9 @@ def _plan(
 
 def _bias_args(bias: Bias) -> tuple[Tensor | int, ...]:
     values = bias.values
-    strides = (step * (size > 1) for size, step in zip(values.shape, values.stride(), strict=True))
+    strides = (
+        step if size > 1 else 0 for size, step in zip(values.shape, values.stride(), strict=True)
+    )
     return values, *strides, values.size(3) // 2 if bias.is_relative else -1
 
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....memory import empty_like, empty_twin
+from ....memory import empty_in_same_order, empty_like
 from ...interface import LinearSpec
 from ..common import active, aligned, load, store
 from ..launch import Kernel, alignment, alike, ceil_div, size_args
@@ -21,9 +21,9 @@ _LINES, _SPAN = 16, 256
 
 
 @triton.jit
-def _narrow(
+def _cast_tile(
     source: tl.tuple,
-    twin: tl.tuple,
+    copy: tl.tuple,
     tile: tl.tensor,
     lines: tl.tensor,
     length: tl.tensor,
@@ -37,18 +37,18 @@ def _narrow(
     j = tile % across * SPAN + tl.arange(0, SPAN)[None, :]
     inside = (i < lines) & (j < aligned(length, ALIGN))
     values = load(source[0] + i * aligned(source[1], ALIGN) + j, inside)
-    store(twin[0] + i * aligned(twin[1], ALIGN) + j, values, inside)
+    store(copy[0] + i * aligned(copy[1], ALIGN) + j, values, inside)
 
 
 @Kernel
-def twins_kernel(
+def cast_operands_kernel(
     x: tl.tensor,
-    x_twin: tl.tensor,
+    x_copy: tl.tensor,
     weights: tl.tuple,
-    twins: tl.tuple,
+    copies: tl.tuple,
     x_stride: tl.int64,
     weight_stride: tl.int64,
-    twin_stride: tl.int64,
+    copy_stride: tl.int64,
     x_tiles: tl.int32,
     m: tl.int32,
     m_at: tl.int64,
@@ -64,14 +64,14 @@ def twins_kernel(
     tile, depth = tl.program_id(0), active(k, k_at)
     if tile < x_tiles:
         if x is not None:
-            _narrow((x, x_stride), (x_twin, k), tile, active(m, m_at), depth, ALIGN, LINES, SPAN)
+            _cast_tile((x, x_stride), (x_copy, k), tile, active(m, m_at), depth, ALIGN, LINES, SPAN)
     elif weights is not None:
         tile, which = (tile - x_tiles) // len(weights), (tile - x_tiles) % len(weights)
-        weight, twin = (pick(weights, which), weight_stride), (pick(twins, which), twin_stride)
+        weight, copy = (pick(weights, which), weight_stride), (pick(copies, which), copy_stride)
         if TRANSPOSED:
-            _narrow(weight, twin, tile, depth, active(n, n_at), ALIGN, LINES, SPAN)
+            _cast_tile(weight, copy, tile, depth, active(n, n_at), ALIGN, LINES, SPAN)
         else:
-            _narrow(weight, twin, tile, active(n, n_at), depth, ALIGN, LINES, SPAN)
+            _cast_tile(weight, copy, tile, active(n, n_at), depth, ALIGN, LINES, SPAN)
 
 
 def _tiles(lines: int, length: int) -> int:
@@ -87,24 +87,25 @@ def linear_operands(
     count, strides, (x_stride, x_step) = len(weights), weight.stride(), x.stride()
     if x_step != 1 or 1 not in strides or (count > 1 and not alike(weights)):
         return [whole.to(dtype) for whole in (x, *weights)]
-    narrows_x, narrows_weights = x.dtype != dtype, weight.dtype != dtype
-    if not narrows_x and not narrows_weights:
+    casts_x, casts_weights = x.dtype != dtype, weight.dtype != dtype
+    if not casts_x and not casts_weights:
         return x, *weights
-    x_twin = empty_like(x, dtype) if narrows_x else x
-    twins = tuple([empty_twin(w, dtype) for w in weights]) if narrows_weights else weights
+    x_copy = empty_like(x, dtype) if casts_x else x
+    copies = tuple([empty_in_same_order(w, dtype) for w in weights]) if casts_weights else weights
     sizes = size_args(spec.rows, spec.out_features, spec.in_features)
     (m, n, k), is_transposed = sizes[::2], strides[1] != 1
-    x_tiles, tiles = _tiles(m, k) * narrows_x, _tiles(k, n) if is_transposed else _tiles(n, k)
-    steps = x_stride, strides[is_transposed], twins[0].stride()[is_transposed]
-    twins_kernel(
-        x_tiles + tiles * count * narrows_weights,
+    x_tiles = _tiles(m, k) if casts_x else 0
+    tiles = _tiles(k, n) if is_transposed else _tiles(n, k)
+    steps = x_stride, strides[is_transposed], copies[0].stride()[is_transposed]
+    cast_operands_kernel(
+        x_tiles + (tiles * count if casts_weights else 0),
         x.device,
-        *((x, x_twin) if narrows_x else (None, None)),
-        *((tuple(weights), twins) if narrows_weights else (None, None)),
+        *((x, x_copy) if casts_x else (None, None)),
+        *((tuple(weights), copies) if casts_weights else (None, None)),
         *(*steps, x_tiles, *sizes),
         TRANSPOSED=is_transposed,
         ALIGN=alignment(spec.in_features, spec.out_features if is_transposed else 0, *steps),
         LINES=_LINES,
         SPAN=_SPAN,
     )
-    return x_twin, *twins
+    return x_copy, *copies
