@@ -1,9 +1,9 @@
-"""Allocates the ops' outputs."""
+"""Allocates the ops' outputs. Large ones on the CPU come from a pool."""
 
 import math
 import os
 from functools import cache
-from typing import Any, cast
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,8 +15,14 @@ MIN_POOLED_BYTES = 2**20
 _ELEMENTS = {**DTYPE_CODES, torch.uint8: 6}  # as in csrc/cpu/plan.h
 
 
+class _Pool(Protocol):
+    """The allocator of csrc/cpu/pool.h, which keeps freed pages for the next step."""
+
+    def empty(self, shape: tuple[int, ...], element: int, /) -> Tensor | None: ...
+
+
 @cache
-def _pool() -> Any:
+def _pool() -> _Pool | None:
     mebibytes = os.environ.get("EHAT_POOL_MIB") or "2048"
     if not mebibytes.isdecimal():
         raise ValueError(f"EHAT_POOL_MIB must be a whole number, not {mebibytes!r}")
@@ -39,7 +45,7 @@ def empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> T
     is_large = math.prod(shape) * dtype.itemsize >= MIN_POOLED_BYTES
     is_pooled = is_large and device.type == "cpu" and dtype in _ELEMENTS and not _is_watched()
     if is_pooled and (pool := _pool()) and (out := pool.empty(shape, _ELEMENTS[dtype])) is not None:
-        return cast(Tensor, out)
+        return out
     return torch.empty(size=shape, dtype=dtype, device=device)
 
 

@@ -1,4 +1,4 @@
-"""Drop-in twins of `torch.nn` modules. Each takes its active sizes per call and keeps no state."""
+"""Drop-in replacements for `torch.nn` modules. Each takes its active sizes with every call."""
 
 from collections.abc import Callable
 from functools import partial
@@ -110,8 +110,10 @@ class SlicedMultiheadAttention(nn.MultiheadAttention):
                 x is not None and x is not query for x in (key, value, key_padding_mask, attn_mask)
             ):
                 raise ValueError("a nested tensor may only attend to itself, without a mask")
-            sizes = {"num_heads": num_heads, "head_size": head_size}
-            return self._on_nested(query, is_causal=is_causal, **sizes), None
+            forward = partial(
+                self.forward, is_causal=is_causal, num_heads=num_heads, head_size=head_size
+            )
+            return self._on_nested(query, forward), None
         key = query if key is None else key
         value = key if value is None else value
         x, keys, values = (self._batch_first(t) for t in (query, key, value))
@@ -142,14 +144,12 @@ class SlicedMultiheadAttention(nn.MultiheadAttention):
             return out.squeeze(0), None
         return (out if self.batch_first else out.transpose(0, 1).contiguous()), None
 
-    def _on_nested(self, nested: Tensor, **options: Any) -> Tensor:
+    def _on_nested(self, nested: Tensor, forward: Callable[..., tuple[Tensor, None]]) -> Tensor:
         """`nn.TransformerEncoder` passes one when it evaluates a padded batch."""
         x, lengths = nested.to_padded_tensor(0.0), [len(row) for row in nested.unbind()]
         padding = torch.arange(x.size(1)) >= torch.tensor(lengths)[:, None]
         # Where the batch is not first, this puts it second and then first again.
-        out, _ = self.forward(
-            self._batch_first(x), key_padding_mask=padding.to(x.device), **options
-        )
+        out, _ = forward(self._batch_first(x), key_padding_mask=padding.to(x.device))
         rows = zip(self._batch_first(out), lengths, strict=True)
         return torch.nested.as_nested_tensor([row[:length] for row, length in rows])
 

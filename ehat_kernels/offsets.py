@@ -11,7 +11,7 @@ from torch import Tensor
 
 
 class Padding(NamedTuple):
-    """The way from packed rows to a batch that is padded on the right, and back."""
+    """The indices that turn packed rows into a batch that is padded on the right, and back."""
 
     rows: Tensor  # for each slot; padding repeats its sequence's first row
     slots: Tensor  # for each row
@@ -45,6 +45,6 @@ class Offsets:
 
 
 def uploaded(x: Tensor, device: torch.device | str) -> Tensor:
-    """From pageable memory, a large copy would wait for the GPU."""
+    """Copies a tensor to a device through pinned memory, so that the host need not wait."""
     is_pinned = torch.device(device).type == "cuda"
     return (x.pin_memory() if is_pinned else x).to(device, non_blocking=True)

@@ -1,4 +1,4 @@
-"""AdamW in one pass over memory."""
+"""A fused AdamW, which updates the weights in one pass over memory."""
 
 from collections.abc import Callable
 from itertools import chain
@@ -61,22 +61,21 @@ class SlicedAdamW(torch.optim.Optimizer):
         return loss
 
     def _spec(self, group: dict[str, Any], device: torch.device, zero_grads: bool) -> AdamWSpec:
-        def on_device(value: Any) -> Any:
-            return (
-                _local_shard(value).to(device, torch.float32) if torch.is_tensor(value) else value
-            )
+        def on_device(value: Tensor) -> Tensor:
+            return _local_shard(value).to(device, torch.float32)
 
+        # GradScaler sets these two for the duration of a step.
+        scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         lr = group["lr"]
         return AdamWSpec(
-            on_device(lr) if isinstance(lr, Tensor) else float(lr),
-            (float(group["betas"][0]), float(group["betas"][1])),
-            float(group["eps"]),
-            float(group["weight_decay"]),
-            group.get("active_only", self.defaults["active_only"]),
-            # GradScaler sets these two for the duration of a step.
-            on_device(getattr(self, "grad_scale", None)),
-            on_device(getattr(self, "found_inf", None)),
-            zero_grads,
+            lr=on_device(lr) if isinstance(lr, Tensor) else float(lr),
+            betas=(float(group["betas"][0]), float(group["betas"][1])),
+            eps=float(group["eps"]),
+            weight_decay=float(group["weight_decay"]),
+            active_only=group.get("active_only", self.defaults["active_only"]),
+            grad_scale=on_device(scale) if isinstance(scale, Tensor) else scale,
+            found_inf=on_device(found_inf) if isinstance(found_inf, Tensor) else found_inf,
+            zero_grads=zero_grads,
         )
 
     def _tensors(self, group: dict[str, Any]) -> list[AdamWTensors]:
@@ -132,7 +131,7 @@ class SlicedAdamW(torch.optim.Optimizer):
 
 
 def _local_shard(x: Tensor) -> Tensor:
-    """Of a DTensor, as FSDP2 makes them, the part that this rank holds."""
+    """The part of a DTensor, as FSDP2 makes them, that this rank holds."""
     return x.to_local() if hasattr(x, "to_local") else x
 
 

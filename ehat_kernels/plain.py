@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -30,20 +30,22 @@ _ACTIVATIONS: dict[str | None, Callable[[Tensor], Tensor]] = {
 }
 
 
-def to_plain(model: Model, *args: Any, **kwargs: Any) -> Model:
+def to_plain(model: Model, *args: object, **kwargs: object) -> Model:
     """A copy with only the weights that `model(*args, **kwargs)` reads, and none of eHAT's ops.
 
     It is called in the same way, and its modules ignore the sizes that they are then given. Each
     sliced module becomes a thin holder of torch's, which ONNX and the quantisers know.
     """
-    sizes: dict[nn.Module, tuple[Any, ...]] = {}
+    sizes: dict[nn.Module, tuple[int, ...]] = {}
     plain = copy.deepcopy(model)
     names = {module: name for name, module in plain.named_modules() if _plain_kind(module)}
 
-    def note(module: nn.Module, inputs: tuple[Any, ...], options: dict[str, Any], out: Any) -> None:
+    def note(
+        module: nn.Module, inputs: tuple[Tensor, ...], options: dict[str, object], out: Tensor
+    ) -> None:
         if options.get("rows") is not None:
             raise ValueError(f"{names[module]} is given rows, which no plain module takes")
-        found = _plain_kind(module).sizes_of(module, inputs, options, out)
+        found = _plain_kind(module).sizes_of(_Call(module, inputs, options, out))
         if sizes.setdefault(module, found) != found:
             raise ValueError(f"{names[module]} runs at the sizes {sizes[module]} and {found}")
 
@@ -85,10 +87,18 @@ def _linear(weight: Tensor, bias: Tensor | None, inputs: int, outputs: int) -> n
     return linear
 
 
-def _first(inputs: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
-    return (
-        inputs[0] if inputs else next(options[x] for x in ("input", "x", "query") if x in options)
-    )
+class _Call(NamedTuple):
+    """One call of a sliced module, as a forward hook sees it."""
+
+    module: nn.Module
+    inputs: tuple[Tensor, ...]
+    options: dict[str, Any]
+    out: Tensor
+
+    @property
+    def first_input(self) -> Tensor:
+        names = (name for name in ("input", "x", "query") if name in self.options)
+        return self.inputs[0] if self.inputs else self.options[next(names)]
 
 
 class _Unused(nn.Module):
@@ -96,19 +106,19 @@ class _Unused(nn.Module):
         super().__init__()
         self._name = name
 
-    def forward(self, *_: Any, **__: Any) -> Tensor:
+    def forward(self, *_: object, **__: object) -> Tensor:
         raise RuntimeError(f"{self._name} did not run in the call that to_plain was given")
 
 
 class _Holder(nn.Module):
-    """Of one of torch's modules. A model's code may read that one's weights through it."""
+    """A wrapper of one of torch's modules, through which a model may read that one's weights."""
 
     @property
-    def weight(self) -> Any:
+    def weight(self) -> Tensor | nn.Module:
         return next(self.children()).weight
 
     @property
-    def bias(self) -> Any:
+    def bias(self) -> Tensor | nn.Module:
         return next(self.children()).bias
 
 
@@ -118,10 +128,12 @@ class _Linear(_Holder):
         self.inputs, self.linear = inputs, _linear(sliced.weight, sliced.bias, inputs, outputs)
 
     @staticmethod
-    def sizes_of(_: Any, inputs: Any, options: Any, out: Tensor) -> tuple[int, ...]:
-        return read(options.get("in_features") or _first(inputs, options).size(-1)), out.size(-1)
+    def sizes_of(call: _Call) -> tuple[int, ...]:
+        return read(call.options.get("in_features") or call.first_input.size(-1)), call.out.size(-1)
 
-    def forward(self, input: Tensor, *_: Any, activation: str | None = None, **__: Any) -> Tensor:
+    def forward(
+        self, input: Tensor, *_: object, activation: str | None = None, **__: object
+    ) -> Tensor:
         return _ACTIVATIONS[activation](self.linear(input[..., : self.inputs]))
 
 
@@ -132,11 +144,11 @@ class _LayerNorm(_Holder):
         self.norm.weight, self.norm.bias = _block(sliced.weight, width), _block(sliced.bias, width)
 
     @staticmethod
-    def sizes_of(_: Any, inputs: Any, options: Any, out: Tensor) -> tuple[int, ...]:
-        return (out.size(-1),)
+    def sizes_of(call: _Call) -> tuple[int, ...]:
+        return (call.out.size(-1),)
 
     def forward(
-        self, input: Tensor, *, residual: Tensor | None = None, dropout: float = 0.0, **_: Any
+        self, input: Tensor, *, residual: Tensor | None = None, dropout: float = 0.0, **_: object
     ) -> Tensor:
         x = F.dropout(input, dropout, self.training)
         return self.norm((x if residual is None else x + residual)[..., : self.width])
@@ -151,10 +163,10 @@ class _RMSNorm(_Holder):
         self.norm.weight = _block(sliced.weight, width)
 
     @staticmethod
-    def sizes_of(_: Any, inputs: Any, options: Any, out: Tensor) -> tuple[int, ...]:
-        return out.size(-1), options.get("full_width") or out.size(-1)
+    def sizes_of(call: _Call) -> tuple[int, ...]:
+        return call.out.size(-1), call.options.get("full_width") or call.out.size(-1)
 
-    def forward(self, x: Tensor, **_: Any) -> Tensor:
+    def forward(self, x: Tensor, **_: object) -> Tensor:
         normed = self.norm(x[..., : self.width])
         return normed if self.scale == 1 else normed * self.scale
 
@@ -168,12 +180,12 @@ class _Embedding(_Holder):
 
     sizes_of = staticmethod(_LayerNorm.sizes_of)
 
-    def forward(self, input: Tensor, *_: Any, **__: Any) -> Tensor:
+    def forward(self, input: Tensor, *_: object, **__: object) -> Tensor:
         return self.embedding(input)
 
 
 class _Attention(nn.Module):
-    """`nn.MultiheadAttention` cannot have heads that do not fill its width."""
+    """Plain attention. `nn.MultiheadAttention` would not do, since its heads must fill it."""
 
     _qkv_same_embed_dim, in_proj_bias = False, None  # which torch's transformer layers ask for
 
@@ -188,13 +200,15 @@ class _Attention(nn.Module):
         self.out_proj = _linear(weights[3], biases[3], inner, widths[0])
 
     @staticmethod
-    def sizes_of(sliced: Any, inputs: Any, options: Any, _: Any) -> tuple[int, ...]:
+    def sizes_of(call: _Call) -> tuple[int, ...]:
+        _, inputs, options, _ = call
         given = dict(zip(("query", "key", "value"), inputs, strict=False)) | options
         widths = [given["query"].size(-1)]
         for name in "key", "value":
             widths.append(widths[-1] if given.get(name) is None else given[name].size(-1))
-        heads, head_size = options.get("num_heads") or sliced.num_heads, options.get("head_size")
-        return heads, heads * head_size if head_size else widths[0], *widths
+        assert isinstance(call.module, SlicedMultiheadAttention)
+        heads, size = options.get("num_heads") or call.module.num_heads, options.get("head_size")
+        return heads, heads * size if size else widths[0], *widths
 
     def forward(
         self,
@@ -206,7 +220,7 @@ class _Attention(nn.Module):
         attn_mask: Tensor | None = None,
         average_attn_weights: bool = True,
         is_causal: bool = False,
-        **_: Any,
+        **_: object,
     ) -> tuple[Tensor, None]:
         key = query if key is None else key
         parts = self.query(query), self.key(key), self.value(key if value is None else value)

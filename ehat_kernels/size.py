@@ -1,4 +1,4 @@
-"""Sizes as device data."""
+"""`Size`, a size that lives on the device, and functions for it or a plain `int`."""
 
 from dataclasses import dataclass
 

@@ -64,9 +64,9 @@ struct Bias {
 
   // The query stands `shift` positions further on among the keys.
   float& at(Index sequence, Index head, Index query, Index key, Index shift) const {
-    float* const own = data + sequence * strides[0] + head * strides[1];
-    if (reach < 0) return own[query * strides[2] + key * strides[3]];
-    return own[(std::clamp(key - query - shift, -reach, reach) + reach) * strides[3]];
+    float* const of_head = data + sequence * strides[0] + head * strides[1];
+    if (reach < 0) return of_head[query * strides[2] + key * strides[3]];
+    return of_head[(std::clamp(key - query - shift, -reach, reach) + reach) * strides[3]];
   }
 };
 
@@ -107,9 +107,9 @@ struct LayerNormGrads {
   float boost = 1;
 };
 
-// Turns channels i and i + size / 2 of each head. A row of `turns` has the cosines, then the sines.
+// Rotates channels i and i + size / 2 of each head. A row of `cos_sin` has cosines, then sines.
 struct Rotary {
-  Matrix x, turns, out;
+  Matrix x, cos_sin, out;
   bool backwards;
 };
 
@@ -127,9 +127,9 @@ struct CrossEntropy {
   bool with_grad;
 };
 
-// Of the softened logits from the taught ones, which may be replaced by the logits' gradient.
+// The KL divergence from the teacher's softened logits, which may be replaced by the gradient.
 struct Divergence {
-  Matrix logits, taught;
+  Matrix logits, teacher_logits;
   std::vector<Index> labels;  // negative for a row that is left out
   float* losses;
   float temperature;

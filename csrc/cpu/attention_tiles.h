@@ -101,14 +101,15 @@ struct Head {
 
   // Of the tile [key][query] that starts at these.
   Band band(Index query, Index key) const {
-    const Index own = key - (keys - queries) - query;
-    return {p.reach_ahead - own, p.reach_back + own};
+    const Index distance = key - (keys - queries) - query;
+    return {p.reach_ahead - distance, p.reach_back + distance};
   }
 
   // Sets a tile's masked scores to -inf, for a vector of queries and the keys in `span`.
   EHAT_INLINE void mask(float* scores, Index query, Index key, std::pair<Index, Index> span) const {
-    const Band own = band(query, key);
-    const bool is_whole = span.second <= own.below + 1 && span.first >= kLanes - 1 - own.above;
+    const Band in_reach = band(query, key);
+    const bool is_whole =
+        span.second <= in_reach.below + 1 && span.first >= kLanes - 1 - in_reach.above;
     for (Index k = span.first; (p.key_mask || !is_whole) && k < span.second; ++k)
       store(scores + k * kBlock, masked(load(scores + k * kBlock), query, key + k));
   }
@@ -116,8 +117,8 @@ struct Head {
   // The scores of one key for the queries from `query` on: -inf for those that do not see it.
   EHAT_INLINE Vec masked(Vec scores, Index query, Index key) const {
     if (!is_real(key)) return splat(-kInfinity);
-    const Index own_lane = key - (keys - queries) - query;
-    const Index low = own_lane - p.reach_ahead, high = own_lane + p.reach_back;
+    const Index key_lane = key - (keys - queries) - query;
+    const Index low = key_lane - p.reach_ahead, high = key_lane + p.reach_back;
     if (low <= 0 && high >= kLanes) return scores;
     const auto lane = [](Index i) { return static_cast<int>(std::clamp<Index>(i, -1, kLanes)); };
     scores = lane_numbers() < lane(low) ? splat(-kInfinity) : scores;
@@ -170,10 +171,10 @@ struct Head {
                          Lookahead& ahead) const {
     load_keys(p.k, key, key_count, p.scale, k);
     load_keys(p.v, key, key_count, 1, v);
-    const Band own = band(query, key);
-    dot(k, key_count, transposed_queries, query_count, own, tile, ahead);
+    const Band in_reach = band(query, key);
+    dot(k, key_count, transposed_queries, query_count, in_reach, tile, ahead);
     add_bias(query, query_count, key, key_count, tile);
-    return own;
+    return in_reach;
   }
 
   const Attention& p;

@@ -31,24 +31,30 @@ float soften_row(const Matrix logits, Index row, float temperature, float* gaps,
 }
 
 void divergence_row(const Divergence& p, Index row) {
-  const Matrix taught = p.taught;
-  const Index classes = taught.cols, padded = round_up(classes, kLanes);
+  const Matrix teacher_logits = p.teacher_logits;
+  const Index classes = teacher_logits.cols, padded = round_up(classes, kLanes);
   if (p.labels[row] < 0) {
     p.losses[row] = 0;
-    for (Index col = 0; p.with_grad && col < classes; col += kLanes) store(taught, row, col, Vec{});
+    for (Index col = 0; p.with_grad && col < classes; col += kLanes)
+      store(teacher_logits, row, col, Vec{});
     return;
   }
-  float* const own_gaps = scratch(4 * padded);
-  float *const own = own_gaps + padded, *const gaps = own + padded, *const wanted = gaps + padded;
-  const float heat = p.temperature, own_total = soften_row(p.logits, row, heat, own_gaps, own);
-  const float total = soften_row(taught, row, heat, gaps, wanted);
+  float* const student_gaps = scratch(4 * padded);
+  float *const student = student_gaps + padded, *const gaps = student + padded,
+               *const teacher = gaps + padded;
+  const float temperature = p.temperature,
+              student_total = soften_row(p.logits, row, temperature, student_gaps, student);
+  const float total = soften_row(teacher_logits, row, temperature, gaps, teacher);
   Vec sums{};
   for (Index col = 0; col < classes; col += kLanes) {
-    const Vec chance = load(wanted + col) * (1 / total);
-    sums += chance == 0.f ? Vec{} : chance * (load(gaps + col) - load(own_gaps + col));
-    if (p.with_grad) store(taught, row, col, (load(own + col) * (1 / own_total) - chance) * heat);
+    const Vec probability = load(teacher + col) * (1 / total);
+    sums +=
+        probability == 0.f ? Vec{} : probability * (load(gaps + col) - load(student_gaps + col));
+    if (p.with_grad)
+      store(teacher_logits, row, col,
+            (load(student + col) * (1 / student_total) - probability) * temperature);
   }
-  p.losses[row] = heat * heat * (sum_lanes(sums) + std::log(own_total / total));
+  p.losses[row] = temperature * temperature * (sum_lanes(sums) + std::log(student_total / total));
 }
 
 void divergence(const Divergence& p, int threads) {

@@ -59,25 +59,28 @@ inline void meet_torch() {
 // It has no data unless the tensor lies in CPU memory.
 inline Description describe(py::handle tensor) {
   if (!PyObject_TypeCheck(tensor.ptr(), tensor_type)) throw py::type_error("expected a tensor");
-  Description own{};
-  if (exchange->describe(tensor.ptr(), &own) != 0) PyErr_Clear(), own = {};  // it has no storage
-  own.data = own.data && own.device_type == kCpu ? own.data + own.byte_offset : nullptr;
-  return own;
+  Description described{};
+  if (exchange->describe(tensor.ptr(), &described) != 0)
+    PyErr_Clear(), described = {};  // it has no storage
+  described.data = described.data && described.device_type == kCpu
+                       ? described.data + described.byte_offset
+                       : nullptr;
+  return described;
 }
 
 inline Element element_of(const Description& x) {
-  const std::pair<Code, int> own{x.code, x.bits * x.lanes};
-  return Element(std::find(std::begin(kElements), std::end(kElements), own) - kElements);
+  const std::pair<Code, int> dtype{x.code, x.bits * x.lanes};
+  return Element(std::find(std::begin(kElements), std::end(kElements), dtype) - kElements);
 }
 
 // One that a plan cannot take gets the element `other`.
 inline Tensor tensor_of(const Description& x) {
-  Tensor own{&nowhere, Element::other, {1, 1, 1}, {}};
-  if (!x.data || x.dims > 3) return own;
-  own.data = x.data, own.element = element_of(x);
-  std::copy_n(x.shape, x.dims, own.shape.end() - x.dims);
-  std::copy_n(x.strides, x.dims, own.strides.end() - x.dims);
-  return own;
+  Tensor converted{&nowhere, Element::other, {1, 1, 1}, {}};
+  if (!x.data || x.dims > 3) return converted;
+  converted.data = x.data, converted.element = element_of(x);
+  std::copy_n(x.shape, x.dims, converted.shape.end() - x.dims);
+  std::copy_n(x.strides, x.dims, converted.strides.end() - x.dims);
+  return converted;
 }
 
 // All of a contiguous tensor's elements.
@@ -114,8 +117,8 @@ inline py::object empty_in(std::shared_ptr<Pool> pool, std::vector<Index> shape,
   char* const data = pool->take(block->bytes);
   if (!data) return py::none();
   const auto release = [](Owned* owned) {
-    const std::unique_ptr<Block> own(static_cast<Block*>(owned->owner));
-    own->pool->give_back(owned->description.data, own->bytes);
+    const std::unique_ptr<Block> freed(static_cast<Block*>(owned->owner));
+    freed->pool->give_back(owned->description.data, freed->bytes);
   };
   const Description description{
       data, kCpu, 0, dims, code, std::uint8_t(bits), 1, block->shape.data(), block->strides.data(),

@@ -36,8 +36,9 @@ void finish(const Matmul& p, const Rectangle r, const float* sums, Index sums_st
   std::fill_n(bias, round_up(r.cols, kLanes), 0.f);
   if (p.bias) load_row(p.bias.block(0, r.col, 1, r.cols), 0, bias);
   for (Index row = 0; row < r.rows; ++row) {
-    const float* const own = sums + row * sums_stride;
-    const auto biased = [&](Index col) EHAT_INLINED { return load(own + col) + load(bias + col); };
+    const float* const row_sums = sums + row * sums_stride;
+    const auto biased = [&](Index col)
+                            EHAT_INLINED { return load(row_sums + col) + load(bias + col); };
     if (is_plain) {
       write_row(out, row, biased);
       continue;

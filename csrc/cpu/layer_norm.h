@@ -121,8 +121,9 @@ void layer_norm_backward(const LayerNormGrads& p, int threads) {
   std::vector<float> partial(parts * 2 * padded);
   float* const sums = partial.data();
   parallel_for(parts, threads, [&](Index part) {
-    float* own = sums + part * 2 * padded;
-    differentiate_rows(p, part * run, std::min(rows, (part + 1) * run), own, own + padded);
+    float* part_sums = sums + part * 2 * padded;
+    differentiate_rows(p, part * run, std::min(rows, (part + 1) * run), part_sums,
+                       part_sums + padded);
   });
   for (Index part = 1; part < parts; ++part) {
     for (Index col = 0; col < 2 * padded; col += kLanes)

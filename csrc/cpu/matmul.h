@@ -148,9 +148,9 @@ void multiply_rectangle(const Matmul& p, const Rectangle r, int threads) {
   const Index steps = steps_per_term * static_cast<Index>(p.left.size());
   const Index panel_size = step / Dot::kPerWord * kPanelCols;
   const Index right_size = ceil_div(r.cols, kPanelCols) * panel_size;
-  const Index sums_stride = round_up(r.cols, kLanes) | 16, own = rows_scratch(sums_stride);
+  const Index sums_stride = round_up(r.cols, kLanes) | 16, reserved = rows_scratch(sums_stride);
   const Index sums_size = steps > 1 ? round_up(r.rows, kTileRows) * sums_stride : 0;
-  float* const right = scratch(own + right_size + sums_size) + own;
+  float* const right = scratch(reserved + right_size + sums_size) + reserved;
   const auto right_at = [=](Index line, Index word) {
     return right + line / kPanelCols * panel_size + word * kPanelCols + line % kPanelCols;
   };

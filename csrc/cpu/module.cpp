@@ -123,17 +123,17 @@ PYBIND11_MODULE(_cpu, m) {
           no_gil)
       .def(
           "divergence",
-          [](const Kernels& k, Matrix logits, Matrix taught, Indices labels, std::uintptr_t losses,
-             float temperature, bool with_grad, int threads) {
-            k.divergence({logits, taught, std::move(labels), reinterpret_cast<float*>(losses),
-                          temperature, with_grad},
+          [](const Kernels& k, Matrix logits, Matrix teacher_logits, Indices labels,
+             std::uintptr_t losses, float temperature, bool with_grad, int threads) {
+            k.divergence({logits, teacher_logits, std::move(labels),
+                          reinterpret_cast<float*>(losses), temperature, with_grad},
                          threads);
           },
           no_gil)
       .def(
           "rotary",
-          [](const Kernels& k, Matrix x, Matrix turns, Matrix out, bool backwards, int threads) {
-            k.rotary({x, turns, out, backwards}, threads);
+          [](const Kernels& k, Matrix x, Matrix cos_sin, Matrix out, bool backwards, int threads) {
+            k.rotary({x, cos_sin, out, backwards}, threads);
           },
           no_gil)
       .def(

@@ -169,10 +169,10 @@ class Run::Walk {
       p.q.batch_stride = p.k.batch_stride = p.v.batch_stride = p.out.batch_stride = 0;
     }
     if (bias) {
-      const Matrix own = parameter(bias, heads, bias.shape[2], Element::f32);
-      p.bias = {reinterpret_cast<float*>(own.data),
-                {0, own.row_stride, 0, own.col_stride},
-                (own.cols - 1) / 2};
+      const Matrix by_distance = parameter(bias, heads, bias.shape[2], Element::f32);
+      p.bias = {reinterpret_cast<float*>(by_distance.data),
+                {0, by_distance.row_stride, 0, by_distance.col_stride},
+                (by_distance.cols - 1) / 2};
     }
     p.reach_back = step.reach_back, p.reach_ahead = step.reach_ahead;
     p.scale = step.scale.value_or(std::pow(rows.cols / heads, -0.5));
@@ -182,12 +182,12 @@ class Run::Walk {
     return out;
   }
 
-  Value rotary(const Tensor& x, const Tensor& turns) {
-    const Matrix rows = all_rows(x), own = all_rows(turns);
-    require(own.rows == rows.rows && own.cols % 2 == 0 && rows.cols % own.cols == 0,
-            "the turns do not fit the heads");
+  Value rotary(const Tensor& x, const Tensor& cos_sin) {
+    const Matrix rows = all_rows(x), angles = all_rows(cos_sin);
+    require(angles.rows == rows.rows && angles.cols % 2 == 0 && rows.cols % angles.cols == 0,
+            "the cosines and sines do not fit the heads");
     const Value out = output(x.element, x.shape);
-    launch_(&Kernels::rotary, Rotary{rows, own, all_rows(out.tensor), false});
+    launch_(&Kernels::rotary, Rotary{rows, angles, all_rows(out.tensor), false});
     return out;
   }
 
@@ -235,9 +235,9 @@ class Run::Walk {
     return parameter(other, x.shape[0] * x.shape[1], x.shape[2], x.element);
   }
 
-  Matrix parameter(const Tensor& own, Index rows, Index cols, Element element) const {
-    require(!own || own.element == element || run_.autocast_, "operands differ in dtype");
-    return own ? leading(all_rows(own), rows, cols) : Matrix{};
+  Matrix parameter(const Tensor& operand, Index rows, Index cols, Element element) const {
+    require(!operand || operand.element == element || run_.autocast_, "operands differ in dtype");
+    return operand ? leading(all_rows(operand), rows, cols) : Matrix{};
   }
 
   template <class Kernel, class Call>
@@ -278,8 +278,8 @@ class Run::Walk {
   std::size_t sizes_used_ = 0, dropouts_used_ = 0;
 };
 
-Plan::Plan(std::vector<Step> own)
-    : steps(std::move(own)), last_reader(steps.size() + 1), is_kept(steps.size() + 1) {
+Plan::Plan(std::vector<Step> recorded)
+    : steps(std::move(recorded)), last_reader(steps.size() + 1), is_kept(steps.size() + 1) {
   require(!steps.empty() && steps.back().op != Op::put, "a plan must end with a new tensor");
   constexpr std::size_t kOperands[] = {3, 4, 2, 7, 2, 2, 2, 2, 3};
   for (std::size_t number = 1; number <= steps.size(); ++number) {

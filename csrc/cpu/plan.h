@@ -33,7 +33,7 @@ enum class Op {
   norm,       // x, residual, weight, bias
   head_norm,  // x, weight
   attention,  // q, k, v, key mask, offsets, key offsets, relative bias; heads, key heads
-  rotary,     // x, turns
+  rotary,     // x, cos_sin
   gate,       // gate, up
   add,        // a, b
   take,       // x, the numbers of some rows; their width

@@ -55,29 +55,29 @@ class Reverse {
   };
 
   Value settled(std::size_t number) {
-    const Gradient& own = gradients_[number];
+    const Gradient& pending = gradients_[number];
     const Done& done = tape_[number - 1];
     const auto* call = std::get_if<Matmul>(&done.call);
     const Matrix slope = call ? call->slope : Matrix{};
-    require(!slope || !own.sum.tensor, "only linears may read an activation");
-    if (own.left.empty() && own.sum.tensor) return own.sum;
+    require(!slope || !pending.sum.tensor, "only linears may read an activation");
+    if (pending.left.empty() && pending.sum.tensor) return pending.sum;
     const Value out = workspace.fresh(done.result.element, done.result.shape);
-    multiply(own, all_rows(out.tensor), slope);
+    multiply(pending, all_rows(out.tensor), slope);
     return out;
   }
 
-  void multiply(const Gradient& own, Matrix out, Matrix slope) {
-    require(!own.left.empty(), "no linear reads a value");
+  void multiply(const Gradient& pending, Matrix out, Matrix slope) {
+    require(!pending.left.empty(), "no linear reads a value");
     Matmul p{};
-    for (const Value& term : own.left) {
+    for (const Value& term : pending.left) {
       p.left.push_back(all_rows(term.tensor));
       require(p.left.back().cols == p.left[0].cols, "linears of one input differ in width");
       workspace.release(term);
     }
-    p.right = own.right, p.out = out, p.multiplier = slope, p.bf16_inputs = own.bf16_inputs;
-    if (own.sum.tensor) p.addend = all_rows(own.sum.tensor);
+    p.right = pending.right, p.out = out, p.multiplier = slope, p.bf16_inputs = pending.bf16_inputs;
+    if (pending.sum.tensor) p.addend = all_rows(pending.sum.tensor);
     launch_(&Kernels::matmul, p);
-    workspace.release(own.sum);
+    workspace.release(pending.sum);
   }
 
   void linear(const Done& done, const Matmul& call, const Value& grad) {
@@ -91,10 +91,10 @@ class Reverse {
       p.bf16_inputs = call.bf16_inputs;
       launch_(&Kernels::matmul, p);
     }
-    Gradient& own = gradient_of(done, 0);
-    own.left.insert(own.left.begin(), grad);
-    own.right.insert(own.right.begin(), weight.transposed());
-    own.bf16_inputs = call.bf16_inputs;
+    Gradient& pending = gradient_of(done, 0);
+    pending.left.insert(pending.left.begin(), grad);
+    pending.right.insert(pending.right.begin(), weight.transposed());
+    pending.bf16_inputs = call.bf16_inputs;
   }
 
   void norm(const Done& done, const LayerNorm& call, const Tensor& grad) {
@@ -113,9 +113,9 @@ class Reverse {
     AttentionGrads grads{call.out, call.q, call.k, call.v, {}};
     grads.out.matrix.data = grad.data;
     int operand = 0;
-    for (Batch* own : {&grads.q, &grads.k, &grads.v}) {
+    for (Batch* batch : {&grads.q, &grads.k, &grads.v}) {
       require(done.step->operands[operand] > 0, "attention reads the input itself");
-      own->matrix.data = first_grad(done, operand++).data;
+      batch->matrix.data = first_grad(done, operand++).data;
     }
     launch_(&Kernels::attention_backward, call, grads);
   }

@@ -31,7 +31,7 @@ class Pool {
     bytes = round_up(bytes, kCacheLine);
     const std::lock_guard lock(mutex_);
     const auto gap = std::find_if(gaps_.begin(), gaps_.end(),
-                                  [=](const auto& own) { return own.second >= bytes; });
+                                  [=](const auto& entry) { return entry.second >= bytes; });
     if (gap == gaps_.end()) return nullptr;
     const auto [start, room] = *gap;
     if (room > bytes) gaps_.emplace(start + bytes, room - bytes);

@@ -55,7 +55,7 @@ struct alignas(64) Job {
 // tasks.
 struct Seat {
   std::vector<Job>* jobs = nullptr;
-  Job* own = nullptr;
+  Job* own_job = nullptr;
   Job* next = nullptr;  // for this thread's next parallel_for, which is serial without one
 };
 thread_local Seat seat;
@@ -63,7 +63,7 @@ thread_local Seat seat;
 bool run_a_task(Job& job) {
   Index left = job.unclaimed;
   if (left == 0 || !job.unclaimed.compare_exchange_weak(left, left - 1)) return left > 0;
-  Job* const next = std::exchange(seat.next, &job == seat.jobs->data() ? seat.own : nullptr);
+  Job* const next = std::exchange(seat.next, &job == seat.jobs->data() ? seat.own_job : nullptr);
   keeping_failure(job.failure, [&] { (*job.task)(job.count - left); });
   seat.next = next;
   --job.unfinished;
@@ -101,7 +101,7 @@ void parallel_for(Index count, int threads, const std::function<void(Index)>& ta
   job.unfinished = count;
   job.unclaimed = count;
   // Within a task, a thread takes no other's work, which would overwrite its scratch memory.
-  work_until(&job, &job + (&job == seat.own ? 1 : seat.jobs->size()),
+  work_until(&job, &job + (&job == seat.own_job ? 1 : seat.jobs->size()),
              [&] { return job.unfinished == 0; });
   if (job.failure) std::rethrow_exception(std::exchange(job.failure, nullptr));
 }

@@ -44,9 +44,9 @@ __global__ void __launch_bounds__(kGroups* kGroupLanes) decode_kernel(const Deco
   const int thread = threadIdx.x, group = thread / kGroupLanes, lane = thread % kGroupLanes;
   const int key_heads = p.key_heads.get();
   const int key_head = head * key_heads / heads;
-  const auto row = [&](const Batch& batch, int number, int own) {
+  const auto row = [&](const Batch& batch, int number, int head_number) {
     return static_cast<const T*>(batch.data) + sequence * batch.batch_stride +
-           number * batch.row_stride + own * size;
+           number * batch.row_stride + head_number * size;
   };
   const float given_scale = p.scale_at != nullptr ? *p.scale_at : p.scale;
   const float scale = p.has_scale ? given_scale : 1.f / sqrtf(static_cast<float>(size));

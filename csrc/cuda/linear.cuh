@@ -54,10 +54,12 @@ __device__ inline void stage_inputs(const Linear& p, int rows, int start, int de
   __syncthreads();
 }
 
-__device__ inline void finish(const Linear& p, const Projection& own, int row, int feature,
+__device__ inline void finish(const Linear& p, const Projection& projection, int row, int feature,
                               float total) {
-  if (own.bias.data != nullptr) total += own.bias.load(feature * own.bias_stride);
-  own.out.store(Index{row} * p.out_features.capacity + feature, activate(total, p.activation));
+  if (projection.bias.data != nullptr)
+    total += projection.bias.load(feature * projection.bias_stride);
+  projection.out.store(Index{row} * p.out_features.capacity + feature,
+                       activate(total, p.activation));
 }
 
 // For a weight whose input features are adjacent. A warp reads one of its rows in 16-byte loads.
@@ -70,11 +72,11 @@ __global__ void __launch_bounds__(kLinearThreads) linear_kernel(const Linear p) 
   const int rows = p.rows.get(), features = p.out_features.get(), depth = p.in_features.get();
   const int thread = threadIdx.x, lane = thread % kWarp, first = blockIdx.x * kLinearWarps;
   if (first >= features) return;
-  const Projection own = EHAT_OWN_PROJECTION(p);
+  const Projection projection = EHAT_OWN_PROJECTION(p);
   const int feature = first + thread / kWarp;
   const bool exists = feature < features;  // the other warps still help to stage the inputs
-  const Weight* weights =
-      static_cast<const Weight*>(own.weight) + (exists ? feature : 0) * own.weight_stride;
+  const Weight* weights = static_cast<const Weight*>(projection.weight) +
+                          (exists ? feature : 0) * projection.weight_stride;
 
   float sums[kRows] = {};
   for (int start = 0; start < depth; start += kChunk) {
@@ -102,7 +104,7 @@ __global__ void __launch_bounds__(kLinearThreads) linear_kernel(const Linear p) 
     const float sum = group_sum<kWarp>(sums[row]);
     if (lane == row) total = sum;
   }
-  if (exists && lane < rows) finish(p, own, lane, feature, total);
+  if (exists && lane < rows) finish(p, projection, lane, feature, total);
 }
 
 // For a weight whose output features are adjacent, as GPT-2's. Two threads read the block's eight
@@ -116,8 +118,8 @@ __global__ void __launch_bounds__(kLinearThreads) transposed_linear_kernel(const
   const int rows = p.rows.get(), features = p.out_features.get(), depth = p.in_features.get();
   const int thread = threadIdx.x, first = blockIdx.x * kLinearWarps, offset = thread % 2 * kRun;
   if (first >= features) return;
-  const Projection own = EHAT_OWN_PROJECTION(p);
-  const Weight* weights = static_cast<const Weight*>(own.weight) + first + offset;
+  const Projection projection = EHAT_OWN_PROJECTION(p);
+  const Weight* weights = static_cast<const Weight*>(projection.weight) + first + offset;
 
   float sums[kRows][kRun] = {};
   for (int start = 0; start < depth; start += kChunk) {
@@ -126,7 +128,7 @@ __global__ void __launch_bounds__(kLinearThreads) transposed_linear_kernel(const
     for (int run = 0; run < kRuns; ++run) {
       const int col = start + run * kInputsAtOnce + thread / 2;
       const int count = col < depth ? features - first - offset : 0;
-      load_run(weights + col * own.weight_stride, count, values[run]);
+      load_run(weights + col * projection.weight_stride, count, values[run]);
     }
     stage_inputs(p, rows, start, depth, inputs);
 #pragma unroll
@@ -154,7 +156,7 @@ __global__ void __launch_bounds__(kLinearThreads) transposed_linear_kernel(const
   float total = 0;
 #pragma unroll
   for (int warp = 0; warp < kLinearWarps; ++warp) total += partial[warp][row][feature];
-  finish(p, own, row, first + feature, total);
+  finish(p, projection, row, first + feature, total);
 }
 
 template <class Weight, int kRows>

@@ -11,7 +11,7 @@ AMX_ROWS = 32  # with fewer, the library's calls cost more than the tiles gain (
 
 
 def has_amx() -> bool:
-    """Linux lets a process use the tiles only once it has asked, and a sandbox may say no."""
+    """Whether this process may use AMX. It must first ask Linux, and a sandbox may say no."""
     is_there = torch.cpu._is_amx_tile_supported() and torch.backends.mkldnn.is_available()
     return bool(is_there and torch.cpu._init_amx())
 

@@ -1,5 +1,8 @@
-"""The C++ kernels. They trust their arguments, so each view is checked here, just before the call:
-a tensor may have been swapped or resized since its forward pass."""
+"""The `cpu` back end, which calls the C++ kernels.
+
+Those trust their arguments, so each view is checked here just before the call: a tensor may have
+been swapped or resized since its forward pass.
+"""
 
 import operator
 from collections.abc import Sequence
@@ -97,7 +100,7 @@ def _bias(bias: Bias | None, whole: tuple[int, int, int, int]) -> tuple[int, Seq
 
 def _attention(
     spec: AttentionSpec, qkv: Sequence[Tensor], out: Tensor, stats: Tensor
-) -> tuple[Any, list[tuple[int, int, int]], tuple[int, int, int, int]]:
+) -> tuple[object, list[tuple[int, int, int]], tuple[int, int, int, int]]:
     """The native problem, and the shapes in use of the queries, keys, values and scores."""
     heads, width, scale = host.read_heads(spec)
     batch, queries, keys = out.size(0), out.size(1), read(spec.key_length)
@@ -138,18 +141,12 @@ def _checked_ids(ids: Tensor, rows: int, table: Tensor) -> Tensor:
 
 
 def _zero_outside(grad: Tensor | None, *block: int) -> None:
-    """Of a weight's or a vector's gradient, which is contiguous."""
+    """Zeroes a parameter's contiguous gradient outside its leading block."""
     if grad is None or grad.shape == block:
         return
     (rows, cols), (height, width) = (1, *block)[-2:], (1, *grad.shape)[-2:]
-    whole = (
-        _dense_address(grad, grad.dtype, *block),
-        DTYPE_CODES[grad.dtype],
-        height,
-        width,
-        width,
-        1,
-    )
+    address = _dense_address(grad, grad.dtype, *block)
+    whole = address, DTYPE_CODES[grad.dtype], height, width, width, 1
     native.zero_outside(whole, rows, cols, torch.get_num_threads())
 
 
@@ -271,9 +268,8 @@ class CpuKernels(Kernels):
         bias_grad: Tensor | None,
     ) -> None:
         problem, shapes, whole = _attention(spec, qkv, out, stats)
-        sums = (
-            None if spec.bias is None or bias_grad is None else spec.bias._replace(values=bias_grad)
-        )
+        bias = spec.bias
+        sums = None if bias is None or bias_grad is None else bias._replace(values=bias_grad)
         packed = spec.query_offsets is not None
         self._native.attention_backward(
             problem,

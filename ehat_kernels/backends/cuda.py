@@ -1,4 +1,4 @@
-"""The Triton kernels, with CUDA C++ for the calls that only stream weights or a cache."""
+"""The `cuda` back end: Triton, with CUDA C++ for calls that only stream weights or a cache."""
 
 from collections.abc import Sequence
 from importlib import import_module

@@ -23,7 +23,7 @@ Hint = Annotated[int | None, "picks a faster kernel, and changes no result"]
 
 
 class Dropout(NamedTuple):
-    """The mask is a hash of `seed + counter` and an element's place."""
+    """A dropout's rate and seed. The mask is a hash of `seed + counter` and an element's place."""
 
     rate: float | Tensor
     seed: int
@@ -31,6 +31,8 @@ class Dropout(NamedTuple):
 
 
 class LinearSpec(NamedTuple):
+    """One call of a linear layer, on the leading [out_features, in_features] of its weight."""
+
     rows: SizeLike
     in_features: SizeLike
     out_features: SizeLike
@@ -40,7 +42,7 @@ class LinearSpec(NamedTuple):
 
 
 class Bias(NamedTuple):
-    """Added to the scores. `values` is [sequences, heads, queries, keys], where a size of 1 stands
+    """A bias on attention's scores. `values` is [sequences, heads, queries, keys], where 1 stands
     for all. A relative one has a single row, whose middle is for a query's own position."""
 
     values: Tensor
@@ -48,7 +50,7 @@ class Bias(NamedTuple):
 
 
 class AttentionSpec(NamedTuple):
-    """Tensors are [batch, length, width]. A packed batch is [1, rows, width], with offsets."""
+    """One call of attention on [batch, length, width], or [1, rows, width] with offsets."""
 
     heads: SizeLike
     width: SizeLike
@@ -132,7 +134,7 @@ class AdamWSpec(NamedTuple):
 
 
 class AdamWTensors(NamedTuple):
-    """Of parameters with one device and dtype. All are contiguous."""
+    """What AdamW updates, for parameters of one device and dtype. All are contiguous."""
 
     params: list[Tensor]
     grads: list[Tensor]
@@ -142,8 +144,11 @@ class AdamWTensors(NamedTuple):
 
 
 class Kernels:
-    """Linear calls take up to three weights that share an input. Parameter gradients are filled
-    whole, with zeros outside the active block."""
+    """The interface of a back end: the forward and backward passes of every op.
+
+    Linear calls take up to three weights that share an input. Parameter gradients are filled whole,
+    with zeros outside the active block.
+    """
 
     is_for_gpu = False
     streamed_rows = 0  # a GPU's linear calls of up to this many only stream the weight
@@ -168,7 +173,7 @@ class Kernels:
         return None
 
     def without_library(self) -> "Kernels":
-        """For a compiler, which cannot know the shape of what the library's attention keeps."""
+        """These kernels without torch's attention, whose saved tensors a compiler cannot know."""
         return self
 
     def linear_operands(
@@ -208,7 +213,7 @@ class Kernels:
         raise NotImplementedError
 
     def empty_weight_grad(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
-        """For `linear_parameter_grads` to fill."""
+        """Allocates a weight's gradient, for `linear_parameter_grads` to fill."""
         return empty_like(weight, dtype)
 
     def linear_parameter_grads(
@@ -341,8 +346,8 @@ class Kernels:
         labels: Tensor,
         losses: Tensor,
     ) -> None:
-        """Fills each row's divergence, times the temperature's square, and may replace `taught` by
-        the logits' gradient. Both are laid out as for `cross_entropy`."""
+        """Fills each row's KL divergence, times the temperature's square, and may replace
+        `teacher_logits` by the logits' gradient. Both are laid out as for `cross_entropy`."""
         raise NotImplementedError
 
     def rotary(self, spec: RotarySpec, x: Tensor, cos_sin: Tensor, out: Tensor) -> None:

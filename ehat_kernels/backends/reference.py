@@ -128,13 +128,12 @@ def _layout(offsets: Tensor, rows: int, known: Offsets | None) -> Padding:
 def _unpack(packed: Tensor, layout: Padding) -> Tensor:
     real, rest = layout.real, packed.shape[2:]
     padded = packed.new_zeros(real.numel(), *rest)
-    return padded.index_copy(0, layout.slots, packed[0, : len(layout.slots)]).view(
-        *real.shape, *rest
-    )
+    padded = padded.index_copy(0, layout.slots, packed[0, : len(layout.slots)])
+    return padded.view(*real.shape, *rest)
 
 
 def mix(spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """Of [batch, heads, length, size]. Keys and values may have a head for each group."""
+    """Attention on [batch, heads, length, size]. Keys and values may have a head per group."""
     if (group := q.size(1) // k.size(1)) > 1:
         k, v = (x.repeat_interleave(group, 1) for x in (k, v))
     if spec.dropout is None:

@@ -47,12 +47,8 @@ def main(name: str) -> None:
     for backend in variants(name):
         for dtype in DTYPE_CODES:
             for kernel, check in checks(backend, device, dtype):
-                about = {
-                    "backend": backend,
-                    "device": where,
-                    "kernel": kernel,
-                    "dtype": str(dtype)[6:],
-                }
+                about = {"backend": backend, "device": where, "kernel": kernel}
+                about["dtype"] = str(dtype).removeprefix("torch.")
                 emit(**about, started=True)
                 try:
                     check()

@@ -83,10 +83,8 @@ def checks(backend: str, device: str, dtype: torch.dtype) -> Iterator[tuple[str,
     yield "layer norm", case(partial(ek.sliced_layer_norm, dropout=0.1), **norm)
     yield from _llama_cases(case, randn, size, lengths)
     ids = torch.tensor([5, 0, 5, 143], device=device)
-    yield (
-        "embedding",
-        case(partial(ek.sliced_embedding, ids, width=59, padding_idx=0), weight=weight),
-    )
+    op = partial(ek.sliced_embedding, ids, width=59, padding_idx=0)
+    yield "embedding", case(op, weight=weight)
     labels, table = torch.tensor([5, -100, 4998, 0], device=device), randn(4999, 24, scale=0.3)
     op = partial(ek.sliced_cross_entropy, bias=None, labels=labels, label_smoothing=0.1)
     yield "cross-entropy", case(op, x=randn(4, 20), weight=table)

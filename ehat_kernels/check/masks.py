@@ -1,8 +1,7 @@
 """Hands the kernels' dropout masks to the reference, and to torch's operators in the library."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 from unittest import mock
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from ..backends import host, reference
 from ..backends.interface import AttentionSpec, Dropout
 from ..backends.library import attention, operators
+from ..backends.library.abilities import Abilities
 
 _WORD, _ODD = 2**32 - 1, 0x9E3779B9
 
@@ -48,24 +48,34 @@ def _kept(seed: int, rate: float, x: Tensor) -> Tensor:
 
 @contextmanager
 def kernel_masks() -> Iterator[None]:
-    """Fused attention cannot be given a mask, so with dropout the library's is spelled out here,
-    after its own packing and padding. `cases.py` has a check of the fused dropout."""
+    """Makes the reference and the library drop what the kernels drop. Fused attention takes no such
+    mask, so the library's is spelled out here, and `cases.py` checks its own dropout."""
     fused, has_flash = attention.mix, attention.has_flash
 
-    def mix(abilities: Any, spec: AttentionSpec, qkv: Any, *options: Any) -> Tensor:
-        (q, k, v), (mask, rate, causal, scale) = qkv, options
+    def mix(
+        abilities: Abilities,
+        spec: AttentionSpec,
+        qkv: Sequence[Tensor],
+        mask: Tensor | None,
+        rate: float,
+        causal: bool,
+        scale: float,
+    ) -> Tensor:
         if not rate:
-            return fused(abilities, spec, qkv, *options)
+            return fused(abilities, spec, qkv, mask, rate, causal, scale)
+        q, k, v = qkv
         if mask is None:
             mask = q.new_ones(q.size(2), k.size(2), dtype=torch.bool)
         return reference.mix(spec, q, k, v, mask.tril() if causal else mask, scale)
 
-    def has_flash_without_dropout(abilities: Any, spec: AttentionSpec, *rest: Any) -> bool:
-        return spec.dropout is None and has_flash(abilities, spec, *rest)
+    def flash_if_no_dropout(
+        abilities: Abilities, spec: AttentionSpec, q: Tensor, size: int
+    ) -> bool:
+        return spec.dropout is None and has_flash(abilities, spec, q, size)
 
     with (
         mock.patch.multiple(reference, dropout=_dropout, attention_dropout=_attention_dropout),
-        mock.patch.multiple(attention, mix=mix, has_flash=has_flash_without_dropout),
+        mock.patch.multiple(attention, mix=mix, has_flash=flash_if_no_dropout),
         mock.patch.object(operators, "kept", _kept),
     ):
         yield

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from operator import mul
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +22,9 @@ from .checks import (
 )
 from .dropout import draw
 from .recording import Context, apply, keep, opaque_backward, traceable
-from .registering import Operator, Tensors
+from .registering import Flags, Kept, Operator, Tensors
+
+QUERIES, KEYS = 0, 1  # the two sides of a packed batch
 
 
 @traceable
@@ -113,7 +114,7 @@ def attention(
     has_gaps = (
         offsets is not None
         and not isinstance(rows, Size)
-        and not (covers(spec, 0, q.size(0)) and covers(spec, 1, k.size(0)))
+        and not (covers(spec, QUERIES, q.size(0)) and covers(spec, KEYS, k.size(0)))
     )
     return apply(_Attention, kernels, spec, has_gaps, torch.is_grad_enabled(), values, *qkv)
 
@@ -178,8 +179,7 @@ def check_batches(inputs: dict[str, Tensor], offsets: Tensor | Offsets | None) -
 
 
 def covers(spec: AttentionSpec, side: int, rows: int) -> bool:
-    """Whether the queries' (0) or keys' (1) sequences are known, without waiting for a GPU, to fill
-    all the rows."""
+    """Whether one side's sequences are known, without waiting for a GPU, to fill all rows."""
     if spec.lengths is not None:
         return spec.lengths[side].rows == rows
     offsets = spec.key_offsets if side else spec.query_offsets
@@ -315,31 +315,38 @@ class _Attention(torch.autograd.Function):
         return None, None, None, None, grads[3] if len(grads) == 4 else None, *qkv_grads
 
 
-class _Operator(Operator):
+_Inputs = tuple[Tensor, Tensor, Tensor, Tensor | None]  # q, k, v and the bias
+
+
+class _Operator(Operator[AttentionSpec, _Inputs]):
     keeps_result = True
 
-    def reference(self, spec: AttentionSpec, *inputs: Any) -> Tensor:
+    def reference(self, spec: AttentionSpec, inputs: _Inputs) -> Tensor:
         return reference.attention(spec, *inputs[:3])
 
-    def forward(self, kernels: Kernels, spec: Any, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+    def forward(
+        self, kernels: Kernels, spec: AttentionSpec, wanted: Flags, inputs: _Inputs
+    ) -> Tensors:
         spec, has_gaps = _with_bias(spec, inputs[3]), spec.query_offsets is not None
         return kernels.without_library().attend(spec, inputs[:3], has_gaps, any(wanted))
 
-    def fake(self, spec: AttentionSpec, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+    def fake(self, spec: AttentionSpec, wanted: Flags, inputs: _Inputs) -> Tensors:
         q = inputs[0]
         stats = q.new_empty(capacity(spec.heads), 2, q.size(0) * q.size(1), dtype=torch.float32)
         return q.new_empty(q.shape), stats
 
     def backward(
-        self, kernels: Kernels, spec: AttentionSpec, grad: Tensor, kept: Tensors, *inputs: Any
+        self, kernels: Kernels, spec: AttentionSpec, grad: Tensor, kept: Kept, inputs: _Inputs
     ) -> Tensors:
         spec, has_gaps = _with_bias(spec, inputs[3]), spec.query_offsets is not None
-        (out, stats), own = kept, kernels.without_library()
-        return own.attend_backward(spec, inputs[:3], out, stats, grad, has_gaps)
+        (out, stats), native = kept, kernels.without_library()
+        return native.attend_backward(spec, inputs[:3], out, stats, grad, has_gaps)
 
 
-def _with_bias(spec: AttentionSpec, values: Tensor) -> AttentionSpec:
-    return spec._replace(bias=spec.bias and spec.bias._replace(values=values))
+def _with_bias(spec: AttentionSpec, values: Tensor | None) -> AttentionSpec:
+    if spec.bias is None or values is None:
+        return spec
+    return spec._replace(bias=spec.bias._replace(values=values))
 
 
 operator = _Operator("attention", "Tensor q, Tensor k, Tensor v, Tensor? bias", AttentionSpec)

@@ -1,7 +1,7 @@
-"""An output layer and its loss, a few rows at a time, so that the logits are never stored."""
+"""A fused linear layer and cross-entropy, in chunks of rows, so that no logits are stored."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from ..size import Size, SizeLike, capacity
 from .checks import active_input, check_device, compute_dtype, is_readable, leading, needs_grad
 from .linear import check_block
 from .recording import Context, keep, opaque_backward, traceable
-from .registering import Operator, Tensors
+from .registering import Flags, Kept, Operator, Tensors
 
 CHUNK_LOGITS = 2**25  # fewer would leave too little work for each pass over the weight
 GPU_CHUNK_ROWS = 2048  # fewer would leave most of a card idle in the input's gradient
@@ -80,9 +80,15 @@ def sliced_cross_entropy(
     spec, smoothing = LinearSpec(rows, in_features, classes, dtype), float(label_smoothing)
     kernels = backends.select(x.device, dtype)
     if kernels is None:
-        theirs: Any = teacher or (None, None, None, None, 0.0, 1.0)
-        whole = _LossSpec(rows, in_features, classes, dtype, smoothing, *theirs[3:])
-        total = _operator(whole, x, weight, bias, labels, *theirs[:3])
+        loss_spec = _LossSpec(rows, in_features, classes, dtype, smoothing)
+        if teacher is not None:
+            loss_spec = loss_spec._replace(
+                teacher_features=teacher.in_features,
+                share=teacher.share,
+                temperature=teacher.temperature,
+            )
+        teacher_inputs = (None, None, None) if teacher is None else teacher[:3]
+        total = _operator(loss_spec, x, weight, bias, labels, *teacher_inputs)
     else:
         call = kernels, spec, smoothing, teacher, torch.is_grad_enabled()
         total = _CrossEntropy.apply(call, labels, x, weight, bias)
@@ -96,11 +102,8 @@ def _checked(
     if not torch.is_autocast_enabled(
         student_x.device.type
     ):  # a 16-bit student may have an fp32 teacher
-        x, weight, bias = (
-            x.to(student_x.dtype),
-            weight.to(student_x.dtype),
-            bias if bias is None else bias.to(student_x.dtype),
-        )
+        x, weight = x.to(student_x.dtype), weight.to(student_x.dtype)
+        bias = None if bias is None else bias.to(student_x.dtype)
     compute_dtype({"x": student_x, "the teacher's x": x, "its weight": weight, "its bias": bias})
     if x.shape[:-1] != student_x.shape[:-1] or weight.shape[:1] != student_weight.shape[:1]:
         raise ValueError(
@@ -215,17 +218,24 @@ def _loss_and_grads(
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """The loss is one number, so forward can find the gradients, and backward only scales them."""
+    """The fused loss. It is a scalar, so forward finds the gradients and backward scales them."""
 
     @staticmethod
-    def forward(ctx: Context, call: tuple[Any, ...], labels: Tensor, *inputs: Any) -> Tensor:
+    def forward(
+        ctx: Context,
+        call: tuple[Kernels, LinearSpec, float, Teacher | None, bool],
+        labels: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+    ) -> Tensor:
         kernels, spec, smoothing, teacher, for_backward = call
         keep(ctx, kernels, spec, smoothing, teacher)
         wanted = tuple(need and for_backward for need in ctx.needs_input_grad[2:])
         total, ctx.grads = _loss_and_grads(
-            kernels, spec, smoothing, teacher, labels, inputs, wanted
+            kernels, spec, smoothing, teacher, labels, (x, weight, bias), wanted
         )
-        ctx.save_for_backward(labels, *inputs)
+        ctx.save_for_backward(labels, x, weight, bias)
         return total
 
     @staticmethod
@@ -248,39 +258,47 @@ class _LossSpec(NamedTuple):
     classes: SizeLike
     dtype: torch.dtype
     smoothing: float
-    teacher_features: SizeLike | None
-    share: float
-    temperature: float
+    teacher_features: SizeLike | None = None
+    share: float = 0.0
+    temperature: float = 1.0
 
     @property
     def linear(self) -> LinearSpec:
-        return LinearSpec(*self[:4])
+        return LinearSpec(self.rows, self.in_features, self.classes, self.dtype)
 
-    def teacher(self, x: Tensor | None, weight: Tensor, bias: Tensor | None) -> Teacher | None:
-        return None if x is None else Teacher(x, weight, bias, *self[5:])
+    def teacher(
+        self, x: Tensor | None, weight: Tensor | None, bias: Tensor | None
+    ) -> Teacher | None:
+        if x is None or weight is None:
+            return None
+        return Teacher(x, weight, bias, self.teacher_features, self.share, self.temperature)
 
 
-class _Operator(Operator):
-    def reference(self, spec: _LossSpec, *inputs: Any) -> Tensor:
+_Inputs = tuple[Tensor, Tensor, Tensor | None, Tensor, Tensor | None, Tensor | None, Tensor | None]
+
+
+class _Operator(Operator[_LossSpec, _Inputs]):
+    def reference(self, spec: _LossSpec, inputs: _Inputs) -> Tensor:
         logits, labels = reference.linear(spec.linear, *inputs[:3]), inputs[3]
         total = reference.cross_entropy(logits, labels, spec.smoothing)
         if (teacher := spec.teacher(*inputs[4:])) is None:
             return total
-        taught = reference.linear(spec.linear._replace(in_features=_width(teacher)), *teacher[:3])
-        gap = reference.divergences(logits, taught, labels, teacher.temperature).sum()
-        return total.lerp(gap, teacher.share)
+        teacher_spec = spec.linear._replace(in_features=_width(teacher))
+        teacher_logits = reference.linear(teacher_spec, teacher.x, teacher.weight, teacher.bias)
+        divergences = reference.divergences(logits, teacher_logits, labels, teacher.temperature)
+        return total.lerp(divergences.sum(), teacher.share)
 
-    def forward(self, kernels: Kernels, spec: Any, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+    def forward(self, kernels: Kernels, spec: _LossSpec, wanted: Flags, inputs: _Inputs) -> Tensors:
         call = spec.linear, spec.smoothing, spec.teacher(*inputs[4:])
         total, grads = _loss_and_grads(kernels, *call, inputs[3], inputs[:3], tuple(wanted[:3]))
-        return total, *(own for own, want in zip(grads, wanted, strict=False) if want)
+        return total, *(grad for grad, want in zip(grads, wanted, strict=False) if want)
 
-    def fake(self, spec: _LossSpec, wanted: Sequence[bool], *inputs: Any) -> Tensors:
-        shapes = (x.shape for x, want in zip(inputs, wanted, strict=True) if want)
+    def fake(self, spec: _LossSpec, wanted: Flags, inputs: _Inputs) -> Tensors:
+        shapes = (x.shape for x, want in zip(inputs, wanted, strict=True) if want and x is not None)
         return [inputs[0].new_empty(shape, dtype=torch.float32) for shape in ((), *shapes)]
 
     def backward(
-        self, kernels: Kernels, spec: _LossSpec, grad: Tensor, kept: Tensors, *inputs: Any
+        self, kernels: Kernels, spec: _LossSpec, grad: Tensor, kept: Kept, inputs: _Inputs
     ) -> Tensors:
         rest = iter(kept)
         return [next(rest) * grad if needs_grad(x) else None for x in inputs]

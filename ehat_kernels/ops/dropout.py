@@ -1,7 +1,7 @@
 """Dropout whose mask is recomputed from a seed instead of stored."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from ..backends.interface import Dropout, Kernels
 from ..memory import empty_like
 from .checks import active_input, check_scalar, compute_dtype, with_batch_shape
 from .recording import Context, keep, opaque_backward, traceable
-from .registering import Operator, Tensors
+from .registering import Flags, Kept, Operator, Tensors
 
 _SEEDS = 2**61
 
@@ -77,18 +77,21 @@ class _Dropout(torch.autograd.Function):
 
 
 class _Spec(NamedTuple):
-    dropout: Dropout | None
+    dropout: Dropout
 
 
-class _Operator(Operator):
-    def reference(self, spec: _Spec, *inputs: Any) -> Tensor:
+_Inputs = tuple[Tensor]
+
+
+class _Operator(Operator[_Spec, _Inputs]):
+    def reference(self, spec: _Spec, inputs: _Inputs) -> Tensor:
         return reference.dropout(spec.dropout, *inputs)
 
-    def forward(self, kernels: Kernels, spec: Any, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+    def forward(self, kernels: Kernels, spec: _Spec, wanted: Flags, inputs: _Inputs) -> Tensors:
         return [_apply(kernels, spec.dropout, *inputs)]
 
     def backward(
-        self, kernels: Kernels, spec: Any, grad: Tensor, kept: Tensors, *inputs: Any
+        self, kernels: Kernels, spec: _Spec, grad: Tensor, kept: Kept, inputs: _Inputs
     ) -> Tensors:
         return [_apply(kernels, spec.dropout, grad)]
 

@@ -1,8 +1,5 @@
 """Lookups in the leading columns of an embedding table."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -21,7 +18,7 @@ from .checks import (
     with_batch_shape,
 )
 from .recording import Context, apply, keep, opaque_backward, traceable
-from .registering import Operator, Tensors
+from .registering import Flags, Kept, Operator, Tensors
 
 
 @traceable
@@ -91,18 +88,23 @@ class _Embedding(torch.autograd.Function):
         return None, None, None, weight_grad
 
 
-class _Operator(Operator):
-    def reference(self, spec: EmbeddingSpec, *inputs: Any) -> Tensor:
+_Inputs = tuple[Tensor, Tensor]  # the weight and the ids
+
+
+class _Operator(Operator[EmbeddingSpec, _Inputs]):
+    def reference(self, spec: EmbeddingSpec, inputs: _Inputs) -> Tensor:
         return reference.embedding(spec, inputs[1], inputs[0])
 
-    def forward(self, kernels: Kernels, spec: Any, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+    def forward(
+        self, kernels: Kernels, spec: EmbeddingSpec, wanted: Flags, inputs: _Inputs
+    ) -> Tensors:
         return [_looked_up(kernels, spec, *inputs)]
 
-    def fake(self, spec: EmbeddingSpec, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+    def fake(self, spec: EmbeddingSpec, wanted: Flags, inputs: _Inputs) -> Tensors:
         return [inputs[0].new_empty(inputs[1].size(0), capacity(spec.width))]
 
     def backward(
-        self, kernels: Kernels, spec: EmbeddingSpec, grad: Tensor, kept: Tensors, *inputs: Any
+        self, kernels: Kernels, spec: EmbeddingSpec, grad: Tensor, kept: Kept, inputs: _Inputs
     ) -> Tensors:
         kernels.embedding_backward(spec, inputs[1], grad, weight_grad := empty_like(inputs[0]))
         return [weight_grad]

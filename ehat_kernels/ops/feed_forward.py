@@ -1,7 +1,6 @@
 """A transformer's feed-forward sublayer, as one autograd node."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -42,7 +41,7 @@ def sliced_feed_forward(
     output = OutputProjection.plan(
         LinearSpec(rows, ffn_size, width, dtype, None, activation), add_norm, x
     )
-    output_parameters: list[Any] = [weights[1], biases[1], *norm.values()]
+    output_parameters = [weights[1], biases[1], *norm.values()]
     kernels = backends.select(x.device, dtype)
     if kernels is None:
         out = output.composed(

@@ -1,7 +1,4 @@
-"""The product in the middle of a gated FFN."""
-
-from collections.abc import Sequence
-from typing import Any
+"""The product in the middle of a gated FFN, such as SwiGLU."""
 
 import torch
 from torch import Tensor
@@ -13,7 +10,7 @@ from ..memory import empty_like
 from ..size import SizeLike
 from .checks import active_input, with_batch_shape
 from .recording import Context, apply, keep, opaque_backward
-from .registering import Operator, Tensors
+from .registering import Flags, Kept, Operator, Tensors
 
 
 def gated(
@@ -29,31 +26,36 @@ def gated(
 
 class _Gated(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, kernels: Kernels, spec: GateSpec, *factors: Tensor) -> Tensor:
+    def forward(ctx: Context, kernels: Kernels, spec: GateSpec, gate: Tensor, up: Tensor) -> Tensor:
         keep(ctx, kernels, spec)
-        ctx.save_for_backward(*factors)
-        return operator.forward(kernels, spec, (), *factors)[0]
+        ctx.save_for_backward(gate, up)
+        return operator.forward(kernels, spec, (), (gate, up))[0]
 
     @staticmethod
     @opaque_backward
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kernels, spec = ctx.call
-        return None, None, *operator.backward(kernels, spec, grad, (), *ctx.saved_tensors)
+        (kernels, spec), (gate, up) = ctx.call, ctx.saved_tensors
+        return None, None, *operator.backward(kernels, spec, grad, (), (gate, up))
 
 
-class _Operator(Operator):
-    def reference(self, spec: GateSpec, *inputs: Any) -> Tensor:
+_Inputs = tuple[Tensor, Tensor]  # the gate and the up projection
+
+
+class _Operator(Operator[GateSpec, _Inputs]):
+    def reference(self, spec: GateSpec, inputs: _Inputs) -> Tensor:
         return reference.gate(spec, *inputs)
 
-    def forward(self, kernels: Kernels, spec: Any, wanted: Sequence[bool], *inputs: Any) -> Tensors:
-        kernels.gate(spec, inputs[0], inputs[1], product := empty_like(inputs[0]), ())
+    def forward(
+        self, kernels: Kernels, spec: GateSpec, wanted: Flags, inputs: _Inputs
+    ) -> list[Tensor]:
+        kernels.gate(spec, *inputs, product := empty_like(inputs[0]), ())
         return [product]
 
     def backward(
-        self, kernels: Kernels, spec: GateSpec, grad: Tensor, kept: Tensors, *inputs: Any
+        self, kernels: Kernels, spec: GateSpec, grad: Tensor, kept: Kept, inputs: _Inputs
     ) -> Tensors:
         product, *grads = (empty_like(grad) for _ in range(3))
-        kernels.gate(spec, inputs[0], inputs[1], product, [grad.contiguous(), *grads])
+        kernels.gate(spec, *inputs, product, [grad.contiguous(), *grads])
         return grads
 
 

@@ -1,7 +1,6 @@
 """LayerNorm over the leading channels, fused with dropout and the residual; and RMSNorm."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ from .checks import (
 )
 from .dropout import draw
 from .recording import Context, apply, keep, opaque_backward, traceable
-from .registering import Operator, Tensors
+from .registering import Flags, Kept, Operator, Tensors
 
 MAX_WIDTH = 2**15  # a GPU holds a row in registers
 
@@ -66,7 +65,9 @@ def sliced_rms_norm(
     With `full_width` the result is scaled by the root of `full_width / width`. It is then what the
     wide norm would give, had the channels that were cut been zero.
     """
-    return _norm(x, None, AddNorm(weight, None, eps), width, rows, True, full_width)
+    return _norm(
+        x, None, AddNorm(weight, None, eps), width, rows, is_rms=True, full_width=full_width
+    )
 
 
 def _norm(
@@ -100,7 +101,7 @@ def _norm(
     elif torch.is_grad_enabled():
         out = apply(_LayerNorm, kernels, spec, x, residual, weight, bias)
     else:
-        out, _ = forward_pass(kernels, spec, x, residual, weight, bias, False)
+        out, _ = forward_pass(kernels, spec, x, residual, weight, bias, for_backward=False)
     return with_batch_shape(out, batch_shape)
 
 
@@ -173,7 +174,7 @@ class _LayerNorm(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
     ) -> Tensor:
-        out, total = forward_pass(kernels, spec, x, residual, weight, bias, True)
+        out, total = forward_pass(kernels, spec, x, residual, weight, bias, for_backward=True)
         keep(ctx, kernels, spec, x.dtype, None if residual is None else residual.dtype)
         ctx.save_for_backward(total, weight, bias)
         return out
@@ -186,22 +187,25 @@ class _LayerNorm(torch.autograd.Function):
         return None, None, *backward_pass(kernels, spec, grad, total, weight, bias, *dtypes)
 
 
-class _Operator(Operator):
-    def reference(self, spec: NormSpec, *inputs: Any) -> Tensor:
+_Inputs = tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]
+
+
+class _Operator(Operator[NormSpec, _Inputs]):
+    def reference(self, spec: NormSpec, inputs: _Inputs) -> Tensor:
         return reference.layer_norm(spec, *inputs)
 
-    def forward(self, kernels: Kernels, spec: Any, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+    def forward(self, kernels: Kernels, spec: NormSpec, wanted: Flags, inputs: _Inputs) -> Tensors:
         x, residual, weight, bias = inputs
         out, total = forward_pass(kernels, spec, x, residual, weight, bias, any(wanted))
         return out, None if total is x else total
 
-    def fake(self, spec: NormSpec, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+    def fake(self, spec: NormSpec, wanted: Flags, inputs: _Inputs) -> Tensors:
         out = inputs[0].new_empty(inputs[0].shape, dtype=spec.dtype)
         is_sum = inputs[1] is not None or spec.dropout is not None
         return out, torch.empty_like(out) if any(wanted) and is_sum else None
 
     def backward(
-        self, kernels: Kernels, spec: NormSpec, grad: Tensor, kept: Tensors, *inputs: Any
+        self, kernels: Kernels, spec: NormSpec, grad: Tensor, kept: Kept, inputs: _Inputs
     ) -> Tensors:
         x, residual, weight, bias = inputs
         dtypes = x.dtype, None if residual is None else residual.dtype

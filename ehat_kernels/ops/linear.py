@@ -1,7 +1,6 @@
 """Linear layers on the leading block of a super weight."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ from .checks import (
     with_batch_shape,
 )
 from .recording import Context, apply, keep, opaque_backward, traceable
-from .registering import Operator, Tensors
+from .registering import Flags, Kept, Operator, Tensors
 from .weight_buffers import cast_copies, running_sums
 
 
@@ -189,7 +188,7 @@ def backward_pass(
         return x_grad, [None] * len(weights), [None] * len(biases)
     bias_grads = [*map(grad_buffer, biases)]
     if kernels.is_for_gpu and (sums := running_sums(weights)):
-        kernels.linear_parameter_grads(spec, grads, x, sums, bias_grads, True)
+        kernels.linear_parameter_grads(spec, grads, x, sums, bias_grads, add_to_weights=True)
         return x_grad, [None] * len(weights), bias_grads
     weight_grads = [kernels.empty_weight_grad(weight, weight.dtype) for weight in weights]
     kernels.linear_parameter_grads(spec, grads, x, weight_grads, bias_grads)
@@ -202,7 +201,7 @@ class _Linear(torch.autograd.Function):
         ctx: Context, kernels: Kernels, spec: LinearSpec, x: Tensor, *parameters: Tensor
     ) -> tuple[Tensor, ...]:
         weights, biases = parameters[: len(parameters) // 2], parameters[len(parameters) // 2 :]
-        outs, slope, operands = forward_pass(kernels, spec, x, weights, biases, True)
+        outs, slope, operands = forward_pass(kernels, spec, x, weights, biases, for_backward=True)
         keep(ctx, kernels, spec, grad_dtype(x))
         ctx.save_for_backward(slope, *parameters, *operands)
         return tuple(outs)
@@ -221,21 +220,26 @@ class _Linear(torch.autograd.Function):
         return None, None, x_grad, *weight_grads, *bias_grads
 
 
-class _Operator(Operator):
-    def reference(self, spec: LinearSpec, *inputs: Any) -> Tensor:
+_Inputs = tuple[Tensor, Tensor, Tensor | None]
+
+
+class _Operator(Operator[LinearSpec, _Inputs]):
+    def reference(self, spec: LinearSpec, inputs: _Inputs) -> Tensor:
         return reference.linear(spec, *inputs)
 
-    def forward(self, kernels: Kernels, spec: Any, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+    def forward(
+        self, kernels: Kernels, spec: LinearSpec, wanted: Flags, inputs: _Inputs
+    ) -> Tensors:
         x, weight, bias = inputs
         outs, slope, _ = forward_pass(kernels, spec, x, [weight], [bias], any(wanted))
         return *outs, slope
 
-    def fake(self, spec: LinearSpec, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+    def fake(self, spec: LinearSpec, wanted: Flags, inputs: _Inputs) -> Tensors:
         out = inputs[0].new_empty(inputs[0].size(0), capacity(spec.out_features), dtype=spec.dtype)
         return out, torch.empty_like(out) if any(wanted) and spec.activation else None
 
     def backward(
-        self, kernels: Kernels, spec: LinearSpec, grad: Tensor, kept: Tensors, *inputs: Any
+        self, kernels: Kernels, spec: LinearSpec, grad: Tensor, kept: Kept, inputs: _Inputs
     ) -> Tensors:
         (x, weight, bias), kernels = inputs, kernels.for_product(spec, True)
         grad = kernels.through_activation(spec, grad, kept[0]) if kept else grad

@@ -1,7 +1,7 @@
 """A transformer's attention sublayer with its projections, as one autograd node."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -89,9 +89,11 @@ def sliced_multi_head_attention(
         dropout=dropout,
     )
 
-    x, rows, used = _skip_unused_rows(x, rows, rows_given, spec, 0)
+    x, rows, used = _skip_unused_rows(x, rows, rows_given, spec, attention.QUERIES)
     if memory is not None:
-        memory, memory_rows, _ = _skip_unused_rows(memory, memory_rows, memory_rows_given, spec, 1)
+        memory, memory_rows, _ = _skip_unused_rows(
+            memory, memory_rows, memory_rows_given, spec, attention.KEYS
+        )
     plan = _Plan(
         LinearSpec(rows, width, inner_width, dtype),
         LinearSpec(rows if memory is None else memory_rows, memory_width, inner_width, dtype),
@@ -100,7 +102,7 @@ def sliced_multi_head_attention(
         OutputProjection.plan(LinearSpec(rows, inner_width, width, dtype), add_norm, x),
         torch.is_grad_enabled(),
     )
-    parameters: list[Any] = [*weights[:3], *biases[:3], weights[3], biases[3], *norm.values()]
+    parameters = [*weights[:3], *biases[:3], weights[3], biases[3], *norm.values()]
     kernels = backends.select(x.device, dtype)
     if kernels is None:
         out = _composed(plan, x, x if memory is None else memory, parameters)
@@ -146,7 +148,9 @@ class _Plan(NamedTuple):
         return [(self.query, slice(0, 1)), (self.key_value, slice(1, 3))]
 
 
-def _composed(plan: _Plan, x: Tensor, memory: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+def _composed(
+    plan: _Plan, x: Tensor, memory: Tensor, parameters: Sequence[Tensor | None]
+) -> Tensor:
     q = linear.operator(plan.query, x, parameters[0], parameters[3])
     k, v = (
         linear.operator(plan.key_value, memory, parameters[i], parameters[i + 3]) for i in (1, 2)

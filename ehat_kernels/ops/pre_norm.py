@@ -1,4 +1,4 @@
-"""The beginning of a sublayer that normalises its input, and adds its result to it."""
+"""A pre-norm sublayer, which normalises its input, and adds its result to it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -36,7 +36,7 @@ def make_spec(norm: PreNorm | None, rows: SizeLike, width: SizeLike, x: Tensor) 
 def normed(kernels: Kernels, spec: NormSpec | None, x: Tensor, gain: Tensor | None) -> Tensor:
     if spec is None:
         return x
-    return layer_norm.forward_pass(kernels, spec, x, None, gain, None, False)[0]
+    return layer_norm.forward_pass(kernels, spec, x, None, gain, None, for_backward=False)[0]
 
 
 def added(out: Tensor, x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from ..backends import for_compiler
 from ..size import Size
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Function = TypeVar("Function", bound=Callable[..., object])
 
 
 class Context(Protocol):
@@ -27,16 +27,16 @@ class Context(Protocol):
 
 
 def opaque(function: Function) -> Function:
-    """One graph break. Traced, it would be cut into fragments that recompile for each subnet."""
+    """Makes a function one graph break. Its traced fragments would recompile for each subnet."""
     return cast(Function, torch.compiler.disable(function))
 
 
 def traceable(function: Function) -> Function:
-    """For an op, whose first argument is a tensor. Without kernels for that, it is `opaque`."""
+    """Lets a compiler trace an op if its first tensor's device has kernels, or else hides it."""
     hidden, first = opaque(function), function.__code__.co_varnames[0]
 
     @wraps(function)
-    def op(*args: Any, **options: Any) -> Any:
+    def op(*args: Any, **options: Any) -> object:
         if torch.compiler.is_compiling():
             is_direct = bool(for_compiler((args[0] if args else options[first]).device))
         else:
@@ -47,8 +47,7 @@ def traceable(function: Function) -> Function:
 
 
 def opaque_backward(backward: Function) -> Function:
-    """For a compiled function that calls `backward` itself. It refuses what would give a wrong
-    gradient without a word."""
+    """Hides a backward pass from compilers, and refuses what would give a wrong gradient."""
 
     @wraps(backward)
     def guarded(ctx: Context, *grads: Tensor) -> object:

@@ -1,7 +1,4 @@
-"""Rotary positions, for the heads in a projection's leading channels."""
-
-from collections.abc import Sequence
-from typing import Any
+"""Rotary position embeddings (RoPE), for the heads in a projection's leading channels."""
 
 import torch
 from torch import Tensor
@@ -13,7 +10,7 @@ from ..memory import empty_like
 from ..size import SizeLike, capacity
 from .checks import active_input, check_device, compute_dtype, with_batch_shape
 from .recording import Context, apply, keep, opaque_backward, traceable
-from .registering import Operator, Tensors
+from .registering import Flags, Kept, Operator, Tensors
 
 
 @traceable
@@ -63,18 +60,23 @@ class _Rotary(torch.autograd.Function):
         return None, None, x_grad, None
 
 
-class _Operator(Operator):
-    def reference(self, spec: RotarySpec, *inputs: Any) -> Tensor:
+_Inputs = tuple[Tensor, Tensor]  # x and cos_sin
+
+
+class _Operator(Operator[RotarySpec, _Inputs]):
+    def reference(self, spec: RotarySpec, inputs: _Inputs) -> Tensor:
         return reference.rotary(spec, *inputs)
 
-    def forward(self, kernels: Kernels, spec: Any, wanted: Sequence[bool], *inputs: Any) -> Tensors:
+    def forward(
+        self, kernels: Kernels, spec: RotarySpec, wanted: Flags, inputs: _Inputs
+    ) -> Tensors:
         kernels.rotary(spec, inputs[0], inputs[1], out := empty_like(inputs[0]))
         return [out]
 
     def backward(
-        self, kernels: Kernels, spec: RotarySpec, grad: Tensor, kept: Tensors, *inputs: Any
+        self, kernels: Kernels, spec: RotarySpec, grad: Tensor, kept: Kept, inputs: _Inputs
     ) -> Tensors:
-        return self.forward(kernels, spec._replace(backwards=True), (), grad, inputs[1])
+        return self.forward(kernels, spec._replace(backwards=True), (), (grad, inputs[1]))
 
 
 operator = _Operator("rotary", "Tensor x, Tensor turns", RotarySpec)

@@ -78,7 +78,7 @@ def sliced_rotary_attention(
     if (
         type(rows) is int
         and (spec.lengths or is_readable(x))
-        and not attention.covers(spec, 0, rows)
+        and not attention.covers(spec, attention.QUERIES, rows)
     ):
         raise ValueError(f"the offsets must end at the last of the {rows} rows")
     key_heads = check_size(

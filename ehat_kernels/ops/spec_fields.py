@@ -13,14 +13,14 @@ from ..size import Size, SizeLike
 
 class Field(NamedTuple):
     declaration: str  # with NAME for the field's
-    flat: Callable[[Any], Sequence[Any]] = lambda value: [value]
-    whole: Callable[[Iterator[Any]], Any] = next
+    flat: Callable[[Any], Sequence[object]] = lambda value: [value]
+    whole: Callable[[Iterator[Any]], object] = next
 
     def schema(self, name: str) -> str:
         return self.declaration.replace("NAME", name)
 
 
-def _flat_size(size: SizeLike | None) -> Sequence[Any]:
+def _flat_size(size: SizeLike | None) -> Sequence[object]:
     return (size.capacity, size.value, size.multiple) if isinstance(size, Size) else (size, None, 1)
 
 
@@ -29,7 +29,7 @@ def _whole_size(rest: Iterator[Any]) -> SizeLike | None:
     return most if value is None else Size(value, most, multiple)
 
 
-def _flat_scalar(x: float | Tensor | None) -> Sequence[Any]:
+def _flat_scalar(x: float | Tensor | None) -> Sequence[object]:
     return (None, x) if isinstance(x, Tensor) else (x, None)
 
 
@@ -38,7 +38,7 @@ def _whole_scalar(rest: Iterator[Any]) -> Any:
     return number if tensor is None else tensor
 
 
-def _flat_dropout(dropout: Dropout | None) -> Sequence[Any]:
+def _flat_dropout(dropout: Dropout | None) -> Sequence[object]:
     return (None, None, 0, None) if dropout is None else (*_flat_scalar(dropout.rate), *dropout[1:])
 
 
@@ -55,6 +55,7 @@ def _whole_bias(rest: Iterator[Any]) -> Bias | None:
 _SIZE = Field("SymInt? NAME, Tensor? NAME_value, int NAME_multiple", _flat_size, _whole_size)
 _LEFT_OUT = Field("", lambda _: [], lambda _: None)
 _SCALAR = "float? NAME, Tensor? NAME_value"
+_DROPOUT = Field(f"{_SCALAR}, int seed, Tensor? counter", _flat_dropout, _whole_dropout)
 
 FIELDS: dict[object, Field] = {
     int: Field("int NAME"),
@@ -67,7 +68,8 @@ FIELDS: dict[object, Field] = {
     SizeLike: _SIZE,
     SizeLike | None: _SIZE,
     float | Tensor | None: Field(_SCALAR, _flat_scalar, _whole_scalar),
-    Dropout | None: Field(f"{_SCALAR}, int seed, Tensor? counter", _flat_dropout, _whole_dropout),
+    Dropout: _DROPOUT,
+    Dropout | None: _DROPOUT,
     Bias | None: Field(
         "bool? NAME_is_relative", lambda bias: [bias and bias.is_relative], _whole_bias
     ),

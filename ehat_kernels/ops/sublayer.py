@@ -17,7 +17,7 @@ def norm_parameters(add_norm: AddNorm | None) -> dict[str, Tensor | None]:
 
 
 class OutputProjection(NamedTuple):
-    """Its `parameters` are the projection's weight and bias, then the norm's."""
+    """A sublayer's last linear and its norm. The `parameters` are a weight and a bias of each."""
 
     projection: LinearSpec
     norm: NormSpec | None
@@ -32,7 +32,7 @@ class OutputProjection(NamedTuple):
         sizes = projection.rows, projection.out_features
         return cls(projection, layer_norm.make_spec(add_norm, *sizes, dtype, x.device))
 
-    def composed(self, x: Tensor, inner: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+    def composed(self, x: Tensor, inner: Tensor, parameters: Sequence[Tensor | None]) -> Tensor:
         out = linear.operator(self.projection, inner, *parameters[:2])
         if self.norm is None:
             return out

@@ -12,8 +12,8 @@ from torch import Tensor
 
 
 class WeightBuffers(NamedTuple):
-    """`grad_sum` receives the weight's gradient instead of autograd, where a GPU's kernels compute
-    it. Products read the 16-bit `twin` instead of casting the weight."""
+    """The buffers lent to one weight. A GPU's kernels add its gradient to `grad_sum` instead of
+    handing it to autograd. Products read `twin`, a 16-bit copy, instead of casting the weight."""
 
     grad_sum: Tensor | None
     twin: Tensor | None
@@ -25,7 +25,7 @@ _lent: dict[int, WeightBuffers] = {}
 
 @contextmanager
 def lending(buffers: Mapping[int, WeightBuffers]) -> Iterator[None]:
-    """For contiguous weights, by their ids. Both passes must run inside the block."""
+    """Lends buffers to contiguous weights, by their ids. Both passes must run in the block."""
     _lent.update(buffers)
     try:
         yield
@@ -58,14 +58,14 @@ def _lent_copy(weight: Tensor, dtype: torch.dtype) -> Tensor | None:
 
 
 def lent_parts(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor | None]:
-    """For each weight in turn, its `grad_sum` and its `twin`."""
+    """For each weight in turn, its gradient's sum and its 16-bit copy."""
     if not _lent:
         return [None] * (2 * len(weights))
     return [part for weight in weights for part in (_part(weight, 0), _lent_copy(weight, dtype))]
 
 
 def cast_copies(weights: Sequence[Tensor], dtype: torch.dtype, casts_missing: bool) -> list[Tensor]:
-    """Each weight's lent twin. Those without one stay as they are, or are cast in one launch."""
+    """Each weight's lent copy. Those without one stay as they are, or are cast in one launch."""
     copies, new, sources = [], [], []
     for weight in weights:
         if not _lent or (copy := _lent_copy(weight, dtype)) is None:

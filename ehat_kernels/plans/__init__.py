@@ -5,7 +5,6 @@ time. Only `ehat` uses this package.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -32,7 +31,7 @@ __all__ = [
 ]
 
 
-def run(description: Description, x: Tensor, operands: Sequence[Any]) -> Tensor:
+def run(description: Description, x: Tensor, operands: Sequence[object]) -> Tensor:
     """`description(Steps(), x, operands)`, in C++ if that serves it, or else straight on the
     kernels. The reference back end runs the steps one by one."""
     launch = bind(description, operands)
@@ -40,13 +39,13 @@ def run(description: Description, x: Tensor, operands: Sequence[Any]) -> Tensor:
     return _in_python(description, x, operands, launch) if out is None else out
 
 
-def run_in_python(description: Description, x: Tensor, operands: Sequence[Any]) -> Tensor:
+def run_in_python(description: Description, x: Tensor, operands: Sequence[object]) -> Tensor:
     """As `run`, for an input whose rows are not those of the work, such as a table."""
     return _in_python(description, x, operands, bind(description, operands))
 
 
 def _in_python(
-    description: Description, x: Tensor, operands: Sequence[Any], launch: Launch
+    description: Description, x: Tensor, operands: Sequence[object], launch: Launch
 ) -> Tensor:
     out = direct.run(launch, x)
     return description(Steps(), x, operands) if out is None else out

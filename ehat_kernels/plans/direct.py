@@ -52,9 +52,9 @@ def run(launch: Launch, x: Tensor) -> Tensor | None:
 def _cast_weights(schedule: Schedule, run: Forward) -> None:
     """For training, all at once. Without gradients, a kernel may read them as they are."""
     if run.kernels.is_for_gpu:
-        places = (
-            schedule.weights + schedule.biases if run.kernels.casts_biases else schedule.weights
-        )
+        places = schedule.weights
+        if run.kernels.casts_biases:
+            places = places + schedule.biases
         wholes = [run.values[place] for place in places]
         run.use_cast_copies(places, cast_copies(wholes, run.dtype, casts_missing=run.for_backward))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -26,7 +26,18 @@ _MOST_ROWS = 4096  # beyond which Python's time is nothing, and an interrupt wou
 _OPS = "linear", "norm", "head_norm", "attention", "rotary", "gate", "add", "take", "put"
 
 
-def kernels_for(x: Tensor, rows: int | None = None) -> Any:
+class _CheckedRun(Protocol):
+    """The `Run` of csrc/cpu/plan.h: launches that have passed their checks."""
+
+    def kept_bytes(self) -> int: ...
+    def workspace_bytes(self) -> int: ...
+    def result_shape(self) -> Sequence[int]: ...
+    def __call__(
+        self, kernels: object, workspace: int, kept: int, out: int, threads: int, /
+    ) -> None: ...
+
+
+def kernels_for(x: Tensor, rows: int | None = None) -> object:
     """The C++ kernels, if the ops would now give them all their work on `x`, or on so many rows."""
     if not x.is_cpu or x.dtype not in DTYPE_CODES:
         return None
@@ -44,9 +55,13 @@ class _Lowered:
 
     def __init__(self, plan: Plan) -> None:
         self.tensors, self.sizes, self.rates = list[int](), list[int](), list[int]()
-        self._plan, self._numbers, self._calls = plan, {INPUT: 0}, list[tuple[Any, ...]]()
+        self._plan, self._numbers, self._calls = (
+            plan,
+            {INPUT: 0},
+            list[tuple[str, list[int], str | None, Mask]](),
+        )
         self._norms, self._offsets = list[int](), plan.given_of(Offsets)
-        self._natives: dict[tuple[object, ...], Any] = {}
+        self._natives: dict[tuple[object, ...], object] = {}
         is_on_host = not plan.given_of(Size)
         for step in plan.steps if is_on_host else ():
             self._lower(step)
@@ -78,15 +93,8 @@ class _Lowered:
                 operands = [given.x, given.norm.weight]
             case "attention":
                 k, v, key_mask, key_offsets, _ = given.keys
-                operands = [
-                    given.q,
-                    k,
-                    v,
-                    key_mask,
-                    given.offsets,
-                    key_offsets,
-                    given.relative_bias,
-                ]
+                operands = [given.q, k, v, key_mask]
+                operands += [given.offsets, key_offsets, given.relative_bias]
                 is_grouped = not self._plan.is_constant(given.key_heads)
                 sizes = [given.heads, given.key_heads if is_grouped else given.heads]
             case "take":
@@ -109,7 +117,7 @@ class _Lowered:
         self._calls.append((step.op, numbers, given.get("activation"), given.get("mask", Mask())))
         self._numbers[output] = len(self._calls)
 
-    def bound(self, launch: Launch) -> tuple[Any, list[Tensor | None], list[int], list[float]]:
+    def bound(self, launch: Launch) -> tuple[object, list[Tensor | None], list[int], list[float]]:
         """The C++ plan, and the launch's tensors, sizes and rates."""
         values = launch.values(None)
         for place in self._offsets:
@@ -120,7 +128,7 @@ class _Lowered:
         tensors, sizes = [values[i] for i in self.tensors], [values[i] for i in self.sizes]
         return native, tensors, sizes, [values[i] for i in self.rates]
 
-    def _built(self, norms: Sequence[object]) -> Any:
+    def _built(self, norms: Sequence[object]) -> object:
         """`norms` has each one's eps, and whether it is an RMSNorm."""
         steps, rest = [], iter(norms)
         for op, numbers, activation, (causal, window, scale) in self._calls:
@@ -134,15 +142,15 @@ _lowered = lru_cache(maxsize=None)(_Lowered)
 
 
 class Chain:
-    """Launches without gradients, of which each takes the result of the one before. Each call asks
-    their tensors anew where they lie."""
+    """A sequence of launches without gradients, of which each takes the result of the one before.
+    Each call reads their tensors' addresses anew."""
 
-    def __init__(self, kernels: Any, launches: Sequence[Launch]) -> None:
+    def __init__(self, kernels: object, launches: Sequence[Launch]) -> None:
         self.kernels = kernels
         self._launches = [(*_lowered(launch.plan).bound(launch)[:3], ()) for launch in launches]
 
     @classmethod
-    def of(cls, kernels: Any, launches: Sequence[Launch]) -> "Chain | None":
+    def of(cls, kernels: object, launches: Sequence[Launch]) -> "Chain | None":
         """None if some launch has dropout, or a size that is not on the host."""
         suits = all(_lowered(launch.plan).infers for launch in launches)
         return cls(kernels, launches) if suits else None
@@ -178,12 +186,12 @@ def run(launch: Launch, x: Tensor) -> Tensor | None:
 
 
 class _Call(NamedTuple):
-    plan: Any
+    plan: object
     sizes: list[int]
     dropouts: list[tuple[float, int]]
     autocast: torch.dtype | None
 
-    def checked(self, tensors: Sequence[Tensor | None]) -> Any:
+    def checked(self, tensors: Sequence[Tensor | None]) -> _CheckedRun:
         launch = self.plan, tensors[1:], self.sizes, self.dropouts
         return cpu_extension().Run(
             tensors[0], [launch], True, self.autocast and DTYPE_CODES[self.autocast]
@@ -192,7 +200,9 @@ class _Call(NamedTuple):
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, bound: tuple[Any, _Call, Any], x: Tensor, *given: Tensor) -> Tensor:
+    def forward(
+        ctx: Context, bound: tuple[object, _Call, _CheckedRun], x: Tensor, *given: Tensor
+    ) -> Tensor:
         kernels, call, checked = bound
         kept = _bytes(checked.kept_bytes(), x)
         keep(ctx, kernels, call)
@@ -227,7 +237,7 @@ def _bytes(count: int, beside: Tensor) -> Tensor:
     return empty((count,), torch.uint8, beside.device)
 
 
-def _result(kernels: Any, checked: Any, x: Tensor, kept: int) -> Tensor:
+def _result(kernels: object, checked: _CheckedRun, x: Tensor, kept: int) -> Tensor:
     workspace = _bytes(checked.workspace_bytes(), x)
     out = empty(tuple(checked.result_shape()[-x.dim() :]), x.dtype, x.device)
     checked(kernels, workspace.data_ptr(), kept, out.data_ptr(), torch.get_num_threads())

@@ -31,12 +31,13 @@ from ..size import SizeLike, capacity
 from .recording import INPUT, Plan, Step
 from .steps import Keys, Steps, in_use
 
-Kept = tuple[Any, Sequence[Any]]
+Saved = Sequence[Tensor]
+Kept = tuple[Any, Sequence[Any]]  # a pass's record of its call, and its saved tensors
 
 
 class Forward:
-    """One launch on its way through the steps. `dtype` is that of the products, which `is_mixed`
-    says that autocast has chosen."""
+    """The state of one launch's forward pass. `dtype` is that of the products, and `is_mixed` says
+    whether autocast has chosen it."""
 
     dropouts: Iterator[Dropout]
 
@@ -60,7 +61,7 @@ class Forward:
 
 
 class Backward:
-    """The same launch on its way back."""
+    """The state of one launch's backward pass."""
 
     kept: dict["Pass", Kept]
     wanted: frozenset[int]
@@ -77,6 +78,8 @@ class Backward:
 
 
 class Pass:
+    """The forward and backward pass of one step of a plan."""
+
     is_recomputed = False  # by the backward pass of the linears that read it, to save memory
 
     def __init__(self, step: Step, plan: Plan, earlier: dict[int, "Pass"]) -> None:
@@ -89,11 +92,16 @@ class Pass:
     def forward(self, run: Forward) -> Kept:
         raise NotImplementedError
 
-    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+    def backward(self, run: Backward, call: Any, saved: Saved) -> None:
         raise NotImplementedError
 
     def recompute(self, run: Backward) -> Tensor:
         raise NotImplementedError
+
+
+# The dtypes are those of x, the weights and the biases. The tensors are lent gradient sums.
+_Dtypes = list[torch.dtype]
+_LinearCall = tuple[Kernels, LinearSpec, torch.dtype, list[Tensor] | None, _Dtypes, _Dtypes]
 
 
 class Linear(Pass):
@@ -118,10 +126,8 @@ class Linear(Pass):
             self._activator.given.activation if self._activator else None,
         )
         kernels, x_dtype = run.kernels.for_product(spec, for_backward), x.dtype
-        weights, biases = (
-            [run.operands[i] for i in given.weights],
-            [run.operands[i] for i in given.biases],
-        )
+        weights = [run.operands[i] for i in given.weights]
+        biases = [run.operands[i] for i in given.biases]
         if x_dtype != dtype or any(weight.dtype != dtype for weight in weights):
             x, *weights = kernels.linear_operands(spec, x, weights, for_backward)
         shape = x.shape[0], capacity(outputs)
@@ -133,14 +139,12 @@ class Linear(Pass):
             return None, ()
         wholes = [values[i] for i in given.weights]
         sums = running_sums(wholes) if kernels.is_for_gpu else None
-        dtypes = (
-            [whole.dtype for whole in wholes],
-            [getattr(values[i], "dtype", None) for i in given.biases],
-        )
-        call = kernels, spec, x_dtype, sums, *dtypes
+        weight_dtypes = [whole.dtype for whole in wholes]
+        bias_dtypes = [getattr(values[i], "dtype", None) for i in given.biases]
+        call = kernels, spec, x_dtype, sums, weight_dtypes, bias_dtypes
         return call, (slope, None if self._recomputer else x, *weights, *biases)
 
-    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+    def backward(self, run: Backward, call: _LinearCall, saved: Saved) -> None:
         given, count = self.given, len(self.outputs)
         (kernels, spec, x_dtype, sums, weight_dtypes, bias_dtypes), (slope, x) = call, saved[:2]
         weights, biases = saved[2 : 2 + count], saved[2 + count :]
@@ -151,7 +155,7 @@ class Linear(Pass):
             x_grad = empty(
                 (grads[0].shape[0], capacity(spec.in_features)), x_dtype, grads[0].device
             )
-            x_slope = self._activator and run.kept[self._activator][1][0]
+            x_slope = run.kept[self._activator][1][0] if self._activator else None
             kernels.linear_input_grad(spec, grads, weights, x_grad, x_slope, run.grads[given.x])
             run.grads[given.x] = x_grad
         if self._parameters.isdisjoint(run.wanted):
@@ -208,7 +212,9 @@ class Norm(Pass):
             run.recomputed[self] = out
         return run.recomputed[self]
 
-    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+    def backward(
+        self, run: Backward, call: tuple[NormSpec, torch.dtype, torch.dtype | None], saved: Saved
+    ) -> None:
         given, grads, (spec, x_dtype, residual_dtype) = self.given, run.grads, call
         run.recomputed.pop(self, None)
         total, weight, bias = saved
@@ -231,11 +237,14 @@ class HeadNorm(Pass):
         values[self.out] = out
         return (spec, values[given.rows], values[given.width]), (x, weight)
 
-    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+    def backward(
+        self, run: Backward, call: tuple[NormSpec, SizeLike | None, SizeLike], saved: Saved
+    ) -> None:
         (spec, rows, width), (x, weight), grad = call, saved, run.grads[self.out]
         if (used := in_use(rows, width, x.device)) is not None:  # or they would reach the gain
             x, grad = x.where(used, 0), grad.where(used, 0)
-        heads, head_grads = x.reshape(spec.rows, -1), grad.reshape(spec.rows, -1)
+        count = capacity(spec.rows)
+        heads, head_grads = x.reshape(count, -1), grad.reshape(count, -1)
         x_grad, _, run.grads[self.given.norm.weight], _ = layer_norm.backward_pass(
             run.kernels, spec, head_grads, heads, weight, None, x.dtype, None
         )
@@ -287,7 +296,7 @@ class Attention(Pass):
         values[self.out] = Steps().attention(by_sequence, cache, mask=mask, **options).flatten(0, 1)
         return None, ()
 
-    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+    def backward(self, run: Backward, call: tuple[Kernels, AttentionSpec], saved: Saved) -> None:
         (kernels, spec), (out, stats, bias, *qkv) = call, saved
         grad = run.grads[self.out].unsqueeze(0)
         grads = kernels.attend_backward(spec, qkv, out, stats, grad, False)
@@ -314,7 +323,7 @@ class Rotary(Pass):
         run.kernels.rotary(spec, x, cos_sin, out)
         return spec, (cos_sin,)
 
-    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+    def backward(self, run: Backward, call: RotarySpec, saved: Saved) -> None:
         grad, spec = run.grads[self.out], RotarySpec(call.rows, call.width, backwards=True)
         run.kernels.rotary(spec, grad, saved[0], x_grad := empty_like(grad))
         run.add(self.given.x, x_grad, spec.rows, spec.width)
@@ -343,12 +352,12 @@ class Gate(Pass):
             run.grads[self.out] = None
         return product
 
-    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+    def backward(self, run: Backward, call: GateSpec, saved: Saved) -> None:
         self.recompute(run)
 
 
 class Add(Pass):
-    """Without `x`, it is dropout."""
+    """A residual connection with dropout, or without `x` only dropout."""
 
     def __init__(self, step: Step, plan: Plan, earlier: dict[int, Pass]) -> None:
         super().__init__(step, plan, earlier)
@@ -365,7 +374,7 @@ class Add(Pass):
         run.kernels.add(spec, x, change, out)
         return (spec, change.dtype), ()
 
-    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+    def backward(self, run: Backward, call: tuple[AddSpec, torch.dtype], saved: Saved) -> None:
         (spec, dtype), grad = call, run.grads[self.out]
         run.grads[self.given.x] = run.grads[self.given.change] = grad
         if spec.dropout is not None or grad.dtype != dtype:
@@ -374,6 +383,8 @@ class Add(Pass):
 
 
 class Take(Pass):
+    """A gather of rows, as in an embedding."""
+
     def forward(self, run: Forward) -> Kept:
         given, values = self.given, run.values
         x, numbers = values[given.x], values[given.numbers]
@@ -384,7 +395,9 @@ class Take(Pass):
         run.kernels.embedding_forward(spec, numbers, x, out)
         return (spec, x.shape, x.dtype), (numbers,)
 
-    def backward(self, run: Backward, call: Any, saved: Sequence[Any]) -> None:
+    def backward(
+        self, run: Backward, call: tuple[EmbeddingSpec, tuple[int, int], torch.dtype], saved: Saved
+    ) -> None:
         (spec, shape, dtype), grad = call, run.grads[self.out]
         if self.given.x not in run.wanted:
             return
@@ -394,6 +407,8 @@ class Take(Pass):
 
 
 class Put(Pass):
+    """A write to the KV cache."""
+
     def forward(self, run: Forward) -> Kept:
         cache, slots, x = (run.values[place] for place in vars(self.given).values())
         run.values[self.out] = Steps().put(cache, slots, x.view(len(cache), len(slots), -1))

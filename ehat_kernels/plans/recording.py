@@ -22,7 +22,7 @@ _NUMBERS = frozenset((int, float))
 
 
 class Step(NamedTuple):
-    """In `arguments` and `outputs`, each value stands as its place in a launch's list of values."""
+    """One recorded call of `Steps`. Each value stands as its place in a launch's list of values."""
 
     op: str
     arguments: SimpleNamespace
@@ -31,8 +31,11 @@ class Step(NamedTuple):
 
 
 class Plan:
-    """A launch's values are its input, what it is given, and then the `rest`: constants, and None
-    for each result. The plan's result is that of its last step."""
+    """A description's recorded steps, of which the last gives the result.
+
+    A launch's values are its input, what it is given, and then the `rest`: constants, and None for
+    each step's result.
+    """
 
     def __init__(self, steps: list[Step], given: list[type], rest: list[object]) -> None:
         self.steps, self.given, self.rest = steps, given, rest
@@ -49,8 +52,10 @@ class Plan:
 
 
 class Launch(NamedTuple):
+    """A plan, with the operands of one call."""
+
     plan: Plan
-    given: list[Any]
+    given: list[object]
 
     def values(self, x: Tensor | None) -> list[Any]:
         return [x, *self.given, *self.plan.rest]
@@ -59,9 +64,9 @@ class Launch(NamedTuple):
 _plans: dict[Hashable, Plan] = {}
 
 
-def bind(description: Description, operands: Sequence[Any]) -> Launch:
+def bind(description: Description, operands: Sequence[object]) -> Launch:
     """The description's plan for operands of this structure, with their values."""
-    given: list[Any] = []
+    given: list[object] = []
     structure: list[object] = [description]
     _flatten(operands, given, structure)
     if (plan := _plans.get(key := tuple(structure))) is None:
@@ -72,7 +77,7 @@ def bind(description: Description, operands: Sequence[Any]) -> Launch:
     return Launch(plan, given)
 
 
-def _flatten(tree: Sequence[Any], given: list[Any], structure: list[object]) -> None:
+def _flatten(tree: Sequence[Any], given: list[object], structure: list[object]) -> None:
     for item in tree:
         kind = type(item)
         if item is None or kind is bool or (kind in _NUMBERS and not item):
@@ -90,15 +95,15 @@ class _Slot:
         self.place = place
 
 
-def _with_slots(tree: Any, slots: Iterator[_Slot]) -> Any:
-    def replaced(leaf: Any) -> Any:
-        _flatten([leaf], given := list[Any](), [])
+def _with_slots(tree: Sequence[object], slots: Iterator[_Slot]) -> object:
+    def replaced(leaf: object) -> object:
+        _flatten([leaf], given := list[object](), [])
         return next(slots) if given else leaf
 
     return _mapped(replaced, tree)
 
 
-def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+def _mapped(function: Callable[[object], object], tree: object) -> Any:
     if type(tree) is not list and not isinstance(tree, tuple):
         return function(tree)
     items = [_mapped(function, item) for item in tree]
@@ -106,17 +111,17 @@ def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
 
 
 class _Recorder:
-    """Has the methods of `Steps`."""
+    """A substitute for `Steps`, which records the calls of its methods."""
 
     def __init__(self, given: int) -> None:
         self.steps: list[Step] = []
         self.rest: list[object] = []
         self._given = given
 
-    def __getattr__(self, op: str) -> Callable[..., Any]:
+    def __getattr__(self, op: str) -> Callable[..., _Slot | list[_Slot]]:
         signature = inspect.signature(getattr(Steps(), op))
 
-        def record(*args: Any, **keywords: Any) -> Any:
+        def record(*args: object, **keywords: object) -> _Slot | list[_Slot]:
             call, inputs = signature.bind(*args, **keywords), set()
             call.apply_defaults()
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 from operator import lt
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,11 +21,11 @@ _IDS = torch.int32, torch.int64
 
 # Of a tensor that a user can replace: its place, those of its sizes, and whether it may be fp32.
 _Extent = tuple[int, tuple[int, ...], bool]
-Calls = list[tuple[Any, int]]  # each pass's record, and the end of its saved tensors
+Calls = list[tuple[object, int]]  # each pass's record, and the end of its saved tensors
 
 
 class Schedule:
-    """What every launch of a plan shares. The lists hold places among its values."""
+    """A plan's passes, and all else that its launches share. Lists hold places among values."""
 
     def __init__(self, plan: Plan) -> None:
         self.plan, self.passes, makers = plan, list[Pass](), dict[int, Pass]()
@@ -51,7 +52,7 @@ class Schedule:
         self.fixed = [place for place in plan.given_of(Tensor, Size) if place not in self.learned]
         self.wanted = lru_cache(maxsize=64)(self._wanted)
 
-    def _note(self, op: str, given: Any) -> None:
+    def _note(self, op: str, given: SimpleNamespace) -> None:
         plan, extents = self.plan, list[_Extent]()
         if op == "linear":
             self.weights += given.weights
@@ -87,11 +88,8 @@ class Schedule:
                 return False
         for place, rows in self._ids:
             ids = values[place]
-            if (
-                ids.shape != (capacity(values[rows]),)
-                or ids.dtype not in _IDS
-                or ids.device != device
-            ):
+            is_whole = ids.shape == (capacity(values[rows]),)
+            if not is_whole or ids.dtype not in _IDS or ids.device != device:
                 return False
         for place, width in self._tables:
             x = values[place]
@@ -118,9 +116,9 @@ class Schedule:
             wanted.update(step.outputs if wanted & step.inputs else ())
         return frozenset(wanted)
 
-    def forward(self, run: Forward) -> tuple[Calls, list[Any]]:
+    def forward(self, run: Forward) -> tuple[Calls, list[Tensor]]:
         """Leaves the result among the values, and returns what `backward` needs."""
-        values, calls, saved = run.values, Calls(), list[Any]()
+        values, calls, saved = run.values, Calls(), list[Tensor]()
         for step, dead in zip(self.passes, self._dead, strict=True):
             call, tensors = step.forward(run)
             if run.for_backward:
@@ -134,7 +132,7 @@ class Schedule:
         self,
         run: Backward,
         calls: Calls,
-        saved: Sequence[Any],
+        saved: Sequence[Tensor],
         grad: Tensor,
         needs_grad: tuple[bool, ...],
     ) -> list[Tensor | None]:

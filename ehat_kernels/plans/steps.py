@@ -23,7 +23,7 @@ Rate = float | Tensor
 
 
 class Norm(NamedTuple):
-    """An RMSNorm is scaled as if the channels that its weight has to spare were zero."""
+    """A norm's parameters. An RMSNorm is scaled as if its weight's spare channels were zero."""
 
     weight: Tensor | None
     bias: Tensor | None
@@ -32,7 +32,7 @@ class Norm(NamedTuple):
 
 
 class Mask(NamedTuple):
-    """Which keys a query sees by their distance, and the scale of its scores."""
+    """Attention's options: which keys a query sees by their distance, and the scores' scale."""
 
     causal: bool = False
     window: int | None = None
@@ -50,7 +50,7 @@ class Keys(NamedTuple):
 
 
 class Steps:
-    """Runs each step at once. The recorder has the same methods, and only notes their calls."""
+    """The steps of a layer, each run at once. The recorder has the same methods."""
 
     def linear(
         self,
@@ -79,7 +79,7 @@ class Steps:
         residual: Tensor | None = None,
         rate: Rate = 0.0,
     ) -> Tensor:
-        """Of `dropout(x, rate) + residual`. An RMSNorm takes neither."""
+        """The norm of `dropout(x, rate) + residual`. An RMSNorm takes neither."""
         weight, bias, eps, is_rms = norm
         if is_rms:
             full_width = None if weight is None else len(weight)

@@ -1,9 +1,9 @@
-"""Makes a plan's tapes, by taking it through both passes on stand-ins that have no rows in use."""
+"""Records a plan's tapes, in a dry run of both passes on placeholders with no rows in use."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -67,9 +67,12 @@ operands_of = lru_cache(maxsize=None)(Operands)
 
 
 class Tapes(NamedTuple):
-    """A replay's numbers are the addresses of the offsets, of the tensors with rows, of the whole
-    ones and of those that are lent; the seeds; the addresses of what is kept, of scratch, and of
-    the result or its gradient; and backwards, those of the learned tensors' gradients."""
+    """A plan's forward and backward tape, with the memory that they need.
+
+    A replay's numbers are the addresses of the offsets, of the tensors with rows, of the whole ones
+    and of those that are lent; the seeds; the addresses of what is kept, of scratch, and of the
+    result or its gradient; and backwards, those of the learned tensors' gradients.
+    """
 
     forward: Replay
     backward: Replay
@@ -108,11 +111,11 @@ def record(
                 schedule.weights, cast_copies(weights, run.dtype, casts_missing=False)
             )
             with recorder.noting() as forward:
-                calls, saved = schedule.forward(dry_run)
+                calls, tensors = schedule.forward(dry_run)
             out, made_forward = placeholders.values[schedule.result], len(recorder.allocations)
             grad = torch.empty_like(out)
             with recorder.noting() as backward:
-                grads = schedule.backward(Backward(kernels), calls, saved, grad, needs_grad)
+                grads = schedule.backward(Backward(kernels), calls, tensors, grad, needs_grad)
     except tape.Unrecordable:
         return None
 
@@ -170,9 +173,9 @@ class _Placeholders:
             self.values[place] = self._add(_like(given[place]))
             self.values[place].requires_grad_(given[place].requires_grad)
         self.first_lent = len(self.tensors)
-        parts: list[Any] = [None if x is None else self._add(_like(x)) for x in lent]
+        parts = [None if x is None else self._add(_like(x)) for x in lent]
         self.lent = {
-            id(self.values[place]): WeightBuffers(*parts[2 * number : 2 * number + 2])
+            id(self.values[place]): WeightBuffers(parts[2 * number], parts[2 * number + 1])
             for number, place in enumerate(schedule.weights)
         }
         seeds = enumerate(schedule.rates, _FIRST_SEED)
@@ -194,7 +197,7 @@ def _like(x: Tensor) -> Tensor:
 
 
 class _Memory:
-    """Where each of a rehearsal's tensors will lie in a replay."""
+    """Where each of a dry run's tensors will lie in a replay."""
 
     def __init__(self, placeholders: _Placeholders, allocations: Sequence[Tensor]) -> None:
         self.places = {x.data_ptr(): (number, 0) for number, x in enumerate(placeholders.tensors)}

@@ -5,10 +5,9 @@ import sys
 import time
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 
-def tune(limit_s: float, path: Path | None = None) -> dict[str, Any]:
+def tune(limit_s: float, path: Path | None = None) -> dict[str, object]:
     """The summary of the results, or an "error", or both."""
     deadline = time.monotonic() + limit_s
     if find_spec("triton") is None:
@@ -17,7 +16,7 @@ def tune(limit_s: float, path: Path | None = None) -> dict[str, Any]:
     from .journal import supervise
     from .results import TuningResults
 
-    results, ending = None, {}
+    results, ending = None, dict[str, object]()
     try:
         for result in supervise(worker.tune, deadline):
             if isinstance(result, worker.Unavailable):

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +11,10 @@ from torch import Tensor
 from ..backends import reference
 from ..backends.interface import AttentionSpec, Bias, Dropout, reaches
 from ..backends.triton.attention import blocks, launchers
+from ..backends.triton.tables import Candidate
 from ..check.masks import kernel_masks
 from ..offsets import Offsets
-from .case import Case, CaseMaker, Row, leading
+from .case import Case, CaseMaker, Overrides, Row, leading
 
 # A head size that reaches each kind of row, and one that the kernel pads or takes in chunks.
 HEAD_SIZES = {
@@ -32,7 +33,7 @@ class Batch(NamedTuple):
 
 
 class Variant(NamedTuple):
-    """What makes Triton compile attention anew."""
+    """A combination of the options for which Triton compiles attention anew."""
 
     dtype: torch.dtype = torch.bfloat16
     has_other_size: bool = False
@@ -56,7 +57,7 @@ _SPARE_ROWS, _SPARE_HEADS = 9, 8
 
 
 class Attention(Case):
-    """The forward pass, and with `is_backward` both of the others too."""
+    """A case of attention's forward pass, and with `is_backward` of the other two as well."""
 
     def __init__(
         self, kind: str, is_backward: bool, variant: Variant, batch: Batch, device: torch.device
@@ -142,7 +143,7 @@ def _is_fixed(kind: str) -> bool:
     return kind.startswith("head")
 
 
-def _overrides(name: str, block: Any) -> dict[str, Any]:
+def _overrides(name: str, block: Candidate | None) -> Overrides:
     return {name: block}
 
 

@@ -1,15 +1,16 @@
-"""Finds each row's fastest candidate that is right."""
+"""Finds the fastest correct candidate for each row of the tile table."""
 
 from collections.abc import Iterable, Sequence
 from functools import cache, partial
 from statistics import geometric_mean
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ..backends.triton import tiles
+from ..backends.triton.tables import Candidate
 from . import timing
-from .case import CaseMaker, Row
+from .case import CaseMaker, Overrides, Row
 from .compiling import compile_launches
 from .journal import Journal, Outcome
 
@@ -17,35 +18,37 @@ LEAST_GAIN = 1.02  # a smaller one over the default may be noise
 
 
 class Verdict(NamedTuple):
-    """Speeds are relative to the library's."""
+    """The candidate chosen for a row. Speeds are relative to the library's."""
 
     row: str
-    winner: Any  # None if no candidate is sound, or if the row's baseline is as fast
+    winner: Candidate | None  # None if no candidate is sound, or if the row's baseline is as fast
     speed: float | None
     default_speed: float | None
 
 
 class Rejection(NamedTuple):
+    """A candidate that gave a wrong result, crashed or did not fit the card."""
+
     rows: Sequence[str]  # all that the kernel serves
     kernel: str
-    candidate: Any
+    candidate: Candidate | None
     problem: str
     is_fault: bool
 
 
-def use_only(rows: dict[str, Any], device: torch.device) -> None:
+def use_only(rows: Overrides, device: torch.device) -> None:
     """These rows over the defaults, whatever an earlier table holds."""
-    tiles.use(tiles.DEFAULTS | dict.fromkeys(tiles.DESCRIPTOR_CANDIDATES) | rows, device)
+    tiles.use({**tiles.DEFAULTS, **dict.fromkeys(tiles.DESCRIPTOR_CANDIDATES), **rows}, device)
 
 
 class Autotuner:
-    """Of a group of rows, whose kernels are compiled together."""
+    """Checks and times the candidates of a group of rows, whose kernels are compiled together."""
 
     def __init__(self, rows: Sequence[Row], journal: Journal, device: torch.device) -> None:
         self._rows, self._journal, self._device = rows, journal, device
-        self._rejected: set[tuple[str, Any]] = set()
+        self._rejected: set[tuple[str, Candidate | None]] = set()
 
-    def run(self) -> dict[str, Any]:
+    def run(self) -> dict[str, Candidate]:
         """Reports each rejection and each verdict as it comes, and returns the winners.
 
         Every candidate is checked in the variant that is timed. Only one that would win is
@@ -67,12 +70,17 @@ class Autotuner:
             found, baseline = speeds[row.name], verdicts.get(row.baseline or "")
             ranking = self._ranking(row, found, to_beat=(baseline and baseline.speed) or 0.0)
             winner = next((tile for tile in ranking if self._passes_all(row, tile)), None)
-            default_speed = found.get(tiles.DEFAULTS.get(row.name))
-            verdicts[row.name] = Verdict(row.name, winner, found.get(winner), default_speed)
+            default = tiles.DEFAULTS.get(row.name)
+            verdicts[row.name] = Verdict(
+                row=row.name,
+                winner=winner,
+                speed=None if winner is None else found[winner],
+                default_speed=None if default is None else found.get(default),
+            )
             self._journal.report(verdicts[row.name])
         return {name: found.winner for name, found in verdicts.items() if found.winner is not None}
 
-    def _ranking(self, row: Row, speeds: dict[Any, float], to_beat: float) -> list[Any]:
+    def _ranking(self, row: Row, speeds: dict[Candidate, float], to_beat: float) -> list[Candidate]:
         default = tiles.DEFAULTS.get(row.name)
         scores = {
             tile: speed if tile == default else speed / LEAST_GAIN for tile, speed in speeds.items()
@@ -81,9 +89,9 @@ class Autotuner:
             (tile for tile in scores if scores[tile] > to_beat), key=lambda tile: -scores[tile]
         )
 
-    def _speeds(self, row: Row) -> dict[Any, float]:
+    def _speeds(self, row: Row) -> dict[Candidate, float]:
         timed_variant = next(iter(row.checks))
-        ratios: dict[Any, list[float]] = {
+        ratios: dict[Candidate, list[float]] = {
             tile: [] for tile in row.candidates if self._passes(row, tile, timed_variant)
         }
         for number, make_case in enumerate(row.workloads):
@@ -103,16 +111,16 @@ class Autotuner:
                     del ratios[tile]
         return {tile: geometric_mean(found) for tile, found in ratios.items()}
 
-    def _time(self, row: Row, candidate: Any, make_case: CaseMaker) -> float:
+    def _time(self, row: Row, candidate: Candidate, make_case: CaseMaker) -> float:
         """The result is checked at this size too, where data races have room to show."""
         use_only(row.overrides(candidate), self._device)
         make_case().check()
         return timing.replayed(make_case().run)
 
-    def _passes_all(self, row: Row, candidate: Any) -> bool:
+    def _passes_all(self, row: Row, candidate: Candidate) -> bool:
         return all(self._passes(row, candidate, label) for label in row.checks)
 
-    def _passes(self, row: Row, candidate: Any, label: str) -> bool:
+    def _passes(self, row: Row, candidate: Candidate, label: str) -> bool:
         def check() -> None:
             use_only(row.overrides(candidate), self._device)
             for make_case in row.checks[label]:
@@ -125,16 +133,16 @@ class Autotuner:
             self._reject(row, candidate, outcome._replace(problem=f"{label}: {outcome.problem}"))
         return outcome.problem is None
 
-    def _reject(self, row: Row, candidate: Any, outcome: Outcome) -> None:
+    def _reject(self, row: Row, candidate: Candidate | None, outcome: Outcome) -> None:
         self._rejected.add((row.kernel, candidate))
         names = list(row.overrides(candidate))
         problem, is_fault = str(outcome.problem), outcome.is_fault
         self._journal.report(Rejection(names, row.kernel, candidate, problem, is_fault))
 
-    def _compile(self, stage: str, entries: Iterable[tuple[Row, Any, str]]) -> None:
+    def _compile(self, stage: str, entries: Iterable[tuple[Row, Candidate, str]]) -> None:
         """If the compiler crashes here, the checks compile one by one, and find the culprit."""
 
-        def launch(row: Row, candidate: Any, label: str) -> None:
+        def launch(row: Row, candidate: Candidate, label: str) -> None:
             use_only(row.overrides(candidate), self._device)
             for make_case in row.checks[label]:
                 make_case().run()

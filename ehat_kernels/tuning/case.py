@@ -1,12 +1,13 @@
-"""What the matmuls' cases and attention's share."""
+"""`Case` and `Row`, on which the tuning of the matmuls and of attention is built."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..backends.triton.tables import Candidate
 from ..check.compare import assert_accurate
 from ..size import Size
 
@@ -83,6 +84,7 @@ def leading(x: Tensor, block: Sequence[int]) -> Tensor:
 
 
 CaseMaker = Callable[[], Case]
+Overrides = Mapping[str, Candidate | None]  # by row of the tile table
 
 
 class Row(NamedTuple):
@@ -90,8 +92,8 @@ class Row(NamedTuple):
 
     name: str
     kernel: str  # rows of one kernel share their candidates' checks
-    candidates: Sequence[Any]
-    overrides: Callable[[Any], dict[str, Any]]  # the rows that make every case use a candidate
+    candidates: Sequence[Candidate]
+    overrides: Callable[[Candidate | None], Overrides]  # these make every case use a candidate
     checks: dict[str, list[CaseMaker]]  # by compiled variant, of which the first is timed
     workloads: list[CaseMaker]
     baseline: str | None = None  # a row without a default must beat that one's winner

@@ -4,7 +4,6 @@ import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any
 from unittest import mock
 
 import torch
@@ -20,7 +19,9 @@ def compile_launches(calls: Iterable[Callable[[], object]]) -> None:
         return
     launches = []
 
-    def note(kernel: Kernel, _: int, device: torch.device, *args: Any, **options: Any) -> None:
+    def note(
+        kernel: Kernel, _: int, device: torch.device, *args: object, **options: object
+    ) -> None:
         launches.append((kernel, args, COMPILER_OPTIONS | options))
 
     with (

@@ -26,13 +26,15 @@ class Outcome(NamedTuple):
 class Journal:
     """Remembers each step's outcome, so that work which starts again passes over what is done."""
 
-    def __init__(self, send: Callable[[tuple[str, Any]], None], known: dict[Any, Outcome]) -> None:
+    def __init__(
+        self, send: Callable[[tuple[str, object]], None], known: dict[Hashable, Outcome]
+    ) -> None:
         self._send, self.known = send, known
 
     def report(self, result: object) -> None:
         self._send(("result", result))
 
-    def once(self, key: Hashable, step: Callable[[], Any], *, is_long: bool = False) -> Outcome:
+    def once(self, key: Hashable, step: Callable[[], object], *, is_long: bool = False) -> Outcome:
         """A step that is not long counts as hung after `STEP_LIMIT_S`."""
         if key not in self.known:
             self._send(("started", (key, is_long)))
@@ -46,7 +48,7 @@ class Journal:
 Work = Callable[[Journal], None]
 
 
-def _attempt(step: Callable[[], Any]) -> Outcome:
+def _attempt(step: Callable[[], object]) -> Outcome:
     try:
         return Outcome(step())
     except (OutOfResources, torch.OutOfMemoryError):
@@ -65,7 +67,9 @@ def _is_poisoned() -> bool:
     return False
 
 
-def _serve(work: Work, reader: Connection, writer: Connection, known: dict[Any, Outcome]) -> None:
+def _serve(
+    work: Work, reader: Connection, writer: Connection, known: dict[Hashable, Outcome]
+) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     reader.close()  # so that the next message ends it if the parent has been killed
     work(Journal(writer.send, known))
@@ -78,7 +82,7 @@ def supervise(work: Work, deadline: float) -> Iterator[Any]:
 
     The work is forked, which spares it the imports. So this process must not have started CUDA.
     """
-    known: dict[Any, Outcome] = {}
+    known: dict[Hashable, Outcome] = {}
     context = multiprocessing.get_context("fork")
     while True:
         reader, writer = context.Pipe(duplex=False)

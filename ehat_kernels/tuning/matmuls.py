@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +12,8 @@ from ..backends.interface import LinearSpec
 from ..backends.reference import ACTIVATION_FUNCTIONS
 from ..backends.triton import tiles
 from ..backends.triton.matmul import launchers
-from .case import UNTOUCHED, Case, CaseMaker, Row, leading
+from ..backends.triton.tables import Candidate
+from .case import UNTOUCHED, Case, CaseMaker, Overrides, Row, leading
 
 Sizes = tuple[int, int, int]  # tokens, output features, input features
 
@@ -23,7 +24,7 @@ class Shape(NamedTuple):
 
 
 class Variant(NamedTuple):
-    """What makes Triton compile a product anew."""
+    """A combination of the options for which Triton compiles a product anew."""
 
     dtype: torch.dtype = torch.bfloat16
     weights: int = 1
@@ -219,7 +220,7 @@ class WeightGradient(_Product):
 _CASES = {"forward": Forward, "input gradient": InputGradient, "weight gradient": WeightGradient}
 
 
-def _overrides(names: Sequence[str], tile: Any) -> dict[str, Any]:
+def _overrides(names: Sequence[str], tile: Candidate | None) -> Overrides:
     return dict.fromkeys(names, tile)
 
 

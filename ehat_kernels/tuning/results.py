@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from ..backends.triton import tables
 from .autotuner import Rejection, Verdict
@@ -10,7 +9,7 @@ from .worker import Start, Threshold
 
 
 class TuningResults:
-    """What an earlier run stored is kept until this one has something to say of it."""
+    """The tuned table so far. An earlier run's row is kept until this run has a result for it."""
 
     def __init__(self, start: Start, path: Path | None) -> None:
         self._table, self._rows = start.table, list(start.candidates)
@@ -18,7 +17,7 @@ class TuningResults:
         with suppress(OSError, ValueError):
             self._table = tables.read_for(start.table, self._path, start.candidates)
         self._verdicts: dict[str, Verdict] = {}
-        self._rejections: dict[tuple[str, Any], Rejection] = {}
+        self._rejections: dict[tuple[str, tables.Candidate | None], Rejection] = {}
         tables.write(self._table, self._path)  # a place that cannot be written shows at once
 
     def add(self, result: Verdict | Rejection | Threshold) -> None:
@@ -38,7 +37,7 @@ class TuningResults:
                 tiles[result.row] = result.winner
         tables.write(self._table, self._path)
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, object]:
         return {
             "card": self._table.card,
             "path": str(self._path),

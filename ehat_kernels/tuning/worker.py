@@ -1,8 +1,8 @@
-"""All that the tuner does on the card, in the order of its worth."""
+"""The tuner's child process. It does all the work on the card, the most valuable first."""
 
 import warnings
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -52,7 +52,7 @@ def tune(journal: Journal) -> None:
         return journal.report(Unavailable(str(error)))
     warnings.filterwarnings("ignore", "eHAT ignores the tuned table")  # it is about to be replaced
     journal.report(Start(tables.empty_table(device), tiles.candidates(device)))
-    winners: dict[str, Any] = {}
+    winners: dict[str, tables.Candidate] = {}
     for stage in STAGES:
         if stage == "thresholds":
             use_only(winners, device)
@@ -68,5 +68,5 @@ def _measure_thresholds(journal: Journal, device: torch.device) -> None:
         if outcome.problem is None:
             journal.report(Threshold(name, outcome.value))
         else:
-            what = f"the {name} threshold"
-            journal.report(Rejection([], what, None, outcome.problem, outcome.is_fault))
+            what, problem, is_fault = f"the {name} threshold", outcome.problem, outcome.is_fault
+            journal.report(Rejection([], what, candidate=None, problem=problem, is_fault=is_fault))

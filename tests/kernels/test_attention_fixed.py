@@ -196,8 +196,8 @@ def test_a_call_is_one_launch_with_the_row_named_for_it(
     from ehat_kernels.backends.triton import tiles
     from ehat_kernels.backends.triton.attention import blocks
 
-    row = blocks.row_name("forward", size, dtype, on_device=on_device)
-    assert row == f"attention forward, {variant}"
+    assert blocks.variant(size, dtype, on_device=on_device) == variant
+    row = f"attention forward, {variant}"
     q = backend.randn(1, 2, 8 * size, dtype=dtype)
     with mock.patch.dict(tiles.table(q.device), {row: blocks.DEFAULTS[row]}, clear=True):
         ek.attention(q, q, q, backend.size(1, 8) if on_device else 1, head_size=size)
@@ -210,7 +210,7 @@ def test_every_candidate_block(backend, compare):
 
     inputs = padded(backend, 1, 140, 290, 32, torch.float16)
     mask = torch.arange(290, device=backend.device)[None] % 133 < 132
-    rows = [blocks.row_name(name, 32, torch.float16) for name in blocks.PASSES]
+    rows = [f"attention {name}, head 32" for name in blocks.PASSES]
     assert all(blocks.DEFAULTS[row] in blocks.CANDIDATES[row] for row in rows)
     for block in {block[:2]: block for block in blocks.CANDIDATES[rows[0]]}.values():
         with mock.patch.dict(tiles.table(inputs["q"].device), dict.fromkeys(rows, block)):

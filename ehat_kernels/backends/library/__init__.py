@@ -26,7 +26,10 @@ _DELEGATED += " dropout cross_entropy divergence rotary gate add adamw adamw_zer
 
 
 class LibraryKernels(Kernels):
-    """It takes every product, and so waits for a GPU to read any `Size`."""
+    """Torch's matmul and attention, with the `native` kernels for all other ops.
+
+    It takes every product, and so waits for a GPU to read any `Size`.
+    """
 
     casts_biases = True
 

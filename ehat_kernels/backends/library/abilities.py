@@ -16,7 +16,8 @@ def abilities_of(device: torch.device) -> Abilities:
         return Abilities()
     if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
         return Abilities(is_gpu=True)
-    return Abilities(True, torch.backends.cuda.is_flash_attention_available(), widens(device))
+    has_flash = torch.backends.cuda.is_flash_attention_available()
+    return Abilities(is_gpu=True, has_flash=has_flash, widens=widens(device))
 
 
 def widens(device: torch.device) -> bool:

@@ -19,8 +19,8 @@ _FLASH_HEAD = 192  # wider heads have no backward pass with dropout on consumer 
 
 
 class _Route(NamedTuple):
-    """`split` lays out a batch as `mix` takes it, and `merge` undoes that. Each is the other's
-    gradient, so autograd records only `mix`."""
+    """One way to run a call. `split` lays out a batch as `mix` takes it, and `merge` undoes that.
+    Each is the other's gradient, so autograd records only `mix`."""
 
     mix: Callable[..., Tensor]
     split: Callable[[Tensor], Tensor] = lambda x: x
@@ -74,7 +74,7 @@ def _recorded(abilities: Abilities, spec: AttentionSpec, qkv: Sequence[Tensor]) 
 
 
 def _mixed(route: _Route, spec: AttentionSpec, qkv: list[Tensor]) -> Tensor:
-    """Fused attention takes no generator, and its mask must follow the op's seed."""
+    """Runs a route under the op's seed, since fused attention takes no generator."""
     (rate, seed), device = host.read_dropout(spec.dropout), qkv[0].device
     if not 0 < rate < 1:
         return route.mix(*qkv, 0.0)
@@ -119,9 +119,8 @@ def _route(abilities: Abilities, spec: AttentionSpec, q: Tensor, k: Tensor, v: T
     sequences = batch if packing is None else len(packing[0].lengths)
 
     def split(x: Tensor) -> Tensor:
-        return _aligned(x.reshape(sequences, -1, x.shape[2] // size, size), abilities).transpose(
-            1, 2
-        )
+        by_head = x.reshape(sequences, -1, x.shape[2] // size, size)
+        return _aligned(by_head, abilities).transpose(1, 2)
 
     def merge(x: Tensor) -> Tensor:
         return _cut(x, size).transpose(1, 2).reshape(batch, -1, x.shape[1] * size)
@@ -136,9 +135,8 @@ def _route(abilities: Abilities, spec: AttentionSpec, q: Tensor, k: Tensor, v: T
         sides = (q, queries), (k, others), (v, others)
         qkv = [split(x.index_select(1, side.rows)) for x, side in sides]
         mask = None if causal else others.real[:, None, None]
-        return merge(mix(abilities, spec, qkv, mask, rate, causal, scale)).index_select(
-            1, queries.slots
-        )
+        mixed = mix(abilities, spec, qkv, mask, rate, causal, scale)
+        return merge(mixed).index_select(1, queries.slots)
 
     return _Route(padded)
 
@@ -159,7 +157,7 @@ def has_flash(abilities: Abilities, spec: AttentionSpec, q: Tensor, size: int) -
 
 
 def _aligned(x: Tensor, abilities: Abilities) -> Tensor:
-    """A GPU's fused kernels read heads 16 bytes at a time. Zeros change no score."""
+    """Pads and aligns heads, which a GPU reads 16 bytes at a time. Zeros change no score."""
     if not abilities.is_gpu:
         return x
     if spare := -x.size(-1) % 8:
@@ -177,7 +175,7 @@ def _flash(
     rate: float,
     scale: float,
 ) -> Tensor:
-    """The public `varlen_attn` has no dropout. Here too, the last query stands at the last key."""
+    """FlashAttention on packed sequences, by the private operator: `varlen_attn` has no dropout."""
     (queries, keys), window = packing, {}
     if spec.reach_back < UNLIMITED:
         window = {"window_size_left": spec.reach_back, "window_size_right": spec.reach_ahead}
@@ -196,16 +194,13 @@ def mix(
     causal: bool,
     scale: float,
 ) -> Tensor:
-    """Of a GPU's kernels only flash attention takes groups, and without it SDPA would copy the
-    keys. Each call then takes one head of every group."""
+    """Calls SDPA. On a GPU it would copy grouped keys unless FlashAttention serves the call, so
+    there each call takes one head of every group."""
     q, k, v = qkv
     sdpa = partial(F.scaled_dot_product_attention, dropout_p=rate, is_causal=causal, scale=scale)
     group = q.size(1) // k.size(1)
-    if (
-        group == 1
-        or not abilities.is_gpu
-        or (mask is None and has_flash(abilities, spec, q, q.size(3)))
-    ):
+    is_direct = group == 1 or not abilities.is_gpu
+    if is_direct or (mask is None and has_flash(abilities, spec, q, q.size(3))):
         return sdpa(q, k, v, mask, enable_gqa=group > 1)
     members = q.unflatten(1, (-1, group)).unbind(2)
     return torch.stack([sdpa(member, k, v, mask) for member in members], 2).flatten(1, 2)
@@ -214,7 +209,7 @@ def mix(
 def _masked(
     abilities: Abilities, spec: AttentionSpec, q: Tensor, k: Tensor, v: Tensor, rate: float
 ) -> Tensor:
-    """Any call at all: the reference's padding and mask, around SDPA with its dropout."""
+    """The fallback for every call: the reference's padding and mask, around SDPA's dropout."""
 
     def fused(spec: AttentionSpec, *qkv: Tensor, mask: Tensor, scale: float) -> Tensor:
         size = qkv[0].size(3)

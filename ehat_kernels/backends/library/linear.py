@@ -20,7 +20,7 @@ PADDED_WORK = 2**32
 
 
 def block(x: Tensor, rows: int, cols: int) -> Tensor:
-    """One operator, where slicing takes two."""
+    """A matrix's leading block, by one operator where slicing takes two."""
     height, width = x.shape
     if height == rows and width == cols:
         return x

@@ -52,7 +52,7 @@ def _norm_grads(spec: NormSpec, grad: Tensor, total: Tensor, gain: Tensor) -> Se
 
 
 class TorchOperators(Kernels):
-    """It has no matmul or attention, and so serves only inside the library back end."""
+    """Every op but matmul and attention, from torch's operators. It serves `LibraryKernels`."""
 
     def layer_norm_forward(
         self,
@@ -68,21 +68,16 @@ class TorchOperators(Kernels):
         x = block(x, rows, width)
         base = None if residual is None else block(residual, rows, width).float()
         if spec.dropout is not None:
-            mask, keep_scale = _mask(spec.dropout, x)
-            x = (
-                x.float() * mask * keep_scale
-                if base is None
-                else base.addcmul(x, mask, value=keep_scale)
-            )
+            mask, factor = _mask(spec.dropout, x)
+            x = x.float() * mask * factor if base is None else base.addcmul(x, mask, value=factor)
         elif base is not None:
             x = base + x
         if total is not None:
             block(total, rows, width).copy_(x)
         parameters = _leading(weight, width), _leading(bias, width)
         if spec.is_rms:
-            x = torch.rms_norm(x.float(), [width], parameters[0], spec.eps) * host.read_width_scale(
-                spec
-            )
+            x = torch.rms_norm(x.float(), [width], parameters[0], spec.eps)
+            x = x * host.read_width_scale(spec)
         else:
             x = torch.layer_norm(x.float(), [width], *parameters, spec.eps)
         block(out, rows, width).copy_(x)
@@ -127,8 +122,8 @@ class TorchOperators(Kernels):
         add_rows_in_order(spec, ids[:rows], block(grad, rows, read(spec.width)), weight_grad)
 
     def dropout(self, dropout: Dropout, x: Tensor, out: Tensor) -> None:
-        mask, keep_scale = _mask(dropout, x)
-        torch.addcmul(x.new_zeros(()), x, mask, value=keep_scale, out=out)
+        mask, factor = _mask(dropout, x)
+        torch.addcmul(x.new_zeros(()), x, mask, value=factor, out=out)
 
     def cross_entropy(
         self, spec: CrossEntropySpec, logits: Tensor, labels: Tensor, losses: Tensor
@@ -160,12 +155,8 @@ class TorchOperators(Kernels):
         logits, teacher_logits, labels = logits[:rows], teacher_logits[:rows], labels[:rows]
         losses[:rows] = reference.divergences(logits, teacher_logits, labels, temperature)
         if spec.with_grad:
-            student, teacher = (
-                (x.float() / temperature).softmax(1) for x in (logits, teacher_logits)
-            )
-            teacher_logits.copy_(
-                ((student - teacher) * temperature).where(labels[:, None] != IGNORED_LABEL, 0)
-            )
+            p, q = ((x.float() / temperature).softmax(1) for x in (logits, teacher_logits))
+            teacher_logits.copy_(((p - q) * temperature).where(labels[:, None] != IGNORED_LABEL, 0))
 
     def rotary(self, spec: RotarySpec, x: Tensor, cos_sin: Tensor, out: Tensor) -> None:
         out.copy_(reference.rotary(spec, x, cos_sin))

@@ -1,4 +1,4 @@
-"""The Triton kernels. They read every `Size` on the device, and never wait for it."""
+"""The `triton` back end. Its kernels read every `Size` on the device, and never wait for it."""
 
 from ..interface import Kernels, LinearSpec
 from . import (

@@ -78,15 +78,8 @@ def divergence(
     divergence_kernel(
         logits.size(0),
         logits.device,
-        *(
-            logits,
-            teacher_logits,
-            labels,
-            losses,
-            logits.size(1),
-            logits.stride(0),
-            spec.temperature,
-        ),
+        *(logits, teacher_logits, labels, losses),
+        *(logits.size(1), logits.stride(0), spec.temperature),
         *size_args(spec.rows),
         WITH_GRAD=spec.with_grad,
         ALIGN=1 if logits.stride(0) % 8 else 8,

@@ -1,4 +1,4 @@
-"""Dropout masks: the same hash of (seed, stream, row, column) as in csrc/cpu/dropout.h."""
+"""Dropout by a counter-based hash of (seed, stream, row, column), as in csrc/cpu/dropout.h."""
 
 import triton
 import triton.language as tl

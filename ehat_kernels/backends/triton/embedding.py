@@ -2,7 +2,6 @@
 unless torch is in its deterministic mode."""
 
 from functools import cache
-from typing import Any
 
 import torch
 import triton.language as tl
@@ -73,7 +72,7 @@ def embedding_backward_kernel(
 
 
 @cache
-def _fault() -> tuple[Tensor, Any]:
+def _fault() -> tuple[Tensor, memoryview]:
     """Where kernels leave (bad id, table rows): host memory, which is read without waiting."""
     with torch.inference_mode(False):
         fault = torch.zeros(
@@ -102,9 +101,8 @@ def _add_in_order(spec: EmbeddingSpec, ids: Tensor, grad: Tensor, weight_grad: T
     counts = (known == ids)[:, None]
     for size, shape in (spec.rows, (-1, 1)), (spec.width, (1, -1)):
         if isinstance(size, Size):
-            counts = counts & (torch.arange(size.capacity, device=ids.device) < size.value).view(
-                shape
-            )
+            inside = torch.arange(size.capacity, device=ids.device) < size.value
+            counts = counts & inside.view(shape)
     add_rows_in_order(spec, known, grad.where(counts, 0), weight_grad)
 
 

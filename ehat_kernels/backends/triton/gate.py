@@ -1,4 +1,4 @@
-"""A gated FFN's product. Backward computes it again, so that only its two factors are kept."""
+"""A gated FFN's product, as in SwiGLU. Backward recomputes it, so only its factors are kept."""
 
 from collections.abc import Sequence
 

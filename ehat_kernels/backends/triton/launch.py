@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import copy_context
 from threading import get_ident
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 import triton
@@ -22,6 +22,13 @@ COMPILER_OPTIONS: dict[str, object] = {"enable_fp_fusion": True}
 DTYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 # By thread, what takes its launches while a tape is made.
 observers: dict[int, Callable[..., None]] = {}
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+# A compiled kernel's launcher, what finds the stream, and its first and last arguments.
+_Variant = tuple[
+    Callable[..., None], Callable[[int | None], object], Sequence[object], Sequence[object]
+]
 
 
 def device_type() -> str:
@@ -50,7 +57,7 @@ class Kernel:
             if kind is tl.int32 or kind is tl.int64 or name.endswith(("ids", "offsets", "mask"))
         ]
         self.jitted = triton.jit(function, do_not_specialize=fixed)
-        self.variants: dict[Hashable, tuple[Any, ...]] = {}
+        self.variants: dict[Hashable, _Variant] = {}
 
     def key(self, index: int | None, args: Sequence[Any], options: dict[str, object]) -> Hashable:
         kinds = [index, *options.values()]
@@ -63,7 +70,9 @@ class Kernel:
             kinds.append(None)
         return tuple(kinds)
 
-    def __call__(self, programs: int, device: torch.device, *args: Any, **options: object) -> None:
+    def __call__(
+        self, programs: int, device: torch.device, *args: object, **options: object
+    ) -> None:
         """Launches on one grid axis, since the others end at 65,535, and on the tensors' device."""
         if programs == 0:
             return
@@ -90,7 +99,9 @@ class Kernel:
             self.variants[key] = launch, stream_of, handles, constants
 
 
-def _with_scratch(device: torch.device, launch: Callable[..., Any]) -> Callable[..., Any]:
+def _with_scratch(
+    device: torch.device, launch: Callable[_Arguments, _Result]
+) -> Callable[_Arguments, _Result]:
     """Gives a launch the memory in which its kernel makes tensor descriptors.
 
     That is torch's, so it follows the stream, and under capture comes from the graph's pool. Triton
@@ -101,7 +112,7 @@ def _with_scratch(device: torch.device, launch: Callable[..., Any]) -> Callable[
     def allocate(size: int, alignment: int, stream: int | None) -> Tensor:
         return torch.empty(size, dtype=torch.uint8, device=device)  # aligned to 512 bytes
 
-    def run(*args: Any, **options: object) -> Any:
+    def run(*args: _Arguments.args, **options: _Arguments.kwargs) -> _Result:
         triton.set_allocator(allocate)
         return launch(*args, **options)
 

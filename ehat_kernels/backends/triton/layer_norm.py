@@ -1,7 +1,6 @@
 """LayerNorm and RMSNorm, with dropout and the residual. A program holds a row in registers."""
 
 from functools import cache
-from typing import Any
 
 import torch
 import triton
@@ -163,14 +162,14 @@ def _arguments(spec: NormSpec) -> tuple[object, ...]:
     return spec.eps, spec.full_width, *size_args(spec.rows, spec.width), *dropout_args(spec.dropout)
 
 
-def _options(spec: NormSpec, x: Tensor, weight: Tensor | None) -> dict[str, Any]:
+def _options(spec: NormSpec, x: Tensor, weight: Tensor | None) -> dict[str, int]:
     # The block fits the super width, so that a narrower subnet compiles nothing.
     widest = x.shape[1] if weight is None else weight.numel()
     return _options_for(widest, spec.is_rms, spec.dropout is not None, alignment(spec.width))
 
 
 @cache
-def _options_for(widest: int, is_rms: bool, has_dropout: bool, align: int) -> dict[str, Any]:
+def _options_for(widest: int, is_rms: bool, has_dropout: bool, align: int) -> dict[str, int]:
     block = max(1 << (min(widest, 2**15) - 1).bit_length(), 128)
     return {
         "RMS": is_rms,

@@ -1,4 +1,4 @@
-"""Rotary positions. Their gradient is the same turn, backwards."""
+"""Rotary position embeddings (RoPE). Their gradient is the same rotation, backwards."""
 
 import triton.language as tl
 from torch import Tensor

@@ -8,20 +8,23 @@ import warnings
 from collections.abc import Mapping, Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 
 SHIPPED = Path(__file__).parent / "tuned"
 THRESHOLDS = ("product", "attention")
-Candidates = Mapping[str, Sequence[Any]]  # by row
+Candidate = tuple[int | None, ...]  # a matmul's `Tile`, or one of attention's blocks
+Candidates = Mapping[str, Sequence[Candidate]]  # by row
 
 
 class Table(NamedTuple):
+    """What `ehat tune` has found for one card, under one set of versions."""
+
     card: str
     versions: dict[str, str]
-    tiles: dict[str, Any]
+    tiles: dict[str, Candidate]
     thresholds: dict[str, int]  # in multiply-adds, from which `auto` takes the library
 
 
@@ -104,7 +107,7 @@ def load(expected: Table, candidates: Candidates, portable_rows: Candidates) -> 
 
     A shipped table outlives the versions that made it, but then gives only the `portable_rows`.
     """
-    tiles: dict[str, Any] = {}
+    tiles: dict[str, Candidate] = {}
     thresholds: dict[str, int] = {}
     for path in sorted(SHIPPED.glob("*.json")):
         try:

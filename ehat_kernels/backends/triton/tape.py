@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import triton.language as tl
 from torch import Tensor
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from . import launch
@@ -27,14 +28,14 @@ Place = tuple[int, int]  # which of a replay's numbers, and an offset from it
 
 
 class Unrecordable(Exception):
-    """The work needs more than Triton's launches."""
+    """Raised for work that needs more than Triton's launches, and so cannot go on a tape."""
 
 
 class Call(NamedTuple):
     run: Callable[..., None]
     programs: int
     stream_of: Callable[[int | None], object]
-    arguments: tuple[Any, ...]  # those after the stream
+    arguments: tuple[object, ...]  # those after the stream
 
 
 @Kernel
@@ -44,7 +45,7 @@ def zero_kernel(out: tl.tensor, length: tl.int64, BLOCK: tl.constexpr) -> None:
 
 
 class Recorder(TorchDispatchMode):
-    """It keeps every new tensor alive, so that an address names one of them for good."""
+    """Records launches. It keeps every new tensor alive, so that no address is used twice."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -67,8 +68,12 @@ class Recorder(TorchDispatchMode):
             launch.observers.pop(thread, None)
 
     def __torch_dispatch__(
-        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
+        self,
+        operator: OpOverload,
+        types: object,
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         if operator is aten.zero_.default and (x := args[0]).is_contiguous():
             zero_kernel(ceil_div(x.numel(), _BLOCK), x.device, x, x.numel(), BLOCK=_BLOCK)
             return x
@@ -84,7 +89,7 @@ def _resolved(
     kernel: Kernel,
     programs: int,
     device: torch.device,
-    args: tuple[Any, ...],
+    args: tuple[object, ...],
     options: dict[str, object],
 ) -> Call:
     del launch.observers[get_ident()]
@@ -99,30 +104,30 @@ def _resolved(
 
 
 def _interpreting(
-    kernel: Kernel, noted: tuple[Any, ...], options: dict[str, object]
+    kernel: Kernel, noted: tuple[object, ...], options: dict[str, object]
 ) -> Callable[..., None]:
     """Triton's interpreter takes no plain number as a pointer."""
 
-    def typed(value: Any, like: Any) -> Any:
+    def typed(value: Any, like: object) -> Any:
         if isinstance(like, tuple):
             return tuple(map(typed, value, like))
         if isinstance(like, torch.dtype) and isinstance(value, int):
             return torch.frombuffer((ctypes.c_char * like.itemsize).from_address(value), dtype=like)
         return value
 
-    def dtypes_of(value: Any) -> Any:
+    def dtypes_of(value: object) -> object:
         return tuple(map(dtypes_of, value)) if type(value) is tuple else getattr(value, "dtype", 0)
 
     dtypes = dtypes_of(noted)
 
-    def run(programs: int, *rest: Any) -> None:
+    def run(programs: int, *rest: object) -> None:
         kernel.jitted[programs,](*typed(rest[3:], dtypes), **options)
 
     return run
 
 
 def may_run() -> bool:
-    """A profiler sees only Triton's own launches, and a graph must not keep the host's seeds."""
+    """Whether tapes may run now. A profiler would miss them, and a graph keep their seeds."""
     is_capturing = torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
     return not (launch.PROFILERS or is_capturing)
 
@@ -134,20 +139,25 @@ def tensors_in(calls: Sequence[Call]) -> Iterator[Tensor]:
 
 
 class Tape:
-    """`place_of` is asked about each tensor and integer. Where it says None, that one stays."""
+    """Recorded launches, which a call replays on other addresses.
 
-    def __init__(self, calls: Sequence[Call], place_of: Callable[[Any], Place | None]) -> None:
+    `place_of` is asked about each tensor and integer. Where it says None, that one is a constant.
+    """
+
+    def __init__(
+        self, calls: Sequence[Call], place_of: Callable[[Tensor | int], Place | None]
+    ) -> None:
         # A replay's list of values has the constants, then the places, and then tuples of those.
         self._constants: list[object] = []
         self._places: dict[Place, int] = {}
         tuples: list[list[tuple[int, int]]] = []
 
-        def slot(value: Any) -> tuple[int, int]:
+        def slot(value: object) -> tuple[int, int]:
             if type(value) is tuple and value and isinstance(value[0], Tensor):
                 tuples.append([*map(slot, value)])
                 return 2, len(tuples) - 1
-            is_asked = isinstance(value, Tensor) or type(value) is int
-            if is_asked and (place := place_of(value)) is not None:
+            place = place_of(value) if isinstance(value, Tensor) or type(value) is int else None
+            if place is not None:
                 return 1, self._places.setdefault(place, len(self._places))
             self._constants.append(value)
             return 0, len(self._constants) - 1
@@ -155,7 +165,7 @@ class Tape:
         slots = [[*map(slot, call.arguments)] for call in calls]
         starts = 0, len(self._constants), len(self._constants) + len(self._places)
 
-        def getter(chosen: list[tuple[int, int]]) -> Callable[[list[Any]], Any]:
+        def getter(chosen: list[tuple[int, int]]) -> Callable[[list[object]], Sequence[object]]:
             first, *others = (starts[part] + number for part, number in chosen)
             return itemgetter(first, *others) if others else lambda values: (values[first],)
 

@@ -5,6 +5,7 @@ smallest supported cards. `ehat tune` checks and times the candidates on a card,
 then replace the defaults there.
 """
 
+from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import torch
 from . import tables
 from .attention import blocks
 from .launch import ceil_div
+from .tables import Candidate
 
 PRODUCTS = ("forward", "input gradient", "weight gradient")
 DESCRIBED = ", descriptors"  # ends the name of a row for the calls that suit tensor descriptors
@@ -23,6 +25,8 @@ _MANY_TOKENS, _TOKENS_PER_SPLIT = 4096, 1024  # by estimate, where a second laun
 
 
 class Tile(NamedTuple):
+    """A matmul's block sizes and launch options, like a `triton.Config`."""
+
     rows: int
     cols: int
     step: int
@@ -44,7 +48,7 @@ _MATMULS = {
     LONG: _BY_SIZE["large"]._replace(splits=8),
 }
 # The rows for descriptors have no default, since they must first pass their check on the card.
-DEFAULTS: dict[str, Any] = {
+DEFAULTS: dict[str, Candidate] = {
     **_MATMULS,
     **{f"{name}, fp32": Tile(64, 64, 32, 4, 2) for name in PRODUCTS},
     **blocks.DEFAULTS,
@@ -72,18 +76,18 @@ def _for_long(tiles: list[Tile]) -> list[Tile]:
     return [tile._replace(splits=8) if tile.rows * tile.cols >= 128**2 else tile for tile in tiles]
 
 
-PORTABLE_CANDIDATES: dict[str, list[Any]] = {
+PORTABLE_CANDIDATES: dict[str, Sequence[Candidate]] = {
     **dict.fromkeys(_MATMULS, _WITH_POINTERS),
     LONG: _for_long(_WITH_POINTERS),
     **blocks.CANDIDATES,
 }
-DESCRIPTOR_CANDIDATES: dict[str, list[Any]] = {
+DESCRIPTOR_CANDIDATES: dict[str, Sequence[Candidate]] = {
     **{name + DESCRIBED: _WITH_DESCRIPTORS for name in _MATMULS},
     LONG + DESCRIBED: _for_long(_WITH_DESCRIPTORS),
 }
 
 
-def candidates(device: torch.device) -> dict[str, list[Any]]:
+def candidates(device: torch.device) -> dict[str, Sequence[Candidate]]:
     """All that a tuned table may hold, by row. The interpreter has descriptors too."""
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0):
         return PORTABLE_CANDIDATES
@@ -97,7 +101,7 @@ class Plan(NamedTuple):
     cols: int
     most_programs: int  # for each weight
     splits: int
-    options: dict[str, Any]  # the compile-time arguments
+    options: dict[str, object]  # the compile-time arguments
 
     def programs(self, height: int, width: int) -> int:
         rows, cols, most, _, _ = self
@@ -155,7 +159,7 @@ def matmul_plan(
     tokens, rows = grains * GRAIN, table(device)
 
     def plan(tile: Tile, is_described: bool) -> Plan:
-        options = {
+        options: dict[str, object] = {
             "PRECISION": precision,
             "ROWS": tile.rows,
             "COLS": tile.cols,
@@ -180,7 +184,7 @@ def matmul_plan(
     return plan(rows[name], is_described=False), described and plan(described, is_described=True)
 
 
-def use(rows: dict[str, Any], device: torch.device) -> None:
+def use(rows: Mapping[str, Candidate | None], device: torch.device) -> None:
     """Replaces some rows for this process. None turns a row for descriptors off."""
     table(device).update(rows)
     matmul_plan.cache_clear()

@@ -1,6 +1,6 @@
 """Attention's rows of the tile table, and what else `ehat tune` tries for each."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -9,7 +9,7 @@ HEAD_SIZES = (32, 64, 128)  # of the fixed-head kernel, which pads the sizes bet
 
 
 class Block(NamedTuple):
-    """Of the general kernel: so many queries against as many keys."""
+    """A block of the general kernel: `rows` queries against as many keys."""
 
     rows: int
     warps: int
@@ -17,8 +17,8 @@ class Block(NamedTuple):
 
 
 class FixedBlock(NamedTuple):
-    """Of the fixed-head kernel. A program holds `rows` queries, and loops over the keys `step` at
-    a time. For the key gradient it holds keys, and loops over the queries."""
+    """A block of the fixed-head kernel. A program holds `rows` queries, and loops over the keys
+    `step` at a time. For the key gradient it holds keys, and loops over the queries."""
 
     rows: int
     step: int
@@ -26,10 +26,9 @@ class FixedBlock(NamedTuple):
     stages: int
 
 
-def _by_pass(variant: str, *blocks: Any) -> dict[str, Any]:
-    return {
-        f"attention {name}, {variant}": block for name, block in zip(PASSES, blocks, strict=True)
-    }
+def _by_pass(variant: str, *blocks: Block | FixedBlock) -> dict[str, Block | FixedBlock]:
+    names = (f"attention {name}, {variant}" for name in PASSES)
+    return dict(zip(names, blocks, strict=True))
 
 
 _GENERAL_DEFAULTS = {
@@ -56,7 +55,7 @@ _FIXED = [
     (128, 64, 8, 3),
     (128, 128, 8, 2),
 ]
-CANDIDATES: dict[str, list[Any]] = {
+CANDIDATES: dict[str, list[Block | FixedBlock]] = {
     **{name: [Block(*row) for row in _GENERAL] for name in _GENERAL_DEFAULTS},
     **{name: [FixedBlock(*row) for row in _FIXED] for name in _FIXED_DEFAULTS},
 }
@@ -78,8 +77,3 @@ def variant(head_size: int, dtype: torch.dtype, *, on_device: bool = False) -> s
     if head_size in HEAD_SIZES or (on_device and HEAD_SIZES[0] < head_size < HEAD_SIZES[-1]):
         return f"head {padded_size(head_size)}"
     return "aligned"
-
-
-def row_name(name: str, head_size: int, dtype: torch.dtype, *, on_device: bool = False) -> str:
-    """The table's row for one of the `PASSES`."""
-    return f"attention {name}, {variant(head_size, dtype, on_device=on_device)}"

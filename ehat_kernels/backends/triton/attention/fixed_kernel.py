@@ -1,4 +1,4 @@
-"""Deals attention out among programs, for a head size that is known when the kernel is compiled.
+"""The attention kernel for a head size that is known at compile time.
 
 A program takes blocks of one head's queries, or of one key head's keys. The head counts may be
 device data. It serves 16-bit tensors whose strides 8 divides, and takes no bias.

@@ -1,4 +1,4 @@
-"""Deals attention for any head size out among programs.
+"""The attention kernel for any head size.
 
 A program owns a block of rows and one fixed-size chunk of one head's channels, and loops over all
 of the head's chunks for the scores. Wide heads so repeat that product, but one compiled kernel

@@ -6,7 +6,7 @@ can follow the other's forward pass.
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ _NO_BIAS = None, 0, 0, 0, 0, -1
 class _Launch(NamedTuple):
     row: str  # of the tile table
     is_over_keys: bool
-    options: dict[str, Any]  # the compile-time arguments that are not the block's
+    options: dict[str, object]  # the compile-time arguments that are not the block's
 
 
 class _Plan(NamedTuple):
@@ -63,7 +63,7 @@ def _plan(
     launches = []
     for which in passes:
         for variant in variants:
-            options: dict[str, Any] = {"PASS": which, "DROPOUT": has_dropout}
+            options: dict[str, object] = {"PASS": which, "DROPOUT": has_dropout}
             if size and is_fixed:
                 options.update(WINDOWED=is_windowed, SIZE=size, PADDED=blocks.padded_size(size))
             else:
@@ -76,9 +76,8 @@ def _plan(
 
 def _bias_args(bias: Bias) -> tuple[Tensor | int, ...]:
     values = bias.values
-    strides = (
-        step if size > 1 else 0 for size, step in zip(values.shape, values.stride(), strict=True)
-    )
+    pairs = zip(values.shape, values.stride(), strict=True)
+    strides = (step if size > 1 else 0 for size, step in pairs)
     return values, *strides, values.size(3) // 2 if bias.is_relative else -1
 
 
@@ -86,7 +85,7 @@ def _launch(
     passes: tuple[int, ...],
     spec: AttentionSpec,
     qkv: Sequence[Tensor],
-    tensors: tuple[Any, ...],
+    tensors: tuple[object, ...],
     bias_grad: Tensor | None,
 ) -> None:
     """`tensors` are the kernels' `out`, `stats`, `grad`, scratch and `grads`."""
@@ -116,7 +115,7 @@ def _launch(
         scale = size**-0.5 if size else 1.0
     if size and is_fixed:  # the kernel clamps the counts to these, and so stays inside the tensors
         heads, key_heads = min(heads, width // size), min(key_heads, key_width // size)
-    arguments = (
+    arguments: tuple[object, ...] = (
         q, k, v, *tensors, q_batch, q_row, k_batch, k_row, v_batch, v_row,
         offsets, spec.key_offsets, spec.key_mask, batch * query_rows, query_rows,
         key_length, key_length_at, heads, heads_at, key_heads, key_heads_at, width, key_width,

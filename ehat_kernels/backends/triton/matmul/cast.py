@@ -1,7 +1,7 @@
-"""16-bit twins of a linear call's operands, so that the matmuls' loops convert nothing.
+"""Casts a linear call's operands to 16 bits, so that the matmuls' loops convert nothing.
 
-One launch fills the active blocks of an input's twin and its weights'. They serve that call and
-its backward pass alone, and so cannot go stale.
+One launch fills the active blocks of the copies of an input and its weights. They serve that call
+and its backward pass alone, and so cannot go stale.
 """
 
 from collections.abc import Sequence

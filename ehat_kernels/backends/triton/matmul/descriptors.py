@@ -1,4 +1,4 @@
-"""A matmul's main loop through tensor descriptors, for sm_90 and later.
+"""A matmul's main loop through tensor descriptors (TMA), for sm_90 and later.
 
 A descriptor has the active block as its shape and the whole matrix's stride. The copy engine reads
 zeros outside that shape, so the loop has no mask, and is the same for every width. Descriptors are

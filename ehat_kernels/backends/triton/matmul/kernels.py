@@ -3,6 +3,8 @@ All operands are in the product's dtype, as `cast.py` leaves them.
 
 `m`, `n` and `k` are the capacities of the rows, the output features and the input features.
 
+A weight's gradient over many tokens uses split-K, whose parts a second kernel sums.
+
 With DESCRIPTORS, the operands are loaded through tensor descriptors. Making those takes time, so a
 program of the forward pass or the input's gradient then stays for several tiles. That loop is not
 flattened with the inner one, which would spill registers at 128 × 256.
