@@ -1,4 +1,4 @@
-"""The largest sizes that a config, a space or a subnet may state. docs/formats.md lists them."""
+"""The largest sizes that a config, a space or a subnet may state: docs/reference/limits.md."""
 
 MAX_LAYERS = 1024
 MAX_WIDTH = 2**15  # as LayerNorm's kernels allow

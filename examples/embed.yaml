@@ -1,4 +1,4 @@
-# Distils an embedder into its subnets, on plain text. docs/encoders.md explains it.
+# Distils an embedder into its subnets, on plain text. docs/guides/encoders.md explains it.
 task: embed
 model_name_or_path: sentence-transformers/all-MiniLM-L6-v2
 space: stock

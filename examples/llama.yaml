@@ -1,4 +1,4 @@
-# Teaches a sorted Llama-style model's subnets. docs/llama.md says how to use it.
+# Teaches a sorted Llama-style model's subnets. docs/guides/llama.md says how to use it.
 task: clm
 space: stock
 distill: true

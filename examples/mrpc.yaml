@@ -1,4 +1,4 @@
-# One set of weights for the twelve subnets of the space dynabert. docs/training.md explains it.
+# One set of weights for the twelve subnets of the space dynabert. docs/guides/training.md explains it.
 task: mrpc
 model_name_or_path: bert-base-uncased
 space: dynabert

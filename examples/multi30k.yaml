@@ -1,4 +1,4 @@
-# A small translation supernet for Multi30k, German to English. docs/tasks.md has its scores.
+# A small translation supernet for Multi30k, German to English. docs/reference/results.md has its scores.
 task: translation
 source-lang: de
 target-lang: en

@@ -1,4 +1,4 @@
-# Teaches an encoder several labels for each text. docs/encoders.md explains it.
+# Teaches an encoder several labels for each text. docs/guides/encoders.md explains it.
 task: multilabel
 model_name_or_path: sentence-transformers/all-MiniLM-L6-v2
 space: dynabert

@@ -1,4 +1,4 @@
-# The original scripts' recipe. On MRPC it learns next to nothing: see docs/training.md.
+# The original scripts' recipe. On MRPC it learns next to nothing: see docs/guides/migration.md.
 task: mrpc
 model_name_or_path: bert-base-uncased
 space: ehat

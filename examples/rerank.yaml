@@ -1,4 +1,4 @@
-# Teaches a reranker's subnets its own scores. docs/encoders.md explains it.
+# Teaches a reranker's subnets its own scores. docs/guides/encoders.md explains it.
 task: rerank
 model_name_or_path: cross-encoder/ms-marco-MiniLM-L6-v2
 teacher: cross-encoder/ms-marco-MiniLM-L6-v2

@@ -1,4 +1,4 @@
-# Teaches a tagger new entity types, and then its subnets. docs/encoders.md explains it.
+# Teaches a tagger new entity types, and then its subnets. docs/guides/encoders.md explains it.
 task: tag
 model_name_or_path: dslim/bert-base-NER
 space: dynabert

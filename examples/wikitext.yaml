@@ -1,4 +1,4 @@
-# Makes a supernet of a pretrained GPT. docs/training.md has its perplexities.
+# Makes a supernet of a pretrained GPT. docs/reference/results.md has its perplexities.
 task: clm
 model_name_or_path: distilbert/distilgpt2
 space: dynabert

@@ -1,4 +1,4 @@
-"""The table of docs/encoders.md: each job at full size, and at half the FLOPs.
+"""A table of docs/reference/results.md: each job at full size, and at half the FLOPs.
 
     python -m tools.encoder_study DATA OUTPUT [JOB ...]
 

@@ -118,7 +118,7 @@ def _add_shape(writer: "GGUFWriter", model: SupernetForCausalLM) -> None:
 
     config, (rotary,) = model.config, model.backbone.rotaries
     # These architectures have no window there, so they are right only within it.
-    windows = [layer.layer_config.mask.window for layer in model.blocks()]
+    windows = [layer.layer_config.attention_options.window for layer in model.blocks()]
     writer.add_context_length(min([model.max_length, *filter(None, windows)]))
     writer.add_block_count(config.num_hidden_layers)
     writer.add_vocab_size(config.vocab_size)

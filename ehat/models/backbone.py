@@ -62,7 +62,7 @@ class Backbone(LayerStack):
         ]
         # Where distances count, padding between tokens must stay.
         has_windows = bool(self.rotaries) and any(
-            layer_config.mask.window for layer_config in styles
+            layer_config.attention_options.window for layer_config in styles
         )
         self._keeps_gaps = "head_bias" in family.backbone or has_windows
         self.has_relative_bias = family.relative_bias is not None

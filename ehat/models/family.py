@@ -13,7 +13,7 @@ from ..types import Config
 from .layers.parts import LayerTable
 from .layers.rotary import Rotary, head_size
 from .layers.sizes import DropoutRates, SizeLike
-from .layers.sublayers import LayerConfig, Mask
+from .layers.sublayers import AttentionOptions, LayerConfig
 
 ACTIVATIONS = {
     "gelu": "gelu",
@@ -83,7 +83,9 @@ class Family:
     has_padding_word: bool = True  # which gets no gradient
     # A token's column in the batch, its count of non-padding ids, or that of real tokens before it.
     positions: Literal["column", "after_padding", "real_tokens"] = "column"
-    mask: Callable[[Config, int], Mask] = lambda config, layer: Mask()
+    attention_options: Callable[[Config, int], AttentionOptions] = lambda config, layer: (
+        AttentionOptions()
+    )
     # From the table `head_bias` (or any weight), the heads in use, and the most keys there can be.
     relative_bias: Callable[[Tensor, SizeLike, int], Tensor] | None = None
     rotary: Callable[[Config, int], Rotary] | None = None
@@ -146,7 +148,7 @@ class Family:
         rotary = self.rotary(config, layer) if self.rotary else None
         is_normed = layer == 0 and not self.has_first_norm
         return LayerConfig(
-            activation, eps, self.pre_norm, self.mask(config, layer), rotary, is_normed
+            activation, eps, self.pre_norm, self.attention_options(config, layer), rotary, is_normed
         )
 
     def dropout_rates(self, config: Config, head: str) -> DropoutRates:

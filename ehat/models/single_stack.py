@@ -10,7 +10,7 @@ import ehat_kernels as ek
 from ..errors import InputError, SubnetError
 from ..spaces import Architecture, Space, Subnet
 from ..spaces.grouped import Traits
-from ..spaces.listed import ListedSpace, stock_space
+from ..spaces.listed import stock_space
 from ..spaces.search_space import load_space
 from ..storage.files import PathLike
 from ..types import Config, Example
@@ -163,9 +163,12 @@ class SingleStackSupernet(Supernet):
             )
             return load_space(name_or_path, self.full_subnet, traits)
         if name_or_path == "stock":
-            stock = stock_space(self.full_subnet, self.family.ffn_size is None, self.stock_layers)
-            refused = self.backbone.fixed_embedding_size
-            return ListedSpace(subnet for subnet in stock if subnet.hidden_size != refused)
+            return stock_space(
+                self.full_subnet,
+                ffn_follows_width=self.family.ffn_size is None,
+                nearest_layers=self.stock_layers,
+                refused_width=self.backbone.fixed_embedding_size,
+            )
         return super().load_space(name_or_path)
 
     @property

@@ -77,6 +77,7 @@ def stock_space(
     supernet: Subnet,
     ffn_follows_width: bool = False,
     nearest_layers: Callable[[Sequence[int]], list[int]] = sorted,
+    refused_width: int | None = None,
 ) -> Space:
     """The shapes that transformers' own classes have: layers alike, whose heads fill the width."""
     heads, head_size, ffn_size, _ = shared_sizes(supernet)
@@ -93,5 +94,6 @@ def stock_space(
         )
         for depth in layers
         for count in quarters(heads, 2)
+        if count * head_size != refused_width
         for size in quarters(ffn_size, 1)
     )

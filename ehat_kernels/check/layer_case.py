@@ -30,9 +30,9 @@ def _sublayer(steps: plans.Steps, x: Tensor, operands: _Operands) -> Tensor:
     q, k, v = steps.linear(
         normed, weights[:3], [None] * 3, rows=rows, in_features=width, out_features=inner
     )
-    keys, mask = plans.Keys(k, v, None, offsets), plans.Mask(causal=True)
+    keys, options = plans.Keys(k, v, None, offsets), plans.AttentionOptions(causal=True)
     mixed = steps.attention(
-        q, keys, mask=mask, rows=rows, offsets=offsets, width=inner, heads=heads
+        q, keys, options=options, rows=rows, offsets=offsets, width=inner, heads=heads
     )
     (change,) = steps.linear(
         mixed, weights[3:], [None], rows=rows, in_features=inner, out_features=width

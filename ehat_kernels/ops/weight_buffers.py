@@ -13,10 +13,10 @@ from torch import Tensor
 
 class WeightBuffers(NamedTuple):
     """The buffers lent to one weight. A GPU's kernels add its gradient to `grad_sum` instead of
-    handing it to autograd. Products read `twin`, a 16-bit copy, instead of casting the weight."""
+    handing it to autograd. Products read the 16-bit `cast_copy` instead of casting the weight."""
 
     grad_sum: Tensor | None
-    twin: Tensor | None
+    cast_copy: Tensor | None
 
 
 # By the id of a weight that its lender keeps alive. A backward pass reads it in another thread.

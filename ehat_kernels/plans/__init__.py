@@ -12,14 +12,14 @@ from ..ops.weight_buffers import WeightBuffers, lending
 from . import direct, native
 from .native import Chain, kernels_for
 from .recording import Description, Launch, bind
-from .steps import Keys, Mask, Norm, Steps
+from .steps import AttentionOptions, Keys, Norm, Steps
 
 __all__ = [
+    "AttentionOptions",
     "Chain",
     "Description",
     "Keys",
     "Launch",
-    "Mask",
     "Norm",
     "Steps",
     "WeightBuffers",

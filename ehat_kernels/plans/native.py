@@ -18,7 +18,7 @@ from ..ops.dropout import draw_each
 from ..ops.recording import Context, apply, keep, opaque_backward
 from ..size import Size
 from .recording import INPUT, Launch, Plan, Step
-from .steps import Mask
+from .steps import AttentionOptions
 
 _GIVEN = -1
 _MOST_ROWS = 4096  # beyond which Python's time is nothing, and an interrupt would wait too long
@@ -55,11 +55,8 @@ class _Lowered:
 
     def __init__(self, plan: Plan) -> None:
         self.tensors, self.sizes, self.rates = list[int](), list[int](), list[int]()
-        self._plan, self._numbers, self._calls = (
-            plan,
-            {INPUT: 0},
-            list[tuple[str, list[int], str | None, Mask]](),
-        )
+        self._plan, self._numbers = plan, {INPUT: 0}
+        self._calls: list[tuple[str, list[int], str | None, AttentionOptions]] = []
         self._norms, self._offsets = list[int](), plan.given_of(Offsets)
         self._natives: dict[tuple[object, ...], object] = {}
         is_on_host = not plan.given_of(Size)
@@ -114,7 +111,9 @@ class _Lowered:
         if norm := given.get("norm"):
             self._norms += norm.eps, norm.is_rms
         numbers = [self._numbers.get(place, _GIVEN) for place in operands]
-        self._calls.append((step.op, numbers, given.get("activation"), given.get("mask", Mask())))
+        self._calls.append(
+            (step.op, numbers, given.get("activation"), given.get("options", AttentionOptions()))
+        )
         self._numbers[output] = len(self._calls)
 
     def bound(self, launch: Launch) -> tuple[object, list[Tensor | None], list[int], list[float]]:

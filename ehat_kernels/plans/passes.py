@@ -254,7 +254,7 @@ class HeadNorm(Pass):
 class Attention(Pass):
     def __init__(self, step: Step, plan: Plan, earlier: dict[int, Pass]) -> None:
         super().__init__(step, plan, earlier)
-        causal, window, scale = self.given.mask
+        causal, window, scale = self.given.options
         self._mask = *reaches(causal, window), None if scale is None else float(scale)
         self._qkv = self.given.q, self.given.keys.k, self.given.keys.v
 
@@ -289,11 +289,12 @@ class Attention(Pass):
     def _on_a_cache(self, run: Forward) -> Kept:
         """Only decoding has no offsets, and it needs no gradient."""
         values, given = run.values, dict(vars(self.given))
-        q, keys, mask = values[given.pop("q")], given.pop("keys"), given.pop("mask")
-        options = {name: values[place] for name, place in given.items()}
+        q, keys, options = values[given.pop("q")], given.pop("keys"), given.pop("options")
+        operands = {name: values[place] for name, place in given.items()}
         cache = Keys(*(values[place] for place in keys))
         by_sequence = q.view(len(cache.k), -1, q.size(1))
-        values[self.out] = Steps().attention(by_sequence, cache, mask=mask, **options).flatten(0, 1)
+        mixed = Steps().attention(by_sequence, cache, options=options, **operands)
+        values[self.out] = mixed.flatten(0, 1)
         return None, ()
 
     def backward(self, run: Backward, call: tuple[Kernels, AttentionSpec], saved: Saved) -> None:

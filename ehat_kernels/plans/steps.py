@@ -31,7 +31,7 @@ class Norm(NamedTuple):
     is_rms: bool = False
 
 
-class Mask(NamedTuple):
+class AttentionOptions(NamedTuple):
     """Attention's options: which keys a query sees by their distance, and the scores' scale."""
 
     causal: bool = False
@@ -101,7 +101,7 @@ class Steps:
         q: Tensor,
         keys: Keys,
         *,
-        mask: Mask,
+        options: AttentionOptions,
         rows: SizeLike | None,
         offsets: Offsets | Tensor | None,
         width: SizeLike,
@@ -127,7 +127,7 @@ class Steps:
             dropout=rate,
             relative_bias=relative_bias,
             num_key_heads=key_heads,
-            **mask._asdict(),
+            **options._asdict(),
         )
         return out.reshape(q.shape) if is_shared else out
 

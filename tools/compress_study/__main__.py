@@ -1,4 +1,4 @@
-"""The results of docs/compress.md. It skips the runs that OUTPUT has.
+"""The results of docs/reference/results.md. It skips the runs that OUTPUT has.
 
     python -m tools.compress_study DATA OUTPUT [JOB:SIDE:TARGET:MINUTES ...]
 

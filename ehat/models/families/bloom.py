@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..family import Classifier, Family
 from ..layers.parts import LayerTable, Linear, Projection
 from ..layers.sizes import SizeLike
-from ..layers.sublayers import Mask
+from ..layers.sublayers import AttentionOptions
 
 _TRAINED_LENGTH = 2048
 
@@ -73,7 +73,7 @@ FAMILY = Family(
     pre_norm=True,
     has_padding_word=False,
     positions="real_tokens",
-    mask=lambda config, layer: Mask(causal=True),
+    attention_options=lambda config, layer: AttentionOptions(causal=True),
     relative_bias=_alibi,
     max_positions=lambda config: getattr(config, "seq_length", None) or _TRAINED_LENGTH,
     ffn_size=None,

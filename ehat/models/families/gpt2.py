@@ -11,7 +11,7 @@ from transformers import initialization
 from ...types import Config
 from ..family import Classifier, Family
 from ..layers.parts import LayerTable, Linear, Projection
-from ..layers.sublayers import Mask
+from ..layers.sublayers import AttentionOptions
 
 
 class TransposedLinear(nn.Module):
@@ -55,7 +55,9 @@ FAMILY = Family(
     pre_norm=True,
     has_padding_word=False,
     positions="real_tokens",
-    mask=lambda config, layer: Mask(causal=True, scale=None if config.scale_attn_weights else 1.0),
+    attention_options=lambda config, layer: AttentionOptions(
+        causal=True, scale=None if config.scale_attn_weights else 1.0
+    ),
     ffn_size="n_inner",
     activation="activation_function",
     norm_eps="layer_norm_epsilon",

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from ...types import Config
 from ..layers.parts import LayerTable, Linear
-from ..layers.sublayers import Mask
+from ..layers.sublayers import AttentionOptions
 from . import gpt2
 
 
-def _mask(config: Config, layer: int) -> Mask:
+def _attention_options(config: Config, layer: int) -> AttentionOptions:
     is_local = config.attention_layers[layer] == "local"
-    return Mask(causal=True, window=config.window_size if is_local else None, scale=1.0)
+    return AttentionOptions(causal=True, window=config.window_size if is_local else None, scale=1.0)
 
 
 def _keep_layers(config: Config, layers: Sequence[int]) -> None:
@@ -32,7 +32,7 @@ FAMILY = replace(
         up="mlp.c_fc",
         down="mlp.c_proj",
     ),
-    mask=_mask,
+    attention_options=_attention_options,
     keep_layers=_keep_layers,
     ffn_size="intermediate_size",
     dropout={

@@ -3,7 +3,7 @@
 from ..family import Classifier, Family
 from ..layers.parts import LayerTable, Linear
 from ..layers.rotary import Rotary
-from ..layers.sublayers import Mask
+from ..layers.sublayers import AttentionOptions
 
 
 def layer_table(qkv_bias: bool = False, **head_norms: str) -> LayerTable:
@@ -31,7 +31,7 @@ FAMILY = Family(
     is_causal=True,
     pre_norm=True,
     positions="real_tokens",
-    mask=lambda config, layer: Mask(causal=True),
+    attention_options=lambda config, layer: AttentionOptions(causal=True),
     rotary=lambda config, layer: Rotary.of(config, config.rope_parameters),
     has_grouped_queries=True,
     may_untie=True,

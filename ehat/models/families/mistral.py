@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 
-from ..layers.sublayers import Mask
+from ..layers.sublayers import AttentionOptions
 from . import llama
 
 FAMILY = replace(
     llama.FAMILY,
     model_types=("mistral",),
-    mask=lambda config, layer: Mask(causal=True, window=config.sliding_window),
+    attention_options=lambda config, layer: AttentionOptions(
+        causal=True, window=config.sliding_window
+    ),
     heads_must_divide_width=False,
     supported={"layer_types": [None]},
 )

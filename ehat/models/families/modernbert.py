@@ -6,11 +6,13 @@ from ...types import Config
 from ..family import Classifier, Family, MaskedLmHead, Transform, is_sliding, keep_layer_types
 from ..layers.parts import LayerTable, Linear
 from ..layers.rotary import Rotary
-from ..layers.sublayers import Mask
+from ..layers.sublayers import AttentionOptions
 
 
-def _mask(config: Config, layer: int) -> Mask:
-    return Mask(window=config.local_attention // 2 + 1 if is_sliding(config, layer) else None)
+def _attention_options(config: Config, layer: int) -> AttentionOptions:
+    return AttentionOptions(
+        window=config.local_attention // 2 + 1 if is_sliding(config, layer) else None
+    )
 
 
 def _rotary(config: Config, layer: int) -> Rotary:
@@ -72,7 +74,7 @@ FAMILY = Family(
     span_output="classifier",
     pre_norm=True,
     has_first_norm=False,
-    mask=_mask,
+    attention_options=_attention_options,
     rotary=_rotary,
     keep_layers=_keep_layers,
     stock_layers=_stock_layers,

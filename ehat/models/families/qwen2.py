@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from ...types import Config
 from ..family import is_sliding, keep_layer_types
-from ..layers.sublayers import Mask
+from ..layers.sublayers import AttentionOptions
 from . import llama
 
 
-def _mask(config: Config, layer: int) -> Mask:
-    return Mask(causal=True, window=config.sliding_window if is_sliding(config, layer) else None)
+def _attention_options(config: Config, layer: int) -> AttentionOptions:
+    return AttentionOptions(
+        causal=True, window=config.sliding_window if is_sliding(config, layer) else None
+    )
 
 
 def _keep_layers(config: Config, layers: Sequence[int]) -> None:
@@ -24,7 +26,7 @@ FAMILY = replace(
     llama.FAMILY,
     model_types=("qwen2",),
     layer=llama.layer_table(qkv_bias=True),
-    mask=_mask,
+    attention_options=_attention_options,
     keep_layers=_keep_layers,
     gguf_architecture="qwen2",
     heads_must_divide_width=False,

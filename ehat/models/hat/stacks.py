@@ -19,7 +19,7 @@ from ..layers.layer_stack import LayerStack
 from ..layers.packing import Memory, Packing, Selection, Tokens
 from ..layers.parts import Dims, LayerTable, Linear, Projection
 from ..layers.sizes import ModelCounts, SizeLike, Sizes
-from ..layers.sublayers import LayerConfig, Mask, dropped
+from ..layers.sublayers import AttentionOptions, LayerConfig, dropped
 from .config import PAD, attention_width
 
 
@@ -131,7 +131,9 @@ class HatStack(LayerStack):
             if is_decoder and not config.share_decoder_input_output_embed:
                 self.embed_out = nn.Parameter(torch.empty(words, width))
         pre_norm = getattr(config, f"{side}_normalize_before")
-        layer_config = LayerConfig(config.activation_fn, 1e-5, pre_norm, Mask(causal=is_decoder))
+        layer_config = LayerConfig(
+            config.activation_fn, 1e-5, pre_norm, AttentionOptions(causal=is_decoder)
+        )
         heads = getattr(shape, f"{side}_heads"), *[shape.cross_heads] * is_decoder
         self.layers = nn.ModuleList(
             Layer(config, LAYERS[side], layer_config, dims, [*counts, dims.ffn])

@@ -105,8 +105,8 @@ class LayerStack(nn.Module):
         """From the embeddings to the rows that are read."""
         width, inputs = sizes.hidden_size, dict[int, Tensor]()
         # A query that is taken out of its sequence would lose its place, unless it is the last.
-        mask = self.blocks[last := max(sizes.layers)].layer_config.mask
-        needs_places = (mask.causal or mask.window is not None) and not batch.reads_last
+        options = self.blocks[last := max(sizes.layers)].layer_config.attention_options
+        needs_places = (options.causal or options.window is not None) and not batch.reads_last
         runs_all = with_states or self.has_relative_bias or needs_places
         runs_all |= sizes.layers[last].num_heads == 0  # it is attention that drops the others
         tokens = Tokens(width, *batch.packing, None if runs_all else batch.selection)

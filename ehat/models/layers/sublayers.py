@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 import ehat_kernels as ek
-from ehat_kernels.plans import Description, Keys, Mask, Norm, Steps
+from ehat_kernels.plans import AttentionOptions, Description, Keys, Norm, Steps
 
 from .packing import Memory, Tokens
 from .rotary import Rotary
@@ -52,7 +52,7 @@ class LayerConfig(NamedTuple):
     activation: str
     norm_eps: float
     pre_norm: bool
-    mask: Mask
+    attention_options: AttentionOptions
     rotary: Rotary | None = None
     input_is_normed: bool = False  # so that attention has no norm of its own
 
@@ -182,7 +182,7 @@ class SelfAttention(Sublayer):
         return steps.attention(
             q,
             keys,
-            mask=self.config.mask,
+            options=self.config.attention_options,
             rows=read.rows,
             offsets=read.offsets,
             width=width,
@@ -211,7 +211,7 @@ class CrossAttention(Sublayer):
         return self.steps.attention(
             q,
             self.keys(),
-            mask=Mask(),
+            options=AttentionOptions(),
             rows=self.tokens.rows,
             offsets=self.tokens.offsets,
             width=self.inner_width,

@@ -15,8 +15,7 @@ from . import (
 )
 from .attention import launchers as attention_launchers
 from .launch import device_type
-from .matmul import cast
-from .matmul import launchers as matmul_launchers
+from .matmul import cast, launchers as matmul_launchers
 
 __all__ = ["TritonKernels", "device_type"]
 
