@@ -32,6 +32,8 @@ _LOOSE_TIMING, _OVERSHOOT, _LATE = 0.03, 1.15, 1.1
 
 
 class Compressor:
+    """One run of `ehat compress`, from the source's timing to the delivery."""
+
     def __init__(
         self,
         data: CompressionData,
@@ -81,17 +83,17 @@ class Compressor:
         return self._deliver(student, measured, self._quality(student, "testing"), curve)
 
     def _size_models(self) -> tuple[SizeModel, SizeModel]:
-        """Of the source, and of the result."""
+        """The size models of the source and of the result."""
         target, tokenizer = self._target, self._data.run.tokenizer
         width = 4 if target.runtime == "onnx" else self._origin.dtype.itemsize
         sized = partial(SizeModel, self._source, str(target.runtime))
-        words, text_bytes = self._source.config.vocab_size, tokenizer_bytes(tokenizer)
-        source = sized(width, words, text_bytes)
+        vocab_size, text_bytes = self._source.config.vocab_size, tokenizer_bytes(tokenizer)
+        source = sized(width, vocab_size, text_bytes)
         if target.trim_vocabulary:
             trimmed = self._data.trimmed
-            say(f"The vocabulary keeps {len(trimmed.kept):,} of its {words:,} pieces.")
-            words, text_bytes = len(trimmed.kept), tokenizer_bytes(trimmed.tokenizer)
-        return source, sized(1 if target.quantize else width, words, text_bytes)
+            say(f"The vocabulary keeps {len(trimmed.kept):,} of its {vocab_size:,} pieces.")
+            vocab_size, text_bytes = len(trimmed.kept), tokenizer_bytes(trimmed.tokenizer)
+        return source, sized(1 if target.quantize else width, vocab_size, text_bytes)
 
     def _limit(self) -> tuple[float | None, bool]:
         """The share of the source's latency that the target allows, and whether that needs no cut.
@@ -106,9 +108,8 @@ class Compressor:
             limit = 1 / (target.speedup or latency.source_ms / (target.latency_ms or 1))
             latency.check_can_reach(limit, bool(target.any_shape), self._stages.seconds("settling"))
         is_met = latency.uncut.share <= (limit or math.inf) and shapes.is_small_enough(shapes.full)
-        if is_met and not (
-            target.quantize or target.trim_vocabulary or target.max_drop is not None
-        ):
+        has_other_aim = target.quantize or target.trim_vocabulary or target.max_drop is not None
+        if is_met and not has_other_aim:
             raise InputError(
                 f"the source takes {rounded(latency.source_ms)} ms and "
                 f"{rounded(self._size(shapes.full) / 1e6)} MB, which is within the limit"
@@ -133,7 +134,7 @@ class Compressor:
         )
 
     def _fastest_within(self, most: float) -> tuple[Student, Quality]:
-        """Its drop must be within the limit in the test too, which is what the summary states."""
+        """The fastest student whose drop is within the limit, also in the summary's test."""
         drops = []
 
         def drop_of(student: Student) -> float:
@@ -218,7 +219,7 @@ class Compressor:
         )
 
     def _rows(self, student: Student, measured: Measurement, quality: Quality) -> list[Row]:
-        """At the speed that the machine had for the result's timing."""
+        """The summary's rows, at the speed that the machine had for the result's timing."""
         full, source_ms = self._shapes.full, measured.latency_ms / measured.share
 
         def row(name: str, subnet: Subnet, share: float, size: SizeModel, score: float) -> Row:
@@ -234,7 +235,7 @@ class Compressor:
         return [*rows, row("result", student.subnet, measured.share, self._size, quality.result)]
 
     def _best_step(self, student: Student) -> int | None:
-        """Of the target's own run, if the student is that run's."""
+        """The best step of the target's run, if the student is that run's."""
         run = self._state.runs.get(self._target.name)
         if run is None or run.folder != student.run:
             return None

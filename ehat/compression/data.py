@@ -37,7 +37,8 @@ _COLUMN_FLAGS = ("text_columns", "label_column", "label_columns")
 
 
 class CompressionData:
-    """The user's own test is a file with a job of its own, since it may have other columns."""
+    """The training, validation and test rows. A test file that the user gives has its own `Job`,
+    since it may have other columns."""
 
     def __init__(
         self, run: LoadedModel, job: Job, split: Split, seed: int, test: tuple[Path, Job] | None
@@ -73,13 +74,13 @@ class CompressionData:
 
     @cached_property
     def trimmed(self) -> TrimmedVocabulary:
-        """By the training texts alone, so that the test shows what new ones suffer."""
+        """The vocabulary of the training texts alone, so that the test shows what others suffer."""
         examples = self.examples["training"]
         texts = (examples[row]["input_ids"] for row in range(len(examples)))
         return trim_vocabulary(self.run.tokenizer, self.source, texts)
 
     def rows_to_score(self, part: str, most_tokens: float) -> int:
-        """All that have labels or are ranked, and else enough to mean something."""
+        """All the rows if they have labels or are ranked, and else enough to mean something."""
         examples = self.examples[part]
         if dev := self._dev_sets[part]:
             return len(dev.data)
@@ -102,7 +103,7 @@ class CompressionData:
     def quality(
         self, model: SingleStackSupernet, part: str, target: Target, most_tokens: float
     ) -> Quality:
-        """As it will be served. A quantised model scales a whole batch, so that counts too."""
+        """Scores a model as it will be served, down to the batches that quantising scales."""
         scorer, is_quantised = self.scorer(part, most_tokens), bool(target.quantize)
         batch_size = target.batch_size if is_quantised else None
         if not target.trim_vocabulary:
@@ -222,8 +223,7 @@ def answer_of(model: SingleStackSupernet, quantised: bool) -> Answer:
 
     def answer(batch: Batch) -> Tensor:
         inputs = {key: x for key, x in batch.items() if key not in model.label_names}
-        return (
-            joined([*plain_forward(model, None)(inputs, model.full_subnet).values()]).float().cpu()
-        )
+        outputs = plain_forward(model, None)(inputs, model.full_subnet)
+        return joined([*outputs.values()]).float().cpu()
 
     return answer

@@ -42,7 +42,7 @@ class CompressResult(NamedTuple):
 
 
 class Origin(NamedTuple):
-    """Of the model that the user gave."""
+    """Where the user's model came from."""
 
     name: str  # of its files, which for one in memory are a copy
     card: str  # where its model card is
@@ -60,7 +60,7 @@ def deliver(
     target: Target,
     folder: Path,
 ) -> CompressResult:
-    """The summary's size of the result is an estimate, until there are files to weigh."""
+    """Exports the student, and replaces the summary's estimate of its size by its files'."""
     model, tokenizer, path = student.model.cpu(), data.run.tokenizer, folder / target.name
     if target.trim_vocabulary:
         model, tokenizer = data.trimmed.applied_to(model), data.trimmed.tokenizer

@@ -35,6 +35,8 @@ _FULL_RATE_UPDATES = 1000  # fewer cannot mend what such a rate does to a good f
 
 @dataclass
 class Distillation:
+    """Trains students on the source's outputs, for a given time."""
+
     stages: Stages
     config: Record  # keys of `TrainingConfig`
     tokenizer: Tokenizer
@@ -43,7 +45,7 @@ class Distillation:
     resumed_at: int | None = None  # the step at which a finished run was taken up again
 
     def train(self, student: Student, run: TargetRun, seconds: float) -> Student:
-        """In the run's folder, from its checkpoint if it has one."""
+        """Trains in the run's folder, from its checkpoint if it has one."""
         state = self.stages.state
         folder = state.folder / run.folder
         if not run.phase:
@@ -71,18 +73,15 @@ class Distillation:
         return math.inf
 
     def is_worth_a_trial(self, student: Student, seconds: float) -> bool:
-        """A few updates would rank shapes by chance."""
+        """Whether a trial gets enough updates. A few would rank shapes by chance."""
         tokens = _LEAST_TRIAL_UPDATES * _LEAST_TOKENS
         needed = tokens * self.stages.pace * (1 + self._cost_of(student))
         return seconds >= max(needed, _LEAST_TRIAL_SECONDS)
 
     def _cost_of(self, student: Student) -> float:
-        """Of its part of an update, in forward passes of the source."""
-        return (
-            _STUDENT_PASSES
-            * student.subnet.approx_parameters
-            / self.stages.shapes.full.approx_parameters
-        )
+        """The student's part of an update, in forward passes of the source."""
+        share = student.subnet.approx_parameters / self.stages.shapes.full.approx_parameters
+        return _STUDENT_PASSES * share
 
     def _trainer(
         self, student: Student, folder: Path, phase: Record, seconds: float, is_trial: bool
@@ -101,19 +100,21 @@ class Distillation:
             seed=self.config["seed"],
             augment=self.augment,
         )
-        steps = (
-            phase["step"] + (PASSES_AS_IS if is_trial else most_passes) * sampler.batches_per_pass
-        )
+        passes = PASSES_AS_IS if is_trial else most_passes
+        steps = phase["step"] + passes * sampler.batches_per_pass
         # Without a norm on it, a stream's few huge channels would be all that counts.
         hidden_weight = 0.0 if model.family.pre_norm else _HIDDEN_WEIGHT
         config = self.config | {
+            "output_dir": folder,
+            "resume": bool(progress_of(folder).settings),
+            "max_steps": steps,
+            "eval_steps": steps,
+            "per_gpu_train_batch_size": phase["size"],
+            "learning_rate": share * learning_rate(stages.source),
             "distill_weight": 1.0,
+            "distill_hidden_weight": hidden_weight,
             "distill_temperature": temperature_for(model),
         }
-        config |= {"output_dir": folder, "resume": bool(progress_of(folder).settings)}
-        config |= {"max_steps": steps, "eval_steps": steps, "distill_hidden_weight": hidden_weight}
-        config |= {"per_gpu_train_batch_size": phase["size"]}
-        config |= {"learning_rate": share * learning_rate(stages.source)}
         updates = max(phase["passes"] * sampler.batches_per_pass, 1)
         timed = Phase(
             seconds,

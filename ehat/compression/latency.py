@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -43,7 +43,7 @@ class Measurement(NamedTuple):
 
 
 class LatencyModel:
-    """A few anchors are timed, and their `costs` stand for all other shapes until one is chosen."""
+    """Times a few anchor shapes, whose `costs` stand for all others until one is chosen."""
 
     build_seconds = 0.0  # that it took to make the source ready for its runtime
 
@@ -90,15 +90,15 @@ class LatencyModel:
             raise self._unreachable(share, any_shape)
 
     def time_once(self, subnets: Sequence[Subnet], seconds: float) -> list[Measurement]:
-        found = list[Measurement]()
+        measurements = list[Measurement]()
         for group in self.profiler.fitting_together(subnets):
             workloads = [*map(self.profiler.workload, bar("Building subnets", group))]
             source, *others = self._timed(workloads, seconds * len(group) / len(subnets))
-            found += (
+            measurements += (
                 Measurement(x.latency_ms / source.latency_ms, x.latency_ms, x.spread_ms, math.nan)
                 for x in others
             )
-        return found
+        return measurements
 
     def measure(self, subnet: Subnet, seconds: float, limit: float | None = None) -> Measurement:
         """Times it again until its share is firm, or is clearly far from the `limit`."""
@@ -117,14 +117,14 @@ class LatencyModel:
                 return Measurement(share, share * source_ms, rounds[-1][-1].spread_ms, error)
 
     def measure_anew(self, subnet: Subnet, seconds: float, limit: float) -> Measurement:
-        """Where a model's weights happen to lie can bias all of its timings. So a miss must stand
-        for the middle of several copies of both sides."""
-        found = [self.measure(subnet, seconds)]
-        while found[0].share > limit and len(found) < _COPIES:
+        """Measures a subnet. Where its weights happen to lie can bias all of its timings, so a miss
+        must stand for the median of several copies of both sides."""
+        measurements = [self.measure(subnet, seconds)]
+        while measurements[0].share > limit and len(measurements) < _COPIES:
             self._workload.cache_clear()
             del self._source
-            found.append(self.measure(subnet, seconds))
-        return sorted(found)[len(found) // 2]
+            measurements.append(self.measure(subnet, seconds))
+        return sorted(measurements)[len(measurements) // 2]
 
     def settled(self, ladder: Ladder, limit: float, seconds: float) -> Subnet:
         """The ladder's largest shape that is measured to be within the limit. Steps are short, so
@@ -146,7 +146,7 @@ class LatencyModel:
         return max(within, key=self.costs.of)
 
     def save_for(self, subnet: Subnet, measured: Measurement) -> None:
-        """As `ehat profile` would write it for a run of that one shape, which is its yardstick."""
+        """Saves the profile as `ehat profile` would for a run of that one shape."""
         profile = self.profile
         pace = profile.timings.setdefault(subnet, self._as_row(measured)).latency_ms
         profile.conditions |= subject_of(self._model, SearchSpace.of([subnet]))
@@ -154,7 +154,7 @@ class LatencyModel:
         profile.save(self._model)
 
     def _as_row(self, measured: Measurement) -> Timing:
-        """At the speed that the machine had for the profile's uncut row."""
+        """A profile's row, at the speed that the machine had for its uncut one."""
         uncut = self.profile.timings[self._shapes.full]
         scale = uncut.latency_ms * measured.share / self.uncut.share / measured.latency_ms
         times = (round(scale * ms, 4) for ms in (measured.latency_ms, measured.spread_ms))
@@ -179,7 +179,7 @@ class LatencyModel:
         return timing.latency_ms / 1e3
 
     def _timed(self, workloads: Sequence[Workload], seconds: float) -> list[Timing]:
-        """The source's timing comes first."""
+        """Times the workloads in turn with the source, whose timing comes first."""
         workloads = [self._source, *workloads]
         repeats = int(seconds / (len(workloads) * _CALLS_PER_REPEAT * self._source_seconds))
         repeats = min(max(repeats, _LEAST_REPEATS), _MOST_REPEATS)
@@ -188,14 +188,12 @@ class LatencyModel:
 
 @contextmanager
 def on_idle_cores() -> Iterator[None]:
-    """Threads that share a core with another process wait for it at every barrier. A timing would
-    then count operators, and not their work."""
+    """Uses no more threads than there are idle cores. Threads that share a core with another
+    process wait for it at every barrier, so a timing would count operators and not their work."""
     before = threads = torch.get_num_threads()
     if before > 1:
         loads = psutil.cpu_percent(_LOAD_SECONDS, percpu=True)
-        affinity: Callable[[], Sequence[int]] | None = getattr(
-            psutil.Process(), "cpu_affinity", None
-        )
+        affinity = getattr(psutil.Process(), "cpu_affinity", None)  # macOS has none
         usable = [loads[core] for core in affinity() if core < len(loads)] if affinity else loads
         threads = min(max(round(len(usable) - sum(usable) / 100), 1), before)
     if threads < before:

@@ -29,7 +29,8 @@ _TRIED_SPEEDS, _GAIN_OF_TRAINING = 15, 1.4  # for a limit on the drop
 
 @dataclass(kw_only=True)
 class Pipeline:
-    """A limit is a share of the source's latency, or None if speed is not the target."""
+    """Chains the stages for one target. A `limit` is a share of the source's latency, or None if
+    speed is not the target."""
 
     target: Target
     stages: Stages
@@ -44,7 +45,7 @@ class Pipeline:
         return Student(full, self.stages.source.extract(full, shares_embedding=True))
 
     def best_within(self, limit: float | None) -> Student:
-        if (run := self._own_run()) and (student := self._stored(run)):
+        if (run := self._target_run()) and (student := self._stored(run)):
             return self._trained(student)
         if run is not None:
             return self._trained(self.stages.fits([run.subnet])[0])
@@ -53,17 +54,14 @@ class Pipeline:
         subnet = self._settled(ladder, limit)
         self.stages.state.announce(f"Fitting {subnet}")
         students = [*self.stages.fits([subnet]), *self._from_other_runs(limit)]
-        return self._trained(min(students, key=lambda one: self.stages.divergence(one.model)))
+        return self._trained(min(students, key=lambda fit: self.stages.divergence(fit.model)))
 
     def fastest(self, drop_of: Callable[[Student], float], most: float) -> Iterator[Student]:
         """Students whose drop on the validation rows is within the `most`, the fastest first.
         Training aims somewhat beyond the fastest quick fit that is."""
         stages, costs = self.stages, self.costs
-        ends = (
-            costs.of(stages.shapes.smallest(self._any_shape)),
-            0.95 * costs.of(stages.shapes.full),
-        )
-        budgets = np.geomspace(*ends, _TRIED_SPEEDS).tolist()
+        least, full = map(costs.of, (stages.shapes.smallest(self._any_shape), stages.shapes.full))
+        budgets = np.geomspace(least, 0.95 * full, _TRIED_SPEEDS).tolist()
         stages.state.announce("Looking for the fastest shape")
         quick = cache(lambda budget: self._best_ladder(budget, races=False))
 
@@ -73,7 +71,7 @@ class Pipeline:
         first = bisect_left(budgets, True, key=lambda budget: drop_of(quick(budget)[1]) <= most)
         first = min(first, len(budgets) - 1)
         if self._may_train:
-            run = self._own_run()
+            run = self._target_run()
             aim = max(budgets[first] / _GAIN_OF_TRAINING, budgets[0])
             self._trained((run and self._stored(run)) or fit_at(aim))
         runs = {costs.of(run.subnet): run for run in self._usable_runs()}
@@ -83,7 +81,7 @@ class Pipeline:
                 yield student
 
     def confirmed(self, student: Student, limit: float | None) -> tuple[Student, Measurement]:
-        """With a new timing. A student that now misses the limit is cut further."""
+        """Times the student anew, and cuts it further if it now misses the limit."""
         seconds = 2 * self.stages.seconds("settling")
         allowed = (1 + _TOLERANCE) * (limit or math.inf)
         for _ in range(_NARROWINGS):
@@ -102,10 +100,10 @@ class Pipeline:
 
     @property
     def _may_train(self) -> bool:
-        run = self._own_run()
+        run = self._target_run()
         return self.stages.state.budget > 0 or bool(run and (run.phase or not run.is_trained))
 
-    def _own_run(self) -> TargetRun | None:
+    def _target_run(self) -> TargetRun | None:
         return self.stages.state.runs.get(self.target.name)
 
     def _usable_runs(self) -> list[TargetRun]:
@@ -118,8 +116,8 @@ class Pipeline:
         ]
 
     def _best_ladder(self, budget: float, races: bool) -> tuple[Ladder, Student]:
-        """With its quick fit. The ranking of fits may flip in training, so the finalists can have a
-        little of that."""
+        """The best kind of shape for a budget, with its quick fit. Training may change the ranking
+        of the fits, so if it `races`, the finalists are trained briefly."""
         stages, state, costs = self.stages, self.stages.state, self.costs
         budget = min(budget, costs.of(stages.shapes.full))
         propose = stages.free_ladders if self._any_shape else stages.ordinary_ladders
@@ -168,20 +166,22 @@ class Pipeline:
         return found
 
     def _stored(self, run: TargetRun) -> Student | None:
-        """None before its first save."""
+        """A run's best student, or None before its first save."""
         source, folder = self.stages.source, self.stages.state.folder / run.folder
         finish_saving(folder)
         file = folder / (LAST if run.is_supernet else "best") / WEIGHTS_FILE
         if not file.exists():
             return None
-        model = source.extract(source.full_subnet if run.is_supernet else run.subnet, True)
+        shape = source.full_subnet if run.is_supernet else run.subnet
+        model = source.extract(shape, shares_embedding=True)
         model.load_state_dict(load_file(file))
         if run.is_supernet:
-            return Student(run.subnet, model.extract(run.subnet, True), is_trained=True)
+            model = model.extract(run.subnet, shares_embedding=True)
+            return Student(run.subnet, model, is_trained=True)
         return Student(run.subnet, model, is_trained=run.is_trained, run=run.folder)
 
     def _trained(self, student: Student) -> Student:
-        state, run = self.stages.state, self._own_run()
+        state, run = self.stages.state, self._target_run()
         if not self._may_train:
             return student
         if run is None or run.is_supernet or run.subnet != student.subnet:

@@ -39,13 +39,13 @@ class Quality(NamedTuple):
 
     @property
     def drop(self) -> float:
-        """As a share of the source's score."""
+        """What the result has lost, as a share of the source's score."""
         lost = self.source - self.result
         return (lost if is_better(self.metric, 1, 0) else -lost) / max(abs(self.source), 1e-12)
 
 
 class LabelledScorer:
-    """By the task's own metric."""
+    """Scores the source and a result on labelled rows, by the task's own metric."""
 
     def __init__(
         self, model: SingleStackSupernet, source: Answer, dev: DevSet, collate: Collator
@@ -61,8 +61,8 @@ class LabelledScorer:
     def __call__(
         self, result: Answer, batch_size: int | None = None, retokenised: Retokenised | None = None
     ) -> Quality:
-        """The error is how far the difference varies when the two sides swap rows at random, which
-        serves any metric. A few rows without a difference prove little, so it has a floor."""
+        """The error comes from a paired permutation test, which serves any metric: the two sides
+        swap rows at random. A few rows without a difference prove little, so it has a floor."""
         (data, collate), theirs = retokenised or (self._dev.data, self._collate), self._theirs
         ours, _ = self._outputs(result, data, collate, batch_size or self._size)
         metric, source = next(iter(self.source_scores.items()))
@@ -79,10 +79,9 @@ class LabelledScorer:
         count = self._dev.scored or len(data)
         least = max(abs(source), 1) / count if metric not in ("pearson", "spearman") else 0
         error = max(math.sqrt(np.mean(np.square(differences))), least)
-        quality = Quality(metric, float(source), score(ours), error, count)
-        return _explained(
-            quality, self._model, self._model.agreement.class_counts(theirs[:, None], ours[:, None])
-        )
+        quality = Quality(metric, float(source), score(ours), error=error, examples=count)
+        counts = self._model.agreement.class_counts(theirs[:, None], ours[:, None])
+        return _explained(quality, self._model, counts)
 
     def _outputs(
         self, answer: Answer, data: Dataset, collate: Collator, size: int
@@ -102,7 +101,7 @@ class LabelledScorer:
 
 
 class AgreementScorer:
-    """By a language model's perplexity, or else by how well the result agrees with the source."""
+    """Scores a result without labels: by perplexity, or by its agreement with the source."""
 
     def __init__(
         self,
@@ -122,15 +121,8 @@ class AgreementScorer:
     ) -> Quality:
         examples = self._examples.retokenised(*retokenised) if retokenised else self._examples
         model, theirs, ours = self._model, self._theirs, self._outputs(result, examples, batch_size)
-        found = model.agreement.score(theirs, ours, self._queries)
-        quality = Quality(
-            metric=found.metric,
-            source=found.source,
-            result=found.result,
-            error=found.error,
-            examples=len(ours),
-            notes=found.notes,
-        )
+        agreement = model.agreement.score(theirs, ours, self._queries)
+        quality = Quality(**agreement._asdict(), examples=len(ours))
         return _explained(quality, model, model.agreement.class_counts(theirs, ours))
 
     def _outputs(
@@ -146,7 +138,7 @@ Scorer = LabelledScorer | AgreementScorer
 
 
 def _explained(quality: Quality, model: SingleStackSupernet, counts: ClassCounts | None) -> Quality:
-    """No single score shows that a rare class is lost."""
+    """Adds the agreement by class, since no single score shows that a rare class is lost."""
     notes, warnings = [*quality.notes], []
     if quality.examples < _FEW_EXAMPLES:
         warnings.append(f"the test has only {quality.examples} examples, so its score says little")
@@ -168,7 +160,7 @@ def _explained(quality: Quality, model: SingleStackSupernet, counts: ClassCounts
 
 @torch.no_grad()
 def predicted_classes(model: SingleStackSupernet, batches: Iterable[Batch]) -> list[set[int]]:
-    """For each row of a classifier's or a tagger's."""
+    """The classes that a classifier or a tagger predicts in each row."""
     rows, agreement = [], model.agreement
     for batch in batches:
         rows += agreement.answers(model(**batch, return_dict=True).logits.float().cpu(), batch)

@@ -33,7 +33,7 @@ def write_report(
     subnet: Subnet,
     snippet: str,
 ) -> Path:
-    """`subnet` is the result's, as a part of its run if it has one."""
+    """Writes a search's files. `subnet` is the result's, as a part of its run if it has one."""
     metric, (source, *_, result) = summary.quality.metric, summary.rows
     results = {
         "fitness": metric,
@@ -52,8 +52,8 @@ def write_report(
         write_json(draft / "results.json", results)
         subnet.save(draft / "best.json")
         charts = {"curve": _curve(summary, curve), "layers": _layers(source.subnet, result.subnet)}
-        words = {"title": title, "summary": summary, "curve": curve, "snippet": snippet}
-        write_page(draft / "report.html", "compression/report.html.jinja", charts, words)
+        values = {"title": title, "summary": summary, "curve": curve, "snippet": snippet}
+        write_page(draft / "report.html", "compression/report.html.jinja", charts, values)
     return folder / "report.html"
 
 

@@ -11,7 +11,7 @@ _AIMS = {"speedup": "{:g}x", "latency_ms": "{:g}ms", "max_drop": "drop{:g}"}
 
 @dataclass(frozen=True, kw_only=True)
 class Target(Settings):
-    """Give at most one of the first three. Without any, or a size, the speed-up is 2."""
+    """The goal, of which at most one of the first three is given. By default it is a 2× speed."""
 
     speedup: float | None = setting(None, "how many times as fast as the source; by default 2", 1)
     latency_ms: float | None = setting(None, "a limit on latency, instead", 0)
@@ -53,14 +53,13 @@ class Target(Settings):
     @property
     def serving(self) -> list[str]:
         """What sets its timing apart from the usual one, for the names of files."""
-        words = [self.quantize or ("onnx" if self.runtime == "onnx" else None), self.serve_on]
-        words += [f"batch{self.batch_size}" if self.batch_size > 1 else None]
-        return [*filter(None, [*words, f"length{self.length}" if self.length else None])]
+        runtime = self.quantize or ("onnx" if self.runtime == "onnx" else None)
+        batch = f"batch{self.batch_size}" if self.batch_size > 1 else None
+        length = f"length{self.length}" if self.length else None
+        return [*filter(None, [runtime, self.serve_on, batch, length])]
 
     @property
     def name(self) -> str:
-        forms = _AIMS | {"size_mb": "{:g}mb"}
-        aims = [
-            form.format(x) for key, form in forms.items() if (x := getattr(self, key)) is not None
-        ]
+        forms = (_AIMS | {"size_mb": "{:g}mb"}).items()
+        aims = [form.format(x) for key, form in forms if (x := getattr(self, key)) is not None]
         return "-".join([*aims, *(["trimmed"] if self.trim_vocabulary else []), *self.serving])

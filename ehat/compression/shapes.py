@@ -1,6 +1,7 @@
 """The shapes that compression chooses among. All have the source's hidden size."""
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import le
 from typing import NamedTuple, TypeVar
 
 import torch.nn.functional as F
@@ -43,8 +44,8 @@ class SublayerCosts(NamedTuple):
 
 
 class Shapes:
-    """A shape is ordinary if transformers' own class has it: some of the layers, all alike. In a
-    free one, each sublayer has a width of its own."""
+    """The shapes that a model may be cut to. An ordinary one, which transformers' own class can
+    hold, has some of the layers, all alike. In a free one, each sublayer has its own width."""
 
     def __init__(
         self, model: SingleStackSupernet, is_small_enough: Callable[[Subnet], bool]
@@ -68,7 +69,7 @@ class Shapes:
             )
 
     def subnet(self, units: Mapping[int, tuple[int, int]]) -> Subnet:
-        """From each layer's heads and FFN size."""
+        """The subnet with these heads and this FFN size in each layer."""
         layers = sorted(layer for layer, sizes in units.items() if any(sizes))
         heads, ffn_sizes = zip(*(units[layer] for layer in layers), strict=True)
         return Subnet(
@@ -87,11 +88,9 @@ class Shapes:
         return self.uniform(layers, self.head_counts[0], self._ordinary_ffn_sizes[0])
 
     def anchors(self) -> list[Subnet]:
-        """Those that a latency model is fitted to. They differ in each of its terms."""
+        """The shapes that a latency model is fitted to. They differ in each of its terms."""
         layers, heads, ffn_size = range(self.full.num_layers), self._heads, self._ffn_sizes[-1]
-        _, narrow, half, _, _ = (
-            self._ffn_sizes[n * (len(self._ffn_sizes) - 1) // 4] for n in range(5)
-        )
+        narrow, half = (self._ffn_sizes[n * (len(self._ffn_sizes) - 1) // 4] for n in (1, 2))
         few = self._whole_groups(heads / 3)
         anchors = [
             self.full,
@@ -138,11 +137,8 @@ class Shapes:
         subnets = [*dict.fromkeys(ladder(budget) for ladder in ladders)]
         subnets = [x for x in subnets if costs.of(x) <= budget and self.is_small_enough(x)]
         sizes = [(x.num_layers, x.num_heads[0], x.ffn_sizes[0]) for x in subnets]
-        return [
-            one[:2]
-            for one in sizes
-            if not any(one != other and all(map(int.__le__, one, other)) for other in sizes)
-        ] or [(self.depths[0], self.head_counts[0])]
+        largest = [a for a in sizes if not any(a != b and all(map(le, a, b)) for b in sizes)]
+        return [size[:2] for size in largest] or [(self.depths[0], self.head_counts[0])]
 
     def free(
         self,
@@ -152,8 +148,8 @@ class Shapes:
         power: float = 1.0,
         may_skip: bool = True,
     ) -> Ladder:
-        """`losses` are an ordering's, and each sublayer's loss counts to that `power`. Each shape
-        is a part of the one that it lies `within`."""
+        """Free shapes that lie `within` another, by a knapsack over the sublayers, as in ZipLM
+        (Kurtic et al., 2023). Each sublayer's loss, from an ordering, counts to that `power`."""
         most, options = within.sublayer_widths(), []
         for place, channel_losses in enumerate(losses):
             is_ffn = bool(place % 2)
@@ -178,9 +174,8 @@ class Shapes:
             low, high = 0.0, costs.of(subnet)
             for _ in range(_BISECTIONS):
                 middle = (low + high) / 2
-                low, high = (
-                    (middle, high) if self.is_small_enough(allocated(middle)) else (low, middle)
-                )
+                fits = self.is_small_enough(allocated(middle))
+                low, high = (middle, high) if fits else (low, middle)
             return allocated(low)
 
         return ladder

@@ -18,33 +18,33 @@ _QUANTISED_BYTES_PER_CHANNEL = 9  # its scale, its zero point and its bias
 
 @dataclass
 class SizeModel:
-    """An estimate that errs on the large side."""
+    """Estimates a subnet's bytes, and errs on the large side."""
 
     model: SingleStackSupernet
     runtime: str
     bytes_per_weight: int
-    words: int  # that the vocabulary keeps
+    vocab_size: int
     tokenizer_bytes: int
 
     def __call__(self, subnet: Subnet) -> int:
         table = self.model.backbone.token_embedding.weight
-        weights = self.model.count_parameters(subnet) - (len(table) - self.words) * table.size(1)
-        if (
-            self.model.is_language_model and self.runtime == "onnx"
-        ):  # which stores a tied table twice
-            weights += table.numel()
+        trimmed = (len(table) - self.vocab_size) * table.size(1)
+        weights = self.model.count_parameters(subnet) - trimmed
+        if self.model.is_language_model and self.runtime == "onnx":
+            weights += table.numel()  # ONNX stores a tied table twice
         total = weights * self.bytes_per_weight + self.tokenizer_bytes
         if self.bytes_per_weight == 1:
-            channels = sum(
-                3 * (width + subnet.hidden_size) for width in subnet.sublayer_widths().values()
-            )
+            widths = subnet.sublayer_widths().values()
+            channels = sum(3 * (width + subnet.hidden_size) for width in widths)
             total += _QUANTISED_BYTES_PER_CHANNEL * channels
         return total + _BYTES_PER_LAYER[self.runtime] * (subnet.num_layers + 1)
 
     def costs(self) -> SublayerCosts:
-        """Shares of the layers' weights."""
+        """What a head and a neuron cost, as shares of the layers' weights."""
         full, weights = self.model.full_subnet, self.model.blocks()[0].weights()
-        attention, ffn = (sum(matrix.numel() for matrix in one.matrices) for one in weights)
+        attention, ffn = (
+            sum(x.numel() for x in sublayer.matrices) for sublayer in weights
+        )
         whole = (attention + ffn) * full.num_layers
         head, neuron = attention / full.num_heads[0] / whole, ffn / full.ffn_sizes[0] / whole
         return SublayerCosts(fixed=0, attention=0, ffn=0, head=head, neuron=neuron)
@@ -57,7 +57,7 @@ def tokenizer_bytes(tokenizer: Tokenizer) -> int:
 
 
 def served_bytes(folder: Path, file: str) -> int:
-    """`file` may have its weights beside it, and an embedder's modules theirs."""
+    """The size of `file` and the tokenizer, with any weights beside it or in its modules."""
     files = [folder / name for name in (file, f"{file}.data", *TOKENIZER_FILES)]
     files += folder.glob(f"*/{file}")
-    return sum(one.stat().st_size for one in files if one.exists())
+    return sum(path.stat().st_size for path in files if path.exists())

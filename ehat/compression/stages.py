@@ -37,14 +37,14 @@ class _Stage(NamedTuple):
 _STAGES = {
     "timing": _Stage(0.025),
     "settling": _Stage(0.005),
-    "surveying": _Stage(0.02, 1, 50_000),
-    "ordering": _Stage(0.25, 6, 16_000),
-    "layers": _Stage(0.03, 0.8, 4000),
-    "finalists": _Stage(0.04, 1.5, 8000),
+    "surveying": _Stage(0.02, passes=1, most_tokens=50_000),
+    "ordering": _Stage(0.25, passes=6, most_tokens=16_000),
+    "layers": _Stage(0.03, passes=0.8, most_tokens=4000),
+    "finalists": _Stage(0.04, passes=1.5, most_tokens=8000),
     "racing": _Stage(0.06),
-    "curve": _Stage(0.03, 1.2, 4000),
-    "validating": _Stage(0.004, 1, 8000),
-    "testing": _Stage(0.02, 1.5, 100_000),
+    "curve": _Stage(0.03, passes=1.2, most_tokens=4000),
+    "validating": _Stage(0.004, passes=1, most_tokens=8000),
+    "testing": _Stage(0.02, passes=1.5, most_tokens=100_000),
 }
 _LEAST_TOKENS, _BATCH_TOKENS = 512, 512
 _TRIED_OUTLINES, _TRIED_LAYERS = 4, 4
@@ -63,6 +63,8 @@ class Student(NamedTuple):
 
 @dataclass
 class Stages:
+    """The work before training, in which each stage gets a share of the time."""
+
     source: SingleStackSupernet
     training: TransferSet
     validation: TransferSet
@@ -74,7 +76,7 @@ class Stages:
         return _STAGES[stage].share * self.effort
 
     def tokens(self, stage: str, times: int = 1) -> float:
-        """As many as the stage has time to read so many times."""
+        """The tokens that the stage has time to read so many `times`."""
         tokens = self.seconds(stage) / (times * _STAGES[stage].passes * self.pace)
         return min(max(tokens, _LEAST_TOKENS), _STAGES[stage].most_tokens)
 
@@ -105,20 +107,18 @@ class Stages:
             ordering.save(file, rows=torch.tensor(self.training.origins(rows)))
             self.state.keep()
         self._ordering = ordering
-        self._calibration = self.training.batches_from(
-            load_file(file)["rows"].tolist(), 2 * _BATCH_TOKENS
-        )
+        origins = load_file(file)["rows"].tolist()
+        self._calibration = self.training.batches_from(origins, 2 * _BATCH_TOKENS)
         order_by_scores(self.source, ordering.scores, None).apply(self.source)
 
     def free_ladders(self, costs: SublayerCosts, budget: float) -> list[Ladder]:
-        """The curvature misjudges deep cuts, since their errors do not simply add up. So some
-        ladders gather the cuts in fewer sublayers, and some keep the layers that trials chose."""
+        """Proposes free shapes. The curvature misjudges deep cuts, whose errors do not simply add
+        up, so some gather the cuts in fewer sublayers, and some keep layers that trials chose."""
         shapes, full, losses = self.shapes, self.shapes.full, self._ordering.losses
         ladders = [shapes.free(costs, losses, full, power) for power in _POWERS]
         whole_layers = full.num_layers * budget / costs.of(full)
-        depths = {math.ceil(factor * whole_layers) for factor in _DEPTHS} & {
-            *range(full.num_layers)
-        }
+        depths = {math.ceil(factor * whole_layers) for factor in _DEPTHS}
+        depths &= {*range(full.num_layers)}
         order = self._ranked_layers(min(depths)) if depths else []
         for depth in sorted(depths):
             within = shapes.uniform(order[:depth], full.num_heads[0], full.ffn_sizes[0])
@@ -126,8 +126,8 @@ class Stages:
         return _distinct(ladders, costs, budget)
 
     def ordinary_ladders(self, costs: SublayerCosts, budget: float) -> list[Ladder]:
-        """For a few depths, one of the best layers and one of the first. A fine-tuned model may do
-        best without its last layers, which only a fit shows."""
+        """Proposes ordinary shapes of a few depths, with the best layers and with the first. A
+        fine-tuned model may do best without its last layers, which only a fit shows."""
         shapes = self.shapes
         count = _TRIED_OUTLINES + len(shapes.head_counts) - 1
         outlines = spread(shapes.outlines_within(costs, budget), count)
@@ -142,7 +142,7 @@ class Stages:
         return _distinct(ladders, costs, budget)
 
     def ladder_below(self, costs: SublayerCosts, subnet: Subnet, any_shape: bool) -> Ladder:
-        """The parts of a shape."""
+        """The shapes that are parts of this one."""
         if any_shape:
             return self.shapes.free(costs, self._ordering.losses, subnet)
         order = self._by_influence(layers_of(subnet))
@@ -164,7 +164,7 @@ class Stages:
         return ladder
 
     def fits(self, subnets: Sequence[Subnet], stage: str | None = None) -> list[Student]:
-        """On as much of the calibration text as the stage has time for, or on all."""
+        """Fits the subnets on all the calibration text, or on what the `stage` has time for."""
         batches = self._calibration
         if stage is not None:
             batches = batches[: -(-int(self.tokens(stage, len(subnets))) // (2 * _BATCH_TOKENS))]
@@ -195,12 +195,12 @@ class Stages:
         return rarest_first(classes)[:count]
 
     def _by_influence(self, layers: Sequence[int]) -> list[int]:
-        """A first layer without a norm cannot go."""
+        """The layers by their block influence. A first layer without a norm cannot go."""
         influence, is_fixed = self._ordering.block_influence, not self.source.family.has_first_norm
         return sorted(layers, key=lambda n: (not (is_fixed and n == 0), -float(influence[n])))
 
     def _ranked_layers(self, least: int) -> list[int]:
-        """Every layer is tried if there is time, and else those that turn the stream least."""
+        """Drops layers greedily, trying all if there is time, and else the least influential."""
         full = self.shapes.full
         layers = self._by_influence(range(full.num_layers))
         fixed = [] if self.source.family.has_first_norm else [layers.pop(0)]
@@ -217,16 +217,15 @@ class Stages:
 def _distinct(ladders: Sequence[Ladder], costs: SublayerCosts, budget: float) -> list[Ladder]:
     """One for each shape that is within the budget, or else the first."""
     by_shape = {ladder(budget): ladder for ladder in reversed(ladders)}
-    return [ladder for shape, ladder in by_shape.items() if costs.of(shape) <= budget] or [
-        ladders[0]
-    ]
+    within = [ladder for shape, ladder in by_shape.items() if costs.of(shape) <= budget]
+    return within or [ladders[0]]
 
 
 def rarest_first(classes: Sequence[set[int]]) -> list[int]:
-    """The rows in an order in which the classes take turns. A row counts for its rarest class."""
-    counts, turns, keys = Counter(name for row in classes for name in row), Counter[int](), []
+    """The rows in an order in which the classes alternate. A row counts for its rarest class."""
+    counts, seen, keys = Counter(name for row in classes for name in row), Counter[int](), []
     for row in classes:
         rarest = min(row, key=counts.__getitem__, default=-1)
-        turns[rarest] += 1
-        keys.append(turns[rarest])
+        seen[rarest] += 1
+        keys.append(seen[rarest])
     return sorted(range(len(classes)), key=keys.__getitem__)

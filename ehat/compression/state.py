@@ -39,15 +39,16 @@ class TargetRun:
 def check_is_free(folder: Path, export: str, inputs: Iterable[object]) -> None:
     runs = read_own(folder / STATE_FILE, "inputs").get("folders", ())
     replaced = [inside(folder, name) for name in (RUN, LEARNED, export, *runs)]
-    for path in (Path(one).resolve() for one in inputs if isinstance(one, str | Path)):
-        if path.exists() and any(path.is_relative_to(one.resolve()) for one in replaced):
+    for path in (Path(name).resolve() for name in inputs if isinstance(name, str | Path)):
+        if path.exists() and any(path.is_relative_to(run.resolve()) for run in replaced):
             raise InputError(f"{path} would be replaced; choose another --output_dir")
     if not read_own(folder / STATE_FILE, "inputs") and not (folder / REPLACED).exists():
         check_not_in_the_way(folder / name for name in (STATE_FILE, ORDER_FILE, RUN, LEARNED))
 
 
 class CompressionState:
-    """Time that a kill has cost is not counted, since its work is lost too."""
+    """A folder's runs, inputs and clock. Time that a kill has cost is not counted, since its work
+    is lost too."""
 
     def __init__(self, folder: Path, minutes: float, started: float, overwrite: bool) -> None:
         self.folder, self.minutes = folder, minutes
@@ -151,8 +152,8 @@ class CompressionState:
 
 
 def _read(file: Path, minutes: float = 0.0) -> Record:
-    """A file without `runs` has one target, whose run is a whole supernet, and does not say how
-    long that was trained."""
+    """Reads the state, and migrates a file without `runs`. Such a file has one target, whose run
+    is a whole supernet, and does not say how long that was trained."""
     stored = read_settings(file) if file.exists() else {"inputs": {}}
     if "runs" in stored:
         return stored
@@ -168,7 +169,7 @@ def _read(file: Path, minutes: float = 0.0) -> Record:
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """Those of a compression's work. Its state comes last, since that names the others."""
+    """The files of a compression's work. Its state comes last, since that names the others."""
     if not (folder / STATE_FILE).exists():
         return []
     stored, files = _read(folder / STATE_FILE), list[Path]()

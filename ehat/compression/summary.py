@@ -54,9 +54,9 @@ class Summary:
         ]
 
     def sentences(self) -> list[str]:
-        quality, how = self.quality, self.conditions
-        steps = f" and {how['new_tokens']} new ones" if how["new_tokens"] else ""
-        threads = "1 thread" if how["threads"] == "1" else f"{how['threads']} threads"
+        quality, timed = self.quality, self.conditions
+        steps = f" and {timed['new_tokens']} new ones" if timed["new_tokens"] else ""
+        threads = "1 thread" if timed["threads"] == "1" else f"{timed['threads']} threads"
         return [
             f"The result is {self.speedup:.2f} times as fast as the source. It has "
             f"{self.rows[-1].subnet}, and {self.weights}.",
@@ -64,8 +64,8 @@ class Summary:
             f"standard error of {quality.error:.4f}, on {quality.examples:,} examples that "
             f"training did not see.",
             *quality.notes,
-            f"Latency is for a batch of {how['batch_size']} with {how['length']} tokens{steps}, in "
-            f"{how['runtime']} with {threads}, on {how['device']}.",
+            f"Latency is for a batch of {timed['batch_size']} with {timed['length']} tokens{steps}, "
+            f"in {timed['runtime']} with {threads}, on {timed['device']}.",
             *self.notes,
         ]
 
@@ -79,7 +79,7 @@ class Summary:
         return "\n".join([*lines, *self.sentences()])
 
     def card(self, *, source: str, data: str, library: str, snippet: str, is_new_task: bool) -> str:
-        """A local path stays private."""
+        """The export's model card, in which a local path stays private."""
         is_on_hub = not Path(source).exists() and re.fullmatch(r"[\w.-]+/[\w.-]+", source)
         facts = _inherited(source) | {"library_name": library, "tags": ["ehat"]}
         facts |= {"base_model": source} if is_on_hub else {}

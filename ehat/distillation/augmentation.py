@@ -12,7 +12,7 @@ _SPLICED, _REPLACED = 0.5, 0.1  # shares of the texts, and of their tokens
 
 @dataclass
 class TextAugmentation:
-    """A text may get the end of another, and some of its tokens become other texts' tokens."""
+    """Augments a text: it may get the end of another, and some tokens are replaced at random."""
 
     examples: Dataset
     special_ids: Collection[int]

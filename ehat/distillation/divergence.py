@@ -15,7 +15,7 @@ from .loss import DistillationLoss, DistillationSettings
 
 
 def temperature_for(model: Supernet) -> float:
-    """A fine-tuned classifier is so sure that only its softened outputs tell much."""
+    """The distillation's temperature. A classifier is so sure that only soft outputs tell much."""
     return 1.0 if model.is_language_model else 4.0
 
 
@@ -23,7 +23,11 @@ class TeacherDivergence:
     """The distillation loss on some batches, without its hidden states."""
 
     def __init__(self, teacher: SingleStackSupernet, batches: Sequence[Batch]) -> None:
-        self._batches, self._teacher, self._taught = batches, teacher, dict[int, CapturedOutputs]()
+        self._batches, self._teacher, self._captured = (
+            batches,
+            teacher,
+            dict[int, CapturedOutputs](),
+        )
         self._settings = DistillationSettings(weight=1.0, temperature=temperature_for(teacher))
 
     @torch.no_grad()
@@ -37,10 +41,10 @@ class TeacherDivergence:
     def _on_batch(self, model: SingleStackSupernet, subnet: Subnet, number: int) -> float:
         batch, teacher = self._batches[number], self._teacher
         options = model.scoring_options(batch)
-        if number not in self._taught:
-            self._taught[number] = taught = CapturedOutputs(is_teacher=True)
-            teacher(**batch, subnet=teacher.full_subnet, captured=taught, **options)
-            taught.states.clear()
-        loss = DistillationLoss(self._settings, model.count_targets(batch), self._taught[number])
+        if number not in self._captured:
+            self._captured[number] = outputs = CapturedOutputs(is_teacher=True)
+            teacher(**batch, subnet=teacher.full_subnet, captured=outputs, **options)
+            outputs.states.clear()
+        loss = DistillationLoss(self._settings, model.count_targets(batch), self._captured[number])
         out = model(**batch, subnet=subnet, captured=(captured := loss.new_capture()), **options)
         return float(loss(out.loss, captured))

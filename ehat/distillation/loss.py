@@ -46,61 +46,61 @@ class DistillationLoss:
             return label_loss
         loss, pairs = label_loss, zip(student.outputs, teacher.outputs, strict=True)
         if student.teacher_lm_head is None:  # or else the head has mixed it into its loss
-            outputs = sum(
-                self._output_gap(own, taught.detach(), used) for (own, used), (taught, _) in pairs
-            )
+            outputs = sum(self._output_loss(x, y.detach(), used) for (x, used), (y, _) in pairs)
             loss = (1 - weight) * label_loss + weight * outputs
         if not hidden_weight:
             return loss
         # As in the labels' loss, so that it does not matter how an update is cut into batches.
         shares = placed(self.targets / self.targets.sum().clamp(min=1), loss.device)
-        gaps = [
-            _state_gap(state, teacher.states[layer], shares)
+        hidden_losses = [
+            _hidden_loss(state, teacher.states[layer], shares)
             for layer, state in student.states.items()
             if layer in teacher.states
         ]
-        return loss + hidden_weight * torch.stack(gaps).mean()
+        return loss + hidden_weight * torch.stack(hidden_losses).mean()
 
-    def _output_gap(self, own: Tensor, taught: Tensor, used: Tensor | None) -> Tensor:
-        own, taught = precise(own), precise(taught)
-        count = len(own) if used is None else used.sum().clamp(min=1)
+    def _output_loss(self, student: Tensor, teacher: Tensor, used: Tensor | None) -> Tensor:
+        student, teacher = precise(student), precise(teacher)
+        count = len(student) if used is None else used.sum().clamp(min=1)
         if used is not None:
-            own, taught = (x.where(used.view(-1, *[1] * (x.dim() - 1)), 0) for x in (own, taught))
-        if own.dim() == 1:
-            return F.mse_loss(own, taught, reduction="sum") / count
+            student, teacher = (
+                x.where(used.view(-1, *[1] * (x.dim() - 1)), 0) for x in (student, teacher)
+            )
+        if student.dim() == 1:
+            return F.mse_loss(student, teacher, reduction="sum") / count
         temperature = self.settings.temperature
-        own, taught = ((x / temperature).log_softmax(1) for x in (own, taught))
-        total = F.kl_div(own, taught, reduction="sum", log_target=True)
+        student, teacher = ((x / temperature).log_softmax(1) for x in (student, teacher))
+        total = F.kl_div(student, teacher, reduction="sum", log_target=True)
         return temperature**2 * total / count
 
 
-def _state_gap(own: HiddenState, taught: HiddenState, shares: Tensor) -> Tensor:
+def _hidden_loss(student: HiddenState, teacher: HiddenState, shares: Tensor) -> Tensor:
     """The mean square over the channels that both have, and over each sequence's rows."""
-    x, offsets = own.x, own.offsets
+    x, offsets = student.x, student.offsets
     if (each := (len(offsets) - 1) // len(shares)) > 1:  # an embedder's pair is two sequences
         shares = shares[:, None].expand(-1, each).flatten() / each
     rows = torch.arange(len(x), dtype=offsets.dtype, device=x.device)
     per_row = F.pad(shares / offsets.diff().clamp(min=1), (0, 1))  # spare rows get the 0
     weights = per_row.take(torch.searchsorted(offsets[1:], rows, right=True))
-    most = min(x.size(1), taught.x.size(1))
+    most = min(x.size(1), teacher.x.size(1))
     counts, width = weights[:, None] > 0, most
-    if isinstance(own.width, Size) and isinstance(taught.width, Size):
-        width = own.width.value.minimum(taught.width.value)  # type: ignore[assignment]
+    if isinstance(student.width, Size) and isinstance(teacher.width, Size):
+        width = student.width.value.minimum(teacher.width.value)  # type: ignore[assignment]
         counts = counts & (torch.arange(most, device=x.device) < width)
-    gap = (precise(x[:, :most]) - taught.x[:, :most].detach()).where(counts, 0)
-    return (gap.square().sum(1) * weights).sum() / width
+    error = (precise(x[:, :most]) - teacher.x[:, :most].detach()).where(counts, 0)
+    return (error.square().sum(1) * weights).sum() / width
 
 
 def copy_captured(captured: CapturedOutputs, kept: CapturedOutputs) -> None:
-    """Copies a teacher's trace out of a graph's pool. The first call, in the real run that precedes
-    the capture, allocates."""
+    """Copies a teacher's outputs out of a graph's pool. The first call, in the real run that
+    precedes the capture, allocates."""
     if not kept.states:
         kept.outputs = [(torch.empty_like(values), None) for values, _ in captured.outputs]
         for layer, (x, offsets, width) in captured.states.items():
             kept.states[layer] = HiddenState(torch.empty_like(x), offsets, _lasting(width))
-        if (words := captured.lm_head) is not None:
-            own = torch.empty_like(words.x)
-            kept.lm_head = words._replace(x=own, in_features=_lasting(words.in_features))
+        if (lm_head := captured.lm_head) is not None:
+            x, width = torch.empty_like(lm_head.x), _lasting(lm_head.in_features)
+            kept.lm_head = lm_head._replace(x=x, in_features=width)
     if kept.lm_head is not None and captured.lm_head is not None:
         kept.lm_head.x.copy_(captured.lm_head.x)
     for (target, _), (values, _) in zip(kept.outputs, captured.outputs, strict=True):
@@ -110,6 +110,6 @@ def copy_captured(captured: CapturedOutputs, kept: CapturedOutputs) -> None:
 
 
 def _lasting(width: object) -> Size:
-    """A student's would replace its value."""
+    """A copy of the teacher's width, whose value a student's pass would replace."""
     assert isinstance(width, Size)
     return Size(width.value.clone(), width.capacity, width.multiple)

@@ -57,7 +57,7 @@ class TransferSet:
         return max(round(tokens / self.mean_length), 1)
 
     def batches(self, tokens: float, size: float) -> list[Batch]:
-        """Of about `size` tokens each, and so many in all, as far as there are any."""
+        """The first rows, up to so many `tokens`, in batches of about `size` tokens."""
         return self.batches_of(range(min(self.rows_in(tokens), len(self))), size)
 
     def batches_of(self, rows: Sequence[int], size: float) -> list[Batch]:

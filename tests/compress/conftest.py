@@ -18,7 +18,7 @@ def in_a_folder(tmp_path, monkeypatch):
     rng = random.Random(0)
     texts = [*dict.fromkeys(" ".join(rng.choices(WORDS, k=4)) for _ in range(200))][:120]
     Path("texts.txt").write_text("\n".join(texts))
-    write_records("rows.csv", ({"review": own, "label": int("good" in own)} for own in texts))
+    write_records("rows.csv", ({"review": text, "label": int("good" in text)} for text in texts))
     return texts
 
 

@@ -62,7 +62,7 @@ def test_each_head_learns_from_plain_lines(head, changes, metric):
 
 def test_an_embedder_stays_near_its_source(in_a_folder):
     source, done = save_embedder("model"), compress(speedup=1.3)
-    both = (own.encode(in_a_folder) for own in (source, SentenceTransformer(str(done.path))))
+    both = (model.encode(in_a_folder) for model in (source, SentenceTransformer(str(done.path))))
     cosine = (next(both) * next(both)).sum(1).mean()
     stated = re.search(r"mean cosine of (\S+)", done.summary)[1]
     assert float(stated) == pytest.approx(cosine, abs=0.02)
@@ -95,8 +95,8 @@ def test_questions_serve_a_reader_and_a_reranker(head, changes, metric, in_a_fol
 def test_a_taggers_labels_score_it(in_a_folder):
     save_source("bert", "TokenClassification", id2label={0: "O", 1: "B-X"})
     tagged = (
-        "".join(f"{x} {'B-X' if x == 'ship' else 'O'}\n" for x in own.split())
-        for own in in_a_folder
+        "".join(f"{x} {'B-X' if x == 'ship' else 'O'}\n" for x in text.split())
+        for text in in_a_folder
     )
     Path("train.txt").write_text("\n".join(tagged))
     assert compress("train.txt").metric == "f1"
@@ -296,10 +296,10 @@ def test_a_taggers_file_is_known_whatever_its_words_and_tags(name, in_a_folder):
     save_source("bert", "TokenClassification", id2label={0: "NOUN", 1: "DET"})
     rows = [["role", *text.split()] for text in in_a_folder]
     Path(name).write_text(
-        "\n" * 600 + "\n".join("".join(f"{x} DET\n" for x in own) for own in rows)
+        "\n" * 600 + "\n".join("".join(f"{x} DET\n" for x in row) for row in rows)
     )
     if name.endswith("jsonl"):
-        write_records(name, ({"tokens": own, "tags": ["DET"] * 5} for own in rows))
+        write_records(name, ({"tokens": row, "tags": ["DET"] * 5} for row in rows))
     done = compress(name)
     assert done.metric == "f1" and "with 2" in done.summary  # tokens of sentences, and not of lines
 

@@ -38,7 +38,7 @@ def test_examples_are_different_and_none_is_held_out():
     test = TransferSet([{"input_ids": [5]}], model, Collator(model), 0)
     data = [{"input_ids": [token]} for token in (5, 6, 6, 7, 6)]
     assert sorted(
-        one["input_ids"] for one in TransferSet(data, model, Collator(model), 0, [test])
+        row["input_ids"] for row in TransferSet(data, model, Collator(model), 0, [test])
     ) == [
         [6],
         [7],
@@ -51,12 +51,12 @@ def test_a_variation_keeps_a_pairs_frame():
     examples = TransferSet([dict(tokenizer(*pair)) for pair in pairs], model, Collator(model), 0)
     augment = TextAugmentation(examples, {*tokenizer.all_special_ids}, seed=0)
     found = [augment(number) for number in range(300)]
-    for number, own in enumerate(found):
-        plain, ids = examples[number % 3], own["input_ids"]
+    for number, example in enumerate(found):
+        plain, ids = examples[number % 3], example["input_ids"]
         assert [x for x in ids if x < 5] == [x for x in plain["input_ids"] if x < 5]
-        assert len(ids) == len(own["token_type_ids"]) <= 14
-        assert own["token_type_ids"].count(0) == ids.index(3) + 1
-    assert len({tuple(own["input_ids"]) for own in found}) > 100 and found[7] == augment(7)
+        assert len(ids) == len(example["token_type_ids"]) <= 14
+        assert example["token_type_ids"].count(0) == ids.index(3) + 1
+    assert len({tuple(example["input_ids"]) for example in found}) > 100 and found[7] == augment(7)
 
 
 @pytest.mark.parametrize("passes", [3, 40])
@@ -93,7 +93,7 @@ def test_kept_answers_spare_the_teacher_and_teach_the_same(head, monkeypatch):
         counts.append(0)
         monkeypatch.setattr("ehat.distillation.teacher._MOST_BYTES", most)
         ehat.compress("model", "texts.txt", "small", overwrite=True)
-        losses.append([own["train_loss"] for own in logged(Path("small/run"), "train_loss")])
+        losses.append([line["train_loss"] for line in logged(Path("small/run"), "train_loss")])
     assert counts[1] == counts[0] / (1 if head == "MaskedLM" else 2) > 0  # whose masks change
     assert losses[1] == pytest.approx(losses[0], rel=1e-3)
 
@@ -122,7 +122,7 @@ def test_a_lost_rare_class_shows_in_the_score_and_in_a_warning():
         for most in (9, 5)
     )
     quality = AgreementScorer(model, source, examples, rows=200)(result)
-    sums = np.array([sum(one["input_ids"]) for one in data])
+    sums = np.array([sum(row["input_ids"]) for row in data])
     assert quality.result == pytest.approx(f1_score(sums <= 9, sums <= 5, average="macro"))
     assert quality.result < 0.7 and "keeps only 1 of 5 for LABEL_1" in quality.warnings[0]
 
@@ -133,7 +133,7 @@ def test_a_rerankers_agreement_is_kendalls_within_each_query():
     ours = theirs + rng.normal(size=(30, 8)) + 9 * rng.normal(size=(30, 1))  # whose level may move
     queries = np.repeat(range(30), 8).tolist()
     found = model.agreement.score(theirs.reshape(-1, 1, 1), ours.reshape(-1, 1, 1), queries)
-    taus = [kendalltau(one, other)[0] for one, other in zip(theirs, ours, strict=True)]
+    taus = [kendalltau(scores, other)[0] for scores, other in zip(theirs, ours, strict=True)]
     assert found.result == pytest.approx((1 + np.mean(taus)) / 2)
 
 

@@ -172,7 +172,7 @@ def test_a_refusal_costs_the_next_command_no_time():
 def test_labels_that_the_source_cannot_predict_are_not_its_measure(in_a_folder):
     save_source()
     classify = transformers.pipeline("text-classification", "model")
-    answers = [int(one["label"][-1]) for one in classify(in_a_folder)]
+    answers = [int(answer["label"][-1]) for answer in classify(in_a_folder)]
     write_records(
         "rows.csv", ({"text": x, "label": 1 - y} for x, y in zip(in_a_folder, answers, strict=True))
     )

@@ -51,8 +51,8 @@ def columns(path: Path, *names: str) -> list[list[str]]:
 def sst2_rows(folder: str, data: Path) -> np.ndarray:
     texts, labels = columns(data / "glue/SST-2/dev.tsv", "sentence", "label")
     classify = transformers.pipeline("text-classification", folder, trust_remote_code=True)
-    answers = (own["label"] in ("POSITIVE", "1") for own in classify(texts, batch_size=16))
-    return np.array([own == int(label) for own, label in zip(answers, labels, strict=True)])
+    answers = (answer["label"] in ("POSITIVE", "1") for answer in classify(texts, batch_size=16))
+    return np.array([answer == int(label) for answer, label in zip(answers, labels, strict=True)])
 
 
 def _entities(tags: list[str]) -> set[tuple[str, int, int]]:
@@ -70,8 +70,8 @@ def wnut_rows(folder: str, data: Path) -> np.ndarray:
         batch, found = tokenizer(words, is_split_into_words=True, return_tensors="pt"), {}
         for word, best in zip(batch.word_ids(), model(**batch).logits[0].argmax(1), strict=True):
             found.setdefault(word, model.config.id2label[int(best)])
-        own, true = _entities([found.get(n, "O") for n in range(len(words))]), _entities(tags)
-        rows.append((2 * len(own & true), len(own) + len(true)))
+        predicted, true = _entities([found.get(n, "O") for n in range(len(words))]), _entities(tags)
+        rows.append((2 * len(predicted & true), len(predicted) + len(true)))
     return np.array(rows)
 
 
@@ -140,7 +140,7 @@ def wikitext_rows(folder: str, data: Path) -> np.ndarray:
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
     blocks = ehat.TextBlocks(data / "wikitext-2/test.txt", tokenizer, BLOCK)
     spread = (blocks[i * (len(blocks) - 1) // TEST_BLOCKS] for i in range(TEST_BLOCKS))
-    batches = (torch.tensor([own["input_ids"]]) for own in spread)
+    batches = (torch.tensor([block["input_ids"]]) for block in spread)
     return np.array([float(model(ids, labels=ids).loss) for ids in batches])
 
 

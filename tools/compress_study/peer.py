@@ -1,9 +1,10 @@
 """What a competent user would do in plain transformers: drop layers, and distil for as long.
 
 The layers are the best of the usual patterns on held-out texts. Batches are of like lengths, the
-teacher's outputs are kept for later epochs, the word table is frozen, and dropout is off. An
-encoder also matches the teacher's hidden states, if a trial shows that to help. Where no number of
-layers has the speed, the next larger one loses its least active FFN neurons too.
+teacher's outputs are kept for later epochs, the word table is frozen, and dropout is off. Products
+are in bf16 where the processor has it. An encoder also matches the teacher's hidden states, if a
+trial shows that to help. Where no number of layers has the speed, the next larger one loses its
+least active FFN neurons too.
 """
 
 import copy
@@ -22,6 +23,8 @@ import transformers
 from sentence_transformers import SentenceTransformer
 from torch import Tensor, nn
 
+from ehat.training.launch import has_bf16
+
 from .jobs import BLOCK, Job
 from .timing import speedups
 
@@ -35,7 +38,7 @@ Batch = dict[str, Tensor]
 
 
 def _stack(model: nn.Module) -> tuple[str, nn.ModuleList]:
-    return next(own for own in model.named_modules() if isinstance(own[1], nn.ModuleList))
+    return next(named for named in model.named_modules() if isinstance(named[1], nn.ModuleList))
 
 
 def _linears(layer: nn.Module) -> list[nn.Linear]:
@@ -69,7 +72,7 @@ def keeping(source: nn.Module, layers: list[int], neurons: Tensor) -> nn.Module:
     ffn_size = getattr(model.config, ffn_key)
     model.config.update({"num_hidden_layers": len(layers), ffn_key: neurons.size(1)})
     for number, (layer, kept) in enumerate(zip(stack, neurons[layers], strict=True)):
-        for module in (own for own in layer.modules() if hasattr(own, "layer_idx")):
+        for module in (part for part in layer.modules() if hasattr(part, "layer_idx")):
             module.layer_idx = number
         for parameter in layer.parameters():
             if ffn_size in parameter.shape:
@@ -100,11 +103,11 @@ def patterns(total: int, depth: int) -> list[list[int]]:
     """The first layers, evenly spread ones, both ends, and all but a block before the last two."""
     spread = [round(i * (total - 1) / max(depth - 1, 1)) for i in range(depth)]
     ends = ([*range(depth - last), *range(total - last, total)] for last in (0, depth // 2, 2))
-    return [[*own] for own in dict.fromkeys(map(tuple, [spread, *ends]))]
+    return [[*layers] for layers in dict.fromkeys(map(tuple, [spread, *ends]))]
 
 
 @torch.no_grad()
-def most_turning(source: nn.Module, batch: Batch, depth: int) -> list[int]:
+def most_influential(source: nn.Module, batch: Batch, depth: int) -> list[int]:
     """The layers whose output is least like their input."""
     states = source(**batch, output_hidden_states=True).hidden_states
     same = [F.cosine_similarity(*pair, dim=2).mean() for pair in pairwise(states)]
@@ -150,6 +153,7 @@ class Teacher:
         ends = [*layers[1:], self._model.config.num_hidden_layers] if layers else []
         self.matched, self._kept = [end - 1 for end in ends], {} if layers else self._kept
 
+    @torch.autocast("cpu", torch.bfloat16, enabled=has_bf16(cpu=True))
     def losses(self, student: nn.Module, number: int) -> tuple[Tensor, Tensor | float]:
         """Of the outputs, and of the hidden states."""
         batch, is_lm = self.batches[number], self._model.can_generate()
@@ -158,21 +162,21 @@ class Teacher:
                 if is_lm:
                     self._kept[number] = self._model.base_model(**batch)[0][0], None
                 else:
-                    taught, states = self.outputs(self._model, batch)
-                    self._kept[number] = (
-                        taught,
-                        states[self.matched].half() if self.matched else None,
-                    )
-        (taught, wanted), (own, states) = self._kept[number], self.outputs(student, batch)
+                    targets, states = self.outputs(self._model, batch)
+                    wanted = states[self.matched].half() if self.matched else None
+                    self._kept[number] = targets, wanted
+        (targets, wanted), (outputs, states) = self._kept[number], self.outputs(student, batch)
         hidden = self.hidden_weight * F.mse_loss(states, wanted.float()) if self.matched else 0.0
         if is_lm:
             with torch.no_grad():
-                taught = self._model.lm_head(taught)
+                targets = self._model.lm_head(targets)
         elif self._model.base_model is self._model:
-            return (own - taught).square().sum(1).mean(), hidden
-        heat = 1 if is_lm else _TEMPERATURE
-        own, taught = ((x / heat).log_softmax(1) for x in (own, taught))
-        return heat**2 * F.kl_div(own, taught, reduction="batchmean", log_target=True), hidden
+            return (outputs - targets).square().sum(1).mean(), hidden
+        temperature = 1 if is_lm else _TEMPERATURE
+        outputs, targets = ((x.float() / temperature).log_softmax(1) for x in (outputs, targets))
+        return temperature**2 * F.kl_div(
+            outputs, targets, reduction="batchmean", log_target=True
+        ), hidden
 
     @torch.no_grad()
     def held_out_loss(self, student: nn.Module, count: int) -> float:
@@ -193,7 +197,7 @@ def distil(
     steps: int | None = None,
 ) -> int:
     """For so many seconds, or else `steps`."""
-    trained = [own for own in student.parameters() if own.requires_grad]
+    trained = [weight for weight in student.parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(trained, rate, (0.9, 0.99), weight_decay=0, fused=True)
     start, seconds = time.perf_counter(), max(seconds, 1)
     for step, number in enumerate(order):
@@ -222,12 +226,12 @@ def run(
     held_out = _HELD_OUT * (1 if is_lm else 3)
     order, students = epochs(range(held_out, len(teacher.batches))), {}
     trial = None  # the batches that the first pattern has had time for
-    for layers in [*patterns(total, depth), most_turning(source, teacher.batches[-1], depth)]:
+    for layers in [*patterns(total, depth), most_influential(source, teacher.batches[-1], depth)]:
         students[tuple(layers)] = student = keeping(source, layers, neurons)
         if not is_lm:  # whose head can read any layer, once it has been trained a little
             again = epochs(range(held_out, len(teacher.batches)))
             trial = distil(student, teacher, again, rate, 60 * minutes * _TRIAL_SHARE, trial)
-    best = min(students, key=lambda own: teacher.held_out_loss(students[own], held_out))
+    best = min(students, key=lambda layers: teacher.held_out_loss(students[layers], held_out))
     if not is_lm:
         rivals = {0.0: students[best]}
         teacher.match([*best])

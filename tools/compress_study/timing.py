@@ -40,5 +40,5 @@ def speedups(models: Sequence[torch.nn.Module], length: int, seconds: float) -> 
 if __name__ == "__main__":
     loader, length, *folders = sys.argv[1:]
     load = getattr(transformers, loader).from_pretrained
-    models = [load(own, dtype=torch.float32, trust_remote_code=True) for own in folders]
+    models = [load(folder, dtype=torch.float32, trust_remote_code=True) for folder in folders]
     print(json.dumps(speedups(models, int(length), 60 if models[0].can_generate() else 20)))
