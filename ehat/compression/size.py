@@ -42,9 +42,7 @@ class SizeModel:
     def costs(self) -> SublayerCosts:
         """What a head and a neuron cost, as shares of the layers' weights."""
         full, weights = self.model.full_subnet, self.model.blocks()[0].weights()
-        attention, ffn = (
-            sum(x.numel() for x in sublayer.matrices) for sublayer in weights
-        )
+        attention, ffn = (sum(x.numel() for x in sublayer.matrices) for sublayer in weights)
         whole = (attention + ffn) * full.num_layers
         head, neuron = attention / full.num_heads[0] / whole, ffn / full.ffn_sizes[0] / whole
         return SublayerCosts(fixed=0, attention=0, ffn=0, head=head, neuron=neuron)

@@ -64,8 +64,8 @@ class Summary:
             f"standard error of {quality.error:.4f}, on {quality.examples:,} examples that "
             f"training did not see.",
             *quality.notes,
-            f"Latency is for a batch of {timed['batch_size']} with {timed['length']} tokens{steps}, "
-            f"in {timed['runtime']} with {threads}, on {timed['device']}.",
+            f"Latency is for a batch of {timed['batch_size']} with {timed['length']} "
+            f"tokens{steps}, in {timed['runtime']} with {threads}, on {timed['device']}.",
             *self.notes,
         ]
 

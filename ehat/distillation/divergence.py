@@ -23,11 +23,8 @@ class TeacherDivergence:
     """The distillation loss on some batches, without its hidden states."""
 
     def __init__(self, teacher: SingleStackSupernet, batches: Sequence[Batch]) -> None:
-        self._batches, self._teacher, self._captured = (
-            batches,
-            teacher,
-            dict[int, CapturedOutputs](),
-        )
+        self._batches, self._teacher = batches, teacher
+        self._captured: dict[int, CapturedOutputs] = {}
         self._settings = DistillationSettings(weight=1.0, temperature=temperature_for(teacher))
 
     @torch.no_grad()

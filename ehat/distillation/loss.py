@@ -63,9 +63,8 @@ class DistillationLoss:
         student, teacher = precise(student), precise(teacher)
         count = len(student) if used is None else used.sum().clamp(min=1)
         if used is not None:
-            student, teacher = (
-                x.where(used.view(-1, *[1] * (x.dim() - 1)), 0) for x in (student, teacher)
-            )
+            used = used.view(-1, *[1] * (student.dim() - 1))
+            student, teacher = student.where(used, 0), teacher.where(used, 0)
         if student.dim() == 1:
             return F.mse_loss(student, teacher, reduction="sum") / count
         temperature = self.settings.temperature

@@ -174,9 +174,8 @@ class Teacher:
             return (outputs - targets).square().sum(1).mean(), hidden
         temperature = 1 if is_lm else _TEMPERATURE
         outputs, targets = ((x.float() / temperature).log_softmax(1) for x in (outputs, targets))
-        return temperature**2 * F.kl_div(
-            outputs, targets, reduction="batchmean", log_target=True
-        ), hidden
+        divergence = F.kl_div(outputs, targets, reduction="batchmean", log_target=True)
+        return temperature**2 * divergence, hidden
 
     @torch.no_grad()
     def held_out_loss(self, student: nn.Module, count: int) -> float:
