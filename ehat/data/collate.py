@@ -7,8 +7,8 @@ from ..types import Batch, Example, Tokenizer
 
 
 class Collator:
-    """Makes a model's batches, with labels. Without labels, a masked LM's example is masked here,
-    and a causal LM's is its own."""
+    """Makes a model's batches, with labels. A masked LM's example that has none is masked here,
+    and a causal LM's has its tokens as labels."""
 
     def __init__(
         self, model: Supernet, tokenizer: Tokenizer | None = None, mask_rate: float = 0.15
@@ -19,7 +19,7 @@ class Collator:
         return self._model.input_format.collate(examples)
 
     def __call__(self, examples: Sequence[Example], seeds: Sequence[Sequence[int]]) -> Batch:
-        """Each example's mask depends on its seed alone, not on its batch or rank."""
+        """A labelled batch. Each example's mask depends on its seed, not on its batch or rank."""
         batch = self.inputs(examples)
         if self._masking is not None:
             examples = self._masking(examples, seeds, batch)

@@ -3,10 +3,9 @@
 import csv
 import json
 import re
-import stat
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache
 from itertools import dropwhile, islice
 from pathlib import Path
@@ -33,7 +32,7 @@ _WORD = re.compile(r"[A-Za-z]\w*", re.ASCII)
 
 
 class DataFile:
-    """Get one from `data_file`. A pipe can be read only once, so nothing looks ahead in it."""
+    """A file from `data_file`. A pipe can be read only once, so nothing looks ahead in it."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -65,7 +64,7 @@ class DataFile:
 
     @cached_property
     def encoding(self) -> str:
-        """Windows' code pages are told apart only by guessing, so only the Western one is taken."""
+        """UTF-8, UTF-16 or Windows-1252. Windows' other code pages could only be guessed at."""
         if not self.path.is_file():
             return "utf-8-sig"
         with self.path.open("rb") as file:
@@ -73,10 +72,10 @@ class DataFile:
             sample = next((block for block in blocks if not block.isascii()), b"")
             sample += file.read(_SAMPLE_BYTES)  # lest its only such character be cut in two
         guess = chardet.detect(sample, max_bytes=2 * _SAMPLE_BYTES, include_encodings=_ENCODINGS)
-        found = (guess["encoding"] or "utf-8").lower()
-        if found.startswith("utf"):
-            return "utf-16" if found.startswith("utf-16") else "utf-8-sig"
-        is_western = sample.decode(found, "replace") == sample.decode("cp1252", "replace")
+        name = (guess["encoding"] or "utf-8").lower()
+        if name.startswith("utf"):
+            return "utf-16" if name.startswith("utf-16") else "utf-8-sig"
+        is_western = sample.decode(name, "replace") == sample.decode("cp1252", "replace")
         if not is_western or not sample.decode("utf-8", "ignore").isascii():
             raise InputError(
                 f"{self.path} is not UTF-8 text, and its encoding is in doubt; save it as UTF-8"
@@ -107,8 +106,8 @@ class DataFile:
         return "squad" if is_squad else "json lines"
 
     def _has_a_header(self) -> bool:
-        """As in Excel's "Text (Tab delimited)" and "Unicode Text". Prose has commas too, so
-        between those a name is one word."""
+        """Whether it is a table, as Excel's "Text (Tab delimited)" and "Unicode Text" are. Prose
+        has commas too, so between those a name is one word."""
         with self.open() as file:
             lines = iter(lambda: file.readline(_LONGEST_LINE), "")
             sample = [*islice(filter(str.strip, lines), _SAMPLE_LINES)]
@@ -119,7 +118,7 @@ class DataFile:
 
 
 def _is_table(rows: list[list[str]], name: re.Pattern[str]) -> bool:
-    """Below any title, most rows are as wide as the header."""
+    """Whether, below any title, most rows are as wide as a header of such names."""
     widths = Counter(map(len, rows[len(rows) // 2 :]))
     if (width := max(widths, key=widths.__getitem__, default=0)) < 2:
         return False
@@ -133,15 +132,14 @@ def _is_table(rows: list[list[str]], name: re.Pattern[str]) -> bool:
 
 
 def data_file(path: Path) -> DataFile:
-    try:
-        status = path.stat()
-    except OSError:  # which opening it will report
-        return DataFile(path)
-    if not stat.S_ISREG(status.st_mode):
-        return DataFile(path)
-    return _known(path, (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns))
+    """The same object for as long as the file stays unchanged."""
+    with suppress(OSError):  # which opening it will report
+        if path.is_file():
+            stat = path.stat()
+            return _cached(path, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    return DataFile(path)
 
 
 @lru_cache(maxsize=64)
-def _known(path: Path, version: object) -> DataFile:
+def _cached(path: Path, version: object) -> DataFile:
     return DataFile(path)

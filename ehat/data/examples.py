@@ -20,17 +20,20 @@ class Dataset(Protocol):
 
 
 class Examples:
-    def __init__(self, examples: Iterable[Example]) -> None:
+    def __init__(self, examples: Iterable[Example] = ()) -> None:
         self._tokens: dict[str, array[int]] = defaultdict(lambda: array("i"))
-        self._others: dict[str, list[object]] = defaultdict(list)
+        self._columns: dict[str, list[object]] = defaultdict(list)
         self._offsets = array("q", [0])
         for example in examples:
-            self._offsets.append(self._offsets[-1] + len(example["input_ids"]))
-            for key, value in example.items():
-                if key not in TOKEN_KEYS:
-                    self._others[key].append(value)
-                elif key != "attention_mask":
-                    self._tokens[key].extend(value)
+            self.append(example)
+
+    def append(self, example: Example) -> None:
+        self._offsets.append(self._offsets[-1] + len(example["input_ids"]))
+        for key, value in example.items():
+            if key not in TOKEN_KEYS:
+                self._columns[key].append(value)
+            elif key != "attention_mask":
+                self._tokens[key].extend(value)
 
     def __len__(self) -> int:
         return len(self._offsets) - 1
@@ -38,16 +41,16 @@ class Examples:
     def __getitem__(self, index: int) -> Example:
         span = slice(self._offsets[index], self._offsets[index + 1])
         tokens = {key: values[span] for key, values in self._tokens.items()}
-        return tokens | {key: values[index] for key, values in self._others.items()}
+        return tokens | {key: values[index] for key, values in self._columns.items()}
 
     @property
     def lengths(self) -> np.ndarray:
-        """Of a pair of texts that are read apart, the longer's."""
-        lengths, partners = np.diff(self._offsets), self._others.get("pair_input_ids")
+        """Each example's tokens. A pair of texts that are read apart counts as the longer."""
+        lengths, partners = np.diff(self._offsets), self._columns.get("pair_input_ids")
         return np.maximum(lengths, [*map(length_hint, partners)]) if partners else lengths
 
     def column(self, key: str) -> np.ndarray:
-        return np.array(self._others[key])
+        return np.array(self._columns[key])
 
 
 def fetch(data: Dataset, indices: Iterable[int]) -> list[Example]:

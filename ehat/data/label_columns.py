@@ -14,7 +14,7 @@ _WAYS_ON = "pass --skip_labels to leave its rows out, or list the classes with -
 
 
 def find_classes(labels: Iterable[tuple[str, str]], may_be_values: bool) -> list[str]:
-    """From each label with its place. They are sorted, and empty for a column of values."""
+    """The sorted classes among labels with their places, or none for a column of values."""
     counts, spellings = Counter[str](), dict[str, str]()
     labels = list(labels)
     if may_be_values and any(has_fraction(label) for _, label in labels):
@@ -24,9 +24,9 @@ def find_classes(labels: Iterable[tuple[str, str]], may_be_values: bool) -> list
         if not (name := class_name(label)):
             raise InputError(f"{where}: the label is empty; --skip_labels '' leaves such rows out")
         if (first := spellings.setdefault(class_key(name), name)) != name:
-            how = "case" if first.casefold() == name.casefold() else "spelling"
+            aspect = "case" if first.casefold() == name.casefold() else "spelling"
             raise InputError(
-                f"{where}: the label {name!r} differs from {first!r} only in {how}. If they are "
+                f"{where}: the label {name!r} differs from {first!r} only in {aspect}. If they are "
                 f"one class, list the classes with --labels"
             )
         counts[name] += 1
@@ -49,13 +49,13 @@ def find_classes(labels: Iterable[tuple[str, str]], may_be_values: bool) -> list
 
 def check_enough(names: list[str]) -> None:
     if len(names) < 2:
-        found = f"the only label is {names[0]!r}" if names else "no row is left"
-        raise InputError(f"classification needs 2 classes, but {found}")
+        why = f"the only label is {names[0]!r}" if names else "no row is left"
+        raise InputError(f"classification needs 2 classes, but {why}")
 
 
 def _check_are_no_lists(labels: Sequence[tuple[str, str]]) -> None:
-    """2,7 may be a decimal or two classes. A point, a sign, 2,05 or 3,3 shows that it is the
-    first, and so do fractions that are no label's beginning."""
+    """Refuses labels like 2,7 that may be a decimal or two classes. A point, a sign, 2,05 or 3,3
+    shows that they are decimals, and so do fractions that are no label's beginning."""
     numbers = {label: where for where, label in reversed(labels) if is_number(label)}
     cells = [label.split(",") for label in numbers]
     items = [item for cell in cells for item in cell]
@@ -89,6 +89,6 @@ def _class_warnings(counts: Counter[str]) -> Iterator[str]:
         yield f"{rows} rows have {len(counts)} different labels; check --label_column"
     elif len(words) <= 100:
         for name in words:
-            common = [other for other in words if counts[other] >= 20 * counts[name]]
-            for like in difflib.get_close_matches(name, common, 1, 0.85):
+            common = [word for word in words if counts[word] >= 20 * counts[name]]
+            for like in difflib.get_close_matches(name, common, n=1, cutoff=0.85):
                 yield f"the rare label {name!r} may be {like!r} misspelt; correct it, or {_WAYS_ON}"

@@ -22,7 +22,7 @@ def has_fraction(text: str) -> bool:
 
 
 def class_name(text: str) -> str:
-    """Spreadsheets and data frames write the class 1 as 1.0, and True as TRUE."""
+    """A label's class. Spreadsheets and data frames write 1 as 1.0, and True as TRUE."""
     if whole := _WHOLE.fullmatch(text):
         return whole[1] or whole[2]
     return text.lower() if text.lower() in ("true", "false") else text
@@ -37,14 +37,14 @@ def class_key(name: str) -> str:
 
 
 def is_mark(label: str) -> bool:
-    """As people and data sets write that a row has no label."""
+    """Whether it is how people and data sets write that a row has no label."""
     return bool(re.fullmatch(r"[-\u2013\u2014]+|\?+|#?n/a|nan|null|<na>", label, re.IGNORECASE))
 
 
 def parse_value(
     text: str, where: str, least: float = -math.inf, most: float = math.inf, what: str = "the label"
 ) -> float:
-    """A decimal comma is accepted, unless it could as well separate thousands."""
+    """A cell's number. A decimal comma is accepted, unless it could as well separate thousands."""
     if not is_number(text):
         raise InputError(f"{where}: {what} {text[:60]!r} is not a number")
     if _THOUSANDS.fullmatch(text) and most >= 1000:
@@ -59,8 +59,8 @@ class Classes:
     """Finds a class by its name, however spelt, or where `numbered` by its number too."""
 
     def __init__(self, names: Sequence[str], numbered: bool, advice: str = "") -> None:
-        self._known, self._advice = [*map(str, range(len(names) * numbered)), *names], advice
-        self._numbers = {str(number): number for number in range(len(names) * numbered)}
+        self._numbers = {str(number): number for number in range(len(names))} if numbered else {}
+        self._known, self._advice = [*self._numbers, *names][:20], advice
         self._numbers |= {class_key(name): number for number, name in enumerate(names)}
         self._numbers |= {name: number for number, name in enumerate(names)}
 
@@ -69,8 +69,6 @@ class Classes:
 
     def parse(self, text: str, where: str) -> int:
         if (number := self.find(text)) is None:
-            known = self._known[:20]
-            raise InputError(
-                f"{where}: the label {text[:60]!r} is not one of {known}{self._advice}"
-            )
+            message = f"the label {text[:60]!r} is not one of {self._known}{self._advice}"
+            raise InputError(f"{where}: {message}")
         return number

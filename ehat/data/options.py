@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..limits import MAX_POSITIONS, MAX_WORDS
 from ..settings import Settings, setting
 
-OWN_LENGTH = MAX_POSITIONS + 1  # as a default max_seq_length, it stands for the model's limit
+MODEL_LENGTH = MAX_POSITIONS + 1  # as a default max_seq_length, it stands for the model's limit
 USUAL_LENGTH = 128  # that such a task is timed at, since a model's limit is far longer than a text
 
 
@@ -47,7 +47,7 @@ class DataOptions(Settings):
 
     @property
     def shards(self) -> list[str]:
-        """`data_dir` may be several folders, written a:b."""
+        """The folders of `data_dir`, which may be several, written a:b."""
         if not self.data_dir:
             return []
         return [self.data_dir] if os.path.lexists(self.data_dir) else self.data_dir.split(":")

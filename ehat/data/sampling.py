@@ -57,7 +57,7 @@ class Groups:
 
 
 class TokenGroups:
-    """Examples of like length, as many as fit when padded. Ties fall anew at each visit."""
+    """A corpus as groups of like length that fit when padded. Ties fall anew at each visit."""
 
     def __init__(self, data: Dataset, max_tokens: int) -> None:
         self._lengths = _lengths(data)
@@ -80,7 +80,7 @@ class TokenGroups:
 
 
 def _lengths(data: Dataset) -> np.ndarray:
-    """A translation counts as its longer side."""
+    """Each example's tokens. A translation counts as its longer side."""
     if isinstance(data, Pairs):
         return data.lengths
     examples = (e for indices in batched(range(len(data)), 1000) for e in fetch(data, indices))
@@ -95,16 +95,17 @@ def _check_fits(length: int, max_tokens: int) -> None:
 
 def _grouped(data: Dataset, max_tokens: int) -> Groups | TokenGroups:
     if not max_tokens:
-        return Groups(len(data), 1)
+        return Groups(len(data), size=1)
     if isinstance(data, TextBlocks):
         _check_fits(data.length, max_tokens)
-        return Groups(len(data), max_tokens // data.length)
+        return Groups(len(data), size=max_tokens // data.length)
     return TokenGroups(data, max_tokens)
 
 
 class Mixture:
-    """An epoch has as many groups as all corpora together, shared among them by weight. A group
-    is one example, or with `max_tokens` one batch. A corpus goes on where an epoch left it."""
+    """An order that mixes the corpora. An epoch has as many groups as they have together, shared
+    by weight. A group is one example, or with `max_tokens` one batch. A corpus goes on where an
+    epoch left it."""
 
     def __init__(
         self, corpora: Mapping[str, Dataset], weights: Sequence[float], max_tokens: int, seed: int
@@ -118,26 +119,23 @@ class Mixture:
         self.epoch_sizes = [self._groups]
         edges = list(accumulate(weights or [corpus.count for corpus in self._corpora], initial=0))
         self._starts = [round(edge * self._groups / edges[-1]) for edge in edges]
-        for name, weight, (start, end) in zip(
-            corpora, weights, pairwise(self._starts), strict=False
-        ):
-            if weight and start == end:
-                raise InputError(
-                    f"the weight of {name} is too small for an epoch of {self._groups}"
-                )
+        sizes = [end - start for start, end in pairwise(self._starts)]
+        for name, weight, size in zip(corpora, weights, sizes, strict=False):
+            if weight and not size:
+                raise InputError(f"the weight of {name} is too small for an epoch of {sum(sizes)}")
 
     def group(self, epoch: int, place: int) -> list[Draw]:
         if len(self._corpora) > 1:
             place = _shuffle(self._groups, f"mixture {self._seed} {epoch}")[place]
         number = bisect_right(self._starts, place) - 1
         corpus, (start, end) = self._corpora[number], self._starts[number : number + 2]
-        visit, turn = divmod(epoch * (end - start) + place - start, corpus.count)
-        members = corpus.members(turn, f"order {self._seed} {number} {visit}")
+        visit, group = divmod(epoch * (end - start) + place - start, corpus.count)
+        members = corpus.members(group, f"order {self._seed} {number} {visit}")
         return [Draw(number, visit, example) for example in members]
 
 
 class RoundRobin:
-    """Each epoch is one corpus. `epoch_sizes` repeats."""
+    """An order in which each epoch is one corpus. `epoch_sizes` repeats."""
 
     def __init__(self, corpora: Mapping[str, Dataset], max_tokens: int, seed: int) -> None:
         self._corpora, self._seed = [_grouped(d, max_tokens) for d in corpora.values()], seed

@@ -9,7 +9,7 @@ from ..types import Example
 
 
 class Sentences(NamedTuple):
-    """Each ends with the end token. `tokens` may be a map of a file, whose ids are `shift` high."""
+    """Sentences with their end tokens. `tokens` may map a file, whose ids are `shift` too high."""
 
     tokens: np.ndarray
     starts: np.ndarray
@@ -17,11 +17,11 @@ class Sentences(NamedTuple):
     shift: int = 0
 
     @classmethod
-    def of(cls, runs: Iterable[Sequence[Sequence[int]]]) -> "Sentences":
+    def of(cls, batches: Iterable[Sequence[Sequence[int]]]) -> "Sentences":
         pieces, sizes = [np.empty(0, np.int32)], list[int]()
-        for run in runs:
-            pieces.append(np.fromiter((token for ids in run for token in ids), np.int32))
-            sizes += map(len, run)
+        for batch in batches:
+            pieces.append(np.fromiter((token for ids in batch for token in ids), np.int32))
+            sizes += map(len, batch)
         lengths = np.array(sizes, np.int64)
         return cls(np.concatenate(pieces), lengths.cumsum() - lengths, lengths)
 

@@ -6,7 +6,7 @@ import math
 import random
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -22,7 +22,7 @@ from .readers.chat_records import read_conversations
 from .readers.records import read_json
 from .readers.table import has_columns, read_table, whole_rows
 from .readers.tag_files import read_sentences
-from .readers.text_files import holds_lines, open_text
+from .readers.text_files import holds_lines, numbered_lines
 
 # Each part that is held out has this share of the rows, up to the most. Of long rows it has fewer.
 _SHARE, _MOST_ROWS, _MOST_LONG_ROWS, _MOST_BYTES = 0.1, 1000, 200, 250_000
@@ -31,6 +31,7 @@ _SWAMPING, _SHORT_LINE = 0.1, 20  # a share of a part, and characters
 _PARTS, _NOWHERE, _LAST_KEY = ("training", "validation", "testing"), -1, np.iinfo(np.int64).max
 _BETWEEN_CLASSES = re.compile(r"""[\s"'\[\]]*(?:^|$|[,;|])[\s"'\[\]]*""")
 _NO_LETTERS = re.compile(r"[\W_]+")
+_Lines = Iterator[tuple[int, str]]  # with their numbers
 
 
 class RowLayout(NamedTuple):
@@ -56,7 +57,7 @@ class Split(NamedTuple):
 
     @contextmanager
     def blaming_the_source(self) -> Iterator[None]:
-        """That is the file to correct."""
+        """Makes errors name the source and not its part, since that is the file to correct."""
         try:
             yield
         except InputError as error:
@@ -78,49 +79,46 @@ def split_file(
     home: Path,
     most_bytes: float = math.inf,
 ) -> Split:
-    """Rows with the same text stay together, whatever their case, accents, spaces and punctuation,
-    and training keeps a row of each class. Of a larger file, the parts hold a sample. They lie in a
-    folder of `home` that is named by their content."""
+    """Splits a file into a part for training and those that are `held_out`. Rows with the same
+    text stay together, whatever their case, accents, spaces and punctuation, and training keeps a
+    row of each class. Of a file over `most_bytes`, the parts hold a sample. They lie in a folder of
+    `home` that is named by their content."""
     column, is_running, kind = layout.text_column, layout.unit == "passages", data_file(path).format
     unit = "passages" if is_running else "paragraphs" if kind == "squad" else "rows"
     # A part of a delimited file might not show its separator, or that its cells are quoted.
     becomes_records = kind in ("workbook", "json list") or (kind == "delimited" and column)
-    size, needed = path.stat().st_size + 1, set[int]()
-    if classes := dict(_classes(path, layout)):
-        needed = {*{name: start for start, names in classes.items() for name in names}.values()}
-        needed = needed if len(needed) <= len(classes) / 2 else set()  # or else they are values
+    size, needed = path.stat().st_size + 1, _row_of_each_class(path, layout)
     units = _passages(path) if is_running else _rows(path, layout)
-    starts, keys = _keyed(units, seed, most_bytes / size, needed)
+    starts, keys = _keyed(units, seed, share=most_bytes / size, needed=needed)
     keys[np.isin(keys, keys[np.isin(starts, [*needed])])] = _LAST_KEY
-    most = min(max(_MOST_BYTES * len(keys) // size, _MOST_LONG_ROWS), _MOST_ROWS)
+    most_rows = min(max(_MOST_BYTES * len(keys) // size, _MOST_LONG_ROWS), _MOST_ROWS)
+    most = _MOST_PASSAGES if is_running else most_rows
     parts, is_sampled = np.full_like(keys, _NOWHERE), keys != _NOWHERE
-    parts[is_sampled] = _dealt(
-        keys[is_sampled], len(held_out), _MOST_PASSAGES if is_running else most
-    )
+    parts[is_sampled] = _dealt(keys[is_sampled], len(held_out), most)
     counts = np.bincount(parts[parts != _NOWHERE], minlength=1 + len(held_out)).tolist()
     if not all(counts):
         raise InputError(f"{path} has {len({*keys})} different {unit}, too few to hold some out")
     by_start = dict(zip(starts.tolist(), parts.tolist(), strict=True))
     repeats = _repeats_of_held_out_lines(path, by_start) if is_running else []
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256")
+    with path.open("rb") as source:
+        digest = hashlib.file_digest(source, "sha256")
     digest.update(parts.tobytes() + np.array(repeats).tobytes())
     folder, names = home / f"split-{digest.hexdigest()[:8]}", ["training", *held_out]
     file_name = f"{path.stem}.jsonl" if becomes_records else path.name
     files = {name: folder / name / file_name for name in names}
     if not all(file.exists() for file in files.values()):
+        for file in files.values():
+            file.parent.mkdir(parents=True, exist_ok=True)
         with ExitStack() as stack:
-            for one in files.values():
-                one.parent.mkdir(parents=True, exist_ok=True)
             drafts = [stack.enter_context(replacing(file)) for file in files.values()]
             if kind == "squad":
                 _write_squad(path, by_start, drafts)
             elif kind == "parquet":
                 _write_parquet(path, by_start, drafts)
             elif becomes_records:
-                _write_lines(_as_json_lines(path, str(column), by_start), by_start, set(), drafts)
+                _write_lines(_as_json_lines(path, str(column), by_start), by_start, drafts)
             else:
-                _write_lines(_lines(path), by_start, {*repeats}, drafts)
+                _write_lines(numbered_lines(path), by_start, drafts, left_out={*repeats})
     return Split(path, files, dict(zip(names, counts, strict=True)), unit)
 
 
@@ -128,14 +126,14 @@ def stored_split(path: Path, folder: Path) -> Split | None:
     """The parts in a folder that `split_file` has written, if they are all there."""
     name = next((file.name for file in (folder / _PARTS[0]).glob("[!.]*")), path.name)
     files = {part: file for part in _PARTS if (file := folder / part / name).is_file()}
-    return Split(path, files, {}, "") if {*_PARTS[:2]} <= files.keys() else None
+    return Split(path, files, counts={}, unit="") if {*_PARTS[:2]} <= files.keys() else None
 
 
 def earlier_split(path: Path, layout: RowLayout, folder: Path) -> Split | None:
-    """The one in that folder, if it holds the texts of this file and no others."""
+    """The split in that folder, if it holds the texts of this file and no others."""
 
     def texts(file: Path) -> set[str]:
-        rows = _lines(file) if layout.unit == "passages" else _rows(file, layout)
+        rows = numbered_lines(file) if layout.unit == "passages" else _rows(file, layout)
         return {_essence(key) for _, key in rows} - {""}
 
     if split := stored_split(path, folder):
@@ -149,16 +147,16 @@ def is_held_out(file: str) -> bool:
     return bool(re.search(r"/split-[0-9a-f]{8}/validation/[^/]+$", file))
 
 
-def _classes(path: Path, layout: RowLayout) -> Iterator[tuple[int, list[str]]]:
-    """Of each row, with its first line. A cell may list several, or a sentence's tags."""
-    if not layout.label_columns:
-        return
-    if layout.unit == "sentences":
-        for sentence in read_sentences(path, [], layout.label_columns):
-            yield _number(sentence.places[0]), sentence.tags
-    elif (label := column_of(path, layout.label_columns)) and has_columns(path, [[label]]):
-        for where, (cell,) in read_table(path, [[label]], with_lists=True):
-            yield _number(where), _BETWEEN_CLASSES.split(cell)
+def _row_of_each_class(path: Path, layout: RowLayout) -> set[int]:
+    """The first lines of rows that show every class. A row may list several, or tags."""
+    names, classes = layout.label_columns, {}
+    if names and layout.unit == "sentences":
+        classes = {_number(row.places[0]): row.tags for row in read_sentences(path, [], names)}
+    elif names and (label := column_of(path, names)) and has_columns(path, [[label]]):
+        rows = read_table(path, [[label]], with_lists=True)
+        classes = {_number(where): _BETWEEN_CLASSES.split(cell) for where, (cell,) in rows}
+    starts = {*{name: start for start, row in classes.items() for name in row}.values()}
+    return starts if len(starts) <= len(classes) / 2 else set()  # or else they are values
 
 
 def _hash(seed: int, key: object) -> int:
@@ -174,18 +172,18 @@ def _essence(text: object) -> str:
 def _keyed(
     units: Iterator[tuple[int, object]], seed: int, share: float, needed: set[int]
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Their starts, and a random key that is the same for the same text. Only a sample of that
-    `share` gets one, and those that are `needed`."""
-    keys, starts, found, rng = dict[int, int](), [], [], random.Random(seed)
+    """The units' starts, and for each a random key that is the same for the same text. Only a
+    sample of that `share` gets one, and those that are `needed`."""
+    by_essence, starts, keys, rng = dict[int, int](), [], [], random.Random(seed)
     for start, text in units:
         starts.append(start)
         if rng.random() >= share and start not in needed:
-            found.append(_NOWHERE)
+            keys.append(_NOWHERE)
             continue
-        if (essence := hash(_essence(text))) not in keys:
-            keys[essence] = _hash(seed, text)
-        found.append(keys[essence])
-    return np.array(starts, np.int64), np.array(found, np.int64)
+        if (essence := hash(_essence(text))) not in by_essence:
+            by_essence[essence] = _hash(seed, text)
+        keys.append(by_essence[essence])
+    return np.array(starts, np.int64), np.array(keys, np.int64)
 
 
 def _dealt(keys: np.ndarray, held_out: int, most: int) -> np.ndarray:
@@ -204,17 +202,12 @@ def _dealt(keys: np.ndarray, held_out: int, most: int) -> np.ndarray:
     return parts[groups]
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    with open_text(path) as file:
-        yield from enumerate(file, 1)
-
-
 def _repeats_of_held_out_lines(path: Path, parts: dict[int, int]) -> list[int]:
     """The lines of running text that a later part has too. Short ones repeat in any text."""
 
     def long_lines() -> Iterator[tuple[int, int, str]]:
         part = 0
-        for number, line in _lines(path):
+        for number, line in numbered_lines(path):
             if (part := parts.get(number, part)) != _NOWHERE and len(line) > _SHORT_LINE:
                 yield number, part, line
 
@@ -227,22 +220,21 @@ def _repeats_of_held_out_lines(path: Path, parts: dict[int, int]) -> list[int]:
 
 
 def _passages(path: Path) -> Iterator[tuple[int, object]]:
-    with open_text(path) as file:
-        size = length = min(_PASSAGE, path.stat().st_size // 20)
-        for number, line in enumerate(file, 1):
-            if length >= size and line.strip():
-                yield number, number
-                length = 0
-            length += len(line)
+    size = length = min(_PASSAGE, path.stat().st_size // 20)
+    for number, line in numbered_lines(path):
+        if length >= size and line.strip():
+            yield number, number
+            length = 0
+        length += len(line)
 
 
 def _rows(path: Path, layout: RowLayout) -> Iterator[tuple[int, object]]:
-    """The number of each one's first line, and what makes it the same as another."""
+    """The number of each row's first line, and what makes it the same as another."""
     if data_file(path).format == "squad":
         questions = squad_files.read_questions(path, with_answers=False)
-        yield from ((_hash(0, x), x) for x in dict.fromkeys(one.context for one in questions))
+        yield from {_hash(0, question.context): question.context for question in questions}.items()
     elif layout.unit == "sentences":
-        yield from ((_number(own.places[0]), own.words) for own in read_sentences(path, [], None))
+        yield from ((_number(row.places[0]), row.words) for row in read_sentences(path, [], None))
     elif layout.text_column is not None:
         rows = read_table(path, [[layout.text_column]], with_lists=True)
         yield from ((_number(where), values) for where, values in rows)
@@ -250,7 +242,9 @@ def _rows(path: Path, layout: RowLayout) -> Iterator[tuple[int, object]]:
         chats = read_conversations(path, layout.chat_columns)
         yield from ((_number(where), chat.messages) for where, chat in chats)
     elif holds_lines(path):
-        yield from ((number, text) for number, line in _lines(path) if (text := line.strip()))
+        yield from (
+            (number, text) for number, line in numbered_lines(path) if (text := line.strip())
+        )
     else:
         raise InputError(
             f"cannot split {path}; name it as a .txt, .csv, .tsv, .jsonl, .parquet or .xlsx file"
@@ -261,22 +255,19 @@ def _number(where: str) -> int:
     return int(where.rpartition(" ")[2])
 
 
-def _as_json_lines(path: Path, column: str, parts: dict[int, int]) -> Iterator[tuple[int, str]]:
+def _as_json_lines(path: Path, column: str, parts: dict[int, int]) -> _Lines:
     for where, row in whole_rows(path, [column]):
         if (number := _number(where)) in parts:
             yield number, json.dumps(row) + "\n"
 
 
 def _write_lines(
-    lines: Iterator[tuple[int, str]],
-    parts: dict[int, int],
-    left_out: set[int],
-    drafts: Sequence[Path],
+    lines: _Lines, parts: dict[int, int], drafts: Sequence[Path], left_out: Container[int] = ()
 ) -> None:
-    """Another part's lines become blank. All parts have the lines before the first row."""
+    """Writes each part with the others' lines blank. All have the lines before the first row."""
     with ExitStack() as stack:
-        outs, part = [stack.enter_context(one.open("w", encoding="utf-8")) for one in drafts], None
-        written = [0] * len(outs)  # lines of each
+        outs = [stack.enter_context(draft.open("w", encoding="utf-8")) for draft in drafts]
+        part, written = None, [0] * len(outs)  # the lines of each so far
         for number, line in lines:
             if (part := parts.get(number, part)) == _NOWHERE or number in left_out:
                 continue
@@ -286,11 +277,11 @@ def _write_lines(
 
 
 def _write_parquet(path: Path, parts: dict[int, int], drafts: Sequence[Path]) -> None:
-    """Another part's rows become empty."""
+    """Writes each part with the others' rows empty."""
     import pyarrow.parquet
 
     table = pyarrow.parquet.read_table(path)
-    table = table.cast(pyarrow.schema(own.with_nullable(True) for own in table.schema))
+    table = table.cast(pyarrow.schema(field.with_nullable(True) for field in table.schema))
     for place, draft in enumerate(drafts):
         rows = [row if parts.get(row + 1) == place else None for row in range(len(table))]
         pyarrow.parquet.write_table(table.take(rows), draft)
@@ -298,14 +289,9 @@ def _write_parquet(path: Path, parts: dict[int, int], drafts: Sequence[Path]) ->
 
 def _write_squad(path: Path, parts: dict[int, int], drafts: Sequence[Path]) -> None:
     articles = read_json(path)["data"]
-    for place, draft in enumerate(drafts):
-        kept = [
-            own
-            | {
-                "paragraphs": [
-                    x for x in own["paragraphs"] if parts.get(_hash(0, x["context"])) == place
-                ]
-            }
-            for own in articles
-        ]
+    for part, draft in enumerate(drafts):
+        kept = []
+        for article in articles:
+            inside = [p for p in article["paragraphs"] if parts.get(_hash(0, p["context"])) == part]
+            kept.append(article | {"paragraphs": inside})
         draft.write_text(json.dumps({"data": kept}), encoding="utf-8")

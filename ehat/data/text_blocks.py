@@ -36,8 +36,8 @@ class TextBlocks:
         self, path: PathLike, tokenizer: Tokenizer, length: int, column: str | None = None
     ) -> None:
         self._opening, self._closing = tokens_around(tokenizer)
-        self.length, self._words = length, length - len(self._opening) - len(self._closing)
-        if self._words < 1:
+        self.length, self._room = length, length - len(self._opening) - len(self._closing)
+        if self._room < 1:
             raise InputError(f"blocks of {length} tokens have no room beside the special ones")
         self._cache = _tokenised(Path(path), tokenizer, text_column(Path(path), column))
         self._tokens = self._cache.stat().st_size // _TOKEN.itemsize
@@ -45,16 +45,16 @@ class TextBlocks:
             raise InputError(f"{path} has no text")
 
     def __len__(self) -> int:
-        return -(-self._tokens // self._words)
+        return -(-self._tokens // self._room)
 
     def __getitem__(self, index: int) -> Example:
-        start = range(0, self._tokens, self._words)[index]
-        words = np.fromfile(self._cache, _TOKEN, self._words, offset=start * _TOKEN.itemsize)
-        return {"input_ids": [*self._opening, *words.tolist(), *self._closing]}
+        start = range(0, self._tokens, self._room)[index]
+        ids = np.fromfile(self._cache, _TOKEN, self._room, offset=start * _TOKEN.itemsize)
+        return {"input_ids": [*self._opening, *ids.tolist(), *self._closing]}
 
 
 def text_column(path: Path, named: str | None) -> str | None:
-    """None for running text, as which a .txt file with tabs counts unless it has the column."""
+    """A table's column of texts. None for running text, such as a .txt file without that column."""
     if data_file(path).format == "squad":
         raise InputError(f"{path} is no running text, JSON lines or JSON list")
     if not data_file(path).is_table:
@@ -105,9 +105,8 @@ def _lead(tokenizer: Tokenizer) -> str:
 def _rules(tokenizer: Tokenizer) -> str:
     if not tokenizer.is_fast:
         merges = getattr(tokenizer, "bpe_ranks", None)
-        return repr(
-            (type(tokenizer).__name__, tokenizer.init_kwargs, tokenizer.get_vocab(), merges)
-        )
+        rules = type(tokenizer).__name__, tokenizer.init_kwargs, tokenizer.get_vocab(), merges
+        return repr(rules)
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()  # left over from the tokenizer's latest call, and no part of its rules
     return str(backend.to_str())
@@ -125,7 +124,7 @@ def _pieces(path: Path, column: str | None, end: str) -> Iterator[str]:
 
 
 def _lines(file: TextIO) -> Iterator[str]:
-    """Those that are not blank. Long ones are cut before a space."""
+    """The lines that are not blank. Long ones are cut before a space."""
     rest = ""
     while piece := rest + file.readline(_LONGEST_PIECE):
         rest = ""

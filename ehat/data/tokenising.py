@@ -15,8 +15,8 @@ _CHARACTERS_PER_TOKEN, _SHORT_TEXT = 16, 2**14
 
 
 def add_end_tokens(tokenizer: Tokenizer) -> None:
-    """GPT's tokenizers add nothing between or after texts. Each then gets an end token, whose row
-    has seen all that precedes it."""
+    """Makes a GPT's tokenizer, which adds nothing between or after texts, end each with a token.
+    That token's row has seen all that precedes it."""
     if not tokenizer.num_special_tokens_to_add(pair=True) and tokenizer.eos_token:
         if not tokenizer.is_fast:
             raise InputError(f"{type(tokenizer).__name__} cannot be made to end each text")
@@ -24,7 +24,7 @@ def add_end_tokens(tokenizer: Tokenizer) -> None:
 
 
 def remove_end_tokens(tokenizer: Tokenizer, of_any_kind: bool = False) -> None:
-    """A language model's prompt must not end. Any token that opens it stays."""
+    """Stops it from ending a text, as a prompt must not end. A token that opens it stays."""
     if not (adds_end_tokens(tokenizer) or (of_any_kind and tokenizer.is_fast)):
         return
     opening, closing = tokens_around(tokenizer)
@@ -38,10 +38,10 @@ def remove_end_tokens(tokenizer: Tokenizer, of_any_kind: bool = False) -> None:
 
 
 def adds_end_tokens(tokenizer: Tokenizer) -> bool:
-    own = tokenizer.is_fast and tokenizer.eos_token and tokenizer.backend_tokenizer.post_processor
-    if not own:
+    processor = tokenizer.is_fast and tokenizer.backend_tokenizer.post_processor
+    if not processor or not tokenizer.eos_token:
         return False
-    return bool(json.loads(own.__getstate__()) == json.loads(_ending(tokenizer).__getstate__()))
+    return json.loads(processor.__getstate__()) == json.loads(_ending(tokenizer).__getstate__())
 
 
 def _ending(tokenizer: Tokenizer) -> TemplateProcessing:
@@ -71,12 +71,12 @@ def bounded_for(tokenizer: Tokenizer, text: str, tokens: int) -> str:
     def tokenise(part: str) -> Sequence[int]:
         return tokenizer(part, verbose=False)["input_ids"]
 
-    return bounded(text, tokens, tokenise, tokenizer.truncation_side == "left")
+    return bounded(text, tokens, tokenise, from_end=tokenizer.truncation_side == "left")
 
 
 def text_parts(text: str) -> Iterator[tuple[int, str]]:
-    """For a text of which every token counts: parts that are short enough to tokenise, each with
-    its start. They are cut where a word ends, if any does."""
+    """Cuts a text of which every token counts into parts that are short enough to tokenise, each
+    with its start. They end where a word does, if any does."""
     start = 0
     while len(text) - start > _SHORT_TEXT:
         words = re.match(r".*\S(?= )", text[start : start + _SHORT_TEXT], re.DOTALL)
@@ -89,7 +89,7 @@ def text_parts(text: str) -> Iterator[tuple[int, str]]:
 def tokens_of_parts(
     parts: Sequence[tuple[int, str]], tokenizer: Tokenizer
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Without special tokens: their ids, their spans in the text, and which begin a word."""
+    """The ids of all but special tokens, their spans in the text, and which begin a word."""
     ids, spans, begins = [], [], []
     for start, part in parts:
         tokens = tokenizer(

@@ -1,43 +1,36 @@
-"""A translation model's words: trained subwords, or fairseq's dictionaries."""
+"""A translation model's vocabularies: trained subwords, or fairseq's dictionaries."""
 
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenizers import (
-    Regex,
-    Tokenizer,
-    decoders,
-    models,
-    normalizers,
-    pre_tokenizers,
-    processors,
-    trainers,
-)
+from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers.processors import TemplateProcessing
+from tokenizers.trainers import BpeTrainer
 
 from ..errors import InputError
 from ..models.hat.config import EOS, UNK
-from .readers.text_files import open_text, read_lines
+from .readers.text_files import numbered_lines, read_lines
 
 SPECIALS = ("<s>", "<pad>", "</s>", "<unk>")
 _SUBWORDS_FILE, _DICTIONARY_FILES = "tokenizer.json", ("dict.source.txt", "dict.target.txt")
 
 
 def _ended(ids: Iterable[int]) -> list[int]:
-    """Text that spells a special token must not act as one."""
+    """The ids and the end token. Text that spells a special token must not act as one."""
     return [*(max(token, UNK) for token in ids), EOS]
 
 
 def _adding_the_end(tokenizer: Tokenizer) -> Tokenizer:
     end = SPECIALS[EOS]
-    tokenizer.post_processor = processors.TemplateProcessing(
-        f"$A {end}", special_tokens=[(end, EOS)]
-    )
+    tokenizer.post_processor = TemplateProcessing(f"$A {end}", special_tokens=[(end, EOS)])
     return tokenizer
 
 
 class Subwords:
+    """A byte-pair encoding that is learned from the training text."""
+
     is_tokenised = False
 
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -48,19 +41,12 @@ class Subwords:
     def train(cls, files: Sequence[Path], size: int) -> "Subwords":
         tokenizer = Tokenizer(models.BPE(unk_token=SPECIALS[UNK]))
         tokenizer.normalizer = normalizers.NFC()
-        splits = (
-            pre_tokenizers.WhitespaceSplit,
-            pre_tokenizers.Metaspace,
-            pre_tokenizers.Punctuation,
-        )
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split() for split in splits])
+        at_words = pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*at_words, pre_tokenizers.Punctuation()])
         tokenizer.decoder = decoders.Metaspace()
-        trainer = trainers.BpeTrainer(
-            vocab_size=size, special_tokens=list(SPECIALS), show_progress=False
-        )
-        tokenizer.train_from_iterator(
-            (line for file in files for line in read_lines(file)), trainer
-        )
+        trainer = BpeTrainer(vocab_size=size, special_tokens=list(SPECIALS), show_progress=False)
+        lines = (line for file in files for line in read_lines(file))
+        tokenizer.train_from_iterator(lines, trainer)
         return cls(tokenizer)
 
     def __len__(self) -> int:
@@ -68,7 +54,7 @@ class Subwords:
 
     def encode(self, lines: Sequence[str]) -> list[list[int]]:
         encoded = self.tokenizer.encode_batch_fast(lines, add_special_tokens=False)
-        return [_ended(one.ids) for one in encoded]
+        return [_ended(line.ids) for line in encoded]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode([i for i in ids if i >= UNK], skip_special_tokens=False))
@@ -81,23 +67,20 @@ class Subwords:
 
 
 class Dictionary:
-    """Its text is already cut into subwords, whose marks `readable` removes."""
+    """fairseq's dictionary. Its text is already in subwords, whose marks `readable` removes."""
 
     is_tokenised = True
 
     def __init__(self, path: Path) -> None:
         self.lines, self.symbols = [], list(SPECIALS)
-        with open_text(path) as file:
-            for number, line in enumerate(file, 1):
-                if not line.strip():
-                    continue
-                entry = re.fullmatch(r"(.*) ([+-]?\d+)( #fairseq:overwrite)?\s*", line, re.DOTALL)
-                if entry is None:
-                    raise InputError(
-                        f"{path}, line {number}: expected a symbol, a space and a count"
-                    )
-                self.lines.append(f"{line.rstrip()}\n")
-                self.symbols.append(entry[1])
+        for number, line in numbered_lines(path):
+            if not line.strip():
+                continue
+            entry = re.fullmatch(r"(.*) ([+-]?\d+)( #fairseq:overwrite)?\s*", line, re.DOTALL)
+            if entry is None:
+                raise InputError(f"{path}, line {number}: expected a symbol, a space and a count")
+            self.lines.append(f"{line.rstrip()}\n")
+            self.symbols.append(entry[1])
         self._ids = {symbol: number for number, symbol in enumerate(self.symbols)}
         self._marks_starts = sum(symbol.startswith("▁") for symbol in self.symbols) > len(self) / 10
 
@@ -143,8 +126,8 @@ class Vocabularies(NamedTuple):
             raise InputError(f"cannot read {file}: {error}") from error
 
     def save_pretrained(self, folder: Path) -> None:
-        for name, words in zip(_DICTIONARY_FILES, self, strict=True):
-            if isinstance(words, Subwords):
-                words.tokenizer.save(str(folder / _SUBWORDS_FILE))
+        for name, vocabulary in zip(_DICTIONARY_FILES, self, strict=True):
+            if isinstance(vocabulary, Subwords):
+                vocabulary.tokenizer.save(str(folder / _SUBWORDS_FILE))
             else:
-                (folder / name).write_text("".join(words.lines), encoding="utf-8")
+                (folder / name).write_text("".join(vocabulary.lines), encoding="utf-8")

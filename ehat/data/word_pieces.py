@@ -31,29 +31,26 @@ class Pieces(NamedTuple):
 def pieces_of(
     texts: Sequence[tuple[str, Spans | None]], tokenizer: Tokenizer, length: int, overlap: int
 ) -> list[Pieces]:
-    """A text that comes without its words' spans has the tokenizer's words."""
-    (opening, closing), found = tokens_around(tokenizer), []
-    if (room := length - len(opening) - len(closing)) < 2:
+    """Each text's windows. One that comes without its words' spans has the tokenizer's words."""
+    (opening, closing), pieces = tokens_around(tokenizer), []
+    margins = len(opening), len(closing)
+    if (room := length - sum(margins)) < 2:
         raise InputError(f"max_seq_length is {length}, too short for tagging")
-    for text, given in texts:
+    for text, word_spans in texts:
         ids, offsets, begins = tokens_of_parts([*text_parts(text)], tokenizer)
-        spans = _words(text, begins, offsets) if given is None else given
+        spans = _words(text, begins, offsets) if word_spans is None else word_spans
         words = np.full(len(ids), IGNORED_LABEL, np.int32)
         firsts = np.searchsorted(offsets[:, 1], spans[:, 0], side="right")
         starts = np.append(offsets[:, 0], len(text) + 1)[firsts]
         has_piece = (starts < spans[:, 1]) & (spans[:, 0] < spans[:, 1])
         words[firsts[has_piece]] = np.flatnonzero(has_piece)
-        windows: list[Example] = [
-            {
-                "input_ids": [*opening, *ids[window].tolist(), *closing],
-                "labels": np.pad(
-                    labels, (len(opening), len(closing)), constant_values=IGNORED_LABEL
-                ),
-            }
-            for window, labels in _windows(words, room, min(overlap, room // 2))
-        ]
-        found.append(Pieces(spans, windows))
-    return found
+        windows: list[Example] = []
+        for span, labels in _windows(words, room, min(overlap, room // 2)):
+            padded = np.pad(labels, margins, constant_values=IGNORED_LABEL)
+            tokens = [*opening, *ids[span].tolist(), *closing]
+            windows.append({"input_ids": tokens, "labels": padded})
+        pieces.append(Pieces(spans, windows))
+    return pieces
 
 
 def joined(words: Sequence[str]) -> tuple[str, Spans]:
@@ -63,7 +60,7 @@ def joined(words: Sequence[str]) -> tuple[str, Spans]:
 
 
 def _words(text: str, begins: np.ndarray, offsets: np.ndarray) -> Spans:
-    """As the tokenizer parts them, without the spaces that some pieces hold."""
+    """The words as the tokenizer parts them, without the spaces that some pieces hold."""
     spans = np.stack([offsets[begins, 0], offsets[np.roll(begins, -1), 1]], 1)
     for span in spans:
         span[0] = span[1] - len(text[span[0] : span[1]].lstrip())
@@ -71,7 +68,7 @@ def _words(text: str, begins: np.ndarray, offsets: np.ndarray) -> Spans:
 
 
 def _windows(words: np.ndarray, room: int, overlap: int) -> Iterator[tuple[slice, np.ndarray]]:
-    """Of the pieces that two windows share, each labels the half that is nearer its middle."""
+    """Each window's span and labels. It labels the half of an overlap that is nearer its middle."""
     if not len(words):
         return
     starts = range(0, max(len(words) - overlap, 1), room - overlap)

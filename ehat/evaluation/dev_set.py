@@ -20,7 +20,8 @@ class DevSet(NamedTuple):
 
 
 def score_warnings(scores: Mapping[str, float], dev: DevSet) -> list[str]:
-    """Noise is two standard errors: of a share, or of a correlation with unrelated values."""
+    """Warns of a score that does not beat a constant answer's by two standard errors: of a share,
+    or of a correlation with unrelated values."""
     metric = next(iter(dev.constant), None)
     if metric is None or metric not in scores:
         return []

@@ -18,27 +18,26 @@ _CHUNK_SCORES = 2**22
 
 
 def scorer(
-    own: EmbedderConfig,
+    config: EmbedderConfig,
     sides: Sequence[np.ndarray],
     labels: Sequence[float] | None,
     source: Tensor | None,
 ) -> Metrics:
-    """`sides` number each row's texts. The vectors are the first side's, and then the second's."""
+    """The metrics for the first side's vectors, then the second's. `sides` number a row's texts."""
     split = int(sides[0].max()) + 1
 
-    def score(found: np.ndarray, _: np.ndarray) -> Scores:
-        vectors, scores = torch.from_numpy(found), Scores()
+    def score(embeddings: np.ndarray, _: np.ndarray) -> Scores:
+        vectors, scores = torch.from_numpy(embeddings), Scores()
         firsts, seconds = vectors[:split], vectors[split:]
         if labels is not None:
-            values = paired_similarities(firsts[sides[0]], seconds[sides[1]], own.similarity)
+            values = paired_similarities(firsts[sides[0]], seconds[sides[1]], config.similarity)
             both = metrics.correlations(values[:, None].numpy(), np.array(labels))
-            scores = {key: both[key] for key in ("spearman", "pearson")} | {
-                "loss": 1 - both["pearson"]
-            }
+            scores = {key: both[key] for key in ("spearman", "pearson")}
+            scores["loss"] = 1 - both["pearson"]
         elif len(sides) == 2:
-            scores = _retrieval(own, firsts, seconds, sides)
+            scores = _retrieval(config, firsts, seconds, sides)
             if source is not None:
-                on_index = _retrieval(own, firsts, source[split:], sides)
+                on_index = _retrieval(config, firsts, source[split:], sides)
                 scores["source_index_ndcg_at_10"] = on_index["ndcg_at_10"]
         if source is not None:
             scores["source_cosine"] = cosine = float(F.cosine_similarity(vectors, source).mean())
@@ -49,23 +48,19 @@ def scorer(
 
 
 def _retrieval(
-    own: EmbedderConfig, queries: Tensor, documents: Tensor, sides: Sequence[np.ndarray]
+    config: EmbedderConfig, queries: Tensor, documents: Tensor, sides: Sequence[np.ndarray]
 ) -> Scores:
-    """Each query against all documents. The loss is that of picking a relevant one."""
+    """Scores each query against all documents. The loss is that of picking a relevant one."""
     totals, size = Scores(), max(_CHUNK_SCORES // len(documents), 1)
     for start in range(0, len(queries), size):
-        scores = similarities(queries[start : start + size], documents, own.similarity)
-        inside, is_relevant = (
-            (sides[0] >= start) & (sides[0] < start + size),
-            np.zeros(scores.shape, bool),
-        )
+        scores = similarities(queries[start : start + size], documents, config.similarity)
+        inside = (sides[0] >= start) & (sides[0] < start + size)
+        is_relevant = np.zeros(scores.shape, bool)
         is_relevant[sides[0][inside] - start, sides[1][inside]] = True
-        chances = (
-            (scores * scale_of(own)).log_softmax(1).where(torch.from_numpy(is_relevant), -torch.inf)
-        )
-        part = metrics.retrieval(scores.numpy(), is_relevant) | {
-            "loss": -float(chances.logsumexp(1).mean())
-        }
+        log_probabilities = (scores * scale_of(config)).log_softmax(1)
+        of_relevant = log_probabilities.where(torch.from_numpy(is_relevant), -torch.inf)
+        part = metrics.retrieval(scores.numpy(), is_relevant)
+        part["loss"] = -float(of_relevant.logsumexp(1).mean())
         for key, value in part.items():
             totals[key] = totals.get(key, 0) + value * len(scores) / len(queries)
     return totals

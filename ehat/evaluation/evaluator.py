@@ -27,7 +27,7 @@ _COSTS = {"loss", "perplexity", "mse", "rmse", "mae", "error"}
 
 
 def is_better(metric: str, score: float, rival: float) -> bool:
-    """Higher is better, unless a word of the metric's name says that it is a cost."""
+    """Whether it beats the rival: by being higher, unless the metric's name says it is a cost."""
     if math.isnan(rival):
         return not math.isnan(score)
     return score < rival if _COSTS & set(metric.split("_")) else score > rival
@@ -43,7 +43,7 @@ def joined(tensors: list[Tensor]) -> Tensor:
 
 
 def concatenated(batches: list[Tensor]) -> np.ndarray:
-    """Logits for each token are padded to the longest batch."""
+    """The batches as one array. Logits for each token are padded to the longest batch."""
     width = max(batch.size(-1) for batch in batches)
     padded = [F.pad(batch, (0, width - batch.size(-1)), value=-math.inf) for batch in batches]
     return torch.cat(padded).numpy()
@@ -59,6 +59,8 @@ def plain_forward(model: Supernet, autocast: torch.dtype | None) -> Forward:
 
 
 class Evaluator:
+    """Scores subnets on named sets. `keep_batches` takes memory, to collate them only once."""
+
     def __init__(
         self,
         model: Supernet,
@@ -69,20 +71,19 @@ class Evaluator:
         ranks: Ranks | None = None,
         keep_batches: bool = False,
     ) -> None:
-        """Keeping the collated batches spares each further subnet that work, and takes memory."""
         self._batch = cache(self._collated) if keep_batches else self._collated
         self._model, self.sets, self._forward = model, sets, forward
         self._collate, self._batch_size, self._ranks = collate, batch_size, ranks or Ranks(0, 1)
 
     def __call__(self, subnet: Architecture) -> dict[str, float]:
-        """The scores of all sets but the first carry their set's name as a suffix."""
+        """The subnet's scores. Those of all sets but the first have its name as a suffix."""
         was_training, scores = self._model.training, dict[str, float]()
         self._model.eval()
         try:
             for number, (name, (_, metrics)) in enumerate(self.sets.items()):
                 suffix = f"_{name}" if number else ""
-                own = self._score(self._batches(name, subnet), metrics)
-                scores |= {key + suffix: float(value) for key, value in own.items()}
+                for key, value in self._score(self._batches(name, subnet), metrics).items():
+                    scores[key + suffix] = float(value)
         finally:
             self._model.train(was_training)
         return scores
@@ -108,11 +109,11 @@ class Evaluator:
                 part["logits"] = joined(list(outputs.values()))
                 labels = [batch[key] for key in model.label_names if key in batch]
                 part["labels"] = joined(labels) if labels else torch.empty(0)
-            parts += [part] if indices else []
+            if indices:
+                parts.append(part)
         for part in parts:  # only now, so that a GPU was never waited for
-            part |= {
-                key: part[key].float().cpu() for key in ("loss", "nll", "logits") if key in part
-            }
+            for key in part.keys() & {"loss", "nll", "logits"}:
+                part[key] = part[key].float().cpu()
             if "logits" in part:
                 part["logits"], part["labels"] = model.scored(part["logits"], part["labels"])
         return sorted(ranks.gather(parts), key=lambda part: part["start"])

@@ -11,11 +11,11 @@ _WITHOUT_PUNCTUATION = str.maketrans("", "", string.punctuation)
 
 
 def score_answers(answers: Sequence[str], questions: Sequence[Question]) -> dict[str, float]:
-    """Each answer counts against its closest reference. Without any, the right one is empty."""
+    """Scores each answer against its closest reference. Without any, the right one is empty."""
     f1 = exact = 0.0
     for answer, question in zip(answers, questions, strict=True):
         words = _words(answer)
-        references = [found for _, text in question.answers if (found := _words(text))] or [[]]
+        references = [*filter(None, (_words(text) for _, text in question.answers))] or [[]]
         f1 += max(_f1(words, reference) for reference in references)
         exact += words in references
     return {"f1": 100 * f1 / len(answers), "exact_match": 100 * exact / len(answers)}

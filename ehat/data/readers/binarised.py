@@ -12,8 +12,8 @@ _MMAP, _CACHED = b"MMIDIDX\0\0", b"TNTIDX\0\0"
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4", 10: "<i8"}
 
 
-def read_sentences(index: Path, words: int) -> Sentences:
-    """The tokens stay on disk. All must be ids of a dictionary of this many words."""
+def read_sentences(index: Path, vocab_size: int) -> Sentences:
+    """Maps the tokens, which stay on disk, and checks that all are ids of the dictionary."""
     data = index.with_suffix(".bin")
     try:
         content, size = index.read_bytes(), data.stat().st_size
@@ -36,8 +36,9 @@ def read_sentences(index: Path, words: int) -> Sentences:
         )
     tokens, shift = np.memmap(data, dtype, "r", shape=count), int(content.startswith(_CACHED))
     for token in int(tokens.min()) - shift, int(tokens.max()) - shift:
-        if not 0 <= token < words:
-            raise InputError(f"{data} holds the id {token}, but its dictionary has {words} entries")
+        if not 0 <= token < vocab_size:
+            reason = f"its dictionary has {vocab_size} entries"
+            raise InputError(f"{data} holds the id {token}, but {reason}")
     return Sentences(np.asarray(tokens), starts, lengths, shift)
 
 

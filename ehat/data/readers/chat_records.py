@@ -23,10 +23,8 @@ _NOTES = re.compile(
     r"|text|prompt|parallel_tool_calls"
 )
 _EMPTY: tuple[object, ...] = "", [], {}
-_MESSAGE_FIELDS = (
-    *("role", "content", "weight", "name", "tool_calls", "tool_call_id"),
-    *("reasoning_content", "thinking"),
-)
+_TOOL_FIELDS, _REASONING_FIELDS = ("tool_calls", "tool_call_id"), ("reasoning_content", "thinking")
+_MESSAGE_FIELDS = ("role", "content", "weight", "name", *_TOOL_FIELDS, *_REASONING_FIELDS)
 
 
 class Conversation(NamedTuple):
@@ -36,7 +34,7 @@ class Conversation(NamedTuple):
 
 
 def holds_conversations(path: Path, columns: Collection[str] = ()) -> bool:
-    """Unless the `columns` name another of its fields."""
+    """Whether its first record is a conversation, in the `columns` if any are named."""
     first = first_record(path)
     fields = {key for key in first if not columns or key in columns}
     has_list = any(isinstance(first[key], list) for key in fields.intersection(_LISTS))
@@ -46,7 +44,7 @@ def holds_conversations(path: Path, columns: Collection[str] = ()) -> bool:
 def read_conversations(
     path: Path, columns: Collection[str] = ()
 ) -> Iterator[tuple[str, Conversation]]:
-    """With `columns`, only those fields are read."""
+    """Each conversation with its place. If there are `columns`, only those fields are read."""
     for where, record in read_records(path):
         if is_blank(record):
             continue
@@ -69,11 +67,11 @@ def _conversation(record: Record) -> Conversation:
                 f"has the field {key!r}, which eHAT does not know; to leave it out, name the "
                 f"others: --text_columns {wanted}"
             )
-    turns = record[listed] if listed else _alpaca_turns(record)
-    if not isinstance(turns, list) or not all(isinstance(turn, dict) for turn in turns):
+    stored = record[listed] if listed else _from_alpaca(record)
+    if not isinstance(stored, list) or not all(isinstance(turn, dict) for turn in stored):
         raise InputError(f"needs {listed!r} as a list of objects with a role and a content")
     system = [{"role": "system", "content": record["system"]}] if record.get("system") else []
-    messages = [_message(_from_sharegpt(_filled(turn))) for turn in [*system, *turns]]
+    messages = [_message(_from_sharegpt(_filled(turn))) for turn in [*system, *stored]]
     weights = [message.pop("weight", 1) for message in messages]
     if odd := [weight for weight in weights if weight not in (0, 1)]:
         raise InputError(f"has the weight {odd[0]!r}, but a message's is 0 or 1")
@@ -86,10 +84,10 @@ def _conversation(record: Record) -> Conversation:
     return Conversation(messages, answers, options | keywords)
 
 
-def _alpaca_turns(record: Record) -> list[Record]:
+def _from_alpaca(record: Record) -> list[Record]:
     asked = [record[key] for key in ("instruction", "input") if record.get(key)]
     history = record.get("history") or []
-    has_pairs = isinstance(history, list) and all(_is_pair(turn) for turn in history)
+    has_pairs = isinstance(history, list) and all(map(_is_pair, history))
     if not has_pairs or not all(isinstance(part, str) for part in asked):
         raise InputError("needs its instruction and input as texts, and any history as pairs")
     return [
@@ -116,10 +114,9 @@ def _from_sharegpt(turn: Record) -> Record:
 def _message(turn: Record) -> Record:
     if turn.get("role") not in _ROLES:
         raise InputError(f"has the role {turn.get('role')!r}, not one of {_ROLES}")
-    if unknown := [
-        key for key, x in turn.items() if key not in _MESSAGE_FIELDS and x not in _EMPTY
-    ]:
-        raise InputError(f"has a message with the field {unknown[0]!r}, which eHAT does not know")
+    for key, value in turn.items():
+        if key not in _MESSAGE_FIELDS and value not in _EMPTY:
+            raise InputError(f"has a message with the field {key!r}, which eHAT does not know")
     if calls := turn.pop("tool_calls", None):
         turn = {"content": ""} | turn | {"tool_calls": [*map(_call, _parsed(calls, "tool_calls"))]}
     parts = turn.get("content")
@@ -135,7 +132,7 @@ def _is_text_part(part: object) -> bool:
 
 
 def _call(call: object) -> Record:
-    """OpenAI's arguments are JSON in a string, and transformers' templates take an object."""
+    """A tool call for transformers' templates, with an object where OpenAI has JSON in a string."""
     function = call.get("function", call) if isinstance(call, dict) else None
     if not isinstance(call, dict) or not isinstance(function, dict) or "name" not in function:
         raise InputError("has a call of a tool without a name")
@@ -155,5 +152,5 @@ def _parsed(value: object, what: str) -> Any:
 
 
 def _filled(record: Record) -> Record:
-    """`datasets` gives each record the fields of all, as nulls."""
+    """The fields that are not null, since `datasets` gives each record the fields of all."""
     return {key: value for key, value in record.items() if value is not None}

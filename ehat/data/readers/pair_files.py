@@ -10,7 +10,7 @@ from ..data_file import data_file
 from ..label_text import class_name, parse_value
 from . import squad_files
 from .table import Column, Row, has_columns, read_table
-from .text_files import holds_lines, open_text
+from .text_files import holds_lines, numbered_lines
 
 
 class TextRows(NamedTuple):
@@ -28,8 +28,8 @@ def read_rows(
     label: str | None,
     bounds: tuple[float, float] = (-math.inf, math.inf),
 ) -> TextRows:
-    """Lines, SQuAD's answerable questions with their paragraphs, or a table. Its pairs are scored
-    if it has the column `label`, which it may lack only by default. None ignores it."""
+    """Reads lines, SQuAD's answerable questions with their paragraphs, or a table. Its pairs are
+    scored if it has the column `label`, which it may lack only by default. None ignores it."""
     rows = _read(path, columns, label, bounds)
     if not any(text for texts in rows.texts for text in texts):
         raise InputError(f"{path} has no text")
@@ -40,27 +40,23 @@ def _read(
     path: Path, columns: Sequence[Column], label: str | None, bounds: tuple[float, float]
 ) -> TextRows:
     if holds_lines(path):
-        with open_text(path) as file:
-            return TextRows([[text] for line in file if (text := line.strip())])
+        return TextRows([[text] for _, line in numbered_lines(path) if (text := line.strip())])
     if data_file(path).format == "squad" or (len(columns) == 2 and squad_files.has_answers(path)):
         questions = squad_files.read_questions(path)
-        return TextRows(
-            [(one.text.strip(), one.context.strip()) for one in questions if one.answers]
-        )
+        return TextRows([(q.text.strip(), q.context.strip()) for q in questions if q.answers])
     score = ["label", "score"] if label == "label" else [str(label)]
     is_plain = label is None or len(columns) == 1
     if is_plain or (label == "label" and not has_columns(path, [*columns, score])):
         return TextRows([row.values for row in _whole(read_table(path, columns))])
     rows = list(_whole(read_table(path, [*columns, score])))
     truths = {"true": "1", "false": "0"}
-    scores = [
-        parse_value(truths.get(class_name(row[2]), row[2]), where, *bounds) for where, row in rows
-    ]
+    cells = ((where, truths.get(class_name(row[2]), row[2])) for where, row in rows)
+    scores = [parse_value(cell, where, *bounds) for where, cell in cells]
     return TextRows([row[:2] for _, row in rows], scores)
 
 
 def _whole(rows: Iterable[Row]) -> Iterator[Row]:
-    """Half a pair, as in a spreadsheet's row of totals, would be learned like any other."""
+    """Refuses half a pair, as in a spreadsheet's row of totals, which would be learned as whole."""
     for row in rows:
         if not all(row.values[:2]):
             raise InputError(f"{row.where}: a text of the pair is empty")

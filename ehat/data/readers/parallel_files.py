@@ -27,7 +27,7 @@ class Sides(NamedTuple):
 
     @property
     def dictionary_files(self) -> list[Path]:
-        """Those of fairseq's, whose folders may also hold text, as train.de-en.de."""
+        """The dictionaries of fairseq, whose folders may also hold text, as train.de-en.de."""
         names = (Path(path.name.removesuffix(".idx")) for path in self)
         files = [self.source.with_name(f"dict{name.suffix}.txt") for name in names]
         is_raw = "-" in Path(self.source.stem).suffix and files[0].exists()
@@ -42,7 +42,7 @@ class Sides(NamedTuple):
         return Vocabularies(*map(Dictionary, self.dictionary_files))
 
     def parts(self) -> list["Sides"]:
-        """fairseq reads train1, train2 and so on after train."""
+        """These files, and then train1, train2 and so on, which fairseq reads after train."""
         parts = [self]
         while self.dictionary_files and self.source.name.startswith("train."):
             more = Sides(*(p.with_name(f"train{len(parts)}{p.name[5:]}") for p in self))
@@ -53,7 +53,7 @@ class Sides(NamedTuple):
 
 
 def find_sides(options: DataOptions, split: str) -> list[Sides]:
-    """One for each shard, of which only the first has other splits than `train`."""
+    """A split's files in each shard, of which only the first has any but `train`."""
     named = options.train_file if split == "train" else [options.validation_file]
     if prefixes := [Path(prefix) for prefix in named if prefix]:
         return [_find(prefix.parent, [glob.escape(prefix.name)], options) for prefix in prefixes]
@@ -69,39 +69,37 @@ def _find(folder: Path, stems: list[str], options: DataOptions) -> Sides:
     source, target = options.source_lang, options.target_lang
     for stem in stems:
         end = ".idx" if any(folder.glob(f"{stem}.*-*.*.idx")) else ""
-        found = sorted(folder.glob(f"{stem}.*-*.*{end}"))
-        if found := [x for x in found if end or (folder / f"dict{x.suffix}.txt").exists()]:
-            name, pair, _ = found[0].name.removesuffix(end).rsplit(".", 2)
+        files = sorted(folder.glob(f"{stem}.*-*.*{end}"))
+        if files := [x for x in files if end or (folder / f"dict{x.suffix}.txt").exists()]:
+            name, pair, _ = files[0].name.removesuffix(end).rsplit(".", 2)
             first, _, second = pair.partition("-")
             source = source or (second if target == first else first)
             target = target or (first if source == second else second)
             has_order = (folder / f"{name}.{source}-{target}.{source}{end}").exists()
             pair = f"{source}-{target}" if has_order else f"{target}-{source}"
-            return Sides(
-                *(folder / f"{name}.{pair}.{language}{end}" for language in (source, target))
-            )
+            return Sides(*(folder / f"{name}.{pair}.{side}{end}" for side in (source, target)))
     if not source or not target or source == target:
         raise InputError(
             f"{folder} is not binarised, so name two languages with --source_lang and --target_lang"
         )
     for stem in stems:
-        found = sorted(folder.glob(f"{stem}.{source}"))
-        if len(found) > 1:
-            raise InputError(f"choose among {[file.stem for file in found]} with --split")
-        if found:
-            return Sides(found[0], found[0].with_name(f"{found[0].stem}.{target}"))
+        files = sorted(folder.glob(f"{stem}.{source}"))
+        if len(files) > 1:
+            raise InputError(f"choose among {[file.stem for file in files]} with --split")
+        if files:
+            return Sides(files[0], files[0].with_name(f"{files[0].stem}.{target}"))
     raise InputError(f"{folder} has no {' or '.join(f'{stem}.{source}' for stem in stems)}")
 
 
-def read_pairs(sides: Sides, words: Vocabularies, max_length: int, is_training: bool) -> Pairs:
-    """Training leaves out pairs that are empty or too long, and says so. A score must not."""
+def read_pairs(sides: Sides, vocabs: Vocabularies, max_length: int, is_training: bool) -> Pairs:
+    """The pairs as ids. Training leaves out empty or long ones, and says so. A score must not."""
     if sides.is_binarised:
-        _check_dictionaries(sides, words)
+        _check_dictionaries(sides, vocabs)
     sources, targets = (
-        read_sentences(path, len(own))
+        read_sentences(path, len(vocab))
         if sides.is_binarised
-        else Sentences.of(map(own.encode, batched(read_lines(path), 1000)))
-        for path, own in zip(sides, words, strict=True)
+        else Sentences.of(map(vocab.encode, batched(read_lines(path), 1000)))
+        for path, vocab in zip(sides, vocabs, strict=True)
     )
     counts = len(sources.lengths), len(targets.lengths)
     # Blank lines at the end of one file face nothing.
@@ -122,19 +120,17 @@ def read_pairs(sides: Sides, words: Vocabularies, max_length: int, is_training: 
     empty = is_training & (np.minimum(sources.lengths, targets.lengths) == 1)
     for left_out, reason in (empty, "an empty side"), (too_long, f"over {max_length} tokens"):
         if left_out.any():
-            count, first = left_out.sum(), left_out.argmax() + 1
-            notify(
-                f"{sides.source}: left out {count} pairs with {reason}, the first at line {first}"
-            )
+            said = f"{left_out.sum()} pairs with {reason}"
+            notify(f"{sides.source}: left out {said}, the first at line {left_out.argmax() + 1}")
     if not (kept := ~(empty | too_long)).any():
         raise InputError(f"{sides.source} has no usable pair of sentences")
     return Pairs(sources.only(kept), targets.only(kept))
 
 
-def _check_dictionaries(sides: Sides, words: Vocabularies) -> None:
-    for path, theirs, ours in zip(sides, sides.dictionaries(), words, strict=True):
-        if getattr(theirs, "symbols", 0) != getattr(ours, "symbols", None):
+def _check_dictionaries(sides: Sides, vocabs: Vocabularies) -> None:
+    for path, stored, vocab in zip(sides, sides.dictionaries(), vocabs, strict=True):
+        if getattr(stored, "symbols", 0) != getattr(vocab, "symbols", None):
             raise InputError(
-                f"{path} was binarised with a dictionary of {len(theirs)} entries that is not the "
-                f"model's vocabulary of {len(ours)}"
+                f"{path} was binarised with a dictionary of {len(stored)} entries that is not the "
+                f"model's vocabulary of {len(vocab)}"
             )

@@ -9,11 +9,11 @@ from typing import Any
 from ...errors import InputError
 from ...types import Record
 from ..data_file import data_file
-from .text_files import open_text
+from .text_files import numbered_lines, open_text
 
 
 def read_records(path: Path, columns: Sequence[str] | None = None) -> Iterator[tuple[str, Record]]:
-    """Each with its place, for messages. Of a Parquet file, only any `columns` are read."""
+    """Each record with its place, for messages. Of a Parquet file, only any `columns` are read."""
     file = data_file(path)
     if file.format == "parquet":
         numbered = _parquet_rows(path, columns)
@@ -27,7 +27,7 @@ def read_records(path: Path, columns: Sequence[str] | None = None) -> Iterator[t
 
 
 def first_record(path: Path) -> Record:
-    """The first that holds anything. It is empty for a file of another format."""
+    """The first record that holds anything. It is empty for a file of another format."""
     records = read_records(path) if data_file(path).has_records else ()
     return next((record for _, record in records if not is_blank(record)), {})
 
@@ -63,11 +63,10 @@ def _parquet_rows(path: Path, columns: Sequence[str] | None) -> Iterator[tuple[i
 
 
 def _lines(path: Path) -> Iterator[tuple[int, object]]:
-    with open_text(path) as file:
-        for number, text in enumerate(file, 1):
-            if not text.strip():
-                continue
-            try:
-                yield number, json.loads(text)
-            except (ValueError, RecursionError) as error:
-                raise InputError(f"{path}, line {number} is not one JSON object: {error}") from None
+    for number, text in numbered_lines(path):
+        if not text.strip():
+            continue
+        try:
+            yield number, json.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path}, line {number} is not one JSON object: {error}") from None

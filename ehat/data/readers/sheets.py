@@ -11,6 +11,7 @@ from zipfile import BadZipFile
 
 from ...errors import InputError
 from ..data_file import DataFile
+from .text_files import numbered_lines
 
 Line = tuple[int, list[str]]
 Finds = Callable[[Sequence[str]], Sequence[bool]]
@@ -22,7 +23,7 @@ _QUOTED = re.compile(r'"(?:[^"]|"")*"')
 
 
 def read_sheet(file: DataFile, finds: Finds, implied_width: int = 0) -> Iterator[Line]:
-    """The header is the first line that has all the wanted columns, or else the first."""
+    """The lines from the header on: the first with all the wanted columns, or else the first."""
     if file.format == "workbook":
         rows = _only_sheet(file, finds)
         header = next((number for number, x in rows[:TITLE_LINES] if all(finds(x))), 0)
@@ -38,13 +39,13 @@ def read_sheet(file: DataFile, finds: Finds, implied_width: int = 0) -> Iterator
 
 
 def _only_sheet(file: DataFile, finds: Finds) -> list[Line]:
-    """Beside a sheet of notes, it is the one that has the wanted columns, or several at all."""
+    """The sheet of data. Beside one of notes, it has the wanted columns, or several at all."""
     sheets = _filled_sheets(file)
     named = [x for x in sheets.values() if any(all(finds(row)) for _, row in x[:TITLE_LINES])]
     tables = [x for x in sheets.values() if sum(len({*row} - {""}) > 1 for _, row in x) > 1]
-    if len(found := named or tables or [*sheets.values()] or [[]]) > 1:
+    if len(candidates := named or tables or [*sheets.values()] or [[]]) > 1:
         raise InputError(f"{file.path} has data in the sheets {[*sheets]}; hide all but one")
-    return found[0]
+    return candidates[0]
 
 
 @lru_cache(maxsize=1)
@@ -57,26 +58,21 @@ def _filled_sheets(file: DataFile) -> dict[str, list[Line]]:
             warnings.catch_warnings(action="ignore"),  # of styles and extensions
             closing(openpyxl.load_workbook(file.path, read_only=True, data_only=True)) as book,
         ):
-            for sheet in (one for one in book.worksheets if one.sheet_state == "visible"):
+            for sheet in (tab for tab in book.worksheets if tab.sheet_state == "visible"):
                 sheet.reset_dimensions()  # which some programs state wrongly
-                rows = enumerate(([*map(_as_text, row)] for row in sheet.values), 1)
-                if filled := [(number, row) for number, row in rows if any(map(str.strip, row))]:
+                cells = (["" if x is None else str(x) for x in row] for row in sheet.values)
+                if filled := [(n, row) for n, row in enumerate(cells, 1) if "".join(row).strip()]:
                     sheets[sheet.title] = filled
     except (OSError, BadZipFile, KeyError, ValueError, SyntaxError) as error:
         raise InputError(f"cannot read {file.path} as an Excel workbook: {error}") from error
     return sheets
 
 
-def _as_text(cell: object) -> str:
-    return "" if cell is None else str(cell)
-
-
 def _layout(file: DataFile, finds: Finds, implied_width: int) -> tuple[str, int]:
     """The separator, and the lines before the header. Without a header that has the wanted
     columns, it is the separator that cuts the first line into the most."""
-    with file.open() as texts:
-        found = ((n, text[: 2**16]) for n, text in enumerate(texts) if _has_content(text))
-        lines = list(islice(found, TITLE_LINES)) or [(0, "")]
+    filled = ((n - 1, text[: 2**16]) for n, text in numbered_lines(file.path) if _has_content(text))
+    lines = list(islice(filled, TITLE_LINES)) or [(0, "")]
 
     def names(text: str, separator: str) -> list[str]:
         return next(csv.reader([text], delimiter=separator, skipinitialspace=True), [])
@@ -86,10 +82,11 @@ def _layout(file: DataFile, finds: Finds, implied_width: int) -> tuple[str, int]
         return sum(finds(header)), len(header) == implied_width, len(header)
 
     separators = ",;\t|" if file.path.suffix.lower() == ".csv" else "\t,;|"
-    layouts = [(max(separators, key=partial(fit, text)), skipped, text) for skipped, text in lines]
-    whole = (one for one in layouts if all(finds(names(one[2], one[0]))))
-    separator, skipped, _ = next(whole, layouts[0])
-    return separator, skipped
+    separated = [(max(separators, key=partial(fit, text)), n, text) for n, text in lines]
+    for separator, skipped, text in separated:
+        if all(finds(names(text, separator))):
+            return separator, skipped
+    return separated[0][:2]
 
 
 def _has_content(text: str) -> bool:
@@ -98,16 +95,15 @@ def _has_content(text: str) -> bool:
 
 
 def _plain_lines(file: DataFile, skipped: int) -> Iterator[Line]:
-    with file.open() as texts:
-        for number, text in islice(enumerate(texts, 1), skipped, None):
-            if text.rstrip("\n") == '""':
-                yield number, [""]
-            elif _has_content(text):
-                yield number, text.rstrip("\n").split("\t")
+    for number, text in islice(numbered_lines(file.path), skipped, None):
+        if text.rstrip("\n") == '""':
+            yield number, [""]
+        elif _has_content(text):
+            yield number, text.rstrip("\n").split("\t")
 
 
 def _quoted_lines(file: DataFile, separator: str, skipped: int) -> Iterator[Line]:
-    """A data frame of one column writes an empty cell as two quotes, which is no blank line."""
+    """The rows as CSV. Two quotes, a one-column data frame's empty cell, are no blank line."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FIELD_LENGTH))
     with file.open() as texts:
         rest = islice(texts, skipped, None)
@@ -124,10 +120,10 @@ def _quoted_lines(file: DataFile, separator: str, skipped: int) -> Iterator[Line
 
 @lru_cache(maxsize=64)
 def _tabs_are_quoted(file: DataFile, skipped: int) -> bool:
-    """In GLUE's files a quote is an ordinary character, and often unpaired. A spreadsheet's quoting
-    shows in a quoted header, in doubled quotes or in being only around commas, with no quote
-    outside a well-quoted field; or in rows that are whole only if quotes may hold tabs and line
-    ends."""
+    """Whether quotes enclose fields. In GLUE's files a quote is an ordinary character, and often
+    unpaired. A spreadsheet's quoting shows in a quoted header, in doubled quotes or in being only
+    around commas, with no quote outside a well-quoted field; or in rows that are whole only if
+    quotes may hold tabs and line ends."""
     widths, all_paired, shows, have_commas = set[int](), True, False, set[bool]()
     for _, fields in _plain_lines(file, skipped):
         quoted = [field for field in fields if '"' in field]

@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterator
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ...errors import InputError
+from ...types import Record
 from ..data_file import data_file
 from .hub import hub_split
 from .records import first_record, is_blank, read_json, read_records
@@ -14,6 +15,7 @@ from .table import read_table
 
 HUB_PATHS = {"squad": "rajpurkar/squad", "squad_v2": "rajpurkar/squad_v2"}
 _NEARBY = 64  # characters
+_Value = TypeVar("_Value")
 
 
 class Question(NamedTuple):
@@ -24,7 +26,7 @@ class Question(NamedTuple):
 
 
 def from_hub(task: str, split: str) -> list[Question]:
-    return [_from_record(row, task) for row in hub_split(HUB_PATHS[task], None, split)]
+    return [_from_record(row, task) for row in hub_split(HUB_PATHS[task], subset=None, split=split)]
 
 
 def has_answers(path: Path) -> bool:
@@ -34,7 +36,7 @@ def has_answers(path: Path) -> bool:
 
 
 def read_questions(path: Path, with_answers: bool = True) -> list[Question]:
-    """An answer's start is not checked here, since only training depends on it."""
+    """A file's questions. An answer's start is not checked, since only training depends on it."""
     if data_file(path).format == "squad":
         questions = list(_from_articles(read_json(path), path, with_answers))
     elif has_answers(path):
@@ -55,7 +57,7 @@ def read_questions(path: Path, with_answers: bool = True) -> list[Question]:
     return questions
 
 
-def _from_record(row: Any, where: str, with_answers: bool = True) -> Question:
+def _from_record(row: Record, where: str, with_answers: bool = True) -> Question:
     text, context = (_get(row, key, str, where) for key in ("question", "context"))
     answers = row.get("answers") if with_answers else None
     if isinstance(answers, dict):
@@ -67,7 +69,7 @@ def _from_record(row: Any, where: str, with_answers: bool = True) -> Question:
     return Question(str(row["id"]), text, context, _answers(answers or [], where))
 
 
-def _from_articles(content: Any, path: Path, with_answers: bool) -> Iterator[Question]:
+def _from_articles(content: object, path: Path, with_answers: bool) -> Iterator[Question]:
     for number, article in enumerate(_get(content, "data", list, str(path)), 1):
         where = f"{path}, article {number}"
         for paragraph in _get(article, "paragraphs", list, where):
@@ -76,31 +78,31 @@ def _from_articles(content: Any, path: Path, with_answers: bool) -> Iterator[Que
                 text, name = _get(entry, "question", str, where), str(entry.get("id", ""))
                 place = f"{where}, question {name or text!r}"
                 is_answered = with_answers and "answers" in entry and not entry.get("is_impossible")
-                given = _get(entry, "answers", list, place) if is_answered else []
-                yield Question(name, text, context, _answers(given, place))
+                answers = _get(entry, "answers", list, place) if is_answered else []
+                yield Question(name, text, context, _answers(answers, place))
 
 
-def _answers(given: list[Any], where: str) -> list[tuple[int, str]]:
-    texts = [_get(one, "text", str, where) for one in given]
-    starts = (str(one.get("answer_start")).removesuffix(".0") for one in given)
+def _answers(answers: list[Record], where: str) -> list[tuple[int, str]]:
+    texts = [_get(answer, "text", str, where) for answer in answers]
+    starts = (str(answer.get("answer_start")).removesuffix(".0") for answer in answers)
     places = [int(start) if re.fullmatch(r"\d{1,12}", start) else -1 for start in starts]
     return list(zip(places, texts, strict=True))
 
 
 def located(question: Question) -> tuple[int, str] | None:
     """The first answer whose text is at its start, or else the first that is found nearby."""
-    answers, context = [one for one in question.answers if one[1].strip()], question.context
+    answers = [(start, text) for start, text in question.answers if text.strip()]
     for start, text in answers:
-        if start >= 0 and context.startswith(text, start):
+        if start >= 0 and question.context.startswith(text, start):
             return start, text
     for start, text in ((start, text.strip()) for start, text in answers):
         nearby = range(max(start - _NEARBY, 0), start + _NEARBY + 1)
-        if found := [(abs(at - start), at) for at in nearby if context.startswith(text, at)]:
-            return min(found)[1], text
+        if places := [at for at in nearby if question.context.startswith(text, at)]:
+            return min(places, key=lambda at: abs(at - start)), text
     return None
 
 
-def _get(entry: Any, key: str, kind: type, where: str) -> Any:
+def _get(entry: object, key: str, kind: type[_Value], where: str) -> _Value:
     if not isinstance(entry, dict) or not isinstance(entry.get(key), kind):
         raise InputError(f"{where}: SQuAD's format needs {key!r} here, as {kind.__name__}")
     return entry[key]

@@ -80,8 +80,8 @@ def read_table(
     with_lists: bool = False,
     keeps_empty: bool = False,
 ) -> Iterator[Row]:
-    """Blank lines, and a title above the header, are skipped. A file without a header has the
-    `implied_header`, if there is one. `with_lists` takes a list as a cell, in JSON.
+    """Each row's cells in those columns. Blank lines, and a title above the header, are skipped. A
+    file without a header has any `implied_header`. `with_lists` takes a list as a cell, in JSON.
 
     A null is an empty cell. `keeps_empty` gives even a record that has nothing else, so that
     results line up with the rows."""
@@ -106,14 +106,14 @@ def _matches(header: Sequence[str], column: Column) -> list[int]:
 
 
 def _places(header: Sequence[str], columns: Sequence[Column], where: str) -> list[int]:
-    found = [_matches(header, column) for column in columns]
-    for column, places in zip(columns, found, strict=True):
+    matches = [_matches(header, column) for column in columns]
+    for column, places in zip(columns, matches, strict=True):
         if len(places) != 1:
             raise (InputError if places else MissingColumn)(
                 f"{where}: there must be one column {' or '.join(map(repr, column))}, but there "
                 f"are {len(places)}; the columns are {[name[:60] for name in header[:20]]}"
             )
-    return [place for (place,) in found]
+    return [place for (place,) in matches]
 
 
 def whole_rows(path: Path, column: Column) -> Iterator[tuple[str, Record]]:
@@ -139,8 +139,7 @@ def _sheet_rows(
 ) -> Iterator[Row]:
     lines, unit = _sheet(path, columns, len(implied_header)), data_file(path).unit
     number, header = first = next(lines, (1, []))
-    is_headless = implied_header and not all(_matches(header, column) for column in columns)
-    if is_headless:
+    if implied_header and not all(_matches(header, column) for column in columns):
         lines, header = chain([first], lines) if header else lines, list(implied_header)
     places = _places(header, columns, f"{path}, {unit} {number}")
     width = max(place for place, name in enumerate(header, 1) if name.strip())

@@ -9,12 +9,11 @@ from typing import NamedTuple
 from ...errors import InputError
 from ..data_file import data_file
 from .table import Column, has_columns, list_in, read_table
-from .text_files import open_text
+from .text_files import numbered_lines
 
 # O, or a prefix with or without a type
 SCHEME = re.compile(r"O|(?P<prefix>[BIMESLU])(?:[-_](?P<type>\S.*))?")
 _SURVEYED_LINES = 100_000
-_Line = tuple[int, list[str]]
 
 
 class Sentence(NamedTuple):
@@ -24,20 +23,20 @@ class Sentence(NamedTuple):
 
 
 def holds_lists(path: Path) -> bool:
-    """Rather than CoNLL, which may look like a table between tabs."""
+    """Whether it is a table of lists, rather than CoNLL, which may look like one between tabs."""
     return data_file(path).is_table and path.suffix.lower() not in (".tsv", ".txt")
 
 
 def read_sentences(path: Path, words: Column, tags: Column | None) -> list[Sentence]:
-    """In CoNLL, the `tags` may be a column's number."""
-    found = list(_from_table(path, words, tags) if holds_lists(path) else _from_conll(path, tags))
-    if not found:
+    """The sentences of a table or of CoNLL, in which the `tags` may be a column's number."""
+    rows = _from_table(path, words, tags) if holds_lists(path) else _from_conll(path, tags)
+    if not (sentences := list(rows)):
         raise InputError(f"{path} has 0 sentences, and needs at least 1")
-    return found
+    return sentences
 
 
 def is_conll(path: Path, tags: Collection[str] = ()) -> bool:
-    """Rather than a text on each line. Most lines end in a usual tag, or in one of `tags`."""
+    """Whether most lines end in a usual tag or in one of `tags`, and so are no plain texts."""
     if holds_lists(path) or data_file(path).format == "squad":
         return False
     lines = dropwhile(lambda fields: not fields, (fields for _, fields in _lines(path)))
@@ -50,8 +49,8 @@ def is_conll(path: Path, tags: Collection[str] = ()) -> bool:
 
 
 def outer_tags_column(path: Path, known: Collection[str] = ()) -> int | None:
-    """Its number, where the last columns hold entities within entities, as GermEval's do. A column
-    of chunks has other types than the entities."""
+    """The number of the outermost tags' column, where the last columns hold entities within
+    entities, as GermEval's do. A column of chunks has other types than the entities."""
 
     def types_of(tags: Iterable[str]) -> list[str]:
         return [x["type"] for x in map(SCHEME.fullmatch, tags) if x and x["prefix"]]
@@ -69,9 +68,9 @@ def outer_tags_column(path: Path, known: Collection[str] = ()) -> int | None:
 
 
 def has_words(path: Path, words: Column) -> bool:
-    """Rather than whole texts in a table."""
+    """Whether a file that lacks CoNLL's tags holds words, rather than whole texts in a table."""
     if not holds_lists(path):
-        return not data_file(path).is_table or is_conll(path)
+        return not data_file(path).is_table
     if not has_columns(path, [words]):
         return False
     (cell,) = next(read_table(path, [words], with_lists=True)).values
@@ -89,48 +88,43 @@ def _from_table(path: Path, words: Column, tags: Column | None) -> Iterator[Sent
         if len(lists[0]) != len(lists[-1]):
             raise InputError(f"{where}: there are {len(lists[0])} tokens, but {len(lists[1])} tags")
         if lists[0] or tags is None:
-            own = [tag.strip() for tag in lists[1]] if tags else []
-            yield Sentence(lists[0], own, [where] * len(lists[0]))
+            stripped = [tag.strip() for tag in lists[1]] if tags else []
+            yield Sentence(lists[0], stripped, [where] * len(lists[0]))
 
 
 def _from_conll(path: Path, tags: Column | None) -> Iterator[Sentence]:
-    """The word comes first, or after its number."""
-    groups = (
-        list(lines) for is_text, lines in groupby(_lines(path), lambda x: bool(x[1])) if is_text
-    )
-    sentences = list(groups)
+    """Sentences with a line for each word, which comes first or after its number."""
+    groups = groupby(_lines(path), key=lambda line: bool(line[1]))
+    sentences = [list(lines) for has_fields, lines in groups if has_fields]
     width = len(sentences[0][0][1]) if sentences else 0
     is_numbered = width > 2 and all(
         fields[0] == str(place)
         for lines in sentences[:20]
         for place, (_, fields) in enumerate(lines, 1)
     )
-    with_tags, tag_place = tags is not None, -1
+    word_place, tag_place, least_width = int(is_numbered), -1, 1 if tags is None else 2
     if tags and tags[0].isdecimal():
         tag_place = int(tags[0]) - 1
         if not 1 <= tag_place < width:
             raise InputError(f"{path} has {width} columns, so its tags are not in column {tags[0]}")
     for lines in sentences:
         for number, fields in lines:
-            if len(fields) != width or len(fields) < 1 + with_tags or not fields[is_numbered]:
+            if len(fields) != width or width < least_width or not fields[word_place]:
                 needed = f"{width} fields, as the first has" if width > 1 else "a word and its tag"
                 raise InputError(f"{path}, line {number}: {fields[:6]} should be {needed}")
-        words, found = (
-            [fields[place] for _, fields in lines] for place in (is_numbered, tag_place)
-        )
-        places = [f"{path}, line {number}" for number, _ in lines]
-        yield Sentence(words, found if with_tags else [], places)
+        words = [fields[word_place] for _, fields in lines]
+        labels = [] if tags is None else [fields[tag_place] for _, fields in lines]
+        yield Sentence(words, labels, [f"{path}, line {number}" for number, _ in lines])
 
 
-def _lines(path: Path) -> Iterator[_Line]:
-    """One that ends a sentence has no fields. Only spaces and tabs part those, never a word's own
-    no-break space."""
-    with open_text(path) as file:
-        is_inside = False
-        for number, line in enumerate(file, 1):
-            text = line.rstrip(" \t\n")
-            if not is_inside and re.match(r"# ?\w[\w. ]* ?= |# newdoc|# newpar", text):
-                continue
-            is_inside = bool(text.strip()) and not text.lstrip().startswith("-DOCSTART-")
-            fields = re.split(" *\t[ \t]*" if "\t" in text else " +", text.lstrip(" "))
-            yield number, fields if is_inside else []
+def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Each line's number and fields, of which one that ends a sentence has none. Only spaces and
+    tabs part them, never a no-break space inside a word."""
+    is_inside = False
+    for number, line in numbered_lines(path):
+        text = line.rstrip(" \t\n")
+        if not is_inside and re.match(r"# ?\w[\w. ]* ?= |# newdoc|# newpar", text):
+            continue
+        is_inside = bool(text.strip()) and not text.lstrip().startswith("-DOCSTART-")
+        fields = re.split(" *\t[ \t]*" if "\t" in text else " +", text.lstrip(" "))
+        yield number, fields if is_inside else []

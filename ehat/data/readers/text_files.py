@@ -13,13 +13,18 @@ def open_text(path: Path, newline: str | None = None) -> AbstractContextManager[
     return data_file(path).open(newline)
 
 
+def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
+    with open_text(path) as file:
+        yield from enumerate(file, 1)
+
+
 def holds_lines(path: Path) -> bool:
     """Whether it is a .txt file, and no table."""
     return path.suffix.lower() == ".txt" and data_file(path).format == "lines"
 
 
 def lines_of(file: TextIO, name: Path | str) -> Iterator[str]:
-    """For a file in which only a line feed ends a line."""
+    """The lines, without their ends, of a file that was opened to end them only at line feeds."""
     for number, line in enumerate(file):
         if number == 0 and "\r" in line.strip() and not line.endswith("\n"):
             raise InputError(f"{name} ends its lines with CR alone; save it with LF or CRLF")
@@ -27,6 +32,6 @@ def lines_of(file: TextIO, name: Path | str) -> Iterator[str]:
 
 
 def read_lines(path: Path) -> Iterator[str]:
-    """Only a line feed ends a line. Any other break would shift one side of a parallel corpus."""
+    """The stripped lines. Only a line feed ends one, lest one side of a parallel corpus shift."""
     with open_text(path, newline="\n") as file:
         yield from map(str.strip, lines_of(file, path))
