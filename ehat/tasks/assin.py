@@ -14,7 +14,8 @@ from ..evaluation import metrics
 from ..evaluation.evaluator import Metrics
 from ..models.heads.classification import SupernetForClassificationAndRegression
 from ..models.supernet import Supernet
-from .base.sentences import Label, Labelled, SentenceTask
+from .base.classifier import Label, Labelled
+from .base.sentences import SentenceTask
 from .base.text_rows import Texts
 
 HUB_PATHS = {"assin": ("nilc-nlp/assin", "full"), "assin2": ("nilc-nlp/assin2", None)}
@@ -27,6 +28,8 @@ def _both_metrics(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
 
 
 class Assin(SentenceTask):
+    reads_own_files = False
+
     @property
     def classes(self) -> Sequence[str]:
         count = 3 if self.name == "assin" else 2
@@ -76,7 +79,7 @@ class Assin(SentenceTask):
         for where, texts, pair in _pairs(path):
             name, value = (pair.get(key, "").strip() for key in ("entailment", "similarity"))
             entailment = classes.parse(name, where) if self.classes else 0
-            similarity = parse_value(value, where, 1, 5) if self.has_value else 0
+            similarity = parse_value(value, where, least=1, most=5) if self.has_value else 0
             yield texts, self._label(entailment, similarity)
 
 

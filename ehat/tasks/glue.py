@@ -10,19 +10,20 @@ from ..data.readers.hub import hub_split
 from ..data.readers.table import Column
 from ..evaluation import metrics
 from ..evaluation.evaluator import Metrics
-from .base.sentences import Labelled, SentenceTask
+from .base.classifier import Labelled
+from .base.sentences import SentenceTask
 from .base.text_rows import Texts
 
 HUB_PATH = "nyu-mll/glue"
 
 
 class Layout(NamedTuple):
-    """A column's first name is the hub's, and its last that of the TSV files."""
+    """One task's files. A column's first name is the hub's, and its last that of the TSV files."""
 
     folder: str
     texts: Sequence[Column]
-    label: Column
     classes: Sequence[str]
+    label: Column = ("label",)
     metrics: Metrics = metrics.accuracy
     implied_header: Sequence[str] = ()
     dev_suffixes: Sequence[str] = ("",)
@@ -32,43 +33,44 @@ _ONE, _TWO = [["sentence"]], [["sentence1"], ["sentence2"]]
 _ENTAILMENT = ("entailment", "not_entailment")
 LAYOUTS = {
     "cola": Layout(
-        "CoLA",
-        _ONE,
-        ["label"],
-        ("unacceptable", "acceptable"),
-        metrics.matthews_correlation,
+        folder="CoLA",
+        texts=_ONE,
+        classes=("unacceptable", "acceptable"),
+        metrics=metrics.matthews_correlation,
         implied_header=("source", "label", "mark", "sentence"),
     ),
-    "sst2": Layout("SST-2", _ONE, ["label"], ("negative", "positive")),
+    "sst2": Layout("SST-2", _ONE, classes=("negative", "positive")),
     "mrpc": Layout(
-        "MRPC",
-        [["sentence1", "#1 String"], ["sentence2", "#2 String"]],
-        ["label", "Quality"],
-        ("not_equivalent", "equivalent"),
-        metrics.accuracy_and_f1,
+        folder="MRPC",
+        texts=[["sentence1", "#1 String"], ["sentence2", "#2 String"]],
+        classes=("not_equivalent", "equivalent"),
+        label=["label", "Quality"],
+        metrics=metrics.accuracy_and_f1,
     ),
-    "stsb": Layout("STS-B", _TWO, ["label", "score"], (), metrics.correlations),
+    "stsb": Layout("STS-B", _TWO, (), label=["label", "score"], metrics=metrics.correlations),
     "qqp": Layout(
-        "QQP",
-        [["question1"], ["question2"]],
-        ["label", "is_duplicate"],
-        ("not_duplicate", "duplicate"),
-        metrics.accuracy_and_f1,
+        folder="QQP",
+        texts=[["question1"], ["question2"]],
+        classes=("not_duplicate", "duplicate"),
+        label=["label", "is_duplicate"],
+        metrics=metrics.accuracy_and_f1,
     ),
     "mnli": Layout(
-        "MNLI",
-        [["premise", "sentence1"], ["hypothesis", "sentence2"]],
-        ["label", "gold_label"],
-        ("entailment", "neutral", "contradiction"),
+        folder="MNLI",
+        texts=[["premise", "sentence1"], ["hypothesis", "sentence2"]],
+        classes=("entailment", "neutral", "contradiction"),
+        label=["label", "gold_label"],
         dev_suffixes=("_matched", "_mismatched"),
     ),
-    "qnli": Layout("QNLI", [["question"], ["sentence"]], ["label"], _ENTAILMENT),
-    "rte": Layout("RTE", _TWO, ["label"], _ENTAILMENT),
-    "wnli": Layout("WNLI", _TWO, ["label"], _ENTAILMENT[::-1]),
+    "qnli": Layout("QNLI", [["question"], ["sentence"]], classes=_ENTAILMENT),
+    "rte": Layout("RTE", _TWO, classes=_ENTAILMENT),
+    "wnli": Layout("WNLI", _TWO, classes=_ENTAILMENT[::-1]),
 }
 
 
 class Glue(SentenceTask):
+    reads_own_files = False
+
     @property
     def classes(self) -> Sequence[str]:
         return LAYOUTS[self.name].classes
@@ -103,6 +105,6 @@ class Glue(SentenceTask):
 
     def _from_file(self, path: Path) -> Labelled:
         layout, advice = LAYOUTS[self.name], "; --skip_labels leaves such rows out"
-        classes = Classes(self.classes, True, advice) if self.classes else None
+        classes = Classes(self.classes, numbered=True, advice=advice) if self.classes else None
         columns, value = [layout.label, *layout.texts], partial(parse_value, least=0, most=5)
         return self._labelled(path, columns, classes, value, layout.implied_header)

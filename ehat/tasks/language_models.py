@@ -10,7 +10,7 @@ from ..data.conversations import encode_conversations, encode_questions, end_of_
 from ..data.examples import Dataset, Examples
 from ..data.readers.chat_records import holds_conversations
 from ..data.readers.table import read_table
-from ..data.readers.text_files import open_text
+from ..data.readers.text_files import numbered_lines
 from ..data.splitting import RowLayout
 from ..data.text_blocks import TextBlocks, text_column
 from ..data.tokenising import bounded_for, remove_end_tokens
@@ -33,7 +33,7 @@ _NAMES = {"train": ["train"], "validation": ["valid", "validation", "dev"], "tes
 
 
 class LanguageModelTask(PretrainedTask):
-    reads_own_files, unlabelled_target = True, "file"
+    unlabelled_target = "file"
 
     def row_layout(self, path: Path) -> RowLayout:
         column = text_column(path, next(iter(self.options.text_columns), None))
@@ -47,7 +47,7 @@ class LanguageModelTask(PretrainedTask):
 
     def dev_sets(self, tokenizer: Tokenizer) -> dict[str, DevSet]:
         sets = self._blocks(self.options.split, tokenizer)
-        return {name: DevSet(data, None, {}) for name, data in sets.items()}
+        return {name: DevSet(data, metrics=None, constant={}) for name, data in sets.items()}
 
     def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Tokenizer) -> list[list[int]]:
         return [tokenizer(text, verbose=False)["input_ids"] for (text,) in texts]
@@ -70,7 +70,8 @@ class LanguageModelTask(PretrainedTask):
 
 
 class CausalLm(LanguageModelTask):
-    model_class, defaults = SupernetForCausalLM, {"model_name_or_path": "openai-community/gpt2"}
+    model_class = SupernetForCausalLM
+    defaults = {"model_name_or_path": "openai-community/gpt2"}
 
     def row_layout(self, path: Path) -> RowLayout:
         if holds_conversations(path, columns := self.options.text_columns):
@@ -93,10 +94,11 @@ class CausalLm(LanguageModelTask):
         super().fit_length(model, tokenizer, is_chosen)
 
     def _fit_conversations(self, files: Iterable[Path], tokenizer: Tokenizer, limit: int) -> None:
-        """Makes the length that of the longest, up to the `limit`."""
-        for file in dict.fromkeys(files):
+        """Raises `max_length` to that of the longest conversation, up to the `limit`."""
+        for file in files:
             if holds_conversations(file, columns := self.options.text_columns):
-                self._whole[file] = encode_conversations(file, tokenizer, limit, columns)
+                if file not in self._whole:
+                    self._whole[file] = encode_conversations(file, tokenizer, limit, columns)
                 self.max_length = max(self.max_length, int(self._whole[file].lengths.max()))
 
     @cached_property
@@ -137,21 +139,20 @@ class CausalLm(LanguageModelTask):
         return encode_questions(lines, tokenizer)
 
     def is_for_chat(self, model: Supernet, tokenizer: Tokenizer) -> bool:
-        return FAMILIES[model.config.model_type].uses_chat_template and bool(
-            tokenizer.chat_template
-        )
+        family = FAMILIES[model.config.model_type]
+        return family.uses_chat_template and bool(tokenizer.chat_template)
 
     def decode_result(self, ids: Sequence[int], tokenizer: Tokenizer) -> str:
         return str(tokenizer.decode(list(ids), skip_special_tokens=True))
 
 
 def _leave_prompts_open(tokenizer: Tokenizer) -> None:
-    """A run's blocks had an end token only at their very end."""
-    remove_end_tokens(tokenizer, Path(tokenizer.name_or_path, SETTINGS_FILE).exists())
+    """Stops it from ending prompts. A run's blocks had an end token only at their very end."""
+    remove_end_tokens(tokenizer, of_any_kind=Path(tokenizer.name_or_path, SETTINGS_FILE).exists())
 
 
 def _stop_at(model: Supernet, token: int | None) -> None:
-    """A base model that learns to chat must also stop where its template ends an answer."""
+    """Adds an end token: a base model that learns to chat must stop where an answer ends."""
     config = model.generation_config or GenerationConfig()
     ends = end_tokens(model)
     if token is not None and token not in ends:
@@ -169,21 +170,17 @@ class MaskedLm(LanguageModelTask):
         if column := text_column(path, next(iter(self.options.text_columns), None)):
             texts = [row.values[0] for row in read_table(path, [[column]], keeps_empty=True)]
         else:
-            with open_text(path) as file:
-                texts = [line.strip() for line in file]
+            texts = [line.strip() for _, line in numbered_lines(path)]
         size = min(batch_size, -(-_MAX_PREDICTED_TOKENS // self.max_length))
-        for run in batched(enumerate(texts, 1), size):
-            parts = [bounded_for(tokenizer, text, tokenizer.model_max_length) for _, text in run]
+        limit, mask = tokenizer.model_max_length, tokenizer.mask_token_id
+        for lines in batched(enumerate(texts, 1), size):
+            parts = [bounded_for(tokenizer, text, limit) for _, text in lines]
             rows = tokenizer(parts, verbose=False)["input_ids"]
-            for (number, _), ids in zip(run, rows, strict=True):
-                if len(ids) > tokenizer.model_max_length:
-                    raise InputError(
-                        f"{path}, line {number} has {len(ids)} tokens or more, but the model takes "
-                        f"{tokenizer.model_max_length}"
-                    )
+            for (number, _), ids in zip(lines, rows, strict=True):
+                if len(ids) > limit:
+                    said = f"has {len(ids)} tokens or more, but the model takes {limit}"
+                    raise InputError(f"{path}, line {number} {said}")
             best = predict([{"input_ids": ids} for ids in rows]).argmax(2).tolist()
-            for (_, text), ids, guesses in zip(run, rows, best, strict=True):
-                fills = [
-                    guesses[i] for i, token in enumerate(ids) if token == tokenizer.mask_token_id
-                ]
+            for (_, text), ids, guesses in zip(lines, rows, best, strict=True):
+                fills = [guesses[i] for i, token in enumerate(ids) if token == mask]
                 yield {"text": text, "fills": [str(tokenizer.decode([i])).strip() for i in fills]}

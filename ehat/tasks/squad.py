@@ -38,7 +38,7 @@ class Window(NamedTuple):
 
 
 class Squad(PretrainedTask):
-    model_class, reads_own_files = SupernetForQuestionAnswering, True
+    model_class = SupernetForQuestionAnswering
     defaults = {"max_seq_length": 384}
 
     @property
@@ -51,7 +51,7 @@ class Squad(PretrainedTask):
     def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
         files: dict[str, Path | None] = {**self._corpora("train", *self._patterns("train"))}
         return {
-            name: Examples(one for one, _ in self._windows(self._trainable(file), tokenizer))
+            name: Examples(row for row, _ in self._windows(self._trainable(file), tokenizer))
             for name, file in (files or {"train": None}).items()
         }
 
@@ -66,18 +66,14 @@ class Squad(PretrainedTask):
         def metrics(logits: np.ndarray, _: np.ndarray) -> dict[str, float]:
             return score_answers(self._answers(questions, windows, logits), questions)
 
-        return {
-            "": DevSet(
-                data, metrics, score_answers([""] * len(questions), questions), len(questions)
-            )
-        }
+        constant = score_answers([""] * len(questions), questions)
+        return {"": DevSet(data, metrics, constant, scored=len(questions))}
 
     def predict(
         self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
     ) -> Iterator[Prediction]:
-        for questions in batched(
-            squad_files.read_questions(path, with_answers=False), 16 * batch_size
-        ):
+        asked = squad_files.read_questions(path, with_answers=False)
+        for questions in batched(asked, 16 * batch_size):
             data, windows = self._encode(questions, tokenizer)
             batches = batched((data[i] for i in range(len(data))), batch_size)
             answers = self._answers(questions, windows, concatenated(list(map(predict, batches))))
@@ -106,7 +102,8 @@ class Squad(PretrainedTask):
                 lost.append(question.id)
                 continue
             kept.append(question)
-            moved += [question.id] if answer and answer not in question.answers else []
+            if answer and answer not in question.answers:
+                moved.append(question.id)
         for names, fate in (moved, "but nearby"), (lost, "nor nearby, and are left out"):
             if names:
                 notify(
@@ -120,14 +117,11 @@ class Squad(PretrainedTask):
     def _encode(
         self, questions: Sequence[Question], tokenizer: Tokenizer
     ) -> tuple[Examples, list[Window]]:
-        windows: list[Window] = []
-
-        def examples() -> Iterator[Example]:
-            for example, window in self._windows(questions, tokenizer):
-                windows.append(window)
-                yield example
-
-        return Examples(examples()), windows
+        examples, windows = Examples(), []
+        for example, window in self._windows(questions, tokenizer):
+            examples.append(example)
+            windows.append(window)
+        return examples, windows
 
     def _windows(
         self, questions: Sequence[Question], tokenizer: Tokenizer
@@ -136,27 +130,22 @@ class Squad(PretrainedTask):
         if room < 4:
             raise InputError(f"max_seq_length is {self.max_length}, too short for {self.name}")
         longest_question = min(MAX_QUESTION_TOKENS, room // 2)
-        for run in batched(enumerate(questions), 64):
-            encode = _by_offsets if tokenizer.is_fast else _by_words
-            encoded = encode([question for _, question in run], tokenizer)
-            for (number, question), (columns, parts, spans) in zip(run, encoded, strict=True):
-                context = np.flatnonzero(parts == 1)
-                frame = parts != 1
-                frame[np.flatnonzero(parts == 0)[longest_question:]] = False
-                size = self.max_length - frame.sum()
-                overlap = min(self.options.doc_stride, size // 2)
-                for start in range(0, max(len(context) - overlap, 1), size - overlap):
-                    inside, kept = context[start : start + size], frame.copy()
-                    kept[inside] = True
-                    first = int(kept[: inside[0]].sum()) if len(inside) else 0
-                    window = Window(
-                        number,
-                        first,
-                        0 if parts[0] < 0 else int(kept.sum()) - 1,
-                        spans[inside].astype(np.int32),
-                    )
-                    tokens = {key: values[kept].tolist() for key, values in columns.items()}
-                    yield tokens | _positions(question, window), window
+        encode = _by_offsets if tokenizer.is_fast else _by_words
+        encoded = (row for chunk in batched(questions, 64) for row in encode(chunk, tokenizer))
+        for number, (columns, parts, spans) in enumerate(encoded):
+            context = np.flatnonzero(parts == 1)
+            frame = parts != 1
+            frame[np.flatnonzero(parts == 0)[longest_question:]] = False
+            size = self.max_length - frame.sum()
+            overlap = min(self.options.doc_stride, size // 2)
+            for start in range(0, max(len(context) - overlap, 1), size - overlap):
+                inside, kept = context[start : start + size], frame.copy()
+                kept[inside] = True
+                first = int(kept[: inside[0]].sum()) if len(inside) else 0
+                summary = 0 if parts[0] < 0 else int(kept.sum()) - 1
+                window = Window(number, first, summary, spans[inside].astype(np.int32))
+                tokens = {key: values[kept].tolist() for key, values in columns.items()}
+                yield tokens | _positions(questions[number], window), window
 
     def _answers(
         self, questions: Sequence[Question], windows: Sequence[Window], logits: np.ndarray
@@ -173,16 +162,14 @@ class Squad(PretrainedTask):
             scores = starts[:, None] + sliding_window_view(ends, MAX_ANSWER_TOKENS)
             start, more = divmod(int(scores.argmax()), MAX_ANSWER_TOKENS)
             if scores[start, more] > best[number]:
-                best[number] = scores[start, more]
-                answers[number] = questions[number].context[
-                    spans[start, 0] : spans[start + more, 1]
-                ]
+                best[number], context = scores[start, more], questions[number].context
+                answers[number] = context[spans[start, 0] : spans[start + more, 1]]
         declines = self.may_abstain & (abstaining > best)
         return ["" if no else answer.strip() for answer, no in zip(answers, declines, strict=True)]
 
 
 def _by_offsets(questions: Sequence[Question], tokenizer: Tokenizer) -> Iterator[_Tokens]:
-    """The later parts of a long context are tokenised apart, and go after its first."""
+    """Each pair's tokens. A long context's later parts are tokenised apart, and then inserted."""
     contexts = [[*text_parts(question.context)] for question in questions]
     texts = [q.text.strip() for q in questions], [first for (_, first), *_ in contexts]
     encoded = tokenizer(*texts, return_offsets_mapping=True, verbose=False)
@@ -202,13 +189,13 @@ def _by_offsets(questions: Sequence[Question], tokenizer: Tokenizer) -> Iterator
 
 
 def _by_words(questions: Sequence[Question], tokenizer: Tokenizer) -> Iterator[_Tokens]:
-    """A tokenizer in Python gives no offsets, so each token spans its whole word."""
+    """Each pair's tokens from a tokenizer in Python. Lacking offsets, each spans its whole word."""
     for question in questions:
         asked, ids = tokenizer.encode(question.text.strip(), add_special_tokens=False), []
         known = [(0, 0)] * len(asked)
         for word in re.finditer(r"\S+", question.context):
-            ids += (own := tokenizer.encode(word[0], add_special_tokens=False))
-            known += [word.span()] * len(own)
+            ids += (pieces := tokenizer.encode(word[0], add_special_tokens=False))
+            known += [word.span()] * len(pieces)
         pair = tokenizer.prepare_for_model(
             asked, ids, return_special_tokens_mask=True, verbose=False
         )

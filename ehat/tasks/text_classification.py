@@ -10,16 +10,17 @@ from ..errors import InputError
 from ..evaluation import metrics
 from ..evaluation.evaluator import Metrics
 from ..limits import MAX_CLASSES
-from ..types import Config
 from .base.class_ids import Order
-from .base.sentences import Labelled, SentenceTask
+from .base.classifier import Labelled
+from .base.sentences import SentenceTask
 from .base.text_rows import Texts
 
 
 class TextClassification(SentenceTask):
-    """Unless they are listed, its classes take the order of a trained head."""
+    """The task `text`. Unless they are listed, its classes take the order of a trained head."""
 
-    reads_own_files, needs_label_column, unlabelled_target = True, True, "source_labels"
+    needs_label_column = True
+    unlabelled_target = "source_labels"
     _classes: Sequence[str] | None = None
     _takes_ids = False
 
@@ -44,17 +45,17 @@ class TextClassification(SentenceTask):
         return metrics.accuracy_and_f1 if len(self.classes) == 2 else metrics.accuracy_and_macro_f1
 
     def adopt(self, outputs: Sequence[str]) -> None:
-        """A file may give a model's ids for its classes, unless eHAT has numbered them itself."""
+        """Takes a model's classes. A file may give their ids, unless eHAT has numbered them."""
         self._classes = self._listed() if self.options.labels and outputs else outputs
         self._takes_ids = not self.options.train_file and not any(map(is_number, self._classes))
 
-    def _use(self, order: Order, config: Config) -> None:
+    def _use(self, order: Order) -> None:
         if not self.options.labels:
             self._classes, order = [self.classes[place] for place in order], []
-        super()._use(order, config)
+        super()._use(order)
 
     def read_train(self) -> dict[str, Labelled]:
-        return {name: self._read(file) for name, file in (self._corpora()).items()}
+        return {name: self._read(file) for name, file in self._corpora().items()}
 
     def read_dev(self) -> dict[str, Labelled]:
         return {"": self._read(*self._files("validation"))}

@@ -24,10 +24,8 @@ def official_squad():
     text = pytest.importorskip("torchmetrics.functional.text")
 
     def score(answers, references):
-        given = [{"id": str(i), "prediction_text": one} for i, one in enumerate(answers)]
-        right = [
-            {"id": str(i), "answers": {"text": ones or [""]}} for i, ones in enumerate(references)
-        ]
-        return {key: float(value) for key, value in text.squad(given, right).items()}
+        predicted = [{"id": str(i), "prediction_text": answer} for i, answer in enumerate(answers)]
+        right = [{"id": str(i), "answers": {"text": x or [""]}} for i, x in enumerate(references)]
+        return {key: float(value) for key, value in text.squad(predicted, right).items()}
 
     return score

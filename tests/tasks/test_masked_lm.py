@@ -40,7 +40,7 @@ def test_masking_follows_berts_rule_and_each_example_s_seed():
     assert (chosen.sum(1) == 6).all() and not chosen[:, [0, -1]].any()
     assert torch.equal(batch["input_ids"].where(~chosen, batch["labels"]), original)
     shown = batch["input_ids"][chosen]
-    shares = [(shown == other).float().mean().item() for other in (4, original[chosen])]
+    shares = [(shown == token).float().mean().item() for token in (4, original[chosen])]
     assert shares == pytest.approx([0.8, 0.1 + 0.1 / 25], abs=0.015) and shown.min() == 4
     alone = collate([{"input_ids": ids}], [[7]])
     assert torch.equal(alone["input_ids"][0], batch["input_ids"][7])

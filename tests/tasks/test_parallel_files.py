@@ -16,12 +16,12 @@ def read(folder, split="train", limit=1024, languages=("de", "en")):
     options = DataOptions(data_dir=folder, source_lang=languages[0], target_lang=languages[1])
     (sides,) = find_sides(options, split)
     if sides.is_binarised:
-        words = sides.dictionaries()
+        vocabs = sides.dictionaries()
     else:
-        words = Vocabularies(*[Subwords.train(sides, 100)] * 2)
-    pairs = read_pairs(sides, words, limit, split == "train")
+        vocabs = Vocabularies(*[Subwords.train(sides, 100)] * 2)
+    pairs = read_pairs(sides, vocabs, limit, split == "train")
     examples = (pairs[number].values() for number in range(len(pairs)))
-    return [tuple(w.decode(ids) for w, ids in zip(words, e, strict=True)) for e in examples]
+    return [tuple(w.decode(ids) for w, ids in zip(vocabs, e, strict=True)) for e in examples]
 
 
 @pytest.mark.parametrize("layout", ["mmap", "cached"])
@@ -52,9 +52,9 @@ def test_text_as_people_save_it(tmp_path):
 
 def test_punctuation_keeps_its_spacing_and_special_tokens_are_only_text(tmp_path):
     (tmp_path / "train.de").write_text(line := "„Ja“, sagt's - (er) </s> <pad>.", "utf-8")
-    words = Subwords.train([tmp_path / "train.de"], 60)
-    (ids,) = words.encode([line])
-    assert min(ids[:-1]) > 2 and words.decode(ids) == line
+    vocab = Subwords.train([tmp_path / "train.de"], 60)
+    (ids,) = vocab.encode([line])
+    assert min(ids[:-1]) > 2 and vocab.decode(ids) == line
 
 
 def test_empty_and_long_pairs_are_left_out_of_training_only(tmp_path, caplog):

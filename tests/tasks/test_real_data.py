@@ -65,11 +65,12 @@ def test_glue(run, shared, task):
         else:
             numbers = [int(label) if label.isdigit() else classes.index(label) for label in labels]
             pair = numbers, [classes.index(answer["label"]) for answer in answers]
-            expected = {"accuracy" + "_mismatched" * ("mis" in file.name): accuracy_score(*pair)}
-            expected |= {"f1": f1_score(*pair)} if task in ("mrpc", "qqp") else {}
-            expected = (
-                {"matthews_correlation": matthews_corrcoef(*pair)} if task == "cola" else expected
-            )
+            suffix = "_mismatched" if "mis" in file.name else ""
+            expected = {f"accuracy{suffix}": accuracy_score(*pair)}
+            if task in ("mrpc", "qqp"):
+                expected["f1"] = f1_score(*pair)
+            if task == "cola":
+                expected = {"matthews_correlation": matthews_corrcoef(*pair)}
         trained.assert_scores(expected)
 
 
@@ -121,8 +122,5 @@ def test_masked_lm(run, shared, small_bert, tmp_path):
     (tmp_path / "gaps.txt").write_text("A man in a [MASK] shirt [MASK]\n\nNo gap.\n")
     answers = trained.printed("predict", "--input", tmp_path / "gaps.txt")
     assert [len(answer["fills"]) for answer in answers] == [2, 0, 0]
-    before = run(
-        "mlm",
-        f"{corpora} --learning_rate 0 --max_steps 1 --overwrite",
-    )
+    before = run("mlm", f"{corpora} --learning_rate 0 --max_steps 1 --overwrite")
     assert trained.scores["loss"] < before.scores["loss"] - 0.3

@@ -39,12 +39,8 @@ def test_windows_cover_the_context_and_point_at_the_answer(tmp_path):
     texts = [tokenizer.decode(list(w["input_ids"])) for w in windows]
     parts = "a b c d e f g h i", "f g h i j k l m n", "k l m n o p q r s", "p q r s t u"
     assert texts == [f"[CLS] x y [SEP] {part} [SEP]" for part in parts]
-    assert [(w["start_positions"], w["end_positions"]) for w in windows] == [
-        (0, 0),
-        (6, 8),
-        (0, 0),
-        (0, 0),
-    ]
+    positions = [(w["start_positions"], w["end_positions"]) for w in windows]
+    assert positions == [(0, 0), (6, 8), (0, 0), (0, 0)]
     assert list(windows[-1]["token_type_ids"]) == [0] * 4 + [1] * 7
 
 

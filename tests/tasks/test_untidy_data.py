@@ -25,7 +25,7 @@ SMALL = {f"{side}_{key}": v for side in ("encoder", "decoder") for key, v in SMA
 
 
 @pytest.fixture(autouse=True)
-def in_own_folder(tmp_path, monkeypatch):
+def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
@@ -77,7 +77,7 @@ def test_a_mark_is_a_class_where_it_plainly_is_one(caplog):
         (["positive"] * 30 + ["negative", "postive"], "postive"),
     ],
 )
-def test_a_doubtful_class_gets_a_warning_and_a_way_on(caplog, labels, odd):
+def test_an_odd_class_gets_a_warning_with_a_remedy(caplog, labels, odd):
     assert odd in column(*labels).classes
     said = caplog.text
     assert repr(odd) in said and "--skip_labels" in said
@@ -121,7 +121,7 @@ def test_only_a_long_texts_kept_end_is_tokenised(side, filler):
 
 
 def squad(answers, tokenizer):
-    qas = [{"id": str(n), "question": "a", "answers": own} for n, own in enumerate(answers)]
+    qas = [{"id": str(n), "question": "a", "answers": listed} for n, listed in enumerate(answers)]
     context = "b c d e " + "f " * 50 + "g"
     Path("q.json").write_text(
         json.dumps({"data": [{"paragraphs": [{"context": context, "qas": qas}]}]})
@@ -136,9 +136,9 @@ def squad(answers, tokenizer):
 
 
 def python_tokenizer():
-    Path("words.txt").write_text("".join(f"{c} 1\n{c}@@ 1\n" for c in string.ascii_lowercase))
+    Path("vocab.txt").write_text("".join(f"{c} 1\n{c}@@ 1\n" for c in string.ascii_lowercase))
     Path("bpe.codes").write_text("a b 1\n")
-    return transformers.PhobertTokenizer("words.txt", "bpe.codes")
+    return transformers.PhobertTokenizer("vocab.txt", "bpe.codes")
 
 
 @pytest.mark.parametrize("make", [tiny_tokenizer, python_tokenizer])
@@ -159,9 +159,9 @@ def test_a_python_tokenizer_makes_blocks():
 
 def test_a_dictionary_as_fairseq_reads_it():
     Path("dict.txt").write_text("a -3\n 7\nb +2 \na 0 #fairseq:overwrite\n")
-    words = Dictionary(Path("dict.txt"))
-    assert words.symbols[4:] == ["a", "", "b", "a"]
-    assert words.encode(["b a </s>"]) == [[6, 7, 3, 2]]
+    vocab = Dictionary(Path("dict.txt"))
+    assert vocab.symbols[4:] == ["a", "", "b", "a"]
+    assert vocab.encode(["b a </s>"]) == [[6, 7, 3, 2]]
 
 
 @pytest.mark.parametrize(("code", "dtype"), [(9, "<u4"), (10, "<u8")])
@@ -181,9 +181,9 @@ def test_fairseqs_further_parts_and_its_raw_format(is_raw):
         for file in write_text(Path("text"), counts).iterdir():
             file.rename(folder / f"{file.stem}.de-en{file.suffix}")
     task = load_task("translation", DataOptions(data_dir="data"), 64, SMALL)
-    words = task.load_start(None, False, None).tokenizer
-    assert words.source.symbols[4] == "eins"
-    assert [len(data) for data in task.train_data(words).values()] == [5, 3]
+    vocabs = task.load_start(None, False, None).tokenizer
+    assert vocabs.source.symbols[4] == "eins"
+    assert [len(data) for data in task.train_data(vocabs).values()] == [5, 3]
 
 
 def test_hats_archs_have_its_defaults():
@@ -207,13 +207,13 @@ def test_a_perfect_translation_scores_100_in_any_script(targets, tokenizer):
         Path(f"{split}.tgt").write_text("\n".join(targets), "utf-8")
     options = DataOptions(data_dir=".", source_lang="src", target_lang="tgt")
     task = load_task("translation", options, 64, SMALL)
-    words = task.load_start(None, False, None).tokenizer
-    scores = task.score_generated(words, lambda _: targets)
+    vocabs = task.load_start(None, False, None).tokenizer
+    scores = task.score_generated(vocabs, lambda _: targets)
     assert scores["bleu"] == pytest.approx(100) and f"tok:{tokenizer}|" in scores["bleu_signature"]
 
 
 @pytest.mark.parametrize(
-    ("metric", "score", "constant", "count", "doubt"),
+    ("metric", "score", "constant", "count", "warning"),
     [
         ("accuracy", 0.533, 0.527, 300, "within noise"),
         ("accuracy", 0.533, 0.527, 300_000, None),
@@ -223,6 +223,6 @@ def test_a_perfect_translation_scores_100_in_any_script(targets, tokenizer):
         ("f1", 52, 50, 300, "within noise"),
     ],
 )
-def test_a_score_near_a_constants_is_doubted(metric, score, constant, count, doubt):
-    doubts = score_warnings({metric: score}, DevSet(range(count), None, {metric: constant}))
-    assert [doubt in said for said in doubts] == [True] * bool(doubt)
+def test_a_score_near_a_constants_gets_a_warning(metric, score, constant, count, warning):
+    warnings = score_warnings({metric: score}, DevSet(range(count), None, {metric: constant}))
+    assert [warning in said for said in warnings] == ([True] if warning else [])

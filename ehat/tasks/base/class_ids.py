@@ -24,7 +24,7 @@ def are_unnamed(outputs: Sequence[str]) -> bool:
 
 
 def has_head_to_keep(config: Config) -> bool:
-    """A tagger's weights have a classifier's names."""
+    """Whether its head classifies texts, if it has one. A tagger's weights have the same names."""
     kinds = "ForTokenClassification", "ForMultipleChoice"
     return not any(name.endswith(kinds) for name in config.architectures or ())
 
@@ -42,24 +42,24 @@ def unsupported_problem(config: Config) -> str | None:
 
 
 def ends_in_sigmoid(config: Config) -> bool:
-    """As transformers' pipeline reads it."""
+    """Whether transformers' pipeline would put its output through a sigmoid."""
     return config.num_labels == 1 and config.problem_type != "regression"
 
 
 def order_by_name(
     outputs: Sequence[str], classes: Sequence[str], are_numbered: bool
 ) -> Order | None:
-    """Where the names settle it, or the classes are numbers, or `are_numbered` as listed."""
+    """The order, if names settle it, or the classes are numbers, or `are_numbered` as listed."""
     if list(outputs) == list(classes):
         return list(range(len(classes)))
     keys = [class_key(name) for name in classes]
     places = {key: place for place, key in enumerate(keys) if keys.count(key) == 1}
     places |= {name: place for place, name in enumerate(classes)}
-    found = [places.get(name, places.get(class_key(name))) for name in outputs]
-    left = sorted({*range(len(classes))} - {*found})
-    if len(left) == found.count(None) <= 1:
-        return [left[0] if place is None else place for place in found]
-    if any(place not in (None, number) for number, place in enumerate(found)):
+    matches = [places.get(name, places.get(class_key(name))) for name in outputs]
+    left = sorted({*range(len(classes))} - {*matches})
+    if len(left) == matches.count(None) <= 1:
+        return [left[0] if place is None else place for place in matches]
+    if any(place not in (None, number) for number, place in enumerate(matches)):
         return None
     in_order = list(range(len(classes)))
     is_counted = all(map(is_number, classes)) and keys == list(map(str, in_order))
@@ -67,7 +67,7 @@ def order_by_name(
 
 
 def order_by_answers(answers: np.ndarray, labels: np.ndarray, count: int) -> tuple[Order, float]:
-    """The order in which the head is right most often, and how often that is."""
+    """The order in which the head is right most often (a linear assignment), and how often."""
     table = np.zeros((count, count))
     np.add.at(table, (answers, labels), 1)
     outputs, order = linear_sum_assignment(table + np.eye(count) / (2 * count), maximize=True)

@@ -1,46 +1,45 @@
 """Loads a classifier for a task, whose classes a trained head may name and order otherwise."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 
 import numpy as np
+import torch
 
+from ...data.collate import Collator
 from ...errors import InputError, notify
-from ...evaluation.evaluator import Metrics
-from ...models.heads.classification import SupernetForSequenceClassification
+from ...iteration import batched
 from ...models.loading import stored_config
 from ...models.supernet import Supernet
 from ...types import Config, Record, Tokenizer
 from . import class_ids
 from .class_ids import Order
 from .task import Loaded
-from .text_rows import TextRowsTask, class_keys, named, reorder_outputs
+from .text_rows import TextRowsTask, Texts, class_keys, named, reorder_outputs
+
+Label = float | tuple[float, float]  # a class's place, a value, or both
+Labelled = Iterable[tuple[Texts, Label]]
+
+_MATCHED_ROWS = 512
 
 
 class ClassifierTask(TextRowsTask):
-    """`classes` are in the task's order. A trained head keeps its own, and its names."""
+    """A task with `classes` in an order of its own. A trained head keeps its order and names."""
 
-    model_class = SupernetForSequenceClassification
     has_numbered_classes = True
     _order: Order | None = None
-    _model_config: Config
 
     @property
     def classes(self) -> Sequence[str]:
-        """Empty in a regression."""
+        """Their names, of which a regression has none."""
         raise NotImplementedError
 
-    @property
-    def has_value(self) -> bool:
-        return not self.classes
-
-    @property
-    def metrics(self) -> Metrics:
+    def read_train(self) -> dict[str, Labelled]:
         raise NotImplementedError
 
     def model_options(self) -> Record:
-        return named(self.classes) | {
-            "problem_type": "single_label_classification" if self.classes else "regression"
-        }
+        problem = "single_label_classification" if self.classes else "regression"
+        return named(self.classes) | {"problem_type": problem}
 
     def load_start(
         self, name: str | None, pretrained: bool, tokenizer_name: str | None
@@ -50,7 +49,7 @@ class ClassifierTask(TextRowsTask):
         if not pretrained or not (stored := stored_config(source)):
             return loaded
         if not class_ids.has_head_to_keep(stored):
-            return self._with_new_head(loaded, source, tokenizer_name)
+            return self._with_new_head(loaded, source)
         if any("SequenceClassification" in kind for kind in stored.architectures or ()):
             self._check_head_may_change(stored, source)
         if self.classes and class_keys(model)[0] not in loaded.new_weights:
@@ -59,7 +58,7 @@ class ClassifierTask(TextRowsTask):
             names = [self.classes[place] for place in order]
             is_respelt = list(map(str.casefold, names)) == list(map(str.casefold, outputs))
             model.config.update(named(outputs if is_respelt else names))
-            self._use(order, model.config)
+            self._use(order)
         return loaded
 
     def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded[Tokenizer]:
@@ -67,21 +66,19 @@ class ClassifierTask(TextRowsTask):
         outputs = class_ids.output_names(config := loaded.model.config, name)
         self.adopt(outputs if len(outputs) > 1 else [])
         self._check_outputs(outputs, name)
-        order = class_ids.order_by_name(outputs, self.classes, True) if self.classes else []
+        classes = list(self.classes)
+        order = class_ids.order_by_name(outputs, classes, are_numbered=True) if classes else []
         if order is None:
-            raise InputError(
-                f"the classes of {name}, {outputs[:20]}, do not match {list(self.classes)[:20]}"
-            )
-        if self.classes and class_ids.are_unnamed(outputs) and outputs != list(self.classes):
-            notify(f"{name} names no classes, so they are {', '.join(self.classes)}, in order")
-            config.update(named(self.classes))
-        self._use(order, config)
+            raise InputError(f"the classes of {name}, {outputs[:20]}, do not match {classes[:20]}")
+        if classes and class_ids.are_unnamed(outputs) and outputs != classes:
+            notify(f"{name} names no classes, so they are {', '.join(classes)}, in order")
+            config.update(named(classes))
+        self._use(order)
         return loaded
 
     def load_teacher(self, name: str, tokenizer: Tokenizer) -> Supernet:
-        """Its outputs are put in the student's order."""
-        teacher, own, _ = self._load_classifier(name, None)
-        self._check_same_tokens(own, tokenizer, name)
+        """The teacher, with its outputs put in the student's order."""
+        teacher = self._checked_teacher(self._load_classifier(name, None), tokenizer, name)
         self._check_outputs(outputs := class_ids.output_names(teacher.config, name), name)
         if self.classes:
             order = self._order_of(outputs, teacher, tokenizer, name)
@@ -95,12 +92,11 @@ class ClassifierTask(TextRowsTask):
     def _load_classifier(self, name: str, tokenizer_name: str | None) -> Loaded[Tokenizer]:
         loaded = super().load_trained(name, tokenizer_name)
         if not class_ids.has_head_to_keep(config := loaded.model.config):
-            raise InputError(
-                f"{name} is a {' and '.join(config.architectures or ())}, not a classifier of texts"
-            )
+            kinds = " and ".join(config.architectures or ())
+            raise InputError(f"{name} is a {kinds}, not a classifier of texts")
         if problem := class_ids.unsupported_problem(config):
-            way_on = "; its task is multilabel" * class_ids.is_multi_label(config)
-            raise InputError(f"{name} is {problem}, which {self.name} does not take{way_on}")
+            advice = "; its task is multilabel" if class_ids.is_multi_label(config) else ""
+            raise InputError(f"{name} is {problem}, which {self.name} does not take{advice}")
         if config.problem_type == "multi_label_classification":  # a reranker's one output
             config.problem_type = None
         return loaded
@@ -110,7 +106,7 @@ class ClassifierTask(TextRowsTask):
             raise InputError(f"{name} has {len(outputs)} outputs, but {self.name} needs {needed}")
 
     def _check_head_may_change(self, stored: Config, name: str) -> None:
-        """A named task, or `--problem_type`, says that the head is meant to change."""
+        """Refuses to change a head's kind, unless a named task or `--problem_type` asks for it."""
         kind = class_ids.unsupported_problem(stored)
         if class_ids.ends_in_sigmoid(stored):
             kind = "a model with one output under a sigmoid"
@@ -119,44 +115,43 @@ class ClassifierTask(TextRowsTask):
         becomes = "a single-label classifier" if self.classes else "a regression"
         is_meant = self.name != "text" or self.options.problem_type != "auto"
         if not is_meant and (self.classes or stored.num_labels > 1):
+            advice = (
+                "; with regression instead, it keeps its head" if stored.num_labels == 1 else ""
+            )
             raise InputError(
                 f"{name} is {kind}, which {self.name} does not train. To make it {becomes}, pass "
-                f"--problem_type {'classification' if self.classes else 'regression'}"
-                + "; with regression instead, it keeps its head"
-                * (stored.num_labels == 1)
+                f"--problem_type {'classification' if self.classes else 'regression'}{advice}"
             )
         notify(f"{name} is {kind}, and becomes {becomes}")
 
     def _order_of(
         self, outputs: Sequence[str], model: Supernet, tokenizer: Tokenizer, name: str
     ) -> Order:
-        """Where names do not tell, the head's answers to training rows do."""
+        """The head's order. Where its names do not tell, its answers to training rows do."""
         if order := class_ids.order_by_name(outputs, self.classes, self.has_numbered_classes):
             return order
         answers, labels = self._answers_and_labels(model, tokenizer)
         order, share = class_ids.order_by_answers(answers, labels, len(outputs))
-        pairs = (f"{own} is {self.classes[i]}" for own, i in zip(outputs, order, strict=True))
+        pairs = (f"{label} is {self.classes[i]}" for label, i in zip(outputs, order, strict=True))
         notify(
             f"by the answers of {name}, {', '.join(pairs)}. That makes it right in {share:.0%} of "
             f"{len(labels)} training rows; --labels gives its order instead"
         )
         return order
 
-    def _use(self, order: Order, config: Config) -> None:
-        self._order, self._model_config = order, config
-        self.renumbers_classes = order != sorted(order)
+    def _use(self, order: Order) -> None:
+        self._order, self.renumbers_classes = order, order != sorted(order)
 
     def _answers_and_labels(
         self, model: Supernet, tokenizer: Tokenizer
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Of some training rows: the head's likeliest outputs, and the places of their classes."""
-        raise NotImplementedError
-
-    def _scores(self, logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
-        """In the task's order, on which a binary F1 depends."""
-        if order := self._order:
-            logits, labels = logits.copy(), labels.copy()
-            logits[:, order] = logits[:, : len(order)].copy()
-            classes = labels.reshape(len(labels), -1)[:, 0]
-            classes[:] = np.array(order)[classes.astype(int)]
-        return dict(self.metrics(logits, labels))
+        """The head's likeliest outputs for some training rows, and the places of their classes."""
+        rows = list(chain(*self.read_train().values()))
+        texts, labels = zip(*rows[:: -(-len(rows) // _MATCHED_ROWS)], strict=True)
+        length, answers = min(self.max_length, model.max_length), []
+        for chunk in batched(texts, 32):
+            batch = Collator(model).inputs(self._tokens(chunk, tokenizer, length))
+            with torch.no_grad():
+                logits = model(**batch, **model.scoring_options(batch)).logits
+            answers += logits[:, : len(self.classes)].argmax(1).tolist()
+        return np.array(answers), np.array(labels).reshape(len(labels), -1)[:, 0].astype(int)

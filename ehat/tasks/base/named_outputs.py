@@ -16,11 +16,11 @@ class NamedOutputs(TextRowsTask):
     kind: str  # of model, for messages
     names: Sequence[str] = ()  # in the order of the model's outputs
 
-    def is_own_kind(self, config: Config) -> bool:
+    def has_matching_head(self, config: Config) -> bool:
         raise NotImplementedError
 
     def listed_names(self) -> Sequence[str]:
-        """Those that the options give, in an order that may stand for a model's."""
+        """The names that the options give, in an order that may stand for a model's."""
         return self.options.labels
 
     def names_in_training(self) -> list[str]:
@@ -33,39 +33,36 @@ class NamedOutputs(TextRowsTask):
         self, name: str | None, pretrained: bool, tokenizer_name: str | None
     ) -> Loaded[Tokenizer]:
         stored = stored_config(str(name)) if pretrained else None
-        self.names = theirs = (
-            self._names_of(stored, str(name)) if stored and self.is_own_kind(stored) else []
-        )
+        has_head = stored and self.has_matching_head(stored)
+        self.names = outputs = self._names_of(stored, str(name)) if stored and has_head else []
         wanted = self._checked(self.listed_names() or self.names_in_training())
-        if {*wanted} <= {*theirs}:
+        if not (lacking := [label for label in wanted if label not in outputs]):
             return super().load_start(name, pretrained, tokenizer_name)
-        if len(theirs) == len(wanted) and are_unnamed(theirs):
+        if len(outputs) == len(wanted) and are_unnamed(outputs):
             raise InputError(f"{name} does not name its outputs; give them in order, as --labels")
-        if theirs:
-            lacking = [own for own in wanted if own not in theirs]
+        if outputs:
             notify(f"{name} has no output for {', '.join(lacking[:5])}, so it gets a new head")
         self.names = wanted
         loaded = super().load_start(name, pretrained, tokenizer_name)
-        return self._with_new_head(loaded, str(name), tokenizer_name) if pretrained else loaded
+        return self._with_new_head(loaded, str(name)) if pretrained else loaded
 
     def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded[Tokenizer]:
-        loaded = self._load_own_kind(name, tokenizer_name)
+        loaded = self._load_matching(name, tokenizer_name)
         self.names = self._names_of(config := loaded.model.config, name)
         config.update(named(self.names))
         return loaded
 
     def load_teacher(self, name: str, tokenizer: Tokenizer) -> Supernet:
-        teacher, own, _ = self._load_own_kind(name, None)
-        self._check_same_tokens(own, tokenizer, name)
-        theirs = self._names_of(teacher.config, name)
-        if {*theirs} != {*self.names}:
-            odd = min({*theirs} ^ {*self.names})
+        teacher = self._checked_teacher(self._load_matching(name, None), tokenizer, name)
+        outputs = self._names_of(teacher.config, name)
+        if unshared := {*outputs} ^ {*self.names}:
+            odd = min(unshared)
             raise InputError(f"only one of the model and the teacher {name} has the output {odd!r}")
-        reorder_outputs(teacher, [theirs.index(own) for own in self.names])
+        reorder_outputs(teacher, [outputs.index(label) for label in self.names])
         return teacher
 
-    def _load_own_kind(self, name: str, tokenizer_name: str | None) -> Loaded[Tokenizer]:
-        if (stored := stored_config(name)) and not self.is_own_kind(stored):
+    def _load_matching(self, name: str, tokenizer_name: str | None) -> Loaded[Tokenizer]:
+        if (stored := stored_config(name)) and not self.has_matching_head(stored):
             kinds = " and ".join(stored.architectures or ["model"])
             raise InputError(f"{name} is a {kinds}, and not {self.kind}")
         return super().load_trained(name, tokenizer_name)

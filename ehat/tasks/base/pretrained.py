@@ -1,7 +1,6 @@
 """What the tasks share that start from a checkpoint of transformers', with its tokenizer."""
 
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 
 from ...data.tokenising import add_end_tokens, adds_end_tokens
@@ -17,6 +16,8 @@ from .task import Loaded, Task
 
 
 class PretrainedTask(Task[Tokenizer]):
+    reads_own_files = True
+
     def fit_length(self, model: Supernet, tokenizer: Tokenizer, is_chosen: bool) -> None:
         self.max_length = min(self.max_length, model.max_length)
         tokenizer.model_max_length = model.max_length
@@ -29,7 +30,9 @@ class PretrainedTask(Task[Tokenizer]):
         loaded = Loaded(model, tokenizer_of(tokenizer_name or name, model), new)
         if new:
             drop_cross_encoder_files(model)
-        self._ready_tokenizer(loaded, name, tokenizer_name, bool(new) or not pretrained)
+        self._ready_tokenizer(
+            loaded, name, tokenizer_name, has_new_head=bool(new) or not pretrained
+        )
         return loaded
 
     def load_trained(self, name: str, tokenizer_name: str | None) -> Loaded[Tokenizer]:
@@ -37,36 +40,37 @@ class PretrainedTask(Task[Tokenizer]):
         if new:
             raise InputError(f"{name} is not trained for {self.name}: it lacks {new[0]}")
         loaded = Loaded(model, tokenizer_of(tokenizer_name or name, model), [])
-        self._ready_tokenizer(loaded, name, tokenizer_name, False)
+        self._ready_tokenizer(loaded, name, tokenizer_name, has_new_head=False)
         return loaded
 
     def load_teacher(self, name: str, tokenizer: Tokenizer) -> Supernet:
-        teacher, own, _ = self.load_trained(name, None)
-        self._check_same_tokens(own, tokenizer, name)
-        return teacher
+        return self._checked_teacher(self.load_trained(name, None), tokenizer, name)
 
     def export_tokenizer(self, tokenizer: Tokenizer, model: Supernet, folder: Path) -> list[Batch]:
         save_for_serving(tokenizer, model, folder)
-        encode = partial(self.encode_texts, tokenizer=tokenizer)
-        return batches_from_text(model, self.max_length, encode, folder)
+        return batches_from_text(self, tokenizer, model, folder)
 
     def encode_texts(self, texts: Sequence[Sequence[str]], tokenizer: Tokenizer) -> list[list[int]]:
-        return [tokenizer(*own, truncation=True)["input_ids"] for own in texts]
+        return [tokenizer(*row, truncation=True)["input_ids"] for row in texts]
 
-    def _check_same_tokens(self, teachers: Tokenizer, students: Tokenizer, name: str) -> None:
-        if teachers.get_vocab() != students.get_vocab():
+    def _checked_teacher(
+        self, loaded: Loaded[Tokenizer], student: Tokenizer, name: str
+    ) -> Supernet:
+        """The loaded model, if it reads the tokens that the student's tokenizer gives."""
+        if loaded.tokenizer.get_vocab() != student.get_vocab():
             raise InputError(f"the teacher {name} has another vocabulary than the model")
-        differ = adds_end_tokens(teachers) != adds_end_tokens(students)
+        differ = adds_end_tokens(loaded.tokenizer) != adds_end_tokens(student)
         if differ and not self.model_class.is_language_model:
             raise InputError(
                 f"only one of the model and the teacher {name} ends each text with a token; start "
                 f"from the teacher, as --model_name_or_path"
             )
+        return loaded.model
 
     def _ready_tokenizer(
         self, loaded: Loaded[Tokenizer], name: str, tokenizer_name: str | None, has_new_head: bool
     ) -> None:
-        """A GPT's new head gets an end token after each text. A trained one gets what it knows."""
+        """Gives a GPT's new head an end token after each text, and a trained one what it knows."""
         model, tokenizer, _ = loaded
         if model.config.model_type not in DECODERS:
             return
@@ -74,9 +78,8 @@ class PretrainedTask(Task[Tokenizer]):
         knew_them = getattr(model.config, "ehat_reads_end_token", is_run)
         if has_new_head or (tokenizer_name and is_run and knew_them):
             add_end_tokens(tokenizer)
-        model.config.ehat_reads_end_token = adds_end_tokens(tokenizer) or (
-            knew_them and not has_new_head
-        )
+        still_knows_them = knew_them and not has_new_head
+        model.config.ehat_reads_end_token = adds_end_tokens(tokenizer) or still_knows_them
         if "token_type_ids" in (inputs := tokenizer.model_input_names):
             if not has_new_head and not is_run:
                 raise InputError(f"{name} is a GPT with token_type_ids, which eHAT does not read")
@@ -85,7 +88,7 @@ class PretrainedTask(Task[Tokenizer]):
 
 
 def drop_cross_encoder_files(model: Supernet) -> None:
-    """They describe the head that it had."""
+    """Drops sentence-transformers' files, which describe the head that the model had."""
     files = model.source_files.items()
     model.source_files = {name: x for name, x in files if name not in cross_encoders.FILES}
 

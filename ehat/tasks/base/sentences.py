@@ -1,42 +1,33 @@
 """What all tasks share that give one or two texts a class, a value or both."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
+from torch import Tensor
 
-from ...data.collate import Collator
 from ...data.examples import Dataset, Examples
 from ...data.label_text import Classes, class_name, is_mark
 from ...data.readers.table import Column, read_table
 from ...errors import InputError, notify
 from ...evaluation.dev_set import DevSet
-from ...evaluation.evaluator import is_better
-from ...iteration import batched
-from ...models.supernet import Supernet
+from ...evaluation.evaluator import Metrics, is_better
 from ...types import Prediction, Tokenizer
-from . import class_ids
-from .classifier import ClassifierTask
-from .task import Predict
-from .text_rows import Texts, with_texts
-
-Label = float | tuple[float, float]  # a class's place, a value, or both
-Labelled = Iterable[tuple[Texts, Label]]
-
-_MATCHED_ROWS = 512
+from .class_ids import ends_in_sigmoid
+from .classifier import ClassifierTask, Label, Labelled
 
 
 class SentenceTask(ClassifierTask):
-    def read_train(self) -> dict[str, Labelled]:
+    @property
+    def has_value(self) -> bool:
+        return not self.classes
+
+    @property
+    def metrics(self) -> Metrics:
         raise NotImplementedError
 
     def read_dev(self) -> dict[str, Labelled]:
-        raise NotImplementedError
-
-    def read_texts(self, path: Path) -> Iterable[Texts]:
         raise NotImplementedError
 
     def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
@@ -49,34 +40,15 @@ class SentenceTask(ClassifierTask):
             for name, data in sets.items()
         }
 
-    def predict(
-        self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
-    ) -> Iterator[Prediction]:
-        config, count = self._model_config, len(self.classes)
-        for rows in batched(self.read_texts(path), batch_size):
-            for texts, logits in zip(rows, predict(self._tokens(rows, tokenizer)), strict=True):
-                record = with_texts(texts)
-                if count or class_ids.ends_in_sigmoid(config):
-                    chances = logits[:count].softmax(0) if count else logits.sigmoid()
-                    record["label"] = config.id2label[int(chances.argmax())]
-                    record["probability"] = float(chances.max())
-                if self.has_value:
-                    record["value"] = float(logits[-1])
-                yield record
-
-    def _answers_and_labels(
-        self, model: Supernet, tokenizer: Tokenizer
-    ) -> tuple[np.ndarray, np.ndarray]:
-        rows = list(chain(*self.read_train().values()))
-        rows, answers = rows[:: -(-len(rows) // _MATCHED_ROWS)], []
-        length = min(self.max_length, model.max_length)
-        for run in batched(rows, 32):
-            batch = Collator(model).inputs(self._tokens([t for t, _ in run], tokenizer, length))
-            with torch.no_grad():
-                logits = model(**batch, **model.scoring_options(batch)).logits
-            answers += logits[:, : len(self.classes)].argmax(1).tolist()
-        labels = np.array([label for _, label in rows]).reshape(len(rows), -1)[:, 0].astype(int)
-        return np.array(answers), labels
+    def _prediction(self, logits: Tensor) -> Prediction:
+        record, count = Prediction(), len(self.classes)
+        if count or ends_in_sigmoid(self._config):
+            probabilities = logits[:count].softmax(0) if count else logits.sigmoid()
+            record["label"] = self._config.id2label[int(probabilities.argmax())]
+            record["probability"] = float(probabilities.max())
+        if self.has_value:
+            record["value"] = float(logits[-1])
+        return record
 
     def _labelled(
         self,
@@ -86,7 +58,7 @@ class SentenceTask(ClassifierTask):
         parse_value: Callable[[str, str], float],
         implied_header: Sequence[str] = (),
     ) -> Labelled:
-        """The first column is the label. Rows that have none are left out, and counted."""
+        """A table's rows, labelled by the first column. Those without a label are only counted."""
         skipped, left_out = {*map(class_name, self.options.skip_labels)}, Counter[str]()
         has_text, rows = [False] * len(columns[1:]), 0
         for where, (label, *texts) in read_table(path, columns, implied_header):
@@ -115,16 +87,25 @@ class SentenceTask(ClassifierTask):
                 return ids.get(label[0], label[0]), label[1]
             return ids.get(label, label)
 
-        return self._with_labels(((own, renumbered(label)) for own, label in labelled), tokenizer)
+        return self._with_labels(((row, renumbered(label)) for row, label in labelled), tokenizer)
+
+    def _scores(self, logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
+        """The metrics in the task's order of classes, on which a binary F1 depends."""
+        if order := self._order:
+            logits, labels = logits.copy(), labels.copy()
+            logits[:, order] = logits[:, : len(order)].copy()
+            classes = labels.reshape(len(labels), -1)[:, 0]
+            classes[:] = np.array(order)[classes.astype(int)]
+        return dict(self.metrics(logits, labels))
 
     def _constant_scores(self, labels: np.ndarray) -> dict[str, float]:
-        """Of always answering the commonest class or the last one, and the mean value."""
+        """The best scores of always giving the commonest or the last class, and the mean value."""
         columns, count = labels.reshape(len(labels), -1), len(self.classes)
         last = self._order.index(count - 1) if self._order else count - 1
         answers = {np.bincount(columns[:, 0].astype(int)).argmax(), last} if count else {0}
-        best: dict[str, float] = {}
+        value, best = [columns[:, -1].mean()] if self.has_value else [], dict[str, float]()
         for answer in answers:
-            logits = [*(np.arange(count) == answer), *[columns[:, -1].mean()] * self.has_value]
+            logits = [*(np.arange(count) == answer), *value]
             scores = self._scores(np.tile(np.array(logits, float), (len(labels), 1)), labels)
             best |= {k: v for k, v in scores.items() if is_better(k, v, best.get(k, np.nan))}
         return best

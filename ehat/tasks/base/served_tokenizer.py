@@ -1,6 +1,6 @@
 """Saves an export's tokenizer, and checks that the saved copy gives eHAT's ids."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
 
@@ -11,14 +11,14 @@ from ...models.checkpoints.tokenizer_files import save_tokenizer
 from ...models.input_format import TextFormat
 from ...models.supernet import Supernet
 from ...types import Batch, Tokenizer
+from .task import Preprocessor, Task
 
-Encode = Callable[[Sequence[Sequence[str]]], list[list[int]]]
 _LONGEST_ROW = 512  # that is run, since attention's memory may grow with its square
 _TEXTS = ("a b", "  A naïve café\tcosts 3.50 €, a 東京 one\nmore. ", "a </s> [SEP] <|endoftext|> b")
 
 
 def save_for_serving(tokenizer: Tokenizer, model: Supernet, folder: Path) -> None:
-    """GPT's tokenizers have no padding token, without which they make no batches."""
+    """Saves it so that it makes batches, for which a GPT's tokenizer lacks a padding token."""
     pad = model.config.pad_token_id
     # A word that became the padding token would be tokenised otherwise.
     if getattr(model, "pools_by_pad_id", False):
@@ -38,33 +38,30 @@ def save_for_serving(tokenizer: Tokenizer, model: Supernet, folder: Path) -> Non
 
 
 def batches_from_text(
-    model: Supernet, max_length: int, encode: Encode, export: Path
+    task: Task[Preprocessor], tokenizer: Preprocessor, model: Supernet, export: Path
 ) -> list[Batch]:
-    """Made by the export's own tokenizer, which must give the ids that eHAT's commands do."""
-    theirs = AutoTokenizer.from_pretrained(export, config=model.config)
+    """Batches from the export's tokenizer, which must give the ids that eHAT's commands do."""
+    served = AutoTokenizer.from_pretrained(export, config=model.config)
     groups: list[list[Sequence[str]]] = [[[text] for text in _TEXTS]]
-    room = max_length - theirs.num_special_tokens_to_add(pair=True)
     if cuts := not model.is_language_model:  # these tasks cut their texts, and take pairs
-        long = "a b c d " * max_length
+        long = "a b c d " * task.max_length
         groups[0].append([long])
-        groups += [[_TEXTS[:2], (long, _TEXTS[2])]] if room >= 2 else []
-    batches = []
-    for texts in groups:
-        rows = [theirs(*own, truncation=cuts, verbose=False) for own in texts]
-        for own, row, ids in zip(texts, rows, encode(texts), strict=True):
-            if row["input_ids"] != ids:
+        if task.max_length - served.num_special_tokens_to_add(pair=True) >= 2:
+            groups.append([_TEXTS[:2], (long, _TEXTS[2])])
+    batches, length = [], min(model.max_length, _LONGEST_ROW)
+    for group in groups:
+        rows = []
+        for texts, ids in zip(group, task.encode_texts(group, tokenizer), strict=True):
+            if (row := served(*texts, truncation=cuts, verbose=False))["input_ids"] != ids:
                 raise InputError(
-                    f"the export's tokenizer gives other ids than eHAT for {own[0][:50]!r}, so "
+                    f"the export's tokenizer gives other ids than eHAT for {texts[0][:50]!r}, so "
                     f"nothing was written"
                 )
-        rows = [
-            {key: x[: min(model.max_length, _LONGEST_ROW)] for key, x in row.items()}
-            for row in rows
-        ]
-        rows = rows if theirs.pad_token else rows[:1]
-        padded = theirs.pad(rows, padding=bool(theirs.pad_token), return_tensors="pt")
+            rows.append({key: values[:length] for key, values in row.items()})
+        pads = bool(served.pad_token)
+        padded = served.pad(rows if pads else rows[:1], padding=pads, return_tensors="pt")
         batch = model.example_inputs(*padded["input_ids"].shape)
-        batches.append(
-            {key: padded.get(key, x * key.startswith("decoder")) for key, x in batch.items()}
-        )
+        # Of the inputs that the tokenizer does not make, a decoder's stay and the rest are zeros.
+        zeros = {k: x.new_zeros(x.shape) for k, x in batch.items() if not k.startswith("decoder")}
+        batches.append({key: padded.get(key, zeros.get(key, x)) for key, x in batch.items()})
     return batches

@@ -66,16 +66,16 @@ class Task(Generic[Preprocessor]):
         self.fit_length(model, tokenizer, is_chosen)
 
     def fit_length(self, model: Supernet, tokenizer: Preprocessor, is_chosen: bool) -> None:
-        """A length that nobody has chosen gives way to the model's limit."""
+        """Sets `max_length`. One that nobody has chosen gives way to the model's limit."""
         raise NotImplementedError
 
     def fit_length_to_distil(
         self, model: Supernet, tokenizer: Preprocessor, files: Iterable[Path]
     ) -> None:
-        """For a compression on these files, where nobody has chosen a length."""
+        """Sets `max_length` for a compression on these files, where nobody has chosen a length."""
 
     def timed_length(self, model: Supernet, mean_length: int) -> int:
-        """Of the input that a compression times."""
+        """The length of the input that a compression times."""
         return mean_length
 
     def missing_columns(self, path: Path, needs_label: bool, classes: Collection[str]) -> Record:
@@ -84,10 +84,10 @@ class Task(Generic[Preprocessor]):
 
     def adopt_columns(self, path: Path, needs_label: bool, classes: Collection[str] = ()) -> Record:
         """Takes the `missing_columns` into its options, says so, and returns them."""
-        if found := self.missing_columns(path, needs_label, classes):
-            notify(f"in {path.name}, " + "; ".join(f"{key} is {x!r}" for key, x in found.items()))
-            self.options = replace(self.options, **found)
-        return found
+        if columns := self.missing_columns(path, needs_label, classes):
+            notify(f"in {path.name}, " + "; ".join(f"{key} is {x!r}" for key, x in columns.items()))
+            self.options = replace(self.options, **columns)
+        return columns
 
     def row_layout(self, path: Path) -> RowLayout:
         """How one of the user's own files divides into rows."""
@@ -108,7 +108,7 @@ class Task(Generic[Preprocessor]):
         raise NotImplementedError
 
     def load_teacher(self, name: str, tokenizer: Preprocessor) -> Supernet:
-        """It will be given the student's tokens."""
+        """A model to distil from, which will be given the student's tokens."""
         raise NotImplementedError
 
     def learns_from_teacher(self) -> bool:
@@ -125,7 +125,7 @@ class Task(Generic[Preprocessor]):
     def export_tokenizer(
         self, tokenizer: Preprocessor, model: Supernet, folder: Path
     ) -> list[Batch]:
-        """Saves it with an export, and returns batches that the saved copy has made."""
+        """Saves the tokenizer with an export, and returns batches that the saved copy has made."""
         raise NotImplementedError
 
     def encode_texts(
@@ -143,7 +143,7 @@ class Task(Generic[Preprocessor]):
         raise InputError(f"the task {self.name} cannot learn from a teacher alone")
 
     def dev_sets(self, tokenizer: Preprocessor) -> dict[str, DevSet]:
-        """The scores of all but the first get their set's name as a suffix."""
+        """The validation sets, by name. The scores of all but the first get that as a suffix."""
         raise NotImplementedError
 
     def predict(
@@ -153,11 +153,11 @@ class Task(Generic[Preprocessor]):
         raise InputError(f"the task {self.name} has no labels to predict; use ehat generate")
 
     def encode_prompts(self, lines: Sequence[str], tokenizer: Preprocessor) -> list[list[int]]:
-        """A line without ids gets an empty result."""
+        """Each line's ids. A line without any gets an empty result."""
         raise InputError(f"the task {self.name} generates no text; use ehat predict")
 
     def encode_chats(self, lines: Sequence[str], tokenizer: Preprocessor) -> list[list[int]]:
-        """Each line is a user's first message."""
+        """Each line's ids as a user's first message."""
         raise InputError(f"a chat needs a causal language model, not one for {self.name}")
 
     def is_for_chat(self, model: Supernet, tokenizer: Preprocessor) -> bool:

@@ -10,38 +10,37 @@ import torch
 from ...data.columns import column_of, find_columns
 from ...data.data_file import data_file
 from ...data.examples import Dataset, Examples
-from ...data.options import OWN_LENGTH
+from ...data.options import MODEL_LENGTH
 from ...data.readers.table import Column, has_columns, read_table
-from ...data.readers.text_files import holds_lines, open_text
+from ...data.readers.text_files import holds_lines, numbered_lines
 from ...data.splitting import RowLayout
 from ...data.tokenising import bounded_for
 from ...errors import InputError
 from ...iteration import batched
+from ...models.heads.classification import SupernetForSequenceClassification
 from ...models.sbert import cross_encoders
 from ...models.sbert.library_inputs import prepared
 from ...models.supernet import Supernet
-from ...types import Example, Prediction, Record, Tokenizer
+from ...types import Config, Example, Prediction, Record, Tokenizer
 from .pretrained import PretrainedTask, drop_cross_encoder_files
-from .task import Loaded
+from .task import Loaded, Predict
 
 Texts = Sequence[str]
 
 
 class TextRowsTask(PretrainedTask):
-    """A task whose rows are one or two texts, cut to a length."""
-
+    model_class: type[Supernet] = SupernetForSequenceClassification
     may_trim_vocabulary = True
     usual_texts: ClassVar[Sequence[Column]] = [["text"]]
     needs_label_column: ClassVar[bool] = False
     _prepare_pairs: Callable[..., list[Example]] | None = None  # as `CrossEncoder` does
+    _config: Config  # the model's, once its length is fitted
 
     def fit_length(self, model: Supernet, tokenizer: Tokenizer, is_chosen: bool) -> None:
-        """Unless told otherwise, a trained model reads as much as it does in transformers."""
-        wanted = (
-            self.max_length
-            if is_chosen and self.max_length != OWN_LENGTH
-            else cross_encoders.length_limit(model.source_files) or tokenizer.model_max_length
-        )
+        """Sets `max_length`, by default to as much as the model reads in transformers."""
+        self._config, wanted = model.config, self.max_length
+        if not is_chosen or wanted == MODEL_LENGTH:
+            wanted = cross_encoders.length_limit(model.source_files) or tokenizer.model_max_length
         self.max_length = tokenizer.model_max_length = min(wanted, model.max_length)
         model.source_files = cross_encoders.with_length_limit(model.source_files, self.max_length)
         prompt_name = self.options.prompt_name if self.ranks_documents else None
@@ -55,7 +54,7 @@ class TextRowsTask(PretrainedTask):
 
     @property
     def class_columns(self) -> Sequence[str]:
-        """Those that the column of its classes may have, the likeliest first."""
+        """The names that the column of its classes may have, the likeliest first."""
         return ()
 
     def missing_columns(self, path: Path, needs_label: bool, classes: Collection[str]) -> Record:
@@ -65,15 +64,14 @@ class TextRowsTask(PretrainedTask):
         lacks_texts = not named and (
             not has_columns(path, self.usual_texts) or has_columns(path, [["text"], ["text_pair"]])
         )
-        is_unnamed = (
-            needs_label and self.needs_label_column and self.options.label_column == "label"
-        )
-        lacks_label = is_unnamed and not has_columns(path, [["label"]])
+        seeks_label = needs_label and self.needs_label_column
+        is_unnamed = self.options.label_column == "label"
+        lacks_label = seeks_label and is_unnamed and not has_columns(path, [["label"]])
         if not lacks_texts and not lacks_label:
             return {}
         columns = find_columns(path, named, are_pairs=self.ranks_documents)
-        found: Record = {"text_columns": tuple(columns.texts)} if lacks_texts else {}
-        return found | ({"label_column": columns.only_label(path)} if lacks_label else {})
+        options: Record = {"text_columns": tuple(columns.texts)} if lacks_texts else {}
+        return options | ({"label_column": columns.only_label(path)} if lacks_label else {})
 
     def row_layout(self, path: Path) -> RowLayout:
         column = column_of(path, self.options.text_columns[:1] or self.usual_texts[0])
@@ -82,9 +80,31 @@ class TextRowsTask(PretrainedTask):
     def encode_texts(self, texts: Sequence[Texts], tokenizer: Tokenizer) -> list[list[int]]:
         return [self._tokens([row], tokenizer, is_plain=True)[0]["input_ids"] for row in texts]
 
+    def train_data(self, tokenizer: Tokenizer) -> dict[str, Dataset]:
+        return {name: self._examples(file, tokenizer) for name, file in self._corpora().items()}
+
     def inputs(self, path: Path, tokenizer: Tokenizer) -> Dataset:
-        runs = batched(filter(any, self._unlabelled(path, self._text_columns())), 1000)
-        return Examples(one for run in runs for one in self._tokens(run, tokenizer))
+        chunks = batched(filter(any, self._unlabelled(path, self._text_columns())), 1000)
+        return Examples(example for rows in chunks for example in self._tokens(rows, tokenizer))
+
+    def read_texts(self, path: Path) -> Iterable[Texts]:
+        """The rows to predict for."""
+        return self._unlabelled(path, self._text_columns())
+
+    def predict(
+        self, path: Path, tokenizer: Tokenizer, predict: Predict, batch_size: int
+    ) -> Iterator[Prediction]:
+        for rows in batched(self.read_texts(path), batch_size):
+            for texts, logits in zip(rows, predict(self._tokens(rows, tokenizer)), strict=True):
+                yield with_texts(texts) | self._prediction(logits)
+
+    def _examples(self, path: Path, tokenizer: Tokenizer) -> Examples:
+        """A training file's examples."""
+        raise NotImplementedError
+
+    def _prediction(self, logits: torch.Tensor) -> Prediction:
+        """What one row's logits say."""
+        raise NotImplementedError
 
     def _text_columns(self) -> list[Column]:
         if not (texts := self.options.text_columns):
@@ -98,11 +118,8 @@ class TextRowsTask(PretrainedTask):
     ) -> Iterator[Texts]:
         """A table's texts. Where a row is one text, a .txt file may hold one on each line."""
         if len(columns) == 1 and holds_lines(path):
-            with open_text(path) as file:
-                yield from ([line.strip()] for line in file)
-        else:
-            rows = read_table(path, columns, implied_header, keeps_empty=True)
-            yield from (row.values for row in rows)
+            return ([line.strip()] for _, line in numbered_lines(path))
+        return (row.values for row in read_table(path, columns, implied_header, keeps_empty=True))
 
     def _tokens(
         self, rows: Sequence[Texts], tokenizer: Tokenizer, length: int = 0, is_plain: bool = False
@@ -121,24 +138,21 @@ class TextRowsTask(PretrainedTask):
         return [{key: values[i] for key, values in tokens.items()} for i in range(len(rows))]
 
     def _with_labels(self, rows: Iterable[tuple[Texts, object]], tokenizer: Tokenizer) -> Examples:
-        def examples() -> Iterator[Example]:
-            for run in batched(rows, 1000):
-                texts, labels = zip(*run, strict=True)
-                for tokens, label in zip(self._tokens(texts, tokenizer), labels, strict=True):
-                    yield {**tokens, "labels": label}
+        examples = Examples()
+        for chunk in batched(rows, 1000):
+            texts, labels = zip(*chunk, strict=True)
+            for tokens, label in zip(self._tokens(texts, tokenizer), labels, strict=True):
+                examples.append({**tokens, "labels": label})
+        return examples
 
-        return Examples(examples())
-
-    def _with_new_head(
-        self, loaded: Loaded[Tokenizer], name: str, tokenizer_name: str | None
-    ) -> Loaded[Tokenizer]:
-        """Where the checkpoint's has the same names and shapes, but another meaning."""
+    def _with_new_head(self, loaded: Loaded[Tokenizer], name: str) -> Loaded[Tokenizer]:
+        """Starts afresh a head that was loaded by its names and shapes, but had another meaning."""
         weight, *biases = class_layer(model := loaded.model).parameters()
         torch.nn.init.normal_(weight, std=model.config.initializer_range)
         for bias in biases:
             torch.nn.init.zeros_(bias)
         drop_cross_encoder_files(model)
-        self._ready_tokenizer(loaded, name, tokenizer_name, has_new_head=True)
+        self._ready_tokenizer(loaded, name, tokenizer_name=None, has_new_head=True)
         return loaded._replace(new_weights=sorted({*loaded.new_weights, *class_keys(model)}))
 
 
@@ -152,8 +166,8 @@ def reorder_outputs(model: Supernet, rows: list[int]) -> None:
 
 
 def class_keys(model: Supernet) -> list[str]:
-    own = {*class_layer(model).parameters()}
-    return [key for key, parameter in model.named_parameters() if parameter in own]
+    parameters = {*class_layer(model).parameters()}
+    return [key for key, parameter in model.named_parameters() if parameter in parameters]
 
 
 def named(classes: Sequence[str]) -> Record:
@@ -162,7 +176,4 @@ def named(classes: Sequence[str]) -> Record:
 
 
 def with_texts(texts: Texts) -> Prediction:
-    record = Prediction(text=texts[0])
-    if len(texts) == 2:
-        record["text_pair"] = texts[1]
-    return record
+    return {"text": texts[0], "text_pair": texts[1]} if len(texts) == 2 else {"text": texts[0]}

@@ -136,8 +136,8 @@ def test_a_split_keeps_the_classes_of_the_column_that_the_tagger_reads(seed):
     write_records(path := Path("a.jsonl"), rows)
     layout = load_task("tag", DataOptions()).row_layout(path)
     split = split_file(path, layout, held_out=["one", "two"], seed=seed, home=Path())
-    found = read_table(split.files["training"], [["tags"]], with_lists=True)
-    assert len({cell for _, (cell,) in found}) == 16
+    training = read_table(split.files["training"], [["tags"]], with_lists=True)
+    assert len({cell for _, (cell,) in training}) == 16
 
 
 def parts_of(lines, task="text", name="a.txt", **options):
@@ -163,16 +163,14 @@ def test_conversations_that_differ_only_in_an_id_stay_together():
         for n in range(400)
     )
     parts = parts_of([*map(json.dumps, rows)], "clm", "a.jsonl")
-    assert [len({str(json.loads(line)["messages"]) for line in part}) for part in parts] == [
-        40,
-        5,
-        5,
-    ]
+    different = [{str(json.loads(line)["messages"]) for line in part} for part in parts]
+    assert [*map(len, different)] == [40, 5, 5]
 
 
 def test_no_held_out_line_of_running_text_is_in_another_part():
-    training, one, two = map(set, parts_of(DIFFERENT * 3, "clm"))
-    assert one and two and len(training) + len(one) + len(two) == len(training | one | two) == 200
+    training, valid, test = map(set, parts_of(DIFFERENT * 3, "clm"))
+    assert valid and test
+    assert len(training) + len(valid) + len(test) == len(training | valid | test) == 200
 
 
 def test_a_text_that_would_swamp_a_part_goes_to_training():
