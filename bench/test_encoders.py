@@ -53,17 +53,16 @@ def test_encoding(compare_times):
     """Both sides tokenise. sentence-transformers sorts by length, and gets its best batch size."""
     from sentence_transformers import SentenceTransformer
 
-    texts, theirs = (
-        [x for pair in sts_pairs() for x in pair],
-        SentenceTransformer(EMBEDDER, device=str(DEVICE)),
-    )
+    texts = [x for pair in sts_pairs() for x in pair]
+    baseline = SentenceTransformer(EMBEDDER, device=str(DEVICE))
     model = ehat.SupernetForEmbedding.from_pretrained(EMBEDDER).to(DEVICE)
     tokenizer = transformers.AutoTokenizer.from_pretrained(EMBEDDER)
     size = min(
-        (32, 64, 128), key=lambda size: seconds(lambda _: theirs.encode(texts, batch_size=size), 0)
+        (32, 64, 128),
+        key=lambda size: seconds(lambda _: baseline.encode(texts, batch_size=size), 0),
     )
     sides = {
-        "baseline": lambda _: theirs.encode(texts, batch_size=size),
+        "baseline": lambda _: baseline.encode(texts, batch_size=size),
         "ehat": lambda _: model.encode(texts, tokenizer),
     }
     lengths = list(map(len, model.tokenised(texts, tokenizer)))

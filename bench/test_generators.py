@@ -35,12 +35,12 @@ def hat_model(rehearsal):
     return ehat.SupernetForTranslation(hat_config(settings, 32768 // scale, None, "")).to(DEVICE)
 
 
-def hat_batch(rng, words, tokens):
+def hat_batch(rng, vocab_size, tokens):
     """As batching by tokens makes them: each pair's longer side has the batch's length."""
     length = rng.randint(15, 45)
     pairs = [[length, rng.randint(length * 3 // 4, length)] for _ in range(tokens // length)]
     sources, targets = torch.tensor([rng.sample(pair, 2) for pair in pairs]).T[..., None]
-    places, ids = torch.arange(length), torch.randint(4, words, (2, len(pairs), length))
+    places, ids = torch.arange(length), torch.randint(4, vocab_size, (2, len(pairs), length))
     return {
         "input_ids": ids[0].where(places >= length - sources, 1),
         "attention_mask": (places >= length - sources).long(),
@@ -99,8 +99,8 @@ def subnets_of(space):
 
 def test_translation_step(compare_times, dtype, rehearsal):
     model, rng = hat_model(rehearsal), random.Random(0)
-    words, tokens = model.config.vocab_size, 128 if rehearsal else HAT_TOKENS
-    items = [(s, hat_batch(rng, words, tokens)) for s in subnets_of(model.load_space())]
+    vocab_size, tokens = model.config.vocab_size, 128 if rehearsal else HAT_TOKENS
+    items = [(s, hat_batch(rng, vocab_size, tokens)) for s in subnets_of(model.load_space())]
     compare_steps(compare_times, dtype, model, hat_model(rehearsal), hat_loss, items, hat_flops)
 
 

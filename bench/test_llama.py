@@ -67,8 +67,8 @@ def test_llama_memory(benchmark, report, dtype, work):
             total.backward()
             module.zero_grad()
 
-        found = (bytes_after_and_at_peak(lambda item=item: step(*item))[1] for item in items[1:3])
-        return statistics.mean(found) / 2**20
+        peaks = (bytes_after_and_at_peak(lambda item=item: step(*item))[1] for item in items[1:3])
+        return statistics.mean(peaks) / 2**20
 
     plain = peak(hf_model, lambda **inputs: llama_loss(hf_model, **inputs))
     ours = benchmark.pedantic(peak, (model, lambda **inputs: model(**inputs).loss))

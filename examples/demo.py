@@ -50,12 +50,11 @@ def make_rows():
 
 def write_untrained_model(folder, rows):
     words = sorted({word for row in rows for word in f"{row['text']} {row['text_pair']}".split()})
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
-    transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(
-        folder
-    )
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
+    vocabulary = {token: i for i, token in enumerate(tokens)}
+    transformers.BertTokenizer(vocab=vocabulary).save_pretrained(folder)
     config = transformers.BertConfig(
-        vocab_size=len(words),
+        vocab_size=len(tokens),
         hidden_size=128,
         num_hidden_layers=4,
         num_attention_heads=4,
@@ -66,9 +65,9 @@ def write_untrained_model(folder, rows):
     ehat.SupernetForSequenceClassification(config).save_pretrained(folder)
 
 
-def ehat_command(words):
-    print(f"\n$ ehat {words}", flush=True)
-    if status := ehat.cli.main(words.split()):
+def ehat_command(arguments):
+    print(f"\n$ ehat {arguments}", flush=True)
+    if status := ehat.cli.main(arguments.split()):
         raise SystemExit(status)
 
 
@@ -93,7 +92,7 @@ def main():
     )
     classify = transformers.pipeline("text-classification", str(FOLDER / "small/2x"))
     labels = [row.pop("label") for row in rows[-500:]]
-    right = sum(own["label"] == x for own, x in zip(classify(rows[-500:]), labels, strict=True))
+    right = sum(row["label"] == x for row, x in zip(classify(rows[-500:]), labels, strict=True))
     print(f"\nIn transformers, it gets {right} of 500 new pairs right. Guessing gets about 265.")
     print(f"The demo took {time.perf_counter() - started:.0f} s.")
 

@@ -59,7 +59,7 @@ def fresh_accelerator():
 
 
 @pytest.fixture(autouse=True)
-def own_token_cache(tmp_path_factory, monkeypatch):
+def temporary_token_cache(tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.getbasetemp()
     monkeypatch.setattr("ehat.data.text_blocks.cached_assets_path", lambda *_: folder)
 
@@ -68,9 +68,9 @@ def own_token_cache(tmp_path_factory, monkeypatch):
 def ehat_says(capsys):
     """Runs a command that must end with `status`, and returns what it printed."""
 
-    def run(words, status=0):
+    def run(command, status=0):
         capsys.readouterr()
-        got, printed = main(shlex.split(words)), capsys.readouterr()
+        got, printed = main(shlex.split(command)), capsys.readouterr()
         assert got == status, printed.err
         return printed.out + printed.err
 

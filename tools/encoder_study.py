@@ -50,13 +50,14 @@ def multilabel_files(data, folder):
 
 def rerank_files(data, folder):
     """No article is in two parts. One question of each paragraph is asked in the last two."""
-    train, other = (
+    train, held_out = (
         json.loads((data / "squad" / name).read_bytes())["data"]
         for name in ("dev-v2.0-half.json", "xquad.en.json")
     )
-    other = [one for one in other if one["title"] not in {own["title"] for own in train}]
-    parts = {"train": train, "valid": other[:4], "test": other[4:]}
-    for paragraph in (one for article in other for one in article["paragraphs"]):
+    titles = {article["title"] for article in train}
+    held_out = [article for article in held_out if article["title"] not in titles]
+    parts = {"train": train, "valid": held_out[:4], "test": held_out[4:]}
+    for paragraph in (p for article in held_out for p in article["paragraphs"]):
         del paragraph["qas"][1:]
     for name, articles in parts.items():
         (folder / f"{name}.json").write_text(json.dumps({"data": articles}))

@@ -18,9 +18,9 @@ from ehat.cli import main
 BUDGET = "--population_size 40 --parent_size 10 --mutation_size 15 --crossover_size 15 --evo_iter 7"
 
 
-def ehat(words):
+def ehat(command):
     with redirect_stdout(StringIO()):
-        if status := main(words.split()):
+        if status := main(command.split()):
             raise SystemExit(status)
 
 
@@ -41,7 +41,7 @@ def compare_strategies(run, folder, limit):
             flags = f"--strategy {strategy} --seed {seed} --latency_ms {limit} --output_dir {out}"
             ehat(f"search {run} --profile {folder}/profile.csv {BUDGET} {flags} --overwrite")
             front = json.loads((out / "results.json").read_text())["front"]
-            loss = min(one["scores"]["loss"] for one in front if one["predicted_ms"] <= limit)
+            loss = min(row["scores"]["loss"] for row in front if row["predicted_ms"] <= limit)
             print(f"  seed {seed}, {strategy}: {loss:.4f}", flush=True)
 
 

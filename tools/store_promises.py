@@ -59,9 +59,9 @@ def write_samples(folder):
     folder.mkdir()
     os.chdir(folder)
     write_inputs()
-    for words in COMMANDS:
-        assert ehat_command(words.split()) == 0
-    for path in [found for pattern in NOT_KEPT for found in folder.glob(pattern)]:
+    for command in COMMANDS:
+        assert ehat_command(command.split()) == 0
+    for path in [match for pattern in NOT_KEPT for match in folder.glob(pattern)]:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
     for file in folder.rglob("*.json"):  # so that the runs find their data in any copy
         file.write_text(file.read_text().replace(f"{folder}/", ""))

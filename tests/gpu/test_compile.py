@@ -16,11 +16,11 @@ pytestmark = [pytest.mark.gpu_compile, needs_triton]
 ARCHS = [80, 89, 90, 100]
 DTYPES = ["fp16", "bf16", "fp32"]
 MATMULS = {"linear_forward_kernel", "linear_input_grad_kernel", "linear_parameter_grads_kernel"}
-OTHERS = (
+NOT_MATMULS = (
     "attention dropout adamw adamw_count embedding_forward embedding_backward layer_norm_forward"
 )
-OTHERS += " layer_norm_backward layer_norm_sum cross_entropy divergence rotary gate add zero"
-KERNELS = MATMULS | {f"{name}_kernel" for name in OTHERS.split()}
+NOT_MATMULS += " layer_norm_backward layer_norm_sum cross_entropy divergence rotary gate add zero"
+KERNELS = MATMULS | {f"{name}_kernel" for name in NOT_MATMULS.split()}
 
 if os.environ.get("EHAT_COMPILE_ALL") == "1":
     JOBS = [(arch, dtype, "all") for arch in ARCHS for dtype in DTYPES]
@@ -91,8 +91,8 @@ def test_tritons_launcher_takes_a_tapes_plain_addresses(offline, folder):
 
 
 def test_faults_in_the_short_cut_are_seen_at_the_driver(offline):
-    found = offline("faults")
-    assert found.pop("none") == []
+    mismatches = offline("faults")
+    assert mismatches.pop("none") == []
     expected = {
         "swapped": "start is 0x00000005, not 0x00000003",
         "address": "out is 0x",
@@ -100,13 +100,13 @@ def test_faults_in_the_short_cut_are_seen_at_the_driver(offline):
         "variant": "BLOCK was compiled in as 16",
         "lost": "0 launches",
     }
-    assert found.keys() == expected.keys()
+    assert mismatches.keys() == expected.keys()
     for fault, text in expected.items():
-        assert f"fill_kernel, short cut: {text}" in "\n".join(found[fault]), fault
+        assert f"fill_kernel, short cut: {text}" in "\n".join(mismatches[fault]), fault
 
 
 def test_only_aligned_head_sizes_add_variants_to_those_of_the_first_subnet(offline):
-    found = offline("count")
-    assert found["shapes"] > 50 and len(found["first"]) < 40
+    variants = offline("count")
+    assert variants["shapes"] > 50 and len(variants["first"]) < 40
     # The three passes: once for all multiples of 8, and for the sizes 64 and 128.
-    assert sorted(found["added"]) == ["attention_kernel"] * 3 + ["fixed_attention_kernel"] * 6
+    assert sorted(variants["added"]) == ["attention_kernel"] * 3 + ["fixed_attention_kernel"] * 6

@@ -147,5 +147,5 @@ def test_the_cache_follows_xdg_and_the_tests_have_another(monkeypatch, tmp_path)
     assert tables.users_path(SOUND).parent == tmp_path / ".cache" / "ehat" / "tuned"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     assert tables.users_path(SOUND).parent == tmp_path / "ehat" / "tuned"
-    other = SOUND._replace(versions=SOUND.versions | {"triton": "0"})
-    assert tables.users_path(other) != tables.users_path(SOUND)
+    other_triton = SOUND._replace(versions=SOUND.versions | {"triton": "0"})
+    assert tables.users_path(other_triton) != tables.users_path(SOUND)

@@ -88,8 +88,8 @@ def test_a_slow_kernel_is_rejected(monkeypatch, default_us, pointer_us, descript
     monkeypatch.setattr(timing, "replayed", tuning.fake_replayed)
     monkeypatch.setattr(matmuls, "TIMED", {ROW: tuning.TINY_SHAPES[:1]})
     rows = [row._replace(checks={"plain": []}) for row in matmuls.rows("forward", CPU)]
-    found = autotuner.Autotuner(rows, journal.Journal(lambda message: None, {}), CPU).run()
-    assert list(found.values()) == [planted[name][0][0] for name in winners.split()]
+    tuned = autotuner.Autotuner(rows, journal.Journal(lambda message: None, {}), CPU).run()
+    assert list(tuned.values()) == [planted[name][0][0] for name in winners.split()]
 
 
 def rows_of(stage):

@@ -153,7 +153,7 @@ def test_one_long_sequence_among_short_ones(kernels, dtype):
 def test_any_shape_and_strides(kernels, shape, heads, size, layouts, dtype, options):
     inputs = padded(kernels, *shape, heads * size, dtype)
     inputs = {
-        name: restride(x, how) for (name, x), how in zip(inputs.items(), layouts, strict=True)
+        name: restride(x, layout) for (name, x), layout in zip(inputs.items(), layouts, strict=True)
     }
     mask = kernels.randn(shape[0], shape[2]) > -1
     kernels.compare(partial(ek.attention, num_heads=heads, key_mask=mask, **options), **inputs)

@@ -18,8 +18,8 @@ def test_both_biases_mean_what_they_say(backend):
     dense = table[:, ahead.clamp(-2, 2) + 2]
     q, k, v = (x.unflatten(2, (2, 3)).transpose(1, 2) for x in inputs.values())
     expected = ((q @ k.mT / 3**0.5 + dense).softmax(3) @ v).transpose(1, 2).flatten(2)
-    for given in {"bias": dense}, {"relative_bias": table}:
-        torch.testing.assert_close(ek.attention(**inputs, num_heads=2, **given), expected)
+    for options in {"bias": dense}, {"relative_bias": table}:
+        torch.testing.assert_close(ek.attention(**inputs, num_heads=2, **options), expected)
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 5, 9), (5, 9), (3, 1, 9), (2, 1, 5, 1), (1, 4, 5, 9)])
@@ -64,7 +64,7 @@ def test_a_decoding_step_reads_only_active_heads_and_keys(kernels):
 
 
 @pytest.mark.parametrize(
-    ("given", "message"),
+    ("options", "message"),
     [
         ({"bias": torch.ones(3, 4)}, r"\[3, 4\], which does not broadcast to \[1, 3, 4, 4\]"),
         ({"bias": torch.ones(2, 4, 4)}, "num_heads is 3, but bias allows"),
@@ -73,9 +73,9 @@ def test_a_decoding_step_reads_only_active_heads_and_keys(kernels):
         ({"bias": torch.ones(4, 4), "relative_bias": torch.ones(3, 5)}, "not both"),
     ],
 )
-def test_wrong_biases_are_refused(given, message):
+def test_wrong_biases_are_refused(options, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        ek.attention(*[torch.ones(1, 4, 6)] * 3, 3, **given)
+        ek.attention(*[torch.ones(1, 4, 6)] * 3, 3, **options)
 
 
 def test_a_packed_batch_has_no_dense_bias():

@@ -159,11 +159,11 @@ def test_a_program_that_was_exported_to_be_served_takes_other_shapes_and_can_lea
         program = torch.export.export(model, example, dynamic_shapes=shapes, strict=strict)
     torch.export.save(program, file)
     loaded, inputs = torch.export.load(file).module(), (torch.randint(1000, (5, 11)), *subnet)
-    (got, grads), (expected, others) = (
+    (got, grads), (expected, wanted) = (
         results(module, module, *inputs) for module in (loaded, model)
     )
     names = ([name for name, _ in module.named_parameters()] for module in (loaded, model))
-    by_name = (dict(zip(*pair, strict=True)) for pair in zip(names, (grads, others), strict=True))
+    by_name = (dict(zip(*pair, strict=True)) for pair in zip(names, (grads, wanted), strict=True))
     torch.testing.assert_close((got, next(by_name)), (expected, next(by_name)))
 
 

@@ -58,8 +58,8 @@ def test_sizes_on_the_device_with_nan_beyond_them(kernels, chunks_of_16_rows, ro
         return ek.sliced_cross_entropy(x, weight, bias, labels, **sizes)
 
     inputs |= {"x": inputs["x"][:rows, :12], "weight": poison_outside(inputs["weight"], 40, 12)}
-    found = kernels.compare(op, **inputs)
-    assert (found["output 0"] == 0) == (rows == 0)
+    results = kernels.compare(op, **inputs)
+    assert (results["output 0"] == 0) == (rows == 0)
 
 
 def test_extreme_logits_and_no_rows(kernels):

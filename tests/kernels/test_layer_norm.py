@@ -60,7 +60,7 @@ def test_a_large_mean(kernels, width):
 )
 def test_any_shape_and_strides(kernels, rows, width, layouts, absent, dtype, dropout):
     pairs = zip(norm(kernels, rows, width, dtype).items(), layouts, strict=True)
-    inputs = {name: restride(x, how) for (name, x), how in pairs if name not in absent}
+    inputs = {name: restride(x, layout) for (name, x), layout in pairs if name not in absent}
     kernels.compare(partial(ek.sliced_layer_norm, dropout=dropout), **inputs)
 
 

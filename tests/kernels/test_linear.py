@@ -83,7 +83,7 @@ def test_a_sentences_rows_leave_the_weight_in_place(kernels, shape, dtype):
 def test_any_shape_and_strides(kernels, shape, layouts, dtype, activation, with_bias):
     inputs = layer(kernels, *shape, dtype)
     inputs = {
-        name: restride(x, how) for (name, x), how in zip(inputs.items(), layouts, strict=True)
+        name: restride(x, layout) for (name, x), layout in zip(inputs.items(), layouts, strict=True)
     }
     if not with_bias:
         del inputs["bias"]

@@ -143,14 +143,14 @@ def test_the_attention_sublayer_reads_only_its_block(kernels, autocast, norm):
 
 
 def test_a_teachers_share_of_the_loss_is_the_divergence(backend):
-    x, theirs, weight = backend.randn(4, 5), backend.randn(4, 8), backend.randn(11, 8)
+    x, teacher_x, weight = backend.randn(4, 5), backend.randn(4, 8), backend.randn(11, 8)
     labels = backend.tensor([3, -100, 0, 10])
-    logits, teacher_logits = (x @ weight[:, :5].T)[[0, 2, 3]], (theirs @ weight.T)[[0, 2, 3]]
+    logits, teacher_logits = (x @ weight[:, :5].T)[[0, 2, 3]], (teacher_x @ weight.T)[[0, 2, 3]]
     divergence = F.kl_div(
         (logits / 2).log_softmax(1), (teacher_logits / 2).softmax(1), reduction="batchmean"
     )
     expected = 0.25 * F.cross_entropy(logits, labels[[0, 2, 3]]) + 0.75 * 4 * divergence
-    teacher = ek.Teacher(theirs, weight, share=0.75, temperature=2)
+    teacher = ek.Teacher(teacher_x, weight, share=0.75, temperature=2)
     got = ek.sliced_cross_entropy(x, weight, None, labels, teacher=teacher)
     torch.testing.assert_close(got, expected)
     narrow = ek.sliced_cross_entropy(x.half(), weight.half(), None, labels, teacher=teacher)

@@ -12,15 +12,15 @@ SUPER = 32
 
 def parameters(backend, blocks, width, dtype=torch.float32):
     """Super weights and biases for the given active blocks, and a norm. NaN fills the rest."""
-    found = {}
+    tensors = {}
     for i, (n, k) in enumerate(blocks):
-        found[f"w{i}"] = poison_outside(
+        tensors[f"w{i}"] = poison_outside(
             backend.randn(SUPER, SUPER, dtype=dtype, scale=k**-0.5), n, k
         )
-        found[f"b{i}"] = poison_outside(backend.randn(SUPER, dtype=dtype, scale=0.3), n)
+        tensors[f"b{i}"] = poison_outside(backend.randn(SUPER, dtype=dtype, scale=0.3), n)
     for name in "gain", "shift":
-        found[name] = poison_outside(backend.randn(SUPER, dtype=dtype), width)
-    return found
+        tensors[name] = poison_outside(backend.randn(SUPER, dtype=dtype), width)
+    return tensors
 
 
 def attention_parameters(backend, width, inner, memory_width=None, dtype=torch.float32):

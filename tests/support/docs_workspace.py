@@ -51,8 +51,8 @@ def fill_current_folder():
         save_llama(folder=name, **sizes, head_dim=32, intermediate_size=64, num_hidden_layers=2)
     (tokenizer := stock_tokenizer("llama")).chat_template = TEMPLATE
     tokenizer.save_pretrained(name)
-    turns = [{"role": role, "content": "a"} for role in ("user", "assistant")]
-    _write("chats.jsonl", [json.dumps({"messages": turns})] * 2)
+    messages = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+    _write("chats.jsonl", [json.dumps({"messages": messages})] * 2)
     _write_texts(random.Random(0))
     _write_translation_files(random.Random(0))
 

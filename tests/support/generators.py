@@ -46,8 +46,8 @@ def tiny_gpt(family="gpt2", kind=ehat.SupernetForCausalLM, **changes):
 
 def tiny_gpt_tokenizer():
     """Its tokens are the letters a to z, a space, a line feed and a full stop."""
-    words = ["<|endoftext|>", *"abcdefghijklmnopqrstuvwxyzĠĊ."]
-    return transformers.GPT2Tokenizer(vocab={word: i for i, word in enumerate(words)}, merges=[])
+    tokens = ["<|endoftext|>", *"abcdefghijklmnopqrstuvwxyzĠĊ."]
+    return transformers.GPT2Tokenizer(vocab={token: i for i, token in enumerate(tokens)}, merges=[])
 
 
 def tiny_translator(**changes):

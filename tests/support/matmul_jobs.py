@@ -44,12 +44,12 @@ def products(width, count=1, is_transposed=False):
 
 def compile_descriptors(arch="90", candidate="2"):
     """The launches at each width. Those of the second take the short cut, in another thread."""
-    found, seen = [], {}
+    variants, seen = [], {}
 
     def on_launch(launch):
         if (key := launch.kernel.hash) not in seen:
             seen[key] = inspect(launch.kernel) | {"hash": key}
-        found.append(seen[key])
+        variants.append(seen[key])
 
     def users_allocator(size, alignment, stream):
         raise AssertionError("eHAT called the user's allocator")
@@ -64,21 +64,21 @@ def compile_descriptors(arch="90", candidate="2"):
     thread.join()
     products(540, count=3, is_transposed=True)
     return {
-        "768": found[:4],
-        "540": found[4:8],
-        "three transposed": found[8:],
+        "768": variants[:4],
+        "540": variants[4:8],
+        "three transposed": variants[8:],
         "keeps_allocator": _allocation._allocator.get() is users_allocator,
         "driver": asdict(report),
     }
 
 
 def compile_split():
-    found = []
+    variants = []
     report = pretend_driver(
-        90, lambda launch: found.append(inspect(launch.kernel) | {"grid": launch.grid})
+        90, lambda launch: variants.append(inspect(launch.kernel) | {"grid": launch.grid})
     )
     products(540)
-    return {"variants": found[2:], "driver": asdict(report)}
+    return {"variants": variants[2:], "driver": asdict(report)}
 
 
 def compile_ahead():

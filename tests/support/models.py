@@ -32,9 +32,9 @@ def tiny_model(kind=ehat.SupernetForSequenceClassification, **changes):
 
 
 def tiny_tokenizer():
-    """Its words are the letters a to y."""
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxy"]
-    return transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)})
+    """Its tokens are the letters a to y."""
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghijklmnopqrstuvwxy"]
+    return transformers.BertTokenizer(vocab={token: i for i, token in enumerate(tokens)})
 
 
 def tiny_batch(lengths=(7, 2, 5), device="cpu", seed=0):

@@ -176,27 +176,27 @@ def gpt2_step():
 
 def compile_gpt2():
     """Its variants, each with the fewest programs of its launches."""
-    found = {}
+    variants = {}
 
     def on_launch(launch):
-        if (key := launch.kernel.hash) not in found:
-            found[key] = inspect(launch.kernel) | {"programs": launch.grid[0]}
-        found[key]["programs"] = min(found[key]["programs"], launch.grid[0])
+        if (key := launch.kernel.hash) not in variants:
+            variants[key] = inspect(launch.kernel) | {"programs": launch.grid[0]}
+        variants[key]["programs"] = min(variants[key]["programs"], launch.grid[0])
 
     report = pretend_driver(90, on_launch)
     gpt2_step()
-    return {"variants": list(found.values()), "driver": asdict(report)}
+    return {"variants": list(variants.values()), "driver": asdict(report)}
 
 
 def compile_variants(arch, dtype, scope):
     """`scope` is "all", or "one" for the first variant of each kernel."""
-    found, seen, launches = {}, set(), []
+    variants, seen, launches = {}, set(), []
 
     def on_launch(launch):
         kernel = launch.kernel
         launches.append(kernel.hash)
-        if kernel.hash not in found:
-            found[kernel.hash] = inspect(kernel, dtype != "fp32")  # which uses no tensor cores
+        if kernel.hash not in variants:
+            variants[kernel.hash] = inspect(kernel, dtype != "fp32")  # which uses no tensor cores
 
     def skip_repeats(fn, compile, **_):
         names = fn.jit_function.arg_names
@@ -222,7 +222,7 @@ def compile_variants(arch, dtype, scope):
     run()  # fills the short cut's table
     return {
         "triton": triton.__version__,
-        "variants": list(found.values()),
+        "variants": list(variants.values()),
         "short_cut_agrees": first == run(),
         "shared_limit": SHARED_KIB[int(arch)] * 1024,
         "driver": asdict(report),
@@ -259,13 +259,13 @@ def plant_faults():
         "lost": lambda: None,
     }
     Kernel.__call__ = lambda *_, **options: faults[fault]()
-    report, found = pretend_driver(90, lambda launch: None), {}
+    report, mismatches = pretend_driver(90, lambda launch: None), {}
     launch()  # these two fill the short cut's table
     launch(block=16)
     for fault in faults:
         kernel(2, cpu, out, 3, 5, BLOCK=32)
-        found[fault], report.mismatches = report.mismatches, []
-    return found
+        mismatches[fault], report.mismatches = report.mismatches, []
+    return mismatches
 
 
 def count_variants():

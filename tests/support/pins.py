@@ -59,9 +59,9 @@ def pins_of(name):
         subnet = ehat.TranslationSubnet(**sizes)
     exact["counts"] = [
         count
-        for one in (None, subnet)
+        for chosen in (None, subnet)
         for flag in (False, True)
-        for count in (model.count_parameters(one, flag), model.count_flops(one, 7, flag))
+        for count in (model.count_parameters(chosen, flag), model.count_flops(chosen, 7, flag))
     ]
     batch = {"input_ids": IDS, "attention_mask": IDS != 1, "subnet": subnet}
     labels = LABELS.get(name.split()[1], {"labels": IDS})

@@ -48,8 +48,8 @@ def documented_names():
         for name in package.__all__:
             yield f"{package.__name__}.{name}"
             for member in members:
-                found = getattr(getattr(package, name), member, None)
-                home = getattr(getattr(found, "fget", found), "__module__", "")
+                attribute = getattr(getattr(package, name), member, None)
+                home = getattr(getattr(attribute, "fget", attribute), "__module__", "")
                 if home.startswith("ehat") and home != "ehat.settings":
                     yield f"{package.__name__}.{name}.{member}"
 

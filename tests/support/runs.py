@@ -19,13 +19,13 @@ SPACE = ehat.SearchSpace([24], [2, 4], [20, 40], [1, 3], head_size=6)
 
 
 def make_trainer(folder, model=None, examples=21, head="classes", **settings):
-    own = {key: settings.pop(key, None) for key in ("metrics", "teacher", "on_save")}
-    own |= {"space": settings.pop("space", SPACE)}
-    own |= {"tokenizer": tiny_tokenizer() if head == "words" else None}
+    parts = {key: settings.pop(key, None) for key in ("metrics", "teacher", "on_save")}
+    parts |= {"space": settings.pop("space", SPACE)}
+    parts |= {"tokenizer": tiny_tokenizer() if head == "words" else None}
     defaults = {"learning_rate": 3e-3, "warmup_steps": 2, "num_epochs": 2, "cpu": True}
     config = ehat.TrainingConfig(output_dir=folder, **defaults | settings)
     data = examples_for(head, examples), examples_for(head, 70, 1)
-    return ehat.Trainer(tiny_model(HEADS[head]) if model is None else model, config, *data, **own)
+    return ehat.Trainer(tiny_model(HEADS[head]) if model is None else model, config, *data, **parts)
 
 
 def train(*args, **settings):

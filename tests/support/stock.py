@@ -15,17 +15,17 @@ TEXTS = ["a fine film", "dull", "the ship sailed on, and on", "not good at all "
 
 def stock_tokenizer(family):
     if family not in DECODERS and FAMILIES[family].positions == "column":
-        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ",", *string.ascii_lowercase]
-        words += [f"##{letter}" for letter in string.ascii_lowercase]
+        tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ",", *string.ascii_lowercase]
+        tokens += [f"##{letter}" for letter in string.ascii_lowercase]
         like = "distilbert" if family == "modernbert" else family  # which has no class of its own
         return transformers.TOKENIZER_MAPPING[transformers.CONFIG_MAPPING[like]](
-            vocab={word: i for i, word in enumerate(words)}
+            vocab={token: i for i, token in enumerate(tokens)}
         )
     is_gpt = family in DECODERS
     specials = ["<|endoftext|>", "<pad>"] if is_gpt else ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
-    words = {word: i for i, word in enumerate([*specials, *sorted(ByteLevel.alphabet())])}
+    vocabulary = {token: i for i, token in enumerate([*specials, *sorted(ByteLevel.alphabet())])}
     kind = transformers.GPT2Tokenizer if is_gpt else transformers.RobertaTokenizer
-    return kind(vocab=words, merges=[])
+    return kind(vocab=vocabulary, merges=[])
 
 
 def stock_config(family, **changes):

@@ -38,9 +38,9 @@ def replay_a_layer():
     with torch.autocast("cpu", torch.bfloat16):
         out = layer(x, size, Tokens(32, offsets, 7))
     out.backward(grad := torch.zeros_like(out))
-    count, given = offsets.values[-1], (x, out, grad, offsets.values, layer.ln_1.weight)
+    count, tensors = offsets.values[-1], (x, out, grad, offsets.values, layer.ln_1.weight)
     return {
         "rehearsed": launches[: len(launches) // 2],
         "replayed": launches[len(launches) // 2 :],
-        "reaches_its_tensors": all(tensor.data_ptr() in pointers for tensor in (*given, count)),
+        "reaches_its_tensors": all(tensor.data_ptr() in pointers for tensor in (*tensors, count)),
     }

@@ -107,7 +107,7 @@ def tests(run):
 
 def ncu(run):
     if run.has("ncu", "ncu"):
-        names = "|".join(digest.slowest_own_kernels(run.rows()) or ["linear_forward_kernel"])
+        names = "|".join(digest.slowest_ehat_kernels(run.rows()) or ["linear_forward_kernel"])
         command = ["ncu", "--clock-control", "none", "--kernel-name", f"regex:^({names})$"]
         command += ["--launch-count", "60", "--print-summary", "per-kernel"]
         command += ["--section", "SpeedOfLight", "--section", "Occupancy"]
@@ -147,13 +147,13 @@ PARTS = {
 }
 
 
-def main(words=None):
+def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     default = os.environ.get("OUT") or ROOT / "build" / "gpu-report"
     parser.add_argument("--output_dir", type=Path, default=default)
     parser.add_argument("--limit_s", type=float, default=PART_S, help="for each part")
     parser.add_argument("--only", nargs="+", choices=[*PARTS, "all"], default=["first"])
-    args = parser.parse_args(words)
+    args = parser.parse_args(argv)
     parts, machine = [*PARTS] if "all" in args.only else args.only, describe_machine()
     run = Run(args.output_dir.resolve(), machine["card"] is not None)
     for part in parts:
@@ -165,8 +165,8 @@ def main(words=None):
         (run.folder / "gpu-report.md").write_text(text + digest.logs(rows), encoding="utf-8")
         print(text, flush=True)
     print(f"The logs and all results are in {run.folder}.")
-    if others := [part for part in PARTS if part not in parts]:
-        print(f'Each other part runs alone, as ARGS="--only PART": {", ".join(others)}.')
+    if remaining := [part for part in PARTS if part not in parts]:
+        print(f'Each other part runs alone, as ARGS="--only PART": {", ".join(remaining)}.')
     return int(any("error" in row for row in rows))
 
 

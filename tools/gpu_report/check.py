@@ -23,17 +23,17 @@ SPACE = ehat.SearchSpace([60, 128], [1, 2], [100, 256], [1, 2, 3])
 
 def cases(once):
     repeats = 1 if once or not ON_GPU else 5  # a race shows only now and then
-    found = {
+    checks = {
         f"{kind}, {name}": partial(kernels, backend, dtype, repeats)
         for kind, backend in [("own kernels", None), ("library",) * 2, ("library:torch",) * 2]
         for name, dtype in DTYPES.items()
         if ON_GPU or name == "bf16"
     }
-    found["replay against eager"] = partial(replay_against_eager, 50 if repeats > 1 else 3)
-    found["an fp16 overflow"] = overflow
-    found["generate"] = generate
-    found["a large layer"] = large_layer
-    return found | {f"a run's trial, {name}": partial(trial, name) for name in ("bf16", "fp16")}
+    checks["replay against eager"] = partial(replay_against_eager, 50 if repeats > 1 else 3)
+    checks["an fp16 overflow"] = overflow
+    checks["generate"] = generate
+    checks["a large layer"] = large_layer
+    return checks | {f"a run's trial, {name}": partial(trial, name) for name in ("bf16", "fp16")}
 
 
 def kernels(backend, dtype, repeats):

@@ -6,14 +6,14 @@ from .peaks import peak_flops
 
 MOST_CHARACTERS = 9_500
 _COLUMNS = ("ms", "kernel ms", "GiB", "first step s", "loss")
-_OWN = ("linear_", "attention_", "fixed_", "layer_norm_", "cast_operands_")
+_OURS = ("linear_", "attention_", "fixed_", "layer_norm_", "cast_operands_")
 
 
-def slowest_own_kernels(rows):
+def slowest_ehat_kernels(rows):
     totals = Counter()
     for row in rows:
         kernels = row.get("sides", {}).get("replay", {}).get("kernels", {})
-        totals.update({name: ms for name, ms in kernels.items() if name.startswith(_OWN)})
+        totals.update({name: ms for name, ms in kernels.items() if name.startswith(_OURS)})
     return [name for name, _ in totals.most_common(3)]
 
 

@@ -47,9 +47,9 @@ class Run:
             self.deadline = end
 
     def has(self, program, part):
-        if not (found := self.on_gpu and shutil.which(program)):
+        if not (path := self.on_gpu and shutil.which(program)):
             append(self._results, part=part, case=program, skipped="it needs that and a GPU")
-        return found
+        return path
 
     def command(self, part, case, command, **variables):
         start = time.time()

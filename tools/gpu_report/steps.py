@@ -30,10 +30,11 @@ def cases(once):
         "BERT-base, random subnets, fp16": partial(bert, torch.float16, "ehat"),
         "BERT-base, random subnets, fp32": partial(bert, torch.float32, "ehat"),
     }
-    found = {name: partial(compare_times, work, once) for name, work in steps.items()}
+    comparisons = {name: partial(compare_times, work, once) for name, work in steps.items()}
     if once:
-        return found
-    return {"ceilings": ceilings, **found, "decoding, HAT": hat, "decoding, GPT-2": gpt_generate}
+        return comparisons
+    decoding = {"decoding, HAT": hat, "decoding, GPT-2": gpt_generate}
+    return {"ceilings": ceilings, **comparisons, **decoding}
 
 
 def ceilings():
@@ -163,7 +164,7 @@ def graphed(loop, items):
     return step
 
 
-def in_turns(sides):
+def interleaved(sides):
     times = {name: [] for name in sides}
     for _ in range(7 if ON_GPU else 2):
         for name, work in sides.items():
@@ -182,7 +183,7 @@ def hat():
     model = hat_model(not ON_GPU).eval().to(BF16)
     source, tokens = (torch.randint(4, 99, s, device=DEVICE) for s in [(1, 30), (30, 5)])
     call = model, model.load_space().largest, source, tokens
-    return in_turns({"plain": partial(hat_decode, *call), "auto": partial(cached_decode, *call)})
+    return interleaved({"plain": partial(hat_decode, *call), "auto": partial(cached_decode, *call)})
 
 
 def gpt_generate():
@@ -194,4 +195,4 @@ def gpt_generate():
         lengths = {"min_new_tokens": 30, "max_new_tokens": 30}
         ends = {"eos_token_id": 0, "pad_token_id": 0}
         sides[name] = partial(model.generate, ids, **lengths, **ends)
-    return in_turns(sides)
+    return interleaved(sides)

@@ -26,11 +26,11 @@ def main() -> None:
     texts, rows = setup.read_texts(args.data, args.test_blocks), []
     for side in args.sides:
         if not (file := args.output / f"{side}.json").exists():
-            found = []
+            results = []
             for row in import_module(f".{side}", __package__).run(texts, args.minutes, args.output):
                 print(row, flush=True)
-                found.append(row)
-            file.write_text(json.dumps(found), encoding="utf-8")
+                results.append(row)
+            file.write_text(json.dumps(results), encoding="utf-8")
         rows += json.loads(file.read_bytes())
     print("| Size | Method | Shape | Parameters | " + " | ".join(texts.tests) + " |")
     for row in sorted(rows, key=lambda row: -row["share"]):

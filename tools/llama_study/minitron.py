@@ -33,11 +33,11 @@ def importance(model: Any, blocks: Sequence[Tensor]) -> Scores:
 
     hooks = []
     for n, layer in enumerate(model.model.layers):
-        for name, own in ("heads", layer.self_attn.o_proj), ("ffn", layer.mlp.down_proj):
-            hooks.append(own.register_forward_pre_hook(lambda _, x, k=(name, n): add(k, x[0])))
-        for i, own in enumerate((layer.input_layernorm, layer.post_attention_layernorm)):
+        for name, proj in ("heads", layer.self_attn.o_proj), ("ffn", layer.mlp.down_proj):
+            hooks.append(proj.register_forward_pre_hook(lambda _, x, k=(name, n): add(k, x[0])))
+        for i, norm in enumerate((layer.input_layernorm, layer.post_attention_layernorm)):
             hook = lambda _, x, y, k=("norm", 2 * n + i): add(k, y)  # noqa: E731
-            hooks.append(own.register_forward_hook(hook))
+            hooks.append(norm.register_forward_hook(hook))
         hooks.append(layer.register_forward_hook(partial(add_change, n)))
     for ids in blocks:
         model.model(ids)
@@ -68,14 +68,14 @@ def cut(source: Any, scores: Scores, shape: Shape) -> Any:
         q, kv = ((x[:, None] * size + torch.arange(size)).flatten() for x in (members, groups))
         attention, mlp, neurons = layer.self_attn, layer.mlp, _best(scores["ffn", n], shape.ffn)
         attention.num_key_value_groups = shape.per_group
-        for own, rows in (attention.q_proj, q), (attention.k_proj, kv), (attention.v_proj, kv):
-            _keep(own, rows, hidden)
-        for own in mlp.gate_proj, mlp.up_proj:
-            _keep(own, neurons, hidden)
+        for proj, rows in (attention.q_proj, q), (attention.k_proj, kv), (attention.v_proj, kv):
+            _keep(proj, rows, hidden)
+        for proj in mlp.gate_proj, mlp.up_proj:
+            _keep(proj, neurons, hidden)
         _keep(attention.o_proj, hidden, q)
         _keep(mlp.down_proj, hidden, neurons)
-        for own in layer.input_layernorm, layer.post_attention_layernorm:
-            _keep(own, hidden)
+        for norm in layer.input_layernorm, layer.post_attention_layernorm:
+            _keep(norm, hidden)
     model.model.layers = nn.ModuleList(model.model.layers[n] for n in layers)
     _keep(model.model.norm, hidden)
     _keep(model.model.embed_tokens, None, hidden)
@@ -103,7 +103,7 @@ def run(texts: Texts, minutes: float, _: Path) -> Iterator[dict[str, object]]:
     for share in setup.SHARES:
         shape = min(
             setup.candidates(share),
-            key=lambda own: setup.perplexity(cut(source, scores, own), texts.held_out),
+            key=lambda shape: setup.perplexity(cut(source, scores, shape), texts.held_out),
         )
         model = cut(source, scores, shape)
         pace = setup.seconds_per_step(

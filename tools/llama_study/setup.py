@@ -15,7 +15,7 @@ import ehat
 MODEL, LENGTH, SHARES = "HuggingFaceTB/SmolLM2-135M", 512, (0.85, 0.7, 0.5)
 CALIBRATION, HELD_OUT = 64, 4  # blocks of valid.txt
 LEARNING_RATE, WARMUP = 3e-4, 0.1
-_WORDS, _HEAD = 49152, 64
+_VOCAB_SIZE, _HEAD = 49152, 64
 
 
 class Shape(NamedTuple):
@@ -28,7 +28,7 @@ class Shape(NamedTuple):
     def parameters(self) -> int:
         """All of them, with a tied head."""
         layer = 2 * _HEAD * self.groups * (self.per_group + 1) + 3 * self.ffn + 2
-        return self.hidden * (self.depth * layer + _WORDS + 1)
+        return self.hidden * (self.depth * layer + _VOCAB_SIZE + 1)
 
 
 FULL = Shape(576, 3, 3, 30, 1536)
@@ -37,8 +37,8 @@ _OUTLINES += [Shape(576, 2, 3, 30), Shape(512, 3, 3, 30), Shape(576, 3, 3, 22)]
 
 
 def candidates(share: float) -> list[Shape]:
-    """Each has the widest FFN that the whole word table and this share of the layers pay for."""
-    table = FULL.hidden * _WORDS
+    """Each has the widest FFN that the token embedding and this share of the layers pay for."""
+    table = FULL.hidden * _VOCAB_SIZE
     budget, shapes = table + share * (FULL.parameters() - table), []
     for outline in _OUTLINES:
         wider = (outline._replace(ffn=size) for size in range(FULL.ffn, 0, -32))

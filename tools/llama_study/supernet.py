@@ -23,7 +23,7 @@ def subnet_of(model: ehat.SupernetForCausalLM, shape: Shape) -> ehat.Subnet:
     lists = [shape.groups * shape.per_group], [shape.ffn], [model.config.head_dim]
     layers = sorted(model.config.ehat_layer_order[: shape.depth])
     keys = [shape.groups] * shape.depth
-    subnet = ehat.Subnet(shape.hidden, *(own * shape.depth for own in lists), layers, keys)
+    subnet = ehat.Subnet(shape.hidden, *(sizes * shape.depth for sizes in lists), layers, keys)
     assert model.count_parameters(subnet) == shape.parameters()
     return subnet
 
@@ -49,7 +49,7 @@ def trainer_for(
         distill_weight=1.0,
         distill_hidden_weight=0.0,
     )
-    data = ([{"input_ids": ids[0].tolist()} for ids in own] for own in texts[:2])
+    data = ([{"input_ids": ids[0].tolist()} for ids in part] for part in texts[:2])
     space = ehat.SearchSpace.of(subnets)
     return ehat.Trainer(copy.deepcopy(source), config, *data, space=space, teacher=source)
 
@@ -72,7 +72,7 @@ def run(texts: Texts, minutes: float, folder: Path) -> Iterator[dict[str, object
     for share in setup.SHARES:
         shapes[share] = shape = min(
             setup.candidates(share),
-            key=lambda own: setup.perplexity(cut(source, own), texts.held_out),
+            key=lambda shape: setup.perplexity(cut(source, shape), texts.held_out),
         )
         trial = trainer_for(source, [subnet_of(source, shape)], texts, 1, folder / "run")
         paces.append(setup.seconds_per_step(partial(trial._updates.make, 0)))
