@@ -37,7 +37,7 @@ def test_trainer_overhead(benchmark, report, setting, dtype, rehearsal, tmp_path
     )
     model = ehat.SupernetForSequenceClassification(config)
     trainer = ehat.Trainer(model, settings, examples, examples[:1], space=space)
-    bare, plan, update = EhatLoop(config, DEVICE, dtype), trainer._plan, trainer._updates.make
+    bare, plan, update = EhatLoop(config, DEVICE, dtype), trainer._schedule, trainer._updates.make
     marks = []
 
     def bare_step_then_update(step):
