@@ -17,7 +17,7 @@ class SubnetError(InputError):
 
 
 def shortened(message: str) -> str:
-    """A message names its place first and its remedy last, so a long one loses its middle."""
+    """Cuts the middle out of a long message, which names its place first and its remedy last."""
 
     def cut(text: str, most: int) -> str:
         return text if len(text) <= most else f"{text[: most // 2]} ... {text[5 - most // 2 :]}"
@@ -31,12 +31,12 @@ def is_main_rank() -> bool:
 
 
 def notify(message: str) -> None:
-    """Tells the user of a doubt or a choice, once for all ranks."""
+    """Logs a warning, or a choice that was made for the user, once for all ranks."""
     if is_main_rank():
         logging.getLogger("ehat").warning(shortened(message))
 
 
 def say(text: str) -> None:
-    """Progress and results, once for all ranks."""
+    """Prints progress or results, once for all ranks."""
     if is_main_rank():
         print(text, flush=True)

@@ -20,8 +20,8 @@ _one_at_a_time = threading.RLock()  # since a device's recorders share a stream
 
 
 class Recorder:
-    """Its graphs share a memory pool. They may replay in any order, provided that the work leaves
-    all its results in tensors that existed before."""
+    """Captures CUDA graphs that share a memory pool. They may replay in any order, provided that
+    the work leaves all its results in tensors that existed before."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -36,7 +36,7 @@ class Recorder:
         return torch.cuda.mem_get_info(self._device)[0] < torch.cuda.memory_reserved(self._device)
 
     def warm_up(self, work: Work) -> None:
-        """A real run, which compiles the kernels and allocates what must outlast the graph."""
+        """Runs the work, which compiles the kernels and allocates what must outlast the graph."""
         with self._on_side_stream():
             work()
 
@@ -46,7 +46,7 @@ class Recorder:
         graph = torch.cuda.CUDAGraph()
         try:
             # Destroying somebody's old graph in the middle would abort the capture.
-            with self._on_side_stream(), without_collecting(), _own_cublas_workspace():
+            with self._on_side_stream(), without_collecting(), _private_cublas_workspace():
                 torch.cuda.empty_cache()  # or what the warm-up freed would be lost to the pool
                 # Under the default mode, calls from NCCL's watchdog thread would abort the capture.
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
@@ -70,7 +70,7 @@ class Recorder:
         return replay
 
     def _recover(self, graph: torch.cuda.CUDAGraph, error: RuntimeError) -> None:
-        """torch leaves its allocator and its generator believing that they are being captured."""
+        """Ends a failed capture for torch's allocator and generator, which have not noticed."""
         cause = error.__context__ or error
         if not isinstance(cause, torch.OutOfMemoryError):
             _failed[self._device] = graph
@@ -95,13 +95,13 @@ class Recorder:
 
 @cache
 def _side_stream(index: int) -> torch.cuda.Stream:
-    """One for all, since the allocator keeps apart what each stream has freed."""
+    """A device's one capture stream, since the allocator keeps apart what each stream has freed."""
     return torch.cuda.Stream(index)
 
 
 @contextmanager
-def _own_cublas_workspace() -> Iterator[None]:
-    """From the graph's pool, since destroying any graph frees the one that its stream has."""
+def _private_cublas_workspace() -> Iterator[None]:
+    """Takes a workspace from the graph's pool, since destroying any graph frees its stream's."""
     torch._C._cuda_clearCublasWorkspaces()
     try:
         yield
@@ -114,7 +114,7 @@ def has_graphs(device: torch.device) -> bool:
 
 
 def recorder_on(device: torch.device) -> Recorder | None:
-    """None off a GPU, after a capture has failed, and for back ends that read sizes on the host."""
+    """A recorder; None off a GPU, after a failed capture, or if sizes are read on the host."""
     if not has_graphs(device) or device in _failed:
         return None
     return Recorder(device) if ek.active_backend(device) in ("cuda", "triton") else None

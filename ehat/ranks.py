@@ -12,6 +12,8 @@ Result = TypeVar("Result")
 
 
 class Ranks:
+    """This process's place among those of a run, and the collective calls that all must make."""
+
     def __init__(self, number: int, count: int) -> None:
         self.number, self.count, self.is_main = number, count, number == 0
         needs_group = count > 1 and dist.get_backend() != "gloo"
@@ -27,9 +29,9 @@ class Ranks:
     def gather(self, items: list[Result]) -> list[Result]:
         if self.count == 1:
             return items
-        lists: list[Any] = [None] * self.count
+        lists: list[list[Result]] = [[] for _ in range(self.count)]
         dist.all_gather_object(lists, items, group=self._group)
-        return [item for own in lists for item in own]
+        return [item for of_rank in lists for item in of_rank]
 
     def on_main(self, work: Callable[[], Result]) -> Result:
         """Only the main rank does the work. All wait for it, and get its result or its error."""

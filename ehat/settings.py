@@ -3,7 +3,7 @@
 import math
 import os
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import Field, field, fields
 from typing import Any, ClassVar, Self
 
@@ -12,43 +12,44 @@ from .types import Record
 
 
 def setting(
-    default: Any,
+    default: object,
     help: str,
     least: float | None = None,
     most: float | None = None,
-    choices: Any = None,
+    choices: Collection[str] | None = None,
 ) -> Any:
+    """A field of `Settings`, with its flag's help and the values that it allows."""
     metadata = {"help": help, "least": least, "most": most, "choices": choices}
     return field(default=default, metadata=metadata)
 
 
-def value_type(spec: Field[Any]) -> Any:
+def value_type(spec: Field[object]) -> Any:
     """A field's type, or that of its items, or the one that is not None."""
     return next(iter(typing.get_args(spec.type)), spec.type)
 
 
-def is_list(spec: Field[Any]) -> bool:
+def is_list(spec: Field[object]) -> bool:
     return typing.get_origin(spec.type) is not None and isinstance(spec.default, tuple)
 
 
 class Settings:
-    """It knows which keywords it was given, since a run or a task may supply the others."""
+    """Checked options that know which of them were passed, as a run or a task may set the rest."""
 
     __dataclass_fields__: ClassVar[dict[str, Field[Any]]]
     _given: list[str]
 
-    def __new__(cls, **given: object) -> Self:
-        object.__setattr__(own := super().__new__(cls), "_given", list(given))
-        return own
+    def __new__(cls, **keywords: object) -> Self:
+        object.__setattr__(settings := super().__new__(cls), "_given", list(keywords))
+        return settings
 
     @classmethod
     def of(cls, values: Mapping[str, object], whole: bool = True) -> Self:
-        """From those of the values that it has fields for. Unless they are the `whole`, each is
+        """Settings from those of the values that have fields. Unless they are the `whole`, each is
         checked only by itself."""
-        own = {key: value for key, value in values.items() if key in cls.__dataclass_fields__}
+        known = {key: value for key, value in values.items() if key in cls.__dataclass_fields__}
         if whole:
-            return cls(**own)
-        vars(part := cls.__new__(cls, **own)).update(own)
+            return cls(**known)
+        vars(part := cls.__new__(cls, **known)).update(known)
         Settings.__post_init__(part)
         return part
 
@@ -65,13 +66,14 @@ class Settings:
 
 def given(*options: Settings | None) -> Record:
     """What the caller has set. A later value overrides an earlier one."""
-    if odd := [one for one in options if one is not None and not isinstance(one, Settings)]:
-        raise InputError(f"options must be such as RunOptions(task='text'), not {odd[0]!r}")
-    pairs = ((key, getattr(own, key)) for own in options if own for key in own._given)
+    for group in options:
+        if group is not None and not isinstance(group, Settings):
+            raise InputError(f"options must be such as RunOptions(task='text'), not {group!r}")
+    pairs = ((key, getattr(group, key)) for group in options if group for key in group._given)
     return {key: value for key, value in pairs if value is not None}
 
 
-def _checked(spec: Field[Any], value: Any) -> Any:
+def _checked(spec: Field[object], value: object) -> object:
     name, kind = spec.name, value_type(spec)
     if isinstance(value, typing.get_args(spec.type)[1:]):  # an object in place of its name
         return value

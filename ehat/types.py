@@ -25,6 +25,8 @@ RecordLike: TypeAlias = Mapping[str, Any]
 
 
 class Entity(TypedDict):
+    """A span of a text that a tagger has labelled."""
+
     type: str
     text: str
     start: int  # in characters

@@ -17,8 +17,9 @@ from ..errors import InputError
 from ..types import Record, RecordLike
 
 FORMAT_VERSION = 1
-MAX_SETTINGS_BYTES, MAX_OWN_BYTES = 2**20, 2**26
-_OWN_START = b'{\n  "format_version": '  # what `write_json` spreads out may grow many times
+# eHAT's files get more room than a user's, since `write_json` may spread one out many times.
+MAX_SETTINGS_BYTES, MAX_WRITTEN_BYTES = 2**20, 2**26
+_WRITTEN_START = b'{\n  "format_version": '
 
 PathLike = str | os.PathLike[str]
 
@@ -36,9 +37,9 @@ def read_settings(path: PathLike) -> Record:
     is_json = path.suffix.lower() == ".json"
     try:
         with path.open("rb") as file:
-            content = file.read(len(_OWN_START))
-            is_own = content == _OWN_START and is_json
-            limit = MAX_OWN_BYTES if is_own else MAX_SETTINGS_BYTES
+            content = file.read(len(_WRITTEN_START))
+            is_ehats = content == _WRITTEN_START and is_json
+            limit = MAX_WRITTEN_BYTES if is_ehats else MAX_SETTINGS_BYTES
             content += file.read(limit)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
@@ -55,7 +56,7 @@ def read_settings(path: PathLike) -> Record:
 
 def read_own(path: Path, mark: str = "format_version") -> Record:
     """What a JSON file holds, or nothing if it is absent, damaged or somebody else's."""
-    if not path.is_file() or path.stat().st_size > MAX_OWN_BYTES:
+    if not path.is_file() or path.stat().st_size > MAX_WRITTEN_BYTES:
         return {}
     try:
         content = json.loads(path.read_bytes())
@@ -71,8 +72,8 @@ def check_keys(
     required: Collection[str] = (),
 ) -> None:
     if not isinstance(settings, dict):
-        found = "nothing" if settings is None else f"a {type(settings).__name__}"
-        raise InputError(f"{source} must hold keys with values, not {found}")
+        kind = "nothing" if settings is None else f"a {type(settings).__name__}"
+        raise InputError(f"{source} must hold keys with values, not {kind}")
     for key in settings:
         if known is not None and key not in known:
             raise InputError(f"{source} has the unknown key {key!r}; known: {', '.join(known)}")
@@ -83,22 +84,24 @@ def check_keys(
 
 def write_json(path: PathLike, content: Record) -> None:
     text = json.dumps({"format_version": FORMAT_VERSION, **content}, indent=2)
-    if len(text) >= MAX_OWN_BYTES:
-        raise InputError(f"{path} would be larger than the limit of {MAX_OWN_BYTES} bytes")
+    if len(text) >= MAX_WRITTEN_BYTES:
+        raise InputError(f"{path} would be larger than the limit of {MAX_WRITTEN_BYTES} bytes")
     with replacing(path) as draft:
         draft.write_text(text + "\n", encoding="utf-8")
 
 
 def write_records(path: PathLike, records: Iterable[RecordLike]) -> None:
-    """As CSV or TSV where the name says so, and otherwise as JSON lines."""
+    """Writes CSV or TSV where the name says so, and otherwise JSON lines."""
     separator = {".csv": ",", ".tsv": "\t"}.get(Path(path).suffix.lower())
     with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
         table = csv.writer(file, delimiter=separator or ",")
         for number, record in enumerate(records):
             if separator is None:
                 file.write(json.dumps(record, ensure_ascii=False) + "\n")
-            else:
-                table.writerows([record.keys()] * (number == 0) + [map(_cell, record.values())])
+                continue
+            if number == 0:
+                table.writerow(record.keys())
+            table.writerow(map(_cell, record.values()))
 
 
 def _cell(value: object) -> object:
@@ -111,7 +114,7 @@ def _cell(value: object) -> object:
 
 @contextmanager
 def writing(path: PathLike) -> Iterator[None]:
-    """Libraries in Rust report a full disk as an error of their own, which names no file."""
+    """Adds the path to a failed write's error. Rust libraries name no file when a disk is full."""
     try:
         yield
     except Exception as error:
@@ -150,7 +153,7 @@ def sha256_of(path: Path) -> str:
 
 
 def flush_to_disk(path: Path) -> None:
-    """Of a file, its bytes; of a folder, its names."""
+    """Makes a file's bytes, or a folder's names, survive a crash."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""Writes several files into a folder that may also hold the user's own.
+"""Writes several files into a folder that may also hold the user's.
 
 The folder never holds files of two writes at once. A write is made beside them and committed by one
 rename. Then the old files go, and the new ones come, `config.json` last, so that half of a model
@@ -25,7 +25,7 @@ _KEY_FILE = "config.json"
 
 @contextmanager
 def claimed(folder: Path, activity: str = "working") -> Iterator[None]:
-    """For a run or a search, which write for a long time."""
+    """Locks a folder for a run or a search, which write for a long time, or raises."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(folder / ".lock").acquire(blocking=False)
@@ -72,8 +72,8 @@ def names_in(folder: Path) -> list[str]:
 
 
 def inside(folder: Path, name: str) -> Path:
-    """A stored name never leads out of the folder. Only an embedder's modules and a tokenizer's
-    named templates lie a level down."""
+    """The path of a stored name, which never leads out of the folder. Only an embedder's modules
+    and a tokenizer's named templates lie a level down."""
     is_nested = re.fullmatch(r"(\d+_[A-Za-z]+|additional_chat_templates)/\w[^/]*", name)
     return folder / (name if is_nested else Path(name).name)
 
@@ -105,7 +105,7 @@ def _move_in(folder: Path) -> None:
 
 @contextmanager
 def _alone_in(folder: Path) -> Iterator[None]:
-    """Waits for its turn. The lock's file is removed, lest it be uploaded with a model."""
+    """Waits for the folder's lock. Its file is removed, lest it be uploaded with a model."""
     path = folder / _LOCK
     while True:
         with path.open("a") as file:

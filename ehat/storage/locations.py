@@ -12,19 +12,13 @@ from .model_files import SETTINGS_FILE
 HOME_KEY = "written_in"
 _DATA_KEYS = ("data_dir", "train_file", "validation_file")
 # These may instead be the name of a model on the hub, or of a space.
-_OTHER_KEYS = (
-    "model_name_or_path",
-    "tokenizer_name",
-    "teacher",
-    "source_model",
-    "subnet_files",
-    "space",
-)
+_MODEL_KEYS = ("model_name_or_path", "tokenizer_name", "teacher", "source_model")
+_SPACE_KEYS = ("subnet_files", "space")
 _NEARBY_FOLDERS = 3
 
 
 def anchored(settings: RecordLike) -> Record:
-    """With absolute paths, so that they hold in any working folder."""
+    """The settings with absolute paths, so that they hold in any working folder."""
 
     def absolute(key: str, path: str) -> str:
         return os.path.abspath(path) if key in _DATA_KEYS or os.path.lexists(path) else path  # noqa: PTH100
@@ -33,29 +27,29 @@ def anchored(settings: RecordLike) -> Record:
 
 
 def relocated(settings: RecordLike, folder: Path) -> Record:
-    """Where the files are now that `folder` holds these settings. A copy that lies to the run as
-    the original did comes first, then the original, and then a file of that name near the run."""
+    """The settings, with the paths that hold now that they lie in `folder`. A copy that lies to the
+    run as the original did comes first, then the original, then a file of that name nearby."""
     home, old_home = _run_around(folder.resolve()), settings.get(HOME_KEY)
 
     def find(key: str, path: str) -> str:
         if not (old := Path(path)).is_absolute() or old_home == str(home):
             return path
         moved = [Path(os.path.normpath(home / os.path.relpath(old, old_home)))] if old_home else []
-        if found := next(filter(_is_there, [*moved, old]), None):
-            if found != old and os.path.lexists(old) and _differ(found, old):
-                notify(f"warning: {found} stands in for {old}, which differs from it")
-            return str(found)
+        if present := next(filter(_is_there, [*moved, old]), None):
+            if present != old and os.path.lexists(old) and _differ(present, old):
+                notify(f"warning: {present} stands in for {old}, which differs from it")
+            return str(present)
         near = (home, *home.parents[:_NEARBY_FOLDERS]) if key in _DATA_KEYS else ()
         ends = (Path(*old.parts[start:]) for start in range(1, len(old.parts)))
-        if found := next(filter(_is_there, (root / end for end in ends for root in near)), None):
-            notify(f"{old} is gone, so {found} stands in for it")
-        return str(found or old)
+        if present := next(filter(_is_there, (root / end for end in ends for root in near)), None):
+            notify(f"{old} is gone, so {present} stands in for it")
+        return str(present or old)
 
     return _with_paths(settings, find)
 
 
 def _run_around(folder: Path) -> Path:
-    """A checkpoint holds a copy of its run's settings."""
+    """The run that a folder belongs to, since a checkpoint holds a copy of its run's settings."""
     if folder.parent.name == "checkpoints" and folder.name.startswith("step-"):
         return folder.parents[1]
     is_checkpoint = (folder / "config.json").exists() and (folder / SETTINGS_FILE).exists()
@@ -63,7 +57,7 @@ def _run_around(folder: Path) -> Path:
 
 
 def _is_there(path: Path) -> bool:
-    """A translation's files are named by what precedes their language."""
+    """Whether it exists. A translation's files are named by what precedes their language."""
     try:
         return path.exists() or any(x.stem == path.name for x in path.parent.iterdir())
     except OSError:  # another user's folder may be closed
@@ -85,5 +79,5 @@ def _with_paths(settings: RecordLike, change: Callable[[str, str], str]) -> Reco
         is_sharded = key == "data_dir" and not os.path.lexists(value)
         return ":".join(change(key, part) for part in (value.split(":") if is_sharded else [value]))
 
-    keys = settings.keys() & {*_DATA_KEYS, *_OTHER_KEYS}
+    keys = settings.keys() & {*_DATA_KEYS, *_MODEL_KEYS, *_SPACE_KEYS}
     return {**settings, **{key: changed(key, settings[key]) for key in keys}}

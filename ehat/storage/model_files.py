@@ -40,7 +40,7 @@ ONNX_FILES = tuple(
 
 
 def files_of_checkpoint(folder: Path) -> list[Path]:
-    """Those that it lists, or else those of the usual names. Its settings come last."""
+    """The files that it lists, or else those of the usual names. Its settings come last."""
     settings = read_own(folder / SETTINGS_FILE)
     is_export = settings and "seed" not in settings
     listed = settings.get("files") or [*CHECKPOINT_FILES, *(ONNX_FILES if is_export else ())]
@@ -53,25 +53,24 @@ def holds_an_embedder(folder: Path) -> bool:
 
 
 def module_files(folder: Path) -> list[str]:
-    """Those of sentence-transformers' format, where the folder has it."""
+    """The files of sentence-transformers' format, where the folder has it."""
     if not (folder / MODULES_FILE).is_file():
         return []
     modules = re.compile(r"\d+_(Pooling|Dense|Normalize)/(config\.json|model\.safetensors)")
-    found = (str(file.relative_to(folder)) for file in folder.glob("*_*/*"))
-    return [MODULES_FILE, LIMITS_FILE, PROMPTS_FILE, *filter(modules.fullmatch, found)]
+    names = (str(file.relative_to(folder)) for file in folder.glob("*_*/*"))
+    return [MODULES_FILE, LIMITS_FILE, PROMPTS_FILE, *filter(modules.fullmatch, names)]
 
 
 def save_settings(folder: Path, settings: RecordLike) -> None:
-    """After a new model's other files, which it lists."""
+    """Writes `run.json`. It must come after a new model's other files, which it lists."""
     files = sorted({SETTINGS_FILE, *names_in(folder)})
     write_json(folder / SETTINGS_FILE, {**settings, "files": files})
 
 
 def save_export_settings(folder: Path, settings: RecordLike) -> None:
-    """With each file's hash, since users go on to edit or fine-tune an export where it lies."""
-    save_settings(
-        folder, {**settings, _HASHES: {x: sha256_of(folder / x) for x in names_in(folder)}}
-    )
+    """Writes `run.json` with each file's hash, as users edit or fine-tune an export in place."""
+    hashes = {name: sha256_of(folder / name) for name in names_in(folder)}
+    save_settings(folder, {**settings, _HASHES: hashes})
 
 
 def is_hashed(folder: Path) -> bool:

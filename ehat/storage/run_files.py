@@ -21,7 +21,7 @@ _COMPARED = re.compile(r"[0-9a-f]{8}/(standalone|finetuned-\d+)")
 
 
 def stored_settings(folder: Path) -> Record:
-    """None are known of a model that eHAT did not train."""
+    """What `run.json` holds, or nothing for a model that eHAT did not train."""
     return read_settings(folder / SETTINGS_FILE) if (folder / SETTINGS_FILE).is_file() else {}
 
 
@@ -30,15 +30,15 @@ def best_folder(metric: str) -> str:
 
 
 def kept_checkpoints(run: Path) -> list[Path]:
-    """Oldest first."""
+    """The folders in checkpoints/ that hold weights, the oldest first."""
     return [path for path in _numbered(run) if (path / WEIGHTS_FILE).exists()]
 
 
 def files_of_run(run: Path, settings: RecordLike | None = None) -> list[Path]:
-    """Those of the run that is there. With `settings`, those that such a run would take for its."""
+    """The files of the run that is there, or those that a run with these `settings` would claim."""
     if settings is None:
         stored = (read_own(run / name / SETTINGS_FILE) for name in (".", "last", "best"))
-        if not (settings := next((one for one in stored if "best_metrics" in one), None)):
+        if not (settings := next((record for record in stored if "best_metrics" in record), None)):
             return []
     names = "last", "best", "average", *map(best_folder, settings["best_metrics"][1:])
     checkpoints = *(run / name for name in names), *_numbered(run)
@@ -46,7 +46,8 @@ def files_of_run(run: Path, settings: RecordLike | None = None) -> list[Path]:
     files += [file for inner in _compared_runs(run) for file in files_of_run(inner)]
     if (table := run / "comparison.csv").is_file():
         with table.open("rb") as opened:
-            files += [table] * opened.readline(99).startswith(b"name,subnet,parameters,")
+            if opened.readline(99).startswith(b"name,subnet,parameters,"):
+                files.append(table)
     return files + [file for pattern in _BESIDE_CHECKPOINTS for file in run.glob(pattern)]
 
 
@@ -60,8 +61,10 @@ def holds_training(run: Path) -> list[str]:
 def check_is_free(path: PathLike, is_resumed: bool = False) -> None:
     """Refuses a folder that holds trained weights or results. One that holds only a replaced run
     was killed before its first save, and may be resumed."""
-    waits = not is_resumed and holds_training(Path(path, PREVIOUS))
-    if taken := holds_training(Path(path)) + [PREVIOUS] * bool(waits):
+    taken = holds_training(Path(path))
+    if not is_resumed and holds_training(Path(path, PREVIOUS)):
+        taken.append(PREVIOUS)
+    if taken:
         raise InputError(
             f"{path} already holds a run ({', '.join(taken)}); continue it with --resume, choose "
             f"another --output_dir, or pass --overwrite"
@@ -83,10 +86,10 @@ def remove(files: Iterable[Path], root: Path, to: Path | None = None) -> None:
 
 
 def _numbered(run: Path) -> list[Path]:
-    found = [path for path in run.glob("checkpoints/step-*") if path.name[5:].isdecimal()]
-    return sorted(found, key=lambda path: int(path.name[5:]))
+    paths = [path for path in run.glob("checkpoints/step-*") if path.name[5:].isdecimal()]
+    return sorted(paths, key=lambda path: int(path.name[5:]))
 
 
 def _compared_runs(run: Path) -> Iterator[Path]:
-    found = sorted(run.glob("subnets/*/*"))
-    return (path for path in found if _COMPARED.fullmatch(f"{path.parent.name}/{path.name}"))
+    paths = sorted(run.glob("subnets/*/*"))
+    return (path for path in paths if _COMPARED.fullmatch(f"{path.parent.name}/{path.name}"))
