@@ -5,6 +5,7 @@ the projection's inputs, and G that of the gradients at its output.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,15 +17,15 @@ from ..types import Batch
 from .probing import SublayerActivations, probed
 
 _TEMPERATURE = 2.0  # a fine-tuned classifier is so sure that few texts would count at 1
-# The ridge on each input, as shares of its own energy and of the median input's. Each is a
-# constant, and a factor of the inputs for each token. The second holds still the weights of neurons
-# that are seldom active, about which a short text says little.
-_OWN_RIDGE, _EVEN_RIDGE = (0.02, 0.15), (0.02, 0.15)
+# The ridge on each input, as shares of its energy and of the median input's. Each is a constant,
+# and a factor of the inputs for each token. The second holds still the weights of neurons that are
+# seldom active, about which a short text says little.
+_RELATIVE_RIDGE, _EVEN_RIDGE = (0.02, 0.15), (0.02, 0.15)
 _GRAM_BLOCK = 512
 
 
 class Covariance:
-    """Of weighted rows, and between them and their targets if they have any."""
+    """The running covariance of weighted rows, and between them and any targets that they have."""
 
     def __init__(self, like: Tensor, width: int, is_centred: bool, target_width: int = 0) -> None:
         self._gram, self._cross = like.new_zeros(width, width), like.new_zeros(width, target_width)
@@ -46,14 +47,14 @@ class Covariance:
             self._target_sum += weights @ targets[used]
 
     def damped(self) -> Tensor:
-        """With a ridge, which grows where few tokens carry most of the weight."""
+        """The covariance with a ridge, which grows where few tokens carry most of the weight."""
         mean, lower = self._mean(self._sum), self._gram.tril() / self._weight
         covariance = (lower + lower.tril(-1).T).addr_(mean, mean, alpha=-1)
         energy = covariance.diagonal().clamp_(min=0)
         scarcity = len(energy) * self._squared_weight / self._weight**2
-        own, even = (base + factor * scarcity for base, factor in (_OWN_RIDGE, _EVEN_RIDGE))
+        relative, even = (base + slope * scarcity for base, slope in (_RELATIVE_RIDGE, _EVEN_RIDGE))
         rounding = 1e-4 * mean.square() + 1e-6 * energy.mean() + 1e-20  # which centring leaves
-        energy += own * energy + even * energy.median() + rounding
+        energy += relative * energy + even * energy.median() + rounding
         return covariance
 
     def regression(self) -> tuple[Tensor, Tensor]:
@@ -68,7 +69,7 @@ class Covariance:
 
 
 class Curvature:
-    """Of one sublayer."""
+    """The two Kronecker factors (K-FAC) of one sublayer: H of its `inputs`, G of `gradients`."""
 
     def __init__(self, projection: Tensor, has_bias: bool) -> None:
         hidden, width = projection.shape
@@ -91,28 +92,29 @@ class Sensitivity(NamedTuple):
 def sensitivities(
     model: SingleStackSupernet, batches: Iterable[Batch]
 ) -> Iterator[list[Sensitivity]]:
-    """For each batch, those of the sublayers that run."""
+    """Yields, for each batch, the sensitivities of the sublayers that run."""
     generator = torch.Generator().manual_seed(0)
     for batch in batches:
         with probed(model) as seen, torch.enable_grad():
             loss = _random_projection(model, batch, generator)
-            gradients = torch.autograd.grad(loss, [one.change for one in seen])
-        seen = [SublayerActivations(*(x.detach() for x in one)) for one in seen]
-        yield [
-            Sensitivity(one, gradient, _token_weights(one, gradient, model.family.pre_norm))
-            for one, gradient in zip(seen, gradients, strict=True)
-        ]
+            gradients = torch.autograd.grad(loss, [sublayer.change for sublayer in seen])
+        seen = [SublayerActivations(*(x.detach() for x in sublayer)) for sublayer in seen]
+        weights = map(partial(_token_weights, pre_norm=model.family.pre_norm), seen, gradients)
+        yield [*map(Sensitivity, seen, gradients, weights)]
 
 
 def token_weights(model: SingleStackSupernet, batches: Sequence[Batch]) -> Tensor:
     """How much each token counts in each sublayer, as [sublayers, tokens]."""
-    found = sensitivities(model, batches)
-    return torch.cat([torch.stack([one.token_weights for one in batch]) for batch in found], 1)
+    return torch.cat([*map(stacked_token_weights, sensitivities(model, batches))], 1)
+
+
+def stacked_token_weights(sublayers: Sequence[Sensitivity]) -> Tensor:
+    return torch.stack([sublayer.token_weights for sublayer in sublayers])
 
 
 def _token_weights(seen: SublayerActivations, gradient: Tensor, pre_norm: bool) -> Tensor:
-    """The root of the exact weight, which would leave too few tokens that count. A stream that has
-    no norm of its own is read through norms, so there an error counts relative to its size."""
+    """The root of each token's exact weight, which would leave too few tokens that count. A
+    pre-norm stream is read through norms, so there an error counts relative to its size."""
     weights = gradient.norm(dim=1)
     if pre_norm:
         weights /= (seen.stream + seen.change).norm(dim=1).clamp(min=1e-12)
@@ -122,12 +124,10 @@ def _token_weights(seen: SublayerActivations, gradient: Tensor, pre_norm: bool) 
 def _random_projection(
     model: SingleStackSupernet, batch: Batch, generator: torch.Generator
 ) -> Tensor:
-    """A number whose gradient has the outputs' Fisher information as its covariance. A language
-    model's is its own loss, and the others' need no labels."""
-    captured = CapturedOutputs()
-    out = model(
-        **batch, subnet=model.full_subnet, captured=captured, **model.scoring_options(batch)
-    )
+    """A number whose gradient has the outputs' Fisher information as its covariance. For a language
+    model that is its loss; the others need no labels."""
+    captured, options = CapturedOutputs(), model.scoring_options(batch)
+    out = model(**batch, subnet=model.full_subnet, captured=captured, **options)
     if model.is_language_model:
         return out.loss * model.count_targets(batch).sum()
     terms = []

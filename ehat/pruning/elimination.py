@@ -1,4 +1,5 @@
-"""The optimal brain surgeon (Hassibi and Stork, 1993), for whole heads and runs of neurons."""
+"""The optimal brain surgeon (OBS; Hassibi and Stork, 1993), for whole heads and runs of neurons
+as in ZipLM."""
 
 import torch
 from torch import Tensor
@@ -13,8 +14,8 @@ def weighted_by_effect(projection: Tensor, gradients: Tensor) -> Tensor:
 
 
 def survival(weight: Tensor, covariance: Tensor, unit_size: int) -> Tensor:
-    """For each unit of so many adjacent inputs, how many others go before it. The next to go is the
-    one that is missed least once the rest have made up for it."""
+    """Ranks the units of `unit_size` adjacent inputs by how many others go before each. The next to
+    go is the one that is missed least once the rest have made up for it."""
     inverse = torch.cholesky_inverse(torch.linalg.cholesky(covariance))
     left = torch.arange(len(covariance) // unit_size, device=weight.device)
     ranks, at_once = torch.zeros_like(left), -(-len(left) // _STEPS)
@@ -43,7 +44,7 @@ def input_losses(weight: Tensor, covariance: Tensor, order: Tensor) -> Tensor:
 
 
 def _solve_each(matrices: Tensor, columns: Tensor) -> Tensor:
-    """After `set_num_threads`, MKL's batched LU fails on matrices of some 150 rows or more."""
+    """Solves one by one: after `set_num_threads`, MKL's batched LU fails from some 150 rows up."""
     return torch.stack([*map(torch.linalg.solve, matrices, columns)])
 
 

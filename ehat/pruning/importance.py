@@ -16,13 +16,13 @@ _Place = tuple[Tensor, int]  # a parameter, and one of its dimensions
 
 
 class Reordering(NamedTuple):
-    """The full model's output stays the same."""
+    """Permutations of a model's parameters, under which the full model's output stays the same."""
 
     moves: list[tuple[str, int, Tensor]]  # a parameter's name, a dimension and its new order
     channels: list[int] | None = None  # where each hidden channel first was, if they move
 
     def apply(self, model: Supernet) -> None:
-        """In place, since graphs hold addresses."""
+        """Permutes the parameters in place, since graphs hold addresses."""
         for name, dim, order in self.moves:
             weight = model.get_parameter(name).detach()
             weight.copy_(weight.index_select(dim, order.to(weight.device)))
@@ -36,7 +36,8 @@ def cuts_channels(model: Supernet, space: Space) -> bool:
     if not isinstance(full, Subnet) or not isinstance(smallest, Subnet):
         return False
     sizes = full.layer_head_sizes()
-    shapes = (shape for one in space.extremes() for shape in Subnet.layer_shapes(one))  # type: ignore[arg-type]
+    subnets = (subnet for subnet in space.extremes() if isinstance(subnet, Subnet))
+    shapes = (shape for subnet in subnets for shape in subnet.layer_shapes())
     is_whole = all(s.attention_width == s.num_heads * sizes[s.layer] for s in shapes)
     return is_whole and smallest.hidden_size < full.hidden_size
 
@@ -49,8 +50,8 @@ def check_has_all_sublayers(model: Supernet) -> None:
 def order_by_importance(
     model: Supernet, losses: Iterable[Tensor], with_channels: bool = False
 ) -> Reordering:
-    """A unit's importance is how much removing it would change each loss, to first order: the
-    size of weight times gradient, summed over its outgoing weights, or for a channel its norms."""
+    """Orders by first-order Taylor importance, or how much removing a unit would change each loss:
+    the size of weight times gradient, summed over its outgoing weights or a channel's norms."""
     check_has_all_sublayers(model)
     sublayers = [sublayer for layer in model.blocks() for sublayer in layer.weights()]
     units = [count for layer in model.blocks() for count in layer.units]
@@ -74,13 +75,13 @@ def order_by_importance(
 def order_by_scores(
     model: Supernet, scores: Sequence[Tensor], by_channel: Tensor | None
 ) -> Reordering:
-    """From each sublayer's scores of its heads or neurons. The highest come first."""
+    """Orders by each sublayer's scores of its heads or neurons. The highest come first."""
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     moves = [(names[x], dim, order) for x, dim, order in _unit_moves(model, scores)]
     if by_channel is None or not isinstance(model, SingleStackSupernet):
         return Reordering(moves)
     before = channels_of(model)
-    moved = to_channels(model, [before[place] for place in _ranked(by_channel).tolist()])
+    moved = _to_channels(model, [before[place] for place in _ranked(by_channel).tolist()])
     return Reordering(moves + moved.moves, moved.channels)
 
 
@@ -142,15 +143,25 @@ def channels_of(model: Supernet) -> list[int]:
     return getattr(model.config, CHANNELS_KEY, None) or [*range(model.config.hidden_size)]
 
 
-def to_channels(model: SingleStackSupernet, channels: list[int]) -> Reordering:
+def has_same_channels(first: Supernet, second: Supernet) -> bool:
+    return channels_of(first) == channels_of(second)
+
+
+def match_channels(teacher: SingleStackSupernet, student: Supernet) -> None:
+    """Puts the teacher's hidden channels in the student's order."""
+    if not has_same_channels(teacher, student):
+        _to_channels(teacher, channels_of(student)).apply(teacher)
+
+
+def _to_channels(model: SingleStackSupernet, channels: list[int]) -> Reordering:
     """Puts the hidden channels in this order, which counts them as they first were."""
     order = torch.tensor(channels_of(model)).argsort()[channels]
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
-    places = *_body_channels(model), *model.head_channels()
+    places = *_backbone_channels(model), *model.head_channels()
     return Reordering([(names[parameter], dim, order) for parameter, dim in places], channels)
 
 
-def _body_channels(model: SingleStackSupernet) -> Iterator[_Place]:
+def _backbone_channels(model: SingleStackSupernet) -> Iterator[_Place]:
     backbone, table = model.backbone, model.family.layer
     yield from backbone.embedding_channels()
     yield from ((x, 0) for norm in backbone.stream_norms() for x in norm.parameters())

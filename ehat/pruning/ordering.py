@@ -13,13 +13,13 @@ from ..models.single_stack import SingleStackSupernet
 from ..progress_bars import bar
 from ..storage.files import replacing
 from ..types import Batch
-from .curvature import Curvature, Sensitivity, sensitivities
+from .curvature import Curvature, Sensitivity, sensitivities, stacked_token_weights
 from .elimination import input_losses, survival, weighted_by_effect
 from .importance import check_has_all_sublayers, unit_orders
 
 
 class Ordering(NamedTuple):
-    """The lists have an entry for each sublayer."""
+    """What a model's heads, neurons, tokens and layers are worth. The lists go by sublayer."""
 
     scores: list[Tensor]  # of its heads or neurons, the best highest
     losses: list[Tensor]  # what each of its inner channels is worth, once they are in order
@@ -35,7 +35,7 @@ class Ordering(NamedTuple):
 
     @classmethod
     def load(cls, path: Path) -> "Ordering | None":
-        """None of a file that has only scores."""
+        """Reads what `save` wrote. An older file, which has only scores, gives None."""
         if "token_weights" not in (stored := load_file(path)):
             return None
         places = range(len(stored["token_weights"]))
@@ -53,19 +53,19 @@ def find_ordering(
     batches: Iterable[Batch],
     observe: Callable[[Sequence[Sensitivity]], None] | None = None,
 ) -> Ordering:
-    """It takes a forward and a backward pass over the batches, and changes nothing."""
+    """Ranks units by OBS, from a forward and a backward pass. The model does not change."""
     check_has_all_sublayers(model)
     layers = model.blocks()
     sublayers = [weights for layer in layers for weights in layer.weights()]
-    curvatures = [Curvature(one.matrices[-1], one.biases[-1] is not None) for one in sublayers]
+    curvatures = [Curvature(w.matrices[-1], has_bias=w.biases[-1] is not None) for w in sublayers]
     token_weights, influence = [], torch.zeros(len(layers))
-    for found in sensitivities(model, batches):
-        for curvature, (seen, gradient, weights) in zip(curvatures, found, strict=True):
+    for measured in sensitivities(model, batches):
+        for curvature, (seen, gradient, weights) in zip(curvatures, measured, strict=True):
             curvature.add(seen.inner, gradient, weights)
-        token_weights.append(torch.stack([one.token_weights for one in found]).cpu())
-        influence += torch.stack([*map(_block_influence, found[::2], found[1::2])]).cpu()
+        token_weights.append(stacked_token_weights(measured).cpu())
+        influence += torch.stack([*map(_block_influence, measured[::2], measured[1::2])]).cpu()
         if observe is not None:
-            observe(found)
+            observe(measured)
 
     projections = [
         weighted_by_effect(weights.matrices[-1], curvature.gradients)
@@ -85,7 +85,7 @@ def find_ordering(
 
 
 def _scores(projection: Tensor, covariance: Tensor, units: int, group_size: int) -> Tensor:
-    """Heads that share their keys and values stay together."""
+    """Each unit's rank under OBS. Heads that share their keys and values stay together."""
     size = len(covariance) // units
     scores = survival(projection, covariance, size)
     if group_size > 1:

@@ -15,7 +15,7 @@ from ..types import Batch
 
 
 class SublayerActivations(NamedTuple):
-    """Packed rows. The sublayer adds `change`, its last projection of `inner`, to the `stream`."""
+    """A sublayer's packed rows. It adds `change`, its last projection of `inner`, to `stream`."""
 
     stream: Tensor
     inner: Tensor
@@ -24,7 +24,7 @@ class SublayerActivations(NamedTuple):
 
 @contextmanager
 def probed(model: SingleStackSupernet) -> Iterator[list[SublayerActivations]]:
-    """Each forward pass appends to the list. Gradients reach what it holds, but no parameter."""
+    """Yields a list that each forward pass fills. Gradients reach its tensors, but no parameter."""
     seen: list[SublayerActivations] = []
 
     def forward(layer: Layer, x: Tensor, size: LayerSizes, tokens: Tokens) -> Tensor:
@@ -49,7 +49,7 @@ def probed(model: SingleStackSupernet) -> Iterator[list[SublayerActivations]]:
 
 
 class _Entered(Exception):
-    pass
+    """Ends a forward pass at the first layer, and carries that layer's input."""
 
 
 def first_input(model: SingleStackSupernet, batch: Batch) -> tuple[Tensor, Tokens]:
@@ -60,7 +60,7 @@ def first_input(model: SingleStackSupernet, batch: Batch) -> tuple[Tensor, Token
 
     with model.blocks()[0].register_forward_pre_hook(stop):
         try:
-            model(**batch, subnet=model.sizes_of(model.full_subnet, False))
+            model(**batch, subnet=model.sizes_of(model.full_subnet, with_dropout=False))
         except _Entered as entered:
             return entered.args[0], entered.args[1]
     raise AssertionError("no layer ran")

@@ -23,29 +23,29 @@ class _Stream:
     """A model's residual stream for each batch, which advances one sublayer at a time."""
 
     def __init__(self, model: SingleStackSupernet, batches: Sequence[Batch]) -> None:
-        self._body, self._sizes = model.backbone, model.sizes_of(model.full_subnet, False)
-        self.x, self._tokens = map(
-            list, zip(*(first_input(model, x) for x in batches), strict=True)
-        )
+        self._backbone = model.backbone
+        self._sizes = model.sizes_of(model.full_subnet, with_dropout=False)
+        inputs = [first_input(model, batch) for batch in batches]
+        self.x, self._tokens = [x for x, _ in inputs], [tokens for _, tokens in inputs]
 
     def enter(self, place: int, weights: list[Weights] | None = None) -> list[Tensor]:
-        """What that sublayer reads."""
+        """Begins the sublayer at this place, and returns what it reads."""
         layer, is_ffn = divmod(place, 2)
-        block, size = self._body.blocks[layer], self._sizes.layers[layer]
+        block, size = self._backbone.blocks[layer], self._sizes.layers[layer]
         self._sublayers = [
             block.sublayers(size, tokens, weights=weights)[-is_ffn] for tokens in self._tokens
         ]
-        self._seen = [one.norm_before(x) for one, x in zip(self._sublayers, self.x, strict=True)]
+        self._seen = [sub.norm_before(x) for sub, x in zip(self._sublayers, self.x, strict=True)]
         return self._seen
 
     def widen(self) -> list[Tensor]:
         """What its last projection reads."""
-        self._inners = [one.inner(x) for one, x in zip(self._sublayers, self._seen, strict=True)]
+        self._inners = [sub.inner(x) for sub, x in zip(self._sublayers, self._seen, strict=True)]
         return self._inners
 
     def project(self) -> list[Tensor]:
         """The stream with the sublayer's change, before any norm that follows."""
-        self._changes = [one.out(x) for one, x in zip(self._sublayers, self._inners, strict=True)]
+        self._changes = [sub.out(x) for sub, x in zip(self._sublayers, self._inners, strict=True)]
         return [x + change for x, change in zip(self.x, self._changes, strict=True)]
 
     def leave(self) -> None:
@@ -54,7 +54,7 @@ class _Stream:
         del self._inners, self._changes, self._seen
 
     def finished(self) -> list[Tensor]:
-        return [self._body.finish(x, self._sizes.hidden_size) for x in self.x]
+        return [self._backbone.finish(x, self._sizes.hidden_size) for x in self.x]
 
 
 class _Student:
@@ -63,13 +63,10 @@ class _Student:
     def __init__(
         self, supernet: SingleStackSupernet, subnet: Subnet, batches: Sequence[Batch]
     ) -> None:
-        self.model, self._supernet = (
-            supernet.extract(subnet, shares_embedding=True).eval(),
-            supernet,
-        )
-        self.stream = _Stream(self.model, batches)
-        own_places = self.model.full_subnet.sublayer_widths()
-        self.places = dict(zip(subnet.sublayer_widths(), own_places, strict=True))
+        self.model = supernet.extract(subnet, shares_embedding=True).eval()
+        self._supernet, self.stream = supernet, _Stream(self.model, batches)
+        extracted_places = self.model.full_subnet.sublayer_widths()
+        self.places = dict(zip(subnet.sublayer_widths(), extracted_places, strict=True))
         self.has_begun = False
 
     def begin(
@@ -85,11 +82,12 @@ class _Student:
         _fit_readers(*readers, seen, wanted, token_weights)
 
     def end(self, wanted: list[Tensor], token_weights: list[Tensor]) -> None:
-        """`wanted` is the supernet's stream after all the sublayers that this one stands for. Where
-        a norm follows, that takes it there from the sum of its own sublayer."""
+        """Fits what the sublayer writes. `wanted` is the supernet's stream after all the sublayers
+        that this one stands for. Where a norm follows, the projection is fitted to the sum in the
+        supernet's same sublayer, and the norm takes it from there."""
         stream, weights, pre_norm = self.stream, self._weights, self.model.family.pre_norm
         matrix, bias = weights.matrices[-1], weights.biases[-1]
-        errors = Covariance(matrix, matrix.size(1), bias is not None, len(matrix))
+        errors = Covariance(matrix, matrix.size(1), bias is not None, target_width=len(matrix))
         rows = stream.widen(), stream.project(), wanted if pre_norm else self._sums, token_weights
         for inner, total, goal, counts in zip(*rows, strict=True):
             errors.add(inner, counts, goal[:, : len(matrix)] - total)
@@ -111,7 +109,7 @@ def _fit_readers(
     wanted: list[Tensor],
     token_weights: list[Tensor],
 ) -> None:
-    """They all read one norm, so one map from the subnet's to the supernet's serves them all."""
+    """Fits the matrices that read a norm, all by one map from the subnet's to the supernet's."""
     width, whole_width = seen[0].size(1), wanted[0].size(1)
     errors = Covariance(seen[0], width, is_centred=False, target_width=whole_width)
     for x, goal, counts in zip(seen, wanted, token_weights, strict=True):
@@ -124,7 +122,7 @@ def _fit_readers(
 def _fit_norm(
     norm: nn.LayerNorm, sums: list[Tensor], wanted: list[Tensor], token_weights: list[Tensor]
 ) -> None:
-    """Each channel's gain and bias, by a regression of its own."""
+    """Fits a norm's gain and bias, by one regression for each channel."""
     counts = torch.cat(token_weights)
     if not counts.any():
         return
@@ -142,8 +140,8 @@ def _fit_norm(
 def refitted(
     supernet: Model, subnets: Sequence[Subnet], batches: Sequence[Batch], token_weights: Tensor
 ) -> list[Model]:
-    """Sublayer by sublayer, each subnet's stream is drawn to the full model's. So a sublayer makes
-    up for what was cut before it, and for the dropped ones that follow.
+    """Extracts the subnets, and draws each one's stream to the full model's, sublayer by sublayer.
+    So a sublayer makes up for what was cut before it, and for the dropped ones that follow.
 
     `token_weights` has a row for each sublayer, which begins with the batches' tokens.
     """

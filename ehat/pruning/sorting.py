@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +24,7 @@ _TRIAL_BATCHES, _TRIED_LAYERS = 2, 4
 
 
 class _ChannelStatistics:
-    """Of the hidden channels: their covariance as norms see them, and their effect on the loss."""
+    """The hidden channels' covariance as norms see them, and their effect on the loss."""
 
     def __init__(self, model: SingleStackSupernet) -> None:
         width, zeros = model.config.hidden_size, model.backbone.token_embedding.weight.new_zeros
@@ -43,8 +44,8 @@ class _ChannelStatistics:
 def dropping_order(
     layers: Sequence[int], least: int, tried: int, gap: Callable[[list[int]], float]
 ) -> list[int]:
-    """The `layers`, which come likeliest last, with the first to be dropped last. Until the `least`
-    are left, trials pick among so many of the likeliest."""
+    """Orders `layers` so that the first to be dropped is last; they come with the likeliest last.
+    Until the `least` are left, the smallest `gap` picks among the `tried` likeliest."""
     kept, dropped = [*layers], list[int]()
     for _ in bar("Ranking layers", range(len(kept) - least)):
         dropped.insert(0, min(kept[-tried:], key=lambda layer: gap(sorted({*kept} - {layer}))))
@@ -56,23 +57,18 @@ def dropping_order(
 def _layer_order(
     model: SupernetForCausalLM, block_influence: Tensor, batches: Sequence[Batch]
 ) -> list[int]:
-    """The most important first. Trials settle the last quarter, which is what spaces drop."""
-    full, taught = model.full_subnet, [CapturedOutputs(is_teacher=True) for _ in batches]
-    for batch, captured in zip(batches, taught, strict=True):
-        model(**batch, subnet=full, captured=captured, output_logits=False)
+    """The layers, the most important first. Trials settle the last quarter, which spaces drop."""
+    full, run = model.full_subnet, partial(model, output_logits=False)
+    teachers = [CapturedOutputs(is_teacher=True) for _ in batches]
+    for batch, teacher in zip(batches, teachers, strict=True):
+        run(**batch, subnet=full, captured=teacher)
 
     def divergence(layers: list[int]) -> float:
         subnet = full.only_layers(layers)
-        outs = (
-            model(
-                **batch,
-                subnet=subnet,
-                captured=CapturedOutputs(captured.lm_head),
-                output_logits=False,
-            )
-            for batch, captured in zip(batches, taught, strict=True)
+        return sum(
+            float(run(**batch, subnet=subnet, captured=CapturedOutputs(teacher.lm_head)).loss)
+            for batch, teacher in zip(batches, teachers, strict=True)
         )
-        return sum(float(out.loss) for out in outs)
 
     layers = block_influence.argsort(descending=True, stable=True).tolist()
     return dropping_order(layers, len(layers) - len(layers) // 4, _TRIED_LAYERS, divergence)
@@ -80,16 +76,17 @@ def _layer_order(
 
 @torch.no_grad()
 def _rotate(model: SupernetForCausalLM, covariance: Tensor) -> None:
-    """To the stream's principal axes. An RMSNorm is blind to that once its gain has been folded
-    into what reads it, and so the output layer must be the model's own."""
+    """Rotates the stream to its principal axes, as SliceGPT does. An RMSNorm is blind to that once
+    its gain has been folded into what reads it, and so the output layer must be untied."""
     axes = torch.linalg.eigh(covariance.double()).eigenvectors.flip(1)
-    sublayers = [own for layer in model.blocks() for own in layer.weights()]
-    readers = [*(own.matrices[:-1] for own in sublayers), [model.output_weight]]
+    sublayers = [sublayer.matrices for layer in model.blocks() for sublayer in layer.weights()]
+    readers = [*(matrices[:-1] for matrices in sublayers), [model.output_weight]]
     for norm, weights in zip(model.backbone.stream_norms(), readers, strict=True):
         for weight in weights:
             weight.copy_(weight.double() * norm.weight @ axes)
         norm.weight.fill_(1)
-    for weight in model.backbone.token_embedding.weight, *(own.matrices[-1].T for own in sublayers):
+    writers = [matrices[-1].T for matrices in sublayers]
+    for weight in model.backbone.token_embedding.weight, *writers:
         weight.copy_(weight.double() @ axes)
     digest = hashlib.blake2b(axes.cpu().numpy().tobytes(), digest_size=6).hexdigest()
     setattr(model.config, ROTATION_KEY, digest)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -29,16 +29,16 @@ _SPARES = 2
 
 
 class TrimmedVocabulary(NamedTuple):
+    """A tokenizer that has only some of its source's pieces."""
+
     tokenizer: Tokenizer
     kept: list[int]  # the old id of each new one
 
     def applied_to(self, model: SingleStackSupernet) -> SingleStackSupernet:
         """A copy of the model, for this tokenizer."""
         small = model.extract(model.full_subnet, shares_embedding=True)
-        table, new_ids = (
-            small.backbone.token_embedding,
-            {old: new for new, old in enumerate(self.kept)},
-        )
+        table = small.backbone.token_embedding
+        new_ids = {old: new for new, old in enumerate(self.kept)}
         rows = table.weight.detach()[torch.tensor(self.kept)]
         table.weight, table.num_embeddings = nn.Parameter(rows), len(rows)
         table.padding_idx = new_ids.get(table.padding_idx)  # type: ignore[arg-type]
@@ -67,17 +67,15 @@ class TrimmedVocabulary(NamedTuple):
 def trim_vocabulary(
     tokenizer: Tokenizer, source: SingleStackSupernet, texts: Iterable[Sequence[int]]
 ) -> TrimmedVocabulary:
-    """The `texts` keep their tokens. Any other text is still read, if need be letter by letter."""
+    """Keeps the pieces of the `texts`. Other texts are still read, if need be letter by letter."""
     if not tokenizer.is_fast:
         raise InputError("trimming a vocabulary needs a tokenizer with a tokenizer.json")
     described = json.loads(tokenizer.backend_tokenizer.to_str())
     model, ids = described["model"], tokenizer.get_vocab()
     if model["type"] not in ("Unigram", "WordPiece", "BPE"):
         raise InputError(f"eHAT cannot trim a vocabulary of the kind {model['type']}")
-    counts, pieces = (
-        Counter(token for text in texts for token in text),
-        {n: x for x, n in ids.items()},
-    )
+    counts = Counter(token for text in texts for token in text)
+    pieces = {n: piece for piece, n in ids.items()}
     marks = [model.get(key) for key in ("continuing_subword_prefix", "end_of_word_suffix")]
     prefix, suffix = (mark or "" for mark in marks)
     letters = {n: piece.removeprefix(prefix).removesuffix(suffix) for n, piece in pieces.items()}
@@ -111,15 +109,13 @@ def _merged(merge: Sequence[str], prefix: str) -> str:
 def _with_their_parts(
     kept: set[int], merges: Sequence[Sequence[str]], ids: dict[str, int], prefix: str
 ) -> set[int]:
-    """A piece may have several merges, in any order, so this repeats until none is missing."""
-    while (
-        missing := {
-            ids[part] for merge in merges if ids[_merged(merge, prefix)] in kept for part in merge
-        }
-        - kept
-    ):
-        kept = kept | missing
-    return kept
+    """Adds the pieces that the `kept` are merged from. A piece may have several merges, in any
+    order, so this repeats until none is missing."""
+    while True:
+        parts = {ids[x] for merge in merges if ids[_merged(merge, prefix)] in kept for x in merge}
+        if parts <= kept:
+            return kept
+        kept = kept | parts
 
 
 def _renumber(described: Record, new_ids: dict[int, int], prefix: str) -> None:
@@ -146,13 +142,13 @@ def _renumber(described: Record, new_ids: dict[int, int], prefix: str) -> None:
 def _rebuilt(
     tokenizer: Tokenizer, config: Config, described: Record, new_ids: dict[int, int]
 ) -> Tokenizer:
-    """Through files, as its users will load it. Other files of the vocabulary would be stale."""
+    """Builds the tokenizer from files, as users will. Other files of its vocabulary are stale."""
     with TemporaryDirectory() as name:
         save_tokenizer(tokenizer, folder := Path(name))
         for stale in {*TOKENIZER_FILES} - {*SETTINGS_FILES, "chat_template.jinja"}:
             (folder / stale).unlink(missing_ok=True)
         (folder / "tokenizer.json").write_text(json.dumps(described), encoding="utf-8")
-        settings: Any = json.loads((file := folder / "tokenizer_config.json").read_bytes())
+        settings: Record = json.loads((file := folder / "tokenizer_config.json").read_bytes())
         if added := settings.get("added_tokens_decoder"):
             settings["added_tokens_decoder"] = {new_ids[int(old)]: x for old, x in added.items()}
         file.write_text(json.dumps(settings), encoding="utf-8")

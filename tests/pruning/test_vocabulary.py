@@ -58,13 +58,13 @@ def test_known_texts_get_the_same_answers_and_others_are_still_read(kind, tmp_pa
     trimmed.tokenizer.save_pretrained(tmp_path)
 
     small = transformers.AutoModelForSequenceClassification.from_pretrained(tmp_path)
-    words = transformers.AutoTokenizer.from_pretrained(tmp_path)
-    assert len(words) == small.config.vocab_size < len(tokenizer) == model.config.vocab_size
-    assert words.convert_ids_to_tokens(small.config.eos_token_id) == "<end>"
-    theirs, ours = (one(MINE, padding=True, return_tensors="pt") for one in (tokenizer, words))
+    reloaded = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert len(reloaded) == small.config.vocab_size < len(tokenizer) == model.config.vocab_size
+    assert reloaded.convert_ids_to_tokens(small.config.eos_token_id) == "<end>"
+    theirs, ours = (read(MINE, padding=True, return_tensors="pt") for read in (tokenizer, reloaded))
     torch.testing.assert_close(small(**ours).logits, model(**theirs).logits)
     for text in OTHERS[:3]:
-        pieces, before = words.tokenize(text), tokenizer.tokenize(text)
+        pieces, before = reloaded.tokenize(text), tokenizer.tokenize(text)
         assert "<unk>" not in pieces
         assert "".join(pieces).replace("##", "") == "".join(before).replace("##", "")
 

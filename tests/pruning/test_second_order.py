@@ -28,9 +28,9 @@ def test_allocation_finds_what_trying_every_choice_does(seed):
         for falling in (sorted((rng.random() for _ in range(4)), reverse=True) for _ in range(5))
     ]
     budget = rng.randrange(4, 28) + 0.5
-    choices = (x for x in itertools.product(*sublayers) if sum(one.cost for one in x) <= budget)
-    best = min(choices, key=lambda choice: sum(one.loss for one in choice))
-    assert allocate(sublayers, budget) == [one.width for one in best]
+    choices = (c for c in itertools.product(*sublayers) if sum(x.cost for x in c) <= budget)
+    best = min(choices, key=lambda choice: sum(option.loss for option in choice))
+    assert allocate(sublayers, budget) == [option.width for option in best]
     assert allocate(sublayers, -1) == [0] * 5
 
 
@@ -48,7 +48,7 @@ def test_each_unit_to_go_is_the_one_that_least_squares_misses_least(size):
     weight, left, gone = torch.randn(5, 12).double(), [*range(12 // size)], []
 
     def without(unit):
-        kept = [size * one + n for one in left if one != unit for n in range(size)]
+        kept = [size * stays + n for stays in left if stays != unit for n in range(size)]
         return lost_by_keeping(kept, inputs, weight)
 
     while left:
@@ -66,7 +66,7 @@ def test_the_losses_are_those_of_refitting_each_leading_block():
 
 
 def test_the_regression_is_weighted_least_squares_but_for_its_ridge(monkeypatch):
-    for name in "_OWN_RIDGE", "_EVEN_RIDGE":
+    for name in "_RELATIVE_RIDGE", "_EVEN_RIDGE":
         monkeypatch.setattr(f"ehat.pruning.curvature.{name}", (0, 0))
     monkeypatch.setattr("ehat.pruning.curvature._GRAM_BLOCK", 3)
     rows, targets, weights = torch.randn(300, 7) + 1, torch.randn(300, 2), torch.randn(300).relu()
@@ -81,7 +81,7 @@ def test_the_regression_is_weighted_least_squares_but_for_its_ridge(monkeypatch)
 
 @pytest.fixture(params=FAMILIES)
 def ordered(request, tmp_path):
-    """An embedder of each family, transformers' body of it, its ordering, and batches."""
+    """An embedder of each family, transformers' backbone of it, its ordering, and batches."""
     family = request.param
     stock, _ = save_stock(tmp_path, family, "")
     model = ehat.SupernetForEmbedding.from_pretrained(tmp_path).eval()
@@ -98,8 +98,8 @@ def test_an_ordering_keeps_the_outputs_and_a_fit_is_nearer_than_a_cut(ordered):
     model, stock, ordering, (*batches, new) = ordered
     expected, full = stock(**new).last_hidden_state.mean(1), model.full_subnet
 
-    def distance(one, subnet=None):
-        return float((one(**new, subnet=subnet).embeddings - expected).square().mean())
+    def distance(embedder, subnet=None):
+        return float((embedder(**new, subnet=subnet).embeddings - expected).square().mean())
 
     heads = full.num_heads[0]
     later_heads = heads if model.family.is_causal else 0
