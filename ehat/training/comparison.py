@@ -36,6 +36,7 @@ def compare(
     untrained: Supernet | None,
     epochs: float | None,
 ) -> Record:
+    """Does the work of `Trainer.compare_subnets`, and writes its table into the run's folder."""
     run = Path(config.output_dir)
     if not (run / "results.json").exists():
         raise InputError(f"{run} has no finished run whose subnets could be compared")
@@ -55,11 +56,8 @@ def compare(
         say(f"Subnet {number} of {len(subnets)}, in subnets/{name}: {subnet}")
         folder = run / "subnets" / name
         tuner = trainer_of(supernet, subnet, folder / f"finetuned-{results['best']['step']}")
-        row = {
-            "name": name,
-            "subnet": subnet.to_dict(),
-            "parameters": supernet.count_parameters(subnet),
-        }
+        row: Record = {"name": name, "subnet": subnet.to_dict()}
+        row["parameters"] = supernet.count_parameters(subnet)
         row["inherited"] = tuner.evaluate()[metric]
         if finetune:
             row["finetuned"] = tuner.train()["best"][metric]
@@ -99,13 +97,12 @@ def _config_for_one_subnet(
 
 
 def _rank_correlations(rows: list[Record]) -> dict[str, float | None]:
-    """Spearman's, or None where all subnets score the same."""
+    """Spearman's correlation of each pair of columns, or None where all subnets score the same."""
     from scipy import stats
 
     columns = {name: [row[name] for row in rows] for name in COLUMNS if rows and name in rows[0]}
-    return {
-        f"{first}-{second}": float(stats.spearmanr(x, y)[0])
-        if min(len({*x}), len({*y})) > 1
-        else None
-        for (first, x), (second, y) in itertools.combinations(columns.items(), 2)
-    }
+    correlations = {}
+    for (first, x), (second, y) in itertools.combinations(columns.items(), 2):
+        both_vary = min(len({*x}), len({*y})) > 1
+        correlations[f"{first}-{second}"] = float(stats.spearmanr(x, y)[0]) if both_vary else None
+    return correlations

@@ -18,7 +18,7 @@ RECIPE_KEYS = (
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingConfig(Settings):
-    """A `Trainer` takes these defaults as they are. `ehat train` puts its recipe before them."""
+    """A run's settings. `Trainer` takes these defaults; `ehat train` puts its recipe first."""
 
     output_dir: str = setting("checkpoints", "where the run is written")
     overwrite: bool = setting(False, "replace a run that is already there")

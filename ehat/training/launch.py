@@ -1,4 +1,4 @@
-"""Sets up Accelerate as the launcher and the settings ask, and picks the steps that suit it."""
+"""Sets up Accelerate as the launcher and the settings ask, and prepares a model for it."""
 
 import os
 import warnings
@@ -6,31 +6,19 @@ from functools import partial
 from importlib.util import find_spec
 
 import torch
-from accelerate import (
-    Accelerator,
+from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
+from accelerate.utils import (
     DistributedDataParallelKwargs,
-    DistributedType,
-    InitProcessGroupKwargs,
+    GradientAccumulationPlugin,
+    parse_flag_from_env,
 )
-from accelerate.utils import GradientAccumulationPlugin, parse_flag_from_env
 from torch.utils.checkpoint import checkpoint
 
-import ehat_kernels as ek
-
-from .. import graphs
 from ..errors import InputError
-from ..models.layers.hooks import has_hooks, is_hooked
 from ..models.supernet import Supernet
-from ..ranks import Ranks
-from ..spaces import Space
 from .config import TrainingConfig
-from .steps.eager import AUTOCAST, AcceleratedSteps, EagerSteps, Steps, StepSettings
-from .steps.flat_update import trained_parameters
-from .steps.graph_inputs import Capacity
-from .steps.graphed import GraphSteps
-from .steps.sharded import DeepSpeedSteps, FsdpSteps, shard
-
-_UNSHARDED = (DistributedType.NO, DistributedType.MULTI_GPU, DistributedType.MULTI_CPU)
+from .steps.eager import AUTOCAST
+from .steps.sharded import shard
 
 
 def uses_gpu(cpu: bool) -> bool:
@@ -57,9 +45,9 @@ def make_accelerator(config: TrainingConfig) -> Accelerator:
     if deepspeed_on_cpu:
         handlers.append(InitProcessGroupKwargs(backend="gloo"))
     asked = os.environ.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "")
-    if asked.isdecimal() and int(asked) not in (1, own := config.gradient_accumulation_steps):
+    if asked.isdecimal() and int(asked) not in (1, steps := config.gradient_accumulation_steps):
         message = f"the launcher's {asked} accumulation steps are not used; eHAT's own "
-        warnings.warn(f"{message}gradient_accumulation_steps is {own}", stacklevel=3)
+        warnings.warn(f"{message}gradient_accumulation_steps is {steps}", stacklevel=3)
     return Accelerator(
         gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1),  # the loop weights
         mixed_precision=_precision(config, on_gpu),
@@ -84,73 +72,19 @@ def _precision(config: TrainingConfig, on_gpu: bool) -> str:
 
 
 def prepare_model(model: Supernet, config: TrainingConfig, accelerator: Accelerator) -> None:
-    """All that must happen to the parameters before an optimizer holds them."""
+    """Does all that must happen to the parameters before an optimizer holds them."""
     if config.gradient_checkpointing:
         model._set_gradient_checkpointing(
             enable=True, gradient_checkpointing_func=partial(checkpoint, use_reentrant=False)
         )
     model.to(accelerator.device)
-    if _uses_fsdp(accelerator):
+    if uses_fsdp(accelerator):
         if os.environ.get("FSDP_VERSION") != "2":
             raise InputError("eHAT needs FSDP2: launch with --fsdp_version 2")
         shard(model, accelerator)
 
 
-def _uses_fsdp(accelerator: Accelerator) -> bool:
-    """On a CPU, Accelerate's own state never says FSDP."""
+def uses_fsdp(accelerator: Accelerator) -> bool:
+    """Whether the launcher asks for FSDP. On a CPU, Accelerate's state never says so."""
     is_asked = parse_flag_from_env("ACCELERATE_USE_FSDP") and torch.distributed.is_initialized()
     return is_asked and accelerator.distributed_type != DistributedType.DEEPSPEED
-
-
-def graphs_obstacle(
-    model: Supernet, optimizer: torch.optim.Optimizer, accelerator: Accelerator | None
-) -> str | None:
-    """Why a GPU must run a plain loop, if so."""
-    if accelerator is not None and (kind := accelerator.distributed_type) not in _UNSHARDED:
-        return f"{kind.value} moves parameters between steps"
-    parameters = trained_parameters(model, optimizer).values()
-    if any(map(has_hooks, parameters)) or any(map(is_hooked, model.modules())):
-        return "a replay would not call the model's hooks"
-    if len({(parameter.device, parameter.dtype) for parameter in parameters}) > 1:
-        return "the trained parameters differ in dtype or device"
-    return None
-
-
-def make_steps(
-    model: Supernet,
-    optimizer: torch.optim.Optimizer,
-    settings: StepSettings,
-    *,
-    space: Space,
-    capacity: Capacity,
-    ranks: Ranks,
-    accelerator: Accelerator | None,
-    cuda_graphs: bool,
-) -> Steps:
-    if not trained_parameters(model, optimizer):
-        raise InputError("the optimizer holds none of the model's parameters that need gradients")
-    if accelerator is not None:
-        model.to(accelerator.device)
-    device = model.device
-    # A graph's aliases would miss checkpointing's second forward pass.
-    is_checkpointed = any(layer.gradient_checkpointing for layer in model.blocks())
-    is_wanted = cuda_graphs and graphs.has_graphs(device) and not is_checkpointed
-    if is_wanted and ek.active_backend(device) != "torch":
-        if (obstacle := graphs_obstacle(model, optimizer, accelerator)) is None:
-            return GraphSteps(
-                model,
-                optimizer,
-                settings,
-                space=space,
-                capacity=capacity,
-                ranks=ranks,
-                recorder=graphs.recorder_on(device),
-            )
-        if ranks.is_main:
-            warnings.warn(f"running without CUDA graphs, because {obstacle}", stacklevel=2)
-    if accelerator is None:
-        return EagerSteps(model, optimizer, settings)
-    if accelerator.distributed_type == DistributedType.DEEPSPEED:
-        return DeepSpeedSteps(model, optimizer, settings, accelerator)
-    kind = FsdpSteps if _uses_fsdp(accelerator) else AcceleratedSteps
-    return kind(model, optimizer, settings, accelerator)

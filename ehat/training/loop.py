@@ -20,6 +20,8 @@ from .updates import Updates
 
 @dataclass(kw_only=True)
 class Loop:
+    """Runs a schedule from where its `progress` stands, until it ends or is asked to stop."""
+
     config: TrainingConfig
     schedule: Schedule
     progress: Progress
@@ -32,10 +34,9 @@ class Loop:
     stop_requested: threading.Event
 
     def run(self) -> None:
-        """A checkpoint may be older than its step's validation, so that comes first."""
         progress = self.progress
         self._saved_step, self._clock = progress.step, time.perf_counter()
-        while True:
+        while True:  # validation comes first, since a checkpoint may be older than its step's
             if self._validation_is_due():
                 self._validate()
             elif self.schedule.saves_after(progress.step):
@@ -48,9 +49,8 @@ class Loop:
     @property
     def has_stopped_early(self) -> bool:
         patience, progress = self.config.early_stopping_patience, self.progress
-        return (
-            0 < patience <= progress.validations_since_best and progress.step < self.schedule.steps
-        )
+        is_out_of_patience = 0 < patience <= progress.validations_since_best
+        return is_out_of_patience and progress.step < self.schedule.steps
 
     def _update(self) -> None:
         progress, config = self.progress, self.config
@@ -66,9 +66,8 @@ class Loop:
             loss = progress.unlogged_loss / (progress.step - progress.logged_step)
             progress.unlogged_loss, progress.logged_step = 0.0, progress.step
             lr = self.schedule.learning_rate(progress.step - 1)
-            self.reporter.log(
-                self._moment() | {"train_loss": loss, "learning_rate": lr, "seen": progress.seen}
-            )
+            figures = {"train_loss": loss, "learning_rate": lr, "seen": progress.seen}
+            self.reporter.log(self._position() | figures)
 
     def _collect_loss(self) -> None:
         self.progress.unlogged_loss += self.updates.take_loss()
@@ -96,18 +95,16 @@ class Loop:
                 self._save()
             raise
         try:
-            bests = progress.validated(self._moment() | scores, config.best_metrics or [main])
+            bests = progress.validated(self._position() | scores, config.best_metrics or [main])
         except InputError:
             self._save()
             raise
         if progress.step <= config.full_size_steps:
             progress.validations_since_best = 0
         self.reporter.log(progress.last | ({"subnets": watched} if watched else {}))
-        self.reporter.say(
-            f"step {progress.step}, epoch {progress.last['epoch']:.3g}: {describe(scores)}"
-        )
-        self._saved_step = -1
-        self._save(bests)
+        epoch = progress.last["epoch"]
+        self.reporter.say(f"step {progress.step}, epoch {epoch:.3g}: {describe(scores)}")
+        self._save(bests, always=True)
         if watched:
             self.reporter.chart(first, list(self.watched.values()))
 
@@ -119,13 +116,12 @@ class Loop:
 
     def _stop_if_asked(self) -> None:
         if self.ranks.sum([self.stop_requested.is_set()])[0]:
-            self._saved_step = self._saved_step if self.progress.step else -1
-            self._save()
+            self._save(always=self.progress.step == 0)
             self.reporter.say(f"Saved step {self.progress.step}. {self.schedule.how_to_continue}")
             raise KeyboardInterrupt
 
-    def _save(self, bests: Sequence[str] = ()) -> None:
-        if self._saved_step == self.progress.step:
+    def _save(self, bests: Sequence[str] = (), *, always: bool = False) -> None:
+        if self._saved_step == self.progress.step and not always:
             return
         self._collect_loss()
         now = time.perf_counter()
@@ -133,7 +129,7 @@ class Loop:
         self.save(bests)
         self._saved_step = self.progress.step
 
-    def _moment(self) -> Record:
+    def _position(self) -> Record:
         return {"step": self.progress.step, "epoch": self.schedule.epochs_after(self.progress.step)}
 
     def _check_finite(self, loss: float, kind: str) -> None:
@@ -142,7 +138,8 @@ class Loop:
 
 
 class Diverged(InputError):
+    """The loss or the weights are no longer finite."""
+
     def __init__(self, symptom: str, step: int) -> None:
-        super().__init__(
-            f"{symptom} at step {step}, which was not saved; try a lower learning_rate"
-        )
+        remedy = "try a lower learning_rate"
+        super().__init__(f"{symptom} at step {step}, which was not saved; {remedy}")

@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 
-class Moment(NamedTuple):
+class Position(NamedTuple):
+    """Where a step lies in its schedule."""
+
     step: int
     warmup: int
     steps: int
@@ -20,7 +22,7 @@ def _cosine(progress: float) -> float:
     return (1 + math.cos(math.pi * progress)) / 2
 
 
-SCHEDULES: dict[str, Callable[[Moment], float]] = {
+SCHEDULES: dict[str, Callable[[Position], float]] = {
     "linear": lambda now: 1 - now.progress,
     "cosine": lambda now: _cosine(now.progress),
     "cosine_with_restarts": lambda now: _cosine(now.progress * now.cycles % 1),

@@ -21,9 +21,10 @@ _WARM_UP, _FULL_SIZE = 0.06, 1 / 3  # shares of the updates
 
 
 def learning_rate(model: SingleStackSupernet) -> float:
-    """For distilling. Adam moves each weight by about this much, and a wider layer sums more such
-    moves."""
-    sizes = [one.matrices[0].detach().std() for block in model.blocks() for one in block.weights()]
+    """The peak rate for distilling. Adam moves each weight by about this much, and a wider layer
+    sums more such moves."""
+    sublayers = [sublayer for block in model.blocks() for sublayer in block.weights()]
+    sizes = [sublayer.matrices[0].detach().std() for sublayer in sublayers]
     typical = float(torch.stack(sizes).median())
     return min(4e-3 * typical * (384 / model.config.hidden_size) ** 1.5, 1e-3)
 
@@ -39,7 +40,8 @@ def with_recipe(
     knows_the_task: bool,
     is_sorted: bool,
 ) -> Record:
-    """Keys of `TrainingConfig`. Whoever sets any part of the method gets no other part of it."""
+    """The `asked` keys of `TrainingConfig`, with the recipe's choices for others. Whoever sets any
+    part of the method (sandwich rule, distillation, sorting) gets no other part of it."""
     rate = learning_rate(model) / 2 if is_pretrained else 0.08 / model.config.hidden_size
     chosen: Record = {"learning_rate": float(f"{min(rate, 1e-3):.2g}"), "max_grad_norm": 1.0}
     chosen |= {"per_gpu_train_batch_size": _batch_size(model, corpora), **asked}
@@ -49,7 +51,7 @@ def with_recipe(
 
     def updates(**length: object) -> int:
         config = TrainingConfig.of(chosen | {"full_size_steps": 0, "stop_min_lr": 0} | length)
-        return Schedule(config, space, corpora, 0, ranks).steps
+        return Schedule(config, space, corpora, rank=0, ranks=ranks).steps
 
     if "num_epochs" not in asked and not asked.get("max_steps"):
         each = updates(num_epochs=1)
@@ -73,7 +75,7 @@ def with_recipe(
 
 
 def _batch_size(model: Supernet, corpora: Mapping[str, Dataset]) -> int:
-    """Long texts come in smaller batches, which fit in memory."""
+    """The default batch size, or a smaller one with which long texts fit in memory."""
     lengths = [
         model.input_format.length_of(example)
         for data in corpora.values()

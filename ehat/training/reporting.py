@@ -14,7 +14,7 @@ from .checkpoints.run_folder import RunFolder
 
 
 class Reporter:
-    """It does nothing on other ranks than the main one."""
+    """A run's progress bar, messages, logs and chart. Only the main rank writes them."""
 
     def __init__(self, accelerator: Accelerator, run: RunFolder) -> None:
         self._accelerator, self._run = accelerator, run

@@ -12,11 +12,11 @@ from ..data.sampling import Draw, Mixture, RoundRobin
 from ..errors import InputError
 from ..spaces import Architecture, Space
 from .config import TrainingConfig
-from .lr_schedules import SCHEDULES, Moment
+from .lr_schedules import SCHEDULES, Position
 
 
 class Schedule:
-    """The usual one, whose length and learning rates are the config's."""
+    """The usual schedule, whose length and learning rates are the config's."""
 
     how_to_continue = "Continue with --resume."
 
@@ -51,7 +51,8 @@ class Schedule:
             )
 
     def subnets(self, step: int) -> list[Architecture]:
-        """The largest comes first, so that it can teach the others."""
+        """An update's subnets. The sandwich rule adds the largest and the smallest to the sampled
+        ones. The largest comes first, so that it can teach the others (in-place distillation)."""
         config, space = self._config, self.space
         if step < config.full_size_steps:
             return [space.largest]
@@ -65,59 +66,51 @@ class Schedule:
         config, peak = self._config, self._config.learning_rate
         if step < self._warmup:
             return config.warmup_init_lr + (peak - config.warmup_init_lr) * step / self._warmup
-        now = Moment(step, self._warmup, self._scheduled, config.num_cycles)
+        now = Position(step, warmup=self._warmup, steps=self._scheduled, cycles=config.num_cycles)
         floor = config.final_learning_rate
         return floor + (peak - floor) * SCHEDULES[config.lr_scheduler_type](now)
 
     def validates_after(self, steps: int) -> bool:
-        config = self._config
-        rest = (
-            steps % config.eval_steps
-            if config.eval_steps
-            else self.epochs_after(steps) % config.eval_epochs
-        )
+        if self._config.eval_steps:
+            rest: float = steps % self._config.eval_steps
+        else:
+            rest = self.epochs_after(steps) % self._config.eval_epochs
         return steps > 0 and (rest == 0 or steps >= self.steps)
 
     def saves_after(self, steps: int) -> bool:
         return bool(self._config.save_steps) and steps % self._config.save_steps == 0
 
     def before_update(self, step: int, seconds: float) -> None:
-        """For a schedule that adapts as it goes. `seconds` are the run's, up to its last save."""
+        """Lets a schedule adapt as it goes. `seconds` are the run's, up to its last save."""
 
     def after_validation(self, loss: float) -> None:
-        """Likewise, with the largest subnet's loss."""
+        """Lets a schedule adapt to the largest subnet's loss."""
 
     def epochs_after(self, steps: int) -> float:
         epoch, place = self._locate(steps)
         return epoch + place / self._epoch_steps[epoch % len(self._epoch_steps)]
 
     def batches(self, step: int) -> list[list[Draw]]:
-        """This rank's. All ranks have equally many, but at an epoch's end some may be empty."""
+        """This rank's batches. All ranks have equally many; at an epoch's end some may be empty."""
         (epoch, place), sizes = self._locate(step), self.order.epoch_sizes
         places = range(sizes[epoch % len(sizes)])[place * self.groups_per_update :]
         update = places[: self.groups_per_update]
         passes = (update[i : i + self._per_pass] for i in range(0, len(update), self._per_pass))
-        return [
-            [
-                draw
-                for own in shared[self._rank :: self._ranks]
-                for draw in self.order.group(epoch, own)
-            ]
-            for shared in passes
-        ]
+        shares = (shared[self._rank :: self._ranks] for shared in passes)
+        return [[draw for i in share for draw in self.order.group(epoch, i)] for share in shares]
 
     def _locate(self, step: int) -> tuple[int, int]:
         """An update's epoch, and its place in it."""
         rounds, place = divmod(step, sum(self._epoch_steps))
-        turn = 0
-        while place >= self._epoch_steps[turn]:
-            place, turn = place - self._epoch_steps[turn], turn + 1
-        return rounds * len(self._epoch_steps) + turn, place
+        epoch = 0
+        while place >= self._epoch_steps[epoch]:
+            place, epoch = place - self._epoch_steps[epoch], epoch + 1
+        return rounds * len(self._epoch_steps) + epoch, place
 
     def _steps_in(self, epochs: float) -> int:
-        rounds, turn = divmod(int(epochs), len(self._epoch_steps))
-        whole = rounds * sum(self._epoch_steps) + sum(self._epoch_steps[:turn])
-        return whole + math.ceil(round(epochs % 1 * self._epoch_steps[turn], 6))
+        rounds, epoch = divmod(int(epochs), len(self._epoch_steps))
+        whole = rounds * sum(self._epoch_steps) + sum(self._epoch_steps[:epoch])
+        return whole + math.ceil(round(epochs % 1 * self._epoch_steps[epoch], 6))
 
 
 ScheduleFactory = Callable[[TrainingConfig, Space, Mapping[str, Dataset], int, int], Schedule]

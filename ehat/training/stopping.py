@@ -11,8 +11,8 @@ _NOTICE = b"\nSaving after this step. Press Ctrl-C again to stop at once.\n"
 
 @contextmanager
 def stop_requests(may_insist: bool) -> Iterator[threading.Event]:
-    """With `may_insist`, a second Ctrl-C interrupts. A launcher passes on a Ctrl-C that its ranks
-    have already had from the terminal, so they must not take that for a second one."""
+    """Yields an event that the signals set. With `may_insist`, a second Ctrl-C interrupts. Ranks
+    must not, since a launcher passes on a Ctrl-C that they have already had from the terminal."""
     requested = threading.Event()
 
     def handle(number: int, _: object) -> None:

@@ -30,7 +30,7 @@ class Phase(NamedTuple):
 
 
 class TimedSchedule(Schedule):
-    """It ends with the `phase`, or where the config does if that comes first."""
+    """A schedule that ends with its `phase`, or where the config does if that comes first."""
 
     how_to_continue = "The same command continues."
     _start: tuple[int, float] | None = None  # this process's first step, and its time
@@ -83,7 +83,8 @@ class TimedSchedule(Schedule):
         return 0 < steps == self._pause_at
 
     def after_validation(self, loss: float) -> None:
-        """The first updates may well harm a fit, so its loss does not count as one to beat."""
+        """Brings the deadline forward once the loss has stopped falling."""
+        # The first updates may well harm a fit, so the loss before them is not one to beat.
         if self._start is None or not self.phase.validates:
             return
         self._stale += 1

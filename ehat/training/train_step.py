@@ -1,30 +1,35 @@
-"""A training step for a loop of one's own. The trainer's loop runs the same."""
+"""A training step for a user's loop. The trainer's loop runs the same."""
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
-from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DistributedType
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import Tensor
 
 import ehat_kernels as ek
 
-from ..distillation.loss import DistillationLoss
+from .. import graphs
 from ..errors import InputError
+from ..models.layers.hooks import has_hooks, is_hooked
 from ..models.supernet import Supernet
 from ..ranks import Ranks
 from ..spaces import Architecture, Space
 from ..storage.files import PathLike
 from ..types import Batch
-from .launch import make_steps
-from .steps.eager import AUTOCAST, Steps, StepSettings
+from .launch import uses_fsdp
+from .steps.eager import AUTOCAST, AcceleratedSteps, EagerSteps, StepSettings
+from .steps.flat_update import trained_parameters
 from .steps.graph_inputs import Capacity, GrowingCapacity
 from .steps.graphed import GraphSteps
+from .steps.sharded import DeepSpeedSteps, FsdpSteps
 from .steps.tiers import REPLAY, TIMED_STEPS, Tier, Trial, agreed, card_of
+
+Steps = EagerSteps | GraphSteps
+_UNSHARDED = (DistributedType.NO, DistributedType.MULTI_GPU, DistributedType.MULTI_CPU)
 
 
 class TrainStep:
@@ -82,8 +87,8 @@ class TrainStep:
         try:
             if self.tier is None and self.take_known_tier() is None:
                 subnets = [subnet, *self.space.sample_distinct(TIMED_STEPS - 1, seed=0)]
-                passes = [partial(self.accumulate, batch, one, 1.0, last=False) for one in subnets]
-                self.try_tiers(batch, subnet, passes)
+                rehearse = partial(self.accumulate, batch, weight=1.0, last=False)
+                self.try_tiers(batch, subnet, [partial(rehearse, timed) for timed in subnets])
             self.accumulate(batch, subnet, 1 / count, last=self._accumulated + 1 == count)
         except BaseException:
             self._accumulated = 0
@@ -100,56 +105,52 @@ class TrainStep:
 
     @cached_property
     def steps(self) -> Steps:
-        """Made at its first use, for the device and the back end that are in force then."""
+        """What runs the passes, chosen at first use for the device and the back end of that time.
+        Its methods must be called `on_tier`."""
         self._asked_for = ek.active_backend(self.device, resolve=False)
-        steps = make_steps(
-            self.model,
-            self.optimizer,
-            self._settings,
-            space=self.space,
-            capacity=self._capacity,
-            ranks=self.ranks,
-            accelerator=self._accelerator,
-            cuda_graphs=self._cuda_graphs,
-        )
-        if isinstance(steps, GraphSteps):
-            steps.replays = self._asked_for != "auto"  # which replays nothing before its trial
-        return steps
+        model, optimizer, accelerator = self.model, self.optimizer, self._accelerator
+        if not trained_parameters(model, optimizer):
+            raise InputError(
+                "the optimizer holds none of the model's parameters that need gradients"
+            )
+        if accelerator is not None:
+            model.to(accelerator.device)
+        parts = model, optimizer, self._settings
+        if self._cuda_graphs and _suits_graphs(model):
+            if (obstacle := graphs_obstacle(model, optimizer, accelerator)) is None:
+                steps = GraphSteps(*parts, self.space, self._capacity, self.ranks)
+                steps.replays = self._asked_for != "auto"  # which replays nothing before its trial
+                return steps
+            if self.ranks.is_main:
+                warnings.warn(f"running without CUDA graphs, because {obstacle}", stacklevel=1)
+        if accelerator is None:
+            return EagerSteps(*parts)
+        if accelerator.distributed_type == DistributedType.DEEPSPEED:
+            return DeepSpeedSteps(*parts, accelerator)
+        return (FsdpSteps if uses_fsdp(accelerator) else AcceleratedSteps)(*parts, accelerator)
 
     @property
     def device(self) -> torch.device:
         return self._accelerator.device if self._accelerator else self.model.device
 
-    def accumulate(
-        self,
-        batch: Batch,
-        subnet: Architecture,
-        weight: float,
-        last: bool,
-        distillation: DistillationLoss | None = None,
-    ) -> None:
+    def accumulate(self, batch: Batch, subnet: Architecture, weight: float, last: bool) -> None:
         """Adds `weight` times the batch's gradient. After the `last` batch, makes the update."""
         with self.on_tier():
-            self.steps.accumulate(batch, subnet, weight, last, distillation)
-
-    def run_teacher(
-        self, batch: Batch, teacher: Supernet, subnet: Architecture, distillation: DistillationLoss
-    ) -> None:
-        """Gives the lesson a pass without dropout or gradients, of the model or of another one."""
-        with self.on_tier():
-            self.steps.run_teacher(batch, teacher, subnet, distillation)
+            self.steps.accumulate(batch, subnet, weight, last)
 
     def on_tier(self) -> AbstractContextManager[None]:
-        is_library = self.tier is not None and self.tier.name.startswith("library")
-        return ek.use_backend(self.tier.name) if self.tier and is_library else nullcontext()
+        """Selects the tier's back end for the length of a block."""
+        if self.tier is not None and self.tier.name.startswith("library"):
+            return ek.use_backend(self.tier.name)
+        return nullcontext()
 
     @property
     def can_replay(self) -> bool:
         return isinstance(self.steps, GraphSteps) and self.steps.has_graphs
 
     def take_known_tier(self, stored: Tier | None = None) -> Tier | None:
-        """None if it takes a trial. A resumed run keeps its `stored` tier on the same kind of card,
-        since each draws other dropout masks."""
+        """Settles on a tier, or returns None if that takes a trial. A resumed run keeps its
+        `stored` tier on the same kind of card, since each tier draws other dropout masks."""
         can_replay, is_here = self.can_replay, stored and stored.card == card_of(self.device)
         if self._asked_for != "auto":
             name = REPLAY if can_replay else self._asked_for
@@ -168,7 +169,7 @@ class TrainStep:
         assert isinstance(self.steps, GraphSteps)
         # The largest comes first, so that a graph which will not fit fails now and not later.
         subnets = [*dict.fromkeys([self.space.largest, subnet])]
-        trial = Trial(self.model, self.steps, batch, subnets, passes)
+        trial = Trial(self.model, self.steps, batch, subnets=subnets, passes=passes)
         tier = agreed(self.ranks.gather([trial.run()]))
         if tier.is_fault and self.ranks.is_main:
             warnings.warn(str(tier), stacklevel=3)
@@ -181,7 +182,7 @@ class TrainStep:
         return tier
 
     def _start_anew(self) -> None:
-        """Graphs hold addresses, and never see a hook."""
+        """Drops the steps, whose graphs hold addresses and never see a hook."""
         if self._accumulated:
             raise InputError(
                 "the model's weights or hooks, or the optimizer's state, were replaced in the "
@@ -191,6 +192,27 @@ class TrainStep:
         self.tier = None
 
 
+def _suits_graphs(model: Supernet) -> bool:
+    # A graph's aliases would miss checkpointing's second forward pass.
+    if any(layer.gradient_checkpointing for layer in model.blocks()):
+        return False
+    return graphs.has_graphs(model.device) and ek.active_backend(model.device) != "torch"
+
+
+def graphs_obstacle(
+    model: Supernet, optimizer: torch.optim.Optimizer, accelerator: Accelerator | None
+) -> str | None:
+    """Why a GPU must run a plain loop, if so."""
+    if accelerator is not None and (kind := accelerator.distributed_type) not in _UNSHARDED:
+        return f"{kind.value} moves parameters between steps"
+    parameters = trained_parameters(model, optimizer).values()
+    if any(map(has_hooks, parameters)) or any(map(is_hooked, model.modules())):
+        return "a replay would not call the model's hooks"
+    if len({(parameter.device, parameter.dtype) for parameter in parameters}) > 1:
+        return "the trained parameters differ in dtype or device"
+    return None
+
+
 def _ranks_of(accelerator: Accelerator | None) -> Ranks:
     if accelerator is not None:
         return Ranks(accelerator.process_index, accelerator.num_processes)
@@ -198,7 +220,7 @@ def _ranks_of(accelerator: Accelerator | None) -> Ranks:
     is_launched = distributed.is_available() and distributed.is_initialized()
     if is_launched and (count := distributed.get_world_size()) > 1:
         raise InputError(f"to average the gradients of {count} ranks, pass an accelerator")
-    return Ranks(0, 1)
+    return Ranks(number=0, count=1)
 
 
 def _precision(autocast: torch.dtype | None, accelerator: Accelerator | None) -> torch.dtype | None:
@@ -214,7 +236,7 @@ def _precision(autocast: torch.dtype | None, accelerator: Accelerator | None) ->
     return mixed
 
 
-def _checked(batch: Mapping[str, Any]) -> Batch:
+def _checked(batch: Mapping[str, Tensor | None]) -> Batch:
     if not isinstance(batch, Mapping):
         raise InputError(f"a batch maps the model's keywords to tensors, unlike a {type(batch)}")
     for key, values in batch.items():

@@ -48,11 +48,11 @@ class Trainer:
     A data set is a sequence of unpadded examples: `input_ids`, the model's labels, and optionally
     `token_type_ids`. `train_data` may be several corpora by name, and `eval_data` several sets.
     `metrics(logits, labels)` scores a whole set; it may also be given for each by name. Its first
-    score picks `best/`; without any, the loss does. `on_save` is called on the main rank with each
-    new `last/`. `notes` are kept in `run.json`, and a resumed run must have the same.
+    score picks `best/`; without any, the loss does. The scores of later dev sets end in `_NAME`,
+    after their set. `on_save` is called on the main rank with each new `last/`. `notes` are kept in
+    `run.json`, and a resumed run must have the same.
 
-    `ehat compress` passes its own `schedule`, `evaluator` and `teacher_cache`. Those three are not
-    public.
+    `schedule`, `evaluator` and `teacher_cache` are for `ehat compress`, and are not public.
     """
 
     def __init__(
@@ -104,10 +104,9 @@ class Trainer:
             accelerator=accelerator,
             capacity=partial(configured_capacity, replace(config, max_seq_length=longest)),
         )
-        self._steps, self._ranks = self._step.steps, self._step.ranks
-        self._schedule = schedule(
-            config, space, self._corpora, self._ranks.number, self._ranks.count
-        )
+        self._steps = self._step.steps
+        self._ranks = ranks = self._step.ranks
+        self._schedule = schedule(config, space, self._corpora, ranks.number, ranks.count)
         collate = Collator(model, tokenizer, config.mlm_probability)
         self._updates = Updates(
             config,
@@ -123,7 +122,7 @@ class Trainer:
             for name, data in self._dev_sets.items()
         }
         self._evaluate = evaluator or Evaluator(
-            model, scored, self._steps.predict, collate, config.per_gpu_eval_batch_size, self._ranks
+            model, scored, self._steps.predict, collate, config.per_gpu_eval_batch_size, ranks
         )
 
     @property
@@ -251,11 +250,10 @@ class Trainer:
         if not self.config.eval_random_subtransformers:
             return {}
         watched = SearchSpace.of(self.space.sample_distinct(WATCHED_SUBNETS, self.config.seed))
-        self._ranks.on_main(
-            partial(watched.save, Path(self.config.output_dir, "random-subnets.json"))
-        )
+        file = Path(self.config.output_dir, "random-subnets.json")
+        self._ranks.on_main(partial(watched.save, file))
         length = self._notes.get("typical_length", self.config.max_seq_length)
-        return {s: self.model.count_flops(s, length) for s in watched}
+        return {subnet: self.model.count_flops(subnet, length) for subnet in watched}
 
     def _settings(self) -> Record:
         """What `run.json` holds: all that a resumed run must share with this one."""
@@ -307,15 +305,14 @@ class Trainer:
             write_json(folder / STATE_FILE, asdict(progress))
             save_settings(folder, settings)
 
-        self._ranks.on_main(
-            partial(run.save, write, bests, progress.step, self.config.save_total_limit)
-        )
+        keep = self.config.save_total_limit
+        self._ranks.on_main(partial(run.save, write, bests, step=progress.step, keep=keep))
         if self._on_save is not None and self.is_main_process:
             self._on_save(run.path / LAST)
 
 
 def _widen(model: Supernet) -> None:
-    """In 16 bits, a usual update is smaller than a weight's last digit."""
+    """Converts 16-bit weights to fp32, since a usual update is smaller than their last digit."""
     if any(p.element_size() == 2 for p in model.parameters() if p.requires_grad):
         message = f"the model's weights are {model.dtype}, and become float32 to be trained; "
         warnings.warn(message + "mixed_precision computes in 16 bits", stacklevel=3)
@@ -323,21 +320,18 @@ def _widen(model: Supernet) -> None:
 
 
 def _longest(data: Dataset, config: TrainingConfig) -> int:
-    """A GPU's graphs need no more room than the examples, where those are known."""
-    return (
-        -(-int(data.lengths.max()) // 16) * 16
-        if isinstance(data, Examples)
-        else config.max_seq_length
-    )
+    """The length that a GPU's graphs need room for: no more than the examples', where known."""
+    if isinstance(data, Examples):
+        return -(-int(data.lengths.max()) // 16) * 16
+    return config.max_seq_length
 
 
 def _named(data: Dataset | Mapping[str, Dataset], name: str) -> dict[str, Dataset]:
     named = dict(data) if isinstance(data, Mapping) else {name: data}
-    for one in named.values() or [[]]:
-        if not hasattr(one, "__len__"):
-            raise InputError(
-                f"{name}_data has no length; for a large text file, use ehat.TextBlocks"
-            )
-        if len(one) == 0:
+    for dataset in named.values() or [[]]:
+        if not hasattr(dataset, "__len__"):
+            remedy = "for a large text file, use ehat.TextBlocks"
+            raise InputError(f"{name}_data has no length; {remedy}")
+        if len(dataset) == 0:
             raise InputError(f"{name}_data has 0 examples, and needs at least 1")
     return named

@@ -13,9 +13,9 @@ import ehat
 import ehat_kernels as ek
 from ehat import Subnet
 from ehat.graphs import Recorder
-from ehat.training import launch
 from ehat.training.steps.eager import make_optimizer
 from ehat.training.steps.graph_inputs import configured_capacity
+from ehat.training.train_step import graphs_obstacle
 from ehat_kernels.check.masks import kernel_masks
 
 from ..support.backends import HAS_GPU, needs_triton
@@ -25,7 +25,7 @@ from ..support.graphs import Graph, HostRead, NoHostReads
 from ..support.models import HEADS, NO_DROPOUT, examples_for, tiny_batch, tiny_model, tiny_tokenizer
 from ..support.runs import launch_two_ranks, logged, weights_in
 
-pytestmark = [pytest.mark.replay, needs_triton, *[pytest.mark.gpu] * HAS_GPU]
+pytestmark = [pytest.mark.replay, needs_triton, *([pytest.mark.gpu] if HAS_GPU else [])]
 
 SPACE = ehat.SearchSpace([12, 20, 24], [1, 2, 4], [8, 40], [1, 2])
 LARGE, SMALL = Subnet(24, [4, 2], [40, 40]), Subnet(12, [1, 4], [8, 8])
@@ -42,7 +42,7 @@ def card():
 
 
 def graph_steps(model, autocast=None):
-    """The trainer's, at a learning rate of 0.01."""
+    """The trainer's steps, at a learning rate of 0.01."""
     config = ehat.TrainingConfig(learning_rate=0.01, **SETTINGS)
     step = ehat.TrainStep(
         model.to(DEVICE),
@@ -290,7 +290,7 @@ def test_distillation_agrees_with_and_without_graphs(tmp_path, card, head, chang
 @pytest.mark.parametrize("kind", ["gpt2", "gpt_neo", "post-norm", "pre-norm"])
 def test_generating_models_train_alike_with_and_without_graphs(tmp_path, card, kind):
     pairs = zip(sentences([7, 2, 5, 3, 8]), sentences([3, 6, 4, 8, 2], seed=1), strict=True)
-    data = [{"input_ids": ids} | ({"labels": own} if "norm" in kind else {}) for ids, own in pairs]
+    data = [{"input_ids": x} | ({"labels": y} if "norm" in kind else {}) for x, y in pairs]
 
     def run(name, graphs):
         settings = SETTINGS | {"max_steps": 4, "eval_steps": 4, "learning_rate": 0.01}
@@ -341,7 +341,7 @@ def test_two_ranks_equal_one_with_graphs_and_with_ddp(tmp_path):
 @pytest.mark.parametrize("kind", [DistributedType.FSDP, DistributedType.DEEPSPEED])
 def test_sharded_training_is_not_captured(kind):
     model, accelerator = tiny_model(), SimpleNamespace(distributed_type=kind)
-    obstacle = launch.graphs_obstacle(model, ek.SlicedAdamW(model.parameters()), accelerator)
+    obstacle = graphs_obstacle(model, ek.SlicedAdamW(model.parameters()), accelerator)
     assert obstacle == f"{kind.value} moves parameters between steps"
 
 

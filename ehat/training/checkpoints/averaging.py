@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import Tensor
 
 from ...errors import InputError
@@ -15,21 +14,16 @@ from ...models.families import DECODERS
 from ...models.heads.translation import SupernetForTranslation
 from ...models.sbert.module_files import add_modules
 from ...models.supernet import CHANNELS_KEY, ROTATION_KEY
+from ...storage import model_files
 from ...storage.files import FORMAT_VERSION, read_own
 from ...storage.folders import staged
-from ...storage.model_files import (
-    CHECKPOINT_FILES,
-    EMBEDDER_KEY,
-    SETTINGS_FILE,
-    WEIGHTS_FILE,
-    replaceable_model,
-    save_settings,
-)
+from ...storage.model_files import CHECKPOINT_FILES, EMBEDDER_KEY, SETTINGS_FILE, WEIGHTS_FILE
 from .run_folder import ONLY_FOR_RESUMING
+from .snapshot import read_tensors
 
 
 def average_checkpoints(paths: Sequence[Path], output: Path, overwrite: bool) -> None:
-    """All else that the model needs comes from the last of them."""
+    """Writes a model with their mean weights. All its other files come from the last of them."""
     totals = {name: weight.double() for name, weight in _weights(paths[0]).items()}
     shapes = {name: total.shape for name, total in totals.items()}
     for path in paths[1:]:
@@ -43,7 +37,7 @@ def average_checkpoints(paths: Sequence[Path], output: Path, overwrite: bool) ->
             raise InputError(f"{path} has weights of other names or shapes than {paths[0]}")
         for name, weight in weights.items():
             totals[name] += weight
-    with staged(output, partial(replaceable_model, overwrite=overwrite)) as draft:
+    with staged(output, partial(model_files.replaceable_model, overwrite=overwrite)) as draft:
         if paths[-1].is_file():
             SupernetForTranslation.from_hat_checkpoint(paths[-1]).config.save_pretrained(draft)
         for name in {*CHECKPOINT_FILES} - {WEIGHTS_FILE, *ONLY_FOR_RESUMING}:
@@ -59,7 +53,7 @@ def average_checkpoints(paths: Sequence[Path], output: Path, overwrite: bool) ->
         if EMBEDDER_KEY in config:
             add_modules(draft)
         if settings := read_own(draft / SETTINGS_FILE):
-            save_settings(draft, settings)
+            model_files.save_settings(draft, settings)
 
 
 def _classes(path: Path) -> object:
@@ -70,7 +64,4 @@ def _classes(path: Path) -> object:
 def _weights(path: Path) -> dict[str, Tensor]:
     if path.is_file():
         return dict(SupernetForTranslation.from_hat_checkpoint(path).state_dict())
-    try:
-        return load_file(path / WEIGHTS_FILE)
-    except (SafetensorError, OSError) as error:
-        raise InputError(f"cannot read {path / WEIGHTS_FILE}: {error}") from error
+    return read_tensors(path / WEIGHTS_FILE)

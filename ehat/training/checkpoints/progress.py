@@ -11,6 +11,8 @@ from ...types import Record, RecordLike
 
 @dataclass
 class Progress:
+    """A run's counts and validations so far. The fields are the keys of `training_state.json`."""
+
     step: int = 0
     planned_steps: int = 0
     seconds: float = 0.0
@@ -45,7 +47,7 @@ class Progress:
         return folders
 
     def plan_for(self, steps: int) -> None:
-        """A run that is extended gets its whole patience again."""
+        """Notes the run's length. A run that is extended gets its whole patience again."""
         if steps < min(self.step, self.planned_steps):
             raise InputError(
                 f"the run has made {self.step} updates, so it cannot end after {steps}"

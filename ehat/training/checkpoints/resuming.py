@@ -37,7 +37,7 @@ _FINGERPRINTED_EXAMPLES = 20_000
 
 
 def fingerprint(data: Dataset, model: Supernet) -> str:
-    """Of a large data set, only evenly spread examples are read."""
+    """A data set's size and hash. Of a large one, only evenly spread examples are read."""
     keys = model.input_format.hashed_names(data[0], model.label_names)
     digest = hashlib.blake2b(digest_size=6)
     for indices in batched(range(0, len(data), -(-len(data) // _FINGERPRINTED_EXAMPLES)), 500):
@@ -54,19 +54,19 @@ def weights_fingerprint(model: torch.nn.Module) -> str:
 
 
 def find_checkpoint(config: TrainingConfig) -> Path | None:
-    """None if the run is new, or was stopped before its first save."""
+    """The folder to resume from. None if the run is new, or was stopped before its first save."""
     if config.resume is None:
         return None
-    own = Path(config.output_dir, LAST)
+    last = Path(config.output_dir, LAST)
     if config.resume == LAST:
-        return own if (own / STATE_FILE).exists() or (own / WEIGHTS_FILE).exists() else None
+        return last if (last / STATE_FILE).exists() or (last / WEIGHTS_FILE).exists() else None
     named = Path(config.resume)
     named = named / LAST if (named / LAST).is_dir() else named
     if not (named / STATE_FILE).exists():
         raise InputError(f"cannot resume from {config.resume}: it has no {STATE_FILE}")
-    if named.resolve() == own.resolve():
-        return own
-    if named.resolve().is_relative_to(own.parent.resolve()):
+    if named.resolve() == last.resolve():
+        return last
+    if named.resolve().is_relative_to(last.parent.resolve()):
         raise InputError(f"{named} is an older save of this run; continue it in a new output_dir")
     return named
 
@@ -87,7 +87,7 @@ def read_progress(checkpoint: Path, settings: RecordLike) -> Progress:
         free |= {"precision"}
     for key in "model_name_or_path", "tokenizer_name":  # which may have moved
         free |= {key} if Path(str(old.get(key))).name == Path(str(new.get(key))).name else set()
-    check_unchanged(old, new, free, f"from {checkpoint}")
+    check_unchanged(old, new, free, resumed=f"from {checkpoint}")
     return progress
 
 
@@ -109,7 +109,7 @@ class SavedProgress(NamedTuple):
 
 
 def finish_saving(run: Path) -> None:
-    """Where a kill has cut a save short."""
+    """Completes a save that a kill has cut short, if there is one."""
     if (run / COMMITTED).exists():
         (folder := RunFolder(run)).open()
         folder.close()

@@ -12,19 +12,11 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from ...storage import run_files
 from ...storage.files import PathLike, flush_to_disk, read_own, write_json, writing
 from ...storage.folders import check_not_in_the_way, claimed, names_in
 from ...storage.model_files import OPTIMIZER_FILE, STATE_FILE, WEIGHTS_FILE, files_of_checkpoint
-from ...storage.run_files import (
-    COMMITTED,
-    LOG_FILE,
-    PREVIOUS,
-    RESULTS_FILE,
-    files_of_run,
-    holds_training,
-    kept_checkpoints,
-    remove,
-)
+from ...storage.run_files import COMMITTED, LOG_FILE, PREVIOUS, RESULTS_FILE, files_of_run
 from ...types import Record, RecordLike
 
 _DRAFT = ".saving"
@@ -32,6 +24,8 @@ ONLY_FOR_RESUMING = (STATE_FILE, OPTIMIZER_FILE)
 
 
 class RunFolder:
+    """A run's checkpoints, log and results on disk."""
+
     def __init__(self, path: PathLike) -> None:
         self.path = Path(path)
         self._log, self._held = self.path / LOG_FILE, ExitStack()
@@ -49,9 +43,9 @@ class RunFolder:
         """Sets an old run aside, until this one has a checkpoint to replace it with."""
         old = files_of_run(self.path)
         check_not_in_the_way({*files_of_run(self.path, settings)} - {*old})
-        if holds_training(self.path):
+        if run_files.holds_training(self.path):
             self._forget_previous()
-            remove(old, self.path, to=self.path / PREVIOUS)
+            run_files.remove(old, self.path, to=self.path / PREVIOUS)
 
     def rewind(self, log_bytes: int) -> None:
         """Forgets what was logged after the checkpoint, since it will be logged again."""
@@ -63,7 +57,7 @@ class RunFolder:
             file.write(json.dumps(record) + "\n")
 
     def logged(self) -> list[Record]:
-        """Without the lines that are damaged."""
+        """The log's records, without the lines that are damaged."""
         records = []
         for line in self._log.read_bytes().splitlines():
             with suppress(ValueError):
@@ -77,7 +71,7 @@ class RunFolder:
     def save(
         self, write: Callable[[Path], None], bests: Sequence[str], step: int, keep: int
     ) -> None:
-        """`write` fills last/. The `bests` get its model, and checkpoints/ all of it."""
+        """Saves what `write` puts in last/. The `bests` get its model, checkpoints/ all of it."""
         draft, last = self.path / _DRAFT, self.path / _DRAFT / "last"
         if not (self.path / "best" / WEIGHTS_FILE).exists():
             bests = list({*bests, "best"})
@@ -106,7 +100,7 @@ class RunFolder:
             self._prune(keep)
 
     def write_results(self, results: Record) -> None:
-        """A comparison of subnets stays for as long as the weights that it was made with."""
+        """Writes them, and keeps a comparison of subnets that was made with the same weights."""
         earlier = read_own(file := self.path / RESULTS_FILE)
         write_json(file, (earlier if earlier.get("steps") == results["steps"] else {}) | results)
 
@@ -115,22 +109,22 @@ class RunFolder:
             _move_into(committed, self.path)
 
     def _forget_previous(self) -> None:
-        remove(files_of_run(self.path / PREVIOUS), self.path)
+        run_files.remove(files_of_run(self.path / PREVIOUS), self.path)
 
     def _prune(self, keep: int) -> None:
-        for old in kept_checkpoints(self.path)[:-keep]:
+        for old in run_files.kept_checkpoints(self.path)[:-keep]:
             if {*(files := files_of_checkpoint(old))} == {old / name for name in names_in(old)}:
                 shutil.rmtree(old.rename(self.path / _DRAFT))  # so that no half of one stays
             else:
-                remove(files, self.path)
+                run_files.remove(files, self.path)
 
 
 def _share(source: str, target: str) -> None:
-    """Weights are never changed in place, so folders can share them where links exist."""
-    try:
-        os.link(source, target) if source.endswith(".safetensors") else shutil.copy(source, target)
-    except OSError:
-        shutil.copy(source, target)
+    """Copies a file. Weights are never changed in place, so they are hard links where possible."""
+    if source.endswith(".safetensors"):
+        with suppress(OSError):
+            return os.link(source, target)
+    shutil.copy(source, target)
 
 
 def _move_into(source: Path, target: Path) -> None:

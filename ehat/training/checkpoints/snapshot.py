@@ -2,12 +2,13 @@
 sharded among the ranks."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ...errors import InputError
 from ...pruning.importance import Reordering
@@ -19,26 +20,23 @@ MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Snapshot(NamedTuple):
+    """A model's weights, with its optimizer's and its loss scaler's state."""
+
     weights: dict[str, Tensor]
     optimizer: dict[str, Tensor]  # NAME/step and NAME/MOMENT of each weight that has been updated
     loss_scaler: Record
 
     @classmethod
     def read(cls, folder: Path, loss_scaler: Record) -> "Snapshot":
-        files = []
-        for file in folder / WEIGHTS_FILE, folder / OPTIMIZER_FILE:
-            try:
-                files.append(load_file(file))
-            except (SafetensorError, OSError) as error:
-                raise InputError(f"cannot resume from {file}: {error}") from error
-        return cls(files[0], files[1], loss_scaler)
+        weights = read_tensors(folder / WEIGHTS_FILE, action="resume from")
+        optimizer = read_tensors(folder / OPTIMIZER_FILE, action="resume from")
+        return cls(weights, optimizer, loss_scaler)
 
     def write(self, folder: Path) -> None:
+        version = {"format_version": str(FORMAT_VERSION)}
         try:
-            save_file(self.weights, folder / WEIGHTS_FILE, {"format": "pt"})
-            save_file(
-                self.optimizer, folder / OPTIMIZER_FILE, {"format_version": str(FORMAT_VERSION)}
-            )
+            save_file(self.weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+            save_file(self.optimizer, folder / OPTIMIZER_FILE, metadata=version)
         except SafetensorError as error:
             raise OSError(str(error)) from error
 
@@ -55,12 +53,19 @@ class Snapshot(NamedTuple):
         return self._replace(weights=weights, optimizer=optimizer)
 
 
-def _whole(x: Any) -> Tensor:
+def read_tensors(file: Path, action: str = "read") -> dict[str, Tensor]:
+    try:
+        return load_file(file)
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"cannot {action} {file}: {error}") from error
+
+
+def _whole(x: Tensor) -> Tensor:
     return (x.full_tensor() if hasattr(x, "full_tensor") else x).detach().cpu().contiguous()
 
 
-def _assign(target: Any, whole: Tensor) -> None:
-    if hasattr(target, "device_mesh"):
+def _assign(target: Tensor, whole: Tensor) -> None:
+    if hasattr(target, "device_mesh") and hasattr(target, "placements"):  # a DTensor
         from torch.distributed.tensor import distribute_tensor
 
         whole = distribute_tensor(whole, target.device_mesh, target.placements, src_data_rank=None)
@@ -68,8 +73,8 @@ def _assign(target: Any, whole: Tensor) -> None:
 
 
 @torch.no_grad()
-def take_snapshot(model: torch.nn.Module, optimizer: Any, loss_scaler: Record) -> Snapshot:
-    """Tensors that are already whole and on the CPU are not copied."""
+def take_snapshot(model: nn.Module, optimizer: Optimizer, loss_scaler: Record) -> Snapshot:
+    """Gathers the state. Tensors that are already whole and on the CPU are not copied."""
     parameters = dict(model.named_parameters())
     state = {
         f"{name}/{key}": _whole(value)
@@ -80,8 +85,8 @@ def take_snapshot(model: torch.nn.Module, optimizer: Any, loss_scaler: Record) -
 
 
 @torch.no_grad()
-def restore_snapshot(model: torch.nn.Module, optimizer: Any, snapshot: Snapshot) -> None:
-    """In place, because graphs hold the tensors' addresses."""
+def restore_snapshot(model: nn.Module, optimizer: Optimizer, snapshot: Snapshot) -> None:
+    """Writes the state back in place, because graphs hold the tensors' addresses."""
     for name, parameter in model.named_parameters():
         _assign(parameter, snapshot.weights[name])
         if f"{name}/step" not in snapshot.optimizer:

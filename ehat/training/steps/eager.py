@@ -1,8 +1,8 @@
-"""How a training step's forward passes and updates are carried out."""
+"""A training step's passes and update, run op by op: alone, or under Accelerate."""
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -25,39 +25,10 @@ _LEFT_BY_ACCELERATE = ("forward", "_original_forward", "_is_accelerate_prepared"
 
 
 class StepSettings(NamedTuple):
+    """The precision of a step's passes, and the norm to which its gradient is clipped."""
+
     autocast: torch.dtype | None = None
     max_grad_norm: float = 0.0
-
-
-class Steps(Protocol):
-    """Only snapshots wait for the device. All ranks make all calls."""
-
-    def accumulate(
-        self,
-        batch: Batch,
-        subnet: Architecture,
-        weight: float,
-        last: bool,
-        distillation: DistillationLoss | None = None,
-    ) -> None:
-        """Adds `weight` times the batch's gradient. After the `last` batch, makes the update."""
-
-    def take_loss(self) -> Tensor:
-        """The sum of the weighted losses since the previous call."""
-
-    def discard_gradient(self) -> None:
-        """Forgets the batches since the last update."""
-
-    def run_teacher(
-        self, batch: Batch, teacher: Supernet, subnet: Architecture, distillation: DistillationLoss
-    ) -> None:
-        """Gives the lesson a pass without dropout or gradients, of the model or of another one."""
-
-    def predict(self, batch: Batch, subnet: Architecture) -> dict[str, Tensor]: ...
-
-    def snapshot(self) -> Snapshot: ...
-
-    def restore(self, snapshot: Snapshot) -> None: ...
 
 
 def make_optimizer(parameters: Iterable[nn.Parameter], config: TrainingConfig) -> SlicedAdamW:
@@ -69,7 +40,7 @@ def make_optimizer(parameters: Iterable[nn.Parameter], config: TrainingConfig) -
             {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
         ]
     betas = config.adam_beta1, config.adam_beta2
-    return SlicedAdamW(groups, config.learning_rate, betas, config.adam_epsilon)
+    return SlicedAdamW(groups, lr=config.learning_rate, betas=betas, eps=config.adam_epsilon)
 
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
@@ -77,13 +48,15 @@ def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 class EagerSteps:
-    """A plain PyTorch loop."""
+    """The steps of a plain PyTorch loop. All kinds of steps have these public methods, of which
+    only `snapshot` waits for the device. Every rank must make every call."""
 
     def __init__(
         self, model: Supernet, optimizer: torch.optim.Optimizer, settings: StepSettings
     ) -> None:
         self._model, self._optimizer, self._settings = model, optimizer, settings
-        self._scaler = self._make_scaler()
+        is_fp16 = settings.autocast == torch.float16
+        self._scaler = torch.amp.GradScaler(model.device.type, enabled=is_fp16)
         self._loss = torch.zeros((), device=model.device)
 
     def accumulate(
@@ -94,9 +67,10 @@ class EagerSteps:
         last: bool,
         distillation: DistillationLoss | None = None,
     ) -> None:
+        """Adds `weight` times the batch's gradient. After the `last` batch, makes the update."""
         with self._reducing(last):
             captured = distillation.new_capture() if distillation else None
-            loss = loss_of(self._forward(batch, subnet, captured))
+            loss = loss_of(self._forward(self._model, batch, subnet, captured))
             loss = (distillation(loss, captured) if distillation and captured else loss) * weight
             self._backward(loss)
         self._loss = self._loss.to(loss.device) + loss.detach()
@@ -104,10 +78,12 @@ class EagerSteps:
             self._update()
 
     def take_loss(self) -> Tensor:
+        """The sum of the weighted losses since the previous call."""
         loss, self._loss = self._loss, torch.zeros_like(self._loss)
         return loss
 
     def discard_gradient(self) -> None:
+        """Forgets the batches since the last update."""
         self._loss.zero_()
         self._optimizer.zero_grad()
 
@@ -115,40 +91,30 @@ class EagerSteps:
     def run_teacher(
         self, batch: Batch, teacher: Supernet, subnet: Architecture, distillation: DistillationLoss
     ) -> None:
-        distillation.teacher = captured = CapturedOutputs(is_teacher=True)
+        """Gives `distillation` the outputs of a pass without dropout or gradients. The `teacher`
+        may be the model itself."""
+        distillation.teacher = CapturedOutputs(is_teacher=True)
         if teacher is self._model:
             teacher.eval()
-            self._forward(batch, subnet, captured)
+        self._forward(teacher, batch, subnet, distillation.teacher)
+        if teacher is self._model:
             teacher.train()
-        else:
-            self._call(teacher, batch, subnet, captured)
 
     @torch.no_grad()
     def predict(self, batch: Batch, subnet: Architecture) -> dict[str, Tensor]:
-        return dict(self._forward(batch, subnet, None))
+        return dict(self._forward(self._model, batch, subnet, captured=None))
 
     def snapshot(self) -> Snapshot:
-        state = self._scaler.state_dict() if self._scaler else {}
-        return take_snapshot(self._model, self._optimizer, state)
+        return take_snapshot(self._model, self._optimizer, self._scaler.state_dict())
 
     def restore(self, snapshot: Snapshot) -> None:
         restore_snapshot(self._model, self._optimizer, snapshot)
-        if scaler := self._scaler:
-            scaler.load_state_dict(scaler.state_dict() | snapshot.loss_scaler)
-
-    def _make_scaler(self) -> torch.amp.GradScaler | None:
-        is_needed = self._settings.autocast == torch.float16
-        return torch.amp.GradScaler(self._model.device.type) if is_needed else None
+        self._scaler.load_state_dict(self._scaler.state_dict() | snapshot.loss_scaler)
 
     def _reducing(self, last: bool) -> AbstractContextManager[object]:
         return nullcontext()
 
     def _forward(
-        self, batch: Batch, subnet: Architecture, captured: CapturedOutputs | None
-    ) -> ModelOutput:
-        return self._call(self._model, batch, subnet, captured)
-
-    def _call(
         self, model: Supernet, batch: Batch, subnet: Architecture, captured: CapturedOutputs | None
     ) -> ModelOutput:
         dtype = self._settings.autocast
@@ -156,24 +122,19 @@ class EagerSteps:
             return model(**batch, subnet=subnet, captured=captured, **model.scoring_options(batch))
 
     def _backward(self, loss: Tensor) -> None:
-        (self._scaler.scale(loss) if self._scaler else loss).backward()
+        self._scaler.scale(loss).backward()
 
     def _update(self) -> None:
-        scaler, optimizer = self._scaler, self._optimizer
         if max_grad_norm := self._settings.max_grad_norm:
-            if scaler:
-                scaler.unscale_(optimizer)
-            nn.utils.clip_grad_norm_(parameters_of(optimizer), max_grad_norm)
-        if scaler:
-            scaler.step(optimizer)
-            scaler.update()
-        else:
-            optimizer.step()
-        optimizer.zero_grad()
+            self._scaler.unscale_(self._optimizer)
+            nn.utils.clip_grad_norm_(parameters_of(self._optimizer), max_grad_norm)
+        self._scaler.step(self._optimizer)
+        self._scaler.update()
+        self._optimizer.zero_grad()
 
 
 class AcceleratedSteps(EagerSteps):
-    """With Accelerate in charge of autocast, loss scaling and reduction."""
+    """Eager steps that leave autocast, loss scaling and the reduction over ranks to Accelerate."""
 
     def __init__(
         self,
@@ -182,36 +143,32 @@ class AcceleratedSteps(EagerSteps):
         settings: StepSettings,
         accelerator: Accelerator,
     ) -> None:
-        self._accelerator, before = accelerator, dict(vars(model))
-        self._wrapped, prepared = self._prepare(model, optimizer, settings)
+        super().__init__(model, optimizer, settings)
+        self._accelerator, self._scaler = accelerator, accelerator.scaler or self._scaler
+        before = {name: vars(model)[name] for name in _LEFT_BY_ACCELERATE if name in vars(model)}
+        self._wrapped, self._optimizer = self._prepare()
         for name in _LEFT_BY_ACCELERATE:
             model.__dict__.pop(name, None)
-            model.__dict__.update({name: before[name]} if name in before else {})
-        super().__init__(model, prepared, settings)
+        model.__dict__.update(before)
 
-    def _prepare(
-        self, model: Supernet, optimizer: torch.optim.Optimizer, settings: StepSettings
-    ) -> tuple[Any, Any]:
-        return self._accelerator.prepare(model, optimizer)
-
-    def _make_scaler(self) -> torch.amp.GradScaler | None:
-        return self._accelerator.scaler
+    def _prepare(self) -> tuple[Any, torch.optim.Optimizer]:
+        return self._accelerator.prepare(self._model, self._optimizer)
 
     def _reducing(self, last: bool) -> AbstractContextManager[object]:
         return nullcontext() if last else self._accelerator.no_sync(self._wrapped)
 
     def _forward(
-        self, batch: Batch, subnet: Architecture, captured: CapturedOutputs | None
+        self, model: Supernet, batch: Batch, subnet: Architecture, captured: CapturedOutputs | None
     ) -> ModelOutput:
-        """The model packs a batch on the host. A hook hands it over, since DDP and FSDP would
-        move their arguments to the GPU."""
-        hook = self._model.register_forward_pre_hook(
+        if model is not self._model:  # a teacher, which is not wrapped
+            return super()._forward(model, batch, subnet, captured)
+        # The model packs a batch on the host. A hook hands it over, since DDP and FSDP would move
+        # their arguments to the GPU.
+        hook = model.register_forward_pre_hook(
             lambda _, args, keywords: (args, keywords | batch), with_kwargs=True
         )
         with hook, self._accelerator.autocast():
-            return self._wrapped(
-                subnet=subnet, captured=captured, **self._model.scoring_options(batch)
-            )
+            return self._wrapped(subnet=subnet, captured=captured, **model.scoring_options(batch))
 
     def _backward(self, loss: Tensor) -> None:
         self._accelerator.backward(loss)

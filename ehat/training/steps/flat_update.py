@@ -1,6 +1,6 @@
 """Gradients in one flat buffer, and the update that consumes them without a host read."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 
@@ -22,14 +22,13 @@ _INITIAL_SCALE, _GROWTH, _BACKOFF, _GROWTH_INTERVAL = 65536.0, 2.0, 0.5, 2000
 
 def trained_parameters(model: Supernet, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
     optimized = {*map(id, parameters_of(optimizer))}
-    return {
-        name: p for name, p in model.named_parameters() if p.requires_grad and id(p) in optimized
-    }
+    named = model.named_parameters()
+    return {name: p for name, p in named if p.requires_grad and id(p) in optimized}
 
 
 class FlatUpdate:
-    """The linear kernels add their gradients straight into the buffer, and read the layers' weights
-    from 16-bit copies that are cast once for each update.
+    """A model's gradient buffer, loss scale and optimizer step. The linear kernels add straight
+    into the buffer, and read the layers' weights from 16-bit copies, cast once for each update.
 
     A graph runs on `aliases` of the parameters. No autograd graph that the user has kept, from
     another stream, can hang on to them and abort the capture."""
@@ -52,31 +51,28 @@ class FlatUpdate:
         self._reduction = Reduction(self.buffer, lengths) if ranks.count > 1 else None
 
         in_layers = {id(p) for layer in model.blocks() for p in layer.parameters()}
-        self._lent, self._cast, self._cast_copies = dict[int, WeightBuffers](), [], list[Tensor]()
-        self._numbers = dict[int, int]()
+        self._lent, self._numbers = dict[int, WeightBuffers](), dict[int, int]()  # by tensors' ids
+        self._cast_sources, self._cast_copies = list[Tensor](), list[Tensor]()
         for number, (p, alias) in enumerate(zip(parameters, self.aliases.values(), strict=True)):
             self._numbers[id(p)] = self._numbers[id(alias)] = number
             if p.dim() != 2 or not p.is_contiguous():
                 continue
             cast_copy = None
             if id(p) in in_layers and settings.autocast not in (None, p.dtype):
-                self._cast.append(p.detach())
+                self._cast_sources.append(p.detach())
                 self._cast_copies.append(cast_copy := torch.empty_like(p, dtype=settings.autocast))
-            self._lent[id(p)] = self._lent[id(alias)] = WeightBuffers(
-                self._grads[number], cast_copy
-            )
+            buffers = WeightBuffers(self._grads[number], cast_copy)
+            self._lent[id(p)] = self._lent[id(alias)] = buffers
 
         device, self._scales_loss = self.buffer.device, settings.autocast == torch.float16
-        self.loss_scale = torch.full(
-            (), _INITIAL_SCALE if self._scales_loss else 1.0, device=device
-        )
+        self.loss_scale = torch.tensor(_INITIAL_SCALE if self._scales_loss else 1.0, device=device)
         self._good_steps = torch.zeros((), dtype=torch.int32, device=device)
         self._rates = [torch.zeros((), device=device) for _ in optimizer.param_groups]
         self._first_options = self._options()
         self._captured_state: dict[int, Tensor] = {}  # by their ids
 
     def scaler_state(self) -> Record:
-        """Under the names that `GradScaler` uses."""
+        """The loss scale and its count of good steps, under the names that `GradScaler` uses."""
         state = {"scale": float(self.loss_scale), "_growth_tracker": int(self._good_steps)}
         return state if self._scales_loss else {}
 
@@ -85,25 +81,21 @@ class FlatUpdate:
             self.loss_scale.fill_(state["scale"])
             self._good_steps.fill_(state.get("_growth_tracker", 0))
 
-    @property
-    def has_cast_copies(self) -> bool:
-        return bool(self._cast_copies)
-
     def cast_weights(self) -> None:
-        """Before an update's first pass, and not in the update before it: a user may write to a
-        weight between the two, and nothing would show that."""
-        torch._foreach_copy_(self._cast_copies, self._cast)
+        """Refreshes the 16-bit copies. That belongs before an update's first pass, and not in the
+        update before it: a user may write to a weight between the two, which nothing would show."""
+        if self._cast_copies:
+            torch._foreach_copy_(self._cast_copies, self._cast_sources)
 
     def lending(self) -> AbstractContextManager[None]:
-        """Around a forward pass and its `add_gradient`."""
+        """Lends the buffer and the copies to the kernels, for a pass and its `add_gradient`."""
         return lending(self._lent)
 
-    def add_gradient(self, loss: Tensor, of_aliases: bool, reduces: bool) -> frozenset[int]:
+    def add_gradient(self, loss: Tensor, *, of_aliases: bool, reduces: bool) -> frozenset[int]:
         """Adds to the buffer, and returns the numbers of the parameters that the loss uses. If it
         `reduces`, the ranks begin to sum the buffer meanwhile."""
         leaves = [*self.aliases.values()] if of_aliases else self._parameters
-        found = (self._numbers.get(id(leaf)) for leaf in _leaves_of(loss))
-        used = sorted(number for number in found if number is not None)
+        used = sorted(self._numbers[key] for key in self._numbers.keys() & _leaf_ids(loss))
         if self._scales_loss:
             loss = loss * self.loss_scale
         if self._ranks.count > 1:  # which makes the sum over the ranks their mean
@@ -133,7 +125,7 @@ class FlatUpdate:
         return {name: grad.clone() for name, grad in zip(self.aliases, self._grads, strict=True)}
 
     def can_capture(self) -> bool:
-        """A graph would miss a hook, and any change but that of a learning rate."""
+        """Whether a graph can replay the update: it misses hooks, and all changes but the rates."""
         optimizer = self.optimizer
         is_hooked = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
         is_plain = type(optimizer) is ek.SlicedAdamW and not is_hooked
@@ -175,27 +167,22 @@ class FlatUpdate:
             if self._max_grad_norm:
                 divisor = divisor * ((norm + 1e-6) / self._max_grad_norm).clamp(min=1)
         with self._as_grads(used):
-            if type(self.optimizer) is ek.SlicedAdamW:
-                self._step_fused(self.optimizer, divisor, found_inf)
-            else:
-                self._step_any(divisor, found_inf)
+            self._step(divisor, found_inf)
         if self._scales_loss and found_inf is not None:
             torch._amp_update_scale_(
                 self.loss_scale, self._good_steps, found_inf, _GROWTH, _BACKOFF, _GROWTH_INTERVAL
             )
 
-    @staticmethod
-    def _step_fused(
-        optimizer: ek.SlicedAdamW, divisor: Tensor | None, found_inf: Tensor | None
-    ) -> None:
-        vars(optimizer).update(grad_scale=divisor, found_inf=found_inf)
-        try:
-            optimizer.step(zero_grads=True)
-        finally:
-            del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
-
-    def _step_any(self, divisor: Tensor | None, found_inf: Tensor | None) -> None:
-        """As `GradScaler` does, it waits for the device to learn of an fp16 overflow."""
+    def _step(self, divisor: Tensor | None, found_inf: Tensor | None) -> None:
+        """Steps the optimizer and zeroes the gradient, which `SlicedAdamW` does in one kernel. For
+        any other, this waits for the device to learn of an fp16 overflow, as `GradScaler` does."""
+        if type(optimizer := self.optimizer) is ek.SlicedAdamW:
+            vars(optimizer).update(grad_scale=divisor, found_inf=found_inf)
+            try:
+                optimizer.step(zero_grads=True)
+            finally:
+                del vars(optimizer)["grad_scale"], vars(optimizer)["found_inf"]
+            return
         if divisor is not None:
             self.buffer.div_(divisor)
         if not (self._scales_loss and found_inf):
@@ -213,14 +200,13 @@ class FlatUpdate:
                 parameter.grad = None
 
 
-def _leaves_of(loss: Tensor) -> Sequence[Tensor]:
-    leaves, nodes = [], [loss.grad_fn] if loss.grad_fn else []
+def _leaf_ids(loss: Tensor) -> Iterator[int]:
+    nodes = [loss.grad_fn] if loss.grad_fn else []
     seen = {*nodes}
     while nodes:
-        if not (following := (node := nodes.pop()).next_functions):
-            leaves.append(getattr(node, "variable", None))
-        for other, _ in following:
-            if other is not None and other not in seen:
-                seen.add(other)
-                nodes.append(other)
-    return [leaf for leaf in leaves if leaf is not None]
+        if not (edges := (node := nodes.pop()).next_functions):
+            yield id(getattr(node, "variable", None))
+        for source, _ in edges:
+            if source is not None and source not in seen:
+                seen.add(source)
+                nodes.append(source)

@@ -6,8 +6,8 @@ from ...graphs import Recorder, Work
 
 
 class GraphCache:
-    """Each call does its work exactly once. Without a recorder, or after a failed capture, that is
-    always eagerly."""
+    """CUDA graphs by key. Each call does its work exactly once, and does it eagerly where there is
+    no recorder or a capture has failed."""
 
     def __init__(self, recorder: Recorder | None) -> None:
         self._recorder = recorder
@@ -23,8 +23,8 @@ class GraphCache:
         self._recorder = None
 
     def run(self, kind: Hashable, parts: Collection[Hashable], work: Work) -> None:
-        """A pass through some `parts` of a model. A warm-up takes as much memory again as the pool
-        holds, so there is none if all parts have had one for this `kind` of work."""
+        """Runs a pass through some `parts` of a model. A warm-up takes as much memory again as the
+        pool holds, so there is none if all parts have had one for this `kind` of work."""
         if replay := self.graphs.get(key := (kind, *parts)):
             return replay()
         is_new = kind not in self._warmed or not self._warmed[kind].issuperset(parts)
@@ -34,7 +34,7 @@ class GraphCache:
         self._warmed.setdefault(kind, set()).update(parts)
 
     def run_small(self, key: Hashable, work: Work) -> None:
-        """Work that needs little memory, and always a warm-up."""
+        """Runs work that needs little memory, and so always gets a warm-up."""
         if replay := self.graphs.get(key):
             return replay()
         self._record(key, work, warms_up=True)

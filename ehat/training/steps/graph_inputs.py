@@ -17,27 +17,27 @@ from ...spaces import Architecture
 from ...types import Batch
 from ..config import TrainingConfig
 
-Path = tuple[int, ...]
-Numbers = dict[Path, int | float]
+TreePath = tuple[int, ...]  # the keys that lead to a number in nested sizes
+Numbers = dict[TreePath, int | float]
 Layout = dict[str, tuple[tuple[int, ...], torch.dtype]]
 Capacity = Callable[[bool, int, int], tuple[int, int]]
-"""From whether a batch is only scored, its rows and its length: those of its graph's buffers."""
+"""Gives the rows and length of a graph's buffers, from `(is_scoring, rows, length)` of a batch."""
 
 _FIRST_SLOT = 2  # after the number of examples and the loss's weight
 
 
-def numbers_in(sizes: Any, path: Path = (), found: Numbers | None = None) -> Numbers:
+def numbers_in(sizes: Any, path: TreePath = (), numbers: Numbers | None = None) -> Numbers:
     """The sizes and rates of a forward pass. A rate of 0 is left out, since it launches nothing."""
-    found = {} if found is None else found
+    numbers = {} if numbers is None else numbers
     for key, value in sizes.items() if isinstance(sizes, dict) else enumerate(sizes):
         if isinstance(value, tuple | dict):
-            numbers_in(value, (*path, key), found)
+            numbers_in(value, (*path, key), numbers)
         elif value:
-            found[*path, key] = value
-    return found
+            numbers[*path, key] = value
+    return numbers
 
 
-def _replaced(sizes: Any, values: Mapping[Path, object], path: Path = ()) -> Any:
+def _replaced(sizes: Any, values: Mapping[TreePath, object], path: TreePath = ()) -> Any:
     if isinstance(sizes, dict):
         return {key: _replaced(value, values, (*path, key)) for key, value in sizes.items()}
     if isinstance(sizes, tuple):
@@ -47,7 +47,7 @@ def _replaced(sizes: Any, values: Mapping[Path, object], path: Path = ()) -> Any
 
 def fixed_on_device(model: Supernet, subnet: Architecture) -> ModelSizes:
     """The sizes of a teacher, whose rows must be laid out like a graph's."""
-    sizes = model.sizes_of(subnet, False)
+    sizes = model.sizes_of(subnet, with_dropout=False)
     whole = {path: n for path, n in numbers_in(sizes).items() if type(n) is int}
     values = torch.tensor([*whole.values()], dtype=torch.int32, device=model.device)
     pairs = zip(whole.items(), values, strict=True)
@@ -57,8 +57,8 @@ def fixed_on_device(model: Supernet, subnet: Architecture) -> ModelSizes:
 def configured_capacity(
     config: TrainingConfig, is_scoring: bool, rows: int, length: int
 ) -> tuple[int, int]:
-    """Batches by tokens share one for each range of lengths, which is under one and a half times
-    `max_tokens`."""
+    """The `Capacity` of a trainer. Batches by tokens share a buffer for each range of lengths,
+    which holds under one and a half times `max_tokens`."""
     rows = config.per_gpu_eval_batch_size if is_scoring else config.per_gpu_train_batch_size
     if not config.max_tokens:
         return rows, config.max_seq_length
@@ -69,8 +69,8 @@ def configured_capacity(
 
 
 class GrowingCapacity:
-    """Each power of two of the length has its own, with the most rows that it has seen. Those grow
-    by half or more, so that batches of any shapes take few graphs."""
+    """A `Capacity` for each power of two of the length, with the most rows that it has seen. Those
+    grow by half or more, so that batches of any shapes take few graphs."""
 
     def __init__(self) -> None:
         self._rows: dict[int, int] = {}
@@ -83,11 +83,9 @@ class GrowingCapacity:
 
 
 def layout_of(
-    batch: Batch,
-    model: Supernet,
-    capacity: Callable[[int, int], tuple[int, int]],
-    max_length: int,
+    batch: Batch, model: Supernet, capacity: Callable[[int, int], tuple[int, int]], max_length: int
 ) -> Layout:
+    """The shape and the dtype that each of the batch's tensors has in a graph's buffer."""
     per_token = model.input_format.padded_names(batch)
     longest = max((batch[name].size(1) for name in per_token), default=1)
     rows, length = capacity(len(batch[model.main_input_name]), longest)
@@ -101,8 +99,8 @@ def layout_of(
 
 
 class StepInputs:
-    """The buffer holds 32-bit words: single numbers, and then each padded tensor of a batch.
-    Between them, the `extremes` give each size's capacity and multiple."""
+    """A graph's inputs, in one buffer of 32-bit values: single numbers, and then each padded tensor
+    of a batch. Between them, the `extremes` give each size's capacity and multiple."""
 
     def __init__(self, extremes: Iterable[Numbers], layout: Layout, device: torch.device) -> None:
         seen = defaultdict(list)
@@ -141,11 +139,7 @@ class StepInputs:
         return None
 
     def upload(
-        self,
-        batch: Batch,
-        numbers: Numbers,
-        weight: float = 1.0,
-        targets: Tensor | None = None,
+        self, batch: Batch, numbers: Numbers, weight: float = 1.0, targets: Tensor | None = None
     ) -> None:
         # A new staging buffer each time: the previous copy may not have left the host yet.
         staging = torch.zeros(len(self._buffer), dtype=torch.int32, pin_memory=self._buffer.is_cuda)
@@ -164,7 +158,7 @@ class StepInputs:
     def following(self, sizes: ModelSizes) -> ModelSizes:
         """Sizes of the same structure that follow the buffer."""
 
-        def on_device(path: Path, value: object) -> Size | Tensor | int:
+        def on_device(path: TreePath, value: object) -> Size | Tensor | int:
             slot, bounds = self._slots[path], self._bounds.get(path)
             if bounds is None:
                 return self._floats[slot]

@@ -2,11 +2,11 @@
 graph."""
 
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from functools import cache, partial
 from itertools import chain
 from operator import attrgetter
-from typing import Any
 
 import torch
 from accelerate.utils import broadcast
@@ -14,8 +14,8 @@ from torch import Tensor
 from torch.func import functional_call
 from transformers.utils import ModelOutput
 
+from ... import graphs
 from ...distillation.loss import DistillationLoss, copy_captured
-from ...graphs import Recorder
 from ...models.layers.captured import CapturedOutputs
 from ...models.layers.hooks import has_hooks, is_hooked
 from ...models.layers.sizes import ModelSizes
@@ -33,10 +33,11 @@ _PROBED_SCALE = 128.0  # of an fp16 loss: clear of both underflow and overflow
 
 
 class GraphSteps:
-    """Forward and backward are one graph and the update another, so that accumulation and the
-    reduction over ranks fit between them. The model is not wrapped: DDP's hooks would not replay.
+    """Steps with the methods of `EagerSteps`, replayed as CUDA graphs. Forward and backward are one
+    graph and the update another, so that accumulation and the reduction over ranks fit between
+    them. The model is not wrapped: DDP's hooks would not replay.
 
-    Passes run eagerly without a `recorder`, while `replays` is off, and once a capture has failed.
+    Passes run eagerly where nothing can be captured, and while `replays` is off.
     """
 
     def __init__(
@@ -44,34 +45,32 @@ class GraphSteps:
         model: Supernet,
         optimizer: torch.optim.Optimizer,
         settings: StepSettings,
-        *,
         space: Space,
         capacity: Capacity,
         ranks: Ranks,
-        recorder: Recorder | None,
     ) -> None:
         self._model, self._capacity = model, capacity
-        self._extremes = [numbers_in(model.sizes_of(one, True)) for one in space.extremes()]
+        self._extremes = [
+            numbers_in(model.sizes_of(subnet, with_dropout=True)) for subnet in space.extremes()
+        ]
         self.autocast, self.replays = settings.autocast, True
         if ranks.count > 1:
             broadcast([parameter.detach() for parameter in model.parameters()])
         self._loss = torch.zeros((), device=model.device)
         self._update = FlatUpdate(model, optimizer, settings, ranks)
-        self._graphs = GraphCache(recorder)
+        self._graphs = GraphCache(graphs.recorder_on(model.device))
         self._inputs: dict[Hashable, StepInputs] = {}
-        self._outputs: dict[StepInputs, dict[str, Tensor]] = {}
-        self._taught: dict[
-            StepInputs, CapturedOutputs
-        ] = {}  # where a teacher's graph leaves its trace
+        # Graphs leave their results here, outside their pool.
+        self._outputs = defaultdict[StepInputs, dict[str, Tensor]](dict)
+        self._teacher_outputs = defaultdict[StepInputs, CapturedOutputs](CapturedOutputs)
         self._fixed_sizes = cache(fixed_on_device)
         self._used_by: dict[Hashable, frozenset[int]] = {}  # parameters, by graph
         self._used: frozenset[int] = frozenset()  # by the batches since the last update
         self._has_cast = self._has_warned = False
         self._modules, self._layers = [*model.modules()], model.blocks()
         self._parameters = [*model.parameters()]
-        self._members: list[Any] = [
-            x for m in self._modules for x in (m._modules, m._parameters) if x
-        ]
+        tables = (table for m in self._modules for table in (m._modules, m._parameters))
+        self._members: list[Record] = [table for table in tables if table]
         self._made_for = self._fingerprint()
 
     @property
@@ -79,7 +78,7 @@ class GraphSteps:
         return not self._graphs.is_off
 
     def use_graphs(self, wanted: bool) -> None:
-        """For good, so that a trial's graphs give their memory back."""
+        """Settles for good whether to replay, so that a trial's graphs give their memory back."""
         self.replays = True
         if not wanted:
             self._graphs.turn_off()
@@ -89,7 +88,7 @@ class GraphSteps:
         return not self._update.has_its_state() or self._fingerprint() != self._made_for
 
     def _fingerprint(self) -> list[object]:
-        """Each replay waits for this, so it works on whole lists."""
+        """All that the graphs rely on. Each replay waits for this, so it works on whole lists."""
         members = [*chain.from_iterable(map(dict.values, self._members))]
         parameters = self._parameters
         return [
@@ -109,14 +108,14 @@ class GraphSteps:
         distillation: DistillationLoss | None = None,
     ) -> None:
         sizes = self._model.sizes_for(subnet)
-        self._pass(batch, sizes, sizes, weight, distillation, loss_of, last)
+        self._pass(batch, sizes, weight, distillation, last=last)
         if not last:
             return
         update = self._update
         used, self._used, self._has_cast = update.reduce(self._used), frozenset(), False
         if self.replays and self.has_graphs and update.can_capture():
             update.upload_rates()
-            # AdamW skips the tensors of unused layers, so each set of them has its own small graph.
+            # AdamW skips the tensors of unused layers, so each set of them gets a small graph.
             self._graphs.run_small(("update", used), lambda: update.apply_at_uploaded_rates(used))
         else:
             update.apply(used)
@@ -130,7 +129,7 @@ class GraphSteps:
         weight = min(_PROBED_SCALE / float(self._update.loss_scale), 1.0)
         structure, sizes = (self._model.sizes_of(subnet, drops) for drops in (True, False))
         read_loss = self._model.probe_loss(batch)
-        self._pass(batch, structure, sizes, weight, None, read_loss, last=False)
+        self._pass(batch, sizes, weight, structure=structure, read_loss=read_loss)
 
     def take_gradient(self) -> tuple[Tensor, dict[str, Tensor]]:
         """The loss and the gradients since the last update, which so will not see them."""
@@ -139,7 +138,7 @@ class GraphSteps:
         return taken
 
     def discard_gradient(self) -> None:
-        """Allocates nothing, so it works when memory has run out."""
+        """Forgets the update in hand. It allocates nothing, so it works when memory has run out."""
         self._used, self._has_cast = frozenset(), False
         self._loss.zero_()
         self._update.buffer.zero_()
@@ -153,25 +152,26 @@ class GraphSteps:
     def run_teacher(
         self, batch: Batch, teacher: Supernet, subnet: Architecture, distillation: DistillationLoss
     ) -> None:
-        sizes, is_own = teacher.sizes_of(subnet, False), teacher is self._model
-        numbers = numbers_in(sizes) if is_own else {}
-        inputs = self._inputs_for(batch, [numbers], distillation, teacher.max_length)
+        sizes, is_model = teacher.sizes_of(subnet, with_dropout=False), teacher is self._model
+        numbers = numbers_in(sizes) if is_model else {}
+        inputs = self._inputs_for(batch, numbers, distillation, max_length=teacher.max_length)
         self._cast_weights()
-        if inputs is None:
-            distillation.teacher = CapturedOutputs(is_teacher=True)
+
+        def forward(arguments: Record, sizes: ModelSizes) -> CapturedOutputs:
+            captured = CapturedOutputs(is_teacher=True)
             with self._update.lending():
-                self._forward(teacher, batch, sizes, distillation.teacher)
+                self._forward(teacher, arguments, sizes, captured)
+            return captured
+
+        if inputs is None:
+            distillation.teacher = forward(batch, sizes)
             return
         inputs.upload(batch, numbers)
-        distillation.teacher = taught = self._taught.setdefault(inputs, CapturedOutputs())
-        own = inputs.following(sizes) if is_own else self._fixed_sizes(teacher, subnet)
+        distillation.teacher = kept = self._teacher_outputs[inputs]
+        on_device = inputs.following(sizes) if is_model else self._fixed_sizes(teacher, subnet)
 
         def work() -> None:
-            with self._update.lending():
-                self._forward(
-                    teacher, inputs.arguments, own, captured := CapturedOutputs(is_teacher=True)
-                )
-            copy_captured(captured, taught)
+            copy_captured(forward(inputs.arguments, on_device), kept)
 
         self._graphs.run(("run_teacher", inputs), numbers, work)
 
@@ -179,11 +179,11 @@ class GraphSteps:
     def predict(self, batch: Batch, subnet: Architecture) -> dict[str, Tensor]:
         sizes = self._model.sizes_for(subnet)
         numbers = numbers_in(sizes)
-        inputs = self._inputs_for(batch, [numbers], is_scoring=True)
+        inputs = self._inputs_for(batch, numbers, is_scoring=True)
         if inputs is None:
             return dict(self._forward(self._model, batch, sizes))
         inputs.upload(batch, numbers)
-        outputs = self._outputs.setdefault(inputs, {})
+        outputs = self._outputs[inputs]
 
         def work() -> None:
             out = self._forward(self._model, inputs.arguments, inputs.following(sizes))
@@ -205,80 +205,67 @@ class GraphSteps:
         self._has_cast = False
 
     def _cast_weights(self) -> None:
-        if self._update.has_cast_copies and not self._has_cast:
+        if not self._has_cast:
             self._update.cast_weights()
         self._has_cast = True
 
     def _pass(
         self,
         batch: Batch,
-        structure: ModelSizes,
         sizes: ModelSizes,
         weight: float,
-        distillation: DistillationLoss | None,
-        read_loss: Callable[[ModelOutput], Tensor],
-        last: bool,
+        distillation: DistillationLoss | None = None,
+        *,
+        structure: ModelSizes | None = None,
+        read_loss: Callable[[ModelOutput], Tensor] = loss_of,
+        last: bool = False,
     ) -> None:
-        """`structure` says which of the `sizes` a graph reads."""
+        """Runs forward and backward. `structure` says which of the `sizes` a graph reads."""
+        structure = structure or sizes
         slots = numbers_in(structure) if self.replays and self.has_graphs else {}
-        inputs = self._inputs_for(batch, [slots], distillation)
+        inputs = self._inputs_for(batch, slots, distillation)
         add_gradient = partial(self._add_gradient, read_loss=read_loss)
         self._cast_weights()
         if inputs is None:
-            self._used |= add_gradient(
-                batch, sizes, weight, distillation, is_graph=False, reduces=last
-            )
+            self._used |= add_gradient(batch, sizes, weight, distillation, reduces=last)
             return
-        numbers = slots if sizes is structure else numbers_in(sizes)
-        inputs.upload(
-            batch, numbers, weight, None if distillation is None else distillation.targets
-        )
-        role = (
-            "alone"
-            if distillation is None
-            else "teach"
-            if distillation.teacher is None
-            else "learn"
-        )
-        kind = role, inputs, read_loss
-        key, taught = (kind, *slots), self._taught.setdefault(inputs, CapturedOutputs())
+        role, targets = "alone", None
+        if distillation is not None:
+            role, targets = "student" if distillation.teacher else "teacher", distillation.targets
+        inputs.upload(batch, slots if sizes is structure else numbers_in(sizes), weight, targets)
+        kind, kept = (role, inputs, read_loss), self._teacher_outputs[inputs]
+        key = kind, *slots
 
         def work() -> None:
-            teacher = taught if role == "learn" else None
-            on_device = distillation and DistillationLoss(
-                distillation.settings, inputs.targets, teacher
-            )
-            given = inputs.arguments, inputs.following(structure), inputs.loss_weight, on_device
-            self._used_by[key] = add_gradient(*given, is_graph=True, reduces=False)
-            if on_device is not None and on_device.teacher is not None and role == "teach":
-                copy_captured(on_device.teacher, taught)
+            teacher = kept if role == "student" else None
+            loss = distillation and DistillationLoss(distillation.settings, inputs.targets, teacher)
+            on_device = inputs.arguments, inputs.following(structure), inputs.loss_weight
+            self._used_by[key] = add_gradient(*on_device, loss, is_graph=True)
+            if role == "teacher" and loss and loss.teacher:
+                copy_captured(loss.teacher, kept)
 
         self._graphs.run(kind, slots, work)
         if distillation is not None:
-            distillation.teacher = taught
+            distillation.teacher = kept
         self._used |= self._used_by[key]
 
     def _inputs_for(
         self,
         batch: Batch,
-        subnets: Iterable[Numbers],
+        numbers: Numbers,
         distillation: DistillationLoss | None = None,
         max_length: int | None = None,
         is_scoring: bool = False,
     ) -> StepInputs | None:
-        """None for an eager pass. A lesson's passes are all replayed or all eager, since the two
-        lay out their rows differently."""
+        """The graph's buffer, or None for an eager pass. The passes of one distillation are all
+        replayed or all eager, since the two lay out their rows differently."""
         if distillation is not None and distillation.teacher is not None:
-            return next(
-                (own for own, kept in self._taught.items() if kept is distillation.teacher), None
-            )
+            pairs = self._teacher_outputs.items()
+            return next((inputs for inputs, kept in pairs if kept is distillation.teacher), None)
         if not (self.replays and self.has_graphs):
             return None
-        if distillation is not None:
-            subnets = [
-                *subnets,
-                *(numbers_in(self._model.sizes_for(s)) for s in distillation.subnets),
-            ]
+        students = distillation.subnets if distillation else ()
+        subnets = [numbers, *(numbers_in(self._model.sizes_for(student)) for student in students)]
         inputs = None
         if (obstacle := self.obstacle(batch)) is None:
             longest = min(self._model.max_length, max_length or self._model.max_length)
@@ -312,17 +299,17 @@ class GraphSteps:
         distillation: DistillationLoss | None,
         *,
         read_loss: Callable[[ModelOutput], Tensor],
-        is_graph: bool,
-        reduces: bool,
+        is_graph: bool = False,
+        reduces: bool = False,
     ) -> frozenset[int]:
-        def on_aliases(**keywords: object) -> ModelOutput:
-            return functional_call(self._model, self._update.aliases, (), keywords)
-
         captured = distillation.new_capture() if distillation else None
-        model = on_aliases if is_graph else self._model
+        model = self._on_aliases if is_graph else self._model
         with self._update.lending():
             loss = read_loss(self._forward(model, arguments, sizes, captured))
             loss = (distillation(loss, captured) if distillation and captured else loss) * weight
-            used = self._update.add_gradient(loss, is_graph, reduces)
+            used = self._update.add_gradient(loss, of_aliases=is_graph, reduces=reduces)
         self._loss += loss.detach()
         return used
+
+    def _on_aliases(self, **keywords: object) -> ModelOutput:
+        return functional_call(self._model, self._update.aliases, (), keywords)

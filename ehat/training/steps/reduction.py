@@ -14,8 +14,8 @@ Grads = dict[int, Tensor]  # by the parameters' numbers
 
 
 class Reduction:
-    """Every rank sends every bucket, from the last to the first, whatever its subnet and its tier.
-    `lengths` are those of the parameters' pieces of the buffer."""
+    """A bucketed all-reduce, like DDP's. Every rank sends every bucket, the last first, whatever
+    its subnet and its tier. `lengths` are those of the parameters' pieces of the buffer."""
 
     def __init__(self, buffer: Tensor, lengths: Sequence[int]) -> None:
         sizes, self._bucket_of = [0], list[int]()
@@ -30,8 +30,8 @@ class Reduction:
     def overlapping(
         self, leaves: Sequence[Tensor], used: Collection[int], add: Callable[[Grads], None]
     ) -> Iterator[None]:
-        """Around an update's last backward pass, which reaches the `used` leaves. `add` puts their
-        gradients into the buffer. The kernels have done so for those that arrive as None."""
+        """Sends buckets as an update's last backward pass reaches the `used` leaves. `add` puts
+        their gradients into the buffer. The kernels have done so for those that arrive as None."""
         awaited, arrived = Counter(self._bucket_of[number] for number in used), Grads()
 
         def on_gradient(number: int, grad: Tensor | None) -> None:

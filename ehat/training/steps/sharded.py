@@ -1,7 +1,6 @@
 """Steps under FSDP2 and DeepSpeed, which spread the training state over the ranks."""
 
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -9,12 +8,12 @@ from accelerate import Accelerator
 from ...errors import InputError
 from ...models.supernet import Supernet
 from ..checkpoints.snapshot import MOMENTS, Snapshot
-from .eager import AcceleratedSteps, StepSettings
+from .eager import AcceleratedSteps
 
 
 def shard(model: Supernet, accelerator: Accelerator) -> None:
-    """For FSDP2, before the optimizer is made. Each block is a unit. Accelerate's wrapping would
-    also make one of the word table, which a tied output layer reads from outside it."""
+    """Shards each block with FSDP2, which must precede the optimizer. Accelerate's wrapping would
+    also make a unit of the token embedding, which a tied output layer reads from outside it."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -26,6 +25,8 @@ def shard(model: Supernet, accelerator: Accelerator) -> None:
 
 
 class FsdpSteps(AcceleratedSteps):
+    """The steps of a model that `shard` has spread over the ranks."""
+
     def snapshot(self) -> Snapshot:
         self._wrapped.reshard()  # a forward pass without a backward leaves the root gathered
         return super().snapshot()
@@ -34,27 +35,25 @@ class FsdpSteps(AcceleratedSteps):
         self._wrapped.reshard()
         super().restore(snapshot)
 
-    def _prepare(
-        self, model: Supernet, optimizer: torch.optim.Optimizer, settings: StepSettings
-    ) -> tuple[Any, Any]:
-        if not hasattr(model, "reshard"):
+    def _prepare(self) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
+        if not hasattr(self._model, "reshard"):
             raise InputError("under FSDP, train with ehat.Trainer, which shards the model")
-        return model, self._accelerator.prepare_optimizer(optimizer)
+        return self._model, self._accelerator.prepare_optimizer(self._optimizer)
 
     def _reducing(self, last: bool) -> AbstractContextManager[object]:
         return nullcontext()  # after every pass, so that whole gradients are never kept
 
 
 class DeepSpeedSteps(AcceleratedSteps):
-    """The engine clips and updates inside the last backward pass. Its own checkpoints are pickles,
-    so the state is read and written tensor by tensor."""
+    """Steps under ZeRO, whose engine clips and updates inside the last backward pass. DeepSpeed's
+    checkpoints are pickles, so the state is read and written tensor by tensor."""
 
     def snapshot(self) -> Snapshot:
         from deepspeed import utils as zero
 
         self._relink()
         weights, state = {}, {}
-        step = next((own["step"] for own in self._inner.state.values() if own), None)
+        step = next((entry["step"] for entry in self._inner.state.values() if entry), None)
         for name, parameter in self._model.named_parameters():
             whole = zero.safe_get_full_fp32_param(parameter)
             weights[name] = (parameter.detach().float() if whole is None else whole).cpu()
@@ -63,9 +62,8 @@ class DeepSpeedSteps(AcceleratedSteps):
                 for moment in MOMENTS:
                     value = zero.safe_get_full_optimizer_state(parameter, moment)
                     state[f"{name}/{moment}"] = value.cpu()
-        scaler = (
-            {"scale": self._wrapped.optimizer.cur_scale} if self._wrapped.fp16_enabled() else {}
-        )
+        engine = self._wrapped
+        scaler = {"scale": engine.optimizer.cur_scale} if engine.fp16_enabled() else {}
         return Snapshot(weights, state, scaler)
 
     @torch.no_grad()
@@ -90,19 +88,17 @@ class DeepSpeedSteps(AcceleratedSteps):
             self._wrapped.optimizer.cur_scale = snapshot.loss_scaler["scale"]
 
     @property
-    def _inner(self) -> Any:
+    def _inner(self) -> torch.optim.Optimizer:
         return self._wrapped.optimizer.optimizer
 
     def _relink(self) -> None:
-        """ZeRO maps each parameter to its piece of the moments only once, and then misses all
-        groups but the first."""
+        """Maps each parameter to its piece of the moments again. ZeRO does so only once, and then
+        misses all groups but the first."""
         if any(self._inner.state.values()):
             self._wrapped.optimizer._hp_optimizer_states_linked = False
             self._wrapped.optimizer._lazy_init_hp_params_optimizer_state()
 
-    def _prepare(
-        self, model: Supernet, optimizer: torch.optim.Optimizer, settings: StepSettings
-    ) -> tuple[Any, Any]:
+    def _prepare(self) -> tuple[torch.nn.Module, torch.optim.Optimizer]:
         config = self._accelerator.state.deepspeed_plugin.deepspeed_config
         zero = config.get("zero_optimization", {})
         if zero.get("stage") not in (1, 2):
@@ -112,8 +108,8 @@ class DeepSpeedSteps(AcceleratedSteps):
         # The loop weights the batches and says where an update ends, so their size is of no matter.
         config["gradient_accumulation_steps"] = config["train_micro_batch_size_per_gpu"] = 1
         config["train_batch_size"] = self._accelerator.num_processes
-        config["gradient_clipping"] = settings.max_grad_norm
-        return super()._prepare(model, optimizer, settings)
+        config["gradient_clipping"] = self._settings.max_grad_norm
+        return super()._prepare()
 
     def _reducing(self, last: bool) -> AbstractContextManager[object]:
         self._accelerator.sync_gradients = last
