@@ -115,7 +115,7 @@ def test_the_recommended_recipe_runs(command, tmp_path, pytestconfig):
     assert results_in(tmp_path / "mrpc")["metric"] == "accuracy_mean"
 
 
-def test_a_pytorch_model_bin_on_its_own(command, tmp_path):
+def test_a_pytorch_model_bin_without_other_files(command, tmp_path):
     model = tiny_model(hidden_size=64, num_attention_heads=1)
     (file := tmp_path / "old" / "pytorch_model.bin").parent.mkdir()
     torch.save({f"module.{name}": x for name, x in model.state_dict().items()}, file)
@@ -125,9 +125,9 @@ def test_a_pytorch_model_bin_on_its_own(command, tmp_path):
 
 
 def test_the_three_workflows(command, tmp_path, capsys):
-    ehat.Subnet(12, [3], [7]).save(tmp_path / "own.json")
+    ehat.Subnet(12, [3], [7]).save(tmp_path / "mine.json")
     flags = "--num_epochs 2 --eval_random_subtransformers 1 --train_subtransformers_from_scratch 1 "
-    flags += f"--finetune_subnets 2 --subnet_files {tmp_path}/own.json --finetune_epochs 1"
+    flags += f"--finetune_subnets 2 --subnet_files {tmp_path}/mine.json --finetune_epochs 1"
     assert main([*command, *flags.split(), "--best_metrics", "loss"]) == 0
     run = tmp_path / "mrpc"
     assert [len(record["subnets"]) for record in logged(run, "subnets")] == [25, 25]
@@ -137,7 +137,7 @@ def test_the_three_workflows(command, tmp_path, capsys):
     assert "inherited   finetuned   standalone" in capsys.readouterr().out
     assert len((run / "comparison.csv").read_text().splitlines()) == 4
 
-    assert main(["eval", str(run), "--cpu", "--subnet", str(tmp_path / "own.json")]) == 0
+    assert main(["eval", str(run), "--cpu", "--subnet", str(tmp_path / "mine.json")]) == 0
     loss = json.loads(capsys.readouterr().out)["loss"]
     assert loss == pytest.approx(table["subnets"][0]["inherited"])
 
@@ -155,7 +155,7 @@ def test_resume_needs_no_flags_again_and_names_a_difference(command, tmp_path, c
     assert (results["resumed_from_step"], results["steps"]) == (2, 3)
 
 
-def test_a_run_starts_or_teaches_another_but_not_its_own_replacement(command, tmp_path, capsys):
+def test_a_run_starts_or_teaches_another_but_not_its_replacement(command, tmp_path, capsys):
     assert main(command) == 0
     run, elsewhere = tmp_path / "mrpc", f"--output_dir={tmp_path}/next"
     assert main([*command, f"--teacher={run}", "--overwrite"]) == 2
@@ -198,7 +198,7 @@ def test_eval_and_predict(command, tmp_path, data, capsys):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("arguments", "message"),
     [
         ("eval {tmp}/nowhere", "there is no run or model at"),
         ("eval {tmp}/glue", "holds no weights"),
@@ -209,8 +209,8 @@ def test_eval_and_predict(command, tmp_path, data, capsys):
         ("predict {tmp}/model --input a --output no/b", "in a folder that exists"),
     ],
 )
-def test_errors_of_eval_and_predict(command, tmp_path, capsys, words, message):
-    assert main(words.format(tmp=tmp_path).split()) == 2
+def test_errors_of_eval_and_predict(command, tmp_path, capsys, arguments, message):
+    assert main(arguments.format(tmp=tmp_path).split()) == 2
     assert message in capsys.readouterr().err
 
 

@@ -18,8 +18,8 @@ from ..support.runs import SPACE, assert_identical, make_trainer, train, weights
 def test_subnets_differ_by_epoch_and_by_seed():
     def subnets(seed, epoch):
         config = ehat.TrainingConfig(seed=seed)
-        plan = Schedule(config, ehat.SearchSpace.load("ehat"), {"": range(320)}, 0, 1)
-        return {plan.subnets(10 * epoch + step)[0] for step in range(10)}
+        schedule = Schedule(config, ehat.SearchSpace.load("ehat"), {"": range(320)}, 0, 1)
+        return {schedule.subnets(10 * epoch + step)[0] for step in range(10)}
 
     assert len(subnets(1, 0) | subnets(1, 1) | subnets(2, 0)) == 30
 

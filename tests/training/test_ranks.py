@@ -96,10 +96,10 @@ def test_two_ranks_equal_one_and_resume_exactly(tmp_path, kind):
     assert json.loads((tmp_path / "parts" / "results.json").read_text())["resumed_from_step"] == 4
     assert_identical(weights_in(tmp_path / "parts"), weights_in(tmp_path / "whole"))
 
-    one = trainer_for(
+    single = trainer_for(
         tmp_path / "parts", kind, "recipe", 6, space="dynabert", resume=True, num_epochs=3
     )
-    assert one.train()["resumed_from_step"] == 6
+    assert single.train()["resumed_from_step"] == 6
 
 
 def test_accelerate_launch(tmp_path):
@@ -113,9 +113,9 @@ def test_accelerate_launch(tmp_path):
     command = (
         f"-m accelerate.commands.launch {launcher} --mixed_precision bf16 -m ehat train {flags}"
     )
-    words = [sys.executable, *command.split(), "--model_name_or_path=.", "--max_seq_length=8"]
+    argv = [sys.executable, *command.split(), "--model_name_or_path=.", "--max_seq_length=8"]
     subprocess.run(
-        words, cwd=tmp_path, env=ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}, check=True, timeout=600
+        argv, cwd=tmp_path, env=ENVIRONMENT | {"CUDA_VISIBLE_DEVICES": ""}, check=True, timeout=600
     )
     settings = json.loads((tmp_path / "checkpoints" / "text" / "run.json").read_text())
     assert (settings["ranks"], settings["precision"]) == (2, "bf16")

@@ -21,10 +21,10 @@ def test_the_distillation_loss_from_hugging_faces_hidden_states():
     model, batch = tiny_model(num_labels=3), tiny_batch()
     subnet = ehat.Subnet(24, [4, 4], [9, 9], layers=[0, 2])
     settings = DistillationSettings(weight=0.7, temperature=3, hidden_weight=2)
-    taught, own = CapturedOutputs(), CapturedOutputs()
+    taught, learned = CapturedOutputs(), CapturedOutputs()
     model(**batch, captured=taught)
-    loss = model(**batch, subnet=subnet, captured=own).loss
-    got = DistillationLoss(settings, model.count_targets(batch), taught)(loss, own)
+    loss = model(**batch, subnet=subnet, captured=learned).loss
+    got = DistillationLoss(settings, model.count_targets(batch), taught)(loss, learned)
 
     def stock(source):
         reference = transformers.BertForSequenceClassification(copy.deepcopy(source.config)).eval()

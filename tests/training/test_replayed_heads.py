@@ -32,13 +32,13 @@ CASES = {
         "Embedding",
         "bert",
         {"ehat_embedder": EMBEDDER},
-        lambda e, other: {"pair_input_ids": other, "labels": e[0] / 9},
+        lambda e, pair: {"pair_input_ids": pair, "labels": e[0] / 9},
     ),
     "pairs": (
         "Embedding",
         "bert",
         {"ehat_embedder": {"pooling": ["cls"]}},
-        lambda _, other: {"pair_input_ids": other},
+        lambda _, pair: {"pair_input_ids": pair},
     ),
 }
 SPACE = ehat.SearchSpace([12, 24], [2, 4], [40], [1, 2], head_size=6)
@@ -111,11 +111,11 @@ def test_a_llama_distils_and_decodes_with_and_without_graphs(tmp_path, card, kin
     assert replayed["tier"] == "replay" and card.replays > 0
     assert_same_run(tmp_path / "graphs", tmp_path / "eager")
 
-    ids, how = torch.tensor([[5, 6, 7]]), {"max_new_tokens": 4, "min_new_tokens": 4}
+    ids, lengths = torch.tensor([[5, 6, 7]]), {"max_new_tokens": 4, "min_new_tokens": 4}
     for _ in range(2):  # the second call replays, and must see the weights that were regrouped anew
         plain = randomised(start).get_active_subnet(space.smallest).hf_model().cpu()
         assert torch.equal(
-            start.generate(ids, subnet=space.smallest, **how), plain.generate(ids, **how)
+            start.generate(ids, subnet=space.smallest, **lengths), plain.generate(ids, **lengths)
         )
 
 

@@ -18,7 +18,7 @@ from ..support.gpu import DEVICE, forget_back_ends, gpu
 from ..support.models import NO_DROPOUT, examples_for, tiny_model
 from ..support.runs import weights_in
 
-pytestmark = [pytest.mark.replay, needs_triton, *[pytest.mark.gpu] * HAS_GPU]
+pytestmark = [pytest.mark.replay, needs_triton, *([pytest.mark.gpu] if HAS_GPU else [])]
 
 SPACE = ehat.SearchSpace([12, 24], [2], [8, 40], [1])
 
@@ -65,7 +65,7 @@ def one_warning(text):
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always", UserWarning)
         yield
-    (message,) = [str(one.message) for one in said if one.category is UserWarning]
+    (message,) = [str(warning.message) for warning in said if warning.category is UserWarning]
     assert text in message
 
 
@@ -157,7 +157,7 @@ def test_a_missing_c_compiler_trains_without_triton(tmp_path, monkeypatch, card_
 
 
 def break_captures_after(count, card, monkeypatch):
-    """A host read is what usually ends one."""
+    """Makes later captures read on the host, which is what usually ends one."""
     capture = ehat.graphs.Recorder.capture
 
     def reading():
@@ -177,7 +177,7 @@ def break_captures_after(count, card, monkeypatch):
 def test_a_failed_capture_leaves_a_run_that_works(
     tmp_path, monkeypatch, library_takes, card, captures, tier
 ):
-    """In the trial, or after it."""
+    """The capture fails in the trial, or after it."""
     break_captures_after(captures, card, monkeypatch)
     with one_warning("running without CUDA graphs, because one failed"):
         assert train(tmp_path) == tier

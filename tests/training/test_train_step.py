@@ -29,7 +29,7 @@ from tests.support.runs import launch_two_ranks
 SPACE = ehat.SearchSpace([12, 24], [1, 2], [8, 40], [1, 2])
 DEEP, SHALLOW, NARROW = Subnet(24, [2, 1], [40, 8]), Subnet(24, [1], [40]), Subnet(12, [2], [8])
 WORK = [(DEEP, (5, 2)), (NARROW, (3, 4)), (SHALLOW, (6,)), (NARROW, (1, 2))]
-on_a_gpu = [pytest.mark.replay, needs_triton, *[pytest.mark.gpu] * HAS_GPU]
+on_a_gpu = [pytest.mark.replay, needs_triton, *([pytest.mark.gpu] if HAS_GPU else [])]
 TIERS = [pytest.param(name, marks=on_a_gpu) for name in ("replay", "library")]
 
 
@@ -55,7 +55,7 @@ def model_on(tier, **changes):
 
 def groups_of(model):
     head = [*model.classifier.parameters()]
-    rest = [p for p in model.parameters() if all(p is not other for other in head)]
+    rest = [p for p in model.parameters() if all(p is not in_head for in_head in head)]
     return [{"params": head, "lr": 0.02}, {"params": rest, "lr": 0.01}]
 
 
@@ -259,11 +259,11 @@ IRREGULAR = {
 
 
 @pytest.mark.parametrize("tier", TIERS[:1])
-@pytest.mark.parametrize("how", IRREGULAR)
-def test_a_batch_that_a_graph_cannot_hold_runs_eagerly(tier, how):
-    IRREGULAR[how](batch := tiny_batch((3, 3)))
+@pytest.mark.parametrize("fault", IRREGULAR)
+def test_a_batch_that_a_graph_cannot_hold_runs_eagerly(tier, fault):
+    IRREGULAR[fault](batch := tiny_batch((3, 3)))
     expected = model_on("cpu")(**batch, subnet=NARROW).loss
-    with on(tier), pytest.warns(UserWarning, match=f"without CUDA graphs, because a batch {how}"):
+    with on(tier), pytest.warns(UserWarning, match=f"without CUDA graphs, because a batch {fault}"):
         model = model_on(tier)
         loss = ehat.TrainStep(model, ek.SlicedAdamW(model.parameters()), SPACE)(batch, NARROW)
     torch.testing.assert_close(loss.cpu(), expected)
@@ -301,9 +301,9 @@ def test_a_bad_batch_is_named_and_changes_nothing(tier, change, error):
 )
 def test_bad_arguments_are_named(options, error):
     model = tiny_model()
-    given = {"model": model, "optimizer": ek.SlicedAdamW(model.parameters())} | options
+    arguments = {"model": model, "optimizer": ek.SlicedAdamW(model.parameters())} | options
     with pytest.raises(ehat.InputError, match=error):
-        ehat.TrainStep(**given, space=SPACE)(tiny_batch(), NARROW)
+        ehat.TrainStep(**arguments, space=SPACE)(tiny_batch(), NARROW)
 
 
 def test_a_prepared_optimizer_is_refused():
@@ -314,7 +314,7 @@ def test_a_prepared_optimizer_is_refused():
 
 
 @pytest.mark.parametrize("tier", ["cpu", TIERS[1]])
-def test_a_pass_that_fails_midway_leaves_no_gradient_and_no_twin_behind(tier):
+def test_a_pass_that_fails_midway_leaves_no_gradient_and_no_cast_copy_behind(tier):
     def weights_after(fails):
         model = model_on(tier)
         optimizer = torch.optim.SGD(model.parameters(), 0.1)

@@ -80,7 +80,7 @@ def test_overwriting_keeps_the_old_run_until_there_is_a_new_one(tmp_path):
     assert not (tmp_path / "replaced-run").exists()
 
 
-def test_own_metrics_and_a_named_space(tmp_path):
+def test_custom_metrics_and_a_named_space(tmp_path):
     config, data = ehat.TrainingConfig(output_dir=str(tmp_path), num_epochs=1), tiny_examples(4)
     options = {"space": "full", "metrics": lambda logits, labels: {"top": logits.max()}}
     results = ehat.Trainer(tiny_model(), config, data, data, **options).train()

@@ -28,8 +28,8 @@ def train(tmp_path):
 
     def run(flags="", name="run", data="text", status=0, **settings):
         config = write_config(tmp_path / "config.yml", **settings)
-        words = f"train --cpu --configs {config} --data {tmp_path / data}"
-        assert main(f"{words} --save-dir {tmp_path / name} {flags}".split()) == status
+        arguments = f"train --cpu --configs {config} --data {tmp_path / data}"
+        assert main(f"{arguments} --save-dir {tmp_path / name} {flags}".split()) == status
         return tmp_path / name / "translation"
 
     return run
@@ -37,9 +37,9 @@ def train(tmp_path):
 
 @pytest.fixture
 def printed(capsys):
-    def run(*words):
+    def run(*arguments):
         capsys.readouterr()
-        assert main([*map(str, words), "--cpu"]) == 0
+        assert main([*map(str, arguments), "--cpu"]) == 0
         return capsys.readouterr().out.splitlines()
 
     return run
@@ -84,7 +84,7 @@ def test_it_learns_and_bleu_is_sacrebleu_s(train, printed, tmp_path, data):
         ),
     ],
 )
-def test_hat_s_own_files_work_unedited(shared, tmp_path, capsys, monkeypatch, files, expected):
+def test_hat_s_files_work_unedited(shared, tmp_path, capsys, monkeypatch, files, expected):
     """Stops short of the first update, since the checkpoints would take a gigabyte."""
     trainers, data = [], binarise(write_text(tmp_path / "data"))
     (data / "dict.de.txt").write_bytes((data / "dict.en.txt").read_bytes())
@@ -113,11 +113,11 @@ def test_hat_s_cosine_schedule_ends_at_the_minimum_rate(train):
     assert [r["learning_rate"] for r in logged(run, "learning_rate")] == pytest.approx(expected)
 
 
-def test_shards_take_turns_by_epoch(train, tmp_path):
+def test_shards_alternate_by_epoch(train, tmp_path):
     second = binarise(write_text(tmp_path / "second", [("train", 7)], seed=1))
     run = train(f"--data {tmp_path}/binary:{second} --max-epoch 3")
     seen = stored(run, "results.json")["seen"]
-    assert {name: one["examples"] for name, one in seen.items()} == {"1-binary": 80, "2-second": 7}
+    assert {name: n["examples"] for name, n in seen.items()} == {"1-binary": 80, "2-second": 7}
     assert [record["epoch"] for record in logged(run, "loss")] == [1, 2, 3]
 
 
@@ -179,8 +179,8 @@ def test_a_vocabulary_that_is_not_the_checkpoint_s(train, shared, tmp_path, caps
     checkpoint = shared("golden/hat-separate/checkpoint.pt")
     assert main(["eval", str(checkpoint), f"--data_dir={data}"]) == 2
     assert "the source vocabulary has 9 entries, but" in capsys.readouterr().err
-    words = (data / "dict.en.txt").read_text().splitlines(keepends=True)
-    (data / "dict.en.txt").write_text("".join(words[::-1]))
+    entries = (data / "dict.en.txt").read_text().splitlines(keepends=True)
+    (data / "dict.en.txt").write_text("".join(entries[::-1]))
     assert main(["eval", str(run)]) == 2
     assert "is not the model's vocabulary" in capsys.readouterr().err
 

@@ -15,14 +15,14 @@ from ..support.models import tiny_examples
 SPACE = ehat.SearchSpace.load("ehat")
 
 
-def plans(data, ranks=1, **settings):
+def schedules(data, ranks=1, **settings):
     config = ehat.TrainingConfig(**settings)
     return [Schedule(config, SPACE, {"train": data}, rank, ranks) for rank in range(ranks)]
 
 
-def batches(all_plans, epoch):
-    steps = [s for s in range(all_plans[0].steps) if int(all_plans[0].epochs_after(s)) == epoch]
-    drawn = [batch for step in steps for plan in all_plans for batch in plan.batches(step)]
+def batches(of_ranks, epoch):
+    steps = [s for s in range(of_ranks[0].steps) if int(of_ranks[0].epochs_after(s)) == epoch]
+    drawn = [batch for step in steps for schedule in of_ranks for batch in schedule.batches(step)]
     return [[draw.example for draw in batch] for batch in drawn if batch]
 
 
@@ -30,12 +30,14 @@ def batches(all_plans, epoch):
     "name", ["linear", "cosine", "cosine_with_restarts", "inverse_sqrt", "constant"]
 )
 def test_the_schedules_are_hugging_faces(name):
-    (plan,) = plans(range(9), max_steps=40, warmup_ratio=0.1, lr_scheduler_type=name, num_cycles=3)
+    (schedule,) = schedules(
+        range(9), max_steps=40, warmup_ratio=0.1, lr_scheduler_type=name, num_cycles=3
+    )
     optimizer = torch.optim.SGD([torch.zeros(1)], 2e-5)
     options = {"num_cycles": 3} if "restarts" in name else None
     name = "constant_with_warmup" if name == "constant" else name
     (share,) = transformers.get_scheduler(name, optimizer, 4, 40, options).lr_lambdas
-    assert list(map(plan.learning_rate, range(40))) == pytest.approx(
+    assert list(map(schedule.learning_rate, range(40))) == pytest.approx(
         [2e-5 * share(s) for s in range(40)]
     )
 
@@ -53,7 +55,7 @@ def test_shuffles_favour_no_order():
 
 @pytest.mark.parametrize("settings", [{"per_gpu_train_batch_size": 4}, {"max_tokens": 20}])
 def test_an_epoch_has_each_example_once_in_a_new_order(settings):
-    both = plans(tiny_examples(37), 2, gradient_accumulation_steps=2, **settings)
+    both = schedules(tiny_examples(37), 2, gradient_accumulation_steps=2, **settings)
     first, second = batches(both, 0), batches(both, 1)
     assert (
         sorted(i for b in first for i in b) == sorted(i for b in second for i in b) == [*range(37)]
@@ -65,7 +67,7 @@ def test_an_epoch_has_each_example_once_in_a_new_order(settings):
 def test_batches_by_tokens_are_full_but_never_over():
     data = tiny_examples(500)
     lengths = [
-        [len(data[i]["input_ids"]) for i in b] for b in batches(plans(data, max_tokens=64), 0)
+        [len(data[i]["input_ids"]) for i in b] for b in batches(schedules(data, max_tokens=64), 0)
     ]
     assert max(len(batch) * max(batch) for batch in lengths) <= 64
     assert sum(map(sum, lengths)) > 0.9 * 64 * len(lengths)
@@ -81,13 +83,15 @@ def test_a_mixture_reads_each_corpus_through_before_repeating_it():
 
 def test_the_order_takes_no_memory_for_a_large_corpus():
     tracemalloc.start()
-    (batch,) = plans(range(10**12))[0].batches(10**9)
+    (batch,) = schedules(range(10**12))[0].batches(10**9)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert len(set(batch)) == 32 and peak < 2**17
 
 
 def test_the_sandwich_follows_the_warm_up():
-    (plan,) = plans(range(99), sampling="sandwich", random_subnets=2, full_size_steps=3)
-    assert plan.subnets(2) == [SPACE.largest]
-    assert plan.subnets(3)[:2] == [SPACE.largest, SPACE.smallest] and len(plan.subnets(3)) == 4
+    (schedule,) = schedules(range(99), sampling="sandwich", random_subnets=2, full_size_steps=3)
+    assert schedule.subnets(2) == [SPACE.largest]
+    assert (
+        schedule.subnets(3)[:2] == [SPACE.largest, SPACE.smallest] and len(schedule.subnets(3)) == 4
+    )
