@@ -1,6 +1,6 @@
 """Compares an export with the supernet that it was cut from."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from ..models.decoding.generation import Shapes
 from ..models.supernet import Supernet
 from ..spaces import Architecture
 from ..types import Batch
-from .entry_points import Call, decoding
+from .entry_points import Calls, decoding_steps
 
 TOLERANCE = 1e-4  # of the largest logit, or absolute if that is under 1
 
@@ -21,13 +21,13 @@ def largest_difference(
     subnet: Architecture,
     past: Shapes,
     batches: Sequence[Batch],
-    calls: Mapping[str, Call],
+    calls: Calls,
     runtime: str,
     tolerance: float = TOLERANCE,
 ) -> float:
-    """Of the logits, over the batches and a single sequence. Raises if it is too large."""
+    """Compares the logits on the batches and a single sequence. Raises if they differ too much."""
     largest = 0.0
-    for got, expected in _results(supernet, subnet, calls, past, batches):
+    for got, expected in _output_pairs(supernet, subnet, past, batches, calls):
         difference = float((got - expected).abs().max())
         if not difference <= tolerance * max(float(expected.abs().max()), 1):
             raise InputError(
@@ -38,27 +38,19 @@ def largest_difference(
     return largest
 
 
-def _results(
-    supernet: Supernet,
-    subnet: Architecture,
-    calls: Mapping[str, Call],
-    past: Shapes,
-    batches: Sequence[Batch],
+def _output_pairs(
+    supernet: Supernet, subnet: Architecture, past: Shapes, batches: Sequence[Batch], calls: Calls
 ) -> Iterator[tuple[Tensor, Tensor]]:
+    """Yields each output of the export with the supernet's, without padding."""
+    translates = "encoder" in calls
     for batch in *batches, supernet.example_inputs(1, 3):
-        expected = list(
-            supernet(**batch, subnet=subnet, **supernet.scoring_options(batch)).values()
-        )
+        expected = [*supernet(**batch, subnet=subnet, **supernet.scoring_options(batch)).values()]
         is_per_token = expected[0].dim() == 3 or len(expected) == 2
-        real = (
-            ...
-            if "encoder" in calls or not is_per_token
-            else supernet.input_format.token_mask(batch)
-        )
-        for got, own in zip(calls["model"](batch), expected, strict=True):
-            yield got[real], own[real]
+        real = supernet.input_format.token_mask(batch) if is_per_token and not translates else ...
+        for got, wanted in zip(calls["model"](batch), expected, strict=True):
+            yield got[real], wanted[real]
     if past:  # the last batch again, with its later tokens fed one by one
         tokens = batch.get("decoder_input_ids", batch["input_ids"][:, 1:])
-        start = batch if "encoder" in calls else {name: x[:, :1] for name, x in batch.items()}
-        *_, last = decoding(calls, past, start, tokens, 1, torch.float32)
+        start = batch if translates else {name: x[:, :1] for name, x in batch.items()}
+        *_, last = decoding_steps(calls, past, start, tokens, beams=1, dtype=torch.float32)
         yield last["logits"], expected[0][:, -1]

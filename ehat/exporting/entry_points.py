@@ -17,10 +17,11 @@ from ..remote_code.modeling_hat import HatForTranslation
 from ..types import Batch
 
 Call = Callable[[Mapping[str, Tensor]], Sequence[Tensor]]
+Calls = Mapping[str, Call]  # by the entry point's name
 
 
 class EntryPoint(nn.Module):
-    """`axes` names the inputs in order, and the dimensions of each that may vary."""
+    """One function of a model. `axes` names its inputs in order, and the dimensions that vary."""
 
     def __init__(
         self,
@@ -42,7 +43,7 @@ def caches_of(model: Supernet) -> Caches:
 
 
 def entry_points(plain: nn.Module, subnet_model: Supernet) -> dict[str, EntryPoint]:
-    """`model` is the forward pass. `encoder` and `decoder` decode with a cache."""
+    """Returns the forward pass as `model`, and `encoder` and `decoder` to decode with a cache."""
     (past, memory), tokens = caches_of(subnet_model), {0: "batch", 1: "length"}
     inputs = {"input_ids": tokens, "attention_mask": tokens}
     axes = dict.fromkeys(subnet_model.example_inputs(1, 1), tokens)
@@ -63,8 +64,8 @@ def entry_points(plain: nn.Module, subnet_model: Supernet) -> dict[str, EntryPoi
 def onnx_graphs(
     points: Mapping[str, EntryPoint], names: Collection[str], subnet_model: Supernet
 ) -> dict[str, EntryPoint]:
-    """By their files' names, as Optimum reads them. A GPT has one for all its entry points, and an
-    embedder gives its tokens' vectors too."""
+    """Returns the graphs by their files' names, as Optimum reads them. A GPT has one for all its
+    entry points, and an embedder gives its tokens' vectors too."""
     plain, axes = points["model"].model, points["model"].axes
     if subnet_model.extra_onnx_outputs:
         outputs = [*subnet_model.output_names, *subnet_model.extra_onnx_outputs]
@@ -73,24 +74,16 @@ def onnx_graphs(
         return {name: points[name] for name in names}
     ids, mask, *past = points["decoder"].axes.items()
     axes = dict([ids, mask, ("position_ids", ids[1]), *past])
-    return {"model": EntryPoint(plain, _continue_at_every_token, axes, points["decoder"].outputs)}
+    return {"model": EntryPoint(plain, _continue, axes, points["decoder"].outputs)}
 
 
-def decoding(
-    calls: Mapping[str, Call],
-    past: Shapes,
-    batch: Mapping[str, Tensor],
-    tokens: Tensor,
-    beams: int,
-    dtype: torch.dtype,
-) -> Iterator[dict[str, Tensor]]:
+def decoding_steps(
+    calls: Calls, past: Shapes, batch: Batch, tokens: Tensor, *, beams: int, dtype: torch.dtype
+) -> Iterator[Batch]:
     """Reads the source or the prompt, and then feeds the columns of `tokens`, which has a row for
     each beam. After the reading and each step, yields the next inputs and the latest `logits`."""
 
-    def widened(x: Tensor) -> Tensor:
-        return x if beams == 1 else x.repeat_interleave(beams, 0)
-
-    def step() -> dict[str, Tensor]:
+    def step() -> Batch:
         logits, *present = calls["decoder"](inputs)
         return inputs | dict(zip(past, present, strict=True)) | {"logits": logits}
 
@@ -105,7 +98,9 @@ def decoding(
         inputs |= zip(names, calls["encoder"](inputs), strict=True)
     else:
         inputs = step()
-    yield (inputs := {name: widened(x) for name, x in inputs.items()})
+    if beams > 1:
+        inputs = {name: x.repeat_interleave(beams, 0) for name, x in inputs.items()}
+    yield inputs
     for column in tokens.split(1, 1) if tokens.size(1) else ():
         inputs["input_ids"] = column
         if not translates:
@@ -138,20 +133,12 @@ def _translate(model: HatForTranslation, inputs: Batch) -> Sequence[Tensor]:
 
 
 def _continue(model: PreTrainedModel, inputs: Batch) -> Sequence[Tensor]:
-    ids, mask, *past = inputs.values()
-    x, present = _cached_pass(model, ids, mask, positions_of(mask)[:, past[0].size(2) :], past)
-    return [model.get_output_embeddings()(x[:, -1]), *present]
-
-
-def _continue_at_every_token(model: PreTrainedModel, inputs: Batch) -> Sequence[Tensor]:
-    ids, mask, positions, *past = inputs.values()
-    x, present = _cached_pass(model, ids, mask, positions, past)
-    return [model.get_output_embeddings()(x), *present]
-
-
-def _cached_pass(
-    model: PreTrainedModel, ids: Tensor, mask: Tensor, positions: Tensor, past: Sequence[Tensor]
-) -> tuple[Tensor, list[Tensor]]:
+    """Runs a GPT on new tokens after its cache. It returns the last token's logits, or if it is
+    given `position_ids`, as by Optimum, those of every token."""
+    past = [x for name, x in inputs.items() if name.startswith("past")]
+    ids, mask, positions = inputs["input_ids"], inputs["attention_mask"], inputs.get("position_ids")
+    if positions is None:
+        positions = positions_of(mask)[:, past[0].size(2) :]
     # Filled by hand, since its constructor would copy the past.
     cache = DynamicCache([(keys[:, :, :0], keys[:, :, :0]) for keys in past[::2]])
     layers = cast(list[DynamicLayer], cache.layers)
@@ -159,12 +146,13 @@ def _cached_pass(
         layer.keys, layer.values = keys, values
     options = {_cache_keyword(cast(type, type(model.base_model))): cache, "use_cache": True}
     x = model.base_model(ids, attention_mask=mask, position_ids=positions, **options)[0]
-    return x, [cast(Tensor, part) for layer in layers for part in (layer.keys, layer.values)]
+    present = [cast(Tensor, part) for layer in layers for part in (layer.keys, layer.values)]
+    return [model.get_output_embeddings()(x if "position_ids" in inputs else x[:, -1]), *present]
 
 
 @functools.cache
 def _cache_keyword(kind: type[nn.Module]) -> str:
-    """transformers has renamed it."""
+    """Returns the name of the cache's argument, which transformers has changed."""
     return "cache" if "cache" in inspect.signature(kind.forward).parameters else "past_key_values"
 
 

@@ -31,7 +31,7 @@ _TABLES = "token_embd.weight", "output.weight"
 
 
 def check_writable(supernet: Supernet, subnet: Subnet, tokenizer: Tokenizer, kind: str) -> None:
-    """Before any work is done."""
+    """Refuses what llama.cpp could not run, before any work is done."""
     model = _with_architecture(supernet)
     if not find_spec("gguf"):
         raise InputError("GGUF needs: pip install gguf")
@@ -40,23 +40,21 @@ def check_writable(supernet: Supernet, subnet: Subnet, tokenizer: Tokenizer, kin
     dims, *others = set(layer_dims(subnet))
     if others:
         raise InputError("llama.cpp needs all layers alike: export a subnet of the space stock")
-    if (activation := model.config.hidden_act) not in ("silu", "swish"):
-        raise InputError(
-            f"llama.cpp runs such a model with SiLU, but its hidden_act is {activation}"
-        )
+    if (act := model.config.hidden_act) not in ("silu", "swish"):
+        raise InputError(f"llama.cpp runs such a model with SiLU, but its hidden_act is {act}")
     if model.family.heads_must_fill_width and dims.attention != dims.hidden:
         raise InputError("llama.cpp needs a Qwen2's heads to fill its width, as in the space stock")
     if model.backbone.rotaries[0].band and model.family.gguf_architecture != "llama":
         raise InputError(f"llama.cpp has no llama3 scaling for a {model.config.model_type}")
     if kind != "f16" and (odd := [n for n in dims[:3] if n % _BLOCK]):
         raise InputError(f"{kind} needs widths that {_BLOCK} divides, unlike {odd[0]}; choose f16")
-    _described(model, tokenizer, path=None)
+    _writer_of(model, tokenizer, path=None)
 
 
 def write_gguf(supernet: Supernet, tokenizer: Tokenizer, kind: str, folder: Path) -> None:
     import gguf
 
-    writer = _described(model := _with_architecture(supernet), tokenizer, folder / GGUF_FILE)
+    writer = _writer_of(model := _with_architecture(supernet), tokenizer, folder / GGUF_FILE)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, model)
@@ -65,18 +63,19 @@ def write_gguf(supernet: Supernet, tokenizer: Tokenizer, kind: str, folder: Path
         name = str(names.get_name(key, (".weight", ".bias")))
         if writer.arch == "llama" and name.endswith(("attn_q.weight", "attn_k.weight")):
             weight = _in_adjacent_pairs(weight, model.config.head_dim)
-        # Four bits in the tables cost much for what they save.
-        own = "f32" if weight.dim() == 1 else "q8_0" if kind == "q4_0" and name in _TABLES else kind
-        stored = gguf.GGMLQuantizationType[own.upper()]
-        writer.add_tensor(name, gguf.quantize(weight.float().cpu().numpy(), stored), None, stored)
+        stored = gguf.GGMLQuantizationType["F32" if weight.dim() == 1 else kind.upper()]
+        if kind == "q4_0" and name in _TABLES:  # four bits there cost much for what they save
+            stored = gguf.GGMLQuantizationType.Q8_0
+        data = gguf.quantize(weight.float().cpu().numpy(), stored)
+        writer.add_tensor(name, data, raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def _described(model: SupernetForCausalLM, tokenizer: Tokenizer, path: Path | None) -> "GGUFWriter":
-    """With all that does not depend on the subnet."""
+def _writer_of(model: SupernetForCausalLM, tokenizer: Tokenizer, path: Path | None) -> "GGUFWriter":
+    """Returns a writer that holds all that does not depend on the subnet."""
     from gguf import GGUFWriter
 
     from .gguf_vocabulary import add_vocabulary
@@ -88,12 +87,11 @@ def _described(model: SupernetForCausalLM, tokenizer: Tokenizer, path: Path | No
 
 
 def _add_sampling(writer: "GGUFWriter", config: GenerationConfig) -> None:
-    """With transformers' defaults, since llama.cpp would otherwise sample by its own."""
+    """States the sampling, with transformers' defaults, or llama.cpp would use its own."""
     stated = {key: value for key, value in vars(config).items() if value is not None}
-    others = with_defaults(
-        {}, GenerationConfig(**{k: x for k, x in stated.items() if k != "min_p"})
-    )
-    if odd := [key for key in others.keys() - _STATABLE if others[key] not in (0, 1)]:
+    without_min_p = GenerationConfig(**{key: x for key, x in stated.items() if key != "min_p"})
+    decoding = with_defaults({}, without_min_p)
+    if odd := [key for key in decoding.keys() - _STATABLE if decoding[key] not in (0, 1)]:
         raise InputError(f"llama.cpp has no {min(odd)}, which the model's generation config sets")
     writer.add_sampling_temp(float(stated.get("temperature", 1) if config.do_sample else 0))
     writer.add_sampling_top_k(stated.get("top_k", 50))
@@ -109,7 +107,7 @@ def _with_architecture(model: Supernet) -> SupernetForCausalLM:
 
 
 def _in_adjacent_pairs(weight: Tensor, head_size: int) -> Tensor:
-    """llama.cpp's Llama turns neighbouring channels, and transformers' those half a head apart."""
+    """Reorders rows for RoPE: llama.cpp pairs neighbours, transformers those half a head apart."""
     return weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
 
 

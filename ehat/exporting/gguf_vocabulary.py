@@ -44,13 +44,13 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, model: GenerativeSu
     if rules.get("model", {}).get("type") != "BPE":
         raise InputError(f"GGUF export knows only BPE tokenizers, not {type(tokenizer).__name__}")
     _check_is_plain(rules)
-    merges, has_bytes = rules["model"]["merges"], rules["model"]["byte_fallback"]
+    merges, byte_fallback = rules["model"]["merges"], rules["model"]["byte_fallback"]
     known = {number: token for token, number in tokenizer.get_vocab().items()}
     tokens = [known.get(number, f"[PAD{number}]") for number in range(model.config.vocab_size)]
     kinds = [TokenType.NORMAL if n in known else TokenType.UNUSED for n in range(len(tokens))]
     for number, added in tokenizer.added_tokens_decoder.items():
         kinds[number] = TokenType.CONTROL if added.special else TokenType.USER_DEFINED
-    if has_bytes:  # SentencePiece's kind, where the pair that makes the best token merges first
+    if byte_fallback:  # SentencePiece's kind, where the pair that makes the best token merges first
         ranks = {"".join(pair): rank for rank, pair in reversed([*enumerate(merges)])}
         writer.add_tokenizer_model("llama")
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
@@ -75,24 +75,24 @@ def _refuse(what: str) -> NoReturn:
 
 
 def _steps(rule: Record | None, key: str) -> list[Record]:
-    """A rule may be a sequence of others, under that `key`."""
+    """Flattens a tokenizer's rule, which may be a sequence of others under that `key`."""
     if not rule or key not in rule:
         return [rule] if rule else []
     return [step for inner in rule[key] for step in _steps(inner, key)]
 
 
 def _check_is_plain(rules: Record) -> None:
-    model, has_bytes = rules["model"], rules["model"]["byte_fallback"]
+    model, byte_fallback = rules["model"], rules["model"]["byte_fallback"]
     for key in "dropout", "continuing_subword_prefix", "end_of_word_suffix":
         if model.get(key):
             _refuse(f"the tokenizer's {key}")
     for step in _steps(rules["normalizer"], "normalizers"):
-        if step not in (_MARKING_SPACES if has_bytes else [_COMPOSING]):
+        if step not in (_MARKING_SPACES if byte_fallback else [_COMPOSING]):
             _refuse(f"the tokenizer's normaliser {step['type']}")
     for token in rules["added_tokens"]:
         if odd := [key for key in ("lstrip", "rstrip", "single_word") if token[key]]:
             _refuse(f"{odd[0]} in the token {token['content']!r}")
-    if has_bytes:
+    if byte_fallback:
         for step in _steps(rules["pre_tokenizer"], "pretokenizers"):
             if (step["type"], step.get("replacement")) != ("Metaspace", "▁"):
                 _refuse(f"the tokenizer's splitting by {step['type']}")
@@ -109,9 +109,8 @@ def _splitter(rules: Record) -> str:
         elif step.get("individual_digits"):
             names.append("each digit")
         else:
-            names.append(
-                (is_isolating and step.get("pattern", {}).get("Regex")) or json.dumps(step)
-            )
+            pattern = step.get("pattern", {}).get("Regex") if is_isolating else None
+            names.append(pattern or json.dumps(step))
     names += [_WHOLE] if rules["model"].get(_WHOLE) else []
     if tuple(names) not in _SPLITTERS:
         _refuse(f"this tokenizer's way of splitting, {names}")
@@ -132,9 +131,9 @@ def _add_specials(
         _refuse(f"over {len(adders)} end tokens, such as {lost[0]!r}")
     for add, end in zip(adders, ends, strict=False):
         add(end)
-    starts = *opening, tokenizer.bos_token_id, *ends
-    if (start := next((one for one in starts if one is not None), None)) is not None:
-        writer.add_bos_token_id(start)
+    starts = [token for token in (*opening, tokenizer.bos_token_id, *ends) if token is not None]
+    if starts:
+        writer.add_bos_token_id(starts[0])
     if tokenizer.unk_token_id is not None:
         writer.add_unk_token_id(tokenizer.unk_token_id)
     writer.add_add_bos_token(bool(opening))

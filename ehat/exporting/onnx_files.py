@@ -15,7 +15,7 @@ from torch import Tensor
 from ..errors import InputError
 from ..models.supernet import Supernet
 from ..spaces import TranslationSubnet
-from .entry_points import Call, EntryPoint, caches_of, onnx_graphs, positions_of
+from .entry_points import Calls, EntryPoint, caches_of, onnx_graphs, positions_of
 
 # torch would take a size of 0 or 1 for a constant, and equal sizes for one and the same.
 _EXAMPLE_SIZES = {"batch": 2, "length": 7, "target_length": 5, "new_length": 3, "past_length": 4}
@@ -31,11 +31,11 @@ def check_installed() -> None:
 def write_onnx(
     points: Mapping[str, EntryPoint], names: Collection[str], subnet_model: Supernet, folder: Path
 ) -> list[str]:
-    """Returns the files' names, without a suffix."""
+    """Writes the named entry points, and returns the files' names without a suffix."""
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     graphs = onnx_graphs(points, names, subnet_model)
     for name, point in graphs.items():
-        inputs = [*point.axes] if name != "model" else [*map(_as_optimum_names, point.axes)]
+        inputs = [*point.axes] if name != "model" else [*map(_optimum_name, point.axes)]
         with warnings.catch_warnings(action="ignore"), torch.no_grad():
             program = torch.onnx.export(
                 point,
@@ -50,7 +50,7 @@ def write_onnx(
         assert program is not None
         for node in program.model.graph.all_nodes():
             node.metadata_props.clear()  # stack traces, with this machine's paths
-        program.save(_file(folder, name))
+        program.save(folder / onnx_file_name(name))
     return [*graphs]
 
 
@@ -60,16 +60,17 @@ def write_quantised(names: Collection[str], folder: Path) -> None:
     from onnxruntime.quantization import quantize_dynamic
 
     for name in names:
-        model = onnx.load(_file(folder, name))
+        model = onnx.load(source := folder / onnx_file_name(name))
+        target = folder / onnx_file_name(name, quantised=True)
         del model.graph.value_info[:]  # the quantiser transposes weights, and then trips over these
-        is_large = Path(f"{_file(folder, name)}.data").exists()
+        is_large = Path(f"{source}.data").exists()
         before = logging.root.manager.disable
         logging.disable(logging.WARNING)  # it advises steps that are for static quantising
         try:
             quantize_dynamic(
                 model,
-                _file(folder, name, True),
-                ["MatMul", "Gather"],
+                target,
+                op_types_to_quantize=["MatMul", "Gather"],
                 per_channel=True,
                 reduce_range=True,  # or the sums saturate on processors without VNNI
                 use_external_data_format=is_large,
@@ -77,21 +78,21 @@ def write_quantised(names: Collection[str], folder: Path) -> None:
         finally:
             logging.disable(before)
         if is_large:  # onnx makes it private
-            shutil.copymode(_file(folder, name, True), f"{_file(folder, name, True)}.data")
+            shutil.copymode(target, f"{target}.data")
 
 
-def open_onnx(names: Collection[str], folder: Path, quantised: bool = False) -> dict[str, Call]:
+def open_onnx(names: Collection[str], folder: Path, quantised: bool = False) -> Calls:
     """A call into ONNX Runtime for each entry point that the named files hold."""
-    sessions = {name: _Session(_file(folder, name, quantised)) for name in names}
+    sessions = {name: _Session(folder / onnx_file_name(name, quantised)) for name in names}
     if "model" in sessions and "position_ids" in sessions["model"].shapes:
         return {"model": sessions["model"].without_past, "decoder": sessions["model"].continuing}
-    return {**sessions}
+    return sessions
 
 
 def in_onnx(
     points: Mapping[str, EntryPoint], names: Collection[str], model: Supernet, quantised: bool
-) -> dict[str, Call]:
-    """The same without keeping any file."""
+) -> Calls:
+    """Exports the named entry points and opens them, without keeping any file."""
     with TemporaryDirectory() as scratch:
         files = write_onnx(points, names, model, folder := Path(scratch))
         if quantised:
@@ -99,27 +100,23 @@ def in_onnx(
         return open_onnx(files, folder, quantised)
 
 
-def onnx_file_name(name: str, quantised: bool) -> str:
+def onnx_file_name(name: str, quantised: bool = False) -> str:
     return f"{name}_quantized.onnx" if quantised else f"{name}.onnx"  # as Optimum names it
 
 
-def _file(folder: Path, name: str, quantised: bool = False) -> Path:
-    return folder / onnx_file_name(name, quantised)
-
-
-def _as_optimum_names(name: str) -> str:
+def _optimum_name(name: str) -> str:
     return name.replace("past.", "past_key_values.")
 
 
 def _example(point: EntryPoint, subnet_model: Supernet) -> dict[str, Tensor]:
+    """Makes inputs to trace the entry point with."""
     (past, memory), example = caches_of(subnet_model), {}
     for name, axes in point.axes.items():
         if name in past | memory:
             (heads, size), length = (past | memory)[name], _EXAMPLE_SIZES["past_length"]
             if name in memory:
                 shape = cast(TranslationSubnet, subnet_model.full_subnet)
-                attended = shape.attended_layers[int(name.split(".")[1])]
-                length = _EXAMPLE_SIZES["length"] * attended
+                length = _EXAMPLE_SIZES["length"] * shape.attended_layers[int(name.split(".")[1])]
             example[name] = torch.zeros(_EXAMPLE_SIZES["batch"], heads, length, size)
         else:
             example[name] = torch.ones([_EXAMPLE_SIZES[axis] for axis in axes.values()]).long()
@@ -127,6 +124,8 @@ def _example(point: EntryPoint, subnet_model: Supernet) -> dict[str, Tensor]:
 
 
 class _Session:
+    """An ONNX file that runs in ONNX Runtime, on torch's tensors."""
+
     def __init__(self, path: Path) -> None:
         import onnxruntime
 
@@ -135,7 +134,7 @@ class _Session:
         # Otherwise its idle threads would take the cores from whatever is timed next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-        self.shapes = {one.name: one.shape for one in self._session.get_inputs()}
+        self.shapes = {x.name: x.shape for x in self._session.get_inputs()}
         self._outputs = [x.name for x in self._session.get_outputs() if x.name != _TOKEN_VECTORS]
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
@@ -149,10 +148,9 @@ class _Session:
         return self._with_positions({**inputs, **empty})[:1]
 
     def continuing(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
-        """Its logits for the last token, and its cache."""
-        logits, *present = self._with_positions(
-            {_as_optimum_names(k): x for k, x in inputs.items()}
-        )
+        """A GPT's logits for the last token, and its cache."""
+        renamed = {_optimum_name(name): x for name, x in inputs.items()}
+        logits, *present = self._with_positions(renamed)
         return [logits[:, -1], *present]
 
     def _with_positions(self, inputs: dict[str, Tensor]) -> Sequence[Tensor]:

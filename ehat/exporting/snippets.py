@@ -4,7 +4,7 @@ from pathlib import Path
 
 
 def loading_call(path: Path, loader: str, needs_remote_code: bool, widens: bool = False) -> str:
-    """It `widens` weights of 16 bits to fp32."""
+    """Returns the call that loads an export. If it `widens`, 16-bit weights load as fp32."""
     arguments = [repr(str(path))] + (["trust_remote_code=True"] if needs_remote_code else [])
     if loader == "SentenceTransformer":
         arguments += ["model_kwargs={'dtype': 'float32'}"] if widens else []

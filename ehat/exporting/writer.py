@@ -21,6 +21,8 @@ from .onnx_files import open_onnx, write_onnx, write_quantised
 
 
 class ExportResult(NamedTuple):
+    """What `export` returns."""
+
     path: Path
     subnet: Architecture
     parameters: int
@@ -44,8 +46,8 @@ def export_subnet(
     quantize: str | None = None,
     finish: Callable[[Path], None] | None = None,
 ) -> ExportResult:
-    """The files reach `folder` only once they have been loaded again and checked. `settings` are
-    what eHAT's own commands need to run them. `finish` may add files, or refuse them all."""
+    """Writes the subnet's files, which reach `folder` only once they are loaded again and checked.
+    `settings` are what eHAT's commands need to run them. `finish` may add files, or refuse all."""
     small = supernet.extract(subnet, shares_embedding=True)
     task.ready_to_serve(small, tokenizer)
     past = caches_of(small).past
@@ -66,7 +68,7 @@ def export_subnet(
             write_quantised(files, draft)
             calls = open_onnx(files, draft, quantised=True)
             runtime = f"ONNX Runtime with {quantize}"
-            differences[runtime] = compare(batches, calls, runtime, math.inf)
+            differences[runtime] = compare(batches, calls, runtime, tolerance=math.inf)
         if finish is not None:
             finish(draft)
         save_export_settings(draft, settings)

@@ -20,7 +20,7 @@ _MOST_ERROR, _LEAST_CORRELATION = 0.15, 0.8
 
 
 class Accuracy(NamedTuple):
-    """On rows that were held out of the fit."""
+    """A predictor's errors under k-fold cross-validation."""
 
     rmse_ms: float
     relative_error: float
@@ -35,7 +35,7 @@ class Accuracy(NamedTuple):
 
 
 class Predictor:
-    """Where the profile covers the whole space, it answers with the measurements themselves."""
+    """A linear model of latency, or the measurements themselves if they cover the whole space."""
 
     def __init__(self, profile: Profile, space: Space | None) -> None:
         self._measured = dict(zip(profile.timings, profile.latencies, strict=False))
@@ -50,45 +50,42 @@ class Predictor:
                 f"{profile.path} has {len(terms)} rows, but a predictor needs {needed}, or the "
                 f"whole space"
             )
-        for fitted, held in KFold(min(_FOLDS, len(terms)), shuffle=True, random_state=0).split(
-            terms
-        ):
+        folds = KFold(min(_FOLDS, len(terms)), shuffle=True, random_state=0)
+        for fitted, held in folds.split(terms):
             self.held_out[held] = terms[held] @ fit_costs(terms[fitted], self.measured[fitted])
         self._costs, pair = fit_costs(terms, self.measured), (self.measured, self.held_out)
         self.accuracy = Accuracy(
-            float(root_mean_squared_error(*pair)),
-            float(mean_absolute_percentage_error(*pair)),
-            float(np.nan_to_num(spearmanr(*pair)[0])),
+            rmse_ms=float(root_mean_squared_error(*pair)),
+            relative_error=float(mean_absolute_percentage_error(*pair)),
+            rank_correlation=float(np.nan_to_num(spearmanr(*pair)[0])),
         )
 
     def __call__(self, subnet: Architecture) -> float:
         return self._measured[subnet] if self.is_whole else float(terms_of(subnet) @ self._costs)
 
     def warnings(self) -> list[str]:
-        own = self.accuracy
-        if not own or (
-            own.relative_error <= _MOST_ERROR and own.rank_correlation >= _LEAST_CORRELATION
-        ):
+        _, error, correlation = self.accuracy or (0, 0, 1)  # measurements need no fit
+        if error <= _MOST_ERROR and correlation >= _LEAST_CORRELATION:
             return []
         return [
-            f"the latency predictor is poor, with {own.relative_error:.0%} error and a rank "
-            f"correlation of {own.rank_correlation:.2f}, so a search on it may miss the best "
-            f"subnet; profile on a quiet machine, or with more --repeats"
+            f"the latency predictor is poor, with {error:.0%} error and a rank correlation of "
+            f"{correlation:.2f}, so a search on it may miss the best subnet; profile on a quiet "
+            f"machine, or with more --repeats"
         ]
 
 
 def _rows_needed(terms: np.ndarray, space: Space | None) -> int:
-    """Listed subnets may differ in so few ways that two rows for each way will do."""
+    """The rows that a fit needs. Listed subnets may differ in so few ways that two each will do."""
     if not isinstance(space, ListedSpace) or not len(terms):
         return MIN_ROWS
     both = np.concatenate([terms, np.array([*map(terms_of, space)], float)])
     both /= np.maximum(both.max(0), 1)
-    own, ways = (int(np.linalg.matrix_rank(rows)) for rows in (both[: len(terms)], both))
-    return min(2 * ways, MIN_ROWS) if own == ways else MIN_ROWS
+    profiled, ways = (int(np.linalg.matrix_rank(rows)) for rows in (both[: len(terms)], both))
+    return min(2 * ways, MIN_ROWS) if profiled == ways else MIN_ROWS
 
 
 def fit_costs(terms: np.ndarray, latencies: np.ndarray) -> np.ndarray:
-    """The costs with the least mean relative error, by reweighted least squares. That shrugs off
+    """Fits costs for the least mean relative error, by iteratively reweighted NNLS. That shrugs off
     a disturbed measurement, and with no cost below 0, no subnet is faster than a part of it."""
     shares = terms / latencies[:, None]
     scales, weights = np.maximum(shares.mean(0), 1e-12), np.ones(len(terms))

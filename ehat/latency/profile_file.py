@@ -5,7 +5,6 @@ import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
-from typing import Any
 
 from ..data.label_text import class_name, parse_value
 from ..data.readers.table import read_table, spelling
@@ -21,14 +20,13 @@ from .terms import HAT_COLUMNS, terms_of, translation_terms
 from .timing import Timing
 
 SETTINGS = tuple(spec.name for spec in fields(TimingSettings))
-SUBJECT = ("model", "space")
-CONDITIONS = (*SETTINGS, "backend", "device", "versions", *SUBJECT)
+CONDITIONS = (*SETTINGS, "backend", "device", "versions", "model", "space")
 _HAT_LATENCIES = ("latency_mean_encoder", "latency_mean_decoder")
 
 
 @dataclass
 class Profile:
-    """One of HAT's has neither conditions nor whole subnets."""
+    """Subnets' timings and their conditions. HAT's files hold only `hat_rows`."""
 
     path: Path
     conditions: dict[str, str] = field(default_factory=dict)
@@ -41,17 +39,17 @@ class Profile:
 
     @property
     def latencies(self) -> list[float]:
-        """At the machine's median speed, which may have differed between groups of rows."""
+        """The latencies at the machine's median speed, which may differ between groups of rows."""
         if self.hat_rows:
             return [latency for _, latency in self.hat_rows]
-        paces = [own.yardstick_ms or 1 for own in self.timings.values()]
-        usual, pairs = statistics.median(paces), zip(self.timings.values(), paces, strict=True)
-        return [own.latency_ms * usual / pace for own, pace in pairs]
+        timings = self.timings.values()
+        usual = statistics.median(timing.yardstick_ms or 1 for timing in timings)
+        return [timing.latency_ms * usual / (timing.yardstick_ms or 1) for timing in timings]
 
     def noise_ms(self, timing: Timing) -> float:
         """A new timing's spread, or if that is more, what it would gain at the slowest speed that
         the machine had during this profile."""
-        slowest = max(own.yardstick_ms or 0 for own in self.timings.values())
+        slowest = max(row.yardstick_ms or 0 for row in self.timings.values())
         drift = slowest / timing.yardstick_ms - 1 if timing.yardstick_ms else 0
         return max(timing.spread_ms, timing.latency_ms * drift)
 
@@ -80,7 +78,7 @@ class Profile:
 
 
 def subject_of(model: Supernet, space: Space) -> dict[str, str]:
-    """Neither the weights nor the number of classes matter to a latency."""
+    """Names what a profile is of. Neither weights nor the number of classes affect a latency."""
     config, head = model.config, type(model).__name__.removeprefix("SupernetFor")
     inner = f", qkv-dim {config.qkv_dim}" if getattr(config, "qkv_dim", None) else ""
     kind = f"{config.model_type} {head}, {config.vocab_size} words{inner}"
@@ -90,10 +88,10 @@ def subject_of(model: Supernet, space: Space) -> dict[str, str]:
 def read_profile(path: Path) -> Profile:
     with open_text(path) as file:
         is_hats = spelling(_HAT_LATENCIES[0]) in spelling(file.read(4096))
-    return _read_hats(path) if is_hats else _read_ours(path)
+    return _read_hat_profile(path) if is_hats else _read_ehat_profile(path)
 
 
-def _read_ours(path: Path) -> Profile:
+def _read_ehat_profile(path: Path) -> Profile:
     profile, names = Profile(path), ["format_version", "subnet", *Timing._fields, *CONDITIONS]
     for where, values in read_table(path, [[name] for name in names]):
         row = dict(zip(names, values, strict=True))
@@ -108,13 +106,10 @@ def _read_ours(path: Path) -> Profile:
             raise InputError(f"{where}: the subnet is not JSON ({error})") from None
         if type(subnet) is not type(next(iter(profile.timings), subnet)):
             raise InputError(f"{where}: the subnet is of another model family than the first row's")
-        times: Any = (
-            parse_value(row[key], where, least, what=key) if row[key] or number < 2 else None
-            for number, (key, least) in enumerate(
-                zip(Timing._fields, (1e-6, 0, 0, 0, 0), strict=True)
-            )
-        )
-        profile.timings[subnet] = Timing(*times)
+        latency = parse_value(row["latency_ms"], where, least=1e-6, what="latency_ms")
+        keys = ["spread_ms", *(key for key in Timing._field_defaults if row[key])]
+        times = {key: parse_value(row[key], where, least=0, what=key) for key in keys}
+        profile.timings[subnet] = Timing(latency, **times)
     try:
         TimingSettings(**profile.settings())
     except InputError as error:
@@ -122,7 +117,7 @@ def _read_ours(path: Path) -> Profile:
     return profile
 
 
-def _read_hats(path: Path) -> Profile:
+def _read_hat_profile(path: Path) -> Profile:
     profile, names = Profile(path), [*HAT_COLUMNS, *_HAT_LATENCIES]
     for where, values in read_table(path, [[name] for name in names]):
         pairs = zip(values, names, strict=True)

@@ -1,10 +1,9 @@
 """Times subnets as they would be deployed: extracted, and in the chosen runtime."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from importlib.metadata import version
-from typing import Any
 
 import torch
 
@@ -12,7 +11,7 @@ import ehat_kernels as ek
 
 from .. import __version__
 from ..errors import InputError
-from ..exporting.entry_points import Call, caches_of, decoding, entry_points
+from ..exporting.entry_points import Calls, caches_of, decoding_steps, entry_points
 from ..exporting.onnx_files import check_installed, in_onnx
 from ..iteration import batched
 from ..models.decoding.generation import GenerativeSupernet
@@ -32,6 +31,9 @@ _GROUP_SUBNETS, _GROUP_PARAMETERS = 16, 10**9  # that are in memory, and timed, 
 
 
 class Profiler:
+    """Times a supernet's subnets. `reference` is a cheap one that tracks the machine's speed, and
+    `length` stands in where the settings have none."""
+
     def __init__(
         self,
         model: Supernet,
@@ -40,21 +42,13 @@ class Profiler:
         length: int,
         on_gpu: bool,
     ) -> None:
-        """`reference` is a cheap subnet that tracks the machine's speed. `length` is a default."""
         if settings.runtime == "onnx":
             check_installed()
         self._model, self._repeats = model, settings.repeats
         self.settings = _completed(TimingSettings.of(asdict(settings)), model, length)
         self._reference = cache(lambda: self.workload(reference))
-        self._device = torch.device("cuda" if on_gpu and settings.runtime != "onnx" else "cpu")
-
-    @property
-    def length(self) -> int:
-        return self.settings.length or 0
-
-    @property
-    def on_gpu(self) -> bool:
-        return self._device.type == "cuda"
+        self.length, self.on_gpu = self.settings.length or 0, on_gpu and settings.runtime != "onnx"
+        self._device = torch.device("cuda" if self.on_gpu else "cpu")
 
     def conditions(self) -> dict[str, str]:
         """All that a latency depends on, beside the model."""
@@ -81,29 +75,30 @@ class Profiler:
             yield dict(zip(group, timings, strict=True))
 
     def time(self, subnets: Sequence[Architecture]) -> dict[Architecture, Timing]:
-        return {subnet: own for group in self.groups(subnets) for subnet, own in group.items()}
+        return dict(pair for group in self.groups(subnets) for pair in group.items())
 
     def workload(self, subnet: Architecture) -> Workload:
-        how: Any = self.settings
+        """Builds the subnet for its runtime, and returns one call of it."""
+        settings, dtype = self.settings, _DTYPES[self.settings.dtype]
+        beams, steps = settings.num_beams or 1, settings.new_tokens or 0
         small = self._model.extract(subnet, shares_embedding=True)
-        small.eval().to(self._device, _DTYPES[how.dtype])
-        batch, past = small.example_inputs(how.batch_size, how.length), caches_of(small).past
-        if how.runtime == "ehat" and isinstance(small, GenerativeSupernet):
-            return lambda: _cached_steps(small, batch, how.num_beams, how.new_tokens)
-        if how.runtime == "ehat":
+        small.eval().to(self._device, dtype)
+        batch, past = small.example_inputs(settings.batch_size, self.length), caches_of(small).past
+        if settings.runtime == "ehat" and isinstance(small, GenerativeSupernet):
+            return lambda: _cached_steps(small, batch, beams, steps)
+        if settings.runtime == "ehat":
             return lambda: (small(**batch) for _ in range(1))
 
         points = entry_points(small.hf_model(), small)
-        calls: Mapping[str, Call] = points
-        if how.runtime == "onnx":
+        calls: Calls = points
+        if settings.runtime == "onnx":
             names = points.keys() - {"model"} or {"model"}
-            calls = in_onnx(points, names, small, how.dtype == "int8")
+            calls = in_onnx(points, names, small, quantised=settings.dtype == "int8")
         if not past:
             return lambda: (calls["model"](batch) for _ in range(1))
-        # A prompt's own pass gives the first new token.
-        shape = how.batch_size * how.num_beams, how.new_tokens - ("encoder" not in calls)
-        tokens = batch["input_ids"].new_full(shape, EOS)
-        return lambda: decoding(calls, past, batch, tokens, how.num_beams, _DTYPES[how.dtype])
+        fed = steps if "encoder" in calls else steps - 1  # a prompt's pass gives the first token
+        tokens = batch["input_ids"].new_full((settings.batch_size * beams, fed), EOS)
+        return lambda: decoding_steps(calls, past, batch, tokens, beams=beams, dtype=dtype)
 
 
 def _cached_steps(
@@ -125,10 +120,12 @@ def _cached_steps(
 
 
 def _completed(settings: TimingSettings, model: Supernet, length: int) -> TimingSettings:
+    """Fills in the settings that depend on the model, and checks that it has the positions."""
     translates = model.is_encoder_decoder
-    continues = isinstance(model, GenerativeSupernet) and not translates
-    if not translates and not continues and (settings.new_tokens or settings.num_beams):
+    generates = translates or isinstance(model, GenerativeSupernet)
+    if not generates and (settings.new_tokens or settings.num_beams):
         raise InputError("new_tokens and num_beams are only for models that generate text")
+    continues = generates and not translates
     steps = (settings.new_tokens or min(30, model.max_length // 2)) if continues else 0
     length = settings.length or max(min(length, model.max_length - steps), 1)
     if (needed := max(length + steps, settings.new_tokens or 0)) > model.max_length:
@@ -136,14 +133,14 @@ def _completed(settings: TimingSettings, model: Supernet, length: int) -> Timing
             f"the timing needs {needed} positions, but the model has {model.max_length}"
         )
     settings = replace(settings, length=length, threads=settings.threads or torch.get_num_threads())
-    if not translates and not continues:
+    if not generates:
         return settings
     beams = settings.num_beams or (5 if translates else 1)
     return replace(settings, new_tokens=settings.new_tokens or steps or length, num_beams=beams)
 
 
 def _describe(device: torch.device) -> str:
-    """Virtual machines give several generations of a processor one name, so caches count too."""
+    """Names a device. A CPU's caches count too, as virtual machines give generations one name."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     cpu = torch.cpu.get_capabilities()

@@ -15,7 +15,7 @@ from .terms import HAT_COLUMNS, hat_averages
 
 
 def subnets_to_profile(space: Space, count: int, seed: int) -> list[Architecture]:
-    """The two ends come first, so that no prediction lies beyond the measurements."""
+    """Samples subnets. The space's two ends come first, so that no prediction is extrapolated."""
     sampled = space.sample_distinct(count, seed)
     return list(dict.fromkeys([space.smallest, space.largest, *sampled]))[:count]
 
@@ -51,14 +51,13 @@ def is_from_here(profile: Profile, model: Supernet, space: Space, profiler: Prof
     here = profiler.conditions()
     is_local = here.pop("device") == profile.conditions["device"]
     unchecked = ["versions"] if is_local else ["versions", "backend"]
-    profile.check_made_for(
-        subject_of(model, space) | {k: v for k, v in here.items() if k not in unchecked}
-    )
+    checked = {key: value for key, value in here.items() if key not in unchecked}
+    profile.check_made_for(subject_of(model, space) | checked)
     return is_local
 
 
 def _check_covers(profile: Profile, space: Space) -> None:
-    """HAT's files name no space, so its widths and depths must lie among theirs."""
+    """Checks that the space's widths and depths lie among a HAT file's, which names no space."""
     rows = np.array([averages for averages, _ in profile.hat_rows])
     for subnet in space.smallest, space.largest:
         if not isinstance(subnet, TranslationSubnet):

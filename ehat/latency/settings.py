@@ -6,13 +6,15 @@ from ..errors import InputError
 from ..limits import MAX_SUBNETS
 from ..settings import Settings, setting
 
+_RUNTIMES = ("ehat", "torch", "onnx")
+
 
 @dataclass(frozen=True, kw_only=True)
 class TimingSettings(Settings):
+    """The runtime and the inputs that a latency is measured with."""
+
     runtime: str = setting(
-        "torch",
-        "what will run the model; torch and onnx run its export",
-        choices=("ehat", "torch", "onnx"),
+        "torch", "what will run the model; torch and onnx run its export", choices=_RUNTIMES
     )
     batch_size: int = setting(1, "sequences in one call", 1, 4096)
     length: int | None = setting(
@@ -37,7 +39,7 @@ class TimingSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class TimingOptions(TimingSettings):
-    """With how much is timed, on which a latency does not depend."""
+    """The timing's settings, plus how much is timed, on which a latency does not depend."""
 
     samples: int = setting(100, "subnets to profile", 1, MAX_SUBNETS)
     repeats: int = setting(21, "timed calls of each", 1, 10_000)

@@ -32,22 +32,21 @@ def hat_averages(subnet: TranslationSubnet) -> list[float]:
 
 
 def translation_terms(averages: Sequence[float]) -> list[float]:
-    """From `HAT_COLUMNS`. An average times the depth is the sum over the layers."""
-    e, encoder_depth, encoder_ffn, encoder_heads, d, depth, ffn, heads, cross_heads, seen = averages
-    encoder = 1, e, e * encoder_ffn, encoder_heads
-    decoder = 1, d, d * ffn, heads, cross_heads, seen, seen * e
-    return [1, d, *(encoder_depth * x for x in encoder), *(depth * x for x in decoder)]
+    """Makes the terms from `HAT_COLUMNS`. An average times the depth is a sum over the layers."""
+    encoder_width, encoder_depth, encoder_ffn, encoder_heads = averages[:4]
+    width, depth, ffn, heads, cross_heads, attended = averages[4:]
+    encoder = 1, encoder_width, encoder_width * encoder_ffn, encoder_heads
+    decoder = 1, width, width * ffn, heads, cross_heads, attended, attended * encoder_width
+    return [1, width, *(encoder_depth * x for x in encoder), *(depth * x for x in decoder)]
 
 
 def _stack_terms(subnet: Subnet) -> list[float]:
-    """The last layer stands apart, since a classifier may compute only one of its rows."""
-    hidden, (*shapes, last) = subnet.hidden_size, subnet.layer_shapes()
-    # The attention's four projections, of which those of grouped keys and values are narrower.
-    pairs = zip(subnet.layer_shapes(), subnet.group_sizes(), strict=True)
-    *areas, last_area = (
-        hidden * (s.attention_width + s.attention_width // n) / 2 for s, n in pairs
-    )
-    rows = zip(areas, shapes, strict=True)
-    layers = [(1, hidden, area, hidden * f, w, f, heads) for area, (_, heads, w, f) in rows]
-    sums = map(sum, zip([0] * 7, *layers, strict=True))
-    return [1, hidden, last_area, hidden * last.ffn_size, *sums]
+    """Sums the layers' terms, but for the last: a classifier may compute only one of its rows."""
+    hidden, layers = subnet.hidden_size, []
+    for shape, group in zip(subnet.layer_shapes(), subnet.group_sizes(), strict=True):
+        _, heads, width, ffn = shape
+        # The attention's four projections, of which those of grouped keys and values are narrower.
+        projections = hidden * (width + width // group) / 2
+        layers.append((1, hidden, projections, hidden * ffn, width, ffn, heads))
+    sums = map(sum, zip([0] * 7, *layers[:-1], strict=True))
+    return [*layers[-1][:4], *sums]

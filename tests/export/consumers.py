@@ -25,7 +25,7 @@ def resave(folder):
     tokenizer.save_pretrained(folder)
 
 
-def chances(folder, backend, **options):
+def probabilities(folder, backend, **options):
     classify = transformers.pipeline("text-classification", folder, device="cpu", **options)
     return [result["score"] for result in classify(TEXTS)]
 
@@ -58,7 +58,7 @@ if command == "resave":
 else:
     answers = []
     for folder, kind, backend in json.loads(Path(arguments[0]).read_text()):
-        serve = {"text": chances, "embed": vectors, "clm": continuation}[kind]
+        serve = {"text": probabilities, "embed": vectors, "clm": continuation}[kind]
         options = {"trust_remote_code": True} if any(Path(folder).glob("modeling_*")) else {}
         try:
             answers.append(serve(folder, backend, **options))

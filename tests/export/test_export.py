@@ -33,8 +33,8 @@ def saved(folder, family, head):
         model = tiny_translator(**head)
         folder.mkdir()
         for side in "source", "target":
-            words = ["a", "b", *(f"w{number}@@" for number in range(24))]
-            (folder / f"dict.{side}.txt").write_text("".join(f"{word} 1\n" for word in words))
+            tokens = ["a", "b", *(f"w{number}@@" for number in range(24))]
+            (folder / f"dict.{side}.txt").write_text("".join(f"{token} 1\n" for token in tokens))
     elif family.startswith("gpt"):
         model = tiny_gpt(family, HEADS.get(head, ehat.SupernetForCausalLM))
         tiny_gpt_tokenizer().save_pretrained(folder)
@@ -60,8 +60,9 @@ def store_expected(model, subnet, task, source, folder):
         stored["generated"] = model.generate(
             prompt, subnet=subnet, max_new_tokens=6, num_beams=beams
         )
-    words = load_task(task, DataOptions(), 16).load_trained(str(source), None).tokenizer
-    ids = words.source.encode(["a b"])[0] if task == "translation" else words("a b")["input_ids"]
+    tokenizer = load_task(task, DataOptions(), 16).load_trained(str(source), None).tokenizer
+    translates = task == "translation"
+    ids = tokenizer.source.encode(["a b"])[0] if translates else tokenizer("a b")["input_ids"]
     stored = {name: x.clone() for name, x in (stored | {"tokens": torch.tensor(ids)}).items()}
     save_file(stored, f"{folder}.safetensors")
 
@@ -91,24 +92,21 @@ def test_random_subnets_match_in_a_process_without_ehat(ehat_says, tmp_path, fam
     for number, head in enumerate(heads):
         model, task = saved(source := tmp_path / str(number), family, head)
         spaces = [model.load_space()] * 2 if family == "hat" else rng.sample(SPACES, 2)
-        subnets = [space.sample(rng) for space in spaces] + [UNIFORM] * (family != "hat")
+        subnets = [space.sample(rng) for space in spaces] + ([] if family == "hat" else [UNIFORM])
         for subnet in subnets:
             subnet.save(file := tmp_path / "subnet.json")
             folder = tmp_path / f"export{len(jobs)}"
             flags = f"--task {task} --subnet {file} --onnx {not jobs or ALL_TO_ONNX}"
             said = ehat_says(f"export {source} {flags} --output_dir {folder}")
-            has_own_head = head == "both" or (head == "classes" and family.startswith("gpt"))
-            assert ("trust_remote_code" in said) == (subnet is not UNIFORM or has_own_head)
-            overhead = (folder / "model.safetensors").stat().st_size - 4 * model.count_parameters(
-                subnet
-            )
+            has_custom_head = head == "both" or (head == "classes" and family.startswith("gpt"))
+            assert ("trust_remote_code" in said) == (subnet is not UNIFORM or has_custom_head)
+            size = (folder / "model.safetensors").stat().st_size
+            overhead = size - 4 * model.count_parameters(subnet)
             assert 0 < overhead < 120 * len(model.state_dict())
             store_expected(model, subnet, task, source, folder)
             jobs.append([str(folder), re.search(r"transformers\.(\w+)", said)[1]])
-    program, cache = (
-        Path(__file__).with_name("without_ehat.py"),
-        {"HF_MODULES_CACHE": str(tmp_path)},
-    )
+    program = Path(__file__).with_name("without_ehat.py")
+    cache = {"HF_MODULES_CACHE": str(tmp_path)}
     command = [sys.executable, "-I", program, json.dumps(jobs)]
     done = subprocess.run(command, env=os.environ | cache, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-100:] + done.stderr[-3000:]

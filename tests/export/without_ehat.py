@@ -35,11 +35,11 @@ for folder, loader in json.loads(sys.argv[1]):
         feed, mask = dict(inputs), inputs["attention_mask"]
         if loader.endswith("CausalLM"):
             feed["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)
-            for one in session.get_inputs()[3:]:
-                feed[one.name] = torch.zeros(len(mask), one.shape[1], 0, one.shape[3])
+            for past in session.get_inputs()[3:]:
+                feed[past.name] = torch.zeros(len(mask), past.shape[1], 0, past.shape[3])
         outputs = session.run(list(expected), {name: x.numpy() for name, x in feed.items()})
-        for got, own in zip(outputs, expected.values(), strict=True):
-            check(torch.from_numpy(got), own, stored["real"])
+        for got, wanted in zip(outputs, expected.values(), strict=True):
+            check(torch.from_numpy(got), wanted, stored["real"])
     if "generated" in stored:
         prompt = inputs["input_ids"][:1]
         beams = 3 if loader.endswith("Seq2SeqLM") else 1
