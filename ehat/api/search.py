@@ -52,8 +52,8 @@ def search(
     overwrite: bool = False,
     write_config_path: PathLike | None = None,
 ) -> SearchResult:
-    """Writes the winner, the results and a report to `output_dir`. A limit on latency needs a
-    `profile`, and without one makes its own. A resumed search keeps what is not given again."""
+    """Searches, and writes the winner, the results and a report to `output_dir`. A limit on latency
+    needs a `profile`, and without one makes its own. A resumed search keeps what is not given."""
     folder, flags = Path(output_dir), given(options, limits, settings, timing)
     flags |= {"write_config_path": str(write_config_path)} if write_config_path else {}
     if resume and overwrite:
@@ -63,14 +63,14 @@ def search(
     journal.check_is_free(folder, overwrite or resume)
     stored = journal.stored_settings(folder) if resume else {}
     flags = _inherited(stored, folder) | flags
-    if hats_file := flags.get("write_config_path"):
-        Path(hats_file).parent.mkdir(parents=True, exist_ok=True)
-        check_output(hats_file, [source, profile, flags.get("space"), flags.get("validation_file")])
+    if hat_path := flags.get("write_config_path"):
+        Path(hat_path).parent.mkdir(parents=True, exist_ok=True)
+        check_output(hat_path, [source, profile, flags.get("space"), flags.get("validation_file")])
     profile = profile or (stored.get("latencies") and folder / journal.PROFILE_FILE)
     timed = read_profile(Path(profile)) if profile else None
     earlier = {"runtime": stored["runtime"]} if "runtime" in stored else {}
     timing = TimingOptions.of(earlier | (timed.settings() if timed else {}) | flags)
-    limits, how = Limits.of(flags), SearchSettings.of(flags)
+    limits, settings = Limits.of(flags), SearchSettings.of(flags)
     # Searches without that key cut texts at the default length, and sorted a head's outputs.
     is_old = bool(stored) and HOME_KEY not in stored
     run = LoadedModel(source, RunOptions.of(flags), keeps_length=is_old)
@@ -80,11 +80,13 @@ def search(
     on_gpu = run.model.device.type == "cuda"
     profiler = Profiler(run.model, run.space.smallest, timing, run.task.typical_length, on_gpu)
 
-    constraints = Constraints(run.model, profiler.length, None, replace(limits, latency_ms=None))
+    constraints = Constraints(run.model, profiler.length, replace(limits, latency_ms=None))
     constraints.check_reachable(run.space)
-    evaluate, data = _fitness(run, how.fitness, GenerationSettings.of(flags), bool(stored))
+    fitness, decoding = settings.fitness, GenerationSettings.of(flags)
+    evaluate, data = _scorer(run, fitness, decoding, is_resumed=bool(stored))
     if timed is None and limits.latency_ms is not None:
-        subnets = _worth_timing(run.space, profiler, limits.latency_ms, timing.samples, how.seed)
+        _check_worth_timing(run.space, profiler, limits.latency_ms, timing.samples)
+        subnets = subnets_to_profile(run.space, timing.samples, settings.seed)
         with claimed(folder):
             journal.check_is_free(folder, overwrite or resume)
             if overwrite:
@@ -93,23 +95,20 @@ def search(
             timed = fill_profile(path, run.model, run.space, subnets, profiler, anew=overwrite)
     is_local = timed is not None and is_from_here(timed, run.model, run.space, profiler)
     predictor = Predictor(timed, run.space) if timed else None
-    constraints = Constraints(run.model, profiler.length, predictor, limits)
+    constraints = Constraints(run.model, profiler.length, limits, predict_ms=predictor)
     constraints.check_reachable(run.space, NOMINATION if is_local else 1)
 
-    fixed = (
-        asdict(how)
-        | asdict(limits)
-        | asdict(profiler.settings)
-        | {
-            "weights": weights_fingerprint(run.model),
-            "search_space": f"hash {run.space.digest()}",
-            "validation_data": data,
-            "precision": str(run.autocast),
-            "latencies": timed and f"{len(timed.latencies)} rows, {sum(timed.latencies):.6g} ms",
-        }
-    )
+    fixed = asdict(settings) | asdict(limits) | asdict(profiler.settings)
+    fixed |= {
+        "weights": weights_fingerprint(run.model),
+        "search_space": f"hash {run.space.digest()}",
+        "validation_data": data,
+        "precision": str(run.autocast),
+        "latencies": timed and f"{len(timed.latencies)} rows, {sum(timed.latencies):.6g} ms",
+    }
     free = [*_FREE_ONCE_FINISHED] if stored.get("finished") else []
-    free += ["weights", "validation_data"] * (is_old and run.task.renumbers_classes)
+    if is_old and run.task.renumbers_classes:
+        free += ["weights", "validation_data"]
     with claimed(folder):
         # Another search may have come and gone meanwhile.
         journal.check_is_free(folder, overwrite or resume)
@@ -124,13 +123,13 @@ def search(
         if stored.get("finished"):
             candidates = [log.candidate(subnet) for subnet in log.scores]
         else:
-            candidates = _explore(run.space, how, constraints, log)
-        log.finish()
+            candidates = _explore(run.space, settings, constraints, log)
+        log.save_settings(finished=True)
         finals = choose_winner(candidates, constraints, profiler.time if is_local else None, timed)
         warnings = score_warnings(finals.winner.scores, run.first_dev_set)
-        outcome = Outcome(candidates, finals, constraints, how.fitness, timed, predictor, warnings)
+        outcome = Outcome(candidates, finals, constraints, fitness, timed, predictor, warnings)
         name = str(source) if isinstance(source, str | Path) else IN_MEMORY
-        return outcome.write(folder, name, hats_file)
+        return outcome.write(folder, name, hat_path)
 
 
 def _for_resuming(flags: Record, folder: Path) -> Record:
@@ -146,22 +145,19 @@ def _inherited(stored: Record, folder: Path) -> Record:
     return {key: v for key, v in flags.items() if key not in (HOME_KEY, *hat_format.SPACE_KEYS)}
 
 
-def _worth_timing(
-    space: Space, profiler: Profiler, limit: float, samples: int, seed: int
-) -> list[Architecture]:
-    """The smallest subnet is timed first, so that a hopeless limit costs no profile."""
+def _check_worth_timing(space: Space, profiler: Profiler, limit: float, samples: int) -> None:
+    """Times the smallest subnet first, so that a hopeless limit costs no profile."""
     if samples < min(MIN_ROWS, space.size):
         raise InputError(f"samples is {samples}, but a predictor needs {MIN_ROWS}")
     (floor,) = profiler.time([space.smallest]).values()
     if floor.latency_ms * NOMINATION > limit:
-        raise unreachable("latency_ms", limit, floor.latency_ms)
-    return subnets_to_profile(space, samples, seed)
+        raise unreachable("latency_ms", most=limit, least=floor.latency_ms)
 
 
-def _fitness(
-    run: LoadedModel, fitness: str, decoding: GenerationSettings, is_known: bool
+def _scorer(
+    run: LoadedModel, fitness: str, decoding: GenerationSettings, is_resumed: bool
 ) -> tuple[Callable[[Architecture], dict[str, float]], list[str]]:
-    """The scores of a subnet, and fingerprints of the data."""
+    """Returns a function that scores a subnet, and fingerprints of the validation data."""
     evaluator = run.evaluator(keep_batches=True)
     scores_of = cache(evaluator)
 
@@ -169,7 +165,7 @@ def _fitness(
         scores = scores_of(subnet)
         return scores if fitness in scores else scores | run.generated_scores(subnet, decoding)[0]
 
-    if not is_known and fitness != "loss":
+    if not is_resumed and fitness != "loss":
         known = [*scores_of(run.space.smallest), *run.task.generated_metrics]
         if fitness not in known:
             raise InputError(f"fitness is {fitness!r}, but the metrics are {', '.join(known)}")
@@ -177,19 +173,21 @@ def _fitness(
 
 
 def _explore(
-    space: Space, how: SearchSettings, constraints: Constraints, log: journal.ScoreLog
+    space: Space, settings: SearchSettings, constraints: Constraints, log: journal.ScoreLog
 ) -> list[Candidate]:
+    """Runs the search behind a progress bar, which shows the best score so far."""
     leader: Candidate | None = None
-    with bar("Scoring", total=planned_scores(space, how), unit="subnet") as progress:
+    fitness = settings.fitness
+    with bar("Scoring", total=planned_scores(space, settings), unit="subnet") as progress:
 
         def score(subnet: Architecture) -> Candidate:
             nonlocal leader
             candidate = log.candidate(subnet)
             if constraints.allow(subnet) and (leader is None or candidate.rank < leader.rank):
                 leader = candidate
-            best = f"best {how.fitness} {leader.scores[how.fitness]:.4f}" if leader else ""
+            best = f"best {fitness} {leader.scores[fitness]:.4f}" if leader else ""
             progress.set_postfix_str(best, refresh=False)
             progress.update()
             return candidate
 
-        return EvolutionarySearch(space, how, constraints, score).run()
+        return EvolutionarySearch(space, settings, constraints, score).run()

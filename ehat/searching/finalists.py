@@ -13,42 +13,41 @@ from .candidates import Candidate, Constraints, pareto_front, unreachable
 FINALISTS = 8
 NOMINATION = 0.95  # a subnet that is predicted a little over the limit may still meet it
 
-Time = Callable[[Sequence[Architecture]], dict[Architecture, Timing]]
-
 
 class Finals(NamedTuple):
+    """A search's winner, and the timings of the finalists."""
+
     winner: Candidate
-    timings: dict[Architecture, Timing]  # of the finalists
+    timings: dict[Architecture, Timing]
 
 
 def choose_winner(
     candidates: Sequence[Candidate],
     constraints: Constraints,
-    time: Time | None,
+    measure: Callable[[Sequence[Architecture]], dict[Architecture, Timing]] | None,
     profile: Profile | None,
 ) -> Finals:
-    """The best whose median latency, with its noise added, is within the limit."""
+    """Picks the best candidate whose median latency, with its noise added, is within the limit."""
     limit, timings = constraints.limits.latency_ms, dict[Architecture, Timing]()
-    eligible = [one for one in candidates if constraints.allow(one.subnet, 0 if time else 1)]
-    if not (waiting := pareto_front(eligible, constraints.axis)[::-1]):
+    eligible = [x for x in candidates if constraints.allow(x.subnet, 0 if measure else 1)]
+    front = {x.subnet: x for x in reversed(pareto_front(eligible, constraints.axis))}
+    if not (waiting := list(front)):
         raise InputError("no subnet with a finite score meets all the limits at once")
-    if time is None or profile is None or limit is None:
-        return Finals(waiting[0], time([waiting[0].subnet]) if time else {})
+    if measure is None or profile is None or limit is None:
+        return Finals(front[waiting[0]], measure(waiting[:1]) if measure else {})
 
-    front, factor = waiting, NOMINATION
+    factor = NOMINATION
     while waiting:
-        waiting = [one for one in waiting if constraints.allow(one.subnet, factor)] or waiting[-1:]
+        waiting = [x for x in waiting if constraints.allow(x, factor)] or waiting[-1:]
         finalists, waiting = waiting[:FINALISTS], waiting[FINALISTS:]
-        timings |= time([one.subnet for one in finalists])
-        for one in finalists:
-            if timings[one.subnet].latency_ms + profile.noise_ms(timings[one.subnet]) <= limit:
-                return Finals(one, timings)
-        ratios = (timings[one.subnet].latency_ms / one.costs["latency_ms"] for one in finalists)
+        timings |= measure(finalists)
+        for subnet in finalists:
+            if timings[subnet].latency_ms + profile.noise_ms(timings[subnet]) <= limit:
+                return Finals(front[subnet], timings)
+        ratios = (timings[x].latency_ms / front[x].costs["latency_ms"] for x in finalists)
         factor = NOMINATION * statistics.median(ratios)
     # So near the space's floor, there is no room for the noise.
-    fastest = min(
-        (one for one in front if one.subnet in timings), key=lambda one: timings[one.subnet]
-    )
-    if (least := timings[fastest.subnet].latency_ms) > limit:
-        raise unreachable("latency_ms", limit, least)
-    return Finals(fastest, timings)
+    fastest = min(timings, key=timings.__getitem__)
+    if (least := timings[fastest].latency_ms) > limit:
+        raise unreachable("latency_ms", most=limit, least=least)
+    return Finals(front[fastest], timings)

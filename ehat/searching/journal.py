@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 
 from ..errors import InputError
@@ -15,30 +16,30 @@ from ..types import Record, RecordLike
 from .candidates import Candidate, Constraints
 
 SETTINGS_FILE, SCORES_FILE, PROFILE_FILE = "search.json", "scores.jsonl", "search-profile.csv"
-_RESULTS, _HATS_RESULT = ("best.json", "results.json", "report.html"), "best.yml"
+_RESULTS = ("best.json", "results.json", "report.html")
 
 
 def stored_settings(folder: Path) -> Record:
-    """None of a search that has no scores to continue from."""
+    """Returns the search's settings, or none if it has no scores to continue from."""
     has_both = (folder / SETTINGS_FILE).exists() and (folder / SCORES_FILE).exists()
     return read_settings(folder / SETTINGS_FILE) if has_both else {}
 
 
 def results_in(folder: Path) -> list[str]:
     translates = "encoder_width" in read_own(folder / "best.json")
-    return [name for name in (*[_HATS_RESULT] * translates, *_RESULTS) if (folder / name).exists()]
+    names = ("best.yml", *_RESULTS) if translates else _RESULTS
+    return [name for name in names if (folder / name).exists()]
 
 
 def check_is_free(folder: Path, may_have_search: bool) -> None:
-    """Files of a search's names are its own only beside its settings."""
+    """Refuses a folder that is taken. Files are a search's only if they lie beside its settings."""
     finish_writing(folder)
     if not read_own(folder / SETTINGS_FILE, "fitness"):
         taken = [folder / name for name in (SETTINGS_FILE, SCORES_FILE, *_RESULTS)]
         if (profile := folder / PROFILE_FILE).exists():  # a search may be stopped while it times
             with profile.open("rb") as file:
-                taken += (
-                    [] if file.readline(999).startswith(b"latency_ms,spread_ms,") else [profile]
-                )
+                if not file.readline(999).startswith(b"latency_ms,spread_ms,"):
+                    taken.append(profile)
         check_not_in_the_way(taken)
     elif not may_have_search:
         raise InputError(
@@ -52,38 +53,37 @@ def clear(folder: Path) -> None:
         (folder / name).unlink(missing_ok=True)
 
 
+@dataclass
 class ScoreLog:
-    def __init__(
-        self,
-        folder: Path,
-        settings: RecordLike,
-        evaluate: Callable[[Architecture], RecordLike],
-        constraints: Constraints,
-    ) -> None:
-        """A folder without settings has no scores that count."""
-        self._folder, self._settings = folder, settings
-        self._evaluate, self._constraints = evaluate, constraints
-        self._file, self.scores = folder / SCORES_FILE, dict[Architecture, dict[str, float]]()
-        if (folder / SETTINGS_FILE).exists():
+    """A search's scores, each computed once and then appended to a file."""
+
+    folder: Path
+    settings: RecordLike
+    evaluate: Callable[[Architecture], RecordLike]
+    constraints: Constraints
+
+    def __post_init__(self) -> None:
+        self._file, self.scores = self.folder / SCORES_FILE, dict[Architecture, dict[str, float]]()
+        if (self.folder / SETTINGS_FILE).exists():
             self._read()
-        else:
-            write_json(folder / SETTINGS_FILE, {**settings, "finished": False})
+        else:  # without settings, no earlier scores count
+            self.save_settings(finished=False)
             self._file.write_bytes(b"")
 
-    def finish(self) -> None:
-        write_json(self._folder / SETTINGS_FILE, {**self._settings, "finished": True})
+    def save_settings(self, finished: bool) -> None:
+        write_json(self.folder / SETTINGS_FILE, {**self.settings, "finished": finished})
 
     def candidate(self, subnet: Architecture) -> Candidate:
         if subnet not in self.scores:
-            scores = {k: v for k, v in self._evaluate(subnet).items() if isinstance(v, float)}
+            scores = {k: v for k, v in self.evaluate(subnet).items() if isinstance(v, float)}
             with self._file.open("a", encoding="utf-8") as file:
                 file.write(json.dumps({"scores": scores, "subnet": subnet.to_dict()}) + "\n")
             self.scores[subnet] = scores
-        scores, fitness = self.scores[subnet], self._settings["fitness"]
+        scores, fitness = self.scores[subnet], self.settings["fitness"]
         sign = 1 if is_better(fitness, 0, 1) else -1
         rank = sign * scores.get(fitness, math.nan), scores["loss"]
         rank = rank if all(map(math.isfinite, rank)) else (math.inf, math.inf)
-        return Candidate(subnet, self._constraints.of(subnet), scores, rank)
+        return Candidate(subnet, self.constraints.costs(subnet), scores, rank)
 
     def _read(self) -> None:
         *lines, torn = self._file.read_bytes().split(b"\n")

@@ -35,12 +35,14 @@ def test_drift_and_a_cold_start_are_not_charged_to_a_workload(monkeypatch):
         calls.append(number)
 
     monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
-    *workloads, yardstick = (lambda n=n: workload(n) for n in range(9))
-    timings = timing.time_workloads(workloads, yardstick, 21, False)
-    latencies = [one.latency_ms for one in timings]
+    *workloads, reference = (lambda n=n: workload(n) for n in range(9))
+    timings = timing.time_workloads(workloads, reference, 21, on_gpu=False)
+    latencies = [result.latency_ms for result in timings]
     assert max(latencies) / min(latencies) < 1.002 and calls.count(0) == 5 + 7 + 21
-    assert all(one.decoder_ms == pytest.approx(2 * one.encoder_ms, rel=1e-3) for one in timings)
-    assert all(0.1 < one.spread_ms < 0.4 for one in timings)
+    assert all(
+        result.decoder_ms == pytest.approx(2 * result.encoder_ms, rel=1e-3) for result in timings
+    )
+    assert all(0.1 < result.spread_ms < 0.4 for result in timings)
 
 
 def test_long_calls_share_the_drift_that_falls_within_them(monkeypatch):
@@ -54,7 +56,7 @@ def test_long_calls_share_the_drift_that_falls_within_them(monkeypatch):
 
     monkeypatch.setattr(timing.time, "perf_counter", lambda: now[0])
     workloads = [lambda: workload(0.04), lambda: workload(0.03)]
-    source, small = timing.time_workloads(workloads, workloads[0], 3, False)
+    source, small = timing.time_workloads(workloads, workloads[0], 3, on_gpu=False)
     assert source.latency_ms / small.latency_ms == pytest.approx(4 / 3, rel=0.05)
     assert small.encoder_ms < small.decoder_ms < small.latency_ms
 
@@ -78,7 +80,7 @@ def test_each_runtime_is_timed_without_dropout_or_autograd(monkeypatch, kind, ru
     settings = TimingOptions(
         runtime=runtime, repeats=3, dtype=dtype, batch_size=2, threads=1, **decoding
     )
-    watch = profiler.Profiler(model, model.load_space().smallest, settings, 5, on_gpu=False)
+    timer = profiler.Profiler(model, model.load_space().smallest, settings, 5, on_gpu=False)
 
     def look(module, _):
         seen.add((module.training, torch.is_grad_enabled(), torch.get_num_threads()))
@@ -86,7 +88,7 @@ def test_each_runtime_is_timed_without_dropout_or_autograd(monkeypatch, kind, ru
     with torch.nn.modules.module.register_module_forward_pre_hook(
         look if runtime != "onnx" else lambda *_: None
     ):
-        (result,) = watch.time([model.load_space().smallest]).values()
+        (result,) = timer.time([model.load_space().smallest]).values()
     assert seen == ({(False, False, 1)} if runtime != "onnx" else set())
     assert result.latency_ms > 0 and (result.decoder_ms is None) == (kind == "bert")
 
@@ -147,8 +149,10 @@ def test_thirty_rows_give_a_fit_that_shrugs_off_an_outlier_and_drift(tmp_path):
 
     for number, subnet in enumerate(space.sample_distinct(30, 0)):
         noise = 3 if number == 7 else rng.gauss(1, 0.01)
-        pace = [1, 1.5, 0.8][number // 10]  # the machine's, from one group to the next
-        profile.timings[subnet] = Timing(latency(subnet) * noise * pace, 0, yardstick_ms=pace)
+        slowdown = [1, 1.5, 0.8][number // 10]  # the machine's, from one group to the next
+        profile.timings[subnet] = Timing(
+            latency(subnet) * noise * slowdown, 0, yardstick_ms=slowdown
+        )
     predict = Predictor(profile, space)
     assert max(abs(predict(s) / latency(s) - 1) for s in space.sample_distinct(200, 1)) < 0.04
     assert 2 / 3 / 30 < predict.accuracy.relative_error < 0.05

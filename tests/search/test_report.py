@@ -26,9 +26,8 @@ def test_the_report_in_a_browser(ehat_says, run, clock, tmp_path):
         points.last.hover(force=True)
         winner = ehat.Subnet(**results["winner"]["subnet"])
         assert str(winner) in page.text_content("#front .hovertext")
-        assert page.locator("#latency .scatterlayer .point").count() == 100 + len(
-            results["finalists"]
-        )
+        latencies = page.locator("#latency .scatterlayer .point")
+        assert latencies.count() == 100 + len(results["finalists"])
         assert page.locator("#progress .scatterlayer .js-line").count() == 1
 
         assert "/<b>&amp;/text" in page.inner_text("h1")

@@ -40,15 +40,15 @@ def scored(monkeypatch):
 
 def explored(model, space, most, **settings):
     """Each gene's value has a random gain."""
-    costs = Constraints(model, 8, None, Limits(max_parameters=most))
+    constraints = Constraints(model, length=8, limits=Limits(max_parameters=most))
 
     def score(subnet):
         loss = -sum(random.Random(repr(gene)).random() for gene in subnet.genes().items())
-        return Candidate(subnet, costs.of(subnet), {"loss": loss}, (loss, loss))
+        return Candidate(subnet, constraints.costs(subnet), {"loss": loss}, (loss, loss))
 
-    found = EvolutionarySearch(space, SearchSettings(**settings), costs, score).run()
-    assert len({one.subnet for one in found}) == len(found)
-    return [one for one in found if costs.allow(one.subnet)]
+    candidates = EvolutionarySearch(space, SearchSettings(**settings), constraints, score).run()
+    assert len({candidate.subnet for candidate in candidates}) == len(candidates)
+    return [candidate for candidate in candidates if constraints.allow(candidate.subnet)]
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -60,7 +60,7 @@ def test_evolution_beats_random_search_on_an_additive_fitness(seed):
     evolved, drawn = (
         explored(model, space, 12_000, strategy=s, **settings) for s in ("evolution", "random")
     )
-    assert min(one.rank for one in evolved) < min(one.rank for one in drawn)
+    assert min(candidate.rank for candidate in evolved) < min(candidate.rank for candidate in drawn)
     assert len(evolved) <= len(drawn)
 
 
@@ -86,12 +86,8 @@ def test_the_winner_is_the_best_that_meets_the_limit_as_measured(
     results, best = results_in(tmp_path / "out"), ehat.load_subnet(tmp_path / "out" / "best.json")
     assert results["winner"]["measured"]["latency_ms"] == clock.latency(best) <= 5
     assert len(set(scored)) == len(scored) == results["scored"] == 46
-    losses = {
-        s: json.loads(line)["scores"]["loss"]
-        for s, line in zip(
-            scored, (tmp_path / "out" / "scores.jsonl").read_text().splitlines(), strict=True
-        )
-    }
+    lines = (tmp_path / "out" / "scores.jsonl").read_text().splitlines()
+    losses = {s: json.loads(line)["scores"]["loss"] for s, line in zip(scored, lines, strict=True)}
     assert losses[best] == min(loss for s, loss in losses.items() if clock.latency(s) + 0.01 <= 5)
     evaluated = ehat_says(f"eval {run} --subnet {tmp_path}/out/best.json").splitlines()[0]
     assert json.loads(evaluated)["loss"] == losses[best]
@@ -114,7 +110,7 @@ def test_another_limit_needs_no_new_search(search, ehat_says, run, clock, scored
     for limit in 2.5, 100:
         ehat_says(f"search {run} --output_dir {tmp_path}/out --resume --latency_ms {limit}")
         fitting = [
-            one for one in front if clock.latency(ehat.Subnet(**one["subnet"])) + 0.01 <= limit
+            row for row in front if clock.latency(ehat.Subnet(**row["subnet"])) + 0.01 <= limit
         ]
         assert results_in(tmp_path / "out")["winner"]["subnet"] == fitting[-1]["subnet"]
     assert len(scored) == count
@@ -143,14 +139,18 @@ def test_a_small_space_is_enumerated_on_batches_made_once(search, tmp_path, monk
     said = search("--space dynabert --latency_ms 9 --max_flops 1e9 --fitness accuracy")
     results = results_in(tmp_path / "out")
     assert (results["scored"], len(batches)) == (8, 1) and "the whole space was timed" in said
-    accuracies = [one["scores"]["accuracy"] for one in results["front"]]
+    accuracies = [row["scores"]["accuracy"] for row in results["front"]]
     assert accuracies == sorted(accuracies)
 
 
 def test_the_front_has_no_dominated_subnet():
     points = [(1, 5), (2, 5), (2, 3), (3, 4), (4, 1), (5, float("inf"))]
     candidates = [Candidate(None, {"flops": x}, {}, (y, y)) for x, y in points]
-    assert [one.costs["flops"] for one in pareto_front(candidates, "flops")] == [1, 2, 4]
+    assert [candidate.costs["flops"] for candidate in pareto_front(candidates, "flops")] == [
+        1,
+        2,
+        4,
+    ]
 
 
 def test_a_profile_from_another_device_only_predicts(

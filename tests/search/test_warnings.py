@@ -17,9 +17,9 @@ def test_a_noisy_machine_is_reported_everywhere(ehat_says, run, clock, tmp_path,
     flags = f"--profile {tmp_path}/p.csv --latency_ms 500 --evo_iter 1 --output_dir {tmp_path}/s"
     said = ehat_says(f"search {run} {flags}")
     stored = json.loads((tmp_path / "s/results.json").read_text())["warnings"]
-    for doubt in "a constant answer", "predictor is poor", "latency varied by":
-        assert doubt in said and doubt in " ".join(stored)
-        assert doubt in (tmp_path / "s/report.html").read_text()
+    for warning in "a constant answer", "predictor is poor", "latency varied by":
+        assert warning in said and warning in " ".join(stored)
+        assert warning in (tmp_path / "s/report.html").read_text()
     assert "a constant answer" in ehat_says(f"eval {run}")
 
 
