@@ -68,20 +68,20 @@ def test_from_a_supernet_in_memory_to_an_export(stock, clock, capsys):
     options = replace(OPTIONS, space=SPACE)
     timed = ehat.profile(model, "profile.csv", options)
     assert set(timed.timings) == set(SPACE)
-    limit = sorted(own.latency_ms for own in timed.timings.values())[-1] * 2
+    limit = sorted(timing.latency_ms for timing in timed.timings.values())[-1] * 2
     limits = ehat.Limits(latency_ms=limit)
-    found = ehat.search(model, "search", options, limits, profile=timed.path)
+    winner = ehat.search(model, "search", options, limits, profile=timed.path)
     results = ehat.evaluate(model, options, subnets=list(SPACE))
-    assert found.scores["loss"] == min(own.scores["loss"] for own in results)
-    assert found.measured_ms <= limit
-    assert ehat.search(model, "search", resume=True).subnet == found.subnet
+    assert winner.scores["loss"] == min(result.scores["loss"] for result in results)
+    assert winner.measured_ms <= limit
+    assert ehat.search(model, "search", resume=True).subnet == winner.subnet
 
-    done = ehat.export(model, "small", options, subnet=found.subnet)
-    assert model.training and done.parameters == model.count_parameters(found.subnet)
+    done = ehat.export(model, "small", options, subnet=winner.subnet)
+    assert model.training and done.parameters == model.count_parameters(winner.subnet)
     batch = stock[1](TEXTS, padding=True, return_tensors="pt")
-    chances = model.eval()(**batch, subnet=found.subnet).logits.softmax(1).amax(1)
+    probabilities = model.eval()(**batch, subnet=winner.subnet).logits.softmax(1).amax(1)
     got = [row["probability"] for row in ehat.predict(done.path, "rows.jsonl")]
-    assert got == pytest.approx(chances.tolist(), abs=1e-5)
+    assert got == pytest.approx(probabilities.tolist(), abs=1e-5)
     assert capsys.readouterr().out == ""
 
 
@@ -105,8 +105,7 @@ def test_what_cannot_be_a_source_is_refused(stock):
 def test_options_know_what_they_were_given():
     first, second = ehat.RunOptions(cpu=False, space=None), ehat.TrainingConfig(resume=True)
     assert given(first, second, None) == {"cpu": False, "resume": "last"}
-    assert given(ehat.TrainingConfig.of({"random_subnets": 0}, whole=False)) == {
-        "random_subnets": 0
-    }
+    partial = ehat.TrainingConfig.of({"random_subnets": 0}, whole=False)
+    assert given(partial) == {"random_subnets": 0}
     with pytest.raises(ehat.InputError, match="space takes str"):
         ehat.RunOptions(space=3)

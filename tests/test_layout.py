@@ -10,7 +10,7 @@ FILES = [file for name in ("ehat", "ehat_kernels") for file in (ROOT / name).rgl
 
 
 def imports_of(file):
-    """Also those inside functions, and those for types alone."""
+    """Yields the modules that a file imports, also inside functions or for types alone."""
     package = ".".join(file.parent.relative_to(ROOT).parts)
     for node in ast.walk(ast.parse(file.read_text())):
         if isinstance(node, ast.ImportFrom):
@@ -28,8 +28,8 @@ def test_no_folder_has_over_twenty_files():
 def test_no_two_files_import_each_other():
     names = (".".join(file.relative_to(ROOT).with_suffix("").parts) for file in FILES)
     pairs = {
-        (name.removesuffix(".__init__"), other)
+        (name.removesuffix(".__init__"), imported)
         for name, file in zip(names, FILES, strict=True)
-        for other in imports_of(file)
+        for imported in imports_of(file)
     }
     assert len(pairs) > len(FILES) and not {pair for pair in pairs if pair[::-1] in pairs}

@@ -41,8 +41,8 @@ from ..training.timed_schedule import Phase, TimedSchedule
 from ..training.trainer import Trainer
 from ..types import Record
 
-_TRAINING: Record = {"early_stopping_patience": 0, "max_grad_norm": 1.0}
-_TRAINING |= {"adam_beta2": 0.99, "adam_epsilon": 1e-8}
+_ADAM = {"adam_beta2": 0.99, "adam_epsilon": 1e-8}
+_TRAINING: Record = {"early_stopping_patience": 0, "max_grad_norm": 1.0, **_ADAM}
 _LEARNING_SHARE, _LEARNING_EPOCHS, _LEARNING_BATCH = 0.3, 4, 16
 _BYTES_PER_MINUTE, _LEAST_BYTES = 4e6, 2e6  # of text, since tokenising takes time too
 
@@ -88,19 +88,20 @@ def compress(
         if output_dir is not None:
             check_is_free(Path(output_dir), target.name, [source, asked.get("tokenizer_name")])
             _check_may_deliver(Path(output_dir), target.name, overwrite)
-    with on_disk(source, "tokenizer_name" not in asked) as name, in_a_file(data, name) as file:
+    needs_tokenizer = "tokenizer_name" not in asked
+    with on_disk(source, needs_tokenizer) as name, in_a_file(data, name) as file:
         job, test = read_job(name, file, asked, problems), None
         if job and test_file:
             flags = asked | {"task": job.flags["task"]}
-            test_job = read_job(name, Path(test_file), flags, problems)
-            if test_job:
+            if test_job := read_job(name, Path(test_file), flags, problems):
                 test = Path(test_file), test_job._replace(needs_labels=test_job.has_labels)
         if job and target.trim_vocabulary and not task_class(job.flags["task"]).may_trim_vocabulary:
             problems.append("--trim_vocabulary takes classifiers, taggers, rerankers and embedders")
         problems.check()
         assert job is not None and name is not None and file is not None
         say(str(job))
-        origin = Origin(name, origin_of(source) or name, stored_dtype(name), job.must_learn)
+        card = origin_of(source) or name
+        origin = Origin(name, card=card, dtype=stored_dtype(name), has_learned=job.must_learn)
         with (
             claimed(folder := Path(output_dir), "compressing"),
             on_idle_cores(),
@@ -112,7 +113,7 @@ def compress(
 
 
 def _check_may_deliver(folder: Path, name: str, overwrite: bool) -> None:
-    """Without hashes, nothing shows that an export is still as eHAT wrote it."""
+    """Checks the target's folders. Only hashes show that an export is still as eHAT wrote it."""
     finish_writing(folder / name)
     replaceable_model(folder / name, overwrite or is_hashed(folder / name))
     journal.check_is_free(folder / f"search-{name}", may_have_search=True)
@@ -140,15 +141,13 @@ def _compress(
         if job.must_learn:
             _learn(origin.name, job, split.files, state, config)
             flags.pop("tokenizer_name", None)
-        run = LoadedModel(
-            state.folder / LEARNED if job.must_learn else origin.name, RunOptions.of(flags)
-        )
-        data = CompressionData(run, job, split, seed, test)
+        source = state.folder / LEARNED if job.must_learn else origin.name
+        data = CompressionData(LoadedModel(source, RunOptions.of(flags)), job, split, seed, test)
         return Compressor(data, origin, state, target, config).result()
 
 
 def _split(job: Job, file: Path, state: CompressionState, seed: int, has_test: bool) -> Split:
-    """A folder keeps the parts that its work began with."""
+    """Splits the file, unless the folder has the parts that its work began with."""
     task, inputs = load_task(job.file_task, RunOptions.of(job.flags)), state.get("inputs")
     stored = None
     if state.has_work and "split" in inputs:
@@ -178,7 +177,7 @@ def _split(job: Job, file: Path, state: CompressionState, seed: int, has_test: b
 def _learn(
     name: str, job: Job, files: dict[str, Path], state: CompressionState, config: Record
 ) -> None:
-    """An ordinary run at full size, whose best model is then the source."""
+    """Fine-tunes at full size in an ordinary run, whose best model is then the source."""
     if state.get("has_learned"):
         return
     state.announce("Learning the task")
@@ -187,14 +186,15 @@ def _learn(
     task = load_task(job.flags["task"], options, options.max_seq_length)
     is_chosen = "max_seq_length" in job.flags
     transformers.set_seed(config["seed"])
-    model, tokenizer, _ = task.load_start(str(find_weights(name)), True, options.tokenizer_name)
-    task.choose_length(model, tokenizer, is_chosen, is_chosen)
+    start, tokenizer_name = str(find_weights(name)), options.tokenizer_name
+    model, tokenizer, _ = task.load_start(start, pretrained=True, tokenizer_name=tokenizer_name)
+    task.choose_length(model, tokenizer, is_chosen, is_demanded=is_chosen)
     dev = next(iter(task.dev_sets(tokenizer).values()))
     config = config | {"output_dir": state.folder / LEARNED, "max_seq_length": task.max_length}
     config |= {"resume": bool(progress_of(state.folder / LEARNED).seconds)}
     config |= {"num_epochs": _LEARNING_EPOCHS, "per_gpu_train_batch_size": _LEARNING_BATCH}
     config |= {"learning_rate": learning_rate(model) / 2}
-    done = Trainer(
+    results = Trainer(
         model,
         TrainingConfig.of(config),
         task.train_data(tokenizer),
@@ -207,5 +207,5 @@ def _learn(
         on_save=lambda _: state.keep(),
     ).train()
     advice = "the model needs more rows, or more --minutes and --overwrite, to learn the task"
-    warnings = [f"{warning}; {advice}" for warning in score_warnings(done["best"], dev)]
+    warnings = [f"{warning}; {advice}" for warning in score_warnings(results["best"], dev)]
     state.keep(has_learned=True, warnings=warnings)

@@ -13,6 +13,8 @@ from ..spaces import Architecture
 
 
 class EvalResult(NamedTuple):
+    """One subnet's scores and costs."""
+
     scores: dict[str, float]
     parameters: int
     parameters_without_embeddings: int
@@ -31,23 +33,24 @@ def evaluate(
     decoding: GenerationSettings | None = None,
     flops_length: int | None = None,
 ) -> list[EvalResult]:
-    """A result for each of the subnets, in their order, on the task's validation data."""
-    run, results = LoadedModel.of(source, options), []
-    model, length, score = run.model, flops_length or run.task.typical_length, run.evaluator()
-    for subnet in bar("Scoring", [*map(run.subnet, subnets)], unit="subnet"):
-        flops, most = (model.count_flops(own, length) for own in (subnet, run.space.largest))
-        scores, signature = run.generated_scores(subnet, decoding)
-        scores = score(subnet) | scores
-        results.append(
-            EvalResult(
-                scores=scores,
-                parameters=model.count_parameters(subnet),
-                parameters_without_embeddings=model.count_parameters(subnet, embeddings=False),
-                flops=flops,
-                flops_share=flops / most,
-                subnet=subnet,
-                bleu_signature=signature,
-                warnings=score_warnings(scores, run.first_dev_set),
-            )
+    """Scores each of the subnets, in their order, on the task's validation data."""
+    loaded = LoadedModel.of(source, options)
+    model, evaluator = loaded.model, loaded.evaluator()
+    length = flops_length or loaded.task.typical_length
+
+    def result_of(subnet: Architecture) -> EvalResult:
+        flops = model.count_flops(subnet, length)
+        generated, signature = loaded.generated_scores(subnet, decoding)
+        scores = evaluator(subnet) | generated
+        return EvalResult(
+            scores=scores,
+            parameters=model.count_parameters(subnet),
+            parameters_without_embeddings=model.count_parameters(subnet, embeddings=False),
+            flops=flops,
+            flops_share=flops / model.count_flops(loaded.space.largest, length),
+            subnet=subnet,
+            bleu_signature=signature,
+            warnings=score_warnings(scores, loaded.first_dev_set),
         )
-    return results
+
+    return [*map(result_of, bar("Scoring", [*map(loaded.subnet, subnets)], unit="subnet"))]

@@ -12,7 +12,7 @@ from ..exporting.onnx_files import check_installed
 from ..exporting.writer import ExportResult, export_subnet
 from ..loading.loaded_model import LoadedModel, SubnetLike
 from ..loading.options import RunOptions
-from ..loading.outputs import check_is_no_source
+from ..loading.outputs import check_model_dir
 from ..loading.sources import Source
 from ..models.supernet import Supernet
 from ..pruning.curvature import token_weights
@@ -20,8 +20,6 @@ from ..pruning.refitting import refitted
 from ..settings import given
 from ..spaces import Subnet
 from ..storage.files import PathLike
-from ..storage.folders import finish_writing
-from ..storage.model_files import replaceable_model
 
 _HELD_OUT = 8  # one batch in so many
 
@@ -47,39 +45,37 @@ def export(
     """
     folder, asked = Path(output_dir), given(options)
     asked |= {"cpu": True, "mixed_precision": "no"}
-    check_is_no_source(folder, source, asked.get("tokenizer_name"))
-    finish_writing(folder)
-    replaceable_model(folder, overwrite)
+    check_model_dir(folder, source, asked.get("tokenizer_name"), overwrite)
     if quantize not in (None, "int8"):
         raise InputError(f"quantize must be int8, not {quantize!r}")
     if onnx := onnx or bool(quantize):
         check_installed()
-    run = LoadedModel(source, RunOptions.of(asked))
-    settings = run.task_settings()
-    model, chosen = run.model, run.subnet(subnet)
+    loaded = LoadedModel(source, RunOptions.of(asked))
+    settings = loaded.task_settings()
+    model, chosen = loaded.model, loaded.subnet(subnet)
     if gguf is not None:
-        check_writable(model, cast(Subnet, chosen), run.tokenizer, gguf)
-    better = _refitted_if_better(run, cast(Subnet, chosen), refit) if refit else None
-    done = export_subnet(
-        better or model,
-        better.full_subnet if better else chosen,
+        check_writable(model, cast(Subnet, chosen), loaded.tokenizer, gguf)
+    refit_model = _refitted_if_better(loaded, cast(Subnet, chosen), refit) if refit else None
+    result = export_subnet(
+        refit_model or model,
+        refit_model.full_subnet if refit_model else chosen,
         folder,
-        task=run.task,
-        tokenizer=run.tokenizer,
+        task=loaded.task,
+        tokenizer=loaded.tokenizer,
         settings=settings,
         overwrite=overwrite,
-        dtype=run.stored_dtype,
+        dtype=loaded.stored_dtype,
         onnx=onnx,
         gguf=gguf,
         quantize=quantize,
     )
-    return done._replace(subnet=chosen)
+    return result._replace(subnet=chosen)
 
 
-def _refitted_if_better(run: LoadedModel, subnet: Subnet, count: int) -> Supernet | None:
-    """A subnet that has been trained may already be better than the fit."""
-    supernet = run.single_stack("refitting")
-    if len(batches := run.calibration_batches(max(count, 0))) < 2:
+def _refitted_if_better(loaded: LoadedModel, subnet: Subnet, count: int) -> Supernet | None:
+    """Refits the subnet, and returns it only if that helps: a trained one may be better as is."""
+    supernet = loaded.single_stack("refitting")
+    if len(batches := loaded.calibration_batches(max(count, 0))) < 2:
         raise InputError(f"refitting needs more text than {count} such sequences give")
     divergence = TeacherDivergence(supernet, batches[::_HELD_OUT])
     del batches[::_HELD_OUT]

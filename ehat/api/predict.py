@@ -17,6 +17,6 @@ def predict(
     *,
     subnet: SubnetLike = "largest",
 ) -> Iterator[Prediction]:
-    """A prediction for each row of a file like the task's own, as the rows are read."""
-    run = LoadedModel.of(source, options)
-    return run.predictions(Path(rows), run.subnet(subnet))
+    """Yields a prediction for each row of a file like the task's own, as the rows are read."""
+    loaded = LoadedModel.of(source, options)
+    return loaded.predictions(Path(rows), loaded.subnet(subnet))

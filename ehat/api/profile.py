@@ -10,7 +10,7 @@ import ehat
 from ..data.options import DataOptions
 from ..errors import InputError
 from ..latency.predictor import Predictor
-from ..latency.profile_file import read_profile
+from ..latency.profile_file import Profile, read_profile
 from ..latency.profiler import Profiler
 from ..latency.profiling import fill_profile, subnets_to_profile
 from ..latency.settings import TimingOptions
@@ -24,7 +24,7 @@ from ..models.heads.translation import SupernetForTranslation
 from ..models.loading import stored_config
 from ..models.supernet import Supernet
 from ..settings import given
-from ..spaces import Architecture, load_subnet
+from ..spaces import Architecture, Space, load_subnet
 from ..spaces.search_space import as_stored
 from ..storage.files import PathLike
 from ..storage.folders import finish_writing
@@ -35,6 +35,8 @@ from ..training.launch import uses_gpu
 
 
 class ProfileResult(NamedTuple):
+    """What `profile` returns."""
+
     path: Path
     timings: dict[Architecture, Timing]
     summary: str
@@ -71,27 +73,28 @@ def profile(
     space = as_stored(space, earlier.conditions.get("space", "")) if earlier else space
     chosen = [model.checked(s if isinstance(s, Architecture) else load_subnet(s)) for s in subnets]
     length = 30 if model.is_encoder_decoder else given(options).get("max_seq_length")
-    usual = stored.get("typical_length") or stored.get("max_seq_length", options.max_seq_length)
+    typical = stored.get("typical_length") or stored.get("max_seq_length", options.max_seq_length)
     if stored.get("task") in TASKS:
-        usual = min(usual, task_class(stored["task"]).longest_typical_length)
-    length = length or usual
-    profiler = Profiler(model, space.smallest, timing, length, uses_gpu(options.cpu))
+        typical = min(typical, task_class(stored["task"]).longest_typical_length)
+    profiler = Profiler(model, space.smallest, timing, length or typical, uses_gpu(options.cpu))
     chosen = chosen or subnets_to_profile(space, timing.samples, seed)
-    done = fill_profile(path, model, space, chosen, profiler, anew=overwrite)
+    return _result(fill_profile(path, model, space, chosen, profiler, anew=overwrite), space)
 
-    summary = f"{path} has {len(done.timings)} subnets, from {done.conditions['device']}.\n"
-    summary += (
-        f"Latency: {rounded(min(done.latencies), 4)} to {rounded(max(done.latencies), 4)} ms\n"
-    )
-    spreads = (own.spread_ms / own.latency_ms for own in done.timings.values())
+
+def _result(filled: Profile, space: Space) -> ProfileResult:
+    path, timings = filled.path, filled.timings
+    least, most = rounded(min(filled.latencies), 4), rounded(max(filled.latencies), 4)
+    summary = f"{path} has {len(timings)} subnets, from {filled.conditions['device']}.\n"
+    summary += f"Latency: {least} to {most} ms\n"
+    spreads = (timing.spread_ms / timing.latency_ms for timing in timings.values())
     warnings = noise_warnings("a typical subnet's", statistics.median(spreads))
     try:
-        predictor = Predictor(done, space)
+        predictor = Predictor(filled, space)
     except InputError as error:
-        return ProfileResult(path, done.timings, f"{summary}No predictor yet: {error}.", warnings)
+        return ProfileResult(path, timings, f"{summary}No predictor yet: {error}.", warnings)
     whole = "That is the whole space, so no predictor is needed."
     summary += f"Predictor: {predictor.accuracy}" if predictor.accuracy else whole
-    return ProfileResult(path, done.timings, summary, warnings + predictor.warnings())
+    return ProfileResult(path, timings, summary, warnings + predictor.warnings())
 
 
 def _config_folder(path: Path) -> Path:
@@ -100,7 +103,8 @@ def _config_folder(path: Path) -> Path:
     return path.parent if path.suffix == ".json" else path
 
 
-def _untrained(name: str, folder: Path, task: str | None, own_task: str | None) -> Supernet:
+def _untrained(name: str, folder: Path, task: str | None, stored_task: str | None) -> Supernet:
+    """Builds the model from its config alone, since weights do not affect a latency."""
     if folder.suffix == ".pt":
         return SupernetForTranslation.from_hat_checkpoint(folder)
     finish_writing(folder)
@@ -109,7 +113,7 @@ def _untrained(name: str, folder: Path, task: str | None, own_task: str | None) 
     named = next((kind for kind in config.architectures or () if kind in ehat.__all__), None)
     if named and not task:
         return getattr(ehat, named)(config)
-    task = task or own_task or (None if name.endswith(".json") else evident_task(folder))
+    task = task or stored_task or (None if name.endswith(".json") else evident_task(folder))
     if (task := task or usual_task(config.model_type) or "mrpc") not in TASKS:
         raise InputError(f"{folder} has the unknown task {task!r}; give --task")
     kind = load_task(task, DataOptions()).model_class

@@ -8,14 +8,14 @@ import torch
 from ..errors import InputError
 from ..loading.loaded_model import LoadedModel
 from ..loading.options import RunOptions
-from ..loading.outputs import check_is_no_source
+from ..loading.outputs import check_model_dir
 from ..loading.sources import Source
 from ..models.checkpoints.tokenizer_files import save_tokenizer
 from ..models.heads.causal_lm import as_causal_lm
 from ..pruning.sorting import sort_model
 from ..settings import given
 from ..storage.files import PathLike
-from ..storage.folders import finish_writing, staged
+from ..storage.folders import staged
 from ..storage.locations import HOME_KEY, anchored
 from ..storage.model_files import replaceable_model, save_export_settings
 
@@ -33,23 +33,21 @@ def sort(
     """Writes a checkpoint with the source's outputs, whose leading blocks make good subnets.
 
     It measures on so many `sequences` of `options.train_file`. A Llama's hidden channels can be
-    spared only where the output layer is not the word table; `untie_head` pays for a copy of that.
+    spared only where the output layer is not tied to the embedding; `untie_head` pays for a copy.
     """
     folder, asked = Path(output_dir), given(options) | {"mixed_precision": "no"}
     if sequences < 1:
         raise InputError(f"sequences must be at least 1, not {sequences}")
-    check_is_no_source(folder, source, asked.get("tokenizer_name"))
-    finish_writing(folder)
-    replaceable_model(folder, overwrite)
-    run = LoadedModel(source, RunOptions.of(asked))
-    model, batches = run.single_stack("sorting"), run.calibration_batches(sequences)
+    check_model_dir(folder, source, asked.get("tokenizer_name"), overwrite)
+    loaded = LoadedModel(source, RunOptions.of(asked))
+    model, batches = loaded.single_stack("sorting"), loaded.calibration_batches(sequences)
     if untie_head:
         as_causal_lm(model, "--untie_head", lambda family: family.may_untie).untie()
     sort_model(model, batches)
-    settings = run.task_settings() | {"data_dir": run.options.data_dir}
-    settings |= {"train_file": run.train_file, HOME_KEY: str(folder.resolve())}
+    settings = loaded.task_settings() | {"data_dir": loaded.options.data_dir}
+    settings |= {"train_file": loaded.train_file, HOME_KEY: str(folder.resolve())}
     with staged(folder, partial(replaceable_model, overwrite=overwrite)) as draft:
         model.save_export(draft)
-        save_tokenizer(run.tokenizer, draft)
+        save_tokenizer(loaded.tokenizer, draft)
         save_export_settings(draft, anchored(settings))
     return folder

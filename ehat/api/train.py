@@ -36,11 +36,14 @@ from ..types import Record, RecordLike
 _SUBNETS_ALONE = 10
 _NEVER_INHERITED = ("output_dir", "overwrite", "resume")
 _START, _PRETRAINED = "model_name_or_path", "use_pretrained_supertransformer"
+# What a run stores beside its options, with the defaults.
 _NOTED = {"task": None, _START: "bert-base-uncased", "tokenizer_name": None, _PRETRAINED: True}
 _NOTED |= {"teacher": None, "architecture": None}
 
 
 class TrainResult(NamedTuple):
+    """What `train` returns."""
+
     path: Path
     steps: int
     seconds: float
@@ -70,24 +73,24 @@ def train(
     translation model. A resumed run keeps whatever is not given again.
     """
     asked = given(options, comparison, config)
-    with on_disk(source, "tokenizer_name" not in asked) as start, on_disk(teacher) as teaching:
-        named = {_START: start, "teacher": teaching, _PRETRAINED: pretrained}
+    needs_tokenizer = "tokenizer_name" not in asked
+    with on_disk(source, needs_tokenizer) as start, on_disk(teacher) as teacher_name:
+        named = {_START: start, "teacher": teacher_name, _PRETRAINED: pretrained}
         asked |= {key: value for key, value in named.items() if value is not None}
         if start and not asked.get("resume") and "task" not in asked:
             asked |= {"task": task} if (task := task_of(start, DataOptions.of(asked))) else {}
         flags, resumed = _completed(asked, architecture or {})
         split = _complete_data(flags, asked, is_resumed=resumed is not None)
         with split.blaming_the_source() if split else nullcontext():
-            return _train(flags, "max_seq_length" in asked, resumed, on_save)
+            return _train(flags, resumed, on_save, asks_length="max_seq_length" in asked)
 
 
 def _completed(asked: Record, architecture: RecordLike) -> tuple[Record, Path | None]:
-    """What was asked, over the settings of a run that is resumed, over the task's defaults."""
+    """Lays what was asked over a resumed run's settings, and those over the task's defaults."""
     stored, resumed = {}, None
     if resume := asked.get("resume"):
-        resumed = Path(
-            asked.get("output_dir", TrainingConfig.output_dir) if resume == LAST else resume
-        )
+        output_dir = asked.get("output_dir", TrainingConfig.output_dir)
+        resumed = Path(output_dir if resume == LAST else resume)
         resumed = resumed / LAST if (resumed / LAST).is_dir() else resumed
         stored = relocated(stored_settings(resumed), resumed)
     has_new_epochs = asked.get("num_epochs", stored.get("num_epochs")) != stored.get("num_epochs")
@@ -102,13 +105,13 @@ def _completed(asked: Record, architecture: RecordLike) -> tuple[Record, Path | 
 
 
 def _complete_data(flags: Record, asked: Record, is_resumed: bool) -> Split | None:
-    """Without validation data, rows of the first training file are held out."""
+    """Adds columns to `flags`. Without validation data, it holds out rows of the first file."""
     data, config = DataOptions.of(flags), TrainingConfig.of(flags)
     if not asked.get("train_file") or flags["task"] is None:
         return None
     if not (task := load_task(flags["task"], data)).reads_own_files:
         return None
-    first, *others = data.train_file
+    first, *rest = data.train_file
     if not is_resumed:  # which keeps the columns that it began with
         flags |= task.adopt_columns(Path(first), needs_label=True)
     is_from_a_split = is_held_out(data.validation_file or "")
@@ -125,14 +128,15 @@ def _complete_data(flags: Record, asked: Record, is_resumed: bool) -> Split | No
         split = split_file(file, layout, held_out=["validation"], seed=config.seed, home=home)
         say(str(split))
     training, validation = map(str, split.files.values())
-    flags |= {"train_file": (training, *others), "validation_file": validation}
+    flags |= {"train_file": (training, *rest), "validation_file": validation}
     return split
 
 
 def _train(
-    flags: Record, asks_length: bool, resumed: Path | None, on_save: Callable[[Path], object] | None
+    flags: Record, resumed: Path | None, on_save: Callable[[Path], object] | None, asks_length: bool
 ) -> TrainResult:
-    config, options, after = TrainingConfig.of(flags), DataOptions.of(flags), Comparison.of(flags)
+    config, options = TrainingConfig.of(flags), DataOptions.of(flags)
+    comparison = Comparison.of(flags)
     if flags["task"] is None:
         raise InputError("name the task, as in RunOptions(task='text')")
     if not config.overwrite and not config.resume:
@@ -140,27 +144,27 @@ def _train(
     task = load_task(flags["task"], options, config.max_seq_length, flags["architecture"])
     if options.source_model == IN_MEMORY:  # found again below, among the models that were passed
         task.options = options = replace(options, source_model=None)
-    is_untaught = not flags["teacher"] or flags["teacher"] == IN_MEMORY != flags[_START]
-    if flags[_PRETRAINED] and is_untaught and task.learns_from_teacher():
+    has_lost_teacher = flags["teacher"] == IN_MEMORY and flags[_START] != IN_MEMORY
+    needs_teacher = has_lost_teacher or not flags["teacher"]
+    if flags[_PRETRAINED] and needs_teacher and task.learns_from_teacher():
         flags["teacher"] = flags[_START]
     if not options.source_model and task.compares_with_source():
         task.options = options = replace(options, source_model=flags["teacher"] or flags[_START])
     _check_outlasts_the_run("the source_model", options.source_model, config)
     if resumed is not None and (resumed / WEIGHTS_FILE).exists():
-        model, tokenizer, new = task.load_trained(str(resumed), None)
+        model, tokenizer, new = task.load_trained(str(resumed), tokenizer_name=None)
     else:
         _check_outlasts_the_run("the model", flags[_START], config)
         model, tokenizer, new = _untrained(flags, task, config.seed)
-        said = f"Loaded {flags[_START]}" + (f"; new weights: {', '.join(new)}" if new else "")
+        message = f"Loaded {flags[_START]}" + (f"; new weights: {', '.join(new)}" if new else "")
         is_loaded = flags[_START] and flags[_PRETRAINED]
-        say(said if is_loaded else f"Starting from random weights: {model.full_subnet}")
+        say(message if is_loaded else f"Starting from random weights: {model.full_subnet}")
     task.choose_length(model, tokenizer, "max_seq_length" in flags, asks_length)
     if "max_seq_length" not in flags:
         flags["typical_length"] = task.typical_length
-    space = space_of(
-        model, flags.get("space") or str(resumed / SPACE_FILE if resumed else "default"), None
-    )
-    compared = _subnets_to_compare(after, space, model, config.seed)
+    default_space = str(resumed / SPACE_FILE) if resumed else "default"
+    space = space_of(model, flags.get("space") or default_space, folder=None)
+    compared = _subnets_to_compare(comparison, space, model, config.seed)
     corpora, dev_sets = task.train_data(tokenizer), task.dev_sets(tokenizer)
     say(", ".join(f"{name}: {len(data)} examples" for name, data in corpora.items()))
     chosen = flags | {"max_seq_length": task.max_length}
@@ -171,7 +175,7 @@ def _train(
         labels = list(model.config.id2label.values())
         say(f"Classes: {', '.join(labels[:20])}" if len(labels) > 1 else "Predicting a value")
     _check_outlasts_the_run("the teacher", teacher := flags["teacher"], config)
-    noted = {key: flags[key] for key in _NOTED} | asdict(after) | asdict(options)
+    noted = {key: flags[key] for key in _NOTED} | asdict(comparison) | asdict(options)
     noted |= {"typical_length": flags["typical_length"]} if "typical_length" in flags else {}
     noted = {key: IN_MEMORY if str(x).endswith(IN_MEMORY) else x for key, x in noted.items()}
 
@@ -187,22 +191,22 @@ def _train(
         on_save=on_save,
         notes=anchored(noted),
     )
-    done, table, dev = trainer.train(), None, next(iter(dev_sets.values()))
+    results, table, dev = trainer.train(), None, next(iter(dev_sets.values()))
     if compared:
-        alone = after.train_subtransformers_from_scratch
+        alone = comparison.train_subtransformers_from_scratch
         table = trainer.compare_subnets(
             compared,
-            finetune=bool(after.finetune_subnets or after.subnet_files),
+            finetune=bool(comparison.finetune_subnets or comparison.subnet_files),
             untrained=_untrained(flags, task, config.seed).model if alone else None,
-            epochs=after.finetune_epochs,
+            epochs=comparison.finetune_epochs,
         )
-    scores = {key: value for key, value in done["best"].items() if key not in ("step", "epoch")}
+    scores = {key: value for key, value in results["best"].items() if key not in ("step", "epoch")}
     return TrainResult(
         path=Path(config.output_dir),
-        steps=done["steps"],
-        seconds=done["seconds"],
-        stopped_early=done["stopped_early"],
-        best_step=done["best"]["step"],
+        steps=results["steps"],
+        seconds=results["seconds"],
+        stopped_early=results["stopped_early"],
+        best_step=results["best"]["step"],
         scores=scores,
         constant=dev.constant,
         comparison=table,
@@ -250,9 +254,9 @@ def _check_outlasts_the_run(what: str, name: str | None, config: TrainingConfig)
 
 
 def _subnets_to_compare(
-    how: Comparison, space: Space, model: Supernet, seed: int
+    comparison: Comparison, space: Space, model: Supernet, seed: int
 ) -> list[Architecture]:
-    """Checked before the supernet is trained, not hours later."""
-    named = [model.checked(load_subnet(path)) for path in how.subnet_files]
-    default = _SUBNETS_ALONE if how.train_subtransformers_from_scratch and not named else 0
-    return named + space.sample_distinct(how.finetune_subnets or default, seed)
+    """Returns the subnets to train afterwards. They are checked now, not hours later."""
+    named = [model.checked(load_subnet(path)) for path in comparison.subnet_files]
+    default = _SUBNETS_ALONE if comparison.train_subtransformers_from_scratch and not named else 0
+    return named + space.sample_distinct(comparison.finetune_subnets or default, seed)

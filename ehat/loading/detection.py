@@ -21,7 +21,7 @@ def usual_task(model_type: str) -> str | None:
 
 
 def evident_task(weights: Path) -> str | None:
-    """What a checkpoint's own files say that it is."""
+    """Returns the task that a checkpoint's files show, if any."""
     if weights.suffix == ".pt":
         return "translation"
     if (config := stored_config(str(weights))) is None:
@@ -36,14 +36,12 @@ def evident_task(weights: Path) -> str | None:
     task = next((task for head, task in _TASKS_BY_HEAD.items() if head in kinds), None)
     if modules and task in (None, "mlm"):  # an embedder's config may still name its pretraining
         return "embed"
-    if task is not None:
-        return task
-    return None if "Regression" in kinds else usual_task(config.model_type)
+    return task or (None if "Regression" in kinds else usual_task(config.model_type))
 
 
 def task_of(name: str, data: DataOptions) -> str | None:
-    """Of a run or a checkpoint, where its files say. A language model may be only the start for
-    another task, so it needs plain text or conversations to be taken for one."""
+    """Returns the task of a run or a checkpoint, where its files say. A language model may be only
+    the start for another task, so it needs plain text or conversations to be taken for one."""
     weights = find_weights(name)
     task = stored_settings(weights).get("task") or evident_task(weights)
     files = [*map(Path, data.train_file)]

@@ -22,6 +22,8 @@ _MAY_BE_A_START = (None, "mlm", "clm", "embed")
 
 
 class Job(NamedTuple):
+    """The task of a compression, and how its file is read."""
+
     flags: Record  # the user's, with the task and the columns
     must_learn: bool  # the task, for which the model has no trained head
     has_labels: bool
@@ -43,7 +45,7 @@ class Job(NamedTuple):
 
 
 class Problems(list[str]):
-    """So that one message names them all."""
+    """Errors in the input, gathered so that one message names them all."""
 
     @contextmanager
     def noted(self) -> Iterator[None]:
@@ -53,15 +55,16 @@ class Problems(list[str]):
             self.append(str(error))
 
     def check(self) -> None:
+        if len(self) > 1:
+            raise InputError("\n- ".join(["there are several problems:", *self]))
         if self:
-            raise InputError(
-                self[0] if len(self) == 1 else "\n- ".join(["there are several problems:", *self])
-            )
+            raise InputError(self[0])
 
 
 def read_job(
     source: str | None, data: Path | None, asked: Record, problems: Problems
 ) -> Job | None:
+    """Returns the job for a model and a file, or else adds to the `problems`."""
     model_task, is_known, tags = None, False, []
     if source is not None:
         with problems.noted():
@@ -83,57 +86,52 @@ def _job(model_task: str | None, data: Path, asked: Record, tags: list[str]) -> 
     if not data.is_file():
         raise InputError(f"cannot read {data}: there is no such file")
     task = asked.get("task") or (None if model_task in _MAY_BE_A_START else model_task)
-    flags, labels = dict(asked), None  # the latter is the task that the file has labels for
+    flags, label_task = dict(asked), None  # the task that the file has labels for
     is_table, is_squad = data_file(data).is_table, data_file(data).format == "squad"
-    is_chat = (task or model_task) == "clm" and holds_conversations(
-        data, asked.get("text_columns", ())
-    )
-    if is_squad or (
-        task in ("squad", "squad_v2", None)
-        and model_task != "embed"
-        and squad_files.has_answers(data)
-    ):
-        answered = [bool(one.answers) for one in squad_files.read_questions(data)]
-        labels = "squad" if all(answered) else "squad_v2" if any(answered) else None
-        task = labels or task if task == "squad" and "task" not in asked else task
+    text_columns = asked.get("text_columns", ())
+    is_chat = (task or model_task) == "clm" and holds_conversations(data, text_columns)
+    may_answer = task in ("squad", "squad_v2", None) and model_task != "embed"
+    if is_squad or (may_answer and squad_files.has_answers(data)):
+        answered = [bool(question.answers) for question in squad_files.read_questions(data)]
+        label_task = "squad" if all(answered) else "squad_v2" if any(answered) else None
+        if label_task and task == "squad" and "task" not in asked:
+            task = label_task
     elif is_conll(data, tags):
-        labels = "tag"
+        label_task = "tag"
         if "label_column" not in flags and (column := outer_tags_column(data, tags)):
             flags["label_column"] = str(column)
     elif is_table and not is_chat and task not in ("squad", "squad_v2"):
         if task in ("tag", None) and has_columns(data, [WORDS]):
-            labels = "tag"
+            label_task = "tag"
         else:
-            flags, labels = _with_columns(model_task, task, data, flags)
+            flags, label_task = _with_columns(model_task, task, data, flags)
     elif not holds_lines(data) and not is_table and (task or model_task) not in ("clm", "mlm"):
-        raise InputError(
-            f"{data} must be a .txt, .csv, .tsv, .jsonl, .parquet or .xlsx file, or CoNLL"
-        )
+        formats = "a .txt, .csv, .tsv, .jsonl, .parquet or .xlsx file, or CoNLL"
+        raise InputError(f"{data} must be {formats}")
     names_labels = bool(asked.keys() & {"label_column", "label_columns"})
     are_pairs = len(flags.get("text_columns", ())) == 2
-    if model_task == "embed" and labels == "text" and are_pairs:  # whose labels score it
+    if model_task == "embed" and label_task == "text" and are_pairs:  # whose labels score it
         task = task or model_task
     elif model_task == "embed" and (task == model_task or not (task or names_labels)):
-        task, labels = model_task, labels if is_squad else None  # whatever else its file has
+        task, label_task = model_task, label_task if is_squad else None  # whatever its file has
         flags.pop("label_column", None)
-    task = task or labels or model_task
-    must_learn = (
-        task != model_task and task != "embed" and (model_task, task) != ("squad", "squad_v2")
-    )
-    if task is None or (must_learn and not labels):
+    task = task or label_task or model_task
+    must_learn = task not in (model_task, "embed") and (model_task, task) != ("squad", "squad_v2")
+    if task is None or (must_learn and not label_task):
         raise InputError(
             f"the model is not trained for {task or 'any task'}, and {data} has no labels to teach "
             f"it by; give a fine-tuned model, or --label_column"
         )
     needs_labels = must_learn or names_labels
-    has_labels = bool(labels) and task not in ("clm", "mlm")
+    has_labels = bool(label_task) and task not in ("clm", "mlm")
     return Job(flags | {"task": task}, must_learn, has_labels, needs_labels)
 
 
 def _with_columns(
     model_task: str | None, task: str | None, data: Path, flags: Record
 ) -> tuple[Record, str | None]:
-    """A column that merely has few values does not turn an embedder or a GPT into a classifier."""
+    """Returns the flags with the table's columns, and the task that it has labels for. A column
+    that merely has few values does not turn an embedder or a GPT into a classifier."""
     columns = find_columns(data, flags.get("text_columns", ()), task == "rerank")
     flags = flags | {"text_columns": tuple(columns.texts)}
     if "label_columns" in flags:

@@ -53,48 +53,46 @@ _CALIBRATION_TOKENS = 512  # in a batch, all of whose activations are held
 
 
 class LoadedModel:
+    """A trained model with its task, data and space. The caller's options override the run's, and
+    those the task's. `keeps_length` holds on to the default, where a model would read more."""
+
     def __init__(
         self, source: Source, options: RunOptions | None, keeps_length: bool = False
     ) -> None:
-        """`keeps_length` holds on to the default, where a model would read more."""
         asked = given(options)
-        with on_disk(source, "tokenizer_name" not in asked) as name:
+        with on_disk(source, needs_tokenizer="tokenizer_name" not in asked) as name:
             weights = find_weights(str(name))
             stored = relocated(stored_settings(weights), weights)
             task = asked.get("task") or stored.get("task") or evident_task(weights)
             if task not in TASKS:
                 raise InputError(f"{weights} does not say what its task is; give --task")
-            has_other_files = asked.keys() & _FILES or task != stored.get("task")
-            dropped = _FILES if has_other_files else {"validation_file"} if "split" in asked else ()
-            inherited = {key: stored[key] for key in _INHERITED.difference(dropped) & stored.keys()}
-            if inherited.get("source_model") == IN_MEMORY:
-                del inherited["source_model"]
-            own = RunOptions.of({**task_class(task).defaults, **inherited, **asked, "task": task})
-            self.options, self.task = own, load_task(task, own, own.max_seq_length)
+            settings = {**task_class(task).defaults, **_inherited(stored, asked, task), **asked}
+            self.options = options = RunOptions.of(settings | {"task": task})
+            self.task = load_task(task, options, options.max_seq_length)
             self.stored_dtype = stored_dtype(str(weights))
-            model, self.tokenizer, _ = self.task.load_trained(str(weights), own.tokenizer_name)
-        if "max_seq_length" not in asked:
+            model, self.tokenizer, _ = self.task.load_trained(str(weights), options.tokenizer_name)
+        is_demanded = "max_seq_length" in asked
+        if not is_demanded:
             self.task.usual_length = stored.get("typical_length", self.task.usual_length)
         # A run's file may have had columns that it did not read.
         self._finds_columns = "seed" not in stored
-        if own.validation_file and "validation_file" in asked:
-            self.find_columns(Path(own.validation_file), model, needs_label=True)
-        self.has_own_length = is_chosen = keeps_length or "max_seq_length" in asked | stored
-        self.task.choose_length(model, self.tokenizer, is_chosen, "max_seq_length" in asked)
-        self.model, self.space = model, space_of(model, own.space, weights)
+        if options.validation_file and "validation_file" in asked:
+            self.find_columns(Path(options.validation_file), model, needs_label=True)
+        self.has_own_length = is_chosen = keeps_length or is_demanded or "max_seq_length" in stored
+        self.task.choose_length(model, self.tokenizer, is_chosen, is_demanded)
+        self.model, self.space = model, space_of(model, options.space, weights)
         self.data_files = data_files(stored)
-        self.train_file = own.train_file or (
-            () if "data_dir" in asked else stored.get("train_file", ())
-        )
+        stored_files = () if "data_dir" in asked else stored.get("train_file", ())
+        self.train_file = options.train_file or stored_files
 
-        on_gpu, precision = uses_gpu(own.cpu), own.mixed_precision or "auto"
+        on_gpu, precision = uses_gpu(options.cpu), options.mixed_precision or "auto"
         if precision == "auto":
             precision = stored.get("precision", "no")
-            is_a_gpus = precision == "fp16" or stored.get("device", "cpu") != "cpu"
-            precision = "no" if is_a_gpus and not on_gpu else precision
+            needs_gpu = precision == "fp16" or stored.get("device", "cpu") != "cpu"
+            precision = "no" if needs_gpu and not on_gpu else precision
         self.autocast = AUTOCAST.get(precision)
         self.forward = plain_forward(model.to("cuda" if on_gpu else "cpu").eval(), self.autocast)
-        self.collate = Collator(model, self.tokenizer, own.mlm_probability)
+        self.collate = Collator(model, self.tokenizer, options.mlm_probability)
         if name == str(source):
             print(f"Loaded {weights}", file=sys.stderr)
 
@@ -103,7 +101,7 @@ class LoadedModel:
         return source if isinstance(source, LoadedModel) else cls(source, options)
 
     def find_columns(self, path: Path, model: Supernet, needs_label: bool) -> None:
-        """Those that neither the caller nor the run has named."""
+        """Detects the file's columns that neither the caller nor the run has named."""
         if self._finds_columns or self.task.finds_columns_in_each_file:
             self.task.adopt_columns(path, needs_label, model.class_names)
 
@@ -121,21 +119,19 @@ class LoadedModel:
         return next(iter(self.dev_sets.values()))
 
     def input_files(self) -> list[Path]:
-        """With those of the validation data, which is read to find them."""
+        """Returns the run's data files and the validation data's, which is read to find them."""
         return [*self.task.files_found, *self.data_files] if self.dev_sets else []
 
     def task_settings(self) -> Record:
         """What eHAT's commands need to know of an export."""
-        lengths = {
-            "max_seq_length": self.task.max_length,
-            "typical_length": self.task.typical_length,
-        }
-        return {key: getattr(self.options, key) for key in _TASK_SETTINGS} | lengths
+        settings = {key: getattr(self.options, key) for key in _TASK_SETTINGS}
+        settings["max_seq_length"] = self.task.max_length
+        return settings | {"typical_length": self.task.typical_length}
 
     def evaluator(self, keep_batches: bool = False) -> Evaluator:
         sets = {name: (dev.data, dev.metrics) for name, dev in self.dev_sets.items()}
-        size = self.options.per_gpu_eval_batch_size
-        return Evaluator(self.model, sets, self.forward, self.collate, size, None, keep_batches)
+        model, size = self.model, self.options.per_gpu_eval_batch_size
+        return Evaluator(model, sets, self.forward, self.collate, size, keep_batches=keep_batches)
 
     def predictions(self, path: Path, subnet: Architecture) -> Iterator[Prediction]:
         def logits(examples: Sequence[Example]) -> Tensor:
@@ -151,8 +147,8 @@ class LoadedModel:
         return self.model
 
     def calibration_batches(self, count: int) -> list[Batch]:
-        """Of so many sequences, drawn evenly from the files that were named, or else the run's.
-        Those of the user's own need no labels."""
+        """Returns batches of `count` sequences, drawn evenly from the files that were named, or
+        else the run's. The user's own files need no labels."""
         model = self.single_stack("calibration")
         if self.train_file and self.task.reads_own_files and not model.is_language_model:
             self.find_columns(Path(self.train_file[0]), model, needs_label=False)
@@ -163,18 +159,14 @@ class LoadedModel:
             is_chosen = self.has_own_length or not isinstance(model, GenerativeSupernet)
             task.fit_length(model, self.tokenizer, is_chosen)
             corpora = [*task.train_data(self.tokenizer).values()]
-        rng, total = random.Random(0), sum(map(len, corpora))
-        drawn = (
-            rng.sample(range(len(x)), min(-(-count * len(x) // total), len(x))) for x in corpora
-        )
-        examples = [
-            one for data, some in zip(corpora, drawn, strict=True) for one in fetch(data, some)
-        ]
+        rng, total, examples = random.Random(0), sum(map(len, corpora)), list[Example]()
+        for corpus in corpora:
+            share = min(-(-count * len(corpus) // total), len(corpus))
+            examples += fetch(corpus, rng.sample(range(len(corpus)), share))
         if not examples:
             return []
-        return TransferSet(examples, model, Collator(model, self.tokenizer), seed=0).batches(
-            1e18, _CALIBRATION_TOKENS
-        )
+        transfer_set = TransferSet(examples, model, Collator(model, self.tokenizer), seed=0)
+        return transfer_set.batches(tokens=1e18, size=_CALIBRATION_TOKENS)
 
     def prompts(self, lines: Sequence[str], chat: bool) -> list[list[int]]:
         return (self.task.encode_chats if chat else self.task.encode_prompts)(lines, self.tokenizer)
@@ -182,21 +174,20 @@ class LoadedModel:
     def generator(
         self, subnet: Architecture, decoding: GenerationSettings | None
     ) -> Callable[[list[list[int]]], list[str]]:
-        """From prompts to texts. Wrong settings are refused here, before any input is read."""
-        model, how = self.model, given(decoding)
-        how["num_return_sequences"] = 1
-        if not how.get("do_sample") and self.task.default_beams > 1:
-            how.setdefault("num_beams", self.task.default_beams)
-        GenerationSettings.of(with_defaults(how, getattr(model, "generation_config", None)))
+        """Returns a function from prompts to texts. It refuses wrong settings before any input."""
+        model, settings = self.model, given(decoding)
+        settings["num_return_sequences"] = 1
+        if not settings.get("do_sample") and self.task.default_beams > 1:
+            settings.setdefault("num_beams", self.task.default_beams)
+        GenerationSettings.of(with_defaults(settings, getattr(model, "generation_config", None)))
 
         def texts(prompts: list[list[int]]) -> list[str]:
             assert isinstance(model, GenerativeSupernet)
-            generate, device = partial(model.generate, subnet=subnet, **how), model.device
+            generate = partial(model.generate, subnet=subnet, **settings)
+            device, batch_size = model.device, self.options.per_gpu_eval_batch_size
             with torch.autocast(device.type, self.autocast, enabled=self.autocast is not None):
-                found = generate_all(
-                    generate, prompts, self.options.per_gpu_eval_batch_size, device
-                )
-            return [self.task.decode_result(ids, self.tokenizer) for ids in found]
+                outputs = generate_all(generate, prompts, batch_size, device)
+            return [self.task.decode_result(ids, self.tokenizer) for ids in outputs]
 
         return texts
 
@@ -207,3 +198,15 @@ class LoadedModel:
             return {}, None
         scores = self.task.score_generated(self.tokenizer, self.generator(subnet, decoding))
         return scores, scores.pop("bleu_signature")
+
+
+def _inherited(stored: Record, asked: Record, task: str) -> Record:
+    """Returns the run's options that still hold. Other data, or another task, drops its files."""
+    keys = _INHERITED & stored.keys()
+    if asked.keys() & _FILES or task != stored.get("task"):
+        keys -= _FILES
+    if "split" in asked:
+        keys.discard("validation_file")
+    if stored.get("source_model") == IN_MEMORY:
+        keys.discard("source_model")
+    return {key: stored[key] for key in keys}

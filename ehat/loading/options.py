@@ -10,6 +10,8 @@ from ..spaces import Space
 from ..spaces.search_space import NAMES
 from ..tasks import TASKS
 
+_PRECISIONS = ("auto", "no", "bf16", "fp16")
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(DataOptions):
@@ -21,9 +23,7 @@ class RunOptions(DataOptions):
     max_seq_length: int = setting(128, "tokens per example", 1)
     mlm_probability: float = setting(0.15, "the share of tokens that a masked LM predicts", 0, 1)
     per_gpu_eval_batch_size: int = setting(64, "sequences per forward pass", 1)
-    mixed_precision: str | None = setting(
-        None, "auto is the run's", choices=("auto", "no", "bf16", "fp16")
-    )
+    mixed_precision: str | None = setting(None, "auto is the run's", choices=_PRECISIONS)
     cpu: bool = setting(False, "use the CPU even where there is a GPU")
 
 

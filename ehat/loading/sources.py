@@ -28,8 +28,8 @@ IN_MEMORY = "model-in-memory"
 
 @contextmanager
 def on_disk(source: Source | None, needs_tokenizer: bool = True) -> Iterator[str | None]:
-    """A model in memory is copied through a folder. So it stays as it is, and gives what its saved
-    form would. Without a tokenizer, it takes that of the checkpoint that it came from."""
+    """Yields the source's path or name. A model in memory is saved to a scratch folder, so it stays
+    as it is and gives what its saved form would. Without a tokenizer, it takes its checkpoint's."""
     if _is_a(source, "sentence_transformers", "SentenceTransformer", "CrossEncoder"):
         with TemporaryDirectory() as scratch:
             folder = Path(scratch, IN_MEMORY)
@@ -68,16 +68,16 @@ def origin_of(source: Source) -> str | None:
 
 
 def _is_a(source: object, module: str, *classes: str) -> bool:
-    """Without importing the module, as whoever holds such a thing has done."""
+    """Does `isinstance` without importing the module, as whoever holds such a thing has done."""
     imported = sys.modules.get(module)
     return imported is not None and isinstance(source, tuple(getattr(imported, x) for x in classes))
 
 
 def space_of(model: Supernet, chosen: str | Space | None, folder: Path | None) -> Space:
-    """By default the run's."""
+    """Returns the chosen space, or else the one stored in `folder`, or else the model's default."""
     if isinstance(chosen, Space):
         chosen.check_fits(model.full_subnet)
         return chosen
-    own = folder / SPACE_FILE if folder and (folder / SPACE_FILE).is_file() else None
+    stored = folder / SPACE_FILE if folder and (folder / SPACE_FILE).is_file() else None
     default = "full" if hasattr(model.config, "ehat_shape") else "default"
-    return model.load_space(chosen or own or default)
+    return model.load_space(chosen or stored or default)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any, cast
 
 from ..errors import InputError
 from ..models.loading import find_weights
@@ -13,7 +12,7 @@ from ..storage.files import PathLike, write_records
 from ..types import RecordLike
 from .detection import evident_task
 
-Texts = PathLike | Iterable[Any]
+Texts = PathLike | Iterable[object]
 """A file; a DataFrame or a `Dataset`; or a list of texts, of pairs of texts, or of records."""
 
 
@@ -23,16 +22,16 @@ def in_a_file(texts: Texts | None, model: str | None) -> Iterator[Path | None]:
         yield None if texts is None else Path(texts)
         return
     with TemporaryDirectory() as scratch:
-        file, table = Path(scratch, "data.jsonl"), cast(Any, texts)
-        if hasattr(table, "to_json") and (hasattr(table, "columns") or hasattr(table, "features")):
-            table.to_json(file, orient="records", lines=True, force_ascii=False)
+        file, to_json = Path(scratch, "data.jsonl"), getattr(texts, "to_json", None)
+        if to_json and (hasattr(texts, "columns") or hasattr(texts, "features")):
+            to_json(file, orient="records", lines=True, force_ascii=False)
         elif isinstance(texts, Mapping) or not isinstance(texts, Iterable):
             raise InputError(f"a {type(texts).__name__} is no file, table or list of texts")
         else:
             records = [_record(number, item) for number, item in enumerate(texts)]
-            if _reads_running_text(model) and all(one.keys() == {"text"} for one in records):
+            if _reads_running_text(model) and all(row.keys() == {"text"} for row in records):
                 file = file.with_suffix(".txt")
-                file.write_text("\n".join(one["text"] for one in records), encoding="utf-8")
+                file.write_text("\n".join(row["text"] for row in records), encoding="utf-8")
             else:
                 write_records(file, records)
         yield file
