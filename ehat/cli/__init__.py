@@ -21,12 +21,12 @@ COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """Without the usage, whose hundred flags would bury the message."""
+        """Exits with one line. The usage's hundred flags would bury the message."""
         self.exit(2, f"ehat: error: {shortened(message)}; see {self.prog} --help\n")
 
 
 def build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.ArgumentParser]]:
-    """The program's, and each command's."""
+    """Returns the program's parser, and each command's by name."""
     parser = _Parser(
         "ehat",
         description="Compress a model; or train, time, search and export supernets.",
@@ -36,27 +36,28 @@ def build_parsers() -> tuple[argparse.ArgumentParser, Mapping[str, argparse.Argu
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in COMMANDS.items():
         summary, _, example = (command.__doc__ or "").partition("\n\n")
-        own = commands.add_parser(
+        subparser = commands.add_parser(
             name,
             help=summary,
             description=f"{summary}\n\n{example}",
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,
         )
-        command.add_arguments(own)
-        needed = [str(one.metavar) for one in own._get_positional_actions()]
-        own.usage = " ".join([own.prog, *needed, "[flags]"])
+        command.add_arguments(subparser)
+        needed = [str(action.metavar) for action in subparser._get_positional_actions()]
+        subparser.usage = " ".join([subparser.prog, *needed, "[flags]"])
     return parser, commands.choices
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status, which is 0 unless its `run` returns another."""
     notices, handler = logging.getLogger("ehat"), logging.StreamHandler()
     handler.setFormatter(logging.Formatter("ehat: %(message)s"))
     before = notices.handlers, notices.propagate
     notices.handlers, notices.propagate = [handler], False
     try:
         args = parse(*build_parsers(), sys.argv[1:] if argv is None else argv)
-        return COMMANDS[args.command].run(args)
+        return COMMANDS[args.command].run(args) or 0
     except BrokenPipeError:  # the reader has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141

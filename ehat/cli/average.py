@@ -11,15 +11,14 @@ from .flags import add_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "runs", metavar="RUN", nargs="+", help="a run, or checkpoints: eHAT's or HAT's"
-    )
+    help = "a run, or checkpoints: eHAT's or HAT's"
+    parser.add_argument("runs", metavar="RUN", nargs="+", help=help)
     add_flag(parser, "last", 10, "how many of the run's checkpoints/ to use")
     add_flag(parser, "output_dir", None, "where to write the model; by default RUN/average")
     add_flag(parser, "overwrite", False, "replace a model that is already there")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     from ..storage.run_files import kept_checkpoints
     from ..training.checkpoints.averaging import average_checkpoints
 
@@ -38,4 +37,3 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"the average would replace its input {output}")
     average_checkpoints(paths, Path(output), args.overwrite)
     print(f"Averaged {', '.join(path.name for path in paths)} into {output}")
-    return 0

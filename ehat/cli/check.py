@@ -43,12 +43,12 @@ def _version(package: str) -> str:
 
 
 def child_environment() -> dict[str, str]:
-    """A child must import the eHAT that is running, not an unbuilt checkout in its folder."""
+    """Variables that make a child import this eHAT, not an unbuilt checkout in its folder."""
     return os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
 def _events(name: str) -> list[Record]:
-    """What the child reported. A crash becomes an error in the check that it had started."""
+    """Checks a back end in a child process. A crash counts as an error of the check under way."""
     variables, pipe = child_environment(), subprocess.PIPE
     with subprocess.Popen([*CHILD, name], env=variables, stdout=pipe, stderr=pipe) as child:
         try:
@@ -60,30 +60,27 @@ def _events(name: str) -> list[Record]:
     if child.returncode:
         last = events[-1] if events else {"backend": name, "kernel": "start-up", "dtype": "any"}
         cause = errors.decode(errors="replace").strip().rpartition("\n")[2]
-        events.append(
-            last | {"error": f"the process ended with status {child.returncode}. {cause}"}
-        )
+        error = f"the process ended with status {child.returncode}. {cause}"
+        events.append(last | {"error": error})
     return [event for event in events if "error" in event or "unavailable" in event]
 
 
 def _report(events: list[Record], required: bool) -> bool:
+    """Prints each back end's verdict, and returns whether all have passed."""
     by_backend = defaultdict(list)
     for event in events:
         by_backend[event["backend"]].append(event)
-    is_right = True
+    has_passed = True
     for backend, results in by_backend.items():
         if "unavailable" in results[0]:
             print(f"{backend}: cannot run here: {results[0]['unavailable']}", flush=True)
-            is_right &= not required
+            has_passed &= not required
             continue
         failures = [result for result in results if result["error"]]
-        verdict = (
-            f"{len(failures)} of {len(results)} checks FAILED"
-            if failures
-            else f"all {len(results)} checks pass"
-        )
+        checks = f"{len(results)} checks"
+        verdict = f"{len(failures)} of {checks} FAILED" if failures else f"all {checks} pass"
         print(f"{backend}: {verdict} on {results[0].get('device', 'this machine')}", flush=True)
         for failure in failures:
             print(f"  {failure['kernel']}, {failure['dtype']}: {failure['error']}", flush=True)
-        is_right &= not failures
-    return is_right
+        has_passed &= not failures
+    return has_passed

@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_decoding_flags(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     if not 0 <= args.samples <= MAX_SAMPLES:
         raise InputError(f"samples must be 0 to {MAX_SAMPLES}, not {args.samples}")
     if args.samples and "subnet" in args.given:
@@ -35,21 +35,19 @@ def run(args: argparse.Namespace) -> int:
         from ..loading.loaded_model import LoadedModel
         from .tables import print_scores, record_of
 
-        run = LoadedModel(args.run, options_from(args, RunOptions))
-        flags.check_output_flag(args, run.input_files())
-        subnets = run.space.sample_distinct(args.samples, seed=0) or [args.subnet]
-        decoding = options_from(args, GenerationSettings)
-        results = evaluate(run, subnets=subnets, decoding=decoding, flops_length=args.flops_length)
+        loaded = LoadedModel(args.run, options_from(args, RunOptions))
+        flags.check_output_flag(args, loaded.input_files())
+        subnets = loaded.space.sample_distinct(args.samples, seed=0) or [args.subnet]
+        decoding, length = options_from(args, GenerationSettings), args.flops_length
+        results = evaluate(loaded, subnets=subnets, decoding=decoding, flops_length=length)
     results.sort(key=lambda result: -result.flops)
     if args.samples:
         print_scores(results)
     else:
         print(json.dumps(record_of(results[0])))
     warnings = [warning for result in results for warning in result.warnings]
-    which = f"{len(warnings)} of the subnets may have learned nothing; in one, " * bool(
-        args.samples
-    )
-    flags.print_warnings(which + warning for warning in warnings[:1])
+    preface = f"{len(warnings)} of the subnets may have learned nothing; in one, "
+    if warnings:
+        flags.print_warnings([preface + warnings[0] if args.samples else warnings[0]])
     if args.output:
         write_records(args.output, map(record_of, results))
-    return 0

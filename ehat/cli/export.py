@@ -8,7 +8,7 @@ import argparse
 from ..errors import InputError
 from ..exporting.snippets import loading_call
 from ..loading.options import RunOptions
-from .flags import INPUT_FLAGS, add_flag, add_run_flags, chosen_backend, options_from
+from .flags import INPUT_FLAGS, add_flag, add_run_flags, chosen_backend, options_from, values_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,17 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_flags(parser, *INPUT_FLAGS, "label_column", "train_file")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     if args.output_dir is None:
         raise InputError("say where to write the model with --output_dir")
     with chosen_backend(args):
         from ..api.export import export
 
-        flags = "subnet", "onnx", "overwrite", "gguf", "refit", "quantize"
-        more = {key: vars(args)[key] for key in flags}
-        done = export(args.run, args.output_dir, options_from(args, RunOptions), **more)
-    print(f"Exported {done.subnet}: {done.parameters:,} parameters")
-    for runtime, difference in done.differences.items():
+        keywords = values_of(args, ["subnet", "onnx", "overwrite", "gguf", "refit", "quantize"])
+        result = export(args.run, args.output_dir, options_from(args, RunOptions), **keywords)
+    print(f"Exported {result.subnet}: {result.parameters:,} parameters")
+    for runtime, difference in result.differences.items():
         print(f"In {runtime}, its outputs are within {difference:.1e} of the supernet's.")
-    print(f"Load it with {loading_call(done.path, done.loader, done.needs_remote_code)}")
-    return 0
+    print(f"Load it with {loading_call(result.path, result.loader, result.needs_remote_code)}")

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from argparse import Action, ArgumentParser, Namespace
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields
@@ -16,40 +17,21 @@ from ..models.decoding.settings import GenerationSettings
 from ..settings import Settings, is_list, value_type
 from ..spaces import hat_format
 from ..storage.files import read_settings
+from ..types import Record
 
 Kind = TypeVar("Kind", bound=Settings)
 Flags: TypeAlias = argparse._ActionsContainer  # a parser, or one of its groups
 
 LANGUAGE_FLAGS = ("data_dir", "source_lang", "target_lang")  # HAT's dictionaries are with its data
-INPUT_FLAGS = (
-    *LANGUAGE_FLAGS,
-    "text_columns",
-    "labels",
-    "assin_target",
-    "doc_stride",
-    "query_prompt",
-    "document_prompt",
-    "prompt_name",
-)
-_LABEL_FLAGS = (
-    "label_column",
-    "label_columns",
-    "skip_labels",
-    "mlm_probability",
-    "source_model",
-    "candidates",
-)
-SCORING_FLAGS = (*INPUT_FLAGS, "validation_file", "split", *_LABEL_FLAGS)
+_PROMPT_FLAGS = ("query_prompt", "document_prompt", "prompt_name")
+_TEXT_FLAGS = ("text_columns", "labels", "assin_target", "doc_stride")
+_LABEL_FLAGS = ("label_column", "label_columns", "skip_labels")
+_TARGET_FLAGS = ("mlm_probability", "source_model", "candidates")
+INPUT_FLAGS = (*LANGUAGE_FLAGS, *_TEXT_FLAGS, *_PROMPT_FLAGS)
+SCORING_FLAGS = (*INPUT_FLAGS, "validation_file", "split", *_LABEL_FLAGS, *_TARGET_FLAGS)
 DEVICE_FLAGS = ("per_gpu_eval_batch_size", "mixed_precision", "cpu")
-_NAMES_A_FILE = (
-    "run",
-    "input",
-    "subnet",
-    "space",
-    "validation_file",
-    "tokenizer_name",
-    "source_model",
-)
+_MODEL_PATHS = ("run", "subnet", "space", "tokenizer_name", "source_model")
+_DATA_PATHS = ("input", "validation_file")
 
 # HAT's names for flags of any command. Those that need more than renaming are in `hat_flags`.
 _ALIASES = {
@@ -67,9 +49,8 @@ _LISTS_AS_TEXT = ("adam_betas", "lr", "update_freq")  # HAT's, which `hat_flags`
 _BOOLEANS = ("0", "1", "false", "true")
 
 
-def add_flag(
-    parser: Flags, name: str, default: object, help: str, **options: Any
-) -> argparse.Action:
+def add_flag(parser: Flags, name: str, default: object, help: str, **options: Any) -> Action:
+    """Adds `--name`, whose type follows from its default."""
     if isinstance(default, bool) or options.get("type") is bool:
         options |= {"type": boolean, "nargs": "?", "const": True, "metavar": "0|1"}
     elif isinstance(default, tuple):
@@ -90,7 +71,7 @@ def add_settings(
     only: Collection[str] = (),
     chosen_later: Collection[str] = (),
 ) -> None:
-    """Adds a flag for each field of a dataclass."""
+    """Adds a flag for each field of a dataclass. Those `chosen_later` show no fixed default."""
     for spec in fields(settings):
         if spec.name not in leave_out and (not only or spec.name in only):
             options = {"type": value_type(spec)}
@@ -114,7 +95,7 @@ def add_common_flags(parser: Flags) -> None:
 
 
 def add_run_flags(parser: Flags, *names: str, one_subnet: bool = True) -> None:
-    """A command gets only those of the options that it `names`. The run supplies the others."""
+    """Adds RUN, and those of `RunOptions` that the command `names`. The run supplies the others."""
     help = "a run, whose best/ is used, or a saved model"
     parser.add_argument("run", metavar="RUN", nargs=None if one_subnet else "?", help=help)
     if one_subnet:
@@ -131,13 +112,17 @@ def add_decoding_flags(parser: Flags) -> None:
     add_settings(group, GenerationSettings, leave_out=["num_beams", "num_return_sequences"])
 
 
-def options_from(args: argparse.Namespace, kind: type[Kind], **more: object) -> Kind:
-    """Of only the flags that were given, so that a run can supply the others."""
-    return kind.of({name: getattr(args, name) for name in args.given} | more, whole=False)
+def values_of(args: Namespace, names: Iterable[str]) -> Record:
+    return {name: getattr(args, name) for name in names}
 
 
-def check_output_flag(args: argparse.Namespace, also: Iterable[Path] = ()) -> None:
-    named = (getattr(args, flag, None) for flag in _NAMES_A_FILE)
+def options_from(args: Namespace, kind: type[Kind], **overrides: object) -> Kind:
+    """Builds options from only the flags that were given, so that a run can supply the others."""
+    return kind.of(values_of(args, args.given) | overrides, whole=False)
+
+
+def check_output_flag(args: Namespace, also: Iterable[Path] = ()) -> None:
+    named = (getattr(args, flag, None) for flag in (*_MODEL_PATHS, *_DATA_PATHS))
     check_output(args.output, [*named, *(args.config or ()), *also])
 
 
@@ -147,7 +132,8 @@ def print_warnings(warnings: Iterable[str]) -> None:
 
 
 @contextmanager
-def chosen_backend(args: argparse.Namespace) -> Iterator[None]:
+def chosen_backend(args: Namespace) -> Iterator[None]:
+    """Applies `--backend`, and turns its errors and a lack of memory into an `InputError`."""
     import torch
     import transformers
 
@@ -172,39 +158,39 @@ def boolean(text: str) -> bool:
 
 
 def parse(
-    parser: argparse.ArgumentParser,
-    commands: Mapping[str, argparse.ArgumentParser],
-    argv: Sequence[str],
-) -> argparse.Namespace:
+    parser: ArgumentParser, commands: Mapping[str, ArgumentParser], argv: Sequence[str]
+) -> Namespace:
     """Parses a command line whose own flags override those of its `--config` files. `typed` names
     the flags of the command line, and `given` those of the files too."""
     command, *typed = argv or ["--help"]
-    own = commands.get(command, parser)
-    flags = {action.dest for action in own._actions}
-    typed = list(_with_switches_closed([_underscored(word, flags) for word in typed], own))
+    subparser = commands.get(command, parser)
+    flags = {action.dest for action in subparser._actions}
+    typed = list(_with_switches_closed([_underscored(word, flags) for word in typed], subparser))
     args, from_files = parser.parse_args([command, *typed]), list[str]()
     for file in getattr(args, "config", None) or ():
         # The flag after them ends a list, which would otherwise swallow a positional argument.
-        from_files += [*_words_of_file(file, args), f"--config={file}"]
+        from_files += [*_arguments_in_file(file, args), f"--config={file}"]
     args = parser.parse_args([command, *from_files, *typed])
-    args.typed, args.given = (
-        {word[2:].partition("=")[0] for word in words if word.startswith("--")} & {*vars(args)}
-        for words in (typed, from_files + typed)
-    )
+    args.typed = _flags_in(typed) & vars(args).keys()
+    args.given = _flags_in(from_files + typed) & vars(args).keys()
     return args
 
 
-def _with_switches_closed(words: list[str], parser: argparse.ArgumentParser) -> Iterator[str]:
-    """A switch may take 0 or 1, but in `--onnx runs/mrpc` it must leave the next word alone."""
+def _flags_in(words: Iterable[str]) -> set[str]:
+    return {word[2:].partition("=")[0] for word in words if word.startswith("--")}
+
+
+def _with_switches_closed(words: list[str], parser: ArgumentParser) -> Iterator[str]:
+    """Gives each bare switch its value, or `--onnx runs/mrpc` would take the run for 0 or 1."""
     for word, following in pairwise([*words, ""]):
         is_switch = word.startswith("--") and isinstance(parser.get_default(word[2:]), bool)
         yield f"{word}=1" if is_switch and following.lower() not in _BOOLEANS else word
 
 
-def _words_of_file(file: str, args: argparse.Namespace) -> Iterator[str]:
+def _arguments_in_file(file: str, args: Namespace) -> Iterator[str]:
     settings = read_settings(file)
     for key, value in settings.items():
-        name = _own_name(str(key), vars(args))
+        name = _canonical_name(str(key), vars(args))
         if name not in args or name in ("command", "config", "run"):
             if not hat_format.has_keys(settings, hat_format.FILE_KEYS):
                 raise InputError(f"{file} has the key {key!r}, which is not a flag of the command")
@@ -219,7 +205,7 @@ def _words_of_file(file: str, args: argparse.Namespace) -> Iterator[str]:
         if takes_list and any(isinstance(item, bool) or item is None for item in items):
             raise InputError(f"{file}: put the words of {key} in quotes")
         if name == "resume" and isinstance(value, bool):
-            yield from ["--resume"] * value
+            yield from ["--resume"] if value else []
         elif value is False and not isinstance(getattr(args, name), bool):
             yield f"--{name}=no"  # YAML reads the word as a boolean
         elif value is not None:
@@ -229,9 +215,9 @@ def _words_of_file(file: str, args: argparse.Namespace) -> Iterator[str]:
 
 def _underscored(word: str, flags: Collection[str]) -> str:
     name, equals, value = word.partition("=")
-    return f"--{_own_name(name[2:], flags)}{equals}{value}" if word.startswith("--") else word
+    return f"--{_canonical_name(name[2:], flags)}{equals}{value}" if word.startswith("--") else word
 
 
-def _own_name(name: str, flags: Collection[str]) -> str:
+def _canonical_name(name: str, flags: Collection[str]) -> str:
     name = name.replace("-", "_")
     return name if name in flags else _ALIASES.get(name, name)

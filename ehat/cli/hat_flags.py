@@ -14,14 +14,14 @@ from ..spaces import Space
 from ..spaces.hat_format import FILE_KEYS, SPACE_KEYS, SUBNET_KEYS
 from ..spaces.search_space import parse_space
 from ..types import Record
-from .flags import Flags, add_flag, add_settings, options_from
+from .flags import Flags, add_flag, add_settings, options_from, values_of
 
 if TYPE_CHECKING:
     from ..models.supernet import Supernet
 
 
 def _single(text: str) -> str:
-    """fairseq allows a list with a value for each epoch."""
+    """Unwraps a list of one value. fairseq allows a list with a value for each epoch."""
     if "," in (value := text.strip("[] ")):
         raise ValueError("it must be one value for the whole run")
     return value
@@ -45,6 +45,7 @@ def _betas(text: str) -> Record:
     return {"adam_beta1": first, "adam_beta2": second}
 
 
+# For each of HAT's flags, a function from its text to the values of eHAT's flags.
 _MEANINGS: dict[str, Callable[[str], Record]] = {
     "save_dir": _renamed("output_dir", str),
     "max_sentences": lambda text: {"per_gpu_train_batch_size": int(text), "max_tokens": 0},
@@ -74,29 +75,23 @@ ARCHITECTURE = {*(spec.name for spec in fields(HatOptions)), *SPACE_KEYS, *UNSUP
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group(
-        "translation",
-        "HAT's other flags work too: its *-choice lists, --max-update, --lr and so on",
-    )
+    note = "HAT's other flags work too: its *-choice lists, --max-update, --lr and so on"
+    group = parser.add_argument_group("translation", note)
     add_model_flags(group)
     add_flag(group, "train_subtransformer", False, "train only the subnet of --sub_configs")
     for name in *_MEANINGS, *_RATES:
         group.add_argument(f"--{name}", help=argparse.SUPPRESS)
-    _add_sizes(group, SUBNET_KEYS)
+    add_size_flags(group, SUBNET_KEYS)
 
 
 def add_model_flags(group: Flags) -> None:
     add_settings(group, HatOptions)
     for name in UNSUPPORTED:
         group.add_argument(f"--{name}", nargs="?", const=True, type=_is_on, help=argparse.SUPPRESS)
-    add_space_flags(group)
+    add_size_flags(group, SPACE_KEYS)
 
 
-def add_space_flags(group: Flags) -> None:
-    _add_sizes(group, SPACE_KEYS)
-
-
-def _add_sizes(group: Flags, names: Iterable[str]) -> None:
+def add_size_flags(group: Flags, names: Iterable[str]) -> None:
     for name in names:
         is_list = name.endswith(("_choice", "_all_subtransformer"))
         options: Record = {"nargs": "+", "default": ()} if is_list else {}
@@ -113,12 +108,11 @@ def translate(args: argparse.Namespace) -> None:
         args.task = "translation"
     names = [name for name in (*_MEANINGS, *_RATES) if name in args.given]
     for name in sorted(names, key=lambda name: name in _RATES):
+        text = getattr(args, name)
         try:
-            meaning = _rate(args, name) if name in _RATES else _MEANINGS[name](getattr(args, name))
+            meaning = _rate(args, name) if name in _RATES else _MEANINGS[name](text)
         except ValueError as error:
-            raise InputError(
-                f"{name.replace('_', '-')} is {getattr(args, name)}: {error}"
-            ) from None
+            raise InputError(f"{name.replace('_', '-')} is {text}: {error}") from None
         for key, value in meaning.items():
             if name in args.typed or key not in args.typed:
                 setattr(args, key, value)
@@ -140,10 +134,10 @@ def _rate(args: argparse.Namespace, name: str) -> Record:
 
 def architecture(args: argparse.Namespace) -> Record:
     """The flags that were given for the model's shape, its dropout and its space."""
-    given = {name: getattr(args, name) for name in sorted(ARCHITECTURE & args.given)}
-    if given and args.task != "translation":
-        raise InputError(f"--{next(iter(given))} is only for the task translation")
-    return given
+    values = values_of(args, sorted(ARCHITECTURE & args.given))
+    if values and args.task != "translation":
+        raise InputError(f"--{min(values)} is only for the task translation")
+    return values
 
 
 def space(args: argparse.Namespace) -> str | Space | None:
@@ -152,7 +146,7 @@ def space(args: argparse.Namespace) -> str | Space | None:
 
 
 def new_model(args: argparse.Namespace) -> "Supernet":
-    """Of the shape that the flags give, and the vocabulary of the data or of `--vocab_size`."""
+    """Builds the model that the flags describe, for `--vocab_size` or the data's vocabulary."""
     from ..data.readers.parallel_files import find_sides
     from ..models.hat.config import hat_config
     from ..models.heads.translation import SupernetForTranslation
@@ -168,7 +162,3 @@ def new_model(args: argparse.Namespace) -> "Supernet":
             )
         source, target = map(len, find_sides(options, "*")[0].dictionaries())
     return SupernetForTranslation(hat_config(shape, target, source, "the settings"))
-
-
-def subnet_keys(args: argparse.Namespace) -> Record:
-    return {name: getattr(args, name) for name in SUBNET_KEYS if name in args.given}

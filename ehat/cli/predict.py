@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "output", None, "a .csv, .tsv or .jsonl file, instead of JSON lines on stdout")
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     if args.input is None:
         raise InputError("give the rows to label as --input")
     flags.check_output_flag(args)
@@ -27,12 +27,11 @@ def run(args: argparse.Namespace) -> int:
         from ..api.predict import predict
         from ..loading.loaded_model import LoadedModel
 
-        run = LoadedModel(args.run, flags.options_from(args, RunOptions))
-        flags.check_output_flag(args, run.data_files)
-        predictions = predict(run, args.input, subnet=args.subnet)
+        loaded = LoadedModel(args.run, flags.options_from(args, RunOptions))
+        flags.check_output_flag(args, loaded.data_files)
+        predictions = predict(loaded, args.input, subnet=args.subnet)
         if args.output:
             write_records(args.output, predictions)
         else:
             for prediction in predictions:
                 print(json.dumps(prediction))
-    return 0

@@ -25,12 +25,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_common_flags(parser)
     add_settings(parser.add_argument_group("timing"), TimingOptions)
     group = parser.add_argument_group("a translation model from HAT's --configs, without RUN")
-    add_flag(group, "vocab_size", None, "its words, if its data is not at hand", type=int)
+    add_flag(group, "vocab_size", None, "its tokens, if its data is not at hand", type=int)
     add_settings(group, RunOptions, only=flags.LANGUAGE_FLAGS)
     hat_flags.add_model_flags(group)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     options = options_from(args, RunOptions, space=hat_flags.space(args))
     timing = options_from(args, TimingOptions)
     if args.config and not args.run and not args.given & hat_flags.ARCHITECTURE:
@@ -42,18 +42,18 @@ def run(args: argparse.Namespace) -> int:
         from .tables import print_timings
 
         if args.run and Path(args.run).suffix.lower() in (".csv", ".tsv"):
-            predictor = Predictor(stored := read_profile(Path(args.run)), None)
+            predictor = Predictor(stored := read_profile(Path(args.run)), space=None)
             print(f"Predictor from {len(stored.latencies)} rows: {predictor.accuracy}")
             flags.print_warnings(predictor.warnings())
-            return 0
+            return
         if args.output is None:
             raise InputError("name a .csv file for the profile with --output")
         if Path(args.output).is_file():
             check_output(args.output, args.config or ())
-        more = {"subnets": args.subnet_files, "seed": args.seed, "overwrite": args.overwrite}
-        done = profile(args.run or hat_flags.new_model(args), args.output, options, timing, **more)
-    if len(done.timings) < MIN_ROWS:
-        print_timings(done.timings)
-    print(done.summary)
-    flags.print_warnings(done.warnings)
-    return 0
+        source = args.run or hat_flags.new_model(args)
+        keywords = {"subnets": args.subnet_files, "seed": args.seed, "overwrite": args.overwrite}
+        result = profile(source, args.output, options, timing, **keywords)
+    if len(result.timings) < MIN_ROWS:
+        print_timings(result.timings)
+    print(result.summary)
+    flags.print_warnings(result.warnings)

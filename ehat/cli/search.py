@@ -23,12 +23,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for title, kind in ("limits", Limits), ("search", SearchSettings), ("timing", TimingOptions):
         add_settings(parser.add_argument_group(title), kind)
     flags.add_run_flags(parser, *flags.SCORING_FLAGS, *flags.DEVICE_FLAGS, one_subnet=False)
-    hat_flags.add_space_flags(parser)
+    hat_flags.add_size_flags(parser, hat_flags.SPACE_KEYS)
     for name in "restore_file", "write_config_path", "ckpt_path":  # HAT's
         parser.add_argument(f"--{name}", help=argparse.SUPPRESS)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     if (source := args.run or args.restore_file) is None or args.output_dir is None:
         raise InputError("name the run to search, and where to write the results with --output_dir")
     if args.ckpt_path:
@@ -36,14 +36,13 @@ def run(args: argparse.Namespace) -> int:
     if args.write_config_path and Path(args.write_config_path).exists():
         check_output(args.write_config_path, args.config or ())
     options = options_from(args, RunOptions, space=hat_flags.space(args))
-    limits, how = options_from(args, Limits), options_from(args, SearchSettings)
+    limits, settings = options_from(args, Limits), options_from(args, SearchSettings)
     timing = options_from(args, TimingOptions)
-    more = {key: vars(args)[key] for key in ("profile", "resume", "overwrite", "write_config_path")}
+    keywords = flags.values_of(args, ["profile", "resume", "overwrite", "write_config_path"])
     with flags.chosen_backend(args):
         from ..api.search import search
 
-        found = search(source, args.output_dir, options, limits, how, timing, **more)
-    print(found.summary)
-    flags.print_warnings(found.warnings)
-    print(f"The winner is {found.path / 'best.json'}; see {found.path / 'report.html'}")
-    return 0
+        result = search(source, args.output_dir, options, limits, settings, timing, **keywords)
+    print(result.summary)
+    flags.print_warnings(result.warnings)
+    print(f"The winner is {result.path / 'best.json'}; see {result.path / 'report.html'}")

@@ -7,7 +7,7 @@ import argparse
 
 from ..errors import InputError
 from ..loading.options import RunOptions
-from .flags import add_flag, add_run_flags, chosen_backend, options_from
+from .flags import add_flag, add_run_flags, chosen_backend, options_from, values_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,13 +18,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_run_flags(parser, "train_file", "data_dir", "text_columns", "cpu", one_subnet=False)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     if args.run is None or args.output_dir is None:
         raise InputError("name a model, and say where to write it with --output_dir")
     with chosen_backend(args):
         from ..api.sort import sort
 
-        more = {key: vars(args)[key] for key in ("sequences", "untie_head", "overwrite")}
-        folder = sort(args.run, args.output_dir, options_from(args, RunOptions), **more)
+        keywords = values_of(args, ["sequences", "untie_head", "overwrite"])
+        folder = sort(args.run, args.output_dir, options_from(args, RunOptions), **keywords)
     print(f"Wrote {folder}, whose full model answers as before. Train, search or export it.")
-    return 0

@@ -14,23 +14,19 @@ from ..data.options import DataOptions
 from ..errors import InputError, is_main_rank, notify, say
 from ..loading.options import Comparison, RunOptions
 from ..spaces import SearchSpace, Space, load_subnet
+from ..spaces.hat_format import SUBNET_KEYS
 from ..spaces.subnet_files import parse_subnet
 from ..tasks import TASKS
 from ..training.config import LAST, RECIPE_KEYS, TrainingConfig
 from . import hat_flags
-from .flags import add_common_flags, add_flag, add_settings, chosen_backend, options_from
+from .flags import add_common_flags, add_flag, add_settings, chosen_backend, options_from, values_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_common_flags(parser)
     data = parser.add_argument_group("data")
-    add_flag(
-        data,
-        "task",
-        "mrpc",
-        "the run goes to OUTPUT_DIR/TASK; with your own files, the model's",
-        choices=list(TASKS),
-    )
+    help = "the run goes to OUTPUT_DIR/TASK; with your own files, the model's"
+    add_flag(data, "task", "mrpc", help, choices=list(TASKS))
     add_settings(data, DataOptions)
 
     model = parser.add_argument_group("model")
@@ -49,41 +45,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     hat_flags.add_arguments(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run(args: argparse.Namespace) -> None:
     hat_flags.translate(args)
     args.task = _task(args)
     options = options_from(args, RunOptions, task=args.task, space=_space(args))
     config = options_from(args, TrainingConfig, output_dir=Path(args.output_dir, args.task))
-    comparison, given = options_from(args, Comparison), {key: vars(args)[key] for key in args.given}
+    comparison, given_flags = options_from(args, Comparison), values_of(args, args.given)
     with chosen_backend(args):
         from ..api.train import train
         from ..evaluation.evaluator import describe
         from .tables import print_comparison
 
-        done = train(
-            given.get("model_name_or_path"),
+        result = train(
+            given_flags.get("model_name_or_path"),
             options,
             config,
             teacher=args.teacher,
-            pretrained=given.get("use_pretrained_supertransformer"),
+            pretrained=given_flags.get("use_pretrained_supertransformer"),
             architecture=hat_flags.architecture(args),
             comparison=comparison,
             on_save=None if args.save_hook is None else _hook(args.save_hook),
         )
-    ending = ", and stopped early" * done.stopped_early
-    say(f"Made {done.steps} updates in {done.seconds:.0f} s{ending}.")
-    say(f"Best, at step {done.best_step}: {describe(done.scores)}\nThe run is in {done.path}")
-    if metric := next(iter(done.constant), None):
-        say(f"A constant answer scores {metric} {done.constant[metric]:.4f}.")
-    for warning in done.warnings:
+    ending = ", and stopped early" if result.stopped_early else ""
+    say(f"Made {result.steps} updates in {result.seconds:.0f} s{ending}.")
+    say(f"Best, at step {result.best_step}: {describe(result.scores)}\nThe run is in {result.path}")
+    if metric := next(iter(result.constant), None):
+        say(f"A constant answer scores {metric} {result.constant[metric]:.4f}.")
+    for warning in result.warnings:
         say(f"Warning: {warning}.")
-    if done.comparison and is_main_rank():
-        print_comparison(done.comparison)
-    return 0
+    if result.comparison and is_main_rank():
+        print_comparison(result.comparison)
 
 
 def _task(args: argparse.Namespace) -> str:
-    """A user's own model and file have the model's task, and not the default."""
+    """Returns the task. For a user's model and file it is the model's, and not the default."""
     if "task" in args.given or "model_name_or_path" not in args.given or not args.train_file:
         return args.task
     from ..loading.detection import task_of
@@ -101,8 +96,9 @@ def _space(args: argparse.Namespace) -> str | Space | None:
         raise InputError(f"--{flags[0]} and --{flags[1]} both choose the search space")
     if args.subnet:
         return SearchSpace.of([load_subnet(args.subnet)])
-    if (keys := hat_flags.subnet_keys(args)) and not flags:
-        return SearchSpace.of([parse_subnet(keys, "the subtransformer's settings")])
+    sizes = values_of(args, [key for key in SUBNET_KEYS if key in args.given])
+    if sizes and not flags:
+        return SearchSpace.of([parse_subnet(sizes, "the subtransformer's settings")])
     if args.train_subtransformer and not flags and not args.resume:
         raise InputError("train-subtransformer needs a subnet, as --sub_configs or --subnet")
     return "default-limited" if args.limit_subtransformer_choices else args.space

@@ -54,9 +54,8 @@ def _print(summary: Record) -> None:
     (console if console.is_terminal else Console(width=120)).print(table)
     for rejection in summary["rejections"]:
         what = ", ".join(filter(None, [rejection["kernel"], _tile(rejection["candidate"])]))
-        print(
-            f"{'FAILED' if rejection['is_fault'] else 'Left out'}: {what}: {rejection['problem']}"
-        )
+        verdict = "FAILED" if rejection["is_fault"] else "Left out"
+        print(f"{verdict}: {what}: {rejection['problem']}")
     for name, work in summary["thresholds"].items():
         print(f"auto gives the library each {name} of {work:.2g} multiply-adds or more")
     if count := len(summary["not_reached"]):
