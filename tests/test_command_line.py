@@ -29,6 +29,12 @@ def test_each_help_has_an_example_that_parses(command, capsys, monkeypatch):
     assert parsed(example).command == command
 
 
+def test_no_help_promises_a_fixed_length():
+    actions = [action for parser in build_parsers()[1].values() for action in parser._actions]
+    helps = [action.help for action in actions if action.dest == "max_seq_length"]
+    assert helps and all(text.endswith("(default: by the model and the data)") for text in helps)
+
+
 def test_help_imports_nothing_heavy():
     command = [sys.executable, "-X", "importtime", "-m", "ehat", "--help"]
     done = subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True, check=True)
@@ -101,8 +107,8 @@ def test_an_error_stays_short_whatever_it_quotes(tmp_path, capsys, value):
 
 def test_every_imported_package_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = (own for name, own in project["optional-dependencies"].items() if name != "dev")
-    declared = {Requirement(x).name for own in (project["dependencies"], *extras) for x in own}
+    extras = (group for name, group in project["optional-dependencies"].items() if name != "dev")
+    declared = {Requirement(x).name for group in (project["dependencies"], *extras) for x in group}
     files = [*ROOT.glob("ehat/**/*.py"), *ROOT.glob("ehat_kernels/**/*.py")]
     pattern = re.compile(r"^ *(?:import (\w+)[\w., ]*$|from (\w+)[\w.]* import )", re.MULTILINE)
     imported = {"".join(names) for file in files for names in pattern.findall(file.read_text())}

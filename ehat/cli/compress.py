@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_flag(parser, "overwrite", False, "begin anew where the folder holds a compression")
     add_settings(parser.add_argument_group("the target"), Target)
     group = parser.add_argument_group("where the model and the file do not say")
-    add_settings(group, RunOptions, only=_RUN_FLAGS)
+    add_settings(group, RunOptions, only=_RUN_FLAGS, chosen_later=["max_seq_length"])
     flags.add_common_flags(parser)
 
 
