@@ -9,7 +9,7 @@ from torch import Tensor
 from ...errors import InputError
 from ...types import Record
 
-_METERS = [f"fairseq.meters.{name}Meter" for name in ("Average", "Time", "Profiler")]
+_METERS = [f"fairseq.meters.{name}Meter" for name in ("Average", "Time", "Stopwatch")]
 _CONSTANTS = (".version", "._float_tensor")
 
 
