@@ -3,8 +3,7 @@
 import operator
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
-from typing import Any, cast
+from typing import Any
 
 from ..errors import SubnetError
 from ..limits import MAX_FFN_SIZE, MAX_LAYERS
@@ -28,7 +27,7 @@ class Architecture:
         raise NotImplementedError
 
     def to_dict(self) -> Record:
-        stated = {key: v for key, v in asdict(cast(Any, self)).items() if v is not None}
+        stated = {key: v for key, v in vars(self).items() if v is not None}
         return {key: list(v) if isinstance(v, tuple) else v for key, v in stated.items()}
 
     def genes(self) -> dict[Gene, int]:
@@ -56,7 +55,7 @@ def brief(sizes: Sequence[int]) -> str:
 
 
 def whole_number(name: str, value: Any, least: int = 1, most: int = MAX_FFN_SIZE) -> int:
-    """By default up to the largest of all sizes; the supernet sets the true bounds."""
+    """Checks one size. The default limit is the largest of all; the supernet sets the true one."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         raise SubnetError(f"{name} takes whole numbers, not {reprlib.repr(value)}")
     if value < least:
@@ -76,21 +75,15 @@ def whole_numbers(
     return tuple(whole_number(name, value, least, most) for value in values)
 
 
-def choices_of(name: str, values: object, is_depth: bool) -> tuple[int, ...]:
-    return tuple(
-        sorted(set(whole_numbers(name, values, 1, MAX_LAYERS if is_depth else MAX_FFN_SIZE)))
-    )
-
-
 def per_layer(name: str, values: object, depth: int, least: int = 1) -> tuple[int, ...]:
-    numbers = whole_numbers(name, values, least)
+    numbers = whole_numbers(name, values, least=least)
     if len(numbers) != depth:
         raise SubnetError(f"{name} has {len(numbers)} entries, but the subnet has {depth} layers")
     return numbers
 
 
-def checked_layer_order(given: Sequence[int], depth: int) -> tuple[int, ...]:
-    order = whole_numbers("layer_order", given, 0, MAX_LAYERS)
+def checked_layer_order(layers: Sequence[int], depth: int) -> tuple[int, ...]:
+    order = whole_numbers("layer_order", layers, least=0, most=MAX_LAYERS)
     if len(set(order)) != len(order) or len(order) < depth:
         raise SubnetError(f"layer_order must list {depth} different layers, not {list(order)}")
     return order

@@ -1,7 +1,6 @@
 """Subnets and spaces as HAT's YAML files and checkpoints spell them."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
 
 from ..errors import SubnetError
 from ..storage.files import check_keys
@@ -30,7 +29,7 @@ FILE_KEYS = {"arch", "evo_iter", "feature_norm", "lat_dataset_path", *SPACE_KEYS
 _ATTENDED = {-1: 1, 1: 2, 2: 3}
 
 
-def underscored(settings: Mapping[Any, Any]) -> Record:
+def underscored(settings: RecordLike) -> Record:
     return {str(key).replace("-", "_"): value for key, value in settings.items()}
 
 
@@ -39,12 +38,13 @@ def has_keys(settings: RecordLike, keys: Collection[str]) -> bool:
 
 
 def space_arguments(settings: RecordLike, source: str) -> Record:
-    """A supertransformer's file also holds a recipe, which is no part of its space."""
+    """`TranslationSpace`'s keywords, from a supertransformer's file, which also holds a recipe."""
     return _renamed(underscored(settings), SPACE_KEYS, source)
 
 
 def subnet_arguments(settings: RecordLike, source: str) -> Record:
-    """HAT's search writes lists as long as the supernet, of which only the first entries count."""
+    """`TranslationSubnet`'s keywords. HAT's search writes lists as long as the supernet, of which
+    only the first entries count."""
     check_keys(settings := underscored(settings), source, known=SUBNET_KEYS)
     sizes = _renamed(settings, SUBNET_KEYS, source)
     try:

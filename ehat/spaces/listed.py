@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import attrgetter
 
 from ..errors import SubnetError
 from ..types import Record
@@ -11,10 +12,10 @@ from .subnet import Subnet, shared_sizes
 
 
 class ListedSpace(Space):
+    """A space of exactly the given subnets, ordered by size."""
+
     def __init__(self, subnets: Iterable[Architecture]) -> None:
-        self._subnets = tuple(
-            sorted(dict.fromkeys(subnets), key=lambda subnet: subnet.approx_parameters)
-        )
+        self._subnets = tuple(sorted(dict.fromkeys(subnets), key=attrgetter("approx_parameters")))
         if not self._subnets:
             raise SubnetError("a search space needs at least 1 subnet, not 0")
 
@@ -43,8 +44,13 @@ class ListedSpace(Space):
     def extremes(self) -> list[Architecture]:
         return list(self._subnets)
 
-    def _extreme(self, end: int) -> Architecture:
-        return self._subnets[end]
+    @property
+    def smallest(self) -> Architecture:
+        return self._subnets[0]
+
+    @property
+    def largest(self) -> Architecture:
+        return self._subnets[-1]
 
 
 def quarters(size: int, first: int) -> Sequence[int]:
@@ -52,14 +58,16 @@ def quarters(size: int, first: int) -> Sequence[int]:
 
 
 def dynabert_space(supernet: Subnet) -> Space:
+    """DynaBERT's grid (Hou et al., 2020): quarters of the heads and FFN together, and of the
+    depth."""
     heads, head_size, ffn_size, _ = shared_sizes(supernet)
     return ListedSpace(
         Subnet(
-            supernet.hidden_size,
-            [count] * depth,
-            [size] * depth,
-            [head_size] * depth,
-            [i * supernet.num_layers // depth for i in range(depth)],
+            hidden_size=supernet.hidden_size,
+            num_heads=[count] * depth,
+            ffn_sizes=[size] * depth,
+            head_sizes=[head_size] * depth,
+            layers=[i * supernet.num_layers // depth for i in range(depth)],
         )
         for depth in quarters(supernet.num_layers, 2)
         for count, size in zip(quarters(heads, 1), quarters(ffn_size, 1), strict=True)
@@ -67,7 +75,8 @@ def dynabert_space(supernet: Subnet) -> Space:
 
 
 def _from_first_to_last(layers: int, depth: int) -> list[int]:
-    """A fine-tuned head has learned to read the last layer, and ModernBERT needs its first."""
+    """Spreads `depth` layers evenly. A fine-tuned head has learned to read the last layer, and
+    ModernBERT needs its first."""
     if depth == 1:
         return [0]
     return [(layers - 1) - (layers - 1) * i // (depth - 1) for i in reversed(range(depth))]
@@ -87,9 +96,9 @@ def stock_space(
     }
     return ListedSpace(
         Subnet(
-            count * head_size,
-            [count] * depth,
-            [4 * count * head_size if ffn_follows_width else size] * depth,
+            hidden_size=count * head_size,
+            num_heads=[count] * depth,
+            ffn_sizes=[4 * count * head_size if ffn_follows_width else size] * depth,
             layers=layers[depth],
         )
         for depth in layers

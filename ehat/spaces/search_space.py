@@ -11,7 +11,7 @@ from ..limits import MAX_LISTED_SUBNETS
 from ..storage.files import PathLike, check_keys, read_settings
 from ..types import Record
 from . import hat_format
-from .architecture import Architecture, checked_layer_order, choices_of, whole_number
+from .architecture import Architecture, checked_layer_order, whole_number
 from .grouped import GroupedSpace, Traits, named_space, usual_layer_order
 from .listed import ListedSpace, dynabert_space, quarters, stock_space
 from .space import Pick, Space
@@ -38,9 +38,7 @@ class SearchSpace(Space):
     layer_order: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        for name in CHOICES:
-            choices = choices_of(name, getattr(self, name), is_depth=name == "num_layers")
-            object.__setattr__(self, name, choices)
+        self._sort_choices(CHOICES)
         if self.head_size is not None:
             object.__setattr__(self, "head_size", whole_number("head_size", self.head_size))
         if self.layer_order is not None:
@@ -112,15 +110,10 @@ class SearchSpace(Space):
     def _heads_for(self, hidden: int) -> list[int]:
         return [count for count in self.num_heads if self.head_size or hidden % count == 0]
 
-    def _extreme(self, end: int) -> Subnet:
-        hidden, depth = self.hidden_sizes[end], self.num_layers[end]
-        heads, ffn_size = self._heads_for(hidden)[end], self.ffn_sizes[end]
-        return self._subnet(hidden, [heads] * depth, [ffn_size] * depth)
-
     def _subnet(self, hidden: int, heads: list[int], ffn_sizes: list[int]) -> Subnet:
         head_sizes = None if self.head_size is None else [self.head_size] * len(heads)
         layers = sorted(self.layer_order[: len(heads)]) if self.layer_order else None
-        return Subnet(hidden, heads, ffn_sizes, head_sizes, layers)
+        return Subnet(hidden, heads, ffn_sizes, head_sizes=head_sizes, layers=layers)
 
 
 _HEADS, _FFN_SIZES = (2, 4, 6, 8, 10, 12), (512, 1024, 2048, 3072)
@@ -134,19 +127,23 @@ def _default(supernet: Subnet, is_limited: bool = False) -> SearchSpace:
     """Quarters of the heads, FFN and depth, at the sizes that the model was pretrained with."""
     heads, head_size, ffn_size, _ = shared_sizes(supernet)
     narrowest, shallowest = (3, 3) if is_limited else (1, 2)
-    widths = quarters(heads, narrowest), quarters(ffn_size, narrowest)
-    depths = quarters(supernet.num_layers, shallowest)
-    order = usual_layer_order(supernet.num_layers)
-    return SearchSpace([supernet.hidden_size], *widths, depths, head_size, order)
+    return SearchSpace(
+        hidden_sizes=[supernet.hidden_size],
+        num_heads=quarters(heads, narrowest),
+        ffn_sizes=quarters(ffn_size, narrowest),
+        num_layers=quarters(supernet.num_layers, shallowest),
+        head_size=head_size,
+        layer_order=usual_layer_order(supernet.num_layers),
+    )
 
 
 def as_stored(space: Space, stated: str) -> Space:
-    """A profile and a search state only the hash of their space. One of 0.1.0 that named `default`
-    or `default-limited` has that release's, which this finds."""
+    """The space that a profile or a search was made with, of which it states only the hash. One of
+    0.1.0 that named `default` or `default-limited` has that release's."""
     if not isinstance(space, SearchSpace) or space.layer_order is None:
         return space
     earlier = replace(space, layer_order=None), *_FIXED.values()
-    return next((one for one in earlier if one.digest() in stated), space)
+    return next((old for old in earlier if old.digest() in stated), space)
 
 
 _DERIVED: dict[str, Callable[[Subnet], Space]] = {
@@ -161,7 +158,7 @@ NAMES = sorted([*_FIXED, *_DERIVED, "full"])
 def load_space(
     name_or_path: PathLike, supernet: Architecture | None, traits: Traits | None = None
 ) -> Space:
-    """`traits` are a Llama-style model's."""
+    """`SearchSpace.load`, with the `traits` of a Llama-style model."""
     name = str(name_or_path)
     space: Space
     if name in _FIXED:
@@ -195,11 +192,10 @@ def parse_space(settings: Record, source: str) -> Space:
                 f"{source} lists {len(listed)} subnets, but the limit is {MAX_LISTED_SUBNETS}"
             )
         numbered = enumerate(listed, 1)
-        return SearchSpace.of(parse_subnet(one, f"{source}, subnet {n}") for n, one in numbered)
+        return SearchSpace.of(parse_subnet(keys, f"{source}, subnet {n}") for n, keys in numbered)
     if hat_format.has_keys(settings, hat_format.SPACE_KEYS):
         settings = hat_format.space_arguments(settings, source)
     if "key_heads" in settings:
         return built_from(GroupedSpace, settings, source)
-    return built_from(
-        TranslationSpace if "encoder_widths" in settings else SearchSpace, settings, source
-    )
+    kind = TranslationSpace if "encoder_widths" in settings else SearchSpace
+    return built_from(kind, settings, source)

@@ -3,17 +3,20 @@
 import hashlib
 import json
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from ..errors import SubnetError
+from ..limits import MAX_FFN_SIZE, MAX_LAYERS
 from ..storage.files import PathLike, write_json
 from ..types import Record
-from .architecture import Architecture, Gene
+from .architecture import Architecture, Gene, whole_numbers
 
 Pick = Callable[[Gene, Sequence[int]], int]
 
 
 class Space:
+    """A set of subnets. Unless it lists them, it is defined by the choices in `assemble`."""
+
     @property
     def size(self) -> int:
         """The number of subnets."""
@@ -23,7 +26,7 @@ class Space:
         raise NotImplementedError
 
     def sample(self, rng: random.Random) -> Architecture:
-        raise NotImplementedError
+        return self.assemble(lambda _, choices: rng.choice(choices))
 
     def assemble(self, pick: Pick) -> Architecture:
         """The subnet whose every size `pick` has chosen. A listed space has no choices to offer."""
@@ -36,23 +39,20 @@ class Space:
     def to_dict(self) -> Record:
         raise NotImplementedError
 
-    def _extreme(self, end: int) -> Architecture:
-        raise NotImplementedError
-
     @property
     def smallest(self) -> Architecture:
-        return self._extreme(0)
+        return self.assemble(lambda _, choices: choices[0])
 
     @property
     def largest(self) -> Architecture:
-        return self._extreme(-1)
+        return self.assemble(lambda _, choices: choices[-1])
 
     def sample_distinct(self, count: int, seed: int) -> list[Architecture]:
         """`count` different subnets, or all if there are no more. A larger count adds to them."""
-        rng, found, count = random.Random(seed), dict[Architecture, None](), min(count, self.size)
-        while len(found) < count:
-            found[self.sample(rng)] = None
-        return list(found)
+        rng, drawn, count = random.Random(seed), dict[Architecture, None](), min(count, self.size)
+        while len(drawn) < count:
+            drawn[self.sample(rng)] = None
+        return list(drawn)
 
     def digest(self) -> str:
         return hashlib.blake2b(json.dumps(self.to_dict()).encode(), digest_size=6).hexdigest()
@@ -67,3 +67,10 @@ class Space:
                 subnet.check_fits(supernet)
         except SubnetError as error:
             raise SubnetError(f"the search space does not fit the model: {error}") from None
+
+    def _sort_choices(self, names: Iterable[str]) -> None:
+        """Checks these fields of a frozen dataclass, and stores each as an ascending tuple."""
+        for name in names:
+            most = MAX_LAYERS if name.endswith("_layers") else MAX_FFN_SIZE
+            choices = whole_numbers(name, getattr(self, name), most=most)
+            object.__setattr__(self, name, tuple(sorted(set(choices))))

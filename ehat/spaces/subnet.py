@@ -99,7 +99,7 @@ class Subnet(Architecture):
         return self.head_sizes or [self.hidden_size // heads for heads in self.num_heads]
 
     def only_layers(self, layers: Sequence[int]) -> "Subnet":
-        """Of a supernet's full shape."""
+        """A supernet's full shape, cut down to these layers."""
         lists = {name: x for name, x in vars(self).items() if isinstance(x, tuple)}
         kept: Record = {name: [sizes[n] for n in layers] for name, sizes in lists.items()}
         return replace(self, **kept, layers=layers)
@@ -143,7 +143,7 @@ class Subnet(Architecture):
 
 
 def shared_sizes(model: Subnet, advice: str = "choose the space full, or a file") -> SharedSizes:
-    """Those of every layer. A model whose layers differ is refused with the `advice`."""
+    """The sizes that every layer has. A model whose layers differ is refused with the `advice`."""
     columns = model.num_heads, model.layer_head_sizes(), model.ffn_sizes, model.group_sizes()
     first, *others = set(map(SharedSizes, *columns))
     if others:

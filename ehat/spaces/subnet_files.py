@@ -24,16 +24,15 @@ def parse_subnet(settings: Record, source: str) -> Architecture:
     check_keys(settings, source)
     if hat_format.has_keys(settings, hat_format.SUBNET_KEYS):
         settings = hat_format.subnet_arguments(settings, source)
-    return built_from(
-        TranslationSubnet if "encoder_width" in settings else Subnet, settings, source
-    )
+    kind = TranslationSubnet if "encoder_width" in settings else Subnet
+    return built_from(kind, settings, source)
 
 
 def built_from(kind: type[Built], settings: Record, source: str) -> Built:
-    """A dataclass, whose fields are the keys."""
+    """Builds a dataclass whose fields are the keys. An error names the `source`."""
     specs = fields(kind)  # type: ignore[arg-type]
     required = [spec.name for spec in specs if spec.default is MISSING]
-    check_keys(settings, source, [spec.name for spec in specs], required)
+    check_keys(settings, source, known=[spec.name for spec in specs], required=required)
     try:
         return kind(**settings)
     except SubnetError as error:

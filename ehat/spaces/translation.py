@@ -2,21 +2,12 @@
 
 import itertools
 import math
-import random
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields
 
 from ..errors import SubnetError
 from ..types import Record
-from .architecture import (
-    Architecture,
-    brief,
-    check_within,
-    choices_of,
-    per_layer,
-    whole_number,
-    whole_numbers,
-)
+from .architecture import Architecture, brief, check_within, per_layer, whole_number, whole_numbers
 from .space import Pick, Space
 
 ENCODER_LISTS = ("encoder_heads", "encoder_ffn_sizes")
@@ -72,9 +63,8 @@ class TranslationSubnet(Architecture):
 
     def __str__(self) -> str:
         def stack(width: int, heads: Sequence[int], ffn_sizes: Sequence[int]) -> str:
-            return (
-                f"depth {len(heads)}, width {width}, heads {brief(heads)}, FFN {brief(ffn_sizes)}"
-            )
+            shape = f"depth {len(heads)}, width {width}"
+            return f"{shape}, heads {brief(heads)}, FFN {brief(ffn_sizes)}"
 
         encoder = stack(self.encoder_width, self.encoder_heads, self.encoder_ffn_sizes)
         decoder = stack(self.decoder_width, self.decoder_heads, self.decoder_ffn_sizes)
@@ -98,9 +88,7 @@ class TranslationSpace(Space):
     attended_layers: Sequence[int]
 
     def __post_init__(self) -> None:
-        for name in (field.name for field in fields(self)):
-            choices = choices_of(name, getattr(self, name), is_depth=name.endswith("_layers"))
-            object.__setattr__(self, name, choices)
+        self._sort_choices(field.name for field in fields(self))
         if self.attended_layers[-1] > self.encoder_layers[0]:
             raise SubnetError(
                 f"a decoder layer may attend to {self.attended_layers[-1]} encoder layers, but "
@@ -124,9 +112,6 @@ class TranslationSpace(Space):
             for picks in map(iter, itertools.product(*genes)):
                 yield self._subnet(depths, lambda *_, picks=picks: next(picks))
 
-    def sample(self, rng: random.Random) -> TranslationSubnet:
-        return self.assemble(lambda _, choices: rng.choice(choices))
-
     def assemble(self, pick: Pick) -> TranslationSubnet:
         encoder = pick(("encoder_heads", None), self.encoder_layers)
         return self._subnet((encoder, pick(("decoder_heads", None), self.decoder_layers)), pick)
@@ -138,9 +123,6 @@ class TranslationSpace(Space):
 
     def to_dict(self) -> Record:
         return {name: list(choices) for name, choices in asdict(self).items()}
-
-    def _extreme(self, end: int) -> TranslationSubnet:
-        return self._nth((self.encoder_layers[end], self.decoder_layers[end]), end)
 
     def _nth(self, depths: tuple[int, int], number: int) -> TranslationSubnet:
         return self._subnet(depths, lambda _, choices: choices[number % len(choices)])
