@@ -26,12 +26,12 @@ from .layers.planned_embedding import embed_planned
 from .layers.sizes import ModelCounts, SizeLike, Sizes
 from .layers.sublayers import LayerConfig, dropped
 
-_TABLES = "words", "positions", "types"
+_TABLES = "tokens", "positions", "types"
 Width = TypeVar("Width", bound=SizeLike)
 
 
 class DistanceTable(nn.Embedding):
-    """It is read whole and never called, so a hook on it is refused."""
+    """A learned bias by distance. It is read whole and never called, so a hook on it is refused."""
 
     forward = nn.Module.forward
 
@@ -51,19 +51,17 @@ def layer_dims(subnet: Subnet) -> list[Dims]:
 
 
 class Backbone(LayerStack):
+    """A family's embeddings and layers, under its checkpoints' names."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
         self.config, family = config, FAMILIES[config.model_type]
-        self.full_subnet, self.max_length = family.shape(config), family.max_positions(config)
-        self.max_length = min(self.max_length, MAX_POSITIONS)
-        styles = [family.layer_config(config, n) for n in range(self.full_subnet.num_layers)]
-        self.rotaries = [
-            *dict.fromkeys(layer_config.rotary for layer_config in styles if layer_config.rotary)
-        ]
+        self.full_subnet = family.shape(config)
+        self.max_length = min(family.max_positions(config), MAX_POSITIONS)
+        per_layer = [family.layer_config(config, n) for n in range(self.full_subnet.num_layers)]
+        self.rotaries = [*dict.fromkeys(layer.rotary for layer in per_layer if layer.rotary)]
         # Where distances count, padding between tokens must stay.
-        has_windows = bool(self.rotaries) and any(
-            layer_config.attention_options.window for layer_config in styles
-        )
+        has_windows = any(layer.rotary and layer.attention_options.window for layer in per_layer)
         self._keeps_gaps = "head_bias" in family.backbone or has_windows
         self.has_relative_bias = family.relative_bias is not None
         self._position_rows = self.max_length if "positions" in family.backbone else 0
@@ -75,34 +73,30 @@ class Backbone(LayerStack):
                 raise InputError("the model has no pad_token_id, from which its positions count")
             self._padding_position = config.pad_token_id
             self.max_length -= config.pad_token_id + 1
-        check_parameter_count(self.costs(self.full_subnet, 0).all_parameters)
+        check_parameter_count(self.costs(self.full_subnet, length=0).all_parameters)
         for role, path in family.backbone.items():
             if role != "embedding_projection" or self.fixed_embedding_size:
-                place(self, path, self._built(role, styles))
+                place(self, path, self._built(role, per_layer))
 
-    def _built(self, role: str, styles: Sequence[LayerConfig]) -> nn.Module:
+    def _built(self, role: str, per_layer: Sequence[LayerConfig]) -> nn.Module:
         config, family, hidden = self.config, self.family, self.full_subnet.hidden_size
         if role == "layers":
-            return nn.ModuleList(
-                Layer(
-                    config,
-                    family.layer,
-                    layer_config,
-                    dims,
-                    [dims.attention // dims.head, dims.ffn],
-                )
-                for layer_config, dims in zip(styles, layer_dims(self.full_subnet), strict=True)
-            )
+            layers = nn.ModuleList()
+            for layer_config, dims in zip(per_layer, layer_dims(self.full_subnet), strict=True):
+                units = [dims.attention // dims.head, dims.ffn]
+                layers.append(Layer(config, family.layer, layer_config, dims, units))
+            return layers
         width = hidden if role == "final_norm" else self.embedding_width(hidden)
         if role == "embedding_projection":
             return ek.SlicedLinear(width, hidden)
         if role.endswith("_norm"):
-            return make_norm(family.layer.norm, width, styles[0].norm_eps)
+            return make_norm(family.layer.norm, width, per_layer[0].norm_eps)
         if role == "head_bias":
             heads = max(self.full_subnet.num_heads)
             return DistanceTable(config.relative_attention_num_buckets, heads)
+        pad_id = config.pad_token_id if family.has_padding_token else None
         rows, padding = {
-            "words": (config.vocab_size, config.pad_token_id if family.has_padding_word else None),
+            "tokens": (config.vocab_size, pad_id),
             "positions": (self._position_rows, self._padding_position),
             "types": (self.token_types, None),
         }[role]
@@ -118,14 +112,14 @@ class Backbone(LayerStack):
 
     @property
     def token_embedding(self) -> ek.SlicedEmbedding:
-        return find(self, self.family.backbone["words"])
+        return find(self, self.family.backbone["tokens"])
 
     def embedding_width(self, hidden_size: Width) -> Width | int:
         """The part of the tables that a subnet of that hidden size reads."""
         return self.fixed_embedding_size or hidden_size
 
     def stream_norms(self) -> list[nn.LayerNorm | nn.RMSNorm]:
-        """All that are as wide as the hidden size."""
+        """All the norms that are as wide as the hidden size."""
         roles = ["final_norm"] if self.fixed_embedding_size else ["embedding_norm", "final_norm"]
         outer = [find(self, path) for role, path in self.family.backbone.items() if role in roles]
         inner = (sublayer.norm for layer in self.blocks for sublayer in layer.weights())
@@ -146,44 +140,35 @@ class Backbone(LayerStack):
         captured: CapturedOutputs | None,
         with_states: bool = False,
     ) -> Rows:
-        """The last layer computes only the rows that are `read`, unless all states are wanted."""
-        x, batch, positions = self.entering(inputs, sizes, read)
+        """Encodes a batch. Unless `with_states`, the last layer computes only what is `read`."""
+        device, width = self.token_embedding.weight.device, sizes.hidden_size
+        batch = PackedBatch(inputs.mask, read, width, self.max_length, device, self._keeps_gaps)
+        types = None if inputs.types is None else batch.take(inputs.types)
+        positions, count = self._positions(inputs, batch), batch.packing.rows
+        if inputs.embeds is None:
+            tokens = batch.take(inputs.ids)
+            x = self._planned(tokens, positions, sizes, count, types)
+        else:
+            tokens, x = self._packed_embeds(inputs.embeds, batch, self.embedding_width(width)), None
+        if x is None:
+            x = self.embed(tokens, positions, sizes, count, types)
         rows = self.run_packed(x, batch, sizes, captured, with_states, positions=positions)
         if rows.hidden_states is None:
             return rows
         whole = Rows(x, batch.packing, batch.places)
-        padded = (whole.padded(state, inputs.mask, 0) for state in rows.hidden_states)
+        padded = (whole.padded(state, inputs.mask, fill=0) for state in rows.hidden_states)
         return rows._replace(hidden_states=tuple(padded))
-
-    def entering(
-        self, inputs: Inputs, sizes: Sizes, read: Read
-    ) -> tuple[Tensor, PackedBatch, Tensor]:
-        """The first layer's input, its packing and its positions."""
-        device, width = self.token_embedding.weight.device, sizes.hidden_size
-        batch = PackedBatch(inputs.mask, read, width, self.max_length, device, self._keeps_gaps)
-        words = (
-            batch.take(inputs.ids)
-            if inputs.embeds is None
-            else self._given(inputs.embeds, batch, self.embedding_width(width))
-        )
-        types = None if inputs.types is None else batch.take(inputs.types)
-        positions, rows = self._positions(inputs, batch), batch.packing.rows
-        if (
-            inputs.embeds is not None
-            or (x := self._planned(words, positions, sizes, rows, types)) is None
-        ):
-            x = self.embed(words, positions, sizes, rows, types)
-        return x, batch, positions
 
     def _planned(
         self, ids: Tensor, positions: Tensor, sizes: Sizes, rows: SizeLike, types: Tensor | None
     ) -> Tensor | None:
-        paths, given = self.family.backbone, {"words": ids, "positions": positions}
+        """What `embed` gives, by a launch plan. It is None where no plan serves."""
+        paths, indices = self.family.backbone, {"tokens": ids, "positions": positions}
         if "embedding_norm" not in paths or "positions" not in paths or self.fixed_embedding_size:
             return None
         if self.token_types:
-            given["types"] = torch.zeros_like(positions) if types is None else types
-        lookups = {role: (find(self, paths[role]), own) for role, own in given.items()}
+            indices["types"] = torch.zeros_like(positions) if types is None else types
+        lookups = {role: (find(self, paths[role]), index) for role, index in indices.items()}
         return embed_planned(lookups, find(self, paths["embedding_norm"]), sizes, rows)
 
     def embed(
@@ -194,16 +179,16 @@ class Backbone(LayerStack):
         rows: SizeLike | None = None,
         types: Tensor | None = None,
     ) -> Tensor:
-        """The `ids` may be their vectors already."""
-        paths, words = self.family.backbone, self.token_embedding
+        """The first layer's input. The `ids` may be their vectors already."""
+        paths, table = self.family.backbone, self.token_embedding
         width = self.embedding_width(sizes.hidden_size)
-        x, places = ids if ids.is_floating_point() else words(ids, width, rows=rows), None
+        x, places = ids if ids.is_floating_point() else table(ids, width, rows=rows), None
         if self.token_types:
             kinds = torch.zeros_like(positions) if types is None else types
             typed = find(self, paths["types"])(kinds, width, rows=rows)
             # In place where nobody else can hold it, since a CPU must clear a new tensor's pages.
-            is_own = x is not ids and x.dtype == typed.dtype and is_plain(words, ek.SlicedEmbedding)
-            x = x.add_(typed) if is_own else x + typed
+            is_new = x is not ids and x.dtype == typed.dtype and is_plain(table, ek.SlicedEmbedding)
+            x = x.add_(typed) if is_new else x + typed
         if "positions" in paths:
             places = find(self, paths["positions"])(positions, width, rows=rows)
         if "embedding_norm" in paths:
@@ -212,7 +197,7 @@ class Backbone(LayerStack):
             x = x + places
         # A GPT has no table of its own for types, and BLOOM ignores them.
         if types is not None and self.family.is_causal and "positions" in paths:
-            x = x + words(types, width, rows=rows)
+            x = x + table(types, width, rows=rows)
         x = dropped(x, sizes.embedding_dropout)
         if self.fixed_embedding_size:
             project = find(self, paths["embedding_projection"])
@@ -222,10 +207,10 @@ class Backbone(LayerStack):
     def relative_bias(self, heads: SizeLike, keys: int) -> Tensor:
         paths, make = self.family.backbone, self.family.relative_bias
         assert make is not None
-        table = find(self, paths.get("head_bias", paths["words"])).weight
+        table = find(self, paths.get("head_bias", paths["tokens"])).weight
         return make(table, heads, min(keys, self.max_length))
 
-    def _given(self, embeds: Tensor, batch: PackedBatch, width: SizeLike) -> Tensor:
+    def _packed_embeds(self, embeds: Tensor, batch: PackedBatch, width: SizeLike) -> Tensor:
         used = width if isinstance(width, int) else width.capacity
         whole = self.token_embedding.embedding_dim
         if embeds.size(2) not in (used, whole) or not embeds.is_floating_point():

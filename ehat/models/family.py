@@ -42,7 +42,7 @@ class Transform(NamedTuple):
 
 
 class MaskedLmHead(NamedTuple):
-    """What a masked LM has between its layers and its word table."""
+    """What a masked LM has between its layers and the token embedding."""
 
     bias: str  # the module that holds the output's
     dense: str
@@ -64,9 +64,11 @@ def keep_layer_types(config: Config, layers: Sequence[int]) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Family:
+    """How a family's checkpoints name their weights and settings, and how its layers differ."""
+
     model_types: tuple[str, ...]
     prefix: str
-    # Paths below the prefix, in the order of the parameters. The roles are words and layers,
+    # Paths below the prefix, in the order of the parameters. The roles are tokens and layers,
     # and where the family has them positions, types, embedding_norm, embedding_projection,
     # final_norm and head_bias.
     backbone: Mapping[str, str]
@@ -80,12 +82,11 @@ class Family:
 
     is_causal: bool = False
     pre_norm: bool = False
-    has_padding_word: bool = True  # which gets no gradient
+    has_padding_token: bool = True  # which gets no gradient
     # A token's column in the batch, its count of non-padding ids, or that of real tokens before it.
     positions: Literal["column", "after_padding", "real_tokens"] = "column"
-    attention_options: Callable[[Config, int], AttentionOptions] = lambda config, layer: (
-        AttentionOptions()
-    )
+    window: Callable[[Config, int], int | None] = lambda config, layer: None  # of local attention
+    scales_scores: Callable[[Config], bool] = lambda config: True  # by the head size's root
     # From the table `head_bias` (or any weight), the heads in use, and the most keys there can be.
     relative_bias: Callable[[Tensor, SizeLike, int], Tensor] | None = None
     rotary: Callable[[Config, int], Rotary] | None = None
@@ -114,7 +115,7 @@ class Family:
     activation: str = "hidden_act"  # or the activation itself
     norm_eps: str | float = "layer_norm_eps"
     # By the fields of `DropoutRates`, or by a head. A number is the rate itself.
-    dropout: Mapping[str, str | tuple[str | float, ...]]
+    dropout: Mapping[str, str | Sequence[str | float]]
     supported: Mapping[str, Sequence[object]] = field(default_factory=dict)
 
     def shape(self, config: Config) -> Subnet:
@@ -129,7 +130,7 @@ class Family:
         return Subnet(*sizes, head_sizes=[head_size(config)] * depth, key_heads=key_heads)
 
     def fixed_embedding_size(self, config: Config) -> int | None:
-        """Of tables that are projected to the hidden size. Subnets never cut those."""
+        """The width of tables that are projected to the hidden size. Subnets never cut those."""
         size = getattr(config, self.embedding_size) if self.embedding_size else config.hidden_size
         return None if size == config.hidden_size else size
 
@@ -139,27 +140,30 @@ class Family:
 
     @property
     def rescales_norms(self) -> bool:
-        """An RMSNorm counts the channels that were cut as zeros, so they may be rotated and cut."""
+        """Whether norms count cut channels as zeros, as RMSNorm does, so that those may be
+        rotated."""
         return self.layer.norm == "rms"
 
     def layer_config(self, config: Config, layer: int = 0) -> LayerConfig:
         eps = getattr(config, self.norm_eps) if isinstance(self.norm_eps, str) else self.norm_eps
-        activation = GATES[getattr(config, self.activation, self.activation)]
-        rotary = self.rotary(config, layer) if self.rotary else None
-        is_normed = layer == 0 and not self.has_first_norm
+        scale = None if self.scales_scores(config) else 1.0
+        options = AttentionOptions(self.is_causal, window=self.window(config, layer), scale=scale)
         return LayerConfig(
-            activation, eps, self.pre_norm, self.attention_options(config, layer), rotary, is_normed
+            activation=GATES[getattr(config, self.activation, self.activation)],
+            norm_eps=eps,
+            pre_norm=self.pre_norm,
+            attention_options=options,
+            rotary=self.rotary(config, layer) if self.rotary else None,
+            input_is_normed=layer == 0 and not self.has_first_norm,
         )
 
     def dropout_rates(self, config: Config, head: str) -> DropoutRates:
         rates = []
         for role in DropoutRates._fields:
             keys = self.dropout.get(head if role == "head" else role, ())
-            found = (
-                getattr(config, key, None) if isinstance(key, str) else key
-                for key in ([keys] if isinstance(keys, str) else keys)
-            )
-            rates.append(next((rate for rate in found if rate is not None), 0.0))
+            keys = [keys] if isinstance(keys, str) else keys
+            stated = (getattr(config, key, None) if isinstance(key, str) else key for key in keys)
+            rates.append(next((rate for rate in stated if rate is not None), 0.0))
         return DropoutRates(*rates)
 
     def resize(self, config: Config, subnet: Subnet) -> None:

@@ -77,7 +77,7 @@ def stock_spec(config: Config, family: Family, head: str, mixins: Sequence[type]
     if not mixins:
         return ExportSpec(stock, config, {})
     # It keeps the stock name, by which pipelines know what it can do.
-    layout = family.backbone["layers"], family.layer.layout(), family.layer.norm_paths()
+    layout = family.backbone["layers"], *family.layer.layout()
     kind = type(name, (*mixins, stock), {"__module__": modeling_subnet.__name__, "layout": layout})
     bases, config.auto_map = ", ".join(mixin.__name__ for mixin in mixins), {}
     definition = f"\n\nclass {name}({bases}, transformers.{name}):\n    layout = "

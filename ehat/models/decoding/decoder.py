@@ -11,7 +11,8 @@ from ehat_kernels.plans import Keys
 from ... import graphs
 from ...errors import InputError
 from ..layers.launch_plan import PlannedStep
-from ..layers.layer_stack import LayerExtras, LayerStack
+from ..layers.layer import LayerExtras
+from ..layers.layer_stack import LayerStack
 from ..layers.packing import Tokens
 from ..layers.parts import Projection, Weights, owner
 from ..layers.sizes import SizeLike, Sizes

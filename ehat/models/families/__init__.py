@@ -1,4 +1,4 @@
-"""The families with one stack of layers, by model type. HAT's two stacks are in `hat.py`."""
+"""The families with one stack of layers, by model type. HAT's two stacks are in `../hat/`."""
 
 from importlib import import_module
 

@@ -7,7 +7,7 @@ FAMILY = Family(
     model_types=("bert",),
     prefix="bert",
     backbone={
-        "words": "embeddings.word_embeddings",
+        "tokens": "embeddings.word_embeddings",
         "positions": "embeddings.position_embeddings",
         "types": "embeddings.token_type_embeddings",
         "embedding_norm": "embeddings.LayerNorm",
@@ -34,10 +34,8 @@ FAMILY = Family(
     dropout={
         **dict.fromkeys(("embedding", "output", "ffn"), "hidden_dropout_prob"),
         "attention": "attention_probs_dropout_prob",
-        **dict.fromkeys(
-            ("SequenceClassification", "TokenClassification"),
-            ("classifier_dropout", "hidden_dropout_prob"),
-        ),
+        "SequenceClassification": ("classifier_dropout", "hidden_dropout_prob"),
+        "TokenClassification": ("classifier_dropout", "hidden_dropout_prob"),
     },
     supported={"position_embedding_type": ["absolute"], "is_decoder": [False]},
 )

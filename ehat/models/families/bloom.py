@@ -8,23 +8,22 @@ from torch import Tensor, nn
 from ..family import Classifier, Family
 from ..layers.parts import LayerTable, Linear, Projection
 from ..layers.sizes import SizeLike
-from ..layers.sublayers import AttentionOptions
 
 _TRAINED_LENGTH = 2048
 
 
 class Interleaved(Linear):
-    """Each head's query, key and value rows lie together. No stride picks out one part, so the
-    kernels get a copy in which the parts are stacked."""
+    """A projection in which each head's query, key and value rows lie together. No stride picks out
+    one part, so the kernels get a copy in which the parts are stacked."""
 
     def read(self, module: nn.Linear, parts: int, heads: int) -> list[Projection]:
         weight, bias = (_regrouped(x, heads, parts) for x in (module.weight, module.bias))
         return [Projection(weight, bias, parts)]
 
     def write(self, module: nn.Linear, stacked: Projection, heads: int) -> None:
-        for own, values in zip(module.parameters(), stacked[:2], strict=True):
+        for parameter, values in zip(module.parameters(), stacked[:2], strict=True):
             assert values is not None
-            own.detach().copy_(_regrouped(values, stacked.parts, heads))
+            parameter.detach().copy_(_regrouped(values, stacked.parts, heads))
 
 
 def _regrouped(x: Tensor, outer: int, inner: int) -> Tensor:
@@ -33,7 +32,8 @@ def _regrouped(x: Tensor, outer: int, inner: int) -> Tensor:
 
 @cache
 def _slopes(most_heads: int, device: torch.device) -> Tensor:
-    """Row A has those of a BLOOM with A heads, so that a subnet exports as a stock model."""
+    """ALiBi's slopes. Row A is a BLOOM's with A heads, so that a subnet exports as a stock
+    model."""
     with torch.inference_mode(False):
         table = torch.zeros(most_heads + 1, most_heads, device="cpu")
         for heads in range(1, most_heads + 1):
@@ -55,7 +55,7 @@ FAMILY = Family(
     model_types=("bloom",),
     prefix="transformer",
     backbone={
-        "words": "word_embeddings",
+        "tokens": "word_embeddings",
         "embedding_norm": "word_embeddings_layernorm",
         "layers": "h",
         "final_norm": "ln_f",
@@ -71,9 +71,8 @@ FAMILY = Family(
     classifier=Classifier("score", bias=False),
     is_causal=True,
     pre_norm=True,
-    has_padding_word=False,
+    has_padding_token=False,
     positions="real_tokens",
-    attention_options=lambda config, layer: AttentionOptions(causal=True),
     relative_bias=_alibi,
     max_positions=lambda config: getattr(config, "seq_length", None) or _TRAINED_LENGTH,
     ffn_size=None,

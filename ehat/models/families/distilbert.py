@@ -9,7 +9,7 @@ FAMILY = Family(
     model_types=("distilbert",),
     prefix="distilbert",
     backbone={
-        "words": "embeddings.word_embeddings",
+        "tokens": "embeddings.word_embeddings",
         "positions": "embeddings.position_embeddings",
         "embedding_norm": "embeddings.LayerNorm",
         "layers": "transformer.layer",

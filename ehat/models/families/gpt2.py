@@ -11,7 +11,6 @@ from transformers import initialization
 from ...types import Config
 from ..family import Classifier, Family
 from ..layers.parts import LayerTable, Linear, Projection
-from ..layers.sublayers import AttentionOptions
 
 
 class TransposedLinear(nn.Module):
@@ -41,7 +40,7 @@ class Transposed(Linear):
 FAMILY = Family(
     model_types=("gpt2",),
     prefix="transformer",
-    backbone={"words": "wte", "positions": "wpe", "layers": "h", "final_norm": "ln_f"},
+    backbone={"tokens": "wte", "positions": "wpe", "layers": "h", "final_norm": "ln_f"},
     layer=LayerTable(
         attention_norm="ln_1",
         ffn_norm="ln_2",
@@ -53,11 +52,9 @@ FAMILY = Family(
     classifier=Classifier("score", bias=False),
     is_causal=True,
     pre_norm=True,
-    has_padding_word=False,
+    has_padding_token=False,
     positions="real_tokens",
-    attention_options=lambda config, layer: AttentionOptions(
-        causal=True, scale=None if config.scale_attn_weights else 1.0
-    ),
+    scales_scores=lambda config: config.scale_attn_weights,
     ffn_size="n_inner",
     activation="activation_function",
     norm_eps="layer_norm_epsilon",

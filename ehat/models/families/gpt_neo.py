@@ -5,13 +5,11 @@ from dataclasses import replace
 
 from ...types import Config
 from ..layers.parts import LayerTable, Linear
-from ..layers.sublayers import AttentionOptions
 from . import gpt2
 
 
-def _attention_options(config: Config, layer: int) -> AttentionOptions:
-    is_local = config.attention_layers[layer] == "local"
-    return AttentionOptions(causal=True, window=config.window_size if is_local else None, scale=1.0)
+def _window(config: Config, layer: int) -> int | None:
+    return config.window_size if config.attention_layers[layer] == "local" else None
 
 
 def _keep_layers(config: Config, layers: Sequence[int]) -> None:
@@ -32,7 +30,8 @@ FAMILY = replace(
         up="mlp.c_fc",
         down="mlp.c_proj",
     ),
-    attention_options=_attention_options,
+    window=_window,
+    scales_scores=lambda config: False,
     keep_layers=_keep_layers,
     ffn_size="intermediate_size",
     dropout={

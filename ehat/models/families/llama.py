@@ -3,15 +3,14 @@
 from ..family import Classifier, Family
 from ..layers.parts import LayerTable, Linear
 from ..layers.rotary import Rotary
-from ..layers.sublayers import AttentionOptions
 
 
 def layer_table(qkv_bias: bool = False, **head_norms: str) -> LayerTable:
     return LayerTable(
         "rms",
-        query=Linear("self_attn.q_proj", qkv_bias),
-        key=Linear("self_attn.k_proj", qkv_bias),
-        value=Linear("self_attn.v_proj", qkv_bias),
+        query=Linear("self_attn.q_proj", bias=qkv_bias),
+        key=Linear("self_attn.k_proj", bias=qkv_bias),
+        value=Linear("self_attn.v_proj", bias=qkv_bias),
         out=Linear("self_attn.o_proj", bias=False),
         **head_norms,
         gate=Linear("mlp.gate_proj", bias=False),
@@ -25,13 +24,12 @@ def layer_table(qkv_bias: bool = False, **head_norms: str) -> LayerTable:
 FAMILY = Family(
     model_types=("llama",),
     prefix="model",
-    backbone={"words": "embed_tokens", "layers": "layers", "final_norm": "norm"},
+    backbone={"tokens": "embed_tokens", "layers": "layers", "final_norm": "norm"},
     layer=layer_table(),
     classifier=Classifier("score", bias=False),
     is_causal=True,
     pre_norm=True,
     positions="real_tokens",
-    attention_options=lambda config, layer: AttentionOptions(causal=True),
     rotary=lambda config, layer: Rotary.of(config, config.rope_parameters),
     has_grouped_queries=True,
     may_untie=True,

@@ -6,13 +6,10 @@ from ...types import Config
 from ..family import Classifier, Family, MaskedLmHead, Transform, is_sliding, keep_layer_types
 from ..layers.parts import LayerTable, Linear
 from ..layers.rotary import Rotary
-from ..layers.sublayers import AttentionOptions
 
 
-def _attention_options(config: Config, layer: int) -> AttentionOptions:
-    return AttentionOptions(
-        window=config.local_attention // 2 + 1 if is_sliding(config, layer) else None
-    )
+def _window(config: Config, layer: int) -> int | None:
+    return config.local_attention // 2 + 1 if is_sliding(config, layer) else None
 
 
 def _rotary(config: Config, layer: int) -> Rotary:
@@ -20,7 +17,7 @@ def _rotary(config: Config, layer: int) -> Rotary:
 
 
 def _period(is_local: Sequence[bool]) -> int | None:
-    """transformers 4, TEI and vLLM know only of every so many layers being global."""
+    """Every how many layers one is global, if so. transformers 4, TEI and vLLM know only that."""
     period = [*is_local[1:], False].index(False) + 1
     return period if all(x == bool(n % period) for n, x in enumerate(is_local)) else None
 
@@ -37,22 +34,22 @@ def _stock_layers(config: Config, wanted: Sequence[int], among: Sequence[int]) -
 
     if _period([is_sliding(config, layer) for layer in wanted]):
         return [*wanted]
-    found = []
+    candidates = []
     for period in range(1, len(wanted) + 1) if not is_sliding(config, 0) else ():
         best = {1: [0]}  # by their number
         for layer in sorted({*among} - {0}):
             for count, layers in [*best.items()]:
                 if is_sliding(config, layer) == bool(count % period):
                     best[count + 1] = max([*layers, layer], best.get(count + 1, []), key=overlap)
-        found.append(best.get(len(wanted), []))
-    return max(found, key=overlap, default=[])
+        candidates.append(best.get(len(wanted), []))
+    return max(candidates, key=overlap, default=[])
 
 
 FAMILY = Family(
     model_types=("modernbert",),
     prefix="model",
     backbone={
-        "words": "embeddings.tok_embeddings",
+        "tokens": "embeddings.tok_embeddings",
         "embedding_norm": "embeddings.norm",
         "layers": "layers",
         "final_norm": "final_norm",
@@ -68,13 +65,13 @@ FAMILY = Family(
     ),
     classifier=Classifier("classifier", pooling="classifier_pooling"),
     masked_lm_head=MaskedLmHead(
-        "decoder", "head.dense", "head.norm", tied="decoder", activation="gelu"
+        bias="decoder", dense="head.dense", norm="head.norm", tied="decoder", activation="gelu"
     ),
-    transform=Transform("head.dense", "head.norm"),
+    transform=Transform(dense="head.dense", norm="head.norm"),
     span_output="classifier",
     pre_norm=True,
     has_first_norm=False,
-    attention_options=_attention_options,
+    window=_window,
     rotary=_rotary,
     keep_layers=_keep_layers,
     stock_layers=_stock_layers,
@@ -84,10 +81,9 @@ FAMILY = Family(
         "embedding": "embedding_dropout",
         **dict.fromkeys(("attention", "output"), "attention_dropout"),
         "activation": "mlp_dropout",
-        **dict.fromkeys(
-            ("SequenceClassification", "TokenClassification", "QuestionAnswering"),
-            "classifier_dropout",
-        ),
+        "SequenceClassification": "classifier_dropout",
+        "TokenClassification": "classifier_dropout",
+        "QuestionAnswering": "classifier_dropout",
     },
     supported={
         **{f"{part}_bias": [False] for part in ("norm", "attention", "mlp", "classifier")},

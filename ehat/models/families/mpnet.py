@@ -16,13 +16,14 @@ _REACH, _EXACT, _BUCKETS_A_SIDE = 128, 8, 16
 
 @cache
 def _buckets(device: torch.device) -> Tensor:
-    """For each distance. Near ones have a bucket each, and the others share ever wider ones."""
+    """Each distance's bucket, as in T5. Near ones have one each, and others share ever wider
+    ones."""
     with torch.inference_mode(False):
         ahead = torch.arange(-_REACH, _REACH + 1, device="cpu")
         steps = (ahead.abs().clamp(min=_EXACT) / _EXACT).log() / math.log(_REACH / _EXACT)
         far = (_EXACT + (steps * _EXACT).long()).clamp(max=_BUCKETS_A_SIDE - 1)
-        own = ahead.abs().where(ahead.abs() < _EXACT, far)
-        return (own + _BUCKETS_A_SIDE * (ahead > 0)).to(device)
+        bucket = ahead.abs().where(ahead.abs() < _EXACT, far)
+        return (bucket + _BUCKETS_A_SIDE * (ahead > 0)).to(device)
 
 
 def _relative_bias(table: Tensor, heads: SizeLike, keys: int) -> Tensor:

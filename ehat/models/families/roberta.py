@@ -15,6 +15,10 @@ FAMILY = replace(
         "classifier.out_proj", pooler="classifier.dense", drops_before_pooler=True
     ),
     masked_lm_head=MaskedLmHead(
-        "lm_head", "lm_head.dense", "lm_head.layer_norm", "lm_head.decoder", "gelu"
+        bias="lm_head",
+        dense="lm_head.dense",
+        norm="lm_head.layer_norm",
+        tied="lm_head.decoder",
+        activation="gelu",
     ),
 )

@@ -32,8 +32,7 @@ from ..input_format import TextFormat
 from ..inputs import check_matrix, per_token
 from ..labels import IGNORED_LABEL, lengths_of, token_labels
 from ..layers.captured import CapturedOutputs
-from ..layers.layer import Layer
-from ..layers.layer_stack import LayerExtras
+from ..layers.layer import Layer, LayerExtras
 from ..layers.packing import Memory, PackedBatch, Tokens
 from ..layers.sizes import LayerSizes, ModelCounts, SizeLike, Sizes, TranslationSizes
 from ..layers.sublayers import CrossAttention

@@ -14,9 +14,10 @@ _HOLDERS_IN_A_LAYER = frozenset(
 
 @torch.compiler.disable
 def check_nothing_added(model: nn.Module) -> None:
-    """A layer hands its modules' weights straight to the kernels, and calls none of them."""
-    if (module := _first_ignored(model, False)) is not None:
-        name = next(name for name, own in model.named_modules() if own is module)
+    """Refuses a hook or an adapter inside a layer, which hands its modules' weights straight to the
+    kernels and calls none of them."""
+    if (module := _first_ignored(model, in_layer=False)) is not None:
+        name = next(name for name, candidate in model.named_modules() if candidate is module)
         raise InputError(
             f"{name} has a hook or an adapter, but eHAT reads its weights and never calls it. Put "
             f"a hook on a whole layer, and merge an adapter first, as with PEFT's merge_and_unload"
@@ -24,7 +25,7 @@ def check_nothing_added(model: nn.Module) -> None:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    """Accelerate's hooks replace `forward` on the module itself."""
+    """Whether it has any hook. Accelerate's replace `forward` on the module itself."""
     return bool(
         module._forward_hooks
         or module._forward_pre_hooks
@@ -56,7 +57,7 @@ def _first_ignored(parent: nn.Module, in_layer: bool) -> nn.Module | None:
             return module
         # A parametrisation is honoured, since it runs whenever the weight is read.
         if module._modules and "parametrizations" not in module._modules:
-            found = _first_ignored(module, in_layer or isinstance(module, Layer))
-            if found is not None:
-                return found
+            ignored = _first_ignored(module, in_layer or isinstance(module, Layer))
+            if ignored is not None:
+                return ignored
     return None

@@ -9,9 +9,8 @@ from torch import Tensor
 from ehat_kernels import plans
 
 from .hooks import is_plain
-from .layer import Layer
-from .packing import Memory, Tokens
-from .parts import Weights
+from .layer import Layer, LayerExtras
+from .packing import Tokens
 from .sizes import LayerSizes
 from .sublayers import KVCache, describe
 
@@ -22,13 +21,11 @@ class Call(NamedTuple):
     layer: Layer
     size: LayerSizes
     tokens: Tokens
-    source: Memory | plans.Keys | None = None
-    cache: KVCache | None = None
-    weights: list[Weights] | None = None
+    extras: LayerExtras
 
 
 def chain_of(x: Tensor, calls: Sequence[Call]) -> plans.Chain | None:
-    """None if the layers must be called one by one, as for training, a hook or a GPU."""
+    """The calls as one. It is None if they must be made singly, as for training, hooks or a GPU."""
     if not (kernels := _for_inference(x)) or not all(is_plain(c.layer, Layer) for c in calls):
         return None
     launches = [plans.bind(describe(c.layer.layer_config), c.layer.operands(*c[1:])) for c in calls]
@@ -40,7 +37,8 @@ class PlannedStep:
 
     def __init__(self, chain: plans.Chain, x: Tensor, first: Call) -> None:
         self._chain, self._shape = chain, x.shape
-        self._cos_sin, self._slots = first.tokens.cos_sin or {}, cast(KVCache, first.cache).slots
+        self._cos_sin = first.tokens.cos_sin or {}
+        self._slots = cast(KVCache, first.extras.cache).slots
 
     @classmethod
     def of(cls, x: Tensor, calls: Iterable[Call]) -> "PlannedStep | None":
@@ -49,7 +47,7 @@ class PlannedStep:
         return cls(chain, x, listed[0])
 
     def __call__(self, x: Tensor, positions: Tensor, slots: Tensor) -> Tensor | None:
-        """None if the calls no longer serve."""
+        """Runs the layers, or returns None if the calls no longer serve."""
         if x.shape != self._shape or _for_inference(x) is not self._chain.kernels:
             return None
         self._slots.copy_(slots)

@@ -1,5 +1,7 @@
 """The module that holds a layer's weights. `sublayers.py` has what it computes."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -14,7 +16,20 @@ from .sizes import LayerSizes, SizeLike
 from .sublayers import KVCache, LayerConfig, Operands, Parameters, Sublayer, describe, sublayers_of
 
 
+class LayerExtras(NamedTuple):
+    """What only a decoder's layer gets. Decoding reads the `weights` once for all its steps."""
+
+    source: Memory | plans.Keys | None = None
+    cache: KVCache | None = None
+    weights: list[Weights] | None = None
+
+
+NO_EXTRAS = LayerExtras()
+
+
 class Layer(GradientCheckpointingLayer):
+    """One transformer layer of any family. `units` counts each sublayer's heads or neurons."""
+
     def __init__(
         self,
         config: Config,
@@ -23,28 +38,20 @@ class Layer(GradientCheckpointingLayer):
         dims: Dims,
         units: list[int],
     ) -> None:
-        """`units` counts each sublayer's heads or neurons."""
         super().__init__()
         self.table, self.layer_config, self.units = table, layer_config, units
         self.group_size, self._head_size = dims.group, dims.head
         table.build(self, config, dims, layer_config)
 
     def weights(self, heads: SizeLike = 0, group_size: SizeLike = 0) -> list[Weights]:
-        """With a `group_size`, as a subnet of such groups reads them."""
+        """Each sublayer's weights. With a `group_size`, as a subnet of such groups reads them."""
         weights = self.table.read(self, self.units[0])
         if group_size:
             weights[0] = regrouped(weights[0], heads, group_size, self.group_size, self._head_size)
         return weights
 
-    def operands(
-        self,
-        size: LayerSizes,
-        tokens: Tokens,
-        source: Memory | plans.Keys | None = None,
-        cache: KVCache | None = None,
-        weights: list[Weights] | None = None,
-    ) -> Operands:
-        """Decoding reads the `weights` once for all its steps, and passes them in."""
+    def operands(self, size: LayerSizes, tokens: Tokens, extras: LayerExtras) -> Operands:
+        source, cache, weights = extras
         sublayers = [
             Parameters(matrices, biases, _norm(norm), [*map(_norm, head_norms)])  # type: ignore[list-item]
             for _, norm, matrices, biases, head_norms in (
@@ -67,40 +74,33 @@ class Layer(GradientCheckpointingLayer):
         source: Memory | None = None,
         weights: list[Weights] | None = None,
     ) -> list[Sublayer]:
-        """For those who look at what passes between the steps, which then run one by one."""
-        operands = self.operands(size, tokens, source, weights=weights)
+        """The sublayers, whose steps run one by one, so that what passes between them can be
+        seen."""
+        operands = self.operands(size, tokens, LayerExtras(source, weights=weights))
         return sublayers_of(plans.Steps(), self.layer_config, operands)
 
     @torch.no_grad()
     def copy_from(self, wider: "Layer") -> None:
         """Takes the leading block of each of its parts."""
         sources = wider.weights(self.units[0], self.group_size)
-        for own, source in zip(weights := self.weights(), sources, strict=True):
-            for target, whole in zip(own.tensors(), source.tensors(), strict=True):
+        for sublayer, source in zip(weights := self.weights(), sources, strict=True):
+            for target, whole in zip(sublayer.tensors(), source.tensors(), strict=True):
                 target.copy_(whole[tuple(map(slice, target.shape))])
         self.table.write(self, weights, self.units[0])
-        theirs = dict(wider.named_parameters())
+        originals = dict(wider.named_parameters())
         for name, copied in self.named_parameters():  # HAT stacks only parts of equal widths
             sibling = next(find(wider, name.rpartition(".")[0]).parameters())
-            copied.requires_grad_(theirs.get(name, sibling).requires_grad)
+            copied.requires_grad_(originals.get(name, sibling).requires_grad)
 
     def forward(
-        self,
-        x: Tensor,
-        size: LayerSizes,
-        tokens: Tokens,
-        source: Memory | plans.Keys | None = None,
-        cache: KVCache | None = None,
-        weights: list[Weights] | None = None,
+        self, x: Tensor, size: LayerSizes, tokens: Tokens, extras: LayerExtras = NO_EXTRAS
     ) -> Tensor:
-        operands = self.operands(size, tokens, source, cache, weights)
-        return plans.run(describe(self.layer_config), x, operands)
+        return plans.run(describe(self.layer_config), x, self.operands(size, tokens, extras))
 
 
 def _norm(module: nn.LayerNorm | nn.RMSNorm | nn.Identity) -> plans.Norm | None:
     if isinstance(module, nn.Identity):
         return None
-    is_rms, weight = isinstance(module, nn.RMSNorm), parameter(module, "weight")
-    return plans.Norm(
-        weight, None if is_rms else parameter(module, "bias"), module.eps or 0, is_rms
-    )
+    is_rms = isinstance(module, nn.RMSNorm)
+    bias = None if is_rms else parameter(module, "bias")
+    return plans.Norm(parameter(module, "weight"), bias, module.eps or 0, is_rms=is_rms)

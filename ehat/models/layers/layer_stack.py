@@ -1,33 +1,22 @@
 """A stack of layers, and the one loop that runs them."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ehat_kernels.plans import Keys
-
 from ...spaces import Subnet
 from .captured import CapturedOutputs, HiddenState
 from .launch_plan import Call, chain_of
-from .layer import Layer
-from .packing import Memory, PackedBatch, Rows, Tokens
-from .parts import Weights
+from .layer import NO_EXTRAS, Layer, LayerExtras
+from .packing import PackedBatch, Rows, Tokens
 from .rotary import Rotary
 from .sizes import SizeLike, Sizes
-from .sublayers import KVCache
-
-
-class LayerExtras(NamedTuple):
-    """What a layer gets beside its input."""
-
-    source: Memory | Keys | None = None
-    cache: KVCache | None = None
-    weights: list[Weights] | None = None
 
 
 class LayerStack(nn.Module):
+    """The layers of an encoder or a decoder. A subclass adds the embeddings and any final norm."""
+
     max_length: int
     has_relative_bias = False
     rotaries: Sequence[Rotary] = ()
@@ -46,15 +35,17 @@ class LayerStack(nn.Module):
         raise NotImplementedError
 
     def match_layers(self, subnet: Subnet, teacher: Subnet) -> None:
-        """A layer without attention reads what the teacher has only in the middle of its own."""
+        """Pairs its hidden states with those of the teacher that it was cut from. A layer without
+        attention has no match: the teacher has its input only in the middle of a layer."""
         shapes = enumerate(subnet.layer_shapes())
         kept = {number: shape.layer for number, shape in shapes if shape.num_heads}
         self.teacher_layers = kept | {subnet.num_layers: teacher.num_layers}
 
     def placing(self, tokens: Tokens, positions: Tensor | None) -> Tokens:
-        """With what tells the layers where each token stands."""
+        """The tokens, with what tells the layers where each one stands."""
         if self.rotaries and positions is not None:
-            return tokens._replace(cos_sin={own: own.cos_sin(positions) for own in self.rotaries})
+            cos_sin = {rotary: rotary.cos_sin(positions) for rotary in self.rotaries}
+            return tokens._replace(cos_sin=cos_sin)
         return tokens._replace(bias=self.relative_bias) if self.has_relative_bias else tokens
 
     def calls(
@@ -64,12 +55,12 @@ class LayerStack(nn.Module):
         extras: Mapping[int, LayerExtras] | None,
         positions: Tensor | None,
     ) -> Iterator[Call]:
-        """Only the last layer is told which rows are read."""
+        """Each layer's call. Only the last is told which rows are read."""
         tokens = self.placing(tokens, positions)
         layers, last, whole = self.blocks, max(sizes.layers), tokens._replace(read=None)
         for number, size in sizes.layers.items():
-            own = extras[number] if extras else LayerExtras()
-            yield Call(layers[number], size, tokens if number == last else whole, *own)
+            extra = extras[number] if extras else NO_EXTRAS
+            yield Call(layers[number], size, tokens if number == last else whole, extra)
 
     @torch.compiler.disable  # or each subnet would be compiled anew, with its sublayers in parts
     def run_layers(
@@ -81,15 +72,15 @@ class LayerStack(nn.Module):
         inputs: dict[int, Tensor] | None = None,
         positions: Tensor | None = None,
     ) -> Tensor:
-        """`inputs` gets each one's input."""
+        """Runs the subnet's layers, and puts each one's input into `inputs`."""
         calls = [*self.calls(sizes, tokens, extras, positions)]
         chain = chain_of(x, calls) if inputs is None else None
         if chain and (out := chain(x)) is not None:
             return out
-        for number, call in zip(sizes.layers, calls, strict=True):
+        for number, (layer, size, layer_tokens, extra) in zip(sizes.layers, calls, strict=True):
             if inputs is not None:
                 inputs[number] = x
-            x = call.layer(x, call.size, call.tokens, *(extras[number] if extras else ()))
+            x = layer(x, size, layer_tokens, extra) if extras else layer(x, size, layer_tokens)
         return x
 
     def run_packed(
@@ -102,7 +93,7 @@ class LayerStack(nn.Module):
         extras: Mapping[int, LayerExtras] | None = None,
         positions: Tensor | None = None,
     ) -> Rows:
-        """From the embeddings to the rows that are read."""
+        """Runs from the embeddings to the rows that are read."""
         width, inputs = sizes.hidden_size, dict[int, Tensor]()
         # A query that is taken out of its sequence would lose its place, unless it is the last.
         options = self.blocks[last := max(sizes.layers)].layer_config.attention_options
@@ -115,9 +106,8 @@ class LayerStack(nn.Module):
         x = self.finish(x, width, tokens.after_reading().rows)
         rows = batch.read_rows(batch.selection.take(x) if runs_all and batch.selection else x)
         if captured is not None:
-            states = {
-                n: HiddenState(inputs[n], batch.packing.starts, width) for n in list(inputs)[1:]
-            }
+            starts = batch.packing.starts
+            states = {n: HiddenState(inputs[n], starts, width) for n in list(inputs)[1:]}
             states[len(self.blocks)] = HiddenState(rows.x, rows.packing.starts, width)
             if matched := self.teacher_layers:
                 states = {matched[n]: state for n, state in states.items() if n in matched}

@@ -75,7 +75,7 @@ class Memory(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """A body's output, with each row's flat place in the padded batch."""
+    """A backbone's output, with each row's flat place in the padded batch."""
 
     x: Tensor
     packing: Packing
@@ -87,19 +87,18 @@ class Rows(NamedTuple):
         return _taken(values, self.places, self.x.device)
 
     def padded(self, values: Tensor, attention_mask: Tensor, fill: float) -> Tensor:
-        """[batch, length, width] from a value for each row."""
+        """Spreads a vector for each row over [batch, length, width]."""
         places, real = (placed(x, values.device) for x in (self.places, attention_mask != 0))
         flat = values.new_zeros(real.numel(), values.size(1))
-        return (
-            flat.index_copy(0, places, values).unflatten(0, real.shape).where(real[..., None], fill)
-        )
+        spread = flat.index_copy(0, places, values).unflatten(0, real.shape)
+        return spread.where(real[..., None], fill)
 
 
 class PackedBatch:
-    """Tokens are counted on the host. That waits for a GPU only if the batch is already there.
+    """A batch's tokens as one matrix of rows, without padding.
 
-    In a graph the counts stay device data instead, and `places` goes on through the padding, to
-    the batch's capacity.
+    They are counted on the host, which waits for a GPU only if the batch is already there. In a
+    graph the counts stay device data, and `places` goes on through the padding, to the capacity.
     """
 
     def __init__(
@@ -170,12 +169,12 @@ class PackedBatch:
         return _taken(values, self.places, self._device)
 
     def take_vectors(self, vectors: Tensor) -> Tensor:
-        """The same for [batch, length, width]."""
+        """Each row's vector in a tensor of [batch, length, width]."""
         places = placed(self.places, vectors.device)
         return placed(vectors.flatten(0, 1).index_select(0, places), self._device)
 
     def positions(self) -> Tensor:
-        """For each row, the real tokens before it in its sequence."""
+        """Counts, for each row, the real tokens before it in its sequence."""
         return self.take((self._real.cumsum(1) - 1).clamp(min=0))
 
     def read_rows(self, x: Tensor) -> Rows:

@@ -1,8 +1,7 @@
 """A layer's parts by role, however a checkpoint names, stacks or transposes them."""
 
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -13,6 +12,8 @@ from .sublayers import LayerConfig
 
 
 class Dims(NamedTuple):
+    """The widths of one layer. Exported modelling files use these fields' names."""
+
     hidden: int
     attention: int
     ffn: int
@@ -29,6 +30,8 @@ NormKind = Literal["layer", "gain", "rms"]  # the second is a LayerNorm without 
 
 
 class Role(NamedTuple):
+    """A linear's place in a layer: its sublayer, and the widths that it maps between."""
+
     sublayer: str
     inputs: tuple[str, ...]  # a field of `Dims` for each of the parts that are stacked
     outputs: str
@@ -62,7 +65,7 @@ class Projection(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """Of one sublayer. The last projection leads back to the hidden size."""
+    """One sublayer's weights. The last projection leads back to the hidden size."""
 
     projections: list[Projection]
     norm: Any  # LayerNorm, RMSNorm or Identity
@@ -104,25 +107,18 @@ class Linear:
         """Stores what `read` gave, if that was a copy."""
 
 
-@contextmanager
-def _without_warning_of_empty_weights() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Initializing zero-element")
-        yield
-
-
 class LayerTable:
-    """From roles to paths within a layer. Stored searches depend on the order of the parameters,
-    which is that of the keywords."""
+    """A map from roles to paths within a layer. Stored searches depend on the order of the
+    parameters, which is that of the keywords."""
 
     def __init__(self, norm: NormKind = "layer", /, **paths: str | Linear) -> None:
         self.norm, self._paths = norm, paths
         self.norm_tensors = 2 if norm == "layer" else 1
         self._head_norms = [str(paths[name]) for name in HEAD_NORMS if name in paths]
         self.linears = {
-            name: Linear(own) if isinstance(own, str) else own
+            name: Linear(path) if isinstance(path, str) else path
             for name in LINEARS
-            if (own := paths.get(name))
+            if (path := paths.get(name))
         }
         self._sublayers = {
             str(paths[f"{sublayer}_norm"]): [
@@ -133,13 +129,14 @@ class LayerTable:
             for sublayer in dict.fromkeys(LINEARS[name].sublayer for name in self.linears)
         }
 
-    @_without_warning_of_empty_weights()
     def build(
         self, layer: nn.Module, config: Config, dims: Dims, layer_config: LayerConfig
     ) -> None:
         for name, path in self._paths.items():
             if linear := self.linears.get(name):
-                place(layer, linear.path, linear.build(config, *LINEARS[name].shape(dims)))
+                with warnings.catch_warnings():  # a sublayer that is skipped has empty weights
+                    warnings.filterwarnings("ignore", "Initializing zero-element")
+                    place(layer, linear.path, linear.build(config, *LINEARS[name].shape(dims)))
             elif name == "attention_norm" and layer_config.input_is_normed:
                 place(layer, str(path), nn.Identity())
             elif self.norm == "rms":
@@ -150,18 +147,18 @@ class LayerTable:
                 place(layer, str(path), norm)
 
     def read(self, layer: nn.Module, heads: int) -> list[Weights]:
-        """Anew for each call, since FSDP swaps parameters and users may swap modules."""
-        found: list[Weights] = []
+        """Each sublayer's weights, read anew since FSDP swaps parameters and users swap modules."""
+        sublayers: list[Weights] = []
         for norm, linears in self._sublayers.items():
             projections = []
             for linear, parts in linears:
                 projections += linear.read(find(layer, linear.path), parts, heads)
-            head_norms = () if found else [find(layer, path) for path in self._head_norms]
-            found.append(Weights.of(projections, find(layer, norm), head_norms))
-        return found
+            head_norms = () if sublayers else [find(layer, path) for path in self._head_norms]
+            sublayers.append(Weights.of(projections, find(layer, norm), head_norms))
+        return sublayers
 
     def write(self, layer: nn.Module, weights: Sequence[Weights], heads: int) -> None:
-        """After the `weights` that were read have been changed in place."""
+        """Stores the `weights` that `read` gave, once they have been changed in place."""
         for linears, sublayer in zip(self._sublayers.values(), weights, strict=True):
             first = linears[0][0]
             first.write(find(layer, first.path), sublayer.projections[0], heads)
@@ -175,8 +172,8 @@ class LayerTable:
         return count
 
     def count_macs(self, dims: Dims, length: int, attended: int = 0) -> int:
-        """As HAT counts them: the matmuls, the norms and the queries' scaling. A source has
-        `attended` rows for each token."""
+        """The multiply-adds as HAT counts them: the matmuls, the norms and the queries' scaling. A
+        source has `attended` rows for each token."""
         each = dims.hidden * len(self._sublayers)
         each += dims.attention * (len(self._sublayers) - 1 + 2 * length * (1 + attended))
         for name in self.linears:
@@ -184,19 +181,15 @@ class LayerTable:
             each += sum(inputs) * outputs
         return length * each
 
-    def norm_paths(self) -> list[str]:
-        """Of each sublayer."""
-        return [*self._sublayers]
-
-    def layout(self) -> dict[str, tuple[str, int, str]]:
-        """For a modelling file: each linear's inputs, parts and outputs, by its path."""
-        roles: Iterable[Role] = (LINEARS[name] for name in self.linears)
-        pairs = zip(self.linears.values(), roles, strict=True)
-        return {own.path: (role.inputs[0], len(role.inputs), role.outputs) for own, role in pairs}
+    def layout(self) -> tuple[dict[str, tuple[str, int, str]], list[str]]:
+        """Each linear's inputs, parts and outputs by its path, and each sublayer's norm's path."""
+        roles = {linear.path: LINEARS[name] for name, linear in self.linears.items()}
+        linears = {path: (x.inputs[0], len(x.inputs), x.outputs) for path, x in roles.items()}
+        return linears, [*self._sublayers]
 
 
 def place(root: nn.Module, path: str, module: nn.Module) -> None:
-    """Levels of a checkpoint's names that have no behaviour of their own become `ModuleDict`s."""
+    """Adds a module at a dotted path. Levels that are mere names become `ModuleDict`s."""
     *levels, name = path.split(".")
     for level in levels:
         if level not in root._modules:
@@ -214,8 +207,8 @@ def find(root: Any, path: str) -> Any:
 
 def parameter(module: nn.Module, name: str) -> Any:
     """`getattr`, five times as fast unless a parametrisation computes it."""
-    own = module._parameters
-    return own[name] if name in own else getattr(module, name)
+    stored = module._parameters
+    return stored[name] if name in stored else getattr(module, name)
 
 
 def owner(x: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""`Body.embed` as a launch plan, for BERT's kind: two or three lookups, their sum and a norm."""
+"""`Backbone.embed` as a launch plan, for BERT's kind: two or three lookups, summed and normed."""
 
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ class _Operands(NamedTuple):
     width: SizeLike
     rate: Rate
     norm: plans.Norm
-    words: _Lookup
+    tokens: _Lookup
     positions: _Lookup
     types: _Lookup | None = None
 
@@ -33,7 +33,7 @@ class _Operands(NamedTuple):
 def embed_planned(
     lookups: dict[str, tuple[nn.Module, Tensor]], norm: Any, sizes: Sizes, rows: SizeLike
 ) -> Tensor | None:
-    """From each role's table and packed ids. None if the modules must be called."""
+    """Embeds from each role's table and packed ids. It is None if the modules must be called."""
     if torch.compiler.is_compiling() or not is_plain(norm, ek.SlicedLayerNorm):
         return None
     tables = {}
@@ -43,21 +43,23 @@ def embed_planned(
         tables[role] = _Lookup(parameter(table, "weight"), ids, table.padding_idx)  # type: ignore[arg-type]
     parameters = plans.Norm(parameter(norm, "weight"), parameter(norm, "bias"), norm.eps)
     operands = _Operands(rows, sizes.hidden_size, sizes.embedding_dropout, parameters, **tables)
-    words = operands.words
-    if not torch.is_grad_enabled() and (kernels := plans.kernels_for(words.table, len(words.ids))):
+    tokens = operands.tokens
+    if not torch.is_grad_enabled() and (
+        kernels := plans.kernels_for(tokens.table, len(tokens.ids))
+    ):
         chain = plans.Chain.of(kernels, [plans.bind(_embed, operands)])
-        if chain and (out := chain(words.table)) is not None:
+        if chain and (out := chain(tokens.table)) is not None:
             return out
-    return plans.run_in_python(_embed, words.table, operands)
+    return plans.run_in_python(_embed, tokens.table, operands)
 
 
-def _embed(steps: plans.Steps, words: Tensor, operands: _Operands) -> Tensor:
+def _embed(steps: plans.Steps, token_table: Tensor, operands: _Operands) -> Tensor:
     rows, width, rate = operands[:3]
 
     def look_up(table: Tensor, ids: Tensor, padding_id: int | None) -> Tensor:
         return steps.take(table, ids, rows=rows, width=width, padding_id=padding_id)
 
-    x = look_up(words, *operands.words[1:])
+    x = look_up(token_table, *operands.tokens[1:])
     if operands.types:
         x = steps.add(x, look_up(*operands.types), rows=rows, width=width)
     x = steps.norm(x, operands.norm, rows=rows, width=width, residual=look_up(*operands.positions))

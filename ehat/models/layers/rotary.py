@@ -1,4 +1,4 @@
-"""Rotary positions: a config's frequencies, and the turns of a batch's tokens."""
+"""Rotary positions: a config's frequencies, and the cosines and sines of a batch's tokens."""
 
 import math
 from functools import cache
@@ -15,6 +15,8 @@ _BAND = "original_max_position_embeddings", "low_freq_factor", "high_freq_factor
 
 
 class Rotary(NamedTuple):
+    """The settings of rotary position embeddings (RoPE; Su et al., 2021)."""
+
     head_size: int
     theta: float
     factor: float = 1.0  # by which the frequencies are slowed
@@ -32,7 +34,7 @@ class Rotary(NamedTuple):
         return cls(size, stated["rope_theta"], factor, band)
 
     def slowing(self, frequencies: Tensor) -> Tensor:
-        """For each unscaled frequency, how far it is slowed: from 0, not at all, to 1."""
+        """How far each unscaled frequency is slowed: from 0, not at all, to 1."""
         if not self.band:
             return torch.ones_like(frequencies)
         length, low, high = self.band

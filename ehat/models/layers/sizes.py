@@ -16,7 +16,7 @@ Rate = float | Tensor
 
 
 class HostSize(int):
-    """In a graph it stays a number if the space has no other, and otherwise becomes 0."""
+    """A size that is never device data. In a graph it is 0, unless the space has no other."""
 
 
 class LayerSizes(NamedTuple):
@@ -37,7 +37,7 @@ class LayerSizes(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """Of one stack of layers."""
+    """The sizes and dropout rates of one stack of layers."""
 
     hidden_size: SizeLike
     embedding_dropout: Rate
@@ -75,28 +75,22 @@ class ModelCounts(NamedTuple):
 
 
 def sizes_of(subnet: Subnet, supernet: Subnet, rates: DropoutRates) -> Sizes:
-    """Each dropout rate shrinks with the size that it acts on."""
-    share = subnet.hidden_size / supernet.hidden_size
-    layers = {
-        layer: LayerSizes(
-            heads,
-            width,
-            ffn_size,
-            rates.attention * heads / (supernet.num_heads[layer] or 1),
-            rates.ffn * ffn_size / (supernet.ffn_sizes[layer] or 1),
-            rates.output * share,
-            rates.activation * ffn_size / (supernet.ffn_sizes[layer] or 1),
+    """The subnet's sizes. Each dropout rate shrinks with the size that it acts on."""
+    share, layers = subnet.hidden_size / supernet.hidden_size, {}
+    rows = zip(subnet.layer_shapes(), subnet.layer_head_sizes(), subnet.group_sizes(), strict=True)
+    for (layer, heads, width, ffn_size), head_size, group in rows:
+        most_heads, most_neurons = supernet.num_heads[layer] or 1, supernet.ffn_sizes[layer] or 1
+        layers[layer] = LayerSizes(
+            num_heads=heads,
+            attention_width=width,
+            ffn_size=ffn_size,
+            attention_dropout=rates.attention * heads / most_heads,
+            ffn_dropout=rates.ffn * ffn_size / most_neurons,
+            output_dropout=rates.output * share,
+            activation_dropout=rates.activation * ffn_size / most_neurons,
+            key_heads=heads // group if supernet.key_heads else 0,
+            key_width=width // group if supernet.key_heads else 0,
+            group_size=group if supernet.key_heads else 0,
             head_size=HostSize(head_size),
         )
-        for (layer, heads, width, ffn_size), head_size in zip(
-            subnet.layer_shapes(), subnet.layer_head_sizes(), strict=True
-        )
-    }
-    if supernet.key_heads:
-        for shape, size in zip(subnet.layer_shapes(), subnet.group_sizes(), strict=True):
-            keys = {
-                "key_heads": shape.num_heads // size,
-                "key_width": shape.attention_width // size,
-            }
-            layers[shape.layer] = layers[shape.layer]._replace(**keys, group_size=size)
     return Sizes(subnet.hidden_size, rates.embedding * share, rates.head * share, layers)

@@ -26,7 +26,7 @@ class KVCache(NamedTuple):
 
 
 class Parameters(NamedTuple):
-    """Of one sublayer. The last matrix leads back to the hidden size."""
+    """One sublayer's tensors. The last matrix leads back to the hidden size."""
 
     matrices: Sequence[Tensor]
     biases: Sequence[Tensor | None]
@@ -59,7 +59,7 @@ class LayerConfig(NamedTuple):
 
 @cache
 def describe(config: LayerConfig) -> Description:
-    """The layer. Those of one style share it, and so its recordings."""
+    """The layer as a function of steps. Layers of one config share it, and so its recordings."""
 
     def layer(steps: Steps, x: Tensor, operands: Operands) -> Tensor:
         for sublayer in sublayers_of(steps, config, operands):
@@ -70,8 +70,8 @@ def describe(config: LayerConfig) -> Description:
 
 
 def sublayers_of(steps: Steps, config: LayerConfig, operands: Operands) -> list["Sublayer"]:
-    """Those that run. Only the last layer reads fewer rows than it gets, and its attention drops
-    the others."""
+    """The sublayers that run. Only the last layer reads fewer rows than it gets, and its attention
+    drops the others."""
     later = operands._replace(tokens=operands.tokens.after_reading())
     sublayers: list[Sublayer] = []
     if operands.size.num_heads != 0:
@@ -84,24 +84,16 @@ def sublayers_of(steps: Steps, config: LayerConfig, operands: Operands) -> list[
 
 
 class Sublayer:
-    """It widens the tokens to `inner_width` channels, and adds to the rows that are read."""
+    """A residual branch: it widens the tokens to `inner_width`, and adds to the rows read."""
+
+    place: int  # of its parameters among the operands
 
     def __init__(self, steps: Steps, config: LayerConfig, operands: Operands) -> None:
         self.steps, self.config, self.operands = steps, config, operands
         self.size, self.tokens = operands.size, operands.tokens
         self.read = self.tokens.after_reading()
-
-    @property
-    def parameters(self) -> Parameters:
-        raise NotImplementedError
-
-    @property
-    def inner_width(self) -> SizeLike:
-        return self.size.attention_width
-
-    @property
-    def output_dropout(self) -> Rate:
-        return self.size.output_dropout
+        self.parameters = operands.sublayers[self.place]
+        self.inner_width, self.output_dropout = self.size.attention_width, self.size.output_dropout
 
     def norm_before(self, x: Tensor) -> Tensor:
         if not self.config.pre_norm or (norm := self.parameters.norm) is None:
@@ -118,11 +110,8 @@ class Sublayer:
 
     def add(self, x: Tensor, change: Tensor) -> Tensor:
         """Dropout, the residual, and the norm unless it came before."""
-        x, rate, norm = (
-            self.keep_read(x, self.tokens.width),
-            self.output_dropout,
-            self.parameters.norm,
-        )
+        x = self.keep_read(x, self.tokens.width)
+        rate, norm = self.output_dropout, self.parameters.norm
         rows, width = self.read.rows, self.read.width
         if self.config.pre_norm or norm is None:
             return self.steps.add(x, change, rows=rows, width=width, rate=rate)
@@ -153,9 +142,7 @@ class Sublayer:
 
 
 class SelfAttention(Sublayer):
-    @property
-    def parameters(self) -> Parameters:
-        return self.operands.sublayers[0]
+    place = 0
 
     def inner(self, x: Tensor) -> Tensor:
         steps, size, tokens, read = self.steps, self.size, self.tokens, self.read
@@ -170,9 +157,8 @@ class SelfAttention(Sublayer):
             q = steps.head_norm(q, norms[0], rows=read.rows, width=width)
             k = steps.head_norm(k, norms[1], rows=tokens.rows, width=key_width)
         if (cos_sin := self.operands.cos_sin) is not None:
-            q = steps.rotary(
-                q, self.keep_read(cos_sin, size.head_size), rows=read.rows, width=width
-            )
+            read_cos_sin = self.keep_read(cos_sin, size.head_size)
+            q = steps.rotary(q, read_cos_sin, rows=read.rows, width=width)
             k = steps.rotary(k, cos_sin, rows=tokens.rows, width=key_width)
 
         keys = Keys(k, v, tokens.key_mask, tokens.offsets)
@@ -195,9 +181,7 @@ class SelfAttention(Sublayer):
 
 
 class CrossAttention(Sublayer):
-    @property
-    def parameters(self) -> Parameters:
-        return self.operands.sublayers[1]
+    place = 1
 
     def keys(self) -> Keys:
         if not isinstance(source := self.operands.source, Memory):
@@ -221,17 +205,11 @@ class CrossAttention(Sublayer):
 
 
 class FeedForward(Sublayer):
-    @property
-    def parameters(self) -> Parameters:
-        return self.operands.sublayers[-1]
+    place = -1
 
-    @property
-    def inner_width(self) -> SizeLike:
-        return self.size.ffn_size
-
-    @property
-    def output_dropout(self) -> Rate:
-        return self.size.ffn_dropout
+    def __init__(self, steps: Steps, config: LayerConfig, operands: Operands) -> None:
+        super().__init__(steps, config, operands)
+        self.inner_width, self.output_dropout = self.size.ffn_size, self.size.ffn_dropout
 
     def inner(self, x: Tensor) -> Tensor:
         tokens, width, activation = self.tokens, self.inner_width, self.config.activation
@@ -246,7 +224,7 @@ class FeedForward(Sublayer):
 
 
 def dropped(x: Tensor, rate: Rate) -> Tensor:
-    """Without the op's checks where there is no dropout, since decoding would feel them."""
+    """Applies dropout. At a rate of 0 it skips the op's checks, since decoding would feel them."""
     return ek.dropout(x, rate) if drops(rate) else x
 
 
