@@ -16,13 +16,15 @@ from ..types import Batch
 from .labels import IGNORED_LABEL
 
 Answers = Sequence[np.ndarray] | np.ndarray
-"""For each example, what `AgreementMetric.answers` gives."""
+"""What `AgreementMetric.answers` gives for each example."""
 Queries = Sequence[Hashable] | None
-"""For each example of a reranker, the query that its document is ranked for."""
+"""The query for which each of a reranker's examples is ranked."""
 _RESAMPLES, _NEIGHBOURS = 200, 10
 
 
 class Agreement(NamedTuple):
+    """A metric's value for the changed model, with its standard error, and for the source."""
+
     metric: str
     result: float
     error: float
@@ -44,11 +46,11 @@ class AgreementMetric:
     is_per_token = False
 
     def answers(self, outputs: Tensor, batch: Batch) -> list[np.ndarray]:
-        """Each row's, without padding. By default they are its outputs, as [1, outputs]."""
+        """Each row's answer, without padding. By default that is its outputs, as [1, outputs]."""
         return [*outputs[:, None].numpy()]
 
     def class_counts(self, source: Answers, result: Answers) -> ClassCounts | None:
-        """None for a head without classes."""
+        """Counts each model's classes. It is None for a head without classes."""
         return None
 
     def score(self, source: Answers, result: Answers, queries: Queries = None) -> Agreement:
@@ -69,10 +71,10 @@ class ClassAgreement(AgreementMetric):
 
     def score(self, source: Answers, result: Answers, queries: Queries = None) -> Agreement:
         counts = self.class_counts(source, result)
-        both, given = 2 * counts.both, counts.source + counts.result
+        both, total = 2 * counts.both, counts.source + counts.result
 
         def macro_f1(rows: np.ndarray) -> float:
-            above, below = both[rows].sum(0), given[rows].sum(0)
+            above, below = both[rows].sum(0), total[rows].sum(0)
             return float(np.mean(above[below > 0] / below[below > 0])) if below.any() else 1.0
 
         sizes = counts.source.sum(0)[counts.source.any(0)]
@@ -97,8 +99,8 @@ class TagAgreement(ClassAgreement):
     def score(self, source: Answers, result: Answers, queries: Queries = None) -> Agreement:
         counts, inside = self.class_counts(source, result), np.array(self.names) != "O"
         both = 2 * counts.both[:, inside].sum(1)
-        given = (counts.source + counts.result)[:, inside].sum(1)
-        return _resampled("F1 against the source", len(both), partial(_ratio, both, given))
+        total = (counts.source + counts.result)[:, inside].sum(1)
+        return _resampled("F1 against the source", len(both), partial(_ratio, both, total))
 
 
 class SpanAgreement(AgreementMetric):
@@ -121,12 +123,12 @@ class ValueAgreement(AgreementMetric):
 
         theirs, ours = (np.stack([*side])[:, 0, 0] for side in (source, result))
         if queries is not None:
-            return _of_order(theirs, ours, queries)
-        return _resampled(
-            "R² against the source",
-            len(theirs),
-            lambda rows: r2_score(theirs[rows], ours[rows]) if len(rows) > 1 else 0.0,
-        )
+            return _order_agreement(theirs, ours, queries)
+
+        def r2(rows: np.ndarray) -> float:
+            return r2_score(theirs[rows], ours[rows]) if len(rows) > 1 else 0.0
+
+        return _resampled("R² against the source", len(theirs), r2)
 
 
 class NeighbourAgreement(AgreementMetric):
@@ -146,13 +148,13 @@ class NeighbourAgreement(AgreementMetric):
             f"That is the share of each text's {count} nearest neighbours which stay so. Its "
             f"vectors have a mean cosine of {cosines.mean():.4f} to the source's."
         )
-        found = _resampled("agreement of neighbours", texts, lambda rows: kept[rows].mean())
-        return found._replace(notes=[note])
+        agreement = _resampled("agreement of neighbours", texts, lambda rows: kept[rows].mean())
+        return agreement._replace(notes=[note])
 
 
 @dataclass
 class Perplexity(AgreementMetric):
-    """Of both language models on the text itself. An answer is a summed loss, and its tokens."""
+    """Each language model's perplexity on the text. An answer is a summed loss and its tokens."""
 
     predicts_next: bool
 
@@ -175,13 +177,15 @@ class Perplexity(AgreementMetric):
 def _resampled(
     metric: str, count: int, score: Callable[[np.ndarray], float], least_error: float = 0.0
 ) -> Agreement:
-    """With the bootstrap's error. Where that sees no miss, it is one example's worth."""
+    """A score with its bootstrap error. Where that sees no miss, it is one example's worth."""
     draws = np.random.default_rng(0).integers(count, size=(_RESAMPLES, count))
     error = float(np.std([*map(score, draws)])) or 1 / count
     return Agreement(metric, float(score(np.arange(count))), max(error, least_error))
 
 
-def _of_order(source: np.ndarray, result: np.ndarray, queries: Sequence[Hashable]) -> Agreement:
+def _order_agreement(
+    source: np.ndarray, result: np.ndarray, queries: Sequence[Hashable]
+) -> Agreement:
     """The share of a query's pairs of documents that keep their order. Where no query has two, all
     rows count as one's."""
     groups = defaultdict[Hashable, list[int]](list)
@@ -195,10 +199,10 @@ def _of_order(source: np.ndarray, result: np.ndarray, queries: Sequence[Hashable
     ]
     pairs = np.array([np.count_nonzero(theirs) for theirs, _ in signs])
     kept = np.array([(theirs * ours > 0).sum() for theirs, ours in signs])
-    found = _resampled("agreement of order", len(kept), lambda rows: _ratio(kept, pairs, rows))
-    return found._replace(error=found.error * 2**0.5)  # each pair stands in two rows
+    agreement = _resampled("agreement of order", len(kept), lambda rows: _ratio(kept, pairs, rows))
+    return agreement._replace(error=agreement.error * 2**0.5)  # each pair stands in two rows
 
 
 def _ratio(above: np.ndarray, below: np.ndarray, rows: np.ndarray) -> float:
-    """With nothing to get wrong, it is 1."""
+    """The ratio of two sums over `rows`. With nothing to get wrong, it is 1."""
     return float(above[rows].sum() / total) if (total := below[rows].sum()) else 1.0

@@ -28,11 +28,11 @@ class InputFormat:
         raise NotImplementedError
 
     def token_mask(self, batch: Mapping[str, Tensor]) -> Tensor:
-        """As [rows, tokens], false for padding."""
+        """A mask of [rows, tokens], which is false for padding."""
         raise NotImplementedError
 
     def length_of(self, example: Example) -> int:
-        """Its number of tokens."""
+        """The example's number of tokens."""
         raise NotImplementedError
 
     def key_of(self, example: Example) -> Hashable:
@@ -68,12 +68,12 @@ class TextFormat(InputFormat):
         lengths, pad = lengths_of(examples, "input_ids", self.max_length), self.pad_id or 0
         pad = pad if 0 <= pad < self.vocab_size else 0
         batch = {
-            "input_ids": padded(examples, "input_ids", lengths, pad),
-            "attention_mask": padded(examples, "attention_mask", lengths, 0, default=1),
+            "input_ids": padded(examples, "input_ids", lengths, padding=pad),
+            "attention_mask": padded(examples, "attention_mask", lengths, padding=0, default=1),
         }
         check_range("token id", batch["input_ids"], self.vocab_size)
         if self.token_types:
-            batch["token_type_ids"] = padded(examples, "token_type_ids", lengths, 0)
+            batch["token_type_ids"] = padded(examples, "token_type_ids", lengths, padding=0)
             check_range("token type", batch["token_type_ids"], self.token_types)
         return batch
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ehat_kernels import Size
 
 from ..errors import InputError
-from ..types import Batch, Config, Example
+from ..types import Batch, Example
 from .layers.sizes import SizeLike
 
 IGNORED_LABEL = -100
@@ -24,7 +24,7 @@ def _column(examples: Sequence[Example], key: str) -> list[Any]:
 
 
 def numbers(examples: Sequence[Example], key: str) -> Tensor:
-    """As float64, which holds any label exactly."""
+    """The examples' values of a key as float64, which holds any label exactly."""
     column = _column(examples, key)
     try:
         values = torch.from_numpy(np.array([np.asarray(value) for value in column], np.float64))
@@ -52,9 +52,9 @@ def padded(
     return torch.from_numpy(rows)
 
 
-def token_labels(examples: Sequence[Example], lengths: np.ndarray, words: int) -> Batch:
+def token_labels(examples: Sequence[Example], lengths: np.ndarray, classes: int) -> Batch:
     labels = padded(examples, "labels", lengths, IGNORED_LABEL, default=IGNORED_LABEL)
-    check_range("label", labels[labels != IGNORED_LABEL], words)
+    check_range("label", labels[labels != IGNORED_LABEL], classes)
     return {"labels": labels}
 
 
@@ -79,7 +79,7 @@ def as_values(labels: Tensor) -> Tensor:
 
 
 def sequences_in_use(batch: Tensor, num_examples: SizeLike | None) -> Tensor | None:
-    """A graph's batch has a fixed size, of which only the first `num_examples` are real."""
+    """The mask of real sequences. A graph's batch has a fixed size, and ends in spare ones."""
     if num_examples is None:
         return None
     count = num_examples.value if isinstance(num_examples, Size) else num_examples
@@ -88,9 +88,3 @@ def sequences_in_use(batch: Tensor, num_examples: SizeLike | None) -> Tensor | N
 
 def precise(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))
-
-
-def class_names_of(config: Config) -> list[str]:
-    """A single output is a value, and no class."""
-    names = [str(name) for _, name in sorted(config.id2label.items())]
-    return names if len(names) > 1 else []

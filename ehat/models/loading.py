@@ -26,7 +26,7 @@ _ORIGINAL_TOKENIZER, _ORIGINAL_VOCABULARY = "bert-base-uncased", 30522
 
 
 def find_weights(name: str) -> Path:
-    """A name that cannot be a path here is left to the model hub."""
+    """The weights of a run or a model. A name that cannot be a path here is left to the hub."""
     path = Path(name)
     if not path.exists() and (len(path.parts) > 2 or (path.parent.name and path.parent.exists())):
         raise InputError(f"there is no run or model at {path}")
@@ -34,8 +34,9 @@ def find_weights(name: str) -> Path:
     if (path / "best" / WEIGHTS_FILE).exists():
         return path / "best"
     if path.is_dir() and not any(path.glob("*.safetensors")) and not any(path.glob("*.bin")):
-        runs = ", ".join(str(found.parent) for found in sorted(path.glob("*/best")))
-        raise InputError(f"{path} holds no weights" + f"; its runs are {runs}" * bool(runs))
+        if runs := ", ".join(str(best.parent) for best in sorted(path.glob("*/best"))):
+            raise InputError(f"{path} holds no weights; its runs are {runs}")
+        raise InputError(f"{path} holds no weights")
     return path
 
 
@@ -46,9 +47,9 @@ def load_model(
     with _loading(f"the model {name}"):
         if not pretrained:
             config = read_config(folder := merged(name), **options)
-            kind.complete_config(config, folder, {})
+            kind.complete_config(config, folder, hub={})
             return kind(config), []
-        check_source(merged(name), {}, kind.is_embedder)
+        check_source(merged(name), hub={}, is_embedder=kind.is_embedder)
         model, report = kind.from_pretrained(
             name,
             dtype=torch.float32,
@@ -69,14 +70,14 @@ def load_model(
 
 
 def _changes_a_layer(key: str, model: Supernet) -> bool:
-    """As an adapter's or a quantiser's tensors do. Other heads, and layers past the config's depth,
-    are left out by transformers too."""
+    """Whether a stored tensor lies in a layer, as an adapter's or a quantiser's do. Other heads,
+    and layers past the config's depth, are left out by transformers too."""
     inside = re.search(r"(?:^|\.)(?:layer|layers|h)\.(\d+)\.", key)
     return inside is not None and int(inside[1]) < len(model.blocks())
 
 
 def stored_config(name: str) -> "Config | None":
-    """None for weights that come without one."""
+    """A checkpoint's config, or None for weights that come without one."""
     if file := find_pickled_weights(name):
         if not (file.parent / "config.json").exists():
             return None
@@ -86,7 +87,7 @@ def stored_config(name: str) -> "Config | None":
 
 
 def stored_dtype(name: str) -> torch.dtype:
-    """Of the weights, where that has 16 bits, and else float32."""
+    """The type of the stored weights where that has 16 bits, and else float32."""
     weights = find_weights(name)
     config = None if weights.suffix == ".pt" else stored_config(str(weights))
     dtype = getattr(config, "dtype", None)

@@ -1,4 +1,4 @@
-"""A supernet with one stack of layers: a family's body under a task's head."""
+"""A supernet with one stack of layers: a family's backbone under a task's head."""
 
 from collections.abc import Sequence
 from typing import ClassVar, Self, cast
@@ -21,7 +21,7 @@ from .checkpoints.export_spec import ExportSpec, export_config, stock_spec
 from .families import FAMILIES
 from .family import ACTIVATIONS, GATES, LAYER_ORDER_KEY, Family
 from .input_format import TextFormat
-from .inputs import Inputs, checked_inputs
+from .inputs import Inputs
 from .layers.captured import CapturedOutputs
 from .layers.layer import Layer
 from .layers.packing import Read, Rows
@@ -29,8 +29,12 @@ from .layers.parts import find, place
 from .layers.sizes import DropoutRates, ModelCounts, SizeLike, Sizes, sizes_of
 from .supernet import ROTATION_KEY, Supernet
 
+_MASKED_LM_HEADS = [family.masked_lm_head for family in FAMILIES.values() if family.masked_lm_head]
+
 
 class SingleStackSupernet(Supernet):
+    """The base class of the heads that go on a `Backbone`."""
+
     model_types: ClassVar[Sequence[str]] = list(FAMILIES)
     labels_each_token: ClassVar[bool] = False
     hidden_distillation_weight: ClassVar[float] = 1.0  # that suits its outputs' loss
@@ -40,11 +44,7 @@ class SingleStackSupernet(Supernet):
         r"\.decoder\.(weight|bias)$",
         r"^lm_head\.weight$",
         r"\.(position_ids|rotary_emb\.inv_freq)$",
-        *(
-            rf"^{own.masked_lm_head.tied}\.weight$"
-            for own in FAMILIES.values()
-            if own.masked_lm_head
-        ),
+        *(rf"^{head.tied}\.weight$" for head in _MASKED_LM_HEADS),
         r"\.attn\.(attention\.)?(masked_)?bias$",
     ]
 
@@ -59,16 +59,10 @@ class SingleStackSupernet(Supernet):
             raise InputError(
                 f"the model has tie_word_embeddings off, but eHAT ties a {config.model_type}"
             )
-        check_supported(
-            config,
-            is_encoder_decoder=[False],
-            add_cross_attention=[False],
-            is_causal=[family.is_causal, None],
-            **{
-                family.activation: list(GATES if family.is_gated else ACTIVATIONS),
-                **family.supported,
-            },
-        )
+        activations = {family.activation: list(GATES if family.is_gated else ACTIVATIONS)}
+        check_supported(config, is_encoder_decoder=[False], add_cross_attention=[False])
+        check_supported(config, is_causal=[family.is_causal, None], **activations)
+        check_supported(config, **family.supported)
         super().__init__(config)
         self.base_model_prefix = family.prefix
         self.add_module(family.prefix, Backbone(config))
@@ -118,8 +112,8 @@ class SingleStackSupernet(Supernet):
 
     def set_input_embeddings(self, table: nn.Embedding) -> None:  # type: ignore[override]
         """Takes over the table's weight, as `resize_token_embeddings` needs."""
-        own = self.backbone.token_embedding
-        own.weight, own.num_embeddings = table.weight, table.num_embeddings
+        embedding = self.backbone.token_embedding
+        embedding.weight, embedding.num_embeddings = table.weight, table.num_embeddings
 
     def export_spec(self) -> ExportSpec:
         spec = stock_spec(export_config(self), self.family, self.auto_class, self._export_mixins())
@@ -127,7 +121,7 @@ class SingleStackSupernet(Supernet):
         return spec._replace(generation_config=generation_config, source_files=self.source_files)
 
     def _export_mixins(self) -> list[type]:
-        """Those of `modeling_subnet.py` that make transformers' class answer as this head does."""
+        """The classes of `modeling_subnet.py` that make transformers' answer as this head does."""
         return []
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
@@ -135,11 +129,9 @@ class SingleStackSupernet(Supernet):
         raise NotImplementedError
 
     def _costs(self, subnet: Architecture, length: int) -> ModelCounts:
-        own = cast(Subnet, subnet)
-        backbone, (head, macs) = (
-            self.backbone.costs(own, length),
-            self._head_costs(own.hidden_size, length),
-        )
+        assert isinstance(subnet, Subnet)
+        backbone = self.backbone.costs(subnet, length)
+        head, macs = self._head_costs(subnet.hidden_size, length)
         return backbone._replace(parameters=backbone.parameters + head, head_macs=macs)
 
     def sizes_for(self, subnet: object) -> Sizes:
@@ -161,7 +153,7 @@ class SingleStackSupernet(Supernet):
                 cuts_channels=bool(getattr(self.config, ROTATION_KEY, None)),
                 heads_fill_width=self.heads_must_fill_width,
             )
-            return load_space(name_or_path, self.full_subnet, traits)
+            return load_space(name_or_path, self.full_subnet, traits=traits)
         if name_or_path == "stock":
             return stock_space(
                 self.full_subnet,
@@ -173,37 +165,36 @@ class SingleStackSupernet(Supernet):
 
     @property
     def heads_must_fill_width(self) -> bool:
-        """For every server to load an ordinary checkpoint of it."""
+        """Whether they must, for every server to load an ordinary checkpoint of it."""
         if not self.family.has_grouped_queries or self.family.heads_must_fill_width:
             return True
         return self.is_embedder and not self.family.embedder_may_drop_heads
 
     def stock_layers(self, wanted: Sequence[int], among: Sequence[int] | None = None) -> list[int]:
-        """As many layers, and as nearly those, as an ordinary checkpoint can keep."""
+        """The layers nearest to those wanted, and as many, that an ordinary checkpoint can keep."""
         among = range(self.full_subnet.num_layers) if among is None else among
         return self.family.stock_layers(self.config, sorted(wanted), among) or sorted(wanted)
 
     def checked(self, subnet: object) -> Architecture:
-        own = cast(Subnet, super().checked(subnet))
+        shape = cast(Subnet, super().checked(subnet))
         if rotaries := self.backbone.rotaries:
-            for layer, heads, width, _ in own.layer_shapes():
+            for layer, heads, width, _ in shape.layer_shapes():
                 if width != heads * (size := rotaries[0].head_size):
                     raise SubnetError(
                         f"layer {layer}'s heads have the size {width // heads}, but rotary "
                         f"positions need the model's own: give head_sizes of {size}"
                     )
-        if own.hidden_size == self.backbone.fixed_embedding_size:
+        if shape.hidden_size == self.backbone.fixed_embedding_size:
             raise SubnetError(
-                f"the hidden size {own.hidden_size} is the embeddings' too, at which transformers' "
+                f"the hidden size {shape.hidden_size} is the embeddings' too, at which transformers' "
                 f"class has no projection between them; choose another"
             )
-        if self.family.is_causal and 0 in own.num_heads:
+        if self.family.is_causal and 0 in shape.num_heads:
             raise SubnetError("a causal model needs a head in each layer, for its cache")
-        if not self.family.has_first_norm and own.layers and own.layers[0]:
-            raise SubnetError(
-                f"a {self.config.model_type} subnet must keep layer 0, which has no norm"
-            )
-        return own
+        if not self.family.has_first_norm and shape.layers and shape.layers[0]:
+            kind = self.config.model_type
+            raise SubnetError(f"a {kind} subnet must keep layer 0, which has no norm")
+        return shape
 
     def extract(self, subnet: Architecture | None, shares_embedding: bool) -> Self:
         model = super().extract(subnet, shares_embedding)
@@ -227,24 +218,16 @@ class SingleStackSupernet(Supernet):
 
     def _first_readers(self, *outputs: nn.Module) -> list[tuple[Tensor, int]]:
         """`head_channels` for a head of these linears, behind any transform."""
-        paths = self.family.transform
-        return [
-            (own.get_parameter("weight"), 1)
-            for own in ([find(self, paths.dense)] if paths else outputs)
-        ]
+        readers = [find(self, paths.dense)] if (paths := self.family.transform) else outputs
+        return [(reader.get_parameter("weight"), 1) for reader in readers]
 
     def _transform_size(self, hidden: int) -> int:
-        """Its parameters, and also its multiply-adds for one row."""
+        """The transform's parameters, which are also its multiply-adds for one row."""
         return (hidden + 1) * hidden if self.family.transform else 0
 
     def head_channels(self) -> list[tuple[Tensor, int]]:
         """The head's parameters that lie along the hidden channels, each with that dimension."""
         return []
-
-    def _tokens(self, *given: Tensor | None) -> Inputs:
-        """From the ids, the mask, the types, the positions and the embeddings."""
-        ids, mask, types, positions, embeds = given
-        return checked_inputs(ids, mask, types, positions, embeds, self.config.pad_token_id)
 
     def _encode(
         self,
@@ -254,6 +237,5 @@ class SingleStackSupernet(Supernet):
         captured: CapturedOutputs | None,
         output_hidden_states: bool | None,
     ) -> Rows:
-        return self.backbone(
-            inputs, sizes, read, captured, self._wants_states(output_hidden_states)
-        )
+        with_states = self._wants_states(output_hidden_states)
+        return self.backbone(inputs, sizes, read, captured, with_states=with_states)

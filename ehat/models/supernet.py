@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -32,11 +32,13 @@ CHANNELS_KEY = "ehat_channels"  # in a config: where each hidden channel was bef
 ROTATION_KEY = "ehat_rotation"  # a hash of the rotation that they have undergone, if any
 
 Masking = Callable[[Sequence[Example], Sequence[Sequence[int]], Batch], Sequence[Example]]
-"""Hides words of a batch by a seed for each example, and returns the examples with labels."""
+"""Hides tokens of a batch by a seed for each example, and returns the examples with labels."""
+Output = TypeVar("Output", bound=ModelOutput)
 
 
 class Supernet(PreTrainedModel):
-    """A `subnet` of None is the one from `set_sample_config`, or else the full model."""
+    """A model that runs any of its subnets on slices of one set of weights. A `subnet` of None is
+    the one from `set_sample_config`, or else the full model."""
 
     _no_split_modules = ["Layer"]  # noqa: RUF012
     _supports_sdpa = True  # only so that a config which Hugging Face has marked is accepted
@@ -50,7 +52,7 @@ class Supernet(PreTrainedModel):
     is_embedder: ClassVar[bool] = False  # which is stored as a sentence-transformers folder
     extra_onnx_outputs: ClassVar[Sequence[str]] = ()  # that servers read, beside `output_names`
     _shared_with_teacher: ClassVar[Sequence[str]] = ("vocab_size",)  # keys of the config
-    # Of the checkpoint that it came from: its config, and the files that go along as they are.
+    # The config of the checkpoint that it came from, and the files that go along as they are.
     source_files: Mapping[str, bytes] = {}
 
     def __init__(self, config: Config) -> None:
@@ -106,16 +108,16 @@ class Supernet(PreTrainedModel):
         patterns = f"{stem}.safetensors", f"{stem}-*-of-*.safetensors", index, *DESCRIPTION_FILES
 
         def earlier_save(folder: Path) -> list[str]:
-            found = [file.name for pattern in patterns for file in folder.glob(pattern)]
+            files = [file.name for pattern in patterns for file in folder.glob(pattern)]
             is_embedder = self.is_embedder or holds_an_embedder(folder)
-            return [*found, *self.source_files, *(module_files(folder) if is_embedder else ())]
+            return [*files, *self.source_files, *(module_files(folder) if is_embedder else ())]
 
         with staged(save_directory, earlier_save) as draft:
             super().save_pretrained(draft, **kwargs)
             self.save_description(draft, self.dtype)
 
     def save_description(self, folder: Path, dtype: torch.dtype) -> None:
-        """All but the weights: the configs, and any code that transformers needs to load them."""
+        """Saves all but the weights: the configs, and any code that transformers needs."""
         spec = self.export_spec()
         spec.config.architectures, spec.config.dtype = [self.unsharded_class().__name__], dtype
         spec.save(folder)
@@ -134,7 +136,7 @@ class Supernet(PreTrainedModel):
         return loader_of(self.auto_class)
 
     def save_export(self, folder: Path, dtype: torch.dtype | None = None) -> None:
-        """As `save_pretrained`, but with nothing that only a supernet needs."""
+        """Saves as `save_pretrained` does, but with nothing that only a supernet needs."""
         self.export_spec().save_with(self.state_dict(), folder, dtype)
 
     def hf_model(self, export: Path | None = None) -> nn.Module:
@@ -159,7 +161,7 @@ class Supernet(PreTrainedModel):
         return self(**batch, **self.scoring_options(batch)).loss
 
     def _set_gradient_checkpointing(self, *args: Any, **options: Any) -> None:
-        """Every version of transformers comes here, whatever it calls its public method."""
+        """Refuses the reentrant kind. Every version of transformers comes through this method."""
         keywords = getattr(options.get("gradient_checkpointing_func"), "keywords", {})
         if keywords.get("use_reentrant"):  # it would miss the tensors inside a layer's tuples
             raise InputError("eHAT's activation checkpointing needs use_reentrant=False")
@@ -167,7 +169,7 @@ class Supernet(PreTrainedModel):
 
     @classmethod
     def unsharded_class(cls) -> "type[Supernet]":
-        """FSDP gives a model a class of its own making. This is the one that it had before."""
+        """The model's class from before FSDP replaced it with one of its own making."""
         return next(kind for kind in cls.__mro__ if not kind.__name__.startswith("FSDP"))
 
     @property
@@ -195,7 +197,7 @@ class Supernet(PreTrainedModel):
         return self.extract(subnet, shares_embedding=False)
 
     def extract(self, subnet: Architecture | None, shares_embedding: bool) -> Self:
-        """The word table may be most of a model. A copy that leaves it alone can share it."""
+        """`get_active_subnet`, which may share the token embedding: that can be most of a model."""
         check_nothing_added(self)
         subnet = self.checked(subnet)
         config = copy.deepcopy(self.config)
@@ -223,7 +225,7 @@ class Supernet(PreTrainedModel):
         return model.train(self.training)
 
     def count_parameters(self, subnet: Architecture | None = None, embeddings: bool = True) -> int:
-        costs = self._costs(self.checked(subnet), 0)
+        costs = self._costs(self.checked(subnet), length=0)
         return costs.all_parameters if embeddings else costs.parameters
 
     def count_flops(
@@ -233,10 +235,10 @@ class Supernet(PreTrainedModel):
         if length < 1:
             raise InputError(f"length must be at least 1, not {length}")
         costs = self._costs(self.checked(subnet), length)
-        return 2 * (costs.macs + output_layer * costs.head_macs)
+        return 2 * (costs.macs + costs.head_macs if output_layer else costs.macs)
 
     def count_targets(self, batch: Mapping[str, Tensor]) -> Tensor:
-        """For each sequence, how many terms it adds to the mean loss."""
+        """Counts the terms that each sequence adds to the mean loss."""
         return (inputs := batch[self.main_input_name]).new_ones(len(inputs), dtype=torch.int64)
 
     def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:
@@ -257,7 +259,7 @@ class Supernet(PreTrainedModel):
 
     @property
     def class_names(self) -> list[str]:
-        """In the order of the outputs. It is empty unless the head chooses among classes."""
+        """The classes in the order of the outputs. It is empty for a head without classes."""
         return []
 
     def scored(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -285,9 +287,9 @@ class Supernet(PreTrainedModel):
         return plain | ({"output_logits": False} if only_loss else {})
 
     def checked(self, subnet: object) -> Architecture:
-        own = (self._default_subnet or self.full_subnet) if subnet is None else as_subnet(subnet)
-        own.check_fits(self.full_subnet)
-        return own
+        shape = (self._default_subnet or self.full_subnet) if subnet is None else as_subnet(subnet)
+        shape.check_fits(self.full_subnet)
+        return shape
 
     def sizes_for(self, subnet: object) -> ModelSizes:
         """What the forward pass needs, in the model's present mode."""
@@ -296,7 +298,7 @@ class Supernet(PreTrainedModel):
             raise InputError("the config has output_attentions, but those weights are never formed")
         if isinstance(subnet, ModelSizes):
             return subnet
-        return self.sizes_of(self.checked(subnet), self.training)
+        return self.sizes_of(self.checked(subnet), with_dropout=self.training)
 
     def sizes_of(self, subnet: Architecture, with_dropout: bool) -> ModelSizes:
         raise NotImplementedError
@@ -314,7 +316,7 @@ class Supernet(PreTrainedModel):
     def _wants_states(self, asked: bool | None) -> bool:
         return bool(self.config.output_hidden_states if asked is None else asked)
 
-    def _returned(self, out: ModelOutput, return_dict: bool | None) -> Any:
+    def _returned(self, out: Output, return_dict: bool | None) -> Output | tuple[Tensor, ...]:
         as_dict = self.config.return_dict if return_dict is None else return_dict
         return out if as_dict else out.to_tuple()
 

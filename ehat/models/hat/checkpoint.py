@@ -22,9 +22,8 @@ def read_hat_checkpoint(path: Path) -> tuple[Record, dict[str, Tensor]]:
     if not path.is_file():
         raise InputError(f"there is no checkpoint at {path}")
     try:
-        with torch.serialization.safe_globals(
-            [argparse.Namespace, *((_Inert, n) for n in _METERS)]
-        ):
+        stand_ins = [(_Inert, name) for name in _METERS]
+        with torch.serialization.safe_globals([argparse.Namespace, *stand_ins]):
             stored = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # a damaged pickle can raise almost any
         raise InputError(

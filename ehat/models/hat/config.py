@@ -21,11 +21,11 @@ class HatConfig(PreTrainedConfig):
     model_type = "ehat_translation"
 
     def __init__(
-        self, vocab_size: int = 4, source_vocab_size: int | None = None, **given: Any
+        self, vocab_size: int = 4, source_vocab_size: int | None = None, **settings: Any
     ) -> None:
-        options = asdict(HatOptions.from_hat(given))
+        options = asdict(HatOptions.from_hat(settings))
         tokens: Record = {"bos_token_id": BOS, "pad_token_id": PAD, "eos_token_id": EOS}
-        super().__init__(**given | options | tokens)
+        super().__init__(**settings | options | tokens)
         self.vocab_size, self.source_vocab_size = vocab_size, source_vocab_size or vocab_size
 
 
@@ -40,13 +40,10 @@ def hat_config(
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
     config = HatConfig(vocab_size, source_vocab_size, **options)
-    choices = {
-        k: v
-        for k, v in hat_format.underscored(settings).items()
-        if k in hat_format.SPACE_KEYS and v
-    }
+    settings = hat_format.underscored(settings)
+    choices = {key: v for key, v in settings.items() if key in hat_format.SPACE_KEYS and v}
     # A subtransformer's checkpoint holds HAT's default choices, which mean nothing there.
-    if choices and not hat_format.underscored(settings).get("train_subtransformer"):
+    if choices and not settings.get("train_subtransformer"):
         config.ehat_space = parse_space(choices, source).to_dict()
     return config
 

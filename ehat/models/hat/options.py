@@ -1,6 +1,6 @@
 """The shape of a translation supernet, under HAT's names. Each field is also a flag."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from ...errors import InputError
@@ -13,7 +13,7 @@ _BASE = {"encoder_embed_dim": 512, "encoder_ffn_embed_dim": 2048}
 _BASE |= {"encoder_attention_heads": 8, "decoder_attention_heads": 8}
 
 
-def _both(**settings: Any) -> Record:
+def _both(**settings: int) -> Record:
     return {f"{side}_{key}": v for side in ("encoder", "decoder") for key, v in settings.items()}
 
 
@@ -70,24 +70,21 @@ class HatOptions(Settings):
 
     @classmethod
     def from_hat(cls, settings: RecordLike) -> "HatOptions":
-        """From the keys of a YAML file or a checkpoint's arguments, which also hold a recipe."""
+        """Reads a YAML file's keys or a checkpoint's arguments, which also hold a recipe."""
         settings = {key: v for key, v in underscored(settings).items() if v is not None}
         for key in UNSUPPORTED:
             if settings.get(key):
-                raise InputError(
-                    f"the model has {key.replace('_', '-')}, which eHAT does not support"
-                )
+                flag = key.replace("_", "-")
+                raise InputError(f"the model has {flag}, which eHAT does not support")
         if settings.get("relu_dropout") and not settings.get("activation_dropout"):
             settings["activation_dropout"] = settings["relu_dropout"]
         settings = ARCHITECTURES.get(str(settings.get("arch")), {}) | settings
-        return cls(
-            **{spec.name: settings[spec.name] for spec in fields(cls) if spec.name in settings}
-        )
+        return cls.of(settings)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name, default in _BASE.items():
             object.__setattr__(self, name, getattr(self, name) or default)
         for size in "embed_dim", "ffn_embed_dim":
-            own = getattr(self, f"decoder_{size}") or getattr(self, f"encoder_{size}")
-            object.__setattr__(self, f"decoder_{size}", own)
+            value = getattr(self, f"decoder_{size}") or getattr(self, f"encoder_{size}")
+            object.__setattr__(self, f"decoder_{size}", value)

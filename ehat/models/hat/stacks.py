@@ -16,11 +16,13 @@ from ...spaces import TranslationSubnet
 from ...types import Config
 from ..layers.layer import Layer
 from ..layers.layer_stack import LayerStack
-from ..layers.packing import Memory, Packing, Selection, Tokens
+from ..layers.packing import Memory, PackedBatch, Packing, Selection, Tokens
 from ..layers.parts import Dims, LayerTable, Linear, Projection
 from ..layers.sizes import ModelCounts, SizeLike, Sizes
 from ..layers.sublayers import AttentionOptions, LayerConfig, dropped
 from .config import PAD, attention_width
+
+_NORM_EPS = 1e-5
 
 
 class XavierLinear(nn.Linear):
@@ -29,7 +31,7 @@ class XavierLinear(nn.Linear):
         initialization.zeros_(self.bias)
 
 
-class WordTable(ek.SlicedEmbedding):
+class TokenEmbedding(ek.SlicedEmbedding):
     def initialise(self) -> None:
         is_loaded = getattr(self.weight, "_is_hf_initialized", False)
         initialization.normal_(self.weight, std=self.embedding_dim**-0.5)
@@ -61,36 +63,39 @@ class Xavier(Linear):
         return XavierLinear(inputs[0], outputs)
 
 
-class Inputs(Linear):
+class QueryKeyValue(Linear):
+    """An attention's query, key and value, stored as `InputProjections`."""
+
     def build(self, config: Config, inputs: Sequence[int], outputs: int) -> nn.Module:
         return InputProjections(inputs, outputs)
 
     def read(self, module: nn.Module, parts: int, heads: int) -> list[Projection]:
-        own = cast(InputProjections, module)
-        weights = [getattr(own, name) for name in own.names]
+        assert isinstance(module, InputProjections)
+        weights = [getattr(module, name) for name in module.names]
         if len(weights) == 1:
-            return [Projection(weights[0], own.in_proj_bias, parts)]
-        return list(map(Projection, weights, own.in_proj_bias.chunk(parts)))
+            return [Projection(weights[0], module.in_proj_bias, parts)]
+        return list(map(Projection, weights, module.in_proj_bias.chunk(parts)))
 
 
-_ATTENTION: dict[str, str | Linear] = {
-    "qkv": Inputs("self_attn"),
-    "out": Xavier("self_attn.out_proj"),
-    "attention_norm": "self_attn_layer_norm",
-}
-_CROSS: dict[str, str | Linear] = {
-    "cross_qkv": Inputs("encoder_attn"),
-    "cross_out": Xavier("encoder_attn.out_proj"),
-    "cross_norm": "encoder_attn_layer_norm",
-}
-_FFN: dict[str, str | Linear] = {
-    "up": Xavier("fc1"),
-    "down": Xavier("fc2"),
-    "ffn_norm": "final_layer_norm",
-}
+def _layer_table(**cross: str | Linear) -> LayerTable:
+    return LayerTable(
+        qkv=QueryKeyValue("self_attn"),
+        out=Xavier("self_attn.out_proj"),
+        attention_norm="self_attn_layer_norm",
+        **cross,
+        up=Xavier("fc1"),
+        down=Xavier("fc2"),
+        ffn_norm="final_layer_norm",
+    )
+
+
 LAYERS = {
-    "encoder": LayerTable(**_ATTENTION, **_FFN),
-    "decoder": LayerTable(**_ATTENTION, **_CROSS, **_FFN),
+    "encoder": _layer_table(),
+    "decoder": _layer_table(
+        cross_qkv=QueryKeyValue("encoder_attn"),
+        cross_out=Xavier("encoder_attn.out_proj"),
+        cross_norm="encoder_attn_layer_norm",
+    ),
 }
 
 
@@ -107,11 +112,12 @@ def costs_of(config: Config, subnet: TranslationSubnet, length: int) -> ModelCou
             attended = subnet.attended_layers[number] if side == "decoder" else 0
             parameters += table.count_parameters(dims)
             macs += table.count_macs(dims, length, attended)
-    parameters += 2 * e * config.encoder_normalize_before + 2 * d * config.decoder_normalize_before
-    words, targets = config.vocab_size, 1 if config.share_decoder_input_output_embed else 2
-    tables = config.source_vocab_size * e + targets * words * d
-    tables = words * max(e, d) if config.share_all_embeddings else tables
-    return ModelCounts(parameters, tables, macs + length * (e + d), length * d * words)
+        if getattr(config, f"{side}_normalize_before"):  # it ends in a norm
+            parameters += 2 * getattr(subnet, f"{side}_width")
+    vocab_size, targets = config.vocab_size, 1 if config.share_decoder_input_output_embed else 2
+    tables = config.source_vocab_size * e + targets * vocab_size * d
+    tables = vocab_size * max(e, d) if config.share_all_embeddings else tables
+    return ModelCounts(parameters, tables, macs + length * (e + d), length * d * vocab_size)
 
 
 class HatStack(LayerStack):
@@ -124,17 +130,17 @@ class HatStack(LayerStack):
         self.sinusoid_width = getattr(config, f"{side}_embed_dim")
         self.max_length = config.max_target_positions if is_decoder else config.max_source_positions
         if config.share_all_embeddings and not is_decoder:
-            self.embed_tokens = WordTable(config.vocab_size, max(width, shape.decoder_width), PAD)
+            shared_width = max(width, shape.decoder_width)
+            self.embed_tokens = TokenEmbedding(config.vocab_size, shared_width, PAD)
         elif not config.share_all_embeddings:
-            words = config.vocab_size if is_decoder else config.source_vocab_size
-            self.embed_tokens = WordTable(words, width, PAD)
+            vocab_size = config.vocab_size if is_decoder else config.source_vocab_size
+            self.embed_tokens = TokenEmbedding(vocab_size, width, PAD)
             if is_decoder and not config.share_decoder_input_output_embed:
-                self.embed_out = nn.Parameter(torch.empty(words, width))
+                self.embed_out = nn.Parameter(torch.empty(vocab_size, width))
         pre_norm = getattr(config, f"{side}_normalize_before")
-        layer_config = LayerConfig(
-            config.activation_fn, 1e-5, pre_norm, AttentionOptions(causal=is_decoder)
-        )
-        heads = getattr(shape, f"{side}_heads"), *[shape.cross_heads] * is_decoder
+        options = AttentionOptions(causal=is_decoder)
+        layer_config = LayerConfig(config.activation_fn, _NORM_EPS, pre_norm, options)
+        heads = [shape.decoder_heads, shape.cross_heads] if is_decoder else [shape.encoder_heads]
         self.layers = nn.ModuleList(
             Layer(config, LAYERS[side], layer_config, dims, [*counts, dims.ffn])
             for dims, *counts in zip(_dims(config, shape, side), *heads, strict=True)
@@ -151,7 +157,7 @@ class HatStack(LayerStack):
 
     def embed(
         self,
-        table: WordTable,
+        table: TokenEmbedding,
         ids: Tensor,
         positions: Tensor,
         sizes: Sizes,
@@ -162,13 +168,18 @@ class HatStack(LayerStack):
         x = x + ek.sliced_embedding(positions, waves, sizes.hidden_size, rows=rows)
         return dropped(x, sizes.embedding_dropout)
 
+    def embed_packed(
+        self, table: TokenEmbedding, ids: Tensor, batch: PackedBatch, sizes: Sizes
+    ) -> Tensor:
+        return self.embed(table, batch.take(ids), batch.positions(), sizes, batch.packing.rows)
+
     def finish(self, x: Tensor, width: SizeLike, rows: SizeLike | None = None) -> Tensor:
         return x if self.layer_norm is None else self.layer_norm(x, width=width, rows=rows)
 
 
 @cache
 def _sinusoids(length: int, width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Row 0 is the first token's, which HAT puts at position 2."""
+    """The position embeddings. Row 0 is the first token's, which HAT puts at position 2."""
     with torch.inference_mode(False):
         half = width // 2
         frequencies = torch.exp(torch.arange(half).float() * -(math.log(10000) / max(half - 1, 1)))

@@ -1,6 +1,6 @@
-"""The body alone, as transformers' `AutoModel` gives it."""
+"""What several heads share, and the backbone alone, as transformers' `AutoModel` gives it."""
 
-from typing import Any
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -11,13 +11,29 @@ import ehat_kernels as ek
 from ...errors import InputError
 from ...spaces import Subnet
 from ...types import Config
+from ..inputs import as_inputs
 from ..layers.parts import find, place
 from ..layers.sizes import Sizes
 from ..single_stack import SingleStackSupernet
 
 
+class LabelledHead(SingleStackSupernet):
+    """A head with one output for each of the config's labels."""
+
+    _shared_with_teacher = ("vocab_size", "num_labels")
+
+    @property
+    def class_names(self) -> list[str]:
+        names = [str(name) for _, name in sorted(self.config.id2label.items())]
+        return names if len(names) > 1 else []  # a single output is a value, and no class
+
+    @property
+    def _is_multi_label(self) -> bool:
+        return self.config.problem_type == "multi_label_classification"
+
+
 class Headless(SingleStackSupernet):
-    """It holds the pooler where the family's base model has one."""
+    """The backbone, with the pooler where the family's base model has one."""
 
     auto_class = ""
 
@@ -34,7 +50,7 @@ class Headless(SingleStackSupernet):
 
 
 class SupernetModel(Headless):
-    """Its states are as wide as the subnet, and zero at padding."""
+    """The supernet without a head. Its states are as wide as the subnet, and zero at padding."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -51,13 +67,11 @@ class SupernetModel(Headless):
         subnet: Subnet | Sizes | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
-    ) -> Any:
+    ) -> BaseModelOutputWithPooling | tuple[Tensor, ...]:
         sizes = self.sizes_for(subnet)
-        inputs = self._tokens(
-            input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
-        )
+        inputs = as_inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         rows = self._encode(inputs, sizes, "all", None, output_hidden_states)
-        states, pooled, width = rows.padded(rows.x, inputs.mask, 0), None, sizes.hidden_size
+        states, pooled, width = rows.padded(rows.x, inputs.mask, fill=0), None, sizes.hidden_size
         if path := self.family.pooler:
             pooled = torch.tanh(find(self, path)(states[:, 0], width, in_features=width))
         out = BaseModelOutputWithPooling(states, pooled, rows.hidden_states)
@@ -67,5 +81,5 @@ class SupernetModel(Headless):
     def output_names(self) -> list[str]:
         return ["last_hidden_state"]
 
-    def collate_labels(self, *_: object) -> Any:
+    def collate_labels(self, *_: object) -> NoReturn:
         raise InputError("a SupernetModel has no loss to train by; choose a class with a head")

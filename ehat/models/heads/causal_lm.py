@@ -1,7 +1,6 @@
 """Causal language models: the GPTs, and Llama's kind."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +18,7 @@ from ..decoding.defaults import read_generation_config
 from ..decoding.generation import Caches, GenerativeSupernet, Start, cache_shapes
 from ..families import DECODERS
 from ..family import Family
-from ..inputs import per_token
+from ..inputs import as_inputs, per_token
 from ..labels import IGNORED_LABEL, lengths_of, token_labels
 from ..layers.captured import CapturedOutputs
 from ..layers.sizes import SizeLike, Sizes
@@ -29,13 +28,13 @@ from .lm_output import LmOutput, wants_logits
 
 
 class OutputLayer(nn.Linear):
-    """It is read and never called, so a hook on it is refused."""
+    """An untied output layer. It is read and never called, so a hook on it is refused."""
 
     forward = nn.Module.forward
 
 
 class SupernetForCausalLM(GenerativeSupernet, SingleStackSupernet):
-    """The output layer is the word table, unless a Llama-style model has its own."""
+    """A next-token model. Its output layer is the token embedding, unless a Llama's is untied."""
 
     auto_class, model_types = "CausalLM", DECODERS
     agreement = Perplexity(predicts_next=True)
@@ -85,23 +84,20 @@ class SupernetForCausalLM(GenerativeSupernet, SingleStackSupernet):
         captured: CapturedOutputs | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
-    ) -> Any:
+    ) -> CausalLMOutput | tuple[Tensor, ...]:
         """`labels` are shifted here, so they may be `input_ids`. Padding predicts nothing and is
         never predicted. In training with labels there are no logits, unless `output_logits`."""
         sizes = self.sizes_for(subnet)
-        inputs = self._tokens(
-            input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
-        )
+        inputs = as_inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         mask = inputs.mask
         rows = self._encode(inputs, sizes, "all", captured, output_hidden_states)
-        words = LmOutput(rows, sizes.hidden_size, self.output_weight)
+        output = LmOutput(rows, sizes.hidden_size, self.output_weight)
         loss = logits = None
         if labels is not None:
-            loss = words.loss(
-                _next_tokens(per_token(inputs.ids, "labels", labels, 0), mask), captured
-            )
+            targets = _next_tokens(per_token(inputs.ids, "labels", labels), mask)
+            loss = output.loss(targets, captured)
         if wants_logits(output_logits, labels, self.training):
-            logits = words.logits(mask)
+            logits = output.logits(mask)
         out = CausalLMOutput(loss=loss, logits=logits, hidden_states=rows.hidden_states)
         return self._returned(out, return_dict)
 
@@ -119,15 +115,16 @@ class SupernetForCausalLM(GenerativeSupernet, SingleStackSupernet):
         return (_next_tokens(batch["labels"], batch["attention_mask"]) != IGNORED_LABEL).sum(1)
 
     def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:
-        """An example without labels is its own."""
+        """The labels, which for an example without any are its ids."""
         lengths = lengths_of(examples, "input_ids", self.max_length)
         labels = token_labels(examples, lengths, self.config.vocab_size)["labels"]
-        is_own = torch.tensor([["labels" not in example] for example in examples])
-        return {"labels": batch["input_ids"].where(is_own & (batch["attention_mask"] != 0), labels)}
+        lacks_labels = torch.tensor([["labels" not in example] for example in examples])
+        takes_ids = lacks_labels & (batch["attention_mask"] != 0)
+        return {"labels": batch["input_ids"].where(takes_ids, labels)}
 
     def caches(self) -> Caches:
-        shapes = [(own.keys // own.head, own.keys) for own in layer_dims(self.full_subnet)]
-        return Caches(cache_shapes("past", shapes), {})
+        shapes = [(dims.keys // dims.head, dims.keys) for dims in layer_dims(self.full_subnet)]
+        return Caches(past=cache_shapes("past", shapes), memory={})
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
         table = hidden * self.config.vocab_size
@@ -142,7 +139,7 @@ class SupernetForCausalLM(GenerativeSupernet, SingleStackSupernet):
         steps: int,
     ) -> Start:
         backbone, sizes = self.backbone, self.sizes_of(self.checked(subnet), with_dropout=False)
-        real = per_token(input_ids, "attention_mask", attention_mask, 1) != 0
+        real = per_token(input_ids, "attention_mask", attention_mask) != 0
         lengths = real.sum(1).tolist()
         if not 1 <= min(lengths) <= max(lengths) < self.max_length:
             wrong = max(lengths) if min(lengths) else 0
@@ -158,7 +155,7 @@ class SupernetForCausalLM(GenerativeSupernet, SingleStackSupernet):
 def as_causal_lm(
     model: Supernet, feature: str, suits: Callable[[Family], object]
 ) -> SupernetForCausalLM:
-    """For a `feature` that only Llama-style families have."""
+    """The model, if it is a language model whose family `suits` the `feature`."""
     if not isinstance(model, SupernetForCausalLM) or not suits(model.family):
         raise InputError(
             f"{feature} is for Llama-style language models, not for a {model.config.model_type} "

@@ -1,7 +1,6 @@
 """Sequence classification and regression."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -20,13 +19,12 @@ from ..agreement import AgreementMetric, ClassAgreement, ValueAgreement
 from ..checkpoints.export_spec import ExportSpec
 from ..checkpoints.hub import stored_json
 from ..families import DECODERS
-from ..inputs import Inputs
+from ..inputs import Inputs, as_inputs
 from ..labels import (
     IGNORED_LABEL,
     as_classes,
     as_values,
     check_range,
-    class_names_of,
     numbers,
     precise,
     sequences_in_use,
@@ -38,19 +36,18 @@ from ..layers.sizes import SizeLike, Sizes
 from ..layers.sublayers import dropped
 from ..sbert import cross_encoders
 from ..sbert.pooling import pool_packed
-from ..single_stack import SingleStackSupernet
+from .base import LabelledHead
 
 
-class SupernetForSequenceClassification(SingleStackSupernet):
-    """The loss is the mean squared error for one label, and otherwise the cross-entropy. With the
-    `problem_type` multi_label_classification, each label has a binary one.
+class SupernetForSequenceClassification(LabelledHead):
+    """A classifier or regressor of texts. The loss is the mean squared error for one label, and
+    otherwise the cross-entropy: with multi_label_classification, a binary one for each label.
 
     A GPT's reads the last token that is not `pad_token_id`, as transformers' does, unless the
     config has `ehat_reads_end_token`: the end token that eHAT appends may be that very id.
     """
 
     auto_class = "SequenceClassification"
-    _shared_with_teacher = ("vocab_size", "num_labels")
 
     def __init__(self, config: Config) -> None:
         if config.model_type in DECODERS and not hasattr(config, "ehat_reads_end_token"):
@@ -73,12 +70,10 @@ class SupernetForSequenceClassification(SingleStackSupernet):
         captured: CapturedOutputs | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
-    ) -> Any:
+    ) -> SequenceClassifierOutput | tuple[Tensor, ...]:
         """Takes a padded batch. Only its first `num_examples` sequences count in the loss."""
         sizes = self.sizes_for(subnet)
-        inputs = self._tokens(
-            input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
-        )
+        inputs = as_inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         is_mean = getattr(self.config, self.family.classifier.pooling or "", None) == "mean"
         read: Read = "all" if is_mean else "last" if self.family.is_causal else "first"
         inputs = inputs._replace(mask=self._up_to_the_read_token(inputs))
@@ -103,12 +98,8 @@ class SupernetForSequenceClassification(SingleStackSupernet):
         out = SequenceClassifierOutput(loss=loss, logits=logits, hidden_states=rows.hidden_states)
         return self._returned(out, return_dict)
 
-    @property
-    def _is_multi_label(self) -> bool:
-        return self.config.problem_type == "multi_label_classification"
-
     def _shown(self, logits: Tensor, in_use: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        """To distillation, each of several labels is a choice between no and yes."""
+        """What distillation sees. Each of several labels becomes a choice between no and yes."""
         if not self._is_multi_label or (count := logits.size(1)) == 1:
             return logits.squeeze(1), in_use
         used = None if in_use is None else in_use[:, None].expand(-1, count).flatten()
@@ -151,10 +142,6 @@ class SupernetForSequenceClassification(SingleStackSupernet):
         return find(self, self.family.classifier.output)
 
     @property
-    def class_names(self) -> list[str]:
-        return class_names_of(self.config)
-
-    @property
     def agreement(self) -> AgreementMetric:
         names = self.class_names
         return ClassAgreement(names, self._is_multi_label) if names else ValueAgreement()
@@ -171,8 +158,7 @@ class SupernetForSequenceClassification(SingleStackSupernet):
 
     def export_spec(self) -> ExportSpec:
         if (spec := super().export_spec()).files:
-            loaders = [f"AutoModelFor{self.auto_class}"]
-            pipeline = {"impl": "modeling_subnet.TextPipeline", "pt": loaders}
+            pipeline = {"impl": "modeling_subnet.TextPipeline", "pt": [self.loader_name]}
             spec.config.custom_pipelines = {"text-classification": pipeline}
         return spec
 
@@ -184,7 +170,7 @@ class SupernetForSequenceClassification(SingleStackSupernet):
         self._add_transform()
         if table.pooler is not None:
             place(self, table.pooler, ek.SlicedLinear(hidden, hidden))
-        place(self, table.output, ek.SlicedLinear(hidden, self.config.num_labels, table.bias))
+        place(self, table.output, ek.SlicedLinear(hidden, self.config.num_labels, bias=table.bias))
 
     def _heads(self) -> list[ek.SlicedLinear]:
         return [self.class_layer]
@@ -193,26 +179,25 @@ class SupernetForSequenceClassification(SingleStackSupernet):
         if not self._is_multi_label:
             return _mean_loss(parts[0], labels.flatten(), in_use)
         logits = precise(parts[0])
-        chances = placed(labels, logits.device).to(logits.dtype).view_as(logits)
+        targets = placed(labels, logits.device).to(logits.dtype).view_as(logits)
         if in_use is None:
-            return F.binary_cross_entropy_with_logits(logits, chances)
-        logits, chances = (x.where(in_use[:, None], 0) for x in (logits, chances))
-        losses = F.binary_cross_entropy_with_logits(logits, chances, reduction="none")
+            return F.binary_cross_entropy_with_logits(logits, targets)
+        logits, targets = (x.where(in_use[:, None], 0) for x in (logits, targets))
+        losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none")
         return (losses.mean(1) * in_use).sum() / in_use.sum()
 
     def _check_problem_type(self) -> None:
         labels, problem = self.config.num_labels, self.config.problem_type
         supported = "regression" if labels == 1 else "single_label_classification"
-        if problem not in (None, supported) and not (
-            self._is_multi_label and len(self._heads()) == 1
-        ):
+        is_binary = self._is_multi_label and len(self._heads()) == 1
+        if problem not in (None, supported) and not is_binary:
             raise InputError(f"with {labels} labels the loss is for {supported}, not for {problem}")
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
         table = self.family.classifier
         labels, pooled = self.config.num_labels, hidden if table.pooler else 0
         weights = hidden * (pooled + labels) + self._transform_size(hidden)
-        return weights + pooled + table.bias * labels, weights
+        return weights + pooled + (labels if table.bias else 0), weights
 
 
 class SupernetForClassificationAndRegression(SupernetForSequenceClassification):

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -20,22 +21,15 @@ from ...storage.model_files import EMBEDDER_KEY, SETFIT_FILES
 from ...types import Batch, Config, Example, RecordLike, Tokenizer
 from ..agreement import NeighbourAgreement
 from ..checkpoints.hub import stored_files, stored_tensors
-from ..inputs import Inputs
+from ..inputs import Inputs, as_inputs
 from ..labels import as_values, check_range, lengths_of, numbers, padded, precise, sequences_in_use
 from ..layers.captured import CapturedOutputs
 from ..layers.packing import Read, Rows, placed
 from ..layers.sizes import SizeLike, Sizes
+from ..sbert import module_files
 from ..sbert.library_inputs import prepared
 from ..sbert.losses import in_batch_loss, ranking_loss
-from ..sbert.module_files import (
-    EmbedderConfig,
-    add_modules,
-    module_list,
-    read_embedder,
-    read_steps,
-    steps_of,
-    write_modules,
-)
+from ..sbert.module_files import EmbedderConfig, read_embedder, read_steps
 from ..sbert.pooling import ACTIVATIONS, HfEmbedder, pool_packed, token_weights
 from ..supernet import loss_of
 from .base import Headless
@@ -50,7 +44,7 @@ class EmbeddingOutput(ModelOutput):
 
 
 class Projection(nn.Module):
-    """It starts as the identity times `diagonal`."""
+    """A linear map that starts as the identity times `diagonal`."""
 
     def __init__(self, in_features: int, out_features: int, diagonal: float) -> None:
         super().__init__()
@@ -63,7 +57,7 @@ class Projection(nn.Module):
 
 
 class SupernetForEmbedding(Headless):
-    """Every subnet's vectors have the source's size, and lie in its space.
+    """An embedder. Every subnet's vectors have the source's size, and lie in its space.
 
     The fixed `projection` takes each hidden channel to its place in that space. The `correction`
     learns to make up for the channels that a narrow subnet lacks, and counts by their share.
@@ -76,20 +70,19 @@ class SupernetForEmbedding(Headless):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        own, hidden = EmbedderConfig(**getattr(config, EMBEDDER_KEY, {})), config.hidden_size
-        own.pooled_size = own.pooled_size or hidden
-        setattr(config, EMBEDDER_KEY, asdict(own))
-        self.projection = Projection(hidden, own.pooled_size, 1.0)
-        self.correction = Projection(hidden, own.pooled_size, 0.0)
-        self.dense, size = nn.ModuleDict(), len(own.pooling) * own.pooled_size
-        for number, step in enumerate(own.steps):
+        embedder, hidden = EmbedderConfig(**getattr(config, EMBEDDER_KEY, {})), config.hidden_size
+        embedder.pooled_size = embedder.pooled_size or hidden
+        setattr(config, EMBEDDER_KEY, asdict(embedder))
+        self.projection = Projection(hidden, embedder.pooled_size, diagonal=1.0)
+        self.correction = Projection(hidden, embedder.pooled_size, diagonal=0.0)
+        self.dense, size = nn.ModuleDict(), len(embedder.pooling) * embedder.pooled_size
+        for number, step in enumerate(embedder.steps):
             if step is not None:
                 if step["in_features"] != size:
                     raise InputError(f"a Dense module takes {step['in_features']}, but gets {size}")
-                self.dense[str(number)] = nn.Linear(
-                    size, size := step["out_features"], step["bias"]
-                )
-        self.embedding_size = min(size, own.truncate_dim or size)
+                self.dense[str(number)] = nn.Linear(size, step["out_features"], bias=step["bias"])
+                size = step["out_features"]
+        self.embedding_size = min(size, embedder.truncate_dim or size)
         self.post_init()
 
     @property
@@ -99,18 +92,18 @@ class SupernetForEmbedding(Headless):
     @classmethod
     def complete_config(cls, config: PreTrainedConfig, name: PathLike, hub: RecordLike) -> None:
         if not hasattr(config, EMBEDDER_KEY) or not _is_supernet(name, hub):
-            own, (kind, *_) = read_embedder(name, hub), config.architectures or [""]
-            if kind.endswith("ForCausalLM") and not module_list(name, hub):  # as the library does
-                own.pooling = ["lasttoken"]
-            setattr(config, EMBEDDER_KEY, asdict(own))
+            embedder, (kind, *_) = read_embedder(name, hub), config.architectures or [""]
+            if kind.endswith("ForCausalLM") and not module_files.module_list(name, hub):
+                embedder.pooling = ["lasttoken"]  # as the library does
+            setattr(config, EMBEDDER_KEY, asdict(embedder))
 
     def _read_defaults(self, name: PathLike, hub: RecordLike) -> None:
         self.source_files = {**self.source_files, **stored_files(name, SETFIT_FILES, hub)}
         if self.dense and not _is_supernet(name, hub):
             stored = filter(None, read_steps(name, hub))
             for module, step in zip(self.dense.values(), stored, strict=True):
-                for own, values in zip(module.parameters(), step[:2], strict=False):
-                    own.detach().copy_(cast(Tensor, values))
+                for parameter, values in zip(module.parameters(), step[:2], strict=False):
+                    parameter.detach().copy_(cast(Tensor, values))
 
     def forward(
         self,
@@ -128,68 +121,62 @@ class SupernetForEmbedding(Headless):
         captured: CapturedOutputs | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
-    ) -> Any:
+    ) -> EmbeddingOutput | tuple[Tensor, ...]:
         """Pairs have a loss. With `labels`, their similarities must rank as those do. Without, each
         text must pick its own partner among the batch's. Single texts learn only from a teacher."""
         sizes = self.sizes_for(subnet)
-        inputs = self._tokens(
-            input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
-        )
-        count, own = len(inputs.ids), self.embedder
+        inputs = as_inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
+        count, embedder = len(inputs.ids), self.embedder
         if pair_input_ids is not None:
-            second = self._tokens(pair_input_ids, pair_attention_mask, None, None, None)
-            inputs = _interleaved(inputs, second)
+            inputs = _interleaved(inputs, as_inputs(pair_input_ids, pair_attention_mask))
         elif labels is not None:
             raise InputError("an embedder's labels score pairs, so they need pair_input_ids")
         real = inputs.mask != 0
         read: Read = "all"
-        if own.pooling in (["cls"], ["lasttoken"]):
-            read = token_weights(own.pooling[0], real) > 0
+        if embedder.pooling in (["cls"], ["lasttoken"]):
+            read = token_weights(embedder.pooling[0], real) > 0
         rows = self._encode(inputs, sizes, read, captured, output_hidden_states)
-        vectors = self._vectors(rows, real, sizes.hidden_size, own).unflatten(0, (count, -1))
+        vectors = self._vectors(rows, real, sizes.hidden_size).unflatten(0, (count, -1))
 
         in_use, loss = sequences_in_use(vectors, num_examples), None
         if in_use is not None:
             vectors = vectors.where(in_use[:, None, None], 0)
         if captured is not None:  # as values, whose mean squared error is the squared distance
             used = None if in_use is None else in_use[:, None, None].expand_as(vectors).flatten()
-            factor = vectors.size(2) ** 0.5 if None in own.steps else 1
+            factor = vectors.size(2) ** 0.5 if None in embedder.steps else 1
             captured.outputs.append((vectors.flatten() * factor, used))
             loss = vectors.new_zeros(())
         if labels is not None:
             if labels.numel() != count:
                 raise InputError(f"labels is {list(labels.shape)}, but the batch has {count} pairs")
-            loss = ranking_loss(vectors, placed(labels.flatten(), vectors.device), in_use, own)
+            labels = placed(labels.flatten(), vectors.device)
+            loss = ranking_loss(vectors, labels, in_use, embedder)
         elif pair_input_ids is not None:
             texts = placed(inputs.ids.where(real, -1).unflatten(0, (count, 2)), vectors.device)
-            loss = in_batch_loss(vectors, texts, in_use, own)
+            loss = in_batch_loss(vectors, texts, in_use, embedder)
         partners = None if pair_input_ids is None else vectors[:, 1]
         out = EmbeddingOutput(loss, vectors[:, 0], partners, rows.hidden_states)
         return self._returned(out, return_dict)
 
-    def _vectors(self, rows: Rows, real: Tensor, width: SizeLike, own: EmbedderConfig) -> Tensor:
-        pooled = torch.stack([pool_packed(rows, real, mode) for mode in own.pooling], 1)
-        pooled, fixed, learned = pooled.flatten(0, 1), self.projection, self.correction
+    def _vectors(self, rows: Rows, real: Tensor, width: SizeLike) -> Tensor:
+        embedder, full_width = self.embedder, self.config.hidden_size
+        pooled = torch.stack([pool_packed(rows, real, mode) for mode in embedder.pooling], 1)
+        fixed, learned = self.projection, self.correction
         with torch.autocast(pooled.device.type, enabled=False):
-            pooled = pooled.to(fixed.weight.dtype)
-            x = ek.sliced_linear(
-                pooled, fixed.weight.detach(), fixed.bias.detach(), in_features=width
-            )
-            # At full width it still gets a gradient, of zero, as it does in a graph.
-            if width != self.config.hidden_size or torch.is_grad_enabled():
-                share = (
-                    1 - (width if isinstance(width, int) else width.value) / self.config.hidden_size
-                )
-                x = x + share * ek.sliced_linear(
-                    pooled, learned.weight, learned.bias, in_features=width
-                )
+            pooled = pooled.flatten(0, 1).to(fixed.weight.dtype)
+            project = partial(ek.sliced_linear, pooled, in_features=width)
+            x = project(fixed.weight.detach(), fixed.bias.detach())
+            # At full width the correction still gets a gradient, of zero, as it does in a graph.
+            if width != full_width or torch.is_grad_enabled():
+                share = 1 - (width if isinstance(width, int) else width.value) / full_width
+                x = x + share * project(learned.weight, learned.bias)
             x = x.reshape(len(real), -1)
-            for number, step in enumerate(own.steps):
+            for number, step in enumerate(embedder.steps):
                 if step is None:
                     x = F.normalize(x, dim=1)
                 else:
                     x = ACTIVATIONS[step["activation"]](self.dense[str(number)](x))
-        return precise(x[:, : own.truncate_dim])
+        return precise(x[:, : embedder.truncate_dim])
 
     def tokenised(
         self,
@@ -198,30 +185,28 @@ class SupernetForEmbedding(Headless):
         prompt_name: str | None = None,
         role: str | None = None,
     ) -> list[list[int]]:
-        """With the prompt and up to the length limit. A `role` is query or document."""
-        own = self.embedder
-        if (name := prompt_name or own.default_prompt_name) and name not in own.prompts:
-            raise InputError(f"the model has no prompt {name!r}; it has {list(own.prompts)}")
-        prompt = own.prompts[name] if name else ""
-        limit = min(own.max_seq_length or tokenizer.model_max_length, self.max_length)
-        if own.input_settings:
-            limits = {"max_seq_length": limit, "do_lower_case": own.do_lower_case}
+        """Each text's ids, with the prompt and up to the limit. A `role` is query or document."""
+        embedder = self.embedder
+        if (name := prompt_name or embedder.default_prompt_name) and name not in embedder.prompts:
+            raise InputError(f"the model has no prompt {name!r}; it has {list(embedder.prompts)}")
+        prompt = embedder.prompts[name] if name else ""
+        limit = min(embedder.max_seq_length or tokenizer.model_max_length, self.max_length)
+        if embedder.input_settings:
+            limits = {"max_seq_length": limit, "do_lower_case": embedder.do_lower_case}
             examples = prepared(
                 texts,
                 tokenizer,
                 model_type=self.config.model_type,
-                settings=own.input_settings | limits,
+                settings=embedder.input_settings | limits,
                 prompt=prompt,
                 role=role,
             )
             return [example["input_ids"] for example in examples]
-        whole = [(prompt + text).lower() if own.do_lower_case else prompt + text for text in texts]
+        if not (prompted := [prompt + text for text in texts]):
+            return []
+        prompted = [text.lower() for text in prompted] if embedder.do_lower_case else prompted
         only_ids = {"return_attention_mask": False, "return_token_type_ids": False}
-        return (
-            tokenizer(whole, truncation=True, max_length=limit, **only_ids)["input_ids"]
-            if whole
-            else []
-        )
+        return tokenizer(prompted, truncation=True, max_length=limit, **only_ids)["input_ids"]
 
     @torch.no_grad()
     def encode(
@@ -242,7 +227,8 @@ class SupernetForEmbedding(Headless):
     def encode_ids(
         self, rows: Sequence[Sequence[int]], subnet: Subnet | None = None, batch_tokens: int = 4096
     ) -> Tensor:
-        sizes, parts, start, tokens = self.sizes_of(self.checked(subnet), False), [], 0, 0
+        sizes = self.sizes_of(self.checked(subnet), with_dropout=False)
+        parts, start, tokens = [], 0, 0
         for end, ids in enumerate(rows, 1):
             if (tokens := tokens + len(ids)) >= batch_tokens or end == len(rows):
                 batch = self._padded([{"input_ids": ids} for ids in rows[start:end]], "input_ids")
@@ -261,9 +247,9 @@ class SupernetForEmbedding(Headless):
         if "pair_input_ids" in keys:
             names = "pair_input_ids", "pair_attention_mask"
             more |= zip(names, self._padded(examples, names[0]), strict=True)
-        return more | (
-            {"labels": as_values(numbers(examples, "labels"))} if "labels" in keys else {}
-        )
+        if "labels" in keys:
+            more["labels"] = as_values(numbers(examples, "labels"))
+        return more
 
     def importance_loss(self, batch: Batch) -> Tensor:
         """How the vectors move in a random direction, which needs no labels."""
@@ -278,9 +264,8 @@ class SupernetForEmbedding(Headless):
     def extract(self, subnet: Architecture | None, shares_embedding: bool) -> Self:
         small = super().extract(subnet, shares_embedding)
         share = 1 - small.config.hidden_size / self.config.hidden_size
-        for fixed, learned in zip(
-            small.projection.parameters(), small.correction.parameters(), strict=True
-        ):
+        pairs = zip(small.projection.parameters(), small.correction.parameters(), strict=True)
+        for fixed, learned in pairs:
             fixed.detach().add_(learned.detach(), alpha=share)
             learned.detach().zero_()
         return small
@@ -291,25 +276,22 @@ class SupernetForEmbedding(Headless):
 
     def save_description(self, folder: Path, dtype: torch.dtype) -> None:
         super().save_description(folder, dtype)
-        add_modules(folder)
+        module_files.add_modules(folder)
 
     def save_export(self, folder: Path, dtype: torch.dtype | None = None) -> None:
-        """Only the modules' own files then hold the head, and the body has its plain names."""
+        """Saves the backbone under its plain names, and the head only in the modules' files."""
         delattr((spec := self.export_spec()).config, EMBEDDER_KEY)
         spec.save_with(self.backbone.state_dict(), folder, dtype)
-        write_modules(folder, self.embedder, self.state_dict())
+        module_files.write_modules(folder, self.embedder, self.state_dict())
 
     def hf_model(self, export: Path | None = None) -> nn.Module:
         if export is None:
-            backbone, own = (
-                self.export_spec().holding(self, self.backbone.state_dict()),
-                self.embedder,
-            )
-            return HfEmbedder(
-                backbone, own.pooling, steps_of(own, self.state_dict()), own.truncate_dim
-            )
-        own, steps = read_embedder(export, {}), read_steps(export, {})
-        return HfEmbedder(super().hf_model(export), own.pooling, steps, own.truncate_dim)
+            backbone: nn.Module = self.export_spec().holding(self, only=self.backbone.state_dict())
+            embedder, steps = self.embedder, module_files.steps_of(self.embedder, self.state_dict())
+        else:
+            backbone = super().hf_model(export)
+            embedder, steps = read_embedder(export, hub={}), read_steps(export, hub={})
+        return HfEmbedder(backbone, embedder.pooling, steps, embedder.truncate_dim)
 
     def check_teacher(self, teacher: Self) -> None:
         if (size := teacher.embedding_size) != self.embedding_size:
@@ -317,7 +299,7 @@ class SupernetForEmbedding(Headless):
         super().check_teacher(teacher)
 
     def check_examples(self, examples: Sequence[Example], has_teacher: bool) -> None:
-        """A batch mixes the corpora, so all must be of one kind."""
+        """Refuses corpora of several kinds, since a batch mixes them."""
         kinds = {("pair_input_ids" in example, "labels" in example) for example in examples}
         if len(kinds) > 1:
             raise InputError(
@@ -330,15 +312,15 @@ class SupernetForEmbedding(Headless):
         return loss_of if "pair_input_ids" in batch else _stand_in_loss
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
-        """As in an export, where only a narrow subnet needs its projection."""
-        own, dense = self.embedder, sum(x.numel() for x in self.dense.parameters())
-        projected = own.pooled_size * len(own.pooling) if hidden < own.pooled_size else 0
-        weights = dense + projected * (hidden * len(own.pooling) + 1)
+        """The costs in an export, where only a narrow subnet needs its projection."""
+        size, modes = self.embedder.pooled_size, len(self.embedder.pooling)
+        weights = sum(x.numel() for x in self.dense.parameters())
+        weights += size * modes * (hidden * modes + 1) if hidden < size else 0
         return super()._head_costs(hidden, length)[0] + weights, weights
 
 
 def _is_supernet(name: PathLike, hub: RecordLike) -> bool:
-    """sentence-transformers saves the body alone, so its folders must be read by their modules."""
+    """Whether it holds eHAT's head. sentence-transformers saves that only as modules."""
     return bool(stored_tensors(name, ["projection.bias"], hub))
 
 
@@ -358,6 +340,6 @@ def _interleaved(first: Inputs, second: Inputs) -> Inputs:
 
 
 def _stand_in_loss(out: ModelOutput) -> Tensor:
-    """Single texts have no loss without a teacher, but checking kernels needs some gradient."""
+    """Some loss for single texts, which have none without a teacher, to check gradients by."""
     vectors = out["embeddings"]
     return (vectors * torch.arange(vectors.size(1), device=vectors.device).cos()).square().sum()

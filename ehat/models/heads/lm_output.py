@@ -12,6 +12,8 @@ from ..layers.sizes import SizeLike
 
 
 class LmOutput(NamedTuple):
+    """An output layer with its input, from which come a loss, or logits, or both."""
+
     rows: Rows
     width: SizeLike
     weight: Tensor
@@ -20,7 +22,7 @@ class LmOutput(NamedTuple):
     def loss(
         self, labels: Tensor, captured: CapturedOutputs | None = None, smoothing: float = 0.0
     ) -> Tensor:
-        """`labels` has the padded batch's shape."""
+        """The mean cross-entropy. `labels` has the padded batch's shape."""
         if captured is not None:
             captured.lm_head = ek.Teacher(self.rows.x.detach(), self.weight, self.bias, self.width)
             if captured.is_teacher:
@@ -37,13 +39,11 @@ class LmOutput(NamedTuple):
         )
 
     def logits(self, mask: Tensor) -> Tensor:
-        return self.rows.padded(self._packed_logits(), mask, 0)
-
-    def _packed_logits(self) -> Tensor:
         x, rows = self.rows.x, self.rows.packing.rows
-        return ek.sliced_linear(x, self.weight, self.bias, in_features=self.width, rows=rows)
+        packed = ek.sliced_linear(x, self.weight, self.bias, in_features=self.width, rows=rows)
+        return self.rows.padded(packed, mask, fill=0)
 
 
 def wants_logits(output_logits: bool | None, labels: Tensor | None, training: bool) -> bool:
-    """By default they are left out only where they would cost the most: in training with labels."""
+    """Whether to form logits. By default not in training with labels, where they cost the most."""
     return labels is None or not training if output_logits is None else output_logits

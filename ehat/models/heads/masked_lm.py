@@ -1,7 +1,7 @@
 """Masked-LM pretraining, whose last layer and head compute only the masked tokens."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from ...types import Batch, Config, Example, Tokenizer
 from ..agreement import Perplexity
 from ..families import FAMILIES
 from ..family import MaskedLmHead
-from ..inputs import per_token
+from ..inputs import as_inputs, per_token
 from ..labels import IGNORED_LABEL, lengths_of, sequences_in_use, token_labels
 from ..layers.captured import CapturedOutputs
 from ..layers.packing import Read
@@ -29,16 +29,16 @@ from .lm_output import LmOutput, wants_logits
 
 
 class OutputBias(nn.Module):
-    def __init__(self, words: int) -> None:
+    def __init__(self, vocab_size: int) -> None:
         super().__init__()
-        self.bias = nn.Parameter(torch.zeros(words))
+        self.bias = nn.Parameter(torch.zeros(vocab_size))
 
     def initialise(self) -> None:
         initialization.zeros_(self.bias)
 
 
 class SupernetForMaskedLM(SingleStackSupernet):
-    """The output layer is the word table."""
+    """A masked language model, whose output layer is the token embedding."""
 
     auto_class, is_language_model = "MaskedLM", True
     agreement = Perplexity(predicts_next=False)
@@ -50,7 +50,7 @@ class SupernetForMaskedLM(SingleStackSupernet):
         width = self.backbone.embedding_width(hidden)
         place(self, paths.bias, OutputBias(config.vocab_size))
         has_biases, eps = self.family.transform is None, self.family.layer_config(config).norm_eps
-        place(self, paths.dense, ek.SlicedLinear(hidden, width, has_biases))
+        place(self, paths.dense, ek.SlicedLinear(hidden, width, bias=has_biases))
         place(self, paths.norm, ek.SlicedLayerNorm(width, eps, bias=has_biases))
         self.post_init()
 
@@ -73,18 +73,16 @@ class SupernetForMaskedLM(SingleStackSupernet):
         captured: CapturedOutputs | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
-    ) -> Any:
+    ) -> MaskedLMOutput | tuple[Tensor, ...]:
         """`labels` is -100 for the tokens that are not to be predicted. In training with labels
         there are no logits, unless `output_logits`."""
         sizes = self.sizes_for(subnet)
-        inputs = self._tokens(
-            input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
-        )
+        inputs = as_inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         mask = inputs.mask
         with_logits = wants_logits(output_logits, labels, self.training)
         read: Read = "all"
         if labels is not None:
-            labels = per_token(inputs.ids, "labels", labels, IGNORED_LABEL)
+            labels = per_token(inputs.ids, "labels", labels)
             if (in_use := sequences_in_use(mask, num_examples)) is not None:
                 labels = labels.where(in_use[:, None], IGNORED_LABEL)
             labels = labels.where(mask != 0, IGNORED_LABEL)
@@ -96,15 +94,15 @@ class SupernetForMaskedLM(SingleStackSupernet):
         width, count = self.backbone.embedding_width(sizes.hidden_size), rows.packing.rows
         x = dense(rows.x, width, activation=activation, in_features=sizes.hidden_size, rows=count)
         rows = rows._replace(x=norm(x, width=width, rows=count))
-        words = LmOutput(rows, width, self.backbone.token_embedding.weight, head.bias)
-        loss = None if labels is None else words.loss(labels, captured)
-        logits = words.logits(mask) if with_logits else None
+        output = LmOutput(rows, width, self.backbone.token_embedding.weight, head.bias)
+        loss = None if labels is None else output.loss(labels, captured)
+        logits = output.logits(mask) if with_logits else None
         out = MaskedLMOutput(loss=loss, logits=logits, hidden_states=rows.hidden_states)
         return self._returned(out, return_dict)
 
     def tied_outputs(self) -> dict[str, Tensor]:
-        paths, words = self._paths, self.backbone.token_embedding.weight
-        return {f"{paths.tied}.weight": words, f"{paths.tied}.bias": find(self, paths.bias).bias}
+        paths, table = self._paths, self.backbone.token_embedding.weight
+        return {f"{paths.tied}.weight": table, f"{paths.tied}.bias": find(self, paths.bias).bias}
 
     def count_targets(self, batch: Mapping[str, Tensor]) -> Tensor:
         return (batch["labels"] != IGNORED_LABEL).sum(1)
@@ -114,7 +112,7 @@ class SupernetForMaskedLM(SingleStackSupernet):
         return token_labels(examples, lengths, self.config.vocab_size)
 
     def masking(self, tokenizer: Tokenizer | None, rate: float) -> Masking:
-        return _BertsMasking(tokenizer, self.config.vocab_size, rate)
+        return _BertMasking(tokenizer, self.config.vocab_size, rate)
 
     def set_input_embeddings(self, table: nn.Embedding) -> None:  # type: ignore[override]
         super().set_input_embeddings(table)
@@ -124,27 +122,27 @@ class SupernetForMaskedLM(SingleStackSupernet):
 
     def head_channels(self) -> list[tuple[Tensor, int]]:
         dense, norm = (find(self, path) for path in self._paths[1:3])
-        tied = (
-            () if self.backbone.fixed_embedding_size else (*dense.parameters(), *norm.parameters())
-        )
-        return [(dense.weight, 1), *((parameter, 0) for parameter in tied)]
+        channels = [(dense.weight, 1)]
+        if not self.backbone.fixed_embedding_size:
+            channels += [(parameter, 0) for parameter in (*dense.parameters(), *norm.parameters())]
+        return channels
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
-        words, width = self.config.vocab_size, self.backbone.embedding_width(hidden)
+        vocab_size, width = self.config.vocab_size, self.backbone.embedding_width(hidden)
         first = self._transform_size(hidden) or (hidden + 3) * width
-        return first + words, length * width * (hidden + 1 + words)
+        return first + vocab_size, length * width * (hidden + 1 + vocab_size)
 
 
-class _BertsMasking:
-    """Of the chosen tokens, 80% become the mask and 10% another word. Examples that come with
-    labels stay as they are."""
+class _BertMasking:
+    """BERT's masking: of the chosen tokens, 80% become the mask and 10% a random token. Examples
+    that come with labels stay as they are."""
 
-    def __init__(self, tokenizer: Tokenizer | None, words: int, rate: float) -> None:
+    def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, rate: float) -> None:
         self._rate, self._mask_id = rate, getattr(tokenizer, "mask_token_id", None)
         if tokenizer is not None and self._mask_id is not None:
-            self._is_word = np.ones(words, bool)
-            self._is_word[tokenizer.all_special_ids] = False
-            self._words = np.flatnonzero(self._is_word[: len(tokenizer)])
+            self._is_ordinary = np.ones(vocab_size, bool)
+            self._is_ordinary[tokenizer.all_special_ids] = False
+            self._ordinary = np.flatnonzero(self._is_ordinary[: len(tokenizer)])
 
     def __call__(
         self, examples: Sequence[Example], seeds: Sequence[Sequence[int]], batch: Batch
@@ -160,13 +158,11 @@ class _BertsMasking:
     def _hide(self, rng: np.random.Generator, ids: np.ndarray, real: np.ndarray) -> np.ndarray:
         if self._mask_id is None:
             raise InputError("masking examples needs a tokenizer with a mask token")
-        labels, places = (
-            np.full_like(ids, IGNORED_LABEL),
-            np.flatnonzero(self._is_word[ids] & (real != 0)),
-        )
+        labels = np.full_like(ids, IGNORED_LABEL)
+        places = np.flatnonzero(self._is_ordinary[ids] & (real != 0))
         chosen = rng.permutation(places)[: max(round(self._rate * len(places)), 1)]
         labels[chosen], fate = ids[chosen], rng.random(len(chosen))
         replaced = chosen[fate >= 0.9]
         ids[chosen[fate < 0.8]] = self._mask_id
-        ids[replaced] = rng.choice(self._words, len(replaced))
+        ids[replaced] = rng.choice(self._ordinary, len(replaced))
         return labels

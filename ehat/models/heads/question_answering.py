@@ -1,7 +1,6 @@
 """Extractive question answering: where the answer starts and ends."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +14,7 @@ from ...spaces import Subnet
 from ...types import Batch, Config, Example
 from ..agreement import SpanAgreement
 from ..families import TOKEN_READERS
+from ..inputs import as_inputs
 from ..labels import IGNORED_LABEL, as_classes, numbers, precise, sequences_in_use
 from ..layers.captured import CapturedOutputs
 from ..layers.packing import placed
@@ -27,7 +27,7 @@ PADDING_LOGIT = -1e30
 
 
 class SupernetForQuestionAnswering(SingleStackSupernet):
-    """Padding gets a logit of -1e30, so that a sequence's loss does not depend on its batch."""
+    """A reader of spans. Padding gets a logit of -1e30, so that no loss depends on its batch."""
 
     auto_class, model_types = "QuestionAnswering", TOKEN_READERS
     label_names = ("start_positions", "end_positions")
@@ -54,18 +54,16 @@ class SupernetForQuestionAnswering(SingleStackSupernet):
         captured: CapturedOutputs | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
-    ) -> Any:
+    ) -> QuestionAnsweringModelOutput | tuple[Tensor, ...]:
         """Takes a padded batch. A position outside its sequence is left out of the loss."""
         sizes = self.sizes_for(subnet)
-        inputs = self._tokens(
-            input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
-        )
+        inputs = as_inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         mask = inputs.mask
         rows = self._encode(inputs, sizes, "all", captured, output_hidden_states)
         width, count = sizes.hidden_size, rows.packing.rows
         x = dropped(self._transformed(rows.x, width, count), sizes.head_dropout)
         packed = find(self, self.family.span_output)(x, in_features=width, rows=count)
-        logits = rows.padded(precise(packed), mask, PADDING_LOGIT)
+        logits = rows.padded(precise(packed), mask, fill=PADDING_LOGIT)
         start, end = logits.permute(2, 0, 1).contiguous()
         in_use = sequences_in_use(mask, num_examples)
         if captured is not None:
@@ -85,7 +83,7 @@ class SupernetForQuestionAnswering(SingleStackSupernet):
         for name, positions in labels.items():
             if len(wrong := positions[(positions < 0) | (positions >= lengths)]):
                 raise InputError(f"{name} has {wrong[0]:.0f}, which is outside its example")
-        return {name: as_classes(own, int(lengths.max())) for name, own in labels.items()}
+        return {name: as_classes(values, int(lengths.max())) for name, values in labels.items()}
 
     def placeholder_labels(self, example: Example) -> Example:
         return dict.fromkeys(self.label_names, 0)

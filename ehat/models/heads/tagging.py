@@ -1,7 +1,6 @@
 """Token classification. In training, the last layer computes only the labelled tokens."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,21 +12,20 @@ from ...spaces import Subnet
 from ...types import Batch, Config, Example
 from ..agreement import AgreementMetric, TagAgreement
 from ..families import TOKEN_READERS
-from ..inputs import per_token
-from ..labels import IGNORED_LABEL, check_range, class_names_of, lengths_of, precise, token_labels
+from ..inputs import as_inputs, per_token
+from ..labels import IGNORED_LABEL, check_range, lengths_of, precise, token_labels
 from ..layers.captured import CapturedOutputs
 from ..layers.packing import Read
 from ..layers.sizes import SizeLike, Sizes
 from ..layers.sublayers import dropped
-from ..single_stack import SingleStackSupernet
+from .base import LabelledHead
 from .lm_output import wants_logits
 
 
-class SupernetForTokenClassification(SingleStackSupernet):
-    auto_class, labels_each_token = "TokenClassification", True
+class SupernetForTokenClassification(LabelledHead):
+    """A tagger, which gives each token a class."""
 
-    model_types = TOKEN_READERS
-    _shared_with_teacher = ("vocab_size", "num_labels")
+    auto_class, model_types, labels_each_token = "TokenClassification", TOKEN_READERS, True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -50,20 +48,16 @@ class SupernetForTokenClassification(SingleStackSupernet):
         captured: CapturedOutputs | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
-    ) -> Any:
+    ) -> TokenClassifierOutput | tuple[Tensor, ...]:
         """`labels` is -100 for the tokens that have none. In training with labels there are no
         logits, unless `output_logits`."""
         sizes = self.sizes_for(subnet)
-        inputs = self._tokens(
-            input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds
-        )
+        inputs = as_inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         # A teacher must show the very rows that its student does.
         with_logits = wants_logits(output_logits, labels, self.training or captured is not None)
         read: Read = "all"
         if labels is not None:
-            labels = per_token(inputs.ids, "labels", labels, 0).where(
-                inputs.mask != 0, IGNORED_LABEL
-            )
+            labels = per_token(inputs.ids, "labels", labels).where(inputs.mask != 0, IGNORED_LABEL)
             read = "all" if with_logits else labels != IGNORED_LABEL
             if labels.is_cpu and num_examples is None:
                 check_range("label", labels[labels != IGNORED_LABEL], self.config.num_labels)
@@ -74,13 +68,11 @@ class SupernetForTokenClassification(SingleStackSupernet):
         packed = self.classifier(x, in_features=sizes.hidden_size, rows=rows.packing.rows)
         if labels is not None:
             counts = (targets := rows.take(labels).long()) != IGNORED_LABEL
-            total = F.cross_entropy(
-                precise(packed).where(counts[:, None], 0), targets, reduction="sum"
-            )
-            loss = total / counts.sum().clamp(min=1)
+            counted = precise(packed).where(counts[:, None], 0)
+            loss = F.cross_entropy(counted, targets, reduction="sum") / counts.sum().clamp(min=1)
             if captured is not None:
                 captured.outputs.append((packed, counts))
-        logits = rows.padded(packed, inputs.mask, 0) if with_logits else None
+        logits = rows.padded(packed, inputs.mask, fill=0) if with_logits else None
         out = TokenClassifierOutput(loss=loss, logits=logits, hidden_states=rows.hidden_states)
         return self._returned(out, return_dict)
 
@@ -89,13 +81,8 @@ class SupernetForTokenClassification(SingleStackSupernet):
         return self.classifier
 
     @property
-    def class_names(self) -> list[str]:
-        return class_names_of(self.config)
-
-    @property
     def agreement(self) -> AgreementMetric:
-        is_multi_label = self.config.problem_type == "multi_label_classification"
-        return TagAgreement(self.class_names, is_multi_label)
+        return TagAgreement(self.class_names, self._is_multi_label)
 
     def placeholder_labels(self, example: Example) -> Example:
         return {"labels": [0] * len(example["input_ids"])}

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -27,7 +27,7 @@ from ..decoding.decoder import CachedDecoder
 from ..decoding.generation import Caches, GenerativeSupernet, Start, cache_shapes
 from ..hat.checkpoint import read_hat_checkpoint
 from ..hat.config import EOS, PAD, HatConfig, attention_width, hat_config, shape_of
-from ..hat.stacks import HatStack, WordTable, costs_of, joined_outputs
+from ..hat.stacks import HatStack, TokenEmbedding, costs_of, joined_outputs
 from ..input_format import TextFormat
 from ..inputs import check_matrix, per_token
 from ..labels import IGNORED_LABEL, lengths_of, token_labels
@@ -41,7 +41,8 @@ from .lm_output import LmOutput, wants_logits
 
 @dataclass
 class TranslationOutput(ModelOutput):
-    """`loss` is smoothed, and `nll`, which only evaluation gives, is not. Both are means."""
+    """A translator's output. `loss` is smoothed; `nll`, only in evaluation, is not. Both are
+    means."""
 
     loss: Tensor | None = None
     logits: Tensor | None = None
@@ -49,7 +50,8 @@ class TranslationOutput(ModelOutput):
 
 
 class SupernetForTranslation(GenerativeSupernet):
-    """Ids 0 to 3 are the start, padding, end and unknown tokens. Padding may be on either side."""
+    """HAT's SuperTransformer. Ids 0 to 3 are the start, padding, end and unknown tokens. Padding
+    may be on either side."""
 
     config_class = HatConfig
     auto_class, is_encoder_decoder = "Seq2SeqLM", True
@@ -63,8 +65,8 @@ class SupernetForTranslation(GenerativeSupernet):
         super().__init__(config)
         self._shape = shape_of(config)
         check_parameter_count(self.count_parameters(self._shape))
-        self.encoder = HatStack(config, self._shape, "encoder")
-        self.decoder = HatStack(config, self._shape, "decoder")
+        self.encoder = HatStack(config, self._shape, side="encoder")
+        self.decoder = HatStack(config, self._shape, side="decoder")
         self.post_init()
 
     @classmethod
@@ -77,9 +79,10 @@ class SupernetForTranslation(GenerativeSupernet):
     @classmethod
     def from_hat_checkpoint(cls, path: PathLike) -> Self:
         settings, weights = read_hat_checkpoint(Path(path))
-        words = (len(weights[f"{side}.embed_tokens.weight"]) for side in ("decoder", "encoder"))
+        vocab_size = len(weights["decoder.embed_tokens.weight"])
+        source_vocab_size = len(weights["encoder.embed_tokens.weight"])
         with torch.device("meta"):
-            model = cls(hat_config(settings, next(words), next(words), str(path)))
+            model = cls(hat_config(settings, vocab_size, source_vocab_size, str(path)))
         if model.config.share_all_embeddings:
             del weights["decoder.embed_tokens.weight"]
         try:
@@ -111,22 +114,22 @@ class SupernetForTranslation(GenerativeSupernet):
         )
 
     def extract(self, subnet: Architecture | None, shares_embedding: bool) -> Self:
-        """Its table is never shared, since it may be the output layer too."""
+        """Never shares the token embedding, since that may be the output layer too."""
         return super().extract(subnet, shares_embedding=False)
 
     def blocks(self, subnet: Architecture | None = None) -> Sequence[Layer]:
-        own = cast(TranslationSubnet, subnet or self._shape)
-        encoder = self.encoder.blocks[: len(own.encoder_heads)]
-        return [*encoder, *self.decoder.blocks[: len(own.decoder_heads)]]
+        shape = cast(TranslationSubnet, subnet or self._shape)
+        encoder = self.encoder.blocks[: len(shape.encoder_heads)]
+        return [*encoder, *self.decoder.blocks[: len(shape.decoder_heads)]]
 
     def load_space(self, name_or_path: PathLike = "default") -> Space:
-        """The default is the space that the model's HAT config or checkpoint named, if any."""
+        """Loads a space. The default is the one that its HAT config or checkpoint named, if any."""
         if name_or_path != "default":
             return super().load_space(name_or_path)
         choices = getattr(self.config, "ehat_space", None)
         return parse_space(choices, "the model") if choices else super().load_space("full")
 
-    def get_input_embeddings(self) -> WordTable:
+    def get_input_embeddings(self) -> TokenEmbedding:
         return self.encoder.embed_tokens
 
     def forward(
@@ -143,7 +146,7 @@ class SupernetForTranslation(GenerativeSupernet):
         captured: CapturedOutputs | None = None,
         output_hidden_states: bool | None = None,
         return_dict: bool | None = None,
-    ) -> Any:
+    ) -> TranslationOutput | tuple[Tensor, ...]:
         """Labels of -100 or of the padding id are left out. Without `decoder_input_ids`, the labels
         are shifted behind an end token. In training with labels there are no logits, unless
         `output_logits`."""
@@ -160,21 +163,20 @@ class SupernetForTranslation(GenerativeSupernet):
             raise InputError(f"there are {len(input_ids)} sources, but {len(ids)} targets")
         memories = self._encode(input_ids, attention_mask, sizes)
 
-        own, decoder = sizes.decoder, self.decoder
-        width, table = own.hidden_size, self._target_table
+        decoder, width, table = self.decoder, sizes.decoder.hidden_size, self._target_table
         batch = PackedBatch(mask, "all", width, decoder.max_length, table.weight.device)
-        x = decoder.embed(table, batch.take(ids), batch.positions(), own, batch.packing.rows)
+        x = decoder.embed_packed(table, ids, batch, sizes.decoder)
         sources = {number: LayerExtras(memory) for number, memory in memories.items()}
-        rows = decoder.run_packed(x, batch, own, captured, extras=sources)
+        rows = decoder.run_packed(x, batch, sizes.decoder, captured, extras=sources)
 
-        words = LmOutput(rows, width, self._output_weight)
+        output = LmOutput(rows, width, self._output_weight)
         loss = nll = None
         if labels is not None:
-            labels = per_token(ids, "labels", labels, 0).where(mask, IGNORED_LABEL)
-            loss = words.loss(labels, captured, self.config.label_smoothing)
+            labels = per_token(ids, "labels", labels).where(mask, IGNORED_LABEL)
+            loss = output.loss(labels, captured, self.config.label_smoothing)
             with torch.no_grad():
-                nll = None if self.training else words.loss(labels)
-        logits = words.logits(mask) if wants_logits(output_logits, labels, self.training) else None
+                nll = None if self.training else output.loss(labels)
+        logits = output.logits(mask) if wants_logits(output_logits, labels, self.training) else None
         return self._returned(TranslationOutput(loss, logits, nll), return_dict)
 
     def read_sources(
@@ -183,9 +185,9 @@ class SupernetForTranslation(GenerativeSupernet):
         """Runs the encoder, and returns a decoder that is ready to start."""
         sizes, stack = self.sizes_of(self.checked(subnet), with_dropout=False), self.decoder
         memories = self._encode(input_ids, attention_mask, sizes)
-        own, embed = sizes.decoder, partial(stack.embed, self._target_table)
-        sources = [_source(stack.blocks[n], own.layers[n], x) for n, x in memories.items()]
-        return CachedDecoder(self, stack, own, embed, self._output_weight, sources)
+        layers, embed = sizes.decoder.layers, partial(stack.embed, self._target_table)
+        sources = [_source(stack.blocks[n], layers[n], x) for n, x in memories.items()]
+        return CachedDecoder(self, stack, sizes.decoder, embed, self._output_weight, sources)
 
     def start_decoding(
         self,
@@ -210,19 +212,17 @@ class SupernetForTranslation(GenerativeSupernet):
 
     def caches(self) -> Caches:
         width, shape = attention_width(self.config, "decoder"), self._shape
-        past, memory = (
-            [(n, width) for n in own] for own in (shape.decoder_heads, shape.cross_heads)
-        )
-        return Caches(cache_shapes("past", past), cache_shapes("memory", memory))
+        past = cache_shapes("past", ((heads, width) for heads in shape.decoder_heads))
+        memory = cache_shapes("memory", ((heads, width) for heads in shape.cross_heads))
+        return Caches(past, memory)
 
     def export_spec(self) -> ExportSpec:
         config = modeling_hat.HatConfig(**export_config(self).to_dict())
         if not hasattr(config, "ehat_shape"):  # a supernet, which no other library needs to load
             return ExportSpec(type(self), config, {})
         config.auto_map = {"AutoConfig": "modeling_hat.HatConfig"}
-        return remote_code_spec(
-            modeling_hat.HatForTranslation, config, self.auto_class, modeling_hat
-        )
+        kind = modeling_hat.HatForTranslation
+        return remote_code_spec(kind, config, head=self.auto_class, module=modeling_hat)
 
     def checked(self, subnet: object) -> TranslationSubnet:
         subnet = cast(TranslationSubnet, super().checked(subnet))
@@ -234,7 +234,7 @@ class SupernetForTranslation(GenerativeSupernet):
         return subnet
 
     @property
-    def _target_table(self) -> WordTable:
+    def _target_table(self) -> TokenEmbedding:
         return getattr(self.decoder, "embed_tokens", self.encoder.embed_tokens)
 
     @property
@@ -245,41 +245,36 @@ class SupernetForTranslation(GenerativeSupernet):
         self, input_ids: Tensor, attention_mask: Tensor | None, sizes: TranslationSizes
     ) -> dict[int, Memory]:
         """What each decoder layer attends to."""
-        own, encoder = sizes.encoder, self.encoder
-        mask, device = _mask(input_ids, attention_mask, ""), encoder.embed_tokens.weight.device
-        batch = PackedBatch(mask, "all", own.hidden_size, encoder.max_length, device)
-        ids, packing = batch.take(input_ids), batch.packing
-        x = encoder.embed(encoder.embed_tokens, ids, batch.positions(), own, packing.rows)
-        _, *outputs = encoder.run_packed(x, batch, own, with_states=True).hidden_states or ()
+        encoder, width, table = self.encoder, sizes.encoder.hidden_size, self.encoder.embed_tokens
+        mask = _mask(input_ids, attention_mask)
+        batch = PackedBatch(mask, "all", width, encoder.max_length, table.weight.device)
+        x = encoder.embed_packed(table, input_ids, batch, sizes.encoder)
+        rows = encoder.run_packed(x, batch, sizes.encoder, with_states=True)
+        _, *states = rows.hidden_states or ()
         counts = {n: layer.attended_layers for n, layer in sizes.decoder.layers.items()}
-        joined = {
-            k: joined_outputs(outputs, packing, own.hidden_size, k)
-            for k in dict.fromkeys(counts.values())
-        }
+        distinct = dict.fromkeys(counts.values())
+        joined = {count: joined_outputs(states, batch.packing, width, count) for count in distinct}
         return {number: joined[count] for number, count in counts.items()}
 
     def sizes_of(self, subnet: Architecture, with_dropout: bool) -> TranslationSizes:
-        """Dropout shrinks with the width, except on attention weights."""
-        own = cast(TranslationSubnet, subnet)
-        return TranslationSizes(
-            self._stack_sizes(own, with_dropout, "encoder"),
-            self._stack_sizes(own, with_dropout, "decoder", own.cross_heads, own.attended_layers),
-        )
+        """The subnet's sizes. Dropout shrinks with the width, except on attention weights."""
+        assert isinstance(subnet, TranslationSubnet)
+        sides = (self._stack_sizes(subnet, side, with_dropout) for side in ("encoder", "decoder"))
+        return TranslationSizes(*sides)
 
-    def _stack_sizes(
-        self, subnet: TranslationSubnet, with_dropout: bool, side: str, *cross: Sequence[int]
-    ) -> Sizes:
+    def _stack_sizes(self, subnet: TranslationSubnet, side: str, with_dropout: bool) -> Sizes:
         config = self.config
         width, *lists = (getattr(subnet, f"{side}_{n}") for n in ("width", "heads", "ffn_sizes"))
-        share = with_dropout * width / getattr(self._shape, f"{side}_width")
+        lists += [subnet.cross_heads, subnet.attended_layers] if side == "decoder" else []
+        share = width / getattr(self._shape, f"{side}_width") if with_dropout else 0.0
         rate, inner = config.dropout * share, attention_width(config, side)
-        on_weights = float(config.attention_dropout * with_dropout)
+        on_weights = float(config.attention_dropout) if with_dropout else 0.0
         rates = on_weights, rate, rate, config.activation_dropout * share
         layers = {
-            number: LayerSizes(heads, inner, ffn_size, *rates, *more)
-            for number, (heads, ffn_size, *more) in enumerate(zip(*lists, *cross, strict=True))
+            number: LayerSizes(heads, inner, ffn_size, *rates, *cross)
+            for number, (heads, ffn_size, *cross) in enumerate(zip(*lists, strict=True))
         }
-        return Sizes(width, rate, 0.0, layers, math.sqrt(width))
+        return Sizes(width, rate, head_dropout=0.0, layers=layers, embedding_scale=math.sqrt(width))
 
     def _resize_config(self, config: Config, subnet: Architecture) -> None:
         config.ehat_shape, config.ehat_space = subnet.to_dict(), None
@@ -288,9 +283,9 @@ class SupernetForTranslation(GenerativeSupernet):
         return costs_of(self.config, cast(TranslationSubnet, subnet), length)
 
 
-def _mask(ids: Tensor, given: Tensor | None, side: str) -> Tensor:
+def _mask(ids: Tensor, mask: Tensor | None, side: str = "") -> Tensor:
     check_matrix(f"{side}input_ids", ids)
-    return ids != PAD if given is None else per_token(ids, f"{side}attention_mask", given, 1) != 0
+    return ids != PAD if mask is None else per_token(ids, f"{side}attention_mask", mask) != 0
 
 
 def _shifted(labels: Tensor | None) -> Tensor:
