@@ -42,6 +42,10 @@ def make_norm(kind: NormKind, width: int, eps: float) -> nn.Module:
     return ek.SlicedLayerNorm(width, eps, bias=kind == "layer")
 
 
+def wants_states(config: Config, asked: bool | None) -> bool:
+    return bool(config.output_hidden_states if asked is None else asked)
+
+
 def layer_dims(subnet: Subnet) -> list[Dims]:
     rows = zip(subnet.layer_shapes(), subnet.group_sizes(), subnet.layer_head_sizes(), strict=True)
     return [
@@ -138,9 +142,10 @@ class Backbone(LayerStack):
         sizes: Sizes,
         read: Read,
         captured: CapturedOutputs | None,
-        with_states: bool = False,
+        output_hidden_states: bool | None,
     ) -> Rows:
-        """Encodes a batch. Unless `with_states`, the last layer computes only what is `read`."""
+        """Encodes a batch. Without hidden states, the last layer computes only what is `read`."""
+        with_states = wants_states(self.config, output_hidden_states)
         device, width = self.token_embedding.weight.device, sizes.hidden_size
         batch = PackedBatch(inputs.mask, read, width, self.max_length, device, self._keeps_gaps)
         types = None if inputs.types is None else batch.take(inputs.types)
@@ -218,7 +223,8 @@ class Backbone(LayerStack):
                 f"inputs_embeds has {embeds.size(2)} channels of {embeds.dtype}, but the model "
                 f"takes {whole} floats"
             )
-        return batch.take_vectors(embeds[..., :used])
+        rows = embeds[..., :used].flatten(0, 1).index_select(0, placed(batch.places, embeds.device))
+        return placed(rows, self.token_embedding.weight.device)
 
     def _positions(self, inputs: Inputs, batch: PackedBatch) -> Tensor:
         input_ids = inputs.ids

@@ -26,6 +26,8 @@ LAYER_ORDER_KEY = "ehat_layer_order"  # in a config: the layers, the most import
 
 
 class Classifier(NamedTuple):
+    """The paths of a sequence classifier's head, and how it pools."""
+
     output: str
     bias: bool = True
     pooler: str | None = None  # a square linear before it
@@ -135,13 +137,8 @@ class Family:
         return None if size == config.hidden_size else size
 
     @property
-    def is_gated(self) -> bool:
-        return bool(self.layer.linears.keys() & {"gate", "gate_up"})
-
-    @property
     def rescales_norms(self) -> bool:
-        """Whether norms count cut channels as zeros, as RMSNorm does, so that those may be
-        rotated."""
+        """Whether cut channels count as zeros, as in RMSNorm, so they may be rotated and cut."""
         return self.layer.norm == "rms"
 
     def layer_config(self, config: Config, layer: int = 0) -> LayerConfig:

@@ -5,7 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ehat_kernels import Size
+
 from ..errors import InputError
+from .layers.sizes import SizeLike
 
 _NEVER_PADDING = torch.iinfo(torch.int32).min
 
@@ -48,6 +51,14 @@ def as_inputs(
                 "each text its own row, or pass an attention_mask if they are one"
             )
     return Inputs(ids, per_token(ids, "attention_mask", mask), types, positions, embeds)
+
+
+def sequences_in_use(batch: Tensor, num_examples: SizeLike | None) -> Tensor | None:
+    """The mask of real sequences. A graph's batch has a fixed size, and ends in spare ones."""
+    if num_examples is None:
+        return None
+    count = num_examples.value if isinstance(num_examples, Size) else num_examples
+    return torch.arange(len(batch), device=batch.device) < count
 
 
 def check_matrix(name: str, ids: Tensor) -> None:

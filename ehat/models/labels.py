@@ -7,11 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ehat_kernels import Size
-
 from ..errors import InputError
 from ..types import Batch, Example
-from .layers.sizes import SizeLike
 
 IGNORED_LABEL = -100
 
@@ -52,7 +49,9 @@ def padded(
     return torch.from_numpy(rows)
 
 
-def token_labels(examples: Sequence[Example], lengths: np.ndarray, classes: int) -> Batch:
+def token_labels(examples: Sequence[Example], key: str, max_length: int, classes: int) -> Batch:
+    """The padded labels, of which an example has one for each entry of its `key`."""
+    lengths = lengths_of(examples, key, max_length)
     labels = padded(examples, "labels", lengths, IGNORED_LABEL, default=IGNORED_LABEL)
     check_range("label", labels[labels != IGNORED_LABEL], classes)
     return {"labels": labels}
@@ -76,14 +75,6 @@ def as_values(labels: Tensor) -> Tensor:
     if len(wrong := labels[~values.isfinite()]):
         raise InputError(f"the label {wrong[0]} is not a finite 32-bit number")
     return values
-
-
-def sequences_in_use(batch: Tensor, num_examples: SizeLike | None) -> Tensor | None:
-    """The mask of real sequences. A graph's batch has a fixed size, and ends in spare ones."""
-    if num_examples is None:
-        return None
-    count = num_examples.value if isinstance(num_examples, Size) else num_examples
-    return torch.arange(len(batch), device=batch.device) < count
 
 
 def precise(logits: Tensor) -> Tensor:

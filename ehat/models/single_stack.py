@@ -21,10 +21,7 @@ from .checkpoints.export_spec import ExportSpec, export_config, stock_spec
 from .families import FAMILIES
 from .family import ACTIVATIONS, GATES, LAYER_ORDER_KEY, Family
 from .input_format import TextFormat
-from .inputs import Inputs
-from .layers.captured import CapturedOutputs
 from .layers.layer import Layer
-from .layers.packing import Read, Rows
 from .layers.parts import find, place
 from .layers.sizes import DropoutRates, ModelCounts, SizeLike, Sizes, sizes_of
 from .supernet import ROTATION_KEY, Supernet
@@ -59,7 +56,8 @@ class SingleStackSupernet(Supernet):
             raise InputError(
                 f"the model has tie_word_embeddings off, but eHAT ties a {config.model_type}"
             )
-        activations = {family.activation: list(GATES if family.is_gated else ACTIVATIONS)}
+        is_gated = family.layer.linears.keys() & {"gate", "gate_up"}
+        activations = {family.activation: list(GATES if is_gated else ACTIVATIONS)}
         check_supported(config, is_encoder_decoder=[False], add_cross_attention=[False])
         check_supported(config, is_causal=[family.is_causal, None], **activations)
         check_supported(config, **family.supported)
@@ -186,8 +184,8 @@ class SingleStackSupernet(Supernet):
                     )
         if shape.hidden_size == self.backbone.fixed_embedding_size:
             raise SubnetError(
-                f"the hidden size {shape.hidden_size} is the embeddings' too, at which transformers' "
-                f"class has no projection between them; choose another"
+                f"the hidden size {shape.hidden_size} is the embeddings' too, at which "
+                f"transformers' class has no projection between them; choose another"
             )
         if self.family.is_causal and 0 in shape.num_heads:
             raise SubnetError("a causal model needs a head in each layer, for its cache")
@@ -228,14 +226,3 @@ class SingleStackSupernet(Supernet):
     def head_channels(self) -> list[tuple[Tensor, int]]:
         """The head's parameters that lie along the hidden channels, each with that dimension."""
         return []
-
-    def _encode(
-        self,
-        inputs: Inputs,
-        sizes: Sizes,
-        read: Read,
-        captured: CapturedOutputs | None,
-        output_hidden_states: bool | None,
-    ) -> Rows:
-        with_states = self._wants_states(output_hidden_states)
-        return self.backbone(inputs, sizes, read, captured, with_states=with_states)

@@ -313,9 +313,6 @@ class Supernet(PreTrainedModel):
     def _init_weights(self, module: nn.Module) -> None:
         getattr(module, "initialise", lambda: super(Supernet, self)._init_weights(module))()
 
-    def _wants_states(self, asked: bool | None) -> bool:
-        return bool(self.config.output_hidden_states if asked is None else asked)
-
     def _returned(self, out: Output, return_dict: bool | None) -> Output | tuple[Tensor, ...]:
         as_dict = self.config.return_dict if return_dict is None else return_dict
         return out if as_dict else out.to_tuple()

@@ -29,7 +29,7 @@ class Attention(nn.Module):
         self.out_proj = nn.Linear(inner, width)
 
     def project(self, x: Tensor, part: int) -> Tensor:
-        """Part 0 is the query, 1 the key and 2 the value."""
+        """Projects to the query (part 0), the key (1) or the value (2)."""
         rows = slice(part * self.inner, (part + 1) * self.inner)
         weight = getattr(self, f"{'in' if self.is_stacked else 'qkv'[part]}_proj_weight")
         return F.linear(x, weight[rows] if self.is_stacked else weight, self.in_proj_bias[rows])
@@ -60,12 +60,12 @@ class Layer(nn.Module):
     def forward(
         self, x: Tensor, mask: Tensor, past: Sequence[Tensor] = (), source: Sequence[Tensor] = ()
     ) -> tuple[Tensor, list[Tensor]]:
-        """Also returns the keys and values so far."""
-        own, y = self.self_attn, self.self_attn_layer_norm(x) if self.pre_norm else x
-        cache = [own.split(own.project(y, part)) for part in (1, 2)]
+        """Returns the layer's output, and its keys and values so far."""
+        attention, y = self.self_attn, self.self_attn_layer_norm(x) if self.pre_norm else x
+        cache = [attention.split(attention.project(y, part)) for part in (1, 2)]
         if past:
             cache = [torch.cat(pair, 2) for pair in zip(past, cache, strict=True)]
-        x = self.add(x, own(y, *cache, mask), self.self_attn_layer_norm)
+        x = self.add(x, attention(y, *cache, mask), self.self_attn_layer_norm)
         if source:
             y = self.encoder_attn_layer_norm(x) if self.pre_norm else x
             x = self.add(x, self.encoder_attn(y, *source), self.encoder_attn_layer_norm)
@@ -87,7 +87,7 @@ class Stack(nn.Module):
         self.layer_norm = nn.LayerNorm(self.width) if self.layers[0].pre_norm else nn.Identity()
 
     def embed(self, table: nn.Module, ids: Tensor, positions: Tensor) -> Tensor:
-        """Sinusoids are built at the supernet's width and then cut. The first position is 2."""
+        """Embeds ids. Sinusoids are built at the supernet's width, then cut, and start at 2."""
         half, x = self.wave_width // 2, table(ids)[..., : self.width] * math.sqrt(self.width)
         steps = torch.arange(half, device=ids.device) * -(math.log(10000) / max(half - 1, 1))
         angles = (positions[..., None] + 2) * steps.exp()
@@ -96,7 +96,7 @@ class Stack(nn.Module):
 
 
 class HatForTranslation(transformers.PreTrainedModel):
-    """Sources may be padded on either side, and targets on the right."""
+    """The encoder-decoder. Sources may be padded on either side, and targets on the right."""
 
     config_class = HatConfig
 
@@ -133,8 +133,8 @@ class HatForTranslation(transformers.PreTrainedModel):
         places = torch.arange(known + ids.size(1), device=ids.device)
         x, causal = stack.embed(table, ids, places[known:]), places <= places[known:, None]
         for number, layer in enumerate(stack.layers):
-            own, real = slice(2 * number, 2 * number + 2), attention_mask.repeat(1, layer.attended)
-            x, pair = layer(x, causal, past[own], [*memory[own], real[:, None, None] != 0])
+            part, real = slice(2 * number, 2 * number + 2), attention_mask.repeat(1, layer.attended)
+            x, pair = layer(x, causal, past[part], [*memory[part], real[:, None, None] != 0])
             cache += pair
         weight = getattr(stack, "embed_out", table.weight)
         return F.linear(stack.layer_norm(x), weight[:, : stack.width]), cache
@@ -164,9 +164,8 @@ class HatForTranslation(transformers.PreTrainedModel):
         if labels is None:
             return Seq2SeqLMOutput(logits=logits)
         targets, smoothing = labels.flatten().clamp(min=PAD), self.config.label_smoothing
-        loss = F.cross_entropy(
-            logits.flatten(0, 1), targets, ignore_index=PAD, label_smoothing=smoothing
-        )
+        rows = logits.flatten(0, 1)
+        loss = F.cross_entropy(rows, targets, ignore_index=PAD, label_smoothing=smoothing)
         return Seq2SeqLMOutput(loss=loss, logits=logits)
 
     @torch.no_grad()
@@ -184,7 +183,7 @@ class HatForTranslation(transformers.PreTrainedModel):
         limit = min(max_new_tokens, self.config.max_target_positions)
         sources = (ids[mask][None] for ids, mask in zip(input_ids, real, strict=True))
         results = [self._search(source, num_beams, limit, length_penalty) for source in sources]
-        return nn.utils.rnn.pad_sequence(results, True, PAD)
+        return nn.utils.rnn.pad_sequence(results, batch_first=True, padding_value=PAD)
 
     def _search(self, source: Tensor, beams: int, limit: int, penalty: float) -> Tensor:
         mask = torch.ones_like(source)
@@ -194,17 +193,15 @@ class HatForTranslation(transformers.PreTrainedModel):
             shared = [x.expand(len(tokens), -1, -1, -1) for x in memory]
             logits, past = self.decode(tokens[:, -1:], mask, shared, past)
             scores = logits[:, 0].float().log_softmax(1) + totals[:, None]
-            words = torch.arange(scores.size(1), device=source.device)
-            banned = (
-                words != EOS if length == limit else (words == PAD) | (words == EOS) & (length == 1)
-            )
+            vocabulary = torch.arange(scores.size(1), device=source.device)
+            banned = (vocabulary == PAD) | (vocabulary == EOS) & (length == 1)
+            banned = vocabulary != EOS if length == limit else banned
             scores = scores.masked_fill(banned, -math.inf).flatten()
             totals, best = scores.topk(min(2 * beams, len(scores)))
-            parents, is_end = best // len(words), best % len(words) == EOS
-            tokens = torch.cat([tokens[parents], best[:, None] % len(words)], 1)
-            ended += [
-                (totals[i] / length**penalty, tokens[i]) for i in is_end[:beams].nonzero()[:, 0]
-            ]
+            parents, is_end = best // len(vocabulary), best % len(vocabulary) == EOS
+            tokens = torch.cat([tokens[parents], best[:, None] % len(vocabulary)], 1)
+            for row in is_end[:beams].nonzero()[:, 0]:
+                ended.append((totals[row] / length**penalty, tokens[row]))
             if len(ended) >= beams:
                 break
             going = (~is_end).nonzero()[:beams, 0]

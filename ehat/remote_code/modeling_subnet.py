@@ -21,38 +21,34 @@ def _first_heads(heads: int, _: nn.Module, args: tuple, options: dict) -> tuple[
     return (*others, bias[:, :heads]), options
 
 
-def _own_slopes(heads: int, _: nn.Module, args: tuple, options: dict) -> tuple[tuple, dict]:
-    """The model's ALiBi is that of one head, whose slope is 1 / 256."""
+def _alibi_for_heads(heads: int, _: nn.Module, args: tuple, options: dict) -> tuple[tuple, dict]:
+    """Gives the layer its heads' ALiBi. The model's is that of one head, with a slope of 1/256."""
     positions = options["alibi"] * 256
     slopes = build_alibi_tensor(positions.new_ones(1, 2).long(), heads, positions.dtype)[:, :, 1]
     return args, options | {"alibi": (positions * slopes).flatten(0, 1)[:, None]}
 
 
 # Each layer gets the attention bias of its own heads.
-_BIASES = {"mpnet": _first_heads, "bloom": _own_slopes}
+_BIASES = {"mpnet": _first_heads, "bloom": _alibi_for_heads}
 
 
-def _zeros(like: nn.Module, count: int, *_: Any, **__: Any) -> Tensor:
-    """They broadcast to whatever they are added to."""
+def _zeros(like: nn.Module, count: int, *_: object, **__: object) -> Tensor:
+    """Zeros that broadcast to whatever they are added to."""
     return next(like.parameters()).new_zeros(count)
 
 
-def _no_attention(attends: nn.Module, *_: Any, **__: Any) -> tuple[Tensor, None]:
+def _no_attention(attends: nn.Module, *_: object, **__: object) -> tuple[Tensor, None]:
     return _zeros(attends, 1), None
 
 
-def _unchanged(x: Tensor) -> Tensor:
-    return x
-
-
 class Reshaped(transformers.PreTrainedModel):
-    """Goes before the stock class."""
+    """A mixin that resizes each layer of the stock class, which it goes before."""
 
     # The layers' path; within a layer each linear's inputs, stacked parts and outputs; and the
     # paths of its two norms. The first linear belongs to the module that attends.
     layout: tuple[str, dict[str, tuple[str, int, str]], list[str]]
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: transformers.PreTrainedConfig) -> None:
         if not hasattr(config, "ehat_shape"):
             super().__init__(config)
             return
@@ -67,22 +63,21 @@ class Reshaped(transformers.PreTrainedModel):
             self._reshape(layer, number)
 
     def _reshape(self, layer: nn.Module, number: int) -> None:
-        """A sublayer of no width adds zeros, and its norm does nothing."""
+        """Resizes one layer. A sublayer of no width adds zeros, and its norm does nothing."""
         config, shape, (_, linears, norms) = self.config, self.config.ehat_shape, self.layout
         heads, ffn_size = shape["num_heads"][number], shape["ffn_sizes"][number]
         key_heads = shape.get("key_heads", shape["num_heads"])[number]
-        head_size = (
-            shape["head_sizes"][number] if "head_sizes" in shape else config.hidden_size // heads
-        )
+        head_sizes = shape.get("head_sizes")
+        head_size = head_sizes[number] if head_sizes else config.hidden_size // heads
         attention = next(iter(linears)).rpartition(".")[0]
         if heads:
-            own = copy.copy(config)
-            own.num_attention_heads, own.num_key_value_heads = heads, key_heads
-            own.hidden_size = heads * head_size
+            resized = copy.copy(config)
+            resized.num_attention_heads, resized.num_key_value_heads = heads, key_heads
+            resized.hidden_size = heads * head_size
             if config.model_type == "modernbert":  # transformers 4 does not read its layer_types
                 is_global = config.layer_types[number] == "full_attention"
-                own.global_attn_every_n_layers = 1 if is_global else number + 1
-            arguments = (own, number)[: len(inspect.signature(type(layer)).parameters)]
+                resized.global_attn_every_n_layers = 1 if is_global else number + 1
+            arguments = (resized, number)[: len(inspect.signature(type(layer)).parameters)]
             attends = type(layer)(*arguments).get_submodule(attention)
             attends.config = config
             layer.set_submodule(attention, attends)
@@ -98,20 +93,20 @@ class Reshaped(transformers.PreTrainedModel):
         for path, (inputs, parts, outputs) in linears.items():
             old, ins, outs = layer.get_submodule(path), sizes[inputs], parts * sizes[outputs]
             with warnings.catch_warnings(action="ignore"):  # of empty weights
-                new: nn.Module = nn.Linear(ins, outs, old.bias is not None)
+                new: nn.Module = nn.Linear(ins, outs, bias=old.bias is not None)
                 new = Conv1D(outs, ins) if isinstance(old, Conv1D) else new
             if not ins or not outs:
                 new.forward = functools.partial(_zeros, new, parts)
             layer.set_submodule(path, new)
         for path, width in zip(norms, (heads, ffn_size), strict=True):
             if not width:
-                layer.get_submodule(path).forward = _unchanged
+                layer.get_submodule(path).forward = nn.Identity().forward
 
 
 class WithValue(transformers.PreTrainedModel):
     """A second head on the classifier's features. Its value is the last column of the logits."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: transformers.PreTrainedConfig) -> None:
         super().__init__(config)
         self.regressor = nn.Linear(config.hidden_size, 1)
         head: Any = self.score if hasattr(self, "score") else self.classifier
@@ -141,7 +136,7 @@ class WithValue(transformers.PreTrainedModel):
 
 
 class PooledByMask(transformers.PreTrainedModel):
-    """A GPT classifier reads each text's end token, which the stock class takes for padding."""
+    """A GPT classifier that reads a text's end token, which the stock class takes for padding."""
 
     score: nn.Linear
 
@@ -166,7 +161,7 @@ class PooledByMask(transformers.PreTrainedModel):
 
 
 class TextPipeline(transformers.TextClassificationPipeline):
-    """It cuts texts as training did, and gives a second head's value beside the class."""
+    """A pipeline that cuts texts as training did, and gives any second head's value too."""
 
     def preprocess(self, inputs: Any, **options: Any) -> Any:
         return super().preprocess(inputs, **{"truncation": True} | options)

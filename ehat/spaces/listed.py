@@ -58,8 +58,7 @@ def quarters(size: int, first: int) -> Sequence[int]:
 
 
 def dynabert_space(supernet: Subnet) -> Space:
-    """DynaBERT's grid (Hou et al., 2020): quarters of the heads and FFN together, and of the
-    depth."""
+    """DynaBERT's grid (Hou et al., 2020): quarters of the heads with the FFN, and of the depth."""
     heads, head_size, ffn_size, _ = shared_sizes(supernet)
     return ListedSpace(
         Subnet(

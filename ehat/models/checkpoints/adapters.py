@@ -1,7 +1,7 @@
 """A PEFT LoRA folder as the plain checkpoint that it stands for."""
 
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 import transformers
+from transformers import PreTrainedModel
 
 from ...errors import InputError, notify
 from ...storage.files import PathLike
 from ...storage.model_files import PROMPTS_FILE
-from ...types import RecordLike
+from ...types import Batch, RecordLike
 from ..sbert.module_files import files_of_modules
 from .config_file import CONFIG_FILE, save_config
 from .configs import read_config
@@ -39,12 +40,15 @@ def merged(name: PathLike, hub: RecordLike | None = None) -> str:
     """The name itself, or for an adapter a folder that lasts as long as the process."""
     if (file := stored_file(name, _CONFIG, hub := hub or {})) is None:
         return str(name)
-    stamps = tuple(own.stat().st_mtime_ns for own in sorted(Path(file).parent.glob("adapter_*")))
+    stamps = tuple(part.stat().st_mtime_ns for part in sorted(Path(file).parent.glob("adapter_*")))
     return _merge(str(name), tuple(hub.items()), (file, stamps)).name
 
 
 @cache
-def _merge(name: str, keywords: tuple[tuple[str, Any], ...], version: object) -> TemporaryDirectory:
+def _merge(
+    name: str, keywords: tuple[tuple[str, object], ...], stamp: object
+) -> TemporaryDirectory:
+    """Merges the adapter into a new folder. The `stamp` only tells the cache of changed files."""
     settings = stored_json(name, _CONFIG, hub := dict(keywords))
     base, kind = settings.get("base_model_name_or_path"), settings.get("peft_type")
     if kind != "LORA" or not base:
@@ -60,41 +64,40 @@ def _merge(name: str, keywords: tuple[tuple[str, Any], ...], version: object) ->
     base_hub |= {"revision": settings["revision"]} if settings.get("revision") else {}
     if unmergeable := [key for key in _UNMERGEABLE if settings.get(key)]:
         raise InputError(f"the adapter {name} has {unmergeable[0]}, which no merged model can hold")
-    for source, source_hub in (name, hub), (base, base_hub):
+    adapter, parent = (name, hub), (base, base_hub)
+    for source, source_hub in adapter, parent:
         check_source(source, source_hub, is_embedder=True)  # its task is checked once it is merged
-    folder = TemporaryDirectory(prefix="ehat-lora-")
+    folder = Path((temporary := TemporaryDirectory(prefix="ehat-lora-")).name)
     with torch.random.fork_rng([]):  # since a later load finds it merged, and draws nothing
-        model, weights = _with_adapter((name, hub), (base, base_hub), settings)
-    model.save_pretrained(folder.name, state_dict=weights)
-    stated = stored_files(base, [CONFIG_FILE], base_hub).get(CONFIG_FILE)
-    save_config(model.config, Path(folder.name), stated)
-    own, inherited = (name, hub), (base, base_hub)
-    _copy_first([own, inherited], tokenizer_names, Path(folder.name))
-    _copy_first([own], lambda *_: ["generation_config.json"], Path(folder.name))
+        model, weights = _with_adapter(adapter, parent, settings)
+    model.save_pretrained(folder, state_dict=weights)
+    save_config(model.config, folder, stored_files(base, [CONFIG_FILE], base_hub).get(CONFIG_FILE))
+    _copy_first([adapter, parent], tokenizer_names, folder)
+    _copy_first([adapter], lambda *_: ["generation_config.json"], folder)
     # An embedder's modules say nothing of a head that was put on it.
     is_cross_encoder = stored_json(base, PROMPTS_FILE, base_hub).get("model_type") == "CrossEncoder"
     inherits = is_cross_encoder or not _HEADS.get(settings.get("task_type"))
-    _copy_first([own, *[inherited] * inherits], files_of_modules, Path(folder.name))
+    _copy_first([adapter, parent] if inherits else [adapter], files_of_modules, folder)
     notify(f"merged the LoRA adapter {name} into {base}")
-    return folder
+    return temporary
 
 
 def _copy_first(
     sources: Sequence[_Source], listed: Callable[..., Sequence[str]], folder: Path
 ) -> None:
-    """The listed files of the first source that has any."""
+    """Copies the listed files of the first source that has any."""
     for name, hub in sources:
-        found = {file: path for file in listed(name, hub) if (path := stored_file(name, file, hub))}
-        for file, path in found.items():
+        paths = {file: path for file in listed(name, hub) if (path := stored_file(name, file, hub))}
+        for file, path in paths.items():
             (folder / file).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, folder / file)
-        if found:
+        if paths:
             return
 
 
 def _with_adapter(
     adapter: _Source, base: _Source, settings: RecordLike
-) -> tuple[Any, dict[str, torch.Tensor]]:
+) -> tuple[PreTrainedModel, Batch]:
     """The model, and its weights without those that neither checkpoint has."""
     import peft
 
@@ -134,8 +137,8 @@ def _with_adapter(
     return model, {key: weight for key, weight in model.state_dict().items() if key not in new}
 
 
-def _make_room_for_added_tokens(model: Any, stored: Mapping[str, torch.Tensor]) -> None:
-    """An adapter that was trained with more tokens stores the whole word table."""
+def _make_room_for_added_tokens(model: PreTrainedModel, stored: Batch) -> None:
+    """Resizes the token embedding, which an adapter that was trained with more tokens stores."""
     table = model.get_input_embeddings()
     path = next(name for name, module in model.named_modules() if module is table)
     for key, weight in stored.items():
@@ -145,11 +148,11 @@ def _make_room_for_added_tokens(model: Any, stored: Mapping[str, torch.Tensor]) 
 
 
 @torch.no_grad()
-def _merged_model(adapted: Any, name: str) -> Any:
-    """It must answer as PEFT serves the adapter. A tied output layer gets a table of its own,
-    unless the adapter changes both alike."""
+def _merged_model(adapted: Any, name: str) -> PreTrainedModel:
+    """The merged model, checked to answer as PEFT serves the adapter. A tied output layer gets a
+    table of its own, unless the adapter changes both alike."""
 
-    def answers(model: Any) -> torch.Tensor:
+    def answers(model: PreTrainedModel) -> torch.Tensor:
         ids = torch.arange(4, 12)[None] % model.config.vocab_size
         return model(input_ids=ids, return_dict=True)[0]
 

@@ -27,7 +27,7 @@ def save_config(config: Config, folder: Path, source: bytes | None) -> None:
 
 
 def _edited(stated: Record, wanted: Record, kind: type[Config]) -> Record:
-    """What transformers reads as `wanted`."""
+    """The `stated` config, changed just enough that transformers reads it as `wanted`."""
 
     def as_read(content: Record) -> Record:
         try:

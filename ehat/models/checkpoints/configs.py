@@ -13,7 +13,7 @@ from ...types import Config, Record, RecordLike
 from ..families import FAMILIES
 
 HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
-_OWN_CODE = ("modeling_subnet.", "modeling_hat.")
+_EXPORTED_CODE = ("modeling_subnet.", "modeling_hat.")
 _LARGEST = {
     **dict.fromkeys(("hidden_size", "n_embed", "type_vocab_size"), limits.MAX_WIDTH),
     "num_attention_heads": limits.MAX_WIDTH + 1,  # one more than the width marks an export
@@ -25,28 +25,24 @@ _LARGEST = {
 
 
 def read_config(name: PathLike, **keywords: Any) -> Any:
-    """`AutoConfig.from_pretrained`, which would build a name for each of any number of labels."""
+    """`AutoConfig.from_pretrained`, checked first: it would name each of any number of labels."""
     stated, _ = PreTrainedConfig.get_config_dict(name, **hub_keywords(keywords))
     check_sizes(stated | keywords, stated.get("model_type"))
-    _check_family(stated, name)
-    _check_is_stock(stated)
+    _check_is_stock(stated, name)
     return AutoConfig.from_pretrained(name, **keywords)
 
 
-def _check_family(stated: RecordLike, name: PathLike) -> None:
+def _check_is_stock(stated: RecordLike, name: PathLike) -> None:
     if (kind := stated.get("model_type")) and kind not in (*FAMILIES, "ehat_translation"):
         raise InputError(
             f"the model type is {kind!r}, which eHAT lacks, so it cannot take {name}. Its "
             f"families are {', '.join(FAMILIES)}"
         )
-
-
-def _check_is_stock(stated: RecordLike) -> None:
     for key in "quantization_config", "pruned_heads":
         if stated.get(key):
             raise InputError(f"the model has {key}, which eHAT does not support")
     for loader, code in (stated.get("auto_map") or {}).items():
-        if loader != "AutoTokenizer" and not str(code).startswith(_OWN_CODE):
+        if loader != "AutoTokenizer" and not str(code).startswith(_EXPORTED_CODE):
             raise InputError(
                 f"the model's auto_map names code of its own, {code}, which eHAT lacks"
             )
@@ -59,8 +55,8 @@ def hub_keywords(keywords: RecordLike) -> Record:
 def check_sizes(settings: RecordLike, model_type: object) -> None:
     largest = dict(_LARGEST)
     if family := FAMILIES.get(str(model_type)):
-        own_names = CONFIG_MAPPING[model_type].attribute_map
-        largest |= {own_names.get(key, key): most for key, most in _LARGEST.items()}
+        aliases = CONFIG_MAPPING[model_type].attribute_map
+        largest |= {aliases.get(key, key): most for key, most in _LARGEST.items()}
         largest |= {family.ffn_size: limits.MAX_FFN_SIZE} if family.ffn_size else {}
         largest |= {family.embedding_size: limits.MAX_WIDTH} if family.embedding_size else {}
         if family.rotary:  # which needs no table

@@ -22,6 +22,8 @@ from .config_file import CONFIG_FILE, save_config
 
 
 class ExportSpec(NamedTuple):
+    """A class of transformers with its config, and the files that go beside the weights."""
+
     kind: type[PreTrainedModel]
     config: Config
     files: dict[str, str]  # the modelling file, if one is needed
@@ -29,7 +31,7 @@ class ExportSpec(NamedTuple):
     source_files: Mapping[str, bytes] = {}
 
     def save(self, folder: Path) -> None:
-        """All but the weights."""
+        """Saves all but the weights."""
         for name, content in self.source_files.items():
             (folder / name).write_bytes(content)
         save_config(self.config, folder, self.source_files.get(CONFIG_FILE))
@@ -42,14 +44,19 @@ class ExportSpec(NamedTuple):
         if dtype is not None:
             self.config.dtype, weights = dtype, {key: x.to(dtype) for key, x in weights.items()}
         self.save(folder)
-        save_file(weights, folder / WEIGHTS_FILE, {"format": "pt"})
-        shutil.copymode(folder / "config.json", folder / WEIGHTS_FILE)  # it is made private
+        save_weights(weights, folder, like=folder / CONFIG_FILE)
 
     def holding(self, subnet_model: PreTrainedModel, only: Batch | None = None) -> PreTrainedModel:
         weights = dict(only or subnet_model.state_dict())
         config = copy.deepcopy(self.config)
         model = self.kind.from_pretrained(None, config=config, state_dict=weights)
         return model.to(subnet_model.device, subnet_model.dtype)
+
+
+def save_weights(weights: Batch, folder: Path, like: Path) -> None:
+    """Saves them with the mode of the file `like`, since safetensors makes its files private."""
+    save_file(weights, folder / WEIGHTS_FILE, metadata={"format": "pt"})
+    shutil.copymode(like, folder / WEIGHTS_FILE)
 
 
 def loader_of(head: str) -> str:
@@ -69,13 +76,12 @@ def export_config(model: PreTrainedModel) -> Config:
 def stock_spec(config: Config, family: Family, head: str, mixins: Sequence[type]) -> ExportSpec:
     """transformers' class for the head, behind the `mixins` and whatever the shape needs."""
     table = re.sub("(?<=[a-z])(?=[A-Z])", "_", head).upper()
-    stock = getattr(transformers, f"MODEL_FOR_{table}_MAPPING" if head else "MODEL_MAPPING")[
-        type(config)
-    ]
-    mixins = [*mixins, *[modeling_subnet.Reshaped] * hasattr(config, "ehat_shape")]
+    mapping = getattr(transformers, f"MODEL_FOR_{table}_MAPPING" if head else "MODEL_MAPPING")
+    stock = mapping[type(config)]
+    mixins = [*mixins, modeling_subnet.Reshaped] if hasattr(config, "ehat_shape") else mixins
     config.architectures = [name := stock.__name__]
     if not mixins:
-        return ExportSpec(stock, config, {})
+        return ExportSpec(stock, config, files={})
     # It keeps the stock name, by which pipelines know what it can do.
     layout = family.backbone["layers"], *family.layer.layout()
     kind = type(name, (*mixins, stock), {"__module__": modeling_subnet.__name__, "layout": layout})

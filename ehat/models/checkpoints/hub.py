@@ -27,31 +27,29 @@ def stored_file(name: PathLike, file: str, hub: RecordLike) -> str | None:
 
 
 def stored_names(name: PathLike, hub: RecordLike) -> list[str]:
-    """Of a model's files, down to those in its folders. Offline, those that have been fetched."""
+    """The names of a model's files, one folder deep. Offline, those that have been fetched."""
     inner = hub.get("subfolder") or ""
     if not Path(name).exists():
         with suppress(Exception):  # its client has no common class for being unreachable
             names = list_repo_files(str(name), revision=hub.get("revision"), token=hub.get("token"))
-            return [
-                posixpath.relpath(file, inner or ".") for file in names if file.startswith(inner)
-            ]
+            return [posixpath.relpath(x, inner or ".") for x in names if x.startswith(inner)]
         known = (stored_file(name, file, hub) for file in ("config.json", "adapter_config.json"))
-        if (found := next(filter(None, known), None)) is None:
+        if (cached := next(filter(None, known), None)) is None:
             return []
-        name, inner = Path(found).parent, ""
+        name, inner = Path(cached).parent, ""
     folder = Path(name, inner)
     files = (file for depth in ("*", "*/*") for file in folder.glob(depth) if file.is_file())
     return sorted(file.relative_to(folder).as_posix() for file in files)
 
 
 def stored_files(name: PathLike, files: Collection[str], hub: RecordLike) -> dict[str, bytes]:
-    """The contents of those that it has."""
-    found = ((file, stored_file(name, file, hub)) for file in files)
-    return {file: Path(path).read_bytes() for file, path in found if path}
+    """The contents of those of the files that the checkpoint has."""
+    paths = ((file, stored_file(name, file, hub)) for file in files)
+    return {file: Path(path).read_bytes() for file, path in paths if path}
 
 
 def stored_json(name: PathLike, file: str, hub: RecordLike, kind: type = dict) -> Any:
-    """Empty if there is no such file."""
+    """The content of a JSON file, which is empty if there is no such file."""
     if (path := stored_file(name, file, hub)) is None:
         return kind()
     try:
@@ -66,7 +64,7 @@ def stored_json(name: PathLike, file: str, hub: RecordLike, kind: type = dict) -
 def stored_tensors(
     name: PathLike, keys: Collection[str], hub: RecordLike, inside: str = ""
 ) -> dict[str, Tensor]:
-    """Those of the keys that the checkpoint has, or its folder `inside`."""
+    """The tensors of those keys that the checkpoint, or its folder `inside`, has."""
 
     def find(file: str) -> str | None:
         return stored_file(name, posixpath.join(inside, file), hub)
@@ -90,8 +88,8 @@ def _read(file: str, keys: Collection[str]) -> dict[str, Tensor]:
 
 
 def check_tied(stored: Mapping[str, Tensor], tied: Mapping[str, Tensor], name: PathLike) -> None:
-    """transformers unties a stored output layer that differs, whatever the config says."""
+    """Refuses an output layer that differs: transformers would untie it, whatever the config."""
     for key in stored.keys() & tied.keys():
-        own = tied[key].detach().cpu()
-        if stored[key].shape == own.shape and not torch.equal(stored[key].to(own.dtype), own):
+        ours = tied[key].detach().cpu()
+        if stored[key].shape == ours.shape and not torch.equal(stored[key].to(ours.dtype), ours):
             raise InputError(f"{name} stores a {key} of its own, but eHAT's output layers are tied")

@@ -41,24 +41,23 @@ def read_pickled_checkpoint(
     if isinstance(config, PreTrainedConfig):
         return weights, config, keywords
     if config or (file.parent / "config.json").exists():
-        found = read_config(config or file.parent, return_unused_kwargs=True, **keywords)
+        read, unused = read_config(config or file.parent, return_unused_kwargs=True, **keywords)
     else:
-        found = BertConfig.from_dict(
-            _sizes_in(weights, file), return_unused_kwargs=True, **keywords
-        )
-    return weights, found[0], found[1]
+        sizes = _sizes_in(weights, file)
+        read, unused = BertConfig.from_dict(sizes, return_unused_kwargs=True, **keywords)
+    return weights, read, unused
 
 
 def _sizes_in(weights: dict[str, Tensor], file: Path) -> dict[str, int]:
     try:
-        words, positions, types = (
+        tokens, positions, types = (
             weights[f"bert.embeddings.{kind}_embeddings.weight"]
             for kind in ("word", "position", "token_type")
         )
         ffn_size = len(weights["bert.encoder.layer.0.intermediate.dense.weight"])
     except KeyError as error:
         raise InputError(f"{file} has no config.json beside it, and no weight {error}") from None
-    vocab_size, hidden = words.shape
+    vocab_size, hidden = tokens.shape
     if hidden % _HEAD_SIZE:
         raise InputError(f"{file} needs a config.json beside it, to tell its number of heads")
     return {

@@ -9,23 +9,17 @@ from transformers import GenerationConfig
 from transformers.models.auto import CONFIG_MAPPING
 
 from ...errors import InputError
+from ...storage import model_files
 from ...storage.files import PathLike
-from ...storage.model_files import (
-    DESCRIPTION_FILES,
-    LIMITS_FILES,
-    MODULES_FILE,
-    PROMPTS_FILE,
-    SETFIT_FILES,
-    SETTINGS_FILE,
-    TOKENIZER_FILES,
-)
+from ...storage.model_files import SETFIT_FILES, SETTINGS_FILE
 from ...types import RecordLike
 from ..families import FAMILIES
 from .config_file import CONFIG_FILE
 from .hub import stored_json, stored_names
 
 _FOLLOWED_FILES = (
-    *(*DESCRIPTION_FILES, *TOKENIZER_FILES, MODULES_FILE, *LIMITS_FILES, PROMPTS_FILE),
+    *(*model_files.DESCRIPTION_FILES, *model_files.TOKENIZER_FILES, *model_files.LIMITS_FILES),
+    *(model_files.MODULES_FILE, model_files.PROMPTS_FILE),
     *("model*.safetensors*", "pytorch_model*.bin*", "adapter_config.json", "adapter_model.*"),
 )
 _HARMLESS_FILES = (
@@ -75,12 +69,13 @@ _PLAIN_VALUES: dict[str, object] = {
 
 
 def check_source(name: PathLike, hub: RecordLike, is_embedder: bool = False) -> None:
-    """What eHAT has written was checked when it was read, and may lie among the user's files."""
+    """Refuses unknown files and keys. What eHAT has written is exempt: it was checked when it was
+    read, and may lie among the user's files."""
     if Path(name).is_file() or SETTINGS_FILE in (names := stored_names(name, hub)):
         return
     if (setfit := sorted({*names} & {*SETFIT_FILES})) and not is_embedder:
         raise InputError(f"{name} has a SetFit head ({setfit[0]}), so its only task is embed")
-    for file in (one for one in names if "/" not in one and one not in setfit):
+    for file in (entry for entry in names if "/" not in entry and entry not in setfit):
         is_known = any(fnmatch(file.lower(), x) for x in (*_FOLLOWED_FILES, *_HARMLESS_FILES))
         if not is_known or file in _SERVING_CODE:
             raise InputError(
@@ -95,9 +90,8 @@ def check_source(name: PathLike, hub: RecordLike, is_embedder: bool = False) -> 
 
 
 def _unknown_keys(stated: RecordLike) -> list[str]:
-    if (family := FAMILIES.get(str(stated.get("model_type")))) is None:
-        return []
-    if "ehat_format_version" in stated:
+    family = FAMILIES.get(str(stated.get("model_type")))
+    if family is None or "ehat_format_version" in stated:
         return []
     usual = CONFIG_MAPPING[stated["model_type"]]()
     plain = {key: [value] for key, value in _PLAIN_VALUES.items()}

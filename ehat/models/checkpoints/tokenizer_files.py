@@ -42,7 +42,7 @@ def read_tokenizer(name: PathLike, config: Config) -> Tokenizer:
 
 
 def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> None:
-    """One that `read_tokenizer` did not load may have been changed in any way, so saves itself."""
+    """Saves it. One that `read_tokenizer` did not load may differ in any way, so saves itself."""
     changed: Record = {}
     if (source := getattr(tokenizer, _SOURCE, None)) is None:
         tokenizer.save_pretrained(folder)
@@ -81,7 +81,7 @@ def _settings_of(tokenizer: Tokenizer) -> Record:
 
 
 def _rules_of(tokenizer: Tokenizer) -> Record:
-    """As `tokenizer.json` states them. They go through an empty tokenizer, which is quick."""
+    """Its rules as `tokenizer.json` states them, read through an empty tokenizer for speed."""
     if not tokenizer.is_fast:
         return {}
     backend, empty = tokenizer.backend_tokenizer, tokenizers.Tokenizer(tokenizers.models.BPE())
@@ -99,7 +99,7 @@ def _changes(before: Record, now: Record) -> Record:
 
 
 def _added_token_switches(settings: Record, tokenizer: Tokenizer) -> Record:
-    """In version 4, a Llama's tokenizer goes by these, and not by `tokenizer.json`."""
+    """The keys by which a Llama's tokenizer adds tokens in version 4, whatever its rules say."""
     if not str(settings.get("tokenizer_class", type(tokenizer).__name__)).startswith("Llama"):
         return {}
     opening, closing = tokens_around(tokenizer)
@@ -107,7 +107,7 @@ def _added_token_switches(settings: Record, tokenizer: Tokenizer) -> Record:
 
 
 def _for_version_4(settings: Record, tokenizer: Tokenizer) -> Record:
-    """For files that version 5 has saved. It reads the older spellings too."""
+    """Respells the settings that version 5 has saved. It reads the older spellings too."""
     if isinstance(settings.get("extra_special_tokens"), list):
         extra = settings.pop("extra_special_tokens")
         settings |= {"additional_special_tokens": extra} if extra else {}

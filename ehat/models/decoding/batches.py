@@ -20,9 +20,8 @@ def generate_all(
     order = sorted((i for i, ids in enumerate(prompts) if ids), key=lambda i: len(prompts[i]))
     for numbers in batched(order, batch_size):
         rows = [torch.tensor(prompts[number]) for number in numbers]
-        ids, mask = (
-            pad_sequence(part, True).to(device) for part in (rows, [*map(torch.ones_like, rows)])
-        )
+        ids = pad_sequence(rows, batch_first=True).to(device)
+        mask = pad_sequence([*map(torch.ones_like, rows)], batch_first=True).to(device)
         out = generate(ids, mask, return_dict_in_generate=True)
         new = out["sequences"][:, -out["token_scores"].size(1) :].tolist()
         for number, tokens, length in zip(numbers, new, out["lengths"].tolist(), strict=True):

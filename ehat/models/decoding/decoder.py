@@ -1,6 +1,7 @@
 """Runs a subnet's layers one token at a time, on a cache that is allocated once."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from ehat_kernels.plans import Keys
 
 from ... import graphs
 from ...errors import InputError
+from ...iteration import batched
 from ..layers.launch_plan import PlannedStep
 from ..layers.layer import LayerExtras
 from ..layers.layer_stack import LayerStack
@@ -23,8 +25,8 @@ _STREAMED_ROWS = 4  # up to here, a GPU's kernel reads fp32 weights as they are
 
 
 class CachedDecoder:
-    """Its rows are the beams of the unfinished sentences. On a GPU a step is a graph, which keeps
-    computing the rows that have finished, and which a later call of like shape replays."""
+    """A decoder with a KV cache, whose rows are the beams of the unfinished sentences. On a GPU a
+    step is a graph, which keeps computing finished rows, and serves later calls of like shape."""
 
     def __init__(
         self,
@@ -32,28 +34,28 @@ class CachedDecoder:
         stack: LayerStack,
         sizes: Sizes,
         embed: Callable[[Tensor, Tensor, Sizes], Tensor],
-        words: Tensor,
+        output_weight: Tensor,
         sources: Sequence[Keys] = (),
     ) -> None:
-        """`embed` takes ids and positions, and `words` is the output layer. The `sources` are each
-        layer's keys of the encoder's output, which a sentence's beams share."""
+        """`embed` takes ids and positions. The `sources` are each layer's keys of the encoder's
+        output, which a sentence's beams share."""
         self._model, self._stack, self._sizes = model, stack, sizes
-        self._embed, self._words, self._tokens = embed, words, Tokens(sizes.hidden_size)
+        self._embed, self._output, self._tokens = embed, output_weight, Tokens(sizes.hidden_size)
+        self._run = partial(stack.run_layers, sizes=sizes, tokens=self._tokens)
         self._sources = [x for source in sources for x in source[:3] if isinstance(x, Tensor)]
-        self._weights = {
-            number: stack.blocks[number].weights(own.num_heads, own.group_size)
-            for number, own in sizes.layers.items()
-        }
-        self._widths = [
-            _as_int(own.key_width or own.attention_width) for own in sizes.layers.values()
-        ]
-        for number in sizes.layers:
-            if stack.blocks[number]._forward_hooks or stack.blocks[number]._forward_pre_hooks:
+        self._weights: dict[int, list[Weights]] = {}
+        self._widths: list[int] = []
+        for number, size in sizes.layers.items():
+            layer, width = stack.blocks[number], size.key_width or size.attention_width
+            assert isinstance(width, int), "a decoder serves one subnet, with sizes on the host"
+            if layer._forward_hooks or layer._forward_pre_hooks:
                 raise InputError(f"layer {number} has a hook, which a graph would never call")
+            self._weights[number] = layer.weights(size.num_heads, size.group_size)
+            self._widths.append(width)
 
     def start(self, prompts: Tensor, real: Tensor, beams: int, steps: int) -> Tensor:
         """Reads prompts that are padded on the left, and returns each one's next logits."""
-        (count, length), device = prompts.shape, self._words.device
+        (count, length), device = prompts.shape, self._output.device
         prompts, real = prompts.to(device), real.to(device)
         positions = (real.cumsum(1) - 1).clamp(min=0)
         x = self._embed(prompts, positions, self._sizes)
@@ -70,7 +72,8 @@ class CachedDecoder:
         self._space.key_mask.fill_(True)[:count, :length] = real
         self._space.positions.zero_()[:count] = positions[:, -1:]
         slots = torch.arange(length, device=device)
-        return self._logits(self._run(x, positions, self._extras(count, slots, length, 1))[:, -1])
+        extras = self._extras(count, slots, length, beams=1)
+        return self._logits(self._run(x, extras=extras, positions=positions)[:, -1])
 
     def step(
         self, tokens: Sequence[int], parents: Sequence[int], sentences: Sequence[int]
@@ -95,32 +98,33 @@ class CachedDecoder:
     def finish(self) -> None:
         """Leaves the buffers and their graph to the model's next call."""
         if self._recorder is not None:
-            self._shelf.put(self._key, self._space)
+            self._workspaces.put(self._key, self._space)
 
     def _allocate(self, length: int, dtype: torch.dtype) -> Workspace:
-        rows, like = self._sentences * self._beams, self._words
+        rows, like = self._sentences * self._beams, self._output
+        shape = len(self._widths), 2, rows, length, max(self._widths)
         return Workspace(
-            like.new_empty(len(self._widths), 2, rows, length, max(self._widths), dtype=dtype),
-            like.new_ones(rows, length, dtype=torch.bool),
-            like.new_zeros(rows, 1, dtype=torch.int64),
-            like.new_zeros(rows, 1, dtype=torch.int64),
-            like.new_zeros((), dtype=torch.int32),
+            cache=like.new_empty(shape, dtype=dtype),
+            key_mask=like.new_ones(rows, length, dtype=torch.bool),
+            positions=like.new_zeros(rows, 1, dtype=torch.int64),
+            tokens=like.new_zeros(rows, 1, dtype=torch.int64),
+            used=like.new_zeros((), dtype=torch.int32),
         )
 
     def _kept_workspace(self, length: int, dtype: torch.dtype) -> Workspace:
-        """With this call's sources and its cast weights copied into it."""
+        """A workspace that outlasts the call, with its sources and cast weights copied in."""
         sources, subnet = self._sources, (self._sizes.hidden_size, *self._sizes.layers.items())
         shapes = [(len(x), _in_buckets(x.size(1)), *x.shape[2:]) for x in sources]
         modes = torch.is_inference_mode_enabled(), torch.backends.cuda.matmul.fp32_precision
-        backend = ek.active_backend(self._words.device, resolve=False)
+        backend = ek.active_backend(self._output.device, resolve=False)
         self._key = subnet, self._sentences, self._beams, length, dtype, modes, backend, *shapes
-        self._shelf = workspace_cache(self._model)
-        space = self._shelf.take(self._key) or self._allocate(length, dtype)
+        self._workspaces = workspace_cache(self._model)
+        space = self._workspaces.take(self._key) or self._allocate(length, dtype)
         space.sources = space.sources or [*map(Tensor.new_empty, sources, shapes)]
         for kept, source in zip(space.sources, sources, strict=True):
             kept.zero_()[:, : source.size(1)] = source
         self._sources = space.sources
-        is_cast = dtype != self._words.dtype and len(space.tokens) > _STREAMED_ROWS
+        is_cast = dtype != self._output.dtype and len(space.tokens) > _STREAMED_ROWS
         self._use_cast_copies(space, dtype if is_cast else None)
         return space
 
@@ -128,13 +132,13 @@ class CachedDecoder:
         """Under autocast, the weights are cast once for the call, and not by each step. Those that
         were copied to be read need a lasting address too."""
         projections = [p for layer in self._weights.values() for s in layer for p in s.projections]
-        wholes = [self._words, *(x for p in projections for x in p[:2] if x is not None)]
+        wholes = [self._output, *(x for p in projections for x in p[:2] if x is not None)]
         if not (wholes := [x for x in wholes if dtype or not isinstance(owner(x), nn.Parameter)]):
             return
         space.cast_copies = space.cast_copies or [torch.empty_like(x, dtype=dtype) for x in wholes]
         torch._foreach_copy_(space.cast_copies, wholes)
         cast_copies = dict(zip(wholes, space.cast_copies, strict=True))
-        self._words = cast_copies.get(self._words, self._words)
+        self._output = cast_copies.get(self._output, self._output)
 
         def narrowed(p: Projection) -> Projection:
             bias = None if p.bias is None else cast_copies.get(p.bias, p.bias)
@@ -146,7 +150,7 @@ class CachedDecoder:
             ]
 
     def _logits(self, x: Tensor) -> Tensor:
-        return ek.sliced_linear(self._stack.finish(x, self._sizes.hidden_size), self._words)
+        return ek.sliced_linear(self._stack.finish(x, self._sizes.hidden_size), self._output)
 
     def _advance_all(self) -> None:
         space = self._space
@@ -167,7 +171,7 @@ class CachedDecoder:
             calls = self._stack.calls(self._sizes, self._tokens, extras, positions)
             self._planned = PlannedStep.of(x, calls)
             out = self._planned(x, positions, slots) if self._planned else None
-            out = self._run(x, positions, extras) if out is None else out
+            out = self._run(x, extras=extras, positions=positions) if out is None else out
         return self._logits(out[:, 0])
 
     def _reorder(self, parents: Sequence[int], sentences: Sequence[int]) -> None:
@@ -182,37 +186,21 @@ class CachedDecoder:
             for tensor in self._sources:
                 tensor[: len(kept)] = tensor.index_select(0, kept)
 
-    def _run(self, x: Tensor, positions: Tensor, extras: dict[int, LayerExtras]) -> Tensor:
-        """`x` is [rows, new tokens, width]."""
-        return self._stack.run_layers(x, self._sizes, self._tokens, extras, positions=positions)
-
     def _extras(
         self, rows: int, slots: Tensor, length: SizeLike, beams: int
     ) -> dict[int, LayerExtras]:
-        """The new tokens' keys go to `slots`, which end at `length`."""
+        """Each layer's cache and source. The new keys go to `slots`, which end at `length`."""
         extras = {}
         mask = self._space.key_mask[:rows] if self._is_padded else None
-        caches, sources = (
-            self._space.cache[:, :, :rows],
-            [x[: rows // beams] for x in self._sources],
-        )
+        caches = self._space.cache[:, :, :rows]
+        parts = batched((x[: rows // beams] for x in self._sources), 3)
+        sources = [Keys(k, v, source_mask) for k, v, source_mask in parts]
         for place, (number, weights) in enumerate(self._weights.items()):
             k, v = caches[place, ..., : self._widths[place]].unbind()
-            source = (
-                Keys(sources[3 * place], sources[3 * place + 1], sources[3 * place + 2])
-                if sources
-                else None
-            )
-            extras[number] = LayerExtras(
-                source, KVCache(Keys(k, v, mask, None, length), slots), weights
-            )
+            cache = KVCache(Keys(k, v, mask, length=length), slots)
+            extras[number] = LayerExtras(sources[place] if sources else None, cache, weights)
         return extras
 
 
 def _in_buckets(length: int) -> int:
     return -(-length // BUCKET) * BUCKET
-
-
-def _as_int(size: SizeLike) -> int:
-    assert isinstance(size, int), "a decoder serves one subnet, whose sizes are on the host"
-    return size

@@ -26,7 +26,7 @@ _OFF_AT_ONE = {"encoder_repetition_penalty", "typical_p", "num_beam_groups"}
 
 
 def read_generation_config(name: PathLike, hub: RecordLike) -> GenerationConfig | None:
-    """Old checkpoints keep it in `config.json`."""
+    """The checkpoint's generation config, if any. Old ones keep it in `config.json`."""
     with suppress(OSError):
         return GenerationConfig.from_pretrained(name, **hub)
     stated, _ = PreTrainedConfig.get_config_dict(name, **hub)
@@ -35,7 +35,7 @@ def read_generation_config(name: PathLike, hub: RecordLike) -> GenerationConfig 
     return GenerationConfig(**old) if old else None
 
 
-def with_defaults(given: RecordLike, config: GenerationConfig | None) -> Record:
+def with_defaults(keywords: RecordLike, config: GenerationConfig | None) -> Record:
     """The keywords of `generate`, and for those not given what the config says."""
     stated = {} if config is None else vars(config)
     known = vars(GenerationConfig()).keys() - _HARMLESS if stated else set()
@@ -46,27 +46,27 @@ def with_defaults(given: RecordLike, config: GenerationConfig | None) -> Record:
                 f"the model's generation config has {key}={value!r}, which eHAT does not support; "
                 f"remove it from generation_config.json to decode without"
             )
-    if given.get("num_beams", 1) > 1:
+    if keywords.get("num_beams", 1) > 1:
         stored.pop("do_sample", None)
-    if "num_beams" in given or given.get("do_sample"):
+    if "num_beams" in keywords or keywords.get("do_sample"):
         stored.pop("num_beams", None)
     if stored.pop("early_stopping", False) is not True and stored.get("num_beams", 1) > 1:
         raise InputError(
             "the model's generation config has num_beams without early_stopping, but eHAT's beam "
             "search always stops early; give num_beams to use it"
         )
-    if stored.get("do_sample") and given.get("do_sample", True):
+    if stored.get("do_sample") and keywords.get("do_sample", True):
         stored = _SAMPLING | stored
-    elif not given.get("do_sample"):
+    elif not keywords.get("do_sample"):
         stored = {key: value for key, value in stored.items() if key not in _SAMPLING}
-    settings = {key: value for key, value in stored.items() if key in FOLLOWED} | dict(given)
+    settings = {key: value for key, value in stored.items() if key in FOLLOWED} | dict(keywords)
     if settings.get("max_new_tokens"):
         settings.pop("max_length", None)
     return settings
 
 
 def end_tokens(model: PreTrainedModel) -> list[int]:
-    """Those at which generation stops."""
+    """The ids at which generation stops."""
     stated = getattr(model.generation_config, "eos_token_id", None)
     stated = model.config.eos_token_id if stated is None else stated
     return [] if stated is None else stated if isinstance(stated, list) else [stated]

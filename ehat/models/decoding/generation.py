@@ -39,6 +39,8 @@ def cache_shapes(prefix: str, heads_and_widths: Iterable[tuple[int, int]]) -> Sh
 
 
 class Start(NamedTuple):
+    """A decoder that has read the prompts."""
+
     decoder: CachedDecoder
     logits: Tensor  # of each sentence's first new token
     limits: list[int]  # of each sentence's new tokens
@@ -46,14 +48,14 @@ class Start(NamedTuple):
 
 
 class Hypothesis(NamedTuple):
-    """A chain from its last token backwards, so that extending one copies nothing."""
+    """A beam's tokens, linked from the last one backwards, so that extending it copies nothing."""
 
     total: float = 0.0
     token: int = -1
     parent: "Hypothesis | None" = None
 
     def steps(self) -> tuple[list[int], list[float]]:
-        """Its tokens, and their log-probabilities."""
+        """The hypothesis's tokens, and their log-probabilities."""
         tokens, scores, link = [], [], self
         while link.parent is not None:
             tokens.append(link.token)
@@ -64,8 +66,8 @@ class Hypothesis(NamedTuple):
 
 @dataclass
 class GenerateOutput(ModelOutput):
-    """Each input's results are adjacent, best first. `token_scores` and `lengths` cover only the
-    new tokens."""
+    """The results of `generate`. Each input's are adjacent, best first. `token_scores` and
+    `lengths` cover only the new tokens."""
 
     sequences: Tensor | None = None
     sequences_scores: Tensor | None = None
@@ -74,6 +76,8 @@ class GenerateOutput(ModelOutput):
 
 
 class GenerativeSupernet(Supernet):
+    """A supernet that decodes text."""
+
     generation_config: GenerationConfig | None = None  # type: ignore[assignment]
     is_language_model = True
     default_new_tokens = 50
@@ -116,68 +120,70 @@ class GenerativeSupernet(Supernet):
         stored_eos = settings.pop("eos_token_id", self.config.eos_token_id)
         pads = pad_token_id, settings.pop("pad_token_id", self.config.pad_token_id)
         max_length = settings.pop("max_length", None)
-        how = GenerationSettings(**settings)
+        chosen = GenerationSettings(**settings)
         check_matrix("input_ids", input_ids)
         if len(input_ids) == 0:
             raise InputError("input_ids has 0 sequences, and needs at least 1")
         eos = stored_eos if eos_token_id is None else eos_token_id
         ends = [] if eos is None else torch.as_tensor(eos).flatten().tolist()
         pad = next(i for i in (*pads, *ends, 0) if i is not None)
-        steps = how.max_new_tokens or max_length or self.default_new_tokens
-        start = self.start_decoding(input_ids, attention_mask, subnet, how.num_beams, steps)
+        steps = chosen.max_new_tokens or max_length or self.default_new_tokens
+        start = self.start_decoding(input_ids, attention_mask, subnet, chosen.num_beams, steps)
         if max_length:  # which counts the prompt
             real = torch.ones_like(input_ids) if attention_mask is None else attention_mask != 0
             rooms = (max_length - real.sum(1)).clamp(min=1).tolist()
             start = start._replace(limits=[*map(min, start.limits, rooms)])
         ends = [end for end in ends if 0 <= end < start.logits.size(1)]
-        finished = _Search(how, ends, self.banned_tokens, self.always_ends).run(
-            start, attention_mask
-        )
+        search = _BeamSearch(chosen, ends, banned=self.banned_tokens, always_ends=self.always_ends)
+        finished = search.run(start, attention_mask)
         start.decoder.finish()
 
-        count, device = how.num_return_sequences, input_ids.device
-        if any(len(own) < count for own in finished):
+        count, device = chosen.num_return_sequences, input_ids.device
+        if any(len(results) < count for results in finished):
             raise InputError(f"there are fewer than {count} sequences with a finite score")
-        scores, best = zip(*(result for own in finished for result in own[:count]), strict=True)
+        scores, best = zip(*(pair for results in finished for pair in results[:count]), strict=True)
         tokens, token_scores = zip(*(hypothesis.steps() for hypothesis in best), strict=True)
-        new = pad_sequence([torch.tensor(own) for own in tokens], True, pad).to(input_ids)
+        new = _padded(tokens, pad).to(input_ids)
         sequences = torch.cat([start.prefixes.repeat_interleave(count, 0), new], 1)
         if not return_dict_in_generate:
             return sequences
         return GenerateOutput(
-            sequences,
-            torch.tensor(scores, device=device),
-            pad_sequence([torch.tensor(own) for own in token_scores], True).to(device),
-            torch.tensor([len(own) for own in tokens], device=device),
+            sequences=sequences,
+            sequences_scores=torch.tensor(scores, device=device),
+            token_scores=_padded(token_scores, 0).to(device),
+            lengths=torch.tensor([*map(len, tokens)], device=device),
         )
 
 
+def _padded(rows: Iterable[Sequence[float]], padding: int) -> Tensor:
+    return pad_sequence([*map(torch.tensor, rows)], batch_first=True, padding_value=padding)
+
+
 def _seen_in(start: Start, mask: Tensor | None) -> Tensor:
-    """For each sentence and word, whether its prefix has it. A source's mask is not a prefix's."""
+    """Whether each sentence's prefix has each token. A source's mask is not a prefix's."""
     ids, counts = start.prefixes, torch.zeros_like(start.logits, dtype=torch.int64)
     real = torch.ones_like(ids) if mask is None or mask.shape != ids.shape else mask != 0
     return counts.scatter_add_(1, (ids * real).to(counts), real.to(counts)) > 0
 
 
-class _Search(NamedTuple):
-    """HAT's rule: a sentence ends once as many hypotheses as it has beams have ended, and only an
-    end among a step's best candidates counts."""
+class _BeamSearch(NamedTuple):
+    """Beam search by HAT's rule: a sentence ends once as many hypotheses as it has beams have
+    ended, and only an end among a step's best candidates counts."""
 
-    how: GenerationSettings
+    settings: GenerationSettings
     ends: list[int]
     banned: Sequence[int]
     always_ends: bool
 
     def run(self, start: Start, mask: Tensor | None) -> list[list[tuple[float, Hypothesis]]]:
-        beams, logits, limits = self.how.num_beams, start.logits, start.limits
+        beams, logits, limits = self.settings.num_beams, start.logits, start.limits
         finished: list[list[tuple[float, Hypothesis]]] = [[] for _ in limits]
         alive = {sentence: [Hypothesis()] for sentence in range(len(limits))}
-        seen = None if self.how.repetition_penalty == 1 else _seen_in(start, mask)
+        seen = None if self.settings.repetition_penalty == 1 else _seen_in(start, mask)
         for length in range(1, max(limits) + 1):
             at_limit = [length == limits[sentence] for sentence in alive]
-            candidates = self._candidates(
-                self._scores(logits, seen), [*alive.values()], length, at_limit
-            )
+            scores = self._scores(logits, seen)
+            candidates = self._candidates(scores, [*alive.values()], length, at_limit)
             following, parents, places = {}, [], []
             for place, (sentence, hypotheses) in enumerate(alive.items()):
                 going = []
@@ -186,9 +192,8 @@ class _Search(NamedTuple):
                     if token not in self.ends and not at_limit[place]:
                         going.append((extended, place * len(hypotheses) + beam))
                     elif rank < beams and len(finished[sentence]) < beams:
-                        finished[sentence].append(
-                            (total / length**self.how.length_penalty, extended)
-                        )
+                        score = total / length**self.settings.length_penalty
+                        finished[sentence].append((score, extended))
                 if going and len(finished[sentence]) < beams:
                     # A vocabulary may be too small to fill the beams. The spare ones never win.
                     going += [(going[0][0]._replace(total=-math.inf), going[0][1])] * beams
@@ -197,19 +202,19 @@ class _Search(NamedTuple):
                     places.append(place)
             if not (alive := following):
                 break
-            tokens = [hypothesis.token for own in alive.values() for hypothesis in own]
+            tokens = [hypothesis.token for kept in alive.values() for hypothesis in kept]
             logits = start.decoder.step(tokens, parents, places)
             if seen is not None:
-                seen = seen[parents].scatter_(
-                    1, torch.tensor(tokens, device=seen.device)[:, None], True
-                )
-        return [sorted(own, key=lambda result: -result[0]) for own in finished]
+                latest = torch.tensor(tokens, device=seen.device)[:, None]
+                seen = seen[parents].scatter_(1, latest, value=True)
+        return [sorted(results, key=lambda result: -result[0]) for results in finished]
 
     def _scores(self, logits: Tensor, seen: Tensor | None) -> Tensor:
-        """As in transformers, the penalty falls on logits, or for beams on log-probabilities."""
+        """The log-probabilities. As in transformers, the repetition penalty falls on the logits,
+        but with beams on the log-probabilities."""
         if seen is None:
             return logits.float().log_softmax(1)
-        has_beams, penalty = self.how.num_beams > 1, self.how.repetition_penalty
+        has_beams, penalty = self.settings.num_beams > 1, self.settings.repetition_penalty
         scores = logits.float().log_softmax(1) if has_beams else logits.float()
         scores = scores.where(~seen, torch.where(scores < 0, scores * penalty, scores / penalty))
         return scores if has_beams else scores.log_softmax(1)
@@ -217,42 +222,40 @@ class _Search(NamedTuple):
     def _candidates(
         self, scores: Tensor, alive: list[list[Hypothesis]], length: int, at_limit: list[bool]
     ) -> list[list[tuple[float, int, int]]]:
-        """For each sentence, best first: a total log-probability, the beam, and its next token."""
+        """Each sentence's candidates, best first: a total log-probability, a beam and a token."""
         scores = scores.view(len(alive), -1, scores.size(1))
         for token in self.banned:
             scores[..., token] = -math.inf
         for end in self.ends:
             forced = [place for place, stops in enumerate(at_limit) if stops and self.always_ends]
             ending = scores[forced, :, end]
-            if length <= max(self.how.min_new_tokens, self.always_ends):
+            if length <= max(self.settings.min_new_tokens, self.always_ends):
                 scores[..., end] = -math.inf
             if forced:
                 scores[forced] = -math.inf
                 scores[forced, :, end] = ending
-        if self.how.do_sample:
+        if self.settings.do_sample:
             tokens = self._sample(scores[:, 0])[:, None]
             values = scores.gather(2, tokens)
         else:  # more than the beams, since some of each beam's may be ends
-            values, tokens = scores.topk(
-                min(self.how.num_beams + len(self.ends) + 1, scores.size(2))
-            )
+            count = self.settings.num_beams + len(self.ends) + 1
+            values, tokens = scores.topk(min(count, scores.size(2)))
         candidates = []
-        for hypotheses, own_values, own_tokens in zip(
-            alive, values.tolist(), tokens.tolist(), strict=True
-        ):
-            found = [
-                (hypothesis.total + value, beam, token)
+        for hypotheses, gains, choices in zip(alive, values.tolist(), tokens.tolist(), strict=True):
+            every = [
+                (hypothesis.total + gain, beam, token)
                 for beam, hypothesis in enumerate(hypotheses)
-                for value, token in zip(own_values[beam], own_tokens[beam], strict=True)
+                for gain, token in zip(gains[beam], choices[beam], strict=True)
             ]
-            candidates.append(sorted((c for c in found if c[0] > -math.inf), key=lambda c: -c[0]))
+            candidates.append(sorted((c for c in every if c[0] > -math.inf), key=lambda c: -c[0]))
         return candidates
 
     def _sample(self, scores: Tensor) -> Tensor:
-        how = self.how
-        if not how.top_k and how.top_p == 1:
-            return (scores / how.temperature).softmax(1).multinomial(1)
-        scores, tokens = scores.topk(min(how.top_k or scores.size(1), scores.size(1)))
-        chances = (scores / how.temperature).softmax(1)
-        is_inside = chances.cumsum(1) - chances <= how.top_p
-        return tokens.gather(1, (chances * is_inside).multinomial(1))
+        """Draws each row's token, by top-k and nucleus sampling."""
+        top_k, top_p = self.settings.top_k, self.settings.top_p
+        if not top_k and top_p == 1:
+            return (scores / self.settings.temperature).softmax(1).multinomial(1)
+        scores, tokens = scores.topk(min(top_k or scores.size(1), scores.size(1)))
+        probabilities = (scores / self.settings.temperature).softmax(1)
+        is_inside = probabilities.cumsum(1) - probabilities <= top_p
+        return tokens.gather(1, (probabilities * is_inside).multinomial(1))

@@ -32,7 +32,7 @@ class Workspace:
 
 
 class WorkspaceCache:
-    """A workspace is off it while in use, so that two threads never share one."""
+    """One model's idle workspaces. One that is in use is taken out, so no two threads share it."""
 
     def __init__(self, weights: Hashable) -> None:
         self.weights = weights
@@ -49,12 +49,12 @@ class WorkspaceCache:
                 self._kept.pop(name, None)
 
 
-_shelves: WeakKeyDictionary[nn.Module, WorkspaceCache] = WeakKeyDictionary()
+_caches: WeakKeyDictionary[nn.Module, WorkspaceCache] = WeakKeyDictionary()
 
 
 def workspace_cache(model: nn.Module) -> WorkspaceCache:
-    """A new one once a weight has moved: graphs follow the weights' values, but hold addresses."""
+    """The model's cache. It is new once a weight has moved, since graphs hold addresses."""
     weights = tuple((p.data_ptr(), p.dtype, p.shape, p.stride()) for p in model.parameters())
-    if (shelf := _shelves.get(model)) is None or shelf.weights != weights:
-        shelf = _shelves[model] = WorkspaceCache(weights)
-    return shelf
+    if (cache := _caches.get(model)) is None or cache.weights != weights:
+        cache = _caches[model] = WorkspaceCache(weights)
+    return cache

@@ -32,8 +32,7 @@ def _regrouped(x: Tensor, outer: int, inner: int) -> Tensor:
 
 @cache
 def _slopes(most_heads: int, device: torch.device) -> Tensor:
-    """ALiBi's slopes. Row A is a BLOOM's with A heads, so that a subnet exports as a stock
-    model."""
+    """ALiBi's slopes. Row A is an A-head BLOOM's, so that a subnet exports as a stock model."""
     with torch.inference_mode(False):
         table = torch.zeros(most_heads + 1, most_heads, device="cpu")
         for heads in range(1, most_heads + 1):

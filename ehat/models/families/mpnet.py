@@ -16,8 +16,7 @@ _REACH, _EXACT, _BUCKETS_A_SIDE = 128, 8, 16
 
 @cache
 def _buckets(device: torch.device) -> Tensor:
-    """Each distance's bucket, as in T5. Near ones have one each, and others share ever wider
-    ones."""
+    """Each distance's bucket, as in T5. Near ones have one each, and others share wider ones."""
     with torch.inference_mode(False):
         ahead = torch.arange(-_REACH, _REACH + 1, device="cpu")
         steps = (ahead.abs().clamp(min=_EXACT) / _EXACT).log() / math.log(_REACH / _EXACT)

@@ -168,10 +168,13 @@ class HatStack(LayerStack):
         x = x + ek.sliced_embedding(positions, waves, sizes.hidden_size, rows=rows)
         return dropped(x, sizes.embedding_dropout)
 
-    def embed_packed(
-        self, table: TokenEmbedding, ids: Tensor, batch: PackedBatch, sizes: Sizes
-    ) -> Tensor:
-        return self.embed(table, batch.take(ids), batch.positions(), sizes, batch.packing.rows)
+    def pack(
+        self, table: TokenEmbedding, ids: Tensor, mask: Tensor, sizes: Sizes
+    ) -> tuple[Tensor, PackedBatch]:
+        """The first layer's input without padding, and its packing."""
+        batch = PackedBatch(mask, "all", sizes.hidden_size, self.max_length, table.weight.device)
+        x = self.embed(table, batch.take(ids), batch.positions(), sizes, batch.packing.rows)
+        return x, batch
 
     def finish(self, x: Tensor, width: SizeLike, rows: SizeLike | None = None) -> Tensor:
         return x if self.layer_norm is None else self.layer_norm(x, width=width, rows=rows)

@@ -70,7 +70,7 @@ class SupernetModel(Headless):
     ) -> BaseModelOutputWithPooling | tuple[Tensor, ...]:
         sizes = self.sizes_for(subnet)
         inputs = as_inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
-        rows = self._encode(inputs, sizes, "all", None, output_hidden_states)
+        rows = self.backbone(inputs, sizes, "all", None, output_hidden_states)
         states, pooled, width = rows.padded(rows.x, inputs.mask, fill=0), None, sizes.hidden_size
         if path := self.family.pooler:
             pooled = torch.tanh(find(self, path)(states[:, 0], width, in_features=width))

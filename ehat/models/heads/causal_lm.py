@@ -19,7 +19,7 @@ from ..decoding.generation import Caches, GenerativeSupernet, Start, cache_shape
 from ..families import DECODERS
 from ..family import Family
 from ..inputs import as_inputs, per_token
-from ..labels import IGNORED_LABEL, lengths_of, token_labels
+from ..labels import IGNORED_LABEL, token_labels
 from ..layers.captured import CapturedOutputs
 from ..layers.sizes import SizeLike, Sizes
 from ..single_stack import SingleStackSupernet
@@ -90,7 +90,7 @@ class SupernetForCausalLM(GenerativeSupernet, SingleStackSupernet):
         sizes = self.sizes_for(subnet)
         inputs = as_inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         mask = inputs.mask
-        rows = self._encode(inputs, sizes, "all", captured, output_hidden_states)
+        rows = self.backbone(inputs, sizes, "all", captured, output_hidden_states)
         output = LmOutput(rows, sizes.hidden_size, self.output_weight)
         loss = logits = None
         if labels is not None:
@@ -116,11 +116,10 @@ class SupernetForCausalLM(GenerativeSupernet, SingleStackSupernet):
 
     def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:
         """The labels, which for an example without any are its ids."""
-        lengths = lengths_of(examples, "input_ids", self.max_length)
-        labels = token_labels(examples, lengths, self.config.vocab_size)["labels"]
+        labels = token_labels(examples, "input_ids", self.max_length, self.config.vocab_size)
         lacks_labels = torch.tensor([["labels" not in example] for example in examples])
         takes_ids = lacks_labels & (batch["attention_mask"] != 0)
-        return {"labels": batch["input_ids"].where(takes_ids, labels)}
+        return {"labels": batch["input_ids"].where(takes_ids, labels["labels"])}
 
     def caches(self) -> Caches:
         shapes = [(dims.keys // dims.head, dims.keys) for dims in layer_dims(self.full_subnet)]

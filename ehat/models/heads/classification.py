@@ -19,16 +19,8 @@ from ..agreement import AgreementMetric, ClassAgreement, ValueAgreement
 from ..checkpoints.export_spec import ExportSpec
 from ..checkpoints.hub import stored_json
 from ..families import DECODERS
-from ..inputs import Inputs, as_inputs
-from ..labels import (
-    IGNORED_LABEL,
-    as_classes,
-    as_values,
-    check_range,
-    numbers,
-    precise,
-    sequences_in_use,
-)
+from ..inputs import Inputs, as_inputs, sequences_in_use
+from ..labels import IGNORED_LABEL, as_classes, as_values, check_range, numbers, precise
 from ..layers.captured import CapturedOutputs
 from ..layers.packing import Read, placed
 from ..layers.parts import find, place
@@ -77,7 +69,7 @@ class SupernetForSequenceClassification(LabelledHead):
         is_mean = getattr(self.config, self.family.classifier.pooling or "", None) == "mean"
         read: Read = "all" if is_mean else "last" if self.family.is_causal else "first"
         inputs = inputs._replace(mask=self._up_to_the_read_token(inputs))
-        rows = self._encode(inputs, sizes, read, captured, output_hidden_states)
+        rows = self.backbone(inputs, sizes, read, captured, output_hidden_states)
         x = pool_packed(rows, inputs.mask != 0, "mean").to(rows.x.dtype) if is_mean else rows.x
         features = dropped(self._pooled(x, sizes), sizes.head_dropout)
         parts = [head(features, in_features=sizes.hidden_size) for head in self._heads()]

@@ -21,8 +21,8 @@ from ...storage.model_files import EMBEDDER_KEY, SETFIT_FILES
 from ...types import Batch, Config, Example, RecordLike, Tokenizer
 from ..agreement import NeighbourAgreement
 from ..checkpoints.hub import stored_files, stored_tensors
-from ..inputs import Inputs, as_inputs
-from ..labels import as_values, check_range, lengths_of, numbers, padded, precise, sequences_in_use
+from ..inputs import Inputs, as_inputs, sequences_in_use
+from ..labels import as_values, check_range, lengths_of, numbers, padded, precise
 from ..layers.captured import CapturedOutputs
 from ..layers.packing import Read, Rows, placed
 from ..layers.sizes import SizeLike, Sizes
@@ -135,7 +135,7 @@ class SupernetForEmbedding(Headless):
         read: Read = "all"
         if embedder.pooling in (["cls"], ["lasttoken"]):
             read = token_weights(embedder.pooling[0], real) > 0
-        rows = self._encode(inputs, sizes, read, captured, output_hidden_states)
+        rows = self.backbone(inputs, sizes, read, captured, output_hidden_states)
         vectors = self._vectors(rows, real, sizes.hidden_size).unflatten(0, (count, -1))
 
         in_use, loss = sequences_in_use(vectors, num_examples), None

@@ -17,8 +17,8 @@ from ...types import Batch, Config, Example, Tokenizer
 from ..agreement import Perplexity
 from ..families import FAMILIES
 from ..family import MaskedLmHead
-from ..inputs import as_inputs, per_token
-from ..labels import IGNORED_LABEL, lengths_of, sequences_in_use, token_labels
+from ..inputs import as_inputs, per_token, sequences_in_use
+from ..labels import IGNORED_LABEL, token_labels
 from ..layers.captured import CapturedOutputs
 from ..layers.packing import Read
 from ..layers.parts import find, place
@@ -46,17 +46,14 @@ class SupernetForMaskedLM(SingleStackSupernet):
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
-        hidden, paths = config.hidden_size, self._paths
+        hidden = config.hidden_size
+        self._paths = paths = cast(MaskedLmHead, self.family.masked_lm_head)
         width = self.backbone.embedding_width(hidden)
         place(self, paths.bias, OutputBias(config.vocab_size))
         has_biases, eps = self.family.transform is None, self.family.layer_config(config).norm_eps
         place(self, paths.dense, ek.SlicedLinear(hidden, width, bias=has_biases))
         place(self, paths.norm, ek.SlicedLayerNorm(width, eps, bias=has_biases))
         self.post_init()
-
-    @property
-    def _paths(self) -> MaskedLmHead:
-        return cast(MaskedLmHead, self.family.masked_lm_head)
 
     def forward(
         self,
@@ -87,7 +84,7 @@ class SupernetForMaskedLM(SingleStackSupernet):
                 labels = labels.where(in_use[:, None], IGNORED_LABEL)
             labels = labels.where(mask != 0, IGNORED_LABEL)
             read = "all" if with_logits else labels != IGNORED_LABEL
-        rows = self._encode(inputs, sizes, read, captured, output_hidden_states)
+        rows = self.backbone(inputs, sizes, read, captured, output_hidden_states)
 
         head, dense, norm = (find(self, path) for path in self._paths[:3])
         activation = self._paths.activation or self.family.layer_config(self.config).activation
@@ -108,8 +105,7 @@ class SupernetForMaskedLM(SingleStackSupernet):
         return (batch["labels"] != IGNORED_LABEL).sum(1)
 
     def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:
-        lengths = lengths_of(examples, "input_ids", self.max_length)
-        return token_labels(examples, lengths, self.config.vocab_size)
+        return token_labels(examples, "input_ids", self.max_length, classes=self.config.vocab_size)
 
     def masking(self, tokenizer: Tokenizer | None, rate: float) -> Masking:
         return _BertMasking(tokenizer, self.config.vocab_size, rate)

@@ -14,8 +14,8 @@ from ...spaces import Subnet
 from ...types import Batch, Config, Example
 from ..agreement import SpanAgreement
 from ..families import TOKEN_READERS
-from ..inputs import as_inputs
-from ..labels import IGNORED_LABEL, as_classes, numbers, precise, sequences_in_use
+from ..inputs import as_inputs, sequences_in_use
+from ..labels import IGNORED_LABEL, as_classes, numbers, precise
 from ..layers.captured import CapturedOutputs
 from ..layers.packing import placed
 from ..layers.parts import find, place
@@ -59,7 +59,7 @@ class SupernetForQuestionAnswering(SingleStackSupernet):
         sizes = self.sizes_for(subnet)
         inputs = as_inputs(input_ids, attention_mask, token_type_ids, position_ids, inputs_embeds)
         mask = inputs.mask
-        rows = self._encode(inputs, sizes, "all", captured, output_hidden_states)
+        rows = self.backbone(inputs, sizes, "all", captured, output_hidden_states)
         width, count = sizes.hidden_size, rows.packing.rows
         x = dropped(self._transformed(rows.x, width, count), sizes.head_dropout)
         packed = find(self, self.family.span_output)(x, in_features=width, rows=count)
@@ -72,9 +72,7 @@ class SupernetForQuestionAnswering(SingleStackSupernet):
         if start_positions is not None and end_positions is not None:
             real = mask != 0 if in_use is None else (mask != 0) & in_use[:, None]
             loss = (_loss(start, start_positions, real) + _loss(end, end_positions, real)) / 2
-        out = QuestionAnsweringModelOutput(
-            loss=loss, start_logits=start, end_logits=end, hidden_states=rows.hidden_states
-        )
+        out = QuestionAnsweringModelOutput(loss, start, end, hidden_states=rows.hidden_states)
         return self._returned(out, return_dict)
 
     def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:

@@ -13,7 +13,7 @@ from ...types import Batch, Config, Example
 from ..agreement import AgreementMetric, TagAgreement
 from ..families import TOKEN_READERS
 from ..inputs import as_inputs, per_token
-from ..labels import IGNORED_LABEL, check_range, lengths_of, precise, token_labels
+from ..labels import IGNORED_LABEL, check_range, precise, token_labels
 from ..layers.captured import CapturedOutputs
 from ..layers.packing import Read
 from ..layers.sizes import SizeLike, Sizes
@@ -61,7 +61,7 @@ class SupernetForTokenClassification(LabelledHead):
             read = "all" if with_logits else labels != IGNORED_LABEL
             if labels.is_cpu and num_examples is None:
                 check_range("label", labels[labels != IGNORED_LABEL], self.config.num_labels)
-        rows = self._encode(inputs, sizes, read, captured, output_hidden_states)
+        rows = self.backbone(inputs, sizes, read, captured, output_hidden_states)
 
         x = self._transformed(rows.x, sizes.hidden_size, rows.packing.rows)
         x, loss = dropped(x, sizes.head_dropout), None
@@ -95,8 +95,7 @@ class SupernetForTokenClassification(LabelledHead):
         return (batch["labels"] != IGNORED_LABEL).sum(1)
 
     def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:
-        lengths = lengths_of(examples, "labels", self.max_length)
-        return token_labels(examples, lengths, self.config.num_labels)
+        return token_labels(examples, "labels", self.max_length, classes=self.config.num_labels)
 
     def head_channels(self) -> list[tuple[Tensor, int]]:
         return self._first_readers(self.classifier)

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.utils import ModelOutput
 
 import ehat_kernels as ek
-from ehat_kernels.plans import Keys
+from ehat_kernels.plans import Keys, Steps
 
 from ...errors import InputError, SubnetError
 from ...remote_code import modeling_hat
@@ -21,6 +21,7 @@ from ...spaces import Architecture, Space, TranslationSubnet
 from ...spaces.search_space import parse_space
 from ...storage.files import PathLike, read_settings
 from ...types import Batch, Config, Example
+from ..backbone import wants_states
 from ..checkpoints.configs import check_parameter_count
 from ..checkpoints.export_spec import ExportSpec, export_config, remote_code_spec
 from ..decoding.decoder import CachedDecoder
@@ -30,10 +31,10 @@ from ..hat.config import EOS, PAD, HatConfig, attention_width, hat_config, shape
 from ..hat.stacks import HatStack, TokenEmbedding, costs_of, joined_outputs
 from ..input_format import TextFormat
 from ..inputs import check_matrix, per_token
-from ..labels import IGNORED_LABEL, lengths_of, token_labels
+from ..labels import IGNORED_LABEL, token_labels
 from ..layers.captured import CapturedOutputs
 from ..layers.layer import Layer, LayerExtras
-from ..layers.packing import Memory, PackedBatch, Tokens
+from ..layers.packing import Memory, Tokens
 from ..layers.sizes import LayerSizes, ModelCounts, SizeLike, Sizes, TranslationSizes
 from ..layers.sublayers import CrossAttention
 from .lm_output import LmOutput, wants_logits
@@ -41,8 +42,7 @@ from .lm_output import LmOutput, wants_logits
 
 @dataclass
 class TranslationOutput(ModelOutput):
-    """A translator's output. `loss` is smoothed; `nll`, only in evaluation, is not. Both are
-    means."""
+    """A translator's mean losses: `loss` is smoothed, and `nll`, only in evaluation, is not."""
 
     loss: Tensor | None = None
     logits: Tensor | None = None
@@ -151,7 +151,7 @@ class SupernetForTranslation(GenerativeSupernet):
         are shifted behind an end token. In training with labels there are no logits, unless
         `output_logits`."""
         sizes = cast(TranslationSizes, self.sizes_for(subnet))
-        if self._wants_states(output_hidden_states):
+        if wants_states(self.config, output_hidden_states):
             raise InputError("a translation model has no output_hidden_states")
         if labels is not None:
             check_matrix("labels", labels)
@@ -163,13 +163,11 @@ class SupernetForTranslation(GenerativeSupernet):
             raise InputError(f"there are {len(input_ids)} sources, but {len(ids)} targets")
         memories = self._encode(input_ids, attention_mask, sizes)
 
-        decoder, width, table = self.decoder, sizes.decoder.hidden_size, self._target_table
-        batch = PackedBatch(mask, "all", width, decoder.max_length, table.weight.device)
-        x = decoder.embed_packed(table, ids, batch, sizes.decoder)
+        x, batch = self.decoder.pack(self._target_table, ids, mask, sizes.decoder)
         sources = {number: LayerExtras(memory) for number, memory in memories.items()}
-        rows = decoder.run_packed(x, batch, sizes.decoder, captured, extras=sources)
+        rows = self.decoder.run_packed(x, batch, sizes.decoder, captured, extras=sources)
 
-        output = LmOutput(rows, width, self._output_weight)
+        output = LmOutput(rows, sizes.decoder.hidden_size, self._output_weight)
         loss = nll = None
         if labels is not None:
             labels = per_token(ids, "labels", labels).where(mask, IGNORED_LABEL)
@@ -207,8 +205,7 @@ class SupernetForTranslation(GenerativeSupernet):
         return ((batch["labels"] != IGNORED_LABEL) & (batch["labels"] != PAD)).sum(1)
 
     def collate_labels(self, examples: Sequence[Example], batch: Batch) -> Batch:
-        lengths = lengths_of(examples, "labels", self.max_length)
-        return token_labels(examples, lengths, self.config.vocab_size)
+        return token_labels(examples, "labels", self.max_length, classes=self.config.vocab_size)
 
     def caches(self) -> Caches:
         width, shape = attention_width(self.config, "decoder"), self._shape
@@ -245,10 +242,9 @@ class SupernetForTranslation(GenerativeSupernet):
         self, input_ids: Tensor, attention_mask: Tensor | None, sizes: TranslationSizes
     ) -> dict[int, Memory]:
         """What each decoder layer attends to."""
-        encoder, width, table = self.encoder, sizes.encoder.hidden_size, self.encoder.embed_tokens
+        encoder, width = self.encoder, sizes.encoder.hidden_size
         mask = _mask(input_ids, attention_mask)
-        batch = PackedBatch(mask, "all", width, encoder.max_length, table.weight.device)
-        x = encoder.embed_packed(table, input_ids, batch, sizes.encoder)
+        x, batch = encoder.pack(encoder.embed_tokens, input_ids, mask, sizes.encoder)
         rows = encoder.run_packed(x, batch, sizes.encoder, with_states=True)
         _, *states = rows.hidden_states or ()
         counts = {n: layer.attended_layers for n, layer in sizes.decoder.layers.items()}
@@ -297,8 +293,8 @@ def _shifted(labels: Tensor | None) -> Tensor:
 
 def _source(layer: Layer, size: LayerSizes, memory: Memory) -> Keys:
     """Projects the packed memory once, and pads it for the decoding steps."""
-    _, cross, _ = layer.sublayers(size, Tokens(0), memory)
-    k, v, key_mask, offsets, _ = cast(CrossAttention, cross).keys()
+    operands = layer.operands(size, Tokens(0), LayerExtras(memory))
+    k, v, key_mask, offsets, _ = CrossAttention(Steps(), layer.layer_config, operands).keys()
     assert isinstance(offsets, ek.Offsets), "the encoder runs eagerly"
     starts = offsets.values
     slots = starts[:-1, None] + torch.arange(max(offsets.lengths), device=starts.device)

@@ -41,9 +41,8 @@ def has_hooks(parameter: torch.Tensor) -> bool:
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether nobody could tell if its work were done without calling it."""
-    return type(module) is kind and not (
-        is_hooked(module) or nn.modules.module._has_any_global_hook()
-    )
+    has_global_hook = nn.modules.module._has_any_global_hook()
+    return type(module) is kind and not is_hooked(module) and not has_global_hook
 
 
 def _first_ignored(parent: nn.Module, in_layer: bool) -> nn.Module | None:
@@ -51,9 +50,8 @@ def _first_ignored(parent: nn.Module, in_layer: bool) -> nn.Module | None:
         if module is None:
             continue
         forward = type(module).forward
-        if (in_layer or forward is _ONLY_HOLDS) and (
-            forward not in _HOLDERS_IN_A_LAYER or is_hooked(module)
-        ):
+        is_never_called = in_layer or forward is _ONLY_HOLDS
+        if is_never_called and (forward not in _HOLDERS_IN_A_LAYER or is_hooked(module)):
             return module
         # A parametrisation is honoured, since it runs whenever the weight is read.
         if module._modules and "parametrizations" not in module._modules:

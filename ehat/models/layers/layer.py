@@ -52,11 +52,10 @@ class Layer(GradientCheckpointingLayer):
 
     def operands(self, size: LayerSizes, tokens: Tokens, extras: LayerExtras) -> Operands:
         source, cache, weights = extras
+        weights = weights or self.weights(size.num_heads, size.group_size)
         sublayers = [
             Parameters(matrices, biases, _norm(norm), [*map(_norm, head_norms)])  # type: ignore[list-item]
-            for _, norm, matrices, biases, head_norms in (
-                weights or self.weights(size.num_heads, size.group_size)
-            )
+            for _, norm, matrices, biases, head_norms in weights
         ]
         cos_sin = bias = None
         if tokens.cos_sin and (rotary := self.layer_config.rotary):
@@ -68,15 +67,10 @@ class Layer(GradientCheckpointingLayer):
         return Operands(sublayers, size, tokens, cos_sin, bias, source, cache)
 
     def sublayers(
-        self,
-        size: LayerSizes,
-        tokens: Tokens,
-        source: Memory | None = None,
-        weights: list[Weights] | None = None,
+        self, size: LayerSizes, tokens: Tokens, weights: list[Weights] | None = None
     ) -> list[Sublayer]:
-        """The sublayers, whose steps run one by one, so that what passes between them can be
-        seen."""
-        operands = self.operands(size, tokens, LayerExtras(source, weights=weights))
+        """The sublayers, to be run step by step by those who look at what passes between."""
+        operands = self.operands(size, tokens, LayerExtras(weights=weights))
         return sublayers_of(plans.Steps(), self.layer_config, operands)
 
     @torch.no_grad()

@@ -168,11 +168,6 @@ class PackedBatch:
         """Each row's entry in a tensor of the padded batch's shape."""
         return _taken(values, self.places, self._device)
 
-    def take_vectors(self, vectors: Tensor) -> Tensor:
-        """Each row's vector in a tensor of [batch, length, width]."""
-        places = placed(self.places, vectors.device)
-        return placed(vectors.flatten(0, 1).index_select(0, places), self._device)
-
     def positions(self) -> Tensor:
         """Counts, for each row, the real tokens before it in its sequence."""
         return self.take((self._real.cumsum(1) - 1).clamp(min=0))

@@ -43,14 +43,12 @@ def embed_planned(
         tables[role] = _Lookup(parameter(table, "weight"), ids, table.padding_idx)  # type: ignore[arg-type]
     parameters = plans.Norm(parameter(norm, "weight"), parameter(norm, "bias"), norm.eps)
     operands = _Operands(rows, sizes.hidden_size, sizes.embedding_dropout, parameters, **tables)
-    tokens = operands.tokens
-    if not torch.is_grad_enabled() and (
-        kernels := plans.kernels_for(tokens.table, len(tokens.ids))
-    ):
+    weight, ids, _ = operands.tokens
+    if not torch.is_grad_enabled() and (kernels := plans.kernels_for(weight, len(ids))):
         chain = plans.Chain.of(kernels, [plans.bind(_embed, operands)])
-        if chain and (out := chain(tokens.table)) is not None:
+        if chain and (out := chain(weight)) is not None:
             return out
-    return plans.run_in_python(_embed, tokens.table, operands)
+    return plans.run_in_python(_embed, weight, operands)
 
 
 def _embed(steps: plans.Steps, token_table: Tensor, operands: _Operands) -> Tensor:

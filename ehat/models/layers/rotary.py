@@ -33,13 +33,6 @@ class Rotary(NamedTuple):
         band = tuple(stated[key] for key in _BAND) if kind == "llama3" else ()
         return cls(size, stated["rope_theta"], factor, band)
 
-    def slowing(self, frequencies: Tensor) -> Tensor:
-        """How far each unscaled frequency is slowed: from 0, not at all, to 1."""
-        if not self.band:
-            return torch.ones_like(frequencies)
-        length, low, high = self.band
-        return 1 - ((length / (2 * math.pi / frequencies) - low) / (high - low)).clamp(0, 1)
-
     def unscaled(self) -> Tensor:
         steps = torch.arange(0, self.head_size, 2, dtype=torch.float32, device="cpu")
         return 1.0 / self.theta ** (steps / self.head_size)
@@ -52,7 +45,10 @@ class Rotary(NamedTuple):
 @cache
 def frequencies(rotary: Rotary, device: torch.device) -> Tensor:
     with torch.inference_mode(False):
-        slowing = rotary.slowing(plain := rotary.unscaled())
+        slowing = torch.ones_like(plain := rotary.unscaled())
+        if rotary.band:  # Llama 3 slows each frequency by its own share, from 0 to 1
+            length, low, high = rotary.band
+            slowing = 1 - ((length / (2 * math.pi / plain) - low) / (high - low)).clamp(0, 1)
         return (slowing * plain / rotary.factor + (1 - slowing) * plain).to(device)
 
 

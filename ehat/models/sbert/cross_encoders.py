@@ -21,19 +21,19 @@ class PairInputs(NamedTuple):
 
 
 def read_files(name: PathLike, hub: RecordLike) -> dict[str, bytes]:
-    """It is empty for any other checkpoint."""
+    """A `CrossEncoder`'s files. Any other checkpoint has none."""
     modules = module_list(name, hub)
     if not modules or stored_json(name, PROMPTS_FILE, hub).get("model_type") != "CrossEncoder":
         return {}
     if extra := [kind for kind, _ in modules[1:]]:
         raise InputError(f"the CrossEncoder {name} has {extra}, which eHAT does not support")
     shared_settings(name, hub, "activation_fn")
-    input_settings(stored_json(name, LIMITS_FILE, hub), name, "logits", _TASK)
+    input_settings(stored_json(name, LIMITS_FILE, hub), name, output="logits", task=_TASK)
     return stored_files(name, FILES, hub)
 
 
 def files_for(uses_template: bool) -> dict[str, bytes]:
-    """Without them, the library reads a pair through any chat template that the tokenizer has."""
+    """New files. Without them, the library reads a pair through any chat template that it finds."""
     module = {"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.Transformer"}
     limits = _TASK | {"modality_config": modalities("logits", uses_template)}
     contents = [module], limits, {"model_type": "CrossEncoder"}
@@ -45,23 +45,21 @@ def length_limit(files: Mapping[str, bytes]) -> int | None:
 
 
 def with_length_limit(files: Mapping[str, bytes], length: int) -> dict[str, bytes]:
-    """Where they state none, the tokenizer's counts."""
+    """The files with this limit. Where they state none, the tokenizer's counts."""
     if length_limit(files) in (None, length):
         return {**files}
-    return {
-        **files,
-        LIMITS_FILE: _encoded(json.loads(files[LIMITS_FILE]) | {"max_seq_length": length}),
-    }
+    limits = json.loads(files[LIMITS_FILE]) | {"max_seq_length": length}
+    return {**files, LIMITS_FILE: _encoded(limits)}
 
 
 def pair_inputs(files: Mapping[str, bytes], prompt_name: str | None) -> PairInputs | None:
-    """None if the library would only hand a pair to the tokenizer."""
+    """How the library prepares a pair, or None if it only hands it to the tokenizer."""
     limits, shared = (json.loads(files.get(file, "{}")) for file in (LIMITS_FILE, PROMPTS_FILE))
     prompts, name = shared.get("prompts") or {}, prompt_name or shared.get("default_prompt_name")
     if name and name not in prompts:
         raise InputError(f"the model has no prompt {name!r}; it has {list(prompts)}")
     prompt = prompts.get(name)
-    is_plain = not input_settings(limits, "the model", "logits", _TASK)
+    is_plain = not input_settings(limits, "the model", output="logits", task=_TASK)
     if is_plain and not prompt and not limits.get("do_lower_case"):
         return None
     return PairInputs(_TASK | limits, prompt)

@@ -14,8 +14,9 @@ from torch import nn
 from transformers.models.auto import AutoConfig
 
 from ...errors import InputError
+from ...iteration import batched
 from ...storage.model_files import LIMITS_FILE
-from ...types import Example, RecordLike, Tokenizer
+from ...types import Config, Example, RecordLike, Tokenizer
 from ..checkpoints.tokenizer_files import save_tokenizer
 
 _AT_ONCE = 32  # rows, since it pads them
@@ -30,11 +31,11 @@ def prepared(
     prompt: str | None,
     role: str | None = None,
 ) -> list[Example]:
-    """`settings` are those of its Transformer module. A `role` is query or document."""
+    """The rows' ids, by a Transformer module of these `settings`. A `role` is query or document."""
     module, examples = _module(tokenizer, model_type, json.dumps(settings)), list[Example]()
-    for start in range(0, len(rows), _AT_ONCE):
+    for part in batched(rows, _AT_ONCE):
         try:
-            batch = module.preprocess([*rows[start : start + _AT_ONCE]], prompt=prompt, task=role)
+            batch = module.preprocess(part, prompt=prompt, task=role)
         except (ValueError, TemplateError) as error:
             raise InputError(f"sentence-transformers cannot prepare the inputs: {error}") from error
         keys = [key for key in ("input_ids", "token_type_ids") if key in batch]
@@ -53,7 +54,9 @@ def _module(tokenizer: Tokenizer, model_type: str, settings: str) -> Any:
     from sentence_transformers.base.modules import Transformer
 
     class WithoutWeights(Transformer):
-        def _load_model(self, _: str, __: str, config: Any, *args: Any, **options: Any) -> Any:
+        def _load_model(
+            self, name: str, task: str, config: Config, *_: object, **__: object
+        ) -> nn.Module:
             (holder := nn.Identity()).config = config
             return holder
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ...errors import InputError
@@ -23,6 +22,7 @@ from ...storage.model_files import (
     WEIGHTS_FILE,
 )
 from ...types import Record, RecordLike
+from ..checkpoints.export_spec import save_weights
 from ..checkpoints.hub import stored_file, stored_json, stored_tensors
 from .pooling import ACTIVATIONS, MODES, SIMILARITIES, Dense, Step
 
@@ -35,19 +35,15 @@ _PLAIN: dict[str, Sequence[object]] = {
 }
 _TASK = {"transformer_task": "feature-extraction", "module_output_name": "token_embeddings"}
 # Of the Transformer module. They change only the inputs, which the library then prepares.
-_INPUT_KEYS = (
-    *("processing_kwargs", "processor_kwargs", "tokenizer_args", "query_length", "document_length"),
-)
-_SHARED_KEYS = ("__version__", "model_type", "prompts", "default_prompt_name")
-_POOLING_KEYS = (
-    *("word_embedding_dimension", "embedding_dimension", "pooling_mode", "include_prompt"),
-)
+_INPUT_KEYS = ["processing_kwargs", "processor_kwargs", "tokenizer_args"]
+_INPUT_KEYS += ["query_length", "document_length"]
+_SHARED_KEYS = "__version__", "model_type", "prompts", "default_prompt_name"
+_POOLING_KEYS = "word_embedding_dimension", "embedding_dimension", "pooling_mode", "include_prompt"
 
 
 @dataclass
 class EmbedderConfig:
-    """What a config keeps of that folder. A step is a dense module's settings, or None to
-    normalise."""
+    """What a config keeps of that folder. A step is a Dense's settings, or None to normalise."""
 
     pooling: list[str] = field(default_factory=lambda: ["mean"])
     steps: list[Record | None] = field(default_factory=list)
@@ -63,25 +59,24 @@ class EmbedderConfig:
 
 def module_list(name: PathLike, hub: RecordLike) -> list[tuple[str, str]]:
     """Each module's kind and folder. It is empty for a plain checkpoint."""
-    found = []
+    modules = []
     for entry in stored_json(name, MODULES_FILE, hub, list):
-        kind, path = (
-            entry.get(key) if isinstance(entry, dict) else None for key in ("type", "path")
-        )
+        stated = entry if isinstance(entry, dict) else {}
+        kind, path = stated.get("type"), stated.get("path")
         if not isinstance(kind, str) or not isinstance(path, str):
             raise InputError(f"each module in the {MODULES_FILE} of {name} needs a type and a path")
         if path.startswith("/") or ".." in PurePosixPath(path).parts:
             raise InputError(f"the module {kind} of {name} lies outside its folder, at {path}")
         is_stock = kind.startswith("sentence_transformers.")
-        found.append((kind.rpartition(".")[2] if is_stock else kind, path))
-    return found
+        modules.append((kind.rpartition(".")[2] if is_stock else kind, path))
+    return modules
 
 
 def files_of_modules(name: PathLike, hub: RecordLike) -> list[str]:
     inner = "config.json", WEIGHTS_FILE, "pytorch_model.bin"
     folders = [path for _, path in module_list(name, hub) if path]
-    own = [posixpath.join(folder, file) for folder in folders for file in inner]
-    return [MODULES_FILE, *LIMITS_FILES, PROMPTS_FILE, *SETFIT_FILES, *own]
+    files = [posixpath.join(folder, file) for folder in folders for file in inner]
+    return [MODULES_FILE, *LIMITS_FILES, PROMPTS_FILE, *SETFIT_FILES, *files]
 
 
 def modalities(output: str, uses_template: bool) -> Record:
@@ -90,17 +85,17 @@ def modalities(output: str, uses_template: bool) -> Record:
 
 
 def input_settings(limits: RecordLike, name: PathLike, output: str, task: RecordLike) -> Record:
-    """Those of a Transformer module by which the library does more than to tokenise."""
+    """The settings of a Transformer module by which the library does more than tokenise."""
     what, kinds = f"the {LIMITS_FILE} of {name}", limits.get("modality_config") or {}
     others = {key: value for key, value in limits.items() if value != task.get(key)}
     _check_plain(others, what, "max_seq_length", "do_lower_case", "modality_config", *_INPUT_KEYS)
     _size(limits, "max_seq_length", MAX_POSITIONS, name)
     allowed = modalities(output, uses_template=True)
-    if not isinstance(kinds, dict) or any(
-        not isinstance(x, dict)
-        or {key: x[key] for key in x.keys() - {"format"}} != allowed.get(kind)
+    is_supported = isinstance(kinds, dict) and all(
+        isinstance(x, dict) and {key: x[key] for key in x.keys() - {"format"}} == allowed.get(kind)
         for kind, x in kinds.items()
-    ):
+    )
+    if not is_supported:
         raise InputError(f"{what} has modality_config: {kinds!r}, which eHAT does not support")
     settings = {key: limits[key] for key in _INPUT_KEYS if limits.get(key)}
     return settings | ({"modality_config": kinds, **task} if "message" in kinds else {})
@@ -115,8 +110,8 @@ def shared_settings(name: PathLike, hub: RecordLike, *followed: str) -> Record:
 
 
 def read_embedder(name: PathLike, hub: RecordLike) -> EmbedderConfig:
-    """As in sentence-transformers, a plain checkpoint takes the mean of its tokens, and reads a
-    text through any chat template."""
+    """Reads an embedder's modules. As in sentence-transformers, a plain checkpoint takes the mean
+    of its tokens, and reads a text through any chat template."""
     if not (modules := module_list(name, hub)):
         stated = stored_json(name, "tokenizer_config.json", hub).get("chat_template")
         if not stated and not stored_file(name, "chat_template.jinja", hub):
@@ -135,39 +130,37 @@ def read_embedder(name: PathLike, hub: RecordLike) -> EmbedderConfig:
     limits: Record = next(filter(None, (stored_json(name, x, hub) for x in LIMITS_FILES)), {})
     shared = shared_settings(name, hub, "truncate_dim", "similarity_fn_name")
     pooling, *later = (stored_json(name, f"{path}/config.json", hub) for _, path in modules[1:])
-    own = EmbedderConfig(
-        _modes(pooling, name),
-        [_step(kind, one, name) for (kind, _), one in zip(modules[2:], later, strict=True)],
+    embedder = EmbedderConfig(
+        pooling=_modes(pooling, name),
+        steps=[_step(kind, x, name) for (kind, _), x in zip(modules[2:], later, strict=True)],
         truncate_dim=_size(shared, "truncate_dim", MAX_WIDTH, name),
         similarity=str(shared.get("similarity_fn_name") or "cosine").removesuffix("_product"),
         prompts={key: text or "" for key, text in (shared.get("prompts") or {}).items()},
         default_prompt_name=shared.get("default_prompt_name"),
         max_seq_length=_size(limits, "max_seq_length", MAX_POSITIONS, name),
         do_lower_case=bool(limits.get("do_lower_case")),
-        input_settings=input_settings(limits, name, "last_hidden_state", _TASK),
+        input_settings=input_settings(limits, name, output="last_hidden_state", task=_TASK),
     )
-    if own.similarity not in SIMILARITIES:
-        raise InputError(f"{name} has the similarity_fn_name {own.similarity}, which eHAT lacks")
-    return own
+    if embedder.similarity not in SIMILARITIES:
+        raise InputError(
+            f"{name} has the similarity_fn_name {embedder.similarity}, which eHAT lacks"
+        )
+    return embedder
 
 
 def read_steps(name: PathLike, hub: RecordLike) -> list[Step]:
     steps: list[Step] = []
-    for (_, path), step in zip(
-        module_list(name, hub)[2:], read_embedder(name, hub).steps, strict=True
-    ):
+    modules = module_list(name, hub)[2:]
+    for (_, path), step in zip(modules, read_embedder(name, hub).steps, strict=True):
         if step is None:
             steps.append(None)
             continue
-        shapes: dict[str, tuple[int, ...]] = {
-            "linear.weight": (step["out_features"], step["in_features"])
-        }
-        shapes |= {"linear.bias": (step["out_features"],)} if step["bias"] else {}
-        stored = stored_tensors(name, shapes, hub, path)
-        if {key: x.shape for key, x in stored.items()} != shapes:
-            raise InputError(
-                f"the module {path} of {name} lacks the weights that its config states"
-            )
+        shapes = {"linear.weight": [step["out_features"], step["in_features"]]}
+        shapes |= {"linear.bias": [step["out_features"]]} if step["bias"] else {}
+        stored = stored_tensors(name, shapes, hub, inside=path)
+        if {key: [*x.shape] for key, x in stored.items()} != shapes:
+            module = f"the module {path} of {name}"
+            raise InputError(f"{module} lacks the weights that its config states")
         steps.append(Dense(stored["linear.weight"], stored.get("linear.bias"), step["activation"]))
     return steps
 
@@ -189,9 +182,8 @@ def _modes(settings: RecordLike, name: PathLike) -> list[str]:
     if not settings:
         raise InputError(f"{name} lacks the config.json of its Pooling module")
     _check_plain(settings, f"the Pooling module of {name}", *_POOLING_KEYS, *MODES)
-    named = settings.get("pooling_mode") or [
-        mode for key, mode in MODES.items() if settings.get(key)
-    ]
+    switched_on = [mode for key, mode in MODES.items() if settings.get(key)]
+    named = settings.get("pooling_mode") or switched_on
     modes = named if isinstance(named, list) else [named]
     if not modes or any(mode not in MODES.values() for mode in modes):
         raise InputError(f"{name} pools by {named}, but eHAT has {', '.join(MODES.values())}")
@@ -213,42 +205,40 @@ def _step(kind: str, settings: RecordLike, name: PathLike) -> Record | None:
     return stated | {"bias": bool(settings.get("bias", True)), "activation": short}
 
 
-def _head_keys(own: EmbedderConfig) -> list[str]:
-    dense = [f"dense.{number}" for number, step in enumerate(own.steps) if step]
-    return [f"{path}.{part}" for path in ("projection", *dense) for part in ("weight", "bias")]
-
-
-def steps_of(own: EmbedderConfig, weights: Mapping[str, Tensor]) -> list[Step]:
-    """From a supernet's head. Its projection is a step unless it changes nothing."""
+def steps_of(embedder: EmbedderConfig, weights: Mapping[str, Tensor]) -> list[Step]:
+    """The steps of a supernet's head. Its projection is one, unless it changes nothing."""
     weight, bias = weights["projection.weight"], weights["projection.bias"]
     is_idle = torch.equal(weight, torch.eye(len(weight)).to(weight)) and not bias.any()
-    count, steps = len(own.pooling), list[Step]()
+    count, steps = len(embedder.pooling), list[Step]()
     if not is_idle:
         steps.append(Dense(torch.block_diag(*[weight] * count), bias.repeat(count)))
-    for number, step in enumerate(own.steps):
+    for number, step in enumerate(embedder.steps):
         matrix, shift = (weights.get(f"dense.{number}.{part}") for part in ("weight", "bias"))
-        steps.append(
-            None if step is None or matrix is None else Dense(matrix, shift, step["activation"])
-        )
+        if step is None or matrix is None:
+            steps.append(None)
+        else:
+            steps.append(Dense(matrix, shift, step["activation"]))
     return steps
 
 
 def add_modules(folder: Path) -> None:
-    """To the embedder's supernet that eHAT has saved there."""
-    own = EmbedderConfig(**stored_json(folder, "config.json", {})[EMBEDDER_KEY])
-    write_modules(folder, own, stored_tensors(folder, _head_keys(own), {}))
+    """Adds the modules' files to the embedder's supernet that eHAT has saved there."""
+    embedder = EmbedderConfig(**stored_json(folder, "config.json", hub={})[EMBEDDER_KEY])
+    dense = [f"dense.{number}" for number, step in enumerate(embedder.steps) if step]
+    keys = [f"{path}.{part}" for path in ("projection", *dense) for part in ("weight", "bias")]
+    write_modules(folder, embedder, stored_tensors(folder, keys, hub={}))
 
 
-def write_modules(folder: Path, own: EmbedderConfig, weights: Mapping[str, Tensor]) -> None:
-    """Under the library's older names, which its newer releases read too."""
+def write_modules(folder: Path, embedder: EmbedderConfig, weights: Mapping[str, Tensor]) -> None:
+    """Writes the modules under the library's older names, which its newer releases read too."""
     pooling: Record = {"word_embedding_dimension": weights["projection.weight"].size(1)}
-    if own.pooling == [mode for mode in MODES.values() if mode in own.pooling]:
-        pooling |= {key: mode in own.pooling for key, mode in MODES.items()}
+    if embedder.pooling == [mode for mode in MODES.values() if mode in embedder.pooling]:
+        pooling |= {key: mode in embedder.pooling for key, mode in MODES.items()}
     else:
-        pooling |= {"pooling_mode": own.pooling}
+        pooling |= {"pooling_mode": embedder.pooling}
     files: dict[str, object] = {"1_Pooling/config.json": pooling}
     paths = {"": "Transformer", "1_Pooling": "Pooling"}
-    for number, step in enumerate(steps_of(own, weights), 2):
+    for number, step in enumerate(steps_of(embedder, weights), 2):
         kind = "Normalize" if step is None else "Dense"
         paths[path := f"{number}_{kind}"] = kind
         if step is not None:
@@ -257,13 +247,13 @@ def write_modules(folder: Path, own: EmbedderConfig, weights: Mapping[str, Tenso
         {"idx": n, "name": str(n), "path": path, "type": f"sentence_transformers.models.{kind}"}
         for n, (path, kind) in enumerate(paths.items())
     ]
-    limit = {"max_seq_length": own.max_seq_length} if own.max_seq_length else {}
-    files[LIMITS_FILE] = limit | {"do_lower_case": own.do_lower_case} | own.input_settings
+    limit = {"max_seq_length": embedder.max_seq_length} if embedder.max_seq_length else {}
+    files[LIMITS_FILE] = limit | {"do_lower_case": embedder.do_lower_case} | embedder.input_settings
     files[PROMPTS_FILE] = {
-        "prompts": own.prompts,
-        "default_prompt_name": own.default_prompt_name,
-        "similarity_fn_name": own.similarity,
-        **({"truncate_dim": own.truncate_dim} if own.truncate_dim else {}),
+        "prompts": embedder.prompts,
+        "default_prompt_name": embedder.default_prompt_name,
+        "similarity_fn_name": embedder.similarity,
+        **({"truncate_dim": embedder.truncate_dim} if embedder.truncate_dim else {}),
     }
     for file, content in files.items():
         (folder / file).parent.mkdir(exist_ok=True)
@@ -272,13 +262,9 @@ def write_modules(folder: Path, own: EmbedderConfig, weights: Mapping[str, Tenso
 
 def _saved_dense(step: Dense, folder: Path) -> Record:
     folder.mkdir(exist_ok=True)
-    tensors = {"linear.weight": step.weight, "linear.bias": step.bias}
-    save_file(
-        {k: x for k, x in tensors.items() if x is not None}, folder / WEIGHTS_FILE, {"format": "pt"}
-    )
-    (folder / WEIGHTS_FILE).chmod(
-        (folder.parent / "config.json").stat().st_mode
-    )  # it is made private
+    tensors = {"linear.weight": step.weight}
+    tensors |= {} if step.bias is None else {"linear.bias": step.bias}
+    save_weights(tensors, folder, like=folder.parent / "config.json")
     return {
         "in_features": step.weight.size(1),
         "out_features": len(step.weight),

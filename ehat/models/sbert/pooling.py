@@ -1,7 +1,7 @@
 """From tokens' vectors to a text's, as sentence-transformers' modules do it."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -52,15 +52,13 @@ def token_weights(mode: str, real: Tensor) -> Tensor:
 
 
 def pool_packed(rows: Rows, real: Tensor, mode: str) -> Tensor:
-    """Rows that do not count, of which a graph's hold anything, go to a spare text."""
+    """Each text's vector. Rows that do not count, which in a graph hold anything, go to a spare."""
     x, weights, texts = precise(rows.x), rows.take(token_weights(mode, real)), len(real)
     owners = rows.take(torch.arange(texts, device=real.device)[:, None].expand_as(real))
     owners, pooled = owners.where(weights > 0, texts), x.new_zeros(texts + 1, x.size(1))
     if mode == "max":
-        x = x.where(weights[:, None] > 0, 0)
-        return pooled.scatter_reduce(
-            0, owners[:, None].expand_as(x), x, "amax", include_self=False
-        )[:-1]
+        x, index = x.where(weights[:, None] > 0, 0), owners[:, None].expand_as(x)
+        return pooled.scatter_reduce(0, index, x, "amax", include_self=False)[:-1]
     return pooled.index_add(0, owners, x * weights[:, None])[:-1]
 
 
@@ -68,15 +66,6 @@ def pool_padded(x: Tensor, real: Tensor, mode: str) -> Tensor:
     if mode == "max":
         return x.where(real[..., None], -torch.inf).amax(1)
     return (token_weights(mode, real).to(x.dtype)[:, None] @ x)[:, 0]
-
-
-def finished(x: Tensor, steps: Sequence[Step], size: int | None) -> Tensor:
-    for step in steps:
-        if step is None:
-            x = F.normalize(x, dim=1)
-        else:
-            x = ACTIVATIONS[step.activation](F.linear(x, step.weight, step.bias))
-    return x[:, :size]
 
 
 class HfEmbedder(nn.Module):
@@ -89,15 +78,20 @@ class HfEmbedder(nn.Module):
         self.backbone, self.config = backbone, backbone.config
         self._modes, self._steps, self._size = modes, steps, size
 
-    def forward(self, attention_mask: Tensor, **inputs: Any) -> Mapping[str, Tensor]:
-        x, real = self.backbone(attention_mask=attention_mask, **inputs)[0], attention_mask != 0
-        pooled = torch.cat([pool_padded(x, real, mode) for mode in self._modes], 1)
-        vectors = finished(pooled, self._steps, self._size)
-        return {"sentence_embedding": vectors, "last_hidden_state": x}
+    def forward(self, attention_mask: Tensor, **inputs: object) -> Mapping[str, Tensor]:
+        states = self.backbone(attention_mask=attention_mask, **inputs)[0]
+        real = attention_mask != 0
+        x = torch.cat([pool_padded(states, real, mode) for mode in self._modes], 1)
+        for step in self._steps:
+            if step is None:
+                x = F.normalize(x, dim=1)
+            else:
+                x = ACTIVATIONS[step.activation](F.linear(x, step.weight, step.bias))
+        return {"sentence_embedding": x[:, : self._size], "last_hidden_state": states}
 
 
 def similarities(a: Tensor, b: Tensor, kind: str) -> Tensor:
-    """Of each row of `a` with each of `b`. Both may be batches of such matrices."""
+    """The similarity of each row of `a` with each of `b`. Both may be batches of matrices."""
     if kind in ("euclidean", "manhattan"):
         return -torch.cdist(a, b, 2 if kind == "euclidean" else 1)
     a, b = (F.normalize(x, dim=-1) if kind == "cosine" else x for x in (a, b))
