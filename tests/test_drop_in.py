@@ -122,11 +122,11 @@ def test_gradient_checkpointing_repeats_the_dropout_and_saves_less(case):
 def test_a_copy_has_its_own_weights_and_default_subnet(case):
     model, batch = case()
     model.set_sample_config(batch.pop("subnet"))
-    expected, twin = loss_and_grads(model, batch), copy.deepcopy(model)
+    expected, duplicate = loss_and_grads(model, batch), copy.deepcopy(model)
     model.set_sample_config(None)
     for parameter in model.parameters():
         parameter.detach().fill_(torch.nan)
-    assert_identical(loss_and_grads(twin, batch), expected)
+    assert_identical(loss_and_grads(duplicate, batch), expected)
 
 
 @every_family

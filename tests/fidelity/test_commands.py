@@ -31,20 +31,20 @@ def write_table(path, texts, labels):
 def classifies_alike(model, tokenizer, records, ehat_says):
     texts, names = [text.strip() for text in (*TEXTS, LONG)], model.config.id2label
     expected = pipeline("text-classification", "model")(texts)
-    write_table("rows.jsonl", texts, [one["label"] if len(names) > 1 else 0.5 for one in expected])
+    write_table("rows.jsonl", texts, [row["label"] if len(names) > 1 else 0.5 for row in expected])
     key = "value" if model.config.problem_type == "regression" else "probability"
     got = records(f"predict model {TEXT} --input rows.jsonl")
-    assert [one[key] for one in got] == pytest.approx([one["score"] for one in expected], abs=1e-5)
+    assert [row[key] for row in got] == pytest.approx([row["score"] for row in expected], abs=1e-5)
     if key == "probability":
-        assert [one["label"] for one in got] == [one["label"] for one in expected]
+        assert [row["label"] for row in got] == [row["label"] for row in expected]
     (scores,) = records(f"eval model {TEXT} --validation_file rows.jsonl")
     labels = [[*names.values()].index(x["label"]) if len(names) > 1 else 0.5 for x in expected]
     ehat_says(f"export model {TEXT} --output_dir out")
     exported = pipeline("text-classification", "out", trust_remote_code=True)
     assert exported.model.config.id2label == names
-    pad = model.config.pad_token_id  # an ordinary word cannot pad a batch, in the source either
+    pad = model.config.pad_token_id  # an ordinary token cannot pad a batch, in the source either
     size = 3 if pad is None or pad in tokenizer.all_special_ids else 1
-    assert exported(texts, batch_size=size) == [pytest.approx(one, abs=1e-5) for one in expected]
+    assert exported(texts, batch_size=size) == [pytest.approx(row, abs=1e-5) for row in expected]
     losses = [
         model(**tokenizer(text, return_tensors="pt"), labels=torch.tensor([label])).loss
         for text, label in zip(texts, labels, strict=True)
@@ -83,12 +83,12 @@ def fills_alike(model, tokenizer, records, ehat_says):
 def continues_alike(model, tokenizer, records, ehat_says, flags="--max_new_tokens 9"):
     Path("in.txt").write_text("\n".join(TEXTS[:3]))
     batches = [tokenizer(text, return_tensors="pt") for text in TEXTS[:3]]
-    how = {"max_new_tokens": 9} if flags else {}
-    new = [model.generate(**one, **how)[0, one["input_ids"].size(1) :] for one in batches]
+    settings = {"max_new_tokens": 9} if flags else {}
+    new = [model.generate(**x, **settings)[0, x["input_ids"].size(1) :] for x in batches]
     got = records(f"generate model --input in.txt --json {flags}")
-    assert [one["output"] for one in got] == tokenizer.batch_decode(new, skip_special_tokens=True)
+    assert [row["output"] for row in got] == tokenizer.batch_decode(new, skip_special_tokens=True)
     exports_alike(model, batches[0], "clm", ehat_says)
-    again = type(model).from_pretrained("out").generate(**batches[0], **how)
+    again = type(model).from_pretrained("out").generate(**batches[0], **settings)
     assert torch.equal(again[0, -len(new[0]) :], new[0])
     Path("in.txt").write_text(TEXTS[0])
     (scores,) = records("eval model --validation_file in.txt")
@@ -168,7 +168,7 @@ def test_a_gpt_classifier_is_not_taken_for_a_language_model(ehat_says):
 @pytest.mark.parametrize(
     ("head", "task"), [("SequenceClassification", "text"), ("CausalLM", "clm")]
 )
-def test_a_word_that_is_the_pad_id_stays_a_word(ehat_says, head, task):
+def test_an_ordinary_token_that_is_the_pad_id_stays_ordinary(ehat_says, head, task):
     _, tokenizer = save_stock("model", "gpt2", head, pad_token_id=2)
     ehat_says(f"export model --task {task} --output_dir out")
     exported = transformers.AutoTokenizer.from_pretrained("out")

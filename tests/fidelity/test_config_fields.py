@@ -87,7 +87,7 @@ REFUSED = {
 UNDECLARED = {
     "quantization_config": {"quant_method": "bitsandbytes"},
     "pruned_heads": {"0": [1]},
-    "auto_map": {"AutoModel": "modeling_own.Model"},
+    "auto_map": {"AutoModel": "modeling_custom.Model"},
 }
 FAMILIES = [*ENCODERS, *DECODERS]
 # No model of transformers' can be built with these, or it ignores them.
@@ -129,12 +129,12 @@ def test_each_accepted_value_gives_the_logits_of_transformers(family):
             if (family, key) == ("mpnet", "pad_token_id"):
                 continue
             stock, _ = save_stock("model", family, "SequenceClassification", **{key: value})
-            own = ehat.SupernetForSequenceClassification.from_pretrained("model", dtype="float32")
+            ours = ehat.SupernetForSequenceClassification.from_pretrained("model", dtype="float32")
             stock.config.return_dict = True  # without which its GPT-2 fails
-            got, expected = (model(ids, return_dict=True) for model in (own, stock))
+            got, expected = (model(ids, return_dict=True) for model in (ours, stock))
             torch.testing.assert_close(got.logits, expected.logits, msg=f"{key}={value}")
             assert (got.hidden_states is None) == (expected.hidden_states is None)
-            own.train()(ids, return_dict=True).logits.sum().backward()
+            ours.train()(ids, return_dict=True).logits.sum().backward()
             checked += 1
     assert checked > len(fields_of(family))
 
@@ -145,7 +145,7 @@ def test_each_other_value_is_refused_by_name(family):
     changes |= UNDECLARED | {"is_causal": family in ENCODERS}
     is_berts = "type_vocab_size" in fields_of(family)
     changes |= {"position_embedding_type": "relative_key"} if is_berts else {}
-    changes |= {key: None for own, key in IMPOSSIBLE if own == family}
+    changes |= {key: None for name, key in IMPOSSIBLE if name == family}
     for key, value in changes.items():
         save_stock("model", family, "SequenceClassification")
         edit_config(**{key: value})
@@ -166,12 +166,12 @@ def test_each_other_value_is_refused_by_name(family):
 )
 def test_hidden_states_are_those_of_transformers(family, head):
     stock, _ = save_stock("model", family, head, output_hidden_states=True, pad_token_id=1)
-    own = getattr(ehat, f"SupernetFor{head}").from_pretrained("model")
+    ours = getattr(ehat, f"SupernetFor{head}").from_pretrained("model")
     ids = torch.tensor([[5, 6, 9, 10], [7, 8, 1, 1]])
-    got, expected = (model(ids, attention_mask=ids != 1) for model in (own, stock))
+    got, expected = (model(ids, attention_mask=ids != 1) for model in (ours, stock))
     for state, theirs in zip(got.hidden_states, expected.hidden_states, strict=True):
         torch.testing.assert_close(state, theirs * (ids != 1)[..., None])
-    plain = own(ids, ids != 1, output_hidden_states=False)
+    plain = ours(ids, ids != 1, output_hidden_states=False)
     assert plain.hidden_states is None
     torch.testing.assert_close(got[0], plain[0])
 

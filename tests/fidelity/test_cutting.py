@@ -36,7 +36,7 @@ def gap(model, source, ids=IDS, **options):
 @pytest.mark.parametrize("kind", LLAMAS[1:])
 def test_sorting_keeps_the_output_in_transformers(ehat_says, kind, head):
     stock, _ = save_llama(kind, tie_word_embeddings=head != "untied")
-    ehat_says(SORT + " --untie_head" * (head == "copied"))
+    ehat_says(f"{SORT} --untie_head" if head == "copied" else SORT)
     again = transformers.AutoModelForCausalLM.from_pretrained("sorted")
     torch.testing.assert_close(again(IDS).logits, stock(IDS).logits, rtol=0, atol=1e-4)
     assert again.config.tie_word_embeddings == (head == "tied")
@@ -68,11 +68,12 @@ def test_what_does_nothing_is_sorted_last(ehat_says):
 @pytest.mark.parametrize("subnet", [UNIFORM, UNEVEN], ids=["uniform", "uneven"])
 @pytest.mark.parametrize("kind", ["qwen2", "qwen3"])
 def test_refitting_brings_a_subnet_nearer_on_new_text(kind, subnet):
-    stock, own = save_llama(kind)
+    stock, model = save_llama(kind)
     *fitted, new = torch.randint(20, (9, 8, 32))
     batches = [{"input_ids": x, "attention_mask": torch.ones_like(x), "labels": x} for x in fitted]
-    fit, whole = refitted(own, [subnet, own.full_subnet], batches, token_weights(own, batches))
-    assert gap(fit, stock, new) < 0.6 * gap(own, stock, new, subnet=subnet)
+    weights = token_weights(model, batches)
+    fit, whole = refitted(model, [subnet, model.full_subnet], batches, weights)
+    assert gap(fit, stock, new) < 0.6 * gap(model, stock, new, subnet=subnet)
     assert gap(whole, stock, new) < 1e-9
 
 
@@ -99,7 +100,7 @@ def test_an_export_is_refitted_only_if_that_helps(ehat_says, monkeypatch):
     for losses, name in ([2.0, 1.0], "better"), ([1.0, 2.0], "worse"):
         monkeypatch.setattr(TeacherDivergence, "__call__", lambda *_, left=losses: left.pop(0))
         said = ehat_says(f"{export} {name} --refit 24")
-        files = (Path(own, "model.safetensors").read_bytes() for own in ("plain", name))
+        files = (Path(folder, "model.safetensors").read_bytes() for folder in ("plain", name))
         assert ("stays as it was" in said) == (len({*files}) == 1) == (name == "worse")
     assert "more text" in ehat_says(f"{export} few --refit 1", 2)
 
@@ -177,6 +178,6 @@ def test_a_chat_model_from_training_to_its_answers(ehat_says, records):
     ehat_says("export runs/clm --subnet smallest --output_dir out")
     assert transformers.AutoTokenizer.from_pretrained("out").chat_template == TEMPLATE
     Path("in.txt").write_text("hi\nbye")
-    answers = [one["output"] for one in records("generate out --input in.txt --json")]
+    answers = [row["output"] for row in records("generate out --input in.txt --json")]
     assert answers == ["yes?", "ok"]
     assert records("generate out --input in.txt --json --chat 0")[0]["output"] != "yes?"

@@ -72,7 +72,7 @@ def test_the_source_its_saves_and_a_narrow_export(name, pooling, steps, options)
 def test_prompts_and_the_length_limit_reach_the_export_and_onnx(records, ehat_says):
     source = save_embedder("model", steps=(DENSE, "normalize"), max_seq_length=12, **PROMPTED)
     Path("in.txt").write_text("\n".join(TEXTS))
-    got = [one["embedding"] for one in records("predict model --input in.txt --prompt_name query")]
+    got = [row["embedding"] for row in records("predict model --input in.txt --prompt_name query")]
     assert_close(torch.tensor(got), theirs(source, prompt_name="query"))
     assert "no prompt 'other'" in ehat_says("predict model --input in.txt --prompt_name other", 2)
 

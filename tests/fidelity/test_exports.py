@@ -33,8 +33,8 @@ def test_the_pipeline_reads_the_trained_length(ehat_says, records, rows, family,
     classify = transformers.pipeline("text-classification", "out", trust_remote_code=True)
     is_stock = not Path("out/modeling_subnet.py").exists()
     assert classify(rows, **{"truncation": True} if is_stock else {}) == [
-        {"label": one["label"], "score": pytest.approx(one["probability"], abs=1e-5)}
-        for one in ours
+        {"label": row["label"], "score": pytest.approx(row["probability"], abs=1e-5)}
+        for row in ours
     ]
 
 

@@ -64,7 +64,7 @@ def test_a_table_and_the_parts_of_its_split_have_its_rows(name):
     ["очень хороший фильм".encode("cp1251"), "não é bom, ".encode() * 9 + b"\xff"],
     ids=["another code page", "damaged"],
 )
-def test_an_encoding_in_doubt_is_refused(content):
+def test_an_ambiguous_encoding_is_refused(content):
     Path("rows.csv").write_bytes(b"text\n" + content)
     with pytest.raises(ehat.InputError, match="save it as UTF-8"):
         next(read_table(Path("rows.csv"), [["text"]]))
@@ -147,7 +147,7 @@ def test_squad_as_datasets_writes_it_gives_the_same_scores(records):
 
 
 @pytest.mark.parametrize(
-    ("tags", "found", "f1"),
+    ("tags", "predicted", "f1"),
     [
         ("O B I I", "O B I O", 0),
         ("B-X M-X E-X S-X", "B-X M-X E-X O", 2 / 3),
@@ -155,11 +155,10 @@ def test_squad_as_datasets_writes_it_gives_the_same_scores(records):
         ("B_X I_X O B_X", "B_X I_X O O", 2 / 3),
     ],
 )
-def test_each_scheme_of_tags_gives_whole_entities(tags, found, f1):
+def test_each_scheme_of_tags_gives_whole_entities(tags, predicted, f1):
     known = _as_seqeval_takes_them(("O", *tags.split()))
-    assert f1_score(*([[*map(known.get, row.split())]] for row in (tags, found))) == pytest.approx(
-        f1
-    )
+    truth, guess = ([*map(known.get, row.split())] for row in (tags, predicted))
+    assert f1_score([truth], [guess]) == pytest.approx(f1)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""What users of transformers expect of any model: a bare body, vectors and positions as inputs,
+"""What users of transformers expect of any model: a bare backbone, vectors and positions as inputs,
 and LoRA folders."""
 
 import json
@@ -24,18 +24,18 @@ REAL = IDS != 1
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_base_model(name):
     stock, _ = save_stock("model", name, "")
-    own = ehat.SupernetModel.from_pretrained("model")
-    got, expected = (m(IDS, attention_mask=REAL, output_hidden_states=True) for m in (own, stock))
+    ours = ehat.SupernetModel.from_pretrained("model")
+    got, expected = (m(IDS, attention_mask=REAL, output_hidden_states=True) for m in (ours, stock))
     assert_close(got.last_hidden_state[REAL], expected.last_hidden_state[REAL])
     assert_close(got.pooler_output, expected.get("pooler_output"))
     assert_close([x[REAL] for x in got.hidden_states], [x[REAL] for x in expected.hidden_states])
 
     subnet = ehat.Subnet(12, [1, 2], [7, 9], head_sizes=[8, 4])
     if FAMILIES[name].rotary:  # whose heads keep their size
-        subnet = replace(subnet, head_sizes=[8, 8], key_heads=own.full_subnet.key_heads)
-    own.get_active_subnet(subnet).save_pretrained("small")
+        subnet = replace(subnet, head_sizes=[8, 8], key_heads=ours.full_subnet.key_heads)
+    ours.get_active_subnet(subnet).save_pretrained("small")
     small = transformers.AutoModel.from_pretrained("small", trust_remote_code=True)
-    assert_close(small(IDS, attention_mask=REAL)[0][REAL], own(IDS, REAL, subnet=subnet)[0][REAL])
+    assert_close(small(IDS, attention_mask=REAL)[0][REAL], ours(IDS, REAL, subnet=subnet)[0][REAL])
 
 
 @pytest.mark.parametrize(
@@ -45,23 +45,19 @@ def test_a_base_model(name):
 )
 def test_inputs_embeds_and_position_ids(name, head):
     stock, _ = save_stock("model", name, head, pad_token_id=1)
-    own = getattr(ehat, f"SupernetFor{head}").from_pretrained("model")
+    ours = getattr(ehat, f"SupernetFor{head}").from_pretrained("model")
     vectors = torch.randn(2, 5, 16, requires_grad=True)
-    got, expected = (model(inputs_embeds=vectors).logits for model in (own, stock))
+    got, expected = (model(inputs_embeds=vectors).logits for model in (ours, stock))
     assert_close(got, expected)
     assert_close(*(torch.autograd.grad(x.square().sum(), vectors) for x in (got, expected)))
 
     positions = torch.tensor([[9, 3, 4, 2, 30]])
     if name == "bloom":
         with pytest.raises(ehat.InputError, match="no position_ids"):
-            own(IDS, REAL, position_ids=positions)
+            ours(IDS, REAL, position_ids=positions)
     else:
-        assert_close(
-            *(
-                m(IDS[:1], attention_mask=REAL[:1], position_ids=positions).logits
-                for m in (own, stock)
-            )
-        )
+        first = {"input_ids": IDS[:1], "attention_mask": REAL[:1], "position_ids": positions}
+        assert_close(ours(**first).logits, stock(**first).logits)
 
 
 def test_wrong_inputs_are_named():
@@ -102,8 +98,8 @@ def save_lora(name, base_head, head, task, **options):
 )
 def test_a_lora_folder_loads_merged(name, base_head, head, task, options):
     adapted = save_lora(name, base_head, head, task, **options)
-    own = getattr(ehat, f"SupernetFor{head}").from_pretrained("lora")
-    assert_close(own(IDS[:1]).logits, adapted(input_ids=IDS[:1]).logits)
+    ours = getattr(ehat, f"SupernetFor{head}").from_pretrained("lora")
+    assert_close(ours(IDS[:1]).logits, adapted(input_ids=IDS[:1]).logits)
 
 
 def test_the_commands_take_a_lora_folder_and_its_task(records, ehat_says):
@@ -148,6 +144,6 @@ def test_a_checkpoint_says_what_its_task_is(ehat_says, head, changes, task):
     assert json.loads(Path("out/run.json").read_text())["task"] == task
 
 
-def test_a_bare_body_does_not(ehat_says):
+def test_a_bare_backbone_does_not(ehat_says):
     save_stock("model", "bert", "")
     assert "give --task" in ehat_says("export model --output_dir out", 2)

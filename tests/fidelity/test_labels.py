@@ -88,12 +88,12 @@ def test_listed_labels_order_an_unnamed_teacher():
     assert torch.equal(teacher.classifier.weight, model.classifier.weight.flip(0))
 
 
-def test_a_teacher_with_other_words_is_refused(ehat_says):
+def test_a_teacher_with_another_vocabulary_is_refused(ehat_says):
     fine_tuned(["a", "b"])
     save_stock("teacher", "bert", "SequenceClassification")
-    words = stock_tokenizer("bert").get_vocab()
-    words["a"], words["b"] = words["b"], words["a"]
-    transformers.BertTokenizer(vocab=words).save_pretrained("teacher")
+    vocabulary = stock_tokenizer("bert").get_vocab()
+    vocabulary["a"], vocabulary["b"] = vocabulary["b"], vocabulary["a"]
+    transformers.BertTokenizer(vocab=vocabulary).save_pretrained("teacher")
     said = ehat_says(f"{STILL} --model_name_or_path model --teacher teacher", 2)
     assert "another vocabulary" in said
 
@@ -135,10 +135,10 @@ def test_a_gpts_trained_head_gets_no_end_token_and_a_new_one_does(ehat_says, rec
         ehat_says(f"{STILL} --model_name_or_path model --overwrite")
         ids = transformers.AutoTokenizer.from_pretrained("checkpoints/text/best")("a")["input_ids"]
         assert (ids[-1] == 0) == ends == stored("best/config.json")["ehat_reads_end_token"]
-        own, named = (
+        by_default, named = (
             records(f"eval checkpoints/text {flag}") for flag in ("", "--tokenizer_name model")
         )
-        assert own == named
+        assert by_default == named
     save_stock("teacher", "gpt2", "SequenceClassification")
     said = ehat_says(f"{STILL} --model_name_or_path model --overwrite --teacher teacher", 2)
     assert "ends each text with a token" in said

@@ -46,11 +46,11 @@ def test_predictions_and_the_export_are_the_pipelines(records, ehat_says):
     ehat_says("export model --output_dir out")
     for folder in "model", "out":
         expected = transformers.pipeline("text-classification", folder, top_k=None)(TEXTS[:3])
-        for own, theirs in zip(records("predict model --input in.txt"), expected, strict=True):
-            assert own["probabilities"] == pytest.approx(
+        for ours, theirs in zip(records("predict model --input in.txt"), expected, strict=True):
+            assert ours["probabilities"] == pytest.approx(
                 {x["label"]: x["score"] for x in theirs}, abs=1e-5
             )
-            assert {*own["labels"]} == {x["label"] for x in theirs if x["score"] > 0.5}
+            assert {*ours["labels"]} == {x["label"] for x in theirs if x["score"] > 0.5}
 
 
 @pytest.mark.parametrize(
@@ -59,13 +59,17 @@ def test_predictions_and_the_export_are_the_pipelines(records, ehat_says):
 def test_an_encoder_learns_them(records, ehat_says, file, flags):
     save_stock("model", "bert", "")
     Path(file).write_text(FILES[file])
-    words = f"train --task multilabel --model_name_or_path model --train_file {file} {flags} --cpu"
-    words += f" --validation_file {file} --output_dir runs --space full --warmup_steps 0"
-    assert "macro_f1 1.0000" in ehat_says(
-        f"{words} --max_steps 200 --eval_steps 200 --learning_rate 0.005"
+    command = (
+        f"train --task multilabel --model_name_or_path model --train_file {file} {flags} --cpu"
     )
-    found = [sorted(one["labels"]) for one in records(f"predict runs/multilabel --input {file}")]
-    assert found == list(map(sorted, LISTS))
+    command += f" --validation_file {file} --output_dir runs --space full --warmup_steps 0"
+    assert "macro_f1 1.0000" in ehat_says(
+        f"{command} --max_steps 200 --eval_steps 200 --learning_rate 0.005"
+    )
+    predicted = [
+        sorted(row["labels"]) for row in records(f"predict runs/multilabel --input {file}")
+    ]
+    assert predicted == list(map(sorted, LISTS))
 
 
 @pytest.mark.parametrize(
@@ -87,7 +91,7 @@ def test_a_bad_row_is_refused_with_its_line(ehat_says, content, cause):
 def test_a_new_head_starts_at_each_labels_share(ehat_says):
     save_stock("model", "bert", "")
     Path("a.jsonl").write_text(FILES["lists.jsonl"])
-    words = "train --task multilabel --model_name_or_path model --output_dir runs --max_steps 1"
-    ehat_says(f"{words} --train_file a.jsonl --validation_file a.jsonl --learning_rate 0")
+    command = "train --task multilabel --model_name_or_path model --output_dir runs --max_steps 1"
+    ehat_says(f"{command} --train_file a.jsonl --validation_file a.jsonl --learning_rate 0")
     bias = load_file("runs/multilabel/best/model.safetensors")["classifier.bias"]
     assert bias.sigmoid().tolist() == pytest.approx([3 / 5, 2 / 5, 2 / 5])

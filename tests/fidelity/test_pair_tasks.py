@@ -25,7 +25,7 @@ TRAIN = "train --model_name_or_path model --output_dir runs --cpu --warmup_steps
 
 
 @pytest.fixture(autouse=True)
-def files(in_own_folder):
+def files(in_empty_folder):
     rows = (f"{q},{d},{x}" for q, d, x in zip(QUERIES, DOCUMENTS, SCORES, strict=True))
     Path("scored.csv").write_text("\n".join(["a,b,score", *rows]))
     Path("texts.txt").write_text("\n".join(QUERIES + DOCUMENTS))
@@ -48,16 +48,16 @@ def test_an_embedders_scores(records):
     cosines = source.similarity_pairwise(source.encode(QUERIES), source.encode(DOCUMENTS))
     assert scored["spearman"] == pytest.approx(spearmanr(cosines, SCORES)[0])
     values = [
-        one["value"] for one in records("predict model --input scored.csv --text_columns a b")
+        row["value"] for row in records("predict model --input scored.csv --text_columns a b")
     ]
     assert values == pytest.approx(cosines.tolist(), abs=1e-6)
 
-    (found,) = records("eval model --validation_file squad.json --source_model model")
+    (retrieved,) = records("eval model --validation_file squad.json --source_model model")
     matrix = source.similarity(source.encode_query(QUERIES), source.encode_document(DOCUMENTS))
-    assert found["ndcg_at_10"] == pytest.approx(ndcg_score(np.eye(12), matrix, k=10))
+    assert retrieved["ndcg_at_10"] == pytest.approx(ndcg_score(np.eye(12), matrix, k=10))
     ranks = (matrix > matrix.diagonal()[:, None]).sum(1)
-    assert found["recall_at_10"] == pytest.approx((ranks < 10).float().mean())
-    assert found["source_index_ndcg_at_10"] == pytest.approx(found["ndcg_at_10"])
+    assert retrieved["recall_at_10"] == pytest.approx((ranks < 10).float().mean())
+    assert retrieved["source_index_ndcg_at_10"] == pytest.approx(retrieved["ndcg_at_10"])
 
 
 def test_the_losses_are_those_of_sentence_transformers():
@@ -72,10 +72,8 @@ def test_the_losses_are_those_of_sentence_transformers():
         pair = {f"pair_{key}": second[key] for key in ("input_ids", "attention_mask")}
         return model(**first, **pair, **labels).loss
 
-    sides, labels = (
-        [source.preprocess(x) for x in (QUERIES, DOCUMENTS)],
-        torch.tensor(SCORES).float(),
-    )
+    sides = [source.preprocess(x) for x in (QUERIES, DOCUMENTS)]
+    labels = torch.tensor(SCORES).float()
     assert_close(loss(QUERIES, DOCUMENTS, labels=labels), losses.CoSENTLoss(source)(sides, labels))
     assert_close(loss(QUERIES, DOCUMENTS), losses.MultipleNegativesRankingLoss(source)(sides, None))
     assert loss(QUERIES, DOCUMENTS[:1] * 12) == 0  # a shared document is no negative
@@ -91,20 +89,20 @@ def test_the_losses_are_those_of_sentence_transformers():
 )
 def test_an_embedders_narrowest_subnet_learns(records, ehat_says, file, flags, metric):
     save_embedder("model")
-    data = f"--validation_file {file} " + flags * (metric == "spearman")
+    data = f"--validation_file {file} {flags if metric == 'spearman' else ''}"
     (before,) = records(f"eval model {data} --space stock --subnet smallest --source_model model")
-    words = f"{TRAIN} --train_file {file} {data} {flags} --sampling sandwich --learning_rate 0.01"
-    ehat_says(f"{words} --max_steps 30 --eval_steps 30 --save_total_limit 1 --save_steps 10")
-    ehat_says(f"{words} --max_steps 40 --eval_steps 40 --resume --eval_smallest 0")
+    command = f"{TRAIN} --train_file {file} {data} {flags} --sampling sandwich --learning_rate 0.01"
+    ehat_says(f"{command} --max_steps 30 --eval_steps 30 --save_total_limit 1 --save_steps 10")
+    ehat_says(f"{command} --max_steps 40 --eval_steps 40 --resume --eval_smallest 0")
     (after,) = records("eval runs/embed/last --subnet smallest")
     assert after[metric] > before[metric] + 0.1
     ehat_says("export runs/embed/last --subnet smallest --output_dir out")
-    own = [
-        one["embedding"]
-        for one in records("predict runs/embed/last --subnet smallest --input texts.txt")
+    ours = [
+        row["embedding"]
+        for row in records("predict runs/embed/last --subnet smallest --input texts.txt")
     ]
     exported = SentenceTransformer("out", device="cpu")
-    assert_close(exported.encode(QUERIES + DOCUMENTS, convert_to_tensor=True), torch.tensor(own))
+    assert_close(exported.encode(QUERIES + DOCUMENTS, convert_to_tensor=True), torch.tensor(ours))
     assert exported.max_seq_length == 40
 
 
@@ -112,8 +110,8 @@ def test_an_embedders_narrowest_subnet_learns(records, ehat_says, file, flags, m
 def test_an_embedder_is_profiled_searched_and_averaged(ehat_says):
     save_embedder("model", steps=[{"in_features": 16, "out_features": 6}])
     ehat_says("profile model --space stock --output profile.csv --length 9")
-    words = f"{TRAIN} --train_file texts.txt --validation_file texts.txt --save_total_limit 2"
-    ehat_says(f"{words} --max_steps 2 --save_steps 1")
+    command = f"{TRAIN} --train_file texts.txt --validation_file texts.txt --save_total_limit 2"
+    ehat_says(f"{command} --max_steps 2 --save_steps 1")
     ehat_says("search runs/embed --profile profile.csv --latency_ms 1e5 --output_dir search")
     ehat_says("average runs/embed --last 2 --output_dir mean")
     assert SentenceTransformer("mean", device="cpu").encode(["a"]).shape == (1, 6)
@@ -124,11 +122,11 @@ def test_what_an_embedder_cannot_learn_or_be_scored_by(ehat_says):
     assert "give --source_model" in ehat_says("eval model --validation_file texts.txt", 2)
     said = ehat_says(f"{TRAIN} --train_file squad.json texts.txt --validation_file squad.json", 2)
     assert "must all be texts, all pairs" in said
-    words = "eval model --validation_file scored.csv --text_columns a b --label_column grade"
+    command = "eval model --validation_file scored.csv --text_columns a b --label_column grade"
     Path("total.csv").write_text("a,b,score\nsea,sky,1\nTotal,,1\n")
     said = ehat_says("eval model --validation_file total.csv --text_columns a b", 2)
     assert "line 3: a text of the pair is empty" in said
-    assert "one column 'grade'" in ehat_says(words, 2)
+    assert "one column 'grade'" in ehat_says(command, 2)
 
 
 def test_a_reranker_is_its_cross_encoder_and_learns(records, ehat_says):
@@ -143,13 +141,15 @@ def test_a_reranker_is_its_cross_encoder_and_learns(records, ehat_says):
     assert_close(CrossEncoder("whole", device="cpu").predict(pairs), matrix.flatten())
 
     Path("judged.csv").write_text("query,document,label\na,sea,1\na,law,0\nb,sea,TRUE\nb,sky,0\n")
-    words = f"{TRAIN} --train_file judged.csv --validation_file judged.csv --sampling sandwich"
-    assert "mrr 1.0000" in ehat_says(f"{words} --max_steps 40 --eval_steps 40 --learning_rate 0.01")
+    command = f"{TRAIN} --train_file judged.csv --validation_file judged.csv --sampling sandwich"
+    assert "mrr 1.0000" in ehat_says(
+        f"{command} --max_steps 40 --eval_steps 40 --learning_rate 0.01"
+    )
     ehat_says("export runs/rerank --subnet smallest --output_dir out")
-    own = records("predict runs/rerank --subnet smallest --input judged.csv")
-    theirs = CrossEncoder("out", device="cpu").predict([(x["text"], x["text_pair"]) for x in own])
-    assert [one["value"] for one in own] == pytest.approx(theirs, abs=1e-5)
-    assert [one["probability"] > 0.5 for one in own] == [True, False, True, False]
+    ours = records("predict runs/rerank --subnet smallest --input judged.csv")
+    theirs = CrossEncoder("out", device="cpu").predict([(x["text"], x["text_pair"]) for x in ours])
+    assert [row["value"] for row in ours] == pytest.approx(theirs, abs=1e-5)
+    assert [row["probability"] > 0.5 for row in ours] == [True, False, True, False]
 
     Path("graded.csv").write_text("query,document,label\na,sea,3\n")
     assert "line 2: the label 3 is outside 0 to 1" in ehat_says(
@@ -162,9 +162,9 @@ def test_a_rerankers_folder_may_limit_its_length(records):
     CrossEncoder("plain", device="cpu").save("model", create_model_card=False)
     limits = Path("model/sentence_bert_config.json")
     limits.write_text(json.dumps(json.loads(limits.read_text()) | {"max_seq_length": 9}))
-    own = records("predict model --task rerank --input scored.csv --text_columns a b")
+    ours = records("predict model --task rerank --input scored.csv --text_columns a b")
     theirs = CrossEncoder("model", device="cpu").predict([*zip(QUERIES, DOCUMENTS, strict=True)])
-    assert [one["probability"] for one in own] == pytest.approx(theirs, abs=1e-6)
+    assert [row["probability"] for row in ours] == pytest.approx(theirs, abs=1e-6)
 
 
 def test_an_embedder_in_memory_teaches_itself_also_after_resuming():

@@ -31,9 +31,9 @@ def relevances(name):
     )
 
 
-def tag_chances(name):
-    found = transformers.pipeline("token-classification", name, device="cpu", ignore_labels=[])
-    return torch.tensor([float(token["score"]) for text in found(TEXTS) for token in text])
+def tag_probabilities(name):
+    tagger = transformers.pipeline("token-classification", name, device="cpu", ignore_labels=[])
+    return torch.tensor([float(token["score"]) for text in tagger(TEXTS) for token in text])
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def tag_chances(name):
         ("cross-encoder/ms-marco-MiniLM-L6-v2", "SequenceClassification", relevances),
         pytest.param("sentence-transformers/all-mpnet-base-v2", "Embedding", embeddings, marks=ALL),
         pytest.param("intfloat/e5-small-v2", "Embedding", embeddings, marks=ALL),
-        pytest.param("dslim/bert-base-NER", "TokenClassification", tag_chances, marks=ALL),
+        pytest.param("dslim/bert-base-NER", "TokenClassification", tag_probabilities, marks=ALL),
     ],
 )
 @torch.no_grad()
@@ -55,23 +55,22 @@ def test_a_real_model_whole_and_cut(from_the_hub, name, head, library):
     )
 
     def as_the_library_gives(out):
-        if library is tag_chances:
+        if library is tag_probabilities:
             is_word = (batch["attention_mask"] != 0) & (batch["input_ids"] > 102)
             return out.softmax(2).amax(2)[is_word]
         return out.squeeze(1)
 
     subnets = list(model.load_space("stock"))
-    cut = next(
-        one for one in subnets[len(subnets) // 2 :] if one.hidden_size < model.config.hidden_size
-    )
+    larger_half = subnets[len(subnets) // 2 :]
+    cut = next(subnet for subnet in larger_half if subnet.hidden_size < model.config.hidden_size)
     assert not ehat.export(name, "out", subnet=cut, onnx=True).needs_remote_code
     session = onnxruntime.InferenceSession("out/model.onnx")
     onnx, *_ = session.run(None, {x.name: batch[x.name].numpy() for x in session.get_inputs()})
-    whole, own = (as_the_library_gives(model(**batch, subnet=one)[0]) for one in (None, cut))
+    whole, ours = (as_the_library_gives(model(**batch, subnet=subnet)[0]) for subnet in (None, cut))
     gaps = {
         "source": whole - library(name),
-        "export": own - library("out"),
-        "ONNX": own - as_the_library_gives(torch.from_numpy(onnx)),
+        "export": ours - library("out"),
+        "ONNX": ours - as_the_library_gives(torch.from_numpy(onnx)),
     }
     print(name, {key: f"{gap.abs().max():.1e}" for key, gap in gaps.items()})
     assert all(gap.abs().max() < 1e-4 for gap in gaps.values())

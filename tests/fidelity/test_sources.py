@@ -158,7 +158,7 @@ def test_an_embedder_reads_through_its_template(ehat_says, records):
 
 def save_lora(base, **settings):
     adapted = peft.get_peft_model(base, peft.LoraConfig(r=2, task_type="CAUSAL_LM", **settings))
-    for weight in (one for one in adapted.parameters() if one.requires_grad):
+    for weight in (parameter for parameter in adapted.parameters() if parameter.requires_grad):
         weight.data += 0.1 * torch.randn_like(weight)
     adapted.save_pretrained("adapter")
     return adapted.eval()

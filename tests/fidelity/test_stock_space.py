@@ -35,9 +35,8 @@ def test_every_subnet_is_a_stock_checkpoint(name):
     model = model_of(name, head := "CausalLM" if name in DECODERS else "TokenClassification")
     space = model.load_space("stock")
     assert space.largest == model.full_subnet
-    assert (
-        cuts_channels(model, space) != FAMILIES[name].has_grouped_queries
-    )  # which must be rotated first
+    # With grouped queries, the channels must be rotated first.
+    assert cuts_channels(model, space) != FAMILIES[name].has_grouped_queries
     for subnet in space:
         model.get_active_subnet(subnet).save_pretrained("out")
         loader = getattr(transformers, f"AutoModelFor{head}")

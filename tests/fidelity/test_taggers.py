@@ -22,7 +22,7 @@ TRAIN = "train --model_name_or_path model --output_dir runs --cpu --warmup_steps
 
 def read(name, content):
     Path(name).write_bytes(content.encode())
-    return [one[:2] for one in read_sentences(Path(name), ["tokens"], ["tags"])]
+    return [sentence[:2] for sentence in read_sentences(Path(name), ["tokens"], ["tags"])]
 
 
 @pytest.mark.parametrize(
@@ -103,26 +103,26 @@ def test_entities_are_the_pipelines_and_scores_are_seqevals(records, ehat_says):
     Path("in.txt").write_text("\n".join([*TEXTS, "", "  ann,  lee"]))
     ehat_says("export model --output_dir out")
     got = records("predict model --input in.txt")
-    assert sum(len(one["entities"]) for one in got) > 4 and got[4]["entities"] == []
+    assert sum(len(row["entities"]) for row in got) > 4 and got[4]["entities"] == []
     for folder in "model", "out":
         find = transformers.pipeline("token-classification", folder, aggregation_strategy="first")
-        for one in got:
-            theirs = find(one["text"]) if one["text"] else []
-            own = [
+        for row in got:
+            theirs = find(row["text"]) if row["text"] else []
+            ours = [
                 (x["type"], x["start"], x["end"], pytest.approx(x["probability"], abs=1e-5))
-                for x in one["entities"]
+                for x in row["entities"]
             ]
-            assert own == [(x["entity_group"], x["start"], x["end"], x["score"]) for x in theirs]
+            assert ours == [(x["entity_group"], x["start"], x["end"], x["score"]) for x in theirs]
 
     words = TEXTS[3].split()
     find = transformers.pipeline("token-classification", "model", ignore_labels=[])
-    found = [
+    predicted = [
         token["entity"] for token in find(" ".join(words)) if not token["word"].startswith("##")
     ]
-    truth = found[:8] + ["O"] * 7 + ["B-LOC"]
+    truth = predicted[:8] + ["O"] * 7 + ["B-LOC"]
     Path("dev.conll").write_text("\n".join(map("\t".join, zip(words, truth, strict=True))))
     (scores,) = records("eval model --validation_file dev.conll")
-    assert 0 < scores["f1"] == pytest.approx(f1_score([truth], [found]))
+    assert 0 < scores["f1"] == pytest.approx(f1_score([truth], [predicted]))
 
 
 def test_a_long_text_is_tagged_to_its_end(records):
@@ -140,12 +140,12 @@ def test_a_tagger_learns_new_tags_and_exports(records, ehat_says, name):
     said = ehat_says(f"{TRAIN} {files} --max_steps 60 --eval_steps 60 --learning_rate 0.02")
     assert "no output for B-city" in said and "f1 1.0000" in said
     ehat_says("export runs/tag --output_dir out")
-    found = [
+    predicted = [
         (x["type"], x["text"])
-        for one in records("predict out --input a.conll")
-        for x in one["entities"]
+        for row in records("predict out --input a.conll")
+        for x in row["entities"]
     ]
-    assert found == [("PER", "ann lee"), ("city", "rome")]
+    assert predicted == [("PER", "ann lee"), ("city", "rome")]
 
 
 def test_a_head_that_has_the_tags_stays_and_numbers_are_its_ids(ehat_says):
@@ -167,8 +167,9 @@ def test_every_kind_of_input_gives_the_same_entities(records):
     save_stock("model", "bert", "TokenClassification", id2label={0: "NOUN", 1: "VERB"})
     inputs = {"a.txt": "to rome", "a.conll": "to\nrome", "a.csv": "id,text\n1,to rome"}
     inputs |= {"a.tsv": "text\nto rome", "a.jsonl": '{"tokens": ["to", "rome"]}'}
-    found = []
+    predicted = []
     for name, content in inputs.items():
         Path(name).write_text(content)
-        found += records(f"predict model --input {name}")
-    assert found == found[:1] * 5 and [x["start"] for x in found[0]["entities"]] == [0, 3]
+        predicted += records(f"predict model --input {name}")
+    assert predicted == predicted[:1] * 5
+    assert [x["start"] for x in predicted[0]["entities"]] == [0, 3]

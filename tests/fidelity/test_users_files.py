@@ -40,7 +40,7 @@ USERS = [
 
 
 @pytest.fixture(autouse=True)
-def run(in_own_folder, ehat_says):
+def run(in_empty_folder, ehat_says):
     save_stock("bert", "bert", None), save_stock("gpt", "gpt2", "CausalLM")
     Path("rows.csv").write_text("text,label\n" + "red,a\nboat,b\n" * 4)
     ehat_says(f"{TRAIN} --output_dir .")
@@ -61,14 +61,14 @@ def contents(folder):
 
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_users_files_outlast_every_command(ehat_says, command):
-    own, inputs = plant(*USERS), contents("text")
-    has_flag = command in (*WITH_FOLDERS, "profile")
+    planted, inputs = plant(*USERS), contents("text")
+    flag = "--overwrite" if command in (*WITH_FOLDERS, "profile") else ""
     ehat_says(COMMANDS[command])
     if command in WITH_FOLDERS:
         assert "--overwrite" in ehat_says(COMMANDS[command], 2)
     written = contents("out").keys()
-    ehat_says(COMMANDS[command] + " --overwrite" * has_flag)
-    assert [file.read_text() for file in own] == ['{"mine": 1}'] * len(own)
+    ehat_says(f"{COMMANDS[command]} {flag}")
+    assert [file.read_text() for file in planted] == ['{"mine": 1}'] * len(planted)
     assert contents("out").keys() == written and contents("text") == inputs
 
 
@@ -83,13 +83,14 @@ def test_the_users_files_outlast_every_command(ehat_says, command):
 )
 def test_a_users_file_in_the_way_is_refused_whatever_the_flags(ehat_says, command, name):
     plant(name)
-    for flag in "", "--overwrite", *["--resume"] * (command in ("train", "search")):
+    resuming = ["--resume"] if command in ("train", "search") else []
+    for flag in "", "--overwrite", *resuming:
         assert "is in the way" in ehat_says(f"{COMMANDS[command]} {flag}", 2)
         assert contents("out/text") == {name: b'{"mine": 1}'}
 
 
 @pytest.mark.parametrize(
-    "words",
+    "command",
     [
         "eval text --output rows.csv",
         "eval text --output link.csv",
@@ -105,21 +106,21 @@ def test_a_users_file_in_the_way_is_refused_whatever_the_flags(ehat_says, comman
         f"{TRAIN} --output_dir . --overwrite --model_name_or_path text",
     ],
 )
-def test_no_input_is_replaced(ehat_says, words):
+def test_no_input_is_replaced(ehat_says, command):
     save_stock("bert", "bert", "MaskedLM")
     Path("link.csv").symlink_to("rows.csv"), shutil.copy("rows.csv", "other.csv")
     Path("valid.txt").write_text("a b c")
     ehat.Subnet(16, [2], [8]).save("subnet.json")
     before = contents(".")
-    assert "replace" in ehat_says(words, 2)
+    assert "replace" in ehat_says(command, 2)
     assert contents(".") == before
 
 
 def test_a_run_knows_its_files_from_others_of_the_usual_names(ehat_says):
     ehat_says(f"{TRAIN} --output_dir out")
-    own = plant("best/vocab.txt", "last/generation_config.json", "comparison.csv")
+    planted = plant("best/vocab.txt", "last/generation_config.json", "comparison.csv")
     ehat_says(f"{TRAIN} --output_dir out --overwrite")
-    assert all(file.exists() for file in own)
+    assert all(file.exists() for file in planted)
 
 
 def test_an_average_of_stock_checkpoints_replaces_its_own(ehat_says):
@@ -180,7 +181,7 @@ def test_a_killed_export_is_the_old_one_or_the_new_one(ehat_says, monkeypatch):
     assert outcomes == sorted(outcomes) and outcomes[0] == 0 and sum(outcomes) > 8
 
 
-def test_writers_take_turns():
+def test_writers_never_overlap():
     def write(mark):
         for _ in range(20):
             with folders.staged(
@@ -206,9 +207,8 @@ def test_a_run_copied_with_its_data_scores_searches_and_resumes(
     Path("first/data").mkdir(parents=True), shutil.copy("rows.csv", "first/data")
     shutil.copytree("text/best", "first/teacher")
     files = "--train_file first/data/rows.csv --validation_file first/data/rows.csv"
-    ehat_says(
-        f"{TRAIN} {files} --output_dir first/runs" + " --teacher first/teacher" * (not is_released)
-    )
+    teacher = "" if is_released else "--teacher first/teacher"
+    ehat_says(f"{TRAIN} {files} --output_dir first/runs {teacher}")
     ehat_says("search first/runs/text --validation_file first/data/rows.csv --output_dir first/s")
     expected = records("eval first/runs/text")
     for file in Path("first").rglob("run.json") if is_released else ():

@@ -63,10 +63,8 @@ def test_a_real_checkpoint_equals_hugging_faces():
 def test_subnets_equal_the_benchmarks_baseline(subnet):
     model, batch = tiny_model(), tiny_batch()
     reference = hugging_face_copy(model)
-    ours, theirs = (
-        model(**batch, subnet=subnet).loss,
-        baseline.bert_loss(reference, subnet, **batch),
-    )
+    ours = model(**batch, subnet=subnet).loss
+    theirs = baseline.bert_loss(reference, subnet, **batch)
     (ours + theirs).backward()
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(grads(model), grads(reference))
@@ -203,8 +201,8 @@ def test_position_0_and_type_0_get_gradients():
 
 def test_masks_and_types_are_optional_and_rows_may_be_empty():
     model, ids = tiny_model(), tiny_batch((4, 4))["input_ids"]
-    given = model(ids, torch.ones_like(ids), torch.zeros_like(ids)).logits
-    assert torch.equal(model(ids).logits, given)
+    explicit = model(ids, torch.ones_like(ids), torch.zeros_like(ids)).logits
+    assert torch.equal(model(ids).logits, explicit)
     assert model(ids, torch.zeros_like(ids)).logits.isfinite().all()
     assert model(ids[:0]).logits.shape == (0, 2)
 

@@ -91,9 +91,11 @@ def test_enough_beams_find_the_best_sequences():
 def test_samples_follow_the_model_s_distribution(settings):
     model = tiny_gpt()
     logits = uncached_scores(model, None, [5], [0])[0].detach() / settings.get("temperature", 1)
-    chances, order = logits.softmax(0).sort(descending=True)
-    count = settings.get("top_k", int((chances.cumsum(0) < settings.get("top_p", 2)).sum()) + 1)
-    kept = chances[:count] / chances[:count].sum()
+    probabilities, order = logits.softmax(0).sort(descending=True)
+    count = settings.get(
+        "top_k", int((probabilities.cumsum(0) < settings.get("top_p", 2)).sum()) + 1
+    )
+    kept = probabilities[:count] / probabilities[:count].sum()
     drawn = model.generate(torch.full((4000, 1), 5), do_sample=True, max_new_tokens=1, **settings)
     shares = {token: n / 4000 for token, n in Counter(drawn[:, 1].tolist()).items()}
     assert shares.keys() <= set(order[:count].tolist())
@@ -133,9 +135,8 @@ def test_bad_requests(lengths, settings, message):
 
 
 def on_the_gpu(test):
-    for mark in pytest.mark.replay, needs_triton, *[pytest.mark.gpu] * HAS_GPU:
-        test = mark(test)
-    return test
+    test = needs_triton(pytest.mark.replay(test))
+    return pytest.mark.gpu(test) if HAS_GPU else test
 
 
 def assert_generates_rightly(model, prompts, **settings):
@@ -216,7 +217,7 @@ def test_decoding_goes_on_after_a_failed_capture(monkeypatch):
 
 
 @on_the_gpu
-def test_the_stopwatch_times_only_replays(monkeypatch):
+def test_the_profiler_times_only_replays(monkeypatch):
     from ehat.latency import timing
     from ehat.latency.profiler import Profiler
     from ehat.latency.settings import TimingOptions
@@ -226,10 +227,8 @@ def test_the_stopwatch_times_only_replays(monkeypatch):
     monkeypatch.setattr(
         timing, "_milliseconds", lambda *call: captures.append(card.captures) or clock(*call)
     )
-    subnet, settings = (
-        ehat.Subnet(8, [1], [4]),
-        TimingOptions(runtime="ehat", new_tokens=2, repeats=1),
-    )
+    subnet = ehat.Subnet(8, [1], [4])
+    settings = TimingOptions(runtime="ehat", new_tokens=2, repeats=1)
     with gpu() as card:
         Profiler(tiny_gpt(), subnet, settings, 2, HAS_GPU).time([subnet])
     assert captures == [0, 1, 1, *[2] * (len(captures) - 3)]

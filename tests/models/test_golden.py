@@ -12,10 +12,8 @@ import ehat
 def test_golden_bert(backend, shared, number):
     folder = shared("golden/bert")
     golden = json.loads((folder / "cases.json").read_text())
-    case, batch = (
-        golden["cases"][number],
-        {k: backend.tensor(v) for k, v in golden["batch"].items()},
-    )
+    case = golden["cases"][number]
+    batch = {k: backend.tensor(v) for k, v in golden["batch"].items()}
     model = ehat.SupernetForSequenceClassification.from_pretrained(folder).to(backend.device)
     shape = case["subnet"]
     out = model(**batch, subnet=ehat.Subnet(shape["hidden"], shape["heads"], shape["ffn"]))

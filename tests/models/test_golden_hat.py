@@ -19,10 +19,8 @@ def golden(request, shared, backend):
 @pytest.mark.parametrize("number", range(4))
 def test_logits_losses_and_gradients(backend, golden, number):
     model, stored = golden
-    case, batch = (
-        stored["cases"][number],
-        {k: backend.tensor(v) for k, v in stored["batch"].items()},
-    )
+    case = stored["cases"][number]
+    batch = {k: backend.tensor(v) for k, v in stored["batch"].items()}
     out = model(
         input_ids=batch["src_tokens"],
         attention_mask=batch["src_tokens"] != 1,
@@ -59,7 +57,7 @@ def test_beam_hypotheses(backend, golden, number):
         max_new_tokens=settings["max_len_b"] + 1,
         return_dict_in_generate=True,
     )
-    for row, hypothesis in enumerate(one for sentence in expected for one in sentence):
+    for row, hypothesis in enumerate(beam for sentence in expected for beam in sentence):
         length = out.lengths[row]
         assert out.sequences[row, 1 : 1 + length].tolist() == hypothesis["tokens"]
         scores = [out.sequences_scores[row].item(), *out.token_scores[row, :length].tolist()]

@@ -30,15 +30,13 @@ def stock_model(model, folder):
 def test_losses_and_gradients(family, tmp_path, name, kind):
     model = tiny_gpt(name, kind, pad_token_id=0).to(family.device)
     lengths = (9, 9, 9) if kind is SPANS else (9, 2, 6)
-    (ids, mask), classes = (
-        padded(sentences(lengths), 0, device=family.device),
-        family.tensor([0, 1, 1]),
-    )
+    ids, mask = padded(sentences(lengths), 0, device=family.device)
+    classes = family.tensor([0, 1, 1])
     labels = {"labels": classes if kind is CLASSIFIER else ids.where(mask != 0, -100)}
     if kind is SPANS:
         labels = {"start_positions": classes, "end_positions": classes + 4}
     reference = stock_model(model, tmp_path)
-    ours, theirs = (one(ids, attention_mask=mask, **labels).loss for one in (model, reference))
+    ours, theirs = (net(ids, attention_mask=mask, **labels).loss for net in (model, reference))
     (ours + theirs).backward()
     torch.testing.assert_close(ours, theirs)
     for key, parameter in model.named_parameters():
@@ -88,7 +86,7 @@ def test_sorting_by_importance_keeps_the_full_model(name):
         parameter.data = parameter.data.index_select(dim, order)
     torch.testing.assert_close(model(ids).logits, before.logits)
     narrow = ehat.Subnet(24, [2] * 3, [20] * 3, head_sizes=[6] * 3)
-    assert not torch.allclose(*(one(ids, subnet=narrow).logits for one in (model, tiny_gpt(name))))
+    assert not torch.allclose(*(net(ids, subnet=narrow).logits for net in (model, tiny_gpt(name))))
 
 
 @gpts

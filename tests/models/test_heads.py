@@ -22,16 +22,14 @@ STOCK = {
 def batch_for(head, lengths=(7, 2, 5), device="cpu"):
     batch = tiny_batch(lengths, device)
     labels, mask = batch.pop("labels"), batch["attention_mask"]
-    words = batch["input_ids"].roll(1, 1).where((batch["input_ids"] % 3 == 0) & (mask != 0), -100)
-    return (
-        batch
-        | {
-            "classes": {"labels": labels},
-            "both": {"labels": torch.stack([labels, labels * 2.5], 1)},
-            "spans": {"start_positions": labels, "end_positions": mask.sum(1) - 1 + 99 * labels},
-            "words": {"labels": words},
-        }[head]
-    )
+    masked = batch["input_ids"].roll(1, 1).where((batch["input_ids"] % 3 == 0) & (mask != 0), -100)
+    by_head = {
+        "classes": {"labels": labels},
+        "both": {"labels": torch.stack([labels, labels * 2.5], 1)},
+        "spans": {"start_positions": labels, "end_positions": mask.sum(1) - 1 + 99 * labels},
+        "words": {"labels": masked},
+    }
+    return batch | by_head[head]
 
 
 def stock_model(model, head, folder):

@@ -94,12 +94,12 @@ def test_one_plan_serves_any_subnet_length_and_threads(instruction_set, monkeypa
 
 def test_weights_may_change_between_calls():
     model, batch = tiny_model(), tiny_batch()
-    first, (layer, other, _) = model(**batch).logits, model.blocks()
+    first, (layer, second, _) = model(**batch).logits, model.blocks()
     weight = layer.weights()[-1].matrices[0]
     changes = (
         lambda: weight.mul_(2),
         lambda: setattr(weight, "data", torch.randn(weight.shape[::-1]).T),
-        lambda: layer.load_state_dict(copy.deepcopy(other.state_dict()), assign=True),
+        lambda: layer.load_state_dict(copy.deepcopy(second.state_dict()), assign=True),
     )
     for change in changes:
         change()
@@ -166,8 +166,8 @@ def test_decoding_binds_its_plans_once_and_follows_a_weight_that_moves():
 def test_a_chain_takes_any_view_and_refuses_what_it_cannot_read(odd):
     x, view = torch.randn(3, 4), torch.randn(9, 7)[1::2, 2:5].T
 
-    def added(given):
-        launch = plans.bind(lambda steps, x, more: steps.add(x, *more, rows=3, width=4), [given])
+    def added(operand):
+        launch = plans.bind(lambda steps, x, more: steps.add(x, *more, rows=3, width=4), [operand])
         return plans.Chain(plans.kernels_for(x), [launch])(x)
 
     assert torch.equal(added(view), x + view)
@@ -180,7 +180,7 @@ def test_the_embeddings_modules_are_called_only_where_somebody_could_tell(kind):
     before = model(**batch).logits
     with mock.patch.object(kind, "forward", side_effect=AssertionError):
         assert torch.equal(model(**batch).logits, before)
-    for module in (own for own in model.modules() if type(own) is kind):
+    for module in (part for part in model.modules() if type(part) is kind):
         with module.register_forward_hook(lambda _, __, out: out.flip(-1)):
             assert not torch.equal(model(**batch).logits, before)
 
@@ -199,7 +199,7 @@ def test_a_batch_without_padding_is_packed_as_any_other(read, shape):
     def packed():
         batch = PackedBatch(torch.ones(shape), read, 8, 16, torch.device("cpu"))
         rows, chosen = batch.read_rows(torch.empty(0)), batch.selection
-        packings = [(own.starts, own.rows, own.key_mask) for own in (batch.packing, rows.packing)]
+        packings = [(x.starts, x.rows, x.key_mask) for x in (batch.packing, rows.packing)]
         return batch.places, rows.places, packings, chosen and (chosen.numbers, chosen.in_use)
 
     def generally(batch, read, home):
@@ -233,8 +233,8 @@ def test_layers_are_called_where_somebody_could_tell():
 def test_auto_leaves_to_amx_what_the_ops_would():
     with ek.use_backend("auto"):
         for rows in amx.AMX_ROWS - 1, amx.AMX_ROWS:
-            found = plans.kernels_for(torch.empty(rows, 8, dtype=torch.bfloat16))
-            assert (found is None) == (rows == amx.AMX_ROWS)
+            kernels = plans.kernels_for(torch.empty(rows, 8, dtype=torch.bfloat16))
+            assert (kernels is None) == (rows == amx.AMX_ROWS)
 
 
 def test_threads_share_a_plan():

@@ -21,7 +21,7 @@ from ..support.plans import op_by_op, ways_of, without_cpp
 from ..support.stock import stock_config
 from .test_plans import freed, halved, model_of, shrunk
 
-PLAIN = [name for name, own in FAMILIES.items() if not own.pre_norm and not own.relative_bias]
+PLAIN = [name for name, x in FAMILIES.items() if not x.pre_norm and not x.relative_bias]
 
 
 @pytest.fixture(autouse=True)
@@ -63,10 +63,8 @@ def assert_near_float64(model, *inputs, autocast=None, **options):
 
     with poisoned_buffers():
         got, ways = ways_of(lambda: results(model, ek.active_backend("cpu"), autocast))
-    plain, exact = (
-        results(model, "torch", autocast),
-        results(copy.deepcopy(model).double(), "torch"),
-    )
+    plain = results(model, "torch", autocast)
+    exact = results(copy.deepcopy(model).double(), "torch")
     assert "op by op" not in ways
     assert_accurate("a gradient", got, plain, exact, autocast or model.dtype)
 
@@ -180,8 +178,8 @@ def test_the_recorded_embedding_trains_as_its_modules_do(name):
     got = (step := step_of(model, torch.tensor([[1, 5, 1, 7]]), torch.ones(1, 4)))()
     with model.get_input_embeddings().register_forward_hook(lambda *_: None):
         torch.testing.assert_close(got, step(), rtol=0, atol=0)
-    words = model.get_input_embeddings().weight.grad
-    assert words[5].any() and not words[1].any()
+    grad = model.get_input_embeddings().weight.grad
+    assert grad[5].any() and not grad[1].any()
 
 
 def test_a_weight_that_is_stored_transposed_gets_its_gradient_in_that_layout():
@@ -191,7 +189,7 @@ def test_a_weight_that_is_stored_transposed_gets_its_gradient_in_that_layout():
     assert grad.is_contiguous() and grad.any()
 
 
-def test_the_words_that_a_hook_keeps_stay_as_they_were():
+def test_the_embeddings_that_a_hook_keeps_stay_as_they_were():
     model, kept = tiny_model().train(), []
     model.get_input_embeddings().register_forward_hook(lambda *a: kept.extend((a[2], a[2].clone())))
     model(**tiny_batch())

@@ -79,10 +79,8 @@ def test_the_default_for_another_bert_keeps_its_hidden_size_and_head_size():
 
 
 def test_files_round_trip(tmp_path):
-    subnet, space = (
-        Subnet(24, [2, 1], [8, 16], [6, 6], [0, 2]),
-        SearchSpace([8], [1, 3], [4], [2], 2),
-    )
+    subnet = Subnet(24, [2, 1], [8, 16], head_sizes=[6, 6], layers=[0, 2])
+    space = SearchSpace([8], [1, 3], [4], [2], head_size=2)
     subnet.save(tmp_path / "subnet.json")
     space.save(tmp_path / "space.json")
     assert load_subnet(tmp_path / "subnet.json") == subnet
