@@ -23,7 +23,7 @@ def test_sentence(compare_cases, setting, dtype, rehearsal, tmp_path):
     model, exported = ehat.SupernetForSequenceClassification(config).eval(), {}
     for subnet in space.sample_distinct(1 if rehearsal else SUBNETS, seed=0):
         small = model.get_active_subnet(subnet)
-        points = entry_points(small.export_spec().holding(small), small)
+        points = entry_points(small.export_spec().instantiate(small), small)
         exported[subnet] = in_onnx(points, ["model"], small, False)["model"]
 
     def sides(length):

@@ -79,11 +79,11 @@ class Loop:
         self.sdpa_order = None
         self.scaler = torch.amp.GradScaler(self.device.type, enabled=dtype == torch.float16)
 
-    def placed(self, batch):
+    def to_device(self, batch):
         return {key: value.to(self.device, non_blocking=True) for key, value in batch.items()}
 
     def forward(self, subnet, batch):
-        batch = self.placed(batch)
+        batch = self.to_device(batch)
         order, is_mixed = self.sdpa_order, self.dtype != torch.float32
         with (
             torch.autocast(self.device.type, self.dtype, is_mixed),
@@ -125,7 +125,7 @@ class BaselineLoop(Loop):
 
 
 class OwnLoop(Loop):
-    def placed(self, batch):
+    def to_device(self, batch):
         """eHAT's models take a batch where it is, on the CPU."""
         return batch
 

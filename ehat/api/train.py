@@ -109,7 +109,7 @@ def _complete_data(flags: Record, asked: Record, is_resumed: bool) -> Split | No
     data, config = DataOptions.of(flags), TrainingConfig.of(flags)
     if not asked.get("train_file") or flags["task"] is None:
         return None
-    if not (task := load_task(flags["task"], data)).reads_own_files:
+    if not (task := load_task(flags["task"], data)).reads_user_files:
         return None
     first, *rest = data.train_file
     if not is_resumed:  # which keeps the columns that it began with

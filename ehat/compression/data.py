@@ -18,7 +18,7 @@ from ..distillation.augmentation import TextAugmentation, last_text
 from ..distillation.transfer_set import TransferSet
 from ..errors import InputError, notify
 from ..evaluation.dev_set import DevSet, score_warnings
-from ..evaluation.evaluator import joined, plain_forward
+from ..evaluation.evaluator import plain_forward, stacked
 from ..exporting.entry_points import entry_points
 from ..exporting.onnx_files import in_onnx
 from ..loading.job import Job
@@ -47,7 +47,7 @@ class CompressionData:
         self.files, self._jobs = dict(split.files), dict.fromkeys(split.files, job)
         if test is not None:
             self.files["testing"], self._jobs["testing"] = test
-        if not run.has_own_length:
+        if not run.has_chosen_length:
             run.task.fit_length_to_distil(self.source, run.tokenizer, self.files.values())
         self.examples, self.warnings = dict[str, TransferSet](), list[str]()
         self._scorers, self._seed = dict[str, Scorer](), seed
@@ -219,11 +219,11 @@ def answer_of(model: SingleStackSupernet, quantised: bool) -> Answer:
     if quantised:
         small = model.extract(model.full_subnet, shares_embedding=True).cpu().eval()
         call = in_onnx(entry_points(small.hf_model(), small), ["model"], small, True)["model"]
-        return lambda batch: joined([*call(batch)])
+        return lambda batch: stacked([*call(batch)])
 
     def answer(batch: Batch) -> Tensor:
         inputs = {key: x for key, x in batch.items() if key not in model.label_names}
         outputs = plain_forward(model, None)(inputs, model.full_subnet)
-        return joined([*outputs.values()]).float().cpu()
+        return stacked([*outputs.values()]).float().cpu()
 
     return answer

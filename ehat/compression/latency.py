@@ -91,7 +91,7 @@ class LatencyModel:
 
     def time_once(self, subnets: Sequence[Subnet], seconds: float) -> list[Measurement]:
         measurements = list[Measurement]()
-        for group in self.profiler.fitting_together(subnets):
+        for group in self.profiler.memory_groups(subnets):
             workloads = [*map(self.profiler.workload, bar("Building subnets", group))]
             source, *others = self._timed(workloads, seconds * len(group) / len(subnets))
             measurements += (

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from plotly import graph_objects as go
 
 from ..searching import journal
-from ..searching.report import BLUE, GREY, ORANGE, figure_of, write_page
+from ..searching.report import BLUE, GREY, ORANGE, chart, write_page
 from ..spaces import Subnet
 from ..storage.files import write_json
 from ..storage.folders import staged
@@ -80,7 +80,7 @@ def _curve(summary: Summary, curve: Sequence[CurvePoint]) -> go.Figure:
             marker = {"color": ORANGE, "size": 16, "symbol": "star"}
         point = {"x": [source.latency_ms / row.latency_ms], "y": [row.score]}
         traces.append(go.Scatter(name=row.name, mode="markers", marker=marker, **point))
-    return figure_of("measured speed-up", summary.quality.metric, *traces)
+    return chart("measured speed-up", summary.quality.metric, *traces)
 
 
 def _layers(source: Subnet, result: Subnet) -> go.Figure:
@@ -91,5 +91,5 @@ def _layers(source: Subnet, result: Subnet) -> go.Figure:
         counts = [kept.get(layer, (0, 0))[place] for layer in layers]
         shares = [count / whole for count, whole in zip(counts, wholes, strict=True)]
         bars.append(go.Bar(name=name, x=layers, y=shares, text=counts, marker_color=colour))
-    figure = figure_of("the source's layer", "share kept", *bars)
+    figure = chart("the source's layer", "share kept", *bars)
     return figure.update_layout(xaxis_dtick=1, yaxis_range=[0, 1.05], yaxis_tickformat=".0%")

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import InputError, say
 from ..spaces import Subnet
-from ..storage.files import read_own, read_settings, write_json
+from ..storage.files import read_ehat_json, read_settings, write_json
 from ..storage.folders import check_not_in_the_way, inside
 from ..storage.run_files import files_of_run, holds_training, remove
 from ..training.checkpoints.resuming import finish_saving
@@ -37,12 +37,12 @@ class TargetRun:
 
 
 def check_is_free(folder: Path, export: str, inputs: Iterable[object]) -> None:
-    runs = read_own(folder / STATE_FILE, "inputs").get("folders", ())
+    runs = read_ehat_json(folder / STATE_FILE, "inputs").get("folders", ())
     replaced = [inside(folder, name) for name in (RUN, LEARNED, export, *runs)]
     for path in (Path(name).resolve() for name in inputs if isinstance(name, str | Path)):
         if path.exists() and any(path.is_relative_to(run.resolve()) for run in replaced):
             raise InputError(f"{path} would be replaced; choose another --output_dir")
-    if not read_own(folder / STATE_FILE, "inputs") and not (folder / REPLACED).exists():
+    if not read_ehat_json(folder / STATE_FILE, "inputs") and not (folder / REPLACED).exists():
         check_not_in_the_way(folder / name for name in (STATE_FILE, ORDER_FILE, RUN, LEARNED))
 
 

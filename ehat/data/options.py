@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..limits import MAX_POSITIONS, MAX_WORDS
+from ..limits import MAX_POSITIONS, MAX_VOCAB_SIZE
 from ..settings import Settings, setting
 
 MODEL_LENGTH = MAX_POSITIONS + 1  # as a default max_seq_length, it stands for the model's limit
@@ -42,7 +42,7 @@ class DataOptions(Settings):
     candidates: int = setting(10, "task rerank: documents to find for each validation query", 2)
     source_lang: str | None = setting(None, "translation: the sources' file suffix")
     target_lang: str | None = setting(None, "translation: the targets' file suffix")
-    vocab_size: int = setting(8000, "translation: subwords to learn from text", 5, MAX_WORDS)
+    vocab_size: int = setting(8000, "translation: subwords to learn from text", 5, MAX_VOCAB_SIZE)
     split: str = setting("validation", "translation, mlm, clm: the files in data_dir to score")
 
     @property

@@ -53,7 +53,7 @@ def pieces_of(
     return pieces
 
 
-def joined(words: Sequence[str]) -> tuple[str, Spans]:
+def join_words(words: Sequence[str]) -> tuple[str, Spans]:
     lengths = np.array([len(word) for word in words], int)
     ends = (lengths + 1).cumsum() - 1
     return " ".join(words), np.stack([ends - lengths, ends], 1)

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ehat_kernels import Size
 
-from ..models.labels import precise
+from ..models.labels import at_least_fp32
 from ..models.layers.captured import CapturedOutputs, HiddenState
-from ..models.layers.packing import placed
+from ..models.layers.packing import to_device
 from ..spaces import Architecture
 
 
@@ -51,7 +51,7 @@ class DistillationLoss:
         if not hidden_weight:
             return loss
         # As in the labels' loss, so that it does not matter how an update is cut into batches.
-        shares = placed(self.targets / self.targets.sum().clamp(min=1), loss.device)
+        shares = to_device(self.targets / self.targets.sum().clamp(min=1), loss.device)
         hidden_losses = [
             _hidden_loss(state, teacher.states[layer], shares)
             for layer, state in student.states.items()
@@ -60,7 +60,7 @@ class DistillationLoss:
         return loss + hidden_weight * torch.stack(hidden_losses).mean()
 
     def _output_loss(self, student: Tensor, teacher: Tensor, used: Tensor | None) -> Tensor:
-        student, teacher = precise(student), precise(teacher)
+        student, teacher = at_least_fp32(student), at_least_fp32(teacher)
         count = len(student) if used is None else used.sum().clamp(min=1)
         if used is not None:
             used = used.view(-1, *[1] * (student.dim() - 1))
@@ -86,7 +86,7 @@ def _hidden_loss(student: HiddenState, teacher: HiddenState, shares: Tensor) -> 
     if isinstance(student.width, Size) and isinstance(teacher.width, Size):
         width = student.width.value.minimum(teacher.width.value)  # type: ignore[assignment]
         counts = counts & (torch.arange(most, device=x.device) < width)
-    error = (precise(x[:, :most]) - teacher.x[:, :most].detach()).where(counts, 0)
+    error = (at_least_fp32(x[:, :most]) - teacher.x[:, :most].detach()).where(counts, 0)
     return (error.square().sum(1) * weights).sum() / width
 
 

@@ -37,7 +37,7 @@ def describe(scores: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {value:.4f}" for name, value in scores.items())
 
 
-def joined(tensors: list[Tensor]) -> Tensor:
+def stacked(tensors: list[Tensor]) -> Tensor:
     """A head's outputs or labels as one tensor. Several, such as starts and ends, are stacked."""
     return tensors[0] if len(tensors) == 1 else torch.stack(tensors, 1)
 
@@ -94,8 +94,8 @@ class Evaluator:
     def _batches(self, name: str, subnet: Architecture) -> list[Record]:
         data, _ = self.sets[name]
         model, size, ranks, parts = self._model, self._batch_size, self._ranks, []
-        for shared_start in range(0, len(data), size * ranks.count):
-            start = shared_start + size * ranks.number
+        for shared_start in range(0, len(data), size * ranks.world_size):
+            start = shared_start + size * ranks.rank
             indices = range(len(data))[start : start + size]
             # Under FSDP, a rank with nothing left must still run the model.
             batch = self._batch(name, indices or range(1))
@@ -106,9 +106,9 @@ class Evaluator:
                 part["nll"] = outputs.pop("nll", part["loss"])
             part["targets"] = int(model.count_targets(batch).sum())
             if outputs:
-                part["logits"] = joined(list(outputs.values()))
+                part["logits"] = stacked(list(outputs.values()))
                 labels = [batch[key] for key in model.label_names if key in batch]
-                part["labels"] = joined(labels) if labels else torch.empty(0)
+                part["labels"] = stacked(labels) if labels else torch.empty(0)
             if indices:
                 parts.append(part)
         for part in parts:  # only now, so that a GPU was never waited for

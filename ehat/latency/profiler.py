@@ -61,13 +61,13 @@ class Profiler:
             "versions": ", ".join(versions),
         }
 
-    def fitting_together(self, subnets: Sequence[Architecture]) -> list[Sequence[Architecture]]:
+    def memory_groups(self, subnets: Sequence[Architecture]) -> list[Sequence[Architecture]]:
         largest = max(map(self._model.count_parameters, subnets), default=1)
         size = min(max(_GROUP_PARAMETERS // largest, 2), _GROUP_SUBNETS)
         return [*batched(subnets, size)]
 
     def groups(self, subnets: Sequence[Architecture]) -> Iterator[dict[Architecture, Timing]]:
-        for group in self.fitting_together(subnets):
+        for group in self.memory_groups(subnets):
             with using_threads(self.settings.threads):
                 workloads = [*map(self.workload, bar("Building subnets", group))]
                 timings = time_workloads(workloads, self._reference(), self._repeats, self.on_gpu)

@@ -71,8 +71,8 @@ def read_job(
             model_task, is_known = evident_task(weights := find_weights(source)), True
             config = stored_config(str(weights)) if model_task == "tag" else None
             tags = [*config.id2label.values(), *asked.get("labels", ())] if config else []
-    if (task := asked.get("task") or model_task) and not task_class(task).reads_own_files:
-        taken = ", ".join(name for name in TASKS if task_class(name).reads_own_files)
+    if (task := asked.get("task") or model_task) and not task_class(task).reads_user_files:
+        taken = ", ".join(name for name in TASKS if task_class(name).reads_user_files)
         problems.append(
             f"compress takes the tasks {taken}; for others, use ehat train, search and export"
         )

@@ -15,7 +15,7 @@ from ..data.examples import fetch
 from ..distillation.transfer_set import TransferSet
 from ..errors import InputError
 from ..evaluation.dev_set import DevSet
-from ..evaluation.evaluator import Evaluator, joined, plain_forward
+from ..evaluation.evaluator import Evaluator, plain_forward, stacked
 from ..models.decoding.batches import generate_all
 from ..models.decoding.defaults import with_defaults
 from ..models.decoding.generation import GenerativeSupernet
@@ -78,7 +78,9 @@ class LoadedModel:
         self._finds_columns = "seed" not in stored
         if options.validation_file and "validation_file" in asked:
             self.find_columns(Path(options.validation_file), model, needs_label=True)
-        self.has_own_length = is_chosen = keeps_length or is_demanded or "max_seq_length" in stored
+        self.has_chosen_length = is_chosen = (
+            keeps_length or is_demanded or "max_seq_length" in stored
+        )
         self.task.choose_length(model, self.tokenizer, is_chosen, is_demanded)
         self.model, self.space = model, space_of(model, options.space, weights)
         self.data_files = data_files(stored)
@@ -136,7 +138,7 @@ class LoadedModel:
     def predictions(self, path: Path, subnet: Architecture) -> Iterator[Prediction]:
         def logits(examples: Sequence[Example]) -> Tensor:
             outputs = self.forward(self.collate.inputs(examples), subnet)
-            return joined([*outputs.values()]).float().cpu()
+            return stacked([*outputs.values()]).float().cpu()
 
         self.find_columns(path, self.model, needs_label=False)
         return self.task.predict(path, self.tokenizer, logits, self.options.per_gpu_eval_batch_size)
@@ -150,13 +152,13 @@ class LoadedModel:
         """Returns batches of `count` sequences, drawn evenly from the files that were named, or
         else the run's. The user's own files need no labels."""
         model = self.single_stack("calibration")
-        if self.train_file and self.task.reads_own_files and not model.is_language_model:
+        if self.train_file and self.task.reads_user_files and not model.is_language_model:
             self.find_columns(Path(self.train_file[0]), model, needs_label=False)
             corpora = [self.task.inputs(Path(file), self.tokenizer) for file in self.train_file]
         else:
             options = replace(self.options, train_file=self.train_file)
             task = load_task(self.task.name, options, self.task.max_length)
-            is_chosen = self.has_own_length or not isinstance(model, GenerativeSupernet)
+            is_chosen = self.has_chosen_length or not isinstance(model, GenerativeSupernet)
             task.fit_length(model, self.tokenizer, is_chosen)
             corpora = [*task.train_data(self.tokenizer).values()]
         rng, total, examples = random.Random(0), sum(map(len, corpora)), list[Example]()

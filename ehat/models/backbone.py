@@ -20,7 +20,7 @@ from .layers.captured import CapturedOutputs
 from .layers.hooks import is_plain
 from .layers.layer import Layer
 from .layers.layer_stack import LayerStack
-from .layers.packing import PackedBatch, Read, Rows, placed
+from .layers.packing import PackedBatch, Read, Rows, to_device
 from .layers.parts import Dims, NormKind, find, place
 from .layers.planned_embedding import embed_planned
 from .layers.sizes import ModelCounts, SizeLike, Sizes
@@ -223,8 +223,10 @@ class Backbone(LayerStack):
                 f"inputs_embeds has {embeds.size(2)} channels of {embeds.dtype}, but the model "
                 f"takes {whole} floats"
             )
-        rows = embeds[..., :used].flatten(0, 1).index_select(0, placed(batch.places, embeds.device))
-        return placed(rows, self.token_embedding.weight.device)
+        rows = (
+            embeds[..., :used].flatten(0, 1).index_select(0, to_device(batch.places, embeds.device))
+        )
+        return to_device(rows, self.token_embedding.weight.device)
 
     def _positions(self, inputs: Inputs, batch: PackedBatch) -> Tensor:
         input_ids = inputs.ids
@@ -235,7 +237,7 @@ class Backbone(LayerStack):
         if self.family.positions == "real_tokens":
             return batch.positions()
         if (padding := self._padding_position) is None:
-            return placed(batch.places % input_ids.size(1), self.token_embedding.weight.device)
+            return to_device(batch.places % input_ids.size(1), self.token_embedding.weight.device)
         is_token = input_ids != padding
         return batch.take(is_token.cumsum(1) * is_token + padding)
 

@@ -77,5 +77,5 @@ def as_values(labels: Tensor) -> Tensor:
     return values
 
 
-def precise(logits: Tensor) -> Tensor:
+def at_least_fp32(logits: Tensor) -> Tensor:
     return logits.to(torch.promote_types(logits.dtype, torch.float32))

@@ -143,7 +143,7 @@ class Supernet(PreTrainedModel):
         """What gives this model's outputs without eHAT, from its weights or from its export."""
         spec = self.export_spec()
         if export is None:
-            return spec.holding(self)
+            return spec.instantiate(self)
         return spec.kind.from_pretrained(export, return_dict=True, dtype=self.dtype)
 
     def round_to(self, dtype: torch.dtype) -> bool:

@@ -42,14 +42,15 @@ class _ChannelStatistics:
 
 
 def dropping_order(
-    layers: Sequence[int], least: int, tried: int, gap: Callable[[list[int]], float]
+    layers: Sequence[int], least: int, tried: int, divergence: Callable[[list[int]], float]
 ) -> list[int]:
     """Orders `layers` so that the first to be dropped is last; they come with the likeliest last.
-    Until the `least` are left, the smallest `gap` picks among the `tried` likeliest."""
+    Until the `least` are left, the smallest `divergence` picks among the `tried` likeliest."""
     kept, dropped = [*layers], list[int]()
     for _ in bar("Ranking layers", range(len(kept) - least)):
-        dropped.insert(0, min(kept[-tried:], key=lambda layer: gap(sorted({*kept} - {layer}))))
-        kept.remove(dropped[0])
+        weakest = min(kept[-tried:], key=lambda layer: divergence(sorted({*kept} - {layer})))
+        dropped.insert(0, weakest)
+        kept.remove(weakest)
     return kept + dropped
 
 

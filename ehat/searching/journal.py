@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..evaluation.evaluator import is_better
 from ..spaces import Architecture
 from ..spaces.subnet_files import parse_subnet
-from ..storage.files import check_keys, read_own, read_settings, write_json
+from ..storage.files import check_keys, read_ehat_json, read_settings, write_json
 from ..storage.folders import check_not_in_the_way, finish_writing
 from ..types import Record, RecordLike
 from .candidates import Candidate, Constraints
@@ -26,7 +26,7 @@ def stored_settings(folder: Path) -> Record:
 
 
 def results_in(folder: Path) -> list[str]:
-    translates = "encoder_width" in read_own(folder / "best.json")
+    translates = "encoder_width" in read_ehat_json(folder / "best.json")
     names = ("best.yml", *_RESULTS) if translates else _RESULTS
     return [name for name in names if (folder / name).exists()]
 
@@ -34,7 +34,7 @@ def results_in(folder: Path) -> list[str]:
 def check_is_free(folder: Path, may_have_search: bool) -> None:
     """Refuses a folder that is taken. Files are a search's only if they lie beside its settings."""
     finish_writing(folder)
-    if not read_own(folder / SETTINGS_FILE, "fitness"):
+    if not read_ehat_json(folder / SETTINGS_FILE, "fitness"):
         taken = [folder / name for name in (SETTINGS_FILE, SCORES_FILE, *_RESULTS)]
         if (profile := folder / PROFILE_FILE).exists():  # a search may be stopped while it times
             with profile.open("rb") as file:

@@ -35,7 +35,7 @@ def write_page(
         draft.write_text(text, encoding="utf-8")
 
 
-def figure_of(x: str, y: str, *traces: go.Scatter | go.Bar) -> go.Figure:
+def chart(x: str, y: str, *traces: go.Scatter | go.Bar) -> go.Figure:
     layout = {"template": "simple_white", "height": 360, "margin": {"t": 30, "r": 20, "b": 50}}
     layout["hoverlabel"] = {"bgcolor": "white"}
     legend = {"orientation": "h", "y": 1.1}
@@ -56,7 +56,7 @@ def front_chart(
         )
 
     front = pareto_front(candidates, constraints.axis)
-    figure = figure_of(
+    figure = chart(
         _AXES[constraints.axis],
         fitness,
         series("scored", candidates, marker={"color": GREY, "size": 5}),
@@ -82,7 +82,7 @@ def latency_chart(predictor: Predictor, timings: Mapping[Architecture, Timing]) 
     groups = [("profile, held out", profiled, BLUE)] if predictor.accuracy else []
     for name, (x, y), colour in *groups, ("finalists", finalists, ORANGE):
         traces.append(go.Scatter(name=name, x=x, y=y, mode="markers", marker={"color": colour}))
-    return figure_of("measured latency (ms)", "predicted latency (ms)", *traces)
+    return chart("measured latency (ms)", "predicted latency (ms)", *traces)
 
 
 def progress_chart(
@@ -99,4 +99,4 @@ def progress_chart(
     dots, steps = {"color": GREY, "size": 4}, {"color": BLUE, "shape": "hv"}
     scored = go.Scatter(name="within the limits", x=[*allowed], y=each, mode="markers", marker=dots)
     leading = go.Scatter(name="best so far", x=[*allowed], y=so_far, mode="lines", line=steps)
-    return figure_of("subnets scored", fitness, scored, leading)
+    return chart("subnets scored", fitness, scored, leading)

@@ -54,7 +54,7 @@ def read_settings(path: PathLike) -> Record:
     return settings
 
 
-def read_own(path: Path, mark: str = "format_version") -> Record:
+def read_ehat_json(path: Path, mark: str = "format_version") -> Record:
     """What a JSON file holds, or nothing if it is absent, damaged or somebody else's."""
     if not path.is_file() or path.stat().st_size > MAX_WRITTEN_BYTES:
         return {}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..types import RecordLike
-from .files import read_own, sha256_of, write_json
+from .files import read_ehat_json, sha256_of, write_json
 from .folders import check_not_in_the_way, inside, names_in
 
 SETTINGS_FILE, SPACE_FILE, STATE_FILE = "run.json", "space.json", "training_state.json"
@@ -41,7 +41,7 @@ ONNX_FILES = tuple(
 
 def files_of_checkpoint(folder: Path) -> list[Path]:
     """The files that it lists, or else those of the usual names. Its settings come last."""
-    settings = read_own(folder / SETTINGS_FILE)
+    settings = read_ehat_json(folder / SETTINGS_FILE)
     is_export = settings and "seed" not in settings
     listed = settings.get("files") or [*CHECKPOINT_FILES, *(ONNX_FILES if is_export else ())]
     names = sorted(listed, key=lambda name: (name == SETTINGS_FILE, name != "config.json"))
@@ -49,7 +49,7 @@ def files_of_checkpoint(folder: Path) -> list[Path]:
 
 
 def holds_an_embedder(folder: Path) -> bool:
-    return bool(read_own(folder / "config.json", EMBEDDER_KEY))
+    return bool(read_ehat_json(folder / "config.json", EMBEDDER_KEY))
 
 
 def module_files(folder: Path) -> list[str]:
@@ -74,17 +74,17 @@ def save_export_settings(folder: Path, settings: RecordLike) -> None:
 
 
 def is_hashed(folder: Path) -> bool:
-    return _HASHES in read_own(folder / SETTINGS_FILE)
+    return _HASHES in read_ehat_json(folder / SETTINGS_FILE)
 
 
 def replaceable_model(folder: Path, overwrite: bool) -> list[str]:
     """The files of the model that eHAT has written there, if any. None may have changed since."""
-    if not read_own(folder / "config.json", "ehat_format_version"):
+    if not read_ehat_json(folder / "config.json", "ehat_format_version"):
         check_not_in_the_way(folder / name for name in ("config.json", WEIGHTS_FILE))
         return []
     if not overwrite:
         raise InputError(f"{folder} already holds a model; pass --overwrite to replace it")
-    for name, written in read_own(folder / SETTINGS_FILE).get(_HASHES, {}).items():
+    for name, written in read_ehat_json(folder / SETTINGS_FILE).get(_HASHES, {}).items():
         if (file := inside(folder, name)).is_file() and sha256_of(file) != written:
             raise InputError(
                 f"{file} has changed since eHAT wrote it, so eHAT leaves {folder} alone; move or "

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import InputError
 from ..types import Record, RecordLike
-from .files import PathLike, read_own, read_settings
+from .files import PathLike, read_ehat_json, read_settings
 from .model_files import SETTINGS_FILE, SPACE_FILE, WEIGHTS_FILE, files_of_checkpoint
 
 COMMITTED, PREVIOUS = ".saved", "replaced-run"
@@ -37,7 +37,7 @@ def kept_checkpoints(run: Path) -> list[Path]:
 def files_of_run(run: Path, settings: RecordLike | None = None) -> list[Path]:
     """The files of the run that is there, or those that a run with these `settings` would claim."""
     if settings is None:
-        stored = (read_own(run / name / SETTINGS_FILE) for name in (".", "last", "best"))
+        stored = (read_ehat_json(run / name / SETTINGS_FILE) for name in (".", "last", "best"))
         if not (settings := next((record for record in stored if "best_metrics" in record), None)):
             return []
     names = "last", "best", "average", *map(best_folder, settings["best_metrics"][1:])

@@ -28,7 +28,7 @@ def _both_metrics(logits: np.ndarray, labels: np.ndarray) -> dict[str, float]:
 
 
 class Assin(SentenceTask):
-    reads_own_files = False
+    reads_user_files = False
 
     @property
     def classes(self) -> Sequence[str]:

@@ -69,7 +69,7 @@ LAYOUTS = {
 
 
 class Glue(SentenceTask):
-    reads_own_files = False
+    reads_user_files = False
 
     @property
     def classes(self) -> Sequence[str]:

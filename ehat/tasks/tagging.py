@@ -16,7 +16,7 @@ from ..data.readers.table import Column, read_table
 from ..data.readers.tag_files import SCHEME, Sentence, holds_lists, is_conll, read_sentences
 from ..data.readers.text_files import holds_lines, numbered_lines
 from ..data.splitting import RowLayout
-from ..data.word_pieces import Pieces, Spans, joined, pieces_of
+from ..data.word_pieces import Pieces, Spans, join_words, pieces_of
 from ..errors import InputError
 from ..evaluation.dev_set import DevSet
 from ..iteration import batched
@@ -137,12 +137,14 @@ class Tagging(NamedOutputs):
         """Plain texts, or a file's words with spaces between them."""
         words, has_tags = self._word_column(), is_conll(path, self.names)
         if has_tags and checks_tags:
-            return (joined(sentence.words) for sentence in self._read(path))
+            return (join_words(sentence.words) for sentence in self._read(path))
         if holds_lines(path) and not has_tags:
             # Unstripped, since the offsets count the spaces.
             return ((line.rstrip("\n"), None) for _, line in numbered_lines(path))
         if has_tags or tag_files.has_words(path, words):
-            return (joined(sentence.words) for sentence in read_sentences(path, words, tags=None))
+            return (
+                join_words(sentence.words) for sentence in read_sentences(path, words, tags=None)
+            )
         column = [*self.options.text_columns[:1], "text"]
         return ((row.values[0], None) for row in read_table(path, [column], keeps_empty=True))
 
@@ -156,7 +158,7 @@ class Tagging(NamedOutputs):
         numbers = {name: number for number, name in enumerate(self.names)}
         examples, seen = Examples(), []
         for chunk in batched(sentences, 1000):
-            texts = [joined(sentence.words) for sentence in chunk]
+            texts = [join_words(sentence.words) for sentence in chunk]
             for sentence, pieces in zip(chunk, self._pieces(texts, tokenizer), strict=True):
                 for tag, where in zip(sentence.tags, sentence.places, strict=True):
                     if tag not in numbers:

@@ -91,7 +91,9 @@ class Loop:
         except Diverged:
             raise
         except Exception:  # a faulty metric or dev set must not cost the updates so far
-            if self.ranks.count == 1:  # others might not have met the fault, and would never join
+            if (
+                self.ranks.world_size == 1
+            ):  # others might not have met the fault, and would never join
                 self._save()
             raise
         try:

@@ -220,7 +220,7 @@ def _ranks_of(accelerator: Accelerator | None) -> Ranks:
     is_launched = distributed.is_available() and distributed.is_initialized()
     if is_launched and (count := distributed.get_world_size()) > 1:
         raise InputError(f"to average the gradients of {count} ranks, pass an accelerator")
-    return Ranks(number=0, count=1)
+    return Ranks(rank=0, world_size=1)
 
 
 def _precision(autocast: torch.dtype | None, accelerator: Accelerator | None) -> torch.dtype | None:

@@ -17,7 +17,7 @@ from ..limits import MAX_LISTED_SUBNETS
 from ..models.checkpoints.tokenizer_files import save_tokenizer
 from ..models.supernet import CHANNELS_KEY, Supernet
 from ..spaces import Architecture, SearchSpace, Space
-from ..storage.files import PathLike, read_own, write_json
+from ..storage.files import PathLike, read_ehat_json, write_json
 from ..storage.locations import HOME_KEY
 from ..storage.model_files import SETTINGS_FILE, SPACE_FILE, STATE_FILE, save_settings
 from ..storage.run_files import check_is_free
@@ -106,7 +106,7 @@ class Trainer:
         )
         self._steps = self._step.steps
         self._ranks = ranks = self._step.ranks
-        self._schedule = schedule(config, space, self._corpora, ranks.number, ranks.count)
+        self._schedule = schedule(config, space, self._corpora, ranks.rank, ranks.world_size)
         collate = Collator(model, tokenizer, config.mlm_probability)
         self._updates = Updates(
             config,
@@ -146,7 +146,7 @@ class Trainer:
             tier = self._step.tier or self._settle_tier(progress, reporter)
             if checkpoint is not None:
                 self._steps.restore(Snapshot.read(checkpoint, progress.loss_scaler))
-                if channels := read_own(checkpoint / "config.json", CHANNELS_KEY):
+                if channels := read_ehat_json(checkpoint / "config.json", CHANNELS_KEY):
                     setattr(self.model.config, CHANNELS_KEY, channels[CHANNELS_KEY])
                 reporter.say(f"Resuming from {checkpoint}, at step {progress.step}.")
             elif config.resume:
@@ -156,7 +156,7 @@ class Trainer:
                 save(())  # so that a plain resume finds where this run began
             with (
                 self._step.on_tier(),
-                stop_requests(may_insist=ranks.count == 1) as stop,
+                stop_requests(may_insist=ranks.world_size == 1) as stop,
                 reporter.opened(settings, first_step, self._schedule.steps),
             ):
                 loop = Loop(
@@ -264,7 +264,7 @@ class Trainer:
             "precision": self._accelerator.mixed_precision,
             "device": self._accelerator.device.type,
             "teacher_weights": self._teacher and weights_fingerprint(self._teacher),
-            "ranks": self._ranks.count,
+            "ranks": self._ranks.world_size,
             "update_size": self._schedule.groups_per_update,
             "model_shape": f"{self.model.count_parameters(self.model.full_subnet)} parameters",
             "search_space": f"hash {self.space.digest()}",

@@ -83,7 +83,7 @@ class Updates:
 
         for place, (batch, targets) in enumerate(parts, 1):
             # The reduction takes the mean over ranks, and each loss is a mean over its targets.
-            weight = targets * self._ranks.count / max(total, 1)
+            weight = targets * self._ranks.world_size / max(total, 1)
             self._passes(step, batch, weight, ends_update=place == len(parts))
         return dict(zip(self._names, batched(map(int, all_seen), 2), strict=True))
 
@@ -96,7 +96,7 @@ class Updates:
 
     def take_loss(self) -> float:
         """The sum of the updates' losses since the previous call. This waits for the device."""
-        return self._ranks.sum([float(self._steps.take_loss())])[0] / self._ranks.count
+        return self._ranks.sum([float(self._steps.take_loss())])[0] / self._ranks.world_size
 
     def _batch(self, draws: Sequence[Draw]) -> Batch:
         examples = [

@@ -19,7 +19,7 @@ from ..support.corpora import binarise, write_config, write_text
 from ..support.generators import PRE_NORM, tiny_gpt, tiny_gpt_tokenizer, tiny_translator
 from ..support.models import HEADS, tiny_model, tiny_tokenizer
 
-TASKS = {"classes": "mrpc", "both": "assin2", "spans": "squad", "words": "mlm", "next": "clm"}
+TASKS = {"classes": "mrpc", "both": "assin2", "spans": "squad", "mlm": "mlm", "next": "clm"}
 SPACES = [
     ehat.SearchSpace([12, 18], [1, 2, 3], [7, 40], [2, 3]),
     ehat.SearchSpace([20, 24], [1, 3], [9, 33], [2, 3], head_size=6),
@@ -70,9 +70,9 @@ def store_expected(model, subnet, task, source, folder):
 @pytest.mark.parametrize(
     ("family", "heads"),
     [
-        ("bert", ["classes", "both", "spans", "words"]),
-        ("roberta", ["both", "words", "classes"]),
-        ("distilbert", ["both", "classes", "spans", "words"]),
+        ("bert", ["classes", "both", "spans", "mlm"]),
+        ("roberta", ["both", "mlm", "classes"]),
+        ("distilbert", ["both", "classes", "spans", "mlm"]),
         ("gpt2", ["next", "both", "spans"]),
         ("gpt_neo", ["next", "classes"]),
         (

@@ -78,7 +78,7 @@ def test_transformers_loads_a_saved_subnet(head):
         subnet = model.load_space().smallest
     else:
         model, subnet = tiny_model(HEADS[head]), ehat.Subnet(18, [3, 2], [7, 40])
-        loader = {"spans": "QuestionAnswering", "words": "MaskedLM"}.get(head)
+        loader = {"spans": "QuestionAnswering", "mlm": "MaskedLM"}.get(head)
     model.get_active_subnet(subnet).save_pretrained("small")
     loader = getattr(transformers, f"AutoModelFor{loader or 'SequenceClassification'}")
     got = loader.from_pretrained("small", trust_remote_code=True)(ids, return_dict=True, **more)

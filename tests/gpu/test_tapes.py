@@ -138,7 +138,9 @@ def test_it_touches_no_row_beyond_those_in_use(replays, name):
             else empty(*args or [size], **options)
         )
 
-    tokens = model.backbone.placing(Tokens(width, ek.Offsets([2, 3], "cpu"), 5), torch.arange(5))
+    tokens = model.backbone.with_positions(
+        Tokens(width, ek.Offsets([2, 3], "cpu"), 5), torch.arange(5)
+    )
     x, grad = (before_nans(torch.randn(5, width)).detach() for _ in range(2))
     with mock.patch.object(torch, "empty", guarding):
         out = layer(x.requires_grad_(), size, tokens)

@@ -15,7 +15,7 @@ from ..support.models import HEADS, tiny_batch, tiny_model
 STOCK = {
     "classes": transformers.AutoModelForSequenceClassification,
     "spans": transformers.AutoModelForQuestionAnswering,
-    "words": transformers.AutoModelForMaskedLM,
+    "mlm": transformers.AutoModelForMaskedLM,
 }
 
 
@@ -27,7 +27,7 @@ def batch_for(head, lengths=(7, 2, 5), device="cpu"):
         "classes": {"labels": labels},
         "both": {"labels": torch.stack([labels, labels * 2.5], 1)},
         "spans": {"start_positions": labels, "end_positions": mask.sum(1) - 1 + 99 * labels},
-        "words": {"labels": masked},
+        "mlm": {"labels": masked},
     }
     return batch | by_head[head]
 
@@ -53,7 +53,7 @@ def test_losses_and_gradients(family, tmp_path, name, head):
         torch.testing.assert_close(parameter.grad, reference.get_parameter(key).grad)
 
 
-@pytest.mark.parametrize("head", ["spans", "words"])
+@pytest.mark.parametrize("head", ["spans", "mlm"])
 @pytest.mark.parametrize("name", ["bert", "xlm-roberta", "distilbert"])
 def test_logits_of_real_tokens_and_loading_a_stock_checkpoint(tmp_path, name, head):
     reference = stock_model(tiny_model(HEADS[head], family=name), head, tmp_path / "ours")
@@ -125,8 +125,7 @@ def test_a_real_masked_lm(small_bert):
         "It is [MASK].", return_tensors="pt"
     )
     ours, theirs = (
-        kind.from_pretrained(small_bert)(**batch).logits
-        for kind in (HEADS["words"], STOCK["words"])
+        kind.from_pretrained(small_bert)(**batch).logits for kind in (HEADS["mlm"], STOCK["mlm"])
     )
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-4)
 

@@ -63,7 +63,7 @@ HEADS = {
     "classes": ehat.SupernetForSequenceClassification,
     "both": ehat.SupernetForClassificationAndRegression,
     "spans": ehat.SupernetForQuestionAnswering,
-    "words": ehat.SupernetForMaskedLM,
+    "mlm": ehat.SupernetForMaskedLM,
 }
 
 
@@ -74,7 +74,7 @@ def examples_for(head, count, seed=0):
             "classes": {"labels": label},
             "both": {"labels": [label, last / 4]},
             "spans": {"start_positions": label, "end_positions": last},
-            "words": {},
+            "mlm": {},
         }[head]
 
     return [{"input_ids": e["input_ids"], **labels(e)} for e in tiny_examples(count, seed)]

@@ -33,7 +33,7 @@ def arguments_of(name):
     if not callable(member) or (inspect.isclass(member) and issubclass(member, Exception)):
         return []
     return [
-        f"*{key}" if parameter.kind >= parameter.KEYWORD_ONLY else key
+        f"*{key}" if parameter.kind >= parameter.VAR_POSITIONAL else key
         for key, parameter in inspect.signature(member).parameters.items()
         if key not in _PRIVATE_ARGUMENTS
         and not (parameter.kind == parameter.KEYWORD_ONLY and key in _PRIVATE_KEYWORDS)

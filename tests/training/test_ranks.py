@@ -31,7 +31,7 @@ RECIPE = {"sampling": "sandwich", "distill": True, "full_size_steps": 2, "import
 CASES = {
     "plain": {"metrics": metrics.accuracy_and_f1},
     "recipe": RECIPE | {"head": "both"},
-    "words": {"head": "words", "distill": True},
+    "mlm": {"head": "mlm", "distill": True},
 }
 # ZeRO keeps moving a skipped layer by its momentum, so it equals AdamW only at one depth.
 ONE_DEPTH = ehat.SearchSpace([24], [2, 4], [20, 40], [3], head_size=6)

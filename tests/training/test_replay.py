@@ -247,7 +247,7 @@ def assert_same_run(first, second):
         ("classes", {"full_size_steps": 2, "importance_examples": 4}),
         ("both", {"sampling": "sandwich", "max_steps": 2}),
         ("spans", {}),
-        ("words", {"max_tokens": 16}),
+        ("mlm", {"max_tokens": 16}),
     ],
 )
 def test_the_trainer_agrees_with_and_without_graphs(tmp_path, card, head, changes):
@@ -269,7 +269,7 @@ SANDWICH = {"sampling": "sandwich", "distill": True}
         ("classes", SANDWICH | {"max_steps": 5}),
         ("both", SANDWICH | {"max_steps": 4, "random_subnets": 0}),
         ("spans", {"distill": True}),
-        ("words", {"distill": True, "max_steps": 3, "max_tokens": 16}),
+        ("mlm", {"distill": True, "max_steps": 3, "max_tokens": 16}),
         ("classes", {"teacher": True}),
     ],
 )

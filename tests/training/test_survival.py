@@ -35,7 +35,7 @@ def at_forward_pass(model, number, action):
 
 @pytest.mark.parametrize(
     ("head", "settings"),
-    [("classes", {}), ("words", {"max_tokens": 24}), ("spans", {"mixed_precision": "bf16"})],
+    [("classes", {}), ("mlm", {"max_tokens": 24}), ("spans", {"mixed_precision": "bf16"})],
 )
 @pytest.mark.parametrize(("number", "step"), [(signal.SIGINT, 4), (signal.SIGTERM, 6)])
 def test_a_signal_saves_and_exits(tmp_path, head, settings, number, step):

@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 
 from bench.machine import describe
-from ehat.storage.files import read_own, write_json
+from ehat.storage.files import read_ehat_json, write_json
 
 from . import in_onnx, peer
 from .jobs import JOBS, Job, divergence
@@ -41,7 +41,7 @@ def compress(job: Job, data: Path, folder: Path, flags: list[str]) -> dict[str, 
     if status:
         raise SystemExit(f"ehat compress failed for {folder}")
     (search,) = folder.glob("search-*")
-    results = read_own(search / "results.json")
+    results = read_ehat_json(search / "results.json")
     return {
         "minutes": (time.perf_counter() - start) / 60,
         "peak_gb": usage.ru_maxrss / 1e6,
@@ -89,7 +89,7 @@ def main() -> None:
         if not (source := output / f"{job_name}.json").exists():
             job = JOBS[job_name]
             write_json(source, {"rows": job.rows(job.model, data).tolist()})
-        show(name, read_own(file), np.array(read_own(source)["rows"]))
+        show(name, read_ehat_json(file), np.array(read_ehat_json(source)["rows"]))
 
 
 if __name__ == "__main__":

@@ -145,7 +145,7 @@ def compare_times(workload, once):
 def graphed(loop, items):
     """Plain PyTorch can capture one fixed subnet, on batches padded to one shape."""
     subnet, widest = max(items, key=lambda item: item[1]["input_ids"].size(1))
-    inputs, loss = loop.placed(widest), torch.zeros((), device=DEVICE)
+    inputs, loss = loop.to_device(widest), torch.zeros((), device=DEVICE)
 
     def work():
         loss.copy_(loop.step(subnet, inputs))

@@ -19,7 +19,7 @@ _LARGEST = {
     "num_attention_heads": limits.MAX_WIDTH + 1,  # one more than the width marks an export
     "num_hidden_layers": limits.MAX_LAYERS,
     **dict.fromkeys(("max_position_embeddings", "seq_length"), limits.MAX_POSITIONS),
-    **dict.fromkeys(("vocab_size", "source_vocab_size"), limits.MAX_WORDS),
+    **dict.fromkeys(("vocab_size", "source_vocab_size"), limits.MAX_VOCAB_SIZE),
     "num_labels": limits.MAX_CLASSES,
 }
 

@@ -46,7 +46,9 @@ class ExportSpec(NamedTuple):
         self.save(folder)
         save_weights(weights, folder, like=folder / CONFIG_FILE)
 
-    def holding(self, subnet_model: PreTrainedModel, only: Batch | None = None) -> PreTrainedModel:
+    def instantiate(
+        self, subnet_model: PreTrainedModel, only: Batch | None = None
+    ) -> PreTrainedModel:
         weights = dict(only or subnet_model.state_dict())
         config = copy.deepcopy(self.config)
         model = self.kind.from_pretrained(None, config=config, state_dict=weights)

@@ -20,9 +20,9 @@ from ..checkpoints.export_spec import ExportSpec
 from ..checkpoints.hub import stored_json
 from ..families import DECODERS
 from ..inputs import Inputs, as_inputs, sequences_in_use
-from ..labels import IGNORED_LABEL, as_classes, as_values, check_range, numbers, precise
+from ..labels import IGNORED_LABEL, as_classes, as_values, at_least_fp32, check_range, numbers
 from ..layers.captured import CapturedOutputs
-from ..layers.packing import Read, placed
+from ..layers.packing import Read, to_device
 from ..layers.parts import find, place
 from ..layers.sizes import SizeLike, Sizes
 from ..layers.sublayers import dropped
@@ -170,8 +170,8 @@ class SupernetForSequenceClassification(LabelledHead):
     def _loss(self, parts: list[Tensor], labels: Tensor, in_use: Tensor | None) -> Tensor:
         if not self._is_multi_label:
             return _mean_loss(parts[0], labels.flatten(), in_use)
-        logits = precise(parts[0])
-        targets = placed(labels, logits.device).to(logits.dtype).view_as(logits)
+        logits = at_least_fp32(parts[0])
+        targets = to_device(labels, logits.device).to(logits.dtype).view_as(logits)
         if in_use is None:
             return F.binary_cross_entropy_with_logits(logits, targets)
         logits, targets = (x.where(in_use[:, None], 0) for x in (logits, targets))
@@ -223,12 +223,12 @@ class SupernetForClassificationAndRegression(SupernetForSequenceClassification):
 
 
 def _mean_loss(logits: Tensor, labels: Tensor, in_use: Tensor | None) -> Tensor:
-    logits, (batch, classes) = precise(logits), logits.shape
+    logits, (batch, classes) = at_least_fp32(logits), logits.shape
     if classes > 1 and labels.is_floating_point():
         raise InputError(f"labels for {classes} classes must be integers, not {labels.dtype}")
     if classes > 1 and in_use is None and labels.is_cpu:
         check_range("label", labels[labels != IGNORED_LABEL], classes)
-    labels = placed(labels, logits.device)
+    labels = to_device(labels, logits.device)
     if in_use is not None:
         logits = logits.where(in_use[:, None], 0)
         labels = labels.where(in_use, 0 if classes == 1 else IGNORED_LABEL)

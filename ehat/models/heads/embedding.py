@@ -22,9 +22,9 @@ from ...types import Batch, Config, Example, RecordLike, Tokenizer
 from ..agreement import NeighbourAgreement
 from ..checkpoints.hub import stored_files, stored_tensors
 from ..inputs import Inputs, as_inputs, sequences_in_use
-from ..labels import as_values, check_range, lengths_of, numbers, padded, precise
+from ..labels import as_values, at_least_fp32, check_range, lengths_of, numbers, padded
 from ..layers.captured import CapturedOutputs
-from ..layers.packing import Read, Rows, placed
+from ..layers.packing import Read, Rows, to_device
 from ..layers.sizes import SizeLike, Sizes
 from ..sbert import module_files
 from ..sbert.library_inputs import prepared
@@ -149,10 +149,10 @@ class SupernetForEmbedding(Headless):
         if labels is not None:
             if labels.numel() != count:
                 raise InputError(f"labels is {list(labels.shape)}, but the batch has {count} pairs")
-            labels = placed(labels.flatten(), vectors.device)
+            labels = to_device(labels.flatten(), vectors.device)
             loss = ranking_loss(vectors, labels, in_use, embedder)
         elif pair_input_ids is not None:
-            texts = placed(inputs.ids.where(real, -1).unflatten(0, (count, 2)), vectors.device)
+            texts = to_device(inputs.ids.where(real, -1).unflatten(0, (count, 2)), vectors.device)
             loss = in_batch_loss(vectors, texts, in_use, embedder)
         partners = None if pair_input_ids is None else vectors[:, 1]
         out = EmbeddingOutput(loss, vectors[:, 0], partners, rows.hidden_states)
@@ -176,7 +176,7 @@ class SupernetForEmbedding(Headless):
                     x = F.normalize(x, dim=1)
                 else:
                     x = ACTIVATIONS[step["activation"]](self.dense[str(number)](x))
-        return precise(x[:, : embedder.truncate_dim])
+        return at_least_fp32(x[:, : embedder.truncate_dim])
 
     def tokenised(
         self,
@@ -286,7 +286,9 @@ class SupernetForEmbedding(Headless):
 
     def hf_model(self, export: Path | None = None) -> nn.Module:
         if export is None:
-            backbone: nn.Module = self.export_spec().holding(self, only=self.backbone.state_dict())
+            backbone: nn.Module = self.export_spec().instantiate(
+                self, only=self.backbone.state_dict()
+            )
             embedder, steps = self.embedder, module_files.steps_of(self.embedder, self.state_dict())
         else:
             backbone = super().hf_model(export)

@@ -15,9 +15,9 @@ from ...types import Batch, Config, Example
 from ..agreement import SpanAgreement
 from ..families import TOKEN_READERS
 from ..inputs import as_inputs, sequences_in_use
-from ..labels import IGNORED_LABEL, as_classes, numbers, precise
+from ..labels import IGNORED_LABEL, as_classes, at_least_fp32, numbers
 from ..layers.captured import CapturedOutputs
-from ..layers.packing import placed
+from ..layers.packing import to_device
 from ..layers.parts import find, place
 from ..layers.sizes import SizeLike, Sizes
 from ..layers.sublayers import dropped
@@ -63,7 +63,7 @@ class SupernetForQuestionAnswering(SingleStackSupernet):
         width, count = sizes.hidden_size, rows.packing.rows
         x = dropped(self._transformed(rows.x, width, count), sizes.head_dropout)
         packed = find(self, self.family.span_output)(x, in_features=width, rows=count)
-        logits = rows.padded(precise(packed), mask, fill=PADDING_LOGIT)
+        logits = rows.padded(at_least_fp32(packed), mask, fill=PADDING_LOGIT)
         start, end = logits.permute(2, 0, 1).contiguous()
         in_use = sequences_in_use(mask, num_examples)
         if captured is not None:
@@ -97,7 +97,7 @@ class SupernetForQuestionAnswering(SingleStackSupernet):
 def _loss(logits: Tensor, positions: Tensor, real: Tensor) -> Tensor:
     if positions.numel() != len(logits):
         raise InputError(f"{positions.numel()} positions were given for {len(logits)} sequences")
-    positions = placed(positions.flatten().long(), real.device)
+    positions = to_device(positions.flatten().long(), real.device)
     columns = torch.arange(real.size(1), device=real.device)
     inside = (real & (columns == positions[:, None])).any(1)
-    return F.cross_entropy(logits, placed(positions.where(inside, IGNORED_LABEL), logits.device))
+    return F.cross_entropy(logits, to_device(positions.where(inside, IGNORED_LABEL), logits.device))

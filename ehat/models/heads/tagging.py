@@ -13,7 +13,7 @@ from ...types import Batch, Config, Example
 from ..agreement import AgreementMetric, TagAgreement
 from ..families import TOKEN_READERS
 from ..inputs import as_inputs, per_token
-from ..labels import IGNORED_LABEL, check_range, precise, token_labels
+from ..labels import IGNORED_LABEL, at_least_fp32, check_range, token_labels
 from ..layers.captured import CapturedOutputs
 from ..layers.packing import Read
 from ..layers.sizes import SizeLike, Sizes
@@ -68,7 +68,7 @@ class SupernetForTokenClassification(LabelledHead):
         packed = self.classifier(x, in_features=sizes.hidden_size, rows=rows.packing.rows)
         if labels is not None:
             counts = (targets := rows.take(labels).long()) != IGNORED_LABEL
-            counted = precise(packed).where(counts[:, None], 0)
+            counted = at_least_fp32(packed).where(counts[:, None], 0)
             loss = F.cross_entropy(counted, targets, reduction="sum") / counts.sum().clamp(min=1)
             if captured is not None:
                 captured.outputs.append((packed, counts))

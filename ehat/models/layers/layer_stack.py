@@ -41,7 +41,7 @@ class LayerStack(nn.Module):
         kept = {number: shape.layer for number, shape in shapes if shape.num_heads}
         self.teacher_layers = kept | {subnet.num_layers: teacher.num_layers}
 
-    def placing(self, tokens: Tokens, positions: Tensor | None) -> Tokens:
+    def with_positions(self, tokens: Tokens, positions: Tensor | None) -> Tokens:
         """The tokens, with what tells the layers where each one stands."""
         if self.rotaries and positions is not None:
             cos_sin = {rotary: rotary.cos_sin(positions) for rotary in self.rotaries}
@@ -56,7 +56,7 @@ class LayerStack(nn.Module):
         positions: Tensor | None,
     ) -> Iterator[Call]:
         """Each layer's call. Only the last is told which rows are read."""
-        tokens = self.placing(tokens, positions)
+        tokens = self.with_positions(tokens, positions)
         layers, last, whole = self.blocks, max(sizes.layers), tokens._replace(read=None)
         for number, size in sizes.layers.items():
             extra = extras[number] if extras else NO_EXTRAS

@@ -16,7 +16,7 @@ Read = Literal["first", "last", "all"] | Tensor
 """The tokens whose output a head reads. A tensor is a mask of the batch's shape."""
 
 
-def placed(x: Tensor, device: torch.device) -> Tensor:
+def to_device(x: Tensor, device: torch.device) -> Tensor:
     """`x.to(device)`, without waiting for a GPU on the way there."""
     if x.device == device:
         return x
@@ -88,7 +88,7 @@ class Rows(NamedTuple):
 
     def padded(self, values: Tensor, attention_mask: Tensor, fill: float) -> Tensor:
         """Spreads a vector for each row over [batch, length, width]."""
-        places, real = (placed(x, values.device) for x in (self.places, attention_mask != 0))
+        places, real = (to_device(x, values.device) for x in (self.places, attention_mask != 0))
         flat = values.new_zeros(real.numel(), values.size(1))
         spread = flat.index_copy(0, places, values).unflatten(0, real.shape)
         return spread.where(real[..., None], fill)
@@ -115,7 +115,7 @@ class PackedBatch:
             raise InputError(f"the input is {length} tokens long, but 1 to {max_length} fit")
         self._device, self._on_device = device, counts_on_device(width, device)
         counter = device if self._on_device else torch.device("cpu")
-        self._real = placed(attention_mask != 0, counter)
+        self._real = to_device(attention_mask != 0, counter)
         self.selection: Selection | None = None
         self.reads_last = isinstance(read, str) and read == "last"
         home = device if self._on_device else attention_mask.device
@@ -133,13 +133,13 @@ class PackedBatch:
             first = length - 1 if self.reads_last else 0
             self._read_places = torch.arange(first, first + count * length, length, device=home)
             packing = Packing(Offsets([1] * count, device), count, None)
-            self.selection = Selection(placed(self._read_places, device), packing)
+            self.selection = Selection(to_device(self._read_places, device), packing)
 
     def _drop_padding(self, read: Read, keeps_gaps: bool, home: torch.device) -> None:
         real, device = self._real, self._device
         # A token that is read is computed even where it is padding, but never attended to.
         if isinstance(read, Tensor):
-            kept = real | (read := placed(read, real.device))
+            kept = real | (read := to_device(read, real.device))
         else:  # no sequence is left empty
             kept = real.clone()
             kept[:, 0] |= True if read == "first" else ~real.any(1)
@@ -148,8 +148,8 @@ class PackedBatch:
         places, self.packing = self._gather(kept.flatten(), lengths := kept.sum(1))
         key_mask = real.take(places)
         if self._on_device or not key_mask.all():
-            self.packing = self.packing._replace(key_mask=placed(key_mask, device))
-        self.places = self._read_places = placed(places, home)
+            self.packing = self.packing._replace(key_mask=to_device(key_mask, device))
+        self.places = self._read_places = to_device(places, home)
 
         if isinstance(read, Tensor):
             chosen = read.take(places)
@@ -161,8 +161,8 @@ class PackedBatch:
             packing = self._packing(torch.ones_like(lengths), len(lengths))
         else:
             return
-        self.selection = Selection(placed(numbers, device), packing, in_use)
-        self._read_places = placed(places.take(numbers), home)
+        self.selection = Selection(to_device(numbers, device), packing, in_use)
+        self._read_places = to_device(places.take(numbers), home)
 
     def take(self, values: Tensor) -> Tensor:
         """Each row's entry in a tensor of the padded batch's shape."""
@@ -196,4 +196,4 @@ def counts_on_device(width: SizeLike, device: torch.device) -> bool:
 
 
 def _taken(values: Tensor, places: Tensor, device: torch.device) -> Tensor:
-    return placed(placed(values, places.device).take(places), device)
+    return to_device(to_device(values, places.device).take(places), device)

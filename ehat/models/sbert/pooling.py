@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..labels import precise
+from ..labels import at_least_fp32
 from ..layers.packing import Rows
 
 # In the order that they are joined in, by their keys in the older config files.
@@ -53,7 +53,7 @@ def token_weights(mode: str, real: Tensor) -> Tensor:
 
 def pool_packed(rows: Rows, real: Tensor, mode: str) -> Tensor:
     """Each text's vector. Rows that do not count, which in a graph hold anything, go to a spare."""
-    x, weights, texts = precise(rows.x), rows.take(token_weights(mode, real)), len(real)
+    x, weights, texts = at_least_fp32(rows.x), rows.take(token_weights(mode, real)), len(real)
     owners = rows.take(torch.arange(texts, device=real.device)[:, None].expand_as(real))
     owners, pooled = owners.where(weights > 0, texts), x.new_zeros(texts + 1, x.size(1))
     if mode == "max":

@@ -16,7 +16,7 @@ from .task import Loaded, Task
 
 
 class PretrainedTask(Task[Tokenizer]):
-    reads_own_files = True
+    reads_user_files = True
 
     def fit_length(self, model: Supernet, tokenizer: Tokenizer, is_chosen: bool) -> None:
         self.max_length = min(self.max_length, model.max_length)

@@ -35,7 +35,7 @@ class Task(Generic[Preprocessor]):
     defaults: ClassVar[RecordLike] = {}  # of the flags, before the general ones
     longest_typical_length: ClassVar[int] = MAX_POSITIONS
     # It reads files in the user's own layout, so it can hold rows out, and be compressed.
-    reads_own_files: ClassVar[bool] = False
+    reads_user_files: ClassVar[bool] = False
     finds_columns_in_each_file: ClassVar[bool] = False  # though a run has stored its own
     finds_label_columns: ClassVar[bool] = False  # that no other task would take for labels
     may_trim_vocabulary: ClassVar[bool] = False

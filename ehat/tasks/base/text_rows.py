@@ -58,7 +58,7 @@ class TextRowsTask(PretrainedTask):
         return ()
 
     def missing_columns(self, path: Path, needs_label: bool, classes: Collection[str]) -> Record:
-        if not (self.reads_own_files and data_file(path).is_table and path.is_file()):
+        if not (self.reads_user_files and data_file(path).is_table and path.is_file()):
             return {}
         named = self.options.text_columns
         lacks_texts = not named and (

@@ -15,7 +15,7 @@ from ...models.heads.translation import SupernetForTranslation
 from ...models.sbert.module_files import add_modules
 from ...models.supernet import CHANNELS_KEY, ROTATION_KEY
 from ...storage import model_files
-from ...storage.files import FORMAT_VERSION, read_own
+from ...storage.files import FORMAT_VERSION, read_ehat_json
 from ...storage.folders import staged
 from ...storage.model_files import CHECKPOINT_FILES, EMBEDDER_KEY, SETTINGS_FILE, WEIGHTS_FILE
 from .run_folder import ONLY_FOR_RESUMING
@@ -45,19 +45,19 @@ def average_checkpoints(paths: Sequence[Path], output: Path, overwrite: bool) ->
                 shutil.copy(file, draft)
         means = {name: (total / len(paths)).float() for name, total in totals.items()}
         save_file(means, draft / WEIGHTS_FILE, {"format": "pt"})
-        config = read_own(draft / "config.json", "model_type")
+        config = read_ehat_json(draft / "config.json", "model_type")
         marked = {"ehat_format_version": FORMAT_VERSION} | config  # so that it may be replaced
         if config.get("model_type") in DECODERS and "ehat_format_version" not in config:
             marked["ehat_reads_end_token"] = False
         (draft / "config.json").write_text(json.dumps(marked, indent=2), encoding="utf-8")
         if EMBEDDER_KEY in config:
             add_modules(draft)
-        if settings := read_own(draft / SETTINGS_FILE):
+        if settings := read_ehat_json(draft / SETTINGS_FILE):
             model_files.save_settings(draft, settings)
 
 
 def _classes(path: Path) -> object:
-    config = read_own(path / "config.json", "model_type")
+    config = read_ehat_json(path / "config.json", "model_type")
     return config.get("id2label"), config.get(CHANNELS_KEY), config.get(ROTATION_KEY)
 
 

@@ -13,7 +13,7 @@ from ...data.examples import Dataset, fetch
 from ...errors import InputError
 from ...iteration import batched
 from ...models.supernet import Supernet
-from ...storage.files import read_own, read_settings
+from ...storage.files import read_ehat_json, read_settings
 from ...storage.locations import HOME_KEY
 from ...storage.model_files import SETTINGS_FILE, STATE_FILE, WEIGHTS_FILE
 from ...storage.run_files import COMMITTED
@@ -117,6 +117,6 @@ def finish_saving(run: Path) -> None:
 
 def progress_of(run: Path) -> SavedProgress:
     finish_saving(run)
-    stored, settings = (read_own(run / LAST / name) for name in (STATE_FILE, SETTINGS_FILE))
+    stored, settings = (read_ehat_json(run / LAST / name) for name in (STATE_FILE, SETTINGS_FILE))
     best_step = stored.get("best", {}).get("loss", {}).get("step", 0)
     return SavedProgress(stored.get("step", 0), stored.get("seconds", 0.0), settings, best_step)

@@ -13,7 +13,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from ...storage import run_files
-from ...storage.files import PathLike, flush_to_disk, read_own, write_json, writing
+from ...storage.files import PathLike, flush_to_disk, read_ehat_json, write_json, writing
 from ...storage.folders import check_not_in_the_way, claimed, names_in
 from ...storage.model_files import OPTIMIZER_FILE, STATE_FILE, WEIGHTS_FILE, files_of_checkpoint
 from ...storage.run_files import COMMITTED, LOG_FILE, PREVIOUS, RESULTS_FILE, files_of_run
@@ -101,7 +101,7 @@ class RunFolder:
 
     def write_results(self, results: Record) -> None:
         """Writes them, and keeps a comparison of subnets that was made with the same weights."""
-        earlier = read_own(file := self.path / RESULTS_FILE)
+        earlier = read_ehat_json(file := self.path / RESULTS_FILE)
         write_json(file, (earlier if earlier.get("steps") == results["steps"] else {}) | results)
 
     def _publish(self) -> None:

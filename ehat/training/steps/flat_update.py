@@ -48,7 +48,7 @@ class FlatUpdate:
         self.buffer = parameters[0].new_zeros(sum(lengths))
         pieces = zip(self.buffer.split(lengths), parameters, strict=True)
         self._grads = [piece[: p.numel()].view_as(p) for piece, p in pieces]
-        self._reduction = Reduction(self.buffer, lengths) if ranks.count > 1 else None
+        self._reduction = Reduction(self.buffer, lengths) if ranks.world_size > 1 else None
 
         in_layers = {id(p) for layer in model.blocks() for p in layer.parameters()}
         self._lent, self._numbers = dict[int, WeightBuffers](), dict[int, int]()  # by tensors' ids
@@ -98,8 +98,8 @@ class FlatUpdate:
         used = sorted(self._numbers[key] for key in self._numbers.keys() & _leaf_ids(loss))
         if self._scales_loss:
             loss = loss * self.loss_scale
-        if self._ranks.count > 1:  # which makes the sum over the ranks their mean
-            loss = loss / self._ranks.count
+        if self._ranks.world_size > 1:  # which makes the sum over the ranks their mean
+            loss = loss / self._ranks.world_size
         inputs = [leaves[number] for number in used]
         if reduces and self._reduction:
             with self._reduction.overlapping(leaves, used, self._add):

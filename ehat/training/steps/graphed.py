@@ -54,7 +54,7 @@ class GraphSteps:
             numbers_in(model.sizes_of(subnet, with_dropout=True)) for subnet in space.extremes()
         ]
         self.autocast, self.replays = settings.autocast, True
-        if ranks.count > 1:
+        if ranks.world_size > 1:
             broadcast([parameter.detach() for parameter in model.parameters()])
         self._loss = torch.zeros((), device=model.device)
         self._update = FlatUpdate(model, optimizer, settings, ranks)
