@@ -26,9 +26,8 @@ CHECKPOINT_FILES = (
 )
 MODULES_FILE, LIMITS_FILE = "modules.json", "sentence_bert_config.json"
 # The library's first releases named that file by the family.
-LIMITS_FILES = tuple(
-    f"sentence_{family}_config.json" for family in ("bert", "roberta", "distilbert", "xlm-roberta")
-)
+_NAMED_FAMILIES = "bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"
+LIMITS_FILES = tuple(f"sentence_{family}_config.json" for family in _NAMED_FAMILIES)
 SETFIT_FILES = "model_head.pkl", "config_setfit.json"
 TEMPLATES_FOLDER = "additional_chat_templates"
 EMBEDDER_KEY = "ehat_embedder"  # in a config

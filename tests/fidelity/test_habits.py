@@ -46,7 +46,7 @@ def test_a_base_model(name):
 def test_inputs_embeds_and_position_ids(name, head):
     stock, _ = save_stock("model", name, head, pad_token_id=1)
     ours = getattr(ehat, f"SupernetFor{head}").from_pretrained("model")
-    vectors = torch.randn(2, 5, 16, requires_grad=True)
+    vectors = torch.randn(2, 5, stock.get_input_embeddings().embedding_dim, requires_grad=True)
     got, expected = (model(inputs_embeds=vectors).logits for model in (ours, stock))
     assert_close(got, expected)
     assert_close(*(torch.autograd.grad(x.square().sum(), vectors) for x in (got, expected)))

@@ -9,7 +9,7 @@ from seqeval.metrics import f1_score
 
 import ehat
 from ehat.data.readers.tag_files import read_sentences
-from ehat.data.word_pieces import joined, pieces_of
+from ehat.data.word_pieces import join_words, pieces_of
 from ehat.models.families import TOKEN_READERS
 
 from ..support.stock import TEXTS, save_stock, stock_tokenizer
@@ -85,7 +85,7 @@ def test_a_bad_file_is_refused_with_its_line(ehat_says, name, content, cause):
 @pytest.mark.parametrize(("length", "overlap"), [(99, 128), (9, 128), (8, 0), (4, 1)])
 def test_each_word_is_labelled_once_at_its_first_piece(name, length, overlap):
     tokenizer, words = stock_tokenizer(name), ["abc", "d", "", "efghijklmn", "op", "q"]
-    (pieces,) = pieces_of([joined(words)], tokenizer, length, overlap)
+    (pieces,) = pieces_of([join_words(words)], tokenizer, length, overlap)
     firsts = [
         tokenizer.decode([token]).strip()
         for window in pieces.windows
