@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 from . import backends
 from .backends import reference
 from .backends.interface import AdamWSpec, AdamWTensors
-from .ops.recording import opaque
+from .ops.base.autograd import opaque
 
 _KIND, _STATE = attrgetter("device", "dtype"), ("exp_avg", "exp_avg_sq", "step")
 _LAYOUT = attrgetter("shape", "device", "dtype")

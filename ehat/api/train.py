@@ -69,7 +69,7 @@ def train(
 ) -> TrainResult:
     """Trains a copy of `source`, or of the task's usual model, into `config.output_dir`.
 
-    Unless `pretrained`, the weights start at random. `architecture` holds HAT's keys for a
+    With `pretrained=False`, the weights start at random. `architecture` holds HAT's keys for a
     translation model. A resumed run keeps whatever is not given again.
     """
     asked = given(options, comparison, config)

@@ -43,5 +43,6 @@ class TeacherDivergence:
             teacher(**batch, subnet=teacher.full_subnet, captured=outputs, **options)
             outputs.states.clear()
         loss = DistillationLoss(self._settings, model.count_targets(batch), self._captured[number])
-        out = model(**batch, subnet=subnet, captured=(captured := loss.new_capture()), **options)
+        captured = loss.student_outputs()
+        out = model(**batch, subnet=subnet, captured=captured, **options)
         return float(loss(out.loss, captured))

@@ -32,8 +32,8 @@ class DistillationLoss:
     teacher: CapturedOutputs | None = None
     subnets: Sequence[Architecture] = ()
 
-    def new_capture(self) -> CapturedOutputs:
-        """For a student's pass to fill."""
+    def student_outputs(self) -> CapturedOutputs:
+        """An empty record of outputs, which a student's pass fills."""
         if self.teacher is None or (lm_head := self.teacher.lm_head) is None:
             return CapturedOutputs()
         weight, temperature, _ = self.settings

@@ -88,13 +88,13 @@ class Family:
     # A token's column in the batch, its count of non-padding ids, or that of real tokens before it.
     positions: Literal["column", "after_padding", "real_tokens"] = "column"
     window: Callable[[Config, int], int | None] = lambda config, layer: None  # of local attention
-    scales_scores: Callable[[Config], bool] = lambda config: True  # by the head size's root
+    scales_attention: Callable[[Config], bool] = lambda config: True  # by 1 / sqrt(head size)
     # From the table `head_bias` (or any weight), the heads in use, and the most keys there can be.
     relative_bias: Callable[[Tensor, SizeLike, int], Tensor] | None = None
     rotary: Callable[[Config, int], Rotary] | None = None
     has_grouped_queries: bool = False  # so its config states key heads and a head size
     may_untie: bool = False  # its output layer from the token embedding
-    has_token_heads: bool = True  # transformers has a tagger and a reader for it
+    supports_token_tasks: bool = True  # transformers has its tagger and question answerer
     uses_chat_template: bool = False  # in `ehat generate`, by default
     gguf_architecture: str | None = None  # llama.cpp's name for it
     # What a loader needs of a checkpoint whose heads have a size of their own.
@@ -105,8 +105,8 @@ class Family:
     max_positions: Callable[[Config], int] = lambda config: config.max_position_embeddings
     # Rewrites a config's lists that have an entry for each layer.
     keep_layers: Callable[[Config, Sequence[int]], None] = lambda config, layers: None
-    # From those wanted and those at hand: as many layers, such that servers read their kinds
-    # rightly. It is empty if there are none.
+    # Where layers differ in kind, a stock config may allow only some patterns. This picks from
+    # `among` as many layers as are `wanted`, in such a pattern, or none if there is none.
     stock_layers: Callable[[Config, Sequence[int], Sequence[int]], list[int]] = (
         lambda config, wanted, among: [*wanted]
     )
@@ -143,7 +143,7 @@ class Family:
 
     def layer_config(self, config: Config, layer: int = 0) -> LayerConfig:
         eps = getattr(config, self.norm_eps) if isinstance(self.norm_eps, str) else self.norm_eps
-        scale = None if self.scales_scores(config) else 1.0
+        scale = None if self.scales_attention(config) else 1.0
         options = AttentionOptions(self.is_causal, window=self.window(config, layer), scale=scale)
         return LayerConfig(
             activation=GATES[getattr(config, self.activation, self.activation)],

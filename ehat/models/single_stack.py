@@ -225,4 +225,4 @@ class SingleStackSupernet(Supernet):
 
     def head_channels(self) -> list[tuple[Tensor, int]]:
         """The head's parameters that lie along the hidden channels, each with that dimension."""
-        return []
+        raise NotImplementedError

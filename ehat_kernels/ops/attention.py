@@ -11,7 +11,8 @@ from ..backends import host, reference
 from ..backends.interface import UNLIMITED, AttentionSpec, Bias, Kernels, reaches
 from ..offsets import Offsets
 from ..size import Size, SizeLike, capacity
-from .checks import (
+from .base.autograd import Context, apply, keep, opaque_backward, traceable
+from .base.checks import (
     check_device,
     check_dims,
     check_scalar,
@@ -20,9 +21,8 @@ from .checks import (
     is_readable,
     leading,
 )
+from .base.registering import Flags, Kept, Operator, Tensors
 from .dropout import draw
-from .recording import Context, apply, keep, opaque_backward, traceable
-from .registering import Flags, Kept, Operator, Tensors
 
 QUERIES, KEYS = 0, 1  # the two sides of a packed batch
 

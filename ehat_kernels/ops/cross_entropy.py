@@ -17,10 +17,10 @@ from ..backends.interface import (
 )
 from ..memory import empty, empty_like
 from ..size import Size, SizeLike, capacity
-from .checks import active_input, check_device, compute_dtype, is_readable, leading, needs_grad
+from .base.autograd import Context, keep, opaque_backward, traceable
+from .base.checks import active_input, check_device, compute_dtype, is_readable, leading, needs_grad
+from .base.registering import Flags, Kept, Operator, Tensors
 from .linear import check_block
-from .recording import Context, keep, opaque_backward, traceable
-from .registering import Flags, Kept, Operator, Tensors
 
 CHUNK_LOGITS = 2**25  # fewer would leave too little work for each pass over the weight
 GPU_CHUNK_ROWS = 2048  # fewer would leave most of a card idle in the input's gradient

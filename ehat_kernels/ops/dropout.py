@@ -10,9 +10,9 @@ from .. import backends
 from ..backends import host, reference
 from ..backends.interface import Dropout, Kernels
 from ..memory import empty_like
-from .checks import active_input, check_scalar, compute_dtype, with_batch_shape
-from .recording import Context, keep, opaque_backward, traceable
-from .registering import Flags, Kept, Operator, Tensors
+from .base.autograd import Context, keep, opaque_backward, traceable
+from .base.checks import active_input, check_scalar, compute_dtype, with_batch_shape
+from .base.registering import Flags, Kept, Operator, Tensors
 
 _SEEDS = 2**61
 

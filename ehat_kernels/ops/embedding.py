@@ -8,7 +8,8 @@ from ..backends import host, reference
 from ..backends.interface import EmbeddingSpec, Kernels
 from ..memory import empty, empty_like
 from ..size import Size, SizeLike, capacity
-from .checks import (
+from .base.autograd import Context, apply, keep, opaque_backward, traceable
+from .base.checks import (
     check_device,
     check_dims,
     check_size,
@@ -17,8 +18,7 @@ from .checks import (
     leading,
     with_batch_shape,
 )
-from .recording import Context, apply, keep, opaque_backward, traceable
-from .registering import Flags, Kept, Operator, Tensors
+from .base.registering import Flags, Kept, Operator, Tensors
 
 
 @traceable

@@ -9,9 +9,9 @@ from .. import backends
 from ..backends.interface import Kernels, LinearSpec
 from ..size import SizeLike
 from . import linear
-from .checks import active_input, compute_dtype, with_batch_shape
+from .base.autograd import Context, apply, keep, opaque_backward, traceable
+from .base.checks import active_input, compute_dtype, with_batch_shape
 from .layer_norm import AddNorm
-from .recording import Context, apply, keep, opaque_backward, traceable
 from .sublayer import OutputProjection, norm_parameters
 
 
@@ -38,7 +38,7 @@ def sliced_feed_forward(
     linear.check_block("second ", weights[1], biases[1], outer, ("ffn_size", ffn_size))
 
     expand = LinearSpec(rows, width, ffn_size, dtype, linear.check_activation(activation))
-    output = OutputProjection.plan(
+    output = OutputProjection.of(
         LinearSpec(rows, ffn_size, width, dtype, None, activation), add_norm, x
     )
     output_parameters = [weights[1], biases[1], *norm.values()]

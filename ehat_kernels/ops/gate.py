@@ -8,9 +8,9 @@ from ..backends import reference
 from ..backends.interface import GateSpec, Kernels
 from ..memory import empty_like
 from ..size import SizeLike
-from .checks import active_input, with_batch_shape
-from .recording import Context, apply, keep, opaque_backward
-from .registering import Flags, Kept, Operator, Tensors
+from .base.autograd import Context, apply, keep, opaque_backward
+from .base.checks import active_input, with_batch_shape
+from .base.registering import Flags, Kept, Operator, Tensors
 
 
 def gated(

@@ -10,7 +10,8 @@ from ..backends import reference
 from ..backends.interface import Kernels, NormSpec
 from ..memory import empty_like, grad_buffer
 from ..size import SizeLike, capacity
-from .checks import (
+from .base.autograd import Context, apply, keep, opaque_backward, traceable
+from .base.checks import (
     active_input,
     check_device,
     check_dims,
@@ -18,9 +19,8 @@ from .checks import (
     compute_dtype,
     with_batch_shape,
 )
+from .base.registering import Flags, Kept, Operator, Tensors
 from .dropout import draw
-from .recording import Context, apply, keep, opaque_backward, traceable
-from .registering import Flags, Kept, Operator, Tensors
 
 MAX_WIDTH = 2**15  # a GPU holds a row in registers
 

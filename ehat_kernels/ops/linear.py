@@ -10,7 +10,8 @@ from ..backends import reference
 from ..backends.interface import ACTIVATIONS, Kernels, LinearSpec
 from ..memory import empty, empty_like, grad_buffer
 from ..size import SizeLike, capacity
-from .checks import (
+from .base.autograd import Context, apply, keep, opaque_backward, traceable
+from .base.checks import (
     MAX_SIZE,
     active_input,
     check_dims,
@@ -19,9 +20,8 @@ from .checks import (
     needs_grad,
     with_batch_shape,
 )
-from .recording import Context, apply, keep, opaque_backward, traceable
-from .registering import Flags, Kept, Operator, Tensors
-from .weight_buffers import cast_copies, running_sums
+from .base.registering import Flags, Kept, Operator, Tensors
+from .base.weight_buffers import cast_copies, running_sums
 
 
 @traceable

@@ -11,9 +11,9 @@ from ..backends.interface import AttentionSpec, Kernels, LinearSpec
 from ..offsets import Offsets
 from ..size import Size, SizeLike
 from . import attention, linear
-from .checks import active_input, check_dims, compute_dtype, is_readable, with_batch_shape
+from .base.autograd import Context, apply, keep, opaque_backward, traceable
+from .base.checks import active_input, check_dims, compute_dtype, is_readable, with_batch_shape
 from .layer_norm import AddNorm
-from .recording import Context, apply, keep, opaque_backward, traceable
 from .sublayer import OutputProjection, norm_parameters
 
 _LABELS = ("query ", "key ", "value ", "output ")
@@ -94,20 +94,20 @@ def sliced_multi_head_attention(
         memory, memory_rows, _ = _skip_unused_rows(
             memory, memory_rows, memory_rows_given, spec, attention.KEYS
         )
-    plan = _Plan(
+    specs = _Specs(
         LinearSpec(rows, width, inner_width, dtype),
         LinearSpec(rows if memory is None else memory_rows, memory_width, inner_width, dtype),
         [shape if offsets is None else (1, *shape) for shape in (queries, keys, keys)],
         spec,
-        OutputProjection.plan(LinearSpec(rows, inner_width, width, dtype), add_norm, x),
+        OutputProjection.of(LinearSpec(rows, inner_width, width, dtype), add_norm, x),
         torch.is_grad_enabled(),
     )
     parameters = [*weights[:3], *biases[:3], weights[3], biases[3], *norm.values()]
     kernels = backends.select(x.device, dtype)
     if kernels is None:
-        out = _composed(plan, x, x if memory is None else memory, parameters)
+        out = _composed(specs, x, x if memory is None else memory, parameters)
     else:
-        out = apply(_MultiHeadAttention, kernels, plan, x, memory, *parameters)
+        out = apply(_MultiHeadAttention, kernels, specs, x, memory, *parameters)
     return with_batch_shape(out if used is None else out.where(used, 0), queries)
 
 
@@ -129,7 +129,7 @@ def _skip_unused_rows(
     return x.where(used, 0), Size(offsets[-1].int(), x.size(0)), used
 
 
-class _Plan(NamedTuple):
+class _Specs(NamedTuple):
     query: LinearSpec
     key_value: LinearSpec
     batch_shapes: list[tuple[int, ...]]
@@ -149,14 +149,14 @@ class _Plan(NamedTuple):
 
 
 def _composed(
-    plan: _Plan, x: Tensor, memory: Tensor, parameters: Sequence[Tensor | None]
+    specs: _Specs, x: Tensor, memory: Tensor, parameters: Sequence[Tensor | None]
 ) -> Tensor:
-    q = linear.operator(plan.query, x, parameters[0], parameters[3])
+    q = linear.operator(specs.query, x, parameters[0], parameters[3])
     k, v = (
-        linear.operator(plan.key_value, memory, parameters[i], parameters[i + 3]) for i in (1, 2)
+        linear.operator(specs.key_value, memory, parameters[i], parameters[i + 3]) for i in (1, 2)
     )
-    mixed = attention.operator(plan.attention, *plan.batched([q, k, v]), None)
-    return plan.output.composed(x, mixed.flatten(0, 1), parameters[6:])
+    mixed = attention.operator(specs.attention, *specs.batched([q, k, v]), None)
+    return specs.output.composed(x, mixed.flatten(0, 1), parameters[6:])
 
 
 class _MultiHeadAttention(torch.autograd.Function):
@@ -164,50 +164,50 @@ class _MultiHeadAttention(torch.autograd.Function):
     def forward(
         ctx: Context,
         kernels: Kernels,
-        plan: _Plan,
+        specs: _Specs,
         x: Tensor,
         memory: Tensor | None,
         *parameters: Tensor,
     ) -> Tensor:
         weights, biases, output_parameters = parameters[:3], parameters[3:6], parameters[6:]
-        sources, for_backward = (x,) if memory is None else (x, memory), plan.for_backward
+        sources, for_backward = (x,) if memory is None else (x, memory), specs.for_backward
         qkv: list[Tensor] = []
         operands: list[Tensor] = []
-        for source, (spec, part) in zip(sources, plan.projections(memory is not None), strict=True):
+        projections = specs.projections(memory is not None)
+        for source, (spec, part) in zip(sources, projections, strict=True):
             outs, _, read = linear.forward_pass(
                 kernels, spec, source, weights[part], biases[part], for_backward
             )
             qkv += outs
             operands += read
-        qkv = plan.batched(qkv)
-        attention_kernels = kernels.for_attention(plan.attention, qkv[0])
-        mixed, stats = attention_kernels.attend(plan.attention, qkv, False, for_backward)
-        out, output_saved = plan.output.forward(
+        qkv = specs.batched(qkv)
+        attention_kernels = kernels.for_attention(specs.attention, qkv[0])
+        mixed, stats = attention_kernels.attend(specs.attention, qkv, False, for_backward)
+        out, output_saved = specs.output.forward(
             kernels, x, mixed.flatten(0, 1), output_parameters, for_backward
         )
-        keep(
-            ctx, kernels, attention_kernels, plan, [linear.grad_dtype(source) for source in sources]
-        )
+        grad_dtypes = [linear.grad_dtype(source) for source in sources]
+        keep(ctx, kernels, attention_kernels, specs, grad_dtypes)
         ctx.save_for_backward(mixed, stats, *qkv, *output_saved, *parameters, *operands)
         return out
 
     @staticmethod
     @opaque_backward
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kernels, attention_kernels, plan, grad_dtypes = ctx.call
+        kernels, attention_kernels, specs, grad_dtypes = ctx.call
         mixed, stats, *saved = ctx.saved_tensors
         qkv, output_saved, weights, biases = saved[:3], saved[3:6], saved[6:9], saved[9:12]
         output_parameters, operands = saved[12:16], saved[16:]
-        mixed_grad, residual_grad, output_grads = plan.output.backward(
+        mixed_grad, residual_grad, output_grads = specs.output.backward(
             kernels, grad, output_saved, output_parameters, grad_dtypes[0]
         )
         qkv_grads = attention_kernels.attend_backward(
-            plan.attention, qkv, mixed, stats, mixed_grad.view_as(mixed), False
+            specs.attention, qkv, mixed, stats, mixed_grad.view_as(mixed), False
         )
         input_grads: list[Tensor | None] = [None, None]
         weight_grads: list[Tensor | None] = [None] * 3
         bias_grads: list[Tensor | None] = [None] * 3
-        for i, (spec, part) in enumerate(plan.projections(len(grad_dtypes) > 1)):
+        for i, (spec, part) in enumerate(specs.projections(len(grad_dtypes) > 1)):
             input_grads[i], weight_grads[part], bias_grads[part] = linear.backward_pass(
                 kernels,
                 spec,

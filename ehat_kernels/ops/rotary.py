@@ -8,9 +8,9 @@ from ..backends import host, reference
 from ..backends.interface import Kernels, RotarySpec
 from ..memory import empty_like
 from ..size import SizeLike, capacity
-from .checks import active_input, check_device, compute_dtype, with_batch_shape
-from .recording import Context, apply, keep, opaque_backward, traceable
-from .registering import Flags, Kept, Operator, Tensors
+from .base.autograd import Context, apply, keep, opaque_backward, traceable
+from .base.checks import active_input, check_device, compute_dtype, with_batch_shape
+from .base.registering import Flags, Kept, Operator, Tensors
 
 
 @traceable

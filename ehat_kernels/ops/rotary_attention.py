@@ -13,9 +13,9 @@ from ..memory import empty_like
 from ..offsets import Offsets
 from ..size import SizeLike, capacity
 from . import attention, layer_norm, linear, pre_norm as pre_norms, rotary
-from .checks import active_input, check_dims, check_size, compute_dtype, is_readable
+from .base.autograd import Context, apply, keep, opaque_backward, traceable
+from .base.checks import active_input, check_dims, check_size, compute_dtype, is_readable
 from .pre_norm import PreNorm
-from .recording import Context, apply, keep, opaque_backward, traceable
 
 _LABELS = ("query ", "key ", "value ", "output ")
 _PARTS = slice(0, 1), slice(1, 3)  # of the weights, for the query's and for the keys' linear call
@@ -86,7 +86,7 @@ def sliced_rotary_attention(
     )
     if type(spec.heads) is int and type(key_heads) is int:
         host.check_group(spec.heads, key_heads)
-    plan = _Plan(
+    specs = _Specs(
         pre_norms.make_spec(pre_norm, rows, width, x),
         (linears[0], linears[1]),
         spec if key_heads is num_heads else spec._replace(key_heads=key_heads),
@@ -95,16 +95,16 @@ def sliced_rotary_attention(
     )
     kernels = backends.select(x.device, dtype)
     if kernels is not None:
-        return apply(_RotaryAttention, kernels, plan, cos_sin, x, gain, *weights, *biases)
-    norm_out = x if plan.norm is None else layer_norm.operator(plan.norm, x, None, gain, None)
+        return apply(_RotaryAttention, kernels, specs, cos_sin, x, gain, *weights, *biases)
+    norm_out = x if specs.norm is None else layer_norm.operator(specs.norm, x, None, gain, None)
     q, k, v = map(linear.operator, linears, [norm_out] * 3, weights, biases)
-    q, k = map(rotary.operator, plan.rotaries(), (q, k), (cos_sin, cos_sin))
-    mixed = attention.operator(plan.attention, q[None], k[None], v[None], None)[0]
-    out = linear.operator(plan.out, mixed, weights[3], biases[3])
-    return out if plan.norm is None else x + out
+    q, k = map(rotary.operator, specs.rotaries(), (q, k), (cos_sin, cos_sin))
+    mixed = attention.operator(specs.attention, q[None], k[None], v[None], None)[0]
+    out = linear.operator(specs.out, mixed, weights[3], biases[3])
+    return out if specs.norm is None else x + out
 
 
-class _Plan(NamedTuple):
+class _Specs(NamedTuple):
     norm: NormSpec | None
     projections: tuple[LinearSpec, LinearSpec]
     attention: AttentionSpec
@@ -129,50 +129,50 @@ class _RotaryAttention(torch.autograd.Function):
     def forward(
         ctx: Context,
         kernels: Kernels,
-        plan: _Plan,
+        specs: _Specs,
         cos_sin: Tensor,
         x: Tensor,
         gain: Tensor | None,
         *parameters: Tensor,
     ) -> Tensor:
-        weights, biases, for_backward = parameters[:4], parameters[4:], plan.for_backward
-        norm_out, qkv, firsts = pre_norms.normed(kernels, plan.norm, x, gain), [], []
-        for spec, part in zip(plan.projections, _PARTS, strict=True):
+        weights, biases, for_backward = parameters[:4], parameters[4:], specs.for_backward
+        norm_out, qkv, firsts = pre_norms.normed(kernels, specs.norm, x, gain), [], []
+        for spec, part in zip(specs.projections, _PARTS, strict=True):
             outs, _, (norm_out, *read) = linear.forward_pass(
                 kernels, spec, norm_out, weights[part], biases[part], for_backward
             )
             qkv += outs
             firsts += read
-        qkv = [matrix[None] for matrix in _rotated(kernels, plan.rotaries(), cos_sin, qkv)]
-        attention_kernels = kernels.for_attention(plan.attention, qkv[0])
-        mixed, stats = attention_kernels.attend(plan.attention, qkv, False, for_backward)
+        qkv = [matrix[None] for matrix in _rotated(kernels, specs.rotaries(), cos_sin, qkv)]
+        attention_kernels = kernels.for_attention(specs.attention, qkv[0])
+        mixed, stats = attention_kernels.attend(specs.attention, qkv, False, for_backward)
         (out,), _, (_, last) = linear.forward_pass(
-            kernels, plan.out, mixed[0], weights[3:], biases[3:], for_backward
+            kernels, specs.out, mixed[0], weights[3:], biases[3:], for_backward
         )
-        keep(ctx, kernels, attention_kernels, plan, plan.norm.dtype if plan.norm else x.dtype)
-        source = x if plan.norm else norm_out
+        keep(ctx, kernels, attention_kernels, specs, specs.norm.dtype if specs.norm else x.dtype)
+        source = x if specs.norm else norm_out
         ctx.save_for_backward(source, gain, cos_sin, mixed, stats, last, *qkv, *firsts, *parameters)
-        return pre_norms.added(out, x) if plan.norm else out
+        return pre_norms.added(out, x) if specs.norm else out
 
     @staticmethod
     @opaque_backward
     def backward(ctx: Context, grad: Tensor) -> tuple[Tensor | None, ...]:
-        kernels, attention_kernels, plan, grad_dtype = ctx.call
+        kernels, attention_kernels, specs, grad_dtype = ctx.call
         x, gain, cos_sin, mixed, stats, last, *saved = ctx.saved_tensors
         qkv, firsts, weights, biases = saved[:3], saved[3:6], saved[6:10], saved[10:]
-        dtype, weight_grads, bias_grads = plan.out.dtype, [*weights], [*biases]
+        dtype, weight_grads, bias_grads = specs.out.dtype, [*weights], [*biases]
         mixed_grad, weight_grads[3:], bias_grads[3:] = linear.backward_pass(  # type: ignore[assignment]
-            kernels, plan.out, [grad.to(dtype)], [mixed[0], last], weights[3:], biases[3:], dtype
+            kernels, specs.out, [grad.to(dtype)], [mixed[0], last], weights[3:], biases[3:], dtype
         )
         assert mixed_grad is not None
         grads = attention_kernels.attend_backward(
-            plan.attention, qkv, mixed, stats, mixed_grad[None], False
+            specs.attention, qkv, mixed, stats, mixed_grad[None], False
         )
         grads = _rotated(
-            kernels, plan.rotaries(backwards=True), cos_sin, [batch[0] for batch in grads]
+            kernels, specs.rotaries(backwards=True), cos_sin, [batch[0] for batch in grads]
         )
-        norm_out, x_grad, gain_grad = pre_norms.normed(kernels, plan.norm, x, gain), None, None
-        for spec, part in zip(plan.projections, _PARTS, strict=True):
+        norm_out, x_grad, gain_grad = pre_norms.normed(kernels, specs.norm, x, gain), None, None
+        for spec, part in zip(specs.projections, _PARTS, strict=True):
             norm_out, *_ = operands = pre_norms.operands_again(
                 kernels, spec, norm_out, firsts[part]
             )
@@ -186,6 +186,6 @@ class _RotaryAttention(torch.autograd.Function):
                 grad_dtype,
                 addend=x_grad,
             )
-        if plan.norm and x_grad is not None:
-            x_grad, gain_grad = pre_norms.backward_pass(kernels, plan.norm, x_grad, grad, x, gain)
+        if specs.norm and x_grad is not None:
+            x_grad, gain_grad = pre_norms.backward_pass(kernels, specs.norm, x_grad, grad, x, gain)
         return None, None, None, x_grad, gain_grad, *weight_grads, *bias_grads

@@ -23,9 +23,7 @@ class OutputProjection(NamedTuple):
     norm: NormSpec | None
 
     @classmethod
-    def plan(
-        cls, projection: LinearSpec, add_norm: AddNorm | None, x: Tensor
-    ) -> "OutputProjection":
+    def of(cls, projection: LinearSpec, add_norm: AddNorm | None, x: Tensor) -> "OutputProjection":
         if add_norm is None:
             return cls(projection, None)
         dtype = torch.promote_types(x.dtype, projection.dtype)

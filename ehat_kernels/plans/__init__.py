@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..ops.weight_buffers import WeightBuffers, lending
+from ..ops.base.weight_buffers import WeightBuffers, lending
 from . import direct, native
 from .native import Chain, kernels_for
 from .recording import Description, Launch, bind

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .. import backends
 from ..dtypes import DTYPE_CODES
+from ..ops.base.autograd import Context, apply, keep, opaque_backward
+from ..ops.base.weight_buffers import cast_copies
 from ..ops.dropout import draw_each
-from ..ops.recording import Context, apply, keep, opaque_backward
-from ..ops.weight_buffers import cast_copies
 from . import taped
 from .passes import Backward, Forward
 from .recording import Launch

@@ -14,8 +14,8 @@ from ..dtypes import DTYPE_CODES
 from ..extension import cpu_extension
 from ..memory import empty, empty_like
 from ..offsets import Offsets
+from ..ops.base.autograd import Context, apply, keep, opaque_backward
 from ..ops.dropout import draw_each
-from ..ops.recording import Context, apply, keep, opaque_backward
 from ..size import Size
 from .recording import INPUT, Launch, Plan, Step
 from .steps import AttentionOptions

@@ -26,7 +26,7 @@ from ..backends.interface import (
 from ..memory import empty, empty_like
 from ..offsets import Offsets
 from ..ops import layer_norm
-from ..ops.weight_buffers import running_sums
+from ..ops.base.weight_buffers import running_sums
 from ..size import SizeLike, capacity
 from .recording import INPUT, Plan, Step
 from .steps import Keys, Steps, in_use

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..dtypes import DTYPE_CODES
-from ..ops.checks import MAX_SIZE
+from ..ops.base.checks import MAX_SIZE
 from ..ops.layer_norm import MAX_WIDTH
 from ..size import Size, capacity
 from .passes import PASSES, Backward, Forward, Kept, Pass

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from ..backends import host
+from ..ops.base.autograd import Context, apply, opaque_backward
+from ..ops.base.weight_buffers import lent_parts
 from ..ops.dropout import draw_each
-from ..ops.recording import Context, apply, opaque_backward
-from ..ops.weight_buffers import lent_parts
 from .passes import Forward
 from .schedule import Schedule
 from .taping import Tapes, capacity_for, operands_of, record

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..backends.interface import Dropout, Kernels, LinearSpec
 from ..offsets import Offsets
-from ..ops.weight_buffers import WeightBuffers, cast_copies, lending
+from ..ops.base.weight_buffers import WeightBuffers, cast_copies, lending
 from ..size import Size
 from .passes import Backward, Forward
 from .recording import INPUT, Plan, Step

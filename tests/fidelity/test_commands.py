@@ -10,7 +10,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import ehat
-from ehat.models.families import DECODERS, ENCODERS, TOKEN_READERS
+from ehat.models.families import DECODERS, ENCODERS, WITH_TOKEN_TASKS
 
 from ..support.stock import TEXTS, save_stock
 
@@ -104,7 +104,7 @@ HEADS = {
 }
 CASES = [
     *((family, "SequenceClassification", BACKWARDS) for family in ENCODERS + DECODERS),
-    *((family, "QuestionAnswering", {}) for family in TOKEN_READERS),
+    *((family, "QuestionAnswering", {}) for family in WITH_TOKEN_TASKS),
     *((family, "MaskedLM", {}) for family in ENCODERS),
     *((family, "CausalLM", {}) for family in DECODERS),
     *((family, "SequenceClassification", {"pad_token_id": 0}) for family in DECODERS),

@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import ehat
-from ehat.models.families import FAMILIES, TOKEN_READERS
+from ehat.models.families import FAMILIES, WITH_TOKEN_TASKS
 
 from ..support.stock import TEXTS, save_stock
 
@@ -41,7 +41,7 @@ def test_a_base_model(name):
 @pytest.mark.parametrize(
     ("name", "head"),
     [(name, "SequenceClassification") for name in FAMILIES]
-    + [(name, "TokenClassification") for name in TOKEN_READERS],
+    + [(name, "TokenClassification") for name in WITH_TOKEN_TASKS],
 )
 def test_inputs_embeds_and_position_ids(name, head):
     stock, _ = save_stock("model", name, head, pad_token_id=1)

@@ -10,7 +10,7 @@ from seqeval.metrics import f1_score
 import ehat
 from ehat.data.readers.tag_files import read_sentences
 from ehat.data.word_pieces import join_words, pieces_of
-from ehat.models.families import TOKEN_READERS
+from ehat.models.families import WITH_TOKEN_TASKS
 
 from ..support.stock import TEXTS, save_stock, stock_tokenizer
 
@@ -132,7 +132,7 @@ def test_a_long_text_is_tagged_to_its_end(records):
     assert " ".join(entity["text"] for entity in got["entities"]) == ("some words " * 200).strip()
 
 
-@pytest.mark.parametrize("name", TOKEN_READERS)
+@pytest.mark.parametrize("name", WITH_TOKEN_TASKS)
 def test_a_tagger_learns_new_tags_and_exports(records, ehat_says, name):
     save_stock("model", name, "TokenClassification", **TAGS)
     Path("a.conll").write_text(CLEAN.replace("LOC", "city"))

@@ -68,7 +68,7 @@ def test_distilling_with_sizes_on_the_device(family, head, monkeypatch):
     def gradients():
         distillation = DistillationLoss(DistillationSettings(0.5, 1, 1), model.count_targets(batch))
         for subnet in SPACE.largest, SPACE.smallest:
-            captured = distillation.new_capture()
+            captured = distillation.student_outputs()
             loss = distillation(model(**batch, subnet=subnet, captured=captured).loss, captured)
         return torch.autograd.grad(loss, [*model.parameters()], materialize_grads=True)
 

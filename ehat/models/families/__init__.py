@@ -11,4 +11,4 @@ FAMILIES = {name: family for family in _TABLES for name in family.model_types}
 ENCODERS = [name for name, family in FAMILIES.items() if not family.is_causal]
 DECODERS = [name for name, family in FAMILIES.items() if family.is_causal]
 # Those for which transformers has heads of the usual kind on every token.
-TOKEN_READERS = [name for name, family in FAMILIES.items() if family.has_token_heads]
+WITH_TOKEN_TASKS = [name for name, family in FAMILIES.items() if family.supports_token_tasks]

@@ -31,7 +31,7 @@ FAMILY = replace(
         down="mlp.c_proj",
     ),
     window=_window,
-    scales_scores=lambda config: False,
+    scales_attention=lambda config: False,
     keep_layers=_keep_layers,
     ffn_size="intermediate_size",
     dropout={

@@ -13,7 +13,7 @@ from ...errors import InputError
 from ...spaces import Subnet
 from ...types import Batch, Config, Example
 from ..agreement import SpanAgreement
-from ..families import TOKEN_READERS
+from ..families import WITH_TOKEN_TASKS
 from ..inputs import as_inputs, sequences_in_use
 from ..labels import IGNORED_LABEL, as_classes, at_least_fp32, numbers
 from ..layers.captured import CapturedOutputs
@@ -29,7 +29,7 @@ PADDING_LOGIT = -1e30
 class SupernetForQuestionAnswering(SingleStackSupernet):
     """A reader of spans. Padding gets a logit of -1e30, so that no loss depends on its batch."""
 
-    auto_class, model_types = "QuestionAnswering", TOKEN_READERS
+    auto_class, model_types = "QuestionAnswering", WITH_TOKEN_TASKS
     label_names = ("start_positions", "end_positions")
     agreement = SpanAgreement()
 

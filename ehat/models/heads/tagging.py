@@ -11,7 +11,7 @@ import ehat_kernels as ek
 from ...spaces import Subnet
 from ...types import Batch, Config, Example
 from ..agreement import AgreementMetric, TagAgreement
-from ..families import TOKEN_READERS
+from ..families import WITH_TOKEN_TASKS
 from ..inputs import as_inputs, per_token
 from ..labels import IGNORED_LABEL, at_least_fp32, check_range, token_labels
 from ..layers.captured import CapturedOutputs
@@ -25,7 +25,7 @@ from .lm_output import wants_logits
 class SupernetForTokenClassification(LabelledHead):
     """A tagger, which gives each token a class."""
 
-    auto_class, model_types, labels_each_token = "TokenClassification", TOKEN_READERS, True
+    auto_class, model_types, labels_each_token = "TokenClassification", WITH_TOKEN_TASKS, True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

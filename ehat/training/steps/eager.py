@@ -69,7 +69,7 @@ class EagerSteps:
     ) -> None:
         """Adds `weight` times the batch's gradient. After the `last` batch, makes the update."""
         with self._reducing(last):
-            captured = distillation.new_capture() if distillation else None
+            captured = distillation.student_outputs() if distillation else None
             loss = loss_of(self._forward(self._model, batch, subnet, captured))
             loss = (distillation(loss, captured) if distillation and captured else loss) * weight
             self._backward(loss)

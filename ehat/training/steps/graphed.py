@@ -33,11 +33,12 @@ _PROBED_SCALE = 128.0  # of an fp16 loss: clear of both underflow and overflow
 
 
 class GraphSteps:
-    """Steps with the methods of `EagerSteps`, replayed as CUDA graphs. Forward and backward are one
-    graph and the update another, so that accumulation and the reduction over ranks fit between
-    them. The model is not wrapped: DDP's hooks would not replay.
+    """A GPU's steps on both tiers, with the methods of `EagerSteps`.
 
-    Passes run eagerly where nothing can be captured, and while `replays` is off.
+    On the replay tier, forward and backward are one CUDA graph and the update another, so that
+    accumulation and the reduction over ranks fit between them. The model is not wrapped: DDP's
+    hooks would not replay. Passes run eagerly on the library tier, where `replays` is off, and
+    wherever nothing can be captured.
     """
 
     def __init__(
@@ -302,7 +303,7 @@ class GraphSteps:
         is_graph: bool = False,
         reduces: bool = False,
     ) -> frozenset[int]:
-        captured = distillation.new_capture() if distillation else None
+        captured = distillation.student_outputs() if distillation else None
         model = self._on_aliases if is_graph else self._model
         with self._update.lending():
             loss = read_loss(self._forward(model, arguments, sizes, captured))

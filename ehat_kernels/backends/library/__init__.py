@@ -15,14 +15,16 @@ from .. import host
 from ..interface import AttentionSpec, Kernels, LinearSpec
 from . import attention, linear
 from .abilities import Abilities
+from .operators import TorchOperators
 
 # In multiply-adds, where by estimate an H100's time passes the host's. `ehat tune` measures them.
 _LARGE_PRODUCT, _LARGE_ATTENTION = 2**32, 2**29
 _FEW_ROWS = 64  # as in a decoding step, for which Triton has too few tiles
 _TAPES_GAIN = 4
 
-_DELEGATED = "layer_norm_forward layer_norm_backward embedding_forward embedding_backward"
-_DELEGATED += " dropout cross_entropy divergence rotary gate add adamw adamw_zeroes_grads"
+# The ops that are no matmul or attention, and so stay with the native kernels.
+_DELEGATED = [name for name in vars(TorchOperators) if not name.startswith("_")]
+_DELEGATED += ["add", "adamw_zeroes_grads"]
 
 
 class LibraryKernels(Kernels):
@@ -36,7 +38,7 @@ class LibraryKernels(Kernels):
     def __init__(self, native: Kernels, abilities: Abilities) -> None:
         self._native, self._abilities, self.is_for_gpu = native, abilities, abilities.is_gpu
         vars(self).update(
-            {name: getattr(native, name) for name in _DELEGATED.split()},
+            {name: getattr(native, name) for name in _DELEGATED},
             linear_forward=partial(linear.forward, abilities),
             linear_input_grad=partial(linear.input_grad, abilities),
             linear_parameter_grads=partial(linear.parameter_grads, abilities),

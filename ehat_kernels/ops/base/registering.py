@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.library import CustomOpDef, custom_op
 
-from .. import backends
-from ..backends.interface import Kernels
-from .recording import Context
+from ... import backends
+from ...backends.interface import Kernels
+from .autograd import Context
 from .spec_fields import FIELDS
 
 Tensors = Sequence[Tensor | None]  # None stands for one that was left out

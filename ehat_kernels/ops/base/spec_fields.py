@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.interface import Bias, Dropout, Hint
-from ..offsets import Offsets
-from ..size import Size, SizeLike
+from ...backends.interface import Bias, Dropout, Hint
+from ...offsets import Offsets
+from ...size import Size, SizeLike
 
 
 class Field(NamedTuple):

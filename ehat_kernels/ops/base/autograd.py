@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch._C._dynamo.eval_frame import get_eval_frame_callback
 
-from ..backends import for_compiler
-from ..size import Size
+from ...backends import for_compiler
+from ...size import Size
 
 Function = TypeVar("Function", bound=Callable[..., object])
 

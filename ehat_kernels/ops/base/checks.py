@@ -5,7 +5,7 @@ import operator
 import torch
 from torch import Tensor
 
-from ..size import Size, SizeLike, capacity
+from ...size import Size, SizeLike, capacity
 
 MAX_SIZE = 2**31 - 2**16  # kernels hold sizes in 32 bits, and round them up to whole tiles
 

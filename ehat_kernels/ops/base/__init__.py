@@ -1,0 +1,1 @@
+"""What all ops share: argument checks, autograd, and registration with the compilers."""
