@@ -127,8 +127,9 @@ class Shapes:
 
         return ladder
 
-    def outlines_within(self, costs: SublayerCosts, budget: float) -> list[tuple[int, int]]:
-        """The depth and the heads of each ordinary shape that is no part of another within it."""
+    def depths_by_heads(self, costs: SublayerCosts, budget: float) -> dict[int, list[int]]:
+        """The depths of the ordinary shapes within the budget, for each number of heads. A shape
+        that is a part of another within the budget is left out."""
         ladders = (
             self.ordinary(costs, range(depth), heads)
             for depth in self.depths
@@ -138,7 +139,10 @@ class Shapes:
         subnets = [x for x in subnets if costs.of(x) <= budget and self.is_small_enough(x)]
         sizes = [(x.num_layers, x.num_heads[0], x.ffn_sizes[0]) for x in subnets]
         largest = [a for a in sizes if not any(a != b and all(map(le, a, b)) for b in sizes)]
-        return [size[:2] for size in largest] or [(self.depths[0], self.head_counts[0])]
+        depths: dict[int, list[int]] = {}
+        for depth, heads, _ in largest:
+            depths.setdefault(heads, []).append(depth)
+        return depths or {self.head_counts[0]: [self.depths[0]]}
 
     def free(
         self,

@@ -47,7 +47,7 @@ _STAGES = {
     "testing": _Stage(0.02, passes=1.5, most_tokens=100_000),
 }
 _LEAST_TOKENS, _BATCH_TOKENS = 512, 512
-_TRIED_OUTLINES, _TRIED_LAYERS = 4, 4
+_TRIED_DEPTHS, _TRIED_LAYERS = 4, 4
 _POWERS, _DEPTHS = (1.0, 0.7), (1.15, 1.5)  # the latter over the whole layers that a budget buys
 _FITTED_AT_ONCE = 3 * 10**8  # parameters
 
@@ -129,8 +129,11 @@ class Stages:
         """Proposes ordinary shapes of a few depths, with the best layers and with the first. A
         fine-tuned model may do best without its last layers, which only a fit shows."""
         shapes = self.shapes
-        count = _TRIED_OUTLINES + len(shapes.head_counts) - 1
-        outlines = spread(shapes.outlines_within(costs, budget), count)
+        depths = shapes.depths_by_heads(costs, budget)
+        most_heads = max(depths)
+        outlines = [(depth, most_heads) for depth in spread(depths.pop(most_heads), _TRIED_DEPTHS)]
+        # Heads are the costliest to lose, so each smaller number of them gets only one try.
+        outlines += [(median_high(options), heads) for heads, options in depths.items()]
         orders = [self._ranked_layers(min(depth for depth, _ in outlines))]
         if not self.source.is_language_model:
             orders.append([*range(shapes.full.num_layers)])
@@ -156,10 +159,8 @@ class Stages:
         order = self._by_influence(layers_of(full))
 
         def ladder(budget: float) -> Subnet:
-            outlines = shapes.outlines_within(costs, budget)
-            most_heads = max(heads for _, heads in outlines)
-            depth = median_high(depth for depth, heads in outlines if heads == most_heads)
-            return shapes.ordinary(costs, order[:depth], most_heads)(budget)
+            heads, depths = max(shapes.depths_by_heads(costs, budget).items())
+            return shapes.ordinary(costs, order[: median_high(depths)], heads)(budget)
 
         return ladder
 
