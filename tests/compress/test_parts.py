@@ -8,12 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+import transformers
 from scipy.stats import kendalltau
 from sklearn.metrics import f1_score
 
 import ehat
 from ehat.compression import latency
 from ehat.compression.quality import AgreementScorer, LabelledScorer
+from ehat.compression.shapes import Shapes, SublayerCosts
 from ehat.compression.stages import rarest_first
 from ehat.data.collate import Collator
 from ehat.data.sampling import Draw
@@ -31,6 +33,16 @@ from .conftest import save_source
 
 def test_classes_take_turns_from_the_first_row_on():
     assert rarest_first([{0}, {0}, {0}, {0, 2}, {1}, {0}, {1}]) == [0, 3, 4, 1, 6, 2, 5]
+
+
+def test_a_shape_that_is_part_of_another_within_the_budget_is_not_tried():
+    sizes = {"hidden_size": 48, "intermediate_size": 64, "num_attention_heads": 4}
+    config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=8, **sizes)
+    shapes = Shapes(ehat.SupernetForCausalLM(config), lambda subnet: True)
+    costs = SublayerCosts(fixed=0, attention=0, ffn=0, head=8, neuron=1)
+    # At half the cost, 7 layers can have no wider FFN than 8, and 4 layers can be whole.
+    assert shapes.depths_by_heads(costs, 384) == {4: [4, 5, 6, 8], 3: [5, 6, 8], 2: [5, 6, 8]}
+    assert shapes.depths_by_heads(costs, 1) == {2: [2]}
 
 
 def test_examples_are_different_and_none_is_held_out():
