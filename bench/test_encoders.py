@@ -15,7 +15,7 @@ import ehat_kernels as ek
 from ehat.data.collate import Collator
 from ehat.data.readers.table import read_table
 from ehat.data.readers.tag_files import read_sentences
-from ehat.data.word_pieces import joined, pieces_of
+from ehat.data.word_pieces import join_words, pieces_of
 
 from . import baseline
 from .machine import DEVICE, seconds
@@ -108,7 +108,7 @@ def compare_steps(compare_times, model, plain, examples):
 def test_taggers_step(compare_times):
     tokenizer = transformers.AutoTokenizer.from_pretrained(TAGGER)
     sentences = read_sentences(DATA / "wnut17/wnut17train.conll", ["tokens"], ["tags"])
-    pieces = pieces_of([joined(sentence.words) for sentence in sentences], tokenizer, 512, 0)
+    pieces = pieces_of([join_words(sentence.words) for sentence in sentences], tokenizer, 512, 0)
     examples = [
         window | {"labels": window["labels"].clip(max=8)}
         for piece in pieces

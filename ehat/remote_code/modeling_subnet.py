@@ -1,5 +1,7 @@
 """A stock model whose layers have sizes of their own. It needs only transformers, from 4.57 on."""
 
+from __future__ import annotations  # transformers 4 spells PreTrainedConfig otherwise
+
 import copy
 import functools
 import inspect
