@@ -48,6 +48,8 @@ ACCEPTED = {
     **{key: [False] for key in ("use_cache", "scale_attn_weights", "tie_word_embeddings")},
     **{key: [False] for key in ("summary_use_proj", "summary_proj_to_labels")},
     "summary_type": ["mean"],
+    "summary_last_dropout": RATES,
+    "embedding_size": [6, 16],  # the latter is the hidden size, which needs no projection
     "summary_activation": ["tanh", None],
     "reorder_and_upcast_attn": [True],
     "attention_types": [[[["local"], 2]], ((("global",), 2),)],
@@ -94,6 +96,7 @@ FAMILIES = [*ENCODERS, *DECODERS]
 IMPOSSIBLE = {
     ("roberta", "pad_token_id"),
     ("xlm-roberta", "pad_token_id"),
+    ("camembert", "pad_token_id"),
     ("mpnet", "pad_token_id"),
 }
 

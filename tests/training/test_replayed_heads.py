@@ -28,6 +28,12 @@ CASES = {
         {"problem_type": "multi_label_classification"},
         lambda e, _: {"labels": [e[0] % 2, e[1] % 2]},
     ),
+    "projected embeddings": (
+        "SequenceClassification",
+        "electra",
+        {"embedding_size": 8},
+        lambda e, _: {"labels": e[0] % 2},
+    ),
     "scored": (
         "Embedding",
         "bert",

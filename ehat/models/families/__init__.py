@@ -5,7 +5,7 @@ from importlib import import_module
 from ..family import Family
 
 _FILES = ["bert", "roberta", "distilbert", "mpnet", "gpt2", "gpt_neo", "bloom"]
-_FILES += ["llama", "mistral", "qwen2", "qwen3", "modernbert"]
+_FILES += ["llama", "mistral", "qwen2", "qwen3", "modernbert", "electra", "camembert"]
 _TABLES: list[Family] = [import_module(f".{name}", __name__).FAMILY for name in _FILES]
 FAMILIES = {name: family for family in _TABLES for name in family.model_types}
 ENCODERS = [name for name, family in FAMILIES.items() if not family.is_causal]
