@@ -74,5 +74,5 @@ $(OLD_TRITON): | $(VENV)/installed
 $(OLD_TRANSFORMERS)/installed: | $(VENV)/installed
 	$(BIN)/uv venv -q --clear --python $(BIN)/python $(@D)
 	$(INSTALL_IN) $(@D)/bin/python torch==2.13.0 "transformers==4.57.*" sentence-transformers \
-		"optimum-onnx[onnxruntime]"
+		pillow "optimum-onnx[onnxruntime]"
 	touch $@

@@ -19,6 +19,10 @@ from .models.heads.classification import (
     SupernetForSequenceClassification as SupernetForSequenceClassification,
 )
 from .models.heads.embedding import SupernetForEmbedding as SupernetForEmbedding
+from .models.heads.images import (
+    SupernetForImageClassification as SupernetForImageClassification,
+    SupernetForImageEmbedding as SupernetForImageEmbedding,
+)
 from .models.heads.masked_lm import SupernetForMaskedLM as SupernetForMaskedLM
 from .models.heads.question_answering import (
     SupernetForQuestionAnswering as SupernetForQuestionAnswering,

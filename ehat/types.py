@@ -39,6 +39,7 @@ class Prediction(TypedDict, total=False):
 
     text: str
     text_pair: str
+    image: str
     label: str
     probability: float
     value: float

@@ -5,6 +5,7 @@ import time
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 import transformers
@@ -33,6 +34,7 @@ from ..storage.locations import anchored
 from ..storage.model_files import is_hashed, replaceable_model
 from ..storage.run_files import stored_settings
 from ..tasks import load_task, task_class
+from ..tasks.base.task import Task
 from ..training.checkpoints.resuming import progress_of
 from ..training.config import TrainingConfig
 from ..training.launch import has_bf16, uses_gpu
@@ -59,7 +61,7 @@ def compress(
     overwrite: bool = False,
     started: float | None = None,
 ) -> CompressResult:
-    """Cuts `source` to the `target` on the texts of `data`, within so many `minutes`.
+    """Cuts `source` to the `target` on the texts or images of `data`, within so many `minutes`.
 
     The same call continues after a kill. Another target in the same folder needs no training, and
     more `minutes` than the folder has had train further. They count from `started`, a reading of
@@ -96,7 +98,9 @@ def compress(
             if test_job := read_job(name, Path(test_file), flags, problems):
                 test = Path(test_file), test_job._replace(needs_labels=test_job.has_labels)
         if job and target.trim_vocabulary and not task_class(job.flags["task"]).may_trim_vocabulary:
-            problems.append("--trim_vocabulary takes classifiers, taggers, rerankers and embedders")
+            problems.append(
+                "--trim_vocabulary takes classifiers, taggers, rerankers and embedders of text"
+            )
         problems.check()
         assert job is not None and name is not None and file is not None
         say(str(job))
@@ -129,12 +133,15 @@ def _compress(
     seed: int,
 ) -> CompressResult:
     flags = job.flags | {"mixed_precision": "no"}
-    state.check_same(
-        model=Path(origin.name).resolve().name,
-        task=repr(sorted(item for item in job.flags.items() if item[0] != "cpu")),
-        validation_file=test and sha256_of(test[0])[:16],
-    )
-    split, cpu = _split(job, file, state, seed, has_test=test is not None), bool(flags.get("cpu"))
+    task, cpu = load_task(job.file_task, RunOptions.of(job.flags)), bool(flags.get("cpu"))
+    with TemporaryDirectory() as scratch:
+        listed = partial(task.as_file, scratch=Path(scratch))
+        state.check_same(
+            model=Path(origin.name).resolve().name,
+            task=repr(sorted(item for item in job.flags.items() if item[0] != "cpu")),
+            validation_file=test and sha256_of(listed(test[0], split="validation"))[:16],
+        )
+        split = _split(job, task, listed(file), file, state, seed, has_test=test is not None)
     config = _TRAINING | {"seed": seed, "cpu": cpu}
     config["mixed_precision"] = "bf16" if has_bf16(cpu) else "no"  # some models overflow in fp16
     with split.blaming_the_source():
@@ -146,10 +153,17 @@ def _compress(
         return Compressor(data, origin, state, target, config).result()
 
 
-def _split(job: Job, file: Path, state: CompressionState, seed: int, has_test: bool) -> Split:
+def _split(
+    job: Job,
+    task: Task,
+    file: Path,
+    source: Path,
+    state: CompressionState,
+    seed: int,
+    has_test: bool,
+) -> Split:
     """Splits the file, unless the folder has the parts that its work began with."""
-    task, inputs = load_task(job.file_task, RunOptions.of(job.flags)), state.get("inputs")
-    stored = None
+    inputs, stored = state.get("inputs"), None
     if state.has_work and "split" in inputs:
         stored = state.folder / Path(inputs["split"]).name
     split = stored and stored_split(file, stored)
@@ -169,9 +183,9 @@ def _split(job: Job, file: Path, state: CompressionState, seed: int, has_test: b
             home=state.folder,
             most_bytes=max(_BYTES_PER_MINUTE * state.minutes, _LEAST_BYTES),
         )
-        say(str(split))
+        say(str(split._replace(source=source)))
     state.check_same(split=split.files["training"].parents[1].name)
-    return split
+    return split._replace(source=source)
 
 
 def _learn(

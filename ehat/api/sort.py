@@ -42,12 +42,13 @@ def sort(
     loaded = LoadedModel(source, RunOptions.of(asked))
     model, batches = loaded.single_stack("sorting"), loaded.calibration_batches(sequences)
     if untie_head:
-        as_causal_lm(model, "--untie_head", lambda family: family.may_untie).untie()
+        as_causal_lm(model, "--untie_head", lambda family: family.may_rotate).untie()
     sort_model(model, batches)
     settings = loaded.task_settings() | {"data_dir": loaded.options.data_dir}
     settings |= {"train_file": loaded.train_file, HOME_KEY: str(folder.resolve())}
     with staged(folder, partial(replaceable_model, overwrite=overwrite)) as draft:
         model.save_export(draft)
-        save_tokenizer(loaded.tokenizer, draft)
+        if loaded.tokenizer is not None:
+            save_tokenizer(loaded.tokenizer, draft)
         save_export_settings(draft, anchored(settings))
     return folder

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import torch
@@ -120,13 +121,15 @@ def _complete_data(flags: Record, asked: Record, is_resumed: bool) -> Split | No
         return None
     if not config.overwrite and not config.resume:
         check_is_free(config.output_dir)
-    layout, split = task.row_layout(file := Path(first)), None
-    if is_from_a_split:
-        split = earlier_split(file, layout, Path(str(data.validation_file)).parents[1])
-    if split is None:
-        home = Path(config.output_dir)
-        split = split_file(file, layout, held_out=["validation"], seed=config.seed, home=home)
-        say(str(split))
+    with TemporaryDirectory() as scratch:
+        layout, split = task.row_layout(file := task.as_file(Path(first), Path(scratch))), None
+        if is_from_a_split:
+            split = earlier_split(file, layout, Path(str(data.validation_file)).parents[1])
+        if split is None:
+            home = Path(config.output_dir)
+            split = split_file(file, layout, held_out=["validation"], seed=config.seed, home=home)
+            say(str(split._replace(source=Path(first))))
+    split = split._replace(source=Path(first))
     training, validation = map(str, split.files.values())
     flags |= {"train_file": (training, *rest), "validation_file": validation}
     return split
@@ -171,7 +174,7 @@ def _train(
     if resumed is None and isinstance(model, SingleStackSupernet):
         chosen = _with_recipe(chosen, model, space, corpora, has_new_weights=bool(new))
     config = TrainingConfig.of(chosen)
-    if "label2id" in task.model_options():
+    if "label2id" in task.model_options() or (model.reads_images and model.class_names):
         labels = list(model.config.id2label.values())
         say(f"Classes: {', '.join(labels[:20])}" if len(labels) > 1 else "Predicting a value")
     _check_outlasts_the_run("the teacher", teacher := flags["teacher"], config)

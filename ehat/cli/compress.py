@@ -1,4 +1,4 @@
-"""Make a model faster on your texts, and say what that has cost.
+"""Make a model faster on your texts or images, and say what that has cost.
 
 Example: ehat compress MODEL --data reviews.csv --speedup 2 --output_dir small
 """
@@ -19,7 +19,7 @@ _RUN_FLAGS = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", nargs="?", help="a folder, or a name on the hub")
-    add_flag(parser, "data", None, "a file of texts like those to be served; labels are optional")
+    add_flag(parser, "data", None, "a file of texts or a folder of images, like those to be served")
     add_flag(parser, "output_dir", None, "where to write the run, and each target's model")
     add_flag(parser, "minutes", 20.0, "the budget; more than the folder has had train further")
     add_flag(parser, "seed", 42, "for the split and the order of the texts")

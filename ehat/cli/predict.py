@@ -15,7 +15,7 @@ from .flags import add_flag
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_run_flags(parser, *flags.INPUT_FLAGS, *flags.DEVICE_FLAGS)
-    add_flag(parser, "input", None, "a file like the task's own; labels are not needed")
+    add_flag(parser, "input", None, "a file or folder like the task's own; labels are not needed")
     add_flag(parser, "output", None, "a .csv, .tsv or .jsonl file, instead of JSON lines on stdout")
 
 

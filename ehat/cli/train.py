@@ -79,10 +79,12 @@ def run(args: argparse.Namespace) -> None:
 
 def _task(args: argparse.Namespace) -> str:
     """Returns the task. For a user's model and file it is the model's, and not the default."""
-    if "task" in args.given or "model_name_or_path" not in args.given or not args.train_file:
+    if "task" in args.given or "model_name_or_path" not in args.given:
         return args.task
-    from ..loading.detection import task_of
+    from ..loading.detection import reads_images, task_of
 
+    if not args.train_file and not reads_images(args.model_name_or_path):
+        return args.task
     if (task := task_of(args.model_name_or_path, options_from(args, DataOptions))) is None:
         raise InputError(f"{args.model_name_or_path} does not say its task; give --task")
     return task

@@ -15,6 +15,7 @@ from ..types import Record
 from .data import CompressionData, answer_of
 from .delivery import CompressResult, Origin, deliver
 from .distilling import Distillation
+from .image_stages import ImageStages
 from .latency import LatencyModel, Measurement
 from .pipeline import Pipeline
 from .quality import Quality
@@ -54,7 +55,7 @@ class Compressor:
         profile = state.profile(f"{'-'.join(['profile', *target.serving])}.csv")
         length = target.length or data.usual_length
         self._latency = LatencyModel(self._source, self._shapes, target, length, profile)
-        self._stages = Stages(
+        self._stages = (ImageStages if self._source.reads_images else Stages)(
             source=self._source,
             training=data.examples["training"],
             validation=data.examples["validation"],
@@ -87,7 +88,8 @@ class Compressor:
         target, tokenizer = self._target, self._data.run.tokenizer
         width = 4 if target.runtime == "onnx" else self._origin.dtype.itemsize
         sized = partial(SizeModel, self._source, str(target.runtime))
-        vocab_size, text_bytes = self._source.config.vocab_size, tokenizer_bytes(tokenizer)
+        vocab_size = getattr(self._source.config, "vocab_size", 0)
+        text_bytes = 0 if tokenizer is None else tokenizer_bytes(tokenizer)
         source = sized(width, vocab_size, text_bytes)
         if target.trim_vocabulary:
             trimmed = self._data.trimmed

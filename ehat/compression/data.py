@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..data.collate import Collator
 from ..data.examples import Dataset
+from ..data.readers.image_folders import FILE_COLUMN
 from ..data.readers.text_files import holds_lines, read_lines
 from ..data.splitting import Split
 from ..distillation.augmentation import TextAugmentation, last_text
@@ -57,7 +58,7 @@ class CompressionData:
             self.examples[part] = TransferSet(inputs, self.source, collate, seed, held_out)
             if not self.examples[part]:
                 file = self.files[part] if test and part == "testing" else split.source
-                raise InputError(f"{file} has too few different texts that are not in the test")
+                raise InputError(f"{file} has too few different rows that are not in the test")
         self._dev_sets = {part: self._dev_set(part) for part in ("testing", "validation")}
 
     @property
@@ -67,7 +68,7 @@ class CompressionData:
     @property
     def augmentation(self) -> TextAugmentation | None:
         """A language model's text is its label, so it stays as it is."""
-        if self.source.is_language_model:
+        if self.source.is_language_model or self.source.reads_images:
             return None
         special_ids = {*self.run.tokenizer.all_special_ids}
         return TextAugmentation(self.examples["training"], special_ids, self._seed)
@@ -106,6 +107,13 @@ class CompressionData:
         """Scores a model as it will be served, down to the batches that quantising scales."""
         scorer, is_quantised = self.scorer(part, most_tokens), bool(target.quantize)
         batch_size = target.batch_size if is_quantised else None
+        if model.reads_images:  # its own processor scales them in one step
+            data = (
+                dev.data
+                if (dev := self._dev_sets[part])
+                else self._inputs(part, self.run.tokenizer)
+            )
+            return scorer(answer_of(model, is_quantised), batch_size, (data, Collator(model)))
         if not target.trim_vocabulary:
             return scorer(answer_of(model, is_quantised), batch_size)
         model, tokenizer = self.trimmed.applied_to(model), self.trimmed.tokenizer
@@ -206,10 +214,15 @@ class CompressionData:
             lines = filter(None, read_lines(file))
             write_records(file := file.with_suffix(".jsonl"), ({"text": x} for x in lines))
         predictions = self.run.predictions(file, self.run.subnet("largest"))
+        labelled = file.with_name("labelled-by-the-source.jsonl")
+        if self.source.reads_images:
+            images = ({FILE_COLUMN: x["image"], "label": x.get("label")} for x in predictions)
+            if not labelled.exists():
+                write_records(labelled, images)
+            return {"validation_file": str(labelled), "label_column": "label"}
         rows = [dict(row) for row in predictions if row["text"] or row.get("text_pair")]
         texts = [key for key in ("text", "text_pair") if key in rows[0]]
         label = next(key for key in ("value", "label", "labels") if key in rows[0])
-        labelled = file.with_name("labelled-by-the-source.jsonl")
         write_records(labelled, ({key: row[key] for key in (*texts, label)} for row in rows))
         columns = {"text_columns": texts, "label_column": label, "label_columns": ()}
         return {"validation_file": str(labelled), **columns}

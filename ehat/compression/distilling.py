@@ -39,7 +39,7 @@ class Distillation:
 
     stages: Stages
     config: Record  # keys of `TrainingConfig`
-    tokenizer: Tokenizer
+    tokenizer: Tokenizer | None
     notes: Callable[[], Record]  # for the run's settings
     augment: Callable[[int], Example] | None
     resumed_at: int | None = None  # the step at which a finished run was taken up again
@@ -80,7 +80,7 @@ class Distillation:
 
     def _cost_of(self, student: Student) -> float:
         """The student's part of an update, in forward passes of the source."""
-        share = student.subnet.approx_parameters / self.stages.shapes.full.approx_parameters
+        share = student.subnet.approx_work / self.stages.shapes.full.approx_work
         return _STUDENT_PASSES * share
 
     def _trainer(
@@ -88,7 +88,7 @@ class Distillation:
     ) -> Trainer:
         stages, model = self.stages, student.model
         # Few words are seen often, and the table is much of what an update would have to touch.
-        model.backbone.token_embedding.weight.requires_grad_(False)
+        model.get_input_embeddings().requires_grad_(model.reads_images)
         model.uses_dropout = False
         model.backbone.match_layers(student.subnet, stages.source.full_subnet)
         # A language model's text is not varied, and it forgets at the rate that suits the others.
@@ -103,7 +103,7 @@ class Distillation:
         passes = PASSES_AS_IS if is_trial else most_passes
         steps = phase["step"] + passes * sampler.batches_per_pass
         # Without a norm on it, a stream's few huge channels would be all that counts.
-        hidden_weight = 0.0 if model.family.pre_norm else _HIDDEN_WEIGHT
+        hidden_weight = 0.0 if model.family.pre_norm and not model.reads_images else _HIDDEN_WEIGHT
         config = self.config | {
             "output_dir": folder,
             "resume": bool(progress_of(folder).settings),

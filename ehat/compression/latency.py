@@ -32,6 +32,7 @@ _LEAST_ROUNDS, _MOST_ROUNDS, _FIRM = 2, 8, 0.01  # of a measurement, and its rel
 # A shape is settled once it uses between the first of these shares of its limit, and all of it.
 _SLACK, _AIM = 0.95, 0.98
 _LONGEST_STEP, _MOST_STEPS, _MOST_MEASURED = 1.25, 40, 5
+_LEAST_EXPONENT = 0.05  # of the resolution, which noise may make seem free too
 _LOAD_SECONDS, _COPIES = 0.5, 3
 
 
@@ -76,12 +77,19 @@ class LatencyModel:
                 missing, map(self._as_row, self.time_once(missing, seconds)), strict=True
             )
             self.profile.save(self._model)
+        full = self._shapes.full
+        coarse = next((x for x in anchors if x.resolution != full.resolution), None)
+        anchors = [anchor for anchor in anchors if anchor is not coarse]
         latencies = np.array([timings[anchor].latency_ms for anchor in anchors])
         terms = np.array([*map(SublayerCosts.terms, anchors)], float)
         costs = fit_costs(terms, latencies * self.uncut.share / latencies[0])
         # Noise may make width seem free, and then nothing would choose among widths.
         costs[-2:] = np.maximum(costs[-2:], 0.01 * self.uncut.share / terms[0, -2:])
         self.costs = SublayerCosts(*costs.tolist())
+        if coarse and coarse.resolution and full.resolution:
+            saving = timings[coarse].latency_ms / latencies[0]
+            exponent = max(math.log(saving, coarse.resolution / full.resolution), _LEAST_EXPONENT)
+            self.costs = self.costs._replace(resolution=full.resolution, exponent=exponent)
 
     def check_can_reach(self, limit: float, any_shape: bool, seconds: float) -> None:
         smallest = self._shapes.smallest(any_shape)

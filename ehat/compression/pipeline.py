@@ -53,7 +53,7 @@ class Pipeline:
         ladder, _ = self._best_ladder(limit or math.inf, races=self._may_train)
         subnet = self._settled(ladder, limit)
         self.stages.state.announce(f"Fitting {subnet}")
-        students = [*self.stages.fits([subnet]), *self._from_other_runs(limit)]
+        students = [*self.stages.fits([subnet]), *self._from_other_runs(limit, subnet)]
         return self._trained(min(students, key=lambda fit: self.stages.divergence(fit.model)))
 
     def fastest(self, drop_of: Callable[[Student], float], most: float) -> Iterator[Student]:
@@ -120,10 +120,8 @@ class Pipeline:
         of the fits, so if it `races`, the finalists are trained briefly."""
         stages, state, costs = self.stages, self.stages.state, self.costs
         budget = min(budget, costs.of(stages.shapes.full))
-        propose = stages.free_ladders if self._any_shape else stages.ordinary_ladders
-        ladders = propose(costs, budget)
-        full = stages.shapes.full
-        rivals = [] if self._any_shape else [stages.ladder_below(costs, full, any_shape=True)]
+        ladders = stages.ladders(costs, budget, self._any_shape)
+        rivals = [] if self._any_shape else stages.rivals(costs)
         fits = stages.fits([ladder(budget) for ladder in (*ladders, *rivals)], "finalists")
         divergences = [max(stages.divergence(fit.model), 1e-12) for fit in fits]
         least = min(divergences[: len(ladders)])
@@ -148,7 +146,7 @@ class Pipeline:
         subnet = self._settled(ladder, limit)
         return student if subnet == student.subnet else self.stages.narrowed(student, subnet)
 
-    def _from_other_runs(self, limit: float | None) -> list[Student]:
+    def _from_other_runs(self, limit: float | None, settled: Subnet) -> list[Student]:
         """What has been trained for another target may beat a fit: as it is, or cut further."""
         runs, bound = self._usable_runs(), limit or math.inf
         faster = [run for run in runs if self.costs.of(run.subnet) <= bound]
@@ -161,8 +159,11 @@ class Pipeline:
         found = []
         for student in filter(None, map(self._stored, chosen)):
             with suppress(InputError):  # none of its parts is within the limit
-                is_within = self.costs.of(student.subnet) <= bound
-                found.append(student if is_within else self._narrowed(student, limit))
+                if self.costs.of(student.subnet) > bound:
+                    is_sharper = (student.subnet.resolution or 0) > (settled.resolution or 0)
+                    rescaled = self.stages.rescaled(student, settled) if is_sharper else None
+                    student = rescaled or self._narrowed(student, limit)
+                found.append(student)
         return found
 
     def _stored(self, run: TargetRun) -> Student | None:

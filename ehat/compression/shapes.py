@@ -1,12 +1,16 @@
 """The shapes that compression chooses among. All have the source's hidden size."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from operator import le
 from typing import NamedTuple, TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..models.heads.images import ImageSupernet
 from ..models.single_stack import SingleStackSupernet
 from ..pruning.allocation import Option, allocate
 from ..spaces import Subnet
@@ -29,6 +33,8 @@ class SublayerCosts(NamedTuple):
     ffn: float
     head: float
     neuron: float
+    resolution: int = 0  # of an image model, for which the above hold
+    exponent: float = 0.0  # of the resolution, by which they all grow
 
     @staticmethod
     def terms(subnet: Subnet) -> list[int]:
@@ -36,7 +42,13 @@ class SublayerCosts(NamedTuple):
         return [1, *(sum(map(bool, sizes)) for sizes in units), *map(sum, units)]
 
     def of(self, subnet: Subnet) -> float:
-        return sum(cost * term for cost, term in zip(self, self.terms(subnet), strict=True))
+        whole = sum(cost * term for cost, term in zip(self[:5], self.terms(subnet), strict=True))
+        return whole * self.scale_at(subnet.resolution)
+
+    def scale_at(self, resolution: int | None) -> float:
+        return (
+            (resolution / self.resolution) ** self.exponent if resolution and self.exponent else 1
+        )
 
     def of_sublayer(self, is_ffn: bool, units: int) -> float:
         fixed, each = (self.ffn, self.neuron) if is_ffn else (self.attention, self.head)
@@ -57,8 +69,14 @@ class Shapes:
         step = max(ffn_size // (_FFN_STEPS * _BLOCK), 1) * _BLOCK if ffn_size >= 8 * _BLOCK else 8
         self._ffn_sizes = [*range(step, ffn_size, step), ffn_size]
         self._ordinary_ffn_sizes = [size for size in self._ffn_sizes if 8 * size >= ffn_size]
-        if model.family.ffn_size is None:
-            self._ordinary_ffn_sizes = [ffn_size]
+        if model.family.ffn_size is None or model.family.ffn_size_is_ratio:
+            stock = partial(model.family.stock_ffn_size, self.full.hidden_size)
+            self._ordinary_ffn_sizes = sorted({*map(stock, self._ordinary_ffn_sizes)})
+            self._ffn_sizes = sorted({*self._ffn_sizes, *self._ordinary_ffn_sizes})
+        self._is_coarse = model.family.ffn_size_is_ratio
+        self.resolution, self.resolutions = self.full.resolution, [self.full.resolution]
+        if isinstance(model, ImageSupernet):
+            self.resolutions = [*model.resolutions[-(-len(model.resolutions) // 4) - 1 :]]
         self.depths = range(-(-self.full.num_layers // 4), self.full.num_layers + 1)
         self.head_counts = [self._heads]
         self._stock_layers = model.stock_layers
@@ -67,6 +85,17 @@ class Shapes:
             self.head_counts[:0] = sorted(
                 {n for n in fewer if n < self._heads and self.full.hidden_size % n == 0}
             )
+
+    def at(self, resolution: int | None) -> "Shapes":
+        """The same shapes at another resolution."""
+        other = copy.copy(self)
+        other.resolution = resolution
+        return other
+
+    @property
+    def uncut(self) -> Subnet:
+        """All the weights, at this resolution."""
+        return replace(self.full, resolution=self.resolution)
 
     def subnet(self, units: Mapping[int, tuple[int, int]]) -> Subnet:
         """The subnet with these heads and this FFN size in each layer."""
@@ -79,13 +108,14 @@ class Shapes:
             head_sizes=[self._head_size] * len(layers),
             layers=layers,
             key_heads=[count // self._group for count in heads],
+            resolution=self.resolution,
         )
 
     def smallest(self, any_shape: bool) -> Subnet:
+        coarsest, layers = self.at(self.resolutions[0]), range(self.depths[0])
         if any_shape:
-            return self.uniform([0], self._group, self._ffn_sizes[0])
-        layers = range(self.depths[0])
-        return self.uniform(layers, self.head_counts[0], self._ordinary_ffn_sizes[0])
+            return coarsest.uniform([0], self._group, self._ffn_sizes[0])
+        return coarsest.uniform(layers, self.head_counts[0], self._ordinary_ffn_sizes[0])
 
     def anchors(self) -> list[Subnet]:
         """The shapes that a latency model is fitted to. They differ in each of its terms."""
@@ -98,8 +128,9 @@ class Shapes:
             self.uniform(layers[::2], heads, ffn_size),
             self.uniform(layers, few, narrow),
             self.subnet({n: (few, 0 if n % 2 else half) for n in layers}),
-            self.smallest(any_shape=False),
-            self.smallest(any_shape=True),
+            replace(self.smallest(any_shape=False), resolution=self.resolution),
+            replace(self.smallest(any_shape=True), resolution=self.resolution),
+            self.at(self.resolutions[len(self.resolutions) // 3]).uncut,
         ]
         if not self._family.is_causal:
             anchors.append(self.subnet({n: (0 if n % 3 else heads, half) for n in layers}))
@@ -110,9 +141,12 @@ class Shapes:
     ) -> Ladder:
         """The `order`'s layers, with the widest FFN that fits. Where none does, the last go."""
         sizes = self._ordinary_ffn_sizes
-        if most_neurons and len(sizes) > 1:  # a slight miss must not cost a whole layer
+        if (
+            most_neurons and len(sizes) > 1 and not self._is_coarse
+        ):  # a slight miss must not cost a whole layer
             least = min(sizes[0], most_neurons / 2)
             sizes = [size for size in self._ffn_sizes if least <= size <= most_neurons]
+        sizes = [size for size in sizes if size <= (most_neurons or size)]
         depths = range(len(order), min(self.depths[0], len(order)) - 1, -1)
         among = order if most_neurons else None  # a part of a shape has no other layers
         subnets = [
@@ -169,7 +203,7 @@ class Shapes:
             )
 
         def allocated(budget: float) -> Subnet:
-            units = allocate(options, budget - costs.fixed)
+            units = allocate(options, budget / costs.scale_at(self.resolution) - costs.fixed)
             return self.subnet(dict(enumerate(zip(units[::2], units[1::2], strict=True))))
 
         def ladder(budget: float) -> Subnet:

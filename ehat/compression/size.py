@@ -27,9 +27,13 @@ class SizeModel:
     tokenizer_bytes: int
 
     def __call__(self, subnet: Subnet) -> int:
-        table = self.model.backbone.token_embedding.weight
-        trimmed = (len(table) - self.vocab_size) * table.size(1)
-        weights = self.model.count_parameters(subnet) - trimmed
+        table = self.model.get_input_embeddings().get_parameter("weight")
+        weights = self.model.count_parameters(subnet)
+        if not self.model.reads_images:
+            weights -= (len(table) - self.vocab_size) * table.size(1)
+        elif self.bytes_per_weight == 1:  # the patches' projection and the positions stay in fp32
+            tables = weights - self.model.count_parameters(subnet, embeddings=False)
+            weights += 3 * (table.numel() + tables)
         if self.model.is_language_model and self.runtime == "onnx":
             weights += table.numel()  # ONNX stores a tied table twice
         total = weights * self.bytes_per_weight + self.tokenizer_bytes

@@ -19,7 +19,7 @@ from ..models.single_stack import SingleStackSupernet
 from ..progress_bars import bar
 from ..pruning.importance import order_by_scores
 from ..pruning.ordering import Ordering, find_ordering
-from ..pruning.refitting import refitted
+from ..pruning.refitting import at_resolution, refitted
 from ..pruning.sorting import dropping_order
 from ..spaces import Subnet
 from ..types import Batch
@@ -49,6 +49,7 @@ _STAGES = {
 _LEAST_TOKENS, _BATCH_TOKENS = 512, 512
 _TRIED_DEPTHS, _TRIED_LAYERS = 4, 4
 _POWERS, _DEPTHS = (1.0, 0.7), (1.15, 1.5)  # the latter over the whole layers that a budget buys
+_MOST_BALANCED_CLASSES = 200  # of more, a survey would see hardly any twice
 _FITTED_AT_ONCE = 3 * 10**8  # parameters
 
 
@@ -109,12 +110,20 @@ class Stages:
         self._ordering = ordering
         origins = load_file(file)["rows"].tolist()
         self._calibration = self.training.batches_from(origins, 2 * _BATCH_TOKENS)
-        order_by_scores(self.source, ordering.scores, None).apply(self.source)
+        self.reordering = order_by_scores(self.source, ordering.scores, None)
+        self.reordering.apply(self.source)
 
-    def free_ladders(self, costs: SublayerCosts, budget: float) -> list[Ladder]:
+    def ladders(self, costs: SublayerCosts, budget: float, any_shape: bool) -> list[Ladder]:
+        return (self._free_ladders if any_shape else self._ordinary_ladders)(costs, budget)
+
+    def rivals(self, costs: SublayerCosts) -> list[Ladder]:
+        """A free shape, which tells what an ordinary one gives up."""
+        return [self.ladder_below(costs, self.shapes.full, any_shape=True)]
+
+    def _free_ladders(self, costs: SublayerCosts, budget: float) -> list[Ladder]:
         """Proposes free shapes. The curvature misjudges deep cuts, whose errors do not simply add
         up, so some gather the cuts in fewer sublayers, and some keep layers that trials chose."""
-        shapes, full, losses = self.shapes, self.shapes.full, self._ordering.losses
+        shapes, full, losses = self.shapes, self.shapes.uncut, self._ordering.losses
         ladders = [shapes.free(costs, losses, full, power) for power in _POWERS]
         whole_layers = full.num_layers * budget / costs.of(full)
         depths = {math.ceil(factor * whole_layers) for factor in _DEPTHS}
@@ -125,7 +134,7 @@ class Stages:
             ladders.append(shapes.free(costs, losses, within, may_skip=False))
         return _distinct(ladders, costs, budget)
 
-    def ordinary_ladders(self, costs: SublayerCosts, budget: float) -> list[Ladder]:
+    def _ordinary_ladders(self, costs: SublayerCosts, budget: float) -> list[Ladder]:
         """Proposes ordinary shapes of a few depths, with the best layers and with the first. A
         fine-tuned model may do best without its last layers, which only a fit shows."""
         shapes = self.shapes
@@ -146,10 +155,11 @@ class Stages:
 
     def ladder_below(self, costs: SublayerCosts, subnet: Subnet, any_shape: bool) -> Ladder:
         """The shapes that are parts of this one."""
+        shapes = self.shapes.at(subnet.resolution)
         if any_shape:
-            return self.shapes.free(costs, self._ordering.losses, subnet)
+            return shapes.free(costs, self._ordering.losses, subnet)
         order = self._by_influence(layers_of(subnet))
-        return self.shapes.ordinary(costs, order, subnet.num_heads[0], subnet.ffn_sizes[0])
+        return shapes.ordinary(costs, order, subnet.num_heads[0], subnet.ffn_sizes[0])
 
     def untried_ladder(self, costs: SublayerCosts, shapes: Shapes, any_shape: bool) -> Ladder:
         """A fair guess at each budget. An ordinary shape loses layers and neurons alike."""
@@ -182,13 +192,18 @@ class Stages:
         kept = layers_of(student.subnet)
         part = replace(subnet, layers=[kept.index(layer) for layer in layers_of(subnet)])
         token_weights = self._ordering.token_weights[[*student.subnet.sublayer_widths()]]
+        token_weights = at_resolution(token_weights, self.source, student.subnet.resolution)
         (model,) = refitted(student.model, [part], self._calibration, token_weights)
         return Student(subnet, model, student.is_trained)
+
+    def rescaled(self, student: Student, subnet: Subnet) -> Student | None:
+        """The student as that subnet, if only their resolutions differ."""
+        return None
 
     def _balanced(self, examples: TransferSet, tokens: float) -> list[int]:
         """Rows of so many tokens, in which the source's rare classes have their share."""
         count = min(examples.rows_in(tokens), len(examples))
-        if not self.source.class_names:
+        if not 0 < len(self.source.class_names) <= _MOST_BALANCED_CLASSES:
             return [*range(count)]
         surveyed = min(self.tokens("surveying"), 2 * tokens) + tokens
         batches: list[Batch] = examples.batches(surveyed, 2 * _BATCH_TOKENS)

@@ -130,7 +130,7 @@ class CompressionState:
 
     @property
     def has_work(self) -> bool:
-        return any((self.folder / name).exists() for name in (ORDER_FILE, LEARNED))
+        return any((self.folder / name).exists() for name in (ORDER_FILE, LEARNED, RUN))
 
     def check_same(self, **inputs: object) -> None:
         """Until something has been learned from them, they may change."""

@@ -56,6 +56,8 @@ class Summary:
     def sentences(self) -> list[str]:
         quality, timed = self.quality, self.conditions
         steps = f" and {timed['new_tokens']} new ones" if timed["new_tokens"] else ""
+        has_images = self.rows[0].subnet.resolution is not None
+        inputs = "each model's own resolution" if has_images else f"{timed['length']} tokens{steps}"
         threads = "1 thread" if timed["threads"] == "1" else f"{timed['threads']} threads"
         return [
             f"The result is {self.speedup:.2f} times as fast as the source. It has "
@@ -64,8 +66,8 @@ class Summary:
             f"standard error of {quality.error:.4f}, on {quality.examples:,} examples that "
             f"training did not see.",
             *quality.notes,
-            f"Latency is for a batch of {timed['batch_size']} with {timed['length']} "
-            f"tokens{steps}, in {timed['runtime']} with {threads}, on {timed['device']}.",
+            f"Latency is for a batch of {timed['batch_size']} with {inputs}, "
+            f"in {timed['runtime']} with {threads}, on {timed['device']}.",
             *self.notes,
         ]
 
@@ -92,8 +94,8 @@ class Summary:
         paragraphs = [
             f"---\n{yaml.safe_dump(facts, allow_unicode=True)}---",
             f"# {name}, fine-tuned and compressed" if is_new_task else f"# A compressed {name}",
-            f"`ehat compress` made this model from that one, on the texts of {_literal(data)}. "
-            f"It may be worse on texts of another kind. The source's licence and limits apply.",
+            f"`ehat compress` made this model from that one, on the data in {_literal(data)}. "
+            f"It may be worse on data of another kind. The source's licence and limits apply.",
             f"```python\n{snippet}\n```",
             "\n".join([header, "|---" * len(self.table()[0]) + "|", *rows]),
             "\n".join(f"- {_escaped(sentence)}" for sentence in findings),

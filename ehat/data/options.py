@@ -14,8 +14,10 @@ USUAL_LENGTH = 128  # that such a task is timed at, since a model's limit is far
 @dataclass(frozen=True, kw_only=True)
 class DataOptions(Settings):
     data_dir: str | None = setting(None, "a folder with the task's files, instead of the hub")
-    train_file: Sequence[str] = setting((), "training files; each is a corpus of its own")
-    validation_file: str | None = setting(None, "the file to score on")
+    train_file: Sequence[str] = setting(
+        (), "training files, or folders of images; each is a corpus of its own"
+    )
+    validation_file: str | None = setting(None, "the file, or folder of images, to score on")
     text_columns: Sequence[str] = setting(
         (), "of a table: one or two columns; by default those found"
     )
@@ -37,7 +39,7 @@ class DataOptions(Settings):
     )
     document_prompt: str | None = setting(None, "task embed: the same for a document")
     prompt_name: str | None = setting(None, "embed, rerank: the model's prompt for any other text")
-    source_model: str | None = setting(None, "task embed: also score against this model's vectors")
+    source_model: str | None = setting(None, "embedders: score against this model's vectors")
     negatives: int = setting(3, "task rerank: wrong documents to find for each training query", 1)
     candidates: int = setting(10, "task rerank: documents to find for each validation query", 2)
     source_lang: str | None = setting(None, "translation: the sources' file suffix")

@@ -83,6 +83,8 @@ def _lengths(data: Dataset) -> np.ndarray:
     """Each example's tokens. A translation counts as its longer side."""
     if isinstance(data, Pairs):
         return data.lengths
+    if "input_ids" not in data[0]:
+        raise InputError("max_tokens is for texts; give per_gpu_train_batch_size")
     examples = (e for indices in batched(range(len(data)), 1000) for e in fetch(data, indices))
     lengths = (max(len(e["input_ids"]), np.size(np.asarray(e.get("labels")))) for e in examples)
     return np.fromiter(lengths, np.int32)

@@ -63,4 +63,7 @@ class TeacherCache:
 
 
 def _key_of(batch: Batch) -> bytes:
-    return hashlib.blake2b(repr([values.tolist() for values in batch.values()]).encode()).digest()
+    digest = hashlib.blake2b(repr([values.shape for values in batch.values()]).encode())
+    for values in batch.values():
+        digest.update(values.numpy().tobytes())
+    return digest.digest()

@@ -71,6 +71,7 @@ class Evaluator:
         ranks: Ranks | None = None,
         keep_batches: bool = False,
     ) -> None:
+        keep_batches &= not model.input_format.is_bulky
         self._batch = cache(self._collated) if keep_batches else self._collated
         self._model, self.sets, self._forward = model, sets, forward
         self._collate, self._batch_size, self._ranks = collate, batch_size, ranks or Ranks(0, 1)

@@ -43,7 +43,7 @@ def _output_pairs(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Yields each output of the export with the supernet's, without padding."""
     translates = "encoder" in calls
-    for batch in *batches, supernet.example_inputs(1, 3):
+    for batch in *batches, supernet.example_inputs(1, 3, subnet):
         expected = [*supernet(**batch, subnet=subnet, **supernet.scoring_options(batch)).values()]
         is_per_token = expected[0].dim() == 3 or len(expected) == 2
         real = supernet.input_format.token_mask(batch) if is_per_token and not translates else ...

@@ -46,7 +46,8 @@ def entry_points(plain: nn.Module, subnet_model: Supernet) -> dict[str, EntryPoi
     """Returns the forward pass as `model`, and `encoder` and `decoder` to decode with a cache."""
     (past, memory), tokens = caches_of(subnet_model), {0: "batch", 1: "length"}
     inputs = {"input_ids": tokens, "attention_mask": tokens}
-    axes = dict.fromkeys(subnet_model.example_inputs(1, 1), tokens)
+    varying = {0: "batch"} if subnet_model.reads_images else tokens
+    axes = dict.fromkeys(subnet_model.example_inputs(1, 1), varying)
     axes |= {"decoder_input_ids": {0: "batch", 1: "target_length"}} if memory else {}
     outputs = subnet_model.output_names
     points = {"model": EntryPoint(plain, functools.partial(_outputs, outputs), axes, outputs)}

@@ -2,18 +2,20 @@
 
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
 from ..errors import InputError
-from ..models.backbone import layer_dims
+from ..models.backbones.base import layer_dims
 from ..models.decoding.defaults import with_defaults
+from ..models.family import GATES
 from ..models.heads.causal_lm import SupernetForCausalLM, as_causal_lm
-from ..models.layers.rotary import frequencies
+from ..models.layers.rotary import Rotary, frequencies
 from ..models.supernet import Supernet
+from ..models.windows import global_period
 from ..spaces import Subnet
 from ..types import Tokenizer
 
@@ -40,11 +42,22 @@ def check_writable(supernet: Supernet, subnet: Subnet, tokenizer: Tokenizer, kin
     dims, *others = set(layer_dims(subnet))
     if others:
         raise InputError("llama.cpp needs all layers alike: export a subnet of the space stock")
-    if (act := model.config.hidden_act) not in ("silu", "swish"):
-        raise InputError(f"llama.cpp runs such a model with SiLU, but its hidden_act is {act}")
+    key, is_gemma = model.family.activation, model.family.gguf_architecture == "gemma3"
+    wanted, name = ("gelu_tanh", "GELU") if is_gemma else ("silu", "SiLU")
+    if GATES[act := getattr(model.config, key)] != wanted:
+        raise InputError(f"llama.cpp runs such a model with {name}, but its {key} is {act}")
+    layers = [shape.layer for shape in subnet.layer_shapes()]
+    if is_gemma and not global_period(model.config, layers, first=False):
+        raise InputError(
+            "llama.cpp needs a Gemma's global layers at even steps, as in the space stock"
+        )
     if model.family.heads_must_fill_width and dims.attention != dims.hidden:
-        raise InputError("llama.cpp needs a Qwen2's heads to fill its width, as in the space stock")
-    if model.backbone.rotaries[0].band and model.family.gguf_architecture != "llama":
+        raise InputError(
+            f"llama.cpp needs a {model.config.model_type}'s heads to fill its width, as in the "
+            f"space stock"
+        )
+    has_band = any(rotary.band for rotary in model.backbone.rotaries)
+    if has_band and model.family.gguf_architecture != "llama":
         raise InputError(f"llama.cpp has no llama3 scaling for a {model.config.model_type}")
     if kind != "f16" and (odd := [n for n in dims[:3] if n % _BLOCK]):
         raise InputError(f"{kind} needs widths that {_BLOCK} divides, unlike {odd[0]}; choose f16")
@@ -63,6 +76,8 @@ def write_gguf(supernet: Supernet, tokenizer: Tokenizer, kind: str, folder: Path
         name = str(names.get_name(key, (".weight", ".bias")))
         if writer.arch == "llama" and name.endswith(("attn_q.weight", "attn_k.weight")):
             weight = _in_adjacent_pairs(weight, model.config.head_dim)
+        if writer.arch == "gemma3" and weight.dim() == 1:
+            weight = _gemma_gain(name, weight, model)
         stored = gguf.GGMLQuantizationType["F32" if weight.dim() == 1 else kind.upper()]
         if kind == "q4_0" and name in _TABLES:  # four bits there cost much for what they save
             stored = gguf.GGMLQuantizationType.Q8_0
@@ -106,6 +121,28 @@ def _with_architecture(model: Supernet) -> SupernetForCausalLM:
     return as_causal_lm(model, "GGUF", lambda family: family.gguf_architecture)
 
 
+def _gemma_gain(name: str, weight: Tensor, model: SupernetForCausalLM) -> Tensor:
+    """A norm's whole gain. The queries' also makes up for the scale that llama.cpp assumes."""
+    config, gain = model.config, 1 + weight.float()
+    if not name.endswith("attn_q_norm.weight"):
+        return gain
+    is_27b = config.num_hidden_layers == 62  # which is all that llama.cpp goes by
+    assumed = config.hidden_size // config.num_attention_heads if is_27b else config.head_dim
+    return gain * (assumed / config.query_pre_attn_scalar) ** 0.5
+
+
+def _add_gemma_windows(writer: "GGUFWriter", model: SupernetForCausalLM) -> None:
+    config = model.config
+    local = Rotary.of(config, config.rope_parameters["sliding_attention"])
+    if local.factor != 1:
+        raise InputError("llama.cpp scales the rotary positions of a Gemma's global layers only")
+    writer.add_sliding_window(config.sliding_window)
+    writer.add_sliding_window_pattern(
+        cast(int, global_period(config, range(config.num_hidden_layers), first=False))
+    )
+    writer.add_rope_freq_base_swa(float(local.theta))
+
+
 def _in_adjacent_pairs(weight: Tensor, head_size: int) -> Tensor:
     """Reorders rows for RoPE: llama.cpp pairs neighbours, transformers those half a head apart."""
     return weight.unflatten(0, (-1, 2, head_size // 2)).transpose(1, 2).flatten(0, 2)
@@ -114,9 +151,12 @@ def _in_adjacent_pairs(weight: Tensor, head_size: int) -> Tensor:
 def _add_shape(writer: "GGUFWriter", model: SupernetForCausalLM) -> None:
     from gguf import RopeScalingType
 
-    config, (rotary,) = model.config, model.backbone.rotaries
-    # These architectures have no window there, so they are right only within it.
+    config, rotary = model.config, model.backbone.rotaries[0]
+    # Only Gemma has its windows there. The others are right only within theirs.
     windows = [layer.layer_config.attention_options.window for layer in model.blocks()]
+    if writer.arch == "gemma3":
+        _add_gemma_windows(writer, model)
+        rotary, windows = Rotary.of(config, config.rope_parameters["full_attention"]), []
     writer.add_context_length(min([model.max_length, *filter(None, windows)]))
     writer.add_block_count(config.num_hidden_layers)
     writer.add_vocab_size(config.vocab_size)

@@ -43,6 +43,9 @@ def add_vocabulary(writer: GGUFWriter, tokenizer: Tokenizer, model: GenerativeSu
     rules = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else {}
     if rules.get("model", {}).get("type") != "BPE":
         raise InputError(f"GGUF export knows only BPE tokenizers, not {type(tokenizer).__name__}")
+    if _strips_like_phi3(rules["added_tokens"]):
+        writer.add_name("phi3")  # by which llama.cpp knows to do so
+        rules["added_tokens"] = [token | {"rstrip": False} for token in rules["added_tokens"]]
     _check_is_plain(rules)
     merges, byte_fallback = rules["model"]["merges"], rules["model"]["byte_fallback"]
     known = {number: token for token, number in tokenizer.get_vocab().items()}
@@ -81,6 +84,13 @@ def _steps(rule: Record | None, key: str) -> list[Record]:
     return [step for inner in rule[key] for step in _steps(inner, key)]
 
 
+def _strips_like_phi3(added: list[Record]) -> bool:
+    """Whether all its added tokens swallow the spaces after them, but for those three."""
+    plain = {token["content"] for token in added if not token["rstrip"]}
+    has_end = any(token["content"] == "</s>" for token in added)
+    return has_end and plain == {"<unk>", "<s>", "<|endoftext|>"}
+
+
 def _check_is_plain(rules: Record) -> None:
     model, byte_fallback = rules["model"], rules["model"]["byte_fallback"]
     for key in "dropout", "continuing_subword_prefix", "end_of_word_suffix":
@@ -94,7 +104,9 @@ def _check_is_plain(rules: Record) -> None:
             _refuse(f"{odd[0]} in the token {token['content']!r}")
     if byte_fallback:
         for step in _steps(rules["pre_tokenizer"], "pretokenizers"):
-            if (step["type"], step.get("replacement")) != ("Metaspace", "▁"):
+            # Gemma's splits at spaces, of which its normaliser has left none.
+            is_idle = step.get("pattern") == {"String": " "} and rules["normalizer"]
+            if (step["type"], step.get("replacement")) != ("Metaspace", "▁") and not is_idle:
                 _refuse(f"the tokenizer's splitting by {step['type']}")
         if model.get(_WHOLE):
             _refuse(f"the tokenizer's {_WHOLE}")

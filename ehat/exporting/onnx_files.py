@@ -110,6 +110,8 @@ def _optimum_name(name: str) -> str:
 
 def _example(point: EntryPoint, subnet_model: Supernet) -> dict[str, Tensor]:
     """Makes inputs to trace the entry point with."""
+    if subnet_model.reads_images:
+        return subnet_model.example_inputs(_EXAMPLE_SIZES["batch"], subnet_model.max_length)
     (past, memory), example = caches_of(subnet_model), {}
     for name, axes in point.axes.items():
         if name in past | memory:

@@ -81,7 +81,10 @@ def subject_of(model: Supernet, space: Space) -> dict[str, str]:
     """Names what a profile is of. Neither weights nor the number of classes affect a latency."""
     config, head = model.config, type(model).__name__.removeprefix("SupernetFor")
     inner = f", qkv-dim {config.qkv_dim}" if getattr(config, "qkv_dim", None) else ""
-    kind = f"{config.model_type} {head}, {config.vocab_size} words{inner}"
+    inputs = (
+        f"patches of {config.patch_size}" if model.reads_images else f"{config.vocab_size} words"
+    )
+    kind = f"{config.model_type} {head}, {inputs}{inner}"
     return {"model": kind, "space": f"{space.size} subnets, hash {space.digest()}"}
 
 

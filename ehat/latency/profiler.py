@@ -125,6 +125,8 @@ def _completed(settings: TimingSettings, model: Supernet, length: int) -> Timing
     generates = translates or isinstance(model, GenerativeSupernet)
     if not generates and (settings.new_tokens or settings.num_beams):
         raise InputError("new_tokens and num_beams are only for models that generate text")
+    if model.reads_images and settings.length not in (None, length := model.max_length):
+        raise InputError("an image's length follows from the subnet's resolution")
     continues = generates and not translates
     steps = (settings.new_tokens or min(30, model.max_length // 2)) if continues else 0
     length = settings.length or max(min(length, model.max_length - steps), 1)

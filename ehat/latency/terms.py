@@ -17,7 +17,7 @@ HAT_COLUMNS = (
 
 def terms_of(subnet: Architecture) -> list[float]:
     if isinstance(subnet, Subnet):
-        return _stack_terms(subnet)
+        return _stack_terms(subnet) if subnet.resolution is None else _image_terms(subnet)
     return translation_terms(hat_averages(cast(TranslationSubnet, subnet)))
 
 
@@ -38,6 +38,13 @@ def translation_terms(averages: Sequence[float]) -> list[float]:
     encoder = 1, encoder_width, encoder_width * encoder_ffn, encoder_heads
     decoder = 1, width, width * ffn, heads, cross_heads, attended, attended * encoder_width
     return [1, width, *(encoder_depth * x for x in encoder), *(depth * x for x in decoder)]
+
+
+def _image_terms(subnet: Subnet) -> list[float]:
+    """Each term may grow with the number of patches, and attention does so with its square."""
+    area, terms = (cast(int, subnet.resolution) / 100) ** 2, _stack_terms(subnet)
+    attention = sum(shape.attention_width for shape in subnet.layer_shapes())
+    return [*terms, *(area * term for term in terms), area**2 * attention]
 
 
 def _stack_terms(subnet: Subnet) -> list[float]:

@@ -9,6 +9,7 @@ from ..data.columns import WORDS, find_columns
 from ..data.data_file import data_file
 from ..data.readers import squad_files
 from ..data.readers.chat_records import holds_conversations
+from ..data.readers.image_folders import read_images
 from ..data.readers.table import has_columns
 from ..data.readers.tag_files import is_conll, outer_tags_column
 from ..data.readers.text_files import holds_lines
@@ -78,8 +79,20 @@ def read_job(
         )
     elif data is not None:
         with problems.noted():
+            if task and task_class(task).model_class.reads_images:
+                return _image_job(task, model_task, data, asked)
             return _job(model_task if is_known else "text", data, asked, tags)
     return None
+
+
+def _image_job(task: str, model_task: str | None, data: Path, asked: Record) -> Job:
+    rows = read_images(data, asked.get("label_column", "label"))
+    has_labels = task == "image" and any(row.label for row in rows)
+    must_learn, names_labels = task == "image" and task != model_task, "label_column" in asked
+    if (must_learn or names_labels) and task == "image" and not has_labels:
+        why = "the model has no classes yet" if must_learn else "--label_column asks for them"
+        raise InputError(f"the images of {data} have no labels, but {why}")
+    return Job(asked | {"task": task}, must_learn, has_labels, must_learn or names_labels)
 
 
 def _job(model_task: str | None, data: Path, asked: Record, tags: list[str]) -> Job:

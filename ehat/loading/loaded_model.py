@@ -137,7 +137,7 @@ class LoadedModel:
 
     def predictions(self, path: Path, subnet: Architecture) -> Iterator[Prediction]:
         def logits(examples: Sequence[Example]) -> Tensor:
-            outputs = self.forward(self.collate.inputs(examples), subnet)
+            outputs = self.forward(self.model.served_format(subnet).collate(examples), subnet)
             return stacked([*outputs.values()]).float().cpu()
 
         self.find_columns(path, self.model, needs_label=False)

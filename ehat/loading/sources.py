@@ -11,17 +11,19 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..errors import InputError
+from ..models.checkpoints.hub import stored_files
 from ..models.checkpoints.tokenizer_files import save_tokenizer
+from ..models.families import IMAGE_MODELS
 from ..models.layers.hooks import check_nothing_added
 from ..models.loading import load_tokenizer
 from ..models.supernet import Supernet
 from ..spaces import Space
 from ..storage.files import PathLike
-from ..storage.model_files import SPACE_FILE
+from ..storage.model_files import PROCESSOR_FILE, SPACE_FILE
 
 Source = PathLike | torch.nn.Module | tuple[PreTrainedModel, PreTrainedTokenizerBase]
-"""A run, a saved model or its name on the hub; or a model in memory, with its tokenizer or not.
-That may be a `SentenceTransformer`, a `CrossEncoder` or a pipeline too."""
+"""A run, a saved model or its name on the hub; or a model in memory, with its tokenizer or image
+processor, or not. That may be a `SentenceTransformer`, a `CrossEncoder` or a pipeline too."""
 
 IN_MEMORY = "model-in-memory"
 
@@ -37,7 +39,8 @@ def on_disk(source: Source | None, needs_tokenizer: bool = True) -> Iterator[str
             yield str(folder)
         return
     if _is_a(source, "transformers.pipelines", "Pipeline"):
-        source = cast(Any, source).model, cast(Any, source).tokenizer
+        pipeline: Any = source
+        source = pipeline.model, pipeline.image_processor or pipeline.tokenizer
     model, tokenizer = source if isinstance(source, tuple) else (source, None)
     if not isinstance(model, PreTrainedModel):
         if not isinstance(source, str | Path | None):
@@ -46,12 +49,18 @@ def on_disk(source: Source | None, needs_tokenizer: bool = True) -> Iterator[str
         return
     if isinstance(model, Supernet):
         check_nothing_added(model)
-    if tokenizer is None and needs_tokenizer and not getattr(model, "is_encoder_decoder", False):
+    files = dict[str, bytes]()
+    if model.config.model_type in IMAGE_MODELS:
+        if tokenizer is None and model.name_or_path and not isinstance(model, Supernet):
+            files = stored_files(model.name_or_path, [PROCESSOR_FILE], hub={})
+    elif tokenizer is None and needs_tokenizer and not getattr(model, "is_encoder_decoder", False):
         if not model.name_or_path:
             raise InputError("the model came from no checkpoint, so pass (model, tokenizer)")
         tokenizer = load_tokenizer(model.name_or_path, model.config)
     with TemporaryDirectory() as scratch:
         model.save_pretrained(folder := Path(scratch, IN_MEMORY))
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
         if tokenizer is not None:
             save_tokenizer(tokenizer, folder)
         yield str(folder)

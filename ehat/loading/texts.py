@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..models.loading import find_weights
 from ..storage.files import PathLike, write_records
 from ..types import RecordLike
-from .detection import evident_task
+from .detection import evident_task, reads_images
 
 Texts = PathLike | Iterable[object]
 """A file; a DataFrame or a `Dataset`; or a list of texts, of pairs of texts, or of records."""
@@ -28,6 +28,8 @@ def in_a_file(texts: Texts | None, model: str | None) -> Iterator[Path | None]:
         elif isinstance(texts, Mapping) or not isinstance(texts, Iterable):
             raise InputError(f"a {type(texts).__name__} is no file, table or list of texts")
         else:
+            if reads_images(model):
+                raise InputError("give images as a folder, or as a metadata.csv that lists them")
             records = [_record(number, item) for number, item in enumerate(texts)]
             if _reads_running_text(model) and all(row.keys() == {"text"} for row in records):
                 file = file.with_suffix(".txt")

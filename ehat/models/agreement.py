@@ -131,8 +131,11 @@ class ValueAgreement(AgreementMetric):
         return _resampled("R² against the source", len(theirs), r2)
 
 
+@dataclass
 class NeighbourAgreement(AgreementMetric):
     """The share of each vector's nearest neighbours that stay so."""
+
+    item: str = "text"
 
     def score(self, source: Answers, result: Answers, queries: Queries = None) -> Agreement:
         from sklearn.neighbors import kneighbors_graph
@@ -145,8 +148,8 @@ class NeighbourAgreement(AgreementMetric):
         shared = kneighbors_graph(theirs, count).multiply(kneighbors_graph(ours, count))
         kept = np.asarray(shared.sum(1)).ravel() / count
         note = (
-            f"That is the share of each text's {count} nearest neighbours which stay so. Its "
-            f"vectors have a mean cosine of {cosines.mean():.4f} to the source's."
+            f"That is the share of each {self.item}'s {count} nearest neighbours which stay so. "
+            f"Its vectors have a mean cosine of {cosines.mean():.4f} to the source's."
         )
         agreement = _resampled("agreement of neighbours", texts, lambda rows: kept[rows].mean())
         return agreement._replace(notes=[note])

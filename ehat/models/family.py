@@ -1,13 +1,12 @@
 """The table that describes a family of models with one stack. `families/` holds one for each."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..errors import InputError
 from ..spaces import Subnet
 from ..types import Config
 from .layers.parts import LayerTable
@@ -22,11 +21,12 @@ ACTIVATIONS = {
     "relu": "relu",
 }
 GATES = ACTIVATIONS | {"silu": "silu", "swish": "silu"}
+RESOLUTION_KEY = "ehat_resolution"  # in a config: the side of what its image processor makes
 LAYER_ORDER_KEY = "ehat_layer_order"  # in a config: the layers, the most important first
 
 
 class Classifier(NamedTuple):
-    """The paths of a sequence classifier's head, and how it pools."""
+    """The paths of a classifier's head, and how it pools."""
 
     output: str
     bias: bool = True
@@ -34,6 +34,7 @@ class Classifier(NamedTuple):
     activation: Callable[[Tensor], Tensor] = torch.tanh
     drops_before_pooler: bool = False
     pooling: str | None = None  # a config's key, if that may ask for the tokens' mean
+    reads_patches: bool = False  # their mean, beside an image's class token
 
 
 class Transform(NamedTuple):
@@ -53,15 +54,8 @@ class MaskedLmHead(NamedTuple):
     activation: str | None = None  # by default the FFN's
 
 
-def is_sliding(config: Config, layer: int) -> bool:
-    kind = config.layer_types[layer]
-    if kind not in ("full_attention", "sliding_attention"):
-        raise InputError(f"the model's layer_types has {kind!r}, which eHAT does not support")
-    return kind == "sliding_attention"
-
-
-def keep_layer_types(config: Config, layers: Sequence[int]) -> None:
-    config.layer_types = [config.layer_types[layer] for layer in layers]
+def resolution_of(config: Config) -> int:
+    return getattr(config, RESOLUTION_KEY, config.image_size)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,9 +64,9 @@ class Family:
 
     model_types: tuple[str, ...]
     prefix: str
-    # Paths below the prefix, in the order of the parameters. The roles are tokens and layers,
-    # and where the family has them positions, types, embedding_norm, embedding_projection,
-    # final_norm and head_bias.
+    # Paths below the prefix, in the order of the parameters. The roles are layers, and tokens or
+    # patches; and where the family has them positions, types, embedding_norm, final_norm,
+    # embedding_projection, head_bias, and those of `backbones/deberta.py`.
     backbone: Mapping[str, str]
     layer: LayerTable
     # Paths in the whole model.
@@ -88,7 +82,9 @@ class Family:
     # A token's column in the batch, its count of non-padding ids, or that of real tokens before it.
     positions: Literal["column", "after_padding", "real_tokens"] = "column"
     window: Callable[[Config, int], int | None] = lambda config, layer: None  # of local attention
-    scales_attention: Callable[[Config], bool] = lambda config: True  # by 1 / sqrt(head size)
+    attention_scale: Callable[[Config], float | None] = lambda config: None  # 1 / sqrt(head size)
+    scales_embeddings: bool = False  # by the root of the hidden size
+    resampling: Literal["bilinear", "bicubic"] = "bilinear"  # of images, by its usual processor
     # From the table `head_bias` (or any weight), the heads in use, and the most keys there can be.
     relative_bias: Callable[[Tensor, SizeLike, int], Tensor] | None = None
     rotary: Callable[[Config, int], Rotary] | None = None
@@ -103,31 +99,39 @@ class Family:
     embedder_may_drop_heads: bool = False  # unlike with others, TEI reads its head size
     has_first_norm: bool = True  # without, the first layer reads the embedding's norm
     max_positions: Callable[[Config], int] = lambda config: config.max_position_embeddings
+    # Rewrites the other keys that state a config's hidden size.
+    keep_width: Callable[[Config], None] = lambda config: None
     # Rewrites a config's lists that have an entry for each layer.
     keep_layers: Callable[[Config, Sequence[int]], None] = lambda config, layers: None
-    # Where layers differ in kind, a stock config may allow only some patterns. This picks from
-    # `among` as many layers as are `wanted`, in such a pattern, or none if there is none.
-    stock_layers: Callable[[Config, Sequence[int], Sequence[int]], list[int]] = (
+    # Where layers differ in kind, some servers allow only some patterns. This picks from `among`
+    # as many layers as are `wanted`, in such a pattern, or none if there is none.
+    served_layers: Callable[[Config, Sequence[int], Sequence[int]], list[int]] = (
         lambda config, wanted, among: [*wanted]
     )
+    config_needs_pattern: bool = False  # in transformers 4, so that any other is no stock model
 
     # The config's keys. Of a rate's several, the first that is not None counts.
     ffn_size: str | None = "intermediate_size"  # without one, it is 4 times the hidden size
+    ffn_size_is_ratio: bool = False  # to the hidden size
     embedding_size: str | None = None  # of the tables, if that may differ from the hidden size
     activation: str = "hidden_act"  # or the activation itself
     norm_eps: str | float = "layer_norm_eps"
     # By the fields of `DropoutRates`, or by a head. A number is the rate itself.
     dropout: Mapping[str, str | Sequence[str | float]]
     supported: Mapping[str, Sequence[object]] = field(default_factory=dict)
+    check: Callable[[Config], None] = lambda config: None  # what `supported` cannot state
+    other_keys: Sequence[str] = ()  # that are followed, though its config's class has no such field
 
     def shape(self, config: Config) -> Subnet:
+        resolution = resolution_of(config) if self.reads_images else None
         if hasattr(config, "ehat_shape"):
-            return Subnet(**config.ehat_shape)
+            return Subnet(**config.ehat_shape, resolution=resolution)
         depth, hidden = config.num_hidden_layers, config.hidden_size
         ffn_size = (getattr(config, self.ffn_size) if self.ffn_size else None) or 4 * hidden
+        ffn_size *= hidden if self.ffn_size_is_ratio else 1
         sizes = hidden, [config.num_attention_heads] * depth, [ffn_size] * depth
         if not self.has_grouped_queries:
-            return Subnet(*sizes)
+            return Subnet(*sizes, resolution=resolution)
         key_heads = [config.num_key_value_heads] * depth
         return Subnet(*sizes, head_sizes=[head_size(config)] * depth, key_heads=key_heads)
 
@@ -137,13 +141,34 @@ class Family:
         return None if size == config.hidden_size else size
 
     @property
+    def reads_images(self) -> bool:
+        return "patches" in self.backbone
+
+    @property
+    def keeps_head_size(self) -> bool:
+        """Whether its positions need the heads that it was trained with."""
+        return self.rotary is not None or "distances" in self.backbone
+
+    @property
     def rescales_norms(self) -> bool:
-        """Whether cut channels count as zeros, as in RMSNorm, so they may be rotated and cut."""
-        return self.layer.norm == "rms"
+        """Whether cut channels count as zeros, as in RMSNorm, so they may be ordered and cut."""
+        return self.layer.norm.endswith("rms")
+
+    @property
+    def may_rotate(self) -> bool:
+        """Whether its stream may be rotated, which a gain on what a sublayer adds would forbid."""
+        return self.rescales_norms and self.may_untie and not self.layer.has_output_norms
+
+    def stock_ffn_size(self, hidden_size: int, wanted: int) -> int:
+        """The FFN size nearest to that `wanted` which transformers' config can state."""
+        if self.ffn_size is None:
+            return 4 * hidden_size
+        step = hidden_size if self.ffn_size_is_ratio else 1
+        return max(wanted // step, 1) * step
 
     def layer_config(self, config: Config, layer: int = 0) -> LayerConfig:
         eps = getattr(config, self.norm_eps) if isinstance(self.norm_eps, str) else self.norm_eps
-        scale = None if self.scales_attention(config) else 1.0
+        scale = self.attention_scale(config)
         options = AttentionOptions(self.is_causal, window=self.window(config, layer), scale=scale)
         return LayerConfig(
             activation=GATES[getattr(config, self.activation, self.activation)],
@@ -167,7 +192,8 @@ class Family:
         """Makes `config` describe a model of the subnet's shape: a stock one where it is one."""
         kept = [shape.layer for shape in subnet.layer_shapes()]
         is_whole = len(kept) == config.num_hidden_layers and not hasattr(config, "ehat_shape")
-        has_stock_layers = is_whole or bool(self.stock_layers(config, kept, kept))
+        has_pattern = is_whole or bool(self.served_layers(config, kept, kept))
+        has_stock_layers = has_pattern or not self.config_needs_pattern
         self.keep_layers(config, kept)
         if order := getattr(config, LAYER_ORDER_KEY, None):
             setattr(config, LAYER_ORDER_KEY, [kept.index(n) for n in order if n in kept])
@@ -175,9 +201,13 @@ class Family:
         if self.embedding_size and not self.fixed_embedding_size(config):
             setattr(config, self.embedding_size, subnet.hidden_size)
         config.hidden_size, config.num_hidden_layers = subnet.hidden_size, subnet.num_layers
-        stock_ffn_size = max(1, *subnet.ffn_sizes) if self.ffn_size else 4 * subnet.hidden_size
+        self.keep_width(config)
+        if self.reads_images and subnet.resolution not in (None, resolution_of(config)):
+            config.update(dict.fromkeys(("image_size", RESOLUTION_KEY), subnet.resolution))
+        stock_ffn_size = self.stock_ffn_size(subnet.hidden_size, max(subnet.ffn_sizes))
         if self.ffn_size:
-            setattr(config, self.ffn_size, stock_ffn_size)
+            unit = subnet.hidden_size if self.ffn_size_is_ratio else 1
+            setattr(config, self.ffn_size, stock_ffn_size // unit)
         uniform = len(set(subnet.num_heads)) == 1 and set(subnet.ffn_sizes) == {stock_ffn_size}
         heads, groups = subnet.num_heads[0], set(subnet.group_sizes())
         if self.has_grouped_queries:
@@ -188,7 +218,7 @@ class Family:
         if is_stock := uniform and fits and has_stock_layers:
             config.__dict__.pop("ehat_shape", None)
         else:
-            config.ehat_shape = {k: v for k, v in subnet.to_dict().items() if k != "layers"}
+            config.ehat_shape = replace(subnet, layers=None, resolution=None).to_dict()
             # The stock model refuses this count. Otherwise it might load, with the wrong heads.
             heads, groups = 1 if self.has_grouped_queries else subnet.hidden_size + 1, {1}
         config.num_attention_heads = heads

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,8 +17,14 @@ _PER_TOKEN |= dict.fromkeys(("pair_input_ids", "pair_attention_mask"), "pair_inp
 _FIRST_ORDINARY_ID = 4  # the usual vocabularies begin with their special tokens
 
 
+def as_lists(example: Example, keys: Sequence[str]) -> list[object]:
+    return [np.asarray(example.get(key)).tolist() for key in keys]
+
+
 class InputFormat:
     """One kind of input, such as text. An example is one row of a batch, without padding."""
+
+    is_bulky = False  # so that batches are made ahead of their use, and none is kept
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         """The examples' inputs, checked and padded, without their labels."""
@@ -39,9 +46,9 @@ class InputFormat:
         """What two examples with the same input share."""
         raise NotImplementedError
 
-    def hashed_names(self, example: Example, label_names: Sequence[str]) -> list[str]:
-        """The fields that a data set's fingerprint covers."""
-        return sorted(example)
+    def hashed(self, example: Example, label_names: Sequence[str]) -> list[object]:
+        """What a data set's fingerprint covers of an example."""
+        return as_lists(example, sorted(example))
 
     def padded_names(self, batch: Batch) -> list[str]:
         """The batch's tensors whose second dimension varies from batch to batch."""
@@ -98,8 +105,9 @@ class TextFormat(InputFormat):
     def key_of(self, example: Example) -> Hashable:
         return tuple(example["input_ids"])
 
-    def hashed_names(self, example: Example, label_names: Sequence[str]) -> list[str]:
-        return ["input_ids", "token_type_ids", *label_names, *example.keys() & {"pair_input_ids"}]
+    def hashed(self, example: Example, label_names: Sequence[str]) -> list[object]:
+        pair = example.keys() & {"pair_input_ids"}
+        return as_lists(example, ["input_ids", "token_type_ids", *label_names, *pair])
 
     def padded_names(self, batch: Batch) -> list[str]:
         pads_labels = self.labels != "per_text"

@@ -12,10 +12,11 @@ from safetensors import SafetensorError
 
 from ..errors import InputError
 from ..storage.folders import finish_writing
-from ..storage.model_files import WEIGHTS_FILE
+from ..storage.model_files import PROCESSOR_FILE, WEIGHTS_FILE
 from ..types import Config, Tokenizer
 from .checkpoints.adapters import merged
 from .checkpoints.configs import read_config
+from .checkpoints.hub import stored_files
 from .checkpoints.pickled import find_pickled_weights
 from .checkpoints.source_check import check_source
 from .checkpoints.tokenizer_files import read_tokenizer
@@ -48,7 +49,9 @@ def load_model(
         if not pretrained:
             config = read_config(folder := merged(name), **options)
             kind.complete_config(config, folder, hub={})
-            return kind(config), []
+            model = kind(config)
+            model.source_files = stored_files(folder, [PROCESSOR_FILE] * kind.reads_images, hub={})
+            return model, []
         check_source(merged(name), hub={}, is_embedder=kind.is_embedder)
         model, report = kind.from_pretrained(
             name,

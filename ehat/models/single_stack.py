@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from typing import ClassVar, Self, cast
 
-from torch import Tensor, nn
-
-import ehat_kernels as ek
+from torch import Tensor
 
 from ..errors import InputError, SubnetError
 from ..spaces import Architecture, Space, Subnet
@@ -15,35 +13,23 @@ from ..spaces.search_space import load_space
 from ..storage.files import PathLike
 from ..types import Config, Example
 from .agreement import AgreementMetric
-from .backbone import Backbone, make_norm
+from .backbones.base import Backbone
 from .checkpoints.configs import check_supported
 from .checkpoints.export_spec import ExportSpec, export_config, stock_spec
 from .families import FAMILIES
 from .family import ACTIVATIONS, GATES, LAYER_ORDER_KEY, Family
-from .input_format import TextFormat
 from .layers.layer import Layer
-from .layers.parts import find, place
-from .layers.sizes import DropoutRates, ModelCounts, SizeLike, Sizes, sizes_of
+from .layers.parts import OffsetRMSNorm
+from .layers.sizes import DropoutRates, ModelCounts, Sizes, sizes_of
 from .supernet import ROTATION_KEY, Supernet
-
-_MASKED_LM_HEADS = [family.masked_lm_head for family in FAMILIES.values() if family.masked_lm_head]
 
 
 class SingleStackSupernet(Supernet):
     """The base class of the heads that go on a `Backbone`."""
 
-    model_types: ClassVar[Sequence[str]] = list(FAMILIES)
-    labels_each_token: ClassVar[bool] = False
+    model_types: ClassVar[Sequence[str]]
     hidden_distillation_weight: ClassVar[float] = 1.0  # that suits its outputs' loss
     uses_dropout = True  # unlike its config's rates, this is never saved
-    # Tied output layers, and the constant masks and positions that old checkpoints store.
-    _keys_to_ignore_on_load_unexpected = [  # noqa: RUF012
-        r"\.decoder\.(weight|bias)$",
-        r"^lm_head\.weight$",
-        r"\.(position_ids|rotary_emb\.inv_freq)$",
-        *(rf"^{head.tied}\.weight$" for head in _MASKED_LM_HEADS),
-        r"\.attn\.(attention\.)?(masked_)?bias$",
-    ]
 
     def __init__(self, config: Config) -> None:
         if config.model_type not in self.model_types:
@@ -61,9 +47,13 @@ class SingleStackSupernet(Supernet):
         check_supported(config, is_encoder_decoder=[False], add_cross_attention=[False])
         check_supported(config, is_causal=[family.is_causal, None], **activations)
         check_supported(config, **family.supported)
+        family.check(config)
         super().__init__(config)
         self.base_model_prefix = family.prefix
-        self.add_module(family.prefix, Backbone(config))
+        self.add_module(family.prefix, self._new_backbone(config))
+
+    def _new_backbone(self, config: Config) -> Backbone:
+        raise NotImplementedError
 
     @property
     def backbone(self) -> Backbone:
@@ -82,17 +72,6 @@ class SingleStackSupernet(Supernet):
         return self.backbone.max_length
 
     @property
-    def input_format(self) -> TextFormat:
-        return TextFormat(
-            vocab_size=self.config.vocab_size,
-            max_length=self.max_length,
-            pad_id=self.config.pad_token_id,
-            token_types=self.backbone.token_types,
-            exports_types=not self.is_embedder,
-            labels="per_token" if self.labels_each_token or self.is_language_model else "per_text",
-        )
-
-    @property
     def agreement(self) -> AgreementMetric:
         """How its answers are compared with those of the model that it was cut from."""
         raise NotImplementedError
@@ -104,14 +83,6 @@ class SingleStackSupernet(Supernet):
     def blocks(self, subnet: Architecture | None = None) -> Sequence[Layer]:
         shapes = cast(Subnet, subnet or self.full_subnet).layer_shapes()
         return [self.backbone.blocks[shape.layer] for shape in shapes]
-
-    def get_input_embeddings(self) -> nn.Embedding:
-        return self.backbone.token_embedding
-
-    def set_input_embeddings(self, table: nn.Embedding) -> None:  # type: ignore[override]
-        """Takes over the table's weight, as `resize_token_embeddings` needs."""
-        embedding = self.backbone.token_embedding
-        embedding.weight, embedding.num_embeddings = table.weight, table.num_embeddings
 
     def export_spec(self) -> ExportSpec:
         spec = stock_spec(export_config(self), self.family, self.auto_class, self._export_mixins())
@@ -139,7 +110,10 @@ class SingleStackSupernet(Supernet):
         rates = DropoutRates()
         if with_dropout and self.uses_dropout:
             rates = self.family.dropout_rates(self.config, self.auto_class)
-        return sizes_of(cast(Subnet, subnet), self.full_subnet, rates)
+        sizes = sizes_of(shape := cast(Subnet, subnet), self.full_subnet, rates)
+        if self.family.scales_embeddings:
+            return sizes._replace(embedding_scale=shape.hidden_size**0.5)
+        return sizes
 
     def _resize_config(self, config: Config, subnet: Architecture) -> None:
         self.family.resize(config, cast(Subnet, subnet))
@@ -150,12 +124,13 @@ class SingleStackSupernet(Supernet):
                 layer_order=getattr(self.config, LAYER_ORDER_KEY, None),
                 cuts_channels=bool(getattr(self.config, ROTATION_KEY, None)),
                 heads_fill_width=self.heads_must_fill_width,
+                nearest_layers=self.stock_layers,
             )
             return load_space(name_or_path, self.full_subnet, traits=traits)
         if name_or_path == "stock":
             return stock_space(
                 self.full_subnet,
-                ffn_follows_width=self.family.ffn_size is None,
+                nearest_ffn_size=self.family.stock_ffn_size,
                 nearest_layers=self.stock_layers,
                 refused_width=self.backbone.fixed_embedding_size,
             )
@@ -171,15 +146,17 @@ class SingleStackSupernet(Supernet):
     def stock_layers(self, wanted: Sequence[int], among: Sequence[int] | None = None) -> list[int]:
         """The layers nearest to those wanted, and as many, that an ordinary checkpoint can keep."""
         among = range(self.full_subnet.num_layers) if among is None else among
-        return self.family.stock_layers(self.config, sorted(wanted), among) or sorted(wanted)
+        return self.family.served_layers(self.config, sorted(wanted), among) or sorted(wanted)
 
     def checked(self, subnet: object) -> Architecture:
         shape = cast(Subnet, super().checked(subnet))
-        if rotaries := self.backbone.rotaries:
+        if self.family.keeps_head_size:
+            size = self.full_subnet.layer_head_sizes()[0]
+            kind = "rotary" if self.family.rotary else "relative"
             for layer, heads, width, _ in shape.layer_shapes():
-                if width != heads * (size := rotaries[0].head_size):
+                if width != heads * size:
                     raise SubnetError(
-                        f"layer {layer}'s heads have the size {width // heads}, but rotary "
+                        f"layer {layer}'s heads have the size {width // heads}, but {kind} "
                         f"positions need the model's own: give head_sizes of {size}"
                     )
         if shape.hidden_size == self.backbone.fixed_embedding_size:
@@ -199,29 +176,9 @@ class SingleStackSupernet(Supernet):
         if self.family.rescales_norms:  # its norms' scaling for the channels that were cut
             boost = (self.config.hidden_size / model.config.hidden_size) ** 0.5
             for norm in model.backbone.stream_norms():
-                norm.weight.detach().mul_(boost)
+                offset = boost - 1 if isinstance(norm, OffsetRMSNorm) else 0
+                norm.weight.detach().mul_(boost).add_(offset)
         return model
-
-    def _add_transform(self) -> None:
-        if paths := self.family.transform:
-            hidden, eps = self.config.hidden_size, self.family.layer_config(self.config).norm_eps
-            place(self, paths.dense, ek.SlicedLinear(hidden, hidden, bias=False))
-            place(self, paths.norm, make_norm("gain", hidden, eps))
-
-    def _transformed(self, x: Tensor, width: SizeLike, rows: SizeLike | None = None) -> Tensor:
-        if (paths := self.family.transform) is None:
-            return x
-        x = find(self, paths.dense)(x, width, activation="gelu", in_features=width, rows=rows)
-        return find(self, paths.norm)(x, width=width, rows=rows)
-
-    def _first_readers(self, *outputs: nn.Module) -> list[tuple[Tensor, int]]:
-        """`head_channels` for a head of these linears, behind any transform."""
-        readers = [find(self, paths.dense)] if (paths := self.family.transform) else outputs
-        return [(reader.get_parameter("weight"), 1) for reader in readers]
-
-    def _transform_size(self, hidden: int) -> int:
-        """The transform's parameters, which are also its multiply-adds for one row."""
-        return (hidden + 1) * hidden if self.family.transform else 0
 
     def head_channels(self) -> list[tuple[Tensor, int]]:
         """The head's parameters that lie along the hidden channels, each with that dimension."""

@@ -49,6 +49,7 @@ class Supernet(PreTrainedModel):
     auto_class: ClassVar[str]  # what follows AutoModelFor, in the class that loads an export
     is_language_model: ClassVar[bool] = False  # so its logits are many, and its loss a perplexity's
     is_encoder_decoder: ClassVar[bool] = False
+    reads_images: ClassVar[bool] = False
     is_embedder: ClassVar[bool] = False  # which is stored as a sentence-transformers folder
     extra_onnx_outputs: ClassVar[Sequence[str]] = ()  # that servers read, beside `output_names`
     _shared_with_teacher: ClassVar[Sequence[str]] = ("vocab_size",)  # keys of the config
@@ -252,9 +253,13 @@ class Supernet(PreTrainedModel):
     def input_format(self) -> InputFormat:
         raise NotImplementedError
 
-    def example_inputs(self, count: int, length: int) -> Batch:
+    def served_format(self, subnet: Architecture | None) -> InputFormat:
+        """What the subnet's export reads."""
+        return self.input_format
+
+    def example_inputs(self, count: int, length: int, subnet: Architecture | None = None) -> Batch:
         """A random batch without padding, on the model's device."""
-        batch = self.input_format.random_batch(count, length)
+        batch = self.served_format(subnet).random_batch(count, length)
         return {name: values.to(self.device) for name, values in batch.items()}
 
     @property
@@ -269,7 +274,7 @@ class Supernet(PreTrainedModel):
     def check_teacher(self, teacher: Self) -> None:
         """Refuses a teacher whose outputs cannot be compared with this model's."""
         for key in self._shared_with_teacher:
-            theirs, ours = getattr(teacher.config, key), getattr(self.config, key)
+            theirs, ours = (getattr(model.config, key, None) for model in (teacher, self))
             if theirs != ours:
                 raise InputError(f"the teacher's {key} is {theirs}, but the model's is {ours}")
 

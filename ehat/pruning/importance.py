@@ -134,9 +134,17 @@ def _unit_moves(model: Supernet, scores: Sequence[Tensor]) -> Iterator[tuple[Ten
             size = sizes[place] if number else 1  # keys and values follow their group
             order = channels[ranking[::size] // size].flatten()
             for tensor, dim in [(weight, int(transposed))] + ([] if bias is None else [(bias, 0)]):
-                parameter = owner(tensor)  # of stacked parts, each is ordered alike
-                starts = range(0, parameter.size(dim), len(order))
-                yield parameter, dim, torch.cat([order + start for start in starts])
+                yield owner(tensor), dim, _within_owner(tensor, dim, order)
+
+
+def _within_owner(x: Tensor, dim: int, order: Tensor) -> Tensor:
+    """The order of the parameter that `x` is a run of. Stacked parts of `x` are ordered alike."""
+    parameter = owner(x)
+    first = (x.storage_offset() - parameter.storage_offset()) // parameter.stride(dim)
+    whole = torch.arange(parameter.size(dim))
+    parts = whole[first : first + x.size(dim)].view(-1, len(order))
+    parts.copy_(parts[:, order])
+    return whole
 
 
 def channels_of(model: Supernet) -> list[int]:
@@ -158,7 +166,9 @@ def _to_channels(model: SingleStackSupernet, channels: list[int]) -> Reordering:
     order = torch.tensor(channels_of(model)).argsort()[channels]
     names: dict[Tensor, str] = {parameter: name for name, parameter in model.named_parameters()}
     places = *_backbone_channels(model), *model.head_channels()
-    return Reordering([(names[parameter], dim, order) for parameter, dim in places], channels)
+    return Reordering(
+        [(names[x], dim, _within_owner(x, dim, order)) for x, dim in places], channels
+    )
 
 
 def _backbone_channels(model: SingleStackSupernet) -> Iterator[_Place]:
@@ -166,6 +176,7 @@ def _backbone_channels(model: SingleStackSupernet) -> Iterator[_Place]:
     yield from backbone.embedding_channels()
     yield from ((x, 0) for norm in backbone.stream_norms() for x in norm.parameters())
     for layer in backbone.blocks:
+        yield from ((x.scale, 0) for x in layer.weights() if x.scale is not None)
         for name, linear in table.linears.items():
             module = find(layer, linear.path)
             outputs = int(not isinstance(module, nn.Linear))  # GPT-2's are transposed

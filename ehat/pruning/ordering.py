@@ -56,7 +56,7 @@ def find_ordering(
     """Ranks units by OBS, from a forward and a backward pass. The model does not change."""
     check_has_all_sublayers(model)
     layers = model.blocks()
-    sublayers = [weights for layer in layers for weights in layer.weights()]
+    sublayers = [weights.folded() for layer in layers for weights in layer.weights()]
     curvatures = [Curvature(w.matrices[-1], has_bias=w.biases[-1] is not None) for w in sublayers]
     token_weights, influence = [], torch.zeros(len(layers))
     for measured in sensitivities(model, batches):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..models.layers.layer import Layer
 from ..models.layers.packing import Tokens
-from ..models.layers.sizes import LayerSizes
+from ..models.layers.sizes import LayerSizes, Sizes
 from ..models.single_stack import SingleStackSupernet
 from ..types import Batch
 
@@ -52,7 +52,7 @@ class _Entered(Exception):
     """Ends a forward pass at the first layer, and carries that layer's input."""
 
 
-def first_input(model: SingleStackSupernet, batch: Batch) -> tuple[Tensor, Tokens]:
+def first_input(model: SingleStackSupernet, batch: Batch, sizes: Sizes) -> tuple[Tensor, Tokens]:
     """What the first layer gets. Only the head knows which of a batch's tokens those are."""
 
     def stop(_: Layer, arguments: tuple[Tensor, LayerSizes, Tokens]) -> None:
@@ -60,7 +60,7 @@ def first_input(model: SingleStackSupernet, batch: Batch) -> tuple[Tensor, Token
 
     with model.blocks()[0].register_forward_pre_hook(stop):
         try:
-            model(**batch, subnet=model.sizes_of(model.full_subnet, with_dropout=False))
+            model(**batch, subnet=sizes)
         except _Entered as entered:
             return entered.args[0], entered.args[1]
     raise AssertionError("no layer ran")

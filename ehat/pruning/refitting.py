@@ -1,6 +1,8 @@
 """Fits extracted subnets to their supernet by ridge least squares, with forward passes alone."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TypeVar, cast
 
 import torch
@@ -8,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..models.heads.causal_lm import SupernetForCausalLM
-from ..models.layers.parts import Weights
+from ..models.heads.images import ImageSupernet
+from ..models.layers.parts import OffsetRMSNorm, Weights
 from ..models.single_stack import SingleStackSupernet
 from ..progress_bars import bar
 from ..spaces import Subnet
@@ -17,26 +20,41 @@ from .curvature import Covariance
 from .probing import first_input
 
 Model = TypeVar("Model", bound=SingleStackSupernet)
+_LEAST_GAIN = 0.05  # of the mean
 
 
 class _Stream:
     """A model's residual stream for each batch, which advances one sublayer at a time."""
 
-    def __init__(self, model: SingleStackSupernet, batches: Sequence[Batch]) -> None:
+    def __init__(
+        self, model: SingleStackSupernet, batches: Sequence[Batch], resolution: int | None = None
+    ) -> None:
         self._backbone = model.backbone
-        self._sizes = model.sizes_of(model.full_subnet, with_dropout=False)
-        inputs = [first_input(model, batch) for batch in batches]
+        self._sizes = model.sizes_of(replace(model.full_subnet, resolution=resolution), False)
+        inputs = [first_input(model, batch, self._sizes) for batch in batches]
         self.x, self._tokens = [x for x, _ in inputs], [tokens for _, tokens in inputs]
+        self._is_past_first_layer = False
+
+    def _leave_first_layer(self) -> None:
+        steps = (tokens.after_first_layer for tokens in self._tokens)
+        self.x = [step(x) if step else x for step, x in zip(steps, self.x, strict=True)]
+        self._is_past_first_layer = True
 
     def enter(self, place: int, weights: list[Weights] | None = None) -> list[Tensor]:
         """Begins the sublayer at this place, and returns what it reads."""
+        if place > 1 and not self._is_past_first_layer:
+            self._leave_first_layer()
+        self.bind(place, weights)
+        self._seen = [sub.norm_before(x) for sub, x in zip(self._sublayers, self.x, strict=True)]
+        return self._seen
+
+    def bind(self, place: int, weights: list[Weights] | None) -> None:
+        """Reads the sublayer's weights, of which it may hold copies."""
         layer, is_ffn = divmod(place, 2)
         block, size = self._backbone.blocks[layer], self._sizes.layers[layer]
         self._sublayers = [
             block.sublayers(size, tokens, weights=weights)[-is_ffn] for tokens in self._tokens
         ]
-        self._seen = [sub.norm_before(x) for sub, x in zip(self._sublayers, self.x, strict=True)]
-        return self._seen
 
     def widen(self) -> list[Tensor]:
         """What its last projection reads."""
@@ -44,14 +62,19 @@ class _Stream:
         return self._inners
 
     def project(self) -> list[Tensor]:
-        """The stream with the sublayer's change, before any norm that follows."""
-        self._changes = [sub.out(x) for sub, x in zip(self._sublayers, self._inners, strict=True)]
-        return [x + change for x, change in zip(self.x, self._changes, strict=True)]
+        """The stream with the sublayer's change, before any norm of that sum."""
+        self.changes = [sub.out(x) for sub, x in zip(self._sublayers, self._inners, strict=True)]
+        if self._backbone.family.pre_norm:
+            return self._added()
+        return [x + change for x, change in zip(self.x, self.changes, strict=True)]
 
     def leave(self) -> None:
-        parts = zip(self._sublayers, self.x, self._changes, strict=True)
-        self.x = [sublayer.add(x, change) for sublayer, x, change in parts]
-        del self._inners, self._changes, self._seen
+        self.x = self._added()
+        del self._inners, self.changes, self._seen
+
+    def _added(self) -> list[Tensor]:
+        parts = zip(self._sublayers, self.x, self.changes, strict=True)
+        return [sublayer.add(x, change) for sublayer, x, change in parts]
 
     def finished(self) -> list[Tensor]:
         return [self._backbone.finish(x, self._sizes.hidden_size) for x in self.x]
@@ -77,7 +100,8 @@ class _Student:
         self._both, self._sums, self.has_begun = block.weights(), sums, True
         self._weights = self._both[place % 2]
         whole = self._supernet.blocks()[place // 2].weights(block.units[0], block.group_size)
-        seen = self.stream.enter(self.places[place], self._both)
+        self._place = self.places[place]
+        seen = self.stream.enter(self._place, self._both)
         readers = self._weights.matrices[:-1], whole[place % 2].matrices[:-1]
         _fit_readers(*readers, seen, wanted, token_weights)
 
@@ -88,18 +112,49 @@ class _Student:
         stream, weights, pre_norm = self.stream, self._weights, self.model.family.pre_norm
         matrix, bias = weights.matrices[-1], weights.biases[-1]
         errors = Covariance(matrix, matrix.size(1), bias is not None, target_width=len(matrix))
-        rows = stream.widen(), stream.project(), wanted if pre_norm else self._sums, token_weights
-        for inner, total, goal, counts in zip(*rows, strict=True):
-            errors.add(inner, counts, goal[:, : len(matrix)] - total)
+        inners, totals = stream.widen(), stream.project()
+        rows = inners, totals, stream.changes, wanted if pre_norm else self._sums, token_weights
+        for inner, total, change, goal, counts in zip(*rows, strict=True):
+            errors.add(
+                inner, counts, _before_gains(goal[:, : len(matrix)] - total, change, weights)
+            )
         matrix_change, bias_change = errors.regression()
         matrix += matrix_change
         if bias is not None:
             bias += bias_change
+        stream.bind(self._place, self._both)
         sums = stream.project()
         if not pre_norm:
             _fit_norm(weights.norm, sums, wanted, token_weights)
+        elif weights.output_norm is not None:
+            _fit_output_norm(weights.output_norm, stream.changes, sums, wanted, token_weights)
+            stream.bind(self._place, self._both)
         stream.leave()
         self._block.table.write(self._block, self._both, self._block.units[0])
+
+
+def _before_gains(error: Tensor, change: Tensor, weights: Weights) -> Tensor:
+    """An error in the stream as one in the last projection, which may pass a scale or a norm. A
+    channel that those all but shut is left alone."""
+    if (gain := weights.scale) is None and weights.output_norm is None:
+        return error
+    if gain is None:
+        gain, error = weights.output_norm.gain, error * change.square().mean(1, keepdim=True).sqrt()
+    return error * gain / (gain.square() + (_LEAST_GAIN * gain.abs().mean()) ** 2 + 1e-20)
+
+
+def _fit_output_norm(
+    norm: OffsetRMSNorm,
+    changes: list[Tensor],
+    sums: list[Tensor],
+    wanted: list[Tensor],
+    token_weights: list[Tensor],
+) -> None:
+    """Fits the gain of what a sublayer adds, by one regression for each channel."""
+    counts, width = torch.cat(token_weights), len(norm.weight)
+    x = F.rms_norm(torch.cat(changes), (width,), eps=norm.eps)
+    error = torch.cat(wanted)[:, :width] - torch.cat(sums)
+    norm.weight.add_(counts @ (x * error) / (counts @ (x.square() + 1e-3)).clamp(min=1e-30))
 
 
 def _fit_readers(
@@ -136,6 +191,18 @@ def _fit_norm(
     norm.bias.copy_(goal_mean - norm.weight * mean)
 
 
+def at_resolution(
+    token_weights: Tensor, model: SingleStackSupernet, resolution: int | None
+) -> Tensor:
+    """The weights of the model's tokens, for an image's class token and another grid of patches."""
+    if not isinstance(model, ImageSupernet):
+        return token_weights
+    before, after = (math.isqrt(model.backbone.length_at(x) - 1) for x in (None, resolution))
+    first, patches = token_weights.unflatten(1, (-1, 1 + before**2)).tensor_split([1], 2)
+    patches = F.adaptive_avg_pool2d(patches.unflatten(2, (before, before)), after)
+    return torch.cat([first, patches.flatten(2) * (before / after) ** 2], 2).flatten(1)
+
+
 @torch.no_grad()
 def refitted(
     supernet: Model, subnets: Sequence[Subnet], batches: Sequence[Batch], token_weights: Tensor
@@ -143,9 +210,11 @@ def refitted(
     """Extracts the subnets, and draws each one's stream to the full model's, sublayer by sublayer.
     So a sublayer makes up for what was cut before it, and for the dropped ones that follow.
 
-    `token_weights` has a row for each sublayer, which begins with the batches' tokens.
+    `token_weights` has a row for each sublayer, which begins with the batches' tokens. Subnets of
+    an image model share one resolution, at which the full model runs too.
     """
-    teacher = _Stream(supernet, batches)
+    teacher = _Stream(supernet, batches, subnets[0].resolution)
+    token_weights = at_resolution(token_weights, supernet, subnets[0].resolution)
     students = [_Student(supernet, subnet, batches) for subnet in subnets]
     places, rows = [*supernet.full_subnet.sublayer_widths()], [len(x) for x in teacher.x]
     for number, place in enumerate(bar("Refitting", places)):

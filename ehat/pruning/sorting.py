@@ -27,7 +27,7 @@ class _ChannelStatistics:
     """The hidden channels' covariance as norms see them, and their effect on the loss."""
 
     def __init__(self, model: SingleStackSupernet) -> None:
-        width, zeros = model.config.hidden_size, model.backbone.token_embedding.weight.new_zeros
+        width, zeros = model.config.hidden_size, next(model.parameters()).new_zeros
         self.covariance, self.effects = zeros(width, width), zeros(width)
 
     def add(self, sublayers: Sequence[Sensitivity]) -> None:
@@ -103,9 +103,10 @@ def sort_model(model: SingleStackSupernet, batches: Sequence[Batch]) -> None:
         return
     channels = _ChannelStatistics(model)
     ordering = find_ordering(model, bar("Measuring", batches), channels.add)
-    by_channel = channels.scores() if model.is_tied else None
+    rotates = model.family.may_rotate and not model.is_tied
+    by_channel = None if rotates else channels.scores()
     order_by_scores(model, ordering.scores, by_channel).apply(model)
-    if not model.is_tied:
+    if rotates:
         _rotate(model, channels.covariance)
     order = _layer_order(model, ordering.block_influence, batches[:_TRIAL_BATCHES])
     setattr(model.config, LAYER_ORDER_KEY, order)

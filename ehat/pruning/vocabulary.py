@@ -19,7 +19,7 @@ from ..models.checkpoints.tokenizer_files import (
     save_tokenizer,
     tokens_around,
 )
-from ..models.single_stack import SingleStackSupernet
+from ..models.heads.base import TextSupernet
 from ..storage.model_files import TOKENIZER_FILES
 from ..types import Config, Record, Tokenizer
 
@@ -34,7 +34,7 @@ class TrimmedVocabulary(NamedTuple):
     tokenizer: Tokenizer
     kept: list[int]  # the old id of each new one
 
-    def applied_to(self, model: SingleStackSupernet) -> SingleStackSupernet:
+    def applied_to(self, model: TextSupernet) -> TextSupernet:
         """A copy of the model, for this tokenizer."""
         small = model.extract(model.full_subnet, shares_embedding=True)
         table = small.backbone.token_embedding
@@ -65,7 +65,7 @@ class TrimmedVocabulary(NamedTuple):
 
 
 def trim_vocabulary(
-    tokenizer: Tokenizer, source: SingleStackSupernet, texts: Iterable[Sequence[int]]
+    tokenizer: Tokenizer, source: TextSupernet, texts: Iterable[Sequence[int]]
 ) -> TrimmedVocabulary:
     """Keeps the pieces of the `texts`. Other texts are still read, if need be letter by letter."""
     if not tokenizer.is_fast:

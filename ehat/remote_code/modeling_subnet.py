@@ -34,6 +34,22 @@ def _alibi_for_heads(heads: int, _: nn.Module, args: tuple, options: dict) -> tu
 _BIASES = {"mpnet": _first_heads, "bloom": _alibi_for_heads}
 
 
+# The paths of a vision transformer's checkpoints, and of its modules in later transformers.
+_RENAMED = {
+    "encoder.layer": "layers",
+    "attention.attention.query": "attention.q_proj",
+    "attention.attention.key": "attention.k_proj",
+    "attention.attention.value": "attention.v_proj",
+    "attention.output.dense": "attention.o_proj",
+    "intermediate.dense": "mlp.fc1",
+    "output.dense": "mlp.fc2",
+}
+
+
+def _present(module: nn.Module, path: str) -> str:
+    return path if path not in _RENAMED or path in dict(module.named_modules()) else _RENAMED[path]
+
+
 def _zeros(like: nn.Module, count: int, *_: object, **__: object) -> Tensor:
     """Zeros that broadcast to whatever they are added to."""
     return next(like.parameters()).new_zeros(count)
@@ -61,12 +77,19 @@ class Reshaped(transformers.PreTrainedModel):
         if config.model_type == "mpnet":
             table = nn.Embedding(config.relative_attention_num_buckets, max(shape["num_heads"]))
             self.base_model.set_submodule("encoder.relative_attention_bias", table)
-        for number, layer in enumerate(self.base_model.get_submodule(self.layout[0]).children()):
+        layers = self.base_model.get_submodule(_present(self.base_model, self.layout[0]))
+        for number, layer in enumerate(layers.children()):
             self._reshape(layer, number)
+
+    @classmethod
+    def is_custom_code(cls) -> bool:
+        """No, so that transformers renames the stored weights as it does for the stock class."""
+        return False
 
     def _reshape(self, layer: nn.Module, number: int) -> None:
         """Resizes one layer. A sublayer of no width adds zeros, and its norm does nothing."""
         config, shape, (_, linears, norms) = self.config, self.config.ehat_shape, self.layout
+        linears = {_present(layer, path): sizes for path, sizes in linears.items()}
         heads, ffn_size = shape["num_heads"][number], shape["ffn_sizes"][number]
         key_heads = shape.get("key_heads", shape["num_heads"])[number]
         head_sizes = shape.get("head_sizes")
@@ -81,7 +104,8 @@ class Reshaped(transformers.PreTrainedModel):
                 resized.global_attn_every_n_layers = 1 if is_global else number + 1
             arguments = (resized, number)[: len(inspect.signature(type(layer)).parameters)]
             attends = type(layer)(*arguments).get_submodule(attention)
-            attends.config = config
+            # Phi-3's reads its number of heads there, to split its projection.
+            attends.config = resized if config.model_type == "phi3" else config
             layer.set_submodule(attention, attends)
             if config.model_type in _BIASES:
                 hook = functools.partial(_BIASES[config.model_type], heads)
@@ -92,6 +116,7 @@ class Reshaped(transformers.PreTrainedModel):
 
         sizes = {"hidden": config.hidden_size, "ffn": ffn_size}
         sizes |= {"attention": heads * head_size, "keys": key_heads * head_size}
+        sizes["qkv"] = sizes["attention"] + 2 * sizes["keys"]
         for path, (inputs, parts, outputs) in linears.items():
             old, ins, outs = layer.get_submodule(path), sizes[inputs], parts * sizes[outputs]
             with warnings.catch_warnings(action="ignore"):  # of empty weights

@@ -22,6 +22,11 @@ class Architecture:
         """Orders subnets about as their parameter counts do, without a model."""
         raise NotImplementedError
 
+    @property
+    def approx_work(self) -> int:
+        """Orders subnets about as their FLOPs do."""
+        return self.approx_parameters
+
     def check_fits(self, supernet: "Architecture") -> None:
         """Raises `SubnetError` unless every size is within the supernet's."""
         raise NotImplementedError

@@ -1,8 +1,9 @@
 """The spaces of Llama-style models, whose query heads come in groups."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import NamedTuple
 
 from ..errors import InputError
@@ -82,6 +83,7 @@ class Traits(NamedTuple):
     layer_order: Sequence[int] | None = None
     cuts_channels: bool = False  # only rotated ones can be spared
     heads_fill_width: bool = False  # as some servers need
+    nearest_layers: Callable[[Sequence[int]], list[int]] = sorted  # in a pattern that they know
 
 
 def usual_layer_order(depth: int) -> list[int]:
@@ -123,4 +125,6 @@ def _stock(space: GroupedSpace, supernet: Subnet, traits: Traits) -> Space:
             is_in_range = space.hidden_sizes[0] <= hidden <= supernet.hidden_size
             if is_in_range and hidden % (keys * size) == 0:
                 subnets.append(space.subnet(hidden, [(keys, size, ffn_size)] * depth))
+    layers = cache(traits.nearest_layers)
+    subnets = [replace(x, layers=layers(x.layers or range(x.num_layers))) for x in subnets]
     return ListedSpace(subnets)

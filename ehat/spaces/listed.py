@@ -15,7 +15,7 @@ class ListedSpace(Space):
     """A space of exactly the given subnets, ordered by size."""
 
     def __init__(self, subnets: Iterable[Architecture]) -> None:
-        self._subnets = tuple(sorted(dict.fromkeys(subnets), key=attrgetter("approx_parameters")))
+        self._subnets = tuple(sorted(dict.fromkeys(subnets), key=attrgetter("approx_work")))
         if not self._subnets:
             raise SubnetError("a search space needs at least 1 subnet, not 0")
 
@@ -83,7 +83,7 @@ def _from_first_to_last(layers: int, depth: int) -> list[int]:
 
 def stock_space(
     supernet: Subnet,
-    ffn_follows_width: bool = False,
+    nearest_ffn_size: Callable[[int, int], int] = lambda hidden_size, wanted: wanted,
     nearest_layers: Callable[[Sequence[int]], list[int]] = sorted,
     refused_width: int | None = None,
 ) -> Space:
@@ -97,7 +97,7 @@ def stock_space(
         Subnet(
             hidden_size=count * head_size,
             num_heads=[count] * depth,
-            ffn_sizes=[4 * count * head_size if ffn_follows_width else size] * depth,
+            ffn_sizes=[nearest_ffn_size(count * head_size, size)] * depth,
             layers=layers[depth],
         )
         for depth in layers

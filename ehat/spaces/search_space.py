@@ -27,7 +27,8 @@ class SearchSpace(Space):
     """The choices for a subnet's hidden size and depth, and for each layer's heads and FFN size.
 
     Heads regroup the hidden size, and so must divide it, unless `head_size` keeps their size. A
-    subnet has the first layers of `layer_order`, which by default is the model's own.
+    subnet has the first layers of `layer_order`, which by default is the model's own. An image
+    model's `resolutions` are in pixels, and by default only its own.
     """
 
     hidden_sizes: Sequence[int]
@@ -36,9 +37,10 @@ class SearchSpace(Space):
     num_layers: Sequence[int]
     head_size: int | None = None
     layer_order: Sequence[int] | None = None
+    resolutions: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
-        self._sort_choices(CHOICES)
+        self._sort_choices(CHOICES if self.resolutions is None else (*CHOICES, "resolutions"))
         if self.head_size is not None:
             object.__setattr__(self, "head_size", whole_number("head_size", self.head_size))
         if self.layer_order is not None:
@@ -67,8 +69,8 @@ class SearchSpace(Space):
 
     def to_dict(self) -> Record:
         lists: Record = {name: list(getattr(self, name)) for name in CHOICES}
-        order = {"layer_order": list(self.layer_order)} if self.layer_order else {}
-        return lists | {"head_size": self.head_size} | order
+        optional = {"layer_order": self.layer_order, "resolutions": self.resolutions}
+        return lists | {"head_size": self.head_size} | {k: [*x] for k, x in optional.items() if x}
 
     def sample(self, rng: random.Random) -> Subnet:
         """Draws in the order of the original scripts, so that a seed gives their subnet."""
@@ -81,39 +83,53 @@ class SearchSpace(Space):
             if count in allowed:
                 heads.append(count)
                 ffn_sizes.append(ffn_size)
-        return self._subnet(hidden, heads, ffn_sizes)
+        side = rng.choice(self.resolutions) if self.resolutions else None
+        return self._subnet(side, hidden, heads, ffn_sizes)
 
     def assemble(self, pick: Pick) -> Subnet:
         hidden = pick(("hidden_size", None), self.hidden_sizes)
         layers = range(pick(("num_heads", None), self.num_layers))
         heads = [pick(("num_heads", layer), self._heads_for(hidden)) for layer in layers]
-        return self._subnet(hidden, heads, [pick(("ffn_sizes", n), self.ffn_sizes) for n in layers])
+        ffn_sizes = [pick(("ffn_sizes", layer), self.ffn_sizes) for layer in layers]
+        side = pick(("resolution", None), self.resolutions) if self.resolutions else None
+        return self._subnet(side, hidden, heads, ffn_sizes)
 
     @property
     def size(self) -> int:
         options = [len(self._heads_for(h)) * len(self.ffn_sizes) for h in self.hidden_sizes]
-        return sum(count**depth for count in options for depth in self.num_layers)
+        return len(self._sides) * sum(
+            count**depth for count in options for depth in self.num_layers
+        )
 
     def __iter__(self) -> Iterator[Subnet]:
-        for hidden, depth in itertools.product(self.hidden_sizes, self.num_layers):
+        for side, hidden, depth in itertools.product(
+            self._sides, self.hidden_sizes, self.num_layers
+        ):
             options = itertools.product(self._heads_for(hidden), self.ffn_sizes)
             for layers in itertools.product(options, repeat=depth):
-                yield self._subnet(hidden, *map(list, zip(*layers, strict=True)))
+                yield self._subnet(side, hidden, *map(list, zip(*layers, strict=True)))
 
     def extremes(self) -> list[Architecture]:
         depth = self.num_layers[-1]
         pairs = [(h, a) for h in self.hidden_sizes for a in self._heads_for(h)]
         shapes = [(*pair, self.ffn_sizes[-1]) for pair in pairs]
         shapes += [(*pairs[0], size) for size in self.ffn_sizes]
-        return [self._subnet(h, [a] * depth, [f] * depth) for h, a, f in shapes]
+        sides = self._sides
+        return [self._subnet(r, h, [a] * depth, [f] * depth) for h, a, f in shapes for r in sides]
+
+    @property
+    def _sides(self) -> Sequence[int | None]:
+        return self.resolutions or [None]
 
     def _heads_for(self, hidden: int) -> list[int]:
         return [count for count in self.num_heads if self.head_size or hidden % count == 0]
 
-    def _subnet(self, hidden: int, heads: list[int], ffn_sizes: list[int]) -> Subnet:
+    def _subnet(
+        self, resolution: int | None, hidden: int, heads: list[int], ffn_sizes: list[int]
+    ) -> Subnet:
         head_sizes = None if self.head_size is None else [self.head_size] * len(heads)
         layers = sorted(self.layer_order[: len(heads)]) if self.layer_order else None
-        return Subnet(hidden, heads, ffn_sizes, head_sizes=head_sizes, layers=layers)
+        return Subnet(hidden, heads, ffn_sizes, head_sizes, layers, resolution=resolution)
 
 
 _HEADS, _FFN_SIZES = (2, 4, 6, 8, 10, 12), (512, 1024, 2048, 3072)

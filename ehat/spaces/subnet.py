@@ -34,7 +34,7 @@ class Subnet(Architecture):
     keeps those layers. With `key_heads`, each layer's heads form so many equal groups, which share
     their keys and values. Each is stored as None where it only repeats the default, so that equal
     architectures are equal values. A layer with 0 heads or an FFN size of 0 skips that sublayer,
-    with its norm.
+    with its norm. A `resolution` is the side in pixels to which an image model's inputs are scaled.
     """
 
     hidden_size: int
@@ -43,6 +43,7 @@ class Subnet(Architecture):
     head_sizes: Sequence[int] | None = None
     layers: Sequence[int] | None = None
     key_heads: Sequence[int] | None = None
+    resolution: int | None = None
 
     def __post_init__(self) -> None:
         hidden = whole_number("hidden_size", self.hidden_size)
@@ -78,7 +79,8 @@ class Subnet(Architecture):
                     f"layer {layer}: {keys} key heads do not divide its {count} heads"
                 )
         values = hidden, heads, ffn_sizes, head_sizes, layers, None if groups == heads else groups
-        for field, value in zip(fields(self), values, strict=True):
+        side = None if self.resolution is None else whole_number("resolution", self.resolution)
+        for field, value in zip(fields(self), (*values, side), strict=True):
             object.__setattr__(self, field.name, value)
 
     @property
@@ -120,10 +122,18 @@ class Subnet(Architecture):
         widths = (s.attention_width + s.attention_width // n + s.ffn_size for s, n in pairs)
         return 2 * self.hidden_size * sum(widths)
 
+    @property
+    def approx_work(self) -> int:
+        return self.approx_parameters * (self.resolution or 1) ** 2
+
     def check_fits(self, supernet: Architecture) -> None:
         if not isinstance(supernet, Subnet):
             raise SubnetError("the subnet has one stack of layers, but the model translates")
         check_within("the hidden size", self.hidden_size, supernet.hidden_size)
+        if self.resolution is not None:
+            if supernet.resolution is None:
+                raise SubnetError("the subnet has a resolution, but the model reads no images")
+            check_within("the resolution", self.resolution, supernet.resolution)
         shapes, limits = list(self.layer_shapes()), list(supernet.layer_shapes())
         check_within("the depth that the subnet needs", shapes[-1].layer + 1, len(limits))
         for layer, *sizes in shapes:
@@ -139,7 +149,8 @@ class Subnet(Architecture):
     def __str__(self) -> str:
         heads, ffn_sizes = brief(self.num_heads), brief(self.ffn_sizes)
         heads += f" with {brief(self.key_heads)} for keys" if self.key_heads else ""
-        return f"depth {self.num_layers}, width {self.hidden_size}, heads {heads}, FFN {ffn_sizes}"
+        shape = f"depth {self.num_layers}, width {self.hidden_size}, heads {heads}, FFN {ffn_sizes}"
+        return f"{shape}, {self.resolution} pixels" if self.resolution else shape
 
 
 def shared_sizes(model: Subnet, advice: str = "choose the space full, or a file") -> SharedSizes:

@@ -17,7 +17,7 @@ DESCRIPTION_FILES = (
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.txt", "vocab.json", "merges.txt", "bpe.codes", "chat_template.jinja"),
-    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"),
     *("dict.source.txt", "dict.target.txt", "target_tokenizer.json"),
 )
 CHECKPOINT_FILES = (
@@ -28,6 +28,7 @@ MODULES_FILE, LIMITS_FILE = "modules.json", "sentence_bert_config.json"
 # The library's first releases named that file by the family.
 _NAMED_FAMILIES = "bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet"
 LIMITS_FILES = tuple(f"sentence_{family}_config.json" for family in _NAMED_FAMILIES)
+PROCESSOR_FILE = "preprocessor_config.json"
 SETFIT_FILES = "model_head.pkl", "config_setfit.json"
 TEMPLATES_FOLDER = "additional_chat_templates"
 EMBEDDER_KEY = "ehat_embedder"  # in a config

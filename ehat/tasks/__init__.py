@@ -16,6 +16,8 @@ TASKS = {
     "embed": "embedding.Embedding",
     "rerank": "reranking.Reranking",
     "tag": "tagging.Tagging",
+    "image": "images.ImageClassification",
+    "image_embed": "images.ImageEmbedding",
     "clm": "language_models.CausalLm",
     "mlm": "language_models.MaskedLm",
     **dict.fromkeys(("squad", "squad_v2"), "squad.Squad"),

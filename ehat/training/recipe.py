@@ -68,7 +68,11 @@ def with_recipe(
         method["full_size_steps"] = 0 if knows_the_task else int(_FULL_SIZE * total)
         method["importance_examples"] = 0 if is_sorted else _IMPORTANCE_EXAMPLES
     # Without a norm on the stream, its few huge channels would be all that counts.
-    hidden_weight = 0.0 if model.family.pre_norm else model.hidden_distillation_weight
+    hidden_weight = (
+        0.0
+        if model.family.pre_norm and not model.reads_images
+        else model.hidden_distillation_weight
+    )
     if hidden_weight != TrainingConfig.distill_hidden_weight:
         method["distill_hidden_weight"] = hidden_weight
     return method | chosen

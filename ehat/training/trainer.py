@@ -46,7 +46,8 @@ class Trainer:
     """Trains a supernet with new subnets of `space` at each update.
 
     A data set is a sequence of unpadded examples: `input_ids`, the model's labels, and optionally
-    `token_type_ids`. `train_data` may be several corpora by name, and `eval_data` several sets.
+    `token_type_ids`. An image's has `image` or `pixel_values` instead of the ids. `train_data` may
+    be several corpora by name, and `eval_data` several sets.
     `metrics(logits, labels)` scores a whole set; it may also be given for each by name. Its first
     score picks `best/`; without any, the loss does. The scores of later dev sets end in `_NAME`,
     after their set. `on_save` is called on the main rank with each new `last/`. `notes` are kept in
@@ -108,12 +109,13 @@ class Trainer:
         self._ranks = ranks = self._step.ranks
         self._schedule = schedule(config, space, self._corpora, ranks.rank, ranks.world_size)
         collate = Collator(model, tokenizer, config.mlm_probability)
+        sharpest = teacher if teacher is not None and model.reads_images else model
         self._updates = Updates(
             config,
             self._schedule,
             self._step,
             corpora=self._corpora,
-            collate=collate,
+            collate=Collator(model, tokenizer, config.mlm_probability, sharpest.input_format),
             teacher=teacher,
             teacher_cache=teacher_cache,
         )

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from itertools import chain, groupby, islice
 
 import torch
@@ -46,6 +47,8 @@ class Updates:
         self._config, self._schedule, self._ranks = config, schedule, train_step.ranks
         self._names, self._corpora = [*corpora], [*corpora.values()]
         self._collate, self._teacher_cache = collate, teacher_cache
+        self._reader = ThreadPoolExecutor(1) if model.input_format.is_bulky else None
+        self._ahead: dict[int, Future[list[Batch]]] = {}
         sorts = bool(config.importance_examples)
         self._sorts_channels = sorts and importance.cuts_channels(model, schedule.space)
         self._aligns_teacher = (
@@ -71,9 +74,7 @@ class Updates:
         _seed_dropout(config.seed, step, model.device)
 
         seen, parts = [0] * (2 * len(self._corpora)), []
-        for draws in schedule.batches(step):
-            # A rank with nothing left must still join the reduction, so it runs at weight 0.
-            batch = self._batch(draws or _FILLER)
+        for draws, batch in zip(schedule.batches(step), self._batches(step), strict=True):
             lengths = model.input_format.token_mask(batch).sum(1).tolist()
             for draw, length in zip(draws, lengths, strict=False):
                 seen[2 * draw.corpus] += 1
@@ -86,6 +87,19 @@ class Updates:
             weight = targets * self._ranks.world_size / max(total, 1)
             self._passes(step, batch, weight, ends_update=place == len(parts))
         return dict(zip(self._names, batched(map(int, all_seen), 2), strict=True))
+
+    def _batches(self, step: int) -> list[Batch]:
+        """An update's batches. The next one's images are decoded while this one runs."""
+
+        def collated(batches: list[list[Draw]]) -> list[Batch]:
+            # A rank with nothing left must still join the reduction, so it runs at weight 0.
+            return [self._batch(draws or _FILLER) for draws in batches]
+
+        ahead, self._ahead = self._ahead.get(step), {}
+        batches = ahead.result() if ahead else collated(self._schedule.batches(step))
+        if self._reader is not None and step + 1 < self._schedule.steps:
+            self._ahead[step + 1] = self._reader.submit(collated, self._schedule.batches(step + 1))
+        return batches
 
     def first_batch(self, step: int) -> Batch:
         return self._batch(self._schedule.batches(step)[0] or _FILLER)

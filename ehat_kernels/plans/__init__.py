@@ -12,7 +12,7 @@ from ..ops.base.weight_buffers import WeightBuffers, lending
 from . import direct, native
 from .native import Chain, kernels_for
 from .recording import Description, Launch, bind
-from .steps import AttentionOptions, Keys, Norm, Steps
+from .steps import AttentionOptions, Keys, Norm, Steps, in_use
 
 __all__ = [
     "AttentionOptions",
@@ -24,6 +24,7 @@ __all__ = [
     "Steps",
     "WeightBuffers",
     "bind",
+    "in_use",
     "kernels_for",
     "lending",
     "run",

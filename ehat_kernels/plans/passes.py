@@ -113,6 +113,7 @@ class Linear(Pass):
         is_fused = isinstance(source, Linear) and source.given.activation and source.feeds_linears
         self._activator = source if is_fused else None
         self._parameters = frozenset((*self.given.weights, *self.given.biases))
+        self.is_recomputed = self.given.is_recomputed and self.feeds_linears
 
     def forward(self, run: Forward) -> Kept:
         given, values, dtype, for_backward = self.given, run.values, run.dtype, run.for_backward
@@ -132,7 +133,8 @@ class Linear(Pass):
             x, *weights = kernels.linear_operands(spec, x, weights, for_backward)
         shape = x.shape[0], capacity(outputs)
         outs = [empty(shape, dtype, run.device) for _ in weights]
-        slope = empty(shape, dtype, run.device) if for_backward and given.activation else None
+        has_slope = for_backward and given.activation and not self.is_recomputed
+        slope = empty(shape, dtype, run.device) if has_slope else None
         kernels.linear_forward(spec, x, weights, biases, outs, slope)
         values[self.out : self.out + len(outs)] = outs
         if not for_backward:
@@ -144,8 +146,25 @@ class Linear(Pass):
         call = kernels, spec, x_dtype, sums, weight_dtypes, bias_dtypes
         return call, (slope, None if self._recomputer else x, *weights, *biases)
 
+    def recompute(self, run: Backward) -> Tensor:
+        """Gives the output again, and puts the activation's slope among the saved tensors."""
+        if self not in run.recomputed:
+            call, (_, x, weight, bias) = run.kept[self]
+            (kernels, spec, *_), source = call, self._input(run, call, x, [weight])
+            out = empty((source.shape[0], capacity(spec.out_features)), spec.dtype, source.device)
+            kernels.linear_forward(spec, source, [weight], [bias], [out], slope := empty_like(out))
+            run.recomputed[self], run.kept[self] = out, (call, (slope, x, weight, bias))
+        return run.recomputed[self]
+
+    def _input(self, run: Backward, call: _LinearCall, saved: Tensor, weights: Saved) -> Tensor:
+        if not self._recomputer:
+            return saved
+        (kernels, spec, *_), x = call, self._recomputer.recompute(run)
+        return x if x.dtype == spec.dtype else kernels.linear_operands(spec, x, weights, True)[0]
+
     def backward(self, run: Backward, call: _LinearCall, saved: Saved) -> None:
         given, count = self.given, len(self.outputs)
+        run.recomputed.pop(self, None)
         (kernels, spec, x_dtype, sums, weight_dtypes, bias_dtypes), (slope, x) = call, saved[:2]
         weights, biases = saved[2 : 2 + count], saved[2 + count :]
         grads = run.grads[self.out : self.out + count]
@@ -155,14 +174,14 @@ class Linear(Pass):
             x_grad = empty(
                 (grads[0].shape[0], capacity(spec.in_features)), x_dtype, grads[0].device
             )
+            if self._activator and self._activator.is_recomputed:
+                self._activator.recompute(run)
             x_slope = run.kept[self._activator][1][0] if self._activator else None
             kernels.linear_input_grad(spec, grads, weights, x_grad, x_slope, run.grads[given.x])
             run.grads[given.x] = x_grad
         if self._parameters.isdisjoint(run.wanted):
             return
-        if self._recomputer:
-            x = self._recomputer.recompute(run)
-            x = x if x.dtype == spec.dtype else kernels.linear_operands(spec, x, weights, True)[0]
+        x = self._input(run, call, x, weights)
         pairs = zip(biases, bias_dtypes, strict=True)
         bias_grads = [None if bias is None else empty_like(bias, dtype) for bias, dtype in pairs]
         weight_grads = sums or [*map(kernels.empty_weight_grad, weights, weight_dtypes)]
@@ -177,9 +196,11 @@ class Norm(Pass):
     def __init__(self, step: Step, plan: Plan, earlier: dict[int, Pass]) -> None:
         super().__init__(step, plan, earlier)
         # Models with a gate are large enough for memory to matter more than a norm's time.
-        is_gated = any(other.op == "gate" for other in plan.steps)
+        saves_memory = any(
+            other.op == "gate" or vars(other.arguments).get("is_recomputed") for other in plan.steps
+        )
         is_alone = plan.is_constant(self.given.residual) and not self.drops
-        self.is_recomputed = is_gated and is_alone and self.feeds_linears
+        self.is_recomputed = saves_memory and is_alone and self.feeds_linears
 
     def forward(self, run: Forward) -> Kept:
         given, values = self.given, run.values

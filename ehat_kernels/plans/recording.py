@@ -17,7 +17,7 @@ Description = Callable[[Steps, Tensor, Any], Tensor]
 """Takes the steps, an input and the operands."""
 
 INPUT = 0
-_OPTIONS = ("activation", "options")  # the arguments that a step keeps as they are
+_OPTIONS = ("activation", "options", "is_recomputed")  # the arguments that a step keeps as they are
 _NUMBERS = frozenset((int, float))
 
 

@@ -62,8 +62,10 @@ class Steps:
         in_features: SizeLike,
         out_features: SizeLike,
         activation: str | None = None,
+        is_recomputed: bool = False,
     ) -> Sequence[Tensor]:
-        """An output for each of up to three weights. Only a single one takes an activation."""
+        """An output for each of up to three weights. Only a single one takes an activation. If that
+        `is_recomputed`, a plan keeps neither its output nor any norm's for the backward pass."""
         if len(weights) > 1:
             return sliced_qkv(x, weights, biases, out_features, in_features=in_features, rows=rows)
         first = x, weights[0], biases[0], out_features

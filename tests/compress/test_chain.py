@@ -11,7 +11,7 @@ from sentence_transformers import SentenceTransformer
 
 import ehat
 from ehat.compression import distilling
-from ehat.models.families import FAMILIES
+from ehat.models.families import FAMILIES, TEXT_MODELS
 from ehat.storage.files import write_records
 from ehat.training import timed_schedule
 from ehat.training.updates import Updates
@@ -27,7 +27,7 @@ def compress(data="texts.txt", options=None, **target):
     return ehat.compress("model", data, "small", ehat.Target(**target), options)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", TEXT_MODELS)
 def test_each_family_gives_an_ordinary_checkpoint_that_meets_the_target(family, clock):
     head = "CausalLM" if FAMILIES[family].is_causal else "SequenceClassification"
     source, _ = save_source(family, head)

@@ -4,6 +4,7 @@
 list of [folder, kind, backend], and writes the answers to JOBS.answers.
 """
 
+import functools
 import json
 import sys
 import traceback
@@ -13,7 +14,7 @@ import torch
 import transformers
 
 sys.modules["ehat"] = sys.modules["ehat_kernels"] = None
-TEXTS = Path("texts.txt").read_text().splitlines()
+TEXTS = Path("texts.txt").read_text().splitlines() if Path("texts.txt").exists() else []
 
 
 def resave(folder):
@@ -50,6 +51,20 @@ def continuation(folder, backend, **options):
     return [loss.item(), *model.generate(**inputs, max_new_tokens=3)[0, len(ids) :].tolist()]
 
 
+def image_answer(folder, backend, kind, **options):
+    """A classifier's first probability, or an embedder's vector."""
+    task = "image-classification" if kind == "image" else "image-feature-extraction"
+    if backend == "onnx":
+        from optimum.onnxruntime import ORTModelForImageClassification
+
+        model = ORTModelForImageClassification.from_pretrained(folder)
+        image = transformers.image_utils.load_image("picture.png")
+        inputs = transformers.AutoImageProcessor.from_pretrained(folder)(image, return_tensors="pt")
+        return [model(**inputs).logits.softmax(1).max().item()]
+    answer = transformers.pipeline(task, folder, device="cpu", **options)("picture.png")[0]
+    return [answer["score"]] if kind == "image" else answer[0]
+
+
 command, *arguments = sys.argv[1:]
 torch.set_grad_enabled(False)
 if command == "resave":
@@ -58,7 +73,8 @@ if command == "resave":
 else:
     answers = []
     for folder, kind, backend in json.loads(Path(arguments[0]).read_text()):
-        serve = {"text": probabilities, "embed": vectors, "clm": continuation}[kind]
+        serve = {"text": probabilities, "embed": vectors, "clm": continuation}.get(kind)
+        serve = serve or functools.partial(image_answer, kind=kind)
         options = {"trust_remote_code": True} if any(Path(folder).glob("modeling_*")) else {}
         try:
             answers.append(serve(folder, backend, **options))

@@ -1,5 +1,6 @@
 """Each family's exports give eHAT's answers from raw text, in the libraries that serve them."""
 
+import itertools
 import json
 import os
 import subprocess
@@ -12,8 +13,9 @@ import transformers
 
 import ehat
 from ehat.loading.loaded_model import LoadedModel
-from ehat.models.families import DECODERS, ENCODERS, FAMILIES
+from ehat.models.families import DECODERS, ENCODERS, FAMILIES, IMAGE_MODELS
 
+from ..support.images import picture, save_image_model
 from ..support.stock import TEXTS, save_stock
 
 OLD = os.environ.get("EHAT_OLD_TRANSFORMERS", "")
@@ -24,6 +26,11 @@ OLDER_KEYS = {
     "mistral": {"rope_theta": 50.0, "sliding_window": 5},
     "qwen2": {"rope_theta": 50.0, "use_sliding_window": True, "sliding_window": 5},
     "qwen3": {"rope_theta": 50.0},
+    "phi3": {"rope_theta": 50.0, "sliding_window": 5},
+    "gemma3_text": {
+        **{"rope_theta": 50.0, "rope_local_base_freq": 7.0, "sliding_window_pattern": 2},
+        "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+    },
     "modernbert": {"global_rope_theta": 50.0, "local_rope_theta": 7.0, "reference_compile": False},
 }
 
@@ -89,6 +96,32 @@ def test_exports_answer_as_ehat_does(families, tmp_path, monkeypatch):
                 assert done.needs_remote_code == (name == "free")
                 for backend in ("torch", "onnx") if onnx else ["torch"]:
                     jobs[folder, task, backend] = answers_of_ehat(run, subnet)
+    assert_served_alike(jobs)
+
+
+def test_exports_of_image_models_answer_as_ehat_does(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    picture(0).save("picture.png")
+    subnets = {
+        "full": "largest",
+        "ordinary": ehat.Subnet(16, [2] * 2, [32] * 2, layers=[0, 3], resolution=20),
+        "free": ehat.Subnet(16, [1, 0, 2], [0, 9, 64], [8] * 3, [0, 1, 3], resolution=12),
+    }
+    jobs = {}
+    for family, task in itertools.product(IMAGE_MODELS, ("image", "image_embed")):
+        source = f"{family}-{task}"
+        save_image_model(source, family, "ImageClassification" if task == "image" else "")
+        for name, subnet in subnets.items():
+            folder, onnx = f"{source}-{name}", (name, task) == ("ordinary", "image")
+            done = ehat.export(source, folder, subnet=subnet, onnx=onnx)
+            assert done.needs_remote_code == (name == "free")
+            (row,) = ehat.predict(source, "picture.png", subnet=subnet)
+            for backend in ("torch", "onnx") if onnx else ["torch"]:
+                jobs[folder, task, backend] = row.get("embedding") or [row["probability"]]
+    assert_served_alike(jobs)
+
+
+def assert_served_alike(jobs):
     wrong = []
     for is_old in True, False:  # Optimum needs transformers 4
         served = [job for job in jobs if is_old or job[2] == "torch"]

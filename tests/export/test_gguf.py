@@ -29,6 +29,7 @@ SIZES |= {"vocab_size": 500, "sliding_window": None}
 CUT = ehat.Subnet(64, [4] * 3, [64] * 3, [16] * 3, [0, 2, 3], [2] * 3)
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0}
 LLAMA3 |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+LINEAR = {"rope_type": "linear", "factor": 4.0}
 CONTEXT = 64
 
 
@@ -38,8 +39,8 @@ def in_a_new_folder(tmp_path, monkeypatch):
 
 
 def tokenizer_like(kind):
-    """Trained here. It splits as Qwen's does, as GPT-2's, or for Mistral as SentencePiece."""
-    if kind != "mistral":
+    """Trained here. It splits as Qwen's does, as GPT-2's, or else as SentencePiece."""
+    if kind in ("llama", "qwen2", "qwen3"):
         like = transformers.GPT2Tokenizer if kind == "llama" else transformers.Qwen2Tokenizer
         return like().train_new_from_iterator([TEXT], 480)
     learner = tokenizers.Tokenizer(tokenizers.models.BPE())
@@ -50,7 +51,16 @@ def tokenizer_like(kind):
     )
     learned = json.loads(learner.to_str())["model"]
     merges = [*map(tuple, learned["merges"])]
-    return transformers.LlamaTokenizer(vocab=learned["vocab"], merges=merges, add_bos_token=True)
+    if kind == "gemma3_text":
+        names = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<unk>", "mask_token": None}
+        return transformers.GemmaTokenizer(learned["vocab"], merges, add_bos_token=True, **names)
+    tokenizer = transformers.LlamaTokenizer(learned["vocab"], merges, add_bos_token=True)
+    if kind == "phi3":
+        stripping = [
+            tokenizers.AddedToken(x, rstrip=True, special=True) for x in ("</s>", "<|end|>")
+        ]
+        tokenizer.add_tokens([tokenizers.AddedToken("<|endoftext|>", special=True), *stripping])
+    return tokenizer
 
 
 def save(kind, **changes):
@@ -93,9 +103,20 @@ def perplexities(source, subnet, chunks):
     ("kind", "stored", "changes"),
     [
         ("llama", "f16", {"rope_parameters": LLAMA3, "tie_word_embeddings": True}),
-        ("mistral", "f16", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
+        ("mistral", "f16", {"rope_parameters": LINEAR}),
         ("qwen2", "f16", {}),
         ("qwen3", "f16", {}),
+        ("phi3", "f16", {}),
+        (
+            "gemma3_text",
+            "f16",
+            {
+                "sliding_window": 9,
+                "sliding_window_pattern": 3,
+                "rope_scaling": LINEAR,
+                "rope_local_base_freq": 20.0,
+            },
+        ),
         ("llama", "q8_0", {}),
     ],
 )

@@ -70,6 +70,11 @@ ACCEPTED = {
     "classifier_pooling": ["mean"],
     "deterministic_flash_attn": [True],
     "sparse_pred_ignore_index": [-1],
+    "max_relative_positions": [9],
+    "pos_att_type": ["c2p|p2c"],
+    "pooler_dropout": RATES,
+    "query_pre_attn_scalar": [3],
+    "original_max_position_embeddings": [40],
 }
 REFUSED = {
     "is_encoder_decoder": True,
@@ -84,6 +89,10 @@ REFUSED = {
     "decoder_bias": False,
     "classifier_activation": "silu",
     "sparse_prediction": True,
+    **dict.fromkeys(("relative_attention", "legacy"), False),
+    **dict.fromkeys(("position_biased_input", "use_bidirectional_attention"), True),
+    "pooler_hidden_act": "tanh",
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping"), 30.0),
 }
 # transformers has no field for these, but reads them, or once did.
 UNDECLARED = {
@@ -98,7 +107,11 @@ IMPOSSIBLE = {
     ("xlm-roberta", "pad_token_id"),
     ("camembert", "pad_token_id"),
     ("mpnet", "pad_token_id"),
+    ("deberta-v2", "pos_att_type"),
 }
+# Accepted in other families.
+REFUSED_IN = {"deberta-v2": {"type_vocab_size": 2}}
+NOT_NONE = {("gemma3_text", "sliding_window"), ("gemma3_text", "attention_dropout")}
 
 
 def fields_of(family):
@@ -127,9 +140,9 @@ def test_each_accepted_value_gives_the_logits_of_transformers(family):
     ids, checked = torch.tensor([[5, 6, 9, 10, 7, 7]]), 0
     for key, kind in fields_of(family).items():
         for value in ACCEPTED.get(key, ()):
-            if value is None and (not allows_none(kind) or (family, key) in IMPOSSIBLE):
+            if value is None and (not allows_none(kind) or (family, key) in IMPOSSIBLE | NOT_NONE):
                 continue
-            if (family, key) == ("mpnet", "pad_token_id"):
+            if (family, key) == ("mpnet", "pad_token_id") or key in REFUSED_IN.get(family, ()):
                 continue
             stock, _ = save_stock("model", family, "SequenceClassification", **{key: value})
             ours = ehat.SupernetForSequenceClassification.from_pretrained("model", dtype="float32")
@@ -146,7 +159,8 @@ def test_each_accepted_value_gives_the_logits_of_transformers(family):
 def test_each_other_value_is_refused_by_name(family):
     changes = {key: value for key, value in REFUSED.items() if key in fields_of(family)}
     changes |= UNDECLARED | {"is_causal": family in ENCODERS}
-    is_berts = "type_vocab_size" in fields_of(family)
+    changes |= REFUSED_IN.get(family, {})
+    is_berts = "type_vocab_size" in fields_of(family) and family != "deberta-v2"
     changes |= {"position_embedding_type": "relative_key"} if is_berts else {}
     changes |= {key: None for name, key in IMPOSSIBLE if name == family}
     for key, value in changes.items():
@@ -165,13 +179,15 @@ def test_each_other_value_is_refused_by_name(family):
         ("bert", "QuestionAnswering"),
         ("gpt_neo", "CausalLM"),
         ("qwen3", "CausalLM"),
+        ("gemma3_text", "CausalLM"),
+        ("deberta-v2", "MaskedLM"),
     ],
 )
 def test_hidden_states_are_those_of_transformers(family, head):
     stock, _ = save_stock("model", family, head, output_hidden_states=True, pad_token_id=1)
     ours = getattr(ehat, f"SupernetFor{head}").from_pretrained("model")
     ids = torch.tensor([[5, 6, 9, 10], [7, 8, 1, 1]])
-    got, expected = (model(ids, attention_mask=ids != 1) for model in (ours, stock))
+    got, expected = (model(ids, attention_mask=(ids != 1).long()) for model in (ours, stock))
     for state, theirs in zip(got.hidden_states, expected.hidden_states, strict=True):
         torch.testing.assert_close(state, theirs * (ids != 1)[..., None])
     plain = ours(ids, ids != 1, output_hidden_states=False)

@@ -36,11 +36,15 @@ def gap(model, source, ids=IDS, **options):
 @pytest.mark.parametrize("kind", LLAMAS[1:])
 def test_sorting_keeps_the_output_in_transformers(ehat_says, kind, head):
     stock, _ = save_llama(kind, tie_word_embeddings=head != "untied")
+    rotates = head != "tied" and kind != "gemma3_text"
+    if head == "copied" and not rotates:
+        assert "--untie_head is for" in ehat_says(f"{SORT} --untie_head", status=2)
+        return
     ehat_says(f"{SORT} --untie_head" if head == "copied" else SORT)
     again = transformers.AutoModelForCausalLM.from_pretrained("sorted")
     torch.testing.assert_close(again(IDS).logits, stock(IDS).logits, rtol=0, atol=1e-4)
     assert again.config.tie_word_embeddings == (head == "tied")
-    assert hasattr(again.config, "ehat_rotation") == (head != "tied")
+    assert hasattr(again.config, "ehat_rotation") == rotates
     assert len({file.stat().st_mode for file in Path("sorted").glob("[cm]*")}) == 1
     assert sorted(again.config.ehat_layer_order) == [0, 1, 2, 3]
 

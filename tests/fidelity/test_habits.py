@@ -13,34 +13,35 @@ from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
 
 import ehat
-from ehat.models.families import FAMILIES, WITH_TOKEN_TASKS
+from ehat.models.families import FAMILIES, TEXT_MODELS, WITH_TOKEN_TASKS
 
 from ..support.stock import TEXTS, save_stock
 
 IDS = torch.tensor([[5, 6, 9, 10, 12], [7, 8, 11, 1, 1]])
 REAL = IDS != 1
+MASK = REAL.long()  # as DeBERTa-v2 needs it
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", TEXT_MODELS)
 def test_a_base_model(name):
     stock, _ = save_stock("model", name, "")
     ours = ehat.SupernetModel.from_pretrained("model")
-    got, expected = (m(IDS, attention_mask=REAL, output_hidden_states=True) for m in (ours, stock))
+    got, expected = (m(IDS, attention_mask=MASK, output_hidden_states=True) for m in (ours, stock))
     assert_close(got.last_hidden_state[REAL], expected.last_hidden_state[REAL])
     assert_close(got.pooler_output, expected.get("pooler_output"))
     assert_close([x[REAL] for x in got.hidden_states], [x[REAL] for x in expected.hidden_states])
 
     subnet = ehat.Subnet(12, [1, 2], [7, 9], head_sizes=[8, 4])
-    if FAMILIES[name].rotary:  # whose heads keep their size
+    if FAMILIES[name].keeps_head_size:
         subnet = replace(subnet, head_sizes=[8, 8], key_heads=ours.full_subnet.key_heads)
     ours.get_active_subnet(subnet).save_pretrained("small")
     small = transformers.AutoModel.from_pretrained("small", trust_remote_code=True)
-    assert_close(small(IDS, attention_mask=REAL)[0][REAL], ours(IDS, REAL, subnet=subnet)[0][REAL])
+    assert_close(small(IDS, attention_mask=MASK)[0][REAL], ours(IDS, REAL, subnet=subnet)[0][REAL])
 
 
 @pytest.mark.parametrize(
     ("name", "head"),
-    [(name, "SequenceClassification") for name in FAMILIES]
+    [(name, "SequenceClassification") for name in TEXT_MODELS]
     + [(name, "TokenClassification") for name in WITH_TOKEN_TASKS],
 )
 def test_inputs_embeds_and_position_ids(name, head):
@@ -52,7 +53,7 @@ def test_inputs_embeds_and_position_ids(name, head):
     assert_close(*(torch.autograd.grad(x.square().sum(), vectors) for x in (got, expected)))
 
     positions = torch.tensor([[9, 3, 4, 2, 30]])
-    if name == "bloom":
+    if name in ("bloom", "deberta-v2"):
         with pytest.raises(ehat.InputError, match="no position_ids"):
             ours(IDS, REAL, position_ids=positions)
     else:

@@ -6,7 +6,7 @@ import transformers
 from torch.testing import assert_close
 
 import ehat
-from ehat.models.families import DECODERS, FAMILIES
+from ehat.models.families import DECODERS, FAMILIES, TEXT_MODELS
 from ehat.pruning.importance import channels_of, cuts_channels, order_by_importance
 
 from ..support.generators import randomised
@@ -30,7 +30,7 @@ def model_of(name, head):
     return randomised(getattr(ehat, f"SupernetFor{head}")(stock_config(name)))
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", TEXT_MODELS)
 def test_every_subnet_is_a_stock_checkpoint(name):
     model = model_of(name, head := "CausalLM" if name in DECODERS else "TokenClassification")
     space = model.load_space("stock")

@@ -11,7 +11,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import ehat
 import ehat_kernels as ek
-from ehat.models.families import DECODERS, FAMILIES
+from ehat.models.families import DECODERS, TEXT_MODELS
 from ehat.models.layers.packing import PackedBatch
 from ehat_kernels import plans
 from ehat_kernels.backends import amx
@@ -49,7 +49,7 @@ def model_of(family, kind):
     return model, [None, llamas.UNEVEN] if changes else [None, *others]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [name for name in TEXT_MODELS if name != "deberta-v2"])
 def test_every_family_scores_alike(family, dtype):
     for kind in ehat.SupernetForSequenceClassification, ehat.SupernetForEmbedding:
         model, subnets = model_of(family, kind)

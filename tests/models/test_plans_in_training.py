@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import ehat
 import ehat_kernels as ek
-from ehat.models.families import FAMILIES
+from ehat.models.families import FAMILIES, TEXT_MODELS
 from ehat_kernels.backends.cpu import INSTRUCTION_SETS
 from ehat_kernels.check.compare import assert_accurate, poisoned_buffers
 from ehat_kernels.check.masks import kernel_masks
@@ -21,7 +21,8 @@ from ..support.plans import op_by_op, ways_of, without_cpp
 from ..support.stock import stock_config
 from .test_plans import freed, halved, model_of, shrunk
 
-PLAIN = [name for name, x in FAMILIES.items() if not x.pre_norm and not x.relative_bias]
+PLANNED = [name for name in TEXT_MODELS if name != "deberta-v2"]
+PLAIN = [x for x in PLANNED if not FAMILIES[x].pre_norm and not FAMILIES[x].relative_bias]
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +71,7 @@ def assert_near_float64(model, *inputs, autocast=None, **options):
 
 
 @pytest.mark.parametrize("head", ["SequenceClassification", "TokenClassification"])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", PLANNED)
 def test_every_family_trains_recorded_as_op_by_op(name, head):
     if head == "TokenClassification" and FAMILIES[name].is_causal:
         head = "CausalLM"

@@ -8,7 +8,7 @@ import torch
 from sklearn.linear_model import LinearRegression
 
 import ehat
-from ehat.models.families import FAMILIES
+from ehat.models.families import TEXT_MODELS
 from ehat.pruning.allocation import Option, allocate
 from ehat.pruning.curvature import Covariance
 from ehat.pruning.elimination import input_losses, survival
@@ -79,7 +79,7 @@ def test_the_regression_is_weighted_least_squares_but_for_its_ridge(monkeypatch)
     assert bias.numpy() == pytest.approx(expected.intercept_, abs=1e-3)
 
 
-@pytest.fixture(params=FAMILIES)
+@pytest.fixture(params=TEXT_MODELS)
 def ordered(request, tmp_path):
     """An embedder of each family, transformers' backbone of it, its ordering, and batches."""
     family = request.param

@@ -7,7 +7,7 @@ from torch import nn
 
 import ehat
 import ehat_kernels as ek
-from ehat.models.families import FAMILIES
+from ehat.models.families import FAMILIES, TEXT_MODELS
 
 from ..support.stock import save_stock
 
@@ -35,7 +35,7 @@ def test_it_is_transformers_model_without_those_parts():
             )
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", TEXT_MODELS)
 def test_its_export_answers_alike_in_transformers_and_in_ehat(name):
     head = "CausalLM" if (is_causal := FAMILIES[name].is_causal) else "TokenClassification"
     save_stock("model", name, head)

@@ -9,7 +9,8 @@ class Clock:
         self.timed, self.slowdown, self.gain_of_int8 = [], 1.0, 1.0
 
     def latency(self, subnet):
-        return self.slowdown * (1 + subnet.approx_parameters / 1000)
+        area = (getattr(subnet, "resolution", None) or 32) ** 2 / 32**2
+        return self.slowdown * (1 + subnet.approx_parameters / 1000) * area
 
     def groups(self, subnets):
         for start in range(0, len(subnets), 16):

@@ -27,6 +27,7 @@ def randomised(model):
     torch.manual_seed(0)
     for name, parameter in model.named_parameters():
         is_gain = parameter.dim() == 1 and name.endswith("weight")
+        is_gain &= model.config.model_type != "gemma3_text"  # whose gains count from 1
         torch.nn.init.normal_(parameter, float(is_gain), 0.2)
     return model.eval()
 

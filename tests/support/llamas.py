@@ -6,11 +6,11 @@ import ehat
 
 from .stock import save_stock
 
-LLAMAS = ["llama", "mistral", "qwen2", "qwen3"]
+LLAMAS = ["llama", "mistral", "qwen2", "qwen3", "gemma3_text", "phi3"]
 SIZES = {"hidden_size": 48, "num_hidden_layers": 4, "num_attention_heads": 6}
 SIZES |= {"num_key_value_heads": 2, "head_dim": 8, "intermediate_size": 40}
 WINDOWS = {
-    "mistral": {"sliding_window": 3},
+    **{family: {"sliding_window": 3} for family in ("mistral", "phi3")},
     **{
         family: {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 2}
         for family in ("qwen2", "qwen3")

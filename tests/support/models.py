@@ -6,6 +6,17 @@ import transformers
 import ehat
 from ehat.models.families import FAMILIES
 
+# Few buckets and a short window, so that short texts reach beyond them.
+OWN_KEYS = {
+    "deberta-v2": {
+        **dict.fromkeys(("relative_attention", "share_att_key"), True),
+        **{"position_biased_input": False, "norm_rel_ebd": "layer_norm", "position_buckets": 6},
+        **{"pos_att_type": ["p2c", "c2p"], "conv_kernel_size": 3, "conv_act": "gelu"},
+    },
+    "gemma3_text": {"sliding_window": 3, "sliding_window_pattern": 2, "query_pre_attn_scalar": 5},
+    "phi3": {"pad_token_id": None},
+}
+
 
 def tiny_config(family="bert", **changes):
     sizes = {
@@ -16,7 +27,7 @@ def tiny_config(family="bert", **changes):
         FAMILIES[family].ffn_size or "unused": 40,
         "max_position_embeddings": 16,
     }
-    return transformers.AutoConfig.for_model(family, **sizes | changes)
+    return transformers.AutoConfig.for_model(family, **sizes | OWN_KEYS.get(family, {}) | changes)
 
 
 NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}

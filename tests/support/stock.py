@@ -9,6 +9,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from ehat.models.families import DECODERS, FAMILIES
 
 from .generators import randomised
+from .models import OWN_KEYS
 
 TEXTS = ["a fine film", "dull", "the ship sailed on, and on", "not good at all " * 4]
 
@@ -17,7 +18,7 @@ def stock_tokenizer(family):
     if family not in DECODERS and FAMILIES[family].positions == "column":
         tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", ",", *string.ascii_lowercase]
         tokens += [f"##{letter}" for letter in string.ascii_lowercase]
-        like = "distilbert" if family == "modernbert" else family  # which has no class of its own
+        like = {"modernbert": "distilbert", "deberta-v2": "bert"}.get(family, family)
         return transformers.TOKENIZER_MAPPING[transformers.CONFIG_MAPPING[like]](
             vocab={token: i for i, token in enumerate(tokens)}
         )
@@ -42,6 +43,7 @@ def stock_config(family, **changes):
     if family == "gpt_neo":
         sizes |= {"num_layers": sizes.pop("num_hidden_layers"), "window_size": 4}
         sizes |= {"attention_types": [[["global", "local"], 1]]}
+    sizes |= OWN_KEYS.get(family, {})
     aliases = transformers.CONFIG_MAPPING[family].attribute_map
     sizes = {aliases.get(key, key): value for key, value in sizes.items()}
     return transformers.AutoConfig.for_model(family, **sizes | changes)

@@ -7,9 +7,10 @@ import torch
 
 import ehat
 import ehat_kernels as ek
-from ehat.models.families import DECODERS
+from ehat.models.families import DECODERS, IMAGE_MODELS
 
 from ..support.generators import randomised
+from ..support.images import image_config
 from ..support.llamas import save_llama
 from ..support.models import NO_DROPOUT, tiny_config, tiny_examples
 from .test_replay import SANDWICH, SETTINGS, assert_same_run, card, pytestmark  # noqa: F401
@@ -34,6 +35,7 @@ CASES = {
         {"embedding_size": 8},
         lambda e, _: {"labels": e[0] % 2},
     ),
+    "distances": ("SequenceClassification", "deberta-v2", {}, lambda e, _: {"labels": e[0] % 2}),
     "scored": (
         "Embedding",
         "bert",
@@ -99,7 +101,7 @@ def test_a_student_without_some_sublayers_learns_its_teachers_states(tmp_path, c
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+@pytest.mark.parametrize("kind", ["llama", "qwen3", "gemma3_text", "phi3"])
 def test_a_llama_distils_and_decodes_with_and_without_graphs(tmp_path, card, kind):  # noqa: F811
     start = save_llama(kind, tmp_path / "start", num_hidden_layers=2, vocab_size=50)[1]
     space = ehat.GroupedSpace([32, 48], [1, 2], [2, 3], [24, 40], [1, 2], 8, [1, 0])
@@ -123,6 +125,32 @@ def test_a_llama_distils_and_decodes_with_and_without_graphs(tmp_path, card, kin
         assert torch.equal(
             start.generate(ids, subnet=space.smallest, **lengths), plain.generate(ids, **lengths)
         )
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("name", IMAGE_MODELS)
+def test_each_resolution_is_replayed_from_a_graph_of_its_own(tmp_path, card, name, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("ehat.models.backbones.image._MANY_ROWS", 30)  # which only one has
+    space = ehat.SearchSpace([8, 16], [1, 2], [32], [2], head_size=8, resolutions=[8, 16])
+    data = [{"pixel_values": x, "labels": n % 2} for n, x in enumerate(torch.randn(5, 3, 16, 16))]
+
+    def run(folder, graphs):
+        config = image_config(name, num_hidden_layers=2, image_size=16)
+        model = randomised(ehat.SupernetForImageClassification(config))
+        settings = SETTINGS | SANDWICH | {"max_steps": 2, "random_subnets": 0}
+        settings |= {"learning_rate": 0.01, "warmup_steps": 0, "mixed_precision": "no"}
+        settings |= {
+            "importance_examples": 4,
+            "cuda_graphs": graphs,
+            "output_dir": tmp_path / folder,
+        }
+        return ehat.Trainer(model, ehat.TrainingConfig(**settings), data, data, space=space).train()
+
+    replayed = run("graphs", True)
+    with ek.use_backend("torch"):
+        assert replayed["last"] == pytest.approx(run("eager", False)["last"], rel=1e-4)
+    assert replayed["tier"] == "replay" and card.replays > 0
+    assert_same_run(tmp_path / "graphs", tmp_path / "eager")
 
 
 def test_single_texts_pass_the_trial_and_train_the_correction(tmp_path):

@@ -21,7 +21,7 @@ def save_config(config: Config, folder: Path, source: bytes | None) -> None:
     stated = json.loads(source) if source else {}
     is_related = stated.get("model_type") == wanted["model_type"]
     content = _edited(stated, wanted, type(config)) if is_related else wanted
-    content |= _older_rotary_keys(content.get("rope_parameters"))
+    content |= _older_rotary_keys(content.get("rope_parameters"), wanted["model_type"])
     content |= {"torch_dtype": content.get("dtype")} if "torch_dtype" in content else {}
     file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 
@@ -51,9 +51,12 @@ def _edited(stated: Record, wanted: Record, kind: type[Config]) -> Record:
     return edited | {key: value for key, value in wanted.items() if read.get(key) != goal.get(key)}
 
 
-def _older_rotary_keys(parameters: Record | None) -> Record:
+def _older_rotary_keys(parameters: Record | None, model_type: str) -> Record:
     if not parameters:
         return {}
+    if model_type == "gemma3_text":
+        local = {"rope_local_base_freq": parameters["sliding_attention"]["rope_theta"]}
+        return _older_rotary_keys(parameters["full_attention"], "") | local
     if "full_attention" in parameters:  # ModernBERT's
         names = {"global_rope_theta": "full_attention", "local_rope_theta": "sliding_attention"}
         return {key: parameters[x]["rope_theta"] for key, x in names.items() if parameters.get(x)}

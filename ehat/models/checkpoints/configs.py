@@ -59,6 +59,8 @@ def check_sizes(settings: RecordLike, model_type: object) -> None:
         largest |= {aliases.get(key, key): most for key, most in _LARGEST.items()}
         largest |= {family.ffn_size: limits.MAX_FFN_SIZE} if family.ffn_size else {}
         largest |= {family.embedding_size: limits.MAX_WIDTH} if family.embedding_size else {}
+        if "types" not in family.backbone:  # of which DeBERTa states 0
+            del largest["type_vocab_size"]
         if family.rotary:  # which needs no table
             del largest["max_position_embeddings"]
             largest |= dict.fromkeys(("head_dim", "num_key_value_heads"), limits.MAX_WIDTH)

@@ -11,9 +11,9 @@ from transformers.models.auto import CONFIG_MAPPING
 from ...errors import InputError
 from ...storage import model_files
 from ...storage.files import PathLike
-from ...storage.model_files import SETFIT_FILES, SETTINGS_FILE
+from ...storage.model_files import PROCESSOR_FILE, SETFIT_FILES, SETTINGS_FILE
 from ...types import RecordLike
-from ..families import FAMILIES
+from ..families import FAMILIES, IMAGE_MODELS
 from .config_file import CONFIG_FILE
 from .hub import stored_json, stored_names
 
@@ -75,14 +75,16 @@ def check_source(name: PathLike, hub: RecordLike, is_embedder: bool = False) -> 
         return
     if (setfit := sorted({*names} & {*SETFIT_FILES})) and not is_embedder:
         raise InputError(f"{name} has a SetFit head ({setfit[0]}), so its only task is embed")
-    for file in (entry for entry in names if "/" not in entry and entry not in setfit):
+    stated = stored_json(name, CONFIG_FILE, hub)
+    own = [*setfit, PROCESSOR_FILE] if stated.get("model_type") in IMAGE_MODELS else setfit
+    for file in (entry for entry in names if "/" not in entry and entry not in own):
         is_known = any(fnmatch(file.lower(), x) for x in (*_FOLLOWED_FILES, *_HARMLESS_FILES))
         if not is_known or file in _SERVING_CODE:
             raise InputError(
                 f"{name} holds {file}, which eHAT does not know and would leave out. If it is no "
                 f"part of the model, {_remedy(name, 'move it out of')}"
             )
-    if unknown := _unknown_keys(stored_json(name, CONFIG_FILE, hub)):
+    if unknown := _unknown_keys(stated):
         raise InputError(
             f"the {CONFIG_FILE} of {name} has {', '.join(unknown)}, which eHAT does not know. If "
             f"that changes no answer, {_remedy(name, 'delete it in')}"
@@ -98,6 +100,7 @@ def _unknown_keys(stated: RecordLike) -> list[str]:
     plain["hidden_act"] = [stated.get(family.activation)]  # beside the family's own key
     plain["position_embedding_type"] = ["absolute", "sans_pos"]  # the latter is mmBERT's
     known = {*vars(usual), *usual.attribute_map, *family.supported, *vars(GenerationConfig())}
+    known |= {*family.other_keys}
     return [
         key
         for key, value in stated.items()

@@ -146,7 +146,7 @@ class CachedDecoder:
 
         for number, layer in self._weights.items():
             self._weights[number] = [
-                Weights.of([*map(narrowed, s.projections)], s.norm, s.head_norms) for s in layer
+                s.with_projections([*map(narrowed, s.projections)]) for s in layer
             ]
 
     def _logits(self, x: Tensor) -> Tensor:

@@ -6,9 +6,12 @@ from ..family import Family
 
 _FILES = ["bert", "roberta", "distilbert", "mpnet", "gpt2", "gpt_neo", "bloom"]
 _FILES += ["llama", "mistral", "qwen2", "qwen3", "modernbert", "electra", "camembert"]
+_FILES += ["deberta", "gemma3", "phi3", "vit", "dinov2"]
 _TABLES: list[Family] = [import_module(f".{name}", __name__).FAMILY for name in _FILES]
 FAMILIES = {name: family for family in _TABLES for name in family.model_types}
-ENCODERS = [name for name, family in FAMILIES.items() if not family.is_causal]
+IMAGE_MODELS = [name for name, family in FAMILIES.items() if family.reads_images]
+TEXT_MODELS = [name for name in FAMILIES if name not in IMAGE_MODELS]
+ENCODERS = [name for name in TEXT_MODELS if not FAMILIES[name].is_causal]
 DECODERS = [name for name, family in FAMILIES.items() if family.is_causal]
 # Those for which transformers has heads of the usual kind on every token.
-WITH_TOKEN_TASKS = [name for name, family in FAMILIES.items() if family.supports_token_tasks]
+WITH_TOKEN_TASKS = [name for name in TEXT_MODELS if FAMILIES[name].supports_token_tasks]

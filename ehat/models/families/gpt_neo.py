@@ -31,7 +31,7 @@ FAMILY = replace(
         down="mlp.c_proj",
     ),
     window=_window,
-    scales_attention=lambda config: False,
+    attention_scale=lambda config: 1.0,
     keep_layers=_keep_layers,
     ffn_size="intermediate_size",
     dropout={

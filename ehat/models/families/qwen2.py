@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ...types import Config
-from ..family import is_sliding, keep_layer_types
+from ..windows import is_sliding, keep_layer_types
 from . import llama
 
 

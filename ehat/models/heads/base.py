@@ -1,9 +1,10 @@
-"""What several heads share, and the backbone alone, as transformers' `AutoModel` gives it."""
+"""What the heads on text share, and the backbone alone, as transformers' `AutoModel` gives it."""
 
-from typing import NoReturn
+from collections.abc import Sequence
+from typing import ClassVar, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 import ehat_kernels as ek
@@ -11,28 +12,82 @@ import ehat_kernels as ek
 from ...errors import InputError
 from ...spaces import Subnet
 from ...types import Config
+from ..backbones.base import make_norm
+from ..backbones.deberta import DebertaBackbone
+from ..backbones.text import TextBackbone
+from ..families import FAMILIES, TEXT_MODELS
+from ..input_format import TextFormat
 from ..inputs import as_inputs
 from ..layers.parts import find, place
-from ..layers.sizes import Sizes
+from ..layers.sizes import SizeLike, Sizes
 from ..single_stack import SingleStackSupernet
 
+_MASKED_LM_HEADS = [family.masked_lm_head for family in FAMILIES.values() if family.masked_lm_head]
 
-class LabelledHead(SingleStackSupernet):
-    """A head with one output for each of the config's labels."""
 
-    _shared_with_teacher = ("vocab_size", "num_labels")
+class TextSupernet(SingleStackSupernet):
+    """The base class of the heads that read token ids."""
+
+    model_types: ClassVar[Sequence[str]] = TEXT_MODELS
+    labels_each_token: ClassVar[bool] = False
+    # Tied output layers, and the constant masks and positions that old checkpoints store.
+    _keys_to_ignore_on_load_unexpected = [  # noqa: RUF012
+        r"\.decoder\.(weight|bias)$",
+        r"^lm_head\.weight$",
+        r"\.(position_ids|rotary_emb\.inv_freq)$",
+        *(rf"^{head.tied}\.weight$" for head in _MASKED_LM_HEADS),
+        r"\.attn\.(attention\.)?(masked_)?bias$",
+    ]
+
+    def _new_backbone(self, config: Config) -> TextBackbone:
+        return (DebertaBackbone if "distances" in self.family.backbone else TextBackbone)(config)
 
     @property
-    def class_names(self) -> list[str]:
-        names = [str(name) for _, name in sorted(self.config.id2label.items())]
-        return names if len(names) > 1 else []  # a single output is a value, and no class
+    def backbone(self) -> TextBackbone:
+        return getattr(self, self.base_model_prefix)
 
     @property
-    def _is_multi_label(self) -> bool:
-        return self.config.problem_type == "multi_label_classification"
+    def input_format(self) -> TextFormat:
+        return TextFormat(
+            vocab_size=self.config.vocab_size,
+            max_length=self.max_length,
+            pad_id=self.config.pad_token_id,
+            token_types=self.backbone.token_types,
+            exports_types=not self.is_embedder,
+            labels="per_token" if self.labels_each_token or self.is_language_model else "per_text",
+        )
+
+    def get_input_embeddings(self) -> nn.Embedding:
+        return self.backbone.token_embedding
+
+    def set_input_embeddings(self, table: nn.Embedding) -> None:  # type: ignore[override]
+        """Takes over the table's weight, as `resize_token_embeddings` needs."""
+        embedding = self.backbone.token_embedding
+        embedding.weight, embedding.num_embeddings = table.weight, table.num_embeddings
+
+    def _add_transform(self) -> None:
+        if paths := self.family.transform:
+            hidden, eps = self.config.hidden_size, self.family.layer_config(self.config).norm_eps
+            place(self, paths.dense, ek.SlicedLinear(hidden, hidden, bias=False))
+            place(self, paths.norm, make_norm("gain", hidden, eps))
+
+    def _transformed(self, x: Tensor, width: SizeLike, rows: SizeLike | None = None) -> Tensor:
+        if (paths := self.family.transform) is None:
+            return x
+        x = find(self, paths.dense)(x, width, activation="gelu", in_features=width, rows=rows)
+        return find(self, paths.norm)(x, width=width, rows=rows)
+
+    def _first_readers(self, *outputs: nn.Module) -> list[tuple[Tensor, int]]:
+        """`head_channels` for a head of these linears, behind any transform."""
+        readers = [find(self, paths.dense)] if (paths := self.family.transform) else outputs
+        return [(reader.get_parameter("weight"), 1) for reader in readers]
+
+    def _transform_size(self, hidden: int) -> int:
+        """The transform's parameters, which are also its multiply-adds for one row."""
+        return (hidden + 1) * hidden if self.family.transform else 0
 
 
-class Headless(SingleStackSupernet):
+class Headless(TextSupernet):
     """The backbone, with the pooler where the family's base model has one."""
 
     auto_class = ""

@@ -12,7 +12,7 @@ from ...spaces import Architecture, Subnet
 from ...storage.files import PathLike
 from ...types import Batch, Config, Example, RecordLike
 from ..agreement import Perplexity
-from ..backbone import layer_dims
+from ..backbones.base import layer_dims
 from ..decoding.decoder import CachedDecoder
 from ..decoding.defaults import read_generation_config
 from ..decoding.generation import Caches, GenerativeSupernet, Start, cache_shapes
@@ -22,8 +22,8 @@ from ..inputs import as_inputs, per_token
 from ..labels import IGNORED_LABEL, token_labels
 from ..layers.captured import CapturedOutputs
 from ..layers.sizes import SizeLike, Sizes
-from ..single_stack import SingleStackSupernet
 from ..supernet import Supernet
+from .base import TextSupernet
 from .lm_output import LmOutput, wants_logits
 
 
@@ -33,7 +33,7 @@ class OutputLayer(nn.Linear):
     forward = nn.Module.forward
 
 
-class SupernetForCausalLM(GenerativeSupernet, SingleStackSupernet):
+class SupernetForCausalLM(GenerativeSupernet, TextSupernet):
     """A next-token model. Its output layer is the token embedding, unless a Llama's is untied."""
 
     auto_class, model_types = "CausalLM", DECODERS

@@ -252,11 +252,9 @@ class SupernetForEmbedding(Headless):
         return more
 
     def importance_loss(self, batch: Batch) -> Tensor:
-        """How the vectors move in a random direction, which needs no labels."""
         out = self(**batch, **self.scoring_options(batch))
         vectors = torch.cat([out[key] for key in out if key.endswith("embeddings")])
-        generator = torch.Generator().manual_seed(int(batch["input_ids"].sum()))
-        return (vectors * torch.randn(vectors.shape, generator=generator).to(vectors)).sum()
+        return random_movement(vectors, seed=int(batch["input_ids"].sum()))
 
     def head_channels(self) -> list[tuple[Tensor, int]]:
         return [*super().head_channels(), (self.projection.weight, 1), (self.correction.weight, 1)]
@@ -311,7 +309,7 @@ class SupernetForEmbedding(Headless):
             raise InputError("an embedder learns single texts only from a teacher")
 
     def probe_loss(self, batch: Batch) -> Callable[[ModelOutput], Tensor]:
-        return loss_of if "pair_input_ids" in batch else _stand_in_loss
+        return loss_of if "pair_input_ids" in batch else stand_in_loss
 
     def _head_costs(self, hidden: int, length: int) -> tuple[int, int]:
         """The costs in an export, where only a narrow subnet needs its projection."""
@@ -341,7 +339,13 @@ def _interleaved(first: Inputs, second: Inputs) -> Inputs:
     return Inputs(both(first.ids, second.ids), both(first.mask, second.mask), types)
 
 
-def _stand_in_loss(out: ModelOutput) -> Tensor:
-    """Some loss for single texts, which have none without a teacher, to check gradients by."""
+def random_movement(vectors: Tensor, seed: int) -> Tensor:
+    """How the vectors move in a random direction, which ranks units without labels."""
+    direction = torch.randn(vectors.shape, generator=torch.Generator().manual_seed(seed))
+    return (vectors * direction.to(vectors)).sum()
+
+
+def stand_in_loss(out: ModelOutput) -> Tensor:
+    """Some loss for single inputs, which have none without a teacher, to check gradients by."""
     vectors = out["embeddings"]
     return (vectors * torch.arange(vectors.size(1), device=vectors.device).cos()).square().sum()

@@ -23,8 +23,8 @@ from ..layers.captured import CapturedOutputs
 from ..layers.packing import Read
 from ..layers.parts import find, place
 from ..layers.sizes import SizeLike, Sizes
-from ..single_stack import SingleStackSupernet
 from ..supernet import Masking
+from .base import TextSupernet
 from .lm_output import LmOutput, wants_logits
 
 
@@ -37,7 +37,7 @@ class OutputBias(nn.Module):
         initialization.zeros_(self.bias)
 
 
-class SupernetForMaskedLM(SingleStackSupernet):
+class SupernetForMaskedLM(TextSupernet):
     """A masked language model, whose output layer is the token embedding."""
 
     auto_class, is_language_model = "MaskedLM", True

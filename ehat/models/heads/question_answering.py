@@ -21,12 +21,12 @@ from ..layers.packing import to_device
 from ..layers.parts import find, place
 from ..layers.sizes import SizeLike, Sizes
 from ..layers.sublayers import dropped
-from ..single_stack import SingleStackSupernet
+from .base import TextSupernet
 
 PADDING_LOGIT = -1e30
 
 
-class SupernetForQuestionAnswering(SingleStackSupernet):
+class SupernetForQuestionAnswering(TextSupernet):
     """A reader of spans. Padding gets a logit of -1e30, so that no loss depends on its batch."""
 
     auto_class, model_types = "QuestionAnswering", WITH_TOKEN_TASKS

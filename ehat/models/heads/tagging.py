@@ -18,11 +18,12 @@ from ..layers.captured import CapturedOutputs
 from ..layers.packing import Read
 from ..layers.sizes import SizeLike, Sizes
 from ..layers.sublayers import dropped
-from .base import LabelledHead
+from .base import TextSupernet
+from .labelled import LabelledHead
 from .lm_output import wants_logits
 
 
-class SupernetForTokenClassification(LabelledHead):
+class SupernetForTokenClassification(LabelledHead, TextSupernet):
     """A tagger, which gives each token a class."""
 
     auto_class, model_types, labels_each_token = "TokenClassification", WITH_TOKEN_TASKS, True

@@ -21,7 +21,7 @@ from ...spaces import Architecture, Space, TranslationSubnet
 from ...spaces.search_space import parse_space
 from ...storage.files import PathLike, read_settings
 from ...types import Batch, Config, Example
-from ..backbone import wants_states
+from ..backbones.base import wants_states
 from ..checkpoints.configs import check_parameter_count
 from ..checkpoints.export_spec import ExportSpec, export_config, remote_code_spec
 from ..decoding.decoder import CachedDecoder

@@ -24,4 +24,4 @@ def regrouped(
 
     query = Projection(taken(query.weight, 0), None if query.bias is None else taken(query.bias, 0))
     out = out._replace(weight=taken(out.weight, 1))
-    return Weights.of([query, key, value, out], weights.norm, weights.head_norms)
+    return weights.with_projections([query, key, value, out])

@@ -5,10 +5,12 @@ from torch import nn
 
 from ...errors import InputError
 from .layer import Layer
+from .parts import OffsetRMSNorm
 
 _ONLY_HOLDS = nn.Module.forward
 _HOLDERS_IN_A_LAYER = frozenset(
-    kind.forward for kind in (nn.Module, nn.Linear, nn.LayerNorm, nn.RMSNorm, nn.Identity)
+    kind.forward
+    for kind in (nn.Module, nn.Linear, nn.LayerNorm, nn.RMSNorm, OffsetRMSNorm, nn.Identity)
 )
 
 

@@ -11,7 +11,7 @@ from ehat_kernels import plans
 from ...types import Config
 from .groups import regrouped
 from .packing import Memory, Tokens
-from .parts import Dims, LayerTable, Weights, find, parameter
+from .parts import Dims, LayerTable, OffsetRMSNorm, Weights, find, parameter
 from .sizes import LayerSizes, SizeLike
 from .sublayers import KVCache, LayerConfig, Operands, Parameters, Sublayer, describe, sublayers_of
 
@@ -54,8 +54,8 @@ class Layer(GradientCheckpointingLayer):
         source, cache, weights = extras
         weights = weights or self.weights(size.num_heads, size.group_size)
         sublayers = [
-            Parameters(matrices, biases, _norm(norm), [*map(_norm, head_norms)])  # type: ignore[list-item]
-            for _, norm, matrices, biases, head_norms in weights
+            Parameters(matrices, biases, _norm(norm), [*map(_norm, head_norms)], _norm(last_norm))  # type: ignore[list-item]
+            for _, norm, matrices, biases, head_norms, last_norm, _ in map(Weights.folded, weights)
         ]
         cos_sin = bias = None
         if tokens.cos_sin and (rotary := self.layer_config.rotary):
@@ -89,12 +89,17 @@ class Layer(GradientCheckpointingLayer):
     def forward(
         self, x: Tensor, size: LayerSizes, tokens: Tokens, extras: LayerExtras = NO_EXTRAS
     ) -> Tensor:
-        return plans.run(describe(self.layer_config), x, self.operands(size, tokens, extras))
+        layer, operands = describe(self.layer_config), self.operands(size, tokens, extras)
+        if tokens.distances is not None:  # whose terms are torch's operators, which no plan has
+            return layer(plans.Steps(), x, operands)
+        return plans.run(layer, x, operands)
 
 
-def _norm(module: nn.LayerNorm | nn.RMSNorm | nn.Identity) -> plans.Norm | None:
-    if isinstance(module, nn.Identity):
+def _norm(module: nn.LayerNorm | nn.RMSNorm | nn.Identity | None) -> plans.Norm | None:
+    if module is None or isinstance(module, nn.Identity):
         return None
+    if isinstance(module, OffsetRMSNorm):
+        return plans.Norm(module.gain, None, module.eps or 0, is_rms=True)
     is_rms = isinstance(module, nn.RMSNorm)
     bias = None if is_rms else parameter(module, "bias")
     return plans.Norm(parameter(module, "weight"), bias, module.eps or 0, is_rms=is_rms)

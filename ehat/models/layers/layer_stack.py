@@ -19,6 +19,7 @@ class LayerStack(nn.Module):
 
     max_length: int
     has_relative_bias = False
+    shows_final_norm = True  # in its last hidden state, as transformers' class does
     rotaries: Sequence[Rotary] = ()
     # In a model that was cut from its teacher: the layer of that which has each one's input.
     teacher_layers: Mapping[int, int] = {}
@@ -48,6 +49,10 @@ class LayerStack(nn.Module):
             return tokens._replace(cos_sin=cos_sin)
         return tokens._replace(bias=self.relative_bias) if self.has_relative_bias else tokens
 
+    def _tokens_of(self, x: Tensor, batch: PackedBatch, sizes: Sizes) -> Tokens:
+        """What the layers know of a batch whose embeddings are `x`."""
+        return Tokens(sizes.hidden_size, *batch.packing)
+
     def calls(
         self,
         sizes: Sizes,
@@ -74,13 +79,15 @@ class LayerStack(nn.Module):
     ) -> Tensor:
         """Runs the subnet's layers, and puts each one's input into `inputs`."""
         calls = [*self.calls(sizes, tokens, extras, positions)]
-        chain = chain_of(x, calls) if inputs is None else None
+        chain = chain_of(x, calls) if inputs is None and tokens.distances is None else None
         if chain and (out := chain(x)) is not None:
             return out
         for number, (layer, size, layer_tokens, extra) in zip(sizes.layers, calls, strict=True):
             if inputs is not None:
                 inputs[number] = x
             x = layer(x, size, layer_tokens, extra) if extras else layer(x, size, layer_tokens)
+            if tokens.after_first_layer and layer is calls[0].layer:
+                x = tokens.after_first_layer(x)
         return x
 
     def run_packed(
@@ -98,12 +105,13 @@ class LayerStack(nn.Module):
         # A query that is taken out of its sequence would lose its place, unless it is the last.
         options = self.blocks[last := max(sizes.layers)].layer_config.attention_options
         needs_places = (options.causal or options.window is not None) and not batch.reads_last
-        runs_all = with_states or self.has_relative_bias or needs_places
+        tokens = self._tokens_of(x, batch, sizes)
+        runs_all = with_states or self.has_relative_bias or needs_places or bool(tokens.distances)
         runs_all |= sizes.layers[last].num_heads == 0  # it is attention that drops the others
-        tokens = Tokens(width, *batch.packing, None if runs_all else batch.selection)
+        tokens = tokens if runs_all else tokens._replace(read=batch.selection)
         keeps_inputs = with_states or captured is not None
         x = self.run_layers(x, sizes, tokens, extras, inputs if keeps_inputs else None, positions)
-        x = self.finish(x, width, tokens.after_reading().rows)
+        unnormed, x = x, self.finish(x, width, tokens.after_reading().rows)
         rows = batch.read_rows(batch.selection.take(x) if runs_all and batch.selection else x)
         if captured is not None:
             starts = batch.packing.starts
@@ -112,4 +120,5 @@ class LayerStack(nn.Module):
             if matched := self.teacher_layers:
                 states = {matched[n]: state for n, state in states.items() if n in matched}
             captured.states |= states
-        return rows._replace(hidden_states=(*inputs.values(), x)) if with_states else rows
+        last_state = x if self.shows_final_norm else unnormed
+        return rows._replace(hidden_states=(*inputs.values(), last_state)) if with_states else rows

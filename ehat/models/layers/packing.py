@@ -52,6 +52,16 @@ class Selection(NamedTuple):
         return rows if self.in_use is None else rows.where(self.in_use[:, None], 0)
 
 
+class Distances(NamedTuple):
+    """What DeBERTa's attention knows of a batch's positions."""
+
+    table: Tensor  # a vector for each bucket of distances that occurs
+    buckets: Tensor  # the table's row for each query and key, as [length, length]
+    places: Tensor  # of each packed row, in the flat padded batch
+    rows: SizeLike
+    real: Tensor  # [batch, length]
+
+
 class Tokens(NamedTuple):
     """Which part of a layer's input is in use. Without offsets it is [rows, tokens, width]."""
 
@@ -62,6 +72,9 @@ class Tokens(NamedTuple):
     read: Selection | None = None  # the rows whose output is wanted, if not all
     bias: Callable[[SizeLike, int], Tensor] | None = None  # by distance, for these heads and keys
     cos_sin: Mapping[Rotary, Tensor] | None = None  # of each row
+    distances: Distances | None = None
+    after_first_layer: Callable[[Tensor], Tensor] | None = None  # DeBERTa-v2's convolution
+    recomputes_ffn: bool = False  # its first product, in the backward pass, to save memory
 
     def after_reading(self) -> "Tokens":
         return self if self.read is None else Tokens(self.width, *self.read.packing)
@@ -115,18 +128,18 @@ class PackedBatch:
             raise InputError(f"the input is {length} tokens long, but 1 to {max_length} fit")
         self._device, self._on_device = device, counts_on_device(width, device)
         counter = device if self._on_device else torch.device("cpu")
-        self._real = to_device(attention_mask != 0, counter)
+        self.real = to_device(attention_mask != 0, counter)
         self.selection: Selection | None = None
         self.reads_last = isinstance(read, str) and read == "last"
         home = device if self._on_device else attention_mask.device
-        if self._on_device or isinstance(read, Tensor) or not self._real.all():
+        if self._on_device or isinstance(read, Tensor) or not self.real.all():
             self._drop_padding(read, keeps_gaps, home)
         else:
             self._keep_all(read, home)
 
     def _keep_all(self, read: Read, home: torch.device) -> None:
         """What `_drop_padding` gives where there is none, in a quarter of the operators."""
-        (count, length), device = self._real.shape, self._device
+        (count, length), device = self.real.shape, self._device
         self.packing = Packing(Offsets([length] * count, device), count * length, None)
         self.places = self._read_places = torch.arange(count * length, device=home)
         if read != "all":
@@ -136,7 +149,7 @@ class PackedBatch:
             self.selection = Selection(to_device(self._read_places, device), packing)
 
     def _drop_padding(self, read: Read, keeps_gaps: bool, home: torch.device) -> None:
-        real, device = self._real, self._device
+        real, device = self.real, self._device
         # A token that is read is computed even where it is padding, but never attended to.
         if isinstance(read, Tensor):
             kept = real | (read := to_device(read, real.device))
@@ -170,7 +183,7 @@ class PackedBatch:
 
     def positions(self) -> Tensor:
         """Counts, for each row, the real tokens before it in its sequence."""
-        return self.take((self._real.cumsum(1) - 1).clamp(min=0))
+        return self.take((self.real.cumsum(1) - 1).clamp(min=0))
 
     def read_rows(self, x: Tensor) -> Rows:
         return Rows(x, (self.selection or self).packing, self._read_places)

@@ -5,9 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch import Tensor, nn
+from transformers import initialization
+
+import ehat_kernels as ek
 
 from ...types import Config
+from ..labels import at_least_fp32
 from .sublayers import LayerConfig
 
 
@@ -25,8 +30,37 @@ class Dims(NamedTuple):
     def keys(self) -> int:
         return self.attention // self.group
 
+    @property
+    def qkv(self) -> int:
+        return self.attention + 2 * self.keys
 
-NormKind = Literal["layer", "gain", "rms"]  # the second is a LayerNorm without a bias
+
+NormKind = Literal["layer", "gain", "rms", "offset_rms"]  # the second is a LayerNorm without a bias
+
+
+class OffsetRMSNorm(nn.RMSNorm):
+    """Gemma's RMSNorm, whose gain is 1 more than its weight."""
+
+    def initialise(self) -> None:
+        initialization.zeros_(self.weight)
+
+    @property
+    def gain(self) -> Tensor:
+        return 1 + at_least_fp32(self.weight)
+
+    def forward(self, x: Tensor, **options: Any) -> Tensor:
+        return ek.sliced_rms_norm(x, self.gain, self.eps or 0, **options)
+
+
+class LayerScale(nn.Module):
+    """A gain for each channel of what a sublayer adds to the stream (Touvron et al., 2021)."""
+
+    def __init__(self, width: int, start: float) -> None:
+        super().__init__()
+        self.lambda1, self.start = nn.Parameter(torch.empty(width)), start
+
+    def initialise(self) -> None:
+        initialization.constant_(self.lambda1, self.start)
 
 
 class Role(NamedTuple):
@@ -40,11 +74,13 @@ class Role(NamedTuple):
         return [getattr(dims, name) for name in self.inputs], getattr(dims, self.outputs)
 
 
-# In the order that they run. Each sublayer also has a norm, as in `attention_norm`.
+# In the order that they run. Each sublayer also has a norm, as in `attention_norm`. It may end in
+# another, as in `ffn_output_norm`, or in a `LayerScale`, as in `ffn_scale`.
 LINEARS = {
     "query": Role("attention", ("hidden",), "attention"),
     **dict.fromkeys(("key", "value"), Role("attention", ("hidden",), "keys")),
     "qkv": Role("attention", ("hidden",) * 3, "attention"),
+    "grouped_qkv": Role("attention", ("hidden",), "qkv"),
     "out": Role("attention", ("attention",), "hidden"),
     "cross_qkv": Role("cross", ("hidden", "source", "source"), "attention"),
     "cross_out": Role("cross", ("attention",), "hidden"),
@@ -72,22 +108,34 @@ class Weights(NamedTuple):
     matrices: list[Tensor]  # an [out, in] view of each part
     biases: list[Tensor | None]
     head_norms: Sequence[Any] = ()  # of each query head, and of each key head
+    output_norm: Any = None  # of the last projection's result
+    scale: Tensor | None = None  # of that result's channels
 
     @classmethod
-    def of(
-        cls, projections: list[Projection], norm: nn.Module, head_norms: Sequence[nn.Module] = ()
-    ) -> "Weights":
+    def of(cls, projections: list[Projection], norm: nn.Module, *others: Any) -> "Weights":
         matrices: list[Tensor] = []
         biases: list[Tensor | None] = []
         for weight, bias, parts, transposed in projections:
             weight = weight.T if transposed else weight
             matrices += weight.chunk(parts) if parts > 1 else (weight,)
             biases += (bias,) * parts if bias is None or parts == 1 else bias.chunk(parts)
-        return cls(projections, norm, matrices, biases, head_norms)
+        return cls(projections, norm, matrices, biases, *others)
+
+    def with_projections(self, projections: list[Projection]) -> "Weights":
+        return self.of(projections, self.norm, self.head_norms, self.output_norm, self.scale)
+
+    def folded(self) -> "Weights":
+        """The weights as the kernels take them, with any scale in a copy of the last projection."""
+        if (scale := self.scale) is None:
+            return self
+        *firsts, (weight, bias, *_) = self.projections
+        last = Projection(scale[:, None] * weight, None if bias is None else scale * bias)
+        return self._replace(scale=None).with_projections([*firsts, last])
 
     def tensors(self) -> list[Tensor]:
-        gains = (x for norm in (self.norm, *self.head_norms) for x in norm.parameters())
-        return [*self.matrices, *(x for x in self.biases if x is not None), *gains]
+        norms = filter(None, (self.norm, *self.head_norms, self.output_norm))
+        gains = (x for norm in norms for x in norm.parameters())
+        return [*self.matrices, *(x for x in (*self.biases, self.scale) if x is not None), *gains]
 
 
 @dataclass(frozen=True)
@@ -120,14 +168,20 @@ class LayerTable:
             for name in LINEARS
             if (path := paths.get(name))
         }
+        kinds = dict.fromkeys(LINEARS[name].sublayer for name in self.linears)
         self._sublayers = {
             str(paths[f"{sublayer}_norm"]): [
                 (linear, len(LINEARS[name].inputs))
                 for name, linear in self.linears.items()
                 if LINEARS[name].sublayer == sublayer
             ]
-            for sublayer in dict.fromkeys(LINEARS[name].sublayer for name in self.linears)
+            for sublayer in kinds
         }
+        self._output_norms, self._scales = (
+            [str(paths[name]) for kind in kinds if (name := f"{kind}_{end}") in paths]
+            for end in ("output_norm", "scale")
+        )
+        self.has_output_norms = bool(self._output_norms)
 
     def build(
         self, layer: nn.Module, config: Config, dims: Dims, layer_config: LayerConfig
@@ -139,9 +193,12 @@ class LayerTable:
                     place(layer, linear.path, linear.build(config, *LINEARS[name].shape(dims)))
             elif name == "attention_norm" and layer_config.input_is_normed:
                 place(layer, str(path), nn.Identity())
-            elif self.norm == "rms":
+            elif path in self._scales:
+                place(layer, str(path), LayerScale(dims.hidden, config.layerscale_value))
+            elif self.norm.endswith("rms"):
                 width = dims.head if name in HEAD_NORMS else dims.hidden
-                place(layer, str(path), nn.RMSNorm(width, layer_config.norm_eps))
+                kind = nn.RMSNorm if self.norm == "rms" else OffsetRMSNorm
+                place(layer, str(path), kind(width, layer_config.norm_eps))
             else:
                 norm = nn.LayerNorm(dims.hidden, layer_config.norm_eps, bias=self.norm == "layer")
                 place(layer, str(path), norm)
@@ -149,12 +206,16 @@ class LayerTable:
     def read(self, layer: nn.Module, heads: int) -> list[Weights]:
         """Each sublayer's weights, read anew since FSDP swaps parameters and users swap modules."""
         sublayers: list[Weights] = []
-        for norm, linears in self._sublayers.items():
+        for number, (norm, linears) in enumerate(self._sublayers.items()):
             projections = []
             for linear, parts in linears:
                 projections += linear.read(find(layer, linear.path), parts, heads)
             head_norms = () if sublayers else [find(layer, path) for path in self._head_norms]
-            sublayers.append(Weights.of(projections, find(layer, norm), head_norms))
+            output_norm = find(layer, self._output_norms[number]) if self._output_norms else None
+            scale = find(layer, self._scales[number]).lambda1 if self._scales else None
+            sublayers.append(
+                Weights.of(projections, find(layer, norm), head_norms, output_norm, scale)
+            )
         return sublayers
 
     def write(self, layer: nn.Module, weights: Sequence[Weights], heads: int) -> None:
@@ -166,6 +227,7 @@ class LayerTable:
     def count_parameters(self, dims: Dims) -> int:
         count = self.norm_tensors * dims.hidden * len(self._sublayers)
         count += dims.head * len(self._head_norms)
+        count += dims.hidden * (len(self._output_norms) + len(self._scales))
         for name, linear in self.linears.items():
             inputs, outputs = LINEARS[name].shape(dims)
             count += outputs * (sum(inputs) + linear.bias * len(inputs))

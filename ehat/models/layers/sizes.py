@@ -19,6 +19,10 @@ class HostSize(int):
     """A size that is never device data. In a graph it is 0, unless the space has no other."""
 
 
+class GraphSize(int):
+    """A size that decides the shapes of tensors, so that each value has a graph of its own."""
+
+
 class LayerSizes(NamedTuple):
     num_heads: SizeLike
     attention_width: SizeLike
@@ -43,7 +47,8 @@ class Sizes(NamedTuple):
     embedding_dropout: Rate
     head_dropout: Rate
     layers: dict[int, LayerSizes]  # by the supernet's layer number
-    embedding_scale: Rate = 0.0  # only HAT scales
+    embedding_scale: Rate = 0.0
+    resolution: int = 0  # a `GraphSize`, to which images are scaled
 
 
 class TranslationSizes(NamedTuple):

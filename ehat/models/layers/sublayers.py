@@ -13,6 +13,7 @@ from torch import Tensor
 import ehat_kernels as ek
 from ehat_kernels.plans import AttentionOptions, Description, Keys, Norm, Steps
 
+from .disentangled import disentangled_attention
 from .packing import Memory, Tokens
 from .rotary import Rotary
 from .sizes import LayerSizes, Rate, SizeLike
@@ -32,6 +33,7 @@ class Parameters(NamedTuple):
     biases: Sequence[Tensor | None]
     norm: Norm | None
     head_norms: Sequence[Norm]  # of each query head, and of each key head
+    output_norm: Norm | None = None
 
 
 class Operands(NamedTuple):
@@ -113,6 +115,8 @@ class Sublayer:
         x = self.keep_read(x, self.tokens.width)
         rate, norm = self.output_dropout, self.parameters.norm
         rows, width = self.read.rows, self.read.width
+        if (output_norm := self.parameters.output_norm) is not None:
+            change = self.steps.norm(change, output_norm, rows=rows, width=width)
         if self.config.pre_norm or norm is None:
             return self.steps.add(x, change, rows=rows, width=width, rate=rate)
         return self.steps.norm(change, norm, rows=rows, width=width, residual=x, rate=rate)
@@ -133,6 +137,7 @@ class Sublayer:
             in_features=tokens.width,
             out_features=width,
             activation=activation,
+            is_recomputed=activation is not None and tokens.recomputes_ffn,
         )
 
     def keep_read(self, x: Tensor, width: SizeLike) -> Tensor:
@@ -160,6 +165,12 @@ class SelfAttention(Sublayer):
             read_cos_sin = self.keep_read(cos_sin, size.head_size)
             q = steps.rotary(q, read_cos_sin, rows=read.rows, width=width)
             k = steps.rotary(k, cos_sin, rows=tokens.rows, width=key_width)
+        if distances := tokens.distances:
+            table = dropped(distances.table, size.output_dropout)
+            by_distance = self.project(
+                table, Tokens(tokens.width, rows=len(table)), slice(2), width
+            )
+            return disentangled_attention((q, k, v), by_distance, distances, size)
 
         keys = Keys(k, v, tokens.key_mask, tokens.offsets)
         if cache := self.operands.cache:

@@ -89,6 +89,12 @@ class Task(Generic[Preprocessor]):
             self.options = replace(self.options, **columns)
         return columns
 
+    def as_file(self, path: Path, scratch: Path, split: str = "train") -> Path:
+        """The user's data as a file that can be split, which for a folder is written anew."""
+        if path.is_dir():
+            raise InputError(f"{path} is a folder, but the task {self.name} reads a file")
+        return path
+
     def row_layout(self, path: Path) -> RowLayout:
         """How one of the user's own files divides into rows."""
         raise NotImplementedError

@@ -6,7 +6,6 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from ...data.examples import Dataset, fetch
@@ -33,16 +32,16 @@ _MAY_CHANGE = {
     *("data_dir", "train_file", "validation_file", "source_model", HOME_KEY),
 }
 _BATCH_FACTORS = {"ranks", "per_gpu_train_batch_size", "gradient_accumulation_steps"}
-_FINGERPRINTED_EXAMPLES = 20_000
+_FINGERPRINTED_EXAMPLES, _FINGERPRINTED_IMAGES = 20_000, 200
 
 
 def fingerprint(data: Dataset, model: Supernet) -> str:
     """A data set's size and hash. Of a large one, only evenly spread examples are read."""
-    keys = model.input_format.hashed_names(data[0], model.label_names)
-    digest = hashlib.blake2b(digest_size=6)
-    for indices in batched(range(0, len(data), -(-len(data) // _FINGERPRINTED_EXAMPLES)), 500):
+    digest, input_format = hashlib.blake2b(digest_size=6), model.input_format
+    most = _FINGERPRINTED_IMAGES if input_format.is_bulky else _FINGERPRINTED_EXAMPLES
+    for indices in batched(range(0, len(data), -(-len(data) // most)), 500):
         for example in fetch(data, indices):
-            digest.update(repr([np.asarray(example.get(key)).tolist() for key in keys]).encode())
+            digest.update(repr(input_format.hashed(example, model.label_names)).encode())
     return f"{len(data)} examples, hash {digest.hexdigest()}"
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from ehat_kernels import Size
 
 from ...models.labels import IGNORED_LABEL
-from ...models.layers.sizes import HostSize, ModelSizes
+from ...models.layers.sizes import GraphSize, HostSize, ModelSizes
 from ...models.supernet import Supernet
 from ...spaces import Architecture
 from ...types import Batch
@@ -32,6 +32,8 @@ def numbers_in(sizes: Any, path: TreePath = (), numbers: Numbers | None = None) 
     for key, value in sizes.items() if isinstance(sizes, dict) else enumerate(sizes):
         if isinstance(value, tuple | dict):
             numbers_in(value, (*path, key), numbers)
+        elif type(value) is GraphSize:
+            numbers[*path, key, value] = value
         elif value:
             numbers[*path, key] = value
     return numbers

@@ -1,6 +1,5 @@
-"""Embeddings and layers as a family's table describes them: all of a model but its head."""
+"""The backbone of a model that reads token ids."""
 
-from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
@@ -8,23 +7,19 @@ from torch import Tensor, nn
 
 import ehat_kernels as ek
 
-from ..errors import InputError
-from ..limits import MAX_POSITIONS
-from ..spaces import Subnet
-from ..types import Config
-from .checkpoints.configs import check_parameter_count
-from .families import FAMILIES
-from .family import Family
-from .inputs import Inputs
-from .layers.captured import CapturedOutputs
-from .layers.hooks import is_plain
-from .layers.layer import Layer
-from .layers.layer_stack import LayerStack
-from .layers.packing import PackedBatch, Read, Rows, to_device
-from .layers.parts import Dims, NormKind, find, place
-from .layers.planned_embedding import embed_planned
-from .layers.sizes import ModelCounts, SizeLike, Sizes
-from .layers.sublayers import LayerConfig, dropped
+from ...errors import InputError
+from ...limits import MAX_POSITIONS
+from ...spaces import Subnet
+from ...types import Config
+from ..inputs import Inputs
+from ..layers.captured import CapturedOutputs
+from ..layers.hooks import is_plain
+from ..layers.packing import PackedBatch, Read, Rows, to_device
+from ..layers.parts import find
+from ..layers.planned_embedding import embed_planned
+from ..layers.sizes import ModelCounts, SizeLike, Sizes
+from ..layers.sublayers import dropped
+from .base import Backbone, wants_states
 
 _TABLES = "tokens", "positions", "types"
 Width = TypeVar("Width", bound=SizeLike)
@@ -36,34 +31,13 @@ class DistanceTable(nn.Embedding):
     forward = nn.Module.forward
 
 
-def make_norm(kind: NormKind, width: int, eps: float) -> nn.Module:
-    if kind == "rms":
-        return ek.SlicedRMSNorm(width, eps)
-    return ek.SlicedLayerNorm(width, eps, bias=kind == "layer")
-
-
-def wants_states(config: Config, asked: bool | None) -> bool:
-    return bool(config.output_hidden_states if asked is None else asked)
-
-
-def layer_dims(subnet: Subnet) -> list[Dims]:
-    rows = zip(subnet.layer_shapes(), subnet.group_sizes(), subnet.layer_head_sizes(), strict=True)
-    return [
-        Dims(subnet.hidden_size, width, ffn_size, group=group, head=head_size)
-        for (_, _, width, ffn_size), group, head_size in rows
-    ]
-
-
-class Backbone(LayerStack):
-    """A family's embeddings and layers, under its checkpoints' names."""
+class TextBackbone(Backbone):
+    """Tables of tokens, and of positions and types where the family has them, under the layers."""
 
     def __init__(self, config: Config) -> None:
-        super().__init__()
-        self.config, family = config, FAMILIES[config.model_type]
-        self.full_subnet = family.shape(config)
+        super().__init__(config)
+        family, per_layer = self.family, self._layer_configs
         self.max_length = min(family.max_positions(config), MAX_POSITIONS)
-        per_layer = [family.layer_config(config, n) for n in range(self.full_subnet.num_layers)]
-        self.rotaries = [*dict.fromkeys(layer.rotary for layer in per_layer if layer.rotary)]
         # Where distances count, padding between tokens must stay.
         has_windows = any(layer.rotary and layer.attention_options.window for layer in per_layer)
         self._keeps_gaps = "head_bias" in family.backbone or has_windows
@@ -77,42 +51,27 @@ class Backbone(LayerStack):
                 raise InputError("the model has no pad_token_id, from which its positions count")
             self._padding_position = config.pad_token_id
             self.max_length -= config.pad_token_id + 1
-        check_parameter_count(self.costs(self.full_subnet, length=0).all_parameters)
-        for role, path in family.backbone.items():
-            if role != "embedding_projection" or self.fixed_embedding_size:
-                place(self, path, self._built(role, per_layer))
+        self._add_parts()
 
-    def _built(self, role: str, per_layer: Sequence[LayerConfig]) -> nn.Module:
-        config, family, hidden = self.config, self.family, self.full_subnet.hidden_size
-        if role == "layers":
-            layers = nn.ModuleList()
-            for layer_config, dims in zip(per_layer, layer_dims(self.full_subnet), strict=True):
-                units = [dims.attention // dims.head, dims.ffn]
-                layers.append(Layer(config, family.layer, layer_config, dims, units))
-            return layers
-        width = hidden if role == "final_norm" else self.embedding_width(hidden)
+    def _built(self, role: str) -> nn.Module | None:
+        config, hidden = self.config, self.full_subnet.hidden_size
+        width = self.embedding_width(hidden)
         if role == "embedding_projection":
-            return ek.SlicedLinear(width, hidden)
-        if role.endswith("_norm"):
-            return make_norm(family.layer.norm, width, per_layer[0].norm_eps)
+            return ek.SlicedLinear(width, hidden) if self.fixed_embedding_size else None
+        if role == "embedding_norm":
+            return self._new_norm(width)
         if role == "head_bias":
             heads = max(self.full_subnet.num_heads)
             return DistanceTable(config.relative_attention_num_buckets, heads)
-        pad_id = config.pad_token_id if family.has_padding_token else None
+        if role not in _TABLES:
+            return super()._built(role)
+        pad_id = config.pad_token_id if self.family.has_padding_token else None
         rows, padding = {
             "tokens": (config.vocab_size, pad_id),
             "positions": (self._position_rows, self._padding_position),
             "types": (self.token_types, None),
         }[role]
         return ek.SlicedEmbedding(rows, width, padding)
-
-    @property
-    def family(self) -> Family:
-        return FAMILIES[self.config.model_type]
-
-    @property
-    def blocks(self) -> Sequence[Layer]:
-        return find(self, self.family.backbone["layers"])
 
     @property
     def token_embedding(self) -> ek.SlicedEmbedding:
@@ -122,15 +81,7 @@ class Backbone(LayerStack):
         """The part of the tables that a subnet of that hidden size reads."""
         return self.fixed_embedding_size or hidden_size
 
-    def stream_norms(self) -> list[nn.LayerNorm | nn.RMSNorm]:
-        """All the norms that are as wide as the hidden size."""
-        roles = ["final_norm"] if self.fixed_embedding_size else ["embedding_norm", "final_norm"]
-        outer = [find(self, path) for role, path in self.family.backbone.items() if role in roles]
-        inner = (sublayer.norm for layer in self.blocks for sublayer in layer.weights())
-        return [*(norm for norm in inner if not isinstance(norm, nn.Identity)), *outer]
-
     def embedding_channels(self) -> list[tuple[Tensor, int]]:
-        """The embeddings' parameters that lie along the hidden channels, with that dimension."""
         paths = self.family.backbone
         if self.fixed_embedding_size:
             return [(x, 0) for x in find(self, paths["embedding_projection"]).parameters()]
@@ -188,6 +139,8 @@ class Backbone(LayerStack):
         paths, table = self.family.backbone, self.token_embedding
         width = self.embedding_width(sizes.hidden_size)
         x, places = ids if ids.is_floating_point() else table(ids, width, rows=rows), None
+        if self.family.scales_embeddings and x is not ids:
+            x = x * sizes.embedding_scale
         if self.token_types:
             kinds = torch.zeros_like(positions) if types is None else types
             typed = find(self, paths["types"])(kinds, width, rows=rows)
@@ -241,25 +194,16 @@ class Backbone(LayerStack):
         is_token = input_ids != padding
         return batch.take(is_token.cumsum(1) * is_token + padding)
 
-    def finish(self, x: Tensor, width: SizeLike, rows: SizeLike | None = None) -> Tensor:
-        path = self.family.backbone.get("final_norm")
-        whole = {"full_width": self.full_subnet.hidden_size} if self.family.rescales_norms else {}
-        return x if path is None else find(self, path)(x, width=width, rows=rows, **whole)
-
     def costs(self, subnet: Subnet, length: int) -> ModelCounts:
         config, family, hidden = self.config, self.family, subnet.hidden_size
-        layers, width = layer_dims(subnet), self.embedding_width(hidden)
-        widths = {"embedding_norm": width, "final_norm": hidden}
-        norms = sum(size for role, size in widths.items() if role in family.backbone)
-        norms -= 0 if family.has_first_norm else hidden
+        layers, width = super().costs(subnet, length), self.embedding_width(hidden)
+        norm = width if "embedding_norm" in family.backbone else 0
         projection = (width + 1) * hidden if self.fixed_embedding_size else 0
         tables = width * (config.vocab_size + self._position_rows + self.token_types)
         if "head_bias" in family.backbone:
             tables += config.relative_attention_num_buckets * max(subnet.num_heads)
-        in_layers = sum(map(family.layer.count_parameters, layers))
-        macs = sum(family.layer.count_macs(dims, length) for dims in layers)
         return ModelCounts(
-            parameters=family.layer.norm_tensors * norms + projection + in_layers,
+            parameters=layers.parameters + family.layer.norm_tensors * norm + projection,
             tables=tables,
-            macs=length * (norms + projection) + macs,
+            macs=layers.macs + length * (norm + projection),
         )

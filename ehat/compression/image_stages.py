@@ -1,0 +1,111 @@
+"""The stages for an image model, which loses far less to a lower resolution than to a cut."""
+
+import copy
+from collections.abc import Sequence
+from functools import cached_property
+
+from ..spaces import Subnet
+from .shapes import Ladder, Shapes, SublayerCosts
+from .stages import Stages, Student
+
+_NEAR = 0.88  # of a budget: a resolution that uses so much of it needs no rival
+_DOUBT = 0.97  # a shape that seems to cost a budget over this may still be measured within it
+_LEAST_SIDE = 0.6  # of the source's, below which cutting the weights may pay
+
+
+class ImageStages(Stages):
+    """Lowers the resolution first. Ordering takes minutes, so it waits until a cut is wanted, and
+    then works on a copy: a student with all the weights always has them in the source's order."""
+
+    def order(self) -> None:
+        pass
+
+    @cached_property
+    def _cutting(self) -> Stages:
+        stages = Stages(
+            copy.deepcopy(self.source),
+            self.training,
+            self.validation,
+            self.shapes,
+            self.state,
+            self.effort,
+        )
+        stages.pace, stages.divergence = self.pace, self.divergence
+        stages.order()
+        return stages
+
+    def ladders(self, costs: SublayerCosts, budget: float, any_shape: bool) -> list[Ladder]:
+        """The sharpest uncut shape within the budget. Unless that is near enough, it has as rivals
+        the cuts at the next resolution up, and at one between that and the source's."""
+        shapes, own = self.shapes, self.shapes.resolutions[-1] or 0
+        if not shapes.is_small_enough(shapes.at(shapes.resolutions[0]).uncut):
+            return self._cuts(
+                self._sharpest(costs, 2 * budget).resolution, costs, budget, any_shape
+            )
+        uncut = self._sharpest(costs, budget / _DOUBT)
+        ladder, side = self._downwards(costs, uncut, any_shape), uncut.resolution or 0
+        if side == own or (costs.of(uncut) >= _NEAR * budget and side >= _LEAST_SIDE * own):
+            return [ladder]
+        sharper = [other for other in shapes.resolutions if other and other > side]
+        sides = dict.fromkeys([sharper[0], sharper[len(sharper) // 3]])
+        return [
+            ladder,
+            *(x for s in sides for x in self._cuts(s, costs, budget, any_shape)),
+        ]
+
+    def rivals(self, costs: SublayerCosts) -> list[Ladder]:
+        return []
+
+    def ladder_below(self, costs: SublayerCosts, subnet: Subnet, any_shape: bool) -> Ladder:
+        return self._cutting.ladder_below(costs, subnet, any_shape)
+
+    def untried_ladder(self, costs: SublayerCosts, shapes: Shapes, any_shape: bool) -> Ladder:
+        return lambda budget: self._sharpest(costs, budget)
+
+    def fits(self, subnets: Sequence[Subnet], stage: str | None = None) -> list[Student]:
+        """Cuts are fitted to the whole model at their own resolution. An uncut one needs no fit."""
+        students = {
+            subnet: Student(subnet, self.source.extract(subnet, shares_embedding=True))
+            for subnet in filter(self._is_uncut, subnets)
+        }
+        for side in {subnet.resolution for subnet in subnets if subnet not in students}:
+            cuts = [x for x in subnets if x.resolution == side and x not in students]
+            students |= zip(cuts, self._cutting.fits(cuts, stage), strict=True)
+        return [students[subnet] for subnet in subnets]
+
+    def narrowed(self, student: Student, subnet: Subnet) -> Student:
+        if self._is_uncut(student.subnet):
+            self._cutting.reordering.apply(student.model)
+        return self._cutting.narrowed(student, subnet)
+
+    def rescaled(self, student: Student, subnet: Subnet) -> Student | None:
+        if not (self._is_uncut(student.subnet) and self._is_uncut(subnet)):
+            return None
+        return Student(
+            subnet, student.model.extract(subnet, shares_embedding=True), is_trained=True
+        )
+
+    def _is_uncut(self, subnet: Subnet) -> bool:
+        return subnet == self.shapes.at(subnet.resolution).uncut
+
+    def _sharpest(self, costs: SublayerCosts, budget: float) -> Subnet:
+        """The uncut shape of the highest resolution within the budget, or else of the lowest."""
+        uncut = [self.shapes.at(side).uncut for side in reversed(self.shapes.resolutions)]
+        return next((subnet for subnet in uncut if costs.of(subnet) <= budget), uncut[-1])
+
+    def _downwards(self, costs: SublayerCosts, uncut: Subnet, any_shape: bool) -> Ladder:
+        """The uncut shape wherever it may be within a budget, and below that its parts."""
+
+        def ladder(budget: float) -> Subnet:
+            if _DOUBT**2 * costs.of(uncut) <= budget and self.shapes.is_small_enough(uncut):
+                return uncut
+            return self.ladder_below(costs, uncut, any_shape)(budget / _DOUBT**2)
+
+        return ladder
+
+    def _cuts(
+        self, side: int | None, costs: SublayerCosts, budget: float, any_shape: bool
+    ) -> list[Ladder]:
+        stages = copy.copy(self._cutting)
+        stages.shapes = self.shapes.at(side)
+        return stages.ladders(costs, budget, any_shape)
