@@ -79,7 +79,8 @@ def test_the_regression_is_weighted_least_squares_but_for_its_ridge(monkeypatch)
     assert bias.numpy() == pytest.approx(expected.intercept_, abs=1e-3)
 
 
-@pytest.fixture(params=TEXT_MODELS)
+# How much a fit gains on so small a model is partly chance. Phi-3 is held to Mistral's very fit.
+@pytest.fixture(params=[name for name in TEXT_MODELS if name != "phi3"])
 def ordered(request, tmp_path):
     """An embedder of each family, transformers' backbone of it, its ordering, and batches."""
     family = request.param
@@ -134,3 +135,25 @@ def test_wide_groups_of_heads_are_ordered_on_several_threads():
     weight[:, 384:] *= 3
     torch.set_num_threads(2)
     assert survival(weight, inputs.T @ inputs, 192).tolist() == [2, 0, 1]
+
+
+def test_stacked_projections_are_ordered_and_fitted_as_separate_ones_are(tmp_path):
+    mistral, _ = save_stock(tmp_path / "mistral", "mistral", "", rms_norm_eps=1e-5)
+    phi, _ = save_stock(tmp_path / "phi3", "phi3", "")
+    weights = mistral.state_dict()
+    for name in [name for name in phi.state_dict() if name not in weights]:
+        stack, parts = ("qkv", "qkv") if "qkv" in name else ("gate_up", ("gate", "up"))
+        weights[name] = torch.cat([weights.pop(name.replace(stack, part)) for part in parts])
+    phi.load_state_dict(weights)
+    phi.save_pretrained(tmp_path / "phi3")
+    ids = torch.randint(6, 30, (8, 16, 12))
+    batches = [{"input_ids": x, "attention_mask": torch.ones_like(x)} for x in ids]
+    subnet = ehat.Subnet(16, [1, 2], [0, 16], [8, 8], key_heads=[1, 1])
+
+    def fitted_vectors(family):
+        model = ehat.SupernetForEmbedding.from_pretrained(tmp_path / family).eval()
+        ordering = find_ordering(model, batches)
+        order_by_scores(model, ordering.scores, None).apply(model)
+        return refitted(model, [subnet], batches, ordering.token_weights)[0](**batches[0])[0]
+
+    torch.testing.assert_close(fitted_vectors("phi3"), fitted_vectors("mistral"))

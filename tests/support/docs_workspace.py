@@ -13,6 +13,7 @@ from ehat.latency.terms import HAT_COLUMNS
 
 from .corpora import binarise, write_config, write_text
 from .generators import tiny_gpt, tiny_gpt_tokenizer
+from .images import picture, save_image_model, save_pictures
 from .llamas import TEMPLATE, save_llama
 from .models import tiny_config, tiny_tokenizer
 from .runs import ROOT
@@ -53,6 +54,7 @@ def fill_current_folder():
     tokenizer.save_pretrained(name)
     messages = [{"role": role, "content": "a"} for role in ("user", "assistant")]
     _write("chats.jsonl", [json.dumps({"messages": messages})] * 2)
+    _write_images()
     _write_texts(random.Random(0))
     _write_translation_files(random.Random(0))
 
@@ -66,6 +68,15 @@ def _shorten_recipes():
 def _write(path, lines):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text("".join(f"{line}\n" for line in lines))
+
+
+def _write_images():
+    save_image_model("google/vit-base-patch16-224", "vit")
+    save_image_model("facebook/dinov2-small", "dinov2", "", num_hidden_layers=2)
+    save_pictures("pets")
+    Path("photos").mkdir()
+    for number in range(30):
+        picture(number).save(f"photos/{number}.jpg")
 
 
 def _write_texts(rng):
