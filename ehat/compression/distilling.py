@@ -11,6 +11,7 @@ from tempfile import TemporaryDirectory
 
 from safetensors.torch import load_file
 
+from ..distillation.augmentation import ImageViews, mirrored
 from ..distillation.divergence import temperature_for
 from ..distillation.teacher import TeacherCache
 from ..distillation.transfer_set import MOST_PASSES, PASSES_AS_IS, TransferSampler
@@ -30,6 +31,7 @@ _UPDATES, _LEAST_TOKENS, _MOST_TOKENS = 2500, 512, 8192  # that are aimed at, an
 _STUDENT_PASSES = 3.3  # that its part of an update costs
 _HIDDEN_WEIGHT = 10.0  # at 3, a classifier's noisy outputs undid a part of its fit
 _LEAST_TRIAL_UPDATES, _LEAST_TRIAL_SECONDS = 12, 10.0
+_MIRRORED_BATCHES = 4  # on which the source shows whether left and right matter
 _FULL_RATE_UPDATES = 1000  # fewer cannot mend what such a rate does to a good fit
 
 
@@ -93,6 +95,7 @@ class Distillation:
         model.backbone.match_layers(student.subnet, stages.source.full_subnet)
         # A language model's text is not varied, and it forgets at the rate that suits the others.
         most_passes, share = (PASSES_AS_IS, 0.5) if model.is_language_model else (MOST_PASSES, 1)
+        share /= 2 if model.reads_images else 1  # which few images overfit at the full rate
         sampler = TransferSampler(
             stages.training,
             size=phase["size"],
@@ -121,6 +124,7 @@ class Distillation:
             first_step=phase["step"],
             earlier_seconds=phase["seconds"],
             draws=sampler.draws,
+            student_view=self._image_views(student, sampler.batches_per_pass),
             validates=not is_trial,
             peak=1 if model.is_language_model else min(updates / _FULL_RATE_UPDATES, 1) ** 0.5,
         )
@@ -141,6 +145,15 @@ class Distillation:
             notes=None if is_trial else self.notes(),
             on_save=lambda _: stages.state.keep(),
         )
+
+    def _image_views(self, student: Student, first_step: int) -> ImageViews | None:
+        """Images are mirrored only if that moves the source's answers far less than the student's
+        shape has."""
+        if not student.model.reads_images:
+            return None
+        divergence = partial(self.stages.divergence, batches=_MIRRORED_BATCHES)
+        mirrors = divergence(self.stages.source, view=mirrored) < divergence(student.model) / 2
+        return ImageViews(first_step, mirrors, self.config["seed"])
 
     def _batch_and_passes(self, student: Student, seconds: float) -> tuple[int, float]:
         """The rows of a batch, and the passes that there is time for. The teacher reads the first,

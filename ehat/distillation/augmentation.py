@@ -1,13 +1,18 @@
-"""New texts for a teacher to label, made from those of a small file."""
+"""Variations of a small data set: new texts for a teacher to label, and new views of images."""
 
 import random
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
 from ..data.examples import TOKEN_KEYS, Dataset
-from ..types import Example
+from ..types import Batch, Example
 
 _SPLICED, _REPLACED = 0.5, 0.1  # shares of the texts, and of their tokens
+_LEAST_SIDE = 0.85  # of a crop, as a share of the image's
 
 
 @dataclass
@@ -47,3 +52,32 @@ def last_text(ids: Sequence[int], special_ids: Collection[int]) -> range:
     while end and ids[end - 1] in special_ids:
         end -= 1
     return range(next((i for i in range(end, 0, -1) if ids[i - 1] in special_ids), 0), end)
+
+
+@dataclass
+class ImageViews:
+    """Crops a student's images, and may mirror half of them. The teacher sees the originals, so its
+    kept outputs still serve: asking it again taught no more in the same time."""
+
+    first_step: int  # before which the images are new anyway
+    mirrors: bool
+    seed: int
+
+    def __call__(self, step: int, batch: Batch) -> Batch:
+        if step < self.first_step:
+            return batch
+        rng = random.Random(f"view {self.seed} {step}")
+        views = [self._view(pixels, rng) for pixels in batch["pixel_values"]]
+        return batch | {"pixel_values": torch.cat(views)}
+
+    def _view(self, pixels: Tensor, rng: random.Random) -> Tensor:
+        crop = pixels[None]
+        for dim, side in enumerate(pixels.shape[1:], 2):
+            kept = round(side * rng.uniform(_LEAST_SIDE, 1))
+            crop = crop.narrow(dim, rng.randint(0, side - kept), kept)
+        view = F.interpolate(crop, pixels.shape[1:], mode="bilinear")
+        return view.flip(3) if self.mirrors and rng.random() < 0.5 else view
+
+
+def mirrored(batch: Batch) -> Batch:
+    return batch | {"pixel_values": batch["pixel_values"].flip(3)}

@@ -11,6 +11,7 @@ from ..data.examples import Dataset
 from ..data.sampling import Draw, Mixture, RoundRobin
 from ..errors import InputError
 from ..spaces import Architecture, Space
+from ..types import Batch
 from .config import TrainingConfig
 from .lr_schedules import SCHEDULES, Position
 
@@ -79,6 +80,10 @@ class Schedule:
 
     def saves_after(self, steps: int) -> bool:
         return bool(self._config.save_steps) and steps % self._config.save_steps == 0
+
+    def student_view(self, step: int, batch: Batch) -> Batch:
+        """What the subnets read of a batch, which a separate teacher reads as it is."""
+        return batch
 
     def before_update(self, step: int, seconds: float) -> None:
         """Lets a schedule adapt as it goes. `seconds` are the run's, up to its last save."""

@@ -125,6 +125,7 @@ class Updates:
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         distillation = self._distillation(batch, subnets)
+        batch = self._schedule.student_view(step, batch)
         for number, subnet in enumerate(subnets, 1):
             last = ends_update and number == len(subnets)
             self._steps.accumulate(batch, subnet, weight / len(subnets), last, distillation)

@@ -5,9 +5,12 @@ import threading
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 import ehat
+from ehat.compression import distilling
+from ehat.distillation.augmentation import ImageViews
 from ehat.models.families import IMAGE_MODELS
 from ehat.models.image_format import ImageFormat
 
@@ -114,6 +117,30 @@ def test_compress_cuts_weights_too_beyond_what_a_resolution_gives(clock, name, a
     full = ehat.SupernetForImageClassification.from_pretrained("model").full_subnet
     assert done.speedup >= 11 and done.subnet.approx_parameters < full.approx_parameters
     assert done.needs_remote_code <= any_shape
+
+
+@pytest.mark.parametrize("is_symmetric", [False, True])
+def test_compress_mirrors_only_for_a_source_that_cannot_tell(clock, monkeypatch, is_symmetric):
+    source = save_image_model("model", "vit")
+    embeddings, made = source.vit.embeddings, []
+    patch = embeddings.patch_embeddings.projection.weight
+    patch += patch.flip(3) * (1 if is_symmetric else -1)
+    embeddings.position_embeddings.zero_()
+    source.save_pretrained("model")
+    save_pictures("pictures", each=20)
+    monkeypatch.setattr(distilling, "ImageViews", lambda *args: made.append(args[1]))
+    ehat.compress("model", "pictures/red", "small", ehat.Target(speedup=1.7))
+    assert made == [is_symmetric]
+
+
+@pytest.mark.parametrize("mirrors", [False, True])
+def test_a_students_view_is_a_large_crop(mirrors):
+    batch = {"pixel_values": torch.arange(100.0).expand(40, 1, 100, 100)}
+    views = ImageViews(first_step=3, mirrors=mirrors, seed=0)
+    pixels = views(3, batch)["pixel_values"]
+    spans = pixels[:, 0, 0, -1] - pixels[:, 0, 0, 0]
+    assert views(2, batch) is batch and pixels.equal(views(3, batch)["pixel_values"])
+    assert 83 < spans.abs().min() < 88 and (spans < 0).any() == mirrors
 
 
 def test_compress_teaches_a_backbone_in_memory_the_classes_first(clock):
