@@ -22,7 +22,7 @@ def test_deberta_step(compare_times, dtype, rehearsal, shape):
     """On batches of MRPC's lengths, and on long texts without padding."""
     config = transformers.DebertaV2Config(**BASE | (SMALL if rehearsal else {}))
     model = ehat.SupernetForSequenceClassification(config).to(DEVICE)
-    hf_model = transformers.AutoModelForSequenceClassification.from_config(config).to(DEVICE)
+    hf_model = model.hf_model().requires_grad_()
     items = stream(model.load_space("full"), 1 + ROUNDS, **SHAPES[shape])
 
     def own_loss(hf_model, subnet, **batch):

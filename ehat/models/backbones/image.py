@@ -22,7 +22,7 @@ from ..layers.sizes import ModelCounts, SizeLike, Sizes
 from ..layers.sublayers import dropped
 from .base import Backbone, wants_states
 
-_MANY_ROWS = 1024  # from which half of the memory is worth a tenth of the time
+_MANY_ROWS = 512  # from which half of the memory is worth a tenth of the time
 
 
 class PatchProjection(nn.Conv2d):
