@@ -10,7 +10,7 @@ from .stages import Stages, Student
 
 _NEAR = 0.88  # of a budget: a resolution that uses so much of it needs no rival
 _DOUBT = 0.97  # a shape that seems to cost a budget over this may still be measured within it
-_LEAST_SIDE = 0.6  # of the source's, below which cutting the weights may pay
+_SHARP, _COARSE = 0.6, 0.5  # of the source's side: below these, mild and deep cuts may pay
 
 
 class ImageStages(Stages):
@@ -35,8 +35,8 @@ class ImageStages(Stages):
         return stages
 
     def ladders(self, costs: SublayerCosts, budget: float, any_shape: bool) -> list[Ladder]:
-        """The sharpest uncut shape within the budget. Unless that is near enough, it has as rivals
-        the cuts at the next resolution up, and at one between that and the source's."""
+        """The sharpest uncut shape within the budget. Unless it is good enough, its rival is the
+        next resolution up, a little narrower. A coarse one meets deep cuts at two sharper ones."""
         shapes, own = self.shapes, self.shapes.resolutions[-1] or 0
         if not shapes.is_small_enough(shapes.at(shapes.resolutions[0]).uncut):
             return self._cuts(
@@ -44,9 +44,11 @@ class ImageStages(Stages):
             )
         uncut = self._sharpest(costs, budget / _DOUBT)
         ladder, side = self._downwards(costs, uncut, any_shape), uncut.resolution or 0
-        if side == own or (costs.of(uncut) >= _NEAR * budget and side >= _LEAST_SIDE * own):
-            return [ladder]
         sharper = [other for other in shapes.resolutions if other and other > side]
+        if not sharper or (side >= _SHARP * own and costs.of(uncut) >= _NEAR * budget):
+            return [ladder]
+        if side >= _COARSE * own:
+            return [ladder, self.ladder_below(costs, shapes.at(sharper[0]).uncut, any_shape)]
         sides = dict.fromkeys([sharper[0], sharper[len(sharper) // 3]])
         return [
             ladder,
