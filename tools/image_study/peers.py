@@ -2,14 +2,14 @@
 resolution or drop layers, and distil.
 
 The shape is the largest that is measured to be within 3% of the speed. The teacher's outputs are
-kept for later epochs, in which the student sees half of the images mirrored. With fewer layers, the
-pattern is the best of the usual ones after a short trial, and the hidden states are matched too.
+kept for later epochs, in which the student sees half of the images mirrored. The hidden states are
+matched too. With fewer layers, the pattern is the best of the usual ones after a short trial.
 """
 
 import copy
 import random
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -53,7 +53,7 @@ class Teacher:
         self.batches, self._rng = [*batched(files, _BATCH)], random.Random(0)
 
     @torch.autocast("cpu", torch.bfloat16, enabled=has_bf16(cpu=True))
-    def losses(self, student: nn.Module, number: int) -> tuple[Tensor, Tensor | float]:
+    def losses(self, student: nn.Module, number: int) -> tuple[Tensor, Tensor]:
         files, layers = self.batches[number], getattr(student, "kept_layers", None)
         pixels, is_mirrored = self._student.pixels(files), False
         if number in self._kept:
@@ -61,25 +61,25 @@ class Teacher:
         else:
             with torch.no_grad():
                 out = self._source.model(self._source.pixels(files), output_hidden_states=True)
-            self._kept[number] = out.logits, layers and _normed(out.hidden_states).half()
+            states = _normed(out.hidden_states)
+            self._kept[number] = out.logits, (states if layers else states[:, :, :1]).half()
         logits, states = self._kept[number]
-        out = student(pixels.flip(3) if is_mirrored else pixels, output_hidden_states=bool(layers))
+        out = student(pixels.flip(3) if is_mirrored else pixels, output_hidden_states=True)
         logs = ((x.float() / _TEMPERATURE).log_softmax(1) for x in (out.logits, logits))
         divergence = _TEMPERATURE**2 * F.kl_div(*logs, reduction="batchmean", log_target=True)
-        if not layers:
-            return divergence, 0.0
-        # A layer's output stands for the input of the next that is kept. Of a mirrored image, only
-        # the class token is where it was.
-        ours, theirs = _normed(out.hidden_states[1:]), states[[*layers[1:], -1]].float()
-        tokens = slice(1 if is_mirrored else None)
-        return divergence, _HIDDEN_WEIGHT * F.mse_loss(ours[:, :, tokens], theirs[:, :, tokens])
+        # A layer's output stands for the input of the next that is kept. Of a mirrored or smaller
+        # image, only the class token is where it was.
+        tokens = slice(1 if is_mirrored or not layers else None)
+        ours = _normed([state[:, tokens] for state in out.hidden_states[1:]])
+        theirs = states[[*layers[1:], -1]] if layers else states[1:]
+        return divergence, _HIDDEN_WEIGHT * F.mse_loss(ours, theirs[:, :, tokens].float())
 
     @torch.no_grad()
     def held_out_loss(self, student: Served) -> float:
         return sum(float(self.losses(student.model, n)[0]) for n in range(_HELD_OUT))
 
 
-def _normed(states: tuple[Tensor, ...]) -> Tensor:
+def _normed(states: Sequence[Tensor]) -> Tensor:
     return F.layer_norm(stacked := torch.stack(states), stacked.shape[-1:])
 
 
