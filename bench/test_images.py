@@ -1,11 +1,16 @@
-"""A training step of ViT-B on 16 images, with a new subnet and resolution each time."""
+"""A training step of ViT-B on 16 images, with a new subnet and resolution each time, and the memory
+that a folder of images takes."""
 
 import statistics
+import sys
+import time
 
+import psutil
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from PIL import Image
 
 import ehat
 
@@ -73,3 +78,26 @@ def test_vit_memory(benchmark, report, dtype, work):
     plain = kept(lambda **inputs: vit_loss(hf_model, **inputs))
     ours = benchmark.pedantic(kept, (lambda **inputs: model(**inputs).loss,))
     report("MiB", {"baseline": plain, "ehat": ours})
+
+
+def test_memory_by_images(benchmark, report, rehearsal, tmp_path):
+    """An epoch of `ehat train`, on a model so small that images which were kept would show."""
+    config = transformers.ViTConfig(**SMALL | {"image_size": 224, "patch_size": 32})
+    transformers.ViTForImageClassification(config).save_pretrained(tmp_path / "model")
+    (tmp_path / "model/preprocessor_config.json").write_text('{"size": 224}')
+
+    def peak_mib(count):
+        for number in range(count):
+            (folder := tmp_path / f"{count}/{number % 2}").mkdir(parents=True, exist_ok=True)
+            Image.new("RGB", (224, 224), number).save(folder / f"{number}.png")
+        command = f"-m ehat train --model_name_or_path model --train_file {count} --space full "
+        command += f"--num_epochs 1 --output_dir run-{count}"
+        process, peak = psutil.Popen([sys.executable, *command.split()], cwd=tmp_path), 0
+        while process.poll() is None:
+            peak = max(peak, process.memory_info().rss)
+            time.sleep(0.01)
+        assert process.returncode == 0
+        return peak / 2**20
+
+    few = 10 if rehearsal else 1000
+    report("MiB", {"baseline": peak_mib(few), "ehat": benchmark.pedantic(peak_mib, (10 * few,))})
