@@ -58,6 +58,13 @@ class ImageStages(Stages):
     def rivals(self, costs: SublayerCosts) -> list[Ladder]:
         return []
 
+    def fallbacks(self, costs: SublayerCosts, settled: Subnet) -> list[Ladder]:
+        """All the weights, at a lower resolution than a cut's. Some models bear no cut."""
+        lowest = self.shapes.at(self.shapes.resolutions[0]).uncut
+        if self._is_uncut(settled) or not self.shapes.is_small_enough(lowest):
+            return []
+        return [lambda budget: self._sharpest(costs, budget, below=settled.resolution)]
+
     def ladder_below(self, costs: SublayerCosts, subnet: Subnet, any_shape: bool) -> Ladder:
         return self._cutting.ladder_below(costs, subnet, any_shape)
 
@@ -90,10 +97,11 @@ class ImageStages(Stages):
     def _is_uncut(self, subnet: Subnet) -> bool:
         return subnet == self.shapes.at(subnet.resolution).uncut
 
-    def _sharpest(self, costs: SublayerCosts, budget: float) -> Subnet:
+    def _sharpest(self, costs: SublayerCosts, budget: float, below: int | None = None) -> Subnet:
         """The uncut shape of the highest resolution within the budget, or else of the lowest."""
         uncut = [self.shapes.at(side).uncut for side in reversed(self.shapes.resolutions)]
-        return next((subnet for subnet in uncut if costs.of(subnet) <= budget), uncut[-1])
+        allowed = (x for x in uncut if not below or (x.resolution or 0) < below)
+        return next((subnet for subnet in allowed if costs.of(subnet) <= budget), uncut[-1])
 
     def _downwards(self, costs: SublayerCosts, uncut: Subnet, any_shape: bool) -> Ladder:
         """The uncut shape wherever it may be within a budget, and below that its parts."""

@@ -52,8 +52,12 @@ class Pipeline:
         self.stages.state.announce("Choosing a shape")
         ladder, _ = self._best_ladder(limit or math.inf, races=self._may_train)
         subnet = self._settled(ladder, limit)
-        self.stages.state.announce(f"Fitting {subnet}")
-        students = [*self.stages.fits([subnet]), *self._from_other_runs(limit, subnet)]
+        subnets = [subnet]
+        for fallback in self.stages.fallbacks(self.costs, subnet):
+            with suppress(InputError):  # it is too slow
+                subnets.append(self._settled(fallback, limit))
+        self.stages.state.announce(f"Fitting {'; or '.join(map(str, subnets))}")
+        students = [*self.stages.fits(subnets), *self._from_other_runs(limit, subnet)]
         return self._trained(min(students, key=lambda fit: self.stages.divergence(fit.model)))
 
     def fastest(self, drop_of: Callable[[Student], float], most: float) -> Iterator[Student]:

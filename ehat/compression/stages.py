@@ -120,6 +120,10 @@ class Stages:
         """A free shape, which tells what an ordinary one gives up."""
         return [self.ladder_below(costs, self.shapes.full, any_shape=True)]
 
+    def fallbacks(self, costs: SublayerCosts, settled: Subnet) -> list[Ladder]:
+        """What may beat a shape that timing has left smaller than it was proposed."""
+        return []
+
     def _free_ladders(self, costs: SublayerCosts, budget: float) -> list[Ladder]:
         """Proposes free shapes. The curvature misjudges deep cuts, whose errors do not simply add
         up, so some gather the cuts in fewer sublayers, and some keep layers that trials chose."""

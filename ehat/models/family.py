@@ -97,6 +97,7 @@ class Family:
     heads_must_divide_width: bool = False  # transformers' config refuses any other count
     heads_must_fill_width: bool = False  # llama.cpp and vLLM derive the head size from the width
     embedder_may_drop_heads: bool = False  # unlike with others, TEI reads its head size
+    learning_rate_share: float = 1.0  # of the rate that suits others with such weights
     has_first_norm: bool = True  # without, the first layer reads the embedding's norm
     max_positions: Callable[[Config], int] = lambda config: config.max_position_embeddings
     # Rewrites the other keys that state a config's hidden size.

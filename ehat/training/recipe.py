@@ -26,7 +26,8 @@ def learning_rate(model: SingleStackSupernet) -> float:
     sublayers = [sublayer for block in model.blocks() for sublayer in block.weights()]
     sizes = [sublayer.matrices[0].detach().std() for sublayer in sublayers]
     typical = float(torch.stack(sizes).median())
-    return min(4e-3 * typical * (384 / model.config.hidden_size) ** 1.5, 1e-3)
+    rate = min(4e-3 * typical * (384 / model.config.hidden_size) ** 1.5, 1e-3)
+    return model.family.learning_rate_share * rate
 
 
 def with_recipe(

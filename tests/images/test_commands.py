@@ -119,6 +119,19 @@ def test_compress_cuts_weights_too_beyond_what_a_resolution_gives(clock, name, a
     assert done.needs_remote_code <= any_shape
 
 
+def test_a_resolution_that_is_just_too_slow_may_give_way_to_the_next(clock, monkeypatch):
+    """The weights are not cut to save it, where that would lose more."""
+    source = save_image_model("model", "dinov2", "")
+    for name, weight in source.named_parameters():  # so that only the FFNs matter
+        weight *= "layer_scale1" not in name
+    source.save_pretrained("model")
+    save_pictures("pictures", each=20)
+    latency = clock.latency
+    monkeypatch.setattr(clock, "latency", lambda x: latency(x) * (1 + 0.2 * (x.resolution == 24)))
+    subnet = ehat.compress("model", "pictures/red", "small", ehat.Target(speedup=1.7)).subnet
+    assert subnet.resolution == 20 and subnet.ffn_sizes == (64,) * 4
+
+
 @pytest.mark.parametrize("is_symmetric", [False, True])
 def test_compress_mirrors_only_for_a_source_that_cannot_tell(clock, monkeypatch, is_symmetric):
     source = save_image_model("model", "vit")

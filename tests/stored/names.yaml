@@ -25,7 +25,7 @@ ehat.InputError: ''
 ehat.Limits: '*latency_ms *max_parameters *max_flops'
 ehat.RunOptions: '*data_dir *train_file *validation_file *text_columns *label_column *label_columns *labels *skip_labels *problem_type *assin_target *doc_stride *query_prompt *document_prompt *prompt_name *source_model *negatives *candidates *source_lang *target_lang *vocab_size *split *task *space *tokenizer_name *max_seq_length *mlm_probability *per_gpu_eval_batch_size *mixed_precision *cpu'
 ehat.SearchSettings: '*strategy *fitness *evo_iter *population_size *parent_size *mutation_size *crossover_size *mutation_prob *seed'
-ehat.SearchSpace: hidden_sizes num_heads ffn_sizes num_layers head_size layer_order
+ehat.SearchSpace: hidden_sizes num_heads ffn_sizes num_layers head_size layer_order resolutions
 ehat.SearchSpace.largest: ''
 ehat.SearchSpace.load: name_or_path supernet
 ehat.SearchSpace.of: subnets
@@ -35,7 +35,7 @@ ehat.SearchSpace.save: path
 ehat.SearchSpace.size: ''
 ehat.SearchSpace.smallest: ''
 ehat.SearchSpace.to_dict: ''
-ehat.Subnet: hidden_size num_heads ffn_sizes head_sizes layers key_heads
+ehat.Subnet: hidden_size num_heads ffn_sizes head_sizes layers key_heads resolution
 ehat.Subnet.save: path
 ehat.Subnet.to_dict: ''
 ehat.SubnetError: ''
@@ -71,6 +71,26 @@ ehat.SupernetForEmbedding.get_active_subnet: subnet
 ehat.SupernetForEmbedding.load_space: name_or_path
 ehat.SupernetForEmbedding.save_pretrained: save_directory *kwargs
 ehat.SupernetForEmbedding.set_sample_config: subnet
+ehat.SupernetForImageClassification: config
+ehat.SupernetForImageClassification.count_flops: subnet length output_layer
+ehat.SupernetForImageClassification.count_parameters: subnet embeddings
+ehat.SupernetForImageClassification.forward: pixel_values labels *subnet *output_hidden_states *return_dict
+ehat.SupernetForImageClassification.from_pretrained: pretrained_model_name_or_path *kwargs
+ehat.SupernetForImageClassification.full_subnet: ''
+ehat.SupernetForImageClassification.get_active_subnet: subnet
+ehat.SupernetForImageClassification.load_space: name_or_path
+ehat.SupernetForImageClassification.save_pretrained: save_directory *kwargs
+ehat.SupernetForImageClassification.set_sample_config: subnet
+ehat.SupernetForImageEmbedding: config
+ehat.SupernetForImageEmbedding.count_flops: subnet length output_layer
+ehat.SupernetForImageEmbedding.count_parameters: subnet embeddings
+ehat.SupernetForImageEmbedding.forward: pixel_values *subnet *output_hidden_states *return_dict
+ehat.SupernetForImageEmbedding.from_pretrained: pretrained_model_name_or_path *kwargs
+ehat.SupernetForImageEmbedding.full_subnet: ''
+ehat.SupernetForImageEmbedding.get_active_subnet: subnet
+ehat.SupernetForImageEmbedding.load_space: name_or_path
+ehat.SupernetForImageEmbedding.save_pretrained: save_directory *kwargs
+ehat.SupernetForImageEmbedding.set_sample_config: subnet
 ehat.SupernetForMaskedLM: config
 ehat.SupernetForMaskedLM.count_flops: subnet length output_layer
 ehat.SupernetForMaskedLM.count_parameters: subnet embeddings
