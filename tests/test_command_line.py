@@ -113,6 +113,6 @@ def test_every_imported_package_is_declared():
     pattern = re.compile(r"^ *(?:import (\w+)[\w., ]*$|from (\w+)[\w.]* import )", re.MULTILINE)
     imported = {"".join(names) for file in files for names in pattern.findall(file.read_text())}
     imported -= {*sys.stdlib_module_names, "ehat", "ehat_kernels"}
-    renamed = {"yaml": "pyyaml", "sklearn": "scikit-learn"}
+    renamed = {"yaml": "pyyaml", "sklearn": "scikit-learn", "PIL": "pillow"}
     renamed |= {name: name.replace("_", "-") for name in ("sentence_transformers", "lazy_loader")}
     assert {renamed.get(name, name) for name in imported} <= declared

@@ -77,7 +77,8 @@ class Reshaped(transformers.PreTrainedModel):
         if config.model_type == "mpnet":
             table = nn.Embedding(config.relative_attention_num_buckets, max(shape["num_heads"]))
             self.base_model.set_submodule("encoder.relative_attention_bias", table)
-        layers = self.base_model.get_submodule(_present(self.base_model, self.layout[0]))
+        backbone: Any = getattr(self, "model", self.base_model)  # transformers 4 misnames Gemma's
+        layers = backbone.get_submodule(_present(backbone, self.layout[0]))
         for number, layer in enumerate(layers.children()):
             self._reshape(layer, number)
 

@@ -26,6 +26,7 @@ from .train_step import TrainStep
 
 _IMPORTANCE_BATCH = 8  # fixed, so that the order does not depend on how the work is shared
 _FILLER = [Draw(0, 0, 0)]  # for a rank that has no examples left
+_Drawn = tuple[list[Draw], Batch]
 
 
 class Updates:
@@ -48,7 +49,7 @@ class Updates:
         self._names, self._corpora = [*corpora], [*corpora.values()]
         self._collate, self._teacher_cache = collate, teacher_cache
         self._reader = ThreadPoolExecutor(1) if model.input_format.is_bulky else None
-        self._ahead: dict[int, Future[list[Batch]]] = {}
+        self._ahead: dict[int, Future[list[_Drawn]]] = {}
         sorts = bool(config.importance_examples)
         self._sorts_channels = sorts and importance.cuts_channels(model, schedule.space)
         self._aligns_teacher = (
@@ -74,7 +75,7 @@ class Updates:
         _seed_dropout(config.seed, step, model.device)
 
         seen, parts = [0] * (2 * len(self._corpora)), []
-        for draws, batch in zip(schedule.batches(step), self._batches(step), strict=True):
+        for draws, batch in self._batches(step):
             lengths = model.input_format.token_mask(batch).sum(1).tolist()
             for draw, length in zip(draws, lengths, strict=False):
                 seen[2 * draw.corpus] += 1
@@ -88,12 +89,12 @@ class Updates:
             self._passes(step, batch, weight, ends_update=place == len(parts))
         return dict(zip(self._names, batched(map(int, all_seen), 2), strict=True))
 
-    def _batches(self, step: int) -> list[Batch]:
+    def _batches(self, step: int) -> list[_Drawn]:
         """An update's batches. The next one's images are decoded while this one runs."""
 
-        def collated(batches: list[list[Draw]]) -> list[Batch]:
+        def collated(batches: list[list[Draw]]) -> list[_Drawn]:
             # A rank with nothing left must still join the reduction, so it runs at weight 0.
-            return [self._batch(draws or _FILLER) for draws in batches]
+            return [(draws, self._batch(draws or _FILLER)) for draws in batches]
 
         ahead, self._ahead = self._ahead.get(step), {}
         batches = ahead.result() if ahead else collated(self._schedule.batches(step))

@@ -47,7 +47,8 @@ def save_source(family):
     aliases = transformers.CONFIG_MAPPING[family].attribute_map
     sizes = {"num_hidden_layers": 4, "num_attention_heads": 4, "hidden_size": 32}
     sizes |= {"attention_types": [[["global", "local"], 2]]} if family == "gpt_neo" else {}
-    sizes |= {"num_key_value_heads": 2} if FAMILIES[family].has_grouped_queries else {}
+    key_heads = 4 if family == "phi3" else 2  # Optimum gives Phi-3's cache a key head for each head
+    sizes |= {"num_key_value_heads": key_heads} if FAMILIES[family].has_grouped_queries else {}
     head = "CausalLM" if family in DECODERS else "SequenceClassification"
     save_stock(family, family, head, **{aliases.get(key, key): x for key, x in sizes.items()})
     stated = json.loads((file := Path(family, "config.json")).read_text())
