@@ -62,7 +62,7 @@ class Updates:
 
     def make(self, step: int) -> dict[str, list[int]]:
         """Makes an update. Returns the examples and tokens that all ranks read, by corpus."""
-        config, schedule, model = self._config, self._schedule, self._model
+        config, model = self._config, self._model
         if config.importance_examples and step == config.full_size_steps:
             snapshot = self._steps.snapshot()
             reordering = self._ranks.on_main(lambda: self._importance(snapshot.weights))
