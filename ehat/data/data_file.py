@@ -11,8 +11,6 @@ from itertools import dropwhile, islice
 from pathlib import Path
 from typing import Literal, TextIO
 
-import chardet
-
 from ..errors import InputError, notify
 
 Format = Literal["parquet", "workbook", "json lines", "json list", "squad", "delimited", "lines"]
@@ -65,6 +63,8 @@ class DataFile:
     @cached_property
     def encoding(self) -> str:
         """UTF-8, UTF-16 or Windows-1252. Windows' other code pages could only be guessed at."""
+        import chardet  # here, so that training on tensors does without it
+
         if not self.path.is_file():
             return "utf-8-sig"
         with self.path.open("rb") as file:

@@ -65,6 +65,29 @@ def _bias_at(bias: tl.tuple, sequence: tl.tuple, queries: tl.tensor, keys: tl.te
 
 
 @triton.jit
+def _add_bias_grads(
+    bias_grad: tl.tuple,
+    sequence: tl.tuple,
+    queries: tl.tensor,
+    keys: tl.tensor,
+    grads: tl.tensor,
+    real: tl.tensor,
+) -> None:
+    """Scores at one distance share an entry of a relative bias, and all those beyond its reach
+    share its ends. Added one by one, these would queue at one address and pile up rounding."""
+    pointer, reach = bias_grad[0], bias_grad[3]
+    ahead = keys - queries - (sequence[1] - sequence[0])
+    is_far = real & (tl.abs(ahead) >= tl.where(reach < 0, 2**31 - 1, reach))
+    at = _bias_at(bias_grad, sequence, queries, keys)
+    tl.atomic_add(at, grads, real & ~is_far, sem="relaxed")
+    if reach >= 0:
+        far_back = tl.sum(tl.where(is_far & (ahead < 0), grads, 0.0))
+        far_ahead = tl.sum(tl.where(is_far & (ahead >= 0), grads, 0.0))
+        tl.atomic_add(pointer, far_back, sem="relaxed")
+        tl.atomic_add(pointer + 2 * reach, far_ahead, sem="relaxed")
+
+
+@triton.jit
 def _scores(
     dots: tl.tensor,
     scale: tl.tensor,
@@ -196,11 +219,10 @@ def query_grad(
         if end - first <= BLOCK:  # free of the output's rounding, which few keys cannot average out
             mean = tl.sum(weights * grads, 1)
         grads = weights * (grads - mean[:, None])
-        if LEARNS_BIAS:  # scores at one distance share an entry
-            counts = real_queries[:, None] & real_keys[None, :]
-            at = _bias_at(bias_grad, sequence, queries[:, None], keys[None, :])
+        if LEARNS_BIAS:
+            real = real_queries[:, None] & real_keys[None, :]
             if channel == 0:
-                tl.atomic_add(at, grads, counts, sem="relaxed")
+                _add_bias_grads(bias_grad, sequence, queries[:, None], keys[None, :], grads, real)
         grads = operand(grads, DTYPE)
         sums = tl.dot(grads, _read(k, keys, real_keys, cols, size), sums, input_precision=PRECISION)
     if channel == 0:
