@@ -1,6 +1,7 @@
 """`make gpu-report`, rehearsed in pieces. No time is judged."""
 
 import json
+import subprocess
 import sys
 import time
 
@@ -31,13 +32,21 @@ MACHINE = {"card": None}
 
 def rows_of(part, *names):
     cases = part.cases(once=False)
-    rows = [{"part": "any", "case": name, **(cases[name]() or {})} for name in names]
+    chosen = [case for name in names for case in cases if case.startswith(name)]
+    rows = [{"part": "any", "case": name, **(cases[name]() or {})} for name in chosen]
     return json.loads(json.dumps(rows))
 
 
 def test_the_checks_pass():
     rows = rows_of(check, "library, bf16", "replay against eager", "an fp16 overflow", "generate")
     assert "| any | 4 | 0 | 0 |" in digest.summary(MACHINE, rows)
+
+
+def test_training_needs_no_library_that_only_reads_files_or_scores():
+    """A machine with a card may have no more than torch, Triton, transformers and accelerate."""
+    missing = "chardet", "datasets", "openpyxl", "plotly", "rouge_score", "seqeval"
+    program = f"import sys; sys.modules.update(dict.fromkeys({missing})); import ehat; ehat.Trainer"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_every_side_trains_the_same_model():
@@ -47,12 +56,16 @@ def test_every_side_trains_the_same_model():
     )
     rows += rows_of(cpu, next(iter(cpu.cases(False))))
     torch.set_num_threads(threads)
-    for row in rows[:2]:
-        assert list(row["sides"]) == ["plain", "auto", "library", "replay"]
-        losses = [side["loss"] for side in row["sides"].values()]
+    for step in [*digest._steps(rows).values()][:2]:
+        assert list(step["sides"]) == ["replay", "plain", "library", "auto"]
+        losses = [side["loss"] for side in step["sides"].values()]
         assert losses == pytest.approx([losses[0]] * 4, rel=0.02)
     text = digest.summary(MACHINE, rows * 100)
-    assert "| GPT-2, 2 × 1,024 | plain | 1.00× |" in text and len(text) < 10_000
+    assert (
+        "| GPT-2, 2 × 1,024 | replay |" in text
+        and "|  | plain | 1.00× |" in text
+        and len(text) < 10_000
+    )
 
 
 @pytest.mark.parametrize("part", [llama, llama_cut])

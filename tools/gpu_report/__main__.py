@@ -60,15 +60,15 @@ def warming(run, part, shards):
 def first(run):
     """Triton needs neither extension, so the checks do not wait for them. The steps then have the
     card to themselves."""
-    checks = [partial(run.cases, "check", shard, 2 * SHARDS) for shard in range(2 * SHARDS)]
+    checks = [partial(run.cases, "check", shard, 3 * SHARDS) for shard in range(3 * SHARDS)]
     with run.share(0.6):
-        together(partial(build, run), *checks, *warming(run, "bert", 2))
+        together(partial(build, run), *checks, *warming(run, "bert", SHARDS + 2))
     run.cases("bert")
 
 
 def steps(run):
     with run.share(0.45):
-        together(partial(build, run), *warming(run, "steps", SHARDS))
+        together(partial(build, run), *warming(run, "steps", 3 * SHARDS))
     run.cases("steps")
 
 

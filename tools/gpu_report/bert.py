@@ -2,13 +2,12 @@
 
 from functools import partial
 
-from .steps import BF16, bert, compare_times
+from .steps import BF16, bert, side_by_side
 
 
 def cases(once):
-    return {
-        "BERT-base, 1,700 tokens, random subnets": partial(
-            compare_times, partial(bert, BF16, "ehat"), once
-        ),
-        "BERT-base, 32 × 384": partial(compare_times, partial(bert, BF16, "full", 384), once),
+    steps = {
+        "BERT-base, 1,700 tokens, random subnets": partial(bert, BF16, "ehat"),
+        "BERT-base, 32 × 384": partial(bert, BF16, "full", 384),
     }
+    return side_by_side(steps, once)

@@ -17,36 +17,45 @@ from ehat_kernels.check.cases import checks
 from .worker import DEVICE, ON_GPU
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+PARTS = 3
 SIZES = {"hidden_size": 128, "num_hidden_layers": 3, "num_attention_heads": 2}
 SPACE = ehat.SearchSpace([60, 128], [1, 2], [100, 256], [1, 2, 3])
 
 
 def cases(once):
     repeats = 1 if once or not ON_GPU else 5  # a race shows only now and then
+    # Compiling takes over a minute for one dtype's kernels, so several processes share that.
     checks = {
-        f"{kind}, {name}": partial(kernels, backend, dtype, repeats)
-        for kind, backend in [("own kernels", None), ("library",) * 2, ("library:torch",) * 2]
+        f"own kernels, {name}, {part + 1} of {PARTS}": partial(
+            kernels, None, dtype, repeats, slice(part, None, PARTS)
+        )
         for name, dtype in DTYPES.items()
+        for part in range(PARTS)
         if ON_GPU or name == "bf16"
     }
     checks["replay against eager"] = partial(replay_against_eager, 50 if repeats > 1 else 3)
+    checks |= {
+        f"{backend}, {name}": partial(kernels, backend, dtype, repeats)
+        for backend in ("library", "library:torch")
+        for name, dtype in DTYPES.items()
+        if ON_GPU or name == "bf16"
+    }
     checks["an fp16 overflow"] = overflow
     checks["generate"] = generate
     checks["a large layer"] = large_layer
     return checks | {f"a run's trial, {name}": partial(trial, name) for name in ("bf16", "fp16")}
 
 
-def kernels(backend, dtype, repeats):
+def kernels(backend, dtype, repeats, chosen=slice(None)):
     """What `ehat check` runs, with outputs that start as NaN."""
     backend, failures = backend or (ek.active_backend(DEVICE) if ON_GPU else "triton"), {}
     assert backend in ("cuda", "triton", "library", "library:torch"), backend
-    for kernel, check in [*checks(backend, DEVICE.type, dtype)] * repeats:
+    for kernel, check in [*checks(backend, DEVICE.type, dtype)][chosen] * repeats:
         try:
             check()
         except AssertionError as error:
             failures[kernel] = str(error)
     assert not failures, failures
-    return {"note": f"on {backend}"}
 
 
 def small_bert(**changes):

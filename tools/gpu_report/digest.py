@@ -48,11 +48,11 @@ def _step_lines(rows, peak):
 
 
 def _kernel_lines(rows):
-    for row in [row for row in rows if "sides" in row][:2]:
+    for name, step in [*_steps(rows).items()][:2]:
         for side in ("plain", "replay", "library"):
-            if kernels := [*row["sides"].get(side, {}).get("kernels", {}).items()][:4]:
-                top = ", ".join(f"{name[:32]} {ms:.2f}" for name, ms in kernels)
-                yield f"- {row['case']}, {side}: {top}"
+            if kernels := [*step["sides"].get(side, {}).get("kernels", {}).items()][:4]:
+                top = ", ".join(f"{kernel[:32]} {ms:.2f}" for kernel, ms in kernels)
+                yield f"- {name}, {side}: {top}"
 
 
 def summary(machine, rows):

@@ -18,6 +18,7 @@ from .measuring import attempt, model_flops, seconds
 from .worker import DEVICE, ON_GPU
 
 BF16 = torch.bfloat16
+SIDES = "replay", "plain", "library", "auto", "plain, graphed"
 TINY = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2, "vocab_size": 99}
 
 
@@ -30,11 +31,22 @@ def cases(once):
         "BERT-base, random subnets, fp16": partial(bert, torch.float16, "ehat"),
         "BERT-base, random subnets, fp32": partial(bert, torch.float32, "ehat"),
     }
-    comparisons = {name: partial(compare_times, work, once) for name, work in steps.items()}
+    comparisons = side_by_side(steps, once)
     if once:
         return comparisons
     decoding = {"decoding, HAT": hat, "decoding, GPT-2": gpt_generate}
     return {"ceilings": ceilings, **comparisons, **decoding}
+
+
+def side_by_side(workloads, once):
+    """Each side is a case of its own, so that all can compile at once, and a deadline costs only
+    the last ones. The baselines have nothing of Triton's to compile."""
+    return {
+        f"{name}: {side}": partial(time_side, name, workload, side, once)
+        for name, workload in workloads.items()
+        for side in SIDES
+        if not (once and side.startswith("plain"))
+    }
 
 
 def ceilings():
@@ -92,9 +104,12 @@ def llama():
     return model, transformers.LlamaForCausalLM, plain_loss, space, items, BF16
 
 
-def compare_times(workload, once):
+def time_side(name, workload, side, once):
     """Each side starts from the same weights, and has the card's memory to itself."""
+    torch.manual_seed(0)
     source, stock, plain_loss, space, items, dtype = workload()
+    if side == "plain, graphed" and not (space.size == 1 and ON_GPU):
+        return {}
 
     def fresh(kind):
         with DEVICE:
@@ -130,16 +145,13 @@ def compare_times(workload, once):
 
         return step
 
-    sides = {} if once else {"plain": lambda: plain().step}
-    if not once and space.size == 1 and ON_GPU:
-        sides["plain, graphed"] = lambda: graphed(plain(capturable=True), items)
-    sides |= {"auto": partial(eager, "auto"), "library": partial(eager, "library")}
-    sides["replay"] = replayed
-    measured = {name: attempt(make, items, once) for name, make in sides.items()}
-    return {
-        "sides": measured,
-        "flops": None if dtype == torch.float32 else model_flops(source, items),
-    }
+    make = {
+        "plain": lambda: plain().step,
+        "plain, graphed": lambda: graphed(plain(capturable=True), items),
+        "replay": replayed,
+    }.get(side, partial(eager, side))
+    flops = None if dtype == torch.float32 else model_flops(source, items)
+    return {"step": name, "sides": {side: attempt(make, items, once)}, "flops": flops}
 
 
 def graphed(loop, items):

@@ -22,13 +22,13 @@ def main():
     parser.add_argument("--results", help="without it, a failure is raised at the end")
     parser.add_argument("--deadline", type=float, default=float("inf"))
     parser.add_argument("--shard", type=int, nargs=2, default=(0, 1))
-    parser.add_argument("--case")
+    parser.add_argument("--case", default="", help="only the cases whose names begin so")
     parser.add_argument("--skip", nargs="*", default=())
     args = parser.parse_args()
     emit = partial(append, args.results) if args.results else lambda **row: print(row)
     cases = import_module(f"{__package__}.{args.part}").cases(args.once)
     (shard, shards), failures = args.shard, 0
-    for name in [args.case] if args.case else list(cases)[shard::shards]:
+    for name in [name for name in cases if name.startswith(args.case)][shard::shards]:
         if name in args.skip:
             continue
         about, start = {"part": args.part, "case": name}, time.time()
