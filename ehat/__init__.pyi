@@ -27,6 +27,7 @@ from .models.heads.masked_lm import SupernetForMaskedLM as SupernetForMaskedLM
 from .models.heads.question_answering import (
     SupernetForQuestionAnswering as SupernetForQuestionAnswering,
 )
+from .models.heads.seq2seq import SupernetForSeq2SeqLM as SupernetForSeq2SeqLM
 from .models.heads.tagging import SupernetForTokenClassification as SupernetForTokenClassification
 from .models.heads.translation import SupernetForTranslation as SupernetForTranslation
 from .searching.settings import (

@@ -44,6 +44,7 @@ EHAT_INLINE Activated silu(Vec x) {
 EHAT_INLINE Activated activate(Vec x, Activation activation) {
   if (activation == Activation::gelu) return gelu(x);
   if (activation == Activation::gelu_tanh) return gelu_tanh(x);
+  if (activation == Activation::silu) return silu(x);
   return {x <= 0.f ? Vec{} : x, x <= 0.f ? Vec{} : splat(1)};
 }
 
@@ -62,6 +63,7 @@ void activate_row(Activation activation, float* values, float* slopes, Index col
   if (activation == Activation::gelu) return activate_row<Activation::gelu>(values, slopes, cols);
   if (activation == Activation::gelu_tanh)
     return activate_row<Activation::gelu_tanh>(values, slopes, cols);
+  if (activation == Activation::silu) return activate_row<Activation::silu>(values, slopes, cols);
   activate_row<Activation::relu>(values, slopes, cols);
 }
 

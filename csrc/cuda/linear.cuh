@@ -12,7 +12,7 @@ constexpr int kMaxRows = 4;  // more would be bound by shared memory, and belong
 constexpr int kChunk = 1024;
 constexpr int kLinearWarps = 8, kLinearThreads = kLinearWarps * kWarp;
 
-enum class Activation { none, gelu, gelu_tanh, relu };
+enum class Activation { none, gelu, gelu_tanh, relu, silu };
 
 struct Projection {
   const void* weight;
@@ -34,6 +34,7 @@ __device__ inline float activate(float x, Activation activation) {
   if (activation == Activation::gelu) return 0.5f * x * erfcf(-0.70710678f * x);
   if (activation == Activation::gelu_tanh)
     return 0.5f * x * (1.f + tanhf(0.79788456f * x * (1.f + 0.044715f * x * x)));
+  if (activation == Activation::silu) return x / (1.f + expf(-x));
   return activation == Activation::relu && x <= 0.f ? 0.f : x;
 }
 

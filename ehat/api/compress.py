@@ -14,6 +14,7 @@ from ..compression.compressor import Compressor
 from ..compression.data import CompressionData
 from ..compression.delivery import CompressResult, Origin
 from ..compression.latency import on_idle_cores
+from ..compression.seq2seq_data import Seq2SeqData
 from ..compression.settings import Target
 from ..compression.state import LEARNED, CompressionState, check_is_free
 from ..data.splitting import Split, earlier_split, split_file, stored_split
@@ -101,6 +102,10 @@ def compress(
             problems.append(
                 "--trim_vocabulary takes classifiers, taggers, rerankers and embedders of text"
             )
+        if job and target.num_beams and job.flags["task"] != "seq2seq":
+            problems.append("--num_beams is for encoder-decoders that write text")
+        if target.trim_vocabulary and asked.get("candidate_labels"):
+            problems.append("--trim_vocabulary would drop the words of other --candidate_labels")
         problems.check()
         assert job is not None and name is not None and file is not None
         say(str(job))
@@ -149,7 +154,11 @@ def _compress(
             _learn(origin.name, job, split.files, state, config)
             flags.pop("tokenizer_name", None)
         source = state.folder / LEARNED if job.must_learn else origin.name
-        data = CompressionData(LoadedModel(source, RunOptions.of(flags)), job, split, seed, test)
+        parts = LoadedModel(source, RunOptions.of(flags)), job, split, seed, test
+        if flags["task"] == "seq2seq":
+            data: CompressionData = Seq2SeqData(*parts, num_beams=target.num_beams)
+        else:
+            data = CompressionData(*parts)
         return Compressor(data, origin, state, target, config).result()
 
 

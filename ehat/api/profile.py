@@ -20,6 +20,7 @@ from ..loading.options import RunOptions
 from ..loading.outputs import check_output, data_files
 from ..loading.sources import Source, on_disk, space_of
 from ..models.checkpoints.adapters import merged
+from ..models.heads.seq2seq import SupernetForSeq2SeqLM
 from ..models.heads.translation import SupernetForTranslation
 from ..models.loading import stored_config
 from ..models.supernet import Supernet
@@ -72,7 +73,7 @@ def profile(
     space = space_of(model, options.space, folder)
     space = as_stored(space, earlier.conditions.get("space", "")) if earlier else space
     chosen = [model.checked(s if isinstance(s, Architecture) else load_subnet(s)) for s in subnets]
-    length = 30 if model.is_encoder_decoder else given(options).get("max_seq_length")
+    length = 30 if isinstance(model, SupernetForSeq2SeqLM) else given(options).get("max_seq_length")
     typical = stored.get("typical_length") or stored.get("max_seq_length", options.max_seq_length)
     if stored.get("task") in TASKS:
         typical = min(typical, task_class(stored["task"]).longest_typical_length)
@@ -116,6 +117,6 @@ def _untrained(name: str, folder: Path, task: str | None, stored_task: str | Non
     task = task or stored_task or (None if name.endswith(".json") else evident_task(folder))
     if (task := task or usual_task(config.model_type) or "mrpc") not in TASKS:
         raise InputError(f"{folder} has the unknown task {task!r}; give --task")
-    kind = load_task(task, DataOptions()).model_class
+    kind = load_task(task, DataOptions()).model_class.class_for(config)
     kind.complete_config(config, merged(folder), {})
     return kind(config)

@@ -20,7 +20,6 @@ from ..loading.detection import task_of
 from ..loading.options import Comparison, RunOptions
 from ..loading.sources import IN_MEMORY, Source, on_disk, space_of
 from ..models.loading import find_weights
-from ..models.single_stack import SingleStackSupernet
 from ..models.supernet import Supernet
 from ..settings import given
 from ..spaces import Architecture, Space, load_subnet
@@ -171,7 +170,7 @@ def _train(
     corpora, dev_sets = task.train_data(tokenizer), task.dev_sets(tokenizer)
     say(", ".join(f"{name}: {len(data)} examples" for name, data in corpora.items()))
     chosen = flags | {"max_seq_length": task.max_length}
-    if resumed is None and isinstance(model, SingleStackSupernet):
+    if resumed is None and flags["task"] != "translation":  # which has its own recipe
         chosen = _with_recipe(chosen, model, space, corpora, has_new_weights=bool(new))
     config = TrainingConfig.of(chosen)
     if "label2id" in task.model_options() or (model.reads_images and model.class_names):
@@ -219,7 +218,7 @@ def _train(
 
 def _with_recipe(
     flags: Record,
-    model: SingleStackSupernet,
+    model: Supernet,
     space: Space,
     corpora: Mapping[str, Dataset],
     has_new_weights: bool,

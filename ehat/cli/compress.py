@@ -14,6 +14,7 @@ from .flags import add_flag, add_settings
 _RUN_FLAGS = (
     *("task", "text_columns", "label_column", "label_columns", "labels", "skip_labels"),
     *("problem_type", "tokenizer_name", "max_seq_length", "cpu", "validation_file"),
+    *("prefix", "source_lang", "target_lang", "candidate_labels", "hypothesis_template"),
 )
 
 

@@ -22,7 +22,7 @@ from ..types import Record
 Kind = TypeVar("Kind", bound=Settings)
 Flags: TypeAlias = argparse._ActionsContainer  # a parser, or one of its groups
 
-LANGUAGE_FLAGS = ("data_dir", "source_lang", "target_lang")  # HAT's dictionaries are with its data
+LANGUAGE_FLAGS = ("data_dir", "source_lang", "target_lang", "prefix")  # a vocabulary may lie there
 _PROMPT_FLAGS = ("query_prompt", "document_prompt", "prompt_name")
 _TEXT_FLAGS = ("text_columns", "labels", "assin_target", "doc_stride")
 _LABEL_FLAGS = ("label_column", "label_columns", "skip_labels")

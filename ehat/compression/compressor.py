@@ -4,15 +4,16 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from itertools import chain
+from typing import Any
 
 import numpy as np
 
 from ..errors import InputError, say
 from ..latency.timing import rounded
-from ..spaces import Subnet
+from ..spaces import Architecture
 from ..training.checkpoints.resuming import progress_of, weights_fingerprint
 from ..types import Record
-from .data import CompressionData, answer_of
+from .data import CompressionData
 from .delivery import CompressResult, Origin, deliver
 from .distilling import Distillation
 from .image_stages import ImageStages
@@ -22,14 +23,23 @@ from .quality import Quality
 from .report import CurvePoint
 from .settings import Target
 from .shapes import Shapes
+from .single_stack_stages import SingleStackStages
 from .size import SizeModel, tokenizer_bytes
 from .stages import Stages, Student
 from .state import RUN, CompressionState
 from .summary import Row, Summary
+from .two_stack_shapes import TwoStackShapes
+from .two_stack_stages import TwoStackStages
 
 _LATER_EFFORT = 120  # seconds at most, of which the stages have their shares without training
 _CURVE_SIZES, _CURVE_SPAN = 6, 5  # the latter is its fastest over its slowest, at least
 _LOOSE_TIMING, _OVERSHOOT, _LATE = 0.03, 1.15, 1.1
+# By whether a model has two stacks, and whether it reads images.
+_KINDS: dict[tuple[bool, bool], tuple[Any, type[Stages]]] = {
+    (False, False): (Shapes, SingleStackStages),
+    (False, True): (Shapes, ImageStages),
+    (True, False): (TwoStackShapes, TwoStackStages),
+}
 
 
 class Compressor:
@@ -51,17 +61,22 @@ class Compressor:
 
         self._source_size, self._size = self._size_models()
         most = 1e6 * (target.size_mb or math.inf)
-        self._shapes = Shapes(self._source, lambda subnet: self._size(subnet) <= most)
-        profile = state.profile(f"{'-'.join(['profile', *target.serving])}.csv")
-        length = target.length or data.usual_length
-        self._latency = LatencyModel(self._source, self._shapes, target, length, profile)
-        self._stages = (ImageStages if self._source.reads_images else Stages)(
+        shapes, stages = _KINDS[self._source.is_encoder_decoder, self._source.reads_images]
+        self._shapes = shapes(self._source, lambda subnet: self._size(subnet) <= most)
+        self._stages = stages(
             source=self._source,
             training=data.examples["training"],
             validation=data.examples["validation"],
             shapes=self._shapes,
             state=state,
             effort=max(state.left, 0) if state.budget else min(60 * state.minutes, _LATER_EFFORT),
+        )
+        data.add_targets("validation", state, self._stages.seconds("validating"))
+        self._stages.validation = data.examples["validation"]
+        profile = state.claimed(f"{'-'.join(['profile', *target.serving])}.csv")
+        length = target.length or data.usual_length
+        self._latency = LatencyModel(
+            self._source, self._shapes, target, length, profile, data.new_tokens
         )
 
     def result(self) -> CompressResult:
@@ -73,6 +88,8 @@ class Compressor:
         latency.start(self._stages.seconds("timing"))
         say(f"The source takes {rounded(latency.source_ms)} ms.")
         limit, is_met_uncut = self._limit()
+        self._data.add_targets("training", state, self._stages.seconds("writing"))
+        self._stages.training = self._data.examples["training"]
         self._stages.order()
         curve, pipeline = self._curve(limit), self._pipeline
         if target.max_drop is not None:
@@ -156,20 +173,20 @@ class Compressor:
     def _curve(self, limit: float | None) -> list[CurvePoint]:
         """Quick fits of other sizes, which later targets of the same kind share."""
         stages, target, costs = self._stages, self._target, self._latency.costs
-        scorer = self._data.scorer("testing", stages.tokens("testing"))
-        any_shape = bool(target.any_shape)
-        key = " ".join([*target.serving, f"any_shape={any_shape}", scorer.fingerprint])
+        any_shape, tokens = bool(target.any_shape), stages.tokens("testing")
+        key = " ".join(
+            [*target.serving, f"any_shape={any_shape}", self._data.test_fingerprint(tokens)]
+        )
         if key not in (curves := self._state.get("curves") or {}):
             self._state.announce("Fitting and timing other sizes, for the report")
-            unlimited = Shapes(self._source, lambda _: True)
-            ladder = stages.untried_ladder(costs, unlimited, any_shape)
-            slowest = 0.8 * costs.of(unlimited.full)
+            ladder = stages.untried_ladder(costs, any_shape)
+            slowest = 0.8 * costs.of(self._shapes.full)
             fastest = min(slowest / _CURVE_SPAN, 0.8 * (limit or slowest))
-            fastest = max(fastest, costs.of(unlimited.smallest(any_shape)))
+            fastest = max(fastest, costs.of(self._shapes.smallest(any_shape)))
             subnets = [*dict.fromkeys(map(ladder, np.geomspace(slowest, fastest, _CURVE_SIZES)))]
             timings, curves[key] = self._latency.time_once(subnets, stages.seconds("timing")), []
             for fit, timing in zip(stages.fits(subnets, "curve"), timings, strict=True):
-                quality = scorer(answer_of(fit.model, quantised=False))
+                quality = self._data.plain_quality(fit.model, tokens)
                 point = CurvePoint(
                     shape=str(fit.subnet),
                     speedup=1 / timing.share,
@@ -224,7 +241,9 @@ class Compressor:
         """The summary's rows, at the speed that the machine had for the result's timing."""
         full, source_ms = self._shapes.full, measured.latency_ms / measured.share
 
-        def row(name: str, subnet: Subnet, share: float, size: SizeModel, score: float) -> Row:
+        def row(
+            name: str, subnet: Architecture, share: float, size: SizeModel, score: float
+        ) -> Row:
             parameters = self._source.count_parameters(subnet)
             return Row(name, subnet, share * source_ms, parameters, size(subnet) / 1e6, score)
 

@@ -1,11 +1,10 @@
 """A compression's three parts of the user's data, and how a model is scored on those held out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import cast
 
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
@@ -25,13 +24,15 @@ from ..exporting.onnx_files import in_onnx
 from ..loading.job import Job
 from ..loading.loaded_model import LoadedModel
 from ..loading.sources import IN_MEMORY
-from ..models.single_stack import SingleStackSupernet
+from ..models.agreement import ZeroShotAgreement
+from ..models.supernet import Supernet
 from ..pruning.vocabulary import TrimmedVocabulary, trim_vocabulary
 from ..storage.files import write_records
 from ..storage.locations import anchored
 from ..types import Batch, Record, Tokenizer
 from .quality import AgreementScorer, Answer, LabelledScorer, Quality, Scorer
 from .settings import Target
+from .state import CompressionState
 
 _LEAST_ROWS, _LEAST_BLOCKS = 100, 4
 _COLUMN_FLAGS = ("text_columns", "label_column", "label_columns")
@@ -44,7 +45,9 @@ class CompressionData:
     def __init__(
         self, run: LoadedModel, job: Job, split: Split, seed: int, test: tuple[Path, Job] | None
     ) -> None:
-        self.run, self.split, self.source = run, split, cast(SingleStackSupernet, run.model)
+        self.run, self.split, self.source = run, split, run.model
+        if self._candidate_labels:
+            _entailment_of(self.source)
         self.files, self._jobs = dict(split.files), dict.fromkeys(split.files, job)
         if test is not None:
             self.files["testing"], self._jobs["testing"] = test
@@ -67,11 +70,23 @@ class CompressionData:
 
     @property
     def augmentation(self) -> TextAugmentation | None:
-        """A language model's text is its label, so it stays as it is."""
-        if self.source.is_language_model or self.source.reads_images:
+        """A language model's text is its label, and a zero-shot pair's is served as it is."""
+        if self.source.is_language_model or self.source.reads_images or self._candidate_labels:
             return None
         special_ids = {*self.run.tokenizer.all_special_ids}
         return TextAugmentation(self.examples["training"], special_ids, self._seed)
+
+    @property
+    def new_tokens(self) -> int | None:
+        """What a timed generation writes, where the data says."""
+        return None
+
+    def add_targets(self, part: str, state: CompressionState, seconds: float) -> None:
+        """Gives a part whatever its examples lack for a forward pass."""
+
+    @property
+    def _candidate_labels(self) -> Sequence[str]:
+        return self.run.options.candidate_labels
 
     @cached_property
     def trimmed(self) -> TrimmedVocabulary:
@@ -91,7 +106,15 @@ class CompressionData:
         return min(max(examples.rows_in(most_tokens), least), len(examples))
 
     def scorer(self, part: str, most_tokens: float) -> Scorer:
-        if part not in self._scorers:
+        if part not in self._scorers and (labels := self._candidate_labels):
+            self._scorers[part] = AgreementScorer(
+                self.source,
+                answer_of(self.source, quantised=False),
+                self.examples[part].in_their_order(),
+                rows=-(-self.rows_to_score(part, most_tokens) // len(labels)) * len(labels),
+                agreement=ZeroShotAgreement(labels, entailment=_entailment_of(self.source)),
+            )
+        elif part not in self._scorers:
             self._scorers[part] = self._labelled_scorer(part) or AgreementScorer(
                 self.source,
                 answer_of(self.source, quantised=False),
@@ -101,9 +124,14 @@ class CompressionData:
             )
         return self._scorers[part]
 
-    def quality(
-        self, model: SingleStackSupernet, part: str, target: Target, most_tokens: float
-    ) -> Quality:
+    def test_fingerprint(self, most_tokens: float) -> str:
+        return self.scorer("testing", most_tokens).fingerprint
+
+    def plain_quality(self, model: Supernet, most_tokens: float) -> Quality:
+        """Scores a model on the test rows, without quantising or trimming it."""
+        return self.scorer("testing", most_tokens)(answer_of(model, quantised=False))
+
+    def quality(self, model: Supernet, part: str, target: Target, most_tokens: float) -> Quality:
         """Scores a model as it will be served, down to the batches that quantising scales."""
         scorer, is_quantised = self.scorer(part, most_tokens), bool(target.quantize)
         batch_size = target.batch_size if is_quantised else None
@@ -208,7 +236,7 @@ class CompressionData:
 
     def _labelled_by_the_source(self, file: Path) -> Record:
         """A classifier's answers stand in for labels. Other heads need the user's own."""
-        if self.run.task.unlabelled_target != "source_labels":
+        if self.run.task.unlabelled_target != "source_labels" or self._candidate_labels:
             return {"validation_file": None}
         if holds_lines(file):  # where the other parts' lines are blank
             lines = filter(None, read_lines(file))
@@ -228,7 +256,15 @@ class CompressionData:
         return {"validation_file": str(labelled), **columns}
 
 
-def answer_of(model: SingleStackSupernet, quantised: bool) -> Answer:
+def _entailment_of(model: Supernet) -> int:
+    """The output that the zero-shot pipeline reads."""
+    names = [name.lower() for name in model.class_names]
+    if (found := next((n for n, x in enumerate(names) if x.startswith("entail")), None)) is None:
+        raise InputError(f"--candidate_labels needs a class named entailment, unlike {names[:20]}")
+    return found
+
+
+def answer_of(model: Supernet, quantised: bool) -> Answer:
     if quantised:
         small = model.extract(model.full_subnet, shares_embedding=True).cpu().eval()
         call = in_onnx(entry_points(small.hf_model(), small), ["model"], small, True)["model"]

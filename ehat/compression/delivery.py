@@ -10,10 +10,18 @@ import torch
 
 from ..errors import InputError
 from ..exporting.onnx_files import onnx_file_name
-from ..exporting.snippets import as_program, library_of, loading_call, onnx_loading_call
+from ..exporting.seq2seq_graphs import GRAPHS
+from ..exporting.snippets import (
+    as_program,
+    library_of,
+    loading_call,
+    onnx_loading_call,
+    optimum_loading_call,
+)
 from ..exporting.writer import export_subnet
-from ..models.single_stack import SingleStackSupernet
-from ..spaces import Subnet
+from ..models.heads.seq2seq import SupernetForSeq2SeqLM
+from ..models.supernet import Supernet
+from ..spaces import Architecture
 from ..storage.model_files import WEIGHTS_FILE
 from .data import CompressionData
 from .report import CurvePoint, write_report
@@ -25,7 +33,7 @@ from .summary import Summary
 
 class CompressResult(NamedTuple):
     path: Path  # of the export
-    subnet: Subnet
+    subnet: Architecture
     speedup: float  # as measured
     latency_ms: float
     metric: str
@@ -66,7 +74,7 @@ def deliver(
         model, tokenizer = data.trimmed.applied_to(model), data.trimmed.tokenizer
 
     def weighed(export: Path) -> Summary:
-        megabytes = served_bytes(export, _timed_file(target)) / 1e6
+        megabytes = served_bytes(export, _timed_files(model, target)) / 1e6
         if megabytes > (target.size_mb or math.inf):
             raise InputError(f"the result takes {megabytes:.4g} MB; ask for a smaller size")
         row = summary.rows[-1]._replace(parameters=model.count_parameters(), megabytes=megabytes)
@@ -123,14 +131,18 @@ def deliver(
     )
 
 
-def _timed_file(target: Target) -> str:
+def _timed_files(model: Supernet, target: Target) -> list[str]:
     if target.runtime != "onnx":
-        return WEIGHTS_FILE
-    return onnx_file_name("model", quantised=bool(target.quantize))
+        return [WEIGHTS_FILE]
+    graphs = GRAPHS if isinstance(model, SupernetForSeq2SeqLM) else ["model"]
+    return [onnx_file_name(name, quantised=bool(target.quantize)) for name in graphs]
 
 
-def _loading_call(path: Path, model: SingleStackSupernet, target: Target, origin: Origin) -> str:
+def _loading_call(path: Path, model: Supernet, target: Target, origin: Origin) -> str:
     if target.runtime == "onnx":
-        return onnx_loading_call(path / _timed_file(target))
+        first, *others = _timed_files(model, target)
+        if others:
+            return optimum_loading_call(path, bool(target.quantize))
+        return onnx_loading_call(path / first)
     needs_remote_code = bool(model.export_spec().files)
     return loading_call(path, model.loader_name, needs_remote_code, origin.dtype != torch.float32)

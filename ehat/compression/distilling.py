@@ -92,7 +92,9 @@ class Distillation:
         # Few words are seen often, and the table is much of what an update would have to touch.
         model.get_input_embeddings().requires_grad_(model.reads_images)
         model.uses_dropout = False
-        model.backbone.match_layers(student.subnet, stages.source.full_subnet)
+        model.match_layers(student.subnet, full := stages.source.full_subnet)
+        if model.is_encoder_decoder and student.subnet.stack_units()[0] == full.stack_units()[0]:
+            model.stacks[0].requires_grad_(False)  # a whole encoder has nothing to make up for
         # A language model's text is not varied, and it forgets at the rate that suits the others.
         most_passes, share = (PASSES_AS_IS, 0.5) if model.is_language_model else (MOST_PASSES, 1)
         share /= 2 if model.reads_images else 1  # which few images overfit at the full rate
@@ -106,7 +108,7 @@ class Distillation:
         passes = PASSES_AS_IS if is_trial else most_passes
         steps = phase["step"] + passes * sampler.batches_per_pass
         # Without a norm on it, a stream's few huge channels would be all that counts.
-        hidden_weight = 0.0 if model.family.pre_norm and not model.reads_images else _HIDDEN_WEIGHT
+        hidden_weight = 0.0 if model.pre_norm and not model.reads_images else _HIDDEN_WEIGHT
         config = self.config | {
             "output_dir": folder,
             "resume": bool(progress_of(folder).settings),
@@ -130,7 +132,8 @@ class Distillation:
         )
         # A GPU has little memory to spare, and its graphs keep a teacher's outputs in one place.
         caches = phase["passes"] > 1 and stages.source.device.type == "cpu"
-        layers = {*model.backbone.teacher_layers.values()} if hidden_weight else ()
+        matched = (x.first_state + n for x in model.stacks for n in x.teacher_layers.values())
+        layers = {*matched} if hidden_weight else ()
         return Trainer(
             model,
             TrainingConfig.of(config),

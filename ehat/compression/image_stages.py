@@ -4,16 +4,18 @@ import copy
 from collections.abc import Sequence
 from functools import cached_property
 
-from ..spaces import Subnet
-from .shapes import Ladder, Shapes, SublayerCosts
-from .stages import Stages, Student
+from ..spaces import Architecture, Subnet
+from .costs import SublayerCosts
+from .shapes import Ladder
+from .single_stack_stages import SingleStackStages
+from .stages import Student
 
 _NEAR = 0.88  # of a budget: a resolution that uses so much of it needs no rival
 _DOUBT = 0.97  # a shape that seems to cost a budget over this may still be measured within it
 _SHARP, _COARSE = 0.6, 0.5  # of the source's side: below these, mild and deep cuts may pay
 
 
-class ImageStages(Stages):
+class ImageStages(SingleStackStages):
     """Lowers the resolution first. Ordering takes minutes, so it waits until a cut is wanted, and
     then works on a copy: a student with all the weights always has them in the source's order."""
 
@@ -21,8 +23,8 @@ class ImageStages(Stages):
         pass
 
     @cached_property
-    def _cutting(self) -> Stages:
-        stages = Stages(
+    def _cutting(self) -> SingleStackStages:
+        stages = SingleStackStages(
             copy.deepcopy(self.source),
             self.training,
             self.validation,
@@ -58,20 +60,20 @@ class ImageStages(Stages):
     def rivals(self, costs: SublayerCosts) -> list[Ladder]:
         return []
 
-    def fallbacks(self, costs: SublayerCosts, settled: Subnet) -> list[Ladder]:
+    def fallbacks(self, costs: SublayerCosts, settled: Architecture) -> list[Ladder]:
         """All the weights, at a lower resolution than a cut's. Some models bear no cut."""
         lowest = self.shapes.at(self.shapes.resolutions[0]).uncut
         if self._is_uncut(settled) or not self.shapes.is_small_enough(lowest):
             return []
         return [lambda budget: self._sharpest(costs, budget, below=settled.resolution)]
 
-    def ladder_below(self, costs: SublayerCosts, subnet: Subnet, any_shape: bool) -> Ladder:
+    def ladder_below(self, costs: SublayerCosts, subnet: Architecture, any_shape: bool) -> Ladder:
         return self._cutting.ladder_below(costs, subnet, any_shape)
 
-    def untried_ladder(self, costs: SublayerCosts, shapes: Shapes, any_shape: bool) -> Ladder:
+    def untried_ladder(self, costs: SublayerCosts, any_shape: bool) -> Ladder:
         return lambda budget: self._sharpest(costs, budget)
 
-    def fits(self, subnets: Sequence[Subnet], stage: str | None = None) -> list[Student]:
+    def fits(self, subnets: Sequence[Architecture], stage: str | None = None) -> list[Student]:
         """Cuts are fitted to the whole model at their own resolution. An uncut one needs no fit."""
         students = {
             subnet: Student(subnet, self.source.extract(subnet, shares_embedding=True))
@@ -82,19 +84,19 @@ class ImageStages(Stages):
             students |= zip(cuts, self._cutting.fits(cuts, stage), strict=True)
         return [students[subnet] for subnet in subnets]
 
-    def narrowed(self, student: Student, subnet: Subnet) -> Student:
+    def narrowed(self, student: Student, subnet: Architecture) -> Student:
         if self._is_uncut(student.subnet):
             self._cutting.reordering.apply(student.model)
         return self._cutting.narrowed(student, subnet)
 
-    def rescaled(self, student: Student, subnet: Subnet) -> Student | None:
+    def rescaled(self, student: Student, subnet: Architecture) -> Student | None:
         if not (self._is_uncut(student.subnet) and self._is_uncut(subnet)):
             return None
         return Student(
             subnet, student.model.extract(subnet, shares_embedding=True), is_trained=True
         )
 
-    def _is_uncut(self, subnet: Subnet) -> bool:
+    def _is_uncut(self, subnet: Architecture) -> bool:
         return subnet == self.shapes.at(subnet.resolution).uncut
 
     def _sharpest(self, costs: SublayerCosts, budget: float, below: int | None = None) -> Subnet:
@@ -106,7 +108,7 @@ class ImageStages(Stages):
     def _downwards(self, costs: SublayerCosts, uncut: Subnet, any_shape: bool) -> Ladder:
         """The uncut shape wherever it may be within a budget, and below that its parts."""
 
-        def ladder(budget: float) -> Subnet:
+        def ladder(budget: float) -> Architecture:
             if _DOUBT**2 * costs.of(uncut) <= budget and self.shapes.is_small_enough(uncut):
                 return uncut
             return self.ladder_below(costs, uncut, any_shape)(budget / _DOUBT**2)

@@ -19,12 +19,14 @@ from ..latency.profile_file import Profile, read_profile, subject_of
 from ..latency.profiler import Profiler
 from ..latency.settings import TimingOptions
 from ..latency.timing import Timing, Workload, rounded, time_workloads
-from ..models.single_stack import SingleStackSupernet
+from ..models.supernet import Supernet
 from ..process import using_threads
 from ..progress_bars import bar
-from ..spaces import SearchSpace, Subnet
+from ..spaces import Architecture, SearchSpace
+from .costs import SublayerCosts
 from .settings import Target
-from .shapes import Ladder, Shapes, SublayerCosts
+from .shapes import Ladder, Shapes
+from .two_stack_shapes import TwoStackShapes
 
 _LEAST_REPEATS, _MOST_REPEATS = 3, 30
 _CALLS_PER_REPEAT = 2  # in the source's time, with its own turns and the warm-up
@@ -49,13 +51,20 @@ class LatencyModel:
     build_seconds = 0.0  # that it took to make the source ready for its runtime
 
     def __init__(
-        self, model: SingleStackSupernet, shapes: Shapes, target: Target, length: int, path: Path
+        self,
+        model: Supernet,
+        shapes: Shapes | TwoStackShapes,
+        target: Target,
+        length: int,
+        path: Path,
+        new_tokens: int | None = None,
     ) -> None:
         self._model, self._shapes, self._is_quantised = model, shapes, bool(target.quantize)
         on_gpu = model.device.type == "cuda" and target.serve_on != "cpu"
 
         def profiler(dtype: str) -> Profiler:
             served = {"runtime": target.runtime, "batch_size": target.batch_size}
+            served |= {"new_tokens": new_tokens, "num_beams": target.num_beams}
             options = TimingOptions.of(served | {"length": length, "dtype": dtype})
             return Profiler(model, shapes.full, options, length, on_gpu)
 
@@ -68,7 +77,8 @@ class LatencyModel:
 
     def start(self, seconds: float) -> None:
         """Times the source, and the anchors unless the profile has them, in about so long."""
-        timings, anchors = self.profile.timings, self._shapes.anchors()
+        timings = self.profile.timings
+        anchors: Sequence[Architecture] = self._shapes.anchors()
         self.uncut = self.measure(self._shapes.full, seconds / len(anchors))
         self.source_ms = self.uncut.latency_ms / self.uncut.share
         timings.setdefault(anchors[0], Timing(self.uncut.latency_ms, self.uncut.spread_ms))
@@ -84,8 +94,10 @@ class LatencyModel:
         terms = np.array([*map(SublayerCosts.terms, anchors)], float)
         costs = fit_costs(terms, latencies * self.uncut.share / latencies[0])
         # Noise may make width seem free, and then nothing would choose among widths.
-        costs[-2:] = np.maximum(costs[-2:], 0.01 * self.uncut.share / terms[0, -2:])
-        self.costs = SublayerCosts(*costs.tolist())
+        units = slice(-(len(costs) // 2), None)
+        costs[units] = np.maximum(costs[units], 0.01 * self.uncut.share / terms[0, units])
+        fixed, *running = costs[: units.start].tolist()
+        self.costs = SublayerCosts(fixed, running, costs[units].tolist())
         if coarse and coarse.resolution and full.resolution:
             saving = timings[coarse].latency_ms / latencies[0]
             exponent = max(math.log(saving, coarse.resolution / full.resolution), _LEAST_EXPONENT)
@@ -97,7 +109,7 @@ class LatencyModel:
         if is_doubtful and (share := self.measure(smallest, seconds, limit).share) > limit:
             raise self._unreachable(share, any_shape)
 
-    def time_once(self, subnets: Sequence[Subnet], seconds: float) -> list[Measurement]:
+    def time_once(self, subnets: Sequence[Architecture], seconds: float) -> list[Measurement]:
         measurements = list[Measurement]()
         for group in self.profiler.memory_groups(subnets):
             workloads = [*map(self.profiler.workload, bar("Building subnets", group))]
@@ -108,7 +120,9 @@ class LatencyModel:
             )
         return measurements
 
-    def measure(self, subnet: Subnet, seconds: float, limit: float | None = None) -> Measurement:
+    def measure(
+        self, subnet: Architecture, seconds: float, limit: float | None = None
+    ) -> Measurement:
         """Times it again until its share is firm, or is clearly far from the `limit`."""
         is_source = subnet == self._shapes.full and not self._is_quantised
         workloads, rounds = [] if is_source else [self._workload(subnet)], []
@@ -124,7 +138,7 @@ class LatencyModel:
                 source_ms = median(timings[0].latency_ms for timings in rounds)
                 return Measurement(share, share * source_ms, rounds[-1][-1].spread_ms, error)
 
-    def measure_anew(self, subnet: Subnet, seconds: float, limit: float) -> Measurement:
+    def measure_anew(self, subnet: Architecture, seconds: float, limit: float) -> Measurement:
         """Measures a subnet. Where its weights happen to lie can bias all of its timings, so a miss
         must stand for the median of several copies of both sides."""
         measurements = [self.measure(subnet, seconds)]
@@ -134,10 +148,10 @@ class LatencyModel:
             measurements.append(self.measure(subnet, seconds))
         return sorted(measurements)[len(measurements) // 2]
 
-    def settled(self, ladder: Ladder, limit: float, seconds: float) -> Subnet:
+    def settled(self, ladder: Ladder, limit: float, seconds: float) -> Architecture:
         """The ladder's largest shape that is measured to be within the limit. Steps are short, so
         that one disturbed timing cannot send the search far astray."""
-        measured, within = dict[Subnet, float](), list[Subnet]()
+        measured, within = dict[Architecture, float](), list[Architecture]()
         low, high, budget = 0.0, math.inf, _AIM * limit
         for _ in range(_MOST_STEPS):
             if (subnet := ladder(budget)) not in measured:
@@ -153,7 +167,7 @@ class LatencyModel:
             raise self._unreachable(min(measured.values()), any_shape=True)
         return max(within, key=self.costs.of)
 
-    def save_for(self, subnet: Subnet, measured: Measurement) -> None:
+    def save_for(self, subnet: Architecture, measured: Measurement) -> None:
         """Saves the profile as `ehat profile` would for a run of that one shape."""
         profile = self.profile
         pace = profile.timings.setdefault(subnet, self._as_row(measured)).latency_ms

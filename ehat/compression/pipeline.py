@@ -11,14 +11,15 @@ import numpy as np
 from safetensors.torch import load_file
 
 from ..errors import InputError
-from ..spaces import Subnet
+from ..spaces import Architecture
 from ..storage.model_files import WEIGHTS_FILE
 from ..training.checkpoints.resuming import finish_saving
 from ..training.config import LAST
+from .costs import SublayerCosts
 from .distilling import Distillation
 from .latency import LatencyModel, Measurement
 from .settings import Target
-from .shapes import Ladder, SublayerCosts
+from .shapes import Ladder
 from .stages import Stages, Student
 from .state import TargetRun
 
@@ -140,7 +141,7 @@ class Pipeline:
             best = min(finalists, key=lambda n: self.distillation.trial(fits[n], seconds))
         return ladders[best], fits[best]
 
-    def _settled(self, ladder: Ladder, limit: float | None) -> Subnet:
+    def _settled(self, ladder: Ladder, limit: float | None) -> Architecture:
         if limit is None:
             return ladder(self.costs.of(self.stages.shapes.full))
         return self.latency.settled(ladder, limit, self.stages.seconds("settling"))
@@ -150,7 +151,7 @@ class Pipeline:
         subnet = self._settled(ladder, limit)
         return student if subnet == student.subnet else self.stages.narrowed(student, subnet)
 
-    def _from_other_runs(self, limit: float | None, settled: Subnet) -> list[Student]:
+    def _from_other_runs(self, limit: float | None, settled: Architecture) -> list[Student]:
         """What has been trained for another target may beat a fit: as it is, or cut further."""
         runs, bound = self._usable_runs(), limit or math.inf
         faster = [run for run in runs if self.costs.of(run.subnet) <= bound]

@@ -13,8 +13,8 @@ from ..data.examples import Dataset
 from ..distillation.transfer_set import TransferSet
 from ..evaluation.dev_set import DevSet
 from ..evaluation.evaluator import Evaluator, is_better
-from ..models.agreement import ClassCounts, Queries
-from ..models.single_stack import SingleStackSupernet
+from ..models.agreement import AgreementMetric, ClassAgreement, ClassCounts, Queries
+from ..models.supernet import Supernet
 from ..training.checkpoints.resuming import fingerprint
 from ..types import Batch
 
@@ -47,9 +47,7 @@ class Quality(NamedTuple):
 class LabelledScorer:
     """Scores the source and a result on labelled rows, by the task's own metric."""
 
-    def __init__(
-        self, model: SingleStackSupernet, source: Answer, dev: DevSet, collate: Collator
-    ) -> None:
+    def __init__(self, model: Supernet, source: Answer, dev: DevSet, collate: Collator) -> None:
         self._model, self._dev, self._collate = model, dev, collate
         self._size = max(_BATCH_TOKENS // model.input_format.length_of(dev.data[0]), 1)
         self._theirs, self._labels = self._outputs(source, dev.data, collate, self._size)
@@ -81,7 +79,7 @@ class LabelledScorer:
         error = max(math.sqrt(np.mean(np.square(differences))), least)
         quality = Quality(metric, float(source), score(ours), error=error, examples=count)
         counts = self._model.agreement.class_counts(theirs[:, None], ours[:, None])
-        return _explained(quality, self._model, counts)
+        return _explained(quality, self._model.agreement, counts)
 
     def _outputs(
         self, answer: Answer, data: Dataset, collate: Collator, size: int
@@ -105,12 +103,15 @@ class AgreementScorer:
 
     def __init__(
         self,
-        model: SingleStackSupernet,
+        model: Supernet,
         source: Answer,
         examples: TransferSet,
         rows: int,
         queries: Queries = None,
+        agreement: AgreementMetric | None = None,
     ) -> None:
+        """`agreement` replaces the model's own."""
+        self._agreement = agreement or model.agreement
         self._model, self._examples, self._queries = model, examples, queries
         self._rows = range(min(rows, len(examples)))
         self._theirs = self._outputs(source, examples, None)
@@ -120,34 +121,41 @@ class AgreementScorer:
         self, result: Answer, batch_size: int | None = None, retokenised: Retokenised | None = None
     ) -> Quality:
         examples = self._examples.retokenised(*retokenised) if retokenised else self._examples
-        model, theirs, ours = self._model, self._theirs, self._outputs(result, examples, batch_size)
-        agreement = model.agreement.score(theirs, ours, self._queries)
-        quality = Quality(**agreement._asdict(), examples=len(ours))
-        return _explained(quality, model, model.agreement.class_counts(theirs, ours))
+        metric, theirs = self._agreement, self._theirs
+        ours = self._outputs(result, examples, batch_size)
+        counts, agreement = (
+            metric.class_counts(theirs, ours),
+            metric.score(theirs, ours, self._queries),
+        )
+        quality = Quality(**agreement._asdict(), examples=len(counts.source if counts else ours))
+        return _explained(quality, metric, counts)
 
     def _outputs(
         self, answer: Answer, examples: TransferSet, batch_size: int | None
     ) -> list[np.ndarray]:
         tokens = batch_size * examples.mean_length if batch_size else _BATCH_TOKENS
         batches = examples.batches_of(self._rows, tokens)
-        answers = self._model.agreement.answers
+        answers = self._agreement.answers
         return [row for batch in batches for row in answers(answer(batch), batch)]
 
 
 Scorer = LabelledScorer | AgreementScorer
 
 
-def _explained(quality: Quality, model: SingleStackSupernet, counts: ClassCounts | None) -> Quality:
+def with_warnings(quality: Quality) -> Quality:
+    if quality.examples >= _FEW_EXAMPLES:
+        return quality
+    warning = f"the test has only {quality.examples} examples, so its score says little"
+    return quality._replace(warnings=[warning])
+
+
+def _explained(quality: Quality, metric: AgreementMetric, counts: ClassCounts | None) -> Quality:
     """Adds the agreement by class, since no single score shows that a rare class is lost."""
-    notes, warnings = [*quality.notes], []
-    if quality.examples < _FEW_EXAMPLES:
-        warnings.append(f"the test has only {quality.examples} examples, so its score says little")
-    if counts is not None:
+    notes, warnings = [*quality.notes], [*with_warnings(quality).warnings]
+    if counts is not None and isinstance(metric, ClassAgreement):
         theirs, kept = counts.source.sum(0), counts.both.sum(0)
         worst_first = sorted(np.flatnonzero(theirs).tolist(), key=lambda c: kept[c] / theirs[c])
-        said = {
-            c: f"{kept[c]:,} of {theirs[c]:,} for {model.config.id2label[c]}" for c in worst_first
-        }
+        said = {c: f"{kept[c]:,} of {theirs[c]:,} for {metric.names[c]}" for c in worst_first}
         if said:
             which = "by class" if len(said) <= _SHOWN_CLASSES else "in its worst classes"
             shown = ", ".join([*said.values()][:_SHOWN_CLASSES])
@@ -159,7 +167,7 @@ def _explained(quality: Quality, model: SingleStackSupernet, counts: ClassCounts
 
 
 @torch.no_grad()
-def predicted_classes(model: SingleStackSupernet, batches: Iterable[Batch]) -> list[set[int]]:
+def predicted_classes(model: Supernet, batches: Iterable[Batch]) -> list[set[int]]:
     """The classes that a classifier or a tagger predicts in each row."""
     rows, agreement = [], model.agreement
     for batch in batches:

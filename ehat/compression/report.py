@@ -1,17 +1,23 @@
 """A target's report: what other speeds would cost, and what each layer kept."""
 
 from collections.abc import Sequence
+from operator import truediv
 from pathlib import Path
 from typing import NamedTuple
 
 from plotly import graph_objects as go
 
+from ..models.two_stacks.family import SIDES
 from ..searching import journal
 from ..searching.report import BLUE, GREY, ORANGE, chart, write_page
-from ..spaces import Subnet
+from ..spaces import Architecture
 from ..storage.files import write_json
 from ..storage.folders import staged
+from .costs import kind_of
 from .summary import Summary
+
+_HEADS, _NEURONS = ("heads", BLUE), ("FFN neurons", ORANGE)
+_BARS = _HEADS, _NEURONS, _HEADS, ("heads on the source", GREY), _NEURONS  # by a sublayer's kind
 
 
 class CurvePoint(NamedTuple):
@@ -30,7 +36,7 @@ def write_report(
     title: str,
     summary: Summary,
     curve: Sequence[CurvePoint],
-    subnet: Subnet,
+    subnet: Architecture,
     snippet: str,
 ) -> Path:
     """Writes a search's files. `subnet` is the result's, as a part of its run if it has one."""
@@ -83,13 +89,16 @@ def _curve(summary: Summary, curve: Sequence[CurvePoint]) -> go.Figure:
     return chart("measured speed-up", summary.quality.metric, *traces)
 
 
-def _layers(source: Subnet, result: Subnet) -> go.Figure:
-    kept = {shape.layer: (shape.num_heads, shape.ffn_size) for shape in result.layer_shapes()}
-    layers, bars = [*range(source.num_layers)], []
-    kinds = ("heads", source.num_heads, BLUE), ("FFN neurons", source.ffn_sizes, ORANGE)
-    for place, (name, wholes, colour) in enumerate(kinds):
-        counts = [kept.get(layer, (0, 0))[place] for layer in layers]
-        shares = [count / whole for count, whole in zip(counts, wholes, strict=True)]
-        bars.append(go.Bar(name=name, x=layers, y=shares, text=counts, marker_color=colour))
-    figure = chart("the source's layer", "share kept", *bars)
+def _layers(source: Architecture, result: Architecture) -> go.Figure:
+    has_two_stacks, kept = len(source.stack_units()) > 1, result.units()
+    bars: dict[tuple[str, str], list[tuple[object, int, int]]] = {}
+    for place, whole in source.units().items():
+        layer = f"{SIDES[place.stack]} {place.layer}" if has_two_stacks else place.layer
+        bars.setdefault(_BARS[kind_of(place)], []).append((layer, kept.get(place, 0), whole))
+    traces = []
+    for (name, colour), rows in bars.items():
+        layers, counts, wholes = zip(*rows, strict=True)
+        shares = [*map(truediv, counts, wholes)]
+        traces.append(go.Bar(name=name, x=layers, y=shares, text=counts, marker_color=colour))
+    figure = chart("the source's layer", "share kept", *traces)
     return figure.update_layout(xaxis_dtick=1, yaxis_range=[0, 1.05], yaxis_tickformat=".0%")

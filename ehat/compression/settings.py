@@ -24,6 +24,9 @@ class Target(Settings):
     quantize: str | None = setting(None, "also quantise the result", choices=("int8",))
     batch_size: int = setting(1, "texts in one call", 1, 4096)
     length: int | None = setting(None, "tokens to time; by default the texts' mean", 1)
+    num_beams: int | None = setting(
+        None, "that an encoder-decoder will be served with; by default its own", 1, 256
+    )
     any_shape: bool | None = setting(
         None,
         "give each sublayer its own width, which needs trust_remote_code; by default with onnx",
@@ -56,7 +59,8 @@ class Target(Settings):
         runtime = self.quantize or ("onnx" if self.runtime == "onnx" else None)
         batch = f"batch{self.batch_size}" if self.batch_size > 1 else None
         length = f"length{self.length}" if self.length else None
-        return [*filter(None, [runtime, self.serve_on, batch, length])]
+        beams = f"beams{self.num_beams}" if self.num_beams else None
+        return [*filter(None, [runtime, self.serve_on, batch, length, beams])]
 
     @property
     def name(self) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from operator import le
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,46 +13,46 @@ from torch import Tensor
 from ..models.heads.images import ImageSupernet
 from ..models.single_stack import SingleStackSupernet
 from ..pruning.allocation import Option, allocate
-from ..spaces import Subnet
+from ..spaces import Architecture, Subnet
+from ..spaces.architecture import Place
 from ..spaces.subnet import shared_sizes
+from .costs import SublayerCosts
 
 _FFN_STEPS = 48
 _BLOCK = 32  # llama.cpp quantises rows in runs of this length
 _BISECTIONS = 10
 
 Item = TypeVar("Item")
-Ladder = Callable[[float], Subnet]
+Ladder = Callable[[float], Architecture]
 """Shapes of one kind: from a budget, the best that is within it, or else the smallest."""
 
 
-class SublayerCosts(NamedTuple):
-    """A linear model of what a shape costs."""
+def ffn_choices(ffn_size: int) -> list[int]:
+    step = max(ffn_size // (_FFN_STEPS * _BLOCK), 1) * _BLOCK if ffn_size >= 8 * _BLOCK else 8
+    return [*range(step, ffn_size, step), ffn_size]
 
-    fixed: float
-    attention: float  # for each such sublayer that runs
-    ffn: float
-    head: float
-    neuron: float
-    resolution: int = 0  # of an image model, for which the above hold
-    exponent: float = 0.0  # of the resolution, by which they all grow
 
-    @staticmethod
-    def terms(subnet: Subnet) -> list[int]:
-        units = subnet.num_heads, subnet.ffn_sizes
-        return [1, *(sum(map(bool, sizes)) for sizes in units), *map(sum, units)]
+def lost_by_width(channel_losses: Tensor, units: int, power: float) -> list[float]:
+    """What a sublayer loses, to that `power`, if it keeps 0, 1, 2 or more of its `units`."""
+    lost = F.pad(channel_losses.double().flip(0).cumsum(0).flip(0), (0, 1)) ** power
+    return lost[:: len(channel_losses) // units].tolist()
 
-    def of(self, subnet: Subnet) -> float:
-        whole = sum(cost * term for cost, term in zip(self[:5], self.terms(subnet), strict=True))
-        return whole * self.scale_at(subnet.resolution)
 
-    def scale_at(self, resolution: int | None) -> float:
-        return (
-            (resolution / self.resolution) ** self.exponent if resolution and self.exponent else 1
-        )
+def small_enough(
+    allocated: Ladder, costs: SublayerCosts, is_small_enough: Callable[[Architecture], bool]
+) -> Ladder:
+    """The same shapes, with less of a budget where they would take too many bytes."""
 
-    def of_sublayer(self, is_ffn: bool, units: int) -> float:
-        fixed, each = (self.ffn, self.neuron) if is_ffn else (self.attention, self.head)
-        return fixed + each * units if units else 0.0
+    def ladder(budget: float) -> Architecture:
+        if is_small_enough(subnet := allocated(budget)):
+            return subnet
+        low, high = 0.0, costs.of(subnet)
+        for _ in range(_BISECTIONS):
+            middle = (low + high) / 2
+            low, high = (middle, high) if is_small_enough(allocated(middle)) else (low, middle)
+        return allocated(low)
+
+    return ladder
 
 
 class Shapes:
@@ -60,14 +60,13 @@ class Shapes:
     hold, has some of the layers, all alike. In a free one, each sublayer has its own width."""
 
     def __init__(
-        self, model: SingleStackSupernet, is_small_enough: Callable[[Subnet], bool]
+        self, model: SingleStackSupernet, is_small_enough: Callable[[Architecture], bool]
     ) -> None:
         self.full, self._family = model.full_subnet, model.family
         self.is_small_enough = is_small_enough
         advice = "compress the model that it was cut from"
         self._heads, self._head_size, ffn_size, self._group = shared_sizes(self.full, advice)
-        step = max(ffn_size // (_FFN_STEPS * _BLOCK), 1) * _BLOCK if ffn_size >= 8 * _BLOCK else 8
-        self._ffn_sizes = [*range(step, ffn_size, step), ffn_size]
+        self._ffn_sizes = ffn_choices(ffn_size)
         self._ordinary_ffn_sizes = [size for size in self._ffn_sizes if 8 * size >= ffn_size]
         if model.family.ffn_size is None or model.family.ffn_size_is_ratio:
             stock = partial(model.family.stock_ffn_size, self.full.hidden_size)
@@ -138,7 +137,7 @@ class Shapes:
 
     def ordinary(
         self, costs: SublayerCosts, order: Sequence[int], heads: int, most_neurons: int = 0
-    ) -> Ladder:
+    ) -> Callable[[float], Subnet]:
         """The `order`'s layers, with the widest FFN that fits. Where none does, the last go."""
         sizes = self._ordinary_ffn_sizes
         if (
@@ -192,31 +191,20 @@ class Shapes:
         for place, channel_losses in enumerate(losses):
             is_ffn = bool(place % 2)
             size = 1 if is_ffn else self._head_size
-            lost = F.pad(channel_losses.double().flip(0).cumsum(0).flip(0), (0, 1)) ** power
+            lost = lost_by_width(channel_losses, len(channel_losses) // size, power)
             counts = self._ffn_sizes if is_ffn else range(self._group, self._heads + 1, self._group)
             counts = [count for count in counts if count * size <= most.get(place, 0)]
             is_needed = place == min(most) or (self._family.is_causal and not is_ffn)
             if not counts or (may_skip and not is_needed):
                 counts.insert(0, 0)
-            options.append(
-                [Option(n, float(lost[n * size]), costs.of_sublayer(is_ffn, n)) for n in counts]
-            )
+            kind = Place(0, 0, is_ffn)
+            options.append([Option(n, lost[n], costs.of_sublayer(kind, n)) for n in counts])
 
         def allocated(budget: float) -> Subnet:
             units = allocate(options, budget / costs.scale_at(self.resolution) - costs.fixed)
             return self.subnet(dict(enumerate(zip(units[::2], units[1::2], strict=True))))
 
-        def ladder(budget: float) -> Subnet:
-            if self.is_small_enough(subnet := allocated(budget)):
-                return subnet
-            low, high = 0.0, costs.of(subnet)
-            for _ in range(_BISECTIONS):
-                middle = (low + high) / 2
-                fits = self.is_small_enough(allocated(middle))
-                low, high = (middle, high) if fits else (low, middle)
-            return allocated(low)
-
-        return ladder
+        return small_enough(allocated, costs, self.is_small_enough)
 
     def uniform(self, layers: Sequence[int], heads: int, ffn_size: int) -> Subnet:
         return self.subnet(dict.fromkeys(layers, (heads, ffn_size)))

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import InputError, say
-from ..spaces import Subnet
+from ..spaces import Architecture
+from ..spaces.subnet_files import parse_subnet
 from ..storage.files import read_ehat_json, read_settings, write_json
 from ..storage.folders import check_not_in_the_way, inside
 from ..storage.run_files import files_of_run, holds_training, remove
@@ -32,8 +33,8 @@ class TargetRun:
     phase: Record = field(default_factory=dict)
 
     @property
-    def subnet(self) -> Subnet:
-        return Subnet(**self.shape)
+    def subnet(self) -> Architecture:
+        return parse_subnet(self.shape, STATE_FILE)
 
 
 def check_is_free(folder: Path, export: str, inputs: Iterable[object]) -> None:
@@ -91,14 +92,14 @@ class CompressionState:
         if self._replaced.is_dir() and not any(self._replaced.iterdir()):
             self._replaced.rmdir()
 
-    def profile(self, name: str) -> Path:
-        """Claims a name, since a user's own profile may well have it."""
+    def claimed(self, name: str) -> Path:
+        """Claims a name, for a profile or targets, since a user's own file may well have it."""
         if name not in (claimed := self.get("profiles") or []):
             check_not_in_the_way([self.folder / name])
             self.keep(profiles=[*claimed, name])
         return self.folder / name
 
-    def new_run(self, target: str, subnet: Subnet, any_shape: bool) -> TargetRun:
+    def new_run(self, target: str, subnet: Architecture, any_shape: bool) -> TargetRun:
         """The first is called run, and the others after their targets."""
         name = f"{RUN}-{target}" if self.runs else RUN
         if holds_training(self.folder / name):

@@ -11,7 +11,7 @@ import yaml
 from huggingface_hub import ModelCard
 
 from ..latency.timing import rounded
-from ..spaces import Subnet
+from ..spaces import Architecture
 from ..types import Record, RecordLike
 from .quality import Quality
 
@@ -20,7 +20,7 @@ _INHERITED = ("license", "license_name", "license_link", "language", "pipeline_t
 
 class Row(NamedTuple):
     name: str
-    subnet: Subnet
+    subnet: Architecture
     latency_ms: float
     parameters: int
     megabytes: float
@@ -56,6 +56,7 @@ class Summary:
     def sentences(self) -> list[str]:
         quality, timed = self.quality, self.conditions
         steps = f" and {timed['new_tokens']} new ones" if timed["new_tokens"] else ""
+        steps += f" in {timed['num_beams']} beams" if timed["num_beams"] not in ("", "1") else ""
         has_images = self.rows[0].subnet.resolution is not None
         inputs = "each model's own resolution" if has_images else f"{timed['length']} tokens{steps}"
         threads = "1 thread" if timed["threads"] == "1" else f"{timed['threads']} threads"

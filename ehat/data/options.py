@@ -42,10 +42,13 @@ class DataOptions(Settings):
     source_model: str | None = setting(None, "embedders: score against this model's vectors")
     negatives: int = setting(3, "task rerank: wrong documents to find for each training query", 1)
     candidates: int = setting(10, "task rerank: documents to find for each validation query", 2)
-    source_lang: str | None = setting(None, "translation: the sources' file suffix")
-    target_lang: str | None = setting(None, "translation: the targets' file suffix")
+    candidate_labels: Sequence[str] = setting((), "zero-shot: the labels to pair each text with")
+    hypothesis_template: str = setting("This example is {}.", "zero-shot: holds each label")
+    prefix: str | None = setting(None, "task seq2seq: goes before each source, as T5 needs")
+    source_lang: str | None = setting(None, "the sources' file suffix, or their column")
+    target_lang: str | None = setting(None, "the targets' file suffix, or their column")
     vocab_size: int = setting(8000, "translation: subwords to learn from text", 5, MAX_VOCAB_SIZE)
-    split: str = setting("validation", "translation, mlm, clm: the files in data_dir to score")
+    split: str = setting("validation", "of text and parallel files: which in data_dir to score")
 
     @property
     def shards(self) -> list[str]:

@@ -7,9 +7,8 @@ from statistics import fmean
 import torch
 
 from ..models.layers.captured import CapturedOutputs
-from ..models.single_stack import SingleStackSupernet
 from ..models.supernet import Supernet
-from ..spaces import Subnet
+from ..spaces import Architecture
 from ..types import Batch
 from .loss import DistillationLoss, DistillationSettings
 
@@ -22,7 +21,7 @@ def temperature_for(model: Supernet) -> float:
 class TeacherDivergence:
     """The distillation loss on some batches, without its hidden states."""
 
-    def __init__(self, teacher: SingleStackSupernet, batches: Sequence[Batch]) -> None:
+    def __init__(self, teacher: Supernet, batches: Sequence[Batch]) -> None:
         self._batches, self._teacher = batches, teacher
         self._captured: dict[int, CapturedOutputs] = {}
         self._settings = DistillationSettings(weight=1.0, temperature=temperature_for(teacher))
@@ -30,8 +29,8 @@ class TeacherDivergence:
     @torch.no_grad()
     def __call__(
         self,
-        model: SingleStackSupernet,
-        subnet: Subnet | None = None,
+        model: Supernet,
+        subnet: Architecture | None = None,
         batches: int | None = None,
         view: Callable[[Batch], Batch] = dict,
     ) -> float:
@@ -42,8 +41,8 @@ class TeacherDivergence:
 
     def _on_batch(
         self,
-        model: SingleStackSupernet,
-        subnet: Subnet,
+        model: Supernet,
+        subnet: Architecture,
         number: int,
         view: Callable[[Batch], Batch],
     ) -> float:

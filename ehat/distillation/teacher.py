@@ -7,7 +7,6 @@ import torch
 
 from ..errors import InputError
 from ..models.layers.captured import CapturedOutputs
-from ..models.single_stack import SingleStackSupernet
 from ..models.supernet import ROTATION_KEY, Supernet
 from ..types import Batch
 
@@ -22,7 +21,7 @@ def check_teacher(teacher: Supernet, student: Supernet, matches_states: bool) ->
     student.check_teacher(teacher)
     if not matches_states:
         return
-    is_mapped = isinstance(student, SingleStackSupernet) and student.backbone.teacher_layers
+    is_mapped = student.stacks[-1].teacher_layers
     if teacher.full_subnet != student.full_subnet and not is_mapped:
         raise InputError(
             f"the teacher has {teacher.full_subnet}, but the model {student.full_subnet}; their "

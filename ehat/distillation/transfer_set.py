@@ -10,7 +10,7 @@ from ..data.collate import Collator
 from ..data.examples import Dataset
 from ..data.sampling import Draw, Shuffle
 from ..iteration import batched
-from ..models.single_stack import SingleStackSupernet
+from ..models.supernet import Supernet
 from ..types import Batch, Example
 
 MOST_PASSES, PASSES_AS_IS = 100, 8  # up to the latter, real texts teach better than variations
@@ -24,7 +24,7 @@ class TransferSet:
     def __init__(
         self,
         data: Dataset,
-        model: SingleStackSupernet,
+        model: Supernet,
         collate: Collator,
         seed: int,
         held_out: Sequence["TransferSet"] = (),
@@ -46,6 +46,20 @@ class TransferSet:
         """The same rows, from the same texts under another tokenizer."""
         other = copy.copy(self)
         other._data, other._collate, other.mean_length = data, collate, self.mean_length
+        return other
+
+    def with_labels(self, labels: Sequence[object]) -> "TransferSet":
+        """The first rows, one for each of these labels."""
+        other, rows = copy.copy(self), self._order[: len(labels)]
+        pairs = zip(rows, labels, strict=False)
+        labelled = {row: {**self._data[row], "labels": label} for row, label in pairs}
+        other._data, other._order = labelled, rows
+        return other
+
+    def in_their_order(self) -> "TransferSet":
+        """All the rows as the data has them, for a score that compares neighbours."""
+        other = copy.copy(self)
+        other._order = [*range(len(self._data))]
         return other
 
     @cached_property

@@ -1,41 +1,20 @@
 """A plain model as functions from tensors to tensors, which is what an ONNX file holds."""
 
 import functools
-import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import cast
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.cache_utils import DynamicLayer
 
 from ..models.decoding.generation import Caches, GenerativeSupernet, Shapes
-from ..models.families import DECODERS, FAMILIES
+from ..models.families import DECODERS, FAMILIES, SEQ2SEQ_MODELS
 from ..models.supernet import Supernet
-from ..remote_code.modeling_hat import HatForTranslation
 from ..types import Batch
-
-Call = Callable[[Mapping[str, Tensor]], Sequence[Tensor]]
-Calls = Mapping[str, Call]  # by the entry point's name
-
-
-class EntryPoint(nn.Module):
-    """One function of a model. `axes` names its inputs in order, and the dimensions that vary."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        function: Callable[..., Sequence[Tensor]],
-        axes: dict[str, dict[int, str]],
-        outputs: Sequence[str],
-    ) -> None:
-        super().__init__()
-        self.model, self._function, self.axes, self.outputs = model, function, axes, outputs
-        self.eval()
-
-    def forward(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
-        return self._function(self.model, {name: inputs[name] for name in self.axes})
+from .calls import Calls, EntryPoint, cache_keyword, filled_cache
+from .seq2seq_graphs import GRAPHS, seq2seq_points
 
 
 def caches_of(model: Supernet) -> Caches:
@@ -43,7 +22,8 @@ def caches_of(model: Supernet) -> Caches:
 
 
 def entry_points(plain: nn.Module, subnet_model: Supernet) -> dict[str, EntryPoint]:
-    """Returns the forward pass as `model`, and `encoder` and `decoder` to decode with a cache."""
+    """Returns the forward pass as `model`, and what decodes with a cache: `decoder` and any
+    `encoder`, or Optimum's three graphs for an encoder-decoder that transformers has."""
     (past, memory), tokens = caches_of(subnet_model), {0: "batch", 1: "length"}
     inputs = {"input_ids": tokens, "attention_mask": tokens}
     varying = {0: "batch"} if subnet_model.reads_images else tokens
@@ -51,6 +31,8 @@ def entry_points(plain: nn.Module, subnet_model: Supernet) -> dict[str, EntryPoi
     axes |= {"decoder_input_ids": {0: "batch", 1: "target_length"}} if memory else {}
     outputs = subnet_model.output_names
     points = {"model": EntryPoint(plain, functools.partial(_outputs, outputs), axes, outputs)}
+    if memory and subnet_model.config.model_type in SEQ2SEQ_MODELS:
+        return points | seq2seq_points(plain, layers=len(past) // 2)
     if memory:
         points["encoder"] = EntryPoint(plain, _encode, inputs, list(memory))
     if past:
@@ -71,6 +53,8 @@ def onnx_graphs(
     if subnet_model.extra_onnx_outputs:
         outputs = [*subnet_model.output_names, *subnet_model.extra_onnx_outputs]
         return {"model": EntryPoint(plain, functools.partial(_outputs, outputs), axes, outputs)}
+    if GRAPHS[0] in points:
+        return {name: points[name] for name in GRAPHS}
     if "decoder" not in points or "encoder" in points:
         return {name: points[name] for name in names}
     ids, mask, *past = points["decoder"].axes.items()
@@ -118,15 +102,16 @@ def _outputs(names: Sequence[str], model: PreTrainedModel, inputs: Batch) -> Seq
     if is_rotary or (kind in DECODERS and not hasattr(model, "score")):
         options |= {"position_ids": positions_of(inputs["attention_mask"])}
         options |= {"use_cache": False} if hasattr(model, "lm_head") else {}
+    options |= {"use_cache": False} if kind in SEQ2SEQ_MODELS else {}
     out = model(**inputs, **options)
     return [out[name] for name in names]
 
 
-def _encode(model: HatForTranslation, inputs: Batch) -> Sequence[Tensor]:
+def _encode(model: Any, inputs: Batch) -> Sequence[Tensor]:
     return model.encode(**inputs)
 
 
-def _translate(model: HatForTranslation, inputs: Batch) -> Sequence[Tensor]:
+def _translate(model: Any, inputs: Batch) -> Sequence[Tensor]:
     ids, mask, *cached = inputs.values()
     half = len(cached) // 2
     logits, present = model.decode(ids, mask, cached[:half], cached[half:])
@@ -140,21 +125,12 @@ def _continue(model: PreTrainedModel, inputs: Batch) -> Sequence[Tensor]:
     ids, mask, positions = inputs["input_ids"], inputs["attention_mask"], inputs.get("position_ids")
     if positions is None:
         positions = positions_of(mask)[:, past[0].size(2) :]
-    # Filled by hand, since its constructor would copy the past.
-    cache = DynamicCache([(keys[:, :, :0], keys[:, :, :0]) for keys in past[::2]])
+    cache = filled_cache(past[::2], past[1::2])
     layers = cast(list[DynamicLayer], cache.layers)
-    for layer, keys, values in zip(layers, past[::2], past[1::2], strict=True):
-        layer.keys, layer.values = keys, values
-    options = {_cache_keyword(cast(type, type(model.base_model))): cache, "use_cache": True}
+    options = {cache_keyword(cast(type, type(model.base_model))): cache, "use_cache": True}
     x = model.base_model(ids, attention_mask=mask, position_ids=positions, **options)[0]
     present = [cast(Tensor, part) for layer in layers for part in (layer.keys, layer.values)]
     return [model.get_output_embeddings()(x if "position_ids" in inputs else x[:, -1]), *present]
-
-
-@functools.cache
-def _cache_keyword(kind: type[nn.Module]) -> str:
-    """Returns the name of the cache's argument, which transformers has changed."""
-    return "cache" if "cache" in inspect.signature(kind.forward).parameters else "past_key_values"
 
 
 def positions_of(mask: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from ..errors import InputError
 from ..models.backbones.base import layer_dims
 from ..models.decoding.defaults import with_defaults
-from ..models.family import GATES
+from ..models.family import ACTIVATIONS
 from ..models.heads.causal_lm import SupernetForCausalLM, as_causal_lm
 from ..models.layers.rotary import Rotary, frequencies
 from ..models.supernet import Supernet
@@ -44,7 +44,7 @@ def check_writable(supernet: Supernet, subnet: Subnet, tokenizer: Tokenizer, kin
         raise InputError("llama.cpp needs all layers alike: export a subnet of the space stock")
     key, is_gemma = model.family.activation, model.family.gguf_architecture == "gemma3"
     wanted, name = ("gelu_tanh", "GELU") if is_gemma else ("silu", "SiLU")
-    if GATES[act := getattr(model.config, key)] != wanted:
+    if ACTIVATIONS[act := getattr(model.config, key)] != wanted:
         raise InputError(f"llama.cpp runs such a model with {name}, but its {key} is {act}")
     layers = [shape.layer for shape in subnet.layer_shapes()]
     if is_gemma and not global_period(model.config, layers, first=False):

@@ -15,7 +15,9 @@ from torch import Tensor
 from ..errors import InputError
 from ..models.supernet import Supernet
 from ..spaces import TranslationSubnet
-from .entry_points import Calls, EntryPoint, caches_of, onnx_graphs, positions_of
+from .calls import Calls, EntryPoint
+from .entry_points import caches_of, onnx_graphs, positions_of
+from .seq2seq_graphs import ENCODER, whole_pass
 
 # torch would take a size of 0 or 1 for a constant, and equal sizes for one and the same.
 _EXAMPLE_SIZES = {"batch": 2, "length": 7, "target_length": 5, "new_length": 3, "past_length": 4}
@@ -86,6 +88,8 @@ def open_onnx(names: Collection[str], folder: Path, quantised: bool = False) -> 
     sessions = {name: _Session(folder / onnx_file_name(name, quantised)) for name in names}
     if "model" in sessions and "position_ids" in sessions["model"].shapes:
         return {"model": sessions["model"].without_past, "decoder": sessions["model"].continuing}
+    if ENCODER in sessions:
+        return sessions | {"model": lambda batch: whole_pass(sessions, batch)[:1]}
     return sessions
 
 
@@ -114,14 +118,25 @@ def _example(point: EntryPoint, subnet_model: Supernet) -> dict[str, Tensor]:
         return subnet_model.example_inputs(_EXAMPLE_SIZES["batch"], subnet_model.max_length)
     (past, memory), example = caches_of(subnet_model), {}
     for name, axes in point.axes.items():
-        if name in past | memory:
-            (heads, size), length = (past | memory)[name], _EXAMPLE_SIZES["past_length"]
+        shape = [_EXAMPLE_SIZES.get(axis, 0) for axis in axes.values()]
+        kind, _, place = name.partition(".")
+        if kind == "past_key_values":  # Optimum's, of the decoder or of the encoder
+            layer, side, part = place.split(".")
+            name_here = f"{'past' if side == 'decoder' else 'memory'}.{layer}.{part}"
+            heads, size = (past | memory)[name_here]
+            example[name] = torch.zeros(shape[0], heads, shape[1], size)
+        elif name in past | memory:
+            heads, size = (past | memory)[name]
             if name in memory:
-                shape = cast(TranslationSubnet, subnet_model.full_subnet)
-                length = _EXAMPLE_SIZES["length"] * shape.attended_layers[int(name.split(".")[1])]
-            example[name] = torch.zeros(_EXAMPLE_SIZES["batch"], heads, length, size)
+                attended = cast(TranslationSubnet, subnet_model.full_subnet).attended_layers
+                shape[1] = _EXAMPLE_SIZES["length"] * attended[int(place.partition(".")[0])]
+            example[name] = torch.zeros(shape[0], heads, shape[1], size)
+        elif name == "encoder_hidden_states":
+            example[name] = torch.zeros(*shape, subnet_model.config.hidden_size)
         else:
-            example[name] = torch.ones([_EXAMPLE_SIZES[axis] for axis in axes.values()]).long()
+            example[name] = torch.ones(shape if len(shape) > 1 else (*shape, 1)).long()
+    if (end := getattr(subnet_model.input_format, "end_id", None)) is not None:
+        example["input_ids"][:, -1] = end
     return example
 
 
@@ -137,7 +152,8 @@ class _Session:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         self.shapes = {x.name: x.shape for x in self._session.get_inputs()}
-        self._outputs = [x.name for x in self._session.get_outputs() if x.name != _TOKEN_VECTORS]
+        names = [x.name for x in self._session.get_outputs()]
+        self._outputs = [name for name in names if name != _TOKEN_VECTORS] or names
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
         feed = {name: inputs[name].contiguous().numpy() for name in self.shapes}

@@ -17,8 +17,17 @@ def onnx_loading_call(file: Path) -> str:
     return f"onnxruntime.InferenceSession({str(file)!r})"
 
 
+def optimum_loading_call(folder: Path, quantised: bool) -> str:
+    """Returns the call that loads an encoder-decoder's three files."""
+    arguments = [repr(str(folder))]
+    for part in ("encoder", "decoder", "decoder_with_past") if quantised else ():
+        arguments.append(f"{part}_file_name='{part}_model_quantized.onnx'")
+    return f"optimum.onnxruntime.ORTModelForSeq2SeqLM.from_pretrained({', '.join(arguments)})"
+
+
 def as_program(call: str) -> str:
-    return f"import {call.partition('.')[0]}\n\nmodel = {call}"
+    module = "optimum.onnxruntime" if call.startswith("optimum.") else call.partition(".")[0]
+    return f"import {module}\n\nmodel = {call}"
 
 
 def library_of(loader: str) -> str:

@@ -79,7 +79,7 @@ class Profile:
 
 def subject_of(model: Supernet, space: Space) -> dict[str, str]:
     """Names what a profile is of. Neither weights nor the number of classes affect a latency."""
-    config, head = model.config, type(model).__name__.removeprefix("SupernetFor")
+    config, head = model.config, type(model).__name__.rpartition("SupernetFor")[2]
     inner = f", qkv-dim {config.qkv_dim}" if getattr(config, "qkv_dim", None) else ""
     inputs = (
         f"patches of {config.patch_size}" if model.reads_images else f"{config.vocab_size} words"

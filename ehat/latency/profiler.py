@@ -1,9 +1,11 @@
 """Times subnets as they would be deployed: extracted, and in the chosen runtime."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import version
+from typing import Any
 
 import torch
 
@@ -11,22 +13,25 @@ import ehat_kernels as ek
 
 from .. import __version__
 from ..errors import InputError
-from ..exporting.entry_points import Calls, caches_of, decoding_steps, entry_points
+from ..exporting.calls import Calls, EntryPoint
+from ..exporting.entry_points import caches_of, decoding_steps, entry_points
 from ..exporting.onnx_files import check_installed, in_onnx
+from ..exporting.seq2seq_graphs import ENCODER, generate_on
 from ..iteration import batched
+from ..models.decoding.beam_search import Decoder
 from ..models.decoding.generation import GenerativeSupernet
-from ..models.hat.config import EOS
-from ..models.heads.translation import SupernetForTranslation
+from ..models.heads.seq2seq import SupernetForSeq2SeqLM
 from ..models.supernet import Supernet
 from ..process import using_threads
 from ..progress_bars import bar
 from ..spaces import Architecture
-from ..types import Batch
+from ..types import Batch, Record
 from .settings import TimingOptions, TimingSettings
 from .timing import Timing, Workload, time_workloads
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _DTYPES["int8"] = torch.float32  # from which ONNX Runtime quantises
+_TOKEN = 2  # that is fed to a decoder, whose time does not depend on it
 _GROUP_SUBNETS, _GROUP_PARAMETERS = 16, 10**9  # that are in memory, and timed, together
 
 
@@ -96,38 +101,58 @@ class Profiler:
             calls = in_onnx(points, names, small, quantised=settings.dtype == "int8")
         if not past:
             return lambda: (calls["model"](batch) for _ in range(1))
+        if isinstance(small, SupernetForSeq2SeqLM) and ENCODER in calls:
+            return _whole_generation(small, calls, batch, beams, steps)
         fed = steps if "encoder" in calls else steps - 1  # a prompt's pass gives the first token
-        tokens = batch["input_ids"].new_full((settings.batch_size * beams, fed), EOS)
+        tokens = batch["input_ids"].new_full((settings.batch_size * beams, fed), _TOKEN)
         return lambda: decoding_steps(calls, past, batch, tokens, beams=beams, dtype=dtype)
+
+
+def _whole_generation(
+    model: SupernetForSeq2SeqLM, calls: Calls, batch: Batch, beams: int, steps: int
+) -> Workload:
+    """`generate` for just so many tokens. In torch it is transformers' own, whose search is a good
+    part of a small model's time."""
+    batch = {name: batch[name] for name in ("input_ids", "attention_mask")}
+    settings: Record = {"num_beams": beams, "min_new_tokens": steps, "max_new_tokens": steps}
+    generate = partial(generate_on, calls, model, **batch)
+    if isinstance(point := calls[ENCODER], EntryPoint):
+        plain: Any = point.model
+        plain.generation_config = copy.deepcopy(model.generation_config)
+        plain.generation_config.max_length = plain.generation_config.min_length = None
+        generate = partial(plain.generate, **batch)
+    return lambda: (generate(**settings, do_sample=False) for _ in range(1))
 
 
 def _cached_steps(
     model: GenerativeSupernet, batch: Batch, beams: int, steps: int
 ) -> Iterator[None]:
     ids, sentences = batch["input_ids"], range(len(batch["input_ids"]))
-    if isinstance(model, SupernetForTranslation):
-        decoder, starts = model.read_sources(ids, None, None), ids.new_full((len(ids), 1), EOS)
+    decoder: Decoder
+    if isinstance(model, SupernetForSeq2SeqLM):
+        decoder, starts = model.read_sources(ids, None, None), ids.new_full((len(ids), 1), _TOKEN)
         yield
-        decoder.start(starts, starts == EOS, beams, steps)
+        decoder.start(starts, starts == _TOKEN, beams, steps)
     else:
         decoder = model.start_decoding(ids, None, None, beams, steps).decoder
         yield
     rows = range(len(ids) * beams)
     for step in range(steps - 1):
-        decoder.step([EOS] * len(rows), rows if step else [row // beams for row in rows], sentences)
+        decoder.step(
+            [_TOKEN] * len(rows), rows if step else [row // beams for row in rows], sentences
+        )
     decoder.finish()  # as a server does, so only the first warm-up captures a graph
     yield
 
 
 def _completed(settings: TimingSettings, model: Supernet, length: int) -> TimingSettings:
     """Fills in the settings that depend on the model, and checks that it has the positions."""
-    translates = model.is_encoder_decoder
-    generates = translates or isinstance(model, GenerativeSupernet)
+    generates = isinstance(model, GenerativeSupernet)
     if not generates and (settings.new_tokens or settings.num_beams):
         raise InputError("new_tokens and num_beams are only for models that generate text")
     if model.reads_images and settings.length not in (None, length := model.max_length):
         raise InputError("an image's length follows from the subnet's resolution")
-    continues = generates and not translates
+    continues = generates and not model.is_encoder_decoder
     steps = (settings.new_tokens or min(30, model.max_length // 2)) if continues else 0
     length = settings.length or max(min(length, model.max_length - steps), 1)
     if (needed := max(length + steps, settings.new_tokens or 0)) > model.max_length:
@@ -135,9 +160,9 @@ def _completed(settings: TimingSettings, model: Supernet, length: int) -> Timing
             f"the timing needs {needed} positions, but the model has {model.max_length}"
         )
     settings = replace(settings, length=length, threads=settings.threads or torch.get_num_threads())
-    if not generates:
+    if not isinstance(model, GenerativeSupernet):
         return settings
-    beams = settings.num_beams or (5 if translates else 1)
+    beams = settings.num_beams or model.usual_beams
     return replace(settings, new_tokens=settings.new_tokens or steps or length, num_beams=beams)
 
 

@@ -11,7 +11,7 @@ from ..progress_bars import bar
 from ..spaces import Architecture, Space, TranslationSubnet
 from .profile_file import Profile, read_profile, subject_of
 from .profiler import Profiler
-from .terms import HAT_COLUMNS, hat_averages
+from .terms import HAT_COLUMNS, stack_averages
 
 
 def subnets_to_profile(space: Space, count: int, seed: int) -> list[Architecture]:
@@ -62,7 +62,7 @@ def _check_covers(profile: Profile, space: Space) -> None:
     for subnet in space.smallest, space.largest:
         if not isinstance(subnet, TranslationSubnet):
             raise InputError(f"{profile.path} times HAT's models, but this one does not translate")
-        for name, value, seen in zip(HAT_COLUMNS, hat_averages(subnet), rows.T, strict=True):
+        for name, value, seen in zip(HAT_COLUMNS, stack_averages(subnet), rows.T, strict=True):
             if not name.endswith("_avg") and not seen.min() <= value <= seen.max():
                 raise InputError(
                     f"{profile.path} was made for another space: its {name} is {seen.min():g} to "

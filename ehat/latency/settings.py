@@ -18,13 +18,13 @@ class TimingSettings(Settings):
     )
     batch_size: int = setting(1, "sequences in one call", 1, 4096)
     length: int | None = setting(
-        None, "tokens of the input; by default the run's, or 30 to translate", 1
+        None, "tokens of the input; by default the run's, or 30 before a decoder", 1
     )
     new_tokens: int | None = setting(
-        None, "decoding steps; by default 30, or the length to translate", 1
+        None, "decoding steps; by default 30, or after an encoder its length", 1
     )
     num_beams: int | None = setting(
-        None, "rows of a step; by default 5 to translate, else 1", 1, 256
+        None, "rows of a step; by default an encoder-decoder's own, else 1", 1, 256
     )
     dtype: str = setting("fp32", "of the weights", choices=("fp32", "bf16", "fp16", "int8"))
     threads: int | None = setting(None, "by default as many as torch uses", 1, 1024)

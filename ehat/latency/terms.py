@@ -18,10 +18,10 @@ HAT_COLUMNS = (
 def terms_of(subnet: Architecture) -> list[float]:
     if isinstance(subnet, Subnet):
         return _stack_terms(subnet) if subnet.resolution is None else _image_terms(subnet)
-    return translation_terms(hat_averages(cast(TranslationSubnet, subnet)))
+    return translation_terms(stack_averages(cast(TranslationSubnet, subnet)))
 
 
-def hat_averages(subnet: TranslationSubnet) -> list[float]:
+def stack_averages(subnet: TranslationSubnet) -> list[float]:
     encoder = subnet.encoder_ffn_sizes, subnet.encoder_heads
     decoder = subnet.decoder_ffn_sizes, subnet.decoder_heads, subnet.cross_heads
     return [

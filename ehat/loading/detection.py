@@ -9,7 +9,7 @@ from ..data.readers.image_folders import read_images
 from ..data.readers.text_files import holds_lines
 from ..errors import InputError
 from ..models.checkpoints.adapters import merged
-from ..models.families import DECODERS, IMAGE_MODELS
+from ..models.families import DECODERS, IMAGE_MODELS, SEQ2SEQ_MODELS, TWO_STACKS
 from ..models.loading import find_weights, stored_config
 from ..models.sbert.module_files import module_list
 from ..storage.run_files import stored_settings
@@ -22,7 +22,9 @@ _CROSS_ENCODER_KEYS = {"sentence_transformers", "sbert_ce_default_activation_fun
 def usual_task(model_type: str) -> str | None:
     if model_type in IMAGE_MODELS:
         return "image"
-    return "clm" if model_type in DECODERS else {"ehat_translation": "translation"}.get(model_type)
+    if model_type in TWO_STACKS:
+        return "seq2seq" if model_type in SEQ2SEQ_MODELS else "translation"
+    return "clm" if model_type in DECODERS else None
 
 
 def evident_task(weights: Path) -> str | None:

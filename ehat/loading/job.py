@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ..data.columns import WORDS, find_columns
 from ..data.data_file import data_file
+from ..data.options import DataOptions
 from ..data.readers import squad_files
 from ..data.readers.chat_records import holds_conversations
 from ..data.readers.image_folders import read_images
@@ -15,7 +16,7 @@ from ..data.readers.tag_files import is_conll, outer_tags_column
 from ..data.readers.text_files import holds_lines
 from ..errors import InputError
 from ..models.loading import find_weights, stored_config
-from ..tasks import TASKS, task_class
+from ..tasks import TASKS, load_task, task_class
 from ..types import Record
 from .detection import evident_task
 
@@ -81,6 +82,8 @@ def read_job(
         with problems.noted():
             if task and task_class(task).model_class.reads_images:
                 return _image_job(task, model_task, data, asked)
+            if task == "seq2seq" or asked.get("candidate_labels"):
+                return _job_of_texts(str(task), model_task, data, asked)
             return _job(model_task if is_known else "text", data, asked, tags)
     return None
 
@@ -93,6 +96,22 @@ def _image_job(task: str, model_task: str | None, data: Path, asked: Record) -> 
         why = "the model has no classes yet" if must_learn else "--label_column asks for them"
         raise InputError(f"the images of {data} have no labels, but {why}")
     return Job(asked | {"task": task}, must_learn, has_labels, must_learn or names_labels)
+
+
+def _job_of_texts(task: str, model_task: str | None, data: Path, asked: Record) -> Job:
+    """The job of a model that is given single texts, and makes its own targets or pairs."""
+    if task != model_task or (asked.get("candidate_labels") and task != "text"):
+        wanted = "an encoder-decoder that writes text"
+        wanted = "a classifier of entailment" if asked.get("candidate_labels") else wanted
+        raise InputError(f"the model must be {wanted}, but its task is {model_task}")
+    if not data.is_file():
+        raise InputError(f"cannot read {data}: there is no such file")
+    flags = asked | {"task": task}
+    flags |= load_task(task, DataOptions.of(flags)).missing_columns(data, False, ())
+    if len(flags.get("text_columns", ())) > 1:
+        raise InputError(f"{data} has pairs of texts; name the model's input with --text_columns")
+    has_labels = task == "seq2seq" and "label_column" in flags and data_file(data).is_table
+    return Job(flags, False, has_labels, needs_labels=has_labels and "label_column" in asked)
 
 
 def _job(model_task: str | None, data: Path, asked: Record, tags: list[str]) -> Job:

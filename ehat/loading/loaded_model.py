@@ -46,7 +46,7 @@ _INHERITED = {spec.name for spec in fields(RunOptions)} - {
 }
 _TASK_SETTINGS = (
     *("task", "text_columns", "label_column", "assin_target", "doc_stride"),
-    *("source_lang", "target_lang", "label_columns", "prompt_name"),
+    *("source_lang", "target_lang", "label_columns", "prompt_name", "prefix"),
 )
 _FILES = {"data_dir", "validation_file"}
 _CALIBRATION_TOKENS = 512  # in a batch, all of whose activations are held
@@ -145,7 +145,7 @@ class LoadedModel:
 
     def single_stack(self, activity: str) -> SingleStackSupernet:
         if not isinstance(self.model, SingleStackSupernet):
-            raise InputError(f"{activity} takes no translation model")
+            raise InputError(f"{activity} takes no encoder-decoder")
         return self.model
 
     def calibration_batches(self, count: int) -> list[Batch]:
@@ -179,8 +179,8 @@ class LoadedModel:
         """Returns a function from prompts to texts. It refuses wrong settings before any input."""
         model, settings = self.model, given(decoding)
         settings["num_return_sequences"] = 1
-        if not settings.get("do_sample") and self.task.default_beams > 1:
-            settings.setdefault("num_beams", self.task.default_beams)
+        if not settings.get("do_sample") and (beams := getattr(model, "default_beams", 1)) > 1:
+            settings.setdefault("num_beams", beams)
         GenerationSettings.of(with_defaults(settings, getattr(model, "generation_config", None)))
 
         def texts(prompts: list[list[int]]) -> list[str]:

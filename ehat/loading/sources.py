@@ -13,7 +13,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from ..errors import InputError
 from ..models.checkpoints.hub import stored_files
 from ..models.checkpoints.tokenizer_files import save_tokenizer
-from ..models.families import IMAGE_MODELS
+from ..models.families import FAMILIES, IMAGE_MODELS, SEQ2SEQ_MODELS
 from ..models.layers.hooks import check_nothing_added
 from ..models.loading import load_tokenizer
 from ..models.supernet import Supernet
@@ -53,7 +53,11 @@ def on_disk(source: Source | None, needs_tokenizer: bool = True) -> Iterator[str
     if model.config.model_type in IMAGE_MODELS:
         if tokenizer is None and model.name_or_path and not isinstance(model, Supernet):
             files = stored_files(model.name_or_path, [PROCESSOR_FILE], hub={})
-    elif tokenizer is None and needs_tokenizer and not getattr(model, "is_encoder_decoder", False):
+    elif (
+        tokenizer is None
+        and needs_tokenizer
+        and model.config.model_type in (*FAMILIES, *SEQ2SEQ_MODELS)
+    ):
         if not model.name_or_path:
             raise InputError("the model came from no checkpoint, so pass (model, tokenizer)")
         tokenizer = load_tokenizer(model.name_or_path, model.config)

@@ -87,6 +87,20 @@ class ClassAgreement(AgreementMetric):
         return logits[:, : len(self.names)].argmax(1)[:, None] == np.arange(len(self.names))
 
 
+@dataclass
+class ZeroShotAgreement(ClassAgreement):
+    """Agreement on each text's best candidate label. A text's pairs are adjacent, and the best is
+    the one with the largest logit for entailment."""
+
+    entailment: int = -1
+
+    def class_counts(self, source: Answers, result: Answers) -> ClassCounts:
+        return super().class_counts(*map(self._by_text, (source, result)))
+
+    def _by_text(self, pairs: Answers) -> np.ndarray:
+        return np.stack([*pairs])[:, 0, self.entailment].reshape(-1, 1, len(self.names))
+
+
 class TagAgreement(ClassAgreement):
     """The F1 over the tokens in entities, since most tokens are outside any, and easy."""
 

@@ -19,8 +19,9 @@ ACTIVATIONS = {
     "gelu_new": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
 }
-GATES = ACTIVATIONS | {"silu": "silu", "swish": "silu"}
 RESOLUTION_KEY = "ehat_resolution"  # in a config: the side of what its image processor makes
 LAYER_ORDER_KEY = "ehat_layer_order"  # in a config: the layers, the most important first
 
@@ -172,7 +173,7 @@ class Family:
         scale = self.attention_scale(config)
         options = AttentionOptions(self.is_causal, window=self.window(config, layer), scale=scale)
         return LayerConfig(
-            activation=GATES[getattr(config, self.activation, self.activation)],
+            activation=ACTIVATIONS[getattr(config, self.activation, self.activation)],
             norm_eps=eps,
             pre_norm=self.pre_norm,
             attention_options=options,

@@ -70,6 +70,7 @@ class TextFormat(InputFormat):
     exports_types: bool = True
     labels: Literal["per_text", "per_token", "target_text"] = "per_text"
     target_vocab_size: int = 0  # of a decoder that has inputs of its own
+    end_id: int | None = None  # that each text must end in, as transformers' BART classifier needs
 
     def collate(self, examples: Sequence[Example]) -> Batch:
         lengths, pad = lengths_of(examples, "input_ids", self.max_length), self.pad_id or 0
@@ -91,10 +92,14 @@ class TextFormat(InputFormat):
         if self.target_vocab_size:
             ranges["decoder_input_ids"] = _FIRST_ORDINARY_ID, self.target_vocab_size
         generator = torch.Generator().manual_seed(0)
-        return {
+        batch = {
             name: torch.randint(min(least, limit - 1), limit, (count, length), generator=generator)
             for name, (least, limit) in ranges.items()
         }
+        if (end := self.end_id) is not None:
+            ids = batch["input_ids"]
+            ids[ids == end], ids[:, -1] = (end + 1) % self.vocab_size, end
+        return batch
 
     def token_mask(self, batch: Mapping[str, Tensor]) -> Tensor:
         return batch["attention_mask"] != 0

@@ -1,4 +1,4 @@
-"""A padded batch as a model with one stack takes it."""
+"""A padded batch as a model takes it."""
 
 from typing import NamedTuple
 

@@ -20,7 +20,6 @@ from .checkpoints.hub import stored_files
 from .checkpoints.pickled import find_pickled_weights
 from .checkpoints.source_check import check_source
 from .checkpoints.tokenizer_files import read_tokenizer
-from .hat.config import HatConfig  # noqa: F401  (importing it registers it with AutoConfig)
 from .supernet import Supernet
 
 _ORIGINAL_TOKENIZER, _ORIGINAL_VOCABULARY = "bert-base-uncased", 30522
@@ -48,6 +47,7 @@ def load_model(
     with _loading(f"the model {name}"):
         if not pretrained:
             config = read_config(folder := merged(name), **options)
+            kind = kind.class_for(config)
             kind.complete_config(config, folder, hub={})
             model = kind(config)
             model.source_files = stored_files(folder, [PROCESSOR_FILE] * kind.reads_images, hub={})

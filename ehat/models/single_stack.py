@@ -1,7 +1,7 @@
 """A supernet with one stack of layers: a family's backbone under a task's head."""
 
 from collections.abc import Sequence
-from typing import ClassVar, Self, cast
+from typing import Self, cast
 
 from torch import Tensor
 
@@ -11,14 +11,12 @@ from ..spaces.grouped import Traits
 from ..spaces.listed import stock_space
 from ..spaces.search_space import load_space
 from ..storage.files import PathLike
-from ..types import Config, Example
-from .agreement import AgreementMetric
+from ..types import Config
 from .backbones.base import Backbone
 from .checkpoints.configs import check_supported
 from .checkpoints.export_spec import ExportSpec, export_config, stock_spec
 from .families import FAMILIES
-from .family import ACTIVATIONS, GATES, LAYER_ORDER_KEY, Family
-from .layers.layer import Layer
+from .family import ACTIVATIONS, LAYER_ORDER_KEY, Family
 from .layers.parts import OffsetRMSNorm
 from .layers.sizes import DropoutRates, ModelCounts, Sizes, sizes_of
 from .supernet import ROTATION_KEY, Supernet
@@ -27,23 +25,14 @@ from .supernet import ROTATION_KEY, Supernet
 class SingleStackSupernet(Supernet):
     """The base class of the heads that go on a `Backbone`."""
 
-    model_types: ClassVar[Sequence[str]]
-    hidden_distillation_weight: ClassVar[float] = 1.0  # that suits its outputs' loss
-    uses_dropout = True  # unlike its config's rates, this is never saved
-
     def __init__(self, config: Config) -> None:
-        if config.model_type not in self.model_types:
-            raise InputError(
-                f"the model type is {config.model_type!r}, but {type(self).__name__} takes "
-                f"{', '.join(self.model_types)}"
-            )
+        self.check_model_type(config)
         family, is_tied = FAMILIES[config.model_type], getattr(config, "tie_word_embeddings", True)
         if self.is_language_model and not is_tied and not family.may_untie:
             raise InputError(
                 f"the model has tie_word_embeddings off, but eHAT ties a {config.model_type}"
             )
-        is_gated = family.layer.linears.keys() & {"gate", "gate_up"}
-        activations = {family.activation: list(GATES if is_gated else ACTIVATIONS)}
+        activations = {family.activation: list(ACTIVATIONS)}
         check_supported(config, is_encoder_decoder=[False], add_cross_attention=[False])
         check_supported(config, is_causal=[family.is_causal, None], **activations)
         check_supported(config, **family.supported)
@@ -72,20 +61,16 @@ class SingleStackSupernet(Supernet):
         return self.backbone.max_length
 
     @property
-    def agreement(self) -> AgreementMetric:
-        """How its answers are compared with those of the model that it was cut from."""
-        raise NotImplementedError
+    def stacks(self) -> Sequence[Backbone]:
+        return [self.backbone]
 
-    def placeholder_labels(self, example: Example) -> Example:
-        """Labels that let a forward pass run on an example which only a teacher will label."""
-        return {}
-
-    def blocks(self, subnet: Architecture | None = None) -> Sequence[Layer]:
-        shapes = cast(Subnet, subnet or self.full_subnet).layer_shapes()
-        return [self.backbone.blocks[shape.layer] for shape in shapes]
+    @property
+    def learning_rate_share(self) -> float:
+        return self.family.learning_rate_share
 
     def export_spec(self) -> ExportSpec:
-        spec = stock_spec(export_config(self), self.family, self.auto_class, self._export_mixins())
+        layout = self.family.backbone["layers"], *self.family.layer.layout()
+        spec = stock_spec(export_config(self), layout, self.auto_class, self._export_mixins())
         generation_config = getattr(self, "generation_config", None)
         return spec._replace(generation_config=generation_config, source_files=self.source_files)
 

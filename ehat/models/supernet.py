@@ -17,6 +17,7 @@ from ..storage.files import FORMAT_VERSION, PathLike, check_version
 from ..storage.folders import finish_writing, staged
 from ..storage.model_files import DESCRIPTION_FILES, EMBEDDER_KEY, holds_an_embedder, module_files
 from ..types import Batch, Config, Example, RecordLike, Tokenizer
+from .agreement import AgreementMetric
 from .checkpoints.adapters import merged
 from .checkpoints.config_file import CONFIG_FILE
 from .checkpoints.configs import check_sizes, hub_keywords, read_config
@@ -26,6 +27,7 @@ from .checkpoints.pickled import as_subnet, find_pickled_weights, read_pickled_c
 from .input_format import InputFormat
 from .layers.hooks import check_nothing_added
 from .layers.layer import Layer
+from .layers.layer_stack import LayerStack
 from .layers.sizes import ModelCounts, ModelSizes
 
 CHANNELS_KEY = "ehat_channels"  # in a config: where each hidden channel was before it was sorted
@@ -45,6 +47,9 @@ class Supernet(PreTrainedModel):
     supports_gradient_checkpointing = True
 
     config: Config
+    model_types: ClassVar[Sequence[str]]
+    hidden_distillation_weight: ClassVar[float] = 1.0  # that suits its outputs' loss
+    uses_dropout = True  # unlike its config's rates, this is never saved
     label_names: tuple[str, ...] = ("labels",)
     auto_class: ClassVar[str]  # what follows AutoModelFor, in the class that loads an export
     is_language_model: ClassVar[bool] = False  # so its logits are many, and its loss a perplexity's
@@ -79,7 +84,11 @@ class Supernet(PreTrainedModel):
         else:
             if not isinstance(config, PreTrainedConfig):
                 config, kwargs = read_config(config or name, return_unused_kwargs=True, **kwargs)
+            if (kind := cls.class_for(config)) is not cls:
+                return kind.from_pretrained(name, config=config, **kwargs | hub)
             cls.complete_config(config, name, hub)
+            if renamed := cls.renamed_weights(config, name, hub):
+                kwargs["key_mapping"] = renamed
             loaded = super().from_pretrained(name, config=config, **kwargs | hub)
         model = loaded[0] if isinstance(loaded, tuple) else loaded
         if tied := model.tied_outputs():
@@ -87,6 +96,24 @@ class Supernet(PreTrainedModel):
         model.source_files = {} if file else stored_files(name, [CONFIG_FILE], hub)
         model._read_defaults(file.parent if file else name, hub)
         return loaded
+
+    @classmethod
+    def check_model_type(cls, config: Config) -> None:
+        if config.model_type not in cls.model_types:
+            raise InputError(
+                f"the model type is {config.model_type!r}, but {cls.__name__} takes "
+                f"{', '.join(cls.model_types)}"
+            )
+
+    @classmethod
+    def class_for(cls, config: Config) -> "type[Supernet]":
+        """The class that puts this head on such a model."""
+        return cls
+
+    @classmethod
+    def renamed_weights(cls, config: Config, name: PathLike, hub: RecordLike) -> dict[str, str]:
+        """The checkpoint's weights that have other names here, as transformers' `key_mapping`."""
+        return {}
 
     @classmethod
     def complete_config(cls, config: PreTrainedConfig, name: PathLike, hub: RecordLike) -> None:
@@ -152,7 +179,7 @@ class Supernet(PreTrainedModel):
         if dtype == self.dtype:
             return False
         has_moved = False
-        for parameter in self.parameters():
+        for parameter in *self.parameters(), *self.buffers():
             if not (rounded := parameter.data.to(dtype).to(parameter.dtype)).equal(parameter):
                 parameter.data, has_moved = rounded, True
         return has_moved
@@ -182,9 +209,39 @@ class Supernet(PreTrainedModel):
     def max_length(self) -> int:
         raise NotImplementedError
 
+    @property
+    def stacks(self) -> Sequence[LayerStack]:
+        """Its stacks of layers, in the order that they run."""
+        raise NotImplementedError
+
     def blocks(self, subnet: Architecture | None = None) -> Sequence[Layer]:
         """The layers that a subnet uses, or all."""
+        pairs = zip(self.stacks, (subnet or self.full_subnet).stack_units(), strict=True)
+        return [stack.blocks[number] for stack, layers in pairs for number in layers]
+
+    @property
+    def pre_norm(self) -> bool:
+        return self.stacks[-1].blocks[0].layer_config.pre_norm
+
+    @property
+    def learning_rate_share(self) -> float:
+        """Its share of the rate that suits other models with such weights."""
+        return 1.0
+
+    @property
+    def agreement(self) -> AgreementMetric:
+        """How its answers are compared with those of the model that it was cut from."""
         raise NotImplementedError
+
+    def placeholder_labels(self, example: Example) -> Example:
+        """Labels that let a forward pass run on an example which only a teacher will label."""
+        return {}
+
+    def match_layers(self, subnet: Architecture, teacher: Architecture) -> None:
+        """Pairs its hidden states with those of the teacher that it was cut from."""
+        units = subnet.stack_units(), teacher.stack_units()
+        for stack, kept, whole in zip(self.stacks, *units, strict=True):
+            stack.match_layers(kept, len(whole))
 
     def load_space(self, name_or_path: PathLike = "default") -> Space:
         return SearchSpace.load(name_or_path, self.full_subnet)
@@ -209,6 +266,9 @@ class Supernet(PreTrainedModel):
             model = self.unsharded_class()(config)
         model.to(self.dtype).to_empty(device=self.device)
         in_blocks = {parameter for block in model.blocks() for parameter in block.parameters()}
+        in_blocks -= {stack.head_bias for stack in model.stacks}  # T5's lies in its first layer
+        for name, target in model.named_buffers():
+            target.copy_(self.get_buffer(name))
         for name, target in model.named_parameters():
             if target not in in_blocks:
                 whole = self.get_parameter(name)

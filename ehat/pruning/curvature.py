@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ..models.layers.captured import CapturedOutputs
-from ..models.single_stack import SingleStackSupernet
+from ..models.supernet import Supernet
 from ..types import Batch
 from .probing import SublayerActivations, probed
 
@@ -89,9 +90,7 @@ class Sensitivity(NamedTuple):
     token_weights: Tensor
 
 
-def sensitivities(
-    model: SingleStackSupernet, batches: Iterable[Batch]
-) -> Iterator[list[Sensitivity]]:
+def sensitivities(model: Supernet, batches: Iterable[Batch]) -> Iterator[list[Sensitivity]]:
     """Yields, for each batch, the sensitivities of the sublayers that run."""
     generator = torch.Generator().manual_seed(0)
     for batch in batches:
@@ -99,17 +98,20 @@ def sensitivities(
             loss = _random_projection(model, batch, generator)
             gradients = torch.autograd.grad(loss, [sublayer.change for sublayer in seen])
         seen = [SublayerActivations(*(x.detach() for x in sublayer)) for sublayer in seen]
-        weights = map(partial(_token_weights, pre_norm=model.family.pre_norm), seen, gradients)
+        weights = map(partial(_token_weights, pre_norm=model.pre_norm), seen, gradients)
         yield [*map(Sensitivity, seen, gradients, weights)]
 
 
-def token_weights(model: SingleStackSupernet, batches: Sequence[Batch]) -> Tensor:
+def token_weights(model: Supernet, batches: Sequence[Batch]) -> Tensor:
     """How much each token counts in each sublayer, as [sublayers, tokens]."""
-    return torch.cat([*map(stacked_token_weights, sensitivities(model, batches))], 1)
+    return joined_weights(
+        [[x.token_weights for x in some] for some in sensitivities(model, batches)]
+    )
 
 
-def stacked_token_weights(sublayers: Sequence[Sensitivity]) -> Tensor:
-    return torch.stack([sublayer.token_weights for sublayer in sublayers])
+def joined_weights(batches: Sequence[Sequence[Tensor]]) -> Tensor:
+    """Joins each sublayer's weights into a row. Those of a stack with fewer tokens end in zeros."""
+    return pad_sequence([*map(torch.cat, zip(*batches, strict=True))], batch_first=True)
 
 
 def _token_weights(seen: SublayerActivations, gradient: Tensor, pre_norm: bool) -> Tensor:
@@ -121,9 +123,7 @@ def _token_weights(seen: SublayerActivations, gradient: Tensor, pre_norm: bool) 
     return weights
 
 
-def _random_projection(
-    model: SingleStackSupernet, batch: Batch, generator: torch.Generator
-) -> Tensor:
+def _random_projection(model: Supernet, batch: Batch, generator: torch.Generator) -> Tensor:
     """A number whose gradient has the outputs' Fisher information as its covariance. For a language
     model that is its loss; the others need no labels."""
     captured, options = CapturedOutputs(), model.scoring_options(batch)

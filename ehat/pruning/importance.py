@@ -1,6 +1,7 @@
 """Orders heads, neurons and hidden channels by importance, so that subnets keep the best ones."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import torch
@@ -98,31 +99,35 @@ def _group_sizes(model: Supernet) -> list[int]:
     return [n for block in model.blocks() for n in (block.group_size, *[1] * len(block.units[1:]))]
 
 
-def _head_bias(model: Supernet) -> Tensor | None:
-    """The table that all layers' heads share, where they can be moved together."""
-    if not isinstance(model, SingleStackSupernet) or "head_bias" not in model.family.backbone:
-        return None
-    is_uniform = len(set(model.full_subnet.num_heads)) == 1
-    return find(model.backbone, model.family.backbone["head_bias"]).weight if is_uniform else None
+def _self_attentions(model: Supernet) -> list[list[int]]:
+    """For each stack, where its self-attentions stand among all sublayers."""
+    stacks, count = [], 0
+    for stack in model.stacks:
+        *starts, count = accumulate((len(layer.units) for layer in stack.blocks), initial=count)
+        stacks.append(starts)
+    return stacks
 
 
 def unit_orders(model: Supernet, scores: Sequence[Tensor]) -> list[Tensor]:
     """Each sublayer's heads or neurons, the best first. Heads that share a bias across layers get
     one order. With ALiBi, whose slopes follow a head's place, they stay."""
     orders = [*map(_ranked_in_groups, scores, _group_sizes(model))]
-    if _head_bias(model) is not None:
-        shares = torch.stack([heads / heads.sum().clamp(min=1e-30) for heads in scores[::2]])
-        orders[::2] = [_ranked(shares.sum(0))] * len(shares)
-    elif isinstance(model, SingleStackSupernet) and model.backbone.has_relative_bias:
-        orders[::2] = [torch.arange(len(heads)) for heads in scores[::2]]
+    for stack, places in zip(model.stacks, _self_attentions(model), strict=True):
+        heads = [scores[place] for place in places]
+        moves_together = stack.head_bias is not None and len({*map(len, heads)}) == 1
+        for place in places if stack.has_relative_bias else ():
+            orders[place] = torch.arange(len(scores[place]))
+            if moves_together:
+                orders[place] = _ranked(sum(x / x.sum().clamp(min=1e-30) for x in heads))  # type: ignore[arg-type]
     return orders
 
 
 def _unit_moves(model: Supernet, scores: Sequence[Tensor]) -> Iterator[tuple[Tensor, int, Tensor]]:
     sublayers = [sublayer for layer in model.blocks() for sublayer in layer.weights()]
     sizes, orders = _group_sizes(model), unit_orders(model, scores)
-    if (table := _head_bias(model)) is not None:
-        yield table, 1, orders[0]
+    for stack, (first, *_) in zip(model.stacks, _self_attentions(model), strict=True):
+        if (table := stack.head_bias) is not None and len(orders[first]) == table.size(1):
+            yield table, 1, orders[first]
     for place, ranking in enumerate(orders):
         if ranking.equal(torch.arange(len(ranking))):
             continue

@@ -1,6 +1,7 @@
 """One order of a model's heads and neurons, from which a subnet of any size can be cut."""
 
 from collections.abc import Callable, Iterable, Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,11 +10,11 @@ import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ..models.single_stack import SingleStackSupernet
+from ..models.supernet import Supernet
 from ..progress_bars import bar
 from ..storage.files import replacing
 from ..types import Batch
-from .curvature import Curvature, Sensitivity, sensitivities, stacked_token_weights
+from .curvature import Curvature, Sensitivity, joined_weights, sensitivities
 from .elimination import input_losses, survival, weighted_by_effect
 from .importance import check_has_all_sublayers, unit_orders
 
@@ -49,7 +50,7 @@ class Ordering(NamedTuple):
 
 @torch.no_grad()
 def find_ordering(
-    model: SingleStackSupernet,
+    model: Supernet,
     batches: Iterable[Batch],
     observe: Callable[[Sequence[Sensitivity]], None] | None = None,
 ) -> Ordering:
@@ -58,12 +59,14 @@ def find_ordering(
     layers = model.blocks()
     sublayers = [weights.folded() for layer in layers for weights in layer.weights()]
     curvatures = [Curvature(w.matrices[-1], has_bias=w.biases[-1] is not None) for w in sublayers]
+    bounds = [*accumulate((len(layer.units) for layer in layers), initial=0)]
     token_weights, influence = [], torch.zeros(len(layers))
     for measured in sensitivities(model, batches):
         for curvature, (seen, gradient, weights) in zip(curvatures, measured, strict=True):
             curvature.add(seen.inner, gradient, weights)
-        token_weights.append(stacked_token_weights(measured).cpu())
-        influence += torch.stack([*map(_block_influence, measured[::2], measured[1::2])]).cpu()
+        token_weights.append([sublayer.token_weights.cpu() for sublayer in measured])
+        spans = (measured[first:end] for first, end in pairwise(bounds))
+        influence += torch.stack([_block_influence(x[0], x[-1]) for x in spans]).cpu()
         if observe is not None:
             observe(measured)
 
@@ -72,16 +75,16 @@ def find_ordering(
         for weights, curvature in zip(sublayers, curvatures, strict=True)
     ]
     scores = []
+    counts = [(n, 1 if i else x.group_size) for x in layers for i, n in enumerate(x.units)]
     for place in bar("Ordering", range(len(sublayers))):
-        layer, is_ffn = layers[place // 2], place % 2
-        units, group_size = layer.units[is_ffn], 1 if is_ffn else layer.group_size
+        units, group_size = counts[place]
         covariance = curvatures[place].inputs.damped()
         scores.append(_scores(projections[place], covariance, units, group_size))
     losses = []
     for place, units in enumerate(unit_orders(model, scores)):
         inputs = torch.arange(projections[place].size(1)).view(len(units), -1)[units].flatten()
         losses.append(input_losses(projections[place], curvatures[place].inputs.damped(), inputs))
-    return Ordering(scores, losses, torch.cat(token_weights, 1), influence)
+    return Ordering(scores, losses, joined_weights(token_weights), influence)
 
 
 def _scores(projection: Tensor, covariance: Tensor, units: int, group_size: int) -> Tensor:

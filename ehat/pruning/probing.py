@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..models.layers.layer import Layer
+from ..models.layers.layer import NO_EXTRAS, Layer, LayerExtras
 from ..models.layers.packing import Tokens
-from ..models.layers.sizes import LayerSizes, Sizes
-from ..models.single_stack import SingleStackSupernet
+from ..models.layers.sizes import LayerSizes, ModelSizes
+from ..models.supernet import Supernet
 from ..types import Batch
 
 
@@ -23,12 +23,14 @@ class SublayerActivations(NamedTuple):
 
 
 @contextmanager
-def probed(model: SingleStackSupernet) -> Iterator[list[SublayerActivations]]:
+def probed(model: Supernet) -> Iterator[list[SublayerActivations]]:
     """Yields a list that each forward pass fills. Gradients reach its tensors, but no parameter."""
     seen: list[SublayerActivations] = []
 
-    def forward(layer: Layer, x: Tensor, size: LayerSizes, tokens: Tokens) -> Tensor:
-        for sublayer in layer.sublayers(size, tokens._replace(read=None)):
+    def forward(
+        layer: Layer, x: Tensor, size: LayerSizes, tokens: Tokens, extras: LayerExtras = NO_EXTRAS
+    ) -> Tensor:
+        for sublayer in layer.sublayers(size, tokens._replace(read=None), extras):
             inner = sublayer.inner(sublayer.norm_before(x.requires_grad_()))
             seen.append(SublayerActivations(x, inner, change := sublayer.out(inner)))
             x = sublayer.add(x, change)
@@ -52,15 +54,22 @@ class _Entered(Exception):
     """Ends a forward pass at the first layer, and carries that layer's input."""
 
 
-def first_input(model: SingleStackSupernet, batch: Batch, sizes: Sizes) -> tuple[Tensor, Tokens]:
-    """What the first layer gets. Only the head knows which of a batch's tokens those are."""
+class FirstInput(NamedTuple):
+    x: Tensor
+    tokens: Tokens
+    extras: LayerExtras = NO_EXTRAS
 
-    def stop(_: Layer, arguments: tuple[Tensor, LayerSizes, Tokens]) -> None:
-        raise _Entered(arguments[0], arguments[2]._replace(read=None))
 
-    with model.blocks()[0].register_forward_pre_hook(stop):
+def first_input(model: Supernet, batch: Batch, sizes: ModelSizes, stack: int = 0) -> FirstInput:
+    """What a stack's first layer gets. Only the head knows which of a batch's tokens those are."""
+
+    def stop(_: Layer, arguments: tuple[Any, ...]) -> None:
+        x, _, tokens, *extras = arguments
+        raise _Entered(FirstInput(x, tokens._replace(read=None), *extras))
+
+    with model.stacks[stack].blocks[0].register_forward_pre_hook(stop):
         try:
             model(**batch, subnet=sizes)
         except _Entered as entered:
-            return entered.args[0], entered.args[1]
+            return entered.args[0]
     raise AssertionError("no layer ran")

@@ -12,14 +12,16 @@ from torch import Tensor, nn
 from ..models.heads.causal_lm import SupernetForCausalLM
 from ..models.heads.images import ImageSupernet
 from ..models.layers.parts import OffsetRMSNorm, Weights
-from ..models.single_stack import SingleStackSupernet
+from ..models.layers.sizes import Sizes
+from ..models.supernet import Supernet
 from ..progress_bars import bar
-from ..spaces import Subnet
+from ..spaces import Architecture, Subnet
+from ..spaces.architecture import Place
 from ..types import Batch
 from .curvature import Covariance
 from .probing import first_input
 
-Model = TypeVar("Model", bound=SingleStackSupernet)
+Model = TypeVar("Model", bound=Supernet)
 _LEAST_GAIN = 0.05  # of the mean
 
 
@@ -27,33 +29,35 @@ class _Stream:
     """A model's residual stream for each batch, which advances one sublayer at a time."""
 
     def __init__(
-        self, model: SingleStackSupernet, batches: Sequence[Batch], resolution: int | None = None
+        self, model: Supernet, batches: Sequence[Batch], stack: int, resolution: int | None = None
     ) -> None:
-        self._backbone = model.backbone
-        self._sizes = model.sizes_of(replace(model.full_subnet, resolution=resolution), False)
-        inputs = [first_input(model, batch, self._sizes) for batch in batches]
-        self.x, self._tokens = [x for x, _ in inputs], [tokens for _, tokens in inputs]
-        self._is_past_first_layer = False
+        self._stack, self._pre_norm, whole = model.stacks[stack], model.pre_norm, model.full_subnet
+        whole = replace(whole, resolution=resolution) if isinstance(whole, Subnet) else whole
+        sizes = model.sizes_of(whole, with_dropout=False)
+        self._sizes = sizes if isinstance(sizes, Sizes) else sizes[stack]
+        self._inputs = [first_input(model, batch, sizes, stack) for batch in batches]
+        self.x, self._is_past_first_layer = [x for x, _, _ in self._inputs], False
 
     def _leave_first_layer(self) -> None:
-        steps = (tokens.after_first_layer for tokens in self._tokens)
+        steps = (tokens.after_first_layer for _, tokens, _ in self._inputs)
         self.x = [step(x) if step else x for step, x in zip(steps, self.x, strict=True)]
         self._is_past_first_layer = True
 
-    def enter(self, place: int, weights: list[Weights] | None = None) -> list[Tensor]:
+    def enter(self, place: Place, weights: list[Weights] | None = None) -> list[Tensor]:
         """Begins the sublayer at this place, and returns what it reads."""
-        if place > 1 and not self._is_past_first_layer:
+        if place.layer and not self._is_past_first_layer:
             self._leave_first_layer()
         self.bind(place, weights)
         self._seen = [sub.norm_before(x) for sub, x in zip(self._sublayers, self.x, strict=True)]
         return self._seen
 
-    def bind(self, place: int, weights: list[Weights] | None) -> None:
+    def bind(self, place: Place, weights: list[Weights] | None) -> None:
         """Reads the sublayer's weights, of which it may hold copies."""
-        layer, is_ffn = divmod(place, 2)
-        block, size = self._backbone.blocks[layer], self._sizes.layers[layer]
+        block, size = self._stack.blocks[place.layer], self._sizes.layers[place.layer]
+        number = sum(map(bool, block.units[: place.sublayer]))  # among those that run
         self._sublayers = [
-            block.sublayers(size, tokens, weights=weights)[-is_ffn] for tokens in self._tokens
+            block.sublayers(size, tokens, extras._replace(weights=weights))[number]
+            for _, tokens, extras in self._inputs
         ]
 
     def widen(self) -> list[Tensor]:
@@ -64,7 +68,7 @@ class _Stream:
     def project(self) -> list[Tensor]:
         """The stream with the sublayer's change, before any norm of that sum."""
         self.changes = [sub.out(x) for sub, x in zip(self._sublayers, self._inners, strict=True)]
-        if self._backbone.family.pre_norm:
+        if self._pre_norm:
             return self._added()
         return [x + change for x, change in zip(self.x, self.changes, strict=True)]
 
@@ -77,39 +81,46 @@ class _Stream:
         return [sublayer.add(x, change) for sublayer, x, change in parts]
 
     def finished(self) -> list[Tensor]:
-        return [self._backbone.finish(x, self._sizes.hidden_size) for x in self.x]
+        return [self._stack.finish(x, self._sizes.hidden_size) for x in self.x]
 
 
 class _Student:
     """A subnet, whose stream follows the supernet's."""
 
-    def __init__(
-        self, supernet: SingleStackSupernet, subnet: Subnet, batches: Sequence[Batch]
-    ) -> None:
+    def __init__(self, supernet: Supernet, subnet: Architecture) -> None:
+        self._supernet = supernet
         self.model = supernet.extract(subnet, shares_embedding=True).eval()
-        self._supernet, self.stream = supernet, _Stream(self.model, batches)
-        extracted_places = self.model.full_subnet.sublayer_widths()
-        self.places = dict(zip(subnet.sublayer_widths(), extracted_places, strict=True))
-        self.has_begun = False
+        self.places = dict(zip(subnet.units(), self.model.full_subnet.units(), strict=True))
+
+    def enter_stack(self, batches: Sequence[Batch], stack: int) -> None:
+        """A decoder's stream attends to the encoder as that has been fitted."""
+        self.stream, self.has_begun = _Stream(self.model, batches, stack), False
 
     def begin(
-        self, place: int, wanted: list[Tensor], sums: list[Tensor], token_weights: list[Tensor]
+        self, place: Place, wanted: list[Tensor], sums: list[Tensor], token_weights: list[Tensor]
     ) -> None:
         """Fits what the supernet's sublayer at this place reads. `end` fits what it writes."""
-        self._block = block = self.model.blocks()[self.places[place] // 2]
-        self._both, self._sums, self.has_begun = block.weights(), sums, True
-        self._weights = self._both[place % 2]
-        whole = self._supernet.blocks()[place // 2].weights(block.units[0], block.group_size)
         self._place = self.places[place]
-        seen = self.stream.enter(self._place, self._both)
-        readers = self._weights.matrices[:-1], whole[place % 2].matrices[:-1]
+        self._block = block = self.model.stacks[place.stack].blocks[self._place.layer]
+        self._all_weights, self._sums, self.has_begun = block.weights(), sums, True
+        self._weights, source = (
+            self._all_weights[place.sublayer],
+            self._supernet.stacks[place.stack],
+        )
+        whole = source.blocks[place.layer].weights(block.units[0], block.group_size)[place.sublayer]
+        seen = self.stream.enter(self._place, self._all_weights)
+        is_cross = (
+            0 < place.sublayer < len(self._all_weights) - 1
+        )  # whose keys and values read the source
+        count = 1 if is_cross else -1
+        readers = self._weights.matrices[:count], whole.matrices[:count]
         _fit_readers(*readers, seen, wanted, token_weights)
 
     def end(self, wanted: list[Tensor], token_weights: list[Tensor]) -> None:
         """Fits what the sublayer writes. `wanted` is the supernet's stream after all the sublayers
         that this one stands for. Where a norm follows, the projection is fitted to the sum in the
         supernet's same sublayer, and the norm takes it from there."""
-        stream, weights, pre_norm = self.stream, self._weights, self.model.family.pre_norm
+        stream, weights, pre_norm = self.stream, self._weights, self.model.pre_norm
         matrix, bias = weights.matrices[-1], weights.biases[-1]
         errors = Covariance(matrix, matrix.size(1), bias is not None, target_width=len(matrix))
         inners, totals = stream.widen(), stream.project()
@@ -122,15 +133,15 @@ class _Student:
         matrix += matrix_change
         if bias is not None:
             bias += bias_change
-        stream.bind(self._place, self._both)
+        stream.bind(self._place, self._all_weights)
         sums = stream.project()
         if not pre_norm:
             _fit_norm(weights.norm, sums, wanted, token_weights)
         elif weights.output_norm is not None:
             _fit_output_norm(weights.output_norm, stream.changes, sums, wanted, token_weights)
-            stream.bind(self._place, self._both)
+            stream.bind(self._place, self._all_weights)
         stream.leave()
-        self._block.table.write(self._block, self._both, self._block.units[0])
+        self._block.table.write(self._block, self._all_weights, self._block.units[0])
 
 
 def _before_gains(error: Tensor, change: Tensor, weights: Weights) -> Tensor:
@@ -191,9 +202,7 @@ def _fit_norm(
     norm.bias.copy_(goal_mean - norm.weight * mean)
 
 
-def at_resolution(
-    token_weights: Tensor, model: SingleStackSupernet, resolution: int | None
-) -> Tensor:
+def at_resolution(token_weights: Tensor, model: Supernet, resolution: int | None) -> Tensor:
     """The weights of the model's tokens, for an image's class token and another grid of patches."""
     if not isinstance(model, ImageSupernet):
         return token_weights
@@ -205,7 +214,10 @@ def at_resolution(
 
 @torch.no_grad()
 def refitted(
-    supernet: Model, subnets: Sequence[Subnet], batches: Sequence[Batch], token_weights: Tensor
+    supernet: Model,
+    subnets: Sequence[Architecture],
+    batches: Sequence[Batch],
+    token_weights: Tensor,
 ) -> list[Model]:
     """Extracts the subnets, and draws each one's stream to the full model's, sublayer by sublayer.
     So a sublayer makes up for what was cut before it, and for the dropped ones that follow.
@@ -213,20 +225,25 @@ def refitted(
     `token_weights` has a row for each sublayer, which begins with the batches' tokens. Subnets of
     an image model share one resolution, at which the full model runs too.
     """
-    teacher = _Stream(supernet, batches, subnets[0].resolution)
     token_weights = at_resolution(token_weights, supernet, subnets[0].resolution)
-    students = [_Student(supernet, subnet, batches) for subnet in subnets]
-    places, rows = [*supernet.full_subnet.sublayer_widths()], [len(x) for x in teacher.x]
+    students = [_Student(supernet, subnet) for subnet in subnets]
+    places = [*supernet.full_subnet.units()]
     for number, place in enumerate(bar("Refitting", places)):
+        if not number or place.stack != places[number - 1].stack:
+            teacher = _Stream(supernet, batches, place.stack, subnets[0].resolution)
+            rows = [len(x) for x in teacher.x]
+            for student in students:
+                student.enter_stack(batches, place.stack)
         counts = [*token_weights[number, : sum(rows)].to(supernet.device).split(rows)]
         wanted = teacher.enter(place)
         teacher.widen()
         sums = teacher.project()
         teacher.leave()
+        following = next((x for x in places[number + 1 :] if x.stack == place.stack), None)
         for student in students:
             if place in student.places:
                 student.begin(place, wanted, sums, counts)
-            if student.has_begun and (place == places[-1] or places[number + 1] in student.places):
+            if student.has_begun and (following is None or following in student.places):
                 student.end(teacher.x, counts)
     for student in students:
         if isinstance(student.model, SupernetForCausalLM) and not student.model.is_tied:

@@ -131,6 +131,62 @@ class Reshaped(transformers.PreTrainedModel):
                 layer.get_submodule(path).forward = nn.Identity().forward
 
 
+def _own_position_bias(attends: nn.Module, args: tuple, options: dict) -> tuple[tuple, dict]:
+    """T5 hands one layer's bias to the next, which here may have other heads."""
+    attends.has_relative_attention_bias = "compute_bias" in vars(attends)  # type: ignore[assignment]
+    return args, options | {"position_bias": None}
+
+
+def _bias_of_heads(first: Any, heads: int, *args: Any, **options: Any) -> Tensor:
+    return type(first).compute_bias(first, *args, **options)[:, :heads]
+
+
+class TwoStacks(transformers.PreTrainedModel):
+    """A mixin that resizes each layer of an encoder-decoder's stock class, which it goes before."""
+
+    # For each stack: its layers' path, and within a layer each linear's inputs, parts and outputs.
+    layout: dict[str, tuple[str, dict[str, tuple[str, int, str]]]]
+
+    def __init__(self, config: transformers.PreTrainedConfig) -> None:
+        super().__init__(config)
+        shape = getattr(config, "ehat_shape", {})
+        for side, (path, linears) in self.layout.items() if shape else ():
+            units = {"attention": shape[f"{side}_heads"], "cross": shape["cross_heads"]}
+            units["ffn"] = shape[f"{side}_ffn_sizes"]
+            layers = [*self.get_submodule(path).children()]
+            for number, layer in enumerate(layers):
+                for name, (inputs, _, outputs) in linears.items():
+                    kind = (inputs if outputs == "hidden" else outputs).replace("keys", "attention")
+                    self._resize(layer, name, units[kind][number], kind, is_last=kind == inputs)
+            if config.model_type == "t5":
+                self._share_position_bias(layers, units["attention"])
+
+    def _resize(self, layer: nn.Module, path: str, units: int, kind: str, is_last: bool) -> None:
+        old, owner = layer.get_submodule(path), layer.get_submodule(path.rpartition(".")[0])
+        if kind != "ffn":
+            size = getattr(owner, "head_dim", None) or self.config.d_kv
+            vars(owner).update(num_heads=units, n_heads=units, inner_dim=(units := units * size))
+        width = self.config.d_model
+        ins, outs = (units, width) if is_last else (width, units)
+        layer.set_submodule(path, nn.Linear(ins, outs, bias=old.bias is not None))
+
+    def _share_position_bias(self, layers: list[Any], heads: list[int]) -> None:
+        first, buckets = (
+            layers[0].layer[0].SelfAttention,
+            self.config.relative_attention_num_buckets,
+        )
+        first.relative_attention_bias = nn.Embedding(buckets, max(heads))
+        for layer, count in zip(layers, heads, strict=True):
+            own = layer.layer[0].SelfAttention
+            own.compute_bias = functools.partial(_bias_of_heads, first, count)
+            for attends in filter(lambda x: isinstance(x, type(own)), layer.modules()):
+                attends.register_forward_pre_hook(_own_position_bias, with_kwargs=True)
+
+    @classmethod
+    def is_custom_code(cls) -> bool:
+        return False
+
+
 class WithValue(transformers.PreTrainedModel):
     """A second head on the classifier's features. Its value is the last column of the logits."""
 

@@ -83,7 +83,8 @@ class Outcome:
     def write(self, folder: Path, run: str, hat_path: str | None) -> SearchResult:
         """Writes all files in one commit. A winner that HAT's YAML can state gets that too."""
         (winner, costs, scores, _), hat_yaml = self.finals.winner, None
-        if isinstance(winner, TranslationSubnet) and max(winner.attended_layers) <= 3:
+        is_stated = isinstance(winner, TranslationSubnet) and winner == winner.extracted()
+        if is_stated and isinstance(winner, TranslationSubnet) and max(winner.attended_layers) <= 3:
             hat_yaml = yaml.safe_dump(subnet_settings(winner), default_flow_style=None)
         front = pareto_front(self.candidates, self.constraints.axis)
         with staged(folder, results_in) as draft:

@@ -1,9 +1,10 @@
 """What the subnets of all model families have in common."""
 
+import itertools
 import operator
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 from ..errors import SubnetError
 from ..limits import MAX_FFN_SIZE, MAX_LAYERS
@@ -12,10 +13,39 @@ from ..types import Record
 
 Gene = tuple[str, int | None]
 """A field and a layer. Without a layer it is a width, or of a list its length."""
+StackUnits = Mapping[int, tuple[int, ...]]
+"""The heads or neurons of each sublayer, by the supernet's layers that a stack keeps."""
+
+
+class Place(NamedTuple):
+    """Where a sublayer lies."""
+
+    stack: int
+    layer: int
+    sublayer: int
 
 
 class Architecture:
     """A frozen dataclass of sizes: the one value that sampling, search, files and export use."""
+
+    resolution: int | None = None
+
+    def stack_units(self) -> list[StackUnits]:
+        raise NotImplementedError
+
+    def units(self) -> dict[Place, int]:
+        """The heads or neurons of each sublayer that runs, in the order that they do."""
+        return {
+            Place(stack, layer, sublayer): count
+            for stack, layers in enumerate(self.stack_units())
+            for layer, counts in layers.items()
+            for sublayer, count in enumerate(counts)
+            if count
+        }
+
+    def within(self, larger: Self) -> Self:
+        """The same subnet, as one of the model that was extracted from a `larger` one."""
+        raise NotImplementedError
 
     @property
     def approx_parameters(self) -> int:
@@ -85,6 +115,16 @@ def per_layer(name: str, values: object, depth: int, least: int = 1) -> tuple[in
     if len(numbers) != depth:
         raise SubnetError(f"{name} has {len(numbers)} entries, but the subnet has {depth} layers")
     return numbers
+
+
+def kept_layers(name: str, layers: object, depth: int) -> tuple[int, ...] | None:
+    """Checks a subnet's choice of layers. It is None where they are the first ones."""
+    if layers is None:
+        return None
+    numbers = per_layer(name, layers, depth, least=0)
+    if any(later <= earlier for earlier, later in itertools.pairwise(numbers)):
+        raise SubnetError(f"{name} must increase, unlike {list(numbers)}")
+    return None if numbers[-1] == depth - 1 else numbers
 
 
 def checked_layer_order(layers: Sequence[int], depth: int) -> tuple[int, ...]:

@@ -185,7 +185,7 @@ def load_space(
         space = SearchSpace.of([supernet])
     elif name in _DERIVED:
         if not isinstance(supernet, Subnet):
-            raise InputError(f"a translation model has no space {name}; choose full, or a file")
+            raise InputError(f"this model has no space {name}; choose default, full or a file")
         if supernet.key_heads and traits is None:
             raise InputError(f"the space {name} depends on this model; use model.load_space")
         space = named_space(name, supernet, traits) if traits else _DERIVED[name](supernet)

@@ -3,12 +3,20 @@
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields, replace
-from itertools import pairwise
 from typing import NamedTuple
 
 from ..errors import InputError, SubnetError
 from ..types import Record
-from .architecture import Architecture, brief, check_within, per_layer, whole_number, whole_numbers
+from .architecture import (
+    Architecture,
+    StackUnits,
+    brief,
+    check_within,
+    kept_layers,
+    per_layer,
+    whole_number,
+    whole_numbers,
+)
 
 
 class LayerShape(NamedTuple):
@@ -53,7 +61,7 @@ class Subnet(Architecture):
             raise SubnetError("the subnet's first layer needs at least 1 head")
         if (0, 0) in zip(heads, ffn_sizes, strict=True):
             raise SubnetError("a layer has neither heads nor an FFN; leave it out of the layers")
-        head_sizes = layers = None
+        head_sizes = None
         if self.head_sizes is None:
             for layer, count in enumerate(heads):
                 if hidden % count:
@@ -64,12 +72,7 @@ class Subnet(Architecture):
             head_sizes = per_layer("head_sizes", self.head_sizes, len(heads))
             if set(map(operator.mul, heads, head_sizes)) == {hidden}:
                 head_sizes = None
-        if self.layers is not None:
-            layers = per_layer("layers", self.layers, len(heads), least=0)
-            if any(later <= earlier for earlier, later in pairwise(layers)):
-                raise SubnetError(f"layers must increase, unlike {list(layers)}")
-            if layers[-1] == len(heads) - 1:
-                layers = None
+        layers = kept_layers("layers", self.layers, len(heads))
         groups = heads
         if self.key_heads is not None:
             groups = per_layer("key_heads", self.key_heads, len(heads), least=0)
@@ -91,6 +94,13 @@ class Subnet(Architecture):
         for i, (heads, ffn_size) in enumerate(zip(self.num_heads, self.ffn_sizes, strict=True)):
             width = self.hidden_size if self.head_sizes is None else heads * self.head_sizes[i]
             yield LayerShape(i if self.layers is None else self.layers[i], heads, width, ffn_size)
+
+    def stack_units(self) -> list[StackUnits]:
+        return [{x.layer: (x.num_heads, x.ffn_size) for x in self.layer_shapes()}]
+
+    def within(self, larger: "Subnet") -> "Subnet":
+        (ours,), (theirs,) = self.stack_units(), larger.stack_units()
+        return replace(self, layers=[*map([*theirs].index, ours)])
 
     def group_sizes(self) -> list[int]:
         """Each layer's query heads for one key head."""
@@ -128,7 +138,7 @@ class Subnet(Architecture):
 
     def check_fits(self, supernet: Architecture) -> None:
         if not isinstance(supernet, Subnet):
-            raise SubnetError("the subnet has one stack of layers, but the model translates")
+            raise SubnetError("the subnet has one stack of layers, but the model has two")
         check_within("the hidden size", self.hidden_size, supernet.hidden_size)
         if self.resolution is not None:
             if supernet.resolution is None:

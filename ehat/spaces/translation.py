@@ -1,25 +1,35 @@
-"""Subnets and search spaces of HAT's encoder-decoder."""
+"""Subnets and search spaces of encoder-decoders."""
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 
 from ..errors import SubnetError
 from ..types import Record
-from .architecture import Architecture, brief, check_within, per_layer, whole_number, whole_numbers
+from .architecture import (
+    Architecture,
+    StackUnits,
+    brief,
+    check_within,
+    kept_layers,
+    per_layer,
+    whole_number,
+    whole_numbers,
+)
 from .space import Pick, Space
 
 ENCODER_LISTS = ("encoder_heads", "encoder_ffn_sizes")
 DECODER_LISTS = ("decoder_heads", "decoder_ffn_sizes", "cross_heads", "attended_layers")
+_LISTS = {"kept_encoder_layers": ENCODER_LISTS, "kept_decoder_layers": DECODER_LISTS}
 
 
 @dataclass(frozen=True, kw_only=True)
 class TranslationSubnet(Architecture):
     """Two widths, and lists with an entry for each layer of the encoder or of the decoder.
 
-    Heads regroup the supernet's attention width. `attended_layers` says to how many of the
-    encoder's last layers a decoder layer attends.
+    `attended_layers` says to how many of the encoder's last layers a decoder layer attends, by
+    default one. Each stack has the supernet's first layers, unless it names those that are kept.
     """
 
     encoder_width: int
@@ -29,20 +39,53 @@ class TranslationSubnet(Architecture):
     decoder_heads: Sequence[int]
     decoder_ffn_sizes: Sequence[int]
     cross_heads: Sequence[int]
-    attended_layers: Sequence[int]
+    attended_layers: Sequence[int] = ()
+    kept_encoder_layers: Sequence[int] | None = None
+    kept_decoder_layers: Sequence[int] | None = None
 
     def __post_init__(self) -> None:
         for name in "encoder_width", "decoder_width":
             object.__setattr__(self, name, whole_number(name, getattr(self, name)))
-        for names in ENCODER_LISTS, DECODER_LISTS:
+        for kept, names in _LISTS.items():
             depth = len(whole_numbers(names[0], getattr(self, names[0])))
             for name in names:
-                object.__setattr__(self, name, per_layer(name, getattr(self, name), depth))
+                sizes = getattr(self, name)
+                sizes = [1] * depth if name == "attended_layers" and sizes == () else sizes
+                object.__setattr__(self, name, per_layer(name, sizes, depth))
+            object.__setattr__(self, kept, kept_layers(kept, getattr(self, kept), depth))
         if (most := max(self.attended_layers)) > len(self.encoder_heads):
             raise SubnetError(
                 f"a decoder layer attends to {most} encoder layers, but the subnet has only "
                 f"{len(self.encoder_heads)}"
             )
+
+    def stack_units(self) -> list[StackUnits]:
+        encoder = zip(self.encoder_heads, self.encoder_ffn_sizes, strict=True)
+        decoder = zip(self.decoder_heads, self.cross_heads, self.decoder_ffn_sizes, strict=True)
+        return [
+            dict(zip(self.kept_encoder_layers or itertools.count(), encoder, strict=False)),
+            dict(zip(self.kept_decoder_layers or itertools.count(), decoder, strict=False)),
+        ]
+
+    def only_layers(self, encoder: Sequence[int], decoder: Sequence[int]) -> "TranslationSubnet":
+        """The subnet, cut down to these of the supernet's layers."""
+        sizes: Record = {}
+        stacks = zip(_LISTS.items(), (encoder, decoder), self.stack_units(), strict=True)
+        for (kept, names), wanted, present in stacks:
+            if missing := [layer for layer in wanted if layer not in present]:
+                raise SubnetError(f"{kept} has {missing[0]}, but there are only {[*present]}")
+            places, sizes[kept] = [*map([*present].index, wanted)], [*wanted]
+            sizes |= {name: [getattr(self, name)[place] for place in places] for name in names}
+        return replace(self, **sizes)
+
+    def extracted(self) -> "TranslationSubnet":
+        """The shape of a model that has only this subnet's weights."""
+        return self.within(self)
+
+    def within(self, larger: "TranslationSubnet") -> "TranslationSubnet":
+        pairs = zip(self.stack_units(), larger.stack_units(), strict=True)
+        encoder, decoder = ([*map([*theirs].index, ours)] for ours, theirs in pairs)
+        return replace(self, kept_encoder_layers=encoder, kept_decoder_layers=decoder)
 
     @property
     def approx_parameters(self) -> int:
@@ -52,14 +95,16 @@ class TranslationSubnet(Architecture):
 
     def check_fits(self, supernet: Architecture) -> None:
         if not isinstance(supernet, TranslationSubnet):
-            raise SubnetError("the subnet is for translation, but the model is not")
+            raise SubnetError("the subnet has two stacks of layers, but the model has one")
         check_within("the encoder's width", self.encoder_width, supernet.encoder_width)
         check_within("the decoder's width", self.decoder_width, supernet.decoder_width)
-        for name in *ENCODER_LISTS, *DECODER_LISTS[:-1]:
-            sizes, limits = getattr(self, name), getattr(supernet, name)
-            check_within(f"the {name.partition('_')[0]}'s depth", len(sizes), len(limits))
-            for layer, (size, limit) in enumerate(zip(sizes, limits, strict=False)):
-                check_within(f"layer {layer}'s entry of {name}", size, limit)
+        for (kept, names), layers in zip(_LISTS.items(), self.stack_units(), strict=True):
+            depth = len(getattr(supernet, names[0]))
+            check_within(f"the {kept.split('_')[1]}'s depth", max(layers) + 1, depth)
+            for name in names[:3]:
+                for layer, size in zip(layers, getattr(self, name), strict=True):
+                    limit = getattr(supernet, name)[layer]
+                    check_within(f"layer {layer}'s entry of {name}", size, limit)
 
     def __str__(self) -> str:
         def stack(width: int, heads: Sequence[int], ffn_sizes: Sequence[int]) -> str:
@@ -68,7 +113,8 @@ class TranslationSubnet(Architecture):
 
         encoder = stack(self.encoder_width, self.encoder_heads, self.encoder_ffn_sizes)
         decoder = stack(self.decoder_width, self.decoder_heads, self.decoder_ffn_sizes)
-        cross = f"cross heads {brief(self.cross_heads)}, attends {brief(self.attended_layers)}"
+        cross = f"cross heads {brief(self.cross_heads)}"
+        cross += f", attends {brief(self.attended_layers)}" * (max(self.attended_layers) > 1)
         return f"encoder {encoder}; decoder {decoder}, {cross}"
 
 

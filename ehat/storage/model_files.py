@@ -18,6 +18,7 @@ TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.txt", "vocab.json", "merges.txt", "bpe.codes", "chat_template.jinja"),
     *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model", "spm.model"),
+    *("source.spm", "target.spm"),
     *("dict.source.txt", "dict.target.txt", "target_tokenizer.json"),
 )
 CHECKPOINT_FILES = (

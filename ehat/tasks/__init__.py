@@ -23,6 +23,7 @@ TASKS = {
     **dict.fromkeys(("squad", "squad_v2"), "squad.Squad"),
     **dict.fromkeys(_GLUE, "glue.Glue"),
     **dict.fromkeys(("assin", "assin2"), "assin.Assin"),
+    "seq2seq": "seq2seq.Seq2Seq",
     "translation": "translation.Translation",
 }
 

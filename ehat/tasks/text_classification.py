@@ -1,15 +1,19 @@
 """Classification or regression on the user's own table."""
 
+import random
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from ..data.examples import Dataset, Examples
 from ..data.label_columns import check_enough, find_classes
 from ..data.label_text import Classes, class_name, is_number, parse_value
 from ..data.readers.table import Column, read_table, spelling
 from ..errors import InputError
 from ..evaluation import metrics
 from ..evaluation.evaluator import Metrics
+from ..iteration import batched
 from ..limits import MAX_CLASSES
+from ..types import Tokenizer
 from .base.class_ids import Order
 from .base.classifier import Labelled
 from .base.sentences import SentenceTask
@@ -63,6 +67,17 @@ class TextClassification(SentenceTask):
     def read_texts(self, path: Path) -> Iterable[Texts]:
         return self._unlabelled(path, self._columns()[1:])
 
+    def inputs(self, path: Path, tokenizer: Tokenizer) -> Dataset:
+        """With `candidate_labels`, each text's pairs as the zero-shot pipeline makes them. The
+        texts are shuffled, so that the first ones are a fair sample."""
+        if not (labels := self.options.candidate_labels):
+            return super().inputs(path, tokenizer)
+        hypotheses = _hypotheses(self.options.hypothesis_template, labels)
+        texts = [*dict.fromkeys(filter(None, (row[0] for row in self.read_texts(path))))]
+        random.Random(0).shuffle(texts)
+        pairs = batched(([text, hypothesis] for text in texts for hypothesis in hypotheses), 1000)
+        return Examples(example for rows in pairs for example in self._tokens(rows, tokenizer))
+
     def _columns(self) -> list[Column]:
         label, texts = self.options.label_column, self._text_columns()
         if spelling(label) in (spelling(name) for (name,) in texts):
@@ -96,3 +111,11 @@ class TextClassification(SentenceTask):
             if class_name(label) not in skipped
         )
         return find_classes(labels, may_be_values=problem == "auto")
+
+
+def _hypotheses(template: str, labels: Sequence[str]) -> list[str]:
+    if len(set(labels)) != len(labels) or not 2 <= len(labels) <= MAX_CLASSES:
+        raise InputError(f"--candidate_labels must name 2 to {MAX_CLASSES} different labels")
+    if template.count("{}") != 1:
+        raise InputError(f"--hypothesis_template needs one {{}} for the label, unlike {template!r}")
+    return [template.replace("{}", label) for label in labels]

@@ -1,6 +1,5 @@
 """Translation with HAT's encoder-decoder, scored by its loss and by sacrebleu."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -15,6 +14,7 @@ from ..data.tokenising import bounded
 from ..data.vocabulary import SPECIALS, Dictionary, Subwords, Vocabularies
 from ..errors import InputError
 from ..evaluation.dev_set import DevSet
+from ..evaluation.text_metrics import bleu_scores
 from ..limits import MAX_POSITIONS
 from ..models.hat.config import hat_config
 from ..models.hat.options import REGULARISERS, HatOptions
@@ -30,7 +30,6 @@ from .base.task import Loaded, Task
 
 class Translation(Task[Vocabularies]):
     model_class = SupernetForTranslation
-    default_beams = 5
     generated_metrics = ("bleu",)
     _longest_source = MAX_POSITIONS
     typical_length = 30  # as in HAT's published counts
@@ -144,8 +143,6 @@ class Translation(Task[Vocabularies]):
     def score_generated(
         self, tokenizer: Vocabularies, generate: Callable[[list[list[int]]], list[str]]
     ) -> Record:
-        from sacrebleu.metrics import BLEU
-
         (sides,), vocab = find_sides(self.options, self.options.split), tokenizer.target
         pairs = read_pairs(sides, tokenizer, self.max_length, is_training=False)
         if sides.is_binarised:  # an unknown word must not match an unknown word
@@ -155,9 +152,7 @@ class Translation(Task[Vocabularies]):
             references = list(map(vocab.readable, read_lines(sides.target)))[: len(pairs)]
         sources = (pairs[i]["input_ids"].tolist() for i in range(len(pairs)))
         translations = generate([ids if len(ids) > 1 else [] for ids in sources])
-        bleu = BLEU(tokenize=_bleu_tokenizer(references, vocab.is_tokenised), force=True)
-        score = bleu.corpus_score(translations, [references]).score
-        return {"bleu": score, "bleu_signature": str(bleu.get_signature())}
+        return bleu_scores(translations, references, vocab.is_tokenised)
 
     def _vocabs_in(self, folder: Path) -> Vocabularies:
         """A model's vocabularies. A checkpoint of HAT's takes those of the binarised data."""
@@ -180,16 +175,3 @@ class Translation(Task[Vocabularies]):
             setattr(config, key, wanted[key])
         if choices := {k: v for k, v in self.architecture.items() if k in hat_format.SPACE_KEYS}:
             config.ehat_space = parse_space(choices, "the settings").to_dict()
-
-
-def _bleu_tokenizer(references: Sequence[str], is_tokenised: bool) -> str:
-    """The name of sacrebleu's tokenizer. Some scripts put no spaces between words. They are known
-    by their letters, since a corpus's file suffix may be anything."""
-    text = " ".join(references[:1000])
-    han = len(re.findall("[\u3400-\u9fff]", text))
-    # Thai, Lao, Myanmar, Khmer and kana
-    unspaced = len(re.findall("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff]", text))
-    has_words = is_tokenised and len(text) < 8 * len(text.split())
-    if han + unspaced < len(text) / 4 or has_words:
-        return "none" if is_tokenised else "13a"
-    return "zh" if han > 10 * unspaced else "char"

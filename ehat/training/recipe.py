@@ -7,7 +7,6 @@ from collections.abc import Mapping
 import torch
 
 from ..data.examples import Dataset, fetch
-from ..models.single_stack import SingleStackSupernet
 from ..models.supernet import Supernet
 from ..spaces import Space
 from ..types import Record, RecordLike
@@ -20,19 +19,19 @@ _BATCH_TOKENS, _SURVEYED_EXAMPLES, _IMPORTANCE_EXAMPLES = 8192, 200, 512
 _WARM_UP, _FULL_SIZE = 0.06, 1 / 3  # shares of the updates
 
 
-def learning_rate(model: SingleStackSupernet) -> float:
+def learning_rate(model: Supernet) -> float:
     """The peak rate for distilling. Adam moves each weight by about this much, and a wider layer
     sums more such moves."""
     sublayers = [sublayer for block in model.blocks() for sublayer in block.weights()]
     sizes = [sublayer.matrices[0].detach().std() for sublayer in sublayers]
     typical = float(torch.stack(sizes).median())
     rate = min(4e-3 * typical * (384 / model.config.hidden_size) ** 1.5, 1e-3)
-    return model.family.learning_rate_share * rate
+    return model.learning_rate_share * rate
 
 
 def with_recipe(
     asked: RecordLike,
-    model: SingleStackSupernet,
+    model: Supernet,
     space: Space,
     corpora: Mapping[str, Dataset],
     *,
@@ -70,9 +69,7 @@ def with_recipe(
         method["importance_examples"] = 0 if is_sorted else _IMPORTANCE_EXAMPLES
     # Without a norm on the stream, its few huge channels would be all that counts.
     hidden_weight = (
-        0.0
-        if model.family.pre_norm and not model.reads_images
-        else model.hidden_distillation_weight
+        0.0 if model.pre_norm and not model.reads_images else model.hidden_distillation_weight
     )
     if hidden_weight != TrainingConfig.distill_hidden_weight:
         method["distill_hidden_weight"] = hidden_weight

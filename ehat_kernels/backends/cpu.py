@@ -19,7 +19,6 @@ from . import host
 from .host import linear_sizes
 from .interface import (
     ACTIVATIONS,
-    GATES,
     AdamWSpec,
     AdamWTensors,
     AttentionSpec,
@@ -409,7 +408,7 @@ class CpuKernels(Kernels):
     ) -> None:
         rows, width = read(spec.rows), read(spec.width)
         views = (_matrix(t, rows, width) for t in (gate, up, product, *(grads or (None,) * 3)))
-        self._native.gate(*views, GATES.index(spec.activation), torch.get_num_threads())
+        self._native.gate(*views, ACTIVATIONS.index(spec.activation), torch.get_num_threads())
 
     def adamw(self, spec: AdamWSpec, tensors: AdamWTensors) -> None:
         if spec.found_inf is not None and spec.found_inf:

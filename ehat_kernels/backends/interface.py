@@ -15,8 +15,7 @@ from ..memory import empty, empty_like
 from ..offsets import Offsets
 from ..size import SizeLike, capacity
 
-ACTIVATIONS = (None, "gelu", "gelu_tanh", "relu")  # kernels receive the index
-GATES = (*ACTIVATIONS, "silu")
+ACTIVATIONS = (None, "gelu", "gelu_tanh", "relu", "silu")  # kernels receive the index
 UNLIMITED = 2**30  # the longest sequence, and the reach of a query that sees all of it
 IGNORED_LABEL = -100
 Hint = Annotated[int | None, "picks a faster kernel, and changes no result"]

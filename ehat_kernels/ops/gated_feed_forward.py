@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends.interface import GATES, GateSpec, Kernels, LinearSpec, NormSpec
+from ..backends.interface import ACTIVATIONS, GateSpec, Kernels, LinearSpec, NormSpec
 from ..memory import empty_like
 from ..size import SizeLike
 from . import layer_norm, linear, pre_norm as pre_norms
@@ -35,8 +35,8 @@ def sliced_gated_feed_forward(
     biases = linear.check_counts(weights, biases, 3)
     gain, named = pre_norms.gain_of(pre_norm), linear.named_parameters(_LABELS, weights, biases)
     dtype = compute_dtype({"x": x, **named, "the norm's weight": gain})
-    if activation not in GATES[1:]:
-        raise ValueError(f"activation must be one of {GATES[1:]}, not {activation!r}")
+    if activation not in ACTIVATIONS[1:]:
+        raise ValueError(f"activation must be one of {ACTIVATIONS[1:]}, not {activation!r}")
     x, rows, width, batch_shape = active_input("x", x, rows, width)
     outer = "width", width
     for label, weight, bias in zip(_LABELS[:2], weights, biases, strict=False):

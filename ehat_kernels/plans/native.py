@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import backends
 from ..backends.host import read_dropout
-from ..backends.interface import GATES, LinearSpec, reaches
+from ..backends.interface import ACTIVATIONS, LinearSpec, reaches
 from ..dtypes import DTYPE_CODES
 from ..extension import cpu_extension
 from ..memory import empty, empty_like
@@ -132,7 +132,7 @@ class _Lowered:
         steps, rest = [], iter(norms)
         for op, numbers, activation, (causal, window, scale) in self._calls:
             eps, is_rms = (next(rest), next(rest)) if op.endswith("norm") else (0.0, False)
-            options = GATES.index(activation), eps, is_rms, *reaches(causal, window), scale
+            options = ACTIVATIONS.index(activation), eps, is_rms, *reaches(causal, window), scale
             steps.append(cpu_extension().Step(_OPS.index(op), numbers, *options))
         return cpu_extension().Plan(steps)
 

@@ -14,8 +14,9 @@ from sklearn.metrics import f1_score
 
 import ehat
 from ehat.compression import latency
+from ehat.compression.costs import SublayerCosts
 from ehat.compression.quality import AgreementScorer, LabelledScorer
-from ehat.compression.shapes import Shapes, SublayerCosts
+from ehat.compression.shapes import Shapes
 from ehat.compression.stages import rarest_first
 from ehat.data.collate import Collator
 from ehat.data.sampling import Draw
@@ -39,7 +40,7 @@ def test_a_shape_that_is_part_of_another_within_the_budget_is_not_tried():
     sizes = {"hidden_size": 48, "intermediate_size": 64, "num_attention_heads": 4}
     config = transformers.LlamaConfig(vocab_size=32, num_hidden_layers=8, **sizes)
     shapes = Shapes(ehat.SupernetForCausalLM(config), lambda subnet: True)
-    costs = SublayerCosts(fixed=0, attention=0, ffn=0, head=8, neuron=1)
+    costs = SublayerCosts(fixed=0, running=[0, 0], unit=[8, 1])
     # At half the cost, 7 layers can have no wider FFN than 8, and 4 layers can be whole.
     assert shapes.depths_by_heads(costs, 384) == {4: [4, 5, 6, 8], 3: [5, 6, 8], 2: [5, 6, 8]}
     assert shapes.depths_by_heads(costs, 1) == {2: [2]}

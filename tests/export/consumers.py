@@ -51,6 +51,16 @@ def continuation(folder, backend, **options):
     return [loss.item(), *model.generate(**inputs, max_new_tokens=3)[0, len(ids) :].tolist()]
 
 
+def written(folder, backend, **options):
+    loader = transformers.AutoModelForSeq2SeqLM
+    if backend == "onnx":
+        from optimum.onnxruntime import ORTModelForSeq2SeqLM as loader
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    inputs = tokenizer(TEXTS, padding=True, return_tensors="pt")
+    ids = loader.from_pretrained(folder, **options).generate(**inputs, num_beams=2)
+    return tokenizer.batch_decode(ids, skip_special_tokens=True)
+
+
 def image_answer(folder, backend, kind, **options):
     """A classifier's first probability, or an embedder's vector."""
     task = "image-classification" if kind == "image" else "image-feature-extraction"
@@ -73,7 +83,12 @@ if command == "resave":
 else:
     answers = []
     for folder, kind, backend in json.loads(Path(arguments[0]).read_text()):
-        serve = {"text": probabilities, "embed": vectors, "clm": continuation}.get(kind)
+        serve = {
+            "text": probabilities,
+            "embed": vectors,
+            "clm": continuation,
+            "seq2seq": written,
+        }.get(kind)
         serve = serve or functools.partial(image_answer, kind=kind)
         options = {"trust_remote_code": True} if any(Path(folder).glob("modeling_*")) else {}
         try:

@@ -10,7 +10,7 @@ from ehat_kernels.check.compare import compare
 
 from ..support.backends import DTYPES, LAYOUTS, is_zero_outside, poison_outside, restride
 
-ACTIVATIONS = [None, "gelu", "gelu_tanh", "relu"]
+ACTIVATIONS = [None, "gelu", "gelu_tanh", "relu", "silu"]
 
 
 def layer(backend, rows, n, k, dtype=torch.float32, spare=(7, 12)):

@@ -9,6 +9,7 @@ inline double activated(double x, Activation activation) {
   if (activation == Activation::gelu) return x * std::erfc(-x / std::sqrt(2.)) / 2;
   if (activation == Activation::gelu_tanh)
     return x * (1 + std::tanh(std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x))) / 2;
+  if (activation == Activation::silu) return x / (1 + std::exp(-x));
   return activation == Activation::relu ? std::max(x, 0.) : x;
 }
 
@@ -25,7 +26,7 @@ inline void check_matmul(Trial& trial) {
   const Array bias = Array::maybe_input(trial, 1, cols), out = Array::output(trial, rows, cols);
   const Array multiplier = Array::maybe_input(trial, rows, cols);
   const Array addend = Array::maybe_input(trial, rows, cols);
-  const auto activation = Activation(trial.between(0, 3));
+  const auto activation = Activation(trial.between(0, 4));
   const Array slope =
       activation == Activation::none ? Array() : Array::maybe_output(trial, rows, cols);
   const Array left_sums = trial.one_in(4) ? Array::output(trial, 1, rows) : Array();

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-import ehat_kernels as ek
-
 from ...spaces import Subnet
 from ...types import Config
 from ..checkpoints.configs import check_parameter_count
@@ -13,16 +11,8 @@ from ..families import FAMILIES
 from ..family import Family
 from ..layers.layer import Layer
 from ..layers.layer_stack import LayerStack
-from ..layers.parts import Dims, NormKind, OffsetRMSNorm, find, place
+from ..layers.parts import Dims, find, make_norm, place
 from ..layers.sizes import ModelCounts, SizeLike
-
-
-def make_norm(kind: NormKind, width: int, eps: float) -> nn.Module:
-    if kind == "offset_rms":
-        return OffsetRMSNorm(width, eps)
-    if kind == "rms":
-        return ek.SlicedRMSNorm(width, eps)
-    return ek.SlicedLayerNorm(width, eps, bias=kind == "layer")
 
 
 def wants_states(config: Config, asked: bool | None) -> bool:

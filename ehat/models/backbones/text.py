@@ -13,6 +13,7 @@ from ...spaces import Subnet
 from ...types import Config
 from ..inputs import Inputs
 from ..layers.captured import CapturedOutputs
+from ..layers.distances import DistanceTable
 from ..layers.hooks import is_plain
 from ..layers.packing import PackedBatch, Read, Rows, to_device
 from ..layers.parts import find
@@ -23,12 +24,6 @@ from .base import Backbone, wants_states
 
 _TABLES = "tokens", "positions", "types"
 Width = TypeVar("Width", bound=SizeLike)
-
-
-class DistanceTable(nn.Embedding):
-    """A learned bias by distance. It is read whole and never called, so a hook on it is refused."""
-
-    forward = nn.Module.forward
 
 
 class TextBackbone(Backbone):
@@ -161,6 +156,11 @@ class TextBackbone(Backbone):
             project = find(self, paths["embedding_projection"])
             x = project(x, sizes.hidden_size, in_features=width, rows=rows).to(x.dtype)
         return x
+
+    @property
+    def head_bias(self) -> Tensor | None:
+        path = self.family.backbone.get("head_bias")
+        return None if path is None else find(self, path).weight
 
     def relative_bias(self, heads: SizeLike, keys: int) -> Tensor:
         paths, make = self.family.backbone, self.family.relative_bias

@@ -22,6 +22,8 @@ def save_config(config: Config, folder: Path, source: bytes | None) -> None:
     is_related = stated.get("model_type") == wanted["model_type"]
     content = _edited(stated, wanted, type(config)) if is_related else wanted
     content |= _older_rotary_keys(content.get("rope_parameters"), wanted["model_type"])
+    if not getattr(config, "scale_decoder_outputs", True):  # as version 4 knows a later T5
+        content["tie_word_embeddings"] = False
     content |= {"torch_dtype": content.get("dtype")} if "torch_dtype" in content else {}
     file.write_text(json.dumps(content, indent=2, sort_keys=True) + "\n", encoding="utf-8")
 

@@ -10,7 +10,7 @@ from ... import limits
 from ...errors import InputError
 from ...storage.files import PathLike
 from ...types import Config, Record, RecordLike
-from ..families import FAMILIES
+from ..families import FAMILIES, SEQ2SEQ_MODELS, TWO_STACKS
 
 HUB_KEYWORDS = ("cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token")
 _EXPORTED_CODE = ("modeling_subnet.", "modeling_hat.")
@@ -33,10 +33,10 @@ def read_config(name: PathLike, **keywords: Any) -> Any:
 
 
 def _check_is_stock(stated: RecordLike, name: PathLike) -> None:
-    if (kind := stated.get("model_type")) and kind not in (*FAMILIES, "ehat_translation"):
+    if (kind := stated.get("model_type")) and kind not in FAMILIES | TWO_STACKS:
         raise InputError(
             f"the model type is {kind!r}, which eHAT lacks, so it cannot take {name}. Its "
-            f"families are {', '.join(FAMILIES)}"
+            f"families are {', '.join([*FAMILIES, *SEQ2SEQ_MODELS])}"
         )
     for key in "quantization_config", "pruned_heads":
         if stated.get(key):
@@ -64,6 +64,11 @@ def check_sizes(settings: RecordLike, model_type: object) -> None:
         if family.rotary:  # which needs no table
             del largest["max_position_embeddings"]
             largest |= dict.fromkeys(("head_dim", "num_key_value_heads"), limits.MAX_WIDTH)
+    for keys in TWO_STACKS[str(model_type)].keys.values() if model_type in SEQ2SEQ_MODELS else ():
+        largest |= {keys.depth: limits.MAX_LAYERS, keys.ffn_size: limits.MAX_FFN_SIZE}
+        widths = keys.width, keys.heads, "d_kv", "relative_attention_num_buckets"
+        largest |= dict.fromkeys(widths, limits.MAX_WIDTH)
+        largest["relative_attention_max_distance"] = limits.MAX_POSITIONS
     for key, most in largest.items():
         value = settings.get(key)
         if value is not None and not (hasattr(value, "__index__") and 1 <= value <= most):

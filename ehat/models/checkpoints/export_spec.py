@@ -17,7 +17,6 @@ from transformers import GenerationConfig, PreTrainedModel
 from ...remote_code import modeling_subnet
 from ...storage.model_files import WEIGHTS_FILE
 from ...types import Batch, Config
-from ..family import Family
 from .config_file import CONFIG_FILE, save_config
 
 
@@ -75,17 +74,23 @@ def export_config(model: PreTrainedModel) -> Config:
     return config
 
 
-def stock_spec(config: Config, family: Family, head: str, mixins: Sequence[type]) -> ExportSpec:
-    """transformers' class for the head, behind the `mixins` and whatever the shape needs."""
+def stock_spec(config: Config, layout: object, head: str, mixins: Sequence[type]) -> ExportSpec:
+    """transformers' class for the head, behind the `mixins` and whatever the shape needs, which
+    finds the layers' parts by the `layout`."""
     table = re.sub("(?<=[a-z])(?=[A-Z])", "_", head).upper()
+    table = table.replace("SEQ2SEQ_LM", "SEQ_TO_SEQ_CAUSAL_LM")
     mapping = getattr(transformers, f"MODEL_FOR_{table}_MAPPING" if head else "MODEL_MAPPING")
     stock = mapping[type(config)]
-    mixins = [*mixins, modeling_subnet.Reshaped] if hasattr(config, "ehat_shape") else mixins
+    if hasattr(config, "ehat_shape"):
+        has_two_stacks = config.is_encoder_decoder
+        mixins = [
+            *mixins,
+            modeling_subnet.TwoStacks if has_two_stacks else modeling_subnet.Reshaped,
+        ]
     config.architectures = [name := stock.__name__]
     if not mixins:
         return ExportSpec(stock, config, files={})
     # It keeps the stock name, by which pipelines know what it can do.
-    layout = family.backbone["layers"], *family.layer.layout()
     kind = type(name, (*mixins, stock), {"__module__": modeling_subnet.__name__, "layout": layout})
     bases, config.auto_map = ", ".join(mixin.__name__ for mixin in mixins), {}
     definition = f"\n\nclass {name}({bases}, transformers.{name}):\n    layout = "

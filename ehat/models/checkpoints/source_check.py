@@ -13,7 +13,7 @@ from ...storage import model_files
 from ...storage.files import PathLike
 from ...storage.model_files import PROCESSOR_FILE, SETFIT_FILES, SETTINGS_FILE
 from ...types import RecordLike
-from ..families import FAMILIES, IMAGE_MODELS
+from ..families import FAMILIES, IMAGE_MODELS, TWO_STACKS
 from .config_file import CONFIG_FILE
 from .hub import stored_json, stored_names
 
@@ -92,7 +92,7 @@ def check_source(name: PathLike, hub: RecordLike, is_embedder: bool = False) -> 
 
 
 def _unknown_keys(stated: RecordLike) -> list[str]:
-    family = FAMILIES.get(str(stated.get("model_type")))
+    family = (FAMILIES | TWO_STACKS).get(str(stated.get("model_type")))
     if family is None or "ehat_format_version" in stated:
         return []
     usual = CONFIG_MAPPING[stated["model_type"]]()

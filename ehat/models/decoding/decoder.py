@@ -35,12 +35,14 @@ class CachedDecoder:
         sizes: Sizes,
         embed: Callable[[Tensor, Tensor, Sizes], Tensor],
         output_weight: Tensor,
+        output_bias: Tensor | None = None,
         sources: Sequence[Keys] = (),
     ) -> None:
         """`embed` takes ids and positions. The `sources` are each layer's keys of the encoder's
         output, which a sentence's beams share."""
         self._model, self._stack, self._sizes = model, stack, sizes
         self._embed, self._output, self._tokens = embed, output_weight, Tokens(sizes.hidden_size)
+        self._output_bias = output_bias
         self._run = partial(stack.run_layers, sizes=sizes, tokens=self._tokens)
         self._sources = [x for source in sources for x in source[:3] if isinstance(x, Tensor)]
         self._weights: dict[int, list[Weights]] = {}
@@ -150,7 +152,8 @@ class CachedDecoder:
             ]
 
     def _logits(self, x: Tensor) -> Tensor:
-        return ek.sliced_linear(self._stack.finish(x, self._sizes.hidden_size), self._output)
+        x = self._stack.finish(x, self._sizes.hidden_size)
+        return ek.sliced_linear(x, self._output, self._output_bias)
 
     def _advance_all(self) -> None:
         space = self._space

@@ -9,10 +9,11 @@ from ...errors import InputError
 from ...storage.files import PathLike
 from ...types import Record, RecordLike
 from .settings import GenerationSettings
+from .token_rules import TokenRules
 
 _SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # with transformers' defaults
 FOLLOWED = {*(spec.name for spec in fields(GenerationSettings)), "eos_token_id", "pad_token_id"}
-FOLLOWED |= {"max_length", "early_stopping"}
+FOLLOWED |= {"max_length", *(spec.name for spec in fields(TokenRules))}
 # They change how fast a text comes, or what is returned beside it.
 _HARMLESS = {
     *("transformers_version", "bos_token_id", "decoder_start_token_id", "return_dict_in_generate"),
@@ -25,17 +26,22 @@ _HARMLESS = {
 _OFF_AT_ONE = {"encoder_repetition_penalty", "typical_p", "num_beam_groups"}
 
 
-def read_generation_config(name: PathLike, hub: RecordLike) -> GenerationConfig | None:
-    """The checkpoint's generation config, if any. Old ones keep it in `config.json`."""
+def read_generation_config(
+    name: PathLike, hub: RecordLike, implied: GenerationConfig | None = None
+) -> GenerationConfig | None:
+    """The checkpoint's generation config, if any. Old ones keep it in `config.json`, where it lies
+    over what the config's class has `implied`."""
     with suppress(OSError):
         return GenerationConfig.from_pretrained(name, **hub)
     stated, _ = PreTrainedConfig.get_config_dict(name, **hub)
     known = vars(GenerationConfig()).keys() - _HARMLESS - {"eos_token_id", "pad_token_id"}
     old = {key: v for key, v in stated.items() if key in known and v is not None}
-    return GenerationConfig(**old) if old else None
+    return GenerationConfig(**(implied.to_diff_dict() if implied else {}) | old) if old else implied
 
 
-def with_defaults(keywords: RecordLike, config: GenerationConfig | None) -> Record:
+def with_defaults(
+    keywords: RecordLike, config: GenerationConfig | None, stops_early: bool = True
+) -> Record:
     """The keywords of `generate`, and for those not given what the config says."""
     stated = {} if config is None else vars(config)
     known = vars(GenerationConfig()).keys() - _HARMLESS if stated else set()
@@ -50,11 +56,7 @@ def with_defaults(keywords: RecordLike, config: GenerationConfig | None) -> Reco
         stored.pop("do_sample", None)
     if "num_beams" in keywords or keywords.get("do_sample"):
         stored.pop("num_beams", None)
-    if stored.pop("early_stopping", False) is not True and stored.get("num_beams", 1) > 1:
-        raise InputError(
-            "the model's generation config has num_beams without early_stopping, but eHAT's beam "
-            "search always stops early; give num_beams to use it"
-        )
+    stored.setdefault("early_stopping", stops_early and stored.get("num_beams", 1) == 1)
     if stored.get("do_sample") and keywords.get("do_sample", True):
         stored = _SAMPLING | stored
     elif not keywords.get("do_sample"):
@@ -62,6 +64,8 @@ def with_defaults(keywords: RecordLike, config: GenerationConfig | None) -> Reco
     settings = {key: value for key, value in stored.items() if key in FOLLOWED} | dict(keywords)
     if settings.get("max_new_tokens"):
         settings.pop("max_length", None)
+    if "min_new_tokens" in settings:
+        settings.pop("min_length", None)
     return settings
 
 

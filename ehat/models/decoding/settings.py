@@ -8,7 +8,7 @@ from ...settings import Settings, setting
 
 @dataclass(frozen=True, kw_only=True)
 class GenerationSettings(Settings):
-    max_new_tokens: int | None = setting(None, "with the end token; 200 to translate, else 50", 1)
+    max_new_tokens: int | None = setting(None, "with the end token; 50, or with an encoder 200", 1)
     min_new_tokens: int = setting(0, "tokens before the end token may come", 0)
     num_beams: int = setting(1, "1 is greedy", 1, 256)
     num_return_sequences: int = setting(1, "the best beams to return", 1)
@@ -20,6 +20,7 @@ class GenerationSettings(Settings):
     repetition_penalty: float = setting(
         1.0, "shrinks the score of each token so far; 1 is off", 0.01
     )
+    no_repeat_ngram_size: int = setting(0, "no run of so many tokens may come twice; 0 is off", 0)
 
     def __post_init__(self) -> None:
         super().__post_init__()

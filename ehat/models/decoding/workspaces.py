@@ -54,7 +54,8 @@ _caches: WeakKeyDictionary[nn.Module, WorkspaceCache] = WeakKeyDictionary()
 
 def workspace_cache(model: nn.Module) -> WorkspaceCache:
     """The model's cache. It is new once a weight has moved, since graphs hold addresses."""
-    weights = tuple((p.data_ptr(), p.dtype, p.shape, p.stride()) for p in model.parameters())
+    tensors = *model.parameters(), *model.buffers()
+    weights = tuple((x.data_ptr(), x.dtype, x.shape, x.stride()) for x in tensors)
     if (cache := _caches.get(model)) is None or cache.weights != weights:
         cache = _caches[model] = WorkspaceCache(weights)
     return cache

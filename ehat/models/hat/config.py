@@ -7,9 +7,9 @@ from transformers import PreTrainedConfig
 from transformers.models.auto import AutoConfig
 
 from ...errors import InputError
-from ...spaces import TranslationSubnet, hat_format
+from ...spaces import hat_format
 from ...spaces.search_space import parse_space
-from ...types import Config, Record, RecordLike
+from ...types import Record, RecordLike
 from .options import HatOptions
 
 BOS, PAD, EOS, UNK = range(4)
@@ -46,23 +46,3 @@ def hat_config(
     if choices and not settings.get("train_subtransformer"):
         config.ehat_space = parse_space(choices, source).to_dict()
     return config
-
-
-def shape_of(config: Config) -> TranslationSubnet:
-    if hasattr(config, "ehat_shape"):
-        return TranslationSubnet(**config.ehat_shape)
-    encoder, decoder = config.encoder_layers, config.decoder_layers
-    return TranslationSubnet(
-        encoder_width=config.encoder_embed_dim,
-        encoder_heads=[config.encoder_attention_heads] * encoder,
-        encoder_ffn_sizes=[config.encoder_ffn_embed_dim] * encoder,
-        decoder_width=config.decoder_embed_dim,
-        decoder_heads=[config.decoder_attention_heads] * decoder,
-        decoder_ffn_sizes=[config.decoder_ffn_embed_dim] * decoder,
-        cross_heads=[config.decoder_attention_heads] * decoder,
-        attended_layers=[1] * decoder,
-    )
-
-
-def attention_width(config: Config, side: str) -> int:
-    return int(config.qkv_dim or getattr(config, f"{side}_embed_dim"))

@@ -12,13 +12,12 @@ import ehat_kernels as ek
 from ...errors import InputError
 from ...spaces import Subnet
 from ...types import Config
-from ..backbones.base import make_norm
 from ..backbones.deberta import DebertaBackbone
 from ..backbones.text import TextBackbone
 from ..families import FAMILIES, TEXT_MODELS
 from ..input_format import TextFormat
 from ..inputs import as_inputs
-from ..layers.parts import find, place
+from ..layers.parts import find, make_norm, place
 from ..layers.sizes import SizeLike, Sizes
 from ..single_stack import SingleStackSupernet
 

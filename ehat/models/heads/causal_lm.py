@@ -13,9 +13,10 @@ from ...storage.files import PathLike
 from ...types import Batch, Config, Example, RecordLike
 from ..agreement import Perplexity
 from ..backbones.base import layer_dims
+from ..decoding.beam_search import Start
 from ..decoding.decoder import CachedDecoder
 from ..decoding.defaults import read_generation_config
-from ..decoding.generation import Caches, GenerativeSupernet, Start, cache_shapes
+from ..decoding.generation import Caches, GenerativeSupernet, cache_shapes
 from ..families import DECODERS
 from ..family import Family
 from ..inputs import as_inputs, per_token
@@ -24,13 +25,7 @@ from ..layers.captured import CapturedOutputs
 from ..layers.sizes import SizeLike, Sizes
 from ..supernet import Supernet
 from .base import TextSupernet
-from .lm_output import LmOutput, wants_logits
-
-
-class OutputLayer(nn.Linear):
-    """An untied output layer. It is read and never called, so a hook on it is refused."""
-
-    forward = nn.Module.forward
+from .lm_output import LmOutput, OutputLayer, wants_logits
 
 
 class SupernetForCausalLM(GenerativeSupernet, TextSupernet):
@@ -138,7 +133,7 @@ class SupernetForCausalLM(GenerativeSupernet, TextSupernet):
         steps: int,
     ) -> Start:
         backbone, sizes = self.backbone, self.sizes_of(self.checked(subnet), with_dropout=False)
-        real = per_token(input_ids, "attention_mask", attention_mask) != 0
+        is_real = real = per_token(input_ids, "attention_mask", attention_mask) != 0
         lengths = real.sum(1).tolist()
         if not 1 <= min(lengths) <= max(lengths) < self.max_length:
             wrong = max(lengths) if min(lengths) else 0
@@ -148,7 +143,7 @@ class SupernetForCausalLM(GenerativeSupernet, TextSupernet):
         limits = [min(steps, self.max_length - length) for length in lengths]
         decoder = CachedDecoder(self, backbone, sizes, backbone.embed, self.output_weight)
         first = decoder.start(prompts.where(real, 0), real, beams, max(limits))
-        return Start(decoder, first, limits, input_ids)
+        return Start(decoder, first, limits, input_ids, is_real)
 
 
 def as_causal_lm(

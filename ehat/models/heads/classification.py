@@ -26,8 +26,10 @@ from ..layers.sizes import SizeLike, Sizes
 from ..layers.sublayers import dropped
 from ..sbert import cross_encoders
 from ..sbert.pooling import pool_packed
+from ..supernet import Supernet
 from .base import TextSupernet
 from .labelled import ClassifierHead, mean_loss
+from .seq2seq_classification import Seq2SeqSupernetForSequenceClassification
 
 
 class SupernetForSequenceClassification(ClassifierHead, TextSupernet):
@@ -46,6 +48,12 @@ class SupernetForSequenceClassification(ClassifierHead, TextSupernet):
         super().__init__(config)
         self._add_heads()
         self.post_init()
+
+    @classmethod
+    def class_for(cls, config: Config) -> type[Supernet]:
+        has_two_stacks = config.model_type in Seq2SeqSupernetForSequenceClassification.model_types
+        is_plain = cls is SupernetForSequenceClassification
+        return Seq2SeqSupernetForSequenceClassification if has_two_stacks and is_plain else cls
 
     def forward(
         self,

@@ -1,6 +1,7 @@
 """What the heads with labels share, whether they read texts or images."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,10 +17,10 @@ from ..layers.captured import CapturedOutputs
 from ..layers.packing import to_device
 from ..layers.parts import find
 from ..layers.sizes import SizeLike
-from ..single_stack import SingleStackSupernet
+from ..supernet import Supernet
 
 
-class LabelledHead(SingleStackSupernet):
+class LabelledHead(Supernet):
     """A head with one output for each of the config's labels."""
 
     _shared_with_teacher = ("vocab_size", "num_labels")
@@ -36,6 +37,8 @@ class LabelledHead(SingleStackSupernet):
 
 class ClassifierHead(LabelledHead):
     """A head that gives a whole input a class, several labels or a value."""
+
+    family: Any
 
     @property
     def class_layer(self) -> ek.SlicedLinear:

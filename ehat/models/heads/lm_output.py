@@ -1,14 +1,20 @@
-"""The output layer over a vocabulary, which masked LMs, GPTs and translation share."""
+"""The output layer over a vocabulary, which masked LMs, GPTs and encoder-decoders share."""
 
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
 import ehat_kernels as ek
 
 from ..layers.captured import CapturedOutputs
 from ..layers.packing import Rows
 from ..layers.sizes import SizeLike
+
+
+class OutputLayer(nn.Linear):
+    """An untied output layer. It is read and never called, so a hook on it is refused."""
+
+    forward = nn.Module.forward
 
 
 class LmOutput(NamedTuple):

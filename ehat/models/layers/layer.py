@@ -11,7 +11,7 @@ from ehat_kernels import plans
 from ...types import Config
 from .groups import regrouped
 from .packing import Memory, Tokens
-from .parts import Dims, LayerTable, OffsetRMSNorm, Weights, find, parameter
+from .parts import Dims, LayerTable, OffsetRMSNorm, Weights, parameter
 from .sizes import LayerSizes, SizeLike
 from .sublayers import KVCache, LayerConfig, Operands, Parameters, Sublayer, describe, sublayers_of
 
@@ -67,10 +67,10 @@ class Layer(GradientCheckpointingLayer):
         return Operands(sublayers, size, tokens, cos_sin, bias, source, cache)
 
     def sublayers(
-        self, size: LayerSizes, tokens: Tokens, weights: list[Weights] | None = None
+        self, size: LayerSizes, tokens: Tokens, extras: LayerExtras = NO_EXTRAS
     ) -> list[Sublayer]:
         """The sublayers, to be run step by step by those who look at what passes between."""
-        operands = self.operands(size, tokens, LayerExtras(weights=weights))
+        operands = self.operands(size, tokens, extras)
         return sublayers_of(plans.Steps(), self.layer_config, operands)
 
     @torch.no_grad()
@@ -81,10 +81,12 @@ class Layer(GradientCheckpointingLayer):
             for target, whole in zip(sublayer.tensors(), source.tensors(), strict=True):
                 target.copy_(whole[tuple(map(slice, target.shape))])
         self.table.write(self, weights, self.units[0])
-        originals = dict(wider.named_parameters())
-        for name, copied in self.named_parameters():  # HAT stacks only parts of equal widths
-            sibling = next(find(wider, name.rpartition(".")[0]).parameters())
-            copied.requires_grad_(originals.get(name, sibling).requires_grad)
+        originals, modules = dict(wider.named_parameters()), dict(wider.named_modules())
+        for name, copied in self.named_parameters():
+            if module := modules.get(
+                name.rpartition(".")[0]
+            ):  # which may stack its parts otherwise
+                copied.requires_grad_(originals.get(name, next(module.parameters())).requires_grad)
 
     def forward(
         self, x: Tensor, size: LayerSizes, tokens: Tokens, extras: LayerExtras = NO_EXTRAS

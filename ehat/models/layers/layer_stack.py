@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from ...spaces import Subnet
+from ...spaces.architecture import StackUnits
 from .captured import CapturedOutputs, HiddenState
 from .launch_plan import Call, chain_of
 from .layer import NO_EXTRAS, Layer, LayerExtras
@@ -23,6 +23,7 @@ class LayerStack(nn.Module):
     rotaries: Sequence[Rotary] = ()
     # In a model that was cut from its teacher: the layer of that which has each one's input.
     teacher_layers: Mapping[int, int] = {}
+    first_state = 0  # its key among a pass's captured states, which another stack may share
 
     @property
     def blocks(self) -> Sequence[Layer]:
@@ -35,12 +36,16 @@ class LayerStack(nn.Module):
     def relative_bias(self, heads: SizeLike, keys: int) -> Tensor:
         raise NotImplementedError
 
-    def match_layers(self, subnet: Subnet, teacher: Subnet) -> None:
-        """Pairs its hidden states with those of the teacher that it was cut from. A layer without
-        attention has no match: the teacher has its input only in the middle of a layer."""
-        shapes = enumerate(subnet.layer_shapes())
-        kept = {number: shape.layer for number, shape in shapes if shape.num_heads}
-        self.teacher_layers = kept | {subnet.num_layers: teacher.num_layers}
+    @property
+    def head_bias(self) -> Tensor | None:
+        """The table of [buckets, heads] that all its layers read, if there is one."""
+        return None
+
+    def match_layers(self, kept: StackUnits, teacher_depth: int) -> None:
+        """A layer without attention has no match: the teacher has its input only in the middle of
+        a layer."""
+        matched = {number: layer for number, layer in enumerate(kept) if kept[layer][0]}
+        self.teacher_layers = matched | {len(kept): teacher_depth}
 
     def with_positions(self, tokens: Tokens, positions: Tensor | None) -> Tokens:
         """The tokens, with what tells the layers where each one stands."""
@@ -119,6 +124,6 @@ class LayerStack(nn.Module):
             states[len(self.blocks)] = HiddenState(rows.x, rows.packing.starts, width)
             if matched := self.teacher_layers:
                 states = {matched[n]: state for n, state in states.items() if n in matched}
-            captured.states |= states
+            captured.states |= {self.first_state + n: state for n, state in states.items()}
         last_state = x if self.shows_final_norm else unnormed
         return rows._replace(hidden_states=(*inputs.values(), last_state)) if with_states else rows

@@ -25,6 +25,7 @@ class Dims(NamedTuple):
     source: int = 0  # the width of what a decoder attends to
     group: int = 1  # query heads for each key head
     head: int = 0  # a head's size, where a norm needs it
+    cross: int = 0  # the width of a decoder's attention to the source
 
     @property
     def keys(self) -> int:
@@ -50,6 +51,14 @@ class OffsetRMSNorm(nn.RMSNorm):
 
     def forward(self, x: Tensor, **options: Any) -> Tensor:
         return ek.sliced_rms_norm(x, self.gain, self.eps or 0, **options)
+
+
+def make_norm(kind: NormKind, width: int, eps: float) -> nn.Module:
+    if kind == "offset_rms":
+        return OffsetRMSNorm(width, eps)
+    if kind == "rms":
+        return ek.SlicedRMSNorm(width, eps)
+    return ek.SlicedLayerNorm(width, eps, bias=kind == "layer")
 
 
 class LayerScale(nn.Module):
@@ -82,8 +91,10 @@ LINEARS = {
     "qkv": Role("attention", ("hidden",) * 3, "attention"),
     "grouped_qkv": Role("attention", ("hidden",), "qkv"),
     "out": Role("attention", ("attention",), "hidden"),
-    "cross_qkv": Role("cross", ("hidden", "source", "source"), "attention"),
-    "cross_out": Role("cross", ("attention",), "hidden"),
+    "cross_query": Role("cross", ("hidden",), "cross"),
+    **dict.fromkeys(("cross_key", "cross_value"), Role("cross", ("source",), "cross")),
+    "cross_qkv": Role("cross", ("hidden", "source", "source"), "cross"),
+    "cross_out": Role("cross", ("cross",), "hidden"),
     **dict.fromkeys(("gate", "up"), Role("ffn", ("hidden",), "ffn")),
     "gate_up": Role("ffn", ("hidden",) * 2, "ffn"),
     "down": Role("ffn", ("ffn",), "hidden"),
@@ -234,10 +245,10 @@ class LayerTable:
         return count
 
     def count_macs(self, dims: Dims, length: int, attended: int = 0) -> int:
-        """The multiply-adds as HAT counts them: the matmuls, the norms and the queries' scaling. A
-        source has `attended` rows for each token."""
+        """The multiply-adds of the matmuls, the norms and the queries' scaling. A source has
+        `attended` rows for each token."""
         each = dims.hidden * len(self._sublayers)
-        each += dims.attention * (len(self._sublayers) - 1 + 2 * length * (1 + attended))
+        each += dims.attention * (1 + 2 * length) + dims.cross * (1 + 2 * length * attended)
         for name in self.linears:
             inputs, outputs = LINEARS[name].shape(dims._replace(source=dims.source * attended))
             each += sum(inputs) * outputs

@@ -32,6 +32,7 @@ class LayerSizes(NamedTuple):
     output_dropout: Rate  # of the attention's output
     activation_dropout: Rate = 0.0
     cross_heads: SizeLike = 0
+    cross_width: SizeLike = 0
     attended_layers: SizeLike = 0
     # Where the supernet's heads come in groups:
     key_heads: SizeLike = 0
@@ -51,12 +52,12 @@ class Sizes(NamedTuple):
     resolution: int = 0  # a `GraphSize`, to which images are scaled
 
 
-class TranslationSizes(NamedTuple):
+class TwoStackSizes(NamedTuple):
     encoder: Sizes
     decoder: Sizes
 
 
-ModelSizes = Sizes | TranslationSizes
+ModelSizes = Sizes | TwoStackSizes
 
 
 class DropoutRates(NamedTuple):

@@ -194,6 +194,10 @@ class SelfAttention(Sublayer):
 class CrossAttention(Sublayer):
     place = 1
 
+    def __init__(self, steps: Steps, config: LayerConfig, operands: Operands) -> None:
+        super().__init__(steps, config, operands)
+        self.inner_width = self.size.cross_width
+
     def keys(self) -> Keys:
         if not isinstance(source := self.operands.source, Memory):
             assert source is not None
@@ -206,11 +210,12 @@ class CrossAttention(Sublayer):
         return self.steps.attention(
             q,
             self.keys(),
-            options=AttentionOptions(),
+            options=AttentionOptions(scale=self.config.attention_options.scale),
             rows=self.tokens.rows,
             offsets=self.tokens.offsets,
             width=self.inner_width,
             heads=self.size.cross_heads,
+            head_size=self.size.head_size,
             rate=self.size.attention_dropout,
         )
 

@@ -48,6 +48,8 @@ def batches_from_text(
         groups[0].append([long])
         if task.max_length - served.num_special_tokens_to_add(pair=True) >= 2:
             groups.append([_TEXTS[:2], (long, _TEXTS[2])])
+    if cast(TextFormat, model.input_format).end_id is not None:  # each row must have as many
+        groups = [[texts] for group in groups for texts in group]
     batches, length = [], min(model.max_length, _LONGEST_ROW)
     for group in groups:
         rows = []
@@ -57,7 +59,12 @@ def batches_from_text(
                     f"the export's tokenizer gives other ids than eHAT for {texts[0][:50]!r}, so "
                     f"nothing was written"
                 )
-            rows.append({key: values[:length] for key, values in row.items()})
+            rows.append(
+                {
+                    key: x if len(x) <= length else [*x[: length - 1], x[-1]]
+                    for key, x in row.items()
+                }
+            )
         pads = bool(served.pad_token)
         padded = served.pad(rows if pads else rows[:1], padding=pads, return_tensors="pt")
         batch = model.example_inputs(*padded["input_ids"].shape)

@@ -42,7 +42,6 @@ class Task(Generic[Preprocessor]):
     ranks_documents: ClassVar[bool] = False
     # What stands in for labels when a file without any validates a compressed model.
     unlabelled_target: ClassVar[Literal["file", "source_vectors", "source_labels", None]] = None
-    default_beams = 1
     renumbers_classes = False  # to the ids of a trained head
     generated_metrics: Sequence[str] = ()  # that `score_generated` gives
 

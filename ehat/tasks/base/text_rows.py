@@ -148,7 +148,7 @@ class TextRowsTask(PretrainedTask):
     def _with_new_head(self, loaded: Loaded[Tokenizer], name: str) -> Loaded[Tokenizer]:
         """Starts afresh a head that was loaded by its names and shapes, but had another meaning."""
         weight, *biases = class_layer(model := loaded.model).parameters()
-        torch.nn.init.normal_(weight, std=model.config.initializer_range)
+        torch.nn.init.normal_(weight, std=getattr(model.config, "initializer_range", 0.02))
         for bias in biases:
             torch.nn.init.zeros_(bias)
         drop_cross_encoder_files(model)

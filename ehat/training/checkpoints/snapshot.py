@@ -81,7 +81,13 @@ def take_snapshot(model: nn.Module, optimizer: Optimizer, loss_scaler: Record) -
         for name, parameter in parameters.items()
         for key, value in optimizer.state.get(parameter, {}).items()
     }
-    return Snapshot({name: _whole(p) for name, p in parameters.items()}, state, loss_scaler)
+    weights = {name: _whole(p) for name, p in parameters.items()}
+    return Snapshot(weights | buffers_of(model), state, loss_scaler)
+
+
+def buffers_of(model: nn.Module) -> dict[str, Tensor]:
+    """What a checkpoint holds beside the parameters, as BART's bias of the logits."""
+    return {name: _whole(x) for name, x in model.named_buffers()}
 
 
 @torch.no_grad()

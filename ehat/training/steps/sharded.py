@@ -7,7 +7,7 @@ from accelerate import Accelerator
 
 from ...errors import InputError
 from ...models.supernet import Supernet
-from ..checkpoints.snapshot import MOMENTS, Snapshot
+from ..checkpoints.snapshot import MOMENTS, Snapshot, buffers_of
 from .eager import AcceleratedSteps
 
 
@@ -20,7 +20,9 @@ def shard(model: Supernet, accelerator: Accelerator) -> None:
     for parameter in model.parameters():
         torch.distributed.broadcast(parameter.detach(), 0)
     mesh = init_device_mesh(accelerator.device.type, (accelerator.num_processes,))
-    for unit in *model.blocks(), model:
+    # T5's first layer holds a table that all the others read, so it stays in the outer unit.
+    tables = {stack.head_bias for stack in model.stacks}
+    for unit in *(x for x in model.blocks() if tables.isdisjoint(x.parameters())), model:
         fully_shard(unit, mesh=mesh)
 
 
@@ -52,7 +54,7 @@ class DeepSpeedSteps(AcceleratedSteps):
         from deepspeed import utils as zero
 
         self._relink()
-        weights, state = {}, {}
+        weights, state = buffers_of(self._model), {}
         step = next((entry["step"] for entry in self._inner.state.values() if entry), None)
         for name, parameter in self._model.named_parameters():
             whole = zero.safe_get_full_fp32_param(parameter)

@@ -96,6 +96,8 @@ def forward(
         _multiply(abilities, x, block(weight, n, k).t(), before, bias)
         if activation == "relu":
             torch.clamp_min(before, 0, out=out)
+        elif activation == "silu":
+            aten.silu.out(before, out=out)
         elif activation is not None:
             aten.gelu.out(before, approximate=_APPROXIMATIONS[activation], out=out)
 
@@ -104,6 +106,8 @@ def through_activation(activation: str | None, grad: Tensor, before: Tensor, out
     assert activation is not None
     if activation == "relu":
         return aten.threshold_backward.grad_input(grad, before, 0, grad_input=out)
+    if activation == "silu":
+        return aten.silu_backward.grad_input(grad, before, grad_input=out)
     kind = _APPROXIMATIONS[activation]
     return aten.gelu_backward.grad_input(grad, before, approximate=kind, grad_input=out)
 
