@@ -44,8 +44,12 @@ class Seq2SeqData(CompressionData):
 
     @property
     def new_tokens(self) -> int:
+        return round(fmean(self._target_lengths))
+
+    @property
+    def _target_lengths(self) -> list[int]:
         examples = self.examples["validation"]
-        return round(fmean(len(examples[row]["labels"]) for row in range(len(examples))))
+        return [len(examples[row]["labels"]) for row in range(len(examples))]
 
     def rows_to_score(self, part: str, most_tokens: float) -> int:
         if dev := self._dev_sets[part]:
@@ -57,7 +61,10 @@ class Seq2SeqData(CompressionData):
         return self._text_scorer("testing", most_tokens).fingerprint
 
     def plain_quality(self, model: Supernet, most_tokens: float) -> Quality:
-        return self._text_scorer("testing", most_tokens)(self._writer(model))
+        """A quick fit may never end its texts, so they stop well after the source's longest."""
+        scorer, longest = self._text_scorer("testing", most_tokens), max(self._target_lengths)
+        limit = getattr(self.source.generation_config, "max_length", None) or 2 * longest
+        return scorer(self._writer(model, max_length=min(2 * longest, limit)))
 
     def quality(self, model: Supernet, part: str, target: Target, most_tokens: float) -> Quality:
         served_batch = target.batch_size if target.quantize else None
@@ -76,7 +83,7 @@ class Seq2SeqData(CompressionData):
             self._text_scorers[part] = TextScorer(source, prompts, digest, references, share)
         return self._text_scorers[part]
 
-    def _writer(self, model: Supernet, quantised_batch: int | None = None) -> Write:
+    def _writer(self, model: Supernet, quantised_batch: int | None = None, **limit: int) -> Write:
         """Writes as the model will be served. Quantising scales each batch, so its size counts."""
         assert isinstance(model, SupernetForSeq2SeqLM)
         generate, size = (
@@ -87,7 +94,12 @@ class Seq2SeqData(CompressionData):
             model = model.extract(model.full_subnet, shares_embedding=True).cpu().eval()
             calls = in_onnx(entry_points(model.hf_model(), model), GRAPHS, model, quantised=True)
             generate, size = partial(generate_on, calls, model), quantised_batch
-        decoding: Record = {"num_beams": self._beams, "do_sample": False, "num_return_sequences": 1}
+        decoding: Record = {
+            "num_beams": self._beams,
+            "do_sample": False,
+            "num_return_sequences": 1,
+            **limit,
+        }
 
         def write(prompts: Sequence[Sequence[int]]) -> list[str]:
             outputs = generate_all(partial(generate, **decoding), prompts, size, model.device)

@@ -61,18 +61,14 @@ class TwoStackShapes:
         return self.scaled(self.full.only_layers([0], [0]), shares)
 
     def anchors(self) -> list[TranslationSubnet]:
-        """The shapes that a latency model is fitted to. They differ in each of its terms."""
-        full, (encoder, decoder) = self.full, ([*stack] for stack in self.full.stack_units())
-        narrowed = ([1 / 4 if kind == n else 1 for kind in range(5)] for n in range(5))
-        anchors = [
-            full,
-            *(self.scaled(full, shares) for shares in narrowed),
-            self.scaled(full, [0] * 5),
-            full.only_layers(encoder[::3], decoder),
-            full.only_layers(encoder, decoder[::3]),
-            self.smallest(any_shape=False),
-            self.smallest(any_shape=True),
-        ]
+        """The shapes that a latency model is fitted to. Each grows one of its terms from next to
+        nothing, since the noise of a whole model's time would hide that of its encoder."""
+        narrowest, (encoder, decoder) = [0] * 5, self.full.stack_units()
+        deep = self.full.only_layers([*encoder], [0]), self.full.only_layers([0], [*decoder])
+        anchors = [self.full, self.smallest(any_shape=True)]
+        anchors += (self.scaled(shape, narrowest) for shape in deep)
+        for kind in range(5):
+            anchors.append(self.scaled(deep[kind > 1], [n == kind for n in range(5)]))
         return [*dict.fromkeys(anchors)]
 
     def ladder(

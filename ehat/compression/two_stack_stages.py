@@ -5,13 +5,12 @@ from typing import cast
 
 from ..spaces import Architecture, TranslationSubnet
 from .costs import SublayerCosts
-from .shapes import Ladder
+from .shapes import Ladder, spread
 from .stages import BATCH_TOKENS, LEAST_TOKENS, POWERS, Stages, distinct
 from .two_stack_shapes import LayerId, TwoStackShapes
 
 _TRIED_LAYERS = 2  # of each stack, where there is no time to try all
-# Shares of the layers that must go for whole ones to fit a budget. Narrower ones save the rest.
-_DROPPED = {False: (1, 0.85, 0.65), True: (0.85, 0.5)}
+_TRIED_DEPTHS = 4
 _FAIR_WIDTH = 0.5  # of the weights: an untried shape loses a layer before it keeps less
 
 
@@ -23,13 +22,31 @@ class TwoStackStages(Stages):
         shapes, full, losses = self.shapes, self.shapes.full, self._ordering.losses
         order = self._dropping_order(costs, budget)
         later = self._least_useful(costs, shapes.without(full, order))
-        ladders = []
-        for count in dict.fromkeys(round(share * len(order)) for share in _DROPPED[any_shape]):
-            within, droppable = shapes.without(full, order[:count]), [*order[count:], *later]
-            ladders.append(shapes.ladder(costs, losses, within, droppable, any_shape))
-        for power in POWERS if any_shape else ():
-            ladders.append(shapes.ladder(costs, losses, full, [*order, *later], True, power))
+        # The fewer of those layers go, the narrower the others must be.
+        by_count = {
+            count: shapes.ladder(
+                costs,
+                losses,
+                shapes.without(full, order[:count]),
+                [*order[count:], *later],
+                any_shape,
+            )
+            for count in range(len(order) + 1)
+        }
+        by_shape = {ladder(budget): count for count, ladder in by_count.items()}
+        counts = spread(sorted(by_shape.values()), _TRIED_DEPTHS)
+        ladders = [by_count[count] for count in counts]
+        if any_shape:
+            within, droppable = (
+                shapes.without(full, order[: counts[0]]),
+                [*order[counts[0] :], *later],
+            )
+            ladders.append(shapes.ladder(costs, losses, within, droppable, True, POWERS[-1]))
         return distinct(ladders, costs, budget)
+
+    def rivals(self, costs: SublayerCosts) -> list[Ladder]:
+        """An untried free shape would say little here, where the choice of layers counts most."""
+        return []
 
     def ladder_below(self, costs: SublayerCosts, subnet: Architecture, any_shape: bool) -> Ladder:
         return self._fair_ladder(self.shapes, costs, cast(TranslationSubnet, subnet), any_shape)

@@ -95,9 +95,9 @@ def test_train_search_export_and_generate(kind, ehat_says, clock):
         "--output_dir run"
     )
     assert "--sampling sandwich" in said
-    budget = "--evo_iter 0 --population_size 4 --parent_size 2"
-    ehat_says(f"search run --max_parameters 25000 --fitness chrf {budget} --output_dir search")
-    ehat_says("export run --subnet search/best.json --output_dir small")
+    budget = "--evo_iter 0 --population_size 4 --parent_size 2 --fitness chrf"
+    ehat_says(f"search run/seq2seq --max_parameters 25000 {budget} --output_dir search")
+    ehat_says("export run/seq2seq --subnet search/best.json --output_dir small")
     ehat_says("generate small --input in.txt --output out.txt")
     theirs = written_by_transformers("small", [f"a b {text}" for text in SOURCES[:5]])
     assert Path("out.txt").read_text().splitlines() == theirs
@@ -110,7 +110,7 @@ def test_exports_are_served_by_both_versions_and_by_optimum():
     for kind in "t5", "flan", "bart", "marian":
         model = ehat.SupernetForSeq2SeqLM.from_pretrained(with_short_texts(kind, kind))
         batch = tiny_tokenizer()(SOURCES[:3], padding=True, return_tensors="pt")
-        for name, subnet in ("stock", model.full_subnet.only_layers([0, 2], [1])), ("free", FREE):
+        for name, subnet in ("stock", model.full_subnet.only_layers([1], [0, 2])), ("free", FREE):
             has_onnx = (kind, name) in {("t5", "free"), ("bart", "stock")}
             ehat.export(kind, folder := f"{kind}-{name}", subnet=subnet, onnx=has_onnx)
             ids = model.generate(**batch, subnet=subnet, num_beams=2)
@@ -125,7 +125,7 @@ def test_exports_are_served_by_both_versions_and_by_optimum():
 @pytest.mark.parametrize(("kind", "any_shape"), [("t5", False), ("marian", True)])
 def test_compress_needs_only_sources(kind, any_shape, clock):
     with_short_texts(kind)
-    data, references = write_lines("in.txt", texts(200)), written_by_transformers("model", SOURCES)
+    data, references = write_lines("in.en", texts(200)), written_by_transformers("model", SOURCES)
     test = write_table("test.csv", source=SOURCES, target=references)
     target, options = Target(speedup=1.5, any_shape=any_shape), RunOptions(validation_file=test)
     result = ehat.compress("model", data, "out", target, options, minutes=1)

@@ -66,6 +66,7 @@ def test_a_uniform_subnet_is_a_stock_model(kind):
     assert not any(model.get_active_subnet(x).export_spec().files for x in subnets)
     model.get_active_subnet(subnets[-1]).save_export(folder := Path())
     stock, batch = transformers.AutoModelForSeq2SeqLM.from_pretrained(folder), tiny_batch()
+    assert stock.config.num_hidden_layers == len(subnets[-1].encoder_heads)
     with torch.no_grad():
         ours = model(**batch, subnet=subnets[-1]).logits
         assert_same_logits(ours, stock(**batch).logits, batch["labels"])

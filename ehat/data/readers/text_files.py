@@ -1,5 +1,6 @@
 """Reads the lines of a text file."""
 
+import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -19,8 +20,9 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def holds_lines(path: Path) -> bool:
-    """Whether it is a .txt file, and no table."""
-    return path.suffix.lower() == ".txt" and data_file(path).format == "lines"
+    """Whether it is a .txt file, or one that is named by its language as train.en, and no table."""
+    is_text = re.fullmatch(r"\.(txt|(?!gz|xz|db)[a-z]{2})", path.suffix.lower()) is not None
+    return is_text and data_file(path).format == "lines"
 
 
 def lines_of(file: TextIO, name: Path | str) -> Iterator[str]:

@@ -67,10 +67,13 @@ FAMILY = TwoStackFamily(
     scales_output=lambda config: config.scale_decoder_outputs,
     pre_norm=lambda config, side: True,
     attention_scale=1.0,
+    learning_rate_share=8.0,  # its queries hold that scale, so its other weights are far larger
     keys={
         ENCODER: StackKeys("d_model", "num_layers", "num_heads", "d_ff"),
         DECODER: StackKeys("d_model", "num_decoder_layers", "num_heads", "d_ff"),
     },
+    # transformers sizes the cache by this key, and else by the encoder, which may be shallower.
+    restate_depths=lambda config: config.update({"decoder_layers": config.num_decoder_layers}),
     head_size="d_kv",
     activation="dense_act_fn",
     norm_eps="layer_norm_epsilon",
@@ -78,5 +81,5 @@ FAMILY = TwoStackFamily(
         ("embedding", "attention", "output", "ffn", "activation", "head"), "dropout_rate"
     ),
     supported={"is_encoder_decoder": [True]},
-    other_keys=("n_positions",),
+    other_keys=("n_positions", "decoder_layers"),
 )

@@ -46,11 +46,13 @@ class TwoStackFamily:
     attention_scale: float | None = None  # by default 1 / sqrt(head size)
     # Any number of heads regroups this width. Without it, a subnet keeps its first heads whole.
     regrouped_width: Callable[[Config, str], int] | None = None
+    learning_rate_share: float = 1.0  # of the rate that suits others with such queries
     first_position: int = 0  # the row of the table, or of the sinusoids, that the first token reads
     sinusoids: Callable[[int, int], Tensor] | None = None  # of so many rows and channels
     skips_padding: bool = False  # in counting positions
 
     keys: Mapping[str, StackKeys]
+    restate_depths: Callable[[Config], None] = lambda config: None  # in the config's other keys
     head_size: str | None = None  # without a key for it, the heads fill the width
     activation: str
     norm_eps: str | float = 1e-5
@@ -107,8 +109,7 @@ class TwoStackFamily:
             for *heads, ffn_size in layers.values():
                 wanted.setdefault(keys.heads, set()).update(heads)
                 wanted.setdefault(keys.ffn_size, set()).add(ffn_size)
-        if "num_hidden_layers" in config.__dict__:  # old checkpoints state the encoder's twice
-            config.__dict__["num_hidden_layers"] = len(subnet.encoder_heads)
+        self.restate_depths(config)
         if all(len(values) == 1 for values in wanted.values()):
             config.__dict__.pop("ehat_shape", None)
             config.update({key: values.pop() for key, values in wanted.items()})
