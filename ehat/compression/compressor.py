@@ -16,20 +16,20 @@ from ..types import Record
 from .data import CompressionData
 from .delivery import CompressResult, Origin, deliver
 from .distilling import Distillation
-from .image_stages import ImageStages
 from .latency import LatencyModel, Measurement
 from .pipeline import Pipeline
 from .quality import Quality
 from .report import CurvePoint
 from .settings import Target
-from .shapes import Shapes
-from .single_stack_stages import SingleStackStages
+from .shaping.image_stages import ImageStages
+from .shaping.shapes import Shapes
+from .shaping.single_stack_stages import SingleStackStages
+from .shaping.stages import Stages, Student
+from .shaping.two_stack_shapes import TwoStackShapes
+from .shaping.two_stack_stages import TwoStackStages
 from .size import SizeModel, tokenizer_bytes
-from .stages import Stages, Student
 from .state import RUN, CompressionState
 from .summary import Row, Summary
-from .two_stack_shapes import TwoStackShapes
-from .two_stack_stages import TwoStackStages
 
 _LATER_EFFORT = 120  # seconds at most, of which the stages have their shares without training
 _CURVE_SIZES, _CURVE_SPAN = 6, 5  # the latter is its fastest over its slowest, at least

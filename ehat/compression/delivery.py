@@ -26,8 +26,8 @@ from ..storage.model_files import WEIGHTS_FILE
 from .data import CompressionData
 from .report import CurvePoint, write_report
 from .settings import Target
+from .shaping.stages import Student
 from .size import served_bytes
-from .stages import Student
 from .summary import Summary
 
 

@@ -24,7 +24,7 @@ from ..training.recipe import learning_rate
 from ..training.timed_schedule import Phase, TimedSchedule
 from ..training.trainer import Trainer
 from ..types import Example, Record, Tokenizer
-from .stages import Stages, Student
+from .shaping.stages import Stages, Student
 from .state import TargetRun
 
 _UPDATES, _LEAST_TOKENS, _MOST_TOKENS = 2500, 512, 8192  # that are aimed at, and of each

@@ -23,10 +23,10 @@ from ..models.supernet import Supernet
 from ..process import using_threads
 from ..progress_bars import bar
 from ..spaces import Architecture, SearchSpace
-from .costs import SublayerCosts
 from .settings import Target
-from .shapes import Ladder, Shapes
-from .two_stack_shapes import TwoStackShapes
+from .shaping.costs import SublayerCosts
+from .shaping.shapes import Ladder, Shapes
+from .shaping.two_stack_shapes import TwoStackShapes
 
 _LEAST_REPEATS, _MOST_REPEATS = 3, 30
 _CALLS_PER_REPEAT = 2  # in the source's time, with its own turns and the warm-up

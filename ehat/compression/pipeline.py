@@ -15,12 +15,12 @@ from ..spaces import Architecture
 from ..storage.model_files import WEIGHTS_FILE
 from ..training.checkpoints.resuming import finish_saving
 from ..training.config import LAST
-from .costs import SublayerCosts
 from .distilling import Distillation
 from .latency import LatencyModel, Measurement
 from .settings import Target
-from .shapes import Ladder
-from .stages import Stages, Student
+from .shaping.costs import SublayerCosts
+from .shaping.shapes import Ladder
+from .shaping.stages import Stages, Student
 from .state import TargetRun
 
 _FINALISTS, _FAR_BEHIND = 3, 1.5

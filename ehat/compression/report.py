@@ -13,7 +13,7 @@ from ..searching.report import BLUE, GREY, ORANGE, chart, write_page
 from ..spaces import Architecture
 from ..storage.files import write_json
 from ..storage.folders import staged
-from .costs import kind_of
+from .shaping.costs import kind_of
 from .summary import Summary
 
 _HEADS, _NEURONS = ("heads", BLUE), ("FFN neurons", ORANGE)

@@ -10,7 +10,7 @@ from ..models.supernet import Supernet
 from ..spaces import Architecture, TranslationSubnet
 from ..storage.model_files import TOKENIZER_FILES
 from ..types import Tokenizer
-from .costs import SublayerCosts, kind_of
+from .shaping.costs import SublayerCosts, kind_of
 
 # What a file holds beside the weights: names, and in ONNX the graph, scales and biases too.
 _BYTES_PER_LAYER = {"torch": 2500, "onnx": 60_000}

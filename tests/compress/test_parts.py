@@ -14,10 +14,10 @@ from sklearn.metrics import f1_score
 
 import ehat
 from ehat.compression import latency
-from ehat.compression.costs import SublayerCosts
 from ehat.compression.quality import AgreementScorer, LabelledScorer
-from ehat.compression.shapes import Shapes
-from ehat.compression.stages import rarest_first
+from ehat.compression.shaping.costs import SublayerCosts
+from ehat.compression.shaping.shapes import Shapes
+from ehat.compression.shaping.stages import rarest_first
 from ehat.data.collate import Collator
 from ehat.data.sampling import Draw
 from ehat.distillation.augmentation import TextAugmentation

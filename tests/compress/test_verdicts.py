@@ -293,7 +293,7 @@ def test_the_winner_of_a_race_is_delivered_if_there_is_time_for_one(seconds_per_
         return -len(raced)
 
     monkeypatch.setattr("ehat.compression.pipeline._FAR_BEHIND", float("inf"))
-    monkeypatch.setattr("ehat.compression.stages.Stages.pace", seconds_per_token)
+    monkeypatch.setattr("ehat.compression.shaping.stages.Stages.pace", seconds_per_token)
     monkeypatch.setattr(distilling.Distillation, "trial", trial)
     done = compress()
     assert len(raced) == (3 if seconds_per_token < 0.01 else 0)

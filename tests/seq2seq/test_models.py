@@ -10,6 +10,10 @@ import transformers
 
 import ehat
 from ehat import InputError, SubnetError
+from ehat.distillation.divergence import TeacherDivergence
+from ehat.pruning.importance import order_by_scores
+from ehat.pruning.ordering import find_ordering
+from ehat.pruning.refitting import refitted
 
 from ..support.backends import poison_outside
 from ..support.seq2seq import END, FREE, save_source, tiny_batch, tiny_config
@@ -131,6 +135,17 @@ def test_each_field_of_the_config_is_followed_or_refused(kind):
         with torch.no_grad():
             ours = load(name)(**batch, return_dict=True).logits
             assert_same_logits(ours, stock(**batch, return_dict=True).logits, batch["labels"])
+
+
+def test_ordering_keeps_the_outputs_and_a_fit_beats_a_cut(kind):
+    save_source(kind, "model")
+    model, batches = load("model"), [tiny_batch(9, seed=seed) for seed in range(12)]
+    before, ordering = model(**batches[0]).logits.detach(), find_ordering(model, batches)
+    order_by_scores(model, ordering.scores, None).apply(model)
+    assert_same_logits(model(**batches[0]).logits.detach(), before, batches[0]["labels"])
+    (fit,) = refitted(model, [FREE], batches, ordering.token_weights)
+    divergence = TeacherDivergence(model, [tiny_batch(9, seed=99)])
+    assert divergence(fit) < divergence(model, FREE)
 
 
 def test_a_checkpoint_keeps_the_bias_of_the_logits():

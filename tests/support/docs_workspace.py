@@ -11,6 +11,7 @@ import yaml
 
 from ehat.latency.terms import HAT_COLUMNS
 
+from . import seq2seq
 from .corpora import binarise, write_config, write_text
 from .generators import tiny_gpt, tiny_gpt_tokenizer
 from .images import picture, save_image_model, save_pictures
@@ -54,6 +55,7 @@ def fill_current_folder():
     tokenizer.save_pretrained(name)
     messages = [{"role": role, "content": "a"} for role in ("user", "assistant")]
     _write("chats.jsonl", [json.dumps({"messages": messages})] * 2)
+    _write_encoder_decoders()
     _write_images()
     _write_texts(random.Random(0))
     _write_translation_files(random.Random(0))
@@ -68,6 +70,18 @@ def _shorten_recipes():
 def _write(path, lines):
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     Path(path).write_text("".join(f"{line}\n" for line in lines))
+
+
+def _write_encoder_decoders():
+    stock = seq2seq.save_source("t5", "google-t5/t5-small")
+    stock.generation_config.update(max_length=4, _from_model_config=False)
+    stock.generation_config.save_pretrained("google-t5/t5-small")
+    names = dict(enumerate(["contradiction", "neutral", "entailment"]))
+    seq2seq.save_source(
+        "bart", "facebook/bart-large-mnli", "SequenceClassification", id2label=names
+    )
+    _write("sentences.txt", texts := seq2seq.texts(30))
+    _write("summaries.csv", ["text,summary", *(f"{text},{text[:3]}" for text in texts)])
 
 
 def _write_images():

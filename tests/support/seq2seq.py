@@ -84,9 +84,9 @@ def texts(count, seed=0):
     return [" ".join(LETTERS[n] for n in row) for row in rows]
 
 
-def tiny_batch(count=3, **options):
+def tiny_batch(count=3, seed=0, **options):
     """Sources and targets of unlike lengths."""
     tokenizer = tiny_tokenizer()
-    batch = tokenizer(texts(count), padding=True, return_tensors="pt", **options)
-    labels = tokenizer(texts(9, seed=1)[: -count - 1 : -1], padding=True, return_tensors="pt")
+    batch = tokenizer(texts(count, seed), padding=True, return_tensors="pt", **options)
+    labels = tokenizer(texts(9, seed + 1)[: -count - 1 : -1], padding=True, return_tensors="pt")
     return {**batch, "labels": labels.input_ids.where(labels.attention_mask > 0, -100)}

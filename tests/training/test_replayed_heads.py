@@ -9,6 +9,7 @@ import ehat
 import ehat_kernels as ek
 from ehat.models.families import DECODERS, IMAGE_MODELS
 
+from ..support import seq2seq
 from ..support.generators import randomised
 from ..support.images import image_config
 from ..support.llamas import save_llama
@@ -87,7 +88,7 @@ def test_a_student_without_some_sublayers_learns_its_teachers_states(tmp_path, c
 
     def run(folder, graphs):
         student = teacher.get_active_subnet(subnet)
-        student.backbone.match_layers(subnet, teacher.full_subnet)
+        student.match_layers(subnet, teacher.full_subnet)
         assert student.backbone.teacher_layers == {0: 0, 1: 2, 3: 4}
         settings = SETTINGS | {"max_steps": 2, "cuda_graphs": graphs, "distill_hidden_weight": 3}
         settings |= {"learning_rate": 0.01, "warmup_steps": 0, "mixed_precision": "no"}
@@ -168,3 +169,28 @@ def test_single_texts_pass_the_trial_and_train_the_correction(tmp_path):
         )
         trainer.train()
     assert not trainer._step.tier.is_fault and not model.correction.weight.cpu().equal(before)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("kind", "head"), [("flan", "Seq2SeqLM"), ("bart", "SequenceClassification")]
+)
+def test_two_stacks_train_with_and_without_graphs(tmp_path, card, kind, head):  # noqa: F811
+    depths = {"num_layers": 2} if kind == "flan" else {"encoder_layers": 2, "decoder_layers": 2}
+    seq2seq.save_source(kind, tmp_path / "start", head, **depths)
+    rows = [[*example["input_ids"][:6], seq2seq.END] for example in tiny_examples(5)]
+    data = [{"input_ids": x, "labels": x[::-2] if kind == "flan" else x[0] % 3} for x in rows]
+
+    def run(folder, graphs):
+        model = getattr(ehat, f"SupernetFor{head}").from_pretrained(tmp_path / "start")
+        settings = SETTINGS | SANDWICH | {"max_steps": 2, "random_subnets": 0}
+        settings |= {"learning_rate": 0.01, "warmup_steps": 0, "mixed_precision": "no"}
+        settings |= {"importance_examples": 4, "output_dir": tmp_path / folder}
+        config = ehat.TrainingConfig(**settings, cuda_graphs=graphs)
+        return ehat.Trainer(model, config, data, data).train()
+
+    replayed = run("graphs", True)
+    with ek.use_backend("torch"):
+        assert replayed["last"] == pytest.approx(run("eager", False)["last"], rel=1e-4)
+    assert replayed["tier"] == "replay" and card.replays > 0
+    assert_same_run(tmp_path / "graphs", tmp_path / "eager")

@@ -10,12 +10,12 @@ from typing import TypeVar
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..models.heads.images import ImageSupernet
-from ..models.single_stack import SingleStackSupernet
-from ..pruning.allocation import Option, allocate
-from ..spaces import Architecture, Subnet
-from ..spaces.architecture import Place
-from ..spaces.subnet import shared_sizes
+from ...models.heads.images import ImageSupernet
+from ...models.single_stack import SingleStackSupernet
+from ...pruning.allocation import Option, allocate
+from ...spaces import Architecture, Subnet
+from ...spaces.architecture import Place
+from ...spaces.subnet import shared_sizes
 from .costs import SublayerCosts
 
 _FFN_STEPS = 48

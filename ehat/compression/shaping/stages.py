@@ -11,20 +11,20 @@ from typing import Any, NamedTuple
 import torch
 from safetensors.torch import load_file
 
-from ..distillation.divergence import TeacherDivergence
-from ..distillation.transfer_set import TransferSet
-from ..iteration import batched
-from ..models.supernet import Supernet
-from ..progress_bars import bar
-from ..pruning.importance import order_by_scores
-from ..pruning.ordering import Ordering, find_ordering
-from ..pruning.refitting import at_resolution, refitted
-from ..spaces import Architecture
-from ..types import Batch
+from ...distillation.divergence import TeacherDivergence
+from ...distillation.transfer_set import TransferSet
+from ...iteration import batched
+from ...models.supernet import Supernet
+from ...progress_bars import bar
+from ...pruning.importance import order_by_scores
+from ...pruning.ordering import Ordering, find_ordering
+from ...pruning.refitting import at_resolution, refitted
+from ...spaces import Architecture
+from ...types import Batch
+from ..quality import predicted_classes
+from ..state import ORDER_FILE, CompressionState
 from .costs import SublayerCosts
-from .quality import predicted_classes
 from .shapes import Ladder
-from .state import ORDER_FILE, CompressionState
 
 
 class _Stage(NamedTuple):

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Sequence
 from functools import cached_property
 
-from ..spaces import Architecture, Subnet
+from ...spaces import Architecture, Subnet
 from .costs import SublayerCosts
 from .shapes import Ladder
 from .single_stack_stages import SingleStackStages

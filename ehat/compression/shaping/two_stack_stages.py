@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import cast
 
-from ..spaces import Architecture, TranslationSubnet
+from ...spaces import Architecture, TranslationSubnet
 from .costs import SublayerCosts
 from .shapes import Ladder, spread
 from .stages import BATCH_TOKENS, LEAST_TOKENS, POWERS, Stages, distinct

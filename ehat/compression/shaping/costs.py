@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..spaces import Architecture
-from ..spaces.architecture import Place
+from ...spaces import Architecture
+from ...spaces.architecture import Place
 
 
 def kind_of(place: Place) -> int:

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from ..errors import InputError
-from ..models.two_stacks.supernet import TwoStackSupernet
-from ..pruning.allocation import Option, allocate
-from ..spaces import Architecture, TranslationSubnet
-from ..spaces.architecture import Place
+from ...errors import InputError
+from ...models.two_stacks.supernet import TwoStackSupernet
+from ...pruning.allocation import Option, allocate
+from ...spaces import Architecture, TranslationSubnet
+from ...spaces.architecture import Place
 from .costs import SublayerCosts, kind_of
 from .shapes import Ladder, ffn_choices, lost_by_width, small_enough
 

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import median_high
 
-from ..models.single_stack import SingleStackSupernet
-from ..pruning.sorting import dropping_order
-from ..spaces import Architecture, Subnet
+from ...models.single_stack import SingleStackSupernet
+from ...pruning.sorting import dropping_order
+from ...spaces import Architecture, Subnet
 from .costs import SublayerCosts
 from .shapes import Ladder, Shapes, layers_of, spread
 from .stages import BATCH_TOKENS, LEAST_TOKENS, POWERS, Stages, distinct
