@@ -64,7 +64,7 @@ class Seq2SeqData(CompressionData):
         """A quick fit may never end its texts, so they stop well after the source's longest."""
         scorer, longest = self._text_scorer("testing", most_tokens), max(self._target_lengths)
         limit = getattr(self.source.generation_config, "max_length", None) or 2 * longest
-        return scorer(self._writer(model, max_length=min(2 * longest, limit)))
+        return scorer(self._writer(model, max_length=min(2 * longest, limit)), is_quick=True)
 
     def quality(self, model: Supernet, part: str, target: Target, most_tokens: float) -> Quality:
         served_batch = target.batch_size if target.quantize else None

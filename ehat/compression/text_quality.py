@@ -10,7 +10,7 @@ from .quality import Quality, with_warnings
 Write = Callable[[Sequence[Sequence[int]]], list[str]]
 """A model's text for each prompt, in any runtime."""
 
-_RESAMPLES = 200
+_RESAMPLES, _QUICK_TEXTS = 200, 64
 _SUMMARY = 0.5  # targets under this share of their sources' length are taken for summaries
 _NAMES = {"bleu": "BLEU", "rouge_l": "ROUGE-L", "chrf": "chrF against the source"}
 
@@ -31,10 +31,12 @@ class TextScorer:
         self._references = theirs if references is None else references
         self._theirs = text_score(self._metric, theirs, self._references)
 
-    def __call__(self, result: Write) -> Quality:
-        """The error comes from a paired bootstrap over the texts."""
-        theirs = self._theirs
-        ours = text_score(self._metric, result(self._prompts), self._references)
+    def __call__(self, result: Write, is_quick: bool = False) -> Quality:
+        """The error comes from a paired bootstrap. A quick score against the source's texts reads
+        only some, since the source's own does not depend on which."""
+        count = _QUICK_TEXTS if is_quick and self._metric == "chrf" else None
+        theirs = self._theirs._replace(counts=self._theirs.counts[:count])
+        ours = text_score(self._metric, result(self._prompts[:count]), self._references[:count])
         rows = np.random.default_rng(0).integers(
             len(ours.counts), size=(_RESAMPLES, len(ours.counts))
         )
@@ -43,5 +45,7 @@ class TextScorer:
             for some in rows
         ]
         error = float(np.std(differences)) or 100 / len(ours.counts)
-        name, count = _NAMES[self._metric], len(ours.counts)
-        return with_warnings(Quality(name, theirs.value, ours.value, error=error, examples=count))
+        name = _NAMES[self._metric]
+        return with_warnings(
+            Quality(name, theirs.value, ours.value, error=error, examples=len(ours.counts))
+        )

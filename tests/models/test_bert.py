@@ -224,8 +224,8 @@ def test_bad_input_names_the_value_and_the_limit():
 def test_checkpoints_that_would_be_misread_are_refused(tmp_path):
     with pytest.raises(InputError, match="model type is 't5'"):
         Supernet(transformers.T5Config())
-    with pytest.raises(InputError, match="hidden_act is 'silu'"):
-        Supernet(tiny_config(hidden_act="silu"))
+    with pytest.raises(InputError, match="hidden_act is 'mish'"):
+        Supernet(tiny_config(hidden_act="mish"))
     tiny_model().save_pretrained(tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"ehat_format_version": 2}))

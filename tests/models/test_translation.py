@@ -126,7 +126,7 @@ def test_subnets_that_do_not_fit():
     ]:
         with pytest.raises(SubnetError, match=message):
             model(**batch(), subnet=ehat.TranslationSubnet(**sizes | change))
-    with pytest.raises(SubnetError, match="the model translates"):
+    with pytest.raises(SubnetError, match="the model has two"):
         model(**batch(), subnet=ehat.Subnet(8, [1], [8]))
 
 

@@ -14,7 +14,9 @@ import torch
 
 import ehat
 from ehat.evaluation import metrics
-from tests.support.models import HEADS, NO_DROPOUT, tiny_model, tiny_tokenizer
+from tests.support import seq2seq
+from tests.support.generators import randomised
+from tests.support.models import HEADS, NO_DROPOUT, tiny_examples, tiny_model, tiny_tokenizer
 from tests.support.runs import (
     ENVIRONMENT,
     assert_identical,
@@ -50,9 +52,19 @@ def trainer_for(folder, kind, case, batch_size, dropout=NO_DROPOUT, **more):
     return make_trainer(folder, model, **settings)
 
 
+def t5_trainer(folder, batch_size):
+    """Its first layers hold the tables of distances that all the others read."""
+    model = randomised(ehat.SupernetForSeq2SeqLM(seq2seq.tiny_config("t5")))
+    data = [{"input_ids": x["input_ids"], "labels": x["input_ids"][1:]} for x in tiny_examples(6)]
+    settings = {"per_gpu_train_batch_size": batch_size, "max_steps": 2, "adam_epsilon": 1e-3}
+    config = ehat.TrainingConfig(output_dir=folder, warmup_steps=0, **settings)
+    return ehat.Trainer(model, config, data, data, space="full")
+
+
 def run_as_rank(root, kind):
     if kind == "zero":  # which would first compile an all-reduce that only its inference uses
         mock.patch("deepspeed.comm.torch.build_shm_op", lambda: None).start()
+    t5_trainer(root / "t5", 3).train()
     for case in CASES:
         trainer = trainer_for(root / case, kind, case, 3)
         trainer.train()
@@ -79,6 +91,8 @@ def test_two_ranks_equal_one_and_resume_exactly(tmp_path, kind):
     if kind == "zero" and find_spec("deepspeed") is None:
         pytest.skip("DeepSpeed is not installed")
     launch_two_ranks(__file__, tmp_path, kind, CUDA_VISIBLE_DEVICES="", **LAUNCHES[kind])
+    t5_trainer(tmp_path / "t5 alone", 6).train()
+    torch.testing.assert_close(weights_in(tmp_path / "t5"), weights_in(tmp_path / "t5 alone"))
     for case in CASES:
         alone = trainer_for(tmp_path / "alone" / case, kind, case, 6).train()
         both = json.loads((tmp_path / case / "results.json").read_text())

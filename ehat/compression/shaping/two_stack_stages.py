@@ -18,6 +18,10 @@ _FAIR_WIDTH = 0.5  # of the weights: an untried shape loses a layer before it ke
 class TwoStackStages(Stages):
     shapes: TwoStackShapes
 
+    def seconds(self, stage: str) -> float:
+        """There is no race. Its few updates would cost a tenth of those that the winner gets."""
+        return 0.0 if stage == "racing" else super().seconds(stage)
+
     def ladders(self, costs: SublayerCosts, budget: float, any_shape: bool) -> list[Ladder]:
         shapes, full, losses = self.shapes, self.shapes.full, self._ordering.losses
         order = self._dropping_order(costs, budget)

@@ -90,13 +90,23 @@ class GenerativeSupernet(Supernet):
         attention_mask: Tensor | None = None,
         *,
         subnet: Architecture | None = None,
+        eos_token_id: int | Sequence[int] | None = None,
+        pad_token_id: int | None = None,
+        return_dict_in_generate: bool = False,
         **settings: Any,
     ) -> Any:
         """Decodes a padded batch, without dropout. `settings` have Hugging Face's names. A sequence
         is the prompt or the decoder's start, then new tokens."""
         check_nothing_added(self)
         start = partial(self.start_decoding, input_ids, attention_mask, subnet)
-        return self.generate_from(start, input_ids, **settings)
+        return self.generate_from(
+            start,
+            input_ids,
+            eos_token_id=eos_token_id,
+            pad_token_id=pad_token_id,
+            return_dict_in_generate=return_dict_in_generate,
+            **settings,
+        )
 
     @torch.no_grad()
     def generate_from(

@@ -3,7 +3,8 @@
 from importlib import import_module
 
 from ..family import Family
-from ..two_stacks.family import TwoStackFamily
+from ..hat import family as hat
+from ..two_stacks import bart, marian, t5
 
 _FILES = ["bert", "roberta", "distilbert", "mpnet", "gpt2", "gpt_neo", "bloom"]
 _FILES += ["llama", "mistral", "qwen2", "qwen3", "modernbert", "electra", "camembert"]
@@ -17,8 +18,6 @@ DECODERS = [name for name, family in FAMILIES.items() if family.is_causal]
 # Those for which transformers has heads of the usual kind on every token.
 WITH_TOKEN_TASKS = [name for name in TEXT_MODELS if FAMILIES[name].supports_token_tasks]
 
-_TWO_STACK_FILES = [".t5", ".bart", ".marian", "..hat.family"]
-_TWO_STACKS: list[TwoStackFamily] = [import_module(x, __name__).FAMILY for x in _TWO_STACK_FILES]
-TWO_STACKS = {family.model_type: family for family in _TWO_STACKS}
+TWO_STACKS = {x.model_type: x for x in (t5.FAMILY, bart.FAMILY, marian.FAMILY, hat.FAMILY)}
 # Those that transformers has too, and whose heads a subnet keeps whole.
 SEQ2SEQ_MODELS = [name for name, family in TWO_STACKS.items() if not family.regrouped_width]

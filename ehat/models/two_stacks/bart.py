@@ -2,7 +2,7 @@
 
 from ..family import Classifier
 from ..layers.parts import LayerTable
-from ..two_stacks.family import DECODER, ENCODER, SIDES, StackKeys, TwoStackFamily
+from .family import DECODER, ENCODER, SIDES, StackKeys, TwoStackFamily
 
 
 def _attention(path: str, kind: str, norm: str) -> dict[str, str]:

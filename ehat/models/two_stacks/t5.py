@@ -9,7 +9,7 @@ from transformers import initialization
 
 from ...types import Config
 from ..layers.parts import LayerTable, Linear
-from ..two_stacks.family import DECODER, ENCODER, StackKeys, TwoStackFamily
+from .family import DECODER, ENCODER, StackKeys, TwoStackFamily
 
 
 class ScaledLinear(nn.Linear):
