@@ -1,8 +1,10 @@
-"""The families with one stack of layers, by model type. HAT's two stacks are in `../hat/`."""
+"""The families by model type: those with one stack of layers, and those with two."""
 
 from importlib import import_module
 
 from ..family import Family
+from ..hat import family as hat
+from ..two_stacks import bart, marian, t5
 
 _FILES = ["bert", "roberta", "distilbert", "mpnet", "gpt2", "gpt_neo", "bloom"]
 _FILES += ["llama", "mistral", "qwen2", "qwen3", "modernbert", "electra", "camembert"]
@@ -15,3 +17,7 @@ ENCODERS = [name for name in TEXT_MODELS if not FAMILIES[name].is_causal]
 DECODERS = [name for name, family in FAMILIES.items() if family.is_causal]
 # Those for which transformers has heads of the usual kind on every token.
 WITH_TOKEN_TASKS = [name for name in TEXT_MODELS if FAMILIES[name].supports_token_tasks]
+
+TWO_STACKS = {x.model_type: x for x in (t5.FAMILY, bart.FAMILY, marian.FAMILY, hat.FAMILY)}
+# Those that transformers has too, and whose heads a subnet keeps whole.
+SEQ2SEQ_MODELS = [name for name, family in TWO_STACKS.items() if not family.regrouped_width]
