@@ -114,5 +114,6 @@ def test_every_imported_package_is_declared():
     imported = {"".join(names) for file in files for names in pattern.findall(file.read_text())}
     imported -= {*sys.stdlib_module_names, "ehat", "ehat_kernels"}
     renamed = {"yaml": "pyyaml", "sklearn": "scikit-learn", "PIL": "pillow"}
-    renamed |= {name: name.replace("_", "-") for name in ("sentence_transformers", "lazy_loader")}
+    hyphenated = "sentence_transformers", "lazy_loader", "rouge_score"
+    renamed |= {name: name.replace("_", "-") for name in hyphenated}
     assert {renamed.get(name, name) for name in imported} <= declared

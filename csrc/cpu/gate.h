@@ -11,8 +11,7 @@ void gate_rows(const Gate p, Index first, Index last) {
   for (Index row = first; row < last; ++row) {
     for (Index col = 0; col < p.gate.cols; col += kLanes) {
       const Vec before = load(p.gate, row, col), up = load(p.up, row, col);
-      const Activated opened =
-          activate(before, p.activation);
+      const Activated opened = activate(before, p.activation);
       store(p.product, row, col, opened.value * up);
       if (!p.grad) continue;
       const Vec grad = load(p.grad, row, col);

@@ -142,7 +142,10 @@ class Seq2Seq(TextRowsTask):
     def _pairs(self, source: Path | Sides) -> Iterator[Pair]:
         if isinstance(source, Path):
             columns = [*self._text_columns()[:1], [self.options.label_column]]
-            yield from ((where, *cells) for where, cells in read_table(source, columns))  # type: ignore[misc]
+            for where, (text, target) in read_table(source, columns):
+                if not (text.strip() and target.strip()):
+                    raise InputError(f"{where}: the source or the target is blank")
+                yield where, text, target
             return
         lines = zip_longest(*map(read_lines, source), fillvalue="")
         for number, (text, target) in enumerate(lines, 1):

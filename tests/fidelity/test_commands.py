@@ -134,6 +134,7 @@ def test_every_family_and_head_gives_what_transformers_gives(
         {"max_new_tokens": 9, "repetition_penalty": 1.5},
         {"max_new_tokens": 6, "repetition_penalty": 1.5, "num_beams": 3, "early_stopping": True},
         {"max_new_tokens": 6, "num_beams": 3, "early_stopping": True},
+        {"max_new_tokens": 9, "num_beams": 2, "no_repeat_ngram_size": 2},
         {"max_new_tokens": 6, "do_sample": True, "top_k": 1, "temperature": 0.5},
     ],
 )
@@ -150,7 +151,7 @@ def test_the_generation_config_is_followed_and_exported(records, ehat_says, sett
     assert settings.items() <= stored.items()
 
 
-@pytest.mark.parametrize("key", ["typical_p", "no_repeat_ngram_size", "num_beams"])
+@pytest.mark.parametrize("key", ["typical_p", "encoder_no_repeat_ngram_size"])
 def test_a_generation_config_that_cannot_be_followed_is_refused(ehat_says, key):
     save_stock("model", "gpt2", "CausalLM")
     Path("model/generation_config.json").write_text(json.dumps({key: 2}))

@@ -61,11 +61,8 @@ def test_every_side_trains_the_same_model():
         losses = [side["loss"] for side in step["sides"].values()]
         assert losses == pytest.approx([losses[0]] * 4, rel=0.02)
     text = digest.summary(MACHINE, rows * 100)
-    assert (
-        "| GPT-2, 2 × 1,024 | replay |" in text
-        and "|  | plain | 1.00× |" in text
-        and len(text) < 10_000
-    )
+    assert "| GPT-2, 2 × 1,024 | replay |" in text and "|  | plain | 1.00× |" in text
+    assert len(text) < 10_000
 
 
 @pytest.mark.parametrize("part", [llama, llama_cut])

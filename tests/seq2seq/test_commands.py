@@ -81,6 +81,9 @@ def test_wrong_files_are_named():
     long = write_table("long.csv", source=["a", "b"], target=["a", "a " * 50])
     with pytest.raises(InputError, match=r"long\.csv, line 3: the target has 51 tokens"):
         ehat.evaluate("model", RunOptions(validation_file=long))
+    half = write_table("half.csv", source=["a", "b"], target=["a", ""])
+    with pytest.raises(InputError, match=r"half\.csv, line 3: the source or the target is blank"):
+        ehat.evaluate("model", RunOptions(validation_file=half))
     write_lines("val.en", SOURCES), write_lines("val.de", TARGETS[:-1])
     with pytest.raises(InputError, match="line 60 is blank or missing"):
         ehat.evaluate("model", RunOptions(data_dir=".", source_lang="en", target_lang="de"))

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -76,7 +76,7 @@ class SupernetForSeq2SeqLM(GenerativeSupernet, TwoStackSupernet):
 
     @property
     def output_weight(self) -> Tensor:
-        return self._modules.get("lm_head", self._target_table).get_parameter("weight")  # type: ignore[union-attr]
+        return cast(Tensor, getattr(self, "lm_head", self._target_table).weight)
 
     @property
     def _output_bias(self) -> Tensor | None:
