@@ -143,8 +143,8 @@ class Seq2Seq(TextRowsTask):
         if isinstance(source, Path):
             columns = [*self._text_columns()[:1], [self.options.label_column]]
             for where, (text, target) in read_table(source, columns):
-                if not (text.strip() and target.strip()):
-                    raise InputError(f"{where}: the source or the target is blank")
+                if not text.strip():  # a blank target may mean that there is nothing to write
+                    raise InputError(f"{where}: the source is blank")
                 yield where, text, target
             return
         lines = zip_longest(*map(read_lines, source), fillvalue="")

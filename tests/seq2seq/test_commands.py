@@ -81,8 +81,8 @@ def test_wrong_files_are_named():
     long = write_table("long.csv", source=["a", "b"], target=["a", "a " * 50])
     with pytest.raises(InputError, match=r"long\.csv, line 3: the target has 51 tokens"):
         ehat.evaluate("model", RunOptions(validation_file=long))
-    half = write_table("half.csv", source=["a", "b"], target=["a", ""])
-    with pytest.raises(InputError, match=r"half\.csv, line 3: the source or the target is blank"):
+    half = write_table("half.csv", source=["a", ""], target=["a", "b"])
+    with pytest.raises(InputError, match=r"half\.csv, line 3: the source is blank"):
         ehat.evaluate("model", RunOptions(validation_file=half))
     write_lines("val.en", SOURCES), write_lines("val.de", TARGETS[:-1])
     with pytest.raises(InputError, match="line 60 is blank or missing"):
