@@ -16,57 +16,9 @@ from ..models.layers.captured import CapturedOutputs
 from ..models.supernet import Supernet
 from ..types import Batch
 from .probing import SublayerActivations, probed
+from .regression import Covariance
 
 _TEMPERATURE = 2.0  # a fine-tuned classifier is so sure that few texts would count at 1
-# The ridge on each input, as shares of its energy and of the median input's. Each is a constant,
-# and a factor of the inputs for each token. The second holds still the weights of neurons that are
-# seldom active, about which a short text says little.
-_RELATIVE_RIDGE, _EVEN_RIDGE = (0.02, 0.15), (0.02, 0.15)
-_GRAM_BLOCK = 512
-
-
-class Covariance:
-    """The running covariance of weighted rows, and between them and any targets that they have."""
-
-    def __init__(self, like: Tensor, width: int, is_centred: bool, target_width: int = 0) -> None:
-        self._gram, self._cross = like.new_zeros(width, width), like.new_zeros(width, target_width)
-        self._sum, self._target_sum = like.new_zeros(width), like.new_zeros(target_width)
-        self._is_centred, self._weight, self._squared_weight = is_centred, 1e-30, 0.0
-
-    def add(self, rows: Tensor, weights: Tensor, targets: Tensor | None = None) -> None:
-        used = weights > 0  # a classifier reads one row of each text in its last layer
-        rows, weights = rows[used], weights[used]
-        weighted = rows * weights[:, None]
-        for start in range(0, rows.size(1), _GRAM_BLOCK):  # the lower half, which mirrors the other
-            end = start + _GRAM_BLOCK
-            self._gram[start:end, :end] += weighted[:, start:end].T @ rows[:, :end]
-        self._sum += weighted.sum(0)
-        self._weight += float(weights.sum())
-        self._squared_weight += float(weights.double().square().sum())
-        if targets is not None:
-            self._cross.addmm_(weighted.T, targets[used])
-            self._target_sum += weights @ targets[used]
-
-    def damped(self) -> Tensor:
-        """The covariance with a ridge, which grows where few tokens carry most of the weight."""
-        mean, lower = self._mean(self._sum), self._gram.tril() / self._weight
-        covariance = (lower + lower.tril(-1).T).addr_(mean, mean, alpha=-1)
-        energy = covariance.diagonal().clamp_(min=0)
-        scarcity = len(energy) * self._squared_weight / self._weight**2
-        relative, even = (base + slope * scarcity for base, slope in (_RELATIVE_RIDGE, _EVEN_RIDGE))
-        rounding = 1e-4 * mean.square() + 1e-6 * energy.mean() + 1e-20  # which centring leaves
-        energy += relative * energy + even * energy.median() + rounding
-        return covariance
-
-    def regression(self) -> tuple[Tensor, Tensor]:
-        """The matrix [targets, inputs] and the bias that predict the targets best."""
-        mean, target_mean = self._mean(self._sum), self._mean(self._target_sum)
-        cross = self._cross / self._weight - mean[:, None] * target_mean
-        matrix = torch.cholesky_solve(cross, torch.linalg.cholesky(self.damped())).T
-        return matrix, target_mean - matrix @ mean
-
-    def _mean(self, total: Tensor) -> Tensor:
-        return total / self._weight if self._is_centred else torch.zeros_like(total)
 
 
 class Curvature:

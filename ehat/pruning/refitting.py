@@ -18,8 +18,8 @@ from ..progress_bars import bar
 from ..spaces import Architecture, Subnet
 from ..spaces.architecture import Place
 from ..types import Batch
-from .curvature import Covariance
 from .probing import first_input
+from .regression import regression
 
 Model = TypeVar("Model", bound=Supernet)
 _LEAST_GAIN = 0.05  # of the mean
@@ -122,14 +122,13 @@ class _Student:
         supernet's same sublayer, and the norm takes it from there."""
         stream, weights, pre_norm = self.stream, self._weights, self.model.pre_norm
         matrix, bias = weights.matrices[-1], weights.biases[-1]
-        errors = Covariance(matrix, matrix.size(1), bias is not None, target_width=len(matrix))
         inners, totals = stream.widen(), stream.project()
-        rows = inners, totals, stream.changes, wanted if pre_norm else self._sums, token_weights
-        for inner, total, change, goal, counts in zip(*rows, strict=True):
-            errors.add(
-                inner, counts, _before_gains(goal[:, : len(matrix)] - total, change, weights)
-            )
-        matrix_change, bias_change = errors.regression()
+        rows = zip(wanted if pre_norm else self._sums, totals, stream.changes, strict=True)
+        errors = [
+            _before_gains(goal[:, : len(matrix)] - total, change, weights)
+            for goal, total, change in rows
+        ]
+        matrix_change, bias_change = regression(inners, errors, token_weights, bias is not None)
         matrix += matrix_change
         if bias is not None:
             bias += bias_change
@@ -177,10 +176,10 @@ def _fit_readers(
 ) -> None:
     """Fits the matrices that read a norm, all by one map from the subnet's to the supernet's."""
     width, whole_width = seen[0].size(1), wanted[0].size(1)
-    errors = Covariance(seen[0], width, is_centred=False, target_width=whole_width)
-    for x, goal, counts in zip(seen, wanted, token_weights, strict=True):
-        errors.add(x, counts, goal - F.pad(x, (0, whole_width - width)))
-    widening = torch.eye(whole_width, width, device=seen[0].device) + errors.regression()[0]
+    padded = (F.pad(x, (0, whole_width - width)) for x in seen)
+    errors = [goal - x for x, goal in zip(padded, wanted, strict=True)]
+    widening, _ = regression(seen, errors, token_weights, has_bias=False)
+    widening += torch.eye(whole_width, width, device=widening.device)
     for weight, whole in zip(weights, wholes, strict=True):
         weight.copy_(whole[: len(weight)] @ widening)
 

@@ -5,16 +5,16 @@ import random
 
 import pytest
 import torch
-from sklearn.linear_model import LinearRegression
+from sklearn.linear_model import LinearRegression, Ridge
 
 import ehat
 from ehat.models.families import TEXT_MODELS
 from ehat.pruning.allocation import Option, allocate
-from ehat.pruning.curvature import Covariance
 from ehat.pruning.elimination import input_losses, survival
 from ehat.pruning.importance import order_by_scores
 from ehat.pruning.ordering import Ordering, find_ordering
 from ehat.pruning.refitting import refitted
+from ehat.pruning.regression import Covariance, regression
 
 from ..support.stock import save_stock
 
@@ -67,16 +67,31 @@ def test_the_losses_are_those_of_refitting_each_leading_block():
 
 def test_the_regression_is_weighted_least_squares_but_for_its_ridge(monkeypatch):
     for name in "_RELATIVE_RIDGE", "_EVEN_RIDGE":
-        monkeypatch.setattr(f"ehat.pruning.curvature.{name}", (0, 0))
-    monkeypatch.setattr("ehat.pruning.curvature._GRAM_BLOCK", 3)
+        monkeypatch.setattr(f"ehat.pruning.regression.{name}", (0, 0))
+    monkeypatch.setattr("ehat.pruning.regression._GRAM_BLOCK", 3)
     rows, targets, weights = torch.randn(300, 7) + 1, torch.randn(300, 2), torch.randn(300).relu()
-    covariance = Covariance(rows, 7, is_centred=True, target_width=2)
-    for part in zip(rows.split(100), weights.split(100), targets.split(100), strict=True):
-        covariance.add(*part)
-    matrix, bias = covariance.regression()
+    matrix, bias = regression(*(x.split(100) for x in (rows, targets, weights)), has_bias=True)
     expected = LinearRegression().fit(rows, targets, weights)
     assert matrix.numpy() == pytest.approx(expected.coef_, abs=1e-3)
     assert bias.numpy() == pytest.approx(expected.intercept_, abs=1e-3)
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize("count", [1, 30, 300], ids="{} rows".format)
+def test_fewer_or_more_rows_than_inputs_get_the_ridge_of_the_ordering(monkeypatch, count, has_bias):
+    monkeypatch.setattr("ehat.pruning.regression._GRAM_BLOCK", 16)
+    rows = (torch.randn(count + 5, 40) * torch.rand(40) + 1).double()
+    targets, weights = torch.randn(count + 5, 3).double(), torch.rand(count + 5).double()
+    weights[:5] = 0
+    covariance = Covariance(rows, 40, is_centred=has_bias)
+    covariance.add(rows, weights)
+    centred = (rows - has_bias * weights @ rows / weights.sum()).numpy()
+    plain = (centred.T * weights.numpy()) @ centred
+    ridge = (float(weights.sum()) * covariance.damped().numpy() - plain).diagonal()
+    expected = Ridge(fit_intercept=has_bias).fit(rows.numpy() / ridge**0.5, targets, weights)
+    matrix, bias = regression(*(x.split(20) for x in (rows, targets, weights)), has_bias)
+    assert matrix.numpy() == pytest.approx(expected.coef_ / ridge**0.5, abs=1e-6)
+    assert bias.numpy() == pytest.approx(expected.intercept_, abs=1e-6)
 
 
 # How much a fit gains on so small a model is partly chance. Phi-3 is held to Mistral's very fit.

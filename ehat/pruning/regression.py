@@ -1,0 +1,102 @@
+"""Weighted ridge regression, whose ridge grows where few tokens carry most of the weight."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+# The ridge on each input, as shares of its energy and of the median input's. Each is a constant,
+# and a factor of the inputs for each token. The second holds still the weights of neurons that are
+# seldom active, about which a short text says little.
+_RELATIVE_RIDGE, _EVEN_RIDGE = (0.02, 0.15), (0.02, 0.15)
+_GRAM_BLOCK = 256
+
+
+class Covariance:
+    """The running covariance of weighted rows."""
+
+    def __init__(self, like: Tensor, width: int, is_centred: bool) -> None:
+        self._gram, self._sum = like.new_zeros(width, width), like.new_zeros(width)
+        self._is_centred, self._weight, self._squared_weight = is_centred, 1e-30, 0.0
+
+    def add(self, rows: Tensor, weights: Tensor) -> None:
+        rows, weights = _used(weights, rows, weights)
+        _add_lower_gram(self._gram, rows * weights.sqrt()[:, None])
+        self._sum += weights @ rows
+        self._weight += float(weights.sum())
+        self._squared_weight += float(weights.double().square().sum())
+
+    def damped(self) -> Tensor:
+        """The covariance with its ridge."""
+        mean, lower = self._is_centred * self._sum / self._weight, self._gram.tril() / self._weight
+        covariance = (lower + lower.tril(-1).T).addr_(mean, mean, alpha=-1)
+        energy = covariance.diagonal().clamp_(min=0)
+        energy += _ridge(energy, mean, self._squared_weight / self._weight**2)
+        return covariance
+
+
+def regression(
+    inputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Sequence[Tensor], has_bias: bool
+) -> tuple[Tensor, Tensor]:
+    """The matrix [targets, inputs] and the bias that predict some batches of targets best."""
+    total = max(sum(float(some.sum()) for some in weights), 1e-30)
+    weights = [some / total for some in weights]
+    mean, target_mean = (
+        has_bias * torch.stack([*map(torch.matmul, weights, batches)]).sum(0)
+        for batches in (inputs, targets)
+    )
+    is_scarce = sum(int(some.count_nonzero()) for some in weights) < len(mean)
+    solve = _by_rows if is_scarce else _by_columns
+    matrix = solve(inputs, [batch - target_mean for batch in targets], weights, mean)
+    return matrix, target_mean - matrix @ mean
+
+
+def _by_columns(
+    inputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Sequence[Tensor], mean: Tensor
+) -> Tensor:
+    """Solves the normal equations."""
+    gram, cross = (mean.new_zeros(len(mean), width) for width in (len(mean), targets[0].size(1)))
+    for batch in zip(inputs, targets, weights, strict=True):
+        x, y = _weighted(*batch, mean)
+        _add_lower_gram(gram, x)
+        cross.addmm_(x.T, y)
+    energy = gram.diagonal()
+    energy += _ridge(energy, mean, float(torch.cat([*weights]).square().sum()))
+    return torch.cholesky_solve(cross, torch.linalg.cholesky(gram)).T  # which reads the lower half
+
+
+def _by_rows(
+    inputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Sequence[Tensor], mean: Tensor
+) -> Tensor:
+    """The same solution from the dual form, whose system is as large as the rows are many."""
+    all_weights = torch.cat([*weights])
+    x, y = _weighted(torch.cat([*inputs]), torch.cat([*targets]), all_weights, mean)
+    scale = _ridge(x.square().sum(0), mean, float(all_weights.square().sum())).rsqrt()
+    x *= scale
+    kernel = torch.eye(len(x), dtype=x.dtype, device=x.device)
+    _add_lower_gram(kernel, x.T)
+    return (torch.cholesky_solve(y, torch.linalg.cholesky(kernel)).T @ x).mul_(scale)
+
+
+def _weighted(x: Tensor, y: Tensor, weights: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
+    x, y, roots = _used(weights, x, y, weights.sqrt()[:, None])
+    return (x - mean).mul_(roots), y * roots
+
+
+def _used(weights: Tensor, *batches: Tensor) -> Sequence[Tensor]:
+    """A classifier reads only one row of each text in its last layer."""
+    return batches if (used := weights > 0).all() else [batch[used] for batch in batches]
+
+
+def _add_lower_gram(gram: Tensor, rows: Tensor) -> None:
+    for start in range(0, rows.size(1), _GRAM_BLOCK):
+        end = start + _GRAM_BLOCK
+        gram[start:end, :end].addmm_(rows[:, start:end].T, rows[:, :end])
+
+
+def _ridge(energy: Tensor, mean: Tensor, concentration: float) -> Tensor:
+    """The `concentration` is one over the effective number of tokens."""
+    scarcity = len(energy) * concentration
+    relative, even = (base + slope * scarcity for base, slope in (_RELATIVE_RIDGE, _EVEN_RIDGE))
+    rounding = 1e-4 * mean.square() + 1e-6 * energy.mean() + 1e-20  # which centring leaves
+    return relative * energy + even * energy.median() + rounding
