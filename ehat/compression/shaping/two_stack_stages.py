@@ -1,5 +1,7 @@
 """The stages for an encoder-decoder. What each stack costs decides which one loses its layers."""
 
+import heapq
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import cast
 
@@ -26,27 +28,17 @@ class TwoStackStages(Stages):
         shapes, full, losses = self.shapes, self.shapes.full, self._ordering.losses
         order = self._dropping_order(costs, budget)
         later = self._least_useful(costs, shapes.without(full, order))
+
+        def ladder(dropped: list[LayerId], power: float = 1.0) -> Ladder:
+            droppable = [*(x for x in order if x not in dropped), *later]
+            within = shapes.without(full, dropped)
+            return shapes.ladder(costs, losses, within, droppable, any_shape, power)
+
         # The fewer of those layers go, the narrower the others must be.
-        by_count = {
-            count: shapes.ladder(
-                costs,
-                losses,
-                shapes.without(full, order[:count]),
-                [*order[count:], *later],
-                any_shape,
-            )
-            for count in range(len(order) + 1)
-        }
-        by_shape = {ladder(budget): count for count, ladder in by_count.items()}
-        counts = spread(sorted(by_shape.values()), _TRIED_DEPTHS)
-        ladders = [by_count[count] for count in counts]
-        if any_shape:
-            within, droppable = (
-                shapes.without(full, order[: counts[0]]),
-                [*order[counts[0] :], *later],
-            )
-            ladders.append(shapes.ladder(costs, losses, within, droppable, True, POWERS[-1]))
-        return distinct(ladders, costs, budget)
+        drops = [*(order[:n] for n in range(len(order))), self._needed(order, costs, budget)]
+        drops = spread([*{ladder(x)(budget): x for x in drops}.values()], _TRIED_DEPTHS)
+        gathered = [ladder(drops[0], POWERS[-1])] if any_shape else []
+        return distinct([*map(ladder, drops), *gathered], costs, budget)
 
     def rivals(self, costs: SublayerCosts) -> list[Ladder]:
         """An untried free shape would say little here, where the choice of layers counts most."""
@@ -84,25 +76,45 @@ class TwoStackStages(Stages):
         return costs.of(within) - costs.of(self.shapes.without(within, [layer]))
 
     def _dropping_order(self, costs: SublayerCosts, budget: float) -> list[LayerId]:
-        """Drops the layer that adds least divergence for the time that it saves, again and again,
+        """Drops the next layer of whichever stack adds less divergence for the time that it saves,
         until the others are within the budget."""
-        shapes, within, order, before = self.shapes, self.shapes.full, [], 0.0
-        tokens = self.tokens("layers", len(self.source.blocks()) ** 2 // 3 + 1)
-        while costs.of(within) > budget or not shapes.is_small_enough(within):
-            if not (tried := self._candidates(costs, within, all_of_them=tokens > LEAST_TOKENS)):
-                break
+        drops = heapq.merge(*(self._priced_drops(costs, stack) for stack in range(2)))
+        order = list[LayerId]()
+        while not self._suffice(order, costs, budget) and (drop := next(drops, None)):
+            order.append(drop[1])
+        return order
+
+    def _needed(self, order: list[LayerId], costs: SublayerCosts, budget: float) -> list[LayerId]:
+        """The last layer to go may save so much that cheap ones can come back."""
+        for layer in reversed(order):
+            if self._suffice(others := [x for x in order if x != layer], costs, budget):
+                order = others
+        return order
+
+    def _suffice(self, dropped: list[LayerId], costs: SublayerCosts, budget: float) -> bool:
+        left = self.shapes.without(self.shapes.full, dropped)
+        return costs.of(left) <= budget and self.shapes.is_small_enough(left)
+
+    def _priced_drops(self, costs: SublayerCosts, stack: int) -> Iterator[tuple[float, LayerId]]:
+        """One stack's layers in the order that they go, each with its divergence for its cost. The
+        other stack is whole, since beside a broken decoder any encoder would seem as good."""
+        shapes, within, before = self.shapes, self.shapes.full, 0.0
+        tokens = self.tokens("layers", len(self.source.blocks()) ** 2 // 2)
+        while tried := self._candidates(costs, within, stack):
+            tried = tried if tokens > LEAST_TOKENS else tried[:_TRIED_LAYERS]
             batches = round(tokens / BATCH_TOKENS)
             after = {
                 x: self.divergence(self.source, shapes.without(within, [x]), batches) for x in tried
             }
-            price = {x: (after[x] - before) / self._saving(costs, within, x) for x in tried}
-            order.append(best := min(tried, key=price.__getitem__))
+            best = min(tried, key=after.__getitem__)
+            yield (after[best] - before) / self._saving(costs, within, best), best
             within, before = shapes.without(within, [best]), after[best]
-        return order
 
     def _candidates(
-        self, costs: SublayerCosts, within: TranslationSubnet, all_of_them: bool
+        self, costs: SublayerCosts, within: TranslationSubnet, stack: int
     ) -> list[LayerId]:
-        layers = self._least_useful(costs, within)
-        by_stack = ([x for x in layers if x[0] == stack] for stack in range(2))
-        return [x for some in by_stack for x in some[: None if all_of_them else _TRIED_LAYERS]]
+        """A model that writes loses its last layers last. Before a fit, a deep cut may seem better
+        without them."""
+        layers = [x for x in self._least_useful(costs, within) if x[0] == stack]
+        last = stack, max(self.shapes.full.stack_units()[stack])
+        return [x for x in layers if x != last or not self.source.is_language_model] or layers
