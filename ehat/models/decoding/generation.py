@@ -19,7 +19,7 @@ from ..supernet import Supernet
 from .beam_search import BeamSearch, Start
 from .defaults import with_defaults
 from .settings import GenerationSettings
-from .token_rules import TokenRules
+from .token_rules import TokenRules, token_list
 
 Shapes = dict[str, tuple[int, int]]  # the heads and their size, of each cached tensor
 
@@ -131,8 +131,7 @@ class GenerativeSupernet(Supernet):
         check_matrix("input_ids", input_ids)
         if len(input_ids) == 0:
             raise InputError("input_ids has 0 sequences, and needs at least 1")
-        eos = stored_eos if eos_token_id is None else eos_token_id
-        ends = [] if eos is None else torch.as_tensor(eos).flatten().tolist()
+        ends = token_list(stored_eos if eos_token_id is None else eos_token_id)
         pad = next(i for i in (*pads, *ends, 0) if i is not None)
         steps = chosen.max_new_tokens or max_length or self.default_new_tokens
         start = start_decoding(chosen.num_beams, steps)

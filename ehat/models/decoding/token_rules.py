@@ -12,6 +12,10 @@ from ...errors import InputError
 from .settings import GenerationSettings
 
 
+def token_list(ids: int | Sequence[int] | None) -> list[int]:
+    return [] if ids is None else torch.as_tensor(ids).flatten().tolist()
+
+
 @dataclass(frozen=True, kw_only=True)
 class TokenRules:
     """Each field is a keyword of `generate`, and means what it does in transformers."""
@@ -33,8 +37,7 @@ class TokenRules:
 
     @property
     def forced_ends(self) -> list[int]:
-        ends = self.forced_eos_token_id
-        return [] if ends is None else torch.as_tensor(ends).flatten().tolist()
+        return token_list(self.forced_eos_token_id)
 
     def least_new_tokens(self, settings: GenerationSettings, is_real: Tensor) -> list[int]:
         """The tokens that must follow each prefix before an end may."""
