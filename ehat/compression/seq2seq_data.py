@@ -40,7 +40,9 @@ class Seq2SeqData(CompressionData):
     def add_targets(self, part: str, state: CompressionState, seconds: float) -> None:
         if not (file := state.claimed(f"targets-{part}.json")).exists():
             state.announce(f"Writing targets for {part}")
-        self.examples[part] = with_written_targets(self.examples[part], self.source, file, seconds)
+        examples = self.examples[part]
+        examples = examples.with_new_tokens_early() if part == "training" else examples
+        self.examples[part] = with_written_targets(examples, self.source, file, seconds)
 
     @property
     def new_tokens(self) -> int:

@@ -4,6 +4,7 @@ import copy
 import random
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from itertools import zip_longest
 from statistics import fmean
 
 from ..data.collate import Collator
@@ -14,7 +15,7 @@ from ..models.supernet import Supernet
 from ..types import Batch, Example
 
 MOST_PASSES, PASSES_AS_IS = 100, 8  # up to the latter, real texts teach better than variations
-_MEASURED = 2000  # examples, for the mean length
+_MEASURED, _SURVEYED = 2000, 100_000  # examples, for the mean length and for new tokens
 
 
 class TransferSet:
@@ -54,6 +55,19 @@ class TransferSet:
         pairs = zip(rows, labels, strict=False)
         labelled = {row: {**self._data[row], "labels": label} for row, label in pairs}
         other._data, other._order = labelled, rows
+        return other
+
+    def with_new_tokens_early(self) -> "TransferSet":
+        """An order in which every other row has a token that none before it has. A student that
+        meets only the first rows fails most on the words that they lack."""
+        seen, novel, usual = set[int](), list[int](), list[int]()
+        for row in self._order[:_SURVEYED]:
+            tokens = {*map(int, self._data[row]["input_ids"])}
+            (usual if tokens <= seen else novel).append(row)
+            seen |= tokens
+        other, pairs = copy.copy(self), zip_longest(novel, usual)
+        other._order = [row for pair in pairs for row in pair if row is not None]
+        other._order += self._order[_SURVEYED:]
         return other
 
     def in_their_order(self) -> "TransferSet":

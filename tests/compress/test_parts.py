@@ -58,6 +58,16 @@ def test_examples_are_different_and_none_is_held_out():
     ]
 
 
+def test_rare_tokens_come_early_and_no_row_is_lost():
+    model, usual = tiny_model(), [*itertools.product([5, 6, 7], repeat=4)]
+    data = [{"input_ids": [*ids]} for ids in (*usual, *([5, rare] for rare in range(8, 18)))]
+    examples = TransferSet(data, model, Collator(model), 0).with_new_tokens_early()
+    rows = [example["input_ids"] for example in examples]
+    assert sorted(rows) == sorted(example["input_ids"] for example in data)
+    assert {token for ids in rows[:26] for token in ids} == {*range(5, 18)}
+    assert all(len(ids) == 4 for ids in rows[1::2])
+
+
 def test_a_variation_keeps_a_pairs_frame():
     tokenizer, model = tiny_tokenizer(), tiny_model()
     pairs = [("a b c", "d e f g h i j k"), ("l m n o p q r s", "t u"), ("v", "")]

@@ -36,7 +36,7 @@ class _Stage(NamedTuple):
 _STAGES = {
     "timing": _Stage(0.025),
     "settling": _Stage(0.005),
-    "writing": _Stage(0.12),  # an encoder-decoder's targets
+    "writing": _Stage(0.2),  # an encoder-decoder's targets
     "surveying": _Stage(0.02, passes=1, most_tokens=50_000),
     "ordering": _Stage(0.25, passes=6, most_tokens=16_000),
     "layers": _Stage(0.03, passes=0.8, most_tokens=4000),
