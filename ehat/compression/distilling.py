@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from safetensors.torch import load_file
 
@@ -16,11 +17,12 @@ from ..distillation.divergence import temperature_for
 from ..distillation.teacher import TeacherCache
 from ..distillation.transfer_set import MOST_PASSES, PASSES_AS_IS, TransferSampler
 from ..errors import notify
+from ..models.supernet import Supernet
 from ..storage.model_files import WEIGHTS_FILE
 from ..training.checkpoints.resuming import progress_of
 from ..training.config import TrainingConfig
 from ..training.loop import Diverged
-from ..training.recipe import learning_rate
+from ..training.recipe import learning_rate, learning_rate_scales
 from ..training.timed_schedule import Phase, TimedSchedule
 from ..training.trainer import Trainer
 from ..types import Example, Record, Tokenizer
@@ -29,10 +31,32 @@ from .state import TargetRun
 
 _UPDATES, _LEAST_TOKENS, _MOST_TOKENS = 2500, 512, 8192  # that are aimed at, and of each
 _STUDENT_PASSES = 3.3  # that its part of an update costs
-_HIDDEN_WEIGHT = 10.0  # at 3, a classifier's noisy outputs undid a part of its fit
 _LEAST_TRIAL_UPDATES, _LEAST_TRIAL_SECONDS = 12, 10.0
+_HIDDEN_WEIGHT = 10.0  # at 3, a classifier's noisy outputs undid a part of its fit
+_RELATIVE_HIDDEN_WEIGHT = 30.0  # for a pre-norm stream
 _MIRRORED_BATCHES = 4  # on which the source shows whether left and right matter
-_FULL_RATE_UPDATES = 1000  # fewer cannot mend what such a rate does to a good fit
+
+
+class _Recipe(NamedTuple):
+    """What differs between kinds of model."""
+
+    hidden_weight: float
+    rate_share: float = 1.0
+    full_rate_updates: int = 1000  # fewer cannot mend what such a rate does to a good fit
+    adam_beta1: float = 0.9
+    scales_rates: bool = False
+
+
+def _recipe_for(model: Supernet) -> _Recipe:
+    if model.reads_images:  # few of which overfit at the full rate
+        return _Recipe(_HIDDEN_WEIGHT, rate_share=0.5)
+    if model.is_encoder_decoder and model.is_language_model:
+        hidden_weight = _RELATIVE_HIDDEN_WEIGHT if model.pre_norm else _HIDDEN_WEIGHT
+        return _Recipe(hidden_weight, adam_beta1=0.7, scales_rates=True)
+    hidden_weight = 0.0 if model.pre_norm else _HIDDEN_WEIGHT  # SmolLM2 gained next to nothing
+    if model.is_language_model:  # which forgets at the rate that suits the others
+        return _Recipe(hidden_weight, rate_share=0.5, full_rate_updates=250)
+    return _Recipe(hidden_weight)
 
 
 @dataclass
@@ -88,16 +112,14 @@ class Distillation:
     def _trainer(
         self, student: Student, folder: Path, phase: Record, seconds: float, is_trial: bool
     ) -> Trainer:
-        stages, model = self.stages, student.model
+        stages, model, recipe = self.stages, student.model, _recipe_for(student.model)
         # Few words are seen often, and the table is much of what an update would have to touch.
         model.get_input_embeddings().requires_grad_(model.reads_images)
         model.uses_dropout = False
         model.match_layers(student.subnet, full := stages.source.full_subnet)
         if model.is_encoder_decoder and student.subnet.stack_units()[0] == full.stack_units()[0]:
             model.stacks[0].requires_grad_(False)  # a whole encoder has nothing to make up for
-        # A language model's text is not varied, and it forgets at the rate that suits the others.
-        most_passes, share = (PASSES_AS_IS, 0.5) if model.is_language_model else (MOST_PASSES, 1)
-        share /= 2 if model.reads_images else 1  # which few images overfit at the full rate
+        most_passes = PASSES_AS_IS if model.is_language_model else MOST_PASSES  # it is not varied
         sampler = TransferSampler(
             stages.training,
             size=phase["size"],
@@ -107,17 +129,16 @@ class Distillation:
         )
         passes = PASSES_AS_IS if is_trial else most_passes
         steps = phase["step"] + passes * sampler.batches_per_pass
-        # Without a norm on it, a stream's few huge channels would be all that counts.
-        hidden_weight = 0.0 if model.pre_norm and not model.reads_images else _HIDDEN_WEIGHT
         config = self.config | {
             "output_dir": folder,
             "resume": bool(progress_of(folder).settings),
             "max_steps": steps,
             "eval_steps": steps,
             "per_gpu_train_batch_size": phase["size"],
-            "learning_rate": share * learning_rate(stages.source),
+            "learning_rate": recipe.rate_share * learning_rate(stages.source),
+            "adam_beta1": recipe.adam_beta1,
             "distill_weight": 1.0,
-            "distill_hidden_weight": hidden_weight,
+            "distill_hidden_weight": recipe.hidden_weight,
             "distill_temperature": temperature_for(model),
         }
         updates = max(phase["passes"] * sampler.batches_per_pass, 1)
@@ -128,12 +149,12 @@ class Distillation:
             draws=sampler.draws,
             student_view=self._image_views(student, sampler.batches_per_pass),
             validates=not is_trial,
-            peak=1 if model.is_language_model else min(updates / _FULL_RATE_UPDATES, 1) ** 0.5,
+            peak=min(updates / recipe.full_rate_updates, 1) ** 0.5,
         )
         # A GPU has little memory to spare, and its graphs keep a teacher's outputs in one place.
         caches = phase["passes"] > 1 and stages.source.device.type == "cpu"
         matched = (x.first_state + n for x in model.stacks for n in x.teacher_layers.values())
-        layers = {*matched} if hidden_weight else ()
+        layers = {*matched} if recipe.hidden_weight else ()
         return Trainer(
             model,
             TrainingConfig.of(config),
@@ -142,6 +163,7 @@ class Distillation:
             schedule=partial(TimedSchedule, phase=timed),
             evaluator=lambda _: {"loss": stages.divergence(model)},  # the labels mean nothing
             teacher_cache=TeacherCache(sampler.batches_per_pass, layers) if caches else None,
+            learning_rate_scales=learning_rate_scales(model) if recipe.scales_rates else None,
             space="full",
             tokenizer=self.tokenizer,
             teacher=stages.source,

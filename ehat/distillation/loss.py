@@ -20,6 +20,7 @@ class DistillationSettings(NamedTuple):
     weight: float  # of the teacher's outputs, against the labels
     temperature: float
     hidden_weight: float = 0.0
+    is_relative: bool = False  # whether a state's error counts against the teacher's size there
 
 
 @dataclass
@@ -36,11 +37,11 @@ class DistillationLoss:
         """An empty record of outputs, which a student's pass fills."""
         if self.teacher is None or (lm_head := self.teacher.lm_head) is None:
             return CapturedOutputs()
-        weight, temperature, _ = self.settings
+        weight, temperature, *_ = self.settings
         return CapturedOutputs(lm_head._replace(share=weight, temperature=temperature))
 
     def __call__(self, label_loss: Tensor, student: CapturedOutputs) -> Tensor:
-        (weight, _, hidden_weight), teacher = self.settings, self.teacher
+        (weight, _, hidden_weight, is_relative), teacher = self.settings, self.teacher
         if teacher is None:
             self.teacher = student
             return label_loss
@@ -53,7 +54,7 @@ class DistillationLoss:
         # As in the labels' loss, so that it does not matter how an update is cut into batches.
         shares = to_device(self.targets / self.targets.sum().clamp(min=1), loss.device)
         hidden_losses = [
-            _hidden_loss(state, teacher.states[layer], shares)
+            _hidden_loss(state, teacher.states[layer], shares, is_relative)
             for layer, state in student.states.items()
             if layer in teacher.states
         ]
@@ -73,7 +74,9 @@ class DistillationLoss:
         return temperature**2 * total / count
 
 
-def _hidden_loss(student: HiddenState, teacher: HiddenState, shares: Tensor) -> Tensor:
+def _hidden_loss(
+    student: HiddenState, teacher: HiddenState, shares: Tensor, is_relative: bool
+) -> Tensor:
     """The mean square over the channels that both have, and over each sequence's rows."""
     x, offsets = student.x, student.offsets
     if (each := (len(offsets) - 1) // len(shares)) > 1:  # an embedder's pair is two sequences
@@ -86,8 +89,10 @@ def _hidden_loss(student: HiddenState, teacher: HiddenState, shares: Tensor) -> 
     if isinstance(student.width, Size) and isinstance(teacher.width, Size):
         width = student.width.value.minimum(teacher.width.value)  # type: ignore[assignment]
         counts = counts & (torch.arange(most, device=x.device) < width)
-    error = (at_least_fp32(x[:, :most]) - teacher.x[:, :most].detach()).where(counts, 0)
-    return (error.square().sum(1) * weights).sum() / width
+    wanted = at_least_fp32(teacher.x[:, :most].detach()).where(counts, 0)
+    squares = (at_least_fp32(x[:, :most]) - wanted).where(counts, 0).square().sum(1)
+    size = wanted.square().sum(1).clamp(min=1e-12) if is_relative else width
+    return (squares * weights / size).sum()
 
 
 def copy_captured(captured: CapturedOutputs, kept: CapturedOutputs) -> None:

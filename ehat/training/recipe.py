@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from statistics import median
 
 import torch
 
@@ -17,6 +18,7 @@ from .schedule import Schedule
 _EPOCHS, _MOST_EPOCHS, _LEAST_UPDATES, _MOST_UPDATES = 4, 20, 300, 20_000
 _BATCH_TOKENS, _SURVEYED_EXAMPLES, _IMPORTANCE_EXAMPLES = 8192, 200, 512
 _WARM_UP, _FULL_SIZE = 0.06, 1 / 3  # shares of the updates
+_LEAST_SCALE, _MOST_SCALE = 1 / 16, 4
 
 
 def learning_rate(model: Supernet) -> float:
@@ -27,6 +29,23 @@ def learning_rate(model: Supernet) -> float:
     typical = float(torch.stack(sizes).median())
     rate = min(4e-3 * typical * (384 / model.config.hidden_size) ** 1.5, 1e-3)
     return model.learning_rate_share * rate
+
+
+def learning_rate_scales(model: Supernet) -> dict[str, float]:
+    """Each parameter's share of the rate, which follows its size, as in Adafactor: T5's matrices
+    differ fiftyfold. Shares are rounded, so that an optimizer has few groups."""
+    sublayers = (sublayer for block in model.blocks() for sublayer in block.weights())
+    typical = median(_root_mean_square(matrix) for x in sublayers for matrix in x.matrices)
+    scales = {}
+    for name, parameter in model.named_parameters():
+        most = _MOST_SCALE if parameter.dim() > 1 else 1
+        scale = min(max(_root_mean_square(parameter) / typical, _LEAST_SCALE), most)
+        scales[name] = 2 ** (round(2 * math.log2(scale)) / 2)
+    return scales
+
+
+def _root_mean_square(weights: torch.Tensor) -> float:
+    return float(weights.detach().float().square().mean().sqrt())
 
 
 def with_recipe(

@@ -53,7 +53,7 @@ class Trainer:
     after their set. `on_save` is called on the main rank with each new `last/`. `notes` are kept in
     `run.json`, and a resumed run must have the same.
 
-    `schedule`, `evaluator` and `teacher_cache` are for `ehat compress`, and are not public.
+    `schedule` and the arguments after it are for `ehat compress`, and are not public.
     """
 
     def __init__(
@@ -72,6 +72,7 @@ class Trainer:
         schedule: ScheduleFactory = Schedule,
         evaluator: Callable[[Architecture], dict[str, float]] | None = None,
         teacher_cache: TeacherCache | None = None,
+        learning_rate_scales: Mapping[str, float] | None = None,
     ) -> None:
         self._corpora, self._dev_sets = _named(train_data, "train"), _named(eval_data, "eval")
         if space == "default" and (checkpoint := find_checkpoint(config)):
@@ -98,7 +99,7 @@ class Trainer:
         longest = min(max(_longest(data, config) for data in sets), config.max_seq_length)
         self._step = TrainStep(
             model,
-            make_optimizer(model.parameters(), config),
+            make_optimizer(model, config, learning_rate_scales or {}),
             space,
             max_grad_norm=config.max_grad_norm,
             cuda_graphs=config.cuda_graphs,

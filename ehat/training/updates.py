@@ -124,7 +124,7 @@ class Updates:
     def _passes(self, step: int, batch: Batch, weight: float, ends_update: bool) -> None:
         subnets, lr = self._schedule.subnets(step), self._schedule.learning_rate(step)
         for group in self._optimizer.param_groups:
-            group["lr"] = lr
+            group["lr"] = lr * group["lr_scale"]
         distillation = self._distillation(batch, subnets)
         batch = self._schedule.student_view(step, batch)
         for number, subnet in enumerate(subnets, 1):
@@ -141,6 +141,8 @@ class Updates:
             weight=config.distill_weight,
             temperature=config.distill_temperature,
             hidden_weight=config.distill_hidden_weight,
+            # A pre-norm stream grows a hundredfold, and is read only through norms.
+            is_relative=self._model.pre_norm and bool(self._model.stacks[-1].teacher_layers),
         )
         cached = cache.get(batch) if cache else None
         loss = DistillationLoss(settings, self._model.count_targets(batch), cached, subnets)

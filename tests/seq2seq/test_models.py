@@ -11,6 +11,8 @@ import transformers
 import ehat
 from ehat import InputError, SubnetError
 from ehat.distillation.divergence import TeacherDivergence
+from ehat.distillation.loss import DistillationLoss, DistillationSettings
+from ehat.models.layers.captured import CapturedOutputs
 from ehat.pruning.importance import order_by_scores
 from ehat.pruning.ordering import find_ordering
 from ehat.pruning.refitting import refitted
@@ -146,6 +148,25 @@ def test_ordering_keeps_the_outputs_and_a_fit_beats_a_cut(kind):
     (fit,) = refitted(model, [FREE], batches, ordering.token_weights)
     divergence = TeacherDivergence(model, [tiny_batch(9, seed=99)])
     assert divergence(fit) < divergence(model, FREE)
+
+
+def test_a_cut_t5s_states_count_against_the_size_of_its_teachers():
+    stock, batch = save_source("t5", "model"), tiny_batch(1)
+    teacher, taught = load("model"), CapturedOutputs(is_teacher=True)
+    teacher(**batch, captured=taught)
+    subnet = teacher.full_subnet.only_layers([0, 2], [0, 2])
+    (student := teacher.get_active_subnet(subnet)).match_layers(subnet, teacher.full_subnet)
+    settings = DistillationSettings(1, 1, hidden_weight=3, is_relative=True)
+    loss = DistillationLoss(settings, student.count_targets(batch), taught)
+    divergence = student(**batch, captured=(learned := loss.student_outputs())).loss
+
+    ours, theirs = (x(**batch, output_hidden_states=True) for x in (student.hf_model(), stock))
+    errors = [
+        ((ours[key][n] - wanted).norm(dim=2) / wanted.norm(dim=2)).square().mean()
+        for key in ("encoder_hidden_states", "decoder_hidden_states")
+        for n, wanted in enumerate(theirs[key][2:], 1)
+    ]
+    torch.testing.assert_close(loss(divergence, learned), divergence + 3 * sum(errors) / 4)
 
 
 def test_a_checkpoint_keeps_the_bias_of_the_logits():

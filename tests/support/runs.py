@@ -19,7 +19,8 @@ SPACE = ehat.SearchSpace([24], [2, 4], [20, 40], [1, 3], head_size=6)
 
 
 def make_trainer(folder, model=None, examples=21, head="classes", **settings):
-    parts = {key: settings.pop(key, None) for key in ("metrics", "teacher", "on_save")}
+    keywords = "metrics", "teacher", "on_save", "learning_rate_scales"
+    parts = {key: settings.pop(key, None) for key in keywords}
     parts |= {"space": settings.pop("space", SPACE)}
     parts |= {"tokenizer": tiny_tokenizer() if head == "mlm" else None}
     defaults = {"learning_rate": 3e-3, "warmup_steps": 2, "num_epochs": 2, "cpu": True}

@@ -56,8 +56,8 @@ def test_distilling_does_not_depend_on_how_an_update_is_cut(tmp_path, head, samp
     assert logged(tmp_path / "whole", "train_loss") != logged(tmp_path / "plain", "train_loss")
 
 
-@pytest.mark.parametrize("head", HEADS)
-def test_distilling_with_sizes_on_the_device(family, head, monkeypatch):
+@pytest.mark.parametrize(("head", "is_relative"), [*((x, False) for x in HEADS), ("classes", True)])
+def test_distilling_with_sizes_on_the_device(family, head, is_relative, monkeypatch):
     """As on a GPU, where the buffers' spare rows are undefined."""
     from ehat_kernels.check.compare import poisoned_buffers
 
@@ -66,7 +66,8 @@ def test_distilling_with_sizes_on_the_device(family, head, monkeypatch):
     batch = {key: value.to(family.device) for key, value in batch.items()}
 
     def gradients():
-        distillation = DistillationLoss(DistillationSettings(0.5, 1, 1), model.count_targets(batch))
+        settings = DistillationSettings(0.5, 1, 1, is_relative)
+        distillation = DistillationLoss(settings, model.count_targets(batch))
         for subnet in SPACE.largest, SPACE.smallest:
             captured = distillation.student_outputs()
             loss = distillation(model(**batch, subnet=subnet, captured=captured).loss, captured)

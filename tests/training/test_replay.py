@@ -46,7 +46,7 @@ def graph_steps(model, autocast=None):
     config = ehat.TrainingConfig(learning_rate=0.01, **SETTINGS)
     step = ehat.TrainStep(
         model.to(DEVICE),
-        make_optimizer(model.parameters(), config),
+        make_optimizer(model, config, {}),
         SPACE,
         autocast=autocast,
         max_grad_norm=config.max_grad_norm,

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import ehat
+from ehat.training.recipe import learning_rate_scales
 
 from ..support.models import NO_DROPOUT, tiny_config, tiny_examples, tiny_model
 from ..support.runs import SPACE, assert_identical, logged, make_trainer, train, weights_in
@@ -48,6 +49,21 @@ def test_accumulation_equals_one_large_batch(tmp_path):
         **settings,
     )
     torch.testing.assert_close(pieces.state_dict(), whole.state_dict())
+
+
+def test_scaled_rates_move_small_and_large_matrices_by_a_like_share(tmp_path):
+    model = tiny_model(**NO_DROPOUT)
+    query, _, value, _ = model.blocks()[0].weights()[0].matrices
+    with torch.no_grad():
+        query /= 8
+        value *= 2
+    before = [x.detach().clone() for x in (query, value)]
+    settings = {"max_steps": 1, "warmup_steps": 0, "adam_epsilon": 1e-20, "space": "full"}
+    train(tmp_path, model, learning_rate_scales=learning_rate_scales(model), **settings)
+    first, second = (
+        (x - old).norm() / old.norm() for x, old in zip((query, value), before, strict=True)
+    )
+    assert first > 0 and 2**-0.5 < first / second < 2**0.5  # Adam's first step is the rate itself
 
 
 def test_a_run_is_not_overwritten_unasked(tmp_path):

@@ -1,6 +1,7 @@
 """A training step's passes and update, run op by op: alone, or under Accelerate."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -15,7 +16,7 @@ from ...distillation.loss import DistillationLoss
 from ...models.layers.captured import CapturedOutputs
 from ...models.supernet import Supernet, loss_of
 from ...spaces import Architecture
-from ...types import Batch, Record
+from ...types import Batch
 from ..checkpoints.snapshot import Snapshot, restore_snapshot, take_snapshot
 from ..config import TrainingConfig
 
@@ -31,14 +32,19 @@ class StepSettings(NamedTuple):
     max_grad_norm: float = 0.0
 
 
-def make_optimizer(parameters: Iterable[nn.Parameter], config: TrainingConfig) -> SlicedAdamW:
-    trained = [p for p in parameters if p.requires_grad]
-    groups: list[Record] = [{"params": trained, "weight_decay": 0.0}]
-    if config.weight_decay:  # not on biases and norms
-        groups = [
-            {"params": [p for p in trained if p.dim() > 1], "weight_decay": config.weight_decay},
-            {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0.0},
-        ]
+def make_optimizer(
+    model: nn.Module, config: TrainingConfig, learning_rate_scales: Mapping[str, float]
+) -> SlicedAdamW:
+    """A group's `lr_scale` is its share of the schedule's rate. Biases and norms do not decay."""
+    alike = defaultdict[tuple[float, float], list[Tensor]](list)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            decay = config.weight_decay if parameter.dim() > 1 else 0.0
+            alike[decay, learning_rate_scales.get(name, 1.0)].append(parameter)
+    groups = [
+        {"params": parameters, "weight_decay": decay, "lr_scale": scale}
+        for (decay, scale), parameters in alike.items()
+    ]
     betas = config.adam_beta1, config.adam_beta2
     return SlicedAdamW(groups, lr=config.learning_rate, betas=betas, eps=config.adam_epsilon)
 
