@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 
 from ...distillation.divergence import TeacherDivergence
 from ...distillation.transfer_set import TransferSet
-from ...iteration import batched
 from ...models.supernet import Supernet
 from ...progress_bars import bar
 from ...pruning.importance import order_by_scores
@@ -49,7 +48,6 @@ _STAGES = {
 LEAST_TOKENS, BATCH_TOKENS = 512, 512
 POWERS = 1.0, 0.7  # of a sublayer's loss; the lower gathers the cuts in fewer sublayers
 _MOST_BALANCED_CLASSES = 200  # of more, a survey would see hardly any twice
-_FITTED_AT_ONCE = 3 * 10**8  # parameters
 
 
 class Student(NamedTuple):
@@ -143,12 +141,7 @@ class Stages:
         batches = self._calibration
         if stage is not None:
             batches = batches[: -(-int(self.tokens(stage, len(subnets))) // (2 * BATCH_TOKENS))]
-        at_once = max(_FITTED_AT_ONCE // max(subnet.approx_parameters for subnet in subnets), 1)
-        models = [
-            model
-            for group in batched(subnets, at_once)
-            for model in refitted(self.source, group, batches, self._ordering.token_weights)
-        ]
+        models = refitted(self.source, subnets, batches, self._ordering.token_weights)
         return [*map(Student, subnets, models)]
 
     def narrowed(self, student: Student, subnet: Architecture) -> Student:
