@@ -38,10 +38,10 @@ class Seq2SeqData(CompressionData):
         self._text_scorers = dict[str, TextScorer]()
 
     def add_targets(self, part: str, state: CompressionState, seconds: float) -> None:
+        examples = self.examples[part]
         if not (file := state.claimed(f"targets-{part}.json")).exists():
             state.announce(f"Writing targets for {part}")
-        examples = self.examples[part]
-        examples = examples.with_new_tokens_early() if part == "training" else examples
+            examples = examples.with_new_tokens_early() if part == "training" else examples
         self.examples[part] = with_written_targets(examples, self.source, file, seconds)
 
     @property

@@ -2,7 +2,7 @@
 
 import copy
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import zip_longest
 from statistics import fmean
@@ -49,12 +49,11 @@ class TransferSet:
         other._data, other._collate, other.mean_length = data, collate, self.mean_length
         return other
 
-    def with_labels(self, labels: Sequence[object]) -> "TransferSet":
-        """The first rows, one for each of these labels."""
-        other, rows = copy.copy(self), self._order[: len(labels)]
-        pairs = zip(rows, labels, strict=False)
-        labelled = {row: {**self._data[row], "labels": label} for row, label in pairs}
-        other._data, other._order = labelled, rows
+    def with_labels(self, labels: Mapping[int, object]) -> "TransferSet":
+        """The rows that have a label, in the labels' order. The keys are `origins`."""
+        other, own = copy.copy(self), {*self._order}
+        other._data = {row: {**self._data[row], "labels": label} for row, label in labels.items()}
+        other._order = [row for row in labels if row in own]
         return other
 
     def with_new_tokens_early(self) -> "TransferSet":

@@ -19,8 +19,10 @@ def with_written_targets(
     """The first examples, as many as there is time for, with the model's greedy targets. They are
     kept in the `file`, since a run can go on only with the data that it began with."""
     if not file.exists():
-        write_json(file, {"targets": _written(examples, model, seconds)})
-    return examples.with_labels(read_settings(file)["targets"])
+        targets = _written(examples, model, seconds)
+        write_json(file, {"rows": examples.origins(range(len(targets))), "targets": targets})
+    stored = read_settings(file)
+    return examples.with_labels(dict(zip(stored["rows"], stored["targets"], strict=True)))
 
 
 def _written(examples: TransferSet, model: SupernetForSeq2SeqLM, seconds: float) -> list[list[int]]:

@@ -20,6 +20,7 @@ from ehat.compression.shaping.shapes import Shapes
 from ehat.compression.shaping.stages import rarest_first
 from ehat.data.collate import Collator
 from ehat.data.sampling import Draw
+from ehat.distillation import written_targets
 from ehat.distillation.augmentation import TextAugmentation
 from ehat.distillation.transfer_set import PASSES_AS_IS, TransferSampler, TransferSet
 from ehat.evaluation import metrics
@@ -66,6 +67,22 @@ def test_rare_tokens_come_early_and_no_row_is_lost():
     assert sorted(rows) == sorted(example["input_ids"] for example in data)
     assert {token for ids in rows[:26] for token in ids} == {*range(5, 18)}
     assert all(len(ids) == 4 for ids in rows[1::2])
+
+
+def test_written_targets_stay_with_their_rows_when_others_are_held_out(tmp_path, monkeypatch):
+    model, data = tiny_model(), [{"input_ids": [5, token]} for token in range(5, 18)]
+    monkeypatch.setattr(
+        written_targets, "_written", lambda rows, *_: [x["input_ids"] for x in rows]
+    )
+    examples, file = TransferSet(data, model, Collator(model), 0), tmp_path / "targets.json"
+    first = [*written_targets.with_written_targets(examples, model, file, seconds=60)]
+    tested = TransferSet([first[0]], model, Collator(model), 0)
+    others = TransferSet(data, model, Collator(model), 1, held_out=[tested])
+    assert (
+        len(first) == 13
+        and [*written_targets.with_written_targets(others, model, file, 0)] == first[1:]
+    )
+    assert all(row["labels"] == row["input_ids"] for row in first)
 
 
 def test_a_variation_keeps_a_pairs_frame():
