@@ -89,9 +89,9 @@ def _hidden_loss(
     if isinstance(student.width, Size) and isinstance(teacher.width, Size):
         width = student.width.value.minimum(teacher.width.value)  # type: ignore[assignment]
         counts = counts & (torch.arange(most, device=x.device) < width)
-    wanted = at_least_fp32(teacher.x[:, :most].detach()).where(counts, 0)
+    wanted = at_least_fp32(teacher.x[:, :most].detach())
     squares = (at_least_fp32(x[:, :most]) - wanted).where(counts, 0).square().sum(1)
-    size = wanted.square().sum(1).clamp(min=1e-12) if is_relative else width
+    size = wanted.where(counts, 0).square().sum(1).clamp(min=1e-12) if is_relative else width
     return (squares * weights / size).sum()
 
 

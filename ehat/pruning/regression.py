@@ -1,6 +1,6 @@
 """Weighted ridge regression, whose ridge grows where few tokens carry most of the weight."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -45,42 +45,34 @@ def regression(
         has_bias * torch.stack([*map(torch.matmul, weights, batches)]).sum(0)
         for batches in (inputs, targets)
     )
-    is_scarce = sum(int(some.count_nonzero()) for some in weights) < len(mean)
-    solve = _by_rows if is_scarce else _by_columns
-    matrix = solve(inputs, [batch - target_mean for batch in targets], weights, mean)
+    if sum(int(some.count_nonzero()) for some in weights) < len(mean):
+        matrix = _by_rows(torch.cat([*inputs]), torch.cat([*targets]), torch.cat(weights), mean)
+    else:
+        matrix = _by_columns(zip(inputs, targets, weights, strict=True), mean, has_bias)
     return matrix, target_mean - matrix @ mean
 
 
 def _by_columns(
-    inputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Sequence[Tensor], mean: Tensor
+    batches: Iterable[tuple[Tensor, Tensor, Tensor]], mean: Tensor, has_bias: bool
 ) -> Tensor:
-    """Solves the normal equations."""
-    gram, cross = (mean.new_zeros(len(mean), width) for width in (len(mean), targets[0].size(1)))
-    for batch in zip(inputs, targets, weights, strict=True):
-        x, y = _weighted(*batch, mean)
-        _add_lower_gram(gram, x)
-        cross.addmm_(x.T, y)
-    energy = gram.diagonal()
-    energy += _ridge(energy, mean, float(torch.cat([*weights]).square().sum()))
-    return torch.cholesky_solve(cross, torch.linalg.cholesky(gram)).T  # which reads the lower half
+    """Solves the normal equations. Centred inputs need no centred targets."""
+    covariance, cross = Covariance(mean, len(mean), has_bias), mean.new_zeros(())
+    for inputs, targets, weights in batches:
+        x, y, weights = _used(weights, inputs, targets, weights)
+        covariance.add(x, weights)
+        cross = torch.addmm(cross, (x - mean).mul_(weights[:, None]).T, y)
+    return torch.cholesky_solve(cross, torch.linalg.cholesky(covariance.damped())).T
 
 
-def _by_rows(
-    inputs: Sequence[Tensor], targets: Sequence[Tensor], weights: Sequence[Tensor], mean: Tensor
-) -> Tensor:
+def _by_rows(inputs: Tensor, targets: Tensor, weights: Tensor, mean: Tensor) -> Tensor:
     """The same solution from the dual form, whose system is as large as the rows are many."""
-    all_weights = torch.cat([*weights])
-    x, y = _weighted(torch.cat([*inputs]), torch.cat([*targets]), all_weights, mean)
-    scale = _ridge(x.square().sum(0), mean, float(all_weights.square().sum())).rsqrt()
+    x, y, roots = _used(weights, inputs, targets, weights.sqrt()[:, None])
+    x = (x - mean).mul_(roots)
+    scale = _ridge(x.square().sum(0), mean, float(weights.square().sum())).rsqrt()
     x *= scale
     kernel = torch.eye(len(x), dtype=x.dtype, device=x.device)
     _add_lower_gram(kernel, x.T)
-    return (torch.cholesky_solve(y, torch.linalg.cholesky(kernel)).T @ x).mul_(scale)
-
-
-def _weighted(x: Tensor, y: Tensor, weights: Tensor, mean: Tensor) -> tuple[Tensor, Tensor]:
-    x, y, roots = _used(weights, x, y, weights.sqrt()[:, None])
-    return (x - mean).mul_(roots), y * roots
+    return (torch.cholesky_solve(y * roots, torch.linalg.cholesky(kernel)).T @ x).mul_(scale)
 
 
 def _used(weights: Tensor, *batches: Tensor) -> Sequence[Tensor]:
