@@ -24,24 +24,24 @@ _LEAST_SCALE, _MOST_SCALE = 1 / 16, 4
 def learning_rate(model: Supernet) -> float:
     """The peak rate for distilling. Adam moves each weight by about this much, and a wider layer
     sums more such moves."""
-    sublayers = [sublayer for block in model.blocks() for sublayer in block.weights()]
-    sizes = [sublayer.matrices[0].detach().std() for sublayer in sublayers]
-    typical = float(torch.stack(sizes).median())
-    rate = min(4e-3 * typical * (384 / model.config.hidden_size) ** 1.5, 1e-3)
+    rate = min(4e-3 * _typical_weight(model) * (384 / model.config.hidden_size) ** 1.5, 1e-3)
     return model.learning_rate_share * rate
 
 
 def learning_rate_scales(model: Supernet) -> dict[str, float]:
     """Each parameter's share of the rate, which follows its size, as in Adafactor: T5's matrices
     differ fiftyfold. Shares are rounded, so that an optimizer has few groups."""
-    sublayers = (sublayer for block in model.blocks() for sublayer in block.weights())
-    typical = median(_root_mean_square(matrix) for x in sublayers for matrix in x.matrices)
-    scales = {}
+    typical, scales = _typical_weight(model), {}
     for name, parameter in model.named_parameters():
         most = _MOST_SCALE if parameter.dim() > 1 else 1
         scale = min(max(_root_mean_square(parameter) / typical, _LEAST_SCALE), most)
         scales[name] = 2 ** (round(2 * math.log2(scale)) / 2)
     return scales
+
+
+def _typical_weight(model: Supernet) -> float:
+    sublayers = (sublayer for block in model.blocks() for sublayer in block.weights())
+    return median(_root_mean_square(matrix) for x in sublayers for matrix in x.matrices)
 
 
 def _root_mean_square(weights: torch.Tensor) -> float:

@@ -33,7 +33,7 @@ FAMILY = replace(
     classifier=Classifier("classifier", reads_patches=True),
     pooler=None,
     resampling="bicubic",
-    learning_rate_share=0.08,  # at a quarter, dinov2-small learns no more than it forgets
+    learning_rate_share=0.1,  # at 0.3, dinov2-small learns no more than it forgets
     keep_layers=_keep_layers,
     ffn_size="mlp_ratio",
     ffn_size_is_ratio=True,

@@ -46,7 +46,6 @@ class TwoStackFamily:
     attention_scale: float | None = None  # by default 1 / sqrt(head size)
     # Any number of heads regroups this width. Without it, a subnet keeps its first heads whole.
     regrouped_width: Callable[[Config, str], int] | None = None
-    learning_rate_share: float = 1.0  # of the rate that suits others with such queries
     first_position: int = 0  # the row of the table, or of the sinusoids, that the first token reads
     sinusoids: Callable[[int, int], Tensor] | None = None  # of so many rows and channels
     skips_padding: bool = False  # in counting positions

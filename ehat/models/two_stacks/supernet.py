@@ -79,10 +79,6 @@ class TwoStackSupernet(Supernet):
     def max_length(self) -> int:
         return min(stack.max_length for stack in self.stacks)
 
-    @property
-    def learning_rate_share(self) -> float:
-        return self.family.learning_rate_share
-
     def get_input_embeddings(self) -> ek.SlicedEmbedding:
         return find(self, self.family.path("shared"))
 

@@ -67,7 +67,6 @@ FAMILY = TwoStackFamily(
     scales_output=lambda config: config.scale_decoder_outputs,
     pre_norm=lambda config, side: True,
     attention_scale=1.0,
-    learning_rate_share=8.0,  # its queries hold that scale, so its other weights are far larger
     keys={
         ENCODER: StackKeys("d_model", "num_layers", "num_heads", "d_ff"),
         DECODER: StackKeys("d_model", "num_decoder_layers", "num_heads", "d_ff"),
