@@ -37,7 +37,7 @@ _STAGES = {
     "settling": _Stage(0.005),
     "writing": _Stage(0.2),  # an encoder-decoder's targets
     "surveying": _Stage(0.02, passes=1, most_tokens=50_000),
-    "ordering": _Stage(0.25, passes=6, most_tokens=16_000),
+    "ordering": _Stage(0.25, passes=9, most_tokens=16_000),  # and the last fit, on its tokens
     "layers": _Stage(0.03, passes=0.8, most_tokens=4000),
     "finalists": _Stage(0.04, passes=1.5, most_tokens=8000),
     "racing": _Stage(0.06),
