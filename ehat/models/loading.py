@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import torch
-import transformers
 from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 
 from ..errors import InputError
+from ..process import quiet_transformers
 from ..storage.folders import finish_writing
 from ..storage.model_files import PROCESSOR_FILE, WEIGHTS_FILE
 from ..types import Config, Tokenizer
@@ -122,12 +122,8 @@ def _has_tokenizer(folder: Path) -> bool:
 
 @contextmanager
 def _loading(what: str) -> Iterator[None]:
-    # The library's table of unused pretraining heads looks like an error, and is none.
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()
     try:
-        yield
+        with quiet_transformers():  # whose table of unused pretraining heads looks like an error
+            yield
     except (OSError, ValueError, ImportError, SafetensorError, StrictDataclassError) as error:
         raise InputError(f"cannot load {what}: {error}") from error
-    finally:
-        transformers.logging.set_verbosity(verbosity)

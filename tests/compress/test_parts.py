@@ -78,11 +78,8 @@ def test_written_targets_stay_with_their_rows_when_others_are_held_out(tmp_path,
     first = [*written_targets.with_written_targets(examples, model, file, seconds=60)]
     tested = TransferSet([first[0]], model, Collator(model), 0)
     others = TransferSet(data, model, Collator(model), 1, held_out=[tested])
-    assert (
-        len(first) == 13
-        and [*written_targets.with_written_targets(others, model, file, 0)] == first[1:]
-    )
-    assert all(row["labels"] == row["input_ids"] for row in first)
+    assert [*written_targets.with_written_targets(others, model, file, seconds=0)] == first[1:]
+    assert len(first) == 13 and all(row["labels"] == row["input_ids"] for row in first)
 
 
 def test_a_variation_keeps_a_pairs_frame():

@@ -14,6 +14,7 @@ import transformers
 from safetensors.torch import save_file
 from transformers import GenerationConfig, PreTrainedModel
 
+from ...process import quiet_transformers
 from ...remote_code import modeling_subnet
 from ...storage.model_files import WEIGHTS_FILE
 from ...types import Batch, Config
@@ -50,7 +51,8 @@ class ExportSpec(NamedTuple):
     ) -> PreTrainedModel:
         weights = dict(only or subnet_model.state_dict())
         config = copy.deepcopy(self.config)
-        model = self.kind.from_pretrained(None, config=config, state_dict=weights)
+        with quiet_transformers():  # which warns of every Flan-T5's own output layer
+            model = self.kind.from_pretrained(None, config=config, state_dict=weights)
         return model.to(subnet_model.device, subnet_model.dtype)
 
 
