@@ -201,11 +201,13 @@ def _fit_norm(
     norm.bias.copy_(goal_mean - norm.weight * mean)
 
 
-def at_resolution(token_weights: Tensor, model: Supernet, resolution: int | None) -> Tensor:
-    """The weights of the model's tokens, for an image's class token and another grid of patches."""
+def at_resolution(
+    token_weights: Tensor, model: Supernet, resolution: int | None, measured_at: int | None = None
+) -> Tensor:
+    """Token weights for another grid of an image's patches. None is the model's own resolution."""
     if not isinstance(model, ImageSupernet):
         return token_weights
-    before, after = (math.isqrt(model.backbone.length_at(x) - 1) for x in (None, resolution))
+    before, after = (math.isqrt(model.backbone.length_at(x) - 1) for x in (measured_at, resolution))
     first, patches = token_weights.unflatten(1, (-1, 1 + before**2)).tensor_split([1], 2)
     patches = F.adaptive_avg_pool2d(patches.unflatten(2, (before, before)), after)
     return torch.cat([first, patches.flatten(2) * (before / after) ** 2], 2).flatten(1)

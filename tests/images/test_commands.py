@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import ehat
 from ehat.compression import distilling
+from ehat.compression.shaping import image_stages
 from ehat.distillation.augmentation import ImageViews
 from ehat.models.families import IMAGE_MODELS
 from ehat.models.image_format import ImageFormat
@@ -117,6 +119,24 @@ def test_compress_cuts_weights_too_beyond_what_a_resolution_gives(clock, name, a
     full = ehat.SupernetForImageClassification.from_pretrained("model").full_subnet
     assert done.speedup >= 11 and done.subnet.approx_parameters < full.approx_parameters
     assert done.needs_remote_code <= any_shape
+
+
+def test_compress_orders_at_the_first_cuts_resolution(clock, monkeypatch):
+    save_image_model("model", "vit", **NAMES)
+    save_pictures("pictures", each=15)
+    sides, find = [], image_stages.find_ordering
+
+    def find_ordering(model, batches):
+        sides.append(model.full_subnet.resolution)
+        return find(model, batches)
+
+    monkeypatch.setattr(image_stages, "find_ordering", find_ordering)
+    for speedup in 11, 9:
+        done = ehat.compress("model", "pictures", "small", ehat.Target(speedup=speedup))
+        assert done.speedup >= speedup
+    stored = load_file("small/order.safetensors")
+    assert len(sides) == 1 and sides[0] < 32
+    assert stored["token_weights"].size(1) == len(stored["rows"]) * (1 + (32 // 4) ** 2)
 
 
 def test_a_resolution_that_is_just_too_slow_may_give_way_to_the_next(clock, monkeypatch):

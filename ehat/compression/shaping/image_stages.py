@@ -1,10 +1,14 @@
 """The stages for an image model, which loses far less to a lower resolution than to a cut."""
 
 import copy
-from collections.abc import Sequence
-from functools import cached_property
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
+from ...models.heads.images import ImageSupernet
+from ...pruning.ordering import Ordering, find_ordering
+from ...pruning.refitting import at_resolution
 from ...spaces import Architecture, Subnet
+from ...types import Batch
 from .costs import SublayerCosts
 from .shapes import Ladder
 from .single_stack_stages import SingleStackStages
@@ -13,28 +17,55 @@ from .stages import Student
 _NEAR = 0.88  # of a budget: a resolution that uses so much of it needs no rival
 _DOUBT = 0.97  # a shape that seems to cost a budget over this may still be measured within it
 _SHARP, _COARSE = 0.6, 0.5  # of the source's side: below these, mild and deep cuts may pay
+_MOST_ORDERED_TOKENS = 40_000  # more than of text, since an image's patches are much alike
+
+
+@dataclass
+class _CuttingStages(SingleStackStages):
+    """Orders at a cut's resolution, where the same time reads several times as many images."""
+
+    source: ImageSupernet
+    resolution: int | None
+
+    def tokens(self, stage: str, times: int = 1) -> float:
+        if stage != "ordering":
+            return super().tokens(stage, times)
+        length_at = self.source.backbone.length_at
+        tokens = min(self._affordable_tokens(stage, times), _MOST_ORDERED_TOKENS)
+        return tokens * length_at(None) / length_at(self.resolution)
+
+    def _found_ordering(self, batches: Iterable[Batch]) -> Ordering:
+        uncut = self.shapes.at(self.resolution).uncut
+        found = find_ordering(self.source.extract(uncut, shares_embedding=True), batches)
+        token_weights = at_resolution(found.token_weights, self.source, None, self.resolution)
+        return found._replace(token_weights=token_weights)
 
 
 class ImageStages(SingleStackStages):
     """Lowers the resolution first. Ordering takes minutes, so it waits until a cut is wanted, and
     then works on a copy: a student with all the weights always has them in the source's order."""
 
+    source: ImageSupernet
+    _ordered: _CuttingStages | None = None
+
     def order(self) -> None:
         pass
 
-    @cached_property
-    def _cutting(self) -> SingleStackStages:
-        stages = SingleStackStages(
-            copy.deepcopy(self.source),
-            self.training,
-            self.validation,
-            self.shapes,
-            self.state,
-            self.effort,
-        )
-        stages.pace, stages.divergence = self.pace, self.divergence
-        stages.order()
-        return stages
+    def _cutting(self, resolution: int | None) -> _CuttingStages:
+        """The first cut's ordering serves those of every resolution."""
+        if self._ordered is None:
+            self._ordered = stages = _CuttingStages(
+                copy.deepcopy(self.source),
+                self.training,
+                self.validation,
+                self.shapes,
+                self.state,
+                self.effort,
+                resolution,
+            )
+            stages.pace, stages.divergence = self.pace, self.divergence
+            stages.order()
+        return self._ordered
 
     def ladders(self, costs: SublayerCosts, budget: float, any_shape: bool) -> list[Ladder]:
         """The sharpest uncut shape within the budget. Unless it is good enough, its rival is the
@@ -68,7 +99,7 @@ class ImageStages(SingleStackStages):
         return [lambda budget: self._sharpest(costs, budget, below=settled.resolution)]
 
     def ladder_below(self, costs: SublayerCosts, subnet: Architecture, any_shape: bool) -> Ladder:
-        return self._cutting.ladder_below(costs, subnet, any_shape)
+        return self._cutting(subnet.resolution).ladder_below(costs, subnet, any_shape)
 
     def untried_ladder(self, costs: SublayerCosts, any_shape: bool) -> Ladder:
         return lambda budget: self._sharpest(costs, budget)
@@ -81,13 +112,14 @@ class ImageStages(SingleStackStages):
         }
         for side in {subnet.resolution for subnet in subnets if subnet not in students}:
             cuts = [x for x in subnets if x.resolution == side and x not in students]
-            students |= zip(cuts, self._cutting.fits(cuts, stage), strict=True)
+            students |= zip(cuts, self._cutting(side).fits(cuts, stage), strict=True)
         return [students[subnet] for subnet in subnets]
 
     def narrowed(self, student: Student, subnet: Architecture) -> Student:
+        cutting = self._cutting(subnet.resolution)
         if self._is_uncut(student.subnet):
-            self._cutting.reordering.apply(student.model)
-        return self._cutting.narrowed(student, subnet)
+            cutting.reordering.apply(student.model)
+        return cutting.narrowed(student, subnet)
 
     def rescaled(self, student: Student, subnet: Architecture) -> Student | None:
         if not (self._is_uncut(student.subnet) and self._is_uncut(subnet)):
@@ -118,6 +150,6 @@ class ImageStages(SingleStackStages):
     def _cuts(
         self, side: int | None, costs: SublayerCosts, budget: float, any_shape: bool
     ) -> list[Ladder]:
-        stages = copy.copy(self._cutting)
+        stages = copy.copy(self._cutting(side))
         stages.shapes = self.shapes.at(side)
         return stages.ladders(costs, budget, any_shape)

@@ -3,7 +3,7 @@
 import copy
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -75,8 +75,10 @@ class Stages:
 
     def tokens(self, stage: str, times: int = 1) -> float:
         """The tokens that the stage has time to read so many `times`."""
-        tokens = self.seconds(stage) / (times * _STAGES[stage].passes * self.pace)
-        return min(max(tokens, LEAST_TOKENS), _STAGES[stage].most_tokens)
+        return min(self._affordable_tokens(stage, times), _STAGES[stage].most_tokens)
+
+    def _affordable_tokens(self, stage: str, times: int) -> float:
+        return max(self.seconds(stage) / (times * _STAGES[stage].passes * self.pace), LEAST_TOKENS)
 
     @cached_property
     @torch.no_grad()
@@ -101,7 +103,7 @@ class Stages:
             self.state.announce("Ordering heads and neurons")
             rows = self._balanced(self.training, self.tokens("ordering"))
             batches = self.training.batches_of(rows, 2 * BATCH_TOKENS)
-            ordering = find_ordering(self.source, bar("Measuring", batches))
+            ordering = self._found_ordering(bar("Measuring", batches))
             ordering.save(file, rows=torch.tensor(self.training.origins(rows)))
             self.state.keep()
         self._ordering = ordering
@@ -155,6 +157,9 @@ class Stages:
     def rescaled(self, student: Student, subnet: Architecture) -> Student | None:
         """The student as that subnet, if only their resolutions differ."""
         return None
+
+    def _found_ordering(self, batches: Iterable[Batch]) -> Ordering:
+        return find_ordering(self.source, batches)
 
     def _balanced(self, examples: TransferSet, tokens: float) -> list[int]:
         """Rows of so many tokens, in which the source's rare classes have their share."""
