@@ -80,6 +80,9 @@ class Distillation:
             size = settings.get("per_gpu_train_batch_size", size)
             run.phase = {"size": size, "passes": passes, "step": step, "seconds": earlier}
             state.keep()
+        is_new = not (student.is_trained or student.run)
+        if is_new and self.is_worth_a_trial(student, seconds):
+            self.stages.prepare_for_training(student)
         self.resumed_at = run.phase["step"] if run.is_trained else None
         try:
             self._trainer(student, folder, run.phase, seconds, is_trial=False).train()

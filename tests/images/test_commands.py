@@ -166,6 +166,29 @@ def test_compress_mirrors_only_for_a_source_that_cannot_tell(clock, monkeypatch,
     assert made == [is_symmetric]
 
 
+@pytest.mark.parametrize(
+    ("name", "harmless", "has_time", "sharpens"),
+    [
+        ("vit", 1e9, True, True),
+        ("vit", 0, True, False),
+        ("vit", 1e9, False, False),
+        ("dinov2", 1e9, True, False),
+    ],
+)
+def test_compress_sharpens_what_it_will_train_after_bilinear_scaling(
+    clock, monkeypatch, name, harmless, has_time, sharpens
+):
+    source = save_image_model("model", name)
+    save_pictures("pictures", each=20)
+    monkeypatch.setattr(image_stages, "_HARMLESS", harmless)
+    monkeypatch.setattr(distilling.Distillation, "is_worth_a_trial", lambda *_: has_time)
+    monkeypatch.setattr(distilling, "learning_rate", lambda _: 0.0)
+    done = ehat.compress("model", "pictures/red", "small", ehat.Target(speedup=1.7))
+    small = transformers.AutoModelForImageClassification.from_pretrained(done.path)
+    ours, theirs = (x.base_model.embeddings.patch_embeddings.projection for x in (small, source))
+    assert ours.weight.equal(theirs.weight) != sharpens
+
+
 @pytest.mark.parametrize("mirrors", [False, True])
 def test_a_students_view_is_a_large_crop(mirrors):
     batch = {"pixel_values": torch.arange(100.0).expand(40, 1, 100, 100)}

@@ -7,10 +7,12 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from scipy.ndimage import convolve1d
 from torch.testing import assert_close
 
 import ehat
 import ehat_kernels as ek
+from ehat.models.backbones.image import PatchProjection
 from ehat.models.families import IMAGE_MODELS
 from ehat.pruning.importance import order_by_importance, order_by_scores
 from ehat.pruning.ordering import find_ordering
@@ -195,3 +197,13 @@ def test_the_real_models_answer_as_their_pipelines_do(name, from_the_hub, shared
             best["label"],
             pytest.approx(best["score"], abs=1e-5),
         )
+
+
+def test_a_sharpened_projection_reads_each_patch_through_an_unsharp_mask():
+    projection, pixels = PatchProjection(3, 8, 4, stride=4), torch.randn(5, 3, 4, 4)
+    sharp = pixels.numpy()
+    for axis in 2, 3:
+        sharp = sharp + 0.8 * (sharp - convolve1d(sharp, [0.25, 0.5, 0.25], axis, mode="nearest"))
+    expected = projection(torch.from_numpy(sharp), 8)
+    projection.sharpen(0.8)
+    torch.testing.assert_close(projection(pixels, 8), expected)

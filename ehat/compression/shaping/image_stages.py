@@ -18,6 +18,7 @@ _NEAR = 0.88  # of a budget: a resolution that uses so much of it needs no rival
 _DOUBT = 0.97  # a shape that seems to cost a budget over this may still be measured within it
 _SHARP, _COARSE = 0.6, 0.5  # of the source's side: below these, mild and deep cuts may pay
 _MOST_ORDERED_TOKENS = 40_000  # more than of text, since an image's patches are much alike
+_SHARPENING, _HARMLESS = 0.8, 1.1  # its strength, and the growth of the divergence that it may cost
 
 
 @dataclass
@@ -127,6 +128,20 @@ class ImageStages(SingleStackStages):
         return Student(
             subnet, student.model.extract(subnet, shares_embedding=True), is_trained=True
         )
+
+    def prepare_for_training(self, student: Student) -> None:
+        """Gives back the fine texture that bilinear scaling dulls, which training is slow to do by
+        itself. After bicubic scaling, that gained nothing."""
+        model, source = student.model, self.source
+        assert isinstance(model, ImageSupernet)
+        is_scaled = model.backbone.resolution < source.backbone.resolution
+        if not is_scaled or source.family.resampling != "bilinear":
+            return
+        projection, before = model.backbone.patches.projection, self.divergence(model)
+        weights = copy.deepcopy(projection.state_dict())
+        projection.sharpen(_SHARPENING)
+        if self.divergence(model) > _HARMLESS * before:
+            projection.load_state_dict(weights)
 
     def _is_uncut(self, subnet: Architecture) -> bool:
         return subnet == self.shapes.at(subnet.resolution).uncut

@@ -158,6 +158,9 @@ class Stages:
         """The student as that subnet, if only their resolutions differ."""
         return None
 
+    def prepare_for_training(self, student: Student) -> None:
+        """Changes a fit in ways that pay only once it is trained."""
+
     def _found_ordering(self, batches: Iterable[Batch]) -> Ordering:
         return find_ordering(self.source, batches)
 

@@ -35,6 +35,14 @@ class PatchProjection(nn.Conv2d):
         rows = patches.flatten(3).flatten(0, 2)
         return ek.sliced_linear(rows, self.weight.flatten(1), self.bias, width)
 
+    @torch.no_grad()
+    def sharpen(self, strength: float) -> None:
+        """Folds an unsharp mask of each patch into the weights."""
+        identity = torch.eye(self.kernel_size[0]).to(self.weight)
+        differences = identity.diff(dim=0)
+        mask = identity + strength / 4 * differences.T @ differences
+        self.weight.copy_(mask @ self.weight @ mask)
+
 
 class ImageEmbeddings(nn.Module):
     """The class token and the patches, each with its position."""
