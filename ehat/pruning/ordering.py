@@ -17,6 +17,7 @@ from ..types import Batch
 from .curvature import Curvature, Sensitivity, joined_weights, sensitivities
 from .elimination import input_losses, survival, weighted_by_effect
 from .importance import check_has_all_sublayers, unit_orders
+from .regression import ORDERING_SLOPE
 
 
 class Ordering(NamedTuple):
@@ -78,12 +79,13 @@ def find_ordering(
     counts = [(n, 1 if i else x.group_size) for x in layers for i, n in enumerate(x.units)]
     for place in bar("Ordering", range(len(sublayers))):
         units, group_size = counts[place]
-        covariance = curvatures[place].inputs.damped()
+        covariance = curvatures[place].inputs.damped(ORDERING_SLOPE)
         scores.append(_scores(projections[place], covariance, units, group_size))
     losses = []
     for place, units in enumerate(unit_orders(model, scores)):
         inputs = torch.arange(projections[place].size(1)).view(len(units), -1)[units].flatten()
-        losses.append(input_losses(projections[place], curvatures[place].inputs.damped(), inputs))
+        covariance = curvatures[place].inputs.damped(ORDERING_SLOPE)
+        losses.append(input_losses(projections[place], covariance, inputs))
     return Ordering(scores, losses, joined_weights(token_weights), influence)
 
 

@@ -18,11 +18,12 @@ from ..progress_bars import bar
 from ..spaces import Architecture, Subnet
 from ..spaces.architecture import Place
 from ..types import Batch
+from .merging import merged_ffns, neuron_slots
 from .probing import first_input
 from .regression import regression
 
 Model = TypeVar("Model", bound=Supernet)
-_LEAST_GAIN = 0.05  # of the mean
+_LEAST_GAIN, _LEAST_NORM_GAIN = 0.05, 0.3  # of the mean
 
 
 class _Stream:
@@ -48,8 +49,8 @@ class _Stream:
         if place.layer and not self._is_past_first_layer:
             self._leave_first_layer()
         self.bind(place, weights)
-        self._seen = [sub.norm_before(x) for sub, x in zip(self._sublayers, self.x, strict=True)]
-        return self._seen
+        self.seen = [sub.norm_before(x) for sub, x in zip(self._sublayers, self.x, strict=True)]
+        return self.seen
 
     def bind(self, place: Place, weights: list[Weights] | None) -> None:
         """Reads the sublayer's weights, of which it may hold copies."""
@@ -62,7 +63,7 @@ class _Stream:
 
     def widen(self) -> list[Tensor]:
         """What its last projection reads."""
-        self._inners = [sub.inner(x) for sub, x in zip(self._sublayers, self._seen, strict=True)]
+        self._inners = [sub.inner(x) for sub, x in zip(self._sublayers, self.seen, strict=True)]
         return self._inners
 
     def project(self) -> list[Tensor]:
@@ -74,7 +75,7 @@ class _Stream:
 
     def leave(self) -> None:
         self.x = self._added()
-        del self._inners, self.changes, self._seen
+        del self._inners, self.changes, self.seen
 
     def _added(self) -> list[Tensor]:
         parts = zip(self._sublayers, self.x, self.changes, strict=True)
@@ -103,25 +104,58 @@ class _Student:
         self._place = self.places[place]
         self._block = block = self.model.stacks[place.stack].blocks[self._place.layer]
         self._all_weights, self._sums, self.has_begun = block.weights(), sums, True
-        self._weights, source = (
-            self._all_weights[place.sublayer],
-            self._supernet.stacks[place.stack],
-        )
-        whole = source.blocks[place.layer].weights(block.units[0], block.group_size)[place.sublayer]
-        seen = self.stream.enter(self._place, self._all_weights)
-        is_cross = (
-            0 < place.sublayer < len(self._all_weights) - 1
-        )  # whose keys and values read the source
-        count = 1 if is_cross else -1
-        readers = self._weights.matrices[:count], whole.matrices[:count]
+        self._weights, self._stands_for_more = self._all_weights[place.sublayer], False
+        seen, self._slots = self.stream.enter(self._place, self._all_weights), {}
+        is_ffn = place.sublayer == len(self._all_weights) - 1
+        # Where each FFN ends in a norm, nothing tells how loud one's neurons are in another.
+        if is_ffn and self._weights.output_norm is None:
+            ffns = merged_ffns(place, self._supernet.full_subnet.units(), self.places)
+            self._slots = neuron_slots(ffns, block.units[-1])
+            self._take_neurons(place, wanted, token_weights)
+            return
+        count = 1 if place.sublayer and not is_ffn else -1  # or keys and values read the source
+        readers = self._weights.matrices[:count], self._whole(place).matrices[:count]
         _fit_readers(*readers, seen, wanted, token_weights)
+
+    def stand_in_for(self, place: Place, wanted: list[Tensor], token_weights: list[Tensor]) -> None:
+        """Notes that the supernet's next sublayer is dropped, and what that one reads."""
+        self._stands_for_more = True
+        if len(self._slots.get(place, ())):
+            self._take_neurons(place, wanted, token_weights)
+
+    def _whole(self, place: Place) -> Weights:
+        block = self._supernet.stacks[place.stack].blocks[place.layer]
+        groups = () if place.sublayer else (self._block.units[0], self._block.group_size)
+        return block.weights(*groups)[place.sublayer]
+
+    def _take_neurons(
+        self, place: Place, wanted: list[Tensor], token_weights: list[Tensor]
+    ) -> None:
+        """Copies the first neurons of the supernet's FFN, which now read the subnet's stream."""
+        weights, whole = self._weights, self._whole(place)
+        slots = self._slots[place].to(self.model.device)
+        readers = [matrix[slots] for matrix in weights.matrices[:-1]]
+        _fit_readers(readers, whole.matrices[:-1], self.stream.seen, wanted, token_weights)
+        for matrix, reader in zip(weights.matrices[:-1], readers, strict=True):
+            matrix[slots] = reader
+        for bias, whole_bias in zip(weights.biases[:-1], whole.biases[:-1], strict=True):
+            if bias is not None and whole_bias is not None:
+                bias[slots] = whole_bias[: len(slots)]
+        writer = weights.matrices[-1]
+        columns = whole.matrices[-1][: len(writer), : len(slots)]
+        if self._stands_for_more and weights.scale is not None and whole.scale is not None:
+            columns = columns * (whole.scale * _inverse(weights.scale, _LEAST_GAIN))[:, None]
+        writer[:, slots] = columns
 
     def end(self, wanted: list[Tensor], token_weights: list[Tensor]) -> None:
         """Fits what the sublayer writes. `wanted` is the supernet's stream after all the sublayers
-        that this one stands for. Where a norm follows, the projection is fitted to the sum in the
-        supernet's same sublayer, and the norm takes it from there."""
+        that this one stands for. Where a norm follows, the projection is fitted to the sum that
+        the norm would turn into that."""
         stream, weights, pre_norm = self.stream, self._weights, self.model.pre_norm
         matrix, bias = weights.matrices[-1], weights.biases[-1]
+        if self._stands_for_more and not pre_norm:
+            self._sums = _before_norm(weights.norm, self._sums, wanted, token_weights)
+        stream.bind(self._place, self._all_weights)
         inners, totals = stream.widen(), stream.project()
         rows = zip(wanted if pre_norm else self._sums, totals, stream.changes, strict=True)
         errors = [
@@ -150,7 +184,27 @@ def _before_gains(error: Tensor, change: Tensor, weights: Weights) -> Tensor:
         return error
     if gain is None:
         gain, error = weights.output_norm.gain, error * change.square().mean(1, keepdim=True).sqrt()
-    return error * gain / (gain.square() + (_LEAST_GAIN * gain.abs().mean()) ** 2 + 1e-20)
+    return error * _inverse(gain, _LEAST_GAIN)
+
+
+def _inverse(gain: Tensor, least: float) -> Tensor:
+    """One over each gain, but less for those under the `least` share of the mean."""
+    return gain / (gain.square() + (least * gain.abs().mean()) ** 2 + 1e-20)
+
+
+def _before_norm(
+    norm: nn.LayerNorm, sums: list[Tensor], wanted: list[Tensor], token_weights: list[Tensor]
+) -> list[Tensor]:
+    """Fits the norm to go from the sums to what is wanted, and moves them by what it misses."""
+    width = len(norm.weight)
+    sums = [x[:, :width] for x in sums]
+    _fit_norm(norm, sums, wanted, token_weights)
+    normed = (F.layer_norm(x, (width,), norm.weight, norm.bias, norm.eps) for x in sums)
+    inverse = _inverse(norm.weight, _LEAST_NORM_GAIN)
+    return [
+        x + x.std(1, keepdim=True) * (goal[:, :width] - reached) * inverse
+        for x, goal, reached in zip(sums, wanted, normed, strict=True)
+    ]
 
 
 def _fit_output_norm(
@@ -244,6 +298,8 @@ def refitted(
         for student in students:
             if place in student.places:
                 student.begin(place, wanted, sums, counts)
+            elif student.has_begun:
+                student.stand_in_for(place, wanted, counts)
             if student.has_begun and (following is None or following in student.places):
                 student.end(teacher.x, counts)
     for student in students:

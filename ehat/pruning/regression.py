@@ -5,10 +5,8 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-# The ridge on each input, as shares of its energy and of the median input's. Each is a constant,
-# and a factor of the inputs for each token. The second holds still the weights of neurons that are
-# seldom active, about which a short text says little.
-_RELATIVE_RIDGE, _EVEN_RIDGE = (0.02, 0.15), (0.02, 0.15)
+# The ridge is a constant, and a slope times the inputs for each token.
+_LEAST_RIDGE, FIT_SLOPE, ORDERING_SLOPE = 0.02, 0.6, 0.15
 _GRAM_BLOCK = 256
 
 
@@ -26,12 +24,12 @@ class Covariance:
         self._weight += float(weights.sum())
         self._squared_weight += float(weights.double().square().sum())
 
-    def damped(self) -> Tensor:
+    def damped(self, slope: float) -> Tensor:
         """The covariance with its ridge."""
         mean, lower = self._is_centred * self._sum / self._weight, self._gram.tril() / self._weight
         covariance = (lower + lower.tril(-1).T).addr_(mean, mean, alpha=-1)
         energy = covariance.diagonal().clamp_(min=0)
-        energy += _ridge(energy, mean, self._squared_weight / self._weight**2)
+        energy += _ridge(energy, mean, self._squared_weight / self._weight**2, slope)
         return covariance
 
 
@@ -61,14 +59,14 @@ def _by_columns(
         x, y, weights = _used(weights, inputs, targets, weights)
         covariance.add(x, weights)
         cross = torch.addmm(cross, (x - mean).mul_(weights[:, None]).T, y)
-    return torch.cholesky_solve(cross, torch.linalg.cholesky(covariance.damped())).T
+    return torch.cholesky_solve(cross, torch.linalg.cholesky(covariance.damped(FIT_SLOPE))).T
 
 
 def _by_rows(inputs: Tensor, targets: Tensor, weights: Tensor, mean: Tensor) -> Tensor:
     """The same solution from the dual form, whose system is as large as the rows are many."""
     x, y, roots = _used(weights, inputs, targets, weights.sqrt()[:, None])
     x = (x - mean).mul_(roots)
-    scale = _ridge(x.square().sum(0), mean, float(weights.square().sum())).rsqrt()
+    scale = _ridge(x.square().sum(0), mean, float(weights.square().sum()), FIT_SLOPE).rsqrt()
     x *= scale
     kernel = torch.eye(len(x), dtype=x.dtype, device=x.device)
     _add_lower_gram(kernel, x.T)
@@ -86,9 +84,10 @@ def _add_lower_gram(gram: Tensor, rows: Tensor) -> None:
         gram[start:end, :end].addmm_(rows[:, start:end].T, rows[:, :end])
 
 
-def _ridge(energy: Tensor, mean: Tensor, concentration: float) -> Tensor:
-    """The `concentration` is one over the effective number of tokens."""
-    scarcity = len(energy) * concentration
-    relative, even = (base + slope * scarcity for base, slope in (_RELATIVE_RIDGE, _EVEN_RIDGE))
+def _ridge(energy: Tensor, mean: Tensor, concentration: float, slope: float) -> Tensor:
+    """A share of each input's energy, and of the median input's. The latter holds still the weights
+    of neurons that are seldom active, about which a short text says little. The `concentration` is
+    one over the effective number of tokens."""
+    share = _LEAST_RIDGE + slope * len(energy) * concentration
     rounding = 1e-4 * mean.square() + 1e-6 * energy.mean() + 1e-20  # which centring leaves
-    return relative * energy + even * energy.median() + rounding
+    return share * (energy + energy.median()) + rounding

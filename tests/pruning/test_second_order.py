@@ -14,7 +14,7 @@ from ehat.pruning.elimination import input_losses, survival
 from ehat.pruning.importance import order_by_scores
 from ehat.pruning.ordering import Ordering, find_ordering
 from ehat.pruning.refitting import refitted
-from ehat.pruning.regression import Covariance, regression
+from ehat.pruning.regression import FIT_SLOPE, Covariance, regression
 
 from ..support.stock import save_stock
 
@@ -66,8 +66,8 @@ def test_the_losses_are_those_of_refitting_each_leading_block():
 
 
 def test_the_regression_is_weighted_least_squares_but_for_its_ridge(monkeypatch):
-    for name in "_RELATIVE_RIDGE", "_EVEN_RIDGE":
-        monkeypatch.setattr(f"ehat.pruning.regression.{name}", (0, 0))
+    for name in "_LEAST_RIDGE", "FIT_SLOPE":
+        monkeypatch.setattr(f"ehat.pruning.regression.{name}", 0)
     monkeypatch.setattr("ehat.pruning.regression._GRAM_BLOCK", 3)
     rows, targets, weights = torch.randn(300, 7) + 1, torch.randn(300, 2), torch.randn(300).relu()
     matrix, bias = regression(*(x.split(100) for x in (rows, targets, weights)), has_bias=True)
@@ -78,7 +78,7 @@ def test_the_regression_is_weighted_least_squares_but_for_its_ridge(monkeypatch)
 
 @pytest.mark.parametrize("has_bias", [False, True])
 @pytest.mark.parametrize("count", [1, 30, 300], ids="{} rows".format)
-def test_fewer_or_more_rows_than_inputs_get_the_ridge_of_the_ordering(monkeypatch, count, has_bias):
+def test_fewer_or_more_rows_than_inputs_get_the_same_ridge(monkeypatch, count, has_bias):
     monkeypatch.setattr("ehat.pruning.regression._GRAM_BLOCK", 16)
     rows = (torch.randn(count + 5, 40) * torch.rand(40) + 1).double()
     targets, weights = torch.randn(count + 5, 3).double(), torch.rand(count + 5).double()
@@ -87,7 +87,7 @@ def test_fewer_or_more_rows_than_inputs_get_the_ridge_of_the_ordering(monkeypatc
     covariance.add(rows, weights)
     centred = (rows - has_bias * weights @ rows / weights.sum()).numpy()
     plain = (centred.T * weights.numpy()) @ centred
-    ridge = (float(weights.sum()) * covariance.damped().numpy() - plain).diagonal()
+    ridge = (float(weights.sum()) * covariance.damped(FIT_SLOPE).numpy() - plain).diagonal()
     expected = Ridge(fit_intercept=has_bias).fit(rows.numpy() / ridge**0.5, targets, weights)
     matrix, bias = regression(*(x.split(20) for x in (rows, targets, weights)), has_bias)
     assert matrix.numpy() == pytest.approx(expected.coef_ / ridge**0.5, abs=1e-6)
