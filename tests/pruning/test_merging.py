@@ -5,7 +5,7 @@ import torch
 
 import ehat
 from ehat.pruning.curvature import token_weights
-from ehat.pruning.merging import merged_ffns, neuron_slots, spaced_layers
+from ehat.pruning.merging import merged_ffns, neuron_slots
 from ehat.pruning.refitting import refitted
 from ehat.spaces.architecture import Place
 
@@ -26,10 +26,6 @@ def test_a_narrower_merged_ffn_is_the_start_of_a_wider_one():
     assert sorted(torch.cat([*wide.values()]).tolist()) == [*range(40)]
     assert [*map(len, wide.values())] == [24, 14, 2]
     assert all(narrow[place].tolist() == x[x < 12].tolist() for place, x in wide.items())
-
-
-def test_dropped_layers_lie_apart_unless_the_others_matter_far_more():
-    assert spaced_layers([0.0, 1.1, 1.0, 1.2, 1.5, 9.0]) == [0, 5, 3, 1, 4, 2]
 
 
 def fits_distance(stock, folder):
@@ -74,5 +70,5 @@ def test_a_projection_before_a_norm_makes_up_for_the_dropped_layer(tmp_path, mon
     stock, _ = save_stock(tmp_path, "bert", "")
     stock.encoder.layer[1].attention.output.dense.weight *= 0
     whole = fits_distance(stock, tmp_path)
-    monkeypatch.setattr("ehat.pruning.refitting._before_norm", lambda norm, sums, *_: sums)
+    monkeypatch.setattr("ehat.pruning.refitting.before_norm", lambda norm, sums, *_: sums)
     assert whole < 0.7 * fits_distance(stock, tmp_path)

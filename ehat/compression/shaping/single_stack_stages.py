@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from statistics import median_high
 
 from ...models.single_stack import SingleStackSupernet
-from ...pruning.merging import spaced_layers
 from ...pruning.sorting import dropping_order
 from ...spaces import Architecture, Subnet
 from .costs import SublayerCosts
@@ -15,7 +14,6 @@ from .stages import BATCH_TOKENS, LEAST_TOKENS, POWERS, Stages, distinct
 
 _TRIED_DEPTHS, _TRIED_LAYERS = 4, 4
 _DEPTHS = 1.15, 1.5  # over the whole layers that a budget buys
-_SPACED_DEPTHS = 2
 
 
 @dataclass
@@ -42,24 +40,20 @@ class SingleStackStages(Stages):
 
     def _ordinary_ladders(self, costs: SublayerCosts, budget: float) -> list[Ladder]:
         """Proposes ordinary shapes of a few depths, with the best layers and with the first. A
-        fine-tuned model may do best without its last layers, and a language model if the dropped
-        ones lie apart. Only a fit shows that."""
+        fine-tuned model may do best without its last layers, which only a fit shows."""
         shapes = self.shapes
         depths = shapes.depths_by_heads(costs, budget)
         most_heads = max(depths)
         outlines = [(depth, most_heads) for depth in spread(depths.pop(most_heads), _TRIED_DEPTHS)]
         # Heads are the costliest to lose, so each smaller number of them gets only one try.
         outlines += [(median_high(options), heads) for heads, options in depths.items()]
-        orders = [(self._ranked_layers(min(depth for depth, _ in outlines)), outlines)]
-        if self.source.is_language_model:
-            shallow = sorted(x for x in outlines if x[1] == most_heads)[:_SPACED_DEPTHS]
-            orders.append((spaced_layers(self._ordering.block_influence.tolist()), shallow))
-        else:
-            orders.append(([*range(shapes.full.num_layers)], outlines))
+        orders = [self._ranked_layers(min(depth for depth, _ in outlines))]
+        if not self.source.is_language_model:
+            orders.append([*range(shapes.full.num_layers)])
         ladders = [
             shapes.ordinary(costs, order[:depth], heads)
-            for order, tried in orders
-            for depth, heads in tried
+            for order in orders
+            for depth, heads in outlines
         ]
         return distinct(ladders, costs, budget)
 
