@@ -3,8 +3,12 @@
 import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+
+import torch
 
 from ...models.heads.images import ImageSupernet
+from ...models.supernet import Supernet
 from ...pruning.ordering import Ordering, find_ordering
 from ...pruning.refitting import at_resolution
 from ...spaces import Architecture, Subnet
@@ -19,6 +23,7 @@ _DOUBT = 0.97  # a shape that seems to cost a budget over this may still be meas
 _SHARP, _COARSE = 0.6, 0.5  # of the source's side: below these, mild and deep cuts may pay
 _MOST_ORDERED_TOKENS = 40_000  # more than of text, since an image's patches are much alike
 _SHARPENING, _HARMLESS = 0.8, 1.1  # its strength, and the growth of the divergence that it may cost
+_SOFTENINGS = 0.0, 0.25, 0.5, 0.75, 1.0  # powers of the share of the side that is left
 
 
 @dataclass
@@ -65,6 +70,7 @@ class ImageStages(SingleStackStages):
                 resolution,
             )
             stages.pace, stages.divergence = self.pace, self.divergence
+            self._soften(stages.source, None, resolution)
             stages.order()
         return self._ordered
 
@@ -107,13 +113,16 @@ class ImageStages(SingleStackStages):
 
     def fits(self, subnets: Sequence[Architecture], stage: str | None = None) -> list[Student]:
         """Cuts are fitted to the whole model at their own resolution. An uncut one needs no fit."""
-        students = {
-            subnet: Student(subnet, self.source.extract(subnet, shares_embedding=True))
-            for subnet in filter(self._is_uncut, subnets)
-        }
+        students = dict[Architecture, Student]()
+        for subnet in filter(self._is_uncut, subnets):
+            students[subnet] = Student(subnet, self.source.extract(subnet, shares_embedding=True))
+            self._soften(students[subnet].model, None, subnet.resolution)
         for side in {subnet.resolution for subnet in subnets if subnet not in students}:
             cuts = [x for x in subnets if x.resolution == side and x not in students]
-            students |= zip(cuts, self._cutting(side).fits(cuts, stage), strict=True)
+            cutting = self._cutting(side)
+            for student in cutting.fits(cuts, stage):
+                self._soften(student.model, cutting.resolution, side)
+                students[student.subnet] = student
         return [students[subnet] for subnet in subnets]
 
     def narrowed(self, student: Student, subnet: Architecture) -> Student:
@@ -125,9 +134,9 @@ class ImageStages(SingleStackStages):
     def rescaled(self, student: Student, subnet: Architecture) -> Student | None:
         if not (self._is_uncut(student.subnet) and self._is_uncut(subnet)):
             return None
-        return Student(
-            subnet, student.model.extract(subnet, shares_embedding=True), is_trained=True
-        )
+        model = student.model.extract(subnet, shares_embedding=True)
+        self._soften(model, student.subnet.resolution, subnet.resolution)
+        return Student(subnet, model, is_trained=True)
 
     def prepare_for_training(self, student: Student) -> None:
         """Gives back the fine texture that bilinear scaling dulls, which training is slow to do by
@@ -142,6 +151,26 @@ class ImageStages(SingleStackStages):
         projection.sharpen(_SHARPENING)
         if self.divergence(model) > _HARMLESS * before:
             projection.load_state_dict(weights)
+
+    def _soften(self, model: Supernet, before: int | None, after: int | None) -> None:
+        """Adapts attention that suits one resolution to another. None is the source's."""
+        own = self.source.backbone.resolution
+        if (share := (after or own) / (before or own)) != 1:
+            _scale_queries(model, share**self._softening)
+
+    @cached_property
+    def _softening(self) -> float:
+        """Attention over fewer patches has less entropy than the model was trained with. This is
+        the power that makes up for it best, which is 0 for a model that knows many resolutions."""
+        own, sides = self.source.backbone.resolution, self.shapes.resolutions
+        side, tried = sides[len(sides) // 3] or own, dict[float, float]()
+        model = self.source.extract(self.shapes.at(side).uncut, shares_embedding=True)
+        for power in _SOFTENINGS:
+            _scale_queries(model, (side / own) ** (power - max(tried, default=0)))
+            tried[power] = self.divergence(model)
+            if tried[power] > min(tried.values()):
+                break
+        return min(tried, key=tried.__getitem__)
 
     def _is_uncut(self, subnet: Architecture) -> bool:
         return subnet == self.shapes.at(subnet.resolution).uncut
@@ -168,3 +197,13 @@ class ImageStages(SingleStackStages):
         stages = copy.copy(self._cutting(side))
         stages.shapes = self.shapes.at(side)
         return stages.ladders(costs, budget, any_shape)
+
+
+@torch.no_grad()
+def _scale_queries(model: Supernet, factor: float) -> None:
+    for block in model.blocks():
+        attention, *_ = weights = block.weights()
+        for part in attention.matrices[0], attention.biases[0]:
+            if part is not None:
+                part.mul_(factor)
+        block.table.write(block, weights, block.units[0])
