@@ -13,6 +13,7 @@ import ehat
 from ehat.compression import distilling
 from ehat.compression.shaping import image_stages
 from ehat.distillation.augmentation import ImageViews
+from ehat.distillation.divergence import TeacherDivergence
 from ehat.models.families import IMAGE_MODELS
 from ehat.models.image_format import ImageFormat
 
@@ -187,6 +188,29 @@ def test_compress_sharpens_what_it_will_train_after_bilinear_scaling(
     small = transformers.AutoModelForImageClassification.from_pretrained(done.path)
     ours, theirs = (x.base_model.embeddings.patch_embeddings.projection for x in (small, source))
     assert ours.weight.equal(theirs.weight) != sharpens
+
+
+@pytest.mark.parametrize("name", IMAGE_MODELS)
+@pytest.mark.parametrize("power", [0, 0.5, 1])
+def test_compress_softens_attention_as_far_as_that_helps(clock, monkeypatch, name, power):
+    source = save_image_model("model", name)
+    save_pictures("pictures", each=20)
+
+    def queries(model):
+        named = model.named_parameters()
+        return torch.cat([x.flatten() for key, x in named if "query" in key or "q_proj" in key])
+
+    def divergence(_, model, *args, **options):
+        factor = queries(model).norm() / queries(source).norm()
+        return 1 + abs(factor.item() - (model.full_subnet.resolution / 32) ** power)
+
+    monkeypatch.setattr(TeacherDivergence, "__call__", divergence)
+    monkeypatch.setattr(distilling, "learning_rate", lambda _: 0.0)
+    monkeypatch.setattr(image_stages, "_NEAR", 0)  # so that no cut competes
+    for speedup, side in (1.7, 24), (2.4, 20):
+        done = ehat.compress("model", "pictures/red", "small", ehat.Target(speedup=speedup))
+        small = transformers.AutoModelForImageClassification.from_pretrained(done.path)
+        torch.testing.assert_close(queries(small), queries(source) * (side / 32) ** power)
 
 
 @pytest.mark.parametrize("mirrors", [False, True])

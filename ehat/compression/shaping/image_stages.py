@@ -54,6 +54,10 @@ class ImageStages(SingleStackStages):
     source: ImageSupernet
     _ordered: _CuttingStages | None = None
 
+    def tokens(self, stage: str, times: int = 1) -> float:
+        """An image has many tokens but one answer, and a few answers would choose by chance."""
+        return super().tokens(stage, times) * (2 if stage == "validating" else 1)
+
     def order(self) -> None:
         pass
 
@@ -163,7 +167,7 @@ class ImageStages(SingleStackStages):
         """Attention over fewer patches has less entropy than the model was trained with. This is
         the power that makes up for it best, which is 0 for a model that knows many resolutions."""
         own, sides = self.source.backbone.resolution, self.shapes.resolutions
-        side, tried = sides[len(sides) // 3] or own, dict[float, float]()
+        side, tried = sides[len(sides) // 2] or own, dict[float, float]()
         model = self.source.extract(self.shapes.at(side).uncut, shares_embedding=True)
         for power in _SOFTENINGS:
             _scale_queries(model, (side / own) ** (power - max(tried, default=0)))
