@@ -48,8 +48,8 @@ class _Recipe(NamedTuple):
 
 
 def _recipe_for(model: Supernet) -> _Recipe:
-    if model.reads_images:  # few of which overfit at the full rate
-        return _Recipe(_HIDDEN_WEIGHT, rate_share=0.25)
+    if model.reads_images:  # few of which overfit at the full rate, and a classifier at half of it
+        return _Recipe(_HIDDEN_WEIGHT, rate_share=0.25 if model.class_names else 0.5)
     if model.is_encoder_decoder and model.is_language_model:
         hidden_weight = _RELATIVE_HIDDEN_WEIGHT if model.pre_norm else _HIDDEN_WEIGHT
         return _Recipe(hidden_weight, adam_beta1=0.7, scales_rates=True)
