@@ -1,5 +1,6 @@
 """Takes an opened model to one target, and sums up what came of it."""
 
+import copy
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
@@ -10,6 +11,8 @@ import numpy as np
 
 from ..errors import InputError, say
 from ..latency.timing import rounded
+from ..models.checkpoints.export_spec import can_be_lean, is_lean, set_lean
+from ..models.supernet import Supernet
 from ..spaces import Architecture
 from ..training.checkpoints.resuming import progress_of, weights_fingerprint
 from ..types import Record
@@ -73,10 +76,10 @@ class Compressor:
         )
         data.add_targets("validation", state, self._stages.seconds("validating"))
         self._stages.validation = data.examples["validation"]
-        profile = state.claimed(f"{'-'.join(['profile', *target.serving])}.csv")
+        as_given = self._choose_code()
         length = target.length or data.usual_length
         self._latency = LatencyModel(
-            self._source, self._shapes, target, length, profile, data.new_tokens
+            self._source, as_given, self._shapes, target, length, state.claimed, data.new_tokens
         )
 
     def result(self) -> CompressResult:
@@ -99,6 +102,17 @@ class Compressor:
         state.announce("Measuring")
         student, measured = pipeline.confirmed(student, limit)
         return self._deliver(student, measured, self._quality(student, "testing"), curve)
+
+    def _choose_code(self) -> Supernet:
+        """Gives lean layers to a result that may carry code anyway. Returns the source without."""
+        source, target = self._source, self._target
+        as_given = copy.copy(source)
+        as_given.config = copy.copy(source.config)
+        is_for_cpu = target.runtime == "torch" and not target.is_timed_on_gpu(source.device)
+        set_lean(
+            source.config, can_be_lean(source.config) and is_for_cpu and bool(target.any_shape)
+        )
+        return as_given
 
     def _size_models(self) -> tuple[SizeModel, SizeModel]:
         """The size models of the source and of the result."""
@@ -128,7 +142,7 @@ class Compressor:
             latency.check_can_reach(limit, bool(target.any_shape), self._stages.seconds("settling"))
         is_met = latency.uncut.share <= (limit or math.inf) and shapes.is_small_enough(shapes.full)
         has_other_aim = target.quantize or target.trim_vocabulary or target.max_drop is not None
-        if is_met and not has_other_aim:
+        if is_met and (limit or math.inf) >= 1 and not has_other_aim:
             raise InputError(
                 f"the source takes {rounded(latency.source_ms)} ms and "
                 f"{rounded(self._size(shapes.full) / 1e6)} MB, which is within the limit"
@@ -160,7 +174,9 @@ class Compressor:
             drops.append(self._quality(student, "validation").drop)
             return drops[-1]
 
-        uncut = [self._pipeline.uncut] if self._target.quantize else []
+        uncut = (
+            [self._pipeline.uncut] if self._latency.uncut.share < 1 or self._target.quantize else []
+        )
         for student in chain(self._pipeline.fastest(drop_of, most), uncut):
             if (quality := self._quality(student, "testing")).drop <= most:
                 return student, quality
@@ -253,6 +269,9 @@ class Compressor:
             if student.subnet != full:
                 score = self._quality(self._pipeline.uncut, "testing").result
             rows.append(row(f"source in {quantize}", full, share, self._size, score))
+        elif is_lean(self._source.config) and student.subnet != full:
+            share = self._latency.uncut.share
+            rows.append(row("source with lean layers", full, share, self._size, quality.source))
         return [*rows, row("result", student.subnet, measured.share, self._size, quality.result)]
 
     def _best_step(self, student: Student) -> int | None:
@@ -270,6 +289,11 @@ class Compressor:
         return "weights distilled from it" if student.is_trained else "weights fitted to it"
 
     def _notes(self) -> list[str]:
+        if is_lean(self._source.config):
+            return [
+                "The result's lean layers gain most on a few short texts, and need transformers 5, "
+                "fp32 and no gradients."
+            ]
         ratio = (self._state.get("any_shape_ratios") or {}).get(self._target.name, 1)
         if self._target.any_shape or ratio >= 1:
             return []

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -19,6 +19,7 @@ from ..latency.profile_file import Profile, read_profile, subject_of
 from ..latency.profiler import Profiler
 from ..latency.settings import TimingOptions
 from ..latency.timing import Timing, Workload, rounded, time_workloads
+from ..models.checkpoints.export_spec import is_lean
 from ..models.supernet import Supernet
 from ..process import using_threads
 from ..progress_bars import bar
@@ -46,31 +47,39 @@ class Measurement(NamedTuple):
 
 
 class LatencyModel:
-    """Times a few anchor shapes, whose `costs` stand for all others until one is chosen."""
+    """Times a few anchor shapes of the model, whose `costs` stand for all others until one is
+    chosen. The `source` has the same weights, in the code that the user has now."""
 
     build_seconds = 0.0  # that it took to make the source ready for its runtime
 
     def __init__(
         self,
         model: Supernet,
+        source: Supernet,
         shapes: Shapes | TwoStackShapes,
         target: Target,
         length: int,
-        path: Path,
+        claim: Callable[[str], Path],
         new_tokens: int | None = None,
     ) -> None:
-        self._model, self._shapes, self._is_quantised = model, shapes, bool(target.quantize)
-        on_gpu = model.device.type == "cuda" and target.serve_on != "cpu"
+        self._model, self._shapes = model, shapes
+        has_same_code = is_lean(model.config) == is_lean(source.config)
+        self.uncut_is_source = has_same_code and not target.quantize
 
-        def profiler(dtype: str) -> Profiler:
+        def profiler(timed: Supernet, dtype: str) -> Profiler:
             served = {"runtime": target.runtime, "batch_size": target.batch_size}
             served |= {"new_tokens": new_tokens, "num_beams": target.num_beams}
             options = TimingOptions.of(served | {"length": length, "dtype": dtype})
-            return Profiler(model, shapes.full, options, length, on_gpu)
+            on_gpu = target.is_timed_on_gpu(model.device)
+            return Profiler(timed, shapes.full, options, length, on_gpu)
 
-        self.profiler, self._in_fp32 = profiler(target.quantize or "fp32"), profiler("fp32")
+        self.profiler = profiler(model, target.quantize or "fp32")
+        self._in_fp32 = profiler(source, "fp32")
         self._workload = lru_cache(2)(self.profiler.workload)
-        here = self.profiler.conditions()
+        here, name = self.profiler.conditions(), "-".join(["profile", *target.serving])
+        path = claim(f"{name}.csv")
+        if path.exists() and read_profile(path).conditions["backend"] != here["backend"]:
+            path = claim(f"{name}-{here['backend'] or 'stock'}.csv")  # another run needs that one
         self.profile = Profile(path, here | subject_of(model, SearchSpace.of(shapes.anchors())))
         if path.exists() and (stored := read_profile(path)).conditions.items() >= here.items():
             self.profile = stored
@@ -124,7 +133,7 @@ class LatencyModel:
         self, subnet: Architecture, seconds: float, limit: float | None = None
     ) -> Measurement:
         """Times it again until its share is firm, or is clearly far from the `limit`."""
-        is_source = subnet == self._shapes.full and not self._is_quantised
+        is_source = subnet == self._shapes.full and self.uncut_is_source
         workloads, rounds = [] if is_source else [self._workload(subnet)], []
         while True:
             rounds.append(self._timed(workloads, seconds / _LEAST_ROUNDS))

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from ..errors import InputError
 from ..settings import Settings, setting
 
@@ -61,6 +63,10 @@ class Target(Settings):
         length = f"length{self.length}" if self.length else None
         beams = f"beams{self.num_beams}" if self.num_beams else None
         return [*filter(None, [runtime, self.serve_on, batch, length, beams])]
+
+    def is_timed_on_gpu(self, device: torch.device) -> bool:
+        """Whether it is, for a model that trains on that device."""
+        return device.type == "cuda" and self.serve_on != "cpu" and self.runtime != "onnx"
 
     @property
     def name(self) -> str:

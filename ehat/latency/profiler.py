@@ -18,6 +18,7 @@ from ..exporting.entry_points import caches_of, decoding_steps, entry_points
 from ..exporting.onnx_files import check_installed, in_onnx
 from ..exporting.seq2seq_graphs import ENCODER, generate_on
 from ..iteration import batched
+from ..models.checkpoints.export_spec import is_lean
 from ..models.decoding.beam_search import Decoder
 from ..models.decoding.generation import GenerativeSupernet
 from ..models.heads.seq2seq import SupernetForSeq2SeqLM
@@ -60,8 +61,9 @@ class Profiler:
         runtime = self.settings.runtime
         packages = ["torch", *{"torch": ["transformers"], "onnx": ["onnxruntime"]}.get(runtime, [])]
         versions = [f"ehat {__version__}", *(f"{name} {version(name)}" for name in packages)]
+        backend = "lean" if runtime == "torch" and is_lean(self._model.config) else ""
         return {key: str(value or "") for key, value in asdict(self.settings).items()} | {
-            "backend": ek.active_backend(self._device) if runtime == "ehat" else "",
+            "backend": ek.active_backend(self._device) if runtime == "ehat" else backend,
             "device": _describe(self._device),
             "versions": ", ".join(versions),
         }

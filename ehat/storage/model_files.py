@@ -12,7 +12,7 @@ SETTINGS_FILE, SPACE_FILE, STATE_FILE = "run.json", "space.json", "training_stat
 WEIGHTS_FILE, OPTIMIZER_FILE = "model.safetensors", "optimizer.safetensors"
 DESCRIPTION_FILES = (
     *("config.json", "generation_config.json"),
-    *("modeling_hat.py", "modeling_subnet.py"),
+    *("modeling_hat.py", "modeling_lean.py", "modeling_subnet.py"),
 )
 TOKENIZER_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),

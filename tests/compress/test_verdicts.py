@@ -339,3 +339,23 @@ def test_serving_on_a_gpu_needs_one():
     save_source()
     with pytest.raises(ehat.InputError, match="needs a GPU"):
         compress(options=ehat.RunOptions(cpu=True), serve_on="gpu")
+
+
+def test_any_shape_has_lean_layers_which_may_need_no_cut(clock):
+    source, tokenizer = save_source()
+    clock.gain_of_lean_layers = 1.5
+    ordinary, profile = compress(speedup=1.3), Path("small/profile.csv").read_bytes()
+    assert not ordinary.needs_remote_code and "lean" not in ordinary.summary
+    cut = compress(speedup=3, any_shape=True)
+    assert "source with lean layers" in cut.summary and "1.50×" in cut.summary
+    assert clock.latency(cut.subnet) > clock.latency(ehat.Subnet(16, [2] * 4, [64] * 4)) / 3
+    uncut = compress(speedup=1.4, any_shape=True)
+    assert "needed no cut" in uncut.summary and uncut.speedup == pytest.approx(1.5)
+    assert Path("small/profile.csv").read_bytes() == profile
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    served, batch = load(uncut.path, trust_remote_code=True), tokenizer("dull", return_tensors="pt")
+    assert "modeling_lean" in type(served.bert.encoder.layer[0]).__module__
+    with torch.no_grad():
+        torch.testing.assert_close(served(**batch).logits, source(**batch).logits)
+    assert not compress(speedup=1.6).needs_remote_code
+    assert not compress(speedup=1.6, runtime="onnx").path.joinpath("modeling_lean.py").exists()

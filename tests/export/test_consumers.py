@@ -13,6 +13,7 @@ import transformers
 
 import ehat
 from ehat.loading.loaded_model import LoadedModel
+from ehat.models.checkpoints.export_spec import can_be_lean, set_lean
 from ehat.models.families import DECODERS, ENCODERS, FAMILIES, IMAGE_MODELS
 
 from ..support.images import picture, save_image_model
@@ -97,6 +98,12 @@ def test_exports_answer_as_ehat_does(families, tmp_path, monkeypatch):
                 assert done.needs_remote_code == (name == "free")
                 for backend in ("torch", "onnx") if onnx else ["torch"]:
                     jobs[folder, task, backend] = answers_of_ehat(run, subnet)
+            if can_be_lean(run.model.config):
+                set_lean(run.model.config, True)
+                run.model.save_pretrained(f"{folder}-source")
+                run.tokenizer.save_pretrained(f"{folder}-source")
+                ehat.export(f"{folder}-source", f"{folder}-lean", options, subnet=subnet)
+                jobs[f"{folder}-lean", task, "torch"] = jobs[folder, task, "torch"]
     assert_served_alike(jobs)
 
 

@@ -7,6 +7,7 @@ class Clock:
 
     def __init__(self):
         self.timed, self.slowdown, self.gain_of_int8 = [], 1.0, 1.0
+        self.gain_of_lean_layers = 1.0
 
     def latency(self, subnet):
         area = (getattr(subnet, "resolution", None) or 32) ** 2 / 32**2
@@ -21,17 +22,17 @@ class Clock:
             }
 
     def profiler(self):
-        """Its workloads are the subnets themselves, with their dtype."""
+        """Its workloads are the subnets themselves, with their dtype and their back end."""
 
         def workload(profiler, subnet):
-            return subnet, profiler.settings.dtype
+            return subnet, profiler.conditions()["backend"] or profiler.settings.dtype
 
         return type("Profiler", (Profiler,), {"workload": workload})
 
     def time_workloads(self, workloads, *_):
         self.timed += [subnet for subnet, _ in workloads]
-        gains = {"fp32": 1, "int8": self.gain_of_int8}
+        gains = {"fp32": 1, "int8": self.gain_of_int8, "lean": self.gain_of_lean_layers}
         return [
-            Timing(self.latency(subnet) / gains[dtype], 0.01, yardstick_ms=self.slowdown)
-            for subnet, dtype in workloads
+            Timing(self.latency(subnet) / gains[kind], 0.01, yardstick_ms=self.slowdown)
+            for subnet, kind in workloads
         ]

@@ -15,10 +15,12 @@ from safetensors.torch import save_file
 from transformers import GenerationConfig, PreTrainedModel
 
 from ...process import quiet_transformers
-from ...remote_code import modeling_subnet
+from ...remote_code import modeling_lean, modeling_subnet
 from ...storage.model_files import WEIGHTS_FILE
 from ...types import Batch, Config
 from .config_file import CONFIG_FILE, save_config
+
+LEAN_KEY = "ehat_lean"  # in a config: whether its exports have lean layers
 
 
 class ExportSpec(NamedTuple):
@@ -66,6 +68,21 @@ def loader_of(head: str) -> str:
     return f"AutoModelFor{head}" if head else "AutoModel"
 
 
+def is_lean(config: Config) -> bool:
+    return bool(getattr(config, LEAN_KEY, False))
+
+
+def can_be_lean(config: Config) -> bool:
+    return config.model_type in modeling_lean.MODEL_TYPES
+
+
+def set_lean(config: Config, lean: bool) -> None:
+    if lean:
+        setattr(config, LEAN_KEY, True)
+    else:
+        config.__dict__.pop(LEAN_KEY, None)
+
+
 def export_config(model: PreTrainedModel) -> Config:
     config = copy.deepcopy(model.config)
     for key in "auto_map", "custom_pipelines":
@@ -83,6 +100,8 @@ def stock_spec(config: Config, layout: object, head: str, mixins: Sequence[type]
     table = table.replace("SEQ2SEQ_LM", "SEQ_TO_SEQ_CAUSAL_LM")
     mapping = getattr(transformers, f"MODEL_FOR_{table}_MAPPING" if head else "MODEL_MAPPING")
     stock = mapping[type(config)]
+    if is_lean(config):
+        mixins = [*mixins, modeling_lean.Lean]
     if hasattr(config, "ehat_shape"):
         has_two_stacks = config.is_encoder_decoder
         mixins = [
@@ -97,13 +116,21 @@ def stock_spec(config: Config, layout: object, head: str, mixins: Sequence[type]
     bases, config.auto_map = ", ".join(mixin.__name__ for mixin in mixins), {}
     definition = f"\n\nclass {name}({bases}, transformers.{name}):\n    layout = "
     definition += pprint.pformat(layout, sort_dicts=False).replace("\n", "\n" + " " * 13) + "\n"
-    return remote_code_spec(kind, config, head, modeling_subnet, definition)
+    if not is_lean(config):
+        return remote_code_spec(kind, config, head, modeling_subnet, definition)
+    definition = f"\n\nfrom .modeling_lean import Lean\n{definition}"
+    spec = remote_code_spec(kind, config, head, modeling_subnet, definition)
+    return spec._replace(files=spec.files | _file_of(modeling_lean))
 
 
 def remote_code_spec(
     kind: type[PreTrainedModel], config: Config, head: str, module: ModuleType, definition: str = ""
 ) -> ExportSpec:
-    file = Path(str(module.__file__))
     config.architectures = [kind.__name__]
-    config.auto_map[loader_of(head)] = f"{file.stem}.{kind.__name__}"
-    return ExportSpec(kind, config, {file.name: file.read_text("utf-8") + definition})
+    config.auto_map[loader_of(head)] = f"{module.__name__.rpartition('.')[2]}.{kind.__name__}"
+    return ExportSpec(kind, config, _file_of(module, definition))
+
+
+def _file_of(module: ModuleType, definition: str = "") -> dict[str, str]:
+    file = Path(str(module.__file__))
+    return {file.name: file.read_text("utf-8") + definition}

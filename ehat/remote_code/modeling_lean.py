@@ -1,0 +1,170 @@
+"""Faster inference on a CPU for BERT's kind of layer. It needs only transformers.
+
+On one short text, transformers' layer spends up to a third of its time in calls of modules. A lean
+layer computes the same from the same weights, with fewer calls.
+"""
+
+from __future__ import annotations  # transformers 4 spells PreTrainedConfig otherwise
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+MODEL_TYPES = "bert", "camembert", "distilbert", "electra", "roberta", "xlm-roberta"
+# On AMD, MKL copies a large matrix for each product, which costs more than multiplying a few rows.
+# It does not copy narrow panels. Its code for Intel has no such cost, and is slower on panels.
+_IS_AMD = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("sse4a")
+PANEL_ROWS = 128 if _IS_AMD and torch.backends.mkl.is_available() else 0
+_PANEL_WIDTH, _LEAST_PANEL_WIDTH = 64, 16
+
+Forward = Callable[[Tensor, Tensor | None], Tensor]
+
+
+class _Projection:
+    """A linear layer, whose outputs may be computed in panels. It only views the weights."""
+
+    def __init__(self, linear: nn.Linear, panel_width: int = 0) -> None:
+        self._weight, self._bias = linear.weight.detach(), linear.bias.detach()
+        width = panel_width or math.gcd(linear.out_features, _PANEL_WIDTH)
+        self._weights = self._weight.unflatten(0, (-1, width)).mT
+        self._biases, self._panels = self._bias.view(-1, 1, width), linear.out_features // width
+        self._most_rows = PANEL_ROWS if width >= _LEAST_PANEL_WIDTH else 0
+
+    def __call__(self, x: Tensor) -> Tensor:
+        if x.shape[0] > self._most_rows:
+            return F.linear(x, self._weight, self._bias)
+        return self._by_panel(x).transpose(0, 1).flatten(1)
+
+    def heads(self, x: Tensor, batch: int, length: int) -> Tensor:
+        """The outputs as [batch, panels, length, panel width]."""
+        if x.shape[0] > self._most_rows:
+            return self(x).view(batch, length, self._panels, -1).transpose(1, 2)
+        return self._by_panel(x).view(self._panels, batch, length, -1).transpose(0, 1)
+
+    def _by_panel(self, x: Tensor) -> Tensor:
+        return torch.baddbmm(self._biases, x.expand(self._panels, -1, -1), self._weights)
+
+
+def _lean_forward(parts: Sequence[Any], head_size: int, activation: nn.Module) -> Forward:
+    """A post-norm layer, either of whose sublayers may have no width."""
+    *readers, out, up, down, attention_norm, ffn_norm = parts
+    has_attention, has_ffn = out.in_features > 0, down.in_features > 0
+    if has_attention:
+        readers, out = [_Projection(linear, head_size) for linear in readers], _Projection(out)
+    if has_ffn:
+        up, down = _Projection(up), _Projection(down)
+    attention_norm, ffn_norm = (
+        (norm.normalized_shape, norm.weight.detach(), norm.bias.detach(), norm.eps)
+        for norm in (attention_norm, ffn_norm)
+    )
+
+    def forward(states: Tensor, mask: Tensor | None) -> Tensor:
+        batch, length, width = states.shape
+        x = states.reshape(-1, width)
+        if has_attention:
+            query, key, value = (reader.heads(x, batch, length) for reader in readers)
+            attended = F.scaled_dot_product_attention(query, key, value, mask)
+            attended = attended.transpose(1, 2).reshape(batch * length, -1)
+            x = torch.layer_norm(out(attended).add_(x), *attention_norm)
+        if has_ffn:
+            x = torch.layer_norm(down(activation.forward(up(x))).add_(x), *ffn_norm)
+        return x.view(batch, length, width)
+
+    return forward
+
+
+class _LeanLayer(nn.Module):
+    """Goes before a stock layer, which still does all else: training, other devices and dtypes,
+    tracing, and any layer whose modules have been replaced or hooked."""
+
+    _tables: list[dict[Any, Any]]  # of modules and hooks, which adapters and quantisers change
+    _bound: tuple[list[int], Forward | None] = ([], None)
+
+    def remember(self, paths: Sequence[str], activation: str) -> None:
+        self._parts = [*map(self.get_submodule, paths)]
+        attends: Any = self.get_submodule(paths[0].rpartition(".")[0])
+        self._head_size: int = attends.attention_head_size
+        self._activation, self._inner = activation, [*self.modules()][1:]
+        self._tables = [self._modules]
+        for module in self._inner:
+            self._tables += module._modules, module._forward_hooks, module._forward_pre_hooks
+        self._weight_tables = [part._parameters for part in self._parts]
+        self._as_built = [*map(dict, self._tables)], self._behaviour()
+
+    def forward(
+        self, hidden_states: Tensor, attention_mask: Any = None, *args: Any, **options: Any
+    ) -> Any:
+        is_plain = not (self.training or torch.is_grad_enabled() or torch.compiler.is_compiling())
+        is_plain = is_plain and not (torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"))
+        is_plain = is_plain and (attention_mask is None or type(attention_mask) is Tensor)
+        if is_plain and _is_cpu_fp32(hidden_states) and (lean := self._lean()):
+            return lean(hidden_states, attention_mask)
+        return super().forward(hidden_states, attention_mask, *args, **options)
+
+    def _lean(self) -> Forward | None:
+        """Views follow changes in place, so they are made anew only if a weight has moved."""
+        if (self._tables, self._behaviour()) != self._as_built:
+            return None
+        weights = [x for table in self._weight_tables for x in table.values()]
+        addresses = [x.data_ptr() if type(x) is nn.Parameter else 0 for x in weights]
+        if addresses != self._bound[0]:
+            lean = None
+            if all(type(x) is nn.Parameter and _is_cpu_fp32(x.data) for x in weights):
+                lean = _lean_forward(self._parts, self._head_size, ACT2FN[self._activation])
+            self._bound = addresses, lean
+        return self._bound[1]
+
+    def _behaviour(self) -> list[object]:
+        """A user may turn dropout on, or patch a module."""
+        return [x.__dict__["training"] or x.__dict__.get("forward") for x in self._inner]
+
+    def __reduce_ex__(self, _: Any) -> tuple[Any, ...]:
+        """Pickle would not find the class by its name."""
+        state = {key: x for key, x in vars(self).items() if key != "_bound"}
+        return _new_layer, (type(self).__bases__[1],), state
+
+
+def _is_cpu_fp32(x: object) -> bool:
+    return type(x) is Tensor and x.is_cpu and x.dtype is torch.float32
+
+
+@functools.cache
+def _lean_class(stock: Any) -> type[_LeanLayer]:
+    return type(stock.__name__, (_LeanLayer, stock), {})  # by which name it is kept on one device
+
+
+def _new_layer(stock: Any) -> _LeanLayer:
+    return object.__new__(_lean_class(stock))
+
+
+class Lean(transformers.PreTrainedModel):
+    """A mixin that makes the layers lean. It goes before the stock class and what resizes that."""
+
+    layout: tuple[str, dict[str, tuple[str, int, str]], list[str]]  # as in modeling_subnet.py
+
+    def __init__(self, config: transformers.PreTrainedConfig, **options: Any) -> None:
+        super().__init__(config, **options)
+        if transformers.__version__.startswith("4."):  # whose layers take and give other things
+            return
+        path, linears, norms = self.layout
+        is_distilbert = config.model_type == "distilbert"
+        for layer in self.base_model.get_submodule(path).children():
+            stock: Any = type(layer)
+            layer.__class__ = _lean_class(stock)
+            assert isinstance(layer, _LeanLayer)
+            layer.eval().remember(
+                [*linears, *norms], config.activation if is_distilbert else config.hidden_act
+            )
+            layer.train()
+
+    @classmethod
+    def is_custom_code(cls) -> bool:
+        """No, so that transformers renames the stored weights as it does for the stock class."""
+        return False

@@ -1,0 +1,131 @@
+"""Lean layers give the answers of transformers' own, whatever is done to the model."""
+
+import copy
+import pickle
+
+import peft
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import ehat
+from ehat.models.checkpoints.export_spec import set_lean
+from ehat.remote_code import modeling_lean
+
+from ..support.stock import TEXTS, save_stock
+
+FREE = ehat.Subnet(64, [2, 0, 1], [0, 96, 40], [32] * 3)
+
+
+def exported(tmp_path, family="bert", subnet=None):
+    """The subnet without and with lean layers, and a padded batch."""
+    config = transformers.CONFIG_MAPPING[family]
+    sizes = {"hidden_size": 64, "num_hidden_layers": 3}
+    sizes = {config.attribute_map.get(key, key): size for key, size in sizes.items()}
+    sizes["hidden_dim" if family == "distilbert" else "intermediate_size"] = 128
+    _, tokenizer = save_stock(tmp_path / "source", family, "TokenClassification", **sizes)
+    supernet, models = ehat.SupernetForTokenClassification.from_pretrained(tmp_path / "source"), []
+    for lean in False, True:
+        set_lean(supernet.config, lean)
+        (folder := tmp_path / f"lean-{lean}").mkdir()
+        (small := supernet.get_active_subnet(subnet)).save_export(folder, torch.float32)
+        models.append(small.hf_model(folder))
+    return *models, tokenizer(TEXTS[:3], padding=True, return_tensors="pt")
+
+
+@pytest.fixture
+def called_linears():
+    calls = []
+    with nn.modules.module.register_module_forward_hook(
+        lambda module, *_: calls.append(module) if type(module) is nn.Linear else None
+    ):
+        yield calls
+
+
+@pytest.mark.parametrize("panel_rows", [0, 128])
+@pytest.mark.parametrize("subnet", [None, FREE], ids=["uncut", "free"])
+@pytest.mark.parametrize("family", modeling_lean.MODEL_TYPES)
+@torch.no_grad()
+def test_they_answer_as_the_stock_layers_do_without_calling_them(
+    tmp_path, monkeypatch, called_linears, family, subnet, panel_rows
+):
+    monkeypatch.setattr(modeling_lean, "PANEL_ROWS", panel_rows)
+    stock, lean, batch = exported(tmp_path, family, subnet)
+    for inputs in batch, {key: x[2:] for key, x in batch.items()}:
+        for attention in "sdpa", "eager":
+            wanted = stock(**inputs).logits
+            lean.set_attn_implementation(attention)
+            called_linears.clear()
+            torch.testing.assert_close(lean(**inputs).logits, wanted)
+            assert {*called_linears} <= {lean.classifier, *lean.base_model.children()}
+
+
+def up(model):
+    return model.bert.encoder.layer[1].intermediate.dense
+
+
+def with_adapter(model):
+    config = peft.LoraConfig(target_modules=["query"], init_lora_weights=False)
+    peft.inject_adapter_in_model(config, model).eval()
+
+
+CHANGES = {
+    "in place": lambda model: up(model).weight.data.mul_(2),
+    "new data": lambda model: setattr(up(model).weight, "data", 2 * up(model).weight.data),
+    "new weight": lambda model: setattr(up(model), "bias", nn.Parameter(up(model).bias + 1)),
+    "no bias": lambda model: setattr(up(model), "bias", None),
+    "transposed": lambda model: setattr(up(model).weight, "data", torch.randn(64, 128).T),
+    "hook": lambda model: up(model).register_forward_hook(lambda _, __, y: 2 * y),
+    "pre-hook": lambda model: up(model).register_forward_pre_hook(lambda _, x: 2 * x[0]),
+    "patch": lambda model: setattr(up(model), "forward", lambda x: x.repeat(1, 1, 2)),
+    "dropout": lambda model: model.bert.encoder.layer[1].output.dropout.train(),
+    "adapter": with_adapter,
+    "dtype": lambda model: model.bfloat16(),
+    "training": lambda model: model.train(),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@torch.no_grad()
+def test_they_follow_changes_to_the_model(tmp_path, monkeypatch, change):
+    monkeypatch.setattr(modeling_lean, "PANEL_ROWS", 128)
+    *models, batch = exported(tmp_path)
+    answers = []
+    for model in models:
+        before = model(**batch).logits
+        torch.manual_seed(0)
+        CHANGES[change](model)
+        answers.append(model(**batch).logits)
+        assert not torch.allclose(answers[-1].float(), before, atol=1e-4)
+    torch.testing.assert_close(*answers)
+
+
+def test_gradients_attentions_and_autocast_are_the_stock_layers(tmp_path):
+    *models, batch = exported(tmp_path)
+    found = []
+    for model in models:
+        model(**batch).logits.sum().backward()
+        with torch.no_grad(), torch.autocast("cpu"):
+            halved = model(**batch).logits
+        model.set_attn_implementation("eager")
+        with torch.no_grad():
+            out = model(**batch, output_attentions=True, output_hidden_states=True)
+        found.append([up(model).weight.grad, halved, *out.attentions, *out.hidden_states])
+    assert len(found[1]) == 9
+    torch.testing.assert_close(*found, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@torch.no_grad()
+def test_a_copy_is_lean_on_weights_of_its_own(tmp_path, called_linears, copied):
+    stock, lean, batch = exported(tmp_path, subnet=FREE)
+    before = lean(**batch).logits
+    original, lean.bert.encoder.layer = (layers := lean.bert.encoder.layer), copied(layers)
+    for model in stock, lean:
+        up(model).weight.mul_(2)
+    wanted = stock(**batch).logits
+    called_linears.clear()
+    torch.testing.assert_close(lean(**batch).logits, wanted)
+    lean.bert.encoder.layer = original
+    assert called_linears == [lean.classifier] and lean(**batch).logits.equal(before)
