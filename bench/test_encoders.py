@@ -16,6 +16,8 @@ from ehat.data.collate import Collator
 from ehat.data.readers.table import read_table
 from ehat.data.readers.tag_files import read_sentences
 from ehat.data.word_pieces import join_words, pieces_of
+from ehat.iteration import batched
+from ehat.models.checkpoints.export_spec import set_lean
 
 from . import baseline
 from .machine import DEVICE, seconds
@@ -67,6 +69,26 @@ def test_encoding(compare_times):
     }
     lengths = list(map(len, model.tokenised(texts, tokenizer)))
     compare_times(sides, 5, torch.float32, forward_flops(model.full_subnet, lengths))
+
+
+@pytest.mark.parametrize(("texts", "size"), [(30, 1), (32, 16)], ids=["alone", "in_16s"])
+@pytest.mark.parametrize("name", [EMBEDDER, TAGGER], ids=["minilm", "bert"])
+@torch.no_grad()
+def test_lean_layers(compare_times, tmp_path, name, texts, size):
+    """An uncut export against its source, both in transformers on the CPU."""
+    kind, loader = ehat.SupernetForEmbedding, transformers.AutoModel
+    if name == TAGGER:
+        kind = ehat.SupernetForTokenClassification
+        loader = transformers.AutoModelForTokenClassification
+    supernet, load = kind.from_pretrained(name), loader.from_pretrained
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    set_lean(supernet.config, True)
+    supernet.save_export(tmp_path, torch.float32)
+    models = {"baseline": load(name), "ehat": load(tmp_path, trust_remote_code=True)}
+    runs = batched((text for text, _ in sts_pairs()[:texts]), size)
+    batches = [tokenizer(run, padding=True, return_tensors="pt") for run in runs]
+    sides = {key: lambda _, x=x: [x(**batch) for batch in batches] for key, x in models.items()}
+    compare_times(sides, 5, torch.float32, calls=len(batches))
 
 
 class Plain(Loop):

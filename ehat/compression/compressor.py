@@ -12,7 +12,6 @@ import numpy as np
 from ..errors import InputError, say
 from ..latency.timing import rounded
 from ..models.checkpoints.export_spec import can_be_lean, is_lean, set_lean
-from ..models.supernet import Supernet
 from ..spaces import Architecture
 from ..training.checkpoints.resuming import progress_of, weights_fingerprint
 from ..types import Record
@@ -76,7 +75,9 @@ class Compressor:
         )
         data.add_targets("validation", state, self._stages.seconds("validating"))
         self._stages.validation = data.examples["validation"]
-        as_given = self._choose_code()
+        as_given = copy.copy(self._source)
+        as_given.config = copy.copy(self._source.config)
+        set_lean(self._source.config, bool(target.any_shape) and self._may_be_lean)
         length = target.length or data.usual_length
         self._latency = LatencyModel(
             self._source, as_given, self._shapes, target, length, state.claimed, data.new_tokens
@@ -103,16 +104,12 @@ class Compressor:
         student, measured = pipeline.confirmed(student, limit)
         return self._deliver(student, measured, self._quality(student, "testing"), curve)
 
-    def _choose_code(self) -> Supernet:
-        """Gives lean layers to a result that may carry code anyway. Returns the source without."""
+    @property
+    def _may_be_lean(self) -> bool:
+        """Whether a result that carries code anyway gets lean layers."""
         source, target = self._source, self._target
-        as_given = copy.copy(source)
-        as_given.config = copy.copy(source.config)
         is_for_cpu = target.runtime == "torch" and not target.is_timed_on_gpu(source.device)
-        set_lean(
-            source.config, can_be_lean(source.config) and is_for_cpu and bool(target.any_shape)
-        )
-        return as_given
+        return is_for_cpu and can_be_lean(source.config)
 
     def _size_models(self) -> tuple[SizeModel, SizeModel]:
         """The size models of the source and of the result."""
@@ -174,9 +171,8 @@ class Compressor:
             drops.append(self._quality(student, "validation").drop)
             return drops[-1]
 
-        uncut = (
-            [self._pipeline.uncut] if self._latency.uncut.share < 1 or self._target.quantize else []
-        )
+        is_uncut_a_gain = self._target.quantize or self._latency.uncut.share < 1
+        uncut = [self._pipeline.uncut] if is_uncut_a_gain else []
         for student in chain(self._pipeline.fastest(drop_of, most), uncut):
             if (quality := self._quality(student, "testing")).drop <= most:
                 return student, quality
@@ -300,6 +296,7 @@ class Compressor:
         return [
             f"Before training, a shape from --any_shape had {ratio:.2f} times this one's "
             f"divergence from the source."
+            + (" Its lean layers would make it faster too." if self._may_be_lean else "")
         ]
 
     def _warnings(self, student: Student, measured: Measurement) -> Iterator[str]:

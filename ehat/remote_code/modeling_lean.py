@@ -32,9 +32,9 @@ class _Projection:
 
     def __init__(self, linear: nn.Linear, panel_width: int = 0) -> None:
         self._weight, self._bias = linear.weight.detach(), linear.bias.detach()
-        width = panel_width or math.gcd(linear.out_features, _PANEL_WIDTH)
+        width = panel_width or math.gcd(len(self._weight), _PANEL_WIDTH)
         self._weights = self._weight.unflatten(0, (-1, width)).mT
-        self._biases, self._panels = self._bias.view(-1, 1, width), linear.out_features // width
+        self._biases, self._panels = self._bias.view(-1, 1, width), len(self._weights)
         self._most_rows = PANEL_ROWS if width >= _LEAST_PANEL_WIDTH else 0
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -85,7 +85,7 @@ class _LeanLayer(nn.Module):
     tracing, and any layer whose modules have been replaced or hooked."""
 
     _tables: list[dict[Any, Any]]  # of modules and hooks, which adapters and quantisers change
-    _bound: tuple[list[int], Forward | None] = ([], None)
+    _bound: tuple[list[Tensor], Forward] | None = None  # the weights that it views, and the pass
 
     def remember(self, paths: Sequence[str], activation: str) -> None:
         self._parts = [*map(self.get_submodule, paths)]
@@ -104,7 +104,8 @@ class _LeanLayer(nn.Module):
         is_plain = not (self.training or torch.is_grad_enabled() or torch.compiler.is_compiling())
         is_plain = is_plain and not (torch.jit.is_tracing() or torch.is_autocast_enabled("cpu"))
         is_plain = is_plain and (attention_mask is None or type(attention_mask) is Tensor)
-        if is_plain and _is_cpu_fp32(hidden_states) and (lean := self._lean()):
+        is_plain = is_plain and _is_cpu_fp32(hidden_states) and not options.get("is_causal")
+        if is_plain and (lean := self._lean()):
             return lean(hidden_states, attention_mask)
         return super().forward(hidden_states, attention_mask, *args, **options)
 
@@ -113,13 +114,15 @@ class _LeanLayer(nn.Module):
         if (self._tables, self._behaviour()) != self._as_built:
             return None
         weights = [x for table in self._weight_tables for x in table.values()]
-        addresses = [x.data_ptr() if type(x) is nn.Parameter else 0 for x in weights]
-        if addresses != self._bound[0]:
-            lean = None
-            if all(type(x) is nn.Parameter and _is_cpu_fp32(x.data) for x in weights):
-                lean = _lean_forward(self._parts, self._head_size, ACT2FN[self._activation])
-            self._bound = addresses, lean
-        return self._bound[1]
+        if {*map(type, weights)} != {nn.Parameter}:
+            return None
+        if (bound := self._bound) and all(map(Tensor.is_set_to, weights, bound[0])):
+            return bound[1]
+        if not all(map(_is_cpu_fp32, viewed := [x.detach() for x in weights])):
+            return None
+        lean = _lean_forward(self._parts, self._head_size, ACT2FN[self._activation])
+        self._bound = viewed, lean
+        return lean
 
     def _behaviour(self) -> list[object]:
         """A user may turn dropout on, or patch a module."""
@@ -151,17 +154,16 @@ class Lean(transformers.PreTrainedModel):
 
     def __init__(self, config: transformers.PreTrainedConfig, **options: Any) -> None:
         super().__init__(config, **options)
-        if transformers.__version__.startswith("4."):  # whose layers take and give other things
+        # The layers of transformers 4 take and give other things.
+        if transformers.__version__.startswith("4.") or getattr(config, "is_decoder", False):
             return
         path, linears, norms = self.layout
-        is_distilbert = config.model_type == "distilbert"
+        activation = config.activation if config.model_type == "distilbert" else config.hidden_act
         for layer in self.base_model.get_submodule(path).children():
             stock: Any = type(layer)
             layer.__class__ = _lean_class(stock)
             assert isinstance(layer, _LeanLayer)
-            layer.eval().remember(
-                [*linears, *norms], config.activation if is_distilbert else config.hidden_act
-            )
+            layer.eval().remember([*linears, *norms], activation)
             layer.train()
 
     @classmethod

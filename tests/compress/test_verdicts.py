@@ -345,7 +345,7 @@ def test_any_shape_has_lean_layers_which_may_need_no_cut(clock):
     source, tokenizer = save_source()
     clock.gain_of_lean_layers = 1.5
     ordinary, profile = compress(speedup=1.3), Path("small/profile.csv").read_bytes()
-    assert not ordinary.needs_remote_code and "lean" not in ordinary.summary
+    assert not ordinary.needs_remote_code and "with lean layers" not in ordinary.summary
     cut = compress(speedup=3, any_shape=True)
     assert "source with lean layers" in cut.summary and "1.50×" in cut.summary
     assert clock.latency(cut.subnet) > clock.latency(ehat.Subnet(16, [2] * 4, [64] * 4)) / 3

@@ -70,12 +70,19 @@ def with_adapter(model):
     peft.inject_adapter_in_model(config, model).eval()
 
 
+def narrow(model):
+    down = model.bert.encoder.layer[1].output.dense.weight
+    for weight, dim in (up(model).weight, 0), (up(model).bias, 0), (down, 1):
+        weight.data = weight.data.narrow(dim, 0, 48)
+
+
 CHANGES = {
     "in place": lambda model: up(model).weight.data.mul_(2),
     "new data": lambda model: setattr(up(model).weight, "data", 2 * up(model).weight.data),
     "new weight": lambda model: setattr(up(model), "bias", nn.Parameter(up(model).bias + 1)),
     "no bias": lambda model: setattr(up(model), "bias", None),
     "transposed": lambda model: setattr(up(model).weight, "data", torch.randn(64, 128).T),
+    "sliced": narrow,
     "hook": lambda model: up(model).register_forward_hook(lambda _, __, y: 2 * y),
     "pre-hook": lambda model: up(model).register_forward_pre_hook(lambda _, x: 2 * x[0]),
     "patch": lambda model: setattr(up(model), "forward", lambda x: x.repeat(1, 1, 2)),
@@ -114,6 +121,17 @@ def test_gradients_attentions_and_autocast_are_the_stock_layers(tmp_path):
         found.append([up(model).weight.grad, halved, *out.attentions, *out.hidden_states])
     assert len(found[1]) == 9
     torch.testing.assert_close(*found, atol=0, rtol=0)
+
+
+@torch.no_grad()
+def test_a_call_may_ask_for_causal_attention(tmp_path):
+    stock, lean, batch = exported(tmp_path)
+    ids = batch["input_ids"][2:]
+    wanted = stock(ids, is_causal=True).logits
+    assert not torch.allclose(wanted, stock(ids).logits)
+    torch.testing.assert_close(lean(ids, is_causal=True).logits, wanted)
+    decoders = (type(x).from_pretrained(x.name_or_path, is_decoder=True) for x in (stock, lean))
+    torch.testing.assert_close(*(model(ids).logits for model in decoders))
 
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
