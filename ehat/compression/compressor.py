@@ -266,8 +266,8 @@ class Compressor:
                 score = self._quality(self._pipeline.uncut, "testing").result
             rows.append(row(f"source in {quantize}", full, share, self._size, score))
         elif is_lean(self._source.config) and student.subnet != full:
-            share = self._latency.uncut.share
-            rows.append(row("source with lean layers", full, share, self._size, quality.source))
+            latency_ms = self._latency.uncut.share * source_ms
+            rows.append(rows[0]._replace(name="source with lean layers", latency_ms=latency_ms))
         return [*rows, row("result", student.subnet, measured.share, self._size, quality.result)]
 
     def _best_step(self, student: Student) -> int | None:

@@ -89,6 +89,7 @@ class LatencyModel:
         timings = self.profile.timings
         anchors: Sequence[Architecture] = self._shapes.anchors()
         self.uncut = self.measure(self._shapes.full, seconds / len(anchors))
+        self._workload.cache_clear()  # or a whole model's copy would stay through the ordering
         self.source_ms = self.uncut.latency_ms / self.uncut.share
         timings.setdefault(anchors[0], Timing(self.uncut.latency_ms, self.uncut.spread_ms))
         if missing := [anchor for anchor in anchors if anchor not in timings]:
