@@ -113,7 +113,7 @@ class _LeanLayer(nn.Module):
         """Views follow changes in place, so they are made anew only if a weight has moved."""
         if (self._tables, self._behaviour()) != self._as_built:
             return None
-        weights = [x for table in self._weight_tables for x in table.values()]
+        weights: list[Any] = [x for table in self._weight_tables for x in table.values()]
         if {*map(type, weights)} != {nn.Parameter}:
             return None
         if (bound := self._bound) and all(map(Tensor.is_set_to, weights, bound[0])):
