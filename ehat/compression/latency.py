@@ -64,13 +64,13 @@ class LatencyModel:
     ) -> None:
         self._model, self._shapes = model, shapes
         has_same_code = is_lean(model.config) == is_lean(source.config)
-        self.uncut_is_source = has_same_code and not target.quantize
+        self._uncut_is_source = has_same_code and not target.quantize
 
         def profiler(timed: Supernet, dtype: str) -> Profiler:
             served = {"runtime": target.runtime, "batch_size": target.batch_size}
             served |= {"new_tokens": new_tokens, "num_beams": target.num_beams}
             options = TimingOptions.of(served | {"length": length, "dtype": dtype})
-            on_gpu = target.is_timed_on_gpu(model.device)
+            on_gpu = target.serves_on_gpu(model.device)
             return Profiler(timed, shapes.full, options, length, on_gpu)
 
         self.profiler = profiler(model, target.quantize or "fp32")
@@ -134,7 +134,7 @@ class LatencyModel:
         self, subnet: Architecture, seconds: float, limit: float | None = None
     ) -> Measurement:
         """Times it again until its share is firm, or is clearly far from the `limit`."""
-        is_source = subnet == self._shapes.full and self.uncut_is_source
+        is_source = subnet == self._shapes.full and self._uncut_is_source
         workloads, rounds = [] if is_source else [self._workload(subnet)], []
         while True:
             rounds.append(self._timed(workloads, seconds / _LEAST_ROUNDS))

@@ -64,9 +64,9 @@ class Target(Settings):
         beams = f"beams{self.num_beams}" if self.num_beams else None
         return [*filter(None, [runtime, self.serve_on, batch, length, beams])]
 
-    def is_timed_on_gpu(self, device: torch.device) -> bool:
-        """Whether it is, for a model that trains on that device."""
-        return device.type == "cuda" and self.serve_on != "cpu" and self.runtime != "onnx"
+    def serves_on_gpu(self, device: torch.device) -> bool:
+        """Whether it does, for a model that trains on that device, if its runtime can."""
+        return device.type == "cuda" and self.serve_on != "cpu"
 
     @property
     def name(self) -> str:

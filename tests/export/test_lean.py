@@ -11,6 +11,7 @@ from torch import nn
 
 import ehat
 from ehat.models.checkpoints.export_spec import set_lean
+from ehat.models.families import FAMILIES
 from ehat.remote_code import modeling_lean
 
 from ..support.stock import TEXTS, save_stock
@@ -23,7 +24,7 @@ def exported(tmp_path, family="bert", subnet=None):
     config = transformers.CONFIG_MAPPING[family]
     sizes = {"hidden_size": 64, "num_hidden_layers": 3}
     sizes = {config.attribute_map.get(key, key): size for key, size in sizes.items()}
-    sizes["hidden_dim" if family == "distilbert" else "intermediate_size"] = 128
+    sizes[FAMILIES[family].ffn_size] = 128
     _, tokenizer = save_stock(tmp_path / "source", family, "TokenClassification", **sizes)
     supernet, models = ehat.SupernetForTokenClassification.from_pretrained(tmp_path / "source"), []
     for lean in False, True:
