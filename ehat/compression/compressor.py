@@ -108,7 +108,7 @@ class Compressor:
     def _may_be_lean(self) -> bool:
         """Whether a result that carries code anyway gets lean layers."""
         source, target = self._source, self._target
-        is_for_cpu = target.runtime == "torch" and not target.serves_on_gpu(source.device)
+        is_for_cpu = target.runtime == "torch" and not target.serves_on_gpu(source.device.type)
         return is_for_cpu and can_be_lean(source.config)
 
     def _size_models(self) -> tuple[SizeModel, SizeModel]:

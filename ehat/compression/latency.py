@@ -70,7 +70,7 @@ class LatencyModel:
             served = {"runtime": target.runtime, "batch_size": target.batch_size}
             served |= {"new_tokens": new_tokens, "num_beams": target.num_beams}
             options = TimingOptions.of(served | {"length": length, "dtype": dtype})
-            on_gpu = target.serves_on_gpu(model.device)
+            on_gpu = target.serves_on_gpu(model.device.type)
             return Profiler(timed, shapes.full, options, length, on_gpu)
 
         self.profiler = profiler(model, target.quantize or "fp32")

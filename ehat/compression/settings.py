@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-import torch
-
 from ..errors import InputError
 from ..settings import Settings, setting
 
@@ -64,9 +62,9 @@ class Target(Settings):
         beams = f"beams{self.num_beams}" if self.num_beams else None
         return [*filter(None, [runtime, self.serve_on, batch, length, beams])]
 
-    def serves_on_gpu(self, device: torch.device) -> bool:
-        """Whether it does, for a model that trains on that device, if its runtime can."""
-        return device.type == "cuda" and self.serve_on != "cpu"
+    def serves_on_gpu(self, device_type: str) -> bool:
+        """Whether it does, for a model that trains on such a device, if its runtime can."""
+        return device_type == "cuda" and self.serve_on != "cpu"
 
     @property
     def name(self) -> str:

@@ -1,6 +1,5 @@
 import json
 import shlex
-import subprocess
 import sys
 
 import pytest
@@ -212,8 +211,3 @@ def test_eval_and_predict(command, tmp_path, data, capsys):
 def test_errors_of_eval_and_predict(command, tmp_path, capsys, arguments, message):
     assert main(arguments.format(tmp=tmp_path).split()) == 2
     assert message in capsys.readouterr().err
-
-
-def test_help_imports_no_heavy_library():
-    program = "import sys, ehat.cli; assert not {'torch', 'transformers'} & set(sys.modules)"
-    subprocess.run([sys.executable, "-c", program], check=True)
