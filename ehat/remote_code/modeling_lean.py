@@ -23,6 +23,9 @@ MODEL_TYPES = "bert", "camembert", "distilbert", "electra", "roberta", "xlm-robe
 _IS_AMD = hasattr(torch.cpu, "get_capabilities") and torch.cpu.get_capabilities().get("sse4a")
 PANEL_ROWS = 128 if _IS_AMD and torch.backends.mkl.is_available() else 0
 _PANEL_WIDTH, _LEAST_PANEL_WIDTH = 64, 16
+# Nor does MKL use AMD's AVX-512. oneDNN does, which is twice as fast on a Zen 5.
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+USES_ONEDNN = bool(PANEL_ROWS) and _HAS_AVX512 and torch.backends.mkldnn.is_available()
 
 Forward = Callable[[Tensor, Tensor | None], Tensor]
 
@@ -52,14 +55,36 @@ class _Projection:
         return torch.baddbmm(self._biases, x.expand(self._panels, -1, -1), self._weights)
 
 
+class _OneDnnProjection:
+    """A linear layer in oneDNN, on rows from `_padded`. It only views the weights."""
+
+    def __init__(self, linear: nn.Linear, head_size: int = 0) -> None:
+        self._weight, self._bias = linear.weight.detach(), linear.bias.detach()
+        self._head_size, self._linear = head_size, torch.ops.mkldnn._linear_pointwise.default
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._linear(x, self._weight, self._bias, "none", [], "")
+
+    def heads(self, x: Tensor, batch: int, length: int) -> Tensor:
+        return self(x)[: batch * length].view(batch, length, -1, self._head_size).transpose(1, 2)
+
+
+def _padded(x: Tensor) -> Tensor:
+    """Rounds the rows up to one of few counts. oneDNN compiles code for each shape, and keeps that
+    of 1,024 shapes, which texts of every length would exceed."""
+    extra = -x.shape[0] % max(4, 1 << x.shape[0].bit_length() >> 3)
+    return torch.constant_pad_nd(x, (0, 0, 0, extra)) if extra else x
+
+
 def _lean_forward(parts: Sequence[Any], head_size: int, activation: nn.Module) -> Forward:
     """A post-norm layer, either of whose sublayers may have no width."""
     *readers, out, up, down, attention_norm, ffn_norm = parts
     has_attention, has_ffn = out.in_features > 0, down.in_features > 0
+    projection, padded = (_OneDnnProjection, _padded) if USES_ONEDNN else (_Projection, lambda x: x)
     if has_attention:
-        readers, out = [_Projection(linear, head_size) for linear in readers], _Projection(out)
+        readers, out = [projection(linear, head_size) for linear in readers], projection(out)
     if has_ffn:
-        up, down = _Projection(up), _Projection(down)
+        up, down = projection(up), projection(down)
     attention_norm, ffn_norm = (
         (norm.normalized_shape, norm.weight.detach(), norm.bias.detach(), norm.eps)
         for norm in (attention_norm, ffn_norm)
@@ -67,15 +92,15 @@ def _lean_forward(parts: Sequence[Any], head_size: int, activation: nn.Module) -
 
     def forward(states: Tensor, mask: Tensor | None) -> Tensor:
         batch, length, width = states.shape
-        x = states.reshape(-1, width)
+        x = padded(states.reshape(-1, width))
         if has_attention:
             query, key, value = (reader.heads(x, batch, length) for reader in readers)
             attended = F.scaled_dot_product_attention(query, key, value, mask)
-            attended = attended.transpose(1, 2).reshape(batch * length, -1)
+            attended = padded(attended.transpose(1, 2).reshape(batch * length, -1))
             x = torch.layer_norm(out(attended).add_(x), *attention_norm)
         if has_ffn:
             x = torch.layer_norm(down(activation.forward(up(x))).add_(x), *ffn_norm)
-        return x.view(batch, length, width)
+        return x[: batch * length].view(batch, length, width)
 
     return forward
 

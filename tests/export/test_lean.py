@@ -44,14 +44,20 @@ def called_linears():
         yield calls
 
 
-@pytest.mark.parametrize("panel_rows", [0, 128])
+@pytest.fixture(params=["stock", "panels", "onednn"])
+def products(request, monkeypatch):
+    if request.param == "onednn" and not torch.backends.mkldnn.is_available():
+        pytest.skip("this torch has no oneDNN")
+    monkeypatch.setattr(modeling_lean, "PANEL_ROWS", 128 * (request.param == "panels"))
+    monkeypatch.setattr(modeling_lean, "USES_ONEDNN", request.param == "onednn")
+
+
 @pytest.mark.parametrize("subnet", [None, FREE], ids=["uncut", "free"])
 @pytest.mark.parametrize("family", modeling_lean.MODEL_TYPES)
 @torch.no_grad()
 def test_they_answer_as_the_stock_layers_do_without_calling_them(
-    tmp_path, monkeypatch, called_linears, family, subnet, panel_rows
+    tmp_path, products, called_linears, family, subnet
 ):
-    monkeypatch.setattr(modeling_lean, "PANEL_ROWS", panel_rows)
     stock, lean, batch = exported(tmp_path, family, subnet)
     for inputs in batch, {key: x[2:] for key, x in batch.items()}:
         for attention in "sdpa", "eager":
@@ -60,6 +66,17 @@ def test_they_answer_as_the_stock_layers_do_without_calling_them(
             called_linears.clear()
             torch.testing.assert_close(lean(**inputs).logits, wanted)
             assert {*called_linears} <= {lean.classifier, *lean.base_model.children()}
+
+
+@torch.no_grad()
+def test_texts_of_every_length_need_few_shapes_of_product(tmp_path, products):
+    stock, lean, _ = exported(tmp_path, subnet=FREE)
+    for length in range(1, 20):
+        ids = torch.randint(5, 10, (3, length), generator=torch.Generator().manual_seed(length))
+        torch.testing.assert_close(lean(ids).logits, stock(ids).logits)
+    counts = {n: len(modeling_lean._padded(torch.zeros(n, 1))) for n in range(1, 513)}
+    assert len({*counts.values()}) == 24
+    assert all(n <= count <= max(n + 3, 1.25 * n) for n, count in counts.items())
 
 
 def up(model):
@@ -96,8 +113,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("change", CHANGES)
 @torch.no_grad()
-def test_they_follow_changes_to_the_model(tmp_path, monkeypatch, change):
-    monkeypatch.setattr(modeling_lean, "PANEL_ROWS", 128)
+def test_they_follow_changes_to_the_model(tmp_path, products, change):
     *models, batch = exported(tmp_path)
     answers = []
     for model in models:
