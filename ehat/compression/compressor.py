@@ -287,8 +287,8 @@ class Compressor:
     def _notes(self) -> list[str]:
         if is_lean(self._source.config):
             return [
-                "The result's lean layers gain most on a few short texts, and need transformers 5, "
-                "fp32 and no gradients."
+                "The result's lean layers need transformers 5, fp32 and no gradients. Their gain "
+                "depends on the processor and on the batch."
             ]
         ratio = (self._state.get("any_shape_ratios") or {}).get(self._target.name, 1)
         if self._target.any_shape or ratio >= 1:
