@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from safetensors.torch import load_file
 
-from ..distillation.augmentation import ImageViews, mirrored
+from ..distillation.augmentation import ImageViews
 from ..distillation.divergence import temperature_for
 from ..distillation.teacher import TeacherCache
 from ..distillation.transfer_set import MOST_PASSES, PASSES_AS_IS, TransferSampler
@@ -34,7 +34,6 @@ _STUDENT_PASSES = 3.3  # that its part of an update costs
 _LEAST_TRIAL_UPDATES, _LEAST_TRIAL_SECONDS = 12, 10.0
 _HIDDEN_WEIGHT = 10.0  # at 3, a classifier's noisy outputs undid a part of its fit
 _RELATIVE_HIDDEN_WEIGHT = 30.0  # for a pre-norm stream
-_MIRRORED_BATCHES = 4  # on which the source shows whether left and right matter
 
 
 class _Recipe(NamedTuple):
@@ -145,17 +144,19 @@ class Distillation:
             "distill_temperature": temperature_for(model),
         }
         updates = max(phase["passes"] * sampler.batches_per_pass, 1)
+        views = ImageViews(sampler.batches_per_pass, self.config["seed"])
         timed = Phase(
             seconds,
             first_step=phase["step"],
             earlier_seconds=phase["seconds"],
             draws=sampler.draws,
-            student_view=self._image_views(student, sampler.batches_per_pass),
+            view=views if model.reads_images else None,
             validates=not is_trial,
             peak=min(updates / recipe.full_rate_updates, 1) ** 0.5,
         )
         # A GPU has little memory to spare, and its graphs keep a teacher's outputs in one place.
         caches = phase["passes"] > 1 and stages.source.device.type == "cpu"
+        caches = caches and not model.reads_images  # none of whose views comes again
         matched = (x.first_state + n for x in model.stacks for n in x.teacher_layers.values())
         layers = {*matched} if recipe.hidden_weight else ()
         return Trainer(
@@ -174,22 +175,14 @@ class Distillation:
             on_save=lambda _: stages.state.keep(),
         )
 
-    def _image_views(self, student: Student, first_step: int) -> ImageViews | None:
-        """Images are mirrored only if that moves the source's answers far less than the student's
-        shape has."""
-        if not student.model.reads_images:
-            return None
-        divergence = partial(self.stages.divergence, batches=_MIRRORED_BATCHES)
-        mirrors = divergence(self.stages.source, view=mirrored) < divergence(student.model) / 2
-        return ImageViews(first_step, mirrors, self.config["seed"])
-
     def _batch_and_passes(self, student: Student, seconds: float) -> tuple[int, float]:
         """The rows of a batch, and the passes that there is time for. The teacher reads the first,
         and those that are augmented."""
         stages, examples, cost = self.stages, self.stages.training, self._cost_of(student)
         tokens = len(examples) * examples.mean_length
         effort = max(seconds, 0) / (stages.pace * tokens)  # in passes of the source
+        cached_passes = 0 if student.model.reads_images else PASSES_AS_IS - 1
         passes = max(effort / (1 + cost), (effort - 1) / cost)
-        passes = min(passes, (effort + PASSES_AS_IS - 1) / (1 + cost), MOST_PASSES)
+        passes = min(passes, (effort + cached_passes) / (1 + cost), MOST_PASSES)
         size = min(max(passes * tokens / _UPDATES, _LEAST_TOKENS), _MOST_TOKENS)
         return examples.rows_in(size), passes

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import cycle
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from ..data.examples import TOKEN_KEYS, Dataset
 from ..types import Batch, Example
 
 _SPLICED, _REPLACED = 0.5, 0.1  # shares of the texts, and of their tokens
-_LEAST_SIDE = 0.85  # of a crop, as a share of the image's
+_LEAST_SIDE, _STRETCH = 0.75, 0.1  # of a crop, as shares of the image's side
 
 
 @dataclass
@@ -56,28 +57,33 @@ def last_text(ids: Sequence[int], special_ids: Collection[int]) -> range:
 
 @dataclass
 class ImageViews:
-    """Crops a student's images, and may mirror half of them. The teacher sees the originals, so its
-    kept outputs still serve: asking it again taught no more in the same time."""
+    """Crops and mirrors images, and covers up to half of each with a strip of one from the batch
+    before (CutMix; Yun et al., 2019). A student learns a few hundred images by heart within two
+    passes, unless the teacher labels such views."""
 
     first_step: int  # before which the images are new anyway
-    mirrors: bool
     seed: int
+    _earlier: Tensor | None = None
 
     def __call__(self, step: int, batch: Batch) -> Batch:
         if step < self.first_step:
             return batch
         rng = random.Random(f"view {self.seed} {step}")
-        views = [self._view(pixels, rng) for pixels in batch["pixel_values"]]
-        return batch | {"pixel_values": torch.cat(views)}
+        crops = torch.stack([_cropped(pixels, rng) for pixels in batch["pixel_values"]])
+        views, others = crops.clone(), crops if self._earlier is None else self._earlier
+        for view, other in zip(views, cycle(others)):
+            side = view.size(dim := rng.choice([1, 2]))
+            width = rng.randint(0, side // 2)
+            strip = other.narrow(dim, rng.randint(0, side - width), width)
+            view.narrow(dim, rng.choice([0, side - width]), width).copy_(strip)
+        self._earlier = crops
+        return batch | {"pixel_values": views}
 
-    def _view(self, pixels: Tensor, rng: random.Random) -> Tensor:
-        crop = pixels[None]
-        for dim, side in enumerate(pixels.shape[1:], 2):
-            kept = round(side * rng.uniform(_LEAST_SIDE, 1))
-            crop = crop.narrow(dim, rng.randint(0, side - kept), kept)
-        view = F.interpolate(crop, pixels.shape[1:], mode="bilinear")
-        return view.flip(3) if self.mirrors and rng.random() < 0.5 else view
 
-
-def mirrored(batch: Batch) -> Batch:
-    return batch | {"pixel_values": batch["pixel_values"].flip(3)}
+def _cropped(pixels: Tensor, rng: random.Random) -> Tensor:
+    crop, share = pixels[None], rng.uniform(_LEAST_SIDE, 1)
+    for dim, side in enumerate(pixels.shape[1:], 2):
+        kept = min(round(side * share * rng.uniform(1 - _STRETCH, 1 + _STRETCH)), side)
+        crop = crop.narrow(dim, rng.randint(0, side - kept), kept)
+    view = F.interpolate(crop, pixels.shape[1:], mode="bicubic")[0]
+    return view.flip(2) if rng.random() < 0.5 else view

@@ -1,7 +1,7 @@
 """How far a model's outputs are from the source's."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 
 import torch
@@ -28,24 +28,14 @@ class TeacherDivergence:
 
     @torch.no_grad()
     def __call__(
-        self,
-        model: Supernet,
-        subnet: Architecture | None = None,
-        batches: int | None = None,
-        view: Callable[[Batch], Batch] = dict,
+        self, model: Supernet, subnet: Architecture | None = None, batches: int | None = None
     ) -> float:
-        """The model reads its `view` of each of the first `batches`."""
+        """The mean over the first `batches`."""
         numbers = range(len(self._batches))[:batches]
-        mean = fmean(self._on_batch(model, subnet or model.full_subnet, n, view) for n in numbers)
+        mean = fmean(self._on_batch(model, subnet or model.full_subnet, n) for n in numbers)
         return mean if math.isfinite(mean) else math.inf
 
-    def _on_batch(
-        self,
-        model: Supernet,
-        subnet: Architecture,
-        number: int,
-        view: Callable[[Batch], Batch],
-    ) -> float:
+    def _on_batch(self, model: Supernet, subnet: Architecture, number: int) -> float:
         batch, teacher = self._batches[number], self._teacher
         options = model.scoring_options(batch)
         if number not in self._captured:
@@ -54,5 +44,5 @@ class TeacherDivergence:
             outputs.states.clear()
         loss = DistillationLoss(self._settings, model.count_targets(batch), self._captured[number])
         captured = loss.student_outputs()
-        out = model(**view(batch), subnet=subnet, captured=captured, **options)
+        out = model(**batch, subnet=subnet, captured=captured, **options)
         return float(loss(out.loss, captured))

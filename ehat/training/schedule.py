@@ -81,8 +81,8 @@ class Schedule:
     def saves_after(self, steps: int) -> bool:
         return bool(self._config.save_steps) and steps % self._config.save_steps == 0
 
-    def student_view(self, step: int, batch: Batch) -> Batch:
-        """What the subnets read of a batch, which a separate teacher reads as it is."""
+    def view(self, step: int, batch: Batch) -> Batch:
+        """What the subnets and their teacher read of a batch."""
         return batch
 
     def before_update(self, step: int, seconds: float) -> None:

@@ -26,7 +26,7 @@ class Phase(NamedTuple):
     first_step: int = 0
     earlier_seconds: float = 0.0  # of the run, before that step
     draws: Callable[[int], list[Draw]] | None = None  # an update's batch, from its step
-    student_view: Callable[[int, Batch], Batch] | None = None
+    view: Callable[[int, Batch], Batch] | None = None
     validates: bool = False  # at its start and along its way, and not only as the config says
     peak: float = 1.0  # of the learning rate, as a share of the config's
 
@@ -74,8 +74,8 @@ class TimedSchedule(Schedule):
     def batches(self, step: int) -> list[list[Draw]]:
         return [self.phase.draws(step)] if self.phase.draws else super().batches(step)
 
-    def student_view(self, step: int, batch: Batch) -> Batch:
-        return self.phase.student_view(step, batch) if self.phase.student_view else batch
+    def view(self, step: int, batch: Batch) -> Batch:
+        return self.phase.view(step, batch) if self.phase.view else batch
 
     def learning_rate(self, step: int) -> float:
         share = min(self._passed / _WARM_UP, (1 - self._passed) / (1 - _WARM_UP))

@@ -125,8 +125,8 @@ class Updates:
         subnets, lr = self._schedule.subnets(step), self._schedule.learning_rate(step)
         for group in self._optimizer.param_groups:
             group["lr"] = lr * group["lr_scale"]
+        batch = self._schedule.view(step, batch)
         distillation = self._distillation(batch, subnets)
-        batch = self._schedule.student_view(step, batch)
         for number, subnet in enumerate(subnets, 1):
             last = ends_update and number == len(subnets)
             self._steps.accumulate(batch, subnet, weight / len(subnets), last, distillation)

@@ -16,6 +16,7 @@ from ehat.distillation.augmentation import ImageViews
 from ehat.distillation.divergence import TeacherDivergence
 from ehat.models.families import IMAGE_MODELS
 from ehat.models.image_format import ImageFormat
+from ehat.training.steps.eager import EagerSteps
 
 from ..support.images import save_image_model, save_pictures
 
@@ -153,18 +154,23 @@ def test_a_resolution_that_is_just_too_slow_may_give_way_to_the_next(clock, monk
     assert subnet.resolution == 20 and subnet.ffn_sizes == (64,) * 4
 
 
-@pytest.mark.parametrize("is_symmetric", [False, True])
-def test_compress_mirrors_only_for_a_source_that_cannot_tell(clock, monkeypatch, is_symmetric):
-    source = save_image_model("model", "vit")
-    embeddings, made = source.vit.embeddings, []
-    patch = embeddings.patch_embeddings.projection.weight
-    patch += patch.flip(3) * (1 if is_symmetric else -1)
-    embeddings.position_embeddings.zero_()
-    source.save_pretrained("model")
+def test_the_teacher_labels_the_views_that_the_student_learns(clock, monkeypatch):
+    save_image_model("model", "vit")
     save_pictures("pictures", each=20)
-    monkeypatch.setattr(distilling, "ImageViews", lambda *args: made.append(args[1]))
+    seen = {"run_teacher": [], "accumulate": []}
+
+    def noting(method):
+        def noted(steps, batch, *args):
+            seen[method.__name__].append(batch["pixel_values"].numpy().tobytes())
+            return method(steps, batch, *args)
+
+        return noted
+
+    for name in seen:
+        monkeypatch.setattr(EagerSteps, name, noting(getattr(EagerSteps, name)))
     ehat.compress("model", "pictures/red", "small", ehat.Target(speedup=1.7))
-    assert made == [is_symmetric]
+    assert seen["run_teacher"] == seen["accumulate"]
+    assert len({*seen["accumulate"]}) == len(seen["accumulate"]) == 4  # two passes
 
 
 @pytest.mark.parametrize(
@@ -213,14 +219,17 @@ def test_compress_softens_attention_as_far_as_that_helps(clock, monkeypatch, nam
         torch.testing.assert_close(queries(small), queries(source) * (side / 32) ** power)
 
 
-@pytest.mark.parametrize("mirrors", [False, True])
-def test_a_students_view_is_a_large_crop(mirrors):
-    batch = {"pixel_values": torch.arange(100.0).expand(40, 1, 100, 100)}
-    views = ImageViews(first_step=3, mirrors=mirrors, seed=0)
-    pixels = views(3, batch)["pixel_values"]
-    spans = pixels[:, 0, 0, -1] - pixels[:, 0, 0, 0]
-    assert views(2, batch) is batch and pixels.equal(views(3, batch)["pixel_values"])
-    assert 83 < spans.abs().min() < 88 and (spans < 0).any() == mirrors
+def test_a_view_is_a_large_crop_with_a_strip_of_an_earlier_image():
+    ramps = {"pixel_values": torch.arange(100.0).expand(40, 1, 100, 100)}
+    views = ImageViews(first_step=3, seed=0)
+    assert views(2, ramps) is ramps
+    views(3, {"pixel_values": torch.full((7, 1, 100, 100), -50.0)})
+    pixels = views(4, ramps)["pixel_values"][:, 0]
+    covered = (pixels < -40).float().mean((1, 2))
+    assert covered.min() < 0.1 and 0.4 < covered.max() <= 0.5
+    slopes = pixels.where(pixels > -40, torch.nan).diff().nanmean((1, 2))
+    assert 0.65 < slopes.abs().min() < 0.8 and slopes.abs().max() < 1.01
+    assert 10 < (slopes < 0).sum() < 30
 
 
 def test_compress_teaches_a_backbone_in_memory_the_classes_first(clock):
