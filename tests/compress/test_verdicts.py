@@ -247,7 +247,8 @@ def test_a_vocabulary_is_trimmed_only_on_request_and_may_spare_any_cut():
     done = compress(size_mb=0.12, trim_vocabulary=True)
     assert "needed no cut" in done.summary and done.score == 1
     both = (transformers.pipeline("text-classification", str(x)) for x in ("model", done.path))
-    assert next(both)("a good film") == next(both)("a good film")
+    source, trimmed = (classify("a good film")[0] for classify in both)
+    assert trimmed == pytest.approx(source, abs=2e-7)  # sorted neurons add up in another order
 
 
 @pytest.mark.parametrize("data", ["texts.txt", "rows.csv"])
