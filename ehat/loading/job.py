@@ -78,7 +78,7 @@ def read_job(
         problems.append(
             f"compress takes the tasks {taken}; for others, use ehat train, search and export"
         )
-    elif data is not None:
+    elif data is not None and (task or is_known or not data.is_dir()):  # which may hold images
         with problems.noted():
             if task and task_class(task).model_class.reads_images:
                 return _image_job(task, model_task, data, asked)
@@ -86,6 +86,13 @@ def read_job(
                 return _job_of_texts(str(task), model_task, data, asked)
             return _job(model_task if is_known else "text", data, asked, tags)
     return None
+
+
+def _check_is_file(data: Path) -> None:
+    if data.is_dir():
+        raise InputError(f"{data} is a folder, but this model needs a file of texts")
+    if not data.is_file():
+        raise InputError(f"cannot read {data}: there is no such file")
 
 
 def _image_job(task: str, model_task: str | None, data: Path, asked: Record) -> Job:
@@ -104,8 +111,7 @@ def _job_of_texts(task: str, model_task: str | None, data: Path, asked: Record) 
         wanted = "an encoder-decoder that writes text"
         wanted = "a classifier of entailment" if asked.get("candidate_labels") else wanted
         raise InputError(f"the model must be {wanted}, but its task is {model_task}")
-    if not data.is_file():
-        raise InputError(f"cannot read {data}: there is no such file")
+    _check_is_file(data)
     flags = asked | {"task": task}
     flags |= load_task(task, DataOptions.of(flags)).missing_columns(data, False, ())
     if len(flags.get("text_columns", ())) > 1:
@@ -115,8 +121,7 @@ def _job_of_texts(task: str, model_task: str | None, data: Path, asked: Record) 
 
 
 def _job(model_task: str | None, data: Path, asked: Record, tags: list[str]) -> Job:
-    if not data.is_file():
-        raise InputError(f"cannot read {data}: there is no such file")
+    _check_is_file(data)
     task = asked.get("task") or (None if model_task in _MAY_BE_A_START else model_task)
     flags, label_task = dict(asked), None  # the task that the file has labels for
     is_table, is_squad = data_file(data).is_table, data_file(data).format == "squad"

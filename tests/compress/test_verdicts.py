@@ -360,3 +360,14 @@ def test_any_shape_has_lean_layers_which_may_need_no_cut(clock):
         torch.testing.assert_close(served(**batch).logits, source(**batch).logits)
     assert not compress(speedup=1.6).needs_remote_code
     assert not compress(speedup=1.6, runtime="onnx").path.joinpath("modeling_lean.py").exists()
+
+
+def test_a_folder_is_blamed_only_if_the_model_is_known_to_read_texts():
+    Path("photos").mkdir()
+    Path("model").mkdir()
+    with pytest.raises(ehat.InputError) as error:
+        compress("photos")
+    assert "model" in str(error.value) and "photos" not in str(error.value)
+    save_source()
+    with pytest.raises(ehat.InputError, match="photos is a folder"):
+        compress("photos")
