@@ -131,6 +131,13 @@ def _is_table(rows: list[list[str]], name: re.Pattern[str]) -> bool:
     return is_a_header and len({*names}) == len(names) and all(map(name.fullmatch, names))
 
 
+def check_is_file(path: Path) -> None:
+    if path.is_dir():
+        raise InputError(f"{path} is a folder, but this model needs a file of texts")
+    if not path.is_file():
+        raise InputError(f"cannot read {path}: there is no such file")
+
+
 def data_file(path: Path) -> DataFile:
     """The same object for as long as the file stays unchanged."""
     with suppress(OSError):  # which opening it will report

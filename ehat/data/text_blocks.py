@@ -16,7 +16,7 @@ from ..models.checkpoints.tokenizer_files import tokens_around
 from ..storage.files import FORMAT_VERSION, PathLike, replacing
 from ..types import Example, Tokenizer
 from .columns import find_columns
-from .data_file import data_file
+from .data_file import check_is_file, data_file
 from .readers.table import has_columns, read_table
 from .readers.text_files import open_text
 
@@ -39,6 +39,7 @@ class TextBlocks:
         self.length, self._room = length, length - len(self._opening) - len(self._closing)
         if self._room < 1:
             raise InputError(f"blocks of {length} tokens have no room beside the special ones")
+        check_is_file(Path(path))
         self._cache = _tokenised(Path(path), tokenizer, text_column(Path(path), column))
         self._tokens = self._cache.stat().st_size // _TOKEN.itemsize
         if not self._tokens:
@@ -74,8 +75,6 @@ def text_column(path: Path, named: str | None) -> str | None:
 
 
 def _tokenised(path: Path, tokenizer: Tokenizer, column: str | None) -> Path:
-    if not path.is_file():
-        raise InputError(f"cannot read {path}: there is no such file")
     status, end = path.stat(), tokenizer.eos_token or ""
     version = status.st_size, status.st_mtime_ns
     identity = FORMAT_VERSION, path.resolve(), version, _rules(tokenizer), column and (column, end)

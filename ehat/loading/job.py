@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..data.columns import WORDS, find_columns
-from ..data.data_file import data_file
+from ..data.data_file import check_is_file, data_file
 from ..data.options import DataOptions
 from ..data.readers import squad_files
 from ..data.readers.chat_records import holds_conversations
@@ -88,13 +88,6 @@ def read_job(
     return None
 
 
-def _check_is_file(data: Path) -> None:
-    if data.is_dir():
-        raise InputError(f"{data} is a folder, but this model needs a file of texts")
-    if not data.is_file():
-        raise InputError(f"cannot read {data}: there is no such file")
-
-
 def _image_job(task: str, model_task: str | None, data: Path, asked: Record) -> Job:
     rows = read_images(data, asked.get("label_column", "label"))
     has_labels = task == "image" and any(row.label for row in rows)
@@ -111,7 +104,7 @@ def _job_of_texts(task: str, model_task: str | None, data: Path, asked: Record) 
         wanted = "an encoder-decoder that writes text"
         wanted = "a classifier of entailment" if asked.get("candidate_labels") else wanted
         raise InputError(f"the model must be {wanted}, but its task is {model_task}")
-    _check_is_file(data)
+    check_is_file(data)
     flags = asked | {"task": task}
     flags |= load_task(task, DataOptions.of(flags)).missing_columns(data, False, ())
     if len(flags.get("text_columns", ())) > 1:
@@ -121,7 +114,7 @@ def _job_of_texts(task: str, model_task: str | None, data: Path, asked: Record) 
 
 
 def _job(model_task: str | None, data: Path, asked: Record, tags: list[str]) -> Job:
-    _check_is_file(data)
+    check_is_file(data)
     task = asked.get("task") or (None if model_task in _MAY_BE_A_START else model_task)
     flags, label_task = dict(asked), None  # the task that the file has labels for
     is_table, is_squad = data_file(data).is_table, data_file(data).format == "squad"

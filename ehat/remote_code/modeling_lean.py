@@ -55,18 +55,18 @@ class _Projection:
         return torch.baddbmm(self._biases, x.expand(self._panels, -1, -1), self._weights)
 
 
-class _OneDnnProjection:
-    """A linear layer in oneDNN, on rows from `_padded`. It only views the weights."""
+class _OneDnnProjection(_Projection):
+    """The same in oneDNN, on rows from `_padded`."""
 
-    def __init__(self, linear: nn.Linear, head_size: int = 0) -> None:
-        self._weight, self._bias = linear.weight.detach(), linear.bias.detach()
-        self._head_size, self._linear = head_size, torch.ops.mkldnn._linear_pointwise.default
+    def __init__(self, linear: nn.Linear, panel_width: int = 0) -> None:
+        super().__init__(linear, panel_width)
+        self._linear = torch.ops.mkldnn._linear_pointwise.default
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._linear(x, self._weight, self._bias, "none", [], "")
 
     def heads(self, x: Tensor, batch: int, length: int) -> Tensor:
-        return self(x)[: batch * length].view(batch, length, -1, self._head_size).transpose(1, 2)
+        return self(x)[: batch * length].view(batch, length, self._panels, -1).transpose(1, 2)
 
 
 def _padded(x: Tensor) -> Tensor:

@@ -221,10 +221,14 @@ def test_compress_softens_attention_as_far_as_that_helps(clock, monkeypatch, nam
 
 def test_a_view_is_a_large_crop_with_a_strip_of_an_earlier_image():
     ramps = {"pixel_values": torch.arange(100.0).expand(40, 1, 100, 100)}
-    views = ImageViews(first_step=3, seed=0)
-    assert views(2, ramps) is ramps
-    views(3, {"pixel_values": torch.full((7, 1, 100, 100), -50.0)})
-    pixels = views(4, ramps)["pixel_values"][:, 0]
+
+    def fourth_view():
+        views = ImageViews(first_step=3, seed=0)
+        assert views(2, ramps) is ramps
+        views(3, {"pixel_values": torch.full((7, 1, 100, 100), -50.0)})
+        return views(4, ramps)["pixel_values"][:, 0]
+
+    assert torch.equal(pixels := fourth_view(), fourth_view())
     covered = (pixels < -40).float().mean((1, 2))
     assert covered.min() < 0.1 and 0.4 < covered.max() <= 0.5
     slopes = pixels.where(pixels > -40, torch.nan).diff().nanmean((1, 2))
