@@ -30,6 +30,18 @@ def quiet_transformers() -> Iterator[None]:
 
 
 @contextmanager
+def rounding_products() -> Iterator[None]:
+    """Lets the CPU's fp32 products round their inputs to bf16. They then run in oneDNN and not in
+    MKL, which is twice as fast on a Zen 5."""
+    products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    before, products.fp32_precision = products.fp32_precision, "bf16"
+    try:
+        yield
+    finally:
+        products.fp32_precision = before
+
+
+@contextmanager
 def using_threads(count: int | None) -> Iterator[None]:
     before = torch.get_num_threads()
     torch.set_num_threads(count or before)

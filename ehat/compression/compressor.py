@@ -12,6 +12,7 @@ import numpy as np
 from ..errors import InputError, say
 from ..latency.timing import rounded
 from ..models.checkpoints.export_spec import can_be_lean, is_lean, set_lean
+from ..models.supernet import Supernet
 from ..spaces import Architecture
 from ..training.checkpoints.resuming import progress_of, weights_fingerprint
 from ..types import Record
@@ -24,6 +25,7 @@ from .quality import Quality
 from .report import CurvePoint
 from .settings import Target
 from .shaping.image_stages import ImageStages
+from .shaping.language_model_stages import LanguageModelStages
 from .shaping.shapes import Shapes
 from .shaping.single_stack_stages import SingleStackStages
 from .shaping.stages import Stages, Student
@@ -36,12 +38,15 @@ from .summary import Row, Summary
 _LATER_EFFORT = 120  # seconds at most, of which the stages have their shares without training
 _CURVE_SIZES, _CURVE_SPAN = 6, 5  # the latter is its fastest over its slowest, at least
 _LOOSE_TIMING, _OVERSHOOT, _LATE = 0.03, 1.15, 1.1
-# By whether a model has two stacks, and whether it reads images.
-_KINDS: dict[tuple[bool, bool], tuple[Any, type[Stages]]] = {
-    (False, False): (Shapes, SingleStackStages),
-    (False, True): (Shapes, ImageStages),
-    (True, False): (TwoStackShapes, TwoStackStages),
-}
+
+
+def _kinds_for(model: Supernet) -> tuple[Any, type[Stages]]:
+    """Its classes of shapes and of stages."""
+    if model.is_encoder_decoder:
+        return TwoStackShapes, TwoStackStages
+    if model.reads_images:
+        return Shapes, ImageStages
+    return Shapes, LanguageModelStages if model.is_language_model else SingleStackStages
 
 
 class Compressor:
@@ -63,7 +68,7 @@ class Compressor:
 
         self._source_size, self._size = self._size_models()
         most = 1e6 * (target.size_mb or math.inf)
-        shapes, stages = _KINDS[self._source.is_encoder_decoder, self._source.reads_images]
+        shapes, stages = _kinds_for(self._source)
         self._shapes = shapes(self._source, lambda subnet: self._size(subnet) <= most)
         self._stages = stages(
             source=self._source,

@@ -21,8 +21,8 @@ def temperature_for(model: Supernet) -> float:
 class TeacherDivergence:
     """The distillation loss on some batches, without its hidden states."""
 
-    def __init__(self, teacher: Supernet, batches: Sequence[Batch]) -> None:
-        self._batches, self._teacher = batches, teacher
+    def __init__(self, teacher: Supernet, batches: Sequence[Batch], in_bf16: bool = False) -> None:
+        self._batches, self._teacher, self._in_bf16 = batches, teacher, in_bf16
         self._captured: dict[int, CapturedOutputs] = {}
         self._settings = DistillationSettings(weight=1.0, temperature=temperature_for(teacher))
 
@@ -32,7 +32,8 @@ class TeacherDivergence:
     ) -> float:
         """The mean over the first `batches`."""
         numbers = range(len(self._batches))[:batches]
-        mean = fmean(self._on_batch(model, subnet or model.full_subnet, n) for n in numbers)
+        with torch.autocast(model.device.type, torch.bfloat16, self._in_bf16):
+            mean = fmean(self._on_batch(model, subnet or model.full_subnet, n) for n in numbers)
         return mean if math.isfinite(mean) else math.inf
 
     def _on_batch(self, model: Supernet, subnet: Architecture, number: int) -> float:

@@ -61,6 +61,15 @@ def token_weights(model: Supernet, batches: Sequence[Batch]) -> Tensor:
     )
 
 
+def weights_by_position(measured: Tensor, positions: Tensor, new_positions: Tensor) -> Tensor:
+    """Token weights for text that has had no backward pass: the mean of those `measured` at about
+    the same position. The first tokens, on which attention rests, count far more than the rest."""
+    spans, new_spans = ((x + 1).log2().long() for x in (positions, new_positions))
+    counts = spans.bincount()
+    means = measured.new_zeros(len(measured), len(counts)).index_add_(1, spans, measured) / counts
+    return means[:, new_spans.clamp(max=len(counts) - 1)]
+
+
 def joined_weights(batches: Sequence[Sequence[Tensor]]) -> Tensor:
     """Joins each sublayer's weights into a row. Those of a stack with fewer tokens end in zeros."""
     return pad_sequence([*map(torch.cat, zip(*batches, strict=True))], batch_first=True)

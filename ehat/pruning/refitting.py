@@ -32,9 +32,9 @@ class _Student:
         self.model = supernet.extract(subnet, shares_embedding=True).eval()
         self.places = dict(zip(subnet.units(), self.model.full_subnet.units(), strict=True))
 
-    def enter_stack(self, batches: Sequence[Batch], stack: int) -> None:
+    def enter_stack(self, batches: Sequence[Batch], stack: int, in_bf16: bool) -> None:
         """A decoder's stream attends to the encoder as that has been fitted."""
-        self.stream, self.has_begun = Stream(self.model, batches, stack), False
+        self.stream, self.has_begun = Stream(self.model, batches, stack, in_bf16=in_bf16), False
 
     def begin(
         self, place: Place, wanted: list[Tensor], sums: list[Tensor], token_weights: list[Tensor]
@@ -134,6 +134,7 @@ def refitted(
     subnets: Sequence[Architecture],
     batches: Sequence[Batch],
     token_weights: Tensor,
+    in_bf16: bool = False,
 ) -> list[Model]:
     """Extracts the subnets, and draws each one's stream to the full model's, sublayer by sublayer.
     So a sublayer makes up for what was cut before it, and for the dropped ones that follow.
@@ -146,10 +147,10 @@ def refitted(
     places = [*supernet.full_subnet.units()]
     for number, place in enumerate(bar("Refitting", places)):
         if not number or place.stack != places[number - 1].stack:
-            teacher = Stream(supernet, batches, place.stack, subnets[0].resolution)
+            teacher = Stream(supernet, batches, place.stack, subnets[0].resolution, in_bf16)
             rows = [len(x) for x in teacher.x]
             for student in students:
-                student.enter_stack(batches, place.stack)
+                student.enter_stack(batches, place.stack, in_bf16)
         counts = [*token_weights[number, : sum(rows)].to(supernet.device).split(rows)]
         wanted = teacher.enter(place)
         teacher.widen()

@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from ..models.layers.parts import Weights
@@ -18,8 +20,14 @@ class Stream:
     """A model's residual stream for each batch, which advances one sublayer at a time."""
 
     def __init__(
-        self, model: Supernet, batches: Sequence[Batch], stack: int, resolution: int | None = None
+        self,
+        model: Supernet,
+        batches: Sequence[Batch],
+        stack: int,
+        resolution: int | None = None,
+        in_bf16: bool = False,
     ) -> None:
+        self._autocast = partial(torch.autocast, model.device.type, torch.bfloat16, in_bf16)
         self._stack, self._pre_norm, whole = model.stacks[stack], model.pre_norm, model.full_subnet
         whole = replace(whole, resolution=resolution) if isinstance(whole, Subnet) else whole
         sizes = model.sizes_of(whole, with_dropout=False)
@@ -51,12 +59,16 @@ class Stream:
 
     def widen(self) -> list[Tensor]:
         """What its last projection reads."""
-        self._inners = [sub.inner(x) for sub, x in zip(self._sublayers, self.seen, strict=True)]
+        pairs = zip(self._sublayers, self.seen, strict=True)
+        with self._autocast():
+            self._inners = [sub.inner(x).to(x.dtype) for sub, x in pairs]
         return self._inners
 
     def project(self) -> list[Tensor]:
         """The stream with the sublayer's change, before any norm of that sum."""
-        self.changes = [sub.out(x) for sub, x in zip(self._sublayers, self._inners, strict=True)]
+        pairs = zip(self._sublayers, self._inners, strict=True)
+        with self._autocast():
+            self.changes = [sub.out(x).to(x.dtype) for sub, x in pairs]
         if self._pre_norm:
             return self._added()
         return [x + change for x, change in zip(self.x, self.changes, strict=True)]

@@ -1,6 +1,7 @@
 """`ehat compress` from end to end, on tiny models and with a clock that counts weights."""
 
 import json
+import random
 import re
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from sentence_transformers import SentenceTransformer
 
 import ehat
 from ehat.compression import distilling
+from ehat.compression.shaping import stages
 from ehat.models.families import FAMILIES, TEXT_MODELS
+from ehat.pruning.refitting import refitted
 from ehat.storage.files import write_records
 from ehat.training import timed_schedule
 from ehat.training.updates import Updates
@@ -58,6 +61,23 @@ def test_each_family_gives_an_ordinary_checkpoint_that_meets_the_target(family, 
 def test_each_head_learns_from_plain_lines(head, changes, metric):
     save_source("bert", head, **changes)
     assert compress().metric == metric
+
+
+def test_a_language_models_last_fit_reads_text_that_its_ordering_did_not(monkeypatch, in_a_folder):
+    save_source("llama", "CausalLM")
+    Path("texts.txt").write_text("\n".join(random.Random(0).choices(in_a_folder, k=2000)))
+    monkeypatch.setitem(stages._STAGES, "ordering", stages._Stage(1, most_tokens=200))
+    read = []
+
+    def counted(source, subnets, batches, token_weights, in_bf16):
+        read.append([tuple(ids) for batch in batches for ids in batch["input_ids"].tolist()])
+        assert token_weights.size(1) == sum(batch["attention_mask"].sum() for batch in batches)
+        return refitted(source, subnets, batches, token_weights, in_bf16)
+
+    monkeypatch.setattr(stages, "refitted", counted)
+    compress(speedup=1.3)
+    quick, *_, last = read
+    assert last[: len(quick)] == quick and len({*last}) == len(last) > 10 * len(quick)
 
 
 def test_an_embedder_stays_near_its_source(in_a_folder):

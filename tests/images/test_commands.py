@@ -228,7 +228,8 @@ def test_a_view_is_a_large_crop_with_a_strip_of_an_earlier_image():
         views(3, {"pixel_values": torch.full((7, 1, 100, 100), -50.0)})
         return views(4, ramps)["pixel_values"][:, 0]
 
-    assert torch.equal(pixels := fourth_view(), fourth_view())
+    pixels = fourth_view()
+    assert torch.equal(pixels, fourth_view())
     covered = (pixels < -40).float().mean((1, 2))
     assert covered.min() < 0.1 and 0.4 < covered.max() <= 0.5
     slopes = pixels.where(pixels > -40, torch.nan).diff().nanmean((1, 2))

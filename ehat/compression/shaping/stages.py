@@ -4,6 +4,7 @@ import copy
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from safetensors.torch import load_file
 from ...distillation.divergence import TeacherDivergence
 from ...distillation.transfer_set import TransferSet
 from ...models.supernet import Supernet
+from ...process import rounding_products
 from ...progress_bars import bar
 from ...pruning.importance import order_by_scores
 from ...pruning.ordering import Ordering, find_ordering
@@ -38,6 +40,7 @@ _STAGES = {
     "writing": _Stage(0.2),  # an encoder-decoder's targets
     "surveying": _Stage(0.02, passes=1, most_tokens=50_000),
     "ordering": _Stage(0.25, passes=9, most_tokens=16_000),  # and the last fit, on its tokens
+    "fitting": _Stage(0.1, passes=2.3, most_tokens=200_000),  # a language model's further text
     "layers": _Stage(0.03, passes=0.8, most_tokens=4000),
     "finalists": _Stage(0.04, passes=1.5, most_tokens=8000),
     "racing": _Stage(0.06),
@@ -70,6 +73,11 @@ class Stages:
     state: CompressionState
     effort: float  # the seconds of which each stage has its share
 
+    @property
+    def in_bf16(self) -> bool:
+        """Whether fits and divergences multiply in bf16."""
+        return False
+
     def seconds(self, stage: str) -> float:
         return _STAGES[stage].share * self.effort
 
@@ -94,7 +102,8 @@ class Stages:
     @cached_property
     def divergence(self) -> TeacherDivergence:
         rows = self._balanced(self.validation, self.tokens("validating"))
-        return TeacherDivergence(self.source, self.validation.batches_of(rows, BATCH_TOKENS))
+        batches = self.validation.batches_of(rows, BATCH_TOKENS)
+        return TeacherDivergence(self.source, batches, self.in_bf16)
 
     def order(self) -> None:
         """Puts the source's best heads and neurons first, which leaves its outputs as they are."""
@@ -143,8 +152,7 @@ class Stages:
         batches = self._calibration
         if stage is not None:
             batches = batches[: -(-int(self.tokens(stage, len(subnets))) // (2 * BATCH_TOKENS))]
-        models = refitted(self.source, subnets, batches, self._ordering.token_weights)
-        return [*map(Student, subnets, models)]
+        return self._fitted(subnets, batches, self._ordering.token_weights)
 
     def narrowed(self, student: Student, subnet: Architecture) -> Student:
         """A part of the student, fitted to the whole of it."""
@@ -160,6 +168,13 @@ class Stages:
 
     def prepare_for_training(self, student: Student) -> None:
         """Changes a fit in ways that pay only once it is trained."""
+
+    def _fitted(
+        self, subnets: Sequence[Architecture], batches: Sequence[Batch], token_weights: torch.Tensor
+    ) -> list[Student]:
+        with rounding_products() if self.in_bf16 else nullcontext():
+            models = refitted(self.source, subnets, batches, token_weights, self.in_bf16)
+        return [*map(Student, subnets, models)]
 
     def _found_ordering(self, batches: Iterable[Batch]) -> Ordering:
         return find_ordering(self.source, batches)
