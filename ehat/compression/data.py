@@ -70,11 +70,14 @@ class CompressionData:
 
     @property
     def augmentation(self) -> TextAugmentation | None:
-        """A language model's text is its label, and a zero-shot pair's is served as it is."""
+        """A language model's text is its label, and a zero-shot pair's is served as it is. An
+        embedder must place words that the texts lack."""
         if self.source.is_language_model or self.source.reads_images or self._candidate_labels:
             return None
         special_ids = {*self.run.tokenizer.all_special_ids}
-        return TextAugmentation(self.examples["training"], special_ids, self._seed)
+        ordinary = sorted({*range(self.run.tokenizer.vocab_size)} - special_ids)
+        vocabulary = ordinary if self.source.is_embedder else ()
+        return TextAugmentation(self.examples["training"], special_ids, self._seed, vocabulary)
 
     @property
     def new_tokens(self) -> int | None:

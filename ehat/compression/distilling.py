@@ -5,10 +5,9 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
 
 from safetensors.torch import load_file
 
@@ -17,7 +16,6 @@ from ..distillation.divergence import temperature_for
 from ..distillation.teacher import TeacherCache
 from ..distillation.transfer_set import MOST_PASSES, PASSES_AS_IS, TransferSampler
 from ..errors import notify
-from ..models.supernet import Supernet
 from ..storage.model_files import WEIGHTS_FILE
 from ..training.checkpoints.resuming import progress_of
 from ..training.config import TrainingConfig
@@ -26,36 +24,13 @@ from ..training.recipe import learning_rate, learning_rate_scales
 from ..training.timed_schedule import Phase, TimedSchedule
 from ..training.trainer import Trainer
 from ..types import Example, Record, Tokenizer
+from .recipes import Recipe, recipe_for
 from .shaping.stages import Stages, Student
 from .state import TargetRun
 
 _UPDATES, _LEAST_TOKENS, _MOST_TOKENS = 2500, 512, 8192  # that are aimed at, and of each
 _STUDENT_PASSES = 3.3  # that its part of an update costs
-_LEAST_TRIAL_UPDATES, _LEAST_TRIAL_SECONDS = 12, 10.0
-_HIDDEN_WEIGHT = 10.0  # at 3, a classifier's noisy outputs undid a part of its fit
-_RELATIVE_HIDDEN_WEIGHT = 30.0  # for a pre-norm stream
-
-
-class _Recipe(NamedTuple):
-    """What differs between kinds of model."""
-
-    hidden_weight: float
-    rate_share: float = 1.0
-    full_rate_updates: int = 1000  # fewer cannot mend what such a rate does to a good fit
-    adam_beta1: float = 0.9
-    scales_rates: bool = False
-
-
-def _recipe_for(model: Supernet) -> _Recipe:
-    if model.reads_images:  # few of which overfit at the full rate, and a classifier at half of it
-        return _Recipe(_HIDDEN_WEIGHT, rate_share=0.25 if model.class_names else 0.5)
-    if model.is_encoder_decoder and model.is_language_model:
-        hidden_weight = _RELATIVE_HIDDEN_WEIGHT if model.pre_norm else _HIDDEN_WEIGHT
-        return _Recipe(hidden_weight, adam_beta1=0.7, scales_rates=True)
-    hidden_weight = 0.0 if model.pre_norm else _HIDDEN_WEIGHT  # SmolLM2 gained next to nothing
-    if model.is_language_model:  # which forgets at the rate that suits the others
-        return _Recipe(hidden_weight, rate_share=0.5, full_rate_updates=250)
-    return _Recipe(hidden_weight)
+_LEAST_TRIAL_SECONDS = 10.0
 
 
 @dataclass
@@ -68,6 +43,10 @@ class Distillation:
     notes: Callable[[], Record]  # for the run's settings
     augment: Callable[[int], Example] | None
     resumed_at: int | None = None  # the step at which a finished run was taken up again
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return recipe_for(self.stages.source)
 
     def train(self, student: Student, run: TargetRun, seconds: float) -> Student:
         """Trains in the run's folder, from its checkpoint if it has one."""
@@ -101,8 +80,8 @@ class Distillation:
         return math.inf
 
     def is_worth_a_trial(self, student: Student, seconds: float) -> bool:
-        """Whether a trial gets enough updates. A few would rank shapes by chance."""
-        tokens = _LEAST_TRIAL_UPDATES * _LEAST_TOKENS
+        """Whether a trial gets enough updates."""
+        tokens = self.recipe.least_trial_updates * _LEAST_TOKENS
         needed = tokens * self.stages.pace * (1 + self._cost_of(student))
         return seconds >= max(needed, _LEAST_TRIAL_SECONDS)
 
@@ -114,7 +93,7 @@ class Distillation:
     def _trainer(
         self, student: Student, folder: Path, phase: Record, seconds: float, is_trial: bool
     ) -> Trainer:
-        stages, model, recipe = self.stages, student.model, _recipe_for(student.model)
+        stages, model, recipe = self.stages, student.model, self.recipe
         # Few words are seen often, and the table is much of what an update would have to touch.
         model.get_input_embeddings().requires_grad_(model.reads_images)
         model.uses_dropout = False
@@ -150,13 +129,12 @@ class Distillation:
             first_step=phase["step"],
             earlier_seconds=phase["seconds"],
             draws=sampler.draws,
-            view=views if model.reads_images else None,
+            view=views if recipe.has_views else None,
             validates=not is_trial,
             peak=min(updates / recipe.full_rate_updates, 1) ** 0.5,
         )
         # A GPU has little memory to spare, and its graphs keep a teacher's outputs in one place.
-        caches = phase["passes"] > 1 and stages.source.device.type == "cpu"
-        caches = caches and not model.reads_images  # none of whose views comes again
+        caches = phase["passes"] > 1 and stages.source.device.type == "cpu" and not recipe.has_views
         matched = (x.first_state + n for x in model.stacks for n in x.teacher_layers.values())
         layers = {*matched} if recipe.hidden_weight else ()
         return Trainer(
@@ -181,7 +159,7 @@ class Distillation:
         stages, examples, cost = self.stages, self.stages.training, self._cost_of(student)
         tokens = len(examples) * examples.mean_length
         effort = max(seconds, 0) / (stages.pace * tokens)  # in passes of the source
-        cached_passes = 0 if student.model.reads_images else PASSES_AS_IS - 1
+        cached_passes = 0 if self.recipe.has_views else PASSES_AS_IS - 1
         passes = max(effort / (1 + cost), (effort - 1) / cost)
         passes = min(passes, (effort + cached_passes) / (1 + cost), MOST_PASSES)
         size = min(max(passes * tokens / _UPDATES, _LEAST_TOKENS), _MOST_TOKENS)

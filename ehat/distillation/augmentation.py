@@ -12,17 +12,20 @@ from torch import Tensor
 from ..data.examples import TOKEN_KEYS, Dataset
 from ..types import Batch, Example
 
-_SPLICED, _REPLACED = 0.5, 0.1  # shares of the texts, and of their tokens
+_SPLICED = 0.5  # of the texts
+_REPLACED, _FOREIGN = 0.1, 0.08  # of their tokens
 _LEAST_SIDE, _STRETCH = 0.75, 0.1  # of a crop, as shares of the image's side
 
 
 @dataclass
 class TextAugmentation:
-    """Augments a text: it may get the end of another, and some tokens are replaced at random."""
+    """Augments a text: it may get the end of another, and some tokens are replaced by those of
+    other texts, or by any of the `vocabulary`."""
 
     examples: Dataset
     special_ids: Collection[int]
     seed: int
+    vocabulary: Sequence[int] = ()
 
     def __call__(self, number: int) -> Example:
         example = self.examples[number % len(self.examples)]
@@ -41,6 +44,8 @@ class TextAugmentation:
             if token not in special and rng.random() < _REPLACED:
                 new = rng.choice(self._random_ids(rng))
                 ids[place] = token if new in special else new
+            elif token not in special and self.vocabulary and rng.random() < _FOREIGN:
+                ids[place] = rng.choice(self.vocabulary)
         return tokens
 
     def _random_ids(self, rng: random.Random) -> list[int]:

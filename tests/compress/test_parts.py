@@ -25,6 +25,7 @@ from ehat.distillation.augmentation import TextAugmentation
 from ehat.distillation.transfer_set import PASSES_AS_IS, TransferSampler, TransferSet
 from ehat.evaluation import metrics
 from ehat.evaluation.dev_set import DevSet
+from ehat.pruning.curvature import weights_by_position
 from ehat.training import timed_schedule
 from ehat.training.steps.eager import EagerSteps
 
@@ -94,6 +95,23 @@ def test_a_variation_keeps_a_pairs_frame():
         assert len(ids) == len(example["token_type_ids"]) <= 14
         assert example["token_type_ids"].count(0) == ids.index(3) + 1
     assert len({tuple(example["input_ids"]) for example in found}) > 100 and found[7] == augment(7)
+
+
+def test_variations_may_have_words_that_no_text_has():
+    model, text = tiny_model(), [2, *[7] * 10, 3]
+    examples = TransferSet([{"input_ids": text}], model, Collator(model), 0)
+    augment = TextAugmentation(examples, {2, 3}, seed=0, vocabulary=range(10, 20))
+    found = [augment(number)["input_ids"] for number in range(200)]
+    assert {(ids[0], ids[-1]) for ids in found} == {(2, 3)}
+    inner = np.concatenate([ids[1:-1] for ids in found])
+    assert {*inner} == {7, *range(10, 20)} and (inner != 7).mean() == pytest.approx(0.07, abs=0.02)
+
+
+def test_unmeasured_tokens_weigh_what_others_at_their_position_do():
+    positions = torch.tensor([0, 1, 2, 3, 0, 1])
+    measured = torch.tensor([[10.0, 1, 2, 5, 20, 6], [1, 0, 0, 0, 1, 0]])
+    guessed = weights_by_position(measured, positions, torch.tensor([0, 2, 4, 900]))
+    assert guessed.tolist() == [[15, 3, 5, 5], [1, 0, 0, 0]]
 
 
 @pytest.mark.parametrize("passes", [3, 40])

@@ -14,6 +14,7 @@ from .stages import BATCH_TOKENS, LEAST_TOKENS, POWERS, Stages, distinct
 
 _TRIED_DEPTHS, _TRIED_LAYERS = 4, 4
 _DEPTHS = 1.15, 1.5  # over the whole layers that a budget buys
+_FIRST_LAYERS = 0.4  # their share of a shape that keeps both ends
 
 
 @dataclass
@@ -26,7 +27,8 @@ class SingleStackStages(Stages):
 
     def _free_ladders(self, costs: SublayerCosts, budget: float) -> list[Ladder]:
         """Proposes free shapes. The curvature misjudges deep cuts, whose errors do not simply add
-        up, so some gather the cuts in fewer sublayers, and some keep layers that trials chose."""
+        up, so some gather the cuts in fewer sublayers, and some keep only a few layers. Those are
+        the ones that trials chose, or both ends: a fit mends a wide gap better than trials show."""
         shapes, full, losses = self.shapes, self.shapes.uncut, self._ordering.losses
         ladders = [shapes.free(costs, losses, full, power) for power in POWERS]
         whole_layers = full.num_layers * budget / costs.of(full)
@@ -34,8 +36,11 @@ class SingleStackStages(Stages):
         depths &= {*range(full.num_layers)}
         order = self._ranked_layers(min(depths)) if depths else []
         for depth in sorted(depths):
-            within = shapes.uniform(order[:depth], full.num_heads[0], full.ffn_sizes[0])
-            ladders.append(shapes.free(costs, losses, within, may_skip=False))
+            first = math.ceil(_FIRST_LAYERS * depth)
+            ends = [*range(first), *range(full.num_layers - depth + first, full.num_layers)]
+            for layers in order[:depth], ends:
+                within = shapes.uniform(layers, full.num_heads[0], full.ffn_sizes[0])
+                ladders.append(shapes.free(costs, losses, within, may_skip=False))
         return distinct(ladders, costs, budget)
 
     def _ordinary_ladders(self, costs: SublayerCosts, budget: float) -> list[Ladder]:
