@@ -8,7 +8,9 @@ from __future__ import annotations  # transformers 4 spells PreTrainedConfig oth
 
 import functools
 import math
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -26,6 +28,8 @@ _PANEL_WIDTH, _LEAST_PANEL_WIDTH = 64, 16
 # Nor does MKL use AMD's AVX-512. oneDNN does, which is twice as fast on a Zen 5.
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 USES_ONEDNN = bool(PANEL_ROWS) and _HAS_AVX512 and torch.backends.mkldnn.is_available()
+_PACKED_FOR_ROWS = 16  # a hint, whose layout suits all other counts too
+_MARKING = threading.Lock()
 
 Forward = Callable[[Tensor, Tensor | None], Tensor]
 
@@ -56,17 +60,35 @@ class _Projection:
 
 
 class _OneDnnProjection(_Projection):
-    """The same in oneDNN, on rows from `_padded`."""
+    """The same in oneDNN, on rows from `_padded`. oneDNN would pack the matrix for each product,
+    which takes a third of a short text's time, so a packed copy is kept if changes can be seen."""
 
     def __init__(self, linear: nn.Linear, panel_width: int = 0) -> None:
         super().__init__(linear, panel_width)
         self._linear = torch.ops.mkldnn._linear_pointwise.default
+        if _revision(self._weight):
+            copied = self._weight.clone()  # since oneDNN's reading counts as a write
+            self._weight = torch.ops.mkldnn._reorder_linear_weight(copied, _PACKED_FOR_ROWS)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self._linear(x, self._weight, self._bias, "none", [], "")
 
     def heads(self, x: Tensor, batch: int, length: int) -> Tensor:
         return self(x)[: batch * length].view(batch, length, self._panels, -1).transpose(1, 2)
+
+
+def _revision(matrix: Tensor) -> object | None:
+    """An object that stays the same until the matrix is written to, or None if torch would not see
+    every write, as by NumPy or another process. A tensor's version misses those through `.data`.
+    So the memory is marked as copy-on-write, which any write undoes, and with no copy to make."""
+    storage = matrix.untyped_storage()
+    if matrix.numel() and storage.resizable() and not storage.is_shared():
+        with _MARKING, suppress(AttributeError, RuntimeError):  # in another torch, or if pinned
+            if not torch._C._is_cow_tensor(matrix):  # type: ignore[attr-defined]
+                torch._lazy_clone(matrix)
+                vars(storage)["lean_revision"] = object()
+            return vars(storage).get("lean_revision")
+    return None
 
 
 def _padded(x: Tensor) -> Tensor:
@@ -110,7 +132,8 @@ class _LeanLayer(nn.Module):
     tracing, and any layer whose modules have been replaced or hooked."""
 
     _tables: list[dict[Any, Any]]  # of modules and hooks, which adapters and quantisers change
-    _bound: tuple[list[Tensor], Forward] | None = None  # the weights that it views, and the pass
+    # The weights that it views, the revisions of those that it has packed, and the pass.
+    _bound: tuple[list[Tensor], list[object], Forward] | None = None
 
     def remember(self, paths: Sequence[str], activation: str) -> None:
         self._parts = [*map(self.get_submodule, paths)]
@@ -135,18 +158,22 @@ class _LeanLayer(nn.Module):
         return super().forward(hidden_states, attention_mask, *args, **options)
 
     def _lean(self) -> Forward | None:
-        """Views follow changes in place, so they are made anew only if a weight has moved."""
+        """Views follow changes in place, so the pass is made anew only if a weight has moved, or a
+        packed one has changed."""
         if (self._tables, self._behaviour()) != self._as_built:
             return None
         weights: list[Any] = [x for table in self._weight_tables for x in table.values()]
         if {*map(type, weights)} != {nn.Parameter}:
             return None
-        if (bound := self._bound) and all(map(Tensor.is_set_to, weights, bound[0])):
-            return bound[1]
+        bound = self._bound
+        is_in_place = bound and all(map(Tensor.is_set_to, weights, bound[0]))
+        if bound and is_in_place and bound[1] == _revisions(weights):
+            return bound[2]
         if not all(map(_is_cpu_fp32, viewed := [x.detach() for x in weights])):
             return None
+        revisions = _revisions(weights)
         lean = _lean_forward(self._parts, self._head_size, ACT2FN[self._activation])
-        self._bound = viewed, lean
+        self._bound = viewed, revisions, lean
         return lean
 
     def _behaviour(self) -> list[object]:
@@ -157,6 +184,10 @@ class _LeanLayer(nn.Module):
         """Pickle would not find the class by its name."""
         state = {key: x for key, x in vars(self).items() if key != "_bound"}
         return _new_layer, (type(self).__bases__[1],), state
+
+
+def _revisions(weights: Sequence[Tensor]) -> list[object]:
+    return [_revision(x) for x in weights if x.dim() == 2] if USES_ONEDNN else []
 
 
 def _is_cpu_fp32(x: object) -> bool:
@@ -190,6 +221,17 @@ class Lean(transformers.PreTrainedModel):
             assert isinstance(layer, _LeanLayer)
             layer.eval().remember([*linears, *norms], activation)
             layer.train()
+
+    @classmethod
+    def from_pretrained(cls, *args: Any, **options: Any) -> Any:
+        """Moves the layers' weights out of their mapped file, where no write to them is seen."""
+        loaded: Any = super().from_pretrained(*args, **options)
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        for layer in model.modules() if USES_ONEDNN else ():
+            for weight in layer.parameters() if isinstance(layer, _LeanLayer) else ():
+                if _is_cpu_fp32(weight.data) and not weight.untyped_storage().resizable():
+                    weight.data = weight.data.clone()
+        return loaded
 
     @classmethod
     def is_custom_code(cls) -> bool:

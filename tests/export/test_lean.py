@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest.mock import Mock
 
 import peft
 import pytest
@@ -94,8 +95,16 @@ def narrow(model):
         weight.data = weight.data.narrow(dim, 0, 48)
 
 
+def fused_update(model):
+    up(model).weight.grad = torch.randn_like(up(model).weight)
+    torch.optim.AdamW([up(model).weight], 0.1, fused=True).step()
+
+
 CHANGES = {
     "in place": lambda model: up(model).weight.data.mul_(2),
+    "one number": lambda model: up(model).weight.data[5, 7].fill_(9),
+    "numpy": lambda model: up(model).weight.detach().numpy().fill(0.1),
+    "optimizer": fused_update,
     "new data": lambda model: setattr(up(model).weight, "data", 2 * up(model).weight.data),
     "new weight": lambda model: setattr(up(model), "bias", nn.Parameter(up(model).bias + 1)),
     "no bias": lambda model: setattr(up(model), "bias", None),
@@ -123,6 +132,33 @@ def test_they_follow_changes_to_the_model(tmp_path, products, change):
         answers.append(model(**batch).logits)
         assert not torch.allclose(answers[-1].float(), before, atol=1e-4)
     torch.testing.assert_close(*answers)
+
+
+@pytest.mark.parametrize("products", ["onednn"], indirect=True)
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_matrix_is_packed_once_for_each_change(tmp_path, monkeypatch, products, mode):
+    _, lean, batch = exported(tmp_path)
+    pack = Mock(wraps=torch.ops.mkldnn._reorder_linear_weight)
+    monkeypatch.setattr(torch.ops.mkldnn, "_reorder_linear_weight", pack)
+    for packed in 3 * 6, 4 * 6:
+        with mode():
+            lean(**batch), lean(**batch)
+        assert pack.call_count == packed
+        up(lean).weight.data.mul_(2)
+
+
+@pytest.mark.parametrize("other", ["numpy", "model"])
+@torch.no_grad()
+def test_they_follow_a_write_to_memory_that_something_else_shares(tmp_path, products, other):
+    stock, lean, batch = exported(tmp_path)
+    twin = copy.deepcopy(lean)
+    up(twin).weight = up(lean).weight
+    shared = up(lean).weight.detach().numpy() if other == "numpy" else up(twin).weight.data
+    lean(**batch)
+    shared *= 2
+    up(stock).weight *= 2
+    for model in twin, lean:
+        torch.testing.assert_close(model(**batch).logits, stock(**batch).logits)
 
 
 def test_gradients_attentions_and_autocast_are_the_stock_layers(tmp_path):
