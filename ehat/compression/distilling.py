@@ -69,15 +69,15 @@ class Distillation:
         student.model.load_state_dict(load_file(folder / "best" / WEIGHTS_FILE))
         return student._replace(model=student.model.eval(), is_trained=True, run=run.folder)
 
-    def trial(self, student: Student, seconds: float) -> float:
-        """The divergence that a copy has after so long."""
+    def trial(self, student: Student, seconds: float) -> tuple[float, Student]:
+        """A copy's divergence after so long, and that copy. No run keeps it."""
         copied = student._replace(model=copy.deepcopy(student.model))
         size, passes = self._batch_and_passes(student, seconds)
         phase = {"size": size, "passes": passes, "step": 0, "seconds": 0.0}
         with TemporaryDirectory() as folder, suppress(Diverged):
             done = self._trainer(copied, Path(folder), phase, seconds, is_trial=True).train()
-            return done["best"]["loss"]
-        return math.inf
+            return done["best"]["loss"], copied._replace(model=copied.model.eval())
+        return math.inf, student
 
     def is_worth_a_trial(self, student: Student, seconds: float) -> bool:
         """Whether a trial gets enough updates."""

@@ -88,11 +88,11 @@ class Pipeline:
     def confirmed(self, student: Student, limit: float | None) -> tuple[Student, Measurement]:
         """Times the student anew, and cuts it further if it now misses the limit."""
         seconds = 2 * self.stages.seconds("settling")
-        allowed = (1 + _TOLERANCE) * (limit or math.inf)
+        allowed, before = (1 + _TOLERANCE) * (limit or math.inf), student.subnet
         for _ in range(_NARROWINGS):
             measured = self.latency.measure_anew(student.subnet, seconds, allowed)
             if measured.share <= allowed:
-                return student, measured
+                return student if student.subnet == before else self._mended(student), measured
             student = self._narrowed(student, limit)
         raise InputError(
             f"the result is only {1 / measured.share:.2f} times as fast as the source, and its "
@@ -138,7 +138,7 @@ class Pipeline:
         seconds, best = stages.seconds("racing") / len(finalists), finalists[0]
         if races and len(finalists) > 1 and self.distillation.is_worth_a_trial(fits[best], seconds):
             state.announce(f"Racing {len(finalists)} shapes")
-            best = min(finalists, key=lambda n: self.distillation.trial(fits[n], seconds))
+            best = min(finalists, key=lambda n: self.distillation.trial(fits[n], seconds)[0])
         return ladders[best], fits[best]
 
     def _settled(self, ladder: Ladder, limit: float | None) -> Architecture:
@@ -150,6 +150,15 @@ class Pipeline:
         ladder = self.stages.ladder_below(self.costs, student.subnet, self._any_shape)
         subnet = self._settled(ladder, limit)
         return student if subnet == student.subnet else self.stages.narrowed(student, subnet)
+
+    def _mended(self, student: Student) -> Student:
+        """Trains briefly, since even a slight cut undoes much of a long training."""
+        stages, seconds = self.stages, self.stages.seconds("mending")
+        if not (student.is_trained and self.distillation.is_worth_a_trial(student, seconds)):
+            return student
+        stages.state.announce("Distilling again, after a further cut")
+        divergence, trained = self.distillation.trial(student, seconds)
+        return trained if divergence < stages.divergence(student.model) else student
 
     def _from_other_runs(self, limit: float | None, settled: Architecture) -> list[Student]:
         """What has been trained for another target may beat a fit: as it is, or cut further."""

@@ -102,9 +102,8 @@ def test_one_disturbed_shape_does_not_cost_the_model(clock, monkeypatch):
     assert slowed and 2 <= done.speedup < 2.25
 
 
-@pytest.mark.parametrize("any_shape", [False, True])
-def test_a_result_that_misses_its_last_timing_is_cut_further(any_shape, clock, monkeypatch):
-    save_source()
+@pytest.fixture
+def slower_after_training(clock, monkeypatch):
     latency, train = clock.latency, distilling.Distillation.train
 
     def slowing(*args):
@@ -114,8 +113,30 @@ def test_a_result_that_misses_its_last_timing_is_cut_further(any_shape, clock, m
         return train(*args)
 
     monkeypatch.setattr(distilling.Distillation, "train", slowing)
+
+
+@pytest.mark.parametrize("any_shape", [False, True])
+def test_a_result_that_misses_its_last_timing_is_cut_further(any_shape, slower_after_training):
+    save_source()
     done = compress(any_shape=any_shape, speedup=1.5)
     assert 1.5 <= done.speedup < 1.7 and "distilled" in done.summary
+
+
+@pytest.mark.parametrize("helps", [True, False])
+def test_a_further_cut_is_trained_again_if_that_helps(helps, slower_after_training, monkeypatch):
+    save_source()
+    trial, tried = distilling.Distillation.trial, []
+
+    def judged(distillation, student, seconds):
+        _, trained = trial(distillation, student, seconds)
+        tried[:] = student, trained
+        return -1 if helps else 1e9, trained
+
+    monkeypatch.setattr(distilling.Distillation, "trial", judged)
+    done = compress(speedup=1.5)
+    delivered = load_file(done.path / "model.safetensors")["classifier.weight"]
+    is_delivered = [x.model.state_dict()["classifier.weight"].equal(delivered) for x in tried]
+    assert tried[0].subnet == done.subnet and is_delivered == [not helps, helps]
 
 
 def test_one_slow_copy_in_the_last_timing_cuts_nothing(clock, monkeypatch):
@@ -291,7 +312,7 @@ def test_the_winner_of_a_race_is_delivered_if_there_is_time_for_one(seconds_per_
 
     def trial(_, student, seconds):
         raced.append(student.subnet)
-        return -len(raced)
+        return -len(raced), student
 
     monkeypatch.setattr("ehat.compression.pipeline._FAR_BEHIND", float("inf"))
     monkeypatch.setattr("ehat.compression.shaping.stages.Stages.pace", seconds_per_token)

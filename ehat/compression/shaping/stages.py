@@ -44,6 +44,7 @@ _STAGES = {
     "layers": _Stage(0.03, passes=0.8, most_tokens=4000),
     "finalists": _Stage(0.04, passes=1.5, most_tokens=8000),
     "racing": _Stage(0.06),
+    "mending": _Stage(0.05),  # beyond the budget, if the last timing asks for a further cut
     "curve": _Stage(0.03, passes=1.2, most_tokens=4000),
     "validating": _Stage(0.004, passes=1, most_tokens=8000),
     "testing": _Stage(0.02, passes=1.5, most_tokens=100_000),
