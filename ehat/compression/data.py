@@ -75,8 +75,8 @@ class CompressionData:
         if self.source.is_language_model or self.source.reads_images or self._candidate_labels:
             return None
         special_ids = {*self.run.tokenizer.all_special_ids}
-        ordinary = sorted({*range(self.run.tokenizer.vocab_size)} - special_ids)
-        vocabulary = ordinary if self.source.is_embedder else ()
+        ids = range(self.run.tokenizer.vocab_size) if self.source.is_embedder else ()
+        vocabulary = [token for token in ids if token not in special_ids]
         return TextAugmentation(self.examples["training"], special_ids, self._seed, vocabulary)
 
     @property
